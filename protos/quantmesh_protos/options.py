@@ -1,0 +1,55 @@
+"""Every option, declared once. The command line, the RPCs and `LLM()` derive from these classes."""
+
+import os
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from quantmesh_protos.validation import Checked
+
+_Source = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+
+
+class ModelOptions(Checked):
+    model: _Source = Field(min_length=1, description="A .gguf file, a folder or a Hugging Face Hub id.")
+    served_model_name: str | None = Field(
+        default=None, min_length=1, description="The name that requests use. Default: MODEL as typed."
+    )
+    revision: str | None = Field(default=None, description="A branch, tag or commit of a Hub model.")
+    quantization: str | None = Field(default=None, description="Quantize dense weights at load: int8.")
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
+        default="auto",
+        description="The type of dense weights and, by default, of the KV cache. auto: as in the checkpoint.",
+    )
+    activations: Literal["int8", "float"] = Field(
+        default="int8", description="What quantized weights are multiplied by. float is more exact, and slower."
+    )
+    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
+        default="auto", description="The type of stored keys and values. auto: the model's dtype."
+    )
+    kv_cache_memory_bytes: int | None = Field(
+        default=None, gt=0, description="The most memory for the KV cache. Default: up to half of what is available."
+    )
+    max_model_len: int | None = Field(
+        default=None, ge=2, description="The most tokens of prompt and output together. Default: the model's context."
+    )
+    max_num_seqs: int = Field(default=64, ge=1, le=4096, description="The most requests that run at once; others wait.")
+    threads: int | None = Field(
+        default=None, ge=1, le=1024, description="Compute threads. Default: one for each usable core."
+    )
+    tokenizer: _Source | None = Field(
+        default=None,
+        description="A tokenizer.json, folder, .gguf file or Hub id to use in place of the model's tokenizer.",
+    )
+    chat_template: _Source | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+
+class MeshOptions(Checked):
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address that both public ports listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port of the OpenAI API. 0 picks a free one.")
+    grpc_port: int = Field(default=50051, ge=0, le=65535, description="The port of the gRPC API. 0 picks a free one.")
+    store: _Source | None = Field(default=None, description="The shard store's folder. Default: one under /dev/shm.")
