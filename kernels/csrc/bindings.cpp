@@ -1,0 +1,115 @@
+// quantmesh_kernels._native. quantmesh_kernels/_native.pyi declares the same names.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace qm {
+namespace {
+
+using Bytes = nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu>;
+using TypedBytes = std::pair<Bytes, Type>;
+using Levels = std::map<std::string, std::tuple<TypedBytes, int, int>>;
+
+Buffer view(const TypedBytes& array) { return {{array.first.data(), array.first.size()}, array.second}; }
+
+std::map<std::string, LevelBuffer> view(const Levels& levels) {
+  std::map<std::string, LevelBuffer> views;
+  for (const auto& [name, level] : levels) views[name] = {view(get<0>(level)), get<1>(level), get<2>(level)};
+  return views;
+}
+
+// Keeps its arrays alive.
+struct HeldMatrix : CheckedMatrix {
+  HeldMatrix(int rows, int columns, int bits, TypedBytes codes, Levels levels, int zero, std::vector<float> table)
+      : CheckedMatrix(rows, columns, bits, view(codes), view(levels), zero, std::move(table)),
+        held_codes(std::move(codes)),
+        held_levels(std::move(levels)) {}
+
+  TypedBytes held_codes;
+  Levels held_levels;
+};
+
+// Keeps its matrices alive.
+struct HeldProgram : Program {
+  using Program::Program;
+  using Projections = std::vector<std::pair<nb::object, std::vector<float>>>;
+
+  const Matrix& hold(nb::object matrix) {
+    require(nb::isinstance<HeldMatrix>(matrix), "not a matrix");
+    return nb::cast<const HeldMatrix&>(held.emplace_back(std::move(matrix)));
+  }
+  std::vector<Projection> hold(Projections from) {
+    std::vector<Projection> projections;
+    for (auto& [matrix, bias] : from) projections.push_back({&hold(matrix), std::move(bias)});
+    return projections;
+  }
+
+  std::vector<nb::object> held;
+};
+
+using Ids = std::vector<int32_t>;
+
+void run(HeldProgram& program, Ids tokens, std::vector<std::tuple<int, int, Ids>> sequences, Ids selected,
+         nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> result) {
+  Batch batch{std::move(tokens), {}, std::move(selected)};
+  for (auto& [position, count, pages] : sequences) batch.sequences.push_back({position, count, std::move(pages)});
+  const nb::gil_scoped_release released;
+  program.run(std::move(batch), {result.data(), result.size()});
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  using Self = HeldProgram;
+  nb::set_leak_warnings(false);  // a daemon thread may still hold a program when the interpreter exits
+
+  module.def("instruction_sets", instruction_sets);
+
+  nb::enum_<Type>(module, "Type")
+      .value("float32", Type::kFloat32)
+      .value("float16", Type::kFloat16)
+      .value("bfloat16", Type::kBFloat16)
+      .value("uint8", Type::kUint8)
+      .value("int8", Type::kInt8);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+
+  nb::class_<HeldMatrix>(module, "Matrix")
+      .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>>())
+      .def_prop_ro("fits_int8", [](const HeldMatrix& matrix) { return matrix.fits_int8; });
+
+  nb::class_<Self>(module, "Program")
+      .def("__init__",
+           [](Self* self, const std::string& instruction_set, int threads, int tokens, int pages, Type kv_type) {
+             new (self) Self(kernels_for(instruction_set), threads, {tokens, pages, kv_type});
+           })
+      .def("embed", [](Self& self, nb::object table) { return self.embed(self.hold(table)); })
+      .def("project", [](Self& self, const Ids& xs, Self::Projections all) { return self.project(xs, self.hold(all)); })
+      .def("activate", [](Self& self, const Ids& xs, Self::Projections all,
+                          Activation activation) { return self.activate(xs, self.hold(all), activation); })
+      .def("select", &Self::select)
+      .def("permute", &Self::permute)
+      .def("quantize", &Self::quantize)
+      .def("norm", &Self::norm)
+      .def("add", &Self::add)
+      .def("scale", &Self::scale)
+      .def("turns", &Self::turns)
+      .def("rotate", &Self::rotate)
+      .def("attend", &Self::attend)
+      .def("finish", &Self::finish)
+      .def("result_width", &Self::result_width)
+      .def("run", run, "tokens"_a, "sequences"_a, "selected"_a, "result"_a.noconvert());
+}
+
+}  // namespace qm

@@ -1,0 +1,70 @@
+// What each instruction set provides. Every function is plain arithmetic on one thread, and checks nothing.
+#pragma once
+
+#include "weight.h"
+
+namespace qm {
+
+constexpr int kPage = 16;       // positions in a page of the KV cache
+constexpr int kMaxQueries = 6;  // query heads whose scores a thread holds at once
+
+// 256 activations of one token, quantized by blocks of 32. A batch is stored as [chunk, token].
+struct alignas(kLine) QuantizedChunk {
+  int8_t values[kChunk];
+  float scale[kChunk / 32];
+  float sum32[kChunk / 32];  // scale times the sum of 32 values, which the weights' offsets multiply
+  float sum16[kChunk / 16];
+};
+
+enum class Activation { kNone, kSilu, kGeluTanh };
+
+// The input of a product: `quantized` selects the integer family, `floats` the float family.
+struct Input {
+  const QuantizedChunk* quantized;
+  const float* floats;  // [token, columns]
+  int tokens;
+};
+
+// The keys and values of one head of one layer. Both are tiles of 16, as dense weights are.
+struct HeadCache {
+  Type type;
+  int head_size;
+  uint8_t* keys;    // [page, head_size, 16 positions]
+  uint8_t* values;  // [page, ceil(head_size / 16), 16 positions, 16]
+  size_t key_page_bytes, value_page_bytes;
+};
+
+// Consecutive tokens of one sequence, and the query heads that share one KV head.
+struct Queries {
+  const float* in;  // [token, stride], at the first of the heads
+  float* out;       // likewise
+  size_t stride;
+  int tokens, heads;
+  int position;          // of the first token
+  const int32_t* pages;  // the sequence's
+  int window;            // 0: none
+  float scale, cap;      // cap 0: none
+};
+
+struct Kernels {
+  void (*quantize)(const float* x, int columns, QuantizedChunk* out, size_t chunk_stride);
+  // sums[token, 64] = one panel of `matrix` times the input
+  void (*multiply)(const Matrix& matrix, int panel, const Input& input, float* sums);
+  void (*read_row)(const Matrix& matrix, int row, float* out);
+
+  // `bias` may be null. Without `centre` it is RMS norm, with it layer norm.
+  void (*norm)(const float* x, const float* weight, const float* bias, float epsilon, bool centre, int n, float* out);
+  void (*add)(const float* a, const float* b, int n, float* out);
+  // out = activation(x) * factor; `factor` may be null
+  void (*activate)(const float* x, Activation activation, const float* factor, int n, float* out);
+  // out = cap * tanh(x * factor / cap), or x * factor when `cap` is 0
+  void (*scale)(const float* x, float factor, float cap, int n, float* out);
+  // `turn` holds `pairs` cosines, then as many sines
+  void (*rotate)(const float* x, const float* turn, int pairs, int head_size, int heads, float* out);
+
+  void (*store_kv)(const HeadCache& cache, int page, int slot, const float* key, const float* value);
+  // `scores` has room for kMaxQueries rows of `scores_stride`: the context in whole pages
+  void (*attend)(const HeadCache& cache, const Queries& queries, float* scores, size_t scores_stride);
+};
+
+}  // namespace qm

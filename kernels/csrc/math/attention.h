@@ -1,0 +1,137 @@
+// Causal attention over a paged cache.
+//
+// A query always reads the stored keys and values, its own included. Positions that it may not see get a weight of
+// exactly zero, so its result does not depend on which other queries share the pass.
+#pragma once
+
+#include "math/float_product.h"
+
+namespace qm {
+namespace {
+
+static_assert(kPage == kTile);
+
+void store_kv(const HeadCache& cache, int page, int slot, const float* key, const float* value) {
+  with_float_type(cache.type, [&]<class T>(T) {
+    T* keys = reinterpret_cast<T*>(cache.keys + page * cache.key_page_bytes) + slot;
+    T* values = reinterpret_cast<T*>(cache.values + page * cache.value_page_bytes) + slot * kTile;
+    each(cache.head_size, [&](auto at) QM_LAMBDA {
+      T converted[kLanes];
+      store(converted, at.load(key));
+      for (int i = 0; i < at.count; i++) keys[(at.at + i) * kPage] = converted[i];
+      store(values + vector_offset(at.at / kLanes, kPage * kTile, 1), at.load(value));
+    });
+  });
+}
+
+// M queries, and the positions [begin, end) that any of them sees. `begin` is the start of a page.
+template <int M>
+struct Pass {
+  const float* in[M];
+  float* scores[M];
+  const int32_t* pages;
+  int begin, end;
+  bool cold;  // the cache has yet to be read from memory
+};
+
+template <class T, int M>
+void score_keys(const HeadCache& cache, const Pass<M>& pass) {
+  constexpr int R = float_vectors(M);
+  const int last = ceil_div(pass.end, kLanes) - 1;
+  for (int v = pass.begin / kLanes; v <= last; v += R) {
+    const T* keys[R];
+    QM_UNROLL for (int r = 0; r < R; r++) {
+      const int at = least(v + r, last);
+      keys[r] = reinterpret_cast<const T*>(cache.keys + pass.pages[at / kTileVectors] * cache.key_page_bytes) +
+                at % kTileVectors * kLanes;
+      if (pass.cold && r % kTileVectors == 0 && at + R <= last)
+        prefetch(cache.keys + pass.pages[(at + R) / kTileVectors] * cache.key_page_bytes, cache.key_page_bytes);
+    }
+    F sums[R][M] = {};
+    accumulate_floats(sums, keys, pass.in, cache.head_size);
+    QM_UNROLL for (int r = 0; r < R; r++) QM_UNROLL for (int m = 0; m < M; m++)
+        store(pass.scores[m] + least(v + r, last) * kLanes, sums[r][m]);
+  }
+}
+
+// Turns scores[begin, end) into weights that are zero outside [first, last], and returns their sum.
+float weigh(float* scores, int begin, int end, int first, int last, float scale, float cap) {
+  I lane;
+  for (int i = 0; i < kLanes; i++) lane[i] = i;
+  const F hidden = splat(-__builtin_inff());
+  F top = hidden, total = {};
+  for (int at = begin; at < end; at += kLanes) {
+    F score = load(scores + at) * scale;
+    if (cap) score = soft_cap(score, cap);
+    if (at < first || at + kLanes > last) score = (lane + at >= first) & (lane + at <= last) ? score : hidden;
+    top = larger(top, score);
+    store(scores + at, score);
+  }
+  const float largest = fold(top, larger);
+  for (int at = begin; at < end; at += kLanes) {
+    const F weight = exp(load(scores + at) - largest);
+    total += weight;
+    store(scores + at, weight);
+  }
+  return fold(total, plus);
+}
+
+template <class T, int M>
+void mix_values(const HeadCache& cache, const Pass<M>& pass, const float (&totals)[M], float* const (&out)[M]) {
+  constexpr int R = float_vectors(M);
+  const int last = ceil_div(cache.head_size, kLanes) - 1;
+  for (int v = 0; v <= last; v += R) {
+    F sums[R][M] = {};
+    for (int at = pass.begin; at < pass.end; at += kPage) {
+      const T* page = reinterpret_cast<const T*>(cache.values + pass.pages[at / kPage] * cache.value_page_bytes);
+      if (pass.cold && v == 0 && at + kPage < pass.end)
+        prefetch(cache.values + pass.pages[at / kPage + 1] * cache.value_page_bytes, cache.value_page_bytes);
+      const T* values[R];
+      const float* weights[M];
+      QM_UNROLL for (int r = 0; r < R; r++) values[r] = page + vector_offset(least(v + r, last), kPage * kTile, 1);
+      QM_UNROLL for (int m = 0; m < M; m++) weights[m] = pass.scores[m] + at;
+      accumulate_floats(sums, values, weights, least(kPage, pass.end - at));
+    }
+    QM_UNROLL for (int r = 0; r < R; r++) {
+      const int at = (v + r) * kLanes;
+      QM_UNROLL for (int m = 0; m < M; m++) {
+        if (at + kLanes <= cache.head_size)
+          store(out[m] + at, sums[r][m] / totals[m]);
+        else if (at < cache.head_size)
+          Lanes<false>{at, cache.head_size - at}.store(out[m], sums[r][m] / totals[m]);
+      }
+    }
+  }
+}
+
+// Queries are counted head by head within each token.
+template <class T, int M>
+void attend_some(const HeadCache& cache, const Queries& queries, int from, float* scores, size_t scores_stride) {
+  const auto last_seen = [&](int m) { return queries.position + (from + m) / queries.heads; };
+  const auto first_seen = [&](int m) { return queries.window ? larger(0, last_seen(m) + 1 - queries.window) : 0; };
+  Pass<M> pass{{}, {}, queries.pages, first_seen(0) / kPage * kPage, last_seen(M - 1) + 1, from == 0};
+  float* out[M];
+  for (int m = 0; m < M; m++) {
+    const size_t at = (from + m) / queries.heads * queries.stride + (from + m) % queries.heads * cache.head_size;
+    pass.in[m] = queries.in + at;
+    pass.scores[m] = scores + m * scores_stride;
+    out[m] = queries.out + at;
+  }
+  score_keys<T>(cache, pass);
+  float totals[M];
+  for (int m = 0; m < M; m++)
+    totals[m] = weigh(pass.scores[m], pass.begin, pass.end, first_seen(m), last_seen(m), queries.scale, queries.cap);
+  mix_values<T>(cache, pass, totals, out);
+}
+
+void attend(const HeadCache& cache, const Queries& queries, float* scores, size_t scores_stride) {
+  const int count = queries.tokens * queries.heads;
+  with_float_type(cache.type, [&]<class T>(T) {
+    for (int from = 0; from < count; from += kMaxQueries)
+      with_constant<kMaxQueries>(count - from,
+                                 [&](auto m) { attend_some<T, m>(cache, queries, from, scores, scores_stride); });
+  });
+}
+
+}  // namespace
+}  // namespace qm

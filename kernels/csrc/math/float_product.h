@@ -1,0 +1,115 @@
+// The float family: any weight times float32 activations. A row is summed column by column, whatever the shape.
+#pragma once
+
+#include "math/unpack.h"
+
+namespace qm {
+namespace {
+
+// sums[r][m] += the first `count` columns of tile vector w[r] times x[m]. Attention is built from this too.
+template <int R, int M, class T>
+QM_INLINE void accumulate_floats(F (&sums)[R][M], const T* const (&w)[R], const float* const (&x)[M], int count) {
+  for (int i = 0; i < count; i++) {
+    F column[R];
+    QM_UNROLL for (int r = 0; r < R; r++) column[r] = load(w[r] + i * kTile);
+    QM_UNROLL for (int m = 0; m < M; m++) {
+      const F factor = splat(x[m][i]);
+      QM_UNROLL for (int r = 0; r < R; r++) sums[r][m] = fma(column[r], factor, sums[r][m]);
+    }
+  }
+}
+
+// Adds `count` columns of a panel, whose tiles are `tile_size` values apart, to the sums of every token.
+template <class T>
+void accumulate_panel(const T* panel, size_t tile_size, int count, const float* x, size_t x_stride, int tokens,
+                      float* sums) {
+  for (int token = 0; token < tokens; token += kMaxQueries)
+    with_constant<kMaxQueries>(tokens - token, [&](auto constant) {
+      constexpr int M = constant, R = float_vectors(M);
+      const float* rows[M];
+      QM_UNROLL for (int m = 0; m < M; m++) rows[m] = x + (token + m) * x_stride;
+      for (int v = 0; v < kPanelVectors; v += R) {
+        float* out = sums + token * kPanel + v * kLanes;
+        const T* w[R];
+        F held[R][M];
+        QM_UNROLL for (int r = 0; r < R; r++) {
+          w[r] = panel + vector_offset(v + r, tile_size, 1);
+          QM_UNROLL for (int m = 0; m < M; m++) held[r][m] = load(out + m * kPanel + r * kLanes);
+        }
+        accumulate_floats(held, w, rows, count);
+        QM_UNROLL for (int r = 0; r < R; r++) QM_UNROLL for (int m = 0; m < M; m++)
+            store(out + m * kPanel + r * kLanes, held[r][m]);
+      }
+    });
+}
+
+// One block of vector `v` of a panel, as out[column * 16]. `scales` are those of the block's chunk.
+template <int Bits>
+void dequantize_block(const Matrix& matrix, int panel, int v, int block, const Scales& scales, float* out) {
+  const uint8_t* codes = codes_of(matrix, panel) + vector_offset(v, matrix.tile_bytes, 4) + block * Bits * kLine;
+  prefetch(codes + kChunkBlocks * Bits * kLine, Bits * kLine);
+  QM_UNROLL for (int q = 0; q < kQuads; q++) {
+    const int span = block % kChunkBlocks * (kBlock / matrix.span) + (4 * q >= matrix.span);
+    const F scale = load(scales.scale[span] + v * kLanes), offset = load(scales.offset[span] + v * kLanes);
+    const U quad = unpack<Bits>(codes, q);
+    for (int i = 0; i < 4; i++) {
+      const I code = (I)(quad >> 8 * i & 0xff);
+      F value = to_float(code);
+      if (matrix.table)
+        for (int lane = 0; lane < kLanes; lane++) value[lane] = matrix.table[code[lane]];
+      store(out + (4 * q + i) * kTile, fma(value, scale, -offset));
+    }
+  }
+}
+
+// Dequantizes vectors [first, last) of a panel a step at a time, and calls use(values, column, count) with each.
+// The values are a dense panel of kStep columns, small enough to stay in the first-level cache.
+constexpr int kStep = 2 * kBlock;
+
+template <class Use>
+QM_INLINE void each_dequantized(const Matrix& matrix, int panel, int first, int last, Use use) {
+  auto* dequantize = dequantize_block<8>;
+  with_constant<8>(matrix.bits, [&](auto bits) { dequantize = dequantize_block<bits>; });
+  Scales scales;
+  alignas(kLine) float values[kPanel * kStep];
+  for (int column = 0; column < matrix.columns; column += kStep) {
+    const int block = column / kBlock, count = least(kStep, matrix.columns - column);
+    if (column % kChunk == 0)
+      expand_scales(matrix, panel, block, least(kChunkBlocks, blocks_of(matrix) - block), 0, scales);
+    for (int v = first; v < last; v++)
+      for (int b = 0; b * kBlock < count; b++)
+        dequantize(matrix, panel, v, block + b, scales,
+                   values + vector_offset(v, kStep * kTile, 1) + b * kBlock * kTile);
+    use(values, column, count);
+  }
+}
+
+void multiply_floats(const Matrix& matrix, int panel, const Input& input, float* sums) {
+  const size_t columns = matrix.columns;
+  if (matrix.bits)
+    return each_dequantized(matrix, panel, 0, kPanelVectors, [&](const float* values, int column, int count) {
+      accumulate_panel(values, kStep * kTile, count, input.floats + column, columns, input.tokens, sums);
+    });
+  with_float_type(matrix.type, [&]<class T>(T) {
+    const T* values = reinterpret_cast<const T*>(codes_of(matrix, panel));
+    const int step = input.tokens > kMaxQueries ? 256 / sizeof(T) : matrix.columns;
+    for (int column = 0; column < matrix.columns; column += step)
+      accumulate_panel(values + column * kTile, columns * kTile, least(step, matrix.columns - column),
+                       input.floats + column, columns, input.tokens, sums);
+  });
+}
+
+void read_row(const Matrix& matrix, int row, float* out) {
+  const int panel = row / kPanel, v = row % kPanel / kLanes, lane = row % kLanes;
+  if (matrix.bits)
+    return each_dequantized(matrix, panel, v, v + 1, [&](const float* values, int column, int count) {
+      for (int i = 0; i < count; i++) out[column + i] = values[vector_offset(v, kStep * kTile, 1) + i * kTile + lane];
+    });
+  with_float_type(matrix.type, [&]<class T>(T) {
+    const T* values = reinterpret_cast<const T*>(codes_of(matrix, panel)) + vector_offset(v, matrix.columns * kTile, 1);
+    for (int i = 0; i < matrix.columns; i++) out[i] = load(values + i * kTile)[lane];
+  });
+}
+
+}  // namespace
+}  // namespace qm

@@ -1,0 +1,56 @@
+// Ops on one row of floats.
+#pragma once
+
+#include "math/vector.h"
+
+namespace qm {
+namespace {
+
+void norm(const float* x, const float* weight, const float* bias, float epsilon, bool centre, int n, float* out) {
+  F total = {}, squares = {};
+  if (centre) each(n, [&](auto at) QM_LAMBDA { total += at.load(x); });
+  const float mean = fold(total, plus) / n;
+  each(n, [&](auto at) QM_LAMBDA {
+    at.store(out, at.load(x) - mean);
+    const F centred = at.load(out);  // read back, so that lanes past the end are zero again
+    squares = fma(centred, centred, squares);
+  });
+  const float inverse = 1 / __builtin_sqrtf(fold(squares, plus) / n + epsilon);
+  each(n, [&](auto at)
+              QM_LAMBDA { at.store(out, fma(at.load(out) * inverse, at.load(weight), bias ? at.load(bias) : F{})); });
+}
+
+void add(const float* a, const float* b, int n, float* out) {
+  each(n, [&](auto at) QM_LAMBDA { at.store(out, at.load(a) + at.load(b)); });
+}
+
+void activate(const float* x, Activation activation, const float* factor, int n, float* out) {
+  each(n, [&](auto at) QM_LAMBDA {
+    F y = at.load(x);
+    if (activation == Activation::kSilu) y /= exp(-y) + 1.0f;
+    // (1 + tanh u) / 2 is the logistic function of 2u
+    if (activation == Activation::kGeluTanh) y /= exp(-1.59576912f * (y + 0.044715f * y * y * y)) + 1.0f;
+    at.store(out, factor ? y * at.load(factor) : y);
+  });
+}
+
+void scale(const float* x, float factor, float cap, int n, float* out) {
+  each(n, [&](auto at) QM_LAMBDA {
+    const F y = at.load(x) * factor;
+    at.store(out, cap ? soft_cap(y, cap) : y);
+  });
+}
+
+void rotate(const float* x, const float* turn, int pairs, int head_size, int heads, float* out) {
+  for (int head = 0; head < heads; head++, x += head_size, out += head_size) {
+    each(pairs, [&](auto at) QM_LAMBDA {
+      const F a = at.load(x), b = at.load(x + pairs), cos = at.load(turn), sin = at.load(turn + pairs);
+      at.store(out, a * cos - b * sin);
+      at.store(out + pairs, b * cos + a * sin);
+    });
+    for (int i = 2 * pairs; i < head_size; i++) out[i] = x[i];
+  }
+}
+
+}  // namespace
+}  // namespace qm

@@ -1,0 +1,33 @@
+// Compiled once for each instruction set, which QM_ISA and QM_ISA_HEADER name.
+#include "math/attention.h"
+#include "math/float_product.h"
+#include "math/integer_product.h"
+#include "math/rowwise.h"
+
+namespace qm {
+namespace {
+
+void multiply(const Matrix& matrix, int panel, const Input& input, float* sums) {
+  std::memset(sums, 0, sizeof(float) * kPanel * input.tokens);
+  (input.quantized ? multiply_integers : multiply_floats)(matrix, panel, input, sums);
+}
+
+}  // namespace
+
+#define QM_JOIN(isa, suffix) isa##suffix
+#define QM_TABLE(isa) QM_JOIN(isa, _kernels)
+
+extern const Kernels QM_TABLE(QM_ISA) = {
+    .quantize = quantize,
+    .multiply = multiply,
+    .read_row = read_row,
+    .norm = norm,
+    .add = add,
+    .activate = activate,
+    .scale = scale,
+    .rotate = rotate,
+    .store_kv = store_kv,
+    .attend = attend,
+};
+
+}  // namespace qm

@@ -1,0 +1,97 @@
+// Reads the packed layout: codes into bytes, and the levels of scale, zero and minimum into two floats per span.
+#pragma once
+
+#include "math/vector.h"
+
+namespace qm {
+namespace {
+
+constexpr int kQuads = kBlock / 4;
+constexpr int kChunkBlocks = kChunk / kBlock;
+
+// Where vector `v` of a panel's rows begins, given the distance between tiles. Each row takes `row_size`.
+constexpr size_t vector_offset(int v, size_t tile_size, size_t row_size) {
+  return v / kTileVectors * tile_size + v % kTileVectors * kLanes * row_size;
+}
+
+// Four columns of codes, a byte each, from a block. `quad` must be known at compile time for this to be fast.
+template <int Bits>
+QM_INLINE U unpack(const uint8_t* block, int quad) {
+  U codes = {};
+  int low = 0;
+  QM_UNROLL for (int width = 8; width; width /= 2) {
+    if (!(Bits & width)) continue;
+    const U stored = read<U>(block + (low + quad * width / 8) * kLine);
+    const int shift = quad * width % 8;
+    codes |=
+        (shift > low ? stored >> (shift - low) : stored << (low - shift)) & (0x01010101u * ((1 << width) - 1) << low);
+    low += width;
+  }
+  return codes;
+}
+
+QM_INLINE int blocks_of(const Matrix& matrix) { return ceil_div(matrix.columns, kBlock); }
+
+QM_INLINE const uint8_t* codes_of(const Matrix& matrix, int panel) {
+  return matrix.codes + size_t(panel) * (kPanel / kTile) * matrix.tile_bytes;
+}
+
+// weight = scale * code - offset, for the spans of one chunk of one panel.
+struct alignas(kLine) Scales {
+  float scale[kChunk / 16][kPanel];
+  float offset[kChunk / 16][kPanel];
+};
+
+template <class T>
+QM_INLINE const T* group_of(const Level& level, int panel, int span) {
+  return reinterpret_cast<const T*>(level.data + panel * level.panel_bytes) + size_t(level.group[span]) * kPanel;
+}
+
+// Calls use(span, vector, value) with the product of two levels, of which the coarse one may be absent.
+template <class Use>
+QM_INLINE void each_product(const Level& fine, const Level& coarse, int panel, int first, int spans, Use use) {
+  with_type(fine.type, [&]<class T>(T) QM_LAMBDA {
+    F factor[kPanelVectors];
+    QM_UNROLL for (F& f : factor) f = splat(1.0f);
+    for (int s = 0; s < spans; s++) {
+      if (coarse.data && (s == 0 || coarse.group[first + s] != coarse.group[first + s - 1]))
+        with_float_type(coarse.type, [&]<class C>(C) QM_LAMBDA {
+          const C* values = group_of<C>(coarse, panel, first + s);
+          prefetch(values + 2 * kPanel, kPanel * sizeof(C));
+          QM_UNROLL for (int v = 0; v < kPanelVectors; v++) factor[v] = load(values + v * kLanes);
+        });
+      const T* values = group_of<T>(fine, panel, first + s);
+      prefetch(values + 16 * kPanel, kPanel * sizeof(T));
+      QM_UNROLL for (int v = 0; v < kPanelVectors; v++) use(s, v * kLanes, load(values + v * kLanes) * factor[v]);
+    }
+  });
+}
+
+// `shift` is what the caller's codes exceed the true ones by.
+void expand_scales(const Matrix& matrix, int panel, int block, int blocks, float shift, Scales& out) {
+  const int first = block * kBlock / matrix.span, spans = blocks * kBlock / matrix.span;
+  const F zero = splat(matrix.constant_zero + shift);
+  const bool plain_minimum = matrix.minimum[0].data && !matrix.zero.data && zero[0] == 0;
+  if (plain_minimum) {
+    each_product(matrix.scale[0], matrix.scale[1], panel, first, spans,
+                 [&](int s, int at, F scale) QM_LAMBDA { store(out.scale[s] + at, scale); });
+    each_product(matrix.minimum[0], matrix.minimum[1], panel, first, spans,
+                 [&](int s, int at, F minimum) QM_LAMBDA { store(out.offset[s] + at, minimum); });
+    return;
+  }
+  each_product(matrix.scale[0], matrix.scale[1], panel, first, spans, [&](int s, int at, F scale) QM_LAMBDA {
+    store(out.scale[s] + at, scale);
+    store(out.offset[s] + at, scale * zero);
+  });
+  if (matrix.zero.data)
+    each_product(matrix.zero, Level{}, panel, first, spans, [&](int s, int at, F own) QM_LAMBDA {
+      store(out.offset[s] + at, load(out.scale[s] + at) * (zero + own));
+    });
+  if (matrix.minimum[0].data)
+    each_product(matrix.minimum[0], matrix.minimum[1], panel, first, spans, [&](int s, int at, F minimum) QM_LAMBDA {
+      store(out.offset[s] + at, load(out.offset[s] + at) + minimum);
+    });
+}
+
+}  // namespace
+}  // namespace qm

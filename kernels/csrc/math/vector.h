@@ -1,0 +1,112 @@
+// Vector operations that every instruction set gets from its few primitives.
+#pragma once
+
+#include <type_traits>
+
+#include QM_ISA_HEADER
+
+namespace qm {
+namespace {
+
+constexpr int kTileVectors = kTile / kLanes;
+constexpr int kPanelVectors = kPanel / kLanes;
+
+template <class T>
+constexpr T least(T a, T b) {
+  return a < b ? a : b;
+}
+
+QM_INLINE F splat(float x) { return x - F{}; }
+QM_INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
+
+QM_INLINE F load(const float* p) { return read<F>(p); }
+QM_INLINE F load(const BFloat* p) { return (F)(widen(&p->bits) << 16); }
+QM_INLINE F load(const uint8_t* p) { return to_float(widen(p)); }
+QM_INLINE F load(const int8_t* p) { return to_float(widen(p)); }
+
+QM_INLINE void store(float* p, F x) { write(p, x); }
+QM_INLINE void store(BFloat* p, F x) {
+  const U rounded = x == x ? ((U)x + 0x7fff + ((U)x >> 16 & 1)) >> 16 : U{} + 0x7fc0;
+  for (int i = 0; i < kLanes; i++) p[i].bits = uint16_t(rounded[i]);
+}
+
+// Calls `use` with a value of the C++ type.
+template <class Use>
+QM_INLINE void with_float_type(Type type, Use use) {
+  if (type == Type::kFloat16) return use(Half{});
+  if (type == Type::kBFloat16) return use(BFloat{});
+  use(float{});
+}
+
+template <class Use>
+QM_INLINE void with_type(Type type, Use use) {
+  if (type == Type::kUint8) return use(uint8_t{});
+  if (type == Type::kInt8) return use(int8_t{});
+  with_float_type(type, use);
+}
+
+// Calls `use` with `n`, which is 1 to Max, as a compile-time constant.
+template <int Max, class Use>
+QM_INLINE void with_constant(int n, Use use) {
+  if constexpr (Max > 1)
+    if (n < Max) return with_constant<Max - 1>(n, use);
+  use(std::integral_constant<int, Max>{});
+}
+
+// Combines the lanes pairwise, always in the same order.
+template <class V, class Combine>
+QM_INLINE auto fold(V v, Combine combine) {
+  using T = std::remove_reference_t<decltype(v[0])>;
+  if constexpr (sizeof(V) == 2 * sizeof(T)) {
+    return combine(v[0], v[1]);
+  } else {
+    typedef T Part __attribute__((vector_size(sizeof(V) / 2)));
+    return fold(combine(read<Part>(&v), read<Part>(reinterpret_cast<const char*>(&v) + sizeof(Part))), combine);
+  }
+}
+
+constexpr auto plus = [](auto a, auto b) QM_LAMBDA { return a + b; };
+constexpr auto larger = [](auto a, auto b) QM_LAMBDA { return a > b ? a : b; };
+
+// A place in a row of floats: a whole vector, or the row's last few lanes, read with zeros after them.
+template <bool Whole>
+struct Lanes {
+  int at, count;
+
+  QM_INLINE F load(const float* row) const {
+    F x = {};
+    std::memcpy(&x, row + at, Whole ? sizeof x : count * sizeof(float));
+    return x;
+  }
+  QM_INLINE void store(float* row, F x) const { std::memcpy(row + at, &x, Whole ? sizeof x : count * sizeof(float)); }
+};
+
+template <class Visit>
+QM_INLINE void each(int n, Visit visit) {
+  int at = 0;
+  for (; at + kLanes <= n; at += kLanes) visit(Lanes<true>{at, kLanes});
+  if (at < n) visit(Lanes<false>{at, n - at});
+}
+
+// Added to a float below 2^22, it leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Within 2 units in the last place. Zero below -80, which keeps slow subnormals out of later products. NaN stays NaN.
+QM_INLINE F exp(F x) {
+  const F bounded = x > 88.0f ? splat(88.0f) : x;
+  const F shifted = fma(bounded, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  const F r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));  // x - n ln 2, in two parts
+  F series = splat(1.0f / 5040);
+  constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  QM_UNROLL for (float term : kTerms) series = fma(series, r, splat(term));
+  return x < -80.0f ? F{} : series * (F)(((U)shifted + 127) << 23);
+}
+
+QM_INLINE F soft_cap(F x, float cap) { return cap - (2 * cap) / (exp(x * (2 / cap)) + 1.0f); }
+
+QM_INLINE void prefetch(const void* p, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const char*>(p) + at, 0, 2);
+}
+
+}  // namespace
+}  // namespace qm

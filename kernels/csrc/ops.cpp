@@ -1,0 +1,216 @@
+// Each op checks its operands once, when it is recorded, and shares its kernel out among the threads when it runs.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "program.h"
+
+namespace qm {
+namespace {
+
+// Fewer floats than this are done sooner than another thread can be told of them.
+constexpr int kTaskFloats = 16384;
+
+int panels_of(const Projection& projection) { return ceil_div(projection.matrix->rows, kPanel); }
+
+}  // namespace
+
+template <class Work>
+Program::Id Program::record_rowwise(const Value& out, Work work) {
+  return record([this, &out, work = std::move(work)] {
+    const int count = rows(out), step = ceil_div(kTaskFloats, out.width);
+    pool_.run(ceil_div(count, step), [&](int task, int) {
+      for (int row = task * step; row < std::min(count, (task + 1) * step); row++) work(row);
+    });
+  });
+}
+
+Program::Id Program::embed(const Matrix& table) {
+  const Value& out = create(table.columns, false);
+  vocabulary_ = std::min(vocabulary_, table.rows);
+  return record_rowwise(out,
+                        [this, &table, &out](int row) { kernels_.read_row(table, batch_.tokens[row], out.row(row)); });
+}
+
+Program::Id Program::select(Id id) {
+  const Value& x = read(id);
+  require(!x.selected, "the rows are already selected");
+  const Value& out = create(x.width, true);
+  return record_rowwise(out,
+                        [this, &x, &out](int row) { std::copy_n(x.row(batch_.selected[row]), x.width, out.row(row)); });
+}
+
+Program::Id Program::permute(Id id, std::vector<int32_t> columns) {
+  const Value& x = read(id);
+  require(
+      columns.size() == size_t(x.width) && std::ranges::all_of(columns, [&](int c) { return c >= 0 && c < x.width; }),
+      "a permutation does not fit its input");
+  const Value& out = create(x.width, x.selected);
+  return record_rowwise(out, [&x, &out, columns = std::move(columns)](int row) {
+    std::ranges::transform(columns, out.row(row), [from = x.row(row)](int column) { return from[column]; });
+  });
+}
+
+Program::Id Program::quantize(Id id) {
+  const Value &x = read(id), &out = create(x.width, x.selected, true);
+  return record_rowwise(out, [this, &x, &out](int row) {
+    kernels_.quantize(x.row(row), x.width, reinterpret_cast<QuantizedChunk*>(out.data) + row, rows(out));
+  });
+}
+
+std::vector<const Program::Value*> Program::read_inputs(const std::vector<Id>& inputs,
+                                                        const std::vector<Projection>& projections) {
+  require(!inputs.empty() && inputs.size() == projections.size(), "each projection has one input");
+  std::vector<const Value*> values;
+  for (const auto& [matrix, bias] : projections) {
+    const Value& x = *values.emplace_back(&read(inputs[values.size()], true));
+    require(matrix && x.width == matrix->columns, "a matrix does not fit its input");
+    require(x.selected == values[0]->selected, "the inputs have different rows");
+    require(!x.quantized || matrix->fits_int8, "this matrix needs a float input");
+    require(bias.empty() || bias.size() == size_t(matrix->rows), "a bias does not fit its matrix");
+  }
+  return values;
+}
+
+void Program::multiply(const Projection& projection, int panel, const Value& x, float* sums) const {
+  const auto* quantized = x.quantized ? reinterpret_cast<const QuantizedChunk*>(x.data) : nullptr;
+  kernels_.multiply(*projection.matrix, panel, {quantized, x.row(0), rows(x)}, sums);
+  if (projection.bias.empty()) return;
+  const int count = std::min(kPanel, projection.matrix->rows - panel * kPanel);
+  for (int row = 0; row < rows(x); row++)
+    kernels_.add(sums + row * kPanel, projection.bias.data() + panel * kPanel, count, sums + row * kPanel);
+}
+
+std::vector<Program::Id> Program::project(const std::vector<Id>& inputs, std::vector<Projection> projections) {
+  const auto xs = read_inputs(inputs, projections);
+  std::vector<Id> ids;
+  std::vector<const Value*> outs;
+  int panels = 0;
+  for (const Projection& projection : projections) {
+    ids.push_back(Id(values_.size()));
+    outs.push_back(&create(projection.matrix->rows, xs[0]->selected));
+    panels += panels_of(projection);
+  }
+  record([this, xs, outs, panels, projections = std::move(projections)] {
+    const int count = rows(*xs[0]);
+    pool_.run(count ? panels : 0, [&](int panel, int thread) {
+      size_t i = 0;
+      while (panel >= panels_of(projections[i])) panel -= panels_of(projections[i++]);
+      float* sums = scratch(thread);
+      multiply(projections[i], panel, *xs[i], sums);
+      const int first = panel * kPanel, width = std::min(kPanel, outs[i]->width - first);
+      for (int row = 0; row < count; row++) std::copy_n(sums + row * kPanel, width, outs[i]->row(row) + first);
+    });
+  });
+  return ids;
+}
+
+Program::Id Program::activate(const std::vector<Id>& inputs, std::vector<Projection> projections,
+                              Activation activation) {
+  const auto xs = read_inputs(inputs, projections);
+  require(xs.size() <= 2 && projections.front().matrix->rows == projections.back().matrix->rows,
+          "a gate has as many rows as what it gates");
+  const Value& out = create(projections[0].matrix->rows, xs[0]->selected);
+  return record([this, xs, &out, activation, projections = std::move(projections)] {
+    const int count = rows(out);
+    pool_.run(count ? panels_of(projections[0]) : 0, [&](int panel, int thread) {
+      float *sums = scratch(thread), *factors = sums + size_t(count) * kPanel;
+      const bool gated = xs.size() == 2;
+      multiply(projections[0], panel, *xs[0], sums);
+      if (gated) multiply(projections[1], panel, *xs[1], factors);
+      const int first = panel * kPanel, width = std::min(kPanel, out.width - first);
+      for (int row = 0; row < count; row++)
+        kernels_.activate(sums + row * kPanel, activation, gated ? factors + row * kPanel : nullptr, width,
+                          out.row(row) + first);
+    });
+  });
+}
+
+Program::Id Program::norm(Id id, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre) {
+  const Value& x = read(id);
+  require(!weight.empty() && x.width % weight.size() == 0, "a norm's weight does not fit its input");
+  require(bias.empty() || bias.size() == weight.size(), "a norm's bias does not fit its weight");
+  const Value& out = create(x.width, x.selected);
+  return record_rowwise(out,
+                        [this, &x, &out, weight = std::move(weight), bias = std::move(bias), epsilon, centre](int row) {
+                          const int n = int(weight.size());
+                          for (int at = 0; at < x.width; at += n)
+                            kernels_.norm(x.row(row) + at, weight.data(), bias.empty() ? nullptr : bias.data(), epsilon,
+                                          centre, n, out.row(row) + at);
+                        });
+}
+
+Program::Id Program::add(Id first, Id second) {
+  const Value &a = read(first), &b = read(second);
+  require(a.width == b.width && a.selected == b.selected, "the terms of a sum have different shapes");
+  const Value& out = create(a.width, a.selected);
+  return record_rowwise(out,
+                        [this, &a, &b, &out](int row) { kernels_.add(a.row(row), b.row(row), a.width, out.row(row)); });
+}
+
+Program::Id Program::scale(Id id, float factor, float cap) {
+  const Value &x = read(id), &out = create(x.width, x.selected);
+  return record_rowwise(
+      out, [this, &x, &out, factor, cap](int row) { kernels_.scale(x.row(row), factor, cap, x.width, out.row(row)); });
+}
+
+Program::Id Program::turns(std::vector<float> frequencies, float magnitude) {
+  const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), false);
+  return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude](int row) {
+    for (size_t i = 0; i < frequencies.size(); i++) {
+      const float angle = float(positions_[row]) * frequencies[i];
+      out.row(row)[i] = std::cos(angle) * magnitude;
+      out.row(row)[frequencies.size() + i] = std::sin(angle) * magnitude;
+    }
+  });
+}
+
+Program::Id Program::rotate(Id id, Id turns_id, int head_size) {
+  const Value &x = read(id), &turns = read(turns_id);
+  require(head_size >= turns.width && x.width % head_size == 0 && x.selected == turns.selected,
+          "a rotation does not fit its input");
+  const Value& out = create(x.width, x.selected);
+  return record_rowwise(out, [this, &x, &turns, &out, head_size](int row) {
+    kernels_.rotate(x.row(row), turns.row(row), turns.width / 2, head_size, x.width / head_size, out.row(row));
+  });
+}
+
+Program::Id Program::attend(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap) {
+  const Value &q = read(queries), &k = read(keys), &v = read(values);
+  require(!q.selected && !k.selected && !v.selected, "attention reads every token");
+  require(head_size >= 1 && k.width % head_size == 0 && k.width == v.width && q.width % k.width == 0,
+          "queries, keys and values do not fit the head size or each other");
+  require(window >= 0, "a window cannot be negative");
+  const int kv_heads = k.width / head_size, group = q.width / k.width;
+
+  // Head by head, so that a sequence whose pages are consecutive is read as one stream.
+  std::vector<HeadCache> caches;
+  const size_t key_page = size_t(head_size) * kPage * size_of(limits_.kv_type);
+  const size_t value_page = size_t(ceil_div(head_size, kTile)) * kTile * kPage * size_of(limits_.kv_type);
+  uint8_t* at = memory_.emplace_back((key_page + value_page) * limits_.pages * kv_heads).data();
+  for (int head = 0; head < kv_heads; head++, at += (key_page + value_page) * limits_.pages)
+    caches.push_back({limits_.kv_type, head_size, at, at + key_page * limits_.pages, key_page, value_page});
+
+  const Value& out = create(q.width, false);
+  return record([=, this, &q, &k, &v, &out] {
+    const auto store = [&](const Run& run, int head) {
+      for (int i = 0; i < run.tokens; i++)
+        kernels_.store_kv(caches[head], run.sequence->pages[(run.position + i) / kPage], (run.position + i) % kPage,
+                          k.row(run.row + i) + head * head_size, v.row(run.row + i) + head * head_size);
+    };
+    const int runs = int(runs_.size());
+    // A run that is its sequence's only one can store and attend in one go, while the lines are still in its cache.
+    const bool alone = runs_.size() == batch_.sequences.size();
+    if (!alone) pool_.run(kv_heads * runs, [&](int task, int) { store(runs_[task % runs], task / runs); });
+    pool_.run(kv_heads * runs, [&](int task, int thread) {
+      const Run& run = runs_[task % runs];
+      const int head = task / runs, first = head * group * head_size;
+      if (alone) store(run, head);
+      const Queries some{q.row(run.row) + first, out.row(run.row) + first,   size_t(q.width), run.tokens, group,
+                         run.position,           run.sequence->pages.data(), window,          scale,      cap};
+      kernels_.attend(caches[head], some, scratch(thread), size_t(ceil_div(run.position + run.tokens, kPage)) * kPage);
+    });
+  });
+}
+
+}  // namespace qm

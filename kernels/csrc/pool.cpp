@@ -1,0 +1,89 @@
+#include "pool.h"
+
+#include <algorithm>
+#include <chrono>
+
+namespace qm {
+namespace {
+
+// Longer than the gaps within a step, and short enough to leave the core to others between steps.
+constexpr std::chrono::microseconds kSpin{200};
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+int unclaimed(uint64_t ticket) { return int(ticket >> 32) - int(uint32_t(ticket)); }
+
+}  // namespace
+
+template <class Ready>
+void Pool::Signal::wait(Ready ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+  do {
+    for (int i = 0; i < 256; i++) {
+      if (ready()) return;
+      relax();
+    }
+    std::this_thread::yield();  // the thread that we wait for may want this core
+  } while (std::chrono::steady_clock::now() < deadline);
+  std::unique_lock lock(mutex_);
+  sleepers_++;
+  woken_.wait(lock, ready);
+  sleepers_--;
+}
+
+void Pool::Signal::notify() {
+  if (sleepers_ == 0) return;
+  {
+    std::lock_guard lock(mutex_);
+  }  // a sleeper has now either seen the change or begun to wait
+  woken_.notify_all();
+}
+
+Pool::Pool(int threads) : threads_(threads) {
+  try {
+    for (int thread = 1; thread < threads; thread++)
+      helpers_.emplace_back([this, thread] {
+        while (!stopping_) {
+          posted_.wait([this] { return unclaimed(ticket_) > 0 || stopping_; });
+          take_tasks(thread);
+        }
+      });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+void Pool::stop() {
+  stopping_ = true;
+  posted_.notify();
+  for (std::thread& helper : helpers_) helper.join();
+}
+
+void Pool::share(int tasks, Call call, const void* work) {
+  call_ = call;
+  work_ = work;
+  unfinished_ = tasks;
+  ticket_ = uint64_t(tasks) << 32;
+  posted_.notify();
+  take_tasks(0);
+  finished_.wait([this] { return unfinished_ == 0; });
+}
+
+// Claims shrink as the work runs out: long runs keep memory streaming, and short ones let all threads end together.
+void Pool::take_tasks(int thread) {
+  for (uint64_t ticket = ticket_; unclaimed(ticket) > 0; ticket = ticket_) {
+    const int begin = int(uint32_t(ticket)), count = std::max(1, unclaimed(ticket) / (2 * threads_));
+    if (!ticket_.compare_exchange_weak(ticket, ticket + count)) continue;
+    call_(work_, begin, begin + count, thread);
+    if ((unfinished_ -= count) == 0) finished_.notify();
+  }
+}
+
+}  // namespace qm

@@ -1,0 +1,64 @@
+// Persistent threads that share out a range of tasks.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace qm {
+
+// The caller works too, and waits for tasks rather than for threads: one that the system has not scheduled holds
+// nothing up. A thread with nothing to do spins briefly, then sleeps.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool() { stop(); }
+
+  int threads() const { return threads_; }
+
+  // Calls work(task, thread) for each task in [0, tasks), and returns when all are done. `work` must not throw.
+  template <class Work>
+  void run(int tasks, const Work& work) {
+    const auto call = [](const void* erased, int begin, int end, int thread) {
+      for (int task = begin; task < end; task++) (*static_cast<const Work*>(erased))(task, thread);
+    };
+    if (tasks <= 1 || threads_ == 1) return call(&work, 0, tasks, 0);
+    share(tasks, call, &work);
+  }
+
+ private:
+  using Call = void (*)(const void* work, int begin, int end, int thread);
+
+  // A place to wait for a condition that is held in atomics.
+  class Signal {
+   public:
+    template <class Ready>
+    void wait(Ready ready);
+    void notify();
+
+   private:
+    std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable woken_;
+  };
+
+  void share(int tasks, Call call, const void* work);
+  void take_tasks(int thread);
+  void stop();
+
+  const int threads_;
+  // The number of tasks in the high half, the next unclaimed one in the low half.
+  alignas(64) std::atomic<uint64_t> ticket_{0};
+  // Read only after a claim, which keeps them from changing.
+  Call call_ = nullptr;
+  const void* work_ = nullptr;
+  alignas(64) std::atomic<int> unfinished_{0};
+  std::atomic<bool> stopping_{false};
+  Signal posted_, finished_;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace qm

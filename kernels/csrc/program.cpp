@@ -1,0 +1,121 @@
+// A program's values, their memory, and the checks on each batch. The ops themselves are in ops.cpp.
+#include "program.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace qm {
+namespace {
+
+constexpr int kRunTokens = 48;  // whole passes of kMaxQueries, and whole pages
+
+int checked_threads(int threads) {
+  require(threads >= 1 && threads <= 1024, "the number of threads is out of range");
+  return threads;
+}
+
+}  // namespace
+
+Memory::Memory(size_t bytes) : bytes_(bytes) {
+  void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_NOHUGEPAGE
+  madvise(mapped, bytes, MADV_NOHUGEPAGE);  // or the first token would cost 2 MB in every head of every layer
+#endif
+  data_ = static_cast<uint8_t*>(mapped);
+}
+
+Memory::~Memory() { munmap(data_, bytes_); }
+
+Program::Program(const Kernels& kernels, int threads, Limits limits)
+    : kernels_(kernels), limits_(limits), pool_(checked_threads(threads)) {
+  require(limits.tokens >= 1 && limits.tokens <= kMaxExtent, "the number of tokens in a step is out of range");
+  require(limits.pages >= 1 && limits.pages <= kMaxExtent / kPage, "the number of pages is out of range");
+  require(size_of(limits.kv_type) > 1, "the KV cache holds floats");
+  // Room for the sums of two panels, or for the attention scores of the longest sequence.
+  const size_t floats = std::max(size_t(limits.tokens) * 2 * kPanel, size_t(limits.pages) * kPage * kMaxQueries);
+  for (int thread = 0; thread < threads; thread++) scratch_.emplace_back(floats * sizeof(float));
+}
+
+const Program::Value& Program::read(Id id, bool may_be_quantized) {
+  require(id >= 0 && size_t(id) < values_.size(), "no such value");
+  Value& value = values_[id];
+  require(may_be_quantized || !value.quantized, "only a product can read a quantized value");
+  value.last_read = ops_.size();
+  return value;
+}
+
+const Program::Value& Program::create(int width, bool selected, bool quantized) {
+  require(!result_, "the program is finished");
+  require(width >= 1 && width <= kMaxExtent, "a value's width is out of range");
+  return values_.emplace_back(Value{width, selected, quantized, ops_.size(), ops_.size()});
+}
+
+Program::Id Program::record(std::function<void()> op) {
+  ops_.push_back(std::move(op));
+  return Id(values_.size()) - 1;
+}
+
+void Program::finish(Id result) {
+  require(!result_, "the program is finished");
+  require(read(result).selected, "the result has a row for each selected token");
+  result_ = &values_[result];
+  std::multimap<size_t, const Value*> occupants;  // of each allocation, by its size
+  for (Value& value : values_) {
+    if (&value == result_) continue;
+    const size_t row =
+        value.quantized ? ceil_div(value.width, kChunk) * sizeof(QuantizedChunk) : value.width * sizeof(float);
+    const size_t bytes = row * limits_.tokens;
+    auto [place, end] = occupants.equal_range(bytes);
+    place = std::find_if(place, end, [&](const auto& held) { return held.second->last_read < value.born; });
+    if (place == end) {
+      value.data = memory_.emplace_back(bytes).data();
+      occupants.emplace(bytes, &value);
+    } else {
+      value.data = std::exchange(place->second, &value)->data;
+    }
+  }
+}
+
+int Program::result_width() const {
+  require(result_, "the program is not finished");
+  return result_->width;
+}
+
+void Program::begin(Batch batch) {
+  const int tokens = int(batch.tokens.size());
+  const auto all_below = [](const std::vector<int32_t>& indexes, int limit) {
+    return std::ranges::all_of(indexes, [&](int32_t index) { return index >= 0 && index < limit; });
+  };
+  require(tokens >= 1 && batch.tokens.size() <= size_t(limits_.tokens), "a step has too many tokens, or none");
+  require(all_below(batch.tokens, vocabulary_), "a token id is out of range");
+  require(batch.selected.size() <= batch.tokens.size() && all_below(batch.selected, tokens),
+          "a selected row is out of range");
+  batch_ = std::move(batch);
+  positions_.clear();
+  runs_.clear();
+  for (const Batch::Sequence& sequence : batch_.sequences) {
+    const int row = int(positions_.size());
+    require(sequence.tokens >= 1 && sequence.tokens <= tokens - row, "the sequences do not add up to the tokens");
+    require(sequence.pages.size() <= size_t(limits_.pages) && all_below(sequence.pages, limits_.pages),
+            "a page is out of range");
+    require(sequence.position >= 0 && sequence.position <= int(sequence.pages.size()) * kPage - sequence.tokens,
+            "a sequence has too few pages");
+    for (int i = 0; i < sequence.tokens; i++) positions_.push_back(sequence.position + i);
+    for (int i = 0; i < sequence.tokens; i += kRunTokens)
+      runs_.push_back({&sequence, row + i, sequence.position + i, std::min(kRunTokens, sequence.tokens - i)});
+  }
+  require(int(positions_.size()) == tokens, "the sequences do not add up to the tokens");
+}
+
+void Program::run(Batch batch, std::span<float> result) {
+  const std::lock_guard lock(running_);
+  require(result.size() == batch.selected.size() * result_width(), "the result has the wrong size");
+  begin(std::move(batch));
+  result_->data = reinterpret_cast<uint8_t*>(result.data());
+  for (const auto& op : ops_) op();
+}
+
+}  // namespace qm

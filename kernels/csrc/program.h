@@ -1,0 +1,124 @@
+// A recorded step: ops are added once, then the whole list runs for each batch.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+
+#include "boundary.h"
+#include "kernels.h"
+#include "pool.h"
+
+namespace qm {
+
+// Zeroed, page-aligned memory that costs nothing until it is touched.
+class Memory {
+ public:
+  explicit Memory(size_t bytes);
+  Memory(const Memory&) = delete;
+  ~Memory();
+
+  uint8_t* data() const { return data_; }
+
+ private:
+  uint8_t* data_;
+  size_t bytes_;
+};
+
+struct Limits {
+  int tokens;  // in one step
+  int pages;   // in the KV cache
+  Type kv_type;
+};
+
+// The tokens of one step, sequence after sequence.
+struct Batch {
+  struct Sequence {
+    int position;  // of its first token in this step
+    int tokens;
+    std::vector<int32_t> pages;
+  };
+  std::vector<int32_t> tokens;
+  std::vector<Sequence> sequences;
+  std::vector<int32_t> selected;  // the rows that `select` keeps
+};
+
+// A matrix and its bias, which may be empty.
+struct Projection {
+  const Matrix* matrix;
+  std::vector<float> bias;
+};
+
+class Program {
+ public:
+  using Id = int;  // names a value: a matrix with a row for each token, or for each selected token
+
+  Program(const Kernels& kernels, int threads, Limits limits);
+
+  // The ops; quantmesh_kernels/ops.py says what each computes. Matrices must outlive the program.
+  Id embed(const Matrix& table);
+  Id select(Id x);
+  Id permute(Id x, std::vector<int32_t> columns);
+  Id quantize(Id x);
+  // Each projection has an input of its own, quantized or not. They share one turn of the threads.
+  std::vector<Id> project(const std::vector<Id>& inputs, std::vector<Projection> projections);
+  // activation(first projection), times the second if there is one
+  Id activate(const std::vector<Id>& inputs, std::vector<Projection> projections, Activation activation);
+  Id norm(Id x, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre);
+  Id add(Id a, Id b);
+  Id scale(Id x, float factor, float cap);
+  Id turns(std::vector<float> frequencies, float magnitude);
+  Id rotate(Id x, Id turns, int head_size);
+  Id attend(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap);
+
+  // Ends the recording, and lets values that are never alive together share memory.
+  void finish(Id result);
+  int result_width() const;
+  // Writes a row of `result` for each selected token.
+  void run(Batch batch, std::span<float> result);
+
+ private:
+  struct Value {
+    int width;
+    bool selected, quantized;
+    size_t born, last_read;  // as indexes of ops
+    uint8_t* data = nullptr;
+
+    float* row(int index) const { return reinterpret_cast<float*>(data) + size_t(index) * width; }
+  };
+
+  // Tokens of one sequence that attend as one task.
+  struct Run {
+    const Batch::Sequence* sequence;
+    int row, position, tokens;
+  };
+
+  const Value& read(Id id, bool may_be_quantized = false);
+  const Value& create(int width, bool selected, bool quantized = false);
+  Id record(std::function<void()> op);
+  // Records an op that calls work(row) for each row of `out`.
+  template <class Work>
+  Id record_rowwise(const Value& out, Work work);
+  std::vector<const Value*> read_inputs(const std::vector<Id>& inputs, const std::vector<Projection>& projections);
+  void multiply(const Projection& projection, int panel, const Value& x, float* sums) const;
+
+  void begin(Batch batch);
+  int rows(const Value& value) const { return int((value.selected ? batch_.selected : batch_.tokens).size()); }
+  float* scratch(int thread) const { return reinterpret_cast<float*>(scratch_[thread].data()); }
+
+  const Kernels& kernels_;
+  const Limits limits_;
+  int vocabulary_ = kMaxExtent;
+  std::deque<Value> values_;
+  std::vector<std::function<void()>> ops_;
+  Value* result_ = nullptr;
+  std::deque<Memory> memory_, scratch_;
+
+  std::mutex running_;
+  Batch batch_;
+  std::vector<int> positions_;  // of each token
+  std::vector<Run> runs_;
+  Pool pool_;
+};
+
+}  // namespace qm

@@ -1,0 +1,52 @@
+// A packed matrix, as the kernels see it. quantmesh_kernels/packing.py draws the layout.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace qm {
+
+constexpr int kTile = 16;    // rows in one 64-byte vector of codes
+constexpr int kPanel = 64;   // rows that a thread takes at a time
+constexpr int kBlock = 32;   // columns packed together, and activations that share a scale
+constexpr int kChunk = 256;  // columns whose scales are expanded at a time
+constexpr int kLine = 64;    // bytes in a cache line
+
+enum class Type { kFloat32, kFloat16, kBFloat16, kUint8, kInt8 };
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
+
+constexpr size_t size_of(Type type) {
+  return type == Type::kFloat32 ? 4 : type == Type::kFloat16 || type == Type::kBFloat16 ? 2 : 1;
+}
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// One level of scales, zeros or minimums.
+struct Level {
+  const uint8_t* data = nullptr;  // [panel, group, 64]; null when the matrix has no such level
+  Type type = Type::kFloat32;
+  size_t panel_bytes = 0;
+  const int32_t* group = nullptr;  // of each span
+};
+
+// weight = scale[0] * scale[1] * (table[code] - zero) - minimum[0] * minimum[1]
+struct Matrix {
+  int rows = 0, columns = 0;
+  int bits = 0;              // 0: dense values of `type`
+  Type type = Type::kUint8;  // of what `codes` points at
+  int span = kBlock;         // no group boundary falls inside this many columns: 16 or 32
+  const uint8_t* codes = nullptr;
+  size_t tile_bytes = 0;
+  Level scale[2], minimum[2], zero;
+  float constant_zero = 0;
+  const float* table = nullptr;
+  bool fits_int8 = false;       // whether the integer kernels can run it
+  uint8_t byte_table[16] = {};  // then: table + 128
+};
+
+}  // namespace qm

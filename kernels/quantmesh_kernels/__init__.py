@@ -1,0 +1,1 @@
+"""Weights, their packed layouts, and the ops that run on them."""

@@ -1,0 +1,116 @@
+"""The `cpu` back end: records a description once, then runs each step in one native call, without the GIL."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantmesh_kernels import _native
+from quantmesh_kernels.ops import Activation, Attention, Batch, Description, Floats, Linear, Norm, Settings, Step
+from quantmesh_kernels.packing import PackedWeight
+from quantmesh_kernels.weight import Array
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, fastest first."""
+    return _native.instruction_sets()
+
+
+def compile_step(describe: Description, settings: Settings, instruction_set: str | None = None) -> Step:
+    program = _native.Program(
+        instruction_set or instruction_sets()[0],
+        settings.threads,
+        settings.max_tokens,
+        settings.pages,
+        _native.Type[settings.kv_dtype],
+    )
+    program.finish(describe(_Recorder(program, settings.int8_activations)))
+    width = program.result_width()
+
+    def step(batch: Batch) -> Floats:
+        result = np.empty((len(batch.selected), width), np.float32)
+        program.run(batch.tokens, batch.segments, batch.selected, result)
+        return result
+
+    return step
+
+
+def _typed_bytes(array: Array) -> tuple[NDArray[np.uint8], _native.Type]:
+    return array.reshape(-1).view(np.uint8), _native.Type[array.dtype.name]
+
+
+def _listed(vector: Floats | None) -> list[float]:
+    return [] if vector is None else list(vector.tolist())
+
+
+def _bind(weight: PackedWeight) -> _native.Matrix:
+    layout, arrays = json.loads(weight.layout), weight.arrays
+    levels = {name: (_typed_bytes(arrays[name]), size, offset) for name, (size, offset) in layout["groups"].items()}
+    codes, table = _typed_bytes(arrays["codes"]), _listed(arrays.get("table"))
+    return _native.Matrix(*weight.shape, layout["bits"], codes, levels, layout["zero"], table)
+
+
+class _Recorder:
+    """`Ops` whose values are the ids of a native program's values."""
+
+    def __init__(self, program: _native.Program, int8_activations: bool) -> None:
+        self._program = program
+        self._int8_activations = int8_activations
+        self._inputs: dict[tuple[int, bytes | None, bool], int] = {}
+
+    def embed(self, table: PackedWeight) -> int:
+        rows = self._program.embed(_bind(table))
+        permutation = table.arrays.get("permutation")
+        return rows if permutation is None else self._program.permute(rows, np.argsort(permutation).tolist())
+
+    def select(self, x: int) -> int:
+        return self._program.select(x)
+
+    def project(self, x: int, linears: Sequence[Linear]) -> list[int]:
+        return self._program.project(*self._operands(x, linears))
+
+    def activate(self, x: int, first: Linear, second: Linear | None, activation: Activation) -> int:
+        operands = self._operands(x, [first, second] if second else [first])
+        return self._program.activate(*operands, _native.Activation[activation])
+
+    def norm(self, x: int, norm: Norm) -> int:
+        return self._program.norm(x, _listed(norm.weight), _listed(norm.bias), norm.epsilon, norm.centre)
+
+    def add(self, a: int, b: int) -> int:
+        return self._program.add(a, b)
+
+    def scale(self, x: int, factor: float, cap: float = 0.0) -> int:
+        return self._program.scale(x, factor, cap)
+
+    def turns(self, frequencies: Floats, magnitude: float) -> int:
+        return self._program.turns(_listed(frequencies), magnitude)
+
+    def rotate(self, x: int, turns: int, head_size: int) -> int:
+        return self._program.rotate(x, turns, head_size)
+
+    def attend(self, queries: int, keys: int, values: int, attention: Attention) -> int:
+        return self._program.attend(
+            queries, keys, values, attention.head_size, attention.window, attention.scale, attention.cap
+        )
+
+    def _operands(
+        self, x: int, linears: Sequence[Linear]
+    ) -> tuple[list[int], list[tuple[_native.Matrix, list[float]]]]:
+        inputs, projections = [], []
+        for linear in linears:
+            matrix = _bind(linear.weight)
+            quantized = self._int8_activations and matrix.fits_int8
+            inputs.append(self._input(x, linear.weight.arrays.get("permutation"), quantized))
+            projections.append((matrix, _listed(linear.bias)))
+        return inputs, projections
+
+    def _input(self, x: int, permutation: Array | None, quantized: bool) -> int:
+        """`x` in the form that a matrix reads. Matrices that agree on the form share one copy."""
+        key = (x, None if permutation is None else permutation.tobytes(), quantized)
+        if key not in self._inputs:
+            if quantized:
+                self._inputs[key] = self._program.quantize(self._input(x, permutation, False))
+            else:
+                self._inputs[key] = x if permutation is None else self._program.permute(x, permutation.tolist())
+        return self._inputs[key]

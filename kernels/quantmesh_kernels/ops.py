@@ -1,0 +1,103 @@
+"""The ops that a model is described in, and what a back end makes of a description."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantmesh_kernels.packing import PackedWeight
+
+PAGE = 16  # positions in a page of the KV cache
+
+Floats = NDArray[np.float32]
+Activation = Literal["silu", "gelu_tanh"]
+V = TypeVar("V")
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    weight: PackedWeight
+    bias: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMS norm, or layer norm with `centre`. A weight narrower than the input applies to each head."""
+
+    weight: Floats
+    bias: Floats | None
+    epsilon: float
+    centre: bool = False
+
+
+@dataclass(frozen=True)
+class Attention:
+    layer: int  # names its KV cache
+    head_size: int
+    scale: float
+    window: int = 0  # positions that a token sees, its own included; 0: all
+    cap: float = 0.0
+
+
+class Ops(Protocol[V]):
+    """A value `V` is a float32 matrix with a row for each token of the step."""
+
+    def embed(self, table: PackedWeight) -> V:
+        """The table's row for each token."""
+
+    def select(self, x: V) -> V:
+        """Only the rows of the batch's selected tokens."""
+
+    def project(self, x: V, linears: Sequence[Linear]) -> list[V]:
+        """Several products of one input. Their formats may differ."""
+
+    def activate(self, x: V, first: Linear, second: Linear | None, activation: Activation) -> V:
+        """`activation(first(x))`, times `second(x)` if there is one."""
+
+    def norm(self, x: V, norm: Norm) -> V: ...
+
+    def add(self, a: V, b: V) -> V: ...
+
+    def scale(self, x: V, factor: float, cap: float = 0.0) -> V:
+        """`x * factor`, then `cap * tanh(x / cap)` unless `cap` is zero."""
+
+    def turns(self, frequencies: Floats, magnitude: float) -> V:
+        """The cosines, then the sines, of each token's position times the frequencies."""
+
+    def rotate(self, x: V, turns: V, head_size: int) -> V:
+        """Turn the pairs (i, i + n) of each head, where n is the number of frequencies."""
+
+    def attend(self, queries: V, keys: V, values: V, attention: Attention) -> V:
+        """Store the keys and values in the cache, then attend causally over what it holds."""
+
+
+class Segment(NamedTuple):
+    """The part of one sequence that a step computes."""
+
+    position: int  # of its first token
+    tokens: int
+    pages: Sequence[int]  # the whole sequence's, in order
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Sequence[int]  # segment after segment
+    segments: Sequence[Segment]
+    selected: Sequence[int]  # the indexes in `tokens` whose results are wanted
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_tokens: int  # in one step
+    pages: int
+    kv_dtype: str = "float16"
+    int8_activations: bool = True
+    threads: int = 1
+
+
+# Describes a model, and returns its result for the selected tokens.
+Description = Callable[[Ops[Any]], Any]
+# Runs a description on one batch. It owns the KV cache.
+Step = Callable[[Batch], Floats]

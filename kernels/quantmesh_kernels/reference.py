@@ -1,0 +1,102 @@
+"""The `torch` back end: runs a description eagerly in float32, on dequantized weights. It is the reference."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantmesh_kernels.ops import PAGE, Activation, Attention, Batch, Description, Floats, Linear, Norm, Settings, Step
+from quantmesh_kernels.packing import PackedWeight, unpack
+
+
+def compile_step(describe: Description, settings: Settings) -> Step:
+    ops = _Eager(settings)
+
+    @torch.inference_mode()
+    def step(batch: Batch) -> Floats:
+        ops.batch = batch
+        result: Floats = describe(ops).numpy()
+        return result
+
+    return step
+
+
+def _soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
+class _Eager:
+    batch: Batch
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._matrices: dict[PackedWeight, Tensor] = {}
+        self._caches: dict[int, Tensor] = {}  # by layer: [slot, key or value, head, head_size]
+
+    def embed(self, table: PackedWeight) -> Tensor:
+        return self._matrix(table)[list(self.batch.tokens)]
+
+    def select(self, x: Tensor) -> Tensor:
+        return x[list(self.batch.selected)]
+
+    def project(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
+        return [self._linear(x, linear) for linear in linears]
+
+    def activate(self, x: Tensor, first: Linear, second: Linear | None, activation: Activation) -> Tensor:
+        y = self._linear(x, first)
+        y = functional.silu(y) if activation == "silu" else functional.gelu(y, approximate="tanh")
+        return y * self._linear(x, second) if second else y
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        heads = x.unflatten(1, (-1, len(norm.weight)))
+        normalize = functional.layer_norm if norm.centre else functional.rms_norm
+        y: Tensor = normalize(heads, list(norm.weight.shape), torch.tensor(norm.weight), eps=norm.epsilon)
+        return (y if norm.bias is None else y + torch.tensor(norm.bias)).flatten(1)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def scale(self, x: Tensor, factor: float, cap: float = 0.0) -> Tensor:
+        return _soft_cap(x * factor, cap)
+
+    def turns(self, frequencies: Floats, magnitude: float) -> Tensor:
+        positions = torch.cat([torch.arange(s.position, s.position + s.tokens) for s in self.batch.segments])
+        angles = torch.outer(positions.float(), torch.tensor(frequencies))
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
+
+    def rotate(self, x: Tensor, turns: Tensor, head_size: int) -> Tensor:
+        cos, sin = turns[:, None].chunk(2, dim=2)
+        pairs = cos.shape[2]
+        a, b, rest = x.unflatten(1, (-1, head_size)).tensor_split([pairs, 2 * pairs], dim=2)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        new = torch.stack([keys, values], dim=1).unflatten(2, (-1, attention.head_size))
+        if attention.layer not in self._caches:
+            dtype = getattr(torch, self._settings.kv_dtype)
+            self._caches[attention.layer] = torch.empty(self._settings.pages * PAGE, *new.shape[1:], dtype=dtype)
+        cache = self._caches[attention.layer]
+        grouped = queries.unflatten(1, (new.shape[2], -1, attention.head_size))
+        sizes = [segment.tokens for segment in self.batch.segments]
+        results = []
+        for segment, own, added in zip(self.batch.segments, grouped.split(sizes), new.split(sizes), strict=True):
+            seen = torch.arange(segment.position + segment.tokens)
+            slots = torch.tensor(segment.pages)[seen // PAGE] * PAGE + seen % PAGE
+            cache[slots[segment.position :]] = added.to(cache.dtype)
+            stored_keys, stored_values = cache[slots].float().unbind(1)
+            scores = _soft_cap(torch.einsum("qhgd,khd->hgqk", own, stored_keys) * attention.scale, attention.cap)
+            distance = seen[segment.position :, None] - seen
+            hidden = (distance < 0) | (distance >= (attention.window or len(seen)))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=3)
+            results.append(torch.einsum("hgqk,khd->qhgd", weights, stored_values).flatten(1))
+        return torch.cat(results)
+
+    def _linear(self, x: Tensor, linear: Linear) -> Tensor:
+        bias = None if linear.bias is None else torch.tensor(linear.bias)
+        return functional.linear(x, self._matrix(linear.weight), bias)
+
+    def _matrix(self, weight: PackedWeight) -> Tensor:
+        if weight not in self._matrices:
+            self._matrices[weight] = torch.from_numpy(unpack(weight).dequantize())
+        return self._matrices[weight]

@@ -1,0 +1,30 @@
+import os
+import tempfile
+
+import pytest
+
+from tests.support import tiny
+
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def store():
+    """Keeps the tests out of the user's own store."""
+    with tempfile.TemporaryDirectory(prefix="quantmesh-test-") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUANTMESH_STORE", folder)
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama's folder."""
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2-135M-Instruct's folder."""
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(tiny.SMOL, allow_patterns=["*.json", "model.safetensors"])

@@ -1,0 +1,115 @@
+import os
+
+import numpy as np
+import pytest
+
+from quantmesh_kernels.weight import BFLOAT16, DENSE_TYPES, Grouped, QuantWeight
+from tests.support.compare import relative_error
+from tests.support.weights import INSTRUCTION_SETS, multiply, random_level, random_weight, read_rows
+
+SHAPE = (70, 304)  # ends inside a panel, a tile, a chunk and a block
+each_set = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+
+
+def layouts():
+    rng = np.random.default_rng(1)
+
+    def level(size, dtype, *bounds):
+        return random_level(rng, SHAPE, size, dtype, *bounds)
+
+    two_levels = (level(32, np.uint8, 0, 64), level(256, np.float16))
+    k_quant = random_weight(4, scale=two_levels, zero=0, minimum=(level(32, np.uint8, 0, 64), level(256, np.float16)))
+    return {
+        **{f"{bits} bits in groups of {g}": random_weight(bits, group=g) for bits in range(1, 9) for g in (16, 32)},
+        **{f"dense {dtype}": QuantWeight(rng.normal(size=SHAPE).astype(dtype)) for dtype in DENSE_TYPES},
+        "two levels with a minimum": k_quant,
+        "a slice that cuts groups": k_quant.slice_columns(80, 290),
+        "signed fine scales": random_weight(6, scale=(level(16, np.int8, -128, 128), level(256, np.float16))),
+        "a zero for each group": random_weight(4, group=128, scale_type=BFLOAT16, zero=level(128, np.uint8, 0, 16)),
+        "a zero and a minimum": random_weight(8, zero=level(64, np.uint8, 0, 256), minimum=(level(32, np.float16),)),
+        "a scale for each row": random_weight(8, group=304, scale_type=np.float32),
+        "a table of bytes": random_weight(4, zero=0, table=np.linspace(-128, 127, 16).round().astype(np.float32)),
+        "a table of floats": random_weight(6, zero=0, table=rng.normal(size=64).astype(np.float32)),
+        "permuted inputs": random_weight(4, permutation=rng.permutation(304).astype(np.int32)),
+    }
+
+
+LAYOUTS = layouts()
+each_layout = pytest.mark.parametrize("name", LAYOUTS)
+
+
+def whole_numbers(weight, tokens):
+    """Inputs that int8 holds exactly: each block of 32 reaches 127."""
+    x = np.random.default_rng(2).integers(-127, 128, (tokens, weight.shape[1])).astype(np.float32)
+    x[:, ::32] = 127
+    return x if weight.permutation is None else x[:, np.argsort(weight.permutation)]
+
+
+def test_ci_covers_avx512():
+    if not os.environ.get("QUANTMESH_EMULATE_AVX512"):
+        pytest.skip("the emulated AVX-512 kernels were not asked for")
+    assert "avx512-emulated" in INSTRUCTION_SETS
+
+
+@each_set
+@each_layout
+@pytest.mark.parametrize("int8", [True, False])
+def test_products_equal_numpy(isa, name, int8):
+    weight = LAYOUTS[name]
+    x, bias = whole_numbers(weight, 11), np.linspace(-500, 500, 70, dtype=np.float32)
+    expected = x.astype(np.float64) @ weight.dequantize().T + bias
+    assert relative_error(multiply(weight, x, isa, bias, int8_activations=int8), expected) < 2e-6
+
+
+@each_set
+@each_layout
+@pytest.mark.parametrize("int8", [True, False])
+def test_a_token_gets_the_same_bits_in_any_batch(isa, name, int8):
+    weight = LAYOUTS[name]
+    x = np.random.default_rng(3).normal(size=(15, weight.shape[1]))
+    whole = multiply(weight, x, isa, int8_activations=int8, threads=2)
+    for count in range(1, 8):
+        np.testing.assert_array_equal(multiply(weight, x[-count:], isa, int8_activations=int8), whole[-count:])
+
+
+@each_set
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("tokens", [1, 2, 7])
+@pytest.mark.parametrize("group", [16, 32])
+def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens, group):
+    codes = np.repeat(np.array([[0], [(1 << bits) - 1]], np.uint8), 64, axis=1)
+    weight = QuantWeight(codes, bits, (Grouped(np.ones((2, 64 // group), np.float32), group),))
+    for sign in (1, -1):
+        x = np.full((tokens, 64), 127 * sign)
+        np.testing.assert_array_equal(multiply(weight, x, isa), x @ codes.T.astype(int))
+
+
+@each_set
+def test_activations_are_rounded_to_nearest_in_blocks_of_32(isa):
+    weight = random_weight(8, (64, 256))
+    x = (np.random.default_rng(4).normal(size=(3, 8, 32)) * np.logspace(-2, 2, 8)[:, None]).astype(np.float32)
+    step = np.abs(x).max(axis=2, keepdims=True) / 127
+    expected = (np.rint(x / step) * step).reshape(3, 256) @ weight.dequantize().T
+    assert relative_error(multiply(weight, x.reshape(3, 256), isa), expected) < 1e-5
+
+
+@each_set
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_activation_spoils_its_own_token_alone(isa, bad):
+    x = np.ones((3, 304))
+    x[1, 100] = bad
+    finite = np.isfinite(multiply(random_weight(4), x, isa))
+    assert finite.sum(axis=1).tolist() == [70, 0, 70]
+
+
+@each_set
+@each_layout
+def test_embedding_rows_equal_the_matrix(isa, name):
+    expected = LAYOUTS[name].dequantize()
+    np.testing.assert_allclose(read_rows(LAYOUTS[name], isa), expected, rtol=0, atol=2e-7 * np.abs(expected).max())
+
+
+@each_set
+def test_every_float16_is_read_exactly(isa):
+    values = np.arange(1 << 16).astype(np.uint16).view(np.float16).reshape(64, -1)
+    np.testing.assert_array_equal(read_rows(QuantWeight(values), isa), values.astype(np.float32))

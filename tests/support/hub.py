@@ -1,0 +1,58 @@
+"""A stand-in for the Hugging Face Hub on loopback, which the real client can download from."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c" * 40
+
+
+@contextlib.contextmanager
+def mock_hub(repos):
+    """`repos` maps ids to folders. Gives the address, and a list of the files that get downloaded."""
+    downloads = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+            match = re.fullmatch(pattern, unquote(urlsplit(self.path).path))
+            repo, action, revision, name = match.groups() if match else [None] * 4
+            if repo not in repos:
+                return self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
+            if revision not in (None, "main", COMMIT):
+                return self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
+            files = {str(f.relative_to(repos[repo])): f.read_bytes() for f in repos[repo].rglob("*") if f.is_file()}
+            digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+            if action == "tree":
+                tree = [{"type": "file", "path": n, "size": len(data), "oid": digests[n]} for n, data in files.items()]
+                return self.reply(json.dumps(tree).encode())
+            if action != "resolve":
+                info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                return self.reply(json.dumps(info).encode())
+            if self.command == "GET":
+                downloads.append(name)
+            return self.reply(files[name], 200, {"ETag": f'"{digests[name]}"', "X-Repo-Commit": COMMIT})
+
+        do_HEAD = do_GET
+
+        def reply(self, body, status=200, headers=()):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", downloads
+        finally:
+            server.shutdown()

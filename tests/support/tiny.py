@@ -1,0 +1,103 @@
+"""Tiny random models from transformers, and their float32 logits."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIALS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+VOCABULARY = 323  # no multiple of any tile
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+PROSE = (
+    "The lighthouse at the end of the harbour was built in 1874, after two ships were lost on the rocks in a single "
+    "winter. Its keeper climbed the stairs four times each night to trim the wick and wind the clockwork that turned "
+    "the lens. Electricity arrived in 1931, and the last keeper left fifty years later. Today the tower is a museum, "
+    "and visitors who reach the top can see the islands to the north on a clear day.\n\n"
+    "def mean(values):\n    if not values:\n        raise ValueError('no values')\n"
+    "    return sum(values) / len(values)\n\n"
+    "To make the soup, soften two onions in butter, add the carrots and a litre of stock, and simmer for twenty "
+    "minutes. Blend it until smooth, then season with salt and a little orange juice. Water boils at a lower "
+    "temperature on a mountain because the air presses less heavily on its surface, so cooking there takes longer. "
+    "A train that leaves at nine and covers 240 kilometres at 80 kilometres an hour will arrive at noon."
+)
+TOKENS = np.random.default_rng(0).integers(len(SPECIALS), VOCABULARY, 70).tolist()
+
+transformers.logging.disable_progress_bar()
+
+
+@functools.cache
+def tokenizer_json():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([PROSE], trainer)
+    return tokenizer.to_str()
+
+
+def make(model_type="llama", seed=0, **settings):
+    """With sharp attention and random norms and biases: a fresh model would hide faults in RoPE and windows."""
+    defaults = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "tie_word_embeddings": False,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+        else:
+            sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj"))
+            parameter.data.normal_(0, (1.5 if sharp else 1) * parameter.shape[-1] ** -0.5)
+    return model
+
+
+def save(folder, model=None, dtype=torch.float32, **settings):
+    folder = Path(folder)
+    (make(**settings) if model is None else model).to(dtype).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def save_tokenizer(folder):
+    (folder / "tokenizer.json").write_text(tokenizer_json())
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def load(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", **options
+    )
+
+
+def logits(model, tokens=TOKENS):
+    """Of a model, or of the one in a folder."""
+    model = model if isinstance(model, torch.nn.Module) else load(model)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float().numpy()

@@ -1,0 +1,59 @@
+"""Random weights, and ways to run one through the native kernels."""
+
+import gguf
+import numpy as np
+
+from quantmesh_kernels import cpu
+from quantmesh_kernels.ops import Batch, Linear, Segment, Settings
+from quantmesh_kernels.packing import pack
+from quantmesh_kernels.weight import Grouped, QuantWeight
+
+INSTRUCTION_SETS = cpu.instruction_sets()
+
+
+def random_blocks(kind, rows, columns, seed=0):
+    """Random bytes of a GGUF type, so that every bit of every field is used. Their values are of a usual size."""
+    rng = np.random.default_rng(seed)
+    size, length = gguf.GGML_QUANT_SIZES[kind]
+    wanted, kept = rows * columns // size, []
+    while sum(map(len, kept)) < wanted:
+        blocks = rng.integers(0, 256, (max(wanted, 4096), length), np.uint8)
+        with np.errstate(all="ignore"):
+            top = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+        kept.append(blocks[(top > 0.01) & (top < 0.3)])
+    return np.concatenate(kept)[:wanted].reshape(rows, -1)
+
+
+def random_level(rng, shape, size, dtype, low=0.5, high=1.5):
+    return Grouped(rng.uniform(low, high, (shape[0], -(-shape[1] // size))).astype(dtype), size)
+
+
+def random_weight(bits, shape=(70, 304), group=32, scale_type=np.float16, seed=0, **fields):
+    rng = np.random.default_rng(seed)
+    fields = {"scale": (random_level(rng, shape, group, scale_type),), "zero": 1 << bits >> 1} | fields
+    return QuantWeight(rng.integers(0, 1 << bits, shape, np.uint8), bits, **fields)
+
+
+def run_rows(describe, inputs, backend=cpu.compile_step, **settings):
+    """Runs describe(ops, *values) on float matrices, each with a row for each token."""
+    tables = [pack(QuantWeight(np.asarray(x, np.float32))) for x in inputs]
+    count = len(inputs[0])
+    pages = -(-count // 16)
+    step = backend(lambda ops: ops.select(describe(ops, *map(ops.embed, tables))), Settings(count, pages, **settings))
+    return step(Batch(range(count), [Segment(0, count, range(pages))], range(count)))
+
+
+def on(instruction_set):
+    return lambda describe, settings: cpu.compile_step(describe, settings, instruction_set)
+
+
+def multiply(weight, x, instruction_set, bias=None, **settings):
+    linear = Linear(pack(weight), bias)
+    return run_rows(lambda ops, x: ops.project(x, [linear])[0], [x], on(instruction_set), **settings)
+
+
+def read_rows(weight, instruction_set):
+    packed, rows = pack(weight), weight.shape[0]
+    pages = -(-rows // 16)
+    step = cpu.compile_step(lambda ops: ops.select(ops.embed(packed)), Settings(rows, pages), instruction_set)
+    return step(Batch(range(rows), [Segment(0, rows, range(pages))], range(rows)))
