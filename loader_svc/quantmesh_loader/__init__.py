@@ -1,0 +1,1 @@
+"""Turns checkpoints into kernel-ready entries of the shard store."""

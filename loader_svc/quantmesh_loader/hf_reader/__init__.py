@@ -1,0 +1,1 @@
+"""Reads folders in the Hugging Face layout."""

@@ -1,0 +1,53 @@
+"""A folder's tokenizer, special tokens and chat template."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.special_tokens import describe_text
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+
+def read_text(tokenizer_file: Path) -> TextSpec:
+    """From a tokenizer.json and the files beside it."""
+    folder = tokenizer_file.parent
+    config = Settings.from_json(folder / "tokenizer_config.json")
+    template, ends = _chat_template(folder, config), _end_token_ids(folder)
+    try:
+        tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    except Exception as error:  # the library raises nothing narrower
+        problem = f"{tokenizer_file} cannot be read: {error}"
+        return TextSpec(tokenizer_problem=problem, chat_template=template, end_token_ids=ends)
+
+    special_tokens = {}
+    for settings in (Settings.from_json(folder / "special_tokens_map.json"), config):
+        for name, token in settings.values.items():
+            text = token.get("content") if isinstance(token, dict) else token
+            if name.endswith("_token") and isinstance(text, str):
+                special_tokens[name] = text
+    return describe_text(
+        tokenizer,
+        special_tokens,
+        add_bos=config.get("add_bos_token", bool, False),
+        add_eos=config.get("add_eos_token", bool, False),
+        end_token_ids=ends,
+        chat_template=template,
+    )
+
+
+def _chat_template(folder: Path, config: Settings) -> str:
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text("utf-8-sig", errors="replace")
+    if isinstance(several := config.values.get("chat_template"), list):
+        defaults = [each for each in several if isinstance(each, dict) and each.get("name") == "default"]
+        return Settings(config.origin, defaults[0]).get("template", str) if defaults else ""
+    return config.get("chat_template", str, "")
+
+
+def _end_token_ids(folder: Path) -> list[int]:
+    ids: list[object] = []
+    for name in ("config.json", "generation_config.json"):
+        given = Settings.from_json(folder / name).values.get("eos_token_id")
+        ids += given if isinstance(given, list) else [given]
+    return [index for index in ids if type(index) is int and 0 <= index < 2**32]

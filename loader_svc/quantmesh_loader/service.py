@@ -1,0 +1,40 @@
+"""The `Loader` gRPC service."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import grpc
+
+from quantmesh_loader.job import LoadJob
+from quantmesh_protos import channels
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1 import loader_pb2, loader_pb2_grpc
+
+
+class _Loader(loader_pb2_grpc.LoaderServicer):
+    def __init__(self, store: str | None) -> None:
+        self._store = store
+
+    async def Load(
+        self, request: loader_pb2.LoadRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[loader_pb2.LoadEvent]:
+        async with channels.report_errors(context):
+            job = LoadJob(ModelOptions(**json.loads(request.options)), self._store)
+            try:
+                events = job.events()
+                while event := await asyncio.to_thread(next, events, None):
+                    yield event
+                await asyncio.Future()  # hold the entry until the caller cancels
+            finally:
+                await asyncio.to_thread(job.close)
+
+
+def serve_loader(store: str | None) -> AbstractAsyncContextManager[str]:
+    """Serves on a free loopback port, and gives its address."""
+    return channels.serve(
+        loader_pb2.DESCRIPTOR.services_by_name["Loader"],
+        lambda server: loader_pb2_grpc.add_LoaderServicer_to_server(_Loader(store), server),
+    )

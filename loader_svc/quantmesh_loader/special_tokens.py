@@ -1,0 +1,46 @@
+"""The tokens that begin and end a sequence, whatever file the tokenizer came from."""
+
+from collections.abc import Iterable, Mapping
+
+from tokenizers import Tokenizer, processors
+
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+# Many checkpoints name only the end of the document as EOS, while their chat turns end in one of these.
+_END_SPELLINGS = frozenset(
+    "<|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|end|> <|endoftext|> <end_of_turn> <eos> </s> <EOT> "
+    "<\uff5cend▁of▁sentence\uff5c>".split()
+)
+
+
+def describe_text(
+    tokenizer: Tokenizer,
+    special_tokens: Mapping[str, str],
+    *,
+    add_bos: bool,
+    add_eos: bool,
+    end_token_ids: Iterable[int],
+    chat_template: str,
+) -> TextSpec:
+    """`add_bos` and `add_eos` add to what the tokenizer's own post-processor does."""
+    tokenizer.no_truncation()  # a published tokenizer may be set to cut every text, without a word
+    tokenizer.no_padding()
+    bos_id, eos_id = (
+        tokenizer.token_to_id(special_tokens[name]) if name in special_tokens else None
+        for name in ("bos_token", "eos_token")
+    )
+    if not tokenizer.encode("").ids:
+        before = {"bos": bos_id} if add_bos and bos_id is not None else {}
+        after = {"eos": eos_id} if add_eos and eos_id is not None else {}
+        if before or after:
+            added = [{"id": k, "ids": [i], "tokens": [tokenizer.id_to_token(i)]} for k, i in (before | after).items()]
+            tokenizer.post_processor = processors.TemplateProcessing([*before, "$A", *after], special_tokens=added)
+
+    ends = {*end_token_ids, *([] if eos_id is None else [eos_id])}
+    ends |= {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.content in _END_SPELLINGS}
+    return TextSpec(
+        tokenizer_json=tokenizer.to_str(),
+        chat_template=chat_template,
+        special_tokens=special_tokens,
+        end_token_ids=sorted(ends),
+    )

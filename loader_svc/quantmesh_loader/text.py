@@ -1,0 +1,49 @@
+"""A model's tokenizer and chat template, with the user's overrides."""
+
+import os
+from pathlib import Path
+
+from quantmesh_loader import source
+from quantmesh_loader.gguf_reader import text as gguf_text
+from quantmesh_loader.hf_reader import text as hf_text
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+
+def read_text(path: Path) -> TextSpec:
+    """From a folder, a tokenizer.json or a GGUF file. A tokenizer that cannot be built is noted, not raised."""
+    if path.is_dir():
+        return hf_text.read_text(path / "tokenizer.json")
+    return hf_text.read_text(path) if path.suffix == ".json" else gguf_text.read_text(path)
+
+
+def find_text(name: str, report: source.Report = lambda *_: None) -> TextSpec:
+    text = read_text(source.locate(name, None, source.TEXT_FILES, report))
+    if text.tokenizer_problem:
+        raise InvalidArgumentError(text.tokenizer_problem)
+    return text
+
+
+def apply_overrides(own: TextSpec, options: ModelOptions, report: source.Report) -> TextSpec:
+    text = TextSpec()
+    text.CopyFrom(own)
+    if options.tokenizer is not None:
+        text = find_text(options.tokenizer, report)
+        text.chat_template = text.chat_template or own.chat_template
+        text.end_token_ids[:] = sorted({*text.end_token_ids, *own.end_token_ids})
+        for name, token in own.special_tokens.items():
+            text.special_tokens.setdefault(name, token)
+    elif own.tokenizer_problem:
+        raise InvalidArgumentError(f"{own.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
+    if options.chat_template is not None:
+        text.chat_template = _read_template(options.chat_template)
+    return text
+
+
+def _read_template(given: str) -> str:
+    if os.path.isfile(path := os.path.expanduser(given)):
+        return Path(path).read_text("utf-8-sig", errors="replace")
+    if "{" not in given:
+        raise NotFoundError(f"chat_template: {given!r:.200} is neither a file nor a Jinja template")
+    return given

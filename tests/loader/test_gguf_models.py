@@ -1,0 +1,156 @@
+import json
+import shutil
+import struct
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from quantmesh import QuantmeshError
+from quantmesh_infer.shard import map_shard
+from quantmesh_kernels.packing import unpack
+from quantmesh_loader.gguf_reader import model as gguf_model
+from quantmesh_loader.text import read_text
+from tests.support import llama_cpp, loading, tiny
+from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
+from tests.support.gguf_export import Type, export
+from tests.support.weights import random_blocks
+
+
+@pytest.fixture(scope="module")
+def file(llama, tmp_path_factory):
+    return export(llama, tmp_path_factory.mktemp("gguf") / "model.gguf", Type.F32)
+
+
+def test_g2_eight_heads_on_two_kv_heads_match_transformers(llama, file):
+    assert relative_error(loading.logits(file, **EXACT), tiny.logits(llama)) < MATCH
+
+
+def test_g2_fails_without_the_permutation(llama, file, monkeypatch, tmp_path):
+    monkeypatch.setattr(gguf_model, "_separate_pairs", lambda tensor, spec: tensor)
+    assert relative_error(loading.logits(shutil.copy(file, tmp_path), **EXACT), tiny.logits(llama)) > 0.3
+
+
+def test_biases_are_permuted_with_their_rows(tmp_path):
+    folder = tiny.save(tmp_path, attention_bias=True, mlp_bias=True)
+    file = export(folder, tmp_path / "model.gguf", Type.F32)
+    assert relative_error(loading.logits(file, **EXACT), tiny.logits(folder)) < MATCH
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K_M", "Q6_K"])
+def test_files_from_llama_cpp_match_their_dequantized_weights(llama, file, tmp_path, kind):
+    quantized = llama_cpp.quantize(file, tmp_path / "model.gguf", kind)
+    expected = tiny.logits(llama_cpp.dequantized_model(llama, quantized))
+    assert relative_error(loading.logits(quantized, **EXACT), expected) < MATCH
+    assert relative_error(loading.logits(quantized), expected) < MATCH_INT8
+
+
+def test_g3_a_tied_embedding_is_stored_once_and_stays_quantized(tmp_path):
+    folder = tiny.save(tmp_path, tie_word_embeddings=True)
+    file = export(folder, tmp_path / "model.gguf", Type.Q4_0)
+    assert "output.weight" not in [tensor.name for tensor in gguf.GGUFReader(file).tensors]
+    with loading.entry(file) as entry:
+        matrices = map_shard(entry).matrices
+    assert "head" not in matrices
+    assert unpack(matrices["embedding"]).bits == 4
+    assert relative_error(loading.logits(file, **EXACT), tiny.logits(llama_cpp.dequantized_model(folder, file))) < MATCH
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("blk.1.ffn_up.weight", None, "blk.1.ffn_up.weight is missing"),
+        ("token_embd.weight", None, "token_embd.weight is missing"),
+        ("blk.0.attn_q_norm.weight", np.ones(32, np.float32), "uses the tensor blk.0.attn_q_norm.weight"),
+        ("blk.2.attn_norm.weight", np.ones(256, np.float32), "uses the tensor blk.2.attn_norm.weight"),
+        ("blk.0.attn_v.bias", np.ones(64, np.float32), "blk.1.attn_v.bias is missing"),
+        ("blk.0.attn_k.weight", np.ones((32, 256), np.float32), r"blk.0.attn_k.weight has shape \[32, 256\]"),
+    ],
+)
+def test_g4_a_missing_or_unused_tensor_is_named(llama, tmp_path, name, tensor, message):
+    with pytest.raises(QuantmeshError, match=message):
+        loading.entry(export(llama, tmp_path / "model.gguf", tensors={name: tensor}))
+
+
+def test_g13_query_key_and_value_keep_their_own_types(llama, tmp_path):
+    kinds = {"blk.0.attn_q.weight": Type.Q4_K, "blk.0.attn_v.weight": Type.Q6_K}
+    blocks = {name: random_blocks(kind, 256 if "_q" in name else 64, 256) for name, kind in kinds.items()}
+    file = export(llama, tmp_path / "model.gguf", lambda name: kinds.get(name, Type.F16), tensors=blocks)
+    reference = llama_cpp.dequantized_model(llama, file)
+    with loading.entry(file) as entry:
+        matrices = map_shard(entry).matrices
+    for role, bits in [("query", 4), ("key", 0), ("value", 6)]:
+        stored = unpack(matrices[f"layers.0.{role}"])
+        assert stored.bits == bits
+        original = getattr(reference.model.layers[0].self_attn, f"{role[0]}_proj").weight
+        assert torch.equal(torch.tensor(stored.dequantize()), original)
+    assert relative_error(loading.logits(file, **EXACT), tiny.logits(reference)) < MATCH
+    assert relative_error(loading.logits(file), tiny.logits(reference)) < MATCH_INT8
+
+
+def test_g14_an_unknown_architecture_lists_the_known(llama, tmp_path):
+    with pytest.raises(QuantmeshError, match=r"'mamba' is not supported; these are: .*llama"):
+        loading.entry(export(llama, tmp_path / "model.gguf", metadata={"general.architecture": "mamba"}))
+
+
+@pytest.mark.parametrize(("type_id", "named"), [(99, "id 99"), (Type.I32, "I32")])
+def test_g14_an_unknown_type_lists_the_known(file, tmp_path, type_id, named):
+    data = bytearray(file.read_bytes())
+    name = b"token_embd.weight"
+    struct.pack_into("<I", data, data.index(name) + len(name) + 4 + 2 * 8, type_id)
+    (tmp_path / "model.gguf").write_bytes(data)
+    with pytest.raises(QuantmeshError, match=f"token_embd.weight has type {named}, .*Q4_K"):
+        loading.entry(tmp_path / "model.gguf")
+
+
+def test_g15_files_beside_a_gguf_file_are_ignored(llama, file, tmp_path):
+    beside = shutil.copy(file, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 5}))
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with loading.entry(beside) as entry:
+        assert entry.manifest.text.chat_template == tiny.TEMPLATE
+    assert relative_error(loading.logits(beside, **EXACT), tiny.logits(llama)) < MATCH
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "not a GGUF file"),
+        (lambda data: b"PK\3\4" + data[4:], "not a GGUF file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: data[:1000], "truncated: it ends inside its header"),
+        (lambda data: data[:-100], "truncated: .*weight ends at byte"),
+        (lambda data: b"GGUF\1\0\0\0" + data[8:], "version 1"),
+        (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
+        (lambda data: b"GGUF" + struct.pack("<IQQ", 3, 2**60, 1), "corrupt"),
+        (lambda data: b"GGUF" + struct.pack("<IQQQ1sIIQ", 3, 0, 1, 1, b"a", 9, 8, 2**50), "corrupt"),
+        (lambda data: b"GGUF" + struct.pack("<IQQQ1sIIQ", 3, 0, 1, 1, b"a", 9, 0, 2**50), "corrupt"),
+    ],
+)
+def test_a_damaged_file_says_what_is_wrong(file, tmp_path, damage, message):
+    (tmp_path / "model.gguf").write_bytes(damage(file.read_bytes()))
+    with pytest.raises(QuantmeshError, match=message):
+        loading.entry(tmp_path / "model.gguf")
+
+
+@settings(
+    max_examples=400, deadline=5000, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+@given(st.data())
+def test_a_corrupt_header_is_read_or_refused_but_never_crashes(file, tmp_path, data):
+    original = file.read_bytes()
+    end = original.rindex(b".weight") + 40
+    damaged = tmp_path / "model.gguf"
+    place = data.draw(st.integers(4, 700) | st.integers(4, end) | st.integers(end - 2000, end))
+    patch = data.draw(st.binary(min_size=1, max_size=8) | st.sampled_from([b"\xff" * 8, b"\0" * 8, b"\xff\xff\xff\0"]))
+    damaged.write_bytes(original[:place] + patch + original[place + len(patch) :])
+    try:
+        checkpoint = gguf_model.read_checkpoint(damaged)
+        read_text(damaged)
+    except QuantmeshError:
+        return
+    for tensor in checkpoint.tensors.values():
+        assert tensor.read(np.array([tensor.shape[0] - 1])).shape[0] == 1

@@ -1,0 +1,74 @@
+import asyncio
+import fcntl
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from quantmesh_loader.service import serve_loader
+from quantmesh_protos.channels import open_async_channel
+from quantmesh_protos.entry import MANIFEST_FILE
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.loader_pb2 import LoadRequest
+from quantmesh_protos.v1.loader_pb2_grpc import LoaderStub
+
+
+def with_loader(store, use):
+    async def run():
+        async with serve_loader(str(store)) as address, open_async_channel(address) as channel:
+            await use(channel)
+
+    asyncio.run(run())
+
+
+async def load(channel, model):
+    call, events = LoaderStub(channel).Load(LoadRequest(options=ModelOptions(model=model).model_dump_json())), []
+    while not events or not events[-1].HasField("loaded"):
+        events.append(await call.read())
+    return call, [event.progress for event in events[:-1]], events[-1].loaded
+
+
+def is_held(path):
+    with (Path(path) / MANIFEST_FILE).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def test_a_load_reports_progress_and_holds_its_entry_until_it_is_cancelled(llama, tmp_path):
+    async def use(channel):
+        others = set(psutil.Process().children())
+        call, progress, loaded = await load(channel, llama)
+        assert {each.stage for each in progress} == {"convert"}
+        assert progress[-1].done_bytes == progress[-1].total_bytes == (Path(loaded.path) / "rank-0.bin").stat().st_size
+        assert not loaded.reused
+        assert is_held(loaded.path)
+        call.cancel()
+        async with asyncio.timeout(30):
+            while set(psutil.Process().children()) - others:
+                await asyncio.sleep(0.02)
+        assert not is_held(loaded.path)
+
+        _, progress, again = await load(channel, llama)
+        assert (progress, again.path, again.reused) == ([], loaded.path, True)
+
+    with_loader(tmp_path, use)
+
+
+def test_a_failed_load_has_a_status_and_the_service_goes_on(tmp_path):
+    async def use(channel):
+        (tmp_path / "text.gguf").write_text("hello")
+        for name, code in [("absent.gguf", grpc.StatusCode.NOT_FOUND), ("text.gguf", grpc.StatusCode.INVALID_ARGUMENT)]:
+            with pytest.raises(grpc.RpcError, match=name) as caught:
+                await load(channel, tmp_path / name)
+            assert caught.value.code() == code
+        request = health_pb2.HealthCheckRequest(service="quantmesh.v1.Loader")
+        assert (
+            await health_pb2_grpc.HealthStub(channel).Check(request)
+        ).status == health_pb2.HealthCheckResponse.SERVING
+
+    with_loader(tmp_path / "store", use)
