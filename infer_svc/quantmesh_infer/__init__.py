@@ -1,0 +1,1 @@
+"""Runs models: the decoder, its scheduler, and the workers that Ray places."""

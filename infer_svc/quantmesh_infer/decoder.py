@@ -1,0 +1,76 @@
+"""The one decoder. A `ModelSpec` says which of its parts a model has."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantmesh_infer.shard import Shard
+from quantmesh_kernels.ops import Activation, Attention, Linear, Norm, Ops, V
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+_ACTIVATIONS: dict[int, Activation] = {ModelSpec.SILU: "silu", ModelSpec.GELU_TANH: "gelu_tanh"}
+
+
+@dataclass(frozen=True)
+class Decoder:
+    spec: ModelSpec
+    shard: Shard
+    max_model_len: int
+
+    def __call__(self, ops: Ops[V]) -> V:
+        """The logits of the selected tokens."""
+        spec = self.spec
+        x = ops.embed(self.shard.matrices["embedding"])
+        if spec.embedding_scale != 1:
+            x = ops.scale(x, spec.embedding_scale)
+        turns = [self._turns(ops, rope) for rope in spec.ropes]
+        for index, layer in enumerate(spec.layers):
+            x = self._layer(ops, x, index, turns[layer.rope])
+        head = self._linear("embedding" if spec.tied_embedding else "head")
+        [logits] = ops.project(ops.norm(x, self._norm("final_norm")), [head])
+        return ops.scale(logits, 1, spec.logit_cap) if spec.logit_cap else logits
+
+    def _layer(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
+        spec, prefix = self.spec, f"layers.{index}."
+        normed = ops.norm(x, self._norm(prefix + "attention_norm"))
+        mixed = self._attention(ops, normed, index, turns)
+        if index == len(spec.layers) - 1:  # the cache is now complete, so the other tokens have nothing left to do
+            x, mixed = ops.select(x), ops.select(mixed)
+            normed = ops.select(normed) if spec.parallel_block else normed
+        [attended] = ops.project(mixed, [self._linear(prefix + "output")])
+        x = self._join(ops, x, attended, prefix + "post_attention_norm")
+        if not spec.parallel_block:
+            normed = ops.norm(x, self._norm(prefix + "mlp_norm"))
+        return self._join(ops, x, self._mlp(ops, normed, prefix), prefix + "post_mlp_norm")
+
+    def _attention(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
+        spec, prefix = self.spec, f"layers.{index}."
+        queries, keys, values = ops.project(x, [self._linear(prefix + role) for role in ("query", "key", "value")])
+        if spec.qk_norm:
+            queries = ops.norm(queries, self._norm(prefix + "query_norm"))
+            keys = ops.norm(keys, self._norm(prefix + "key_norm"))
+        queries, keys = (ops.rotate(each, turns, spec.head_size) for each in (queries, keys))
+        attention = Attention(
+            index, spec.head_size, spec.attention_scale, spec.layers[index].window, spec.attention_cap
+        )
+        return ops.attend(queries, keys, values, attention)
+
+    def _mlp(self, ops: Ops[V], x: V, prefix: str) -> V:
+        up = self._linear(prefix + "up")
+        first, second = (self._linear(prefix + "gate"), up) if self.spec.gated_mlp else (up, None)
+        hidden = ops.activate(x, first, second, _ACTIVATIONS[self.spec.activation])
+        return ops.project(hidden, [self._linear(prefix + "down")])[0]
+
+    def _join(self, ops: Ops[V], residual: V, update: V, norm: str) -> V:
+        return ops.add(residual, ops.norm(update, self._norm(norm)) if self.spec.post_norms else update)
+
+    def _turns(self, ops: Ops[V], rope: ModelSpec.Rope) -> V:
+        long = rope.long_frequencies and self.max_model_len > rope.short_positions
+        return ops.turns(np.array(rope.long_frequencies if long else rope.frequencies, np.float32), rope.magnitude)
+
+    def _linear(self, name: str) -> Linear:
+        return Linear(self.shard.matrices[name], self.shard.vectors.get(f"{name}.bias"))
+
+    def _norm(self, name: str) -> Norm:
+        vectors, spec = self.shard.vectors, self.spec
+        return Norm(vectors[name], vectors.get(f"{name}.bias"), spec.norm_epsilon, spec.norm == ModelSpec.LAYER)

@@ -1,0 +1,82 @@
+"""A private Ray on this machine, which listens on loopback and contacts nobody."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from quantmesh_infer import ray_sweeper
+
+_SMALLEST_OBJECT_STORE = 80 << 20  # nothing of size goes through it
+_MAX_TEMP_PATH = 20  # Ray puts sockets deep below its folder, and a socket's whole path has at most 107 bytes
+
+
+@contextlib.asynccontextmanager
+async def embedded_ray() -> AsyncIterator[None]:
+    """Nothing may have imported Ray before, since it reads some of these settings on import."""
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before its settings were made")
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes 127.0.0.1 the node's address, on Linux too
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="disabled",  # the opt-out is itself reported, unless the address is unusable
+        RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it prints a stack trace on SIGTERM
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+    folder = tempfile.mkdtemp(prefix="qm-", dir=None if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp")
+    sweeper = [sys.executable, "-P", "-m", ray_sweeper.__name__, folder]
+    # Ray's processes are killed when the thread that started them ends, so one thread stays for the whole time.
+    with subprocess.Popen(sweeper, stdin=subprocess.PIPE, start_new_session=True), ThreadPoolExecutor(1) as thread:
+        try:
+            await asyncio.wrap_future(thread.submit(_start, Path(folder)))
+            yield
+        finally:
+            await asyncio.wrap_future(thread.submit(_stop))
+
+
+def _start(folder: Path) -> None:
+    import ray
+
+    # Ray asks cloud metadata services where it runs, unless this file is in the home folder.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), ray_sweeper.MARK: str(folder)}):
+        ray.init(
+            address="local",
+            num_cpus=1,
+            num_gpus=0,
+            resources={"TPU": 0},  # or Ray may look for them over the network
+            object_store_memory=_SMALLEST_OBJECT_STORE,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(folder),
+        )
+
+
+def _stop() -> None:
+    import ray
+
+    ray.shutdown(wait_for_processes=True)
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,41 @@
+"""What this process may use of its machine, container limits included."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+from quantmesh_kernels import cpu
+from quantmesh_protos.errors import InvalidArgumentError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
+    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+
+
+def available_memory() -> int:
+    # A container's usage counts file cache that it can drop, so only its limit is taken.
+    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
+    return min([int(psutil.virtual_memory().available), *limit])
+
+
+def instruction_set() -> str:
+    usable = cpu.instruction_sets()
+    wanted = os.environ.get("QUANTMESH_ISA") or usable[0]
+    if wanted not in usable:
+        raise InvalidArgumentError(f"QUANTMESH_ISA: this processor cannot run {wanted!r}; it has {', '.join(usable)}")
+    return wanted
+
+
+def _numbers(name: str) -> list[int]:
+    """Empty when the file is absent or sets no limit."""
+    try:
+        numbers = [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []

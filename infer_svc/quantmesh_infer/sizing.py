@@ -1,0 +1,43 @@
+"""Settles the context length and the size of the KV cache."""
+
+from dataclasses import dataclass
+
+from quantmesh_kernels.ops import PAGE
+from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import Manifest
+
+_MAX_PAGES = (1 << 24) // PAGE  # the kernels' limit
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    dtype: str
+    pages: int
+    max_model_len: int
+    notice: str = ""  # for the user, when a default had to give way
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def size_cache(manifest: Manifest, options: ModelOptions, available_memory: int) -> CacheSize:
+    spec = manifest.spec
+    dtype = manifest.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    length = options.max_model_len or spec.max_positions
+    if length > spec.max_positions:
+        raise InvalidArgumentError(f"max_model_len: {length} is beyond the model's context of {spec.max_positions}")
+
+    page_bytes = 2 * len(spec.layers) * spec.kv_heads * spec.head_size * PAGE * (4 if dtype == "float32" else 2)
+    budget = options.kv_cache_memory_bytes or available_memory // 2
+    pages = min(budget // page_bytes, options.max_num_seqs * pages_for(length), _MAX_PAGES)
+    if pages >= pages_for(length):
+        return CacheSize(dtype, pages, length)
+    shortfall = (
+        f"{length:,} tokens need a KV cache of {pages_for(length) * page_bytes:,} bytes, and it may use {budget:,}"
+    )
+    if options.max_model_len or not pages:
+        raise InvalidArgumentError(f"{shortfall}; lower --max-model-len or raise --kv-cache-memory-bytes")
+    notice = f"The context is cut to {pages * PAGE:,} tokens: {shortfall}. --kv-cache-memory-bytes gives it more."
+    return CacheSize(dtype, pages, pages * PAGE, notice)

@@ -1,0 +1,86 @@
+from collections import defaultdict
+
+import pytest
+import torch
+
+from quantmesh import QuantmeshError, SamplingParams
+from quantmesh_protos.sampling import to_message
+from quantmesh_protos.v1.worker_pb2 import Submit
+from tests.support import loading, tiny
+
+PAGE_BYTES = 2 * 2 * 64 * 16 * 4  # keys and values, layers, KV width, positions, float32
+
+
+def generate(engine, requests):
+    for name, (prompt, params) in requests.items():
+        engine.add(name, Submit(prompt_token_ids=prompt, sampling=to_message(params)))
+    outputs = defaultdict(list)
+    while engine.busy:
+        for result in engine.step():
+            outputs[result.id].append(result.error or result.token_id)
+    return outputs
+
+
+def test_greedy_output_after_a_chunked_prompt_equals_transformers(llama):
+    prompt = tiny.TOKENS * 9  # more than one step takes
+    expected = tiny.load(llama).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False, eos_token_id=None)
+    outputs = generate(loading.engine(llama), {0: (prompt, SamplingParams(temperature=0, max_tokens=20))})
+    assert outputs[0] == expected[0, len(prompt) :].tolist()
+
+
+def test_preempted_requests_give_what_they_give_alone(llama):
+    requests = {n: (tiny.TOKENS[n : 20 + 3 * n], SamplingParams(seed=n, max_tokens=50, top_p=0.9)) for n in range(6)}
+    engine = loading.engine(llama, kv_cache_memory_bytes=8 * PAGE_BYTES)
+    together = generate(engine, requests)
+    assert engine.scheduler.preemptions > 0
+    assert engine.scheduler.used_pages == 0
+    roomy = loading.engine(llama)
+    assert together == {name: generate(roomy, {name: request})[name] for name, request in requests.items()}
+
+
+def test_seeds_differ_and_no_seed_is_a_new_one(llama):
+    requests = {n: ([5], SamplingParams(seed=seed)) for n, seed in enumerate([0, 0, -1, None, None])}
+    outputs = generate(loading.engine(llama), requests)
+    assert outputs[0] == outputs[1]
+    assert len({tuple(output) for output in outputs.values()}) == 4
+
+
+def test_an_abort_frees_the_pages_of_running_and_waiting_requests(llama):
+    engine = loading.engine(llama, max_num_seqs=1)
+    for name in "ab":
+        engine.add(name, Submit(prompt_token_ids=tiny.TOKENS))
+    engine.step()
+    assert (engine.scheduler.used_pages, len(engine.scheduler.waiting)) == (5, 1)
+    for name in "bac":
+        engine.abort(name)
+    assert (engine.busy, engine.scheduler.used_pages, len(engine.scheduler.waiting)) == (False, 0, 0)
+
+
+def test_nan_logits_fail_one_request_and_do_not_reach_the_next(tmp_path):
+    model = tiny.make()
+    model.model.embed_tokens.weight.data[7] = torch.nan
+    engine = loading.engine(tiny.save(tmp_path, model))
+    good = ([5, 6], SamplingParams(temperature=0, max_tokens=4))
+    before = generate(engine, {"good": good})["good"]
+    mixed = generate(engine, {"bad": ([7] * 12, SamplingParams()), "good": good})
+    assert [type(each).__name__ for each in mixed["bad"]] == ["InternalError"]
+    assert mixed["good"] == generate(engine, {"good": good})["good"] == before
+
+
+def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for(llama):
+    engine = loading.engine(llama, kv_cache_memory_bytes=3 * PAGE_BYTES)
+    assert engine.max_model_len == 48
+    assert "cut to 48 tokens" in engine.notice
+    assert len(generate(engine, {0: ([5] * 40, SamplingParams(max_tokens=100))})[0]) == 8
+    with pytest.raises(QuantmeshError, match="lower --max-model-len"):
+        loading.engine(llama, kv_cache_memory_bytes=3 * PAGE_BYTES, max_model_len=49)
+    with pytest.raises(QuantmeshError, match="beyond the model's context of 1024"):
+        loading.engine(llama, max_model_len=1025)
+
+
+def test_the_instruction_set_can_be_overridden(llama, monkeypatch):
+    monkeypatch.setenv("QUANTMESH_ISA", "portable")
+    assert loading.engine(llama).instruction_set == "portable"
+    monkeypatch.setenv("QUANTMESH_ISA", "mmx")
+    with pytest.raises(QuantmeshError, match=r"cannot run 'mmx'; it has .*portable"):
+        loading.engine(llama)

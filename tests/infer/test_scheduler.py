@@ -1,0 +1,68 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quantmesh import SamplingParams
+from quantmesh_infer.scheduler import Request, Scheduler
+
+
+def request(name, prompt, output=100):
+    return Request(name, [name] * prompt, prompt + output, SamplingParams())
+
+
+def step(scheduler):
+    batch, ready = scheduler.schedule()
+    for each in ready:
+        each.tokens.append(each.id)
+        if len(each.tokens) == each.limit:
+            scheduler.remove(each)
+    return batch
+
+
+def test_a_long_prompt_is_chunked_while_others_keep_decoding():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=10)
+    scheduler.add(request(1, 3))
+    step(scheduler)
+    scheduler.add(request(2, 20))
+    batches = [step(scheduler) for _ in range(4)]
+    assert [batch.tokens for batch in batches] == [[1] + [2] * 9, [1] + [2] * 9, [1, 2, 2], [1, 2]]
+    assert [batch.selected for batch in batches] == [[0], [0], [0, 2], [0, 1]]
+
+
+def test_a_full_cache_preempts_the_youngest_which_returns_first():
+    scheduler = Scheduler(pages=2, max_running=8, token_budget=100)
+    for name in (1, 2, 3):
+        scheduler.add(request(name, 16, output=2))
+    assert [step(scheduler).tokens for _ in range(3)] == [[1] * 16 + [2] * 16, [1], [2] * 17]
+    assert scheduler.preemptions == 1
+
+
+@settings(deadline=None, derandomize=True)
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 24), st.integers(0, 3)), min_size=1, max_size=12),
+    st.integers(1, 50),
+)
+def test_every_request_ends_and_reads_only_its_own_pages(arrivals, budget):
+    scheduler = Scheduler(pages=4, max_running=3, token_budget=budget)
+    cache = {}
+
+    def checked_step():
+        batch = step(scheduler)
+        assert 1 <= len(batch.tokens) <= budget
+        assert len(batch.segments) <= 3
+        row = 0
+        for position, count, pages in batch.segments:
+            slots = [(pages[at // 16], at % 16) for at in range(position + count)]
+            cache.update({slots[at]: (batch.tokens[row], at) for at in range(position, position + count)})
+            assert [cache[slot] for slot in slots] == [(batch.tokens[row], at) for at in range(position + count)]
+            row += count
+
+    requests = [request(name, prompt, output) for name, (prompt, output, _) in enumerate(arrivals)]
+    for each, (_, _, pause) in zip(requests, arrivals, strict=True):
+        scheduler.add(each)
+        for _ in range(pause):
+            if scheduler.running or scheduler.waiting:
+                checked_step()
+    while scheduler.running or scheduler.waiting:
+        checked_step()
+    assert all(len(each.tokens) == each.limit for each in requests)
+    assert scheduler.used_pages == 0
