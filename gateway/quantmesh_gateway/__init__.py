@@ -1,0 +1,1 @@
+"""Text in and out, routing, and the public REST and gRPC interfaces."""

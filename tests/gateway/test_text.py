@@ -1,0 +1,164 @@
+import itertools
+import json
+import shutil
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
+
+from quantmesh import QuantmeshError, SamplingParams
+from quantmesh_gateway.codec import Codec, Prompt
+from quantmesh_gateway.generation import Generation, ModelText, join
+from quantmesh_gateway.stops import StopFilter
+from quantmesh_loader.text import read_text
+from quantmesh_protos.v1.model_pb2 import TextSpec
+from tests.support import tiny
+from tests.support.gguf_export import export
+
+MESSAGES = [{"role": "user", "content": "a <b> é"}]
+
+
+def byte_fallback_tokenizer():
+    """In the manner of Llama 2."""
+    pieces = ["<s>", "▁", "▁a", "a", "b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer.to_str()
+
+
+CODECS = {
+    "byte level": Codec(TextSpec(tokenizer_json=tiny.tokenizer_json())),
+    "byte fallback": Codec(TextSpec(tokenizer_json=byte_fallback_tokenizer())),
+}
+
+
+def stream(codec, prompt, tokens, last="length", **params):
+    generation, pieces = Generation(ModelText(codec, 1000, 1000), Prompt(prompt), SamplingParams(**params)), []
+    for count, token in enumerate(tokens, 1):
+        pieces.append(generation.advance(token, last if count == len(tokens) else ""))
+        if pieces[-1].finish_reason:
+            break
+    return pieces
+
+
+def cuts(text):
+    for chosen in itertools.product([False, True], repeat=len(text) - 1):
+        edges = [0, *(at for at, cut in enumerate(chosen, 1) if cut), len(text)]
+        yield [text[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "expected", "stopped"),
+    [
+        ("abSTOPcd", ["STOP"], "ab", True),
+        ("STSTOSTOP!", ["STOP"], "STSTO", True),
+        ("aaaab", ["aab"], "aa", True),
+        ("xabcde", ["abcd", "bc"], "xa", True),
+        ("xabc", ["bc", "abc"], "x", True),
+        ("abSTO", ["STOP"], "abSTO", False),
+    ],
+)
+def test_a2_a_stop_string_cut_in_every_way(text, stops, expected, stopped):
+    for parts in cuts(text):
+        stop, sent = StopFilter(stops), ""
+        for part in parts:
+            sent += stop.push(part)
+            assert expected.startswith(sent)
+            if stop.stopped:
+                break
+        assert (sent + stop.flush(), stop.stopped) == (expected, stopped)
+
+
+def test_a2_held_text_is_flushed_at_the_length_limit_and_at_an_end_token():
+    codec = CODECS["byte level"]
+    pieces = stream(codec, [5], codec.encode("xST"), stop="STOP")
+    assert [(piece.text, piece.finish_reason) for piece in pieces] == [("x", ""), ("", ""), ("ST", "length")]
+    assert join(stream(codec, [5], codec.encode("xST?"), last="stop", stop="STOP")).text == "xST"
+
+
+@pytest.mark.parametrize("name", CODECS)
+@settings(deadline=None, derandomize=True)
+@given(text=st.text("ab 🙂é漢\n", min_size=1, max_size=12), start=st.sampled_from(["a", "🙂", "b "]))
+def test_a3_characters_split_across_tokens_arrive_whole(name, text, start):
+    codec = CODECS[name]
+    prompt, whole = codec.encode(start), codec.encode(start + text)
+    if whole[: len(prompt)] == prompt:
+        texts = [piece.text for piece in stream(codec, prompt, whole[len(prompt) :])]
+        assert "".join(texts) == text
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_a3_output_that_ends_inside_a_character_keeps_what_came_before(name):
+    codec = CODECS[name]
+    prompt, whole = codec.encode("b"), codec.encode("b é🙂🙂")
+    assert join(stream(codec, prompt, whole[len(prompt) : -3])).text == " é🙂\ufffd"
+
+
+def test_a_skipped_special_token_does_not_cost_the_next_word_its_space():
+    assert join(stream(CODECS["byte fallback"], [4, 0], [2, 0, 2])).text == " a a"
+
+
+@pytest.mark.parametrize("source", ["gguf", "tokenizer_config", "post_processor"])
+@pytest.mark.parametrize("by_template", [False, True])
+@pytest.mark.parametrize("by_tokenizer", [False, True])
+def test_g11_there_is_one_bos_where_either_asks(llama, tmp_path, source, by_template, by_tokenizer):
+    path = shutil.copytree(llama, tmp_path / "model")
+    tiny.edit_json(path / "tokenizer_config.json", chat_template="{{ bos_token }}" * by_template + tiny.TEMPLATE)
+    if source == "gguf":
+        path = export(path, tmp_path / "model.gguf", metadata={"tokenizer.ggml.add_bos_token": by_tokenizer})
+    elif source == "tokenizer_config":
+        tiny.edit_json(path / "tokenizer_config.json", add_bos_token=by_tokenizer)
+    elif by_tokenizer:
+        tokenizer = Tokenizer.from_str(tiny.tokenizer_json())
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+        tokenizer.save(str(path / "tokenizer.json"))
+    codec = Codec(read_text(path))
+    ids = codec.chat_prompt(MESSAGES).token_ids
+    assert ids[: ids.index(2)] == [0] * (by_template or by_tokenizer)
+    assert codec.encode("hi").count(0) == by_tokenizer
+    assert codec.encode("<s>hi").count(0) == 1
+
+
+def with_template(source):
+    return Codec(
+        TextSpec(tokenizer_json=tiny.tokenizer_json(), chat_template=source, special_tokens={"eos_token": "</s>"})
+    )
+
+
+def test_g12_templates_render_as_in_transformers():
+    source = (
+        "{{ strftime_now('%Y') }}\n  {% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n"
+        "{{ m | tojson(indent=2) }}{% break %}{% endfor %}{{ eos_token }}{{ tools is none }}{{ add_generation_prompt }}"
+    )
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(tiny.tokenizer_json()), eos_token="</s>"
+    )
+    expected = theirs.apply_chat_template(MESSAGES, chat_template=source, tokenize=False, add_generation_prompt=True)
+    assert with_template(source).chat_prompt(MESSAGES).text == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("", "no chat template"),
+        ("{% for %}", "template is broken"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_g12_a_template_that_fails_leaves_completions_working(source, message):
+    codec = with_template(source)
+    with pytest.raises(QuantmeshError, match=message):
+        codec.chat_prompt(MESSAGES)
+    assert codec.completion_prompt("hi").token_ids == Tokenizer.from_str(tiny.tokenizer_json()).encode("hi").ids
+
+
+def test_a_tokenizer_that_was_saved_with_truncation_does_not_cut_prompts(tmp_path):
+    settings = {"truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(json.loads(tiny.tokenizer_json()) | settings))
+    assert Codec(read_text(tmp_path)).encode(tiny.PROSE) == CODECS["byte level"].encode(tiny.PROSE)
