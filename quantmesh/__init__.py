@@ -1,0 +1,31 @@
+"""quantmesh serves quantized language models. The names in `__all__` are its whole Python interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from quantmesh.client import Client
+    from quantmesh.llm import LLM
+    from quantmesh.outputs import CompletionOutput, RequestOutput
+    from quantmesh.tokenizer import load_tokenizer
+    from quantmesh_protos.errors import QuantmeshError
+    from quantmesh_protos.sampling import SamplingParams
+
+__all__ = ["LLM", "Client", "CompletionOutput", "QuantmeshError", "RequestOutput", "SamplingParams", "load_tokenizer"]
+
+# Imported on first use, so that the command line and a client do not pay for the engine.
+_MODULES = {
+    "LLM": "quantmesh.llm",
+    "Client": "quantmesh.client",
+    "CompletionOutput": "quantmesh.outputs",
+    "QuantmeshError": "quantmesh_protos.errors",
+    "RequestOutput": "quantmesh.outputs",
+    "SamplingParams": "quantmesh_protos.sampling",
+    "load_tokenizer": "quantmesh.tokenizer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'quantmesh' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)

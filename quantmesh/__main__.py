@@ -1,0 +1,3 @@
+from quantmesh.cli import main
+
+main()

@@ -1,0 +1,64 @@
+"""Derives a command's flags from option classes, so that an option is declared once."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
+
+import typer
+from pydantic.fields import FieldInfo
+
+from quantmesh_protos.options import MeshOptions, ModelOptions
+from quantmesh_protos.validation import Checked
+
+C = TypeVar("C", bound=Checked)
+_Command = Callable[..., None]
+
+
+def with_flags(*classes: type[Checked], only: tuple[str, ...] | None = None) -> Callable[[_Command], _Command]:
+    """Replaces a command's `**values` by a parameter for each option."""
+
+    def decorate(command: _Command) -> _Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        derived = [p for c in classes for p in _parameters(c) if only is None or p.name in only]
+        command.__signature__ = inspect.Signature([*own, *derived])  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in (*own, *derived)}
+        return command
+
+    return decorate
+
+
+def pick(options: type[C], values: Mapping[str, Any]) -> C:
+    return options(**{name: value for name, value in values.items() if name in options.model_fields})
+
+
+def hyphenate(arguments: list[str]) -> list[str]:
+    """vLLM also takes `--max_model_len`."""
+    split = (argument.partition("=") for argument in arguments)
+    return [(flag.replace("_", "-") if flag.startswith("--") else flag) + sign + value for flag, sign, value in split]
+
+
+def _parameters(options: type[Checked]) -> Iterator[inspect.Parameter]:
+    for name, field in options.model_fields.items():
+        if field.is_required():
+            default = typer.Argument(help=field.description, metavar=name.upper(), show_default=False)
+        else:
+            default = typer.Option(
+                field.default,
+                *(f"--{each.replace('_', '-')}" for each in (name, *_ALIASES.get(name, ()))),
+                help=field.description,
+                envvar=f"QUANTMESH_{name.upper()}" if options is MeshOptions else None,
+                rich_help_panel="Model options" if options is ModelOptions else "Mesh options",
+            )
+        yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=_flag_type(field))
+
+
+_ALIASES = {"quantization": ("vllm_quantization",)}
+
+
+def _flag_type(field: FieldInfo) -> Any:
+    kind = field.annotation
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        kind = typing.get_args(kind)[0]
+    return kind if kind in (int, bool) or typing.get_origin(kind) is Literal else str

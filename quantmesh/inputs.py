@@ -1,0 +1,50 @@
+"""The forms in which `LLM` and `Client` take prompts, conversations and their parameters."""
+
+import numbers
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from quantmesh_gateway.template import Message
+from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.sampling import SamplingParams
+
+T = TypeVar("T")
+
+# Text, token ids, or vLLM's {"prompt": text} and {"prompt_token_ids": ids}.
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+Prompts = PromptInput | Sequence[PromptInput]
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def token_ids(values: Any) -> list[int]:
+    try:
+        return [operator.index(value) for value in values]
+    except TypeError:
+        raise InvalidArgumentError(f"token ids are a list of whole numbers, not {values!r:.80}") from None
+
+
+def list_prompts(prompts: Any) -> list[str | list[int]]:
+    many = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping) else [prompts]
+    return [token_ids(many)] if many and isinstance(many[0], numbers.Integral) else [_prompt(each) for each in many]
+
+
+def _prompt(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, Mapping):
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt", prompt))
+    return prompt if isinstance(prompt, str) else token_ids(prompt)
+
+
+def list_conversations(messages: Any) -> list[Sequence[Message]]:
+    many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+    return list(messages) if many else [messages]
+
+
+def with_params(requests: Sequence[T], params: Params) -> list[tuple[T, SamplingParams]]:
+    each = params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * len(requests)
+    if len(each) != len(requests) or not all(isinstance(one, SamplingParams) for one in each):
+        raise InvalidArgumentError(
+            f"sampling_params: give one SamplingParams, or one for each of {len(requests)} prompts"
+        )
+    return list(zip(requests, each, strict=True))

@@ -1,0 +1,294 @@
+"""A real GGUF model through the whole mesh, with the official OpenAI client and gRPC."""
+
+import json
+import shlex
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import httpx
+import openai
+import pytest
+import transformers
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
+from quantmesh import LLM, Client, QuantmeshError, SamplingParams
+from quantmesh_protos.channels import open_channel
+from quantmesh_protos.v1 import inference_pb2 as pb
+from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
+from quantmesh_protos.v1.worker_pb2 import GetLoadRequest
+from quantmesh_protos.v1.worker_pb2_grpc import WorkerStub
+from tests.support.server import launch, wait_until
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+STORY = {"model": "smol", "prompt": "Once upon a time", "temperature": 0, "max_tokens": 24}
+ENDLESS = {**STORY, "max_tokens": 8000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def server(smol_gguf):
+    with launch(smol_gguf("Q4_K_M"), "--served-model-name", "smol", "--max_num_seqs=4") as launched:
+        yield launched.wait()
+
+
+@pytest.fixture(scope="module")
+def llm(smol_gguf):
+    with LLM(smol_gguf("Q4_K_M"), threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smol):
+    return transformers.AutoTokenizer.from_pretrained(smol)
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as opened:
+        yield opened
+
+
+@pytest.fixture
+def channel(server):
+    with open_channel(server.grpc_address) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def worker_load(server):
+    """Gives (running, waiting, used pages). The worker's port is the one of its process that serves `Worker`."""
+    for port in [c.laddr.port for c in server.worker.net_connections() if c.status == "LISTEN"]:
+        with open_channel(f"127.0.0.1:{port}") as opened:
+            stub = WorkerStub(opened)
+            try:
+                stub.GetLoad(GetLoadRequest(), timeout=10)
+            except grpc.RpcError:
+                continue
+
+            def ask(stub=stub):
+                load = stub.GetLoad(GetLoadRequest())
+                return load.running, load.waiting, load.used_pages
+
+            yield ask
+            return
+
+
+def test_chat_answers_with_usage(client, tokenizer):
+    reply = client.chat.completions.create(model="smol", messages=QUESTION, temperature=0, max_tokens=100)
+    [choice] = reply.choices
+    assert "Paris" in choice.message.content
+    assert (reply.object, reply.model, choice.message.role, choice.finish_reason) == (
+        "chat.completion",
+        "smol",
+        "assistant",
+        "stop",
+    )
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
+    output = len(tokenizer.encode(choice.message.content)) + 1
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), output)
+    assert reply.usage.total_tokens == len(prompt) + output
+
+    with client.chat.completions.stream(model="smol", messages=QUESTION, temperature=0, max_tokens=100) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    assert (streamed.message.role, streamed.message.content) == ("assistant", choice.message.content)
+
+
+def test_the_printed_curl_line_works(server):
+    _, url, _, header, _, body = shlex.split(server.output.splitlines()[-1])
+    reply = httpx.post(url, content=body, headers=[header.split(": ")], timeout=60)
+    assert reply.json()["choices"][0]["message"]["content"]
+
+
+def test_models_and_health(server, client, channel):
+    assert [(model.id, model.max_model_len) for model in client.models.list()] == [("smol", 8192)]
+    assert server.health() == 200
+    assert list(InferenceStub(channel).ListModels(pb.ListModelsRequest()).models) == [
+        pb.ModelInfo(name="smol", max_model_len=8192)
+    ]
+    status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
+    assert status == health_pb2.HealthCheckResponse.SERVING
+    assert "quantmesh.v1.Inference" in ProtoReflectionDescriptorDatabase(channel).get_services()
+
+
+def test_text_and_token_ids_give_the_same_completion(client, channel, tokenizer):
+    ids = tokenizer.encode(STORY["prompt"])
+    assert InferenceStub(channel).Tokenize(pb.TokenizeRequest(text=STORY["prompt"])).token_ids == ids
+    forms = (STORY["prompt"], ids, [ids], [STORY["prompt"]])
+    assert len({client.completions.create(**STORY | {"prompt": prompt}).choices[0].text for prompt in forms}) == 1
+
+
+def test_ignore_eos_runs_to_the_limit(client):
+    request = {"model": "smol", "messages": QUESTION, "temperature": 0, "max_completion_tokens": 110}
+    reply = client.chat.completions.create(**request, extra_body={"ignore_eos": True})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (110, "length")
+
+
+def test_rest_grpc_and_llm_agree_under_load(server, client, llm):
+    prompts = [f"{n} facts about the sea:" + " water" * 7 * n for n in range(10)]
+    params = [SamplingParams(seed=n, temperature=0.9, top_p=0.9, top_k=50, max_tokens=10 + n) for n in range(10)]
+    alone = [llm.generate(prompt, each)[0] for prompt, each in zip(prompts, params, strict=True)]
+
+    def rest(n):
+        settings = {"seed": n, "temperature": 0.9, "top_p": 0.9, "max_tokens": 10 + n, "extra_body": {"top_k": 50}}
+        return client.completions.create(model="smol", prompt=prompts[n], **settings).choices[0].text
+
+    with ThreadPoolExecutor(10) as pool, Client(server.grpc_address) as remote:
+        texts = pool.map(rest, range(10))
+        assert remote.generate(prompts, params) == alone
+        assert list(texts) == [result.outputs[0].text for result in alone]
+        assert remote.chat(QUESTION, params[0], model="smol") == llm.chat(QUESTION, params[0])
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions"])
+def test_a1_usage_comes_in_one_last_chunk_before_done(server, route):
+    body = {**STORY, "messages": QUESTION, "max_tokens": 5, "stream": True}
+    plain = httpx.post(f"{server.url}/v1/{route}", json=body)
+    assert plain.headers["content-type"].startswith("text/event-stream")
+    assert "usage" not in plain.text
+
+    reply = httpx.post(f"{server.url}/v1/{route}", json=body | {"stream_options": {"include_usage": True}})
+    *events, done, end = reply.text.split("\n\n")
+    *chunks, last = [json.loads(event.removeprefix("data: ")) for event in events]
+    assert (done, end) == ("data: [DONE]", "")
+    assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 5)
+    assert [(c["usage"], c["choices"][0]["finish_reason"]) for c in chunks] == [(None, None)] * 4 + [(None, "length")]
+
+
+def test_a2_streamed_text_equals_whole_text_at_any_stop(client):
+    whole = client.completions.create(**STORY).choices[0].text
+    for stop in [whole[start : start + 9] for start in range(20, 26)] + [whole[-3:] + "\0"]:
+        expected = (whole.partition(stop)[0], "stop" if stop in whole else "length")
+        choice = client.completions.create(**STORY, stop=stop).choices[0]
+        chunks = [chunk.choices[0] for chunk in client.completions.create(**STORY, stop=[stop], stream=True)]
+        assert (choice.text, choice.finish_reason) == expected
+        assert ("".join(chunk.text for chunk in chunks), chunks[-1].finish_reason) == expected
+
+
+def test_a3_an_emoji_arrives_whole_and_half_of_one_does_no_harm(client, tokenizer):
+    size = len(tokenizer.encode("🦒"))
+    assert size > 1
+    request = {**STORY, "prompt": "🦒" * 12, "stream": True}
+    texts = [chunk.choices[0].text for chunk in client.completions.create(**request | {"max_tokens": 2 * size + 1})]
+    assert [text for text in texts if text] == ["🦒", "🦒", "\ufffd"]
+
+
+def test_a6_message_forms_are_honoured(client):
+    def answer(messages, **extra):
+        reply = client.chat.completions.create(model="smol", messages=messages, temperature=0, max_tokens=5, **extra)
+        return reply.usage.prompt_tokens, reply.choices[0].message.content
+
+    parts = [{"type": "text", "text": "Be brief."}]
+    varied = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None}, *QUESTION]
+    plain = [{"role": "system", "content": "Be brief."}, {"role": "assistant", "content": ""}, *QUESTION]
+    assert answer(varied, n=1, user="me", presence_penalty=0, logprobs=False) == answer(plain)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "status", "message"),
+    [
+        ({"model": "gpt"}, 404, "'gpt' does not exist; this server has: smol"),
+        ({"prompt": [5] * 8192}, 400, "8192 tokens, and the model's maximum context length is 8192"),
+        ({"prompt": [5, 49152]}, 400, "token id 49152 is out of range"),
+        ({"prompt": [-(2**70)]}, 400, "out of range"),
+        ({"prompt": []}, 400, "empty"),
+        ({"prompt": [1.5]}, 400, "prompt: give a string"),
+        ({"prompt": ["a", "b"]}, 400, "batch of prompts"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"max_tokens": "many"}, 400, "max_tokens"),
+        ({"n": 2}, 400, "n is not supported"),
+        ({"logprobs": 0}, 400, "logprobs is not supported"),
+    ],
+)
+def test_a_bad_request_gets_its_status_before_any_event(client, changes, status, message, stream):
+    with pytest.raises(openai.APIStatusError, match=message.replace("'", ".{1,2}")) as caught:
+        client.completions.create(**STORY | changes, stream=stream)
+    assert caught.value.status_code == status
+    assert client.completions.create(**STORY | {"max_tokens": 1}).choices[0].text
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status"),
+    [
+        ("completions", "{", 400),
+        ("completions", "[]", 400),
+        ("completions", '{"prompt": "\\ud800"}', 400),
+        ("completions", '{"prompt": "a", "stop": "\\ud800"}', 400),
+        ("completions", '{"prompt": "a", "temperature": NaN}', 400),
+        ("chat/completions", '{"messages": []}', 400),
+        ("chat/completions", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400),
+        ("embeddings", "{}", 404),
+    ],
+)
+def test_a_malformed_body_gets_an_error_in_openais_shape(server, route, body, status):
+    reply = httpx.post(f"{server.url}/v1/{route}", content=body, headers={"Content-Type": "application/json"})
+    assert (reply.status_code, sorted(reply.json()["error"])) == (status, ["code", "message", "param", "type"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [
+        ({"model": "gpt", "text": "a"}, grpc.StatusCode.NOT_FOUND),
+        ({"tokens": {"ids": [49152]}}, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"tokens": {"ids": [5] * 9000}}, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"text": "a", "sampling": {"top_p": 0}}, grpc.StatusCode.INVALID_ARGUMENT),
+        ({}, grpc.StatusCode.INVALID_ARGUMENT),
+    ],
+)
+def test_a_bad_grpc_request_gets_its_status(channel, fields, code):
+    with pytest.raises(grpc.RpcError) as caught:
+        list(InferenceStub(channel).Generate(pb.GenerateRequest(**fields)))
+    assert caught.value.code() == code
+
+
+def test_the_client_raises_quantmesh_errors(server):
+    with Client(server.grpc_address) as remote, pytest.raises(QuantmeshError, match="'gpt' does not exist"):
+        remote.generate("a", model="gpt")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with (
+            Client(f"127.0.0.1:{unused.getsockname()[1]}") as remote,
+            pytest.raises(QuantmeshError, match="unavailable"),
+        ):
+            remote.generate("a")
+
+
+def send_raw(server, body):
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+    data = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    connection.sendall(f"{head}\r\n\r\n{data}".encode())
+    return connection
+
+
+@pytest.mark.parametrize("way", ["streaming", "waiting", "grpc"])
+def test_a8_clients_that_leave_free_the_engine(server, channel, worker_load, way):
+    wait_until(lambda: worker_load() == (0, 0, 0))
+    if way == "grpc":
+        request = pb.GenerateRequest(text="a", sampling={"ignore_eos": True})
+        leaves = [InferenceStub(channel).Generate(request).cancel for _ in range(5)]
+    else:
+        leaves = [send_raw(server, ENDLESS | {"stream": way == "streaming"}).close for _ in range(5)]
+    wait_until(lambda: worker_load()[:2] == (4, 1))
+    for leave in leaves:
+        leave()
+    wait_until(lambda: worker_load() == (0, 0, 0), seconds=15)  # they would have run for many minutes
+
+
+def test_a_stop_string_frees_the_engine(client, worker_load):
+    client.completions.create(**STORY | {"max_tokens": 8000}, stop=" ", extra_body={"ignore_eos": True})
+    wait_until(lambda: worker_load() == (0, 0, 0), seconds=15)
+
+
+def test_every_port_and_connection_is_on_loopback(server):
+    processes = [server.worker, *server.descendants()]
+    sockets = [each for process in processes for each in process.net_connections()]
+    addresses = {address.ip for each in sockets for address in (each.laddr, each.raddr) if address}
+    assert addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_nothing_was_logged(server):
+    assert server.output.splitlines()[-1].startswith("  curl")

@@ -1,0 +1,99 @@
+import os
+import signal
+import socket
+import subprocess
+
+import openai
+import pytest
+
+from tests.support import tiny
+from tests.support.server import command, is_alive, launch, wait_until
+
+ENDLESS = {"model": "m", "prompt": "a", "max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("long"), max_position_embeddings=100_000)
+
+
+def connect(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+
+def ctrl_c(process):
+    os.killpg(process.pid, signal.SIGINT)  # a terminal signals the whole group
+
+
+@pytest.mark.parametrize("stop", [ctrl_c, subprocess.Popen.terminate])
+def test_a_stop_signal_ends_open_streams_and_leaves_no_process(model, stop):
+    with launch(model, "--served-model-name", "m") as server:
+        stream = connect(server.wait()).completions.create(**ENDLESS)
+        next(stream)
+        processes, printed = server.descendants(), server.output
+        assert server.worker in processes
+        stop(server.process)
+        with pytest.raises(openai.APIError, match="worker stopped"):
+            list(stream)
+        assert server.process.wait(60) == 0
+        assert [process for process in processes if is_alive(process)] == []
+        assert server.output == printed
+
+
+def test_ctrl_c_while_ray_starts_leaves_no_process(model):
+    with launch(model) as server:
+        wait_until(lambda: len(server.descendants()) >= 3)
+        processes = server.descendants()
+        ctrl_c(server.process)
+        assert server.process.wait(60) == 0
+        assert [process for process in processes if is_alive(process)] == []
+        assert "Traceback" not in server.output
+
+
+def test_after_sigkill_the_children_exit_by_themselves(model):
+    with launch(model) as server:
+        processes = server.wait().descendants()
+        assert server.worker in processes
+        server.process.kill()
+        wait_until(lambda: not any(map(is_alive, processes)), seconds=60)
+
+
+def test_a_dead_worker_fails_its_requests_and_is_replaced_without_the_checkpoint(tmp_path):
+    folder = tiny.save(tmp_path, max_position_embeddings=100_000)
+    with launch(folder, "--served-model-name", "m") as server:
+        client = connect(server.wait())
+        request = {"model": "m", "prompt": "a", "temperature": 0}
+        before = client.completions.create(**request).choices[0].text
+        (folder / "model.safetensors").unlink()
+        stream = client.completions.create(**ENDLESS)
+        next(stream)
+        server.worker.kill()
+        with pytest.raises(openai.APIError, match="worker stopped"):
+            list(stream)
+        wait_until(lambda: server.health() == 200)
+        assert client.completions.create(**request).choices[0].text == before
+
+
+def fails(*arguments):
+    result = subprocess.run(command("serve", "--port", 0, "--grpc-port", 0, *arguments), capture_output=True, text=True)
+    [line] = [line for line in result.stderr.splitlines() if not line.startswith("Converting")]
+    assert result.returncode == 1
+    return line
+
+
+def test_a_bad_file_is_one_line_and_status_one(tmp_path):
+    assert fails(tmp_path / "absent.gguf").startswith(f"error: {tmp_path}/absent.gguf: no such file")
+    (tmp_path / "text.gguf").write_text("hello")
+    assert "text.gguf is not a GGUF file" in fails(tmp_path / "text.gguf")
+
+
+def test_a_bad_option_is_one_line_and_status_one(llama):
+    assert "threads: input should be greater than or equal to 1" in fails(llama, "--threads", 0)
+    assert "beyond the model's context of 1024" in fails(llama, "--max-model-len", 5000)
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+def test_a_port_in_use_is_one_line_and_status_one(llama, flag):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        assert fails(llama, flag, port) == f"error: port {port} on 127.0.0.1 is in use; choose another with {flag}"

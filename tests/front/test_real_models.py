@@ -1,0 +1,69 @@
+"""SmolLM2-135M against transformers and llama.cpp."""
+
+import pytest
+import transformers
+
+from quantmesh import LLM, SamplingParams, load_tokenizer
+from tests.support import llama_cpp, loading, tiny
+from tests.support.compare import kl
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smol):
+    return transformers.AutoTokenizer.from_pretrained(smol)
+
+
+@pytest.fixture(scope="module")
+def tokens(tokenizer):
+    return tokenizer.encode(tiny.PROSE)
+
+
+@pytest.fixture(scope="module")
+def dense(smol, tokens):
+    return tiny.logits(smol, tokens)
+
+
+def test_dense_logits_match_transformers_for_every_token(tokens, dense):
+    with LLM(tiny.SMOL) as llm:
+        assert kl(dense, llm.logits(tokens)).max() < 1e-3
+
+
+def test_llama_cpp_and_quantmesh_both_read_the_exported_file_as_the_original(smol_gguf, tokens, dense):
+    assert kl(dense, llama_cpp.logits(smol_gguf("F16"), tokens)).mean() < 2e-4
+    assert kl(dense, loading.logits(smol_gguf("F16"), tokens)).max() < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q8_0", "Q4_K_M", "Q6_K"])
+def test_kl_is_within_a_tenth_of_llama_cpps_own(smol, smol_gguf, tokens, kind):
+    file = smol_gguf(kind)
+    exact = tiny.logits(llama_cpp.dequantized_model(smol, file), tokens)
+    ours, theirs = kl(exact, loading.logits(file, tokens)).mean(), kl(exact, llama_cpp.logits(file, tokens)).mean()
+    print(f"{kind}: {ours:.5f} against {theirs:.5f}")
+    assert ours <= 1.1 * theirs
+    with loading.entry(file) as entry:
+        assert sum(each.stat().st_size for each in entry.path.iterdir()) <= 1.05 * file.stat().st_size
+
+
+def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, tokens, dense):
+    theirs = kl(dense, llama_cpp.logits(smol_gguf("Q8_0"), tokens)).mean()
+    assert kl(dense, loading.logits(smol, tokens, quantization="int8")).mean() <= 1.1 * theirs
+
+
+def test_the_tokenizer_in_a_gguf_file_equals_the_original(smol, smol_gguf):
+    ours, theirs = load_tokenizer(smol_gguf("F16")), type(load_tokenizer(smol)).from_file(f"{smol}/tokenizer.json")
+    for text in (tiny.PROSE, "  12345 apples\t\n\n🙂 漢字 naïve   ", "<|im_start|>user\nhi<|im_end|>", "x  1"):
+        assert ours.encode(text).ids == theirs.encode(text).ids
+        assert ours.decode(ours.encode(text).ids, skip_special_tokens=False) == text
+
+
+def test_chat_from_a_gguf_file_equals_transformers(smol, smol_gguf, tokenizer):
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    length = prompt["input_ids"].shape[1]
+    expected = tiny.load(smol).generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
+    with LLM(smol_gguf("F16")) as llm:
+        [result] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=40))
+    assert (result.prompt_token_ids, result.outputs[0].token_ids) == (expected[:length], expected[length:])
+    assert result.outputs[0].text == tokenizer.decode(expected[length:], skip_special_tokens=True)
+    assert result.outputs[0].finish_reason == "stop"
