@@ -1,0 +1,63 @@
+PYTHON ?= python3
+MODEL ?=
+ARGS ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+NATIVE := $(shell find kernels/csrc -name '*.h' -o -name '*.cpp')
+PROTOS := $(wildcard protos/quantmesh_protos/v1/*.proto)
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+protoc = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --grpc_python_out=$(1) \
+	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
+
+.PHONY: serve test lint format protos bench install
+
+serve: $(VENV)/built
+	@exec $(BIN)/quantmesh serve $(if $(MODEL),"$(MODEL)",HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8) $(ARGS)
+
+install: $(VENV)/built
+
+test: $(VENV)/built $(VENV)/dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/built $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call protoc,build/stubs)
+	diff -r -x '*.proto' -x '__*' build/stubs/quantmesh_protos/v1 protos/quantmesh_protos/v1 \
+		|| { echo 'The generated stubs are out of date: run make protos'; exit 1; }
+
+format: $(VENV)/dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+protos: $(VENV)/dev
+	$(call protoc,protos)
+
+bench: $(VENV)/built $(VENV)/dev
+	$(BIN)/python -m benchmarks.serving $(if $(MODEL),"$(MODEL)") $(ARGS)
+
+$(VENV)/tools: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(INSTALL) cmake nanobind ninja scikit-build-core
+	@touch $@
+
+$(VENV)/built: $(VENV)/tools pyproject.toml kernels/csrc/CMakeLists.txt $(NATIVE)
+	@echo 'Installing the dependencies and compiling the kernels; the first time takes a few minutes'
+	$(INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+# The tests compare against llama.cpp, which pip compiles. They need only its core library.
+$(VENV)/dev: $(VENV)/tools pyproject.toml
+	@echo 'Installing the test tools and compiling llama.cpp; the first time takes a few minutes'
+	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_OPENSSL=OFF' $(INSTALL) --group dev
+	@touch $@

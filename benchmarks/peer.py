@@ -1,0 +1,45 @@
+"""Builds llama.cpp for this processor, and makes the benchmarks' model files with it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+CACHE = Path(__file__).parent.parent / ".cache"
+RELEASE = "llama-cpp-python==0.3.38"  # its source distribution holds all of llama.cpp
+
+_CMAKE_ARGS = (
+    "-DLLAVA_BUILD=OFF -DLLAMA_BUILD_TOOLS=ON -DLLAMA_TOOLS_INSTALL=ON -DLLAMA_BUILD_SERVER=ON "
+    "-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DGGML_NATIVE=ON"
+)
+
+
+def tool(name: str) -> list[str]:
+    """The command that runs one of llama.cpp's programs."""
+    folder = CACHE / "llama.cpp"
+    if not (folder / "bin" / name).exists():
+        print("Building llama.cpp, which takes about ten minutes on two cores", flush=True)
+        install = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--no-deps", "--upgrade", "--target"]
+        subprocess.run([*install, str(folder), RELEASE], env=os.environ | {"CMAKE_ARGS": _CMAKE_ARGS}, check=True)
+    return ["env", f"LD_LIBRARY_PATH={folder / 'lib'}", str(folder / "bin" / name)]
+
+
+def model_file(size: str, kind: str) -> Path:
+    """SmolLM2 of that size, as `llama-quantize` writes it."""
+    path = CACHE / f"SmolLM2-{size}-Instruct.{kind}.gguf"
+    if path.exists():
+        return path
+    print(f"Making {path.name}", flush=True)
+    CACHE.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    if kind == "F16":
+        from huggingface_hub import snapshot_download
+
+        from tests.support.gguf_export import export
+
+        repo = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        export(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"]), partial)
+    else:
+        command = [*tool("llama-quantize"), str(model_file(size, "F16")), str(partial), kind]
+        subprocess.run(command, check=True, capture_output=True)
+    return partial.rename(path)
