@@ -59,5 +59,5 @@ $(VENV)/built: $(VENV)/tools pyproject.toml kernels/csrc/CMakeLists.txt $(NATIVE
 # The tests compare against llama.cpp, which pip compiles. They need only its core library.
 $(VENV)/dev: $(VENV)/tools pyproject.toml
 	@echo 'Installing the test tools and compiling llama.cpp; the first time takes a few minutes'
-	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_OPENSSL=OFF' $(INSTALL) --group dev
+	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1' $(INSTALL) --group dev
 	@touch $@
