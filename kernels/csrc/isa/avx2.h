@@ -51,7 +51,8 @@ struct Dot {
   static QM_INLINE I finish(I sum) { return (I)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 };
 
-constexpr int packed_vectors(int) { return 2; }
+constexpr int packed_vectors(int tokens) { return tokens == 1 ? 8 : 4; }
+constexpr bool kPrefetchWholePanels = false;  // Zen 3 follows four steady streams better by itself
 constexpr int kPackedTokens = 2;
 constexpr int float_vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
 

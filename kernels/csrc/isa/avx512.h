@@ -45,6 +45,7 @@ struct Dot {
 };
 
 constexpr int packed_vectors(int) { return 4; }
+constexpr bool kPrefetchWholePanels = true;
 constexpr int kPackedTokens = 2;
 constexpr int float_vectors(int) { return 4; }
 

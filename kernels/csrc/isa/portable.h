@@ -68,6 +68,8 @@ struct Dot {
 // Up to kPackedTokens, codes are unpacked in registers, this many vectors of rows at a time.
 constexpr int packed_vectors(int /*tokens*/) { return 2; }
 constexpr int kPackedTokens = 1;
+// Whether to prefetch codes even when those vectors are a whole panel, whose tiles are then read side by side.
+constexpr bool kPrefetchWholePanels = true;
 
 // Vectors of rows that the float kernels take at a time, for up to kMaxQueries tokens.
 constexpr int float_vectors(int tokens) { return tokens <= 2 ? 4 : 2; }

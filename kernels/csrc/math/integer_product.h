@@ -80,7 +80,8 @@ __attribute__((noinline)) void accumulate_codes(const Codes codes, const Scales&
   using P = typename Codes::Product;
   constexpr int kSpanQuads = Span / 4, kChain = least(P::kChain, kSpanQuads);
   for (int block = 0; block < blocks; block++) {
-    QM_UNROLL for (int r = 0; r < R; r++) codes.read_ahead(r, block);
+    if constexpr (R < kPanelVectors || kPrefetchWholePanels)
+      QM_UNROLL for (int r = 0; r < R; r++) codes.read_ahead(r, block);
     QM_UNROLL for (int part = 0; part < kBlock / Span; part++) {
       I chain[R][M], total[R][M];
       QM_UNROLL for (int i = 0; i < kSpanQuads; i++) {

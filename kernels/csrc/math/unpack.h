@@ -15,19 +15,19 @@ constexpr size_t vector_offset(int v, size_t tile_size, size_t row_size) {
 }
 
 // Four columns of codes, a byte each, from a block. `quad` must be known at compile time for this to be fast.
-template <int Bits>
+// The fields are a recursion, because GCC does not always unroll a loop over them.
+template <int Bits, int Width = 8, int Low = 0>
 QM_INLINE U unpack(const uint8_t* block, int quad) {
-  U codes = {};
-  int low = 0;
-  QM_UNROLL for (int width = 8; width; width /= 2) {
-    if (!(Bits & width)) continue;
-    const U stored = read<U>(block + (low + quad * width / 8) * kLine);
-    const int shift = quad * width % 8;
-    codes |=
-        (shift > low ? stored >> (shift - low) : stored << (low - shift)) & (0x01010101u * ((1 << width) - 1) << low);
-    low += width;
+  if constexpr (Width == 0) {
+    return U{};
+  } else if constexpr (!(Bits & Width)) {
+    return unpack<Bits, Width / 2, Low>(block, quad);
+  } else {
+    const U stored = read<U>(block + (Low + quad * Width / 8) * kLine);
+    const int shift = quad * Width % 8;
+    const U field = shift > Low ? stored >> (shift - Low) : stored << (Low - shift);
+    return (field & (0x01010101u * ((1 << Width) - 1) << Low)) | unpack<Bits, Width / 2, Low + Width>(block, quad);
   }
-  return codes;
 }
 
 QM_INLINE int blocks_of(const Matrix& matrix) { return ceil_div(matrix.columns, kBlock); }
