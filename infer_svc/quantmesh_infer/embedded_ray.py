@@ -29,6 +29,7 @@ async def embedded_ray() -> AsyncIterator[None]:
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="disabled",  # the opt-out is itself reported, unless the address is unusable
         RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it prints a stack trace on SIGTERM
+        SPT_NOENV="1",  # or a process's title overwrites the environment that the sweeper knows it by
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
