@@ -166,11 +166,11 @@ def test_a2_streamed_text_equals_whole_text_at_any_stop(client):
 
 
 def test_a3_an_emoji_arrives_whole_and_half_of_one_does_no_harm(client, tokenizer):
-    size = len(tokenizer.encode("🦒"))
+    size = len(tokenizer.encode("😀"))
     assert size > 1
-    request = {**STORY, "prompt": "🦒" * 12, "stream": True}
+    request = {**STORY, "prompt": "😀" * 12, "stream": True}
     texts = [chunk.choices[0].text for chunk in client.completions.create(**request | {"max_tokens": 2 * size + 1})]
-    assert [text for text in texts if text] == ["🦒", "🦒", "\ufffd"]
+    assert [text for text in texts if text] == ["😀", "😀", "\ufffd"]
 
 
 def test_a6_message_forms_are_honoured(client):

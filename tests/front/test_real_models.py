@@ -1,5 +1,9 @@
 """SmolLM2-135M against transformers and llama.cpp."""
 
+from functools import partial
+from pydoc_data.topics import topics
+
+import numpy as np
 import pytest
 import transformers
 
@@ -21,6 +25,19 @@ def tokens(tokenizer):
 
 
 @pytest.fixture(scope="module")
+def passages(tokenizer, tokens):
+    """Enough tokens that two equally good roundings have a mean KL within a few percent of each other."""
+    return [tokens, *(tokenizer.encode(topics[name])[:400] for name in ("execmodel", "objects", "exceptions"))]
+
+
+def mean_kls(passages, exact, *others):
+    """Each argument gives a passage's logits."""
+    wanted = map(exact, passages)
+    each = [[kl(logits, other(tokens)) for other in others] for tokens, logits in zip(passages, wanted, strict=True)]
+    return np.concatenate(each, axis=1).mean(axis=1)
+
+
+@pytest.fixture(scope="module")
 def dense(smol, tokens):
     return tiny.logits(smol, tokens)
 
@@ -36,19 +53,21 @@ def test_llama_cpp_and_quantmesh_both_read_the_exported_file_as_the_original(smo
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q8_0", "Q4_K_M", "Q6_K"])
-def test_kl_is_within_a_tenth_of_llama_cpps_own(smol, smol_gguf, tokens, kind):
+def test_kl_is_within_a_tenth_of_llama_cpps_own(smol, smol_gguf, passages, kind):
     file = smol_gguf(kind)
-    exact = tiny.logits(llama_cpp.dequantized_model(smol, file), tokens)
-    ours, theirs = kl(exact, loading.logits(file, tokens)).mean(), kl(exact, llama_cpp.logits(file, tokens)).mean()
+    exact = partial(tiny.logits, llama_cpp.dequantized_model(smol, file))
+    ours, theirs = mean_kls(passages, exact, loading.engine(file).logits, partial(llama_cpp.logits, file))
     print(f"{kind}: {ours:.5f} against {theirs:.5f}")
     assert ours <= 1.1 * theirs
     with loading.entry(file) as entry:
         assert sum(each.stat().st_size for each in entry.path.iterdir()) <= 1.05 * file.stat().st_size
 
 
-def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, tokens, dense):
-    theirs = kl(dense, llama_cpp.logits(smol_gguf("Q8_0"), tokens)).mean()
-    assert kl(dense, loading.logits(smol, tokens, quantization="int8")).mean() <= 1.1 * theirs
+def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, passages):
+    rounded = loading.engine(smol, quantization="int8").logits, partial(llama_cpp.logits, smol_gguf("Q8_0"))
+    ours, theirs = mean_kls(passages, partial(tiny.logits, tiny.load(smol)), *rounded)
+    print(f"int8: {ours:.5f} against {theirs:.5f}")
+    assert ours <= 1.1 * theirs
 
 
 def test_the_tokenizer_in_a_gguf_file_equals_the_original(smol, smol_gguf):
