@@ -1,6 +1,7 @@
 """The one decoder. A `ModelSpec` says which of its parts a model has."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -41,7 +42,8 @@ class Decoder:
         x = self._join(ops, x, attended, prefix + "post_attention_norm")
         if not spec.parallel_block:
             normed = ops.norm(x, self._norm(prefix + "mlp_norm"))
-        return self._join(ops, x, self._mlp(ops, normed, prefix), prefix + "post_mlp_norm")
+        mlp = self._experts if spec.experts.count else self._mlp
+        return self._join(ops, x, mlp(ops, normed, prefix), prefix + "post_mlp_norm")
 
     def _attention(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
         spec, prefix = self.spec, f"layers.{index}."
@@ -60,6 +62,12 @@ class Decoder:
         first, second = (self._linear(prefix + "gate"), up) if self.spec.gated_mlp else (up, None)
         hidden = ops.activate(x, first, second, _ACTIVATIONS[self.spec.activation])
         return ops.project(hidden, [self._linear(prefix + "down")])[0]
+
+    def _experts(self, ops: Ops[V], x: V, prefix: str) -> V:
+        experts = self.spec.experts
+        [logits] = ops.project(x, [self._linear(prefix + "router")])
+        each = [partial(self._mlp, ops, prefix=f"{prefix}experts.{index}.") for index in range(experts.count)]
+        return ops.mix(x, ops.route(logits, experts.active, experts.renormalize), each)
 
     def _join(self, ops: Ops[V], residual: V, update: V, norm: str) -> V:
         return ops.add(residual, ops.norm(update, self._norm(norm)) if self.spec.post_norms else update)

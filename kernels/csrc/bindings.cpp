@@ -31,7 +31,7 @@ std::map<std::string, LevelBuffer> view(const Levels& levels) {
 // Keeps its arrays alive.
 struct HeldMatrix : CheckedMatrix {
   HeldMatrix(int rows, int columns, int bits, TypedBytes codes, Levels levels, int zero, std::vector<float> table)
-      : CheckedMatrix(rows, columns, bits, view(codes), view(levels), zero, std::move(table)),
+      : CheckedMatrix(rows, columns, bits, view(codes), view(levels), zero, table),
         held_codes(std::move(codes)),
         held_levels(std::move(levels)) {}
 
@@ -80,14 +80,16 @@ NB_MODULE(_native, module) {
       .value("float16", Type::kFloat16)
       .value("bfloat16", Type::kBFloat16)
       .value("uint8", Type::kUint8)
-      .value("int8", Type::kInt8);
+      .value("int8", Type::kInt8)
+      .value("float8_e4m3fn", Type::kE4M3)
+      .value("float8_e8m0fnu", Type::kE8M0);
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh);
 
   nb::class_<HeldMatrix>(module, "Matrix")
       .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>>())
-      .def_prop_ro("fits_int8", [](const HeldMatrix& matrix) { return matrix.fits_int8; });
+      .def_prop_ro("fits_int8", [](const HeldMatrix& matrix) { return matrix.fits_int8(); });
 
   nb::class_<Self>(module, "Program")
       .def("__init__",
@@ -107,6 +109,10 @@ NB_MODULE(_native, module) {
       .def("turns", &Self::turns)
       .def("rotate", &Self::rotate)
       .def("attend", &Self::attend)
+      .def("route", &Self::route)
+      .def("gather", &Self::gather)
+      .def("zeros_like", &Self::zeros_like)
+      .def("scatter", &Self::scatter)
       .def("finish", &Self::finish)
       .def("result_width", &Self::result_width)
       .def("run", run, "tokens"_a, "sequences"_a, "selected"_a, "result"_a.noconvert());

@@ -13,14 +13,30 @@ void check_size(const Buffer& buffer, size_t bytes) {
   require(reinterpret_cast<uintptr_t>(buffer.bytes.data()) % size_of(buffer.type) == 0, "an array is misaligned");
 }
 
+bool is_minifloat(const std::vector<float>& table, int mantissa_bits) {
+  const int half = int(table.size()) / 2, one = 1 << mantissa_bits;
+  int scale;
+  if (std::frexp(table[1], &scale) != 0.5f || std::abs(scale) > 32) return false;
+  for (int code = 0; code < half; code++) {
+    const float value = table[1] * (code < one ? float(code) : std::ldexp(float(one + code % one), code / one - 1));
+    if (table[code] != value || table[half + code] != -value) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
                              const std::map<std::string, LevelBuffer>& levels, int constant_zero,
-                             std::vector<float> table)
-    : Matrix{
-          .rows = rows, .columns = columns, .bits = bits, .type = codes.type, .scale = {}, .minimum = {}, .zero = {}},
-      table_(std::move(table)) {
+                             const std::vector<float>& table)
+    : Matrix{.rows = rows,
+             .columns = columns,
+             .bits = bits,
+             .type = codes.type,
+             .scale = {},
+             .minimum = {},
+             .zero = {},
+             .minifloat = {}} {
   require(rows > 0 && rows <= kMaxExtent && columns > 0 && columns <= kMaxExtent, "a matrix's shape is out of range");
   require(bits >= 0 && bits <= 8, "codes have 1 to 8 bits");
   require(bits ? type == Type::kUint8 : is_float(type), "codes are uint8, and dense values are floats");
@@ -46,11 +62,10 @@ CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
     require(places.contains(name), "a level's name is unknown");
     bind(*places.at(name), level);
   }
-  require(bits ? scale[0].data != nullptr : levels.empty() && table_.empty(), "codes, and only codes, have scales");
+  require(bits ? scale[0].data != nullptr : levels.empty() && table.empty(), "codes, and only codes, have scales");
   require(minimum[0].data || !minimum[1].data, "a coarse minimum needs a fine one");
   require(is_float(scale[1].type) && is_float(minimum[1].type), "coarse levels are floats");
-  fits_int8 = bits > 0;
-  if (!table_.empty()) bind_table();
+  if (!table.empty()) bind_table(table);
 }
 
 void CheckedMatrix::bind(Level& level, const LevelBuffer& from) {
@@ -65,12 +80,21 @@ void CheckedMatrix::bind(Level& level, const LevelBuffer& from) {
   level.group = of_span.data();
 }
 
-void CheckedMatrix::bind_table() {
-  require(table_.size() == size_t(1) << bits, "a table has an entry for each code");
-  table = table_.data();
-  fits_int8 =
-      bits <= 4 && std::ranges::all_of(table_, [](float x) { return x == std::round(x) && x >= -128 && x < 128; });
-  if (fits_int8) std::ranges::transform(table_, byte_table, [](float x) { return uint8_t(x + 128); });
+void CheckedMatrix::bind_table(const std::vector<float>& table) {
+  require(table.size() == size_t(1) << bits, "a table has an entry for each code");
+  for (const int width : {5, 8}) {
+    const float half = float(1 << (width - 1));
+    const auto fits = [&](float x) { return x == std::round(x) && x >= -half && x < half; };
+    if ((bits == 3 || bits == 4) && std::ranges::all_of(table, fits)) {
+      table_bits = width;
+      std::ranges::transform(table, byte_table, [&](float x) { return uint8_t(x + half); });
+      return;
+    }
+  }
+  for (int mantissa_bits = 1; mantissa_bits < bits - 1; mantissa_bits++)
+    if ((bits == 6 || bits == 8) && is_minifloat(table, mantissa_bits))
+      minifloat = {bits - 1 - mantissa_bits, table[1 << mantissa_bits]};
+  require(minifloat.exponent_bits, "a table holds 8 or 16 integers that fit int8, or a float type of 6 or 8 bits");
 }
 
 }  // namespace qm

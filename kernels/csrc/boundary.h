@@ -34,15 +34,14 @@ class CheckedMatrix : public Matrix {
  public:
   // The levels are named "scale0", "scale1", "minimum0", "minimum1" and "zero".
   CheckedMatrix(int rows, int columns, int bits, Buffer codes, const std::map<std::string, LevelBuffer>& levels,
-                int constant_zero, std::vector<float> table);
+                int constant_zero, const std::vector<float>& table);
   CheckedMatrix(const CheckedMatrix&) = delete;
 
  private:
   void bind(Level& level, const LevelBuffer& from);
-  void bind_table();
+  void bind_table(const std::vector<float>& table);
 
   std::vector<std::vector<int32_t>> groups_;
-  std::vector<float> table_;
 };
 
 }  // namespace qm

@@ -8,25 +8,12 @@
 namespace qm {
 namespace {
 
-// Fewer floats than this are done sooner than another thread can be told of them.
-constexpr int kTaskFloats = 16384;
-
 int panels_of(const Projection& projection) { return ceil_div(projection.matrix->rows, kPanel); }
 
 }  // namespace
 
-template <class Work>
-Program::Id Program::record_rowwise(const Value& out, Work work) {
-  return record([this, &out, work = std::move(work)] {
-    const int count = rows(out), step = ceil_div(kTaskFloats, out.width);
-    pool_.run(ceil_div(count, step), [&](int task, int) {
-      for (int row = task * step; row < std::min(count, (task + 1) * step); row++) work(row);
-    });
-  });
-}
-
 Program::Id Program::embed(const Matrix& table) {
-  const Value& out = create(table.columns, false);
+  const Value& out = create(table.columns, &every_);
   vocabulary_ = std::min(vocabulary_, table.rows);
   return record_rowwise(out,
                         [this, &table, &out](int row) { kernels_.read_row(table, batch_.tokens[row], out.row(row)); });
@@ -34,25 +21,25 @@ Program::Id Program::embed(const Matrix& table) {
 
 Program::Id Program::select(Id id) {
   const Value& x = read(id);
-  require(!x.selected, "the rows are already selected");
-  const Value& out = create(x.width, true);
+  require(x.rows == &every_, "rows are selected from those of every token");
+  const Value& out = create(x.width, &selected_);
   return record_rowwise(out,
                         [this, &x, &out](int row) { std::copy_n(x.row(batch_.selected[row]), x.width, out.row(row)); });
 }
 
 Program::Id Program::permute(Id id, std::vector<int32_t> columns) {
   const Value& x = read(id);
-  require(
-      columns.size() == size_t(x.width) && std::ranges::all_of(columns, [&](int c) { return c >= 0 && c < x.width; }),
-      "a permutation does not fit its input");
-  const Value& out = create(x.width, x.selected);
+  require(std::ranges::all_of(columns, [&](int c) { return c >= -1 && c < x.width; }),
+          "a permutation does not fit its input");
+  const Value& out = create(int(std::min<size_t>(columns.size(), kMaxExtent + 1)), x.rows);
   return record_rowwise(out, [&x, &out, columns = std::move(columns)](int row) {
-    std::ranges::transform(columns, out.row(row), [from = x.row(row)](int column) { return from[column]; });
+    std::ranges::transform(columns, out.row(row),
+                           [from = x.row(row)](int column) { return column < 0 ? 0 : from[column]; });
   });
 }
 
 Program::Id Program::quantize(Id id) {
-  const Value &x = read(id), &out = create(x.width, x.selected, true);
+  const Value &x = read(id), &out = create(x.width, x.rows, true);
   return record_rowwise(out, [this, &x, &out](int row) {
     kernels_.quantize(x.row(row), x.width, reinterpret_cast<QuantizedChunk*>(out.data) + row, rows(out));
   });
@@ -65,8 +52,8 @@ std::vector<const Program::Value*> Program::read_inputs(const std::vector<Id>& i
   for (const auto& [matrix, bias] : projections) {
     const Value& x = *values.emplace_back(&read(inputs[values.size()], true));
     require(matrix && x.width == matrix->columns, "a matrix does not fit its input");
-    require(x.selected == values[0]->selected, "the inputs have different rows");
-    require(!x.quantized || matrix->fits_int8, "this matrix needs a float input");
+    require(x.rows == values[0]->rows, "the inputs have different rows");
+    require(!x.quantized || matrix->fits_int8(), "this matrix needs a float input");
     require(bias.empty() || bias.size() == size_t(matrix->rows), "a bias does not fit its matrix");
   }
   return values;
@@ -88,7 +75,7 @@ std::vector<Program::Id> Program::project(const std::vector<Id>& inputs, std::ve
   int panels = 0;
   for (const Projection& projection : projections) {
     ids.push_back(Id(values_.size()));
-    outs.push_back(&create(projection.matrix->rows, xs[0]->selected));
+    outs.push_back(&create(projection.matrix->rows, xs[0]->rows));
     panels += panels_of(projection);
   }
   record([this, xs, outs, panels, projections = std::move(projections)] {
@@ -110,7 +97,7 @@ Program::Id Program::activate(const std::vector<Id>& inputs, std::vector<Project
   const auto xs = read_inputs(inputs, projections);
   require(xs.size() <= 2 && projections.front().matrix->rows == projections.back().matrix->rows,
           "a gate has as many rows as what it gates");
-  const Value& out = create(projections[0].matrix->rows, xs[0]->selected);
+  const Value& out = create(projections[0].matrix->rows, xs[0]->rows);
   return record([this, xs, &out, activation, projections = std::move(projections)] {
     const int count = rows(out);
     pool_.run(count ? panels_of(projections[0]) : 0, [&](int panel, int thread) {
@@ -130,7 +117,7 @@ Program::Id Program::norm(Id id, std::vector<float> weight, std::vector<float> b
   const Value& x = read(id);
   require(!weight.empty() && x.width % weight.size() == 0, "a norm's weight does not fit its input");
   require(bias.empty() || bias.size() == weight.size(), "a norm's bias does not fit its weight");
-  const Value& out = create(x.width, x.selected);
+  const Value& out = create(x.width, x.rows);
   return record_rowwise(out,
                         [this, &x, &out, weight = std::move(weight), bias = std::move(bias), epsilon, centre](int row) {
                           const int n = int(weight.size());
@@ -142,20 +129,20 @@ Program::Id Program::norm(Id id, std::vector<float> weight, std::vector<float> b
 
 Program::Id Program::add(Id first, Id second) {
   const Value &a = read(first), &b = read(second);
-  require(a.width == b.width && a.selected == b.selected, "the terms of a sum have different shapes");
-  const Value& out = create(a.width, a.selected);
+  require(a.width == b.width && a.rows == b.rows, "the terms of a sum have different shapes");
+  const Value& out = create(a.width, a.rows);
   return record_rowwise(out,
                         [this, &a, &b, &out](int row) { kernels_.add(a.row(row), b.row(row), a.width, out.row(row)); });
 }
 
 Program::Id Program::scale(Id id, float factor, float cap) {
-  const Value &x = read(id), &out = create(x.width, x.selected);
+  const Value &x = read(id), &out = create(x.width, x.rows);
   return record_rowwise(
       out, [this, &x, &out, factor, cap](int row) { kernels_.scale(x.row(row), factor, cap, x.width, out.row(row)); });
 }
 
 Program::Id Program::turns(std::vector<float> frequencies, float magnitude) {
-  const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), false);
+  const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), &every_);
   return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude](int row) {
     for (size_t i = 0; i < frequencies.size(); i++) {
       const float angle = float(positions_[row]) * frequencies[i];
@@ -167,9 +154,9 @@ Program::Id Program::turns(std::vector<float> frequencies, float magnitude) {
 
 Program::Id Program::rotate(Id id, Id turns_id, int head_size) {
   const Value &x = read(id), &turns = read(turns_id);
-  require(head_size >= turns.width && x.width % head_size == 0 && x.selected == turns.selected,
+  require(head_size >= turns.width && x.width % head_size == 0 && x.rows == turns.rows,
           "a rotation does not fit its input");
-  const Value& out = create(x.width, x.selected);
+  const Value& out = create(x.width, x.rows);
   return record_rowwise(out, [this, &x, &turns, &out, head_size](int row) {
     kernels_.rotate(x.row(row), turns.row(row), turns.width / 2, head_size, x.width / head_size, out.row(row));
   });
@@ -177,7 +164,7 @@ Program::Id Program::rotate(Id id, Id turns_id, int head_size) {
 
 Program::Id Program::attend(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap) {
   const Value &q = read(queries), &k = read(keys), &v = read(values);
-  require(!q.selected && !k.selected && !v.selected, "attention reads every token");
+  require(q.rows == &every_ && k.rows == &every_ && v.rows == &every_, "attention reads every token");
   require(head_size >= 1 && k.width % head_size == 0 && k.width == v.width && q.width % k.width == 0,
           "queries, keys and values do not fit the head size or each other");
   require(window >= 0, "a window cannot be negative");
@@ -191,7 +178,7 @@ Program::Id Program::attend(Id queries, Id keys, Id values, int head_size, int w
   for (int head = 0; head < kv_heads; head++, at += (key_page + value_page) * limits_.pages)
     caches.push_back({limits_.kv_type, head_size, at, at + key_page * limits_.pages, key_page, value_page});
 
-  const Value& out = create(q.width, false);
+  const Value& out = create(q.width, &every_);
   return record([=, this, &q, &k, &v, &out] {
     const auto store = [&](const Run& run, int head) {
       for (int i = 0; i < run.tokens; i++)

@@ -1,4 +1,4 @@
-// A program's values, their memory, and the checks on each batch. The ops themselves are in ops.cpp.
+// A program's values, their memory, and the checks on each batch. The ops themselves are in ops.cpp and experts.cpp.
 #include "program.h"
 
 #include <sys/mman.h>
@@ -47,10 +47,10 @@ const Program::Value& Program::read(Id id, bool may_be_quantized) {
   return value;
 }
 
-const Program::Value& Program::create(int width, bool selected, bool quantized) {
+const Program::Value& Program::create(int width, const Rows* rows, bool quantized) {
   require(!result_, "the program is finished");
   require(width >= 1 && width <= kMaxExtent, "a value's width is out of range");
-  return values_.emplace_back(Value{width, selected, quantized, ops_.size(), ops_.size()});
+  return values_.emplace_back(Value{width, rows, quantized, ops_.size(), ops_.size()});
 }
 
 Program::Id Program::record(std::function<void()> op) {
@@ -60,7 +60,7 @@ Program::Id Program::record(std::function<void()> op) {
 
 void Program::finish(Id result) {
   require(!result_, "the program is finished");
-  require(read(result).selected, "the result has a row for each selected token");
+  require(read(result).rows == &selected_, "the result has a row for each selected token");
   result_ = &values_[result];
   std::multimap<size_t, const Value*> occupants;  // of each allocation, by its size
   for (Value& value : values_) {
@@ -94,6 +94,8 @@ void Program::begin(Batch batch) {
   require(batch.selected.size() <= batch.tokens.size() && all_below(batch.selected, tokens),
           "a selected row is out of range");
   batch_ = std::move(batch);
+  every_.count = tokens;
+  selected_.count = int(batch_.selected.size());
   positions_.clear();
   runs_.clear();
   for (const Batch::Sequence& sequence : batch_.sequences) {

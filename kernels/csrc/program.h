@@ -1,6 +1,7 @@
 // A recorded step: ops are added once, then the whole list runs for each batch.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -51,13 +52,14 @@ struct Projection {
 
 class Program {
  public:
-  using Id = int;  // names a value: a matrix with a row for each token, or for each selected token
+  using Id = int;  // names a value: a matrix with a row for each token, or for some of them
 
   Program(const Kernels& kernels, int threads, Limits limits);
 
   // The ops; quantmesh_kernels/ops.py says what each computes. Matrices must outlive the program.
   Id embed(const Matrix& table);
   Id select(Id x);
+  // A column of -1 is zero.
   Id permute(Id x, std::vector<int32_t> columns);
   Id quantize(Id x);
   // Each projection has an input of its own, quantized or not. They share one turn of the threads.
@@ -71,6 +73,14 @@ class Program {
   Id rotate(Id x, Id turns, int head_size);
   Id attend(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap);
 
+  // Each token's weight for each expert: zero for all but the `active` likeliest.
+  Id route(Id logits, int active, bool renormalize);
+  // The rows whose weight for an expert is not zero.
+  Id gather(Id x, Id weights, int expert);
+  Id zeros_like(Id x);
+  // Adds gathered rows, times their weights, to the rows of `total` that they came from.
+  void scatter(Id x, Id total);
+
   // Ends the recording, and lets values that are never alive together share memory.
   void finish(Id result);
   int result_width() const;
@@ -78,9 +88,18 @@ class Program {
   void run(Batch batch, std::span<float> result);
 
  private:
+  // The tokens that a value has rows for in this step.
+  struct Rows {
+    int count = 0;
+    // Of gathered rows: where each came from, and its weight.
+    const Rows* parent = nullptr;
+    std::vector<std::pair<int, float>> sources;
+  };
+
   struct Value {
     int width;
-    bool selected, quantized;
+    const Rows* rows;
+    bool quantized;
     size_t born, last_read;  // as indexes of ops
     uint8_t* data = nullptr;
 
@@ -94,16 +113,24 @@ class Program {
   };
 
   const Value& read(Id id, bool may_be_quantized = false);
-  const Value& create(int width, bool selected, bool quantized = false);
+  const Value& create(int width, const Rows* rows, bool quantized = false);
   Id record(std::function<void()> op);
   // Records an op that calls work(row) for each row of `out`.
   template <class Work>
-  Id record_rowwise(const Value& out, Work work);
+  Id record_rowwise(const Value& out, Work work) {
+    constexpr int kTaskFloats = 16384;  // fewer are done sooner than another thread can be told of them
+    return record([this, &out, work = std::move(work)] {
+      const int count = rows(out), step = ceil_div(kTaskFloats, out.width);
+      pool_.run(ceil_div(count, step), [&](int task, int) {
+        for (int row = task * step; row < std::min(count, (task + 1) * step); row++) work(row);
+      });
+    });
+  }
   std::vector<const Value*> read_inputs(const std::vector<Id>& inputs, const std::vector<Projection>& projections);
   void multiply(const Projection& projection, int panel, const Value& x, float* sums) const;
 
   void begin(Batch batch);
-  int rows(const Value& value) const { return int((value.selected ? batch_.selected : batch_.tokens).size()); }
+  static int rows(const Value& value) { return value.rows->count; }
   float* scratch(int thread) const { return reinterpret_cast<float*>(scratch_[thread].data()); }
 
   const Kernels& kernels_;
@@ -116,6 +143,8 @@ class Program {
 
   std::mutex running_;
   Batch batch_;
+  Rows every_, selected_;
+  std::deque<Rows> gathered_;
   std::vector<int> positions_;  // of each token
   std::vector<Run> runs_;
   Pool pool_;

@@ -12,13 +12,25 @@ constexpr int kBlock = 32;   // columns packed together, and activations that sh
 constexpr int kChunk = 256;  // columns whose scales are expanded at a time
 constexpr int kLine = 64;    // bytes in a cache line
 
-enum class Type { kFloat32, kFloat16, kBFloat16, kUint8, kInt8 };
+enum class Type { kFloat32, kFloat16, kBFloat16, kUint8, kInt8, kE4M3, kE8M0 };
 
 struct Half {
   uint16_t bits;
 };
 struct BFloat {
   uint16_t bits;
+};
+struct E4M3 {
+  uint8_t bits;
+};
+struct E8M0 {
+  uint8_t bits;
+};
+
+// A sign, an exponent and a mantissa, from the highest bit down, with subnormals and without infinity or NaN.
+struct Minifloat {
+  int exponent_bits = 0;
+  float least_normal = 0;
 };
 
 constexpr size_t size_of(Type type) {
@@ -44,9 +56,12 @@ struct Matrix {
   size_t tile_bytes = 0;
   Level scale[2], minimum[2], zero;
   float constant_zero = 0;
-  const float* table = nullptr;
-  bool fits_int8 = false;       // whether the integer kernels can run it
-  uint8_t byte_table[16] = {};  // then: table + 128
+  // A table holds either small integers or the values of a minifloat.
+  int table_bits = 0;           // 5 or 8 for integers
+  uint8_t byte_table[16] = {};  // the integers plus 2^(table_bits - 1)
+  Minifloat minifloat;
+
+  bool fits_int8() const { return bits && !minifloat.exponent_bits; }
 };
 
 }  // namespace qm

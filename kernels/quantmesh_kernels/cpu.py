@@ -1,20 +1,24 @@
 """The `cpu` back end: records a description once, then runs each step in one native call, without the GIL."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh_kernels import _native
 from quantmesh_kernels.ops import Activation, Attention, Batch, Description, Floats, Linear, Norm, Settings, Step
-from quantmesh_kernels.packing import PackedWeight
+from quantmesh_kernels.packing import PackedWeight, stored_layout
 from quantmesh_kernels.weight import Array
 
 
 def instruction_sets() -> list[str]:
     """Those that this processor can run, fastest first."""
     return _native.instruction_sets()
+
+
+def takes_int8(weight: PackedWeight) -> bool:
+    """Whether the integer kernels can run it."""
+    return _bind(weight).fits_int8
 
 
 def compile_step(describe: Description, settings: Settings, instruction_set: str | None = None) -> Step:
@@ -45,10 +49,11 @@ def _listed(vector: Floats | None) -> list[float]:
 
 
 def _bind(weight: PackedWeight) -> _native.Matrix:
-    layout, arrays = json.loads(weight.layout), weight.arrays
+    layout, arrays = stored_layout(weight.layout), weight.arrays
     levels = {name: (_typed_bytes(arrays[name]), size, offset) for name, (size, offset) in layout["groups"].items()}
     codes, table = _typed_bytes(arrays["codes"]), _listed(arrays.get("table"))
-    return _native.Matrix(*weight.shape, layout["bits"], codes, levels, layout["zero"], table)
+    rows, columns = layout["shape"]
+    return _native.Matrix(rows, columns, layout["bits"], codes, levels, layout["zero"], table)
 
 
 class _Recorder:
@@ -62,7 +67,9 @@ class _Recorder:
     def embed(self, table: PackedWeight) -> int:
         rows = self._program.embed(_bind(table))
         permutation = table.arrays.get("permutation")
-        return rows if permutation is None else self._program.permute(rows, np.argsort(permutation).tolist())
+        if permutation is None:
+            return rows
+        return self._program.permute(rows, np.argsort(permutation)[-table.shape[1] :].tolist())
 
     def select(self, x: int) -> int:
         return self._program.select(x)
@@ -93,6 +100,15 @@ class _Recorder:
         return self._program.attend(
             queries, keys, values, attention.head_size, attention.window, attention.scale, attention.cap
         )
+
+    def route(self, logits: int, active: int, renormalize: bool) -> int:
+        return self._program.route(logits, active, renormalize)
+
+    def mix(self, x: int, weights: int, experts: Sequence[Callable[[int], int]]) -> int:
+        total = self._program.zeros_like(x)
+        for index, expert in enumerate(experts):
+            self._program.scatter(expert(self._program.gather(x, weights, index)), total)
+        return total
 
     def _operands(
         self, x: int, linears: Sequence[Linear]

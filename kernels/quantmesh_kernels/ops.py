@@ -72,6 +72,12 @@ class Ops(Protocol[V]):
     def attend(self, queries: V, keys: V, values: V, attention: Attention) -> V:
         """Store the keys and values in the cache, then attend causally over what it holds."""
 
+    def route(self, logits: V, active: int, renormalize: bool) -> V:
+        """A softmax with all but its `active` largest set to zero. `renormalize` makes those sum to one."""
+
+    def mix(self, x: V, weights: V, experts: Sequence[Callable[[V], V]]) -> V:
+        """The weighted sum of the experts' results. Each expert gets only the rows whose weight for it is not zero."""
+
 
 class Segment(NamedTuple):
     """The part of one sequence that a step computes."""

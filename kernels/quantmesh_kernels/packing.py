@@ -16,11 +16,15 @@ each byte holding it for 8/w consecutive quads. For 6 bits:
 
 Scales, zeros and minimums, `[panel, group, 64]`, each in the type that it came in.
 Dense values, `[tile, column, 16]`.
+
+The kernels apply a scale to 16 or 32 columns at a time. Groups of any other size are each widened to a multiple of 16,
+and the permutation gives the added columns the input -1, which is zero.
 """
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -29,12 +33,11 @@ from quantmesh_kernels.weight import Array, Grouped, QuantWeight
 TILE = 16
 PANEL = 64
 BLOCK = 32
-# The kernels apply a scale to 16 or 32 columns at a time, so every group must begin on a multiple of this.
-GROUP_ALIGNMENT = 16
 # The arrays that all rows share.
 WHOLE_ARRAYS = ("table", "permutation")
 
 _QUADS = BLOCK // 4
+_SPAN = 16
 _BAND = 1 << 20  # codes converted at a time, so that the temporaries stay in cache
 
 
@@ -62,25 +65,36 @@ def pack(weight: QuantWeight) -> PackedWeight:
     if isinstance(weight.zero, Grouped):
         levels["zero"] = weight.zero
 
-    arrays = {"codes": _interleave(weight.codes, TILE) if weight.is_dense else _pack_codes(weight.codes, weight.bits)}
-    for name, level in levels.items():
-        if level.groups(columns) > 1 and (level.size % GROUP_ALIGNMENT or level.offset % GROUP_ALIGNMENT):
-            raise ValueError(
-                f"groups must begin on multiples of {GROUP_ALIGNMENT} columns; "
-                f"these have size {level.size} and offset {level.offset}"
-            )
-        arrays[name] = _interleave(level.values, PANEL)
-    if weight.table is not None:
-        arrays["table"] = np.ascontiguousarray(weight.table, np.float32)
-    if weight.permutation is not None:
-        arrays["permutation"] = np.ascontiguousarray(weight.permutation, np.int32)
-    layout = {
+    layout: dict[str, Any] = {
         "shape": [rows, columns],
         "bits": weight.bits,
         "zero": 0 if isinstance(weight.zero, Grouped) else int(weight.zero),
         "groups": {name: [level.size, level.offset] for name, level in levels.items()},
     }
+
+    codes, permutation = weight.codes, weight.permutation
+    if (places := _widened_places(layout)) is not None:
+        codes, permutation = np.zeros((rows, places[-1] + 1), np.uint8), np.full(places[-1] + 1, -1, np.int32)
+        codes[:, places] = weight.codes
+        permutation[places] = np.arange(columns) if weight.permutation is None else weight.permutation
+    arrays = {"codes": _interleave(codes, TILE) if weight.is_dense else _pack_codes(codes, weight.bits)}
+    arrays |= {name: _interleave(level.values, PANEL) for name, level in levels.items()}
+    if weight.table is not None:
+        arrays["table"] = np.ascontiguousarray(weight.table, np.float32)
+    if permutation is not None:
+        arrays["permutation"] = np.ascontiguousarray(permutation, np.int32)
     return PackedWeight(json.dumps(layout), arrays)
+
+
+def stored_layout(text: str) -> dict[str, Any]:
+    """A layout as the kernels see it, with any groups widened."""
+    layout: dict[str, Any] = json.loads(text)
+    if (places := _widened_places(layout)) is not None:
+        (rows, columns), width = layout["shape"], int(places[-1]) + 1
+        layout["shape"] = [rows, width]
+        for name, (size, offset) in layout["groups"].items():
+            layout["groups"][name] = [size + -size % _SPAN if columns + offset > size else width, 0]
+    return layout
 
 
 def stack_shapes(panel: PackedWeight, rows: int) -> tuple[str, dict[str, tuple[int, ...]]]:
@@ -101,15 +115,30 @@ def unpack(packed: PackedWeight) -> QuantWeight:
     (rows, columns), bits = layout["shape"], layout["bits"]
     levels = {name: Grouped(_separate(arrays[name])[:rows], *group) for name, group in layout["groups"].items()}
     codes = _unpack_codes(arrays["codes"], bits) if bits else _separate(arrays["codes"])
+    places, permutation = _widened_places(layout), arrays.get("permutation")
+    kept = slice(columns) if places is None else places
     return QuantWeight(
-        codes[:rows, :columns],
+        codes[:rows, kept],
         bits,
         scale=tuple(level for name, level in levels.items() if name.startswith("scale")),
         zero=levels.get("zero", layout["zero"]),
         minimum=tuple(level for name, level in levels.items() if name.startswith("minimum")),
         table=arrays.get("table"),
-        permutation=arrays.get("permutation"),
+        permutation=None if permutation is None else permutation[kept],
     )
+
+
+def _widened_places(layout: Mapping[str, Any]) -> Array | None:
+    """Where each column is stored, if the groups need widening."""
+    columns = layout["shape"][1]
+    cuts = {(size, offset) for size, offset in layout["groups"].values() if columns + offset > size}
+    if not any(size % _SPAN or offset % _SPAN for size, offset in cuts):
+        return None
+    if len(cuts) > 1:
+        raise ValueError(f"groups of several sizes must begin on multiples of {_SPAN} columns, unlike {sorted(cuts)}")
+    [(size, offset)] = cuts
+    group, within = np.divmod(np.arange(columns) + offset, size)
+    return np.asarray(group * (size + -size % _SPAN) + within)
 
 
 def _pad(matrix: Array, column_multiple: int = 1) -> Array:

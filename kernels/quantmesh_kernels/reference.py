@@ -1,6 +1,6 @@
 """The `torch` back end: runs a description eagerly in float32, on dequantized weights. It is the reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -91,6 +91,17 @@ class _Eager:
             weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=3)
             results.append(torch.einsum("hgqk,khd->qhgd", weights, stored_values).flatten(1))
         return torch.cat(results)
+
+    def route(self, logits: Tensor, active: int, renormalize: bool) -> Tensor:
+        weights, chosen = logits.softmax(1).topk(active)
+        return torch.zeros_like(logits).scatter(1, chosen, weights / weights.sum(1, True) if renormalize else weights)
+
+    def mix(self, x: Tensor, weights: Tensor, experts: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+        total = torch.zeros_like(x)
+        for expert, own in zip(experts, weights.T, strict=True):
+            if (rows := own != 0).any():
+                total[rows] += expert(x[rows]) * own[rows, None]
+        return total
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
         bias = None if linear.bias is None else torch.tensor(linear.bias)

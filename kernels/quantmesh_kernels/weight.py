@@ -12,7 +12,18 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
 DENSE_TYPES = (np.dtype(np.float32), np.dtype(np.float16), BFLOAT16)
+
+
+@functools.cache
+def minifloat_table(exponent_bits: int, mantissa_bits: int) -> NDArray[np.float32]:
+    """The value of each code of a small float type, such as E4M3. It has subnormals, and no infinity or NaN."""
+    exponent, mantissa = np.divmod(np.arange(1 << (exponent_bits + mantissa_bits)), 1 << mantissa_bits)
+    bias = (1 << (exponent_bits - 1)) - 1
+    magnitudes = np.ldexp((exponent > 0) + mantissa / (1 << mantissa_bits), np.maximum(exponent, 1) - bias)
+    return np.concatenate([magnitudes, -magnitudes]).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +106,15 @@ class QuantWeight:
         if self.permutation is not None:
             raise ValueError("a range of permuted columns is no range of inputs; fold the permutation away first")
         return self._map(self.codes[:, start:stop], lambda level: level.slice_columns(start, stop))
+
+    def scale_rows(self, factors: Array | float) -> Self:
+        """Each row of a weight without minimums, times a factor. The factors join the coarse level."""
+        if self.is_dense or self.minimum:
+            raise ValueError("only a quantized weight without minimums can be scaled")
+        rows, columns = self.shape
+        coarse = self.scale[1] if len(self.scale) == 2 else Grouped(np.ones((rows, 1), np.float32), columns)
+        values = coarse.values.astype(np.float32) * np.asarray(factors, np.float32).reshape(-1, 1)
+        return replace(self, scale=(self.scale[0], replace(coarse, values=values)))
 
     def dequantize(self) -> NDArray[np.float32]:
         """The float32 matrix, with its columns in the order of the inputs."""

@@ -1,13 +1,17 @@
 import os
+from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from quantmesh_kernels.weight import BFLOAT16, DENSE_TYPES, Grouped, QuantWeight
+from quantmesh_kernels.packing import pack, unpack
+from quantmesh_kernels.weight import BFLOAT16, DENSE_TYPES, E4M3, E8M0, Grouped, QuantWeight, minifloat_table
 from tests.support.compare import relative_error
 from tests.support.weights import INSTRUCTION_SETS, multiply, random_level, random_weight, read_rows
 
 SHAPE = (70, 304)  # ends inside a panel, a tile, a chunk and a block
+MINIFLOATS = {(4, 3): E4M3, (3, 2): ml_dtypes.float6_e3m2fn, (2, 3): ml_dtypes.float6_e2m3fn}
 each_set = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
 
@@ -29,7 +33,10 @@ def layouts():
         "a zero and a minimum": random_weight(8, zero=level(64, np.uint8, 0, 256), minimum=(level(32, np.float16),)),
         "a scale for each row": random_weight(8, group=304, scale_type=np.float32),
         "a table of bytes": random_weight(4, zero=0, table=np.linspace(-128, 127, 16).round().astype(np.float32)),
-        "a table of floats": random_weight(6, zero=0, table=rng.normal(size=64).astype(np.float32)),
+        "a table of small integers": random_weight(3, zero=0, table=np.float32([-16, 15, 0, 3, -3, 7, 1, -9])),
+        **{f"E{e}M{m}": random_weight(1 + e + m, zero=0, table=minifloat_table(e, m)) for e, m in MINIFLOATS},
+        "E4M3 scales": random_weight(4, scale=(level(16, E4M3, 0, 0.1),)),
+        "E8M0 scales": random_weight(4, scale=(level(32, E8M0, 0.01, 100),)),
         "permuted inputs": random_weight(4, permutation=rng.permutation(304).astype(np.int32)),
     }
 
@@ -107,6 +114,28 @@ def test_a_bad_activation_spoils_its_own_token_alone(isa, bad):
 def test_embedding_rows_equal_the_matrix(isa, name):
     expected = LAYOUTS[name].dequantize()
     np.testing.assert_allclose(read_rows(LAYOUTS[name], isa), expected, rtol=0, atol=2e-7 * np.abs(expected).max())
+
+
+@each_set
+@pytest.mark.parametrize("fields", MINIFLOATS)
+def test_every_small_float_is_read_exactly(isa, fields):
+    codes = np.arange(2 << sum(fields), dtype=np.uint8)[None]
+    expected = codes.view(MINIFLOATS[fields]).astype(np.float32)
+    scale = (Grouped(np.ones((1, 1), np.float32), codes.size),)
+    actual = read_rows(QuantWeight(codes, 1 + sum(fields), scale, table=minifloat_table(*fields)), isa)
+    np.testing.assert_array_equal(actual[~np.isnan(expected)], expected[~np.isnan(expected)])
+
+
+@each_set
+@pytest.mark.parametrize("group", [1, 8, 24, 100])
+def test_groups_of_any_size_run(isa, group):
+    rng = np.random.default_rng(5)
+    weight = random_weight(4, group=group, zero=random_level(rng, SHAPE, group, np.uint8, 0, 16))
+    for each in (weight.slice_columns(5, 299), replace(weight, permutation=rng.permutation(304).astype(np.int32))):
+        x, matrix = rng.choice([-127.0, 127.0], (3, each.shape[1])), each.dequantize()
+        np.testing.assert_array_equal(unpack(pack(each)).dequantize(), matrix)
+        np.testing.assert_array_equal(read_rows(each, isa), matrix)
+        assert relative_error(multiply(each, x, isa), x @ matrix.T) < 2e-6
 
 
 @each_set

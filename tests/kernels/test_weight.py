@@ -45,7 +45,7 @@ def test_packing_loses_nothing_and_adds_no_bits(bits):
 
 def test_what_cannot_be_packed_is_refused():
     with pytest.raises(ValueError, match="multiples of 16"):
-        pack(random_weight(4).slice_columns(8, 200))
+        pack(random_weight(4, zero=Grouped(np.ones((70, 7), np.uint8), 48)).slice_columns(8, 200))
     with pytest.raises(ValueError, match="does not fit 2 bits"):
         pack(QuantWeight(np.full((1, 32), 4, np.uint8), 2, (Grouped(np.ones((1, 1), np.float16), 32),)))
     with pytest.raises(ValueError, match="do not fit"):

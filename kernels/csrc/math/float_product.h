@@ -44,19 +44,21 @@ void accumulate_panel(const T* panel, size_t tile_size, int count, const float* 
 }
 
 // One block of vector `v` of a panel, as out[column * 16]. `scales` are those of the block's chunk.
-template <int Bits>
+template <int Bits, bool Mini>
 void dequantize_block(const Matrix& matrix, int panel, int v, int block, const Scales& scales, float* out) {
   const uint8_t* codes = codes_of(matrix, panel) + vector_offset(v, matrix.tile_bytes, 4) + block * Bits * kLine;
   prefetch(codes + kChunkBlocks * Bits * kLine, Bits * kLine);
+  const Minifloat type = matrix.minifloat;
+  const int centre = 1 << matrix.table_bits >> 1;
+  const bool table = matrix.table_bits, halves = matrix.span < kBlock;
   QM_UNROLL for (int q = 0; q < kQuads; q++) {
-    const int span = block % kChunkBlocks * (kBlock / matrix.span) + (4 * q >= matrix.span);
+    const int span = halves ? block % kChunkBlocks * 2 + q / 4 : block % kChunkBlocks;
     const F scale = load(scales.scale[span] + v * kLanes), offset = load(scales.offset[span] + v * kLanes);
-    const U quad = unpack<Bits>(codes, q);
-    for (int i = 0; i < 4; i++) {
-      const I code = (I)(quad >> 8 * i & 0xff);
-      F value = to_float(code);
-      if (matrix.table)
-        for (int lane = 0; lane < kLanes; lane++) value[lane] = matrix.table[code[lane]];
+    U quad = unpack<Bits>(codes, q);
+    if (Bits <= 4 && table) quad = look_up(matrix.byte_table, quad);
+    QM_UNROLL for (int i = 0; i < 4; i++) {
+      const F value =
+          Mini ? decode(type, quad << (32 - 8 * i - Bits), Bits) : to_float((I)(quad >> 8 * i & 0xff) - centre);
       store(out + (4 * q + i) * kTile, fma(value, scale, -offset));
     }
   }
@@ -68,8 +70,8 @@ constexpr int kStep = 2 * kBlock;
 
 template <class Use>
 QM_INLINE void each_dequantized(const Matrix& matrix, int panel, int first, int last, Use use) {
-  auto* dequantize = dequantize_block<8>;
-  with_constant<8>(matrix.bits, [&](auto bits) { dequantize = dequantize_block<bits>; });
+  auto* dequantize = matrix.bits == 6 ? dequantize_block<6, true> : dequantize_block<8, true>;
+  if (matrix.fits_int8()) with_constant<8>(matrix.bits, [&](auto bits) { dequantize = dequantize_block<bits, false>; });
   Scales scales;
   alignas(kLine) float values[kPanel * kStep];
   for (int column = 0; column < matrix.columns; column += kStep) {

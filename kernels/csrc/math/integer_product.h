@@ -39,10 +39,10 @@ void quantize(const float* x, int columns, QuantizedChunk* out, size_t chunk_str
   }
 }
 
-// Codes read in place. Table entries are bytes, whatever the width of their codes.
-template <int Bits, bool Table>
+// Codes read in place. `TableBits` is the width of a table's entries, or 0 without a table.
+template <int Bits, int TableBits>
 struct PackedCodes {
-  using Product = Dot<Table ? 8 : Bits>;
+  using Product = Dot<TableBits ? TableBits : Bits>;
   static constexpr int kBlockBytes = Bits * kLine;
 
   const uint8_t* start;
@@ -52,7 +52,7 @@ struct PackedCodes {
 
   QM_INLINE U quad(int v, int block, int q) const {
     const U codes = unpack<Bits>(start + vector_offset(v, tile_bytes, 4) + block * kBlockBytes, q);
-    return Product::prepare(Table ? look_up(table, codes) : codes);
+    return Product::prepare(TableBits ? look_up(table, codes) : codes);
   }
   QM_INLINE void read_ahead(int v, int block) const {
     if (v % kTileVectors == 0)
@@ -137,9 +137,9 @@ void accumulate_many(const Codes codes, const Scales& scales, int blocks, const 
     }
 }
 
-template <int Bits, bool Table, int Span>
+template <int Bits, int TableBits, int Span>
 void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* sums) {
-  using Codes = PackedCodes<Bits, Table>;
+  using Codes = PackedCodes<Bits, TableBits>;
   const int total = blocks_of(matrix);
   Scales scales;
   for (int block = 0; block < total; block += kChunkBlocks) {
@@ -148,7 +148,7 @@ void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* 
     const size_t next = block + blocks < total ? at + blocks * Codes::kBlockBytes : kPanel / kTile * matrix.tile_bytes;
     const Codes codes{codes_of(matrix, panel) + at, matrix.tile_bytes, matrix.byte_table, next - at};
     const QuantizedChunk* x = input.quantized + size_t(block / kChunkBlocks) * input.tokens;
-    expand_scales(matrix, panel, block, blocks, (Table ? 128 : 0) - Codes::Product::kCentre, scales);
+    expand_scales(matrix, panel, block, blocks, (1 << TableBits >> 1) - Codes::Product::kCentre, scales);
     if (input.tokens > kPackedTokens) {
       accumulate_many<Span>(codes, scales, blocks, x, input.tokens, sums);
       continue;
@@ -162,11 +162,15 @@ void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* 
 }
 
 void multiply_integers(const Matrix& matrix, int panel, const Input& input, float* sums) {
-  const auto run = [&]<int Bits, bool Table>() {
-    (matrix.span == 32 ? multiply_codes<Bits, Table, 32> : multiply_codes<Bits, Table, 16>)(matrix, panel, input, sums);
+  const auto run = [&]<int Bits, int TableBits>() {
+    const auto kernel = matrix.span == 32 ? multiply_codes<Bits, TableBits, 32> : multiply_codes<Bits, TableBits, 16>;
+    kernel(matrix, panel, input, sums);
   };
-  if (matrix.table) return with_constant<4>(matrix.bits, [&](auto bits) { run.template operator()<bits, true>(); });
-  with_constant<8>(matrix.bits, [&](auto bits) { run.template operator()<bits, false>(); });
+  const auto run_table = [&]<int Bits>() {
+    matrix.table_bits == 5 ? run.template operator()<Bits, 5>() : run.template operator()<Bits, 8>();
+  };
+  if (matrix.table_bits) return matrix.bits == 3 ? run_table.operator()<3>() : run_table.operator()<4>();
+  with_constant<8>(matrix.bits, [&](auto bits) { run.template operator()<bits, 0>(); });
 }
 
 }  // namespace

@@ -24,6 +24,19 @@ QM_INLINE F load(const BFloat* p) { return (F)(widen(&p->bits) << 16); }
 QM_INLINE F load(const uint8_t* p) { return to_float(widen(p)); }
 QM_INLINE F load(const int8_t* p) { return to_float(widen(p)); }
 
+// `top` has the code in its highest bits.
+QM_INLINE F decode(Minifloat type, U top, int bits) {
+  const int shift = 8 - type.exponent_bits;
+  const U fields = top >> shift & ((1u << (bits - 1)) - 1) << (32 - bits - shift);
+  // Read as if it were normal, a subnormal is halfway between its value and the least normal.
+  const F normal = (F)(fields + (U)splat(type.least_normal / 2));
+  const F subnormal = fma(normal, splat(2.0f), splat(-type.least_normal));
+  return (F)((U)(subnormal < normal ? subnormal : normal) | (top & 0x80000000));
+}
+
+QM_INLINE F load(const E4M3* p) { return decode({4, 0x1p-6f}, (U)widen(&p->bits) << 24, 8); }
+QM_INLINE F load(const E8M0* p) { return (F)((U)widen(&p->bits) << 23); }
+
 QM_INLINE void store(float* p, F x) { write(p, x); }
 QM_INLINE void store(BFloat* p, F x) {
   const U rounded = x == x ? ((U)x + 0x7fff + ((U)x >> 16 & 1)) >> 16 : U{} + 0x7fc0;
@@ -42,6 +55,8 @@ template <class Use>
 QM_INLINE void with_type(Type type, Use use) {
   if (type == Type::kUint8) return use(uint8_t{});
   if (type == Type::kInt8) return use(int8_t{});
+  if (type == Type::kE4M3) return use(E4M3{});
+  if (type == Type::kE8M0) return use(E8M0{});
   with_float_type(type, use);
 }
 
