@@ -1,7 +1,8 @@
 """What every reader makes of a checkpoint's headers. No weights are read until a tensor is asked for its rows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh_kernels.weight import Array, QuantWeight
+from quantmesh_loader.architectures import Architecture
+from quantmesh_loader.settings import Settings
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 Rows = NDArray[np.intp]
@@ -16,16 +19,32 @@ Rows = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array in a file."""
+    """An array in a file, or one that a library has opened. With neither, it is a header alone, and reads as ones."""
 
-    path: Path
-    offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    path: Path | None = None
+    offset: int = 0
+    opened: Array | None = field(default=None, compare=False)
+
+    @property
+    def is_blank(self) -> bool:
+        return self.path is None and self.opened is None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def blank(self) -> Self:
+        return replace(self, path=None, opened=None)
 
     def map(self) -> Array:
         """A mapping of its own, so that its pages leave the process's memory once it is dropped."""
-        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
+        if self.opened is not None:
+            return self.opened
+        if self.path is None or not self.nbytes:
+            return np.broadcast_to(np.ones((), self.dtype), self.shape)
+        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape or (1,))).reshape(self.shape)
 
 
 @dataclass(frozen=True)
@@ -36,9 +55,22 @@ class Tensor:
     shape: tuple[int, ...]
     format: str  # as its users know it, such as "Q4_K" or "BF16"
     read: Callable[[Rows], QuantWeight]
+    file_bits: float  # for each weight
+    modules: tuple[str, ...] = ()  # the names that a user's patterns may know it by
+    activations: str = ""  # how its scheme asks for the input to be quantized
 
     def take_rows(self, rows: Rows) -> Self:
         return replace(self, shape=(len(rows), *self.shape[1:]), read=lambda some: self.read(rows[some]))
+
+    def slice_rows(self, start: int, stop: int) -> Self:
+        return replace(self, shape=(stop - start, *self.shape[1:]), read=lambda some: self.read(some + start))
+
+    def map(self, change: Callable[[QuantWeight], QuantWeight]) -> Self:
+        return replace(self, read=lambda rows: change(self.read(rows)))
+
+    def sample(self) -> QuantWeight:
+        """The first row, which shows the layout of all."""
+        return self.read(np.arange(1))
 
     def read_vector(self) -> NDArray[np.float32]:
         return self.read(np.arange(self.shape[0])).dequantize()[:, 0]
@@ -46,9 +78,17 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    architecture: Architecture
+    config: Settings  # in the words of config.json
     spec: ModelSpec
     dtype: str  # what `dtype="auto"` means
     tensors: Mapping[str, Tensor]  # under the names of model.proto
+    quantization: Settings  # the effective settings, with the origin of each
+    notices: tuple[str, ...] = ()
+
+
+def bits_per_weight(arrays: Iterable[StoredArray], shape: tuple[int, ...]) -> float:
+    return 8 * sum(array.nbytes for array in arrays) / math.prod(shape)
 
 
 def infer_dtype(tensors: Mapping[str, Tensor]) -> str:

@@ -58,7 +58,11 @@ def _load(options: ModelOptions, store: str, events: _Events) -> None:
         entry, reused = pipeline.ensure_entry(options, Store(store), events.report)
         with entry:
             overridden = text.apply_overrides(entry.manifest.text, options, events.report)
-            events.send(LoadEvent(loaded=Loaded(path=str(entry.path), reused=reused, text=overridden)))
+            events.send(
+                LoadEvent(
+                    loaded=Loaded(path=str(entry.path), reused=reused, text=overridden, notices=entry.manifest.notices)
+                )
+            )
             threading.Event().wait()
     except BrokenPipeError:
         raise

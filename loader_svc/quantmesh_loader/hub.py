@@ -1,44 +1,137 @@
 """Downloads from the Hugging Face Hub, into its usual cache."""
 
+import contextlib
+import glob
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, get_session, hf_raise_for_status, utils
 from tqdm.auto import tqdm
 
+from quantmesh_loader.gguf_reader.header import TruncatedError, read_header
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 
+_FIRST_BYTES = 1 << 18
+_MAX_HEADER = 1 << 27
 
-def download(repo: str, revision: str | None, patterns: Sequence[str], report: Callable[[str, int, int], None]) -> Path:
-    class Progress(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.update(file=io.StringIO(), disable=False)
-            super().__init__(*args, **kwargs)
 
-        def display(self, *_: Any, **__: Any) -> None:
-            if self.unit == "B" and self.total:
-                report("download", int(self.n), int(self.total))
+class Repository:
+    """One commit. When the Hub cannot be reached, its files are those in the cache."""
 
+    def __init__(self, repo: str, revision: str | None, report: Callable[[str, int, int], None]) -> None:
+        self._repo, self._revision, self._report = repo, revision, report
+        self._cached: Path | None = None
+        try:
+            with self._explained():
+                info = huggingface_hub.model_info(repo, revision=revision)
+            self.files = [file.rfilename for file in info.siblings or ()]
+        except UnavailableError as error:
+            self._cached = self._find_cached(error)
+            self.files = [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
+
+    def download(self, files: Sequence[str]) -> Path:
+        """The folder that then holds them."""
+        if self._cached:
+            return self._cached
+        report = self._report
+
+        class Progress(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                kwargs.update(file=io.StringIO(), disable=False)
+                super().__init__(*args, **kwargs)
+
+            def display(self, *_: Any, **__: Any) -> None:
+                if self.unit == "B" and self.total:
+                    report("download", int(self.n), int(self.total))
+
+        with self._explained():
+            patterns = [glob.escape(file) for file in files]
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self._repo, revision=self._revision, allow_patterns=patterns, tqdm_class=Progress
+                )
+            )
+
+    def download_one(self, file: str) -> Path:
+        return self.download([file]) / file
+
+    def download_headers(self, whole: Sequence[str], weights: Sequence[str], folder: Path) -> Path:
+        """Fills a folder, with each weight file as its header and a hole. A pickle has no header, and comes whole."""
+        partial = [] if self._cached else [file for file in weights if file.endswith((".gguf", ".safetensors"))]
+        if rest := [file for file in (*whole, *weights) if file not in partial]:
+            cache = self.download(rest)
+        for file in (*whole, *weights):
+            path = folder / file
+            if not path.resolve().is_relative_to(folder.resolve()):
+                raise InvalidArgumentError(f"{self._repo} lists a file outside itself: {file}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if file in partial:
+                self._download_header(file, path)
+            else:
+                path.symlink_to(cache / file)
+        return folder
+
+    def _download_header(self, file: str, path: Path) -> None:
+        url = huggingface_hub.hf_hub_url(self._repo, file, revision=self._revision)
+        with self._explained():
+            size = huggingface_hub.get_hf_file_metadata(url).size or 0
+        length = _FIRST_BYTES
+        while True:
+            headers = utils.build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}  # type: ignore[attr-defined]
+            data = bytearray()
+            with self._explained(), get_session().stream("GET", url, headers=headers, follow_redirects=True) as reply:
+                hf_raise_for_status(reply)
+                for chunk in reply.iter_bytes():
+                    data += chunk
+                    if len(data) >= length:  # a mirror may ignore the range
+                        break
+            path.write_bytes(data)
+            if length >= min(size, _MAX_HEADER) or _holds_header(path, data):
+                break
+            length *= 4
+        with path.open("r+b") as opened:
+            opened.truncate(size)
+
+    def _find_cached(self, cause: UnavailableError) -> Path:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self._repo, revision=self._revision, allow_patterns=[], local_files_only=True
+                )
+            )
+        except OSError:
+            raise cause from None
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        repo = self._repo
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise QuantmeshError(f"{repo} is gated; accept its terms on the Hub, then run `hf auth login`") from None
+        except errors.RevisionNotFoundError:
+            raise NotFoundError(f"{repo} has no revision {self._revision!r}") from None
+        except errors.RepositoryNotFoundError:
+            raise NotFoundError(
+                f"{repo} is neither a local path nor a model on the Hub; if it is private, run `hf auth login`"
+            ) from None
+        except errors.HFValidationError as error:
+            raise InvalidArgumentError(f"{repo} is neither a local path nor a Hub id: {error}") from None
+        except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise UnavailableError(
+                f"{repo} is not a local path, and could not be downloaded from the Hub: {reason}"
+            ) from None
+
+
+def _holds_header(path: Path, data: bytearray) -> bool:
+    if path.suffix == ".safetensors":
+        return len(data) >= 8 + int.from_bytes(data[:8], "little")
     try:
-        folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*", tqdm_class=Progress
-        )
-    except errors.GatedRepoError:
-        raise QuantmeshError(f"{repo} is gated; accept its terms on the Hub, then run `hf auth login`") from None
-    except errors.RevisionNotFoundError:
-        raise NotFoundError(f"{repo} has no revision {revision!r}") from None
-    except errors.RepositoryNotFoundError:
-        raise NotFoundError(
-            f"{repo} is neither a local path nor a model on the Hub; if it is private, run `hf auth login`"
-        ) from None
-    except errors.HFValidationError as error:
-        raise InvalidArgumentError(f"{repo} is neither a local path nor a Hub id: {error}") from None
-    except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UnavailableError(
-            f"{repo} is not a local path, and could not be downloaded from the Hub: {reason}"
-        ) from None
-    return Path(folder)
+        read_header(path)
+    except TruncatedError:
+        return False
+    return True

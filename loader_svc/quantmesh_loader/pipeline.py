@@ -11,12 +11,12 @@ from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 # The options that change what is stored.
-_KEYED_OPTIONS = {"quantization", "dtype"}
+_KEYED_OPTIONS = {"quantization", "quant_kwargs", "dtype", "trust_remote_code"}
 
 
 def ensure_entry(options: ModelOptions, store: Store, report: Report) -> tuple[Entry, bool]:
     """The model's entry, and whether the store already had it."""
-    source = find_model(options.model, options.revision, report)
+    source = find_model(options, report)
     key = _key(source, options)
     if entry := store.open(key):
         return entry, True
@@ -33,19 +33,17 @@ def _key(source: Source, options: ModelOptions) -> str:
 
 def _build(source: Source, options: ModelOptions, key: str, store: Store, report: Report) -> Entry:
     # Imported here, so that finding an entry does not pay for the readers' libraries.
-    from quantmesh_loader import quantize, shard, text
-    from quantmesh_loader.gguf_reader import model as gguf_model
-    from quantmesh_loader.hf_reader import model as hf_model
+    from quantmesh_loader import reading, shard, text
 
-    reader = gguf_model if source.is_gguf else hf_model
-    checkpoint = quantize.convert(reader.read_checkpoint(source.path), options)
+    checkpoint = reading.read_model(source, options)
     manifest = Manifest(
         layout_version=LAYOUT_VERSION,
         source=options.model,
         spec=checkpoint.spec,
         dtype=checkpoint.dtype,
-        quantization=json.dumps({"method": options.quantization}),
-        text=text.read_text(source.path),
+        quantization=json.dumps(checkpoint.quantization.values),
+        notices=checkpoint.notices,
+        text=text.read_text(source.path, options.trust_remote_code),
         shards=[shard.plan_shard("rank-0.bin", checkpoint.tensors)],
     )
     text.apply_overrides(manifest.text, options, report)  # fails now, rather than after the conversion

@@ -1,60 +1,95 @@
-"""Quantizes dense weights on the way in, and gives the rest the wanted dtype."""
+"""Quantizes weights on the way in, layer by layer as the recipe says, and gives dense ones the wanted dtype."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from quantmesh_kernels.weight import Grouped, QuantWeight
-from quantmesh_loader.checkpoint import Checkpoint, Rows, Tensor
+from quantmesh_kernels.weight import QuantWeight
+from quantmesh_loader import rounding
+from quantmesh_loader.checkpoint import Checkpoint, Tensor
+from quantmesh_loader.recipe import DEFAULT, Recipe
+from quantmesh_loader.settings import Settings
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import ModelOptions
 
-_GROUP = 32
-
-
-def _int8(weight: QuantWeight) -> QuantWeight:
-    """Symmetric, with a float16 scale for every 32 inputs."""
-    rows, columns = weight.shape
-    groups = np.pad(weight.codes.astype(np.float32), ((0, 0), (0, -columns % _GROUP))).reshape(rows, -1, _GROUP)
-    scale = (np.abs(groups).max(axis=2) / 127).astype(np.float16)
-    groups /= np.where(scale, scale, 1).astype(np.float32)[..., None]
-    codes = (np.clip(np.rint(groups), -128, 127) + 128).astype(np.uint8)
-    return QuantWeight(codes.reshape(rows, -1)[:, :columns], 8, (Grouped(scale, _GROUP),), zero=128)
-
-
-_METHODS = {"int8": _int8}
+_INTEGER_BITS = range(2, 9)
+# Each load-time method's options with their defaults, and the widths of the floats that it rounds to.
+METHODS: Mapping[str, tuple[dict[str, Any], Sequence[int]]] = {
+    "int8": ({"num_bits": 8, "group_size": 32, "symmetric": True}, ()),
+    "int4": ({"num_bits": 4, "group_size": 32, "symmetric": True}, ()),
+    "rtn": ({"num_bits": 8, "group_size": 128, "symmetric": True}, ()),
+    "fp8": ({"num_bits": 8, "group_size": -1}, (8,)),
+    "deepspeedfp": ({"num_bits": 8, "group_size": 512}, (6, 8)),
+}
+_LEAST_HEAD_BITS = 6  # the head's errors reach the logits undiluted
+_HEAD_GROUP = 32
 
 
-def convert(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
-    method = options.quantization
-    if method is not None and method not in _METHODS:
-        raise InvalidArgumentError(
-            f"quantization: {method!r} is not a load-time method; these are: {', '.join(_METHODS)}"
-        )
+def quantize(
+    checkpoint: Checkpoint, method: str, files: Sequence[Settings], overrides: Mapping[str, Any]
+) -> Checkpoint:
+    defaults, float_bits = METHODS[method]
+    recipe = Recipe(method, defaults | {"requantize": False}, files, overrides)
+    head = "embedding" if checkpoint.spec.tied_embedding else "head"
     tensors = dict(checkpoint.tensors)
     for name, tensor in tensors.items():
         if len(tensor.shape) == 1:
             continue
-        if not tensor.read(np.arange(1)).is_dense:
-            if method:
-                raise InvalidArgumentError(
-                    f"quantization: {tensor.name} is already {tensor.format}, and a second rounding would lose "
-                    "accuracy; leave the option out"
-                )
-        elif method:
-            tensors[name] = _converted(tensor, method, _METHODS[method])
-        elif options.dtype != "auto":
-            tensors[name] = _converted(tensor, options.dtype, lambda w: QuantWeight(w.codes.astype(options.dtype)))
-    return replace(checkpoint, tensors=tensors, dtype=checkpoint.dtype if options.dtype == "auto" else options.dtype)
+        settings, ignored = recipe.for_layer(tensor.modules), recipe.ignores(tensor.modules)
+        widths = float_bits
+        if ignored or recipe.files_ignore(tensor.modules):
+            continue
+        if settings is recipe.settings:  # no rule names it
+            if name.endswith(".router"):  # tiny, and a rounding there changes which experts run
+                continue
+            if name == head:
+                bits = max(_LEAST_HEAD_BITS, _bits(method, settings, float_bits))
+                settings, widths = Settings(DEFAULT, {"num_bits": bits, "group_size": _HEAD_GROUP}), ()
+        if not tensor.sample().is_dense and not recipe.settings.get("requantize", bool):
+            raise InvalidArgumentError(
+                f"quantization: {tensor.name} is already {tensor.format}, and a second rounding loses accuracy; "
+                "leave the option out, or set requantize=true in quant_kwargs"
+            )
+        tensors[name] = _rounded(tensor, method, settings, widths)
+    recipe.check_patterns(tensors["layers.0.output"].modules[0])
+    notices = (*checkpoint.notices, *recipe.notices)
+    return replace(checkpoint, tensors=tensors, quantization=recipe.settings, notices=notices)
+
+
+def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    tensors = {
+        name: _converted(tensor, dtype, lambda weight: QuantWeight(weight.codes.astype(dtype)))
+        for name, tensor in checkpoint.tensors.items()
+        if len(tensor.shape) == 2 and tensor.sample().is_dense
+    }
+    return replace(checkpoint, tensors={**checkpoint.tensors, **tensors}, dtype=dtype)
+
+
+def _bits(method: str, settings: Settings, float_bits: Sequence[int]) -> int:
+    bits, allowed = settings.values["num_bits"], float_bits or _INTEGER_BITS
+    if type(bits) is not int or bits not in allowed:
+        choices = ", ".join(map(str, allowed))
+        raise settings.error(f"num_bits cannot be {bits!r:.60} for {method}; choose from {choices}", "num_bits")
+    return bits
+
+
+def _rounded(tensor: Tensor, method: str, settings: Settings, float_bits: Sequence[int]) -> Tensor:
+    bits, group = _bits(method, settings, float_bits), settings.group_size(tensor.shape[1])
+    symmetric = settings.get("symmetric", bool, True)
+    per = "per row" if group == tensor.shape[1] else f"g{group}"
+    if float_bits:
+        return _converted(tensor, f"FP{bits} {per}", lambda w: rounding.to_floats(w.dequantize(), bits, group))
+    target = f"int{bits} {per}{'' if symmetric else ' asymmetric'}"
+    return _converted(tensor, target, lambda w: rounding.to_integers(w.dequantize(), bits, group, symmetric))
 
 
 def _converted(tensor: Tensor, target: str, change: Callable[[QuantWeight], QuantWeight]) -> Tensor:
-    def read(rows: Rows) -> QuantWeight:
+    def checked(weight: QuantWeight) -> QuantWeight:
         try:
             with np.errstate(over="raise", invalid="raise"):
-                return change(tensor.read(rows))
+                return change(weight)
         except FloatingPointError:
             raise InvalidArgumentError(f"{tensor.name} has values that {target} cannot hold") from None
 
-    return replace(tensor, format=target, read=read)
+    return replace(tensor.map(checked), format=target, activations="")

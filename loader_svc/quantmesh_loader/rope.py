@@ -8,41 +8,105 @@ from numpy.typing import NDArray
 from quantmesh_loader.settings import Settings
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
+Frequencies = NDArray[np.float64]
 
-def make_rope(settings: Settings, dimensions: int, head_size: int) -> ModelSpec.Rope:
-    """`divisors`, a setting of our own, divides the frequencies one by one, as GGUF's `rope_freqs` does."""
+
+def make_rope(settings: Settings, head_size: int) -> ModelSpec.Rope:
+    dimensions = int(head_size * settings.number("partial_rotary_factor", 1) + 1e-6)
     if dimensions % 2 or not 0 < dimensions <= head_size:
         raise settings.error(f"RoPE cannot turn {dimensions} dimensions of a head of {head_size}")
-    base = settings.number("rope_theta")
+    base = settings.number("rope_theta", 10000)
     if base <= 1:
         raise settings.error(f"the RoPE base should be above 1, not {base}")
-    frequencies = base ** -(np.arange(0, dimensions, 2) / dimensions)
-    if "divisors" in settings:
-        frequencies /= _factors(settings, "divisors", len(frequencies))
+    if (kind := _kind(settings)) not in _SCALINGS:
+        raise settings.error(f"RoPE scaling {kind!r:.60} is not supported; these are: {', '.join(_SCALINGS)}")
+    return _SCALINGS[kind](settings, base ** -(np.arange(0, dimensions, 2) / dimensions))
 
+
+def stretched_context(settings: Settings) -> int:
+    """YaRN is usually added to a config whose `max_position_embeddings` stays as it was."""
+    if _kind(settings) != "yarn" or "factor" not in settings:
+        return 0
+    return int(min(_original_context(settings) * settings.number("factor"), 1 << 24))
+
+
+def _kind(settings: Settings) -> str:
     kind = settings.get("rope_type", str, settings.get("type", str, "default"))
-    if kind == "linear":
-        frequencies /= _factor(settings)
-    elif kind == "llama3":
-        low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-        turns = frequencies * settings.count("original_max_position_embeddings") / (2 * math.pi)
-        frequencies = _blend(frequencies, _factor(settings), kept=np.interp(turns, [low, high], [0, 1]))
-    elif kind != "default":
-        raise settings.error(f"RoPE scaling {kind!r} is not supported; these are: linear, llama3")
-    return ModelSpec.Rope(frequencies=frequencies.tolist(), magnitude=1)
+    return "longrope" if kind in ("su", "yarn") and "long_factor" in settings else kind  # as in Phi-3's first configs
 
 
-def _blend(frequencies: NDArray[np.float64], factor: float, kept: NDArray[np.float64]) -> NDArray[np.float64]:
-    return frequencies * (kept + (1 - kept) / factor)
+def _plain(settings: Settings, frequencies: Frequencies, magnitude: float = 1) -> ModelSpec.Rope:
+    return ModelSpec.Rope(frequencies=frequencies.tolist(), magnitude=magnitude)
 
 
-def _factor(settings: Settings) -> float:
-    if not (factor := settings.number("factor")):
-        raise settings.error("the RoPE scaling factor cannot be zero")
-    return factor
+def _linear(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
+    return _plain(settings, frequencies / _positive(settings, "factor"))
 
 
-def _factors(settings: Settings, key: str, count: int) -> NDArray[np.float64]:
+def _llama3(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
+    limits = [settings.number("low_freq_factor"), settings.number("high_freq_factor")]
+    kept = np.interp(frequencies * _original_context(settings) / (2 * math.pi), limits, [0, 1])
+    return _plain(settings, frequencies * (kept + (1 - kept) / _positive(settings, "factor")))
+
+
+def _yarn(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
+    """Pairs that turn often within the original context keep their frequency, and slow ones are stretched."""
+    factor, pairs = _stretch(settings), len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        wavelengths = _original_context(settings) / (2 * math.pi * times)
+        return pairs * math.log(wavelengths, settings.number("rope_theta", 10000))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    low, high = (pair_that_turns(settings.number(key, 0) or n) for key, n in (("beta_fast", 32), ("beta_slow", 1)))
+    if settings.get("truncate", bool, True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    kept = 1 - np.clip((np.arange(pairs) - low) / (high - low or 1e-3), 0, 1)
+    own, overall = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
+    magnitude = settings.number("attention_factor", gain(own) / gain(overall) if own and overall else gain(1))
+    return _plain(settings, frequencies * (kept + (1 - kept) / factor), magnitude)
+
+
+def _longrope(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
+    if "short_mscale" in settings or "long_mscale" in settings:
+        raise settings.error("LongRoPE with short_mscale or long_mscale is not supported")
+    original = _original_context(settings)
+    usual = math.sqrt(1 + math.log(max(_stretch(settings), 1), max(original, 2)))
+    short, long = (frequencies / _factors(settings, key, len(frequencies)) for key in ("short_factor", "long_factor"))
+    rope = _plain(settings, short, settings.number("attention_factor", usual))
+    rope.long_frequencies[:], rope.short_positions = long.tolist(), original
+    return rope
+
+
+# Dynamic scaling changes nothing within `max_position_embeddings`, and no sequence goes beyond that.
+_SCALINGS = {
+    "default": _plain,
+    "dynamic": _plain,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def _original_context(settings: Settings) -> int:
+    return settings.count("original_max_position_embeddings", settings.count("max_position_embeddings", 2048))
+
+
+def _stretch(settings: Settings) -> float:
+    return _positive(settings, "factor", settings.count("max_position_embeddings", 2048) / _original_context(settings))
+
+
+def _positive(settings: Settings, key: str, default: float | None = None) -> float:
+    if not (value := settings.number(key, default)):
+        raise settings.error(f"RoPE's {key} cannot be zero")
+    return value
+
+
+def _factors(settings: Settings, key: str, count: int) -> Frequencies:
     values = settings.get(key, list)
     if len(values) != count or not all(type(value) in (int, float) and 0 < value < 1e38 for value in values):
         raise settings.error(f"RoPE's {key} should be {count} positive numbers")

@@ -10,19 +10,27 @@ import grpc
 
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos import channels
+from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1 import loader_pb2, loader_pb2_grpc
 
 
 class _Loader(loader_pb2_grpc.LoaderServicer):
-    def __init__(self, store: str | None) -> None:
+    def __init__(self, store: str | None, allow_remote_code: bool) -> None:
         self._store = store
+        self._allow_remote_code = allow_remote_code
 
     async def Load(
         self, request: loader_pb2.LoadRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[loader_pb2.LoadEvent]:
         async with channels.report_errors(context):
-            job = LoadJob(ModelOptions(**json.loads(request.options)), self._store)
+            options = ModelOptions(**json.loads(request.options))
+            if options.trust_remote_code and not self._allow_remote_code:
+                raise QuantmeshError(
+                    "trust_remote_code: this loader does not run a checkpoint's code, and a request cannot change "
+                    "that; start it with --trust-remote-code"
+                )
+            job = LoadJob(options, self._store)
             try:
                 events = job.events()
                 while event := await asyncio.to_thread(next, events, None):
@@ -32,9 +40,9 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
                 await asyncio.to_thread(job.close)
 
 
-def serve_loader(store: str | None) -> AbstractAsyncContextManager[str]:
+def serve_loader(store: str | None, allow_remote_code: bool = False) -> AbstractAsyncContextManager[str]:
     """Serves on a free loopback port, and gives its address."""
     return channels.serve(
         loader_pb2.DESCRIPTOR.services_by_name["Loader"],
-        lambda server: loader_pb2_grpc.add_LoaderServicer_to_server(_Loader(store), server),
+        lambda server: loader_pb2_grpc.add_LoaderServicer_to_server(_Loader(store, allow_remote_code), server),
     )

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -21,6 +21,8 @@ class Settings:
 
     origin: str
     values: Mapping[str, Any]
+    origins: Mapping[str, str] = field(default_factory=dict)  # of the keys that came from elsewhere
+    prefix: str = ""  # what the file has before each key
 
     @classmethod
     def from_json(cls, path: Path) -> Self:
@@ -36,31 +38,59 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def error(self, problem: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"{self.origin}: {problem}")
+    def origin_of(self, key: str) -> str:
+        return self.origins.get(key, self.origin)
+
+    def cite(self, key: str) -> str:
+        return f"{key}={json.dumps(self.values.get(key)):.60} ({self.origin_of(key)})"
+
+    def error(self, problem: str, key: str = "") -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self.origin_of(key)}: {problem}")
+
+    def over(self, lower: "Settings | Mapping[str, Any]") -> "Settings":
+        """These values, and the lower ones for keys that are not here at all."""
+        below = lower if isinstance(lower, Settings) else Settings(self.origin, lower)
+        origins = {key: layer.origin_of(key) for layer in (below, self) for key in layer.values}
+        return Settings(self.origin, {**below.values, **self.values}, origins)
+
+    def under(self, prefix: str) -> "Settings":
+        """The keys that begin with a prefix and a dot, without those."""
+        prefix += "."
+        values = {key.removeprefix(prefix): value for key, value in self.values.items() if key.startswith(prefix)}
+        return Settings(self.origin, values, prefix=prefix)
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self._value(key, default)
         if not isinstance(value, kind):
-            raise self.error(f"{key} should be {_KINDS.get(kind, 'an array')}, not {value!r:.60}")
+            raise self._wrong(key, _KINDS.get(kind, "an array"), value)
         return value
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _MAX_COUNT) -> int:
         value = self._value(key, default)
         if type(value) is not int or not least <= value <= most:
-            raise self.error(f"{key} should be a whole number from {least} to {most}, not {value!r:.60}")
+            raise self._wrong(key, f"a whole number from {least} to {most}", value)
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._value(key, default)
         if type(value) not in (int, float) or not 0 <= value < 1e38 or not math.isfinite(value):
-            raise self.error(f"{key} should be a number that is not negative, not {value!r:.60}")
+            raise self._wrong(key, "a number that is not negative", value)
         return float(value)
 
+    def group_size(self, columns: int) -> int:
+        """-1 stands for a whole row."""
+        size = self._value("group_size", None)
+        if type(size) is not int or (size < 1 and size != -1):
+            raise self._wrong("group_size", "a positive whole number, or -1 for a whole row", size)
+        return columns if size == -1 else min(size, columns)
+
     def section(self, key: str) -> Self:
-        return type(self)(f"{self.origin}: {key}", self.get(key, dict, {}))
+        return type(self)(f"{self.origin_of(key)}: {key}", self.get(key, dict, {}))
+
+    def _wrong(self, key: str, wanted: str, value: Any) -> InvalidArgumentError:
+        return self.error(f"{self.prefix}{key} should be {wanted}, not {value!r:.60}", key)
 
     def _value(self, key: str, default: Any) -> Any:
         if key not in self and default is None:
-            raise self.error(f"{key} is missing")
+            raise self.error(f"{self.prefix}{key} is missing")
         return self.values[key] if key in self else default

@@ -27,7 +27,7 @@ def plan_shard(file: str, tensors: Mapping[str, Tensor]) -> Manifest.Shard:
         if len(tensor.shape) == 1:
             shapes, dtypes = {"values": tensor.shape}, {"values": "float32"}
         else:
-            sample = pack(tensor.read(np.arange(1)))
+            sample = pack(tensor.sample())
             planned.layout, shapes = stack_shapes(sample, tensor.shape[0])
             dtypes = {key: array.dtype.name for key, array in sample.arrays.items()}
         for key, shape in shapes.items():

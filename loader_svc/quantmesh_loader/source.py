@@ -2,25 +2,32 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantmesh_loader import selection
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
+from quantmesh_protos.options import ModelOptions
 
 # Told the stage, the bytes done and the bytes in all.
 Report = Callable[[str, int, int], None]
 
-TEXT_FILES = (
+QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")
+_SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    *QUANTIZATION_FILES,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
 )
-_WEIGHT_FILES = ("model.safetensors.index.json", "*.safetensors")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class Source:
     """A GGUF file, or a folder in the Hugging Face layout."""
 
     path: Path
+    weights: tuple[Path, ...]
+    headers_only: bool = False  # the weights' values are not to be read, and may not be there
 
     @property
     def is_gguf(self) -> bool:
@@ -35,35 +44,74 @@ class Source:
 
     def identity(self) -> list[tuple[str, str, int, int, int, int]]:
         """Changes whenever any file that a reader may open does."""
-        patterns = (*TEXT_FILES, *_WEIGHT_FILES)
-        files = [self.path] if self.is_gguf else sorted({f for p in patterns for f in self.path.glob(p)})
+        others = [] if self.is_gguf else [self.path / name for name in _small_files(os.listdir(self.path), code=True)]
         return [
             (file.name, str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for file in files
+            for file in (*self.weights, *sorted(others))
             for stat in [file.stat()]
         ]
 
 
-def find_model(name: str, revision: str | None, report: Report) -> Source:
-    path = locate(name, revision, (*TEXT_FILES, *_WEIGHT_FILES), report)
-    if path.is_dir() and not (path / "config.json").exists():
-        choices = sorted(file.name for file in path.glob("*.gguf"))
-        way_out = f"name one of its files: {', '.join(choices)}" if choices else "give a model's folder or a .gguf file"
-        raise InvalidArgumentError(f"{name} has no config.json; {way_out}")
-    return Source(path)
+def _small_files(names: list[str], code: bool) -> list[str]:
+    return [name for name in names if name in _SMALL_FILES or (code and name.endswith(".py") and "/" not in name)]
 
 
-def locate(name: str, revision: str | None, patterns: Sequence[str], report: Report) -> Path:
-    """A local path as it is, or a Hub repository's folder with the files that match the patterns."""
+def find_model(options: ModelOptions, report: Report, scratch: Path | None = None) -> Source:
+    """With a `scratch` folder, only the headers of a Hub model's weights are downloaded, into that."""
+    name, revision, load_format = options.model, options.revision, options.load_format
+    if (path := _local_path(name, revision)) is None:
+        from quantmesh_loader import hub  # slow to import, and a local model has no need of it
+
+        repo, tag = _hub_id(name)
+        remote = hub.Repository(repo, revision, report)
+        files = selection.choose(name, remote.files, tag, load_format, remote.download_one)
+        others = [] if files[0].endswith(".gguf") else _small_files(remote.files, options.trust_remote_code)
+        folder = remote.download_headers(others, files, scratch) if scratch else remote.download([*others, *files])
+    elif path.is_dir():
+        folder = path
+        files = selection.choose(name, sorted(os.listdir(path)), None, load_format, path.joinpath)
+    elif load_format not in ("auto", "gguf"):
+        raise InvalidArgumentError(f"load_format: {load_format} needs a folder, and {name} is a file")
+    else:
+        weights = tuple(path.parent / part for part in selection.parts_of(name, path.name, os.listdir(path.parent)))
+        return Source(weights[0], weights, scratch is not None)
+    weights = tuple(folder / file for file in files if not file.endswith(".json"))
+    return Source(weights[0] if files[0].endswith(".gguf") else folder, weights, scratch is not None)
+
+
+def find_text_files(name: str, report: Report, code: bool) -> Path:
+    """A local path as it is. From the Hub, a folder without the weights, or a GGUF file."""
+    if path := _local_path(name, None):
+        return path
+    from quantmesh_loader import hub
+
+    repo, tag = _hub_id(name)
+    remote = hub.Repository(repo, None, report)
+    if tag or not any(name.startswith("tokenizer") for name in remote.files):
+        first = selection.choose(name, remote.files, tag, "gguf", remote.download_one)[0]
+        return remote.download_one(first)
+    return remote.download(_small_files(remote.files, code))
+
+
+def _local_path(name: str, revision: str | None) -> Path | None:
     path = Path(os.path.expanduser(name))
-    if os.path.exists(path):
-        if revision is not None:
-            raise InvalidArgumentError(f"revision applies to Hub models, and {name} is local; leave it out")
-        if not (path.is_file() or path.is_dir()):
-            raise InvalidArgumentError(f"{name} is neither a file nor a folder")
-        return path.absolute()
-    if not _HUB_ID.fullmatch(name) or path.suffix in (".gguf", ".json", ".safetensors"):
-        raise NotFoundError(f"{name}: no such file or folder; give a path, or a Hub id such as owner/model")
-    from quantmesh_loader import hub  # slow to import, and a local model has no need of it
+    if not os.path.exists(path):
+        return None
+    if revision is not None:
+        raise InvalidArgumentError(f"revision applies to Hub models, and {name} is local; leave it out")
+    if not (path.is_file() or path.is_dir()):
+        raise InvalidArgumentError(f"{name} is neither a file nor a folder")
+    return path.absolute()
 
-    return hub.download(name, revision, patterns, report)
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise InvalidArgumentError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def _hub_id(name: str) -> tuple[str, str | None]:
+    match = _HUB_ID.fullmatch(name)
+    if not match or match[1].endswith((".gguf", ".json", ".safetensors")):
+        raise NotFoundError(f"{name}: no such file or folder; give a path, or a Hub id such as owner/model")
+    return match[1], match[2]

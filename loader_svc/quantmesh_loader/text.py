@@ -11,15 +11,15 @@ from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 
-def read_text(path: Path) -> TextSpec:
+def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
     """From a folder, a tokenizer.json or a GGUF file. A tokenizer that cannot be built is noted, not raised."""
     if path.is_dir():
-        return hf_text.read_text(path / "tokenizer.json")
-    return hf_text.read_text(path) if path.suffix == ".json" else gguf_text.read_text(path)
+        return hf_text.read_text(path / "tokenizer.json", trust_remote_code)
+    return hf_text.read_text(path, trust_remote_code) if path.suffix == ".json" else gguf_text.read_text(path)
 
 
-def find_text(name: str, report: source.Report = lambda *_: None) -> TextSpec:
-    text = read_text(source.locate(name, None, source.TEXT_FILES, report))
+def find_text(name: str, report: source.Report = lambda *_: None, trust_remote_code: bool = False) -> TextSpec:
+    text = read_text(source.find_text_files(name, report, trust_remote_code), trust_remote_code)
     if text.tokenizer_problem:
         raise InvalidArgumentError(text.tokenizer_problem)
     return text
@@ -29,7 +29,7 @@ def apply_overrides(own: TextSpec, options: ModelOptions, report: source.Report)
     text = TextSpec()
     text.CopyFrom(own)
     if options.tokenizer is not None:
-        text = find_text(options.tokenizer, report)
+        text = find_text(options.tokenizer, report, options.trust_remote_code)
         text.chat_template = text.chat_template or own.chat_template
         text.end_token_ids[:] = sorted({*text.end_token_ids, *own.end_token_ids})
         for name, token in own.special_tokens.items():

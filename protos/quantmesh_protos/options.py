@@ -1,10 +1,11 @@
 """Every option, declared once. The command line, the RPCs and `LLM()` derive from these classes."""
 
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from quantmesh_protos.quant_kwargs import parse_quant_kwargs
 from quantmesh_protos.validation import Checked
 
 _Source = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
@@ -16,7 +17,16 @@ class ModelOptions(Checked):
         default=None, min_length=1, description="The name that requests use. Default: MODEL as typed."
     )
     revision: str | None = Field(default=None, description="A branch, tag or commit of a Hub model.")
-    quantization: str | None = Field(default=None, description="Quantize dense weights at load: int8.")
+    load_format: Literal["auto", "gguf", "safetensors", "pt"] = Field(
+        default="auto", description="Which files to read, where a model has several kinds."
+    )
+    quantization: str | None = Field(
+        default=None,
+        description="Quantize at load: int8, int4, rtn, fp8 or deepspeedfp. A checkpoint's own method is detected.",
+    )
+    quant_kwargs: Annotated[dict[str, Any] | None, BeforeValidator(parse_quant_kwargs)] = Field(
+        default=None, description="Overrides the quantization settings: JSON, key=value pairs, or a JSON or YAML file."
+    )
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto",
         description="The type of dense weights and, by default, of the KV cache. auto: as in the checkpoint.",
@@ -42,6 +52,7 @@ class ModelOptions(Checked):
         description="A tokenizer.json, folder, .gguf file or Hub id to use in place of the model's tokenizer.",
     )
     chat_template: _Source | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
+    trust_remote_code: bool = Field(default=False, description="Run the checkpoint's own config and tokenizer classes.")
 
     @property
     def name(self) -> str:

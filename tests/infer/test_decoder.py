@@ -9,7 +9,7 @@ from quantmesh_kernels import reference
 from quantmesh_kernels.ops import Batch, Segment, Settings
 from tests.support import llama_cpp, loading, tiny
 from tests.support.compare import MATCH, relative_error
-from tests.support.gguf_export import export
+from tests.support.gguf_export import Type, export
 from tests.support.weights import INSTRUCTION_SETS, on
 
 PAGES = 40
@@ -60,3 +60,20 @@ def test_logits_are_bit_identical_for_any_batch_chunking_and_thread_count(llama,
         for seed in range(2):  # the second run finds stale keys and values in its pages
             for (index, position), row in run_mixed(step, SEQUENCES, [threads, seed]).items():
                 assert row.tobytes() == alone[index][position].tobytes()
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_experts_give_the_same_bits_in_any_batch(tmp_path, isa):
+    folder = tiny.save(tmp_path, model_type="mixtral", intermediate_size=96)
+    file = export(folder, tmp_path / "model.gguf", Type.Q4_0)
+    step = compile_model(file, on(isa))
+    alone = [step(Batch(s, [Segment(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    for (index, position), row in run_mixed(compile_model(file, on(isa), threads=3), SEQUENCES, 0).items():
+        assert row.tobytes() == alone[index][position].tobytes()
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gemma2", "phi"])
+def test_the_reference_back_end_matches_transformers_in_other_architectures(tmp_path, model_type):
+    folder = tiny.save(tmp_path, model_type=model_type, intermediate_size=96)
+    step = compile_model(folder, reference.compile_step, kv_dtype="float32")
+    assert relative_error(step(Batch(tiny.TOKENS, [Segment(0, 70, range(5))], range(70))), tiny.logits(folder)) < MATCH

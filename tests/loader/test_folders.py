@@ -1,17 +1,21 @@
+import json
 import shutil
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
-from quantmesh import QuantmeshError
-from quantmesh_infer.shard import map_shard
-from quantmesh_kernels.packing import unpack
+from quantmesh import QuantmeshError, load_tokenizer
 from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
 from tests.support.gguf_export import Type, export
+from tests.support.loading import stored
+from tests.support.tiny import edit_tensors
 
 
 @pytest.fixture
@@ -19,18 +23,8 @@ def folder(llama, tmp_path):
     return shutil.copytree(llama, tmp_path / "model")
 
 
-def edit_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
-    save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
-
-
-def stored(model, name, **options):
-    with loading.entry(model, **options) as entry:
-        return unpack(map_shard(entry).matrices[name])
-
-
 @pytest.mark.parametrize(
-    "settings",
+    "config",
     [
         {},
         {"dtype": torch.bfloat16},
@@ -41,8 +35,8 @@ def stored(model, name, **options):
     ],
     ids=str,
 )
-def test_llama_matches_transformers(tmp_path, settings):
-    folder = tiny.save(tmp_path, **settings)
+def test_llama_matches_transformers(tmp_path, config):
+    folder = tiny.save(tmp_path, **config)
     assert relative_error(loading.logits(folder, **EXACT), tiny.logits(folder)) < MATCH
 
 
@@ -104,7 +98,7 @@ def test_a_quantized_file_is_not_quantized_again(llama, tmp_path):
         (lambda f: tiny.edit_json(f / "config.json", model_type="mamba"), "'mamba' is not supported.*llama"),
         (lambda f: tiny.edit_json(f / "config.json", hidden_size="256"), "hidden_size should be a whole number"),
         (lambda f: tiny.edit_json(f / "config.json", hidden_act="relu"), "activation 'relu'"),
-        (lambda f: tiny.edit_json(f / "config.json", rope_scaling={"type": "dynamic"}), "scaling 'dynamic'"),
+        (lambda f: tiny.edit_json(f / "config.json", rope_scaling={"type": "mrope"}), "scaling 'mrope'"),
         (lambda f: tiny.edit_json(f / "config.json", num_key_value_heads=3), "cannot share"),
         (lambda f: edit_tensors(f, {"lm_head.weight": None}), "lm_head.weight is missing"),
         (lambda f: edit_tensors(f, {"model.norm.bias": torch.ones(256)}), "uses the tensor model.norm.bias"),
@@ -113,4 +107,63 @@ def test_a_quantized_file_is_not_quantized_again(llama, tmp_path):
 def test_a_damaged_folder_says_what_is_wrong(folder, damage, message):
     damage(folder)
     with pytest.raises(QuantmeshError, match=message):
+        loading.entry(folder)
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return self.marker.touch, ()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_bin_file_loads_with_its_tied_weights_once(tmp_path, zipped):
+    model = tiny.make(tie_word_embeddings=True).bfloat16()
+    expected = tiny.logits(tiny.save(tmp_path, model, torch.bfloat16))
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert relative_error(loading.logits(tmp_path, **EXACT), expected) < MATCH
+    with loading.entry(tmp_path, load_format="pt") as entry:
+        assert entry.manifest.spec.tied_embedding
+    with pytest.raises(QuantmeshError, match=r"has no \.safetensors file"):
+        loading.entry(tmp_path, load_format="safetensors")
+
+
+def test_a_bin_file_cannot_run_code(folder):
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Payload(folder / "ran")}, folder / "pytorch_model.bin")
+    with pytest.raises(QuantmeshError, match="could run code"):
+        loading.entry(folder)
+    assert not (folder / "ran").exists()
+
+
+def test_a_tokenizer_in_the_older_files_is_read(folder):
+    model = json.loads(tiny.tokenizer_json())["model"]
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(model["vocab"]))
+    (folder / "merges.txt").write_text("#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in model["merges"]))
+    tiny.edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert (
+        load_tokenizer(folder).encode(tiny.PROSE).ids
+        == Tokenizer.from_str(tiny.tokenizer_json()).encode(tiny.PROSE).ids
+    )
+
+
+@settings(
+    max_examples=300, deadline=5000, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+@given(st.data())
+def test_a_lying_safetensors_header_is_refused(llama, folder, data):
+    original = (llama / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(original[:8], "little")
+    header = json.loads(original[8:end])
+    entry = header[data.draw(st.sampled_from(sorted(header.keys() - {"__metadata__"})))]
+    numbers = entry[data.draw(st.sampled_from(["shape", "data_offsets"]))]
+    numbers[data.draw(st.integers(0, len(numbers) - 1))] += data.draw(st.integers(-(2**20), 2**70).filter(bool))
+    text = json.dumps(header).encode()
+    length = data.draw(st.just(len(text)) | st.integers(0, 2**64 - 1))
+    (folder / "model.safetensors").write_bytes(length.to_bytes(8, "little") + text + original[end:])
+    with pytest.raises(QuantmeshError, match="corrupt"):
         loading.entry(folder)

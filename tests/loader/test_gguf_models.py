@@ -1,6 +1,7 @@
 import json
 import shutil
 import struct
+import tracemalloc
 
 import gguf
 import numpy as np
@@ -13,10 +14,12 @@ from quantmesh import QuantmeshError
 from quantmesh_infer.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from quantmesh_loader.gguf_reader import model as gguf_model
+from quantmesh_loader.gguf_reader.blocks import READERS
+from quantmesh_loader.source import Source
 from quantmesh_loader.text import read_text
 from tests.support import llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
-from tests.support.gguf_export import Type, export
+from tests.support.gguf_export import Type, export, read_tensors
 from tests.support.weights import random_blocks
 
 
@@ -40,12 +43,65 @@ def test_biases_are_permuted_with_their_rows(tmp_path):
     assert relative_error(loading.logits(file, **EXACT), tiny.logits(folder)) < MATCH
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q4_K_M", "Q6_K"])
+@pytest.mark.parametrize(
+    "kind", "F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K_M Q4_K_M Q5_K_M Q6_K IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0".split()
+)
 def test_files_from_llama_cpp_match_their_dequantized_weights(llama, file, tmp_path, kind):
     quantized = llama_cpp.quantize(file, tmp_path / "model.gguf", kind)
     expected = tiny.logits(llama_cpp.dequantized_model(llama, quantized))
     assert relative_error(loading.logits(quantized, **EXACT), expected) < MATCH
     assert relative_error(loading.logits(quantized), expected) < MATCH_INT8
+
+
+@pytest.mark.parametrize("name", [name for name in READERS if name.startswith(("IQ1", "IQ2", "IQ3_X", "MX", "NV"))])
+def test_the_types_that_need_calibration_match_in_every_matrix(llama, tmp_path, name):
+    shapes = {key: values.shape for key, values in read_tensors(llama) if values.ndim == 2}
+    blocks = {
+        key: random_blocks(Type[name], *shape, seed, top=0.15) for seed, (key, shape) in enumerate(shapes.items())
+    }
+    file = export(llama, tmp_path / "model.gguf", Type[name], tensors=blocks)
+    expected = tiny.logits(llama_cpp.dequantized_model(llama, file))
+    assert relative_error(loading.logits(file, **EXACT), expected) < MATCH
+    assert relative_error(loading.logits(file), expected) < MATCH_INT8
+
+
+def test_an_nvfp4_weight_is_multiplied_by_its_scale_tensor(llama, tmp_path):
+    blocks = random_blocks(Type.NVFP4, 256, 512)
+    tensors = {"blk.0.ffn_down.weight": blocks, "blk.0.ffn_down.scale": np.float32([0.25])}
+    file = export(llama, tmp_path / "m.gguf", lambda name: Type.NVFP4 if name in tensors else Type.F16, tensors=tensors)
+    np.testing.assert_array_equal(
+        loading.stored(file, "layers.0.down").dequantize(), gguf.dequantize(blocks, Type.NVFP4) / 4
+    )
+
+
+@pytest.fixture
+def parts(llama, tmp_path):
+    export(llama, tmp_path / "model.gguf", Type.F32, split_max_tensors=7)
+    return [tmp_path / f"model-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
+
+
+def test_g6_a_split_file_equals_the_whole_from_any_part_or_its_folder(file, parts):
+    for model in (parts[0], parts[2], parts[0].parent):
+        np.testing.assert_array_equal(loading.logits(model), loading.logits(file))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda part: part.unlink(), "part 2 of 3, model-00002-of-00003.gguf, is missing"),
+        (lambda part: part.write_bytes(part.read_bytes()[:-999]), "00002-of-00003.gguf: the file is truncated"),
+        (
+            lambda part: part.write_text("version https://git-lfs.github.com/spec/v1"),
+            "00002-of-00003.gguf is a Git LFS",
+        ),
+        (lambda part: shutil.copy(str(part).replace("00002", "00003"), part), "00002-of-00003.gguf: this is part 3"),
+    ],
+)
+def test_g6_a_bad_part_is_named_even_after_a_good_load(parts, damage, message):
+    loading.entry(parts[0]).close()
+    damage(parts[1])
+    with pytest.raises(QuantmeshError, match=message):
+        loading.entry(parts[0])
 
 
 def test_g3_a_tied_embedding_is_stored_once_and_stays_quantized(tmp_path):
@@ -147,10 +203,15 @@ def test_a_corrupt_header_is_read_or_refused_but_never_crashes(file, tmp_path, d
     place = data.draw(st.integers(4, 700) | st.integers(4, end) | st.integers(end - 2000, end))
     patch = data.draw(st.binary(min_size=1, max_size=8) | st.sampled_from([b"\xff" * 8, b"\0" * 8, b"\xff\xff\xff\0"]))
     damaged.write_bytes(original[:place] + patch + original[place + len(patch) :])
+    tracemalloc.start()
     try:
-        checkpoint = gguf_model.read_checkpoint(damaged)
+        checkpoint = gguf_model.read_checkpoint(Source(damaged, (damaged,)))
         read_text(damaged)
     except QuantmeshError:
         return
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 4 * len(original)
     for tensor in checkpoint.tensors.values():
         assert tensor.read(np.array([tensor.shape[0] - 1])).shape[0] == 1

@@ -1,11 +1,15 @@
+import json
 import shutil
+import subprocess
 
 import pytest
 
 from quantmesh import LLM, QuantmeshError
 from tests.support import tiny
 from tests.support.compare import MATCH, relative_error
+from tests.support.gguf_export import Type, export
 from tests.support.hub import mock_hub
+from tests.support.server import command
 
 
 @pytest.fixture
@@ -14,7 +18,11 @@ def downloads(llama, tmp_path, monkeypatch):
     (repo / "training_args.bin").write_bytes(b"unneeded")
     (repo / "onnx").mkdir()
     (repo / "onnx" / "model.safetensors").write_bytes(b"unneeded")
-    with mock_hub({"owner/tiny": repo}) as (address, downloaded):
+    (files := tmp_path / "files" / "Q8_0").mkdir(parents=True)
+    export(llama, files / "tiny-Q8_0.gguf", Type.Q8_0, split_max_tensors=12)
+    for name in ("tiny.Q4_0", "tiny.Q4_0_4_8", "tiny-a.F16", "tiny-b.F16", "mmproj-Q4_0"):
+        export(llama, files.parent / f"{name}.gguf", Type.Q4_0)
+    with mock_hub({"owner/tiny": repo, "owner/files": files.parent}) as (address, downloaded):
         monkeypatch.setenv("HF_ENDPOINT", address)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
@@ -44,3 +52,36 @@ def test_a_hub_model_is_downloaded_once_with_progress_and_then_works_offline(lla
 def test_what_the_hub_lacks_is_named(downloads, model, revision, message):
     with pytest.raises(QuantmeshError, match=message):
         LLM(model, revision=revision)
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [("q4_0", ["tiny.Q4_0.gguf"]), ("Q8_0", [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)])],
+)
+def test_a_tag_downloads_only_its_own_files(downloads, monkeypatch, tag, files):
+    LLM(f"owner/files:{tag}").close()
+    assert sorted(downloads) == files
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    LLM(f"owner/files:{tag}").close()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("owner/files", "ambiguous.*tiny-Q8_0, tiny-a.F16.gguf, tiny-b.F16.gguf, tiny.Q4_0.gguf, tiny.Q4_0_4_8.gguf$"),
+        ("owner/files:F16", "ambiguous.*: tiny-a.F16.gguf, tiny-b.F16.gguf$"),
+        ("owner/files:Q4", "matches no model file.*tiny.Q4_0.gguf"),
+        ("owner/tiny:Q4_0", "has no .gguf file"),
+    ],
+)
+def test_an_unclear_choice_lists_the_files_and_downloads_none(downloads, model, message):
+    with pytest.raises(QuantmeshError, match=message):
+        LLM(model)
+    assert not downloads
+
+
+@pytest.mark.parametrize(("model", "kind"), [("owner/tiny", "F32"), ("owner/files:Q8_0", "Q8_0")])
+def test_inspect_downloads_no_weights(downloads, model, kind):
+    found = json.loads(subprocess.check_output(command("inspect", model, "--json")))
+    assert (found["groups"][0]["format"], found["parameters"]) == (kind, tiny.make().num_parameters())
+    assert not [name for name in downloads if not name.endswith(".json")]

@@ -2,6 +2,11 @@
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
+
+from quantmesh_infer.shard import map_shard
+from quantmesh_kernels.packing import unpack
+from tests.support import loading, tiny
 
 # Options under which only the order of float32 sums separates quantmesh from a float32 reference.
 EXACT = {"activations": "float", "kv_cache_dtype": "float32"}
@@ -12,6 +17,18 @@ MATCH_INT8 = 5e-2
 
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def assert_same_model(model, reference, **options):
+    """A Llama checkpoint has exactly the weights of a dense folder, and the logits that transformers gets from that."""
+    with loading.entry(model, **options) as entry:
+        matrices = map_shard(entry).matrices
+    for name, expected in load_file(reference / "model.safetensors").items():
+        if expected.ndim == 2:
+            np.testing.assert_array_equal(unpack(matrices[loading.role_of(name)]).dequantize(), expected.float(), name)
+    expected = tiny.logits(reference)
+    assert relative_error(loading.logits(model, **EXACT, **options), expected) < MATCH
+    assert relative_error(loading.logits(model, **options), expected) < MATCH_INT8
 
 
 def kl(expected, actual):

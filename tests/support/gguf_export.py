@@ -1,44 +1,89 @@
 """Writes a Hugging Face folder as a GGUF file, with the `gguf` package and nothing of quantmesh.
 
-test_real_models.py has llama.cpp reproduce transformers' logits from such a file, which proves this writer.
+test_architectures.py and test_real_models.py have llama.cpp reproduce transformers' logits from such files,
+which proves this writer.
 """
 
 import json
+import math
+import re
 from pathlib import Path
 
 import gguf
 import numpy as np
 from safetensors import safe_open
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 Type = gguf.GGMLQuantizationType
+
+
+ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "phi": "phi2",
+    "gemma3_text": "gemma3",
+}
+
+
+def architecture(config):
+    return ARCHITECTURES.get(config["model_type"], config["model_type"])
 
 
 def read_tensors(folder):
     """By GGUF name, as float32, with the changes that llama.cpp's converter makes."""
     config = json.loads((Path(folder) / "config.json").read_text())
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture(config))
+    names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
+    experts = {}
     for file in sorted(Path(folder).glob("*.safetensors")):
         with safe_open(file, "pt") as tensors:
             for name in tensors.keys():  # noqa: SIM118
                 values = tensors.get_tensor(name).float().numpy()
                 if heads := rope_heads(config, name):
                     values = values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-                yield names.get_name(name, try_suffixes=(".weight", ".bias")), values
+                if config["model_type"].startswith("gemma") and name.endswith("norm.weight"):
+                    values = values + 1
+                if expert := re.fullmatch(r"model\.layers\.(\d+)\..*experts\.(\d+)\.(\w+)\.weight", name):
+                    role = {"w1": "gate", "w3": "up", "w2": "down"}.get(expert[3], expert[3].removesuffix("_proj"))
+                    experts.setdefault(f"blk.{expert[1]}.ffn_{role}_exps.weight", {})[int(expert[2])] = values
+                else:
+                    yield names.get_name(name, try_suffixes=(".weight", ".bias")), values
+    yield from ((name, np.stack([each[i] for i in sorted(each)])) for name, each in experts.items())
+    yield from _rope_tensors(folder, config)
 
 
 def rope_heads(config, name):
+    if architecture(config) != "llama":
+        return 0
     return (
         config["num_attention_heads"] if "q_proj" in name else config["num_key_value_heads"] if "k_proj" in name else 0
     )
 
 
-def export(folder, path, types=Type.F16, metadata=None, tensors=None):
+def _rope(config):
+    rope = config.get("rope_parameters", config)
+    return rope.get("full_attention", rope)
+
+
+def _rope_tensors(folder, config):
+    rope = _rope(config)
+    if rope.get("rope_type") == "llama3":
+        scaled = ROPE_INIT_FUNCTIONS["llama3"](AutoConfig.from_pretrained(folder))[0].numpy()
+        plain = rope["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
+        yield "rope_freqs.weight", (plain / scaled).astype(np.float32)
+    if rope.get("rope_type") == "longrope":
+        yield from ((f"rope_factors_{n}.weight", np.float32(rope[f"{n}_factor"])) for n in ("long", "short"))
+
+
+def export(folder, path, types=Type.F16, metadata=None, tensors=None, **splitting):
     """`types` is a type, or a function from a matrix's name to one.
 
     `metadata` and `tensors` add to or replace what the folder gives; a None removes it.
     """
     values = {**_model_metadata(Path(folder)), **_tokenizer_metadata(Path(folder)), **(metadata or {})}
-    writer = gguf.GGUFWriter(path, values.pop("general.architecture"))
+    writer = gguf.GGUFWriter(path, values.pop("general.architecture"), **splitting)
     for key, value in values.items():
         if value is not None:
             unsigned = type(value) is int
@@ -46,7 +91,7 @@ def export(folder, path, types=Type.F16, metadata=None, tensors=None):
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
             )
     for name, tensor in _merged(read_tensors(folder), tensors or {}):
-        kind = Type.F32 if tensor.ndim == 1 else types(name) if callable(types) else types
+        kind = Type.F32 if tensor.ndim == 1 or "gate_inp" in name else types(name) if callable(types) else types
         writer.add_tensor(name, tensor if tensor.dtype == np.uint8 else gguf.quantize(tensor, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -62,21 +107,36 @@ def _merged(own, changes):
 
 def _model_metadata(folder):
     config = json.loads((folder / "config.json").read_text())
+    name, rope = architecture(config), _rope(config)
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    return {
-        "general.architecture": "llama",
-        "llama.block_count": config["num_hidden_layers"],
-        "llama.context_length": config["max_position_embeddings"],
-        "llama.embedding_length": config["hidden_size"],
-        "llama.feed_forward_length": config["intermediate_size"],
-        "llama.attention.head_count": config["num_attention_heads"],
-        "llama.attention.head_count_kv": config["num_key_value_heads"],
-        "llama.attention.key_length": head_size,
-        "llama.attention.value_length": head_size,
-        "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
-        "llama.rope.dimension_count": head_size,
-        "llama.rope.freq_base": float(config.get("rope_parameters", config)["rope_theta"]),
+    values = {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": config["hidden_size"],
+        "feed_forward_length": config["intermediate_size"],
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": config.get("rms_norm_eps"),
+        "attention.layer_norm_epsilon": config.get("layer_norm_eps"),
+        "attention.sliding_window": config.get("sliding_window"),
+        "attn_logit_softcapping": config.get("attn_logit_softcapping"),
+        "final_logit_softcapping": config.get("final_logit_softcapping"),
+        "expert_count": config.get("num_local_experts", config.get("num_experts")),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "rope.dimension_count": int(head_size * rope.get("partial_rotary_factor", 1)),
+        "rope.freq_base": float(rope["rope_theta"]),
     }
+    original = rope.get("original_max_position_embeddings")
+    if rope.get("rope_type") in ("linear", "yarn"):
+        values |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if rope.get("rope_type") in ("yarn", "longrope"):
+        values["rope.scaling.original_context_length"] = original
+    if rope.get("rope_type") == "longrope":
+        values["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(values["context_length"] / original, original))
+    return {"general.architecture": name} | {f"{name}.{key}": value for key, value in values.items()}
 
 
 def _tokenizer_metadata(folder):

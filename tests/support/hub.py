@@ -13,7 +13,7 @@ COMMIT = "c" * 40
 
 @contextlib.contextmanager
 def mock_hub(repos):
-    """`repos` maps ids to folders. Gives the address, and a list of the files that get downloaded."""
+    """`repos` maps ids to folders. Gives the address, and a list of the files that get downloaded whole."""
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -33,9 +33,12 @@ def mock_hub(repos):
             if action != "resolve":
                 info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
                 return self.reply(json.dumps(info).encode())
+            headers = {"ETag": f'"{digests[name]}"', "X-Repo-Commit": COMMIT}
+            if start := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                return self.reply(files[name][: int(start[1]) + 1], 206, headers)
             if self.command == "GET":
                 downloads.append(name)
-            return self.reply(files[name], 200, {"ETag": f'"{digests[name]}"', "X-Repo-Commit": COMMIT})
+            return self.reply(files[name], 200, headers)
 
         do_HEAD = do_GET
 

@@ -1,8 +1,11 @@
 """Loads a model in the test's own process, which is quicker than `LLM`'s child process."""
 
 import os
+import re
 
 from quantmesh_infer.engine import Engine
+from quantmesh_infer.shard import map_shard
+from quantmesh_kernels.packing import unpack
 from quantmesh_loader import pipeline
 from quantmesh_loader.store import Store
 from quantmesh_protos.options import ModelOptions
@@ -22,6 +25,25 @@ def entry(model, store=None, **options):
 def engine(model, **options):
     with entry(model, **options) as held:
         return Engine(held, ModelOptions(model=model, **options))
+
+
+def stored(model, name, **options):
+    """A matrix, as it lies in the store."""
+    with entry(model, **options) as held:
+        return unpack(map_shard(held).matrices[name])
+
+
+def role_of(name):
+    """A Llama matrix's name in the store."""
+    roles = {"q": "query", "k": "key", "v": "value", "o": "output"}
+    if layer := re.fullmatch(r"model\.(layers\.\d+)\.\w+\.(\w+)_proj\.weight", name):
+        return f"{layer[1]}.{roles.get(layer[2], layer[2])}"
+    return {"model.embed_tokens.weight": "embedding", "lm_head.weight": "head"}[name]
+
+
+def notices(model, **options):
+    with entry(model, **options) as held:
+        return "\n".join(held.manifest.notices)
 
 
 def logits(model, tokens=tiny.TOKENS, **options):

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,7 +67,7 @@ def make(model_type="llama", seed=0, **settings):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            parameter.data.normal_(0 if name.endswith("bias") else 1, 0.2)
+            parameter.data.normal_(0 if name.endswith("bias") or model_type.startswith("gemma") else 1, 0.2)
         else:
             sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj"))
             parameter.data.normal_(0, (1.5 if sharp else 1) * parameter.shape[-1] ** -0.5)
@@ -88,6 +89,17 @@ def save_tokenizer(folder):
 
 def edit_json(path, **changes):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def edit_tensors(folder, changes):
+    """A None removes a tensor."""
+    file = Path(folder) / "model.safetensors"
+    tensors = load_file(file) | changes
+    save_file(
+        {name: tensor.contiguous().clone() for name, tensor in tensors.items() if tensor is not None},
+        file,
+        {"format": "pt"},
+    )
 
 
 def load(folder, **options):

@@ -11,16 +11,18 @@ from quantmesh_kernels.weight import Grouped, QuantWeight
 INSTRUCTION_SETS = cpu.instruction_sets()
 
 
-def random_blocks(kind, rows, columns, seed=0):
+def random_blocks(kind, rows, columns, seed=0, top=0.3):
     """Random bytes of a GGUF type, so that every bit of every field is used. Their values are of a usual size."""
     rng = np.random.default_rng(seed)
     size, length = gguf.GGML_QUANT_SIZES[kind]
     wanted, kept = rows * columns // size, []
     while sum(map(len, kept)) < wanted:
         blocks = rng.integers(0, 256, (max(wanted, 4096), length), np.uint8)
+        if kind.name == "NVFP4":  # all four of its scales are rarely small together
+            blocks[:, :4] &= 0x1F
         with np.errstate(all="ignore"):
-            top = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
-        kept.append(blocks[(top > 0.01) & (top < 0.3)])
+            largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+        kept.append(blocks[(largest > 0.01) & (largest < top)])
     return np.concatenate(kept)[:wanted].reshape(rows, -1)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from quantmesh_loader.settings import Settings
+from quantmesh_loader.source import refuse_lfs_pointer
 from quantmesh_protos.errors import InvalidArgumentError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -21,6 +22,10 @@ _LENGTH = struct.Struct("<Q")
 _MAX_BYTES = 128 << 20
 _MAX_STRINGS = 3_000_000
 _MAX_ENTRIES = 100_000
+
+
+class TruncatedError(InvalidArgumentError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,9 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
+    refuse_lfs_pointer(path)
     with path.open("rb") as file:
-        start = file.read(64)
-        if start.startswith(b"version https://git-lfs"):
-            raise InvalidArgumentError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
-        if not start.startswith(b"GGUF"):
+        if file.read(4) != b"GGUF":
             raise InvalidArgumentError(f"{path} is not a GGUF file; for a safetensors model, give its folder")
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             return _Parser(path, data).header()
@@ -116,7 +119,7 @@ class _Parser:
         if self._at > _MAX_BYTES:
             raise self._corrupt(f"it claims a header of over {_MAX_BYTES >> 20} MiB")
         if self._at > len(self._data):
-            raise InvalidArgumentError(f"{self._path} is truncated: it ends inside its header; download it again")
+            raise TruncatedError(f"{self._path} is truncated: it ends inside its header; download it again")
         return self._data[start : self._at]
 
     def _corrupt(self, problem: str) -> InvalidArgumentError:

@@ -1,31 +1,34 @@
 """A GGUF file's tensors, checked against the file's size."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from quantmesh_loader.checkpoint import StoredArray, Tensor
+from quantmesh_kernels.weight import QuantWeight
+from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight
 from quantmesh_loader.gguf_reader.blocks import READERS
 from quantmesh_loader.gguf_reader.header import Header, TensorEntry
 
 _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 
 
-def list_tensors(header: Header) -> dict[str, Tensor]:
-    size = header.path.stat().st_size
+def list_tensors(headers: Sequence[Header], headers_only: bool) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    end = 0
-    for entry in sorted(header.tensors, key=lambda entry: entry.offset):
-        stored = _locate(header, entry)
-        if entry.name in tensors or entry.offset < end:
-            raise header.metadata.error(f"the tensor {entry.name} repeats or overlaps another; the file is corrupt")
-        end = entry.offset + math.prod(stored.shape)
-        if end > size:
-            raise header.metadata.error(
-                f"the file is truncated: {entry.name} ends at byte {end:,}, and there are {size:,}; download it again"
-            )
-        tensors[entry.name] = _tensor(entry, stored)
+    for header in headers:
+        size, end = header.path.stat().st_size, 0
+        for entry in sorted(header.tensors, key=lambda entry: entry.offset):
+            stored = _locate(header, entry)
+            if entry.name in tensors or entry.offset < end:
+                raise header.metadata.error(f"the tensor {entry.name} repeats or overlaps another; the file is corrupt")
+            end = entry.offset + stored.nbytes
+            if end > size:
+                raise header.metadata.error(
+                    f"the file is truncated: {entry.name} ends at byte {end:,}, and there are {size:,}; "
+                    "download it again"
+                )
+            tensors[entry.name] = _tensor(entry, stored.blank() if headers_only else stored)
     return tensors
 
 
@@ -40,9 +43,13 @@ def _locate(header: Header, entry: TensorEntry) -> StoredArray:
     if columns % block_size or not all(entry.shape):
         raise header.metadata.error(f"the tensor {entry.name} cannot be {kind} with shape {list(entry.shape)}")
     shape = (math.prod(outer), columns // block_size, block_bytes)
-    return StoredArray(header.path, entry.offset, np.dtype(np.uint8), shape)
+    return StoredArray(np.dtype(np.uint8), shape, header.path, entry.offset)
 
 
 def _tensor(entry: TensorEntry, stored: StoredArray) -> Tensor:
     kind = _TYPE_NAMES[entry.type_id]
-    return Tensor(entry.name, entry.shape, kind, lambda rows: READERS[kind](stored.map()[rows]))
+
+    def read(rows: Rows) -> QuantWeight:
+        return READERS[kind](stored.map()[rows])
+
+    return Tensor(entry.name, entry.shape, kind, read, bits_per_weight([stored], entry.shape))

@@ -1,41 +1,37 @@
-"""The arrays in a folder's safetensors files."""
+"""The arrays in a folder's weight files: safetensors, or PyTorch's own format."""
 
 import json
+import pickle
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import safetensors
 
-from quantmesh_kernels.weight import BFLOAT16
+from quantmesh_kernels.weight import BFLOAT16, E4M3, E8M0
 from quantmesh_loader.checkpoint import StoredArray
-from quantmesh_loader.settings import Settings
-from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
+from quantmesh_loader.source import refuse_lfs_pointer
+from quantmesh_protos.errors import InvalidArgumentError
 
-DTYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
+FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
+_DTYPES = FLOATS | {
+    "F8_E4M3": E4M3,
+    "F8_E8M0": E8M0,
+    "BOOL": np.dtype(bool),
+    **{f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+}
 
 
-def list_arrays(folder: Path) -> dict[str, StoredArray]:
+def list_arrays(files: Sequence[Path]) -> dict[str, StoredArray]:
     arrays: dict[str, StoredArray] = {}
-    for path in _files(folder):
-        for name, array in _read_header(path).items():
+    for path in files:
+        refuse_lfs_pointer(path)
+        for name, array in (_read_header(path) if path.suffix == ".safetensors" else _read_pickle(path)).items():
             if name in arrays:
                 raise InvalidArgumentError(f"the tensor {name} is in both {arrays[name].path} and {path}")
             arrays[name] = array
     return arrays
-
-
-def _files(folder: Path) -> list[Path]:
-    present = sorted(folder.glob("*.safetensors"))
-    if (single := folder / "model.safetensors") in present:
-        return [single]
-    index = Settings.from_json(folder / "model.safetensors.index.json")
-    listed = sorted({folder / str(name) for name in index.get("weight_map", dict, {}).values()})
-    for path in listed:
-        if path not in present:
-            raise NotFoundError(f"{path} is missing, though {index.origin} lists it; download it again")
-    if not present:
-        raise NotFoundError(f"{folder} has no .safetensors file")
-    return listed or present
 
 
 def _read_header(path: Path) -> dict[str, StoredArray]:
@@ -43,18 +39,43 @@ def _read_header(path: Path) -> dict[str, StoredArray]:
         try:
             safetensors.safe_open(path, "numpy")  # checks every offset, but does not tell them
         except safetensors.SafetensorError as error:
-            if file.read(23) == b"version https://git-lfs":
-                raise InvalidArgumentError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`") from None
             raise InvalidArgumentError(f"{path} is truncated or corrupt ({error}); download it again") from None
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(size))
     header.pop("__metadata__", None)
     arrays = {}
     for name, entry in header.items():
-        if entry["dtype"] not in DTYPES:
-            raise InvalidArgumentError(
-                f"{path}: the tensor {name} has type {entry['dtype']}; these are supported: {', '.join(DTYPES)}"
-            )
+        if entry["dtype"] not in _DTYPES:
+            raise _unknown_type(path, name, entry["dtype"])
         offset = 8 + size + entry["data_offsets"][0]
-        arrays[name] = StoredArray(path, offset, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+        arrays[name] = StoredArray(_DTYPES[entry["dtype"]], tuple(entry["shape"]), path, offset)
     return arrays
+
+
+def _read_pickle(path: Path) -> dict[str, StoredArray]:
+    import torch
+
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise InvalidArgumentError(
+            f"{path} is corrupt, or holds objects other than tensors, which could run code; use safetensors"
+        ) from None
+    except Exception as error:  # a damaged pickle can raise anything
+        raise InvalidArgumentError(f"{path} is truncated or corrupt ({error!s:.200}); download it again") from None
+    if not isinstance(tensors, dict) or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
+        raise InvalidArgumentError(f"{path} does not hold a model's tensors by name")
+    known = {f"torch.{dtype.name}": dtype for dtype in _DTYPES.values()}
+    arrays = {}
+    for name, tensor in tensors.items():
+        if (dtype := known.get(str(tensor.dtype))) is None or tensor.layout != torch.strided:
+            raise _unknown_type(path, name, str(tensor.dtype))
+        if tensor.numel() * dtype.itemsize > tensor.untyped_storage().nbytes():
+            raise InvalidArgumentError(f"{path}: the tensor {name} is larger than its data")
+        values = tensor.detach().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+        arrays[str(name)] = StoredArray(dtype, values.shape, path, tensor.data_ptr(), values)
+    return arrays
+
+
+def _unknown_type(path: Path, name: str, kind: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{path}: the tensor {name} has type {kind}; these are supported: {', '.join(_DTYPES)}")

@@ -1,70 +1,81 @@
-"""A folder with config.json and safetensors files as a `Checkpoint`."""
+"""A folder with config.json and weight files as a `Checkpoint`."""
 
-from pathlib import Path
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from quantmesh_kernels.weight import QuantWeight
-from quantmesh_loader.architectures import ARCHITECTURES, Architecture
-from quantmesh_loader.binding import bind
+from quantmesh_loader.architectures import Architecture
+from quantmesh_loader.binding import Shape, biased_roles, bind, modules_of
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor, infer_dtype
-from quantmesh_loader.hf_reader.files import DTYPES, list_arrays
-from quantmesh_loader.rope import make_rope
+from quantmesh_loader.hf_reader import methods
+from quantmesh_loader.hf_reader.config import quantization_files, read_config
+from quantmesh_loader.hf_reader.files import list_arrays
+from quantmesh_loader.hf_reader.modules import Module
 from quantmesh_loader.settings import Settings
-from quantmesh_protos.v1.model_pb2 import ModelSpec
+from quantmesh_loader.source import Source
+from quantmesh_loader.spec import make_spec
 
-_BIAS_FLAGS = {"attention_bias": ("query", "key", "value", "output"), "mlp_bias": ("gate", "up", "down")}
-_FORMATS = {dtype: name for name, dtype in DTYPES.items()}
-
-
-def read_checkpoint(folder: Path) -> Checkpoint:
-    config = Settings.from_json(folder / "config.json")
-    architecture = _architecture(config)
-    if "quantization_config" in config:
-        raise config.error("quantized safetensors are not supported; use dense weights or a GGUF file")
-    # Older checkpoints store RoPE's frequencies, which follow from the config.
-    stored = {n: _dense(n, array) for n, array in list_arrays(folder).items() if not n.endswith("rotary_emb.inv_freq")}
-    spec = _spec(architecture, config)
-    spec.tied_embedding &= f"{architecture.names['head']}.weight" not in stored
-    biased = [role for flag, roles in _BIAS_FLAGS.items() if config.get(flag, bool, False) for role in roles]
-    tensors = bind(str(folder), spec, architecture.names, biased, stored)
-    return Checkpoint(spec, infer_dtype(tensors), tensors)
+BIAS_FLAGS = {"attention_bias": ("query", "key", "value", "output"), "mlp_bias": ("gate", "up", "down")}
+# RoPE's frequencies follow from the config. The KV cache and attention are not quantized, so their scales are not used.
+_NOT_WEIGHTS = re.compile(r".*(rotary_emb\.inv_freq|self_attn\.(\w+\.)?([qkv]|kv)_(scale|zero_point))")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
 
 
-def _dense(name: str, array: StoredArray) -> Tensor:
-    return Tensor(
-        name, array.shape, _FORMATS[array.dtype], lambda rows: QuantWeight(array.map()[rows].reshape(len(rows), -1))
-    )
+@dataclass(frozen=True)
+class Folder:
+    origin: str
+    architecture: Architecture
+    config: Settings
+    quantization_files: list[Settings]
+    arrays: Mapping[str, StoredArray]
 
 
-def _architecture(config: Settings) -> Architecture:
-    name = config.get("model_type", str)
-    for architecture in ARCHITECTURES:
-        if architecture.model_type == name:
-            return architecture
-    known = ", ".join(sorted(architecture.model_type for architecture in ARCHITECTURES))
-    raise config.error(f"the architecture {name!r:.60} is not supported; these are: {known}")
+def open_folder(source: Source, trust_remote_code: bool) -> Folder:
+    architecture, config = read_config(source.path, trust_remote_code)
+    arrays = {name: array for name, array in list_arrays(source.weights).items() if not _NOT_WEIGHTS.fullmatch(name)}
+    if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
+        del arrays["lm_head.weight"]  # a pickle gives a tied tensor both its names
+        config = Settings(config.origin, {"tie_word_embeddings": True}).over(config)
+    if source.headers_only:
+        arrays = {name: array.blank() for name, array in arrays.items()}
+    return Folder(str(source.path), architecture, config, quantization_files(source.path), arrays)
 
 
-def _spec(architecture: Architecture, config: Settings) -> ModelSpec:
-    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    head_size = config.count("head_dim", hidden // heads, most=4096)
-    if (activation := config.get("hidden_act", str, "silu")) != "silu":
-        raise config.error(f"the activation {activation!r:.60} is not supported; silu is")
-    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    rope = Settings(rope.origin, {"rope_theta": config.number("rope_theta", 10000), **rope.values})
-    return ModelSpec(
-        architecture=architecture.model_type,
-        vocab_size=config.count("vocab_size"),
-        hidden_size=hidden,
-        mlp_size=config.count("intermediate_size"),
-        heads=heads,
-        kv_heads=config.count("num_key_value_heads", heads),
-        head_size=head_size,
-        max_positions=config.count("max_position_embeddings", 2048),
-        layers=[ModelSpec.Layer()] * config.count("num_hidden_layers", most=4096),
-        ropes=[make_rope(rope, head_size, head_size)],
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        tied_embedding=config.get("tie_word_embeddings", bool, False),
-        embedding_scale=1,
-        attention_scale=head_size**-0.5,
-        **architecture.traits,
-    )
+def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, Any]) -> Checkpoint:
+    """`method` is the one that the weights are stored in."""
+    architecture, config = folder.architecture, folder.config
+    spec = make_spec(architecture, config)
+    unused, names, notices = dict(folder.arrays), architecture.names, []
+    if prefix := next((p for p in _TEXT_PREFIXES if f"{p}embed_tokens" in modules_of(unused)), None):
+        unused = {name: array for name, array in unused.items() if not _VISION.match(name)}
+        names = {role: tuple(re.sub(r"^model\.", prefix, name) for name in own) for role, own in names.items()}
+        names["head"] = ("lm_head", "language_model.lm_head")
+        notices.append("The vision tower is not loaded: this model takes text only")
+    spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
+
+    biased = [*architecture.biased, *(r for key, roles in BIAS_FLAGS.items() if config.values.get(key) for r in roles)]
+    if method in ("gptq", "awq"):  # their writers may give every projection a bias
+        biased += biased_roles(spec, names, unused)
+    recipe, read = methods.open_reader(method, folder.quantization_files, overrides) if method else (None, None)
+
+    def take(name: str, part: str, shape: Shape) -> Tensor:
+        module = Module(folder.origin, name, unused)
+        return read(module, shape) if read and len(shape) == 2 else module.dense(part, shape)
+
+    tensors = bind(folder.origin, spec, names, architecture.names, biased, unused, take)
+    if architecture.gemma:
+        tensors |= {name: tensor.map(_plus_one) for name, tensor in tensors.items() if name.endswith("norm")}
+    declared = config.values.get("dtype") or config.values.get("torch_dtype")
+    dtype = "bfloat16" if method and declared == "bfloat16" else infer_dtype(tensors)
+    checkpoint = Checkpoint(architecture, config, spec, dtype, tensors, Settings("", {}), tuple(notices))
+    if recipe is None:
+        return checkpoint
+    recipe.check_patterns(tensors["layers.0.output"].modules[0])
+    return replace(checkpoint, quantization=recipe.settings, notices=(*notices, *recipe.notices))
+
+
+def _plus_one(weight: QuantWeight) -> QuantWeight:
+    return QuantWeight(weight.dequantize() + 1)

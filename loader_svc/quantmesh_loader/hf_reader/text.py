@@ -4,20 +4,30 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from quantmesh_loader.hf_reader import remote_code
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.special_tokens import describe_text
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
+_OLDER_FILES = ("tokenizer.model", "vocab.json")
 
-def read_text(tokenizer_file: Path) -> TextSpec:
+
+def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
     """From a tokenizer.json and the files beside it."""
     folder = tokenizer_file.parent
     config = Settings.from_json(folder / "tokenizer_config.json")
     template, ends = _chat_template(folder, config), _end_token_ids(folder)
     try:
-        tokenizer = Tokenizer.from_file(str(tokenizer_file))
-    except Exception as error:  # the library raises nothing narrower
-        problem = f"{tokenizer_file} cannot be read: {error}"
+        own_class = trust_remote_code and "auto_map" in config and any(folder.glob("*.py"))
+        older_files = not tokenizer_file.exists() and any((folder / name).exists() for name in _OLDER_FILES)
+        if own_class or older_files:
+            tokenizer = remote_code.load_tokenizer(folder, trust_remote_code)
+        else:
+            tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    except Exception as error:  # the libraries raise nothing narrower
+        problem = f"{tokenizer_file} cannot be read: {error!s:.300}"
+        if "auto_map" in config and not trust_remote_code:
+            problem += "; --trust-remote-code lets the checkpoint's own tokenizer class load"
         return TextSpec(tokenizer_problem=problem, chat_template=template, end_token_ids=ends)
 
     special_tokens = {}

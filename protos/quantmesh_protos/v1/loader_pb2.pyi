@@ -3,8 +3,10 @@
 isort:skip_file
 Internal to the mesh."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from quantmesh_protos.v1 import model_pb2 as _model_pb2
 import builtins as _builtins
 import sys
@@ -70,6 +72,7 @@ class Loaded(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     REUSED_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The entry's folder."""
     reused: _builtins.bool
@@ -78,16 +81,21 @@ class Loaded(_message.Message):
     def text(self) -> _model_pb2.TextSpec:
         """The entry's text, with the `tokenizer` and `chat_template` options applied."""
 
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The manifest's."""
+
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
         reused: _builtins.bool = ...,
         text: _model_pb2.TextSpec | None = ...,
+        notices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "reused", b"reused", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices", "path", b"path", "reused", b"reused", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -418,6 +418,7 @@ class Manifest(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
     layout_version: _builtins.int
     source: _builtins.str
     """The model as the user named it."""
@@ -435,6 +436,10 @@ class Manifest(_message.Message):
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Manifest.Shard]:
         """One for each rank."""
 
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the user should know about how the checkpoint was read."""
+
     def __init__(
         self,
         *,
@@ -445,10 +450,11 @@ class Manifest(_message.Message):
         quantization: _builtins.str = ...,
         text: Global___TextSpec | None = ...,
         shards: _abc.Iterable[Global___Manifest.Shard] | None = ...,
+        notices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layout_version", b"layout_version", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layout_version", b"layout_version", "notices", b"notices", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,85 @@
+"""Chooses a model's weight files among those of a folder or a Hub repository, by their names."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from quantmesh_loader.settings import Settings
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+# For each `load_format`: its usual file, and the names of any others that may hold weights.
+_LAYOUTS = {
+    "safetensors": ("model.safetensors", r"[^/]*\.safetensors"),
+    "pt": ("pytorch_model.bin", r"(pytorch|gptq)_model[^/]*\.bin"),
+}
+
+
+def choose(
+    model: str, files: Sequence[str], tag: str | None, load_format: str, fetch: Callable[[str], Path]
+) -> list[str]:
+    """The weight files in order, then their index if they have one."""
+    if tag is None and load_format != "gguf" and "config.json" in files:
+        for kind, (usual, pattern) in _LAYOUTS.items():
+            if load_format not in ("auto", kind):
+                continue
+            if usual in files:
+                return [usual]
+            if (index := f"{usual}.index.json") in files:
+                return [*_indexed(model, files, Settings.from_json(fetch(index))), index]
+            if found := [file for file in files if re.fullmatch(pattern, file)]:
+                return found
+    if load_format in ("auto", "gguf") and any(file.endswith(".gguf") for file in files):
+        return parts_of(model, _choose_gguf(model, files, tag), files)
+    if tag or load_format == "gguf":
+        raise NotFoundError(
+            f"{model} has no .gguf file"
+            if load_format in ("auto", "gguf")
+            else f"load_format: {model} names a .gguf file"
+        )
+    if "config.json" not in files:
+        raise InvalidArgumentError(f"{model} has no config.json; give a model's folder or a .gguf file")
+    wanted = {"auto": ".safetensors or .bin", "safetensors": ".safetensors", "pt": ".bin"}[load_format]
+    raise NotFoundError(f"{model} has no {wanted} file")
+
+
+def parts_of(model: str, file: str, files: Collection[str]) -> list[str]:
+    """Every part of a split GGUF file, from the name of any one."""
+    if not (split := _PART.fullmatch(file)):
+        return [file]
+    parts = [f"{split[1]}-{number + 1:05}-of-{split[3]}.gguf" for number in range(int(split[3]))] or [file]
+    for number, part in enumerate(parts):
+        if part not in files:
+            raise NotFoundError(f"{model}: part {number + 1} of {len(parts)}, {part}, is missing; download it too")
+    return parts
+
+
+def _indexed(model: str, files: Sequence[str], index: Settings) -> list[str]:
+    listed = sorted({str(name) for name in index.get("weight_map", dict).values()})
+    for name in listed:
+        if name not in files:
+            raise NotFoundError(f"{model}: {name} is missing, though {index.origin} lists it; download it again")
+    if not listed:
+        raise index.error("it lists no files")
+    return listed
+
+
+def _choose_gguf(model: str, files: Sequence[str], tag: str | None) -> str:
+    stems: dict[str, str] = {}
+    for file in sorted(files):
+        if file.endswith(".gguf") and not re.search(r"(^|[/_.-])(mmproj|imatrix\.gguf)", file):
+            stems.setdefault(split[1] if (split := _PART.fullmatch(file)) else file.removesuffix(".gguf"), file)
+    found = list(stems)
+    if tag:
+        # A whole name wins over an ending, and an ending over a part of a name. Q4_K is no part of Q4_K_M.
+        wanted = re.escape(tag.removesuffix(".gguf"))
+        patterns = (rf"(^|/){wanted}$", rf"[/.-]{wanted}$", rf"(^|[/._-]){wanted}($|[/.-])")
+        matches = ([stem for stem in stems if re.search(pattern, stem, re.IGNORECASE)] for pattern in patterns)
+        found = next(filter(None, matches), [])
+    if len(found) == 1:
+        return stems[found[0]]
+    choices = ", ".join(f"{stem}.gguf" if stems[stem] == f"{stem}.gguf" else stem for stem in found or stems)
+    way_out = "name one of its files" if Path(model).is_dir() else "name one after the colon, as in owner/repo:Q4_K_M"
+    if found:
+        raise InvalidArgumentError(f"{model} is ambiguous; {way_out}: {choices}")
+    raise NotFoundError(f"{model} matches no model file; {way_out}: {choices}")

@@ -1,0 +1,80 @@
+"""The forms that `quant_kwargs` may be given in. The loader checks the keys, since they depend on the checkpoint."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from quantmesh_protos.documents import parse_document, read_document
+from quantmesh_protos.errors import InvalidArgumentError
+
+_FORMS = "a mapping, a JSON object, key=value pairs, or a JSON or YAML file"
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def parse_quant_kwargs(given: Any) -> dict[str, Any] | None:
+    if isinstance(given, os.PathLike):
+        given = _read_file(Path(given))
+    elif isinstance(given, str):
+        text = given.strip()
+        if text.startswith(("{", "[")):
+            given = parse_document("quant_kwargs", text, is_json=True)
+        elif "=" in text and not os.path.isfile(text):
+            given = _pairs(text)
+        else:
+            given = _read_file(Path(text).expanduser()) if text else None
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise InvalidArgumentError(f"quant_kwargs should be {_FORMS}, not {given!r:.80}")
+    try:
+        plain: dict[str, Any] = json.loads(json.dumps(dict(given), allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"quant_kwargs holds something that JSON cannot: {error}") from None
+    return plain or None
+
+
+def _read_file(path: Path) -> Any:
+    if not os.path.isfile(path):
+        raise InvalidArgumentError(f"quant_kwargs: there is no file {path!s:.200}; give {_FORMS}")
+    return read_document(path)
+
+
+def _pairs(text: str) -> dict[str, Any]:
+    """`ignore` gathers its names, whether they follow one `ignore=` or several."""
+    values: dict[str, Any] = {}
+    key = ""
+    for item in filter(None, map(str.strip, _split(text))):
+        if pair := re.fullmatch(r"([\w-]+)\s*=\s*(.*)", item, re.DOTALL):
+            key, item = pair[1].replace("-", "_"), pair[2]
+        elif key != "ignore":
+            raise InvalidArgumentError(f"quant_kwargs: {item!r:.80} is not of the form key=value")
+        value = _value(item)
+        if key == "ignore":
+            values.setdefault(key, []).extend(value if isinstance(value, list) else [value])
+        elif values.setdefault(key, value) != value:
+            raise InvalidArgumentError(f"quant_kwargs: {key} is given twice")
+    return values
+
+
+def _split(text: str) -> list[str]:
+    """At the commas outside brackets."""
+    items, depth = [""], 0
+    for character in text:
+        depth += (character in "([{") - (character in ")]}")
+        if character == "," and depth <= 0:
+            items.append("")
+        else:
+            items[-1] += character
+    return items
+
+
+def _value(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return parse_document(f"quant_kwargs: {text}", text, is_json=False) if text.startswith(("[", "{")) else text

@@ -1,0 +1,156 @@
+"""Every architecture against transformers, from safetensors and from GGUF."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from quantmesh import QuantmeshError
+from tests.support import llama_cpp, loading, tiny
+from tests.support.architectures import FACTORS, GEMMA, MODELS, rope
+from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.gguf_export import Type, export, read_tensors
+
+
+def error(model, expected, tokens=tiny.TOKENS, **options):
+    return relative_error(loading.logits(model, tokens, **EXACT, **options), expected)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_safetensors_and_gguf_match_transformers(tmp_path, name):
+    folder = tiny.save(tmp_path / "model", **MODELS[name])
+    expected = tiny.logits(folder)
+    assert error(folder, expected) < MATCH
+    file = export(folder, tmp_path / "model.gguf", Type.F32)
+    assert error(file, expected) < MATCH
+    # llama.cpp reads the same model in the file, within the windows that it ignores in these two.
+    seen = 16 if name in ("mistral", "phi3") else len(tiny.TOKENS)
+    assert relative_error(llama_cpp.logits(file, tiny.TOKENS[:seen]), expected[:seen]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "tensors"),
+    [
+        ("llama3", {}, {"rope_freqs.weight": None}),  # G1
+        ("yarn", {"qwen2.rope.scaling.type": "linear"}, {}),
+        ("mistral", {"llama.attention.sliding_window": None}, {}),
+        ("phi3_128k", {"phi3.rope.scaling.attn_factor": None}, {}),
+        ("gemma2", {"gemma2.attn_logit_softcapping": 0.0}, {}),
+        ("gemma3", {"gemma3.rope.freq_base_swa": 1e6}, {}),
+        ("mixtral", {"llama.expert_used_count": 3}, {}),
+    ],
+)
+def test_each_feature_shows_in_the_logits(tmp_path, name, metadata, tensors):
+    folder = tiny.save(tmp_path / "model", **MODELS[name])
+    assert error(export(folder, tmp_path / "model.gguf", Type.F32, metadata, tensors), tiny.logits(folder)) > 30 * MATCH
+
+
+def test_g5_gemma_norms_in_gguf_already_have_their_one(tmp_path):
+    folder = tiny.save(tmp_path / "model", **MODELS["gemma2"])
+    raw = {name: values - 1 for name, values in read_tensors(folder) if name.endswith("norm.weight")}
+    assert error(export(folder, tmp_path / "model.gguf", Type.F32, tensors=raw), tiny.logits(folder)) > 0.3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
+        MODELS["qwen3_moe"] | {"norm_topk_prob": False},
+        MODELS["gemma2"] | {"query_pre_attn_scalar": 24},
+        {"model_type": "phi3", "partial_rotary_factor": 0.75},
+        rope("yarn", factor=4.0, original_max_position_embeddings=256, beta_fast=8.0, attention_factor=1.3),
+        rope("dynamic", factor=2.0),
+    ],
+    ids=lambda settings: settings.get("model_type", "rope"),
+)
+def test_settings_that_gguf_lacks(tmp_path, settings):
+    assert error(tiny.save(tmp_path, **settings), tiny.logits(tmp_path)) < MATCH
+
+
+def test_longrope_takes_its_factors_from_max_model_len(tmp_path):
+    folder, tokens = tiny.save(tmp_path, **MODELS["phi3_128k"]), tiny.TOKENS[:30]
+    short = tiny.logits(folder, tokens)
+    assert error(folder, short, tokens, max_model_len=32) < MATCH
+    assert error(folder, short, tokens) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("phi3_128k", {"rope_theta": 1e4, "rope_scaling": {"type": "su", **FACTORS}}),
+        ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        ("gemma2", {}),
+        ("phi2", {"partial_rotary_factor": 0.4}),
+    ],
+)
+def test_configs_in_the_form_that_was_published(tmp_path, name, older):
+    expected = tiny.logits(tiny.save(tmp_path, **MODELS[name]))
+    tiny.edit_json(tmp_path / "config.json", rope_parameters=None, layer_types=None, **older)
+    assert error(tmp_path, expected) < MATCH
+
+
+def test_phi2_in_its_first_layout_needs_no_remote_code(tmp_path):
+    expected = tiny.logits(tiny.save(tmp_path, **MODELS["phi2"] | {"intermediate_size": 1280}))
+    renames = {
+        "model.embed_tokens": "transformer.embd.wte",
+        "model.layers": "transformer.h",
+        "input_layernorm": "ln",
+        "self_attn.dense": "mixer.out_proj",
+        "self_attn.q_proj": "mixer.Wqkv",
+        "lm_head": "lm_head.linear",
+        "model.final_layernorm": "lm_head.ln",
+    }
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if "q_proj" in name]:
+        tensors[name] = torch.cat([tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"])
+    renamed = {re.sub("|".join(renames), lambda old: renames[old[0]], name): each for name, each in tensors.items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    config = {"model_type": "phi-msft", "auto_map": {"AutoConfig": "configuration_phi.PhiConfig"}, "vocab_size": 323}
+    config |= {"n_embd": 320, "n_head": 4, "n_head_kv": None, "n_layer": 2, "n_inner": None, "n_positions": 2048}
+    config |= {"rotary_dim": 32, "layer_norm_epsilon": 1e-5, "activation_function": "gelu_new"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert error(tmp_path, expected) < MATCH
+    assert error(tmp_path, expected, trust_remote_code=True) < MATCH
+
+
+def test_experts_may_be_stacked_and_fused(tmp_path):
+    model = tiny.make(**MODELS["qwen3_moe"])
+    folder = tiny.save(tmp_path / "model", model)
+    stacked = dict(read_tensors(folder))
+    fused = {}
+    for layer in range(2):
+        gate, up = (f"blk.{layer}.ffn_{role}_exps.weight" for role in ("gate", "up"))
+        both = np.concatenate([stacked[gate], stacked[up]], axis=1)
+        fused |= {gate: None, up: None, gate.replace("gate", "gate_up"): both}
+    assert error(export(folder, tmp_path / "model.gguf", Type.F32, tensors=fused), tiny.logits(model)) < MATCH
+    save_file(model.state_dict(), folder / "model.safetensors")
+    assert error(folder, tiny.logits(model)) < MATCH
+
+
+def test_gemma3_with_a_vision_tower_serves_text(tmp_path):
+    text = tiny.make(**MODELS["gemma3"] | GEMMA).config
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(tiny.make(**MODELS["gemma3"]).model.state_dict())
+    folder = tiny.save(tmp_path, model)
+    assert error(folder, tiny.logits(model)) < MATCH
+    assert "vision tower is not loaded" in loading.notices(folder)
+
+
+def test_experts_in_only_some_layers_are_refused(tmp_path):
+    with pytest.raises(QuantmeshError, match="experts in only some"):
+        loading.entry(tiny.save(tmp_path, **MODELS["qwen3_moe"], mlp_only_layers=[0]))
+
+
+def test_a_nan_in_the_router_is_not_lost(tmp_path):
+    folder = shutil.copytree(tiny.save(tmp_path / "model", **MODELS["qwen3_moe"]), tmp_path / "damaged")
+    router = load_file(folder / "model.safetensors")["model.layers.1.mlp.gate.weight"]
+    router[7, 0] = torch.nan
+    tiny.edit_tensors(folder, {"model.layers.1.mlp.gate.weight": router})
+    assert np.isnan(loading.logits(folder)).all()
