@@ -1,17 +1,24 @@
 """The `quantmesh` command. Each subcommand imports what it needs, so that help comes at once."""
 
+import json
 import logging
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from quantmesh.flags import hyphenate, pick, with_flags
-from quantmesh_protos.errors import QuantmeshError
+from quantmesh.flags import given_flags, hyphenate, pick, with_flags
+from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 from quantmesh_protos.options import MeshOptions, ModelOptions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_Model = Annotated[str, typer.Argument(metavar="MODEL", help=ModelOptions.model_fields["model"].description)]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
+_RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
 
 
 @app.callback()
@@ -21,14 +28,89 @@ def quantmesh() -> None:
 
 @app.command()
 @with_flags(ModelOptions, MeshOptions)
-def serve(**values: Any) -> None:
-    """Run the loader, a worker and the gateway on this machine."""
-    model, mesh = pick(ModelOptions, values), pick(MeshOptions, values)
+def serve(
+    context: typer.Context,
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help=ModelOptions.model_fields["model"].description)
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A YAML file of several models, in place of MODEL.")] = None,
+    **values: Any,
+) -> None:
+    """Run the loader, the workers and the gateway on this machine."""
+    if (model is None) == (config is None):
+        context.fail("Give either MODEL or --config.")
+    if config is None:
+        models, mesh = [pick(ModelOptions, values, model=model)], pick(MeshOptions, values)
+    else:
+        from quantmesh.mesh_file import read_mesh_file
+
+        flags = given_flags(context, values)
+        for name in flags.keys() & ModelOptions.model_fields:
+            raise InvalidArgumentError(f"with --config, {name} belongs in the file, under its model")
+        models, mesh = read_mesh_file(config, flags)
     import uvloop
 
     from quantmesh import serve
 
-    uvloop.run(serve.serve(model, mesh))
+    uvloop.run(serve.serve(models, mesh))
+
+
+@app.command()
+@with_flags(ModelOptions, only=(*_READING, *_RUNNING))
+def inspect(model: _Model, as_json: _Json = False, **values: Any) -> None:
+    """Show a model's formats, kernels, memory and settings, from its headers alone."""
+    options = pick(ModelOptions, values, model=model)
+    from quantmesh import reports
+    from quantmesh_infer import machine, sizing
+    from quantmesh_loader import inspection
+
+    found, spec = inspection.inspect(options, lambda *_: None)
+    found |= {
+        "context": sizing.context_length(spec, options),
+        "instruction_set": machine.instruction_set(),
+        "kv_bytes_per_token": sizing.token_bytes(spec, sizing.cache_dtype(found["dtype"], options)),
+    }
+    print(json.dumps(found, indent=2)) if as_json else reports.print_inspection(found)
+
+
+@app.command("eval")
+@with_flags(ModelOptions, MeshOptions, only=(*_READING, *_RUNNING, "threads", "store"))
+def evaluate(
+    model: _Model,
+    text: Annotated[Path, typer.Option(help="The text file to predict.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A reference, which is run as it is stored.")
+    ] = None,
+    window: Annotated[int, typer.Option(min=2, help="Tokens that are read together.")] = 512,
+    as_json: _Json = False,
+    **values: Any,
+) -> None:
+    """Measure perplexity, and with --against also KL divergence and top-1 agreement."""
+    options = pick(ModelOptions, values, model=model)
+    from quantmesh import evaluation, reports
+
+    results = evaluation.evaluate(options, against, text, window, values["store"])
+    print(json.dumps(results, indent=2)) if as_json else reports.print_evaluation(results)
+
+
+@app.command()
+@with_flags(ModelOptions, only=(*_READING, "chat_template"))
+def export(
+    model: _Model, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")], **values: Any
+) -> None:
+    """Write the same weights as a compressed-tensors checkpoint, or say why that cannot be exact."""
+    options = pick(ModelOptions, values, model=model)
+    from quantmesh.progress import LoadProgress
+    from quantmesh_loader.exporter.folder import export
+    from quantmesh_protos.v1.loader_pb2 import Progress
+
+    with LoadProgress() as show:
+        notices = export(
+            options, folder, lambda stage, done, total: show(Progress(stage=stage, done_bytes=done, total_bytes=total))
+        )
+    for notice in notices:
+        logging.warning(notice)
+    print(f"Wrote {folder}: {sum(file.stat().st_size for file in folder.iterdir()) / 1e6:,.1f} MB")
 
 
 def main() -> None:
@@ -39,3 +121,5 @@ def main() -> None:
         app(hyphenate(sys.argv[1:]), prog_name="quantmesh")
     except QuantmeshError as error:
         sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")

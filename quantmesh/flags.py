@@ -17,7 +17,7 @@ _Command = Callable[..., None]
 
 
 def with_flags(*classes: type[Checked], only: tuple[str, ...] | None = None) -> Callable[[_Command], _Command]:
-    """Replaces a command's `**values` by a parameter for each option."""
+    """Replaces a command's `**values` by a parameter for each option that has a default."""
 
     def decorate(command: _Command) -> _Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
@@ -29,8 +29,14 @@ def with_flags(*classes: type[Checked], only: tuple[str, ...] | None = None) -> 
     return decorate
 
 
-def pick(options: type[C], values: Mapping[str, Any]) -> C:
-    return options(**{name: value for name, value in values.items() if name in options.model_fields})
+def pick(options: type[C], values: Mapping[str, Any], **more: Any) -> C:
+    return options(**{name: value for name, value in values.items() if name in options.model_fields}, **more)
+
+
+def given_flags(context: typer.Context, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those from the command line or the environment."""
+    sources = {name: context.get_parameter_source(name) for name in values}
+    return {name: values[name] for name, source in sources.items() if source and source.name != "DEFAULT"}
 
 
 def hyphenate(arguments: list[str]) -> list[str]:
@@ -41,9 +47,7 @@ def hyphenate(arguments: list[str]) -> list[str]:
 
 def _parameters(options: type[Checked]) -> Iterator[inspect.Parameter]:
     for name, field in options.model_fields.items():
-        if field.is_required():
-            default = typer.Argument(help=field.description, metavar=name.upper(), show_default=False)
-        else:
+        if not field.is_required():
             default = typer.Option(
                 field.default,
                 *(f"--{each.replace('_', '-')}" for each in (name, *_ALIASES.get(name, ()))),
@@ -51,7 +55,7 @@ def _parameters(options: type[Checked]) -> Iterator[inspect.Parameter]:
                 envvar=f"QUANTMESH_{name.upper()}" if options is MeshOptions else None,
                 rich_help_panel="Model options" if options is ModelOptions else "Mesh options",
             )
-        yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=_flag_type(field))
+            yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=_flag_type(field))
 
 
 _ALIASES = {"quantization": ("vllm_quantization",)}

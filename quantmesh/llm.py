@@ -1,29 +1,22 @@
-"""A model in this process, on the same loader, engine and text code as the mesh."""
+"""`LLM`, the interface to a model in this process."""
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantmesh import inputs
+from quantmesh import inputs, local
 from quantmesh.outputs import RequestOutput, collect
-from quantmesh.progress import LoadProgress
-from quantmesh_gateway.codec import Codec, Prompt
-from quantmesh_gateway.generation import Generation, ModelText
+from quantmesh_gateway.codec import Prompt
+from quantmesh_gateway.generation import Generation
 from quantmesh_infer.engine import Engine
-from quantmesh_loader.job import LoadJob
-from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.inference_pb2 import Completion
-
-logger = logging.getLogger(__name__)
 
 
 class LLM:
@@ -34,20 +27,9 @@ class LLM:
     ) -> None:
         checked = ModelOptions(model=os.fspath(model), **options)
         folder = os.fspath(store) if store else os.environ.get("QUANTMESH_STORE")
-        with LoadJob(checked, folder) as job, LoadProgress() as show:
-            for event in job.events():
-                if event.HasField("progress"):
-                    show(event.progress)
-            self._entry = Entry(Path(event.loaded.path))
-        try:
-            engine = Engine(self._entry, checked)
-        except BaseException:
-            self._entry.close()
-            raise
-        if engine.notice:
-            logger.warning(engine.notice)
-        self._engine: Engine | None = engine
-        self._text = ModelText(Codec(event.loaded.text), engine.vocab_size, engine.max_model_len)
+        loaded = local.load(checked, folder)
+        self._entry, self._text = loaded.entry, loaded.text
+        self._engine: Engine | None = loaded.engine
         self._lock = threading.Lock()
 
     def generate(self, prompts: inputs.Prompts, sampling_params: inputs.Params = None) -> list[RequestOutput]:

@@ -24,7 +24,7 @@ class Codec:
         self._render = compile_template(spec.chat_template, dict(spec.special_tokens))
         probe = self.tokenizer.encode("a")
         # The BOS that the tokenizer puts before a text, if it does.
-        self._bos: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+        self.bos: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text that begins with BOS does not get a second."""
@@ -34,7 +34,7 @@ class Codec:
             raise InvalidArgumentError(f"the text is not valid Unicode at character {error.start}") from None
         # Of the tokenizer's methods, only those for batches release the GIL.
         ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids[1:] if add_special_tokens and self._bos and ids[:2] == self._bos * 2 else ids
+        return ids[1:] if add_special_tokens and self.bos and ids[:2] == self.bos * 2 else ids
 
     def completion_prompt(self, prompt: str | Sequence[int]) -> Prompt:
         return Prompt(self.encode(prompt), prompt) if isinstance(prompt, str) else Prompt(prompt)
@@ -43,7 +43,7 @@ class Codec:
         """There is one BOS if the template or the tokenizer asks for it."""
         text = self._render(plain_messages(messages))
         ids = self.encode(text, add_special_tokens=False)
-        return Prompt(ids if ids[:1] == self._bos else self._bos + ids, text)
+        return Prompt(ids if ids[:1] == self.bos else self.bos + ids, text)
 
 
 def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:

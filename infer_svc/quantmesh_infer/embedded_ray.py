@@ -20,7 +20,7 @@ _MAX_TEMP_PATH = 20  # Ray puts sockets deep below its folder, and a socket's wh
 
 
 @contextlib.asynccontextmanager
-async def embedded_ray() -> AsyncIterator[None]:
+async def embedded_ray(cpus: int) -> AsyncIterator[None]:
     """Nothing may have imported Ray before, since it reads some of these settings on import."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its settings were made")
@@ -38,13 +38,13 @@ async def embedded_ray() -> AsyncIterator[None]:
     # Ray's processes are killed when the thread that started them ends, so one thread stays for the whole time.
     with subprocess.Popen(sweeper, stdin=subprocess.PIPE, start_new_session=True), ThreadPoolExecutor(1) as thread:
         try:
-            await asyncio.wrap_future(thread.submit(_start, Path(folder)))
+            await asyncio.wrap_future(thread.submit(_start, Path(folder), cpus))
             yield
         finally:
             await asyncio.wrap_future(thread.submit(_stop))
 
 
-def _start(folder: Path) -> None:
+def _start(folder: Path, cpus: int) -> None:
     import ray
 
     # Ray asks cloud metadata services where it runs, unless this file is in the home folder.
@@ -52,7 +52,7 @@ def _start(folder: Path) -> None:
     with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), ray_sweeper.MARK: str(folder)}):
         ray.init(
             address="local",
-            num_cpus=1,
+            num_cpus=cpus,
             num_gpus=0,
             resources={"TPU": 0},  # or Ray may look for them over the network
             object_store_memory=_SMALLEST_OBJECT_STORE,

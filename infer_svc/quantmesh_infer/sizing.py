@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1.model_pb2 import Manifest
+from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 _MAX_PAGES = (1 << 24) // PAGE  # the kernels' limit
 
@@ -22,14 +22,24 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def size_cache(manifest: Manifest, options: ModelOptions, available_memory: int) -> CacheSize:
-    spec = manifest.spec
-    dtype = manifest.dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+def cache_dtype(model_dtype: str, options: ModelOptions) -> str:
+    return model_dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+
+
+def token_bytes(spec: ModelSpec, dtype: str) -> int:
+    return 2 * len(spec.layers) * spec.kv_heads * spec.head_size * (4 if dtype == "float32" else 2)
+
+
+def context_length(spec: ModelSpec, options: ModelOptions) -> int:
     length = options.max_model_len or spec.max_positions
     if length > spec.max_positions:
         raise InvalidArgumentError(f"max_model_len: {length} is beyond the model's context of {spec.max_positions}")
+    return length
 
-    page_bytes = 2 * len(spec.layers) * spec.kv_heads * spec.head_size * PAGE * (4 if dtype == "float32" else 2)
+
+def size_cache(manifest: Manifest, options: ModelOptions, available_memory: int) -> CacheSize:
+    dtype, length = cache_dtype(manifest.dtype, options), context_length(manifest.spec, options)
+    page_bytes = PAGE * token_bytes(manifest.spec, dtype)
     budget = options.kv_cache_memory_bytes or available_memory // 2
     pages = min(budget // page_bytes, options.max_num_seqs * pages_for(length), _MAX_PAGES)
     if pages >= pages_for(length):

@@ -1,0 +1,1 @@
+"""Writes a model as a compressed-tensors checkpoint, without changing a weight."""

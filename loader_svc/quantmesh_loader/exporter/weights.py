@@ -1,0 +1,106 @@
+"""A matrix as the tensors of one compressed-tensors module."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from compressed_tensors import CompressionFormat
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+
+from quantmesh_kernels.weight import DENSE_TYPES, E4M3, Array, Grouped, QuantWeight
+from quantmesh_loader.checkpoint import Tensor
+from quantmesh_protos.errors import QuantmeshError
+
+_BAND_WEIGHTS = 1 << 22
+
+
+class InexactError(QuantmeshError):
+    def __init__(self, tensor: Tensor, reason: str) -> None:
+        super().__init__(
+            f"{tensor.name} is {tensor.format}, which cannot be exported exactly: {reason}; to round it again, "
+            "give --quantization and --quant-kwargs requantize=true"
+        )
+
+
+def check(tensor: Tensor) -> None:
+    sample = tensor.sample()
+    if sample.minimum:
+        raise InexactError(tensor, "each group has a minimum, and compressed-tensors has only whole zero points")
+    if sample.permutation is not None:
+        raise InexactError(tensor, "its groups are in activation order, which compressed-tensors does not read")
+
+
+def convert(parts: Sequence[Tensor], packed: bool) -> tuple[dict[str, torch.Tensor], QuantizationScheme | None]:
+    """`parts` are the module's rows. Integers that are not `packed` take a byte each. The scheme has no targets yet."""
+    if len({part.format for part in parts}) > 1:
+        raise InexactError(parts[0], "transformers fuses it with a tensor of another format")
+    columns = parts[0].shape[1]
+    step = max(1, _BAND_WEIGHTS // columns)
+    bands = (
+        part.read(np.arange(at, min(at + step, part.shape[0])))
+        for part in parts
+        for at in range(0, part.shape[0], step)
+    )
+    if parts[0].sample().is_dense:
+        return {"weight": _to_torch(np.concatenate([band.codes for band in bands]))}, None
+
+    codes, scales, zeros = [], [], []
+    for band in bands:
+        weight = _without_integer_table(band)
+        group = math.gcd(columns, *(level.size for level in weight.levels))  # it must divide the row
+        scales.append(_scale(weight, group))
+        if weight.table is not None:  # every 6-bit float is also an E4M3
+            codes.append(_to_torch(weight.table.astype(E4M3)[weight.codes]))
+            continue
+        middle = 1 << (weight.bits - 1)
+        zero = _regrouped(weight.zero, group, columns) if isinstance(weight.zero, Grouped) else weight.zero
+        signed = _to_torch((weight.codes - np.uint8(middle)).view(np.int8))
+        codes.append(pack_to_int32(signed, weight.bits) if packed else signed)
+        zeros.append((np.broadcast_to(zero, scales[-1].shape).astype(np.int16) - middle).astype(np.int8))
+
+    scale = _to_torch(np.concatenate(scales))
+    fields = {"strategy": "group", "group_size": group} if group < columns else {"strategy": "channel"}
+    if weight.table is not None:
+        tensors, kind = {"weight": torch.cat(codes)}, CompressionFormat.float_quantized
+        arguments = QuantizationArgs(type="float", **fields)
+    else:
+        points = _to_torch(np.concatenate(zeros))
+        arguments = QuantizationArgs(num_bits=weight.bits, symmetric=not points.any(), **fields)
+        tensors, kind = {"weight": torch.cat(codes)}, CompressionFormat.naive_quantized
+        if packed:
+            tensors = {"weight_packed": tensors["weight"], "weight_shape": torch.tensor([len(scale), columns])}
+            points, kind = pack_to_int32(points, weight.bits, 0).contiguous(), CompressionFormat.pack_quantized
+        if not arguments.symmetric:
+            tensors["weight_zero_point"] = points
+    return tensors | {"weight_scale": scale}, QuantizationScheme(targets=[], weights=arguments, format=kind)
+
+
+def _without_integer_table(weight: QuantWeight) -> QuantWeight:
+    """Its entries become the codes, at the least width that holds them."""
+    if weight.table is None or weight.bits > 4:
+        return weight
+    bits = int(max(weight.table.max(), -1 - weight.table.min())).bit_length() + 1
+    middle = 1 << (bits - 1)
+    return replace(
+        weight, codes=(weight.table + middle).astype(np.uint8)[weight.codes], bits=bits, zero=middle, table=None
+    )
+
+
+def _scale(weight: QuantWeight, group: int) -> Array:
+    fine, *coarse = (_regrouped(level, group, weight.shape[1]) for level in weight.scale)
+    if not coarse and fine.dtype in DENSE_TYPES:
+        return fine
+    return np.asarray(fine.astype(np.float32) * (coarse[0].astype(np.float32) if coarse else 1))
+
+
+def _regrouped(level: Grouped, group: int, columns: int) -> Array:
+    return level.values[:, np.arange(0, columns, group) // level.size]
+
+
+def _to_torch(array: Array) -> torch.Tensor:
+    return torch.from_numpy(np.array(array, order="C").view(f"i{array.itemsize}")).view(
+        getattr(torch, array.dtype.name)
+    )

@@ -1,0 +1,108 @@
+"""What loading a model would make of it, worked out from its headers."""
+
+import math
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantmesh_kernels import cpu
+from quantmesh_kernels.packing import pack, stack_shapes
+from quantmesh_loader import reading, source, text
+from quantmesh_loader.checkpoint import Checkpoint, Tensor
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+
+@dataclass
+class Group:
+    """The tensors of one role that share a format."""
+
+    role: str
+    format: str
+    kernel: str
+    tensors: int = 0
+    weights: int = 0
+    file_bytes: float = 0
+    memory_bytes: int = 0
+
+    def describe(self) -> dict[str, Any]:
+        return vars(self) | {
+            "file_bytes": round(self.file_bytes),
+            "file_bits": round(8 * self.file_bytes / self.weights, 3),
+            "memory_bits": round(8 * self.memory_bytes / self.weights, 3),
+        }
+
+
+def inspect(options: ModelOptions, report: source.Report) -> tuple[dict[str, Any], ModelSpec]:
+    """The description is plain JSON data."""
+    with tempfile.TemporaryDirectory() as scratch:
+        found = source.find_model(options, report, Path(scratch))
+        checkpoint = reading.read_model(found, options)
+        groups, notices = _groups(checkpoint, options.activations == "int8")
+        if (
+            problem := options.tokenizer is None
+            and text.read_text(found.path, options.trust_remote_code).tokenizer_problem
+        ):
+            notices.append(f"{problem}; name the original model's tokenizer with --tokenizer")
+    spec, settings = checkpoint.spec, checkpoint.quantization
+
+    def shown(line: str) -> str:
+        return line.replace(scratch, options.model)
+
+    description = {
+        "model": options.model,
+        "architecture": spec.architecture,
+        "layers": len(spec.layers),
+        "hidden_size": spec.hidden_size,
+        "heads": spec.heads,
+        "kv_heads": spec.kv_heads,
+        "experts": spec.experts.count,
+        "vocab_size": spec.vocab_size,
+        "context": spec.max_positions,
+        "dtype": checkpoint.dtype,
+        "parameters": sum(group.weights for group in groups),
+        "groups": [group.describe() for group in groups],
+        "file_bytes": round(sum(group.file_bytes for group in groups)),
+        "memory_bytes": sum(group.memory_bytes for group in groups),
+        "config": {
+            key: {"value": value, "origin": shown(settings.origin_of(key))}
+            for key, value in settings.values.items()
+            if value is not None
+        },
+        "notices": [shown(notice) for notice in (*checkpoint.notices, *notices)],
+    }
+    return description, spec
+
+
+def _groups(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[Group], list[str]]:
+    groups: dict[tuple[str, str], Group] = {}
+    costs: dict[tuple[str, tuple[int, ...]], tuple[str, int]] = {}
+    notices: dict[str, None] = {}
+    for name, tensor in checkpoint.tensors.items():
+        role = re.sub(r"^layers\.\d+\.|\d+\.", "", name) if len(tensor.shape) == 2 else "norms and biases"
+        if (tensor.format, tensor.shape) not in costs:
+            costs[tensor.format, tensor.shape] = _cost(tensor, int8_activations)
+        kernel, size = costs[tensor.format, tensor.shape]
+        group = groups.setdefault((role, tensor.format), Group(role, tensor.format, kernel))
+        group.tensors += 1
+        group.weights += math.prod(tensor.shape)
+        group.file_bytes += math.prod(tensor.shape) * tensor.file_bits / 8
+        group.memory_bytes += size
+        if tensor.activations:
+            ours = "int8 per group of 32" if kernel == "integer" else "float32"
+            notices[
+                f"The scheme asks for activations in {tensor.activations}; they are computed more precisely, in {ours}"
+            ] = None
+    return sorted(groups.values(), key=lambda group: group.role == "norms and biases"), list(notices)
+
+
+def _cost(tensor: Tensor, int8_activations: bool) -> tuple[str, int]:
+    """The kernel family, and the bytes in memory."""
+    if len(tensor.shape) == 1:
+        return "float", 4 * tensor.shape[0]
+    sample = pack(tensor.sample())
+    shapes = stack_shapes(sample, tensor.shape[0])[1]
+    size = sum(math.prod(shape) * sample.arrays[name].itemsize for name, shape in shapes.items())
+    return "integer" if int8_activations and cpu.takes_int8(sample) else "float", size

@@ -1,0 +1,65 @@
+"""Prints what `inspect` and `eval` found, for people."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+_MEASURES = {
+    "tokens": "Tokens scored:         {:,}",
+    "perplexity": "Perplexity:            {:.3f}",
+    "reference_perplexity": "Reference perplexity:  {:.3f}",
+    "kl": "KL for each token:     {:.5f}",
+    "top1_agreement": "Top-1 agreement:       {:.1%}",
+}
+
+
+def print_evaluation(results: Mapping[str, float]) -> None:
+    for name, value in results.items():
+        print(_MEASURES[name].format(value))
+
+
+def print_inspection(found: Mapping[str, Any]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    experts = f", {found['experts']} experts" if found["experts"] else ""
+    console.print(f"{found['model']}: {found['architecture']}, {found['parameters']:,} parameters, {found['dtype']}")
+    console.print(
+        f"{found['layers']} layers of {found['hidden_size']}, {found['heads']} heads on {found['kv_heads']} KV heads"
+        f"{experts}, vocabulary {found['vocab_size']:,}, context {found['context']:,}"
+    )
+    numbers = (Column(title, justify="right") for title in ("Count", "Bits in\nfile", "Bits in\nmemory", "Memory"))
+    table = Table(
+        "Tensors", Column("Format", overflow="fold"), "Kernel", *numbers, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
+    )
+    for group in found["groups"]:
+        bits = (f"{group[key]:.2f}" for key in ("file_bits", "memory_bits"))
+        table.add_row(
+            group["role"], group["format"], group["kernel"], str(group["tensors"]), *bits, _size(group["memory_bytes"])
+        )
+    console.print(table, soft_wrap=False)
+    console.print(f"Kernels: {found['instruction_set']}")
+    console.print(
+        f"Memory for weights: {_size(found['memory_bytes'])}, "
+        f"{found['memory_bytes'] / found['file_bytes']:.2f} times their size in the file"
+    )
+    console.print(
+        f"KV cache: {_size(found['kv_bytes_per_token'])} for each token, "
+        f"{_size(found['kv_bytes_per_token'] * found['context'])} for one full context"
+    )
+    if found["config"]:
+        console.print("\nQuantization settings:")
+    for key, setting in found["config"].items():
+        value = json.dumps(setting["value"])
+        console.print(f"  {key} = {value if len(value) <= 400 else value[:400] + '...'}  ({setting['origin']})")
+    if found["notices"]:
+        console.print()
+    for notice in found["notices"]:
+        console.print(f"Note: {notice}")
+
+
+def _size(count: float) -> str:
+    scale, unit = next((scale, unit) for scale, unit in ((1e9, "GB"), (1e6, "MB"), (0, "kB")) if count >= scale)
+    return f"{count / (scale or 1e3):.1f} {unit}" if unit != "GB" else f"{count / scale:.2f} GB"

@@ -1,0 +1,161 @@
+"""inspect, eval and export, as commands."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from typer.testing import CliRunner
+
+from quantmesh import QuantmeshError, load_tokenizer
+from quantmesh.cli import app
+from quantmesh_loader.exporter import folder as exporter
+from tests.support import compressed, gptq, llama_cpp, loading, tiny
+from tests.support.architectures import MODELS
+from tests.support.compare import EXACT, MATCH, kl, relative_error
+from tests.support.gguf_export import Type, export
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def inspect(*arguments):
+    found = json.loads(run("inspect", *arguments, "--json"))
+    return found, {group["role"]: group for group in found["groups"]}
+
+
+@pytest.fixture(scope="module")
+def f32(llama, tmp_path_factory):
+    return export(llama, tmp_path_factory.mktemp("gguf") / "model.gguf", Type.F32)
+
+
+def test_inspect_predicts_the_store_and_shows_growth(f32, tmp_path):
+    file = llama_cpp.quantize(f32, tmp_path / "model.gguf", "IQ3_S")
+    found, groups = inspect(file)
+    with loading.entry(file) as entry:
+        assert found["memory_bytes"] == pytest.approx(entry.manifest.shards[0].size, rel=1e-3)
+    assert found["file_bytes"] == sum(tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors)
+    assert (found["architecture"], found["kv_bytes_per_token"]) == ("llama", 2 * 2 * 2 * 32 * 2)
+    assert [groups["up"][key] for key in ("format", "kernel", "file_bits")] == ["IQ3_S", "integer", 3.438]
+    assert groups["up"]["memory_bits"] == pytest.approx(4.375, abs=0.01)
+    assert "IQ3_S" in run("inspect", file)
+
+
+def test_inspect_reads_headers_alone_and_says_where_each_setting_is_from(llama, tmp_path):
+    folder = tmp_path / "model"
+    gptq.write(llama, folder, desc_act=True, bits=8)
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "desc_act": True})
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 8}))
+    data = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    (folder / "model.safetensors").write_bytes(data[:end].ljust(len(data), b"\xff"))
+    found, groups = inspect(folder, "--quant-kwargs", "sym=true")
+    assert groups["down"]["format"] == "GPTQ 8-bit g128 act-order"
+    origins = [found["config"][key]["origin"] for key in ("group_size", "num_bits", "desc_act", "symmetric")]
+    files = [str(folder / "quantize_config.json"), f"{folder / 'config.json'}: quantization_config"]
+    assert origins == ["default", *files, "quant_kwargs"]
+
+
+@pytest.mark.parametrize(("preset", "ours"), [("W8A8", "int8 per group of 32"), ("FP8_DYNAMIC", "float32")])
+def test_inspect_says_when_activations_are_more_precise_than_asked(llama, tmp_path, preset, ours):
+    compressed.write(llama, tmp_path / "model", {preset: ["Linear"]})
+    assert f"per token; they are computed more precisely, in {ours}" in run("inspect", tmp_path / "model")
+
+
+def test_eval_equals_transformers(llama, f32, tmp_path):
+    (tmp_path / "text.txt").write_text(tiny.PROSE)
+    file = llama_cpp.quantize(f32, tmp_path / "model.gguf", "Q4_0")
+    tokens = load_tokenizer(llama).encode(tiny.PROSE).ids
+    windows = [tokens[start : start + 200] for start in range(0, len(tokens), 200)]
+    models = llama_cpp.dequantized_model(llama, file), tiny.load(llama)
+    rounded, exact = (np.concatenate([tiny.logits(model, each)[:-1] for each in windows]) for model in models)
+    wanted = torch.tensor([token for each in windows for token in each[1:]])
+
+    options = [
+        "--text",
+        tmp_path / "text.txt",
+        "--window",
+        200,
+        "--activations",
+        "float",
+        "--kv-cache-dtype",
+        "float32",
+    ]
+    assert json.loads(run("eval", file, "--against", llama, "--json", *options)) == pytest.approx(
+        {
+            "tokens": len(wanted),
+            "perplexity": torch.nn.functional.cross_entropy(torch.tensor(rounded), wanted).exp().item(),
+            "reference_perplexity": torch.nn.functional.cross_entropy(torch.tensor(exact), wanted).exp().item(),
+            "kl": kl(exact, rounded).mean(),
+            "top1_agreement": (exact.argmax(1) == rounded.argmax(1)).mean(),
+        },
+        rel=1e-3,
+    )
+    assert run("eval", file, *options).count("\n") == 2
+
+
+def assert_exports(model, target, **options):
+    flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
+    run("export", model, target, *flags)
+    expected = loading.logits(model, **EXACT, **options)
+    assert relative_error(tiny.logits(target), expected) < MATCH
+    assert relative_error(loading.logits(target, **EXACT), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q5_0", "Q8_0", "Q6_K", "IQ4_XS", "IQ3_S", "TQ2_0"])
+def test_export_from_gguf_loads_in_transformers(f32, tmp_path, kind):
+    source = llama_cpp.quantize(f32, tmp_path / "model.gguf", kind, pure=True)
+    assert_exports(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("mixtral", "qwen3_moe")])
+def test_export_of_each_architecture(tmp_path, name):
+    folder = tiny.save(tmp_path / "model", **MODELS[name])
+    assert_exports(folder, tmp_path / "first", quantization="int4")
+    assert_exports(export(folder, tmp_path / "model.gguf", Type.Q8_0), tmp_path / "second")
+
+
+@pytest.mark.parametrize(
+    ("method", "overrides"),
+    [("rtn", "num_bits=3,group_size=96,symmetric=false,ignore=k_proj"), ("fp8", "{}"), ("deepspeedfp", "num_bits=6")],
+)
+def test_export_of_load_time_methods(llama, tmp_path, method, overrides):
+    assert_exports(llama, tmp_path / "out", quantization=method, quant_kwargs=overrides)
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_export_of_packed_checkpoints_in_shards_with_their_tokenizer(llama, tmp_path, monkeypatch, method):
+    monkeypatch.setattr(exporter, "_SHARD_BYTES", 400_000)
+    gptq.write(llama, tmp_path / "model", method, sym=False)
+    assert_exports(tmp_path / "model", tmp_path / "out")
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
+    chat = [{"role": "user", "content": "The lighthouse"}]
+    before, after = (transformers.AutoTokenizer.from_pretrained(each) for each in (llama, tmp_path / "out"))
+    assert after.apply_chat_template(chat) == before.apply_chat_template(chat)
+
+
+def test_export_refuses_what_it_cannot_keep_and_leaves_nothing(llama, f32, tmp_path):
+    gptq.write(llama, tmp_path / "gptq", desc_act=True)
+    k_quant, target = llama_cpp.quantize(f32, tmp_path / "model.gguf", "Q4_K_M"), tmp_path / "new" / "out"
+    target.parent.mkdir()
+    for model, reason in [(k_quant, "is Q4_K.*has a minimum"), (tmp_path / "gptq", "activation order")]:
+        with pytest.raises(QuantmeshError, match=reason):
+            run("export", model, target)
+    assert not list(target.parent.iterdir())
+    with pytest.raises(QuantmeshError, match="not an empty folder"):
+        run("export", llama, shutil.copytree(llama, target))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_export_of_experts(tmp_path, name):
+    folder = tiny.save(tmp_path / "model", **MODELS[name])
+    assert_exports(folder, tmp_path / "out", quantization="int4")
+    assert_exports(folder, tmp_path / "floats", quantization="fp8")
+    with pytest.raises(QuantmeshError, match="experts only if all share one symmetric scheme"):
+        run("export", folder, tmp_path / "other", "--quantization", "int4", "--quant-kwargs", "symmetric=false")
