@@ -6,13 +6,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels/csrc -name '*.h' -o -name '*.cpp')
+WRITERS := llmcompressor gptqmodel
 PROTOS := $(wildcard protos/quantmesh_protos/v1/*.proto)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 protoc = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: serve test lint format protos bench install
+.PHONY: serve test test-interop lint format protos bench bench-formats install
 
 serve: $(VENV)/built
 	@exec $(BIN)/quantmesh serve $(if $(MODEL),"$(MODEL)",HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8) $(ARGS)
@@ -20,7 +21,11 @@ serve: $(VENV)/built
 install: $(VENV)/built
 
 test: $(VENV)/built $(VENV)/dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Each quantizer pins its own versions, so each has a virtual environment.
+test-interop: $(VENV)/built $(VENV)/dev $(WRITERS:%=.cache/%/installed)
+	$(BIN)/pytest tests/interop $(ARGS)
 
 lint: $(VENV)/built $(VENV)/dev
 	$(BIN)/ruff check .
@@ -43,6 +48,16 @@ protos: $(VENV)/dev
 
 bench: $(VENV)/built $(VENV)/dev
 	$(BIN)/python -m benchmarks.serving $(if $(MODEL),"$(MODEL)") $(ARGS)
+
+bench-formats: $(VENV)/built $(VENV)/dev
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.quantized
+
+.cache/%/installed: tests/interop/constraints.txt
+	$(PYTHON) -m venv .cache/$*
+	.cache/$*/bin/pip install --quiet --constraint $< torch
+	.cache/$*/bin/pip install --quiet --constraint $< $*
+	@touch $@
 
 $(VENV)/tools: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: set PYTHON")'

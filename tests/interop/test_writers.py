@@ -1,0 +1,109 @@
+"""Checkpoints that gptqmodel and llmcompressor really wrote, against what those tools read back from them."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+from quantmesh_infer.shard import map_shard
+from quantmesh_kernels.packing import unpack
+from quantmesh_loader.architectures import ARCHITECTURES
+from quantmesh_loader.binding import needs
+from tests.support import loading, tiny
+from tests.support.architectures import MODELS
+from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
+from tests.support.compressed import linear
+
+HERE = Path(__file__).parent
+ACT_ORDER = {"group_size": 128, "desc_act": True, "act_group_aware": False}
+BFLOAT16_STEP = 2**-7  # the tools decode in bfloat16, rounding first the scale and then the product
+
+
+def write(tool, tmp_path, architecture, settings):
+    job = {
+        "dense": str(tiny.save(tmp_path / "dense", dtype=torch.bfloat16, **MODELS[architecture])),
+        "folder": str(tmp_path / "model"),
+        "found": str(tmp_path / "found.safetensors"),
+        "settings": settings,
+        "texts": [tiny.PROSE[start : start + 400] for start in range(0, 600, 150)],
+        "tokens": tiny.TOKENS,
+    }
+    tiny.edit_json(tmp_path / "dense" / "tokenizer_config.json", pad_token="</s>", unk_token="</s>")
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    command = [HERE.parents[1] / ".cache" / tool / "bin/python", HERE / f"write_{tool}.py", tmp_path / "job.json"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    return tmp_path / "model", load_file(job["found"])
+
+
+def assert_read_alike(folder, found):
+    """The weights equal the tool's, and the logits equal those that transformers gets from these weights."""
+    with loading.entry(folder) as entry:
+        spec, matrices = entry.manifest.spec, map_shard(entry).matrices
+    names, modules = ARCHITECTURES[spec.architecture].names, {}
+    for need in needs(spec):
+        if need.name in matrices and (weight := unpack(matrices[need.name])).bits:
+            modules.setdefault(need.modules(names)[0], []).append(weight.dequantize())
+    ours = {name: np.concatenate(parts) for name, parts in modules.items()}
+    theirs = {name: found[name] for name in found.keys() - {"logits"}}
+    assert sum(each.size for each in ours.values()) == sum(each.size for each in theirs.values()) > 0
+    for name, weight in ours.items():
+        apart = [name.replace("gate_up", part) for part in ("gate", "up")]
+        moved = (
+            name.replace("block_sparse_moe", "mlp")
+            .replace("w1", "gate_proj")
+            .replace("w3", "up_proj")
+            .replace("w2", "down_proj")
+        )
+        expected = (
+            theirs[name]
+            if name in theirs
+            else theirs[moved]
+            if moved in theirs
+            else np.concatenate([theirs[each] for each in apart])
+        )
+        np.testing.assert_allclose(weight, expected, rtol=BFLOAT16_STEP, err_msg=name)
+
+    reference = shutil.copytree(folder.with_name("dense"), folder.with_name("reference"))
+    stored = tiny.load_file(folder / "model.safetensors")
+    dense = {name: stored[name] for name in stored.keys() & tiny.load_file(reference / "model.safetensors").keys()}
+    tiny.edit_tensors(reference, dense | {f"{name}.weight": torch.tensor(weight) for name, weight in ours.items()})
+    assert relative_error(loading.logits(folder, **EXACT), tiny.logits(reference)) < MATCH
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama3", {"bits": 4, **ACT_ORDER}),
+        ("llama3", {"bits": 3, "group_size": 64, "sym": False}),
+        ("llama3", {"bits": 2, "group_size": 32, "sym": False, "format": "gptq_v2"}),
+        ("llama3", {"bits": 4, "group_size": 128, "quant_method": "awq", "format": "gemm", "sym": False}),
+        ("phi2", {"bits": 4, "group_size": 64}),
+        ("mixtral", {"bits": 8, **ACT_ORDER}),
+        ("phi3_128k", {"bits": 4, **ACT_ORDER}),
+    ],
+    ids=str,
+)
+def test_gptqmodel(tmp_path, architecture, settings):
+    folder, found = write("gptqmodel", tmp_path, architecture, settings)
+    assert_read_alike(folder, found)
+    errors = [relative_error(*pair) for pair in zip(loading.logits(folder), found["logits"], strict=True)]
+    assert np.median(errors) < MATCH_INT8
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"config_groups": linear(num_bits=4, symmetric=False, strategy="group", group_size=64)},
+        {"targets": "Linear", "scheme": "W4A16", "calibrated": True},
+        *({"targets": "Linear", "scheme": name} for name in ("W8A8", "FP8", "FP8_BLOCK", "NVFP4", "MXFP4")),
+    ],
+    ids=str,
+)
+def test_llmcompressor(tmp_path, settings):
+    assert_read_alike(*write("llmcompressor", tmp_path, "llama3", settings))
