@@ -1,21 +1,23 @@
 """SmolLM2-1.7B as int4 at load and as act-order GPTQ, beside llama.cpp's Q4_0 file of it."""
 
 import json
-import resource
 import shutil
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from benchmarks import peer
 from quantmesh import LLM, SamplingParams
+from quantmesh_loader.job import LoadJob
+from quantmesh_protos.options import ModelOptions
 
-GROUP, ROUNDS, TOKENS = 128, 9, 32
+GROUP, ROUNDS, TOKENS = 128, 25, 16
 
 
 def gptq_folder(dense: Path) -> Path:
@@ -53,12 +55,15 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
         start = time.perf_counter()
-        models = {"int4": LLM(dense, store=store, quantization="int4")}
-        seconds = time.perf_counter() - start
+        with LoadJob(ModelOptions(model=str(dense), quantization="int4"), store) as job:
+            list(job.events())
+            seconds = time.perf_counter() - start
+            [loader] = psutil.Process().children()
+            peak = 1024 * int(Path(f"/proc/{loader.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
         output = sum(file.stat().st_size for file in Path(store).glob("*/*"))
-        peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss  # the loader is the only child so far
         print(f"int4 at load: {seconds:.0f} s; output {output / 1e6:.0f} MB, loader peak {peak / 1e6:.0f} MB")
 
+        models = {"int4": LLM(dense, store=store, quantization="int4")}
         models["GPTQ"] = LLM(gptq_folder(dense), store=store)
         models["Q4_0"] = LLM(peer.model_file("1.7B", "Q4_0"), store=store)
         rounds = [{name: decode_rate(llm) for name, llm in models.items()} for _ in range(ROUNDS)]

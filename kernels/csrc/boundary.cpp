@@ -50,7 +50,7 @@ CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
             "a group's size or offset is out of range");
     for (int boundary = level.size - level.offset; boundary < columns; boundary += level.size) {
       require(boundary % 16 == 0, "groups must begin on multiples of 16 columns");
-      if (boundary % 32) span = 16;
+      stretch = std::min(stretch, boundary & -boundary);
     }
   }
   const std::map<std::string, Level*> places = {{"scale0", &scale[0]},
@@ -74,10 +74,10 @@ void CheckedMatrix::bind(Level& level, const LevelBuffer& from) {
   level.panel_bytes = size_t(groups) * kPanel * size_of(level.type);
   check_size(from.buffer, level.panel_bytes * ceil_div(rows, kPanel));
   level.data = from.buffer.bytes.data();
-  auto& of_span = groups_.emplace_back();
-  for (int column = 0; column < ceil_div(columns, kBlock) * kBlock; column += span)
-    of_span.push_back(std::min((column + from.offset) / from.size, groups - 1));
-  level.group = of_span.data();
+  auto& of_stretch = groups_.emplace_back();
+  for (int column = 0; column < ceil_div(columns, kBlock) * kBlock; column += stretch)
+    of_stretch.push_back(std::min((column + from.offset) / from.size, groups - 1));
+  level.group = of_stretch.data();
 }
 
 void CheckedMatrix::bind_table(const std::vector<float>& table) {

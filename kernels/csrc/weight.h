@@ -43,7 +43,7 @@ struct Level {
   const uint8_t* data = nullptr;  // [panel, group, 64]; null when the matrix has no such level
   Type type = Type::kFloat32;
   size_t panel_bytes = 0;
-  const int32_t* group = nullptr;  // of each span
+  const int32_t* group = nullptr;  // of each stretch
 };
 
 // weight = scale[0] * scale[1] * (table[code] - zero) - minimum[0] * minimum[1]
@@ -51,7 +51,7 @@ struct Matrix {
   int rows = 0, columns = 0;
   int bits = 0;              // 0: dense values of `type`
   Type type = Type::kUint8;  // of what `codes` points at
-  int span = kBlock;         // no group boundary falls inside this many columns: 16 or 32
+  int stretch = kChunk;      // no group boundary falls inside this many columns: a power of two, from 16
   const uint8_t* codes = nullptr;
   size_t tile_bytes = 0;
   Level scale[2], minimum[2], zero;

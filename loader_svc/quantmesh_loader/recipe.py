@@ -108,6 +108,8 @@ def _checked(method: str, given: Settings, known: Collection[str]) -> Settings:
     for key in given.values:
         if _SPELLINGS.get(key, key) not in known:
             raise given.error(f"{method} has no option {key!r}; {suggest(key, known)}")
+        if key not in given:
+            raise given.error(f"{key} has no value; give one, or leave it out")
     return respell(given)
 
 

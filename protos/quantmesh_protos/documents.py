@@ -29,8 +29,9 @@ def parse_document(origin: str, text: str, is_json: bool) -> Any:
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     values: dict[Any, Any] = {}
     for key, value in pairs:
-        if values.setdefault(key, value) != value:
+        if key in values:
             raise ValueError(f"{key} is given twice")
+        values[key] = value
     return values
 
 

@@ -166,6 +166,7 @@ def test_q15_an_override_changes_the_key_and_its_spelling_does_not(llama):
         ("rtn", "num_bits=9", "num_bits cannot be 9"),
         ("rtn", "group_size=0", "group_size should be a positive"),
         ("rtn", "symmetric=maybe", "symmetric should be true or false"),
+        ("rtn", {"group_size": None}, "group_size has no value"),
         ("rtn", "bits=3,num_bits=4", "given twice"),
     ],
 )

@@ -50,9 +50,9 @@ void dequantize_block(const Matrix& matrix, int panel, int v, int block, const S
   prefetch(codes + kChunkBlocks * Bits * kLine, Bits * kLine);
   const Minifloat type = matrix.minifloat;
   const int centre = 1 << matrix.table_bits >> 1;
-  const bool table = matrix.table_bits, halves = matrix.span < kBlock;
+  const bool table = matrix.table_bits;
   QM_UNROLL for (int q = 0; q < kQuads; q++) {
-    const int span = halves ? block % kChunkBlocks * 2 + q / 4 : block % kChunkBlocks;
+    const int span = scales.at(block % kChunkBlocks * kBlock + q / 4 * 16);
     const F scale = load(scales.scale[span] + v * kLanes), offset = load(scales.offset[span] + v * kLanes);
     U quad = unpack<Bits>(codes, q);
     if (Bits <= 4 && table) quad = look_up(matrix.byte_table, quad);

@@ -73,21 +73,23 @@ struct UnpackedCodes {
   QM_INLINE void read_ahead(int, int) const {}
 };
 
-// Adds one chunk's share to the sums of R vectors of rows, from `row` on, for M tokens.
-template <int Span, int R, int M, class Codes>
+// Adds one chunk's share to the sums of `All` vectors of rows, from `row` on, for M tokens.
+template <int Span, int All, int M, class Codes>
 __attribute__((noinline)) void accumulate_codes(const Codes codes, const Scales& scales, int row, int blocks,
                                                 const QuantizedChunk* x, float* __restrict sums) {
   using P = typename Codes::Product;
   constexpr int kSpanQuads = Span / 4, kChain = least(P::kChain, kSpanQuads);
+  constexpr int R = least(All, 4);  // at a time: more would not stay in registers
   for (int block = 0; block < blocks; block++) {
-    if constexpr (R < kPanelVectors || kPrefetchWholePanels)
-      QM_UNROLL for (int r = 0; r < R; r++) codes.read_ahead(r, block);
-    QM_UNROLL for (int part = 0; part < kBlock / Span; part++) {
+    if constexpr (All < kPanelVectors || kPrefetchWholePanels)
+      QM_UNROLL for (int r = 0; r < All; r++) codes.read_ahead(r, block);
+    QM_UNROLL for (int piece = 0; piece < All / R * (kBlock / Span); piece++) {
+      const int first = piece / (kBlock / Span) * R, part = piece % (kBlock / Span);
       I chain[R][M], total[R][M];
       QM_UNROLL for (int i = 0; i < kSpanQuads; i++) {
         const int q = part * kSpanQuads + i;
         U w[R];
-        QM_UNROLL for (int r = 0; r < R; r++) w[r] = codes.quad(r, block, q);
+        QM_UNROLL for (int r = 0; r < R; r++) w[r] = codes.quad(first + r, block, q);
         QM_UNROLL for (int m = 0; m < M; m++) {
           const I four = I{} + read<int32_t>(x[m].values + block * kBlock + 4 * q);
           QM_UNROLL for (int r = 0; r < R; r++) {
@@ -97,14 +99,14 @@ __attribute__((noinline)) void accumulate_codes(const Codes codes, const Scales&
           }
         }
       }
-      const int span = block * (kBlock / Span) + part;
+      const int span = block * (kBlock / Span) + part, stretch = scales.at(span * Span);
       QM_UNROLL for (int m = 0; m < M; m++) {
         const F step = splat(x[m].scale[block]), sum = splat(Span == 32 ? x[m].sum32[span] : x[m].sum16[span]);
         QM_UNROLL for (int r = 0; r < R; r++) {
-          const int at = row + r * kLanes;
+          const int at = row + (first + r) * kLanes;
           float* out = sums + m * kPanel + at;
-          const F less_offset = fma(-load(scales.offset[span] + at), sum, load(out));
-          store(out, fma(to_float(total[r][m]), load(scales.scale[span] + at) * step, less_offset));
+          const F less_offset = fma(-load(scales.offset[stretch] + at), sum, load(out));
+          store(out, fma(to_float(total[r][m]), load(scales.scale[stretch] + at) * step, less_offset));
         }
       }
     }
@@ -163,7 +165,8 @@ void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* 
 
 void multiply_integers(const Matrix& matrix, int panel, const Input& input, float* sums) {
   const auto run = [&]<int Bits, int TableBits>() {
-    const auto kernel = matrix.span == 32 ? multiply_codes<Bits, TableBits, 32> : multiply_codes<Bits, TableBits, 16>;
+    const auto kernel =
+        matrix.stretch >= 32 ? multiply_codes<Bits, TableBits, 32> : multiply_codes<Bits, TableBits, 16>;
     kernel(matrix, panel, input, sums);
   };
   const auto run_table = [&]<int Bits>() {

@@ -1,4 +1,4 @@
-// Reads the packed layout: codes into bytes, and the levels of scale, zero and minimum into two floats per span.
+// Reads the packed layout: codes into bytes, and the levels of scale, zero and minimum into two floats per stretch.
 #pragma once
 
 #include "math/vector.h"
@@ -36,24 +36,27 @@ QM_INLINE const uint8_t* codes_of(const Matrix& matrix, int panel) {
   return matrix.codes + size_t(panel) * (kPanel / kTile) * matrix.tile_bytes;
 }
 
-// weight = scale * code - offset, for the spans of one chunk of one panel.
+// weight = scale * code - offset, for the stretches of one chunk of one panel.
 struct alignas(kLine) Scales {
   float scale[kChunk / 16][kPanel];
   float offset[kChunk / 16][kPanel];
+  int stretch_bits;
+
+  QM_INLINE int at(int column) const { return column >> stretch_bits; }
 };
 
 template <class T>
-QM_INLINE const T* group_of(const Level& level, int panel, int span) {
-  return reinterpret_cast<const T*>(level.data + panel * level.panel_bytes) + size_t(level.group[span]) * kPanel;
+QM_INLINE const T* group_of(const Level& level, int panel, int stretch) {
+  return reinterpret_cast<const T*>(level.data + panel * level.panel_bytes) + size_t(level.group[stretch]) * kPanel;
 }
 
-// Calls use(span, vector, value) with the product of two levels, of which the coarse one may be absent.
+// Calls use(stretch, vector, value) with the product of two levels, of which the coarse one may be absent.
 template <class Use>
-QM_INLINE void each_product(const Level& fine, const Level& coarse, int panel, int first, int spans, Use use) {
+QM_INLINE void each_product(const Level& fine, const Level& coarse, int panel, int first, int count, Use use) {
   with_type(fine.type, [&]<class T>(T) QM_LAMBDA {
     F factor[kPanelVectors];
     QM_UNROLL for (F& f : factor) f = splat(1.0f);
-    for (int s = 0; s < spans; s++) {
+    for (int s = 0; s < count; s++) {
       if (coarse.data && (s == 0 || coarse.group[first + s] != coarse.group[first + s - 1]))
         with_float_type(coarse.type, [&]<class C>(C) QM_LAMBDA {
           const C* values = group_of<C>(coarse, panel, first + s);
@@ -69,26 +72,27 @@ QM_INLINE void each_product(const Level& fine, const Level& coarse, int panel, i
 
 // `shift` is what the caller's codes exceed the true ones by.
 void expand_scales(const Matrix& matrix, int panel, int block, int blocks, float shift, Scales& out) {
-  const int first = block * kBlock / matrix.span, spans = blocks * kBlock / matrix.span;
+  out.stretch_bits = __builtin_ctz(matrix.stretch);
+  const int first = out.at(block * kBlock), count = out.at(blocks * kBlock - 1) + 1;
   const F zero = splat(matrix.constant_zero + shift);
   const bool plain_minimum = matrix.minimum[0].data && !matrix.zero.data && zero[0] == 0;
   if (plain_minimum) {
-    each_product(matrix.scale[0], matrix.scale[1], panel, first, spans,
+    each_product(matrix.scale[0], matrix.scale[1], panel, first, count,
                  [&](int s, int at, F scale) QM_LAMBDA { store(out.scale[s] + at, scale); });
-    each_product(matrix.minimum[0], matrix.minimum[1], panel, first, spans,
+    each_product(matrix.minimum[0], matrix.minimum[1], panel, first, count,
                  [&](int s, int at, F minimum) QM_LAMBDA { store(out.offset[s] + at, minimum); });
     return;
   }
-  each_product(matrix.scale[0], matrix.scale[1], panel, first, spans, [&](int s, int at, F scale) QM_LAMBDA {
+  each_product(matrix.scale[0], matrix.scale[1], panel, first, count, [&](int s, int at, F scale) QM_LAMBDA {
     store(out.scale[s] + at, scale);
     store(out.offset[s] + at, scale * zero);
   });
   if (matrix.zero.data)
-    each_product(matrix.zero, Level{}, panel, first, spans, [&](int s, int at, F own) QM_LAMBDA {
+    each_product(matrix.zero, Level{}, panel, first, count, [&](int s, int at, F own) QM_LAMBDA {
       store(out.offset[s] + at, load(out.scale[s] + at) * (zero + own));
     });
   if (matrix.minimum[0].data)
-    each_product(matrix.minimum[0], matrix.minimum[1], panel, first, spans, [&](int s, int at, F minimum) QM_LAMBDA {
+    each_product(matrix.minimum[0], matrix.minimum[1], panel, first, count, [&](int s, int at, F minimum) QM_LAMBDA {
       store(out.offset[s] + at, load(out.offset[s] + at) + minimum);
     });
 }

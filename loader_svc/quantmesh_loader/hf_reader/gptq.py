@@ -141,11 +141,12 @@ def _gptq(recipe: Recipe, settings: Settings, module: Module, shape: Shape) -> T
         zero = (unpack_stream(zeros.map(), bits, outputs) + np.uint8(less_one)) & np.uint8((1 << bits) - 1)
         if settings.get("symmetric", bool) and not zeros.is_blank:
             _check_symmetry(recipe, settings, module, zero, 1 << (bits - 1))
+        constant = settings.get("symmetric", bool) if zeros.is_blank else zero.min() == zero.max()
         return QuantWeight(
             codes if permutation is None else codes.take(permutation, axis=1),
             bits,
             (Grouped(scales.map()[:, rows].T, group),),
-            zero=Grouped(zero[:, rows].T, group),
+            zero=int(zero[0, 0]) if constant else Grouped(zero[:, rows].T, group),
             permutation=permutation,
         )
 
