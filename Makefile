@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 protoc = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: serve test test-interop lint format protos bench bench-formats install
+.PHONY: serve test test-interop lint format protos bench bench-formats bench-mesh install
 
 serve: $(VENV)/built
 	@exec $(BIN)/quantmesh serve $(if $(MODEL),"$(MODEL)",HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8) $(ARGS)
@@ -53,6 +53,9 @@ bench-formats: $(VENV)/built $(VENV)/dev
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.quantized
 
+bench-mesh: $(VENV)/built $(VENV)/dev
+	$(BIN)/python -m benchmarks.mesh $(ARGS)
+
 .cache/%/installed: tests/interop/constraints.txt
 	$(PYTHON) -m venv .cache/$*
 	.cache/$*/bin/pip install --quiet --constraint $< torch
@@ -74,5 +77,6 @@ $(VENV)/built: $(VENV)/tools pyproject.toml kernels/csrc/CMakeLists.txt $(NATIVE
 # The tests compare against llama.cpp, which pip compiles. They need only its core library.
 $(VENV)/dev: $(VENV)/tools pyproject.toml
 	@echo 'Installing the test tools and compiling llama.cpp; the first time takes a few minutes'
-	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_OPENSSL=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1' $(INSTALL) --group dev
+	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCMAKE_PROJECT_INCLUDE="$(CURDIR)/tests/support/llama_cpp.cmake"' \
+		$(INSTALL) --group dev
 	@touch $@

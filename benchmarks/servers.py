@@ -83,7 +83,7 @@ def _running(name: str, command: list[str]) -> Iterator[Server]:
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     sys.exit(f"{name} did not start:\n{log.read()[-2000:].decode(errors='replace')}")
-                time.sleep(0.1)
+                time.sleep(0.02)
             yield server
         finally:
             process.terminate()

@@ -9,14 +9,16 @@ from typing import Annotated, Any
 
 import typer
 
-from quantmesh.flags import given_flags, hyphenate, pick, with_flags
-from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
+from quantmesh import mesh_commands
+from quantmesh.flags import JsonFlag, ModelArgument, hyphenate, pick, with_flags
+from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import MeshOptions, ModelOptions
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-_Model = Annotated[str, typer.Argument(metavar="MODEL", help=ModelOptions.model_fields["model"].description)]
-_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+app.add_typer(mesh_commands.app)
+app.add_typer(mesh_commands.store_app, name="store")
+
 _READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
 _RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
 
@@ -27,37 +29,8 @@ def quantmesh() -> None:
 
 
 @app.command()
-@with_flags(ModelOptions, MeshOptions)
-def serve(
-    context: typer.Context,
-    model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help=ModelOptions.model_fields["model"].description)
-    ] = None,
-    config: Annotated[Path | None, typer.Option(help="A YAML file of several models, in place of MODEL.")] = None,
-    **values: Any,
-) -> None:
-    """Run the loader, the workers and the gateway on this machine."""
-    if (model is None) == (config is None):
-        context.fail("Give either MODEL or --config.")
-    if config is None:
-        models, mesh = [pick(ModelOptions, values, model=model)], pick(MeshOptions, values)
-    else:
-        from quantmesh.mesh_file import read_mesh_file
-
-        flags = given_flags(context, values)
-        for name in flags.keys() & ModelOptions.model_fields:
-            raise InvalidArgumentError(f"with --config, {name} belongs in the file, under its model")
-        models, mesh = read_mesh_file(config, flags)
-    import uvloop
-
-    from quantmesh import serve
-
-    uvloop.run(serve.serve(models, mesh))
-
-
-@app.command()
 @with_flags(ModelOptions, only=(*_READING, *_RUNNING))
-def inspect(model: _Model, as_json: _Json = False, **values: Any) -> None:
+def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> None:
     """Show a model's formats, kernels, memory and settings, from its headers alone."""
     options = pick(ModelOptions, values, model=model)
     from quantmesh import reports
@@ -76,13 +49,13 @@ def inspect(model: _Model, as_json: _Json = False, **values: Any) -> None:
 @app.command("eval")
 @with_flags(ModelOptions, MeshOptions, only=(*_READING, *_RUNNING, "threads", "store"))
 def evaluate(
-    model: _Model,
+    model: ModelArgument,
     text: Annotated[Path, typer.Option(help="The text file to predict.")],
     against: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A reference, which is run as it is stored.")
     ] = None,
     window: Annotated[int, typer.Option(min=2, help="Tokens that are read together.")] = 512,
-    as_json: _Json = False,
+    as_json: JsonFlag = False,
     **values: Any,
 ) -> None:
     """Measure perplexity, and with --against also KL divergence and top-1 agreement."""
@@ -96,7 +69,9 @@ def evaluate(
 @app.command()
 @with_flags(ModelOptions, only=(*_READING, "chat_template"))
 def export(
-    model: _Model, folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")], **values: Any
+    model: ModelArgument,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    **values: Any,
 ) -> None:
     """Write the same weights as a compressed-tensors checkpoint, or say why that cannot be exact."""
     options = pick(ModelOptions, values, model=model)

@@ -4,7 +4,7 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 from pydantic.fields import FieldInfo
@@ -14,6 +14,9 @@ from quantmesh_protos.validation import Checked
 
 C = TypeVar("C", bound=Checked)
 _Command = Callable[..., None]
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=ModelOptions.model_fields["model"].description)]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def with_flags(*classes: type[Checked], only: tuple[str, ...] | None = None) -> Callable[[_Command], _Command]:
@@ -48,12 +51,13 @@ def hyphenate(arguments: list[str]) -> list[str]:
 def _parameters(options: type[Checked]) -> Iterator[inspect.Parameter]:
     for name, field in options.model_fields.items():
         if not field.is_required():
+            flags = [f"--{each.replace('_', '-')}" for each in (name, *_ALIASES.get(name, ()))]
             default = typer.Option(
                 field.default,
-                *(f"--{each.replace('_', '-')}" for each in (name, *_ALIASES.get(name, ()))),
+                *(f"{flag}/--no-{flag[2:]}" if field.annotation is bool else flag for flag in flags),
                 help=field.description,
                 envvar=f"QUANTMESH_{name.upper()}" if options is MeshOptions else None,
-                rich_help_panel="Model options" if options is ModelOptions else "Mesh options",
+                rich_help_panel="Mesh options" if options is MeshOptions else "Model options",
             )
             yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=_flag_type(field))
 
@@ -65,4 +69,4 @@ def _flag_type(field: FieldInfo) -> Any:
     kind = field.annotation
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         kind = typing.get_args(kind)[0]
-    return kind if kind in (int, bool) or typing.get_origin(kind) is Literal else str
+    return kind if kind in (int, float, bool) or typing.get_origin(kind) is Literal else str

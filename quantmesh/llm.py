@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, cast
 
@@ -28,7 +29,7 @@ class LLM:
         checked = ModelOptions(model=os.fspath(model), **options)
         folder = os.fspath(store) if store else os.environ.get("QUANTMESH_STORE")
         loaded = local.load(checked, folder)
-        self._entry, self._text = loaded.entry, loaded.text
+        self._text, self._release = loaded.text, weakref.finalize(self, loaded.held.close)
         self._engine: Engine | None = loaded.engine
         self._lock = threading.Lock()
 
@@ -51,7 +52,7 @@ class LLM:
         """Free the threads and the KV cache, and let the store evict the weights."""
         with self._lock:
             self._engine = None
-            self._entry.close()
+            self._release()
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """Loads a model into this process, on the same loader, engine and text code as the mesh."""
 
+import contextlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from quantmesh.progress import LoadProgress
 from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.generation import ModelText
 from quantmesh_infer.engine import Engine
+from quantmesh_infer.followers import start_engine
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
@@ -17,22 +19,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LocalModel:
-    entry: Entry  # closing it lets the store evict the weights
     engine: Engine
     text: ModelText
+    held: contextlib.ExitStack  # closing it ends the other ranks, and lets the store evict the weights
 
 
 def load(options: ModelOptions, store: str | None) -> LocalModel:
-    with LoadJob(options, store) as job, LoadProgress() as show:
-        for event in job.events():
-            if event.HasField("progress"):
-                show(event.progress)
-        entry = Entry(Path(event.loaded.path))
-    try:
-        engine = Engine(entry, options)
-    except BaseException:
-        entry.close()
-        raise
-    for notice in filter(None, (*event.loaded.notices, engine.notice)):
-        logger.warning(notice)
-    return LocalModel(entry, engine, ModelText(Codec(event.loaded.text), engine.vocab_size, engine.max_model_len))
+    with contextlib.ExitStack() as held:
+        with LoadJob(options, store) as job, LoadProgress() as show:
+            for event in job.events():
+                if event.HasField("progress"):
+                    show(event.progress)
+            entry = held.enter_context(Entry(Path(event.loaded.path)))
+        engine = start_engine(entry, options, held)
+        for notice in (*event.loaded.notices, *engine.notices):
+            logger.warning(notice)
+        text = ModelText(Codec(event.loaded.text), engine.vocab_size, engine.max_model_len)
+        return LocalModel(engine, text, held.pop_all())

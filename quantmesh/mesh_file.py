@@ -6,11 +6,11 @@ from typing import Any
 
 from quantmesh_protos.documents import read_document
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import MeshOptions, ModelOptions
+from quantmesh_protos.options import DeployOptions, MeshOptions
 from quantmesh_protos.validation import suggest
 
 
-def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[ModelOptions], MeshOptions]:
+def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[DeployOptions], MeshOptions]:
     """`flags` are mesh options that override the file's."""
     document = read_document(path)
     place = str(path)
@@ -19,7 +19,7 @@ def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[ModelOpti
         for key in values.keys() - {"models", *MeshOptions.model_fields}:
             way_out = (
                 "put it in a model"
-                if key in ModelOptions.model_fields
+                if key in DeployOptions.model_fields
                 else suggest(key, ["models", *MeshOptions.model_fields])
             )
             raise InvalidArgumentError(f"there is no mesh option {key!r}; {way_out}")
@@ -27,10 +27,10 @@ def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[ModelOpti
         if not isinstance(listed, list) or not listed:
             raise InvalidArgumentError("models should be a list of at least one model")
         mesh = MeshOptions(**values | dict(flags))
-        models: dict[str, ModelOptions] = {}
+        models: dict[str, DeployOptions] = {}
         for index, given in enumerate(listed):
             place = f"{path}: model {index + 1}"
-            model = ModelOptions(**_options({"model": given} if isinstance(given, str) else given))
+            model = DeployOptions(**_options({"model": given} if isinstance(given, str) else given))
             if models.setdefault(model.name, model) is not model:
                 raise InvalidArgumentError(f"the name {model.name!r} is taken; give it a served_model_name")
     except InvalidArgumentError as error:

@@ -1,7 +1,7 @@
-"""Prints what `inspect` and `eval` found, for people."""
+"""Prints what the commands found, for people."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -58,6 +58,47 @@ def print_inspection(found: Mapping[str, Any]) -> None:
         console.print()
     for notice in found["notices"]:
         console.print(f"Note: {notice}")
+
+
+def print_status(found: Mapping[str, Any]) -> None:
+    rows = [
+        (
+            model["name"],
+            replica["state"],
+            " ".join(f"{r['pid']}@{r['node']}" for r in replica["ranks"]),
+            replica["restarts"],
+            replica["problem"],
+        )
+        for model in found["models"]
+        for replica in model["replicas"] or [{"state": "no replicas", "ranks": [], "restarts": "", "problem": ""}]
+    ]
+    _print_rows(("MODEL", "STATE", "RANKS", "RESTARTS", "PROBLEM"), rows, "No model is deployed")
+
+
+def print_store(entries: Sequence[Mapping[str, Any]]) -> None:
+    rows = [
+        (
+            e["key"][:12],
+            _size(e["bytes"]),
+            "yes" if e["in_use"] else "no",
+            e["last_used"][:16],
+            e.get("ranks", ""),
+            e.get("quantization") or "",
+            e["model"],
+        )
+        for e in entries
+    ]
+    _print_rows(("KEY", "SIZE", "IN USE", "LAST USED", "RANKS", "METHOD", "MODEL"), rows, "The store is empty")
+
+
+def _print_rows(titles: Sequence[str], rows: Sequence[Sequence[Any]], if_none: str) -> None:
+    """One line each, however narrow the terminal, so that they can be searched."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(titles, *rows, strict=True)]
+    lines = (
+        "  ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in (titles, *rows)
+    )
+    print("\n".join(lines) if rows else if_none)
 
 
 def _size(count: float) -> str:

@@ -1,80 +1,123 @@
-"""`quantmesh serve`: every service on this machine, until a signal ends it."""
+"""The commands that stay in the foreground until a signal ends them: `serve`, `gateway` and `loader`."""
 
 import asyncio
 import contextlib
-import functools
 import json
-import logging
+import os
 import shlex
 import signal
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
-from quantmesh.progress import LoadProgress
+from quantmesh import admin
 from quantmesh_gateway.server import Gateway, serve_gateway
-from quantmesh_infer.actor import Started
-from quantmesh_infer.controller import Controller, serve_controller
 from quantmesh_infer.embedded_ray import embedded_ray
 from quantmesh_loader.service import serve_loader
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.options import MeshOptions, ModelOptions
+from quantmesh_protos.options import DeployOptions, MeshOptions
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_DRAIN_SECONDS = 60
 
-
-async def serve(models: Sequence[ModelOptions], mesh: MeshOptions) -> None:
-    running = asyncio.create_task(_run(models, mesh))
-
-    def stop() -> None:
-        if not running.cancelling():  # a second signal must not cut the clean-up short
-            running.cancel()
-
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-            asyncio.get_running_loop().add_signal_handler(number, stop)
-    with contextlib.suppress(asyncio.CancelledError):
-        await running
+# Starts services on the stack, and gives the gateway if there is one.
+_Start = Callable[[contextlib.AsyncExitStack], Awaitable[Gateway | None]]
 
 
-async def _run(models: Sequence[ModelOptions], mesh: MeshOptions) -> None:
-    async with contextlib.AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        allow_remote_code = any(model.trust_remote_code for model in models)
-        controller = Controller(await enter(serve_loader(mesh.store, allow_remote_code)))
-        # Ports first and Ray last, so that the likeliest mistakes show soonest.
-        gateway = await enter(serve_gateway(mesh, await enter(serve_controller(controller))))
-        loaded = []
-        for model in models:
-            with LoadProgress() as show:
-                loaded.append(await enter(controller.load(model, show)))
-            for notice in loaded[-1].notices:
-                logging.warning(notice)
-            print(f"{'Reusing' if loaded[-1].reused else 'Stored'} the shards in {loaded[-1].path}", flush=True)
-        await enter(embedded_ray(cpus=len(models)))
-
-        def announce(name: str, worker: Started) -> None:
-            stack.callback(asyncio.create_task(_announce(name, worker, gateway)).cancel)
-
+async def serve(models: Sequence[DeployOptions], mesh: MeshOptions) -> None:
+    async def start(stack: contextlib.AsyncExitStack) -> Gateway:
+        gateway_stack = contextlib.AsyncExitStack()
+        gateway = await gateway_stack.enter_async_context(serve_gateway(mesh))  # a port in use shows before Ray starts
         try:
-            async with asyncio.TaskGroup() as workers:
-                for model, entry in zip(models, loaded, strict=True):
-                    workers.create_task(controller.keep_running(model, entry, functools.partial(announce, model.name)))
-        except* QuantmeshError as errors:
-            raise errors.exceptions[0] from None
+            address = await _start_controller(stack, models, mesh)
+        finally:
+            stack.push_async_exit(gateway_stack)  # it closes first, while its workers can still be hung up on
+        gateway.router.follow(address)
+        gateway.router.expected = {model.name for model in models}
+        async with admin.connect(address) as mesh_admin:
+            for model in models:
+                await mesh_admin.deploy(model)
+                await gateway.router.until_answering(model.name)
+            status = await mesh_admin.status()
+        gateway.router.expected = set()
+        for served in status.models:
+            if served.name in (model.name for model in models):
+                context = gateway.router.find(served.name).text.max_model_len
+                print(f"Serving {served.name}, with a context of {context:,} tokens")
+                for replica in served.replicas:
+                    print(f"  Replica:     pid {', '.join(str(rank.pid) for rank in replica.ranks)}, {replica.kernels}")
+        print_addresses(gateway.url, gateway.grpc_address, models[0].name)
+        return gateway
+
+    await _until_signalled(start)
 
 
-async def _announce(name: str, worker: Started, gateway: Gateway) -> None:
-    while not gateway.router.healthy:
-        await asyncio.sleep(0.01)
+async def _start_controller(
+    stack: contextlib.AsyncExitStack, models: Sequence[DeployOptions], mesh: MeshOptions
+) -> str:
+    allow_remote_code = any(model.trust_remote_code for model in models)
+    if mesh.ray_address:
+        await stack.enter_async_context(admin.ray_cluster(mesh.ray_address))
+    else:
+        if mesh.store:
+            os.environ["QUANTMESH_STORE"] = mesh.store
+        await stack.enter_async_context(embedded_ray())
+    from quantmesh import actors  # after Ray's settings are made
+
+    address = await actors.ensure_controller(mesh, allow_remote_code, reserves_cpus=bool(mesh.ray_address))
+
+    async def undeploy() -> None:
+        async with admin.connect(address) as mesh_admin:
+            for model in models:
+                with contextlib.suppress(QuantmeshError):  # it never started, or is already gone
+                    await mesh_admin.undeploy(model.name)
+
+    if mesh.ray_address:
+        stack.push_async_callback(undeploy)
+    return address
+
+
+async def gateway(mesh: MeshOptions, address: str | None) -> None:
+    async def start(stack: contextlib.AsyncExitStack) -> Gateway:
+        async with admin.find_mesh(address, mesh.ray_address) as mesh_admin:
+            controller = (await mesh_admin.status()).controller_address
+        own = await stack.enter_async_context(serve_gateway(mesh))
+        own.router.follow(controller)
+        print_addresses(own.url, own.grpc_address, None)
+        return own
+
+    await _until_signalled(start)
+
+
+async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
+    async def start(stack: contextlib.AsyncExitStack) -> None:
+        serving = serve_loader(mesh.store, allow_remote_code, mesh.store_max_bytes, mesh.host, mesh.grpc_port)
+        print(f"Loader: {await stack.enter_async_context(serving)}", flush=True)
+
+    await _until_signalled(start)
+
+
+def print_addresses(url: str, grpc_address: str, name: str | None) -> None:
+    print(f"  OpenAI API:  {url}/v1\n  gRPC:        {grpc_address}")
     body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-    curl = ["curl", f"{gateway.url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
-    lines = [
-        worker.notice,
-        f"Serving {name}",
-        f"  Worker:      pid {worker.pid}, {worker.threads} threads, {worker.instruction_set}, "
-        f"context of {worker.max_model_len:,} tokens",
-        f"  OpenAI API:  {gateway.url}/v1",
-        f"  gRPC:        {gateway.grpc_address}",
-        "Try it:",
-        f"  {shlex.join(curl)}",
-    ]
-    print("\n".join(filter(None, lines)), flush=True)
+    chat = [f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
+    print(f"Try it:\n  curl {shlex.join(chat if name else [f'{url}/v1/models'])}", flush=True)
+
+
+async def _until_signalled(start: _Start) -> None:
+    """A first SIGTERM lets open requests finish. Any other signal stops at once."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    async with contextlib.AsyncExitStack() as stack:
+        starting, signalled = asyncio.ensure_future(start(stack)), asyncio.ensure_future(signals.get())
+        await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
+        if not starting.done():
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
+            return
+        running = starting.result()
+        if await signalled == signal.SIGTERM and running:
+            either = [asyncio.ensure_future(running.dispatcher.drain()), asyncio.ensure_future(signals.get())]
+            await asyncio.wait(either, timeout=_DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            for task in either:
+                task.cancel()

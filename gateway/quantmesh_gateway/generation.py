@@ -1,5 +1,6 @@
 """One request, from its prompt to its last piece of text. REST, gRPC and `LLM` all use it."""
 
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -28,14 +29,25 @@ class Generation:
             sampling=sampling.to_message(params),
             end_token_ids=() if params.ignore_eos else model.codec.end_token_ids,
         )
+        if params.seed is None:  # chosen here, so that any worker continues the same text
+            self.submit.sampling.seed = secrets.randbits(63)
         self._prompt = prompt
         self._detokenizer = Detokenizer(model.codec.tokenizer, prompt.token_ids)
         self._stops = StopFilter(params.stop)
-        self._count = 0
+        self._tokens: list[int] = []
+
+    def remaining(self, alone: bool) -> Submit:
+        """The request from the tokens that it already has."""
+        submit = Submit(alone=alone)
+        submit.MergeFrom(self.submit)
+        submit.prompt_token_ids.extend(self._tokens)
+        if submit.sampling.HasField("max_tokens"):
+            submit.sampling.max_tokens -= len(self._tokens)
+        return submit
 
     def advance(self, token_id: int, finish_reason: str) -> Completion:
         """Take the engine's next token. A stop string may finish the result while the engine still goes on."""
-        self._count += 1
+        self._tokens.append(token_id)
         text = "" if finish_reason == "stop" else self._detokenizer.push(token_id)
         text = self._stops.push(text + self._detokenizer.flush() if finish_reason else text)
         if self._stops.stopped:
@@ -44,10 +56,10 @@ class Generation:
             text += self._stops.flush()
 
         piece = Completion(text=text, token_ids=[token_id], finish_reason=finish_reason)
-        if self._count == 1:
+        if len(self._tokens) == 1:
             piece.MergeFrom(Completion(prompt_token_ids=self._prompt.token_ids, prompt=self._prompt.text))
         if finish_reason:
-            piece.usage.CopyFrom(Usage(prompt_tokens=len(self._prompt.token_ids), completion_tokens=self._count))
+            piece.usage.CopyFrom(Usage(prompt_tokens=len(self._prompt.token_ids), completion_tokens=len(self._tokens)))
         return piece
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from quantmesh_gateway.codec import Codec, Prompt
-from quantmesh_gateway.router import Router
+from quantmesh_gateway.dispatch import Dispatcher
 from quantmesh_protos import channels, sampling
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1 import inference_pb2_grpc
@@ -19,8 +19,8 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 class Inference(inference_pb2_grpc.InferenceServicer):
     """The streams are written, not yielded: gRPC would leave a cancelled generator for the garbage collector."""
 
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._router = dispatcher, dispatcher.router
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
         prompt = list(request.tokens.ids) if request.HasField("tokens") else request.text
@@ -45,6 +45,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     ) -> None:
         async with channels.report_errors(context):
             params = sampling.from_message(request.sampling)
-            async with contextlib.aclosing(await self._router.find(request.model).start(make_prompt, params)) as pieces:
+            pieces = await self._dispatcher.start(self._router.find(request.model), make_prompt, params)
+            async with contextlib.aclosing(pieces):
                 async for piece in pieces:
                     await context.write(piece)

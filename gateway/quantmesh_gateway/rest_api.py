@@ -11,20 +11,21 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from quantmesh_gateway.dispatch import Dispatcher, Pieces
 from quantmesh_gateway.generation import join
 from quantmesh_gateway.openai_replies import Json, Reply, error_body
 from quantmesh_gateway.openai_requests import ChatRequest, CompletionRequest
-from quantmesh_gateway.router import Pieces, Router
 from quantmesh_protos.errors import QuantmeshError
 
 
-def create_app(router: Router) -> FastAPI:
+def create_app(dispatcher: Dispatcher) -> FastAPI:
+    router = dispatcher.router
     app = FastAPI(title="quantmesh", openapi_url=None)
     created = int(time.time())
 
     async def answer(request: CompletionRequest | ChatRequest) -> Response:
         model = router.find(request.model)
-        pieces = await model.start(request.make_prompt, request.sampling())
+        pieces = await dispatcher.start(model, request.make_prompt, request.sampling())
         return _Answer(request, Reply(model.name, chat=isinstance(request, ChatRequest)), pieces)
 
     @app.post("/v1/completions")
@@ -43,7 +44,11 @@ def create_app(router: Router) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return _json({"status": "ok"}) if router.healthy else _error(503, "a model is loading, or has no worker")
+        return (
+            _json({"status": "ok"})
+            if router.healthy
+            else _error(503, "a model is loading or has no worker, or the server is stopping")
+        )
 
     @app.exception_handler(QuantmeshError)
     async def refused(_: Request, error: QuantmeshError) -> Response:

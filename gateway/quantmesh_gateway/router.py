@@ -1,25 +1,24 @@
-"""Follows the controller's routes, and sends each request to a replica of its model."""
+"""Follows the controller's routes, and keeps a stream open to each replica in them."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import grpc
 
-from quantmesh_gateway.codec import Codec, Prompt
-from quantmesh_gateway.generation import Generation, ModelText
+from quantmesh_gateway.codec import Codec
+from quantmesh_gateway.generation import ModelText
 from quantmesh_gateway.replica import Replica
 from quantmesh_protos import channels
 from quantmesh_protos.errors import NotFoundError, UnavailableError
-from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1 import controller_pb2_grpc
 from quantmesh_protos.v1.controller_pb2 import GetTextRequest, Routes, WatchRoutesRequest
-from quantmesh_protos.v1.inference_pb2 import Completion
 
-_RETRY_SECONDS = 0.5
+T = TypeVar("T")
 
-Pieces = AsyncGenerator[Completion, None]
+_RETRY_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -27,27 +26,31 @@ class Model:
     name: str
     text: ModelText
     replicas: list[Replica]
+    wanted: int  # replicas
 
-    async def start(self, make_prompt: Callable[[Codec], Prompt], params: SamplingParams) -> Pieces:
-        """A bad request fails here, before any piece. The caller must close the result."""
-        # A long prompt must not hold up the other streams.
-        generation = await asyncio.to_thread(lambda: Generation(self.text, make_prompt(self.text.codec), params))
-        ready = [replica for replica in self.replicas if replica.ready]
-        if not ready:
-            raise UnavailableError(f"the model {self.name!r} has no running worker; try again shortly")
-        return min(ready, key=lambda replica: replica.load).generate(generation)
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.ready]
 
 
 class Router:
     def __init__(self) -> None:
+        self.controller: grpc.aio.Channel | None = None
+        self.stopping = False
+        self.expected: set[str] = set()  # names that it is not healthy without
         self._models: dict[str, Model | None] = {}  # None while it loads
-        self._codecs: dict[str, Codec] = {}  # by deployment
+        self._codecs: dict[str, Codec] = {}  # by text id
         self._replicas: dict[str, Replica] = {}  # by address
+        self._retired: list[Replica] = []
+        self._watching: list[asyncio.Task[None]] = []
+        self._change = asyncio.Event()
 
     @property
     def healthy(self) -> bool:
-        models = self._models.values()
-        return bool(models) and all(model and any(replica.ready for replica in model.replicas) for model in models)
+        """A model's first load does not count while others are serving, and nor does one that is scaled to zero."""
+        wanted = [model for model in self.models if model.wanted]
+        complete = wanted and self.expected <= {model.name for model in wanted}
+        return bool(complete) and all(model.ready for model in wanted) and not self.stopping
 
     @property
     def models(self) -> list[Model]:
@@ -65,41 +68,65 @@ class Router:
             raise UnavailableError(f"the model {name!r} is still loading; try again shortly")
         return model
 
-    @contextlib.asynccontextmanager
-    async def following(self, controller_address: str) -> AsyncIterator[None]:
-        watching = asyncio.create_task(self._watch(controller_address))
-        try:
-            yield
-        finally:
-            tasks = [watching, *(replica.task for replica in self._replicas.values())]
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+    async def until(self, condition: Callable[[], T | None]) -> T:
+        """It is asked again after each change in the routes or a replica's stream."""
+        while not (result := condition()):
+            await self._change.wait()
+        return result
 
-    async def _watch(self, address: str) -> None:
+    async def until_answering(self, name: str, replicas: int = 1) -> None:
+        await self.until(lambda: (model := self._models.get(name)) and len(model.ready) >= min(replicas, model.wanted))
+
+    def follow(self, controller_address: str) -> None:
+        self.controller = channels.open_async_channel(controller_address)
+        self._watching.append(asyncio.create_task(self._watch(self.controller)))
+
+    async def close(self) -> None:
+        """Open requests end with an error that their clients can read."""
+        self.stopping = True
+        self._models = {}
+        self._changed()
+        tasks = [*self._watching, *(replica.task for replica in (*self._replicas.values(), *self._retired))]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self.controller:
+            await self.controller.close()
+
+    def _changed(self) -> None:
+        self._change.set()
+        self._change = asyncio.Event()
+
+    async def _watch(self, channel: grpc.aio.Channel) -> None:
         """While the controller is away, the last routes stay."""
-        async with channels.open_async_channel(address) as channel:
-            controller = controller_pb2_grpc.ControllerStub(channel)
-            while True:
-                with contextlib.suppress(grpc.RpcError):
-                    async for routes in controller.WatchRoutes(WatchRoutesRequest(), wait_for_ready=True):
-                        await self._update(controller, routes)
-                await asyncio.sleep(_RETRY_SECONDS)
+        controller = controller_pb2_grpc.ControllerStub(channel)
+        while True:
+            call = controller.WatchRoutes(WatchRoutesRequest(), wait_for_ready=True)
+            with contextlib.suppress(grpc.RpcError):
+                async for routes in call:
+                    await self._update(controller, routes)
+            call.cancel()
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _update(self, controller: "controller_pb2_grpc.ControllerAsyncStub", table: Routes) -> None:
-        deployments = {route.deployment for route in table.routes if route.deployment}
-        for deployment in deployments - self._codecs.keys():
-            text = await controller.GetText(GetTextRequest(deployment=deployment))
-            self._codecs[deployment] = await asyncio.to_thread(Codec, text)
-        self._codecs = {deployment: self._codecs[deployment] for deployment in deployments}
+        text_ids = {route.text_id for route in table.routes if route.text_id}
+        for text_id in text_ids - self._codecs.keys():
+            text = await controller.GetText(GetTextRequest(text_id=text_id))
+            self._codecs[text_id] = await asyncio.to_thread(Codec, text)
+        self._codecs = {text_id: self._codecs[text_id] for text_id in text_ids}
 
         addresses = {address for route in table.routes for address in route.replicas}
+        self._retired = [replica for replica in self._retired if not replica.task.done()]
         for address in self._replicas.keys() - addresses:
-            self._replicas.pop(address).task.cancel()
-        self._replicas |= {address: Replica(address) for address in addresses - self._replicas.keys()}
+            self._retired.append(self._replicas.pop(address))
+            self._retired[-1].retire()
+        self._replicas |= {address: Replica(address, self._changed) for address in addresses - self._replicas.keys()}
 
         self._models = dict.fromkeys(route.name for route in table.routes)
         for route in table.routes:
-            if route.deployment:
-                model_text = ModelText(self._codecs[route.deployment], route.vocab_size, route.max_model_len)
-                self._models[route.name] = Model(route.name, model_text, [self._replicas[a] for a in route.replicas])
+            if route.text_id:
+                text_of = ModelText(self._codecs[route.text_id], route.vocab_size, route.max_model_len)
+                self._models[route.name] = Model(
+                    route.name, text_of, [self._replicas[a] for a in route.replicas], route.wanted
+                )
+        self._changed()

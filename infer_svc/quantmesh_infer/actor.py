@@ -1,47 +1,84 @@
-"""The Ray actor that holds a worker. Ray starts and watches it; no token passes through Ray."""
+"""The Ray actor that holds one rank. Ray starts and watches it; no token passes through Ray."""
 
+import asyncio
 import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantmesh_infer import group
 from quantmesh_infer.engine import Engine
-from quantmesh_infer.worker import serve_worker
+from quantmesh_infer.worker import Worker, serve_worker
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 
 
 @dataclass(frozen=True)
-class Started:
-    address: str
+class Place:
     pid: int
+    node_id: str
+    host: str
+
+
+@dataclass(frozen=True)
+class Started:
+    address: str  # of rank 0's `Worker` service
     vocab_size: int
     max_model_len: int
-    instruction_set: str
-    threads: int
-    notice: str
+    kernels: str
+    notices: list[str]
+
+
+def here() -> Place:
+    import ray
+
+    return Place(os.getpid(), ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address())
 
 
 class WorkerActor:
-    async def start(self, path: str, options: ModelOptions) -> Started | QuantmeshError:
-        """An error is returned: Ray would wrap a raised one in a traceback."""
+    """Until `start`, it is a warm spare."""
+
+    def __init__(self) -> None:
         self._held = contextlib.AsyncExitStack()  # until the process ends
+        self._descriptor = -1
+        self._worker: Worker | None = None
+
+    async def locate(self) -> Place:
+        return here()
+
+    async def open_meeting(self, across_nodes: bool) -> str:
+        self._descriptor, address = group.open_meeting(here().host if across_nodes else None)
+        return address
+
+    async def start(self, path: str, options: ModelOptions, rank: int, meeting: str) -> Started | QuantmeshError:
+        """An error is returned: Ray would wrap a raised one in a traceback."""
+        host = here().host
+
+        def make_engine() -> Engine:
+            entry = self._held.enter_context(Entry(Path(path)))
+            link = group.join(meeting, rank, entry.manifest.spec, options, host, self._descriptor) if meeting else None
+            return Engine(entry, options, link)
+
         try:
-            engine = Engine(self._held.enter_context(Entry(Path(path))), options)
+            engine = await asyncio.to_thread(make_engine)
         except QuantmeshError as error:
             return error
-        address, self._driving = await self._held.enter_async_context(serve_worker(engine))
-        return Started(
-            address,
-            os.getpid(),
-            engine.vocab_size,
-            engine.max_model_len,
-            engine.instruction_set,
-            engine.threads,
-            engine.notice,
+        address = ""
+        if rank == 0:
+            address, self._worker = await self._held.enter_async_context(serve_worker(engine, host))
+        self._running = (
+            self._worker.driving if self._worker else asyncio.ensure_future(asyncio.to_thread(engine.follow))
         )
+        kernels = f"{engine.threads} threads, {engine.instruction_set}"
+        return Started(address, engine.vocab_size, engine.max_model_len, kernels, engine.notices)
 
-    async def watch(self) -> None:
-        """Fails when the engine or its process does."""
-        await self._driving
+    async def watch(self, seconds: float) -> None:
+        """Returns after that long, and fails as soon as the engine or its process does."""
+        if (await asyncio.wait([self._running], timeout=seconds))[0]:
+            self._running.result()
+
+    async def drain(self) -> None:
+        """Returns once every gateway has hung up."""
+        while self._worker and self._worker.streams:
+            await asyncio.sleep(0.05)

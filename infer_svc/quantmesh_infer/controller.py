@@ -1,99 +1,159 @@
-"""Gets models loaded, keeps a worker running for each, and tells gateways where they are."""
+"""Holds which models are wanted, keeps their replicas, and tells gateways where they are.
+
+Every change is written to Ray's own store, from which the next controller takes over the running replicas.
+"""
 
 import asyncio
-import contextlib
-import functools
-import logging
-import uuid
-from collections.abc import AsyncIterator, Callable
+import collections
+import hashlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
-from quantmesh_infer.actor import Started, WorkerActor
-from quantmesh_protos import channels, errors
-from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1 import controller_pb2_grpc, loader_pb2_grpc
-from quantmesh_protos.v1.controller_pb2 import DESCRIPTOR, GetTextRequest, Route, Routes, WatchRoutesRequest
-from quantmesh_protos.v1.loader_pb2 import Loaded, LoadRequest, Progress
+from quantmesh_infer import cluster
+from quantmesh_infer.loaders import Loaders
+from quantmesh_infer.replica import Deployment, Replica, Report, Site
+from quantmesh_protos.errors import NotFoundError
+from quantmesh_protos.options import DeployOptions
+from quantmesh_protos.v1 import controller_pb2_grpc
+from quantmesh_protos.v1.controller_pb2 import GetTextRequest, Route, Routes, WatchRoutesRequest
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
-logger = logging.getLogger(__name__)
+_STATE = "models"
 
 
 class Controller(controller_pb2_grpc.ControllerServicer):
-    def __init__(self, loader_address: str) -> None:
-        self._loader_address = loader_address
-        self._routes: dict[str, Route] = {}
-        self._texts: dict[str, TextSpec] = {}
+    def __init__(self, loaders: Loaders, reserves_cpus: bool) -> None:
+        self.loaders = loaders
+        self.serving: dict[str, Deployment] = {}
+        self.pending: dict[str, Deployment] = {}  # they take over their names once all their replicas are ready
+        self.leaving: dict[Replica, str] = {}  # with their models' names
+        self._site = Site(loaders, reserves_cpus, self._publish)
+        self._turns: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self._text_ids: dict[str, str] = {}  # by deployment
+        self._removals: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
+        self._restore()
 
-    @contextlib.asynccontextmanager
-    async def load(self, options: ModelOptions, report: Callable[[Progress], None]) -> AsyncIterator[Loaded]:
-        """Inside, the model's entry stays in the store, even while no worker holds it."""
-        self._publish(Route(name=options.name))
-        async with channels.open_async_channel(self._loader_address) as channel:
-            events = aiter(loader_pb2_grpc.LoaderStub(channel).Load(LoadRequest(options=options.model_dump_json())))
+    async def deploy(self, options: DeployOptions, report: Report) -> None:
+        name = options.name
+        async with self._turns[name]:
+            new = self.pending[name] = Deployment(options)
             try:
-                while not (event := await anext(events)).HasField("loaded"):
-                    report(event.progress)
-            except grpc.RpcError as error:
-                raise errors.from_rpc(error) from None
-            yield event.loaded
-
-    async def keep_running(self, options: ModelOptions, loaded: Loaded, started: Callable[[Started], None]) -> None:
-        """Replaces the worker whenever it dies. Ends only when cancelled, or when a worker cannot start."""
-        import ray  # not at the top: an embedded Ray's settings come first
-
-        deployment = uuid.uuid4().hex
-        self._texts[deployment] = loaded.text
-        while True:
-            actor: Any = ray.remote(num_cpus=1)(WorkerActor).remote()
-            try:
-                try:
-                    worker = await actor.start.remote(loaded.path, options)
-                except ray.exceptions.RayError as error:
-                    raise errors.InternalError(f"the worker for {options.name} could not start: {error}") from None
-                if isinstance(worker, errors.QuantmeshError):
-                    raise worker
-                route = functools.partial(
-                    Route,
-                    name=options.name,
-                    deployment=deployment,
-                    vocab_size=worker.vocab_size,
-                    max_model_len=worker.max_model_len,
-                )
-                self._publish(route(replicas=[worker.address]))
-                started(worker)
-                try:
-                    await actor.watch.remote()
-                except ray.exceptions.RayError as error:
-                    cause = error if isinstance(error, ray.exceptions.RayTaskError) else "its process died"
-                    logger.warning("Replacing the worker for %s: %s", options.name, cause)
-                self._publish(route())
+                self._publish()
+                await self._grow(new, options.replicas, report)
+                assert new.text
+                text = new.text.SerializeToString(deterministic=True)
+                cluster.put(f"text/{new.id}", text)
+                self._text_ids[new.id] = hashlib.sha256(text).hexdigest()
+                old, self.serving[name] = self.serving.get(name), new
             finally:
-                ray.kill(actor)
+                del self.pending[name]
+                self._publish()
+            if old:
+                self._retire(old)
 
-    def _publish(self, route: Route) -> None:
-        self._routes[route.name] = route
+    async def scale(self, name: str, count: int, placement_timeout: float | None) -> None:
+        async with self._turns[name]:
+            deployment = self._find(name)
+            if placement_timeout is not None:
+                values: dict[str, Any] = deployment.options.model_dump() | {"placement_timeout": placement_timeout}
+                deployment.options = DeployOptions(**values)
+            await self._grow(deployment, count, lambda _: None)
+            deployment.replicas.sort(key=lambda replica: replica.state != "ready")
+            surplus, deployment.replicas = deployment.replicas[count:], deployment.replicas[:count]
+            removals = self._remove(name, surplus)
+        await asyncio.gather(*map(asyncio.shield, removals))
+
+    async def undeploy(self, name: str) -> None:
+        async with self._turns[name]:
+            removals = self._retire(self.serving.pop(self._find(name).options.name))
+        await asyncio.gather(*map(asyncio.shield, removals))
+
+    def _find(self, name: str) -> Deployment:
+        if name not in self.serving:
+            raise NotFoundError(
+                f"the model {name!r:.200} is not deployed; these are: {', '.join(self.serving) or 'none'}"
+            )
+        return self.serving[name]
+
+    async def _grow(self, deployment: Deployment, count: int, report: Report) -> None:
+        """All of the missing replicas, or none."""
+        added = [Replica(self._site, deployment, report) for _ in range(count - len(deployment.replicas))]
+        deployment.replicas += added
+        try:
+            await asyncio.gather(*(replica.first_start for replica in added))
+        except BaseException:
+            deployment.replicas = [replica for replica in deployment.replicas if replica not in added]
+            self._remove(deployment.options.name, added)
+            raise
+
+    def _retire(self, deployment: Deployment) -> list[asyncio.Task[None]]:
+        removals = self._remove(deployment.options.name, deployment.replicas)
+        del self._text_ids[deployment.id]
+        cluster.delete(f"text/{deployment.id}")
+        return removals
+
+    def _remove(self, name: str, replicas: list[Replica]) -> list[asyncio.Task[None]]:
+        async def remove(replica: Replica) -> None:
+            await replica.remove()
+            del self.leaving[replica]
+            self._publish()
+
+        self.leaving |= dict.fromkeys(replicas, name)
+        self._publish()
+        tasks = [asyncio.create_task(remove(replica)) for replica in replicas]
+        self._removals = {task for task in (*self._removals, *tasks) if not task.done()}
+        return tasks
+
+    def _publish(self) -> None:
+        """A replica that has yet to start for the first time is not recorded: whoever asked for it asks again."""
+        state = {
+            name: {
+                "options": each.options.model_dump(),
+                "id": each.id,
+                "entries": each.entries,
+                "limits": each.limits,
+                "text_id": self._text_ids[each.id],
+                "replicas": [replica.record() for replica in each.replicas if replica.started or replica.restarts],
+            }
+            for name, each in self.serving.items()
+        }
+        cluster.put_json(_STATE, state)
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def _restore(self) -> None:
+        for name, saved in cluster.get_json(_STATE).items():
+            deployment = Deployment(
+                DeployOptions(**saved["options"]), saved["id"], saved["entries"], limits=saved["limits"]
+            )
+            deployment.replicas = [Replica(self._site, deployment, lambda _: None, each) for each in saved["replicas"]]
+            self.serving[name], self._text_ids[deployment.id] = deployment, saved["text_id"]
+        wanted = {replica.name for deployment in self.serving.values() for replica in deployment.replicas}
+        for orphan in cluster.reservations() - wanted:  # gateways resume any requests that these had
+            cluster.release(orphan)
+
+    def _routes(self) -> list[Route]:
+        routes = {name: Route(name=name) for name in self.pending}
+        for name, each in self.serving.items():
+            addresses = [replica.started.address for replica in each.replicas if replica.started]
+            routes[name] = Route(
+                name=name, text_id=self._text_ids[each.id], replicas=addresses, wanted=len(each.replicas), **each.limits
+            )
+        return list(routes.values())
 
     async def WatchRoutes(
         self, request: WatchRoutesRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> AsyncIterator[Routes]:
         while True:
             changed = self._changed
-            yield Routes(routes=self._routes.values())
+            yield Routes(routes=self._routes())
             await changed.wait()
 
     async def GetText(self, request: GetTextRequest, context: grpc.aio.ServicerContext[Any, Any]) -> TextSpec:
-        if request.deployment not in self._texts:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"there is no deployment {request.deployment}")
-        return self._texts[request.deployment]
-
-
-def serve_controller(controller: Controller) -> contextlib.AbstractAsyncContextManager[str]:
-    """Serves on a free loopback port, and gives its address."""
-    register = functools.partial(controller_pb2_grpc.add_ControllerServicer_to_server, controller)
-    return channels.serve(DESCRIPTOR.services_by_name["Controller"], register)
+        for deployment, text_id in self._text_ids.items():
+            if text_id == request.text_id:
+                return TextSpec.FromString(cluster.get(f"text/{deployment}") or b"")
+        await context.abort(grpc.StatusCode.NOT_FOUND, f"no model has the text {request.text_id}")

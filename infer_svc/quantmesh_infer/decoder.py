@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from quantmesh_infer.shard import Shard
+from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import Activation, Attention, Linear, Norm, Ops, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
@@ -17,18 +18,21 @@ class Decoder:
     spec: ModelSpec
     shard: Shard
     max_model_len: int
+    link: Link | None = None  # to the other ranks, if there are any
 
     def __call__(self, ops: Ops[V]) -> V:
         """The logits of the selected tokens."""
         spec = self.spec
-        x = ops.embed(self.shard.matrices["embedding"])
+        first = sum(self.shard.rows_by_rank("embedding")[: self.link.rank if self.link else 0])
+        x = self._reduce(ops, ops.embed(self.shard.matrices["embedding"], first, spec.vocab_size))
         if spec.embedding_scale != 1:
             x = ops.scale(x, spec.embedding_scale)
         turns = [self._turns(ops, rope) for rope in spec.ropes]
         for index, layer in enumerate(spec.layers):
             x = self._layer(ops, x, index, turns[layer.rope])
-        head = self._linear("embedding" if spec.tied_embedding else "head")
-        [logits] = ops.project(ops.norm(x, self._norm("final_norm")), [head])
+        head = "embedding" if spec.tied_embedding else "head"
+        [logits] = ops.project(ops.norm(x, self._norm("final_norm")), [self._linear(head)])
+        logits = self._concatenate(ops, logits, head)
         return ops.scale(logits, 1, spec.logit_cap) if spec.logit_cap else logits
 
     def _layer(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
@@ -38,12 +42,11 @@ class Decoder:
         if index == len(spec.layers) - 1:  # the cache is now complete, so the other tokens have nothing left to do
             x, mixed = ops.select(x), ops.select(mixed)
             normed = ops.select(normed) if spec.parallel_block else normed
-        [attended] = ops.project(mixed, [self._linear(prefix + "output")])
-        x = self._join(ops, x, attended, prefix + "post_attention_norm")
+        x = self._join(ops, x, self._output(ops, mixed, prefix), prefix + "post_attention_norm")
         if not spec.parallel_block:
             normed = ops.norm(x, self._norm(prefix + "mlp_norm"))
         mlp = self._experts if spec.experts.count else self._mlp
-        return self._join(ops, x, mlp(ops, normed, prefix), prefix + "post_mlp_norm")
+        return self._join(ops, x, self._reduce(ops, mlp(ops, normed, prefix)), prefix + "post_mlp_norm")
 
     def _attention(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
         spec, prefix = self.spec, f"layers.{index}."
@@ -56,6 +59,20 @@ class Decoder:
             index, spec.head_size, spec.attention_scale, spec.layers[index].window, spec.attention_cap
         )
         return ops.attend(queries, keys, values, attention)
+
+    def _output(self, ops: Ops[V], x: V, prefix: str) -> V:
+        output = self._linear(prefix + "output")
+        if output.weight.shape[0] == self.spec.hidden_size:
+            return self._reduce(ops, ops.project(x, [output])[0])
+        [own] = ops.project(self._concatenate(ops, x, prefix + "query"), [output])  # it is split by rows, not by heads
+        return self._concatenate(ops, own, prefix + "output")
+
+    def _reduce(self, ops: Ops[V], x: V) -> V:
+        return ops.reduce(x, self.link) if self.link else x
+
+    def _concatenate(self, ops: Ops[V], x: V, matrix: str) -> V:
+        """`x` is as wide as this rank's part of the matrix is tall."""
+        return ops.concatenate(x, self.shard.rows_by_rank(matrix), self.link) if self.link else x
 
     def _mlp(self, ops: Ops[V], x: V, prefix: str) -> V:
         up = self._linear(prefix + "up")

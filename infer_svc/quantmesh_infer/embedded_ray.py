@@ -16,11 +16,12 @@ from pathlib import Path
 from quantmesh_infer import ray_sweeper
 
 _SMALLEST_OBJECT_STORE = 80 << 20  # nothing of size goes through it
+_READY_PROCESSES = 3  # Ray starts one for each CPU that it is told of: for the controller, a loader and a worker
 _MAX_TEMP_PATH = 20  # Ray puts sockets deep below its folder, and a socket's whole path has at most 107 bytes
 
 
 @contextlib.asynccontextmanager
-async def embedded_ray(cpus: int) -> AsyncIterator[None]:
+async def embedded_ray() -> AsyncIterator[None]:
     """Nothing may have imported Ray before, since it reads some of these settings on import."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its settings were made")
@@ -38,21 +39,26 @@ async def embedded_ray(cpus: int) -> AsyncIterator[None]:
     # Ray's processes are killed when the thread that started them ends, so one thread stays for the whole time.
     with subprocess.Popen(sweeper, stdin=subprocess.PIPE, start_new_session=True), ThreadPoolExecutor(1) as thread:
         try:
-            await asyncio.wrap_future(thread.submit(_start, Path(folder), cpus))
+            await asyncio.wrap_future(thread.submit(_start, Path(folder)))
             yield
         finally:
             await asyncio.wrap_future(thread.submit(_stop))
 
 
-def _start(folder: Path, cpus: int) -> None:
+def _start(folder: Path) -> None:
     import ray
 
+    from quantmesh_infer.cluster import NAMESPACE
+
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))  # stays put when the home folder moves
     # Ray asks cloud metadata services where it runs, unless this file is in the home folder.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), ray_sweeper.MARK: str(folder)}):
         ray.init(
             address="local",
-            num_cpus=cpus,
+            num_cpus=_READY_PROCESSES,
+            namespace=NAMESPACE,
             num_gpus=0,
             resources={"TPU": 0},  # or Ray may look for them over the network
             object_store_memory=_SMALLEST_OBJECT_STORE,

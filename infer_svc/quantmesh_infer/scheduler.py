@@ -4,13 +4,14 @@ There are no phases. A request has tokens that it knows and tokens that are comp
 as its budget goes.
 """
 
-import heapq
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from quantmesh_infer.pages import PagePool
 from quantmesh_infer.sizing import pages_for
-from quantmesh_kernels.ops import Batch, Segment
+from quantmesh_kernels.ops import PAGE, Batch, Segment
+from quantmesh_protos.prefixes import name_prefixes
 from quantmesh_protos.sampling import SamplingParams
 
 
@@ -22,28 +23,31 @@ class Request:
     sampling: SamplingParams
     seed: int = 0
     end_token_ids: frozenset[int] = frozenset()
+    alone: bool = False  # until its next token, it has steps to itself
     computed: int = 0  # tokens whose keys and values are in `pages`
     pages: list[int] = field(default_factory=list)
+    prefixes: list[bytes] = field(default_factory=list)  # a name for each full page of `tokens`
+    named: int = 0  # pages that the pool knows by those names
 
 
 class Scheduler:
     """The cache must be large enough for any one request, so that the oldest can always go on."""
 
-    def __init__(self, pages: int, max_running: int, token_budget: int) -> None:
-        self.total_pages = pages
+    def __init__(self, pages: int, max_running: int, token_budget: int, retained: int = 0) -> None:
+        self.pool = PagePool(pages, retained)
+        self.solo: Request | None = None  # the request that has the last batch to itself
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
         self._max_running = max_running
         self._token_budget = token_budget
-        self._free = list(range(pages))  # a heap: reusing the lowest pages leaves the others untouched
 
     @property
     def used_pages(self) -> int:
-        return self.total_pages - len(self._free)
+        return self.pool.used
 
     def add(self, request: Request) -> None:
-        self.waiting.append(request)
+        (self.waiting.appendleft if request.alone else self.waiting.append)(request)
 
     def remove(self, request: Request) -> None:
         (self.running if request.pages else self.waiting).remove(request)
@@ -55,7 +59,8 @@ class Scheduler:
         self._admit()
         tokens: list[int] = []
         segments, selected, ready = [], [], []
-        for request in self.running:
+        self.solo = next((request for request in self.running if request.alone), None)
+        for request in [self.solo] if self.solo else self.running:
             new = request.tokens[request.computed : request.computed + self._token_budget - len(tokens)]
             if not new:
                 break
@@ -66,6 +71,13 @@ class Scheduler:
                 selected.append(len(tokens) - 1)
                 ready.append(request)
         return Batch(tokens, segments, selected), ready
+
+    def name_pages(self) -> None:
+        """Once the batch has run, later requests may share the pages that it filled."""
+        for request in self.running:
+            for index in range(request.named, request.computed // PAGE):
+                self.pool.name(request.pages[index], name_prefixes(request.tokens, PAGE, request.prefixes)[index])
+            request.named = request.computed // PAGE
 
     def _grow_running(self) -> None:
         """When pages run out, the youngest request gives up its own, and is computed again later."""
@@ -81,19 +93,21 @@ class Scheduler:
     def _admit(self) -> None:
         wanted = sum(len(request.tokens) - request.computed for request in self.running)
         while self.waiting and wanted < self._token_budget and len(self.running) < self._max_running:
-            if not self._reserve(self.waiting[0]):
+            request = self.waiting[0]
+            reusable = (len(request.tokens) - 1) // PAGE  # the last token is computed again, for its logits
+            request.pages = self.pool.share(name_prefixes(request.tokens, PAGE, request.prefixes)[:reusable])
+            request.named, request.computed = len(request.pages), len(request.pages) * PAGE
+            if not self._reserve(request):
+                self._release(request)
                 return
-            wanted += len(self.waiting[0].tokens)
+            wanted += len(request.tokens) - request.computed
             self.running.append(self.waiting.popleft())
 
     def _reserve(self, request: Request) -> bool:
-        needed = pages_for(len(request.tokens)) - len(request.pages)
-        if needed > len(self._free):
-            return False
-        request.pages += [heapq.heappop(self._free) for _ in range(needed)]
-        return True
+        added = self.pool.take(pages_for(len(request.tokens)) - len(request.pages))
+        request.pages += added or []
+        return added is not None
 
     def _release(self, request: Request) -> None:
-        for page in request.pages:
-            heapq.heappush(self._free, page)
-        request.pages, request.computed = [], 0
+        self.pool.release(request.pages)
+        request.pages, request.computed, request.named = [], 0, 0

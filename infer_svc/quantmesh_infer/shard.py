@@ -10,12 +10,17 @@ from quantmesh_infer.huge_pages import map_file
 from quantmesh_kernels.ops import Floats
 from quantmesh_kernels.packing import PackedWeight
 from quantmesh_protos.entry import Entry
+from quantmesh_protos.v1.model_pb2 import Manifest
 
 
 @dataclass(frozen=True)
 class Shard:
     matrices: Mapping[str, PackedWeight]
     vectors: Mapping[str, Floats]
+    manifest: Manifest
+
+    def rows_by_rank(self, matrix: str) -> list[int]:
+        return [PackedWeight(shard.tensors[matrix].layout, {}).shape[0] for shard in self.manifest.shards]
 
 
 def map_shard(entry: Entry, rank: int = 0) -> Shard:
@@ -31,4 +36,4 @@ def map_shard(entry: Entry, rank: int = 0) -> Shard:
             matrices[name] = PackedWeight(tensor.layout, arrays)
         else:
             vectors[name] = arrays["values"]
-    return Shard(matrices, vectors)
+    return Shard(matrices, vectors, entry.manifest)

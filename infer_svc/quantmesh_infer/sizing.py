@@ -7,7 +7,9 @@ from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
-_MAX_PAGES = (1 << 24) // PAGE  # the kernels' limit
+MAX_PAGES = (1 << 24) // PAGE  # the kernels' limit
+# Enough to spread the cost of unpacking weights, and few enough that running streams do not wait long for a step.
+_STEP_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,10 @@ class CacheSize:
     pages: int
     max_model_len: int
     notice: str = ""  # for the user, when a default had to give way
+
+
+def step_tokens(options: ModelOptions) -> int:
+    return max(_STEP_TOKENS, options.max_num_seqs)
 
 
 def pages_for(tokens: int) -> int:
@@ -41,7 +47,7 @@ def size_cache(manifest: Manifest, options: ModelOptions, available_memory: int)
     dtype, length = cache_dtype(manifest.dtype, options), context_length(manifest.spec, options)
     page_bytes = PAGE * token_bytes(manifest.spec, dtype)
     budget = options.kv_cache_memory_bytes or available_memory // 2
-    pages = min(budget // page_bytes, options.max_num_seqs * pages_for(length), _MAX_PAGES)
+    pages = min(budget // page_bytes, options.max_num_seqs * pages_for(length), MAX_PAGES)
     if pages >= pages_for(length):
         return CacheSize(dtype, pages, length)
     shortfall = (

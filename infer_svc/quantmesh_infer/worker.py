@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import functools
 import queue
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -16,6 +17,8 @@ from quantmesh_protos import channels, errors
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, Failure, GetLoadRequest, Load, Output, Step
 
+_SEND_SECONDS = 0.02
+
 
 @dataclass(eq=False)
 class _Stream:
@@ -23,11 +26,13 @@ class _Stream:
     live: set[int] = field(default_factory=set)  # its requests in the engine; for the engine's thread alone
 
 
-class _Worker(worker_pb2_grpc.WorkerServicer):
+class Worker(worker_pb2_grpc.WorkerServicer):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.streams = 0
+        self.driving = asyncio.ensure_future(asyncio.to_thread(self._drive))  # fails if the engine does
 
     async def Run(
         self, request_iterator: AsyncIterator[Command], context: grpc.aio.ServicerContext[Any, Any]
@@ -39,9 +44,11 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
                 self.inbox.put(functools.partial(self._obey, stream, command))
 
         def close(_: object) -> None:
+            self.streams -= 1
             receiving.cancel()
             self.inbox.put(functools.partial(self._abort_all, stream))
 
+        self.streams += 1
         receiving = asyncio.create_task(receive())
         context.add_done_callback(close)  # type: ignore[arg-type]
         await context.send_initial_metadata(())
@@ -54,18 +61,23 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             used_pages=scheduler.used_pages,
-            total_pages=scheduler.total_pages,
+            total_pages=scheduler.pool.total,
             preemptions=scheduler.preemptions,
         )
 
-    def drive(self) -> None:
+    def _drive(self) -> None:
         """Until the inbox holds None."""
         while True:
             while not (self._engine.busy and self.inbox.empty()):
                 if (work := self.inbox.get()) is None:
                     return
                 work()
-            self._send(self._engine.step())
+            self._send(self._engine.step(self._announce))
+
+    def _announce(self, key: Hashable) -> None:
+        stream, request_id = cast(tuple[_Stream, int], key)
+        self._loop.call_soon_threadsafe(stream.steps.put_nowait, Step(outputs=[Output(id=request_id, alone=True)]))
+        time.sleep(_SEND_SECONDS)  # so that the gateway has heard of it, should the step kill this process
 
     def _obey(self, stream: _Stream, command: Command) -> None:
         if not command.HasField("submit"):
@@ -98,14 +110,13 @@ class _Worker(worker_pb2_grpc.WorkerServicer):
 
 
 @contextlib.asynccontextmanager
-async def serve_worker(engine: Engine) -> AsyncIterator[tuple[str, asyncio.Future[None]]]:
-    """Serves on a free loopback port. Gives its address, and a future that fails if the engine does."""
-    worker = _Worker(engine)
-    driving = asyncio.ensure_future(asyncio.to_thread(worker.drive))
+async def serve_worker(engine: Engine, host: str) -> AsyncIterator[tuple[str, Worker]]:
+    """Serves on a free port, and gives its address."""
+    worker = Worker(engine)
     try:
         register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
-        async with channels.serve(DESCRIPTOR.services_by_name["Worker"], register) as address:
-            yield address, driving
+        async with channels.serve({DESCRIPTOR: register}, host) as address:
+            yield address, worker
     finally:
         worker.inbox.put(None)
-        await asyncio.wait([driving])
+        await asyncio.wait([worker.driving])

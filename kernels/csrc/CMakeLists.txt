@@ -10,7 +10,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE bindings.cpp boundary.cpp dispatch.cpp experts.cpp ops.cpp pool.cpp program.cpp)
+nanobind_add_module(_native NOMINSIZE
+  bindings.cpp boundary.cpp collectives.cpp dispatch.cpp experts.cpp link.cpp ops.cpp pool.cpp program.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -1,6 +1,7 @@
 // quantmesh_kernels._native. quantmesh_kernels/_native.pyi declares the same names.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -57,6 +58,8 @@ struct HeldProgram : Program {
   std::vector<nb::object> held;
 };
 
+template <class T>
+using Floats = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int32_t>;
 
 void run(HeldProgram& program, Ids tokens, std::vector<std::tuple<int, int, Ids>> sequences, Ids selected,
@@ -91,12 +94,28 @@ NB_MODULE(_native, module) {
       .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>>())
       .def_prop_ro("fits_int8", [](const HeldMatrix& matrix) { return matrix.fits_int8(); });
 
+  nb::class_<Link>(module, "Link")
+      .def(
+          "__init__",
+          [](Link* self, int rank, int ranks, Floats<float> memory, Link::Transfer transfer) {
+            new (self) Link(rank, ranks, {memory.data(), memory.size()}, std::move(transfer));
+          },
+          "rank"_a, "ranks"_a, "memory"_a.noconvert(), "transfer"_a.none(), nb::keep_alive<1, 4>())
+      .def("exchange",
+           [](Link& self, Floats<const float> own) {
+             const nb::gil_scoped_release released;
+             self.exchange({own.data(), own.size()}, own.size());
+             return self.set();
+           })
+      .def("abort", &Link::abort);
+
   nb::class_<Self>(module, "Program")
       .def("__init__",
            [](Self* self, const std::string& instruction_set, int threads, int tokens, int pages, Type kv_type) {
              new (self) Self(kernels_for(instruction_set), threads, {tokens, pages, kv_type});
            })
-      .def("embed", [](Self& self, nb::object table) { return self.embed(self.hold(table)); })
+      .def("embed", [](Self& self, nb::object table, int first,
+                       int vocabulary) { return self.embed(self.hold(table), first, vocabulary); })
       .def("project", [](Self& self, const Ids& xs, Self::Projections all) { return self.project(xs, self.hold(all)); })
       .def("activate", [](Self& self, const Ids& xs, Self::Projections all,
                           Activation activation) { return self.activate(xs, self.hold(all), activation); })
@@ -113,6 +132,8 @@ NB_MODULE(_native, module) {
       .def("gather", &Self::gather)
       .def("zeros_like", &Self::zeros_like)
       .def("scatter", &Self::scatter)
+      .def("reduce", &Self::reduce, nb::keep_alive<1, 3>())
+      .def("concatenate", &Self::concatenate, nb::keep_alive<1, 4>())
       .def("finish", &Self::finish)
       .def("result_width", &Self::result_width)
       .def("run", run, "tokens"_a, "sequences"_a, "selected"_a, "result"_a.noconvert());

@@ -12,11 +12,17 @@ int panels_of(const Projection& projection) { return ceil_div(projection.matrix-
 
 }  // namespace
 
-Program::Id Program::embed(const Matrix& table) {
+Program::Id Program::embed(const Matrix& table, int first, int vocabulary) {
+  require(first >= 0 && vocabulary >= table.rows && first <= vocabulary - table.rows,
+          "a table does not fit the vocabulary");
   const Value& out = create(table.columns, &every_);
-  vocabulary_ = std::min(vocabulary_, table.rows);
-  return record_rowwise(out,
-                        [this, &table, &out](int row) { kernels_.read_row(table, batch_.tokens[row], out.row(row)); });
+  vocabulary_ = std::min(vocabulary_, vocabulary);
+  return record_rowwise(out, [this, &table, &out, first](int row) {
+    if (const int own = batch_.tokens[row] - first; own >= 0 && own < table.rows)
+      kernels_.read_row(table, own, out.row(row));
+    else
+      std::fill_n(out.row(row), out.width, 0.0f);
+  });
 }
 
 Program::Id Program::select(Id id) {

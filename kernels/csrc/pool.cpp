@@ -1,21 +1,11 @@
 #include "pool.h"
 
 #include <algorithm>
-#include <chrono>
+
+#include "spin.h"
 
 namespace qm {
 namespace {
-
-// Longer than the gaps within a step, and short enough to leave the core to others between steps.
-constexpr std::chrono::microseconds kSpin{200};
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 int unclaimed(uint64_t ticket) { return int(ticket >> 32) - int(uint32_t(ticket)); }
 
@@ -23,14 +13,7 @@ int unclaimed(uint64_t ticket) { return int(ticket >> 32) - int(uint32_t(ticket)
 
 template <class Ready>
 void Pool::Signal::wait(Ready ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
-  do {
-    for (int i = 0; i < 256; i++) {
-      if (ready()) return;
-      relax();
-    }
-    std::this_thread::yield();  // the thread that we wait for may want this core
-  } while (std::chrono::steady_clock::now() < deadline);
+  if (spin_until(ready)) return;
   std::unique_lock lock(mutex_);
   sleepers_++;
   woken_.wait(lock, ready);

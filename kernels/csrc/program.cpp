@@ -1,4 +1,4 @@
-// A program's values, their memory, and the checks on each batch. The ops themselves are in ops.cpp and experts.cpp.
+// A program's values, their memory, and the checks on each batch. The ops themselves are in other files.
 #include "program.h"
 
 #include <sys/mman.h>

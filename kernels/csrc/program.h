@@ -8,6 +8,7 @@
 
 #include "boundary.h"
 #include "kernels.h"
+#include "link.h"
 #include "pool.h"
 
 namespace qm {
@@ -57,7 +58,7 @@ class Program {
   Program(const Kernels& kernels, int threads, Limits limits);
 
   // The ops; quantmesh_kernels/ops.py says what each computes. Matrices must outlive the program.
-  Id embed(const Matrix& table);
+  Id embed(const Matrix& table, int first, int vocabulary);
   Id select(Id x);
   // A column of -1 is zero.
   Id permute(Id x, std::vector<int32_t> columns);
@@ -80,6 +81,10 @@ class Program {
   Id zeros_like(Id x);
   // Adds gathered rows, times their weights, to the rows of `total` that they came from.
   void scatter(Id x, Id total);
+
+  // The link must outlive the program.
+  Id reduce(Id x, Link& link);
+  Id concatenate(Id x, std::vector<int32_t> widths, Link& link);
 
   // Ends the recording, and lets values that are never alive together share memory.
   void finish(Id result);

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh_kernels import _native
+from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import Activation, Attention, Batch, Description, Floats, Linear, Norm, Settings, Step
 from quantmesh_kernels.packing import PackedWeight, stored_layout
 from quantmesh_kernels.weight import Array
@@ -64,8 +65,8 @@ class _Recorder:
         self._int8_activations = int8_activations
         self._inputs: dict[tuple[int, bytes | None, bool], int] = {}
 
-    def embed(self, table: PackedWeight) -> int:
-        rows = self._program.embed(_bind(table))
+    def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> int:
+        rows = self._program.embed(_bind(table), first, vocabulary or table.shape[0])
         permutation = table.arrays.get("permutation")
         if permutation is None:
             return rows
@@ -109,6 +110,12 @@ class _Recorder:
         for index, expert in enumerate(experts):
             self._program.scatter(expert(self._program.gather(x, weights, index)), total)
         return total
+
+    def reduce(self, x: int, link: Link) -> int:
+        return self._program.reduce(x, link.native)
+
+    def concatenate(self, x: int, widths: Sequence[int], link: Link) -> int:
+        return self._program.concatenate(x, widths, link.native)
 
     def _operands(
         self, x: int, linears: Sequence[Linear]

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from quantmesh_kernels.link import Link
 from quantmesh_kernels.packing import PackedWeight
 
 PAGE = 16  # positions in a page of the KV cache
@@ -44,8 +45,8 @@ class Attention:
 class Ops(Protocol[V]):
     """A value `V` is a float32 matrix with a row for each token of the step."""
 
-    def embed(self, table: PackedWeight) -> V:
-        """The table's row for each token."""
+    def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> V:
+        """The table's row for each token. If it is a part of a vocabulary, from `first` on, other tokens get zeros."""
 
     def select(self, x: V) -> V:
         """Only the rows of the batch's selected tokens."""
@@ -77,6 +78,12 @@ class Ops(Protocol[V]):
 
     def mix(self, x: V, weights: V, experts: Sequence[Callable[[V], V]]) -> V:
         """The weighted sum of the experts' results. Each expert gets only the rows whose weight for it is not zero."""
+
+    def reduce(self, x: V, link: Link) -> V:
+        """The sum over the ranks."""
+
+    def concatenate(self, x: V, widths: Sequence[int], link: Link) -> V:
+        """The ranks' values side by side."""
 
 
 class Segment(NamedTuple):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import PAGE, Activation, Attention, Batch, Description, Floats, Linear, Norm, Settings, Step
 from quantmesh_kernels.packing import PackedWeight, unpack
 
@@ -34,8 +35,10 @@ class _Eager:
         self._matrices: dict[PackedWeight, Tensor] = {}
         self._caches: dict[int, Tensor] = {}  # by layer: [slot, key or value, head, head_size]
 
-    def embed(self, table: PackedWeight) -> Tensor:
-        return self._matrix(table)[list(self.batch.tokens)]
+    def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> Tensor:
+        rows = torch.tensor(self.batch.tokens) - first
+        own = rows.clamp(0, table.shape[0] - 1)
+        return self._matrix(table)[own].masked_fill((rows != own)[:, None], 0)
 
     def select(self, x: Tensor) -> Tensor:
         return x[list(self.batch.selected)]
@@ -102,6 +105,13 @@ class _Eager:
             if (rows := own != 0).any():
                 total[rows] += expert(x[rows]) * own[rows, None]
         return total
+
+    def reduce(self, x: Tensor, link: Link) -> Tensor:
+        return torch.from_numpy(link.gather(x.numpy())).sum(0)
+
+    def concatenate(self, x: Tensor, widths: Sequence[int], link: Link) -> Tensor:
+        parts = torch.from_numpy(link.gather(functional.pad(x, (0, max(widths) - x.shape[1])).numpy()))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
         bias = None if linear.bias is None else torch.tensor(linear.bias)

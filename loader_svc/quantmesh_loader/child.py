@@ -1,6 +1,6 @@
 """The process that does one load, so that its memory, its imports and any crash stay out of the caller.
 
-    python -m quantmesh_loader.child STORE
+    python -m quantmesh_loader.child STORE MAX_BYTES
 
 It reads `ModelOptions` as one line of JSON, and writes a line for each event: a `LoadEvent` in base64, or
 "error CODE MESSAGE" with the message as JSON. It holds the entry until its input closes, which also cancels it.
@@ -53,9 +53,9 @@ def _exit_with_parent() -> NoReturn:
     os._exit(0)
 
 
-def _load(options: ModelOptions, store: str, events: _Events) -> None:
+def _load(options: ModelOptions, store: str, max_bytes: int, events: _Events) -> None:
     try:
-        entry, reused = pipeline.ensure_entry(options, Store(store), events.report)
+        entry, reused = pipeline.ensure_entry(options, Store(store, max_bytes), events.report)
         with entry:
             overridden = text.apply_overrides(entry.manifest.text, options, events.report)
             events.send(
@@ -76,7 +76,7 @@ def main() -> None:
     options = ModelOptions(**json.loads(sys.stdin.readline() or sys.exit()))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        _load(options, sys.argv[1], events)
+        _load(options, sys.argv[1], int(sys.argv[2]), events)
     except errors.QuantmeshError as error:
         events.write(f"error {errors.code_of(error)} {json.dumps(str(error))}")
     except (BrokenPipeError, SystemExit):

@@ -16,11 +16,11 @@ from quantmesh_protos.v1.loader_pb2 import LoadEvent
 class LoadJob:
     """Closing it cancels the load, or lets go of the loaded entry."""
 
-    def __init__(self, options: ModelOptions, store: str | None) -> None:
+    def __init__(self, options: ModelOptions, store: str | None, max_bytes: int | None = None) -> None:
         self._model = options.model
         # -P: files in the user's working folder must not shadow modules. In a session of its own, the child does not
         # get the terminal's Ctrl-C; it ends when its input does.
-        command = [sys.executable, "-P", "-m", "quantmesh_loader.child", store or ""]
+        command = [sys.executable, "-P", "-m", "quantmesh_loader.child", store or "", str(max_bytes or 0)]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         assert self._child.stdin
         assert self._child.stdout

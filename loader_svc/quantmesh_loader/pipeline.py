@@ -11,7 +11,7 @@ from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 # The options that change what is stored.
-_KEYED_OPTIONS = {"quantization", "quant_kwargs", "dtype", "trust_remote_code"}
+_KEYED_OPTIONS = {"quantization", "quant_kwargs", "dtype", "tensor_parallel_size", "trust_remote_code"}
 
 
 def ensure_entry(options: ModelOptions, store: Store, report: Report) -> tuple[Entry, bool]:
@@ -33,9 +33,10 @@ def _key(source: Source, options: ModelOptions) -> str:
 
 def _build(source: Source, options: ModelOptions, key: str, store: Store, report: Report) -> Entry:
     # Imported here, so that finding an entry does not pay for the readers' libraries.
-    from quantmesh_loader import reading, shard, text
+    from quantmesh_loader import reading, shard, sharding, text
 
     checkpoint = reading.read_model(source, options)
+    ranks = sharding.split(checkpoint.spec, checkpoint.tensors, options.tensor_parallel_size)
     manifest = Manifest(
         layout_version=LAYOUT_VERSION,
         source=options.model,
@@ -44,12 +45,16 @@ def _build(source: Source, options: ModelOptions, key: str, store: Store, report
         quantization=json.dumps(checkpoint.quantization.values),
         notices=checkpoint.notices,
         text=text.read_text(source.path, options.trust_remote_code),
-        shards=[shard.plan_shard("rank-0.bin", checkpoint.tensors)],
+        shards=[shard.plan_shard(f"rank-{rank}.bin", tensors) for rank, tensors in enumerate(ranks)],
     )
     text.apply_overrides(manifest.text, options, report)  # fails now, rather than after the conversion
 
-    def write(descriptor: int, planned: Manifest.Shard) -> None:
-        shard.write_shard(descriptor, planned, checkpoint.tensors, report)
+    def write(descriptor: int, rank: int) -> None:
+        sizes = [planned.size for planned in manifest.shards]
+        before, total = sum(sizes[:rank]), sum(sizes)
+        shard.write_shard(
+            descriptor, manifest.shards[rank], ranks[rank], lambda done: report("convert", before + done, total)
+        )
         if _key(source, options) != key:
             raise UnavailableError(f"{source.path} changed while it was being read; try again")
 

@@ -1,6 +1,7 @@
 """The `Loader` gRPC service."""
 
 import asyncio
+import functools
 import json
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -16,7 +17,8 @@ from quantmesh_protos.v1 import loader_pb2, loader_pb2_grpc
 
 
 class _Loader(loader_pb2_grpc.LoaderServicer):
-    def __init__(self, store: str | None, allow_remote_code: bool) -> None:
+    def __init__(self, store: str | None, allow_remote_code: bool, max_bytes: int | None) -> None:
+        self._max_bytes = max_bytes
         self._store = store
         self._allow_remote_code = allow_remote_code
 
@@ -30,7 +32,7 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
                     "trust_remote_code: this loader does not run a checkpoint's code, and a request cannot change "
                     "that; start it with --trust-remote-code"
                 )
-            job = LoadJob(options, self._store)
+            job = LoadJob(options, self._store, self._max_bytes)
             try:
                 events = job.events()
                 while event := await asyncio.to_thread(next, events, None):
@@ -40,9 +42,15 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
                 await asyncio.to_thread(job.close)
 
 
-def serve_loader(store: str | None, allow_remote_code: bool = False) -> AbstractAsyncContextManager[str]:
-    """Serves on a free loopback port, and gives its address."""
-    return channels.serve(
-        loader_pb2.DESCRIPTOR.services_by_name["Loader"],
-        lambda server: loader_pb2_grpc.add_LoaderServicer_to_server(_Loader(store, allow_remote_code), server),
+def serve_loader(
+    store: str | None,
+    allow_remote_code: bool = False,
+    max_bytes: int | None = None,
+    host: str = "127.0.0.1",
+    port: int = 0,
+) -> AbstractAsyncContextManager[str]:
+    """Gives its address."""
+    register = functools.partial(
+        loader_pb2_grpc.add_LoaderServicer_to_server, _Loader(store, allow_remote_code, max_bytes)
     )
+    return channels.serve({loader_pb2.DESCRIPTOR: register}, host, port)

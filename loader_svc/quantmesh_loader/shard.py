@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +10,6 @@ import numpy as np
 from quantmesh_kernels.packing import PANEL, WHOLE_ARRAYS, pack, stack_shapes
 from quantmesh_kernels.weight import Array
 from quantmesh_loader.checkpoint import Tensor
-from quantmesh_loader.source import Report
 from quantmesh_protos.entry import ALIGNMENT
 from quantmesh_protos.v1.model_pb2 import Manifest
 
@@ -37,7 +36,9 @@ def plan_shard(file: str, tensors: Mapping[str, Tensor]) -> Manifest.Shard:
     return shard
 
 
-def write_shard(descriptor: int, shard: Manifest.Shard, tensors: Mapping[str, Tensor], report: Report) -> None:
+def write_shard(
+    descriptor: int, shard: Manifest.Shard, tensors: Mapping[str, Tensor], report: Callable[[int], None]
+) -> None:
     def write(band: tuple[str, int, int]) -> int:
         name, start, stop = band
         tensor = tensors[name]
@@ -59,8 +60,8 @@ def write_shard(descriptor: int, shard: Manifest.Shard, tensors: Mapping[str, Te
         done = 0
         for written in pool.map(write, _bands(tensors)):
             done += written
-            report("convert", done, shard.size)
-        report("convert", shard.size, shard.size)
+            report(done)
+        report(shard.size)
     finally:
         pool.shutdown(cancel_futures=True)
 

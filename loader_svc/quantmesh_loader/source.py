@@ -104,6 +104,12 @@ def _local_path(name: str, revision: str | None) -> Path | None:
     return path.absolute()
 
 
+def check_name(name: str) -> None:
+    """Refuses what is neither a path nor a Hub id."""
+    if _local_path(name, None) is None:
+        _hub_id(name)
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":

@@ -7,12 +7,14 @@ so a partial folder that the lock's holder finds was left by a crash.
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from quantmesh_protos.entry import MANIFEST_FILE, Entry
 from quantmesh_protos.errors import NotFoundError, QuantmeshError
@@ -24,7 +26,8 @@ _SPARE_BYTES = 1 << 16
 
 
 class Store:
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, path: str | None, max_bytes: int | None = None) -> None:
+        self._max_bytes = max_bytes
         shared_memory = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
         self.path = Path(path).expanduser().absolute() if path else shared_memory / f"quantmesh-{os.getuid()}"
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -51,8 +54,8 @@ class Store:
         finally:
             os.close(descriptor)
 
-    def publish(self, key: str, manifest: Manifest, write: Callable[[int, Manifest.Shard], None]) -> Entry:
-        """Reserve room, have `write` fill each shard's file, and open the entry. Call it inside `locked`."""
+    def publish(self, key: str, manifest: Manifest, write: Callable[[int, int], None]) -> Entry:
+        """Reserve room, have `write` fill each rank's file, and open the entry. Call it inside `locked`."""
         final, partial = self.path / key, self.path / f"{key}.partial"
         if final.exists():  # damaged, or it would have been opened
             shutil.rmtree(final)
@@ -61,11 +64,14 @@ class Store:
         self._make_room(needed)
         partial.mkdir(mode=0o700)
         try:
-            (partial / MANIFEST_FILE).write_bytes(index)
+            with _create(partial / MANIFEST_FILE) as file:
+                file.write(index)
             for shard in manifest.shards:
-                with (partial / shard.file).open("wb") as file:
+                with _create(partial / shard.file) as file:
                     os.posix_fallocate(file.fileno(), 0, shard.size)
-                    write(file.fileno(), shard)
+            for rank, shard in enumerate(manifest.shards):
+                with (partial / shard.file).open("r+b") as file:
+                    write(file.fileno(), rank)
                     os.fsync(file.fileno())  # free on tmpfs; on a disk, a power cut must not publish zeros
             partial.rename(final)
         except BaseException as error:
@@ -75,29 +81,83 @@ class Store:
             raise
         return Entry(final)
 
+    def describe(self) -> list[dict[str, Any]]:
+        """The entries, the most recently used first."""
+        found = []
+        for folder in reversed(self._entries()):
+            with contextlib.suppress(FileNotFoundError):  # evicted meanwhile
+                with contextlib.ExitStack() as locks:
+                    row = {"key": folder.name, "bytes": _size(folder), "in_use": not _claim(folder, locks)}
+                row |= {"last_used": folder.stat().st_mtime, "model": "(damaged, or of another version)"}
+                with contextlib.suppress(NotFoundError), Entry(folder) as entry:
+                    manifest = entry.manifest
+                    row |= {"model": manifest.source, "ranks": len(manifest.shards)}
+                    row["quantization"] = json.loads(manifest.quantization)["quant_method"]
+                found.append(row)
+        return found
+
+    def prune(self) -> list[int]:
+        """Removes the unused entries, and gives their sizes."""
+        with self.locked(), contextlib.ExitStack() as locks:
+            return [_evict(folder) for folder in self._entries() if _claim(folder, locks)]
+
     def _folders(self) -> list[Path]:
         return [path for path in self.path.iterdir() if _OURS.fullmatch(path.name)]
 
+    def _entries(self) -> list[Path]:
+        """The least recently used first."""
+        times = {}
+        for folder in self._folders():
+            with contextlib.suppress(FileNotFoundError):
+                times[folder] = folder.stat().st_mtime_ns
+        return sorted((folder for folder in times if not folder.suffix), key=times.__getitem__)
+
+    def _free(self) -> int:
+        free = shutil.disk_usage(self.path).free
+        return min(free, self._max_bytes - sum(map(_size, self._folders()))) if self._max_bytes else free
+
     def _make_room(self, needed: int) -> None:
         """Evict unused entries, least recently used first, unless even all of them would be too few."""
-        lacking = needed - shutil.disk_usage(self.path).free
+        lacking = needed - self._free()
         with contextlib.ExitStack() as locks:
             victims = []
-            for folder in sorted(self._folders(), key=lambda folder: folder.stat().st_mtime_ns):
-                if lacking <= 0:
-                    break
-                with contextlib.suppress(BlockingIOError, FileNotFoundError):
-                    fcntl.flock(locks.enter_context((folder / MANIFEST_FILE).open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for folder in self._entries():
+                if lacking > 0 and _claim(folder, locks):
                     victims.append(folder)
-                    lacking -= sum(file.stat().st_size for file in folder.iterdir())
+                    lacking -= _size(folder)
             if lacking > 0:
                 raise self._full(needed)
             for folder in victims:
-                shutil.rmtree(folder.rename(folder.with_suffix(".partial")))
+                _evict(folder)
 
     def _full(self, needed: int) -> QuantmeshError:
+        way_out = "raise --store-max-bytes, " if self._max_bytes else ""
         return QuantmeshError(
-            f"the store {self.path} is too small: the model needs {needed:,} bytes, and "
-            f"{shutil.disk_usage(self.path).free:,} are free; choose another folder with --store, "
-            "or give a container more with --shm-size"
+            f"the store {self.path} is too small: the model needs {needed:,} bytes, and {max(0, self._free()):,} are "
+            f"free; {way_out}choose another folder with --store, or give a container more with --shm-size"
         )
+
+
+def _create(path: Path) -> IO[bytes]:
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
+def _size(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
+
+
+def _claim(folder: Path, locks: contextlib.ExitStack) -> bool:
+    """Whether nobody is using an entry. If so, nobody can begin to until `locks` closes."""
+    try:
+        fcntl.flock(locks.enter_context((folder / MANIFEST_FILE).open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except FileNotFoundError:
+        pass  # damaged
+    return True
+
+
+def _evict(folder: Path) -> int:
+    size = _size(folder)
+    shutil.rmtree(folder.rename(folder.with_suffix(".partial")))
+    return size

@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field
 from quantmesh_protos.quant_kwargs import parse_quant_kwargs
 from quantmesh_protos.validation import Checked
 
+MAX_REPLICAS = 1024
+
 _Source = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 
 
@@ -44,8 +46,10 @@ class ModelOptions(Checked):
         default=None, ge=2, description="The most tokens of prompt and output together. Default: the model's context."
     )
     max_num_seqs: int = Field(default=64, ge=1, le=4096, description="The most requests that run at once; others wait.")
+    enable_prefix_caching: bool = Field(default=True, description="Reuse the KV cache of a prompt's known beginning.")
+    tensor_parallel_size: int = Field(default=1, ge=1, le=256, description="The ranks that one replica is split among.")
     threads: int | None = Field(
-        default=None, ge=1, le=1024, description="Compute threads. Default: one for each usable core."
+        default=None, ge=1, le=1024, description="Compute threads of each rank. Default: its share of the usable cores."
     )
     tokenizer: _Source | None = Field(
         default=None,
@@ -59,8 +63,24 @@ class ModelOptions(Checked):
         return self.served_model_name or self.model
 
 
+class DeployOptions(ModelOptions):
+    """A model in a mesh."""
+
+    replicas: int = Field(default=1, ge=1, le=MAX_REPLICAS, description="Copies of the model, which share its weights.")
+    placement_timeout: float = Field(
+        default=120, gt=0, description="The seconds to wait for a cluster to have room for a new replica."
+    )
+
+    def for_model(self) -> ModelOptions:
+        return ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)))
+
+
 class MeshOptions(Checked):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that both public ports listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port of the OpenAI API. 0 picks a free one.")
     grpc_port: int = Field(default=50051, ge=0, le=65535, description="The port of the gRPC API. 0 picks a free one.")
     store: _Source | None = Field(default=None, description="The shard store's folder. Default: one under /dev/shm.")
+    store_max_bytes: int | None = Field(
+        default=None, gt=0, description="Unused entries are evicted to stay within this. Default: the free space."
+    )
+    ray_address: str | None = Field(default=None, description="A running Ray cluster to use: HOST:PORT, or auto.")

@@ -17,8 +17,6 @@ from quantmesh import LLM, Client, QuantmeshError, SamplingParams
 from quantmesh_protos.channels import open_channel
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
-from quantmesh_protos.v1.worker_pb2 import GetLoadRequest
-from quantmesh_protos.v1.worker_pb2_grpc import WorkerStub
 from tests.support.server import launch, wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -57,21 +55,14 @@ def channel(server):
 
 @pytest.fixture(scope="module")
 def worker_load(server):
-    """Gives (running, waiting, used pages). The worker's port is the one of its process that serves `Worker`."""
-    for port in [c.laddr.port for c in server.worker.net_connections() if c.status == "LISTEN"]:
-        with open_channel(f"127.0.0.1:{port}") as opened:
-            stub = WorkerStub(opened)
-            try:
-                stub.GetLoad(GetLoadRequest(), timeout=10)
-            except grpc.RpcError:
-                continue
+    """Gives (running, waiting, used pages)."""
+    worker = server.worker
 
-            def ask(stub=stub):
-                load = stub.GetLoad(GetLoadRequest())
-                return load.running, load.waiting, load.used_pages
+    def ask():
+        load = server.load_of(worker)
+        return load.running, load.waiting, load.used_pages
 
-            yield ask
-            return
+    return ask
 
 
 def test_chat_answers_with_usage(client, tokenizer):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.server import command, is_alive, launch, wait_until
+from tests.support.traffic import connect, disturbed, text
 
 ENDLESS = {"model": "m", "prompt": "a", "max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
 
@@ -17,24 +18,36 @@ def model(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("long"), max_position_embeddings=100_000)
 
 
-def connect(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
-
-
 def ctrl_c(process):
     os.killpg(process.pid, signal.SIGINT)  # a terminal signals the whole group
 
 
-@pytest.mark.parametrize("stop", [ctrl_c, subprocess.Popen.terminate])
-def test_a_stop_signal_ends_open_streams_and_leaves_no_process(model, stop):
+def test_ctrl_c_ends_open_streams_and_leaves_no_process(model):
     with launch(model, "--served-model-name", "m") as server:
-        stream = connect(server.wait()).completions.create(**ENDLESS)
+        stream = connect(server.wait().url).completions.create(**ENDLESS)
         next(stream)
         processes, printed = server.descendants(), server.output
         assert server.worker in processes
-        stop(server.process)
+        ctrl_c(server.process)
         with pytest.raises(openai.APIError, match="worker stopped"):
             list(stream)
+        assert server.process.wait(60) == 0
+        assert [process for process in processes if is_alive(process)] == []
+        assert server.output == printed
+
+
+def test_sigterm_lets_open_streams_finish_and_leaves_no_process(model):
+    with launch(model, "--served-model-name", "m") as server:
+        whole = text(server.wait().url, 3000)
+        processes, printed = server.descendants(), server.output
+
+        def stop():
+            server.process.terminate()
+            wait_until(lambda: server.health() == 503)
+            with pytest.raises(openai.InternalServerError, match="stopping"):
+                text(server.url)
+
+        assert disturbed(server.url, 3000, stop) == whole
         assert server.process.wait(60) == 0
         assert [process for process in processes if is_alive(process)] == []
         assert server.output == printed
@@ -56,22 +69,6 @@ def test_after_sigkill_the_children_exit_by_themselves(model):
         assert server.worker in processes
         server.process.kill()
         wait_until(lambda: not any(map(is_alive, processes)), seconds=60)
-
-
-def test_a_dead_worker_fails_its_requests_and_is_replaced_without_the_checkpoint(tmp_path):
-    folder = tiny.save(tmp_path, max_position_embeddings=100_000)
-    with launch(folder, "--served-model-name", "m") as server:
-        client = connect(server.wait())
-        request = {"model": "m", "prompt": "a", "temperature": 0}
-        before = client.completions.create(**request).choices[0].text
-        (folder / "model.safetensors").unlink()
-        stream = client.completions.create(**ENDLESS)
-        next(stream)
-        server.worker.kill()
-        with pytest.raises(openai.APIError, match="worker stopped"):
-            list(stream)
-        wait_until(lambda: server.health() == 200)
-        assert client.completions.create(**request).choices[0].text == before
 
 
 def fails(*arguments):

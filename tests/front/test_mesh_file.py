@@ -1,4 +1,5 @@
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -55,3 +56,11 @@ def test_a_model_flag_beside_a_file_is_not_dropped():
         1,
         "error: with --config, threads belongs in the file, under its model\n",
     )
+
+
+def test_the_example_file_is_valid():
+    models, _ = read_mesh_file(Path(__file__).parents[2] / "deploy" / "mesh.yaml", {})
+    assert [(model.name, model.replicas, model.tensor_parallel_size) for model in models] == [
+        ("chat", 2, 1),
+        ("small", 1, 2),
+    ]

@@ -70,7 +70,7 @@ def test_nan_logits_fail_one_request_and_do_not_reach_the_next(tmp_path):
 def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for(llama):
     engine = loading.engine(llama, kv_cache_memory_bytes=3 * PAGE_BYTES)
     assert engine.max_model_len == 48
-    assert "cut to 48 tokens" in engine.notice
+    assert "cut to 48 tokens" in engine.notices[0]
     assert len(generate(engine, {0: ([5] * 40, SamplingParams(max_tokens=100))})[0]) == 8
     with pytest.raises(QuantmeshError, match="lower --max-model-len"):
         loading.engine(llama, kv_cache_memory_bytes=3 * PAGE_BYTES, max_model_len=49)
@@ -84,3 +84,11 @@ def test_the_instruction_set_can_be_overridden(llama, monkeypatch):
     monkeypatch.setenv("QUANTMESH_ISA", "mmx")
     with pytest.raises(QuantmeshError, match=r"cannot run 'mmx'; it has .*portable"):
         loading.engine(llama)
+
+
+def test_a_cached_prefix_changes_no_token_even_after_logits_borrowed_the_cache(llama):
+    requests = [{0: (tiny.TOKENS[:length], SamplingParams(seed=1, max_tokens=20))} for length in (70, 50, 64, 70)]
+    cached, plain = loading.engine(llama), loading.engine(llama, enable_prefix_caching=False)
+    assert [generate(cached, each) for each in requests] == [generate(plain, each) for each in requests]
+    cached.logits(tiny.TOKENS[::-1])
+    assert generate(cached, requests[0]) == generate(plain, requests[0])

@@ -11,6 +11,7 @@ def request(name, prompt, output=100):
 
 def step(scheduler):
     batch, ready = scheduler.schedule()
+    scheduler.name_pages()
     for each in ready:
         each.tokens.append(each.id)
         if len(each.tokens) == each.limit:
@@ -36,13 +37,31 @@ def test_a_full_cache_preempts_the_youngest_which_returns_first():
     assert scheduler.preemptions == 1
 
 
+def test_a_known_prefix_is_not_computed_again():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=100, retained=3)
+    lengths = []
+    for name, prompt in [(1, 40), (1, 40), (1, 32), (2, 40), (1, 40)]:  # the fourth pushes out a page of the first
+        scheduler.add(request(name, prompt, output=1))
+        lengths.append(len(step(scheduler).tokens))
+    assert lengths == [40, 8, 16, 40, 24]
+
+
+def test_a_suspect_has_its_steps_to_itself():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=10)
+    scheduler.add(request(1, 3))
+    step(scheduler)
+    scheduler.add(Request(2, [2] * 15, 16, SamplingParams(), alone=True))
+    assert [step(scheduler).tokens for _ in range(3)] == [[2] * 10, [2] * 5, [1]]
+
+
 @settings(deadline=None, derandomize=True)
 @given(
     st.lists(st.tuples(st.integers(1, 40), st.integers(1, 24), st.integers(0, 3)), min_size=1, max_size=12),
     st.integers(1, 50),
+    st.integers(0, 4),
 )
-def test_every_request_ends_and_reads_only_its_own_pages(arrivals, budget):
-    scheduler = Scheduler(pages=4, max_running=3, token_budget=budget)
+def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, retained):
+    scheduler = Scheduler(pages=4, max_running=3, token_budget=budget, retained=retained)
     cache = {}
 
     def checked_step():
@@ -56,7 +75,7 @@ def test_every_request_ends_and_reads_only_its_own_pages(arrivals, budget):
             assert [cache[slot] for slot in slots] == [(batch.tokens[row], at) for at in range(position + count)]
             row += count
 
-    requests = [request(name, prompt, output) for name, (prompt, output, _) in enumerate(arrivals)]
+    requests = [request(name % 2, prompt, output) for name, (prompt, output, _) in enumerate(arrivals)]
     for each, (_, _, pause) in zip(requests, arrivals, strict=True):
         scheduler.add(each)
         for _ in range(pause):

@@ -4,11 +4,15 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from quantmesh import QuantmeshError
-from quantmesh_loader import shard
+from quantmesh_loader import pipeline, shard
+from quantmesh_loader.job import LoadJob
+from quantmesh_loader.store import Store
 from quantmesh_protos.entry import MANIFEST_FILE
+from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
 from tests.support import loading, tiny
 from tests.support.gguf_export import export
@@ -36,7 +40,7 @@ def test_a_second_load_reuses_the_entry_unless_an_option_changes_the_weights(lla
     assert len({path, load(llama, tmp_path, quantization="int8")[0], load(llama, tmp_path, dtype="float16")[0]}) == 3
 
 
-def test_a_file_replaced_in_place_gets_a_new_entry(llama, tmp_path):
+def test_m4_a_file_replaced_in_place_gets_a_new_entry(llama, tmp_path):
     file = export(llama, tmp_path / "model.gguf")
     before, stat = load(file, tmp_path / "store")[0], file.stat()
     file.write_bytes(export(tiny.save(tmp_path / "other", seed=1), tmp_path / "other.gguf").read_bytes())
@@ -85,12 +89,42 @@ def test_a_full_store_evicts_the_least_recently_used_entry_that_nobody_holds(lla
     assert set(store.iterdir()) == {held.path, recent, new}
 
 
-def test_a_store_that_is_too_small_says_so_and_keeps_what_it_has(llama, tmp_path, monkeypatch):
+def test_m5_a_store_that_is_too_small_says_so_and_keeps_what_it_has(llama, tmp_path, monkeypatch):
     small, _ = load(llama, tmp_path, quantization="int8")
     limit_store(monkeypatch, tmp_path, 3_000_000)
     with pytest.raises(QuantmeshError, match=r"needs 5,\d+,\d+ bytes, and [\d,]+ are free; .*--store"):
         load(llama, tmp_path)
     assert list(tmp_path.iterdir()) == [small]
+
+
+def test_m4_two_fine_tunes_of_one_shape_do_not_share_an_entry(llama, tmp_path):
+    assert load(llama, tmp_path / "store")[0] != load(tiny.save(tmp_path / "other", seed=1), tmp_path / "store")[0]
+
+
+def test_a_size_limit_evicts_and_only_the_owner_can_read(llama, tmp_path):
+    store = Store(str(tmp_path / "store"), max_bytes=6_000_000)
+    for options in ({}, {"dtype": "float16"}):
+        with pipeline.ensure_entry(ModelOptions(model=llama, **options), store, lambda *_: None)[0] as entry:
+            assert list(store.path.iterdir()) == [entry.path]
+    assert {path.stat().st_mode & 0o77 for path in (store.path, *store.path.rglob("*"))} == {0}
+
+
+def test_m6_a_load_that_is_killed_or_cancelled_midway_leaks_nothing(tmp_path):
+    model = tiny.save(tmp_path / "model", hidden_size=1024, intermediate_size=4096)
+    (store := tmp_path / "store").mkdir()
+    (store / "notes").write_text("mine")
+    options, others = ModelOptions(model=model, quantization="int4"), set(psutil.Process().children())
+    limit = 25_000_000  # one entry takes over half of it
+    for killed in [True] * 5 + [False]:
+        with LoadJob(options, str(store), limit) as job:
+            assert next(job.events()).progress.total_bytes > limit / 2
+            [child] = set(psutil.Process().children()) - others
+            if killed:
+                child.kill()
+        assert [path.suffix for path in store.iterdir() if path.is_dir()] == [".partial"] * killed
+    with LoadJob(options, str(store), limit) as job:
+        assert list(job.events())[-1].HasField("loaded")
+    assert (len(list(store.iterdir())), (store / "notes").read_text()) == (2, "mine")
 
 
 def test_a_build_removes_what_a_crash_left_and_nothing_else(llama, tmp_path):

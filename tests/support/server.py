@@ -1,22 +1,29 @@
 """`quantmesh serve` as a user runs it, on free loopback ports."""
 
 import contextlib
+import json
 import re
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import grpc
 import httpx
 import psutil
 
+from quantmesh_protos.channels import open_channel
+from quantmesh_protos.v1.worker_pb2 import GetLoadRequest
+from quantmesh_protos.v1.worker_pb2_grpc import WorkerStub
 
-def wait_until(condition, seconds=120):
+
+def wait_until(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
@@ -44,7 +51,24 @@ class Server:
 
     @property
     def worker(self):
-        return psutil.Process(int(re.findall(r"pid (\d+)", self.output)[-1]))
+        [replica] = [each for each in self.status()["models"][0]["replicas"] if each["state"] == "ready"]
+        return psutil.Process(replica["ranks"][0]["pid"])
+
+    def admin(self, *arguments, **options):
+        return subprocess.check_output(command(*arguments, "--address", self.grpc_address), text=True, **options)
+
+    def status(self):
+        return json.loads(self.admin("status", "--json"))
+
+    def replicas(self, name="m"):
+        return next(model["replicas"] for model in self.status()["models"] if model["name"] == name)
+
+    def load_of(self, worker):
+        """Its port is the one of its process that serves `Worker`."""
+        for port in [each.laddr.port for each in worker.net_connections() if each.status == "LISTEN"]:
+            with open_channel(f"127.0.0.1:{port}") as channel, contextlib.suppress(grpc.RpcError):
+                return WorkerStub(channel).GetLoad(GetLoadRequest(), timeout=10)
+        raise AssertionError(f"{worker} is no rank 0")
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -57,15 +81,19 @@ def command(*arguments):
     return [sys.executable, "-m", "quantmesh", *map(str, arguments)]
 
 
-@contextlib.contextmanager
 def launch(model, *options):
+    return launch_command("serve", model, *options)
+
+
+@contextlib.contextmanager
+def launch_command(*given):
     with tempfile.NamedTemporaryFile() as log:
-        arguments = command("serve", model, "--port", 0, "--grpc-port", 0, *options)
+        arguments = command(*given, "--port", 0, "--grpc-port", 0)
         with subprocess.Popen(arguments, stdout=log, stderr=log, start_new_session=True) as process:
             try:
                 yield Server(process, Path(log.name))
             finally:
-                process.terminate()
+                process.send_signal(signal.SIGINT)
                 try:
                     process.wait(60)
                 finally:

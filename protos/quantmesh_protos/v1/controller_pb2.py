@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from quantmesh_protos.v1 import model_pb2 as quantmesh__protos_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$quantmesh_protos/v1/controller.proto\x12\x0cquantmesh.v1\x1a\x1fquantmesh_protos/v1/model.proto\"\x14\n\x12WatchRoutesRequest\"f\n\x05Route\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\ndeployment\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x03(\t\"-\n\x06Routes\x12#\n\x06routes\x18\x01 \x03(\x0b\x32\x13.quantmesh.v1.Route\"$\n\x0eGetTextRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t2\x96\x01\n\nController\x12G\n\x0bWatchRoutes\x12 .quantmesh.v1.WatchRoutesRequest\x1a\x14.quantmesh.v1.Routes0\x01\x12?\n\x07GetText\x12\x1c.quantmesh.v1.GetTextRequest\x1a\x16.quantmesh.v1.TextSpecb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$quantmesh_protos/v1/controller.proto\x12\x0cquantmesh.v1\x1a\x1fquantmesh_protos/v1/model.proto\"\x14\n\x12WatchRoutesRequest\"s\n\x05Route\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07text_id\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x03(\t\x12\x0e\n\x06wanted\x18\x06 \x01(\r\"-\n\x06Routes\x12#\n\x06routes\x18\x01 \x03(\x0b\x32\x13.quantmesh.v1.Route\"!\n\x0eGetTextRequest\x12\x0f\n\x07text_id\x18\x01 \x01(\t2\x96\x01\n\nController\x12G\n\x0bWatchRoutes\x12 .quantmesh.v1.WatchRoutesRequest\x1a\x14.quantmesh.v1.Routes0\x01\x12?\n\x07GetText\x12\x1c.quantmesh.v1.GetTextRequest\x1a\x16.quantmesh.v1.TextSpecb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,11 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHROUTESREQUEST']._serialized_start=87
   _globals['_WATCHROUTESREQUEST']._serialized_end=107
   _globals['_ROUTE']._serialized_start=109
-  _globals['_ROUTE']._serialized_end=211
-  _globals['_ROUTES']._serialized_start=213
-  _globals['_ROUTES']._serialized_end=258
-  _globals['_GETTEXTREQUEST']._serialized_start=260
-  _globals['_GETTEXTREQUEST']._serialized_end=296
-  _globals['_CONTROLLER']._serialized_start=299
-  _globals['_CONTROLLER']._serialized_end=449
+  _globals['_ROUTE']._serialized_end=224
+  _globals['_ROUTES']._serialized_start=226
+  _globals['_ROUTES']._serialized_end=271
+  _globals['_GETTEXTREQUEST']._serialized_start=273
+  _globals['_GETTEXTREQUEST']._serialized_end=306
+  _globals['_CONTROLLER']._serialized_start=309
+  _globals['_CONTROLLER']._serialized_end=459
 # @@protoc_insertion_point(module_scope)

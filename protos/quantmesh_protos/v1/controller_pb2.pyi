@@ -38,16 +38,19 @@ class Route(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
-    DEPLOYMENT_FIELD_NUMBER: _builtins.int
+    TEXT_ID_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The model's served name."""
-    deployment: _builtins.str
-    """Changes whenever the model's text or limits may have."""
+    text_id: _builtins.str
+    """Names the model's `TextSpec`. Empty while the model loads for the first time."""
     vocab_size: _builtins.int
     max_model_len: _builtins.int
+    wanted: _builtins.int
+    """How many replicas there should be."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """HOST:PORT of each ready replica's `Worker` service. Empty while none can answer."""
@@ -56,14 +59,15 @@ class Route(_message.Message):
         self,
         *,
         name: _builtins.str = ...,
-        deployment: _builtins.str = ...,
+        text_id: _builtins.str = ...,
         vocab_size: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
         replicas: _abc.Iterable[_builtins.str] | None = ...,
+        wanted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "max_model_len", b"max_model_len", "name", b"name", "replicas", b"replicas", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_model_len", b"max_model_len", "name", b"name", "replicas", b"replicas", "text_id", b"text_id", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -93,16 +97,16 @@ Global___Routes: _TypeAlias = Routes  # noqa: Y015
 class GetTextRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    DEPLOYMENT_FIELD_NUMBER: _builtins.int
-    deployment: _builtins.str
+    TEXT_ID_FIELD_NUMBER: _builtins.int
+    text_id: _builtins.str
     def __init__(
         self,
         *,
-        deployment: _builtins.str = ...,
+        text_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text_id", b"text_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

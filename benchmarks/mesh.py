@@ -1,0 +1,134 @@
+"""What the split between loading and serving buys: start time, recovery time, the cost of replicas and of ranks."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks import peer, servers
+from tests.support.server import launch, wait_until
+from tests.support.traffic import stream, text, traffic
+
+_SETTLE_SECONDS = 6  # for the spares to start
+
+
+@contextlib.contextmanager
+def started(model: Path, store: str, *options: Any) -> Iterator[tuple[Any, float]]:
+    """A mesh, and the seconds from its launch to its first token."""
+    start = time.perf_counter()
+    with launch(model, "--served-model-name", "m", "--store", store, *options) as server:
+        text(server.wait().url, 1)
+        yield server, time.perf_counter() - start
+
+
+def llama_start(model: Path, repack: bool) -> float:
+    time.sleep(0 if repack else _SETTLE_SECONDS)
+    start = time.perf_counter()
+    with servers.llama_server(model, 2, 1, repack) as server:
+        server.complete([100], 1)
+        return time.perf_counter() - start
+
+
+def recovery(server: Any) -> float:
+    """The longest gap in a 64-token stream whose worker is killed halfway."""
+    worker, times = server.worker, []
+    for index, _ in enumerate(stream(server.url, 64)):
+        times.append(time.perf_counter())
+        if index == 32:
+            worker.kill()
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def memory(server: Any) -> int:
+    """Proportional set sizes, so that what processes share counts once."""
+    time.sleep(_SETTLE_SECONDS)
+    return sum(each.memory_full_info().pss for each in server.descendants())
+
+
+def decode_rate(server: Any, model: str) -> float:
+    start = time.perf_counter()
+    text(server.url, 32, model)
+    return 32 / (time.perf_counter() - start)
+
+
+def chaos(model: Path, store: str, kills: int) -> str:
+    chance, counts = random.Random(0), {"worker": 0, "loader": 0, "controller": 0}
+    with started(model, store, "--replicas", 2, "--threads", 1) as (server, _):
+        expected = [text(server.url, 16, seed=seed) for seed in range(3)]
+        time.sleep(_SETTLE_SECONDS)
+        before, entries = _actors(server), sorted(os.listdir(store))
+        with traffic(server.url, len(expected), 16) as texts:
+            while sum(counts.values()) < kills:
+                time.sleep(chance.uniform(0, 2))
+                with contextlib.suppress(psutil.NoSuchProcess, subprocess.CalledProcessError):
+                    status = server.status()
+                    workers = [rank for replica in status["models"][0]["replicas"] for rank in replica["ranks"]]
+                    kind = chance.choice(["worker", "worker", "loader", "controller"])
+                    if victims := {
+                        "worker": workers,
+                        "loader": status["loaders"],
+                        "controller": [status["controller"]],
+                    }[kind]:
+                        psutil.Process(chance.choice(victims)["pid"]).kill()
+                        counts[kind] += 1
+        wait_until(lambda: [replica["state"] for replica in server.replicas()] == ["ready"] * 2)
+        time.sleep(2 * _SETTLE_SECONDS)
+        changed = sum(each != wanted for own, wanted in zip(texts, expected, strict=True) for each in own)
+        return (
+            f"Kills: {counts}; {sum(map(len, texts))} requests answered, none failed, {changed} changed; "
+            f"{_actors(server) - before} more actors, {len(set(os.listdir(store)) - set(entries))} more store entries"
+        )
+
+
+def _actors(server: Any) -> int:
+    return sum(
+        "Actor" in " ".join(each.cmdline()) for each in server.descendants() if each.status() != psutil.STATUS_ZOMBIE
+    )
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--kills", type=int, default=50)
+    arguments = parser.parse_args()
+    model, rounds = peer.model_file("1.7B", "Q4_K_M"), range(arguments.rounds)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
+        with started(model, store) as (_, seconds):
+            print(f"First token from the GGUF file: {seconds:.1f} s", flush=True)
+        with started(model, store) as (server, seconds):
+            print(f"First token with the store warm: {seconds:.1f} s", flush=True)
+            times = [(llama_start(model, False), llama_start(model, True), recovery(server)) for _ in rounds]
+            for name, values in zip(
+                ("llama-server --no-repack", "llama-server", "Recovery"), zip(*times, strict=True), strict=True
+            ):
+                print(f"{name}, seconds to the next token: {_spread(list(values))}", flush=True)
+
+            one = memory(server)
+            server.admin("scale", "m", "--replicas", 2)
+            print(f"A second replica and its spare add {(memory(server) - one) / 1e6:.0f} MB", flush=True)
+            server.admin("scale", "m", "--replicas", 1)
+
+            server.admin("deploy", model, "--served-model-name", "split", "--tensor-parallel-size", 2, "--threads", 1)
+            time.sleep(_SETTLE_SECONDS)
+            ratios = [decode_rate(server, "split") / decode_rate(server, "m") for _ in range(3 * arguments.rounds)]
+            print(f"Two ranks of one thread against one rank of two: {_spread(ratios)}", flush=True)
+        if arguments.kills:
+            print(chaos(model, store, arguments.kills))
+
+
+if __name__ == "__main__":
+    main()

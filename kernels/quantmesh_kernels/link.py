@@ -1,0 +1,38 @@
+"""The memory through which the ranks of one replica exchange values. `csrc/link.h` has its layout."""
+
+import mmap
+from collections.abc import Callable
+
+import numpy as np
+
+from quantmesh_kernels import _native
+from quantmesh_kernels.weight import Array
+
+_HEADER_FLOATS = 1024
+
+# For ranks that share no memory. Given `[rank, count]` with this rank's row filled, it fills the others.
+Transfer = Callable[[Array], None]
+
+
+def link_bytes(ranks: int, capacity: int) -> int:
+    """`capacity` is the most floats that one rank gives at once. Only what is used gets touched."""
+    return 4 * (_HEADER_FLOATS + 2 * ranks * capacity)
+
+
+class Link:
+    def __init__(self, rank: int, ranks: int, memory: mmap.mmap, transfer: Transfer | None = None) -> None:
+        self.rank, self.ranks = rank, ranks
+        self.neighbours = ranks  # on this machine, itself included
+        floats = np.frombuffer(memory, np.float32)
+        slots = self._slots = floats[_HEADER_FLOATS:].reshape(2, ranks, -1)
+        fill = (lambda which, count: transfer(slots[which, :, :count])) if transfer else None
+        self.native = _native.Link(rank, ranks, floats, fill)
+
+    def gather(self, own: Array) -> Array:
+        """Every rank's array, stacked. All have the same shape and a type of four bytes."""
+        which = self.native.exchange(np.ascontiguousarray(own).reshape(-1).view(np.float32))
+        return self._slots[which, :, : own.size].copy().view(own.dtype).reshape(self.ranks, *own.shape)
+
+    def abort(self) -> None:
+        """Makes the waits of all ranks that share the memory raise `RuntimeError`."""
+        self.native.abort()

@@ -1,0 +1,118 @@
+"""The services as Ray actors. Each is named and detached, so it outlives whoever asked for it, and Ray restarts it."""
+
+import asyncio
+import contextlib
+import functools
+import os
+from typing import Any
+
+import ray
+
+from quantmesh_infer import cluster
+from quantmesh_infer.actor import Place, here
+from quantmesh_protos import channels
+from quantmesh_protos.errors import QuantmeshError, UnavailableError
+from quantmesh_protos.options import MeshOptions
+
+_CONTROLLER, _GATEWAY = "controller", "gateway"
+
+
+class _Service:
+    """Starts serving as soon as the process does, also after a restart."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._held = contextlib.AsyncExitStack()  # until the process ends
+        self._serving = asyncio.ensure_future(self._serve(*arguments))
+
+    async def _serve(self, *arguments: Any) -> Any:
+        raise NotImplementedError
+
+    async def locate(self) -> tuple[Place, Any]:
+        """An error is returned: Ray would wrap a raised one in a traceback."""
+        try:
+            return here(), await asyncio.shield(self._serving)
+        except QuantmeshError as error:
+            return here(), error
+
+
+class LoaderActor(_Service):
+    async def _serve(self, *arguments: Any) -> str:
+        from quantmesh_loader.service import serve_loader
+
+        mesh, allow_remote_code = arguments
+        store = os.environ.get("QUANTMESH_STORE") or mesh.store  # each node knows its own best
+        serving = serve_loader(store, allow_remote_code, mesh.store_max_bytes, here().host)
+        return await self._held.enter_async_context(serving)
+
+
+class ControllerActor(_Service):
+    async def _serve(self, *arguments: Any) -> str:
+        from quantmesh_infer.admin import Admin
+        from quantmesh_infer.controller import Controller
+        from quantmesh_infer.loaders import Loaders
+        from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, controller_pb2, controller_pb2_grpc
+
+        mesh, allow_remote_code, reserves_cpus = arguments
+        controller = Controller(Loaders(LoaderActor, mesh, allow_remote_code), reserves_cpus)
+        admin = Admin(controller)
+        services = {
+            controller_pb2.DESCRIPTOR: functools.partial(
+                controller_pb2_grpc.add_ControllerServicer_to_server, controller
+            ),
+            admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
+        }
+        port = cluster.get_json(_CONTROLLER).get("port", 0)  # gateways come back to the same one
+        while not admin.address:
+            try:
+                admin.address = await self._held.enter_async_context(channels.serve(services, here().host, port))
+            except QuantmeshError:  # a connection has borrowed it
+                await asyncio.sleep(0.2)
+        cluster.put_json(_CONTROLLER, {"port": int(admin.address.rpartition(":")[2]), "remote_code": allow_remote_code})
+        return admin.address
+
+
+class GatewayActor(_Service):
+    async def _serve(self, *arguments: Any) -> tuple[str, str]:
+        from quantmesh_gateway.server import serve_gateway
+
+        mesh, controller_address = arguments
+        self._gateway = await self._held.enter_async_context(serve_gateway(mesh))
+        self._gateway.router.follow(controller_address)
+        return self._gateway.url, self._gateway.grpc_address
+
+    async def until_answering(self, name: str) -> None:
+        await self._gateway.router.until_answering(name)
+
+
+async def ensure_controller(mesh: MeshOptions, allow_remote_code: bool, reserves_cpus: bool = True) -> str:
+    """Its address. The arguments count only if there is no controller yet."""
+    actor = cluster.service(ControllerActor, _CONTROLLER, _lasting_node()).remote(
+        mesh, allow_remote_code, reserves_cpus
+    )
+    address: str = (await actor.locate.remote())[1]
+    if allow_remote_code and not cluster.get_json(_CONTROLLER)["remote_code"]:
+        raise QuantmeshError(
+            "this cluster's controller was started without --trust-remote-code, and that cannot change"
+        )
+    return address
+
+
+async def find_controller() -> str:
+    if (actor := cluster.find_actor(_CONTROLLER)) is None:
+        raise UnavailableError("no mesh runs on this Ray cluster; start one with quantmesh deploy")
+    return str((await actor.locate.remote())[1])
+
+
+async def ensure_gateway(mesh: MeshOptions, controller_address: str) -> tuple[Any, tuple[str, str]]:
+    """The actor, with its URL and its gRPC address. The options count only if there is no gateway yet."""
+    actor = cluster.service(GatewayActor, _GATEWAY, _lasting_node()).remote(mesh, controller_address)
+    if isinstance(result := (await actor.locate.remote())[1], QuantmeshError):
+        ray.kill(actor)
+        raise result
+    return actor, result
+
+
+def _lasting_node() -> str:
+    """The head: the cluster does not outlive it."""
+    heads = [node["NodeID"] for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"]]
+    return str(heads[0] if heads else here().node_id)

@@ -1,0 +1,118 @@
+"""A client of `Admin`, at a gateway or at the controller of a Ray cluster."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from quantmesh.progress import LoadProgress
+from quantmesh_protos import channels, errors
+from quantmesh_protos.options import DeployOptions
+from quantmesh_protos.v1 import admin_pb2 as pb
+from quantmesh_protos.v1 import admin_pb2_grpc
+from quantmesh_protos.v1.loader_pb2 import Progress
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+class MeshAdmin:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._stub = admin_pb2_grpc.AdminStub(channel)
+
+    async def deploy(self, options: DeployOptions) -> None:
+        call = self._stub.Deploy(pb.DeployRequest(options=_with_whole_paths(options).model_dump_json()))
+        notices: dict[str, None] = {}
+        try:
+            with LoadProgress() as show:
+                async for event in call:
+                    if event.notice:
+                        notices[event.notice] = None
+                    else:
+                        show(Progress(stage=event.stage, done_bytes=event.done_bytes, total_bytes=event.total_bytes))
+        except grpc.RpcError as error:
+            raise errors.from_rpc(error) from None
+        finally:
+            call.cancel()
+        for notice in notices:
+            print(notice, file=sys.stderr)
+
+    async def scale(self, name: str, replicas: int, placement_timeout: float | None) -> None:
+        await _answer(
+            self._stub.Scale(pb.ScaleRequest(name=name, replicas=replicas, placement_timeout=placement_timeout))
+        )
+
+    async def undeploy(self, name: str) -> None:
+        await _answer(self._stub.Undeploy(pb.UndeployRequest(name=name)))
+
+    async def status(self) -> pb.StatusResponse:
+        status: pb.StatusResponse = await _answer(self._stub.Status(pb.StatusRequest()))
+        return status
+
+
+@contextlib.asynccontextmanager
+async def connect(address: str) -> AsyncIterator[MeshAdmin]:
+    async with channels.open_async_channel(address) as channel:
+        while (state := channel.get_state(try_to_connect=True)) != grpc.ChannelConnectivity.READY:
+            if state == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+                raise errors.UnavailableError(
+                    f"no mesh answers at {address}; start one, or give its gRPC port with --address"
+                )
+            await channel.wait_for_state_change(state)
+        yield MeshAdmin(channel)
+
+
+def cluster_address(address: str | None, ray_address: str | None) -> str | None:
+    """The Ray cluster to find the mesh on, unless a gateway is named. Ray sets RAY_ADDRESS in its jobs."""
+    return None if address else ray_address or os.environ.get("RAY_ADDRESS")
+
+
+@contextlib.asynccontextmanager
+async def find_mesh(address: str | None, ray_address: str | None) -> AsyncIterator[MeshAdmin]:
+    if cluster := cluster_address(address, ray_address):
+        async with ray_cluster(cluster):
+            from quantmesh import actors
+
+            address = await actors.find_controller()
+    async with connect(address or DEFAULT_ADDRESS) as mesh_admin:
+        yield mesh_admin
+
+
+@contextlib.asynccontextmanager
+async def ray_cluster(address: str) -> AsyncIterator[None]:
+    """Joins a cluster that is already running, and never starts one."""
+    if address == "local" or "://" in address:
+        raise errors.InvalidArgumentError(f"ray_address: give a running head's HOST:PORT, or auto, not {address!r}")
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
+    import ray
+
+    from quantmesh_infer.cluster import NAMESPACE
+
+    try:  # in another thread, Ray leaves the signal handlers alone
+        await asyncio.to_thread(
+            ray.init, address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR
+        )
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise errors.UnavailableError(f"cannot join the Ray cluster at {address}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+async def _answer(call: Any) -> Any:
+    try:
+        return await call
+    except grpc.RpcError as error:
+        raise errors.from_rpc(error) from None
+
+
+def _with_whole_paths(options: DeployOptions) -> DeployOptions:
+    """The loader has another working folder. The model keeps the name that it was typed with."""
+    given = {key: os.path.expanduser(getattr(options, key) or "") for key in ("model", "tokenizer", "chat_template")}
+    paths = {key: os.path.abspath(path) for key, path in given.items() if os.path.exists(path)}
+    return options.model_copy(update=paths | {"served_model_name": options.name})

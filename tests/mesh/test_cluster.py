@@ -1,0 +1,87 @@
+"""`ray job submit`, on two Ray nodes with separate stores. Each test goes on from the one before."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from quantmesh import LLM, SamplingParams
+from tests.support.cluster import ADDRESSES, has_namespaces, two_nodes
+from tests.support.server import wait_until
+
+pytestmark = pytest.mark.skipif(not has_namespaces(), reason="making network namespaces needs root and iproute2")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with two_nodes() as nodes:
+        nodes.start(0, cpus=3)
+        yield nodes
+
+
+@pytest.fixture(scope="module")
+def expected(llama):
+    with LLM(llama, tensor_parallel_size=2) as llm:
+        return llm.generate("The", SamplingParams(seed=1))[0].outputs[0].token_ids
+
+
+def deploy(cluster, model, *more):
+    return cluster.submit(
+        "deploy", model, "--served-model-name", "m", "--replicas", 2, "--tensor-parallel-size", 2, *more
+    )
+
+
+def nodes_of(replicas):
+    return sorted(
+        sorted(rank["node"] for rank in replica["ranks"]) for replica in replicas if replica["state"] == "ready"
+    )
+
+
+def test_m7_a_placement_that_cannot_be_met_fails_the_job_with_the_reason(cluster, llama):
+    result = deploy(cluster, llama, "--placement-timeout", 2)
+    assert result.returncode != 0
+    assert "it wants 2 x 1 CPU, and 1 of the cluster's 3 are free" in result.stdout, result.stdout + result.stderr
+
+
+def test_m7_a_node_that_joins_in_time_gets_a_rank_and_the_model_outlives_the_job(cluster, llama, expected):
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(deploy, cluster, llama)
+        wait_until(lambda: "pending placement groups" in cluster.run("ray", "status").stdout or job.done())
+        cluster.start(1, cpus=1)
+        assert job.result().returncode == 0, job.result().stdout
+    assert nodes_of(cluster.replicas()) == [ADDRESSES[:1] * 2, ADDRESSES]
+    assert [len(list(cluster.store(node).iterdir())) for node in (0, 1)] == [1, 1]
+    assert cluster.complete() == expected
+
+
+def test_a_job_scales_it(cluster):
+    assert cluster.submit("scale", "m", "--replicas", 1).returncode == 0
+    assert len(cluster.replicas()) == 1
+
+
+def test_a_replica_across_nodes_answers_and_is_placed_again_when_a_node_is_lost(cluster, llama, expected):
+    # Two CPUs for each rank: the head has room for only one.
+    assert cluster.run("quantmesh", "undeploy", "m").returncode == 0
+    cluster.stop(1)
+    cluster.start(1, cpus=2)
+    result = cluster.run("quantmesh", "deploy", llama, "--tensor-parallel-size", 2, "--threads", 2)
+    assert result.returncode == 0, result.stderr
+    assert (nodes_of(cluster.replicas()), cluster.complete()) == ([ADDRESSES], expected)
+
+    cluster.stop(1)
+    cluster.start(1, cpus=2)
+    assert cluster.complete() == expected
+    [replica] = cluster.replicas()
+    assert (nodes_of([replica]), replica["restarts"]) == ([ADDRESSES], 1)
+
+
+def test_admin_refuses_another_machine(cluster):
+    code = f"""
+import asyncio
+from quantmesh.admin import connect
+from quantmesh_gateway.server import MeshOptions, serve_gateway
+async def main():
+    async with serve_gateway(MeshOptions(host="{ADDRESSES[1]}")) as own, connect(own.grpc_address) as admin:
+        await admin.status()
+asyncio.run(main())
+"""
+    assert "over loopback only" in cluster.run("python", "-c", code, node=1).stderr

@@ -1,0 +1,121 @@
+"""deploy, scale, undeploy and status, on one embedded Ray."""
+
+import json
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from quantmesh import LLM, SamplingParams
+from tests.support import tiny
+from tests.support.server import command, is_alive, launch, launch_command, wait_until
+from tests.support.traffic import disturbed, stream, text, traffic
+
+
+@pytest.fixture(scope="module")
+def server(long_model):
+    with launch(long_model, "--served-model-name", "m", "--threads", 1) as launched:
+        yield launched.wait()
+
+
+def expected(model, seed=1, **options):
+    with LLM(model, **options) as llm:
+        return llm.generate("The", SamplingParams(max_tokens=40, seed=seed, ignore_eos=True))[0].outputs[0].text
+
+
+def test_a_model_is_deployed_beside_another_and_undeployed(server, llama):
+    server.admin("deploy", llama.name, "--tensor-parallel-size", 3, "--quantization", "int8", cwd=llama.parent)
+    assert text(server.url, model=llama.name) == expected(llama, tensor_parallel_size=3, quantization="int8")
+    [replica] = server.replicas(llama.name)
+    assert (replica["state"], [rank["node"] for rank in replica["ranks"]]) == ("ready", ["127.0.0.1"] * 3)
+    assert f"{replica['ranks'][2]['pid']}@127.0.0.1" in server.admin("status")
+
+    ranks = [psutil.Process(rank["pid"]) for rank in replica["ranks"]]
+    server.admin("undeploy", llama.name)
+    wait_until(lambda: not any(map(is_alive, ranks)))
+    assert [model["id"] for model in httpx.get(f"{server.url}/v1/models").json()["data"]] == ["m"]
+
+
+def test_replicas_share_an_entry_take_turns_and_drain(server):
+    whole = text(server.url, 3000)
+    server.admin("scale", "m", "--replicas", 2)
+    workers = [psutil.Process(replica["ranks"][0]["pid"]) for replica in server.replicas()]
+    assert len({m.path for worker in workers for m in worker.memory_maps() if m.path.endswith("rank-0.bin")}) == 1
+
+    streams = [stream(server.url, 3000) for _ in workers]
+    firsts = [next(each) for each in streams]
+    assert [server.load_of(worker).running for worker in workers] == [1, 1]
+    with ThreadPoolExecutor() as pool:
+        rests = pool.map("".join, streams)
+        server.admin("scale", "m", "--replicas", 0)  # so nothing could resume them
+        assert [first + rest for first, rest in zip(firsts, rests, strict=True)] == [whole, whole]
+    wait_until(lambda: not any(map(is_alive, workers)))
+    with pytest.raises(openai.InternalServerError, match="scaled to zero"):
+        text(server.url)
+    server.admin("scale", "m", "--replicas", 1)
+    assert text(server.url, 3000) == whole
+
+
+def test_a_second_gateway_serves_the_same_mesh(server):
+    with launch_command("gateway", "--address", server.grpc_address) as second:
+        wait_until(lambda: second.wait().health() == 200)
+        assert text(second.url) == text(server.url)
+        assert second.replicas() == server.replicas()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["scale", "absent", "--replicas", 2], "the model 'absent' is not deployed; these are: m"),
+        (["deploy", "absent.gguf"], "no such file"),
+        (["deploy", "owner/model", "--trust-remote-code"], "a request cannot change that"),
+    ],
+)
+def test_a_refusal_is_one_line_and_changes_nothing(server, arguments, message):
+    result = subprocess.run(command(*arguments, "--address", server.grpc_address), capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr
+    assert [model["name"] for model in server.status()["models"]] == ["m"]
+
+
+def test_a_deploy_over_a_name_fails_no_request_and_a_failed_one_leaves_the_old(server, long_model):
+    new = {"quantization": "rtn", "quant_kwargs": "num_bits=3"}
+    before, after, old = text(server.url, seed=0), expected(long_model, 0, **new), server.worker
+    deploy = (
+        "deploy",
+        long_model,
+        "--served-model-name",
+        "m",
+        "--threads",
+        1,
+        "--quantization",
+        "rtn",
+        "--quant-kwargs",
+    )
+    with traffic(server.url, clients=1) as [texts]:
+        with pytest.raises(subprocess.CalledProcessError):
+            server.admin(*deploy, "num_bitz=3")
+        assert server.worker == old
+        server.admin(*deploy, "num_bits=3")
+        assert text(server.url, seed=0) == after != before
+        wait_until(lambda: texts[-1] == after)
+    assert texts == sorted(texts, key=[before, after].index)
+    wait_until(lambda: not is_alive(old))
+
+
+def test_the_store_is_listed_and_pruned_of_what_is_not_in_use(server, tmp_path):
+    LLM(tiny.save(tmp_path)).close()
+
+    def entries():
+        return json.loads(subprocess.check_output(command("store", "ls", "--json")))["entries"]
+
+    assert (entries()[0]["model"], entries()[0]["in_use"]) == (str(tmp_path), False)
+    assert str(tmp_path) in subprocess.check_output(command("store", "ls"), text=True)
+    whole = text(server.url, 500)
+    assert disturbed(server.url, 500, lambda: subprocess.run(command("store", "prune"), check=True)) == whole
+    assert {entry["in_use"] for entry in entries()} == {True}
+    assert len(os.listdir(os.environ["QUANTMESH_STORE"])) == len(entries())

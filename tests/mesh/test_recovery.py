@@ -1,0 +1,96 @@
+"""Processes of a running mesh are killed and frozen."""
+
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.support.server import is_alive, launch, wait_until
+from tests.support.traffic import connect, disturbed, text
+
+LONG = 2000
+
+
+@pytest.fixture(scope="module")
+def server(long_model, tmp_path_factory):
+    folder = shutil.copytree(long_model, tmp_path_factory.mktemp("mesh") / "model")
+    with launch(folder, "--served-model-name", "m", "--tensor-parallel-size", 2) as launched:
+        launched.wait()
+        (folder / "model.safetensors").unlink()  # M3: no restart below can have read the checkpoint
+        yield launched
+
+
+@pytest.fixture(scope="module")
+def whole(server):
+    return text(server.url, LONG)
+
+
+def ranks(server):
+    replica = wait_until(lambda: next((each for each in server.replicas() if each["state"] == "ready"), None))
+    return [psutil.Process(rank["pid"]) for rank in replica["ranks"]]
+
+
+@pytest.mark.parametrize(("rank", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_m3_m8_a_lost_rank_rebuilds_the_group_and_the_stream_goes_on(server, whole, rank, number):
+    before = ranks(server)
+
+    def disturb():
+        before[rank].send_signal(number)
+        wait_until(lambda: server.health() == 503, pause=0)
+
+    assert disturbed(server.url, LONG, disturb) == whole
+    assert not set(ranks(server)) & set(before)
+    wait_until(lambda: not any(map(is_alive, before)))
+
+
+def test_a_warm_spare_takes_over(server, whole):
+    def spares():
+        return {each for each in server.descendants() if each.name().startswith("ray::Worker")} - set(ranks(server))
+
+    warm = wait_until(lambda: len(spares()) == 2 and spares())
+    assert disturbed(server.url, LONG, ranks(server)[0].kill) == whole
+    assert set(ranks(server)) == warm
+
+
+def test_workers_restart_while_the_loader_is_away(server, whole):
+    loader = psutil.Process(server.status()["loaders"][0]["pid"])
+    victim = ranks(server)[0]
+    loader.suspend()
+    assert disturbed(server.url, LONG, victim.kill) == whole
+    loader.kill()
+    wait_until(lambda: [each for each in server.status()["loaders"] if each["pid"] != loader.pid])
+
+
+def test_a_new_controller_takes_over_the_same_workers(server, whole):
+    before, controller = ranks(server), psutil.Process(server.status()["controller"]["pid"])
+    assert disturbed(server.url, LONG, controller.kill) == whole
+    assert server.status()["controller"]["pid"] != controller.pid
+    assert ranks(server) == before
+
+    successor = psutil.Process(server.status()["controller"]["pid"])
+    assert disturbed(server.url, LONG, lambda: (successor.kill(), before[1].kill())) == whole
+
+
+def test_a_request_fails_only_after_two_crashes_alone_and_others_survive(server, whole):
+    """Whenever the long prompt has a worker's pages, that worker is killed."""
+    kills = 0
+    with ThreadPoolExecutor() as pool:
+        innocent = pool.submit(text, server.url, LONG)
+        deadly = pool.submit(connect(server.url).completions.create, model="m", prompt=[7] * 60_000)
+        while not deadly.done():
+            leader = ranks(server)[0]
+            if (
+                wait_until(lambda own=leader: deadly.done() or server.load_of(own).used_pages > 3000)
+                and not deadly.done()
+            ):
+                time.sleep(0.2)  # into its first step
+                leader.kill()
+                kills += 1
+                wait_until(lambda own=leader: own not in ranks(server))
+        with pytest.raises(openai.InternalServerError, match="crashed its worker twice"):
+            deadly.result()
+        assert (kills, innocent.result()) == (3, whole)
