@@ -9,14 +9,17 @@ import site
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 from quantmesh_infer import ray_sweeper
 
 _SMALLEST_OBJECT_STORE = 80 << 20  # nothing of size goes through it
 _READY_PROCESSES = 3  # Ray starts one for each CPU that it is told of: for the controller, a loader and a worker
+# The autoscaler, the dashboard and the log forwarder take seconds to start, and `ray.init` has no switch for them.
+_UNUSED_PROCESSES = ("start_monitor", "start_api_server", "start_log_monitor")
 _MAX_TEMP_PATH = 20  # Ray puts sockets deep below its folder, and a socket's whole path has at most 107 bytes
 
 
@@ -31,6 +34,7 @@ async def embedded_ray() -> AsyncIterator[None]:
         RAY_USAGE_STATS_REPORT_URL="disabled",  # the opt-out is itself reported, unless the address is unusable
         RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it prints a stack trace on SIGTERM
         SPT_NOENV="1",  # or a process's title overwrites the environment that the sweeper knows it by
+        RAY_worker_maximum_startup_concurrency=str(_READY_PROCESSES),
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
@@ -47,6 +51,7 @@ async def embedded_ray() -> AsyncIterator[None]:
 
 def _start(folder: Path) -> None:
     import ray
+    from ray._private.node import Node
 
     from quantmesh_infer.cluster import NAMESPACE
 
@@ -54,7 +59,9 @@ def _start(folder: Path) -> None:
     os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))  # stays put when the home folder moves
     # Ray asks cloud metadata services where it runs, unless this file is in the home folder.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    with _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), ray_sweeper.MARK: str(folder)}):
+    variables = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), ray_sweeper.MARK: str(folder)}
+    skipped = {name: lambda *_, **__: None for name in _UNUSED_PROCESSES if hasattr(Node, name)}
+    with mock.patch.dict(os.environ, variables), mock.patch.multiple(Node, **skipped):
         ray.init(
             address="local",
             num_cpus=_READY_PROCESSES,
@@ -73,17 +80,3 @@ def _stop() -> None:
     import ray
 
     ray.shutdown(wait_for_processes=True)
-
-
-@contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

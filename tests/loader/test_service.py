@@ -1,5 +1,6 @@
 import asyncio
 import fcntl
+import subprocess
 from pathlib import Path
 
 import grpc
@@ -13,6 +14,7 @@ from quantmesh_protos.entry import MANIFEST_FILE
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import LoadRequest
 from quantmesh_protos.v1.loader_pb2_grpc import LoaderStub
+from tests.support.server import command
 
 
 def with_loader(store, use):
@@ -57,6 +59,21 @@ def test_a_load_reports_progress_and_holds_its_entry_until_it_is_cancelled(llama
         assert (progress, again.path, again.reused) == ([], loaded.path, True)
 
     with_loader(tmp_path, use)
+
+
+def test_the_loader_command_serves_alone(llama, tmp_path):
+    async def use(address):
+        async with open_async_channel(address) as channel:
+            return (await load(channel, llama))[2].path
+
+    with subprocess.Popen(
+        command("loader", "--grpc-port", 0, "--store", tmp_path), stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            assert Path(asyncio.run(use(process.stdout.readline().split()[1]))).parent == tmp_path
+        finally:
+            process.terminate()
+    assert process.returncode == 0
 
 
 def test_a_failed_load_has_a_status_and_the_service_goes_on(tmp_path):

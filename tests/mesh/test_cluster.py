@@ -85,3 +85,34 @@ async def main():
 asyncio.run(main())
 """
     assert "over loopback only" in cluster.run("python", "-c", code, node=1).stderr
+
+
+def test_a_running_controller_cannot_be_made_to_trust_remote_code(cluster):
+    assert cluster.run("quantmesh", "controller").stdout.startswith(f"Controller: {ADDRESSES[0]}:")
+    assert (
+        "was started without --trust-remote-code"
+        in cluster.run("quantmesh", "controller", "--trust-remote-code").stderr
+    )
+
+
+def test_serve_on_a_cluster_takes_its_model_along_when_it_stops(cluster, llama):
+    command = [
+        "quantmesh",
+        "serve",
+        llama,
+        "--served-model-name",
+        "own",
+        "--ray-address",
+        "auto",
+        "--port",
+        0,
+        "--grpc-port",
+        0,
+    ]
+    with cluster.launch(*command) as process:
+        assert any(line.startswith("Serving own") for line in process.stdout)
+        assert "own " in cluster.run("quantmesh", "status").stdout
+        process.terminate()
+        process.communicate()
+    assert process.returncode == 0
+    assert "own " not in cluster.run("quantmesh", "status").stdout

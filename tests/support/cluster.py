@@ -46,6 +46,9 @@ class Cluster:
     def run(self, *command, node=0):
         return subprocess.run(self.inside(node, *command), env=self._environment, capture_output=True, text=True)
 
+    def launch(self, *command):
+        return subprocess.Popen(self.inside(0, *command), env=self._environment, stdout=subprocess.PIPE, text=True)
+
     def start(self, node, cpus):
         role = (
             [f"--address={ADDRESSES[0]}:6379"]
