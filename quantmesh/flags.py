@@ -36,10 +36,11 @@ def pick(options: type[C], values: Mapping[str, Any], **more: Any) -> C:
     return options(**{name: value for name, value in values.items() if name in options.model_fields}, **more)
 
 
-def given_flags(context: typer.Context, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those from the command line or the environment."""
+def given_flags(context: typer.Context, values: Mapping[str, Any], variables: bool = True) -> dict[str, Any]:
+    """Those from the command line, and with `variables` also those from the environment."""
+    wanted = ("COMMANDLINE", "ENVIRONMENT") if variables else ("COMMANDLINE",)
     sources = {name: context.get_parameter_source(name) for name in values}
-    return {name: values[name] for name, source in sources.items() if source and source.name != "DEFAULT"}
+    return {name: values[name] for name, source in sources.items() if source and source.name in wanted}
 
 
 def hyphenate(arguments: list[str]) -> list[str]:

@@ -61,7 +61,7 @@ def serve(
 
 @app.command()
 @with_flags(DeployOptions, MeshOptions)
-def deploy(model: ModelArgument, address: _Address = None, **values: Any) -> None:
+def deploy(context: typer.Context, model: ModelArgument, address: _Address = None, **values: Any) -> None:
     """Add a model to a mesh, or replace the one of its name. On a Ray cluster, start whatever services are missing."""
     options, mesh = pick(DeployOptions, values, model=model), pick(MeshOptions, values)
     from quantmesh import admin
@@ -83,6 +83,10 @@ def deploy(model: ModelArgument, address: _Address = None, **values: Any) -> Non
     if cluster := admin.cluster_address(address, mesh.ray_address):
         asyncio.run(on_cluster(cluster))
     else:
+        for name in given_flags(context, values, variables=False).keys() & MeshOptions.model_fields:
+            raise InvalidArgumentError(
+                f"{name} is for starting a mesh on a Ray cluster; a running one is named by --address"
+            )
         _call(address, None, "deploy", options)
         print(f"Deployed {options.name}")
 

@@ -57,7 +57,7 @@ async def _start_controller(
         await stack.enter_async_context(admin.ray_cluster(mesh.ray_address))
     else:
         if mesh.store:
-            os.environ["QUANTMESH_STORE"] = mesh.store
+            os.environ["QUANTMESH_STORE"] = os.path.abspath(os.path.expanduser(mesh.store))
         await stack.enter_async_context(embedded_ray())
     from quantmesh import actors  # after Ray's settings are made
 

@@ -70,7 +70,7 @@ class WorkerActor:
         self._running = (
             self._worker.driving if self._worker else asyncio.ensure_future(asyncio.to_thread(engine.follow))
         )
-        kernels = f"{engine.threads} threads, {engine.instruction_set}"
+        kernels = f"{engine.threads} {'thread' if engine.threads == 1 else 'threads'}, {engine.instruction_set}"
         return Started(address, engine.vocab_size, engine.max_model_len, kernels, engine.notices)
 
     async def watch(self, seconds: float) -> None:

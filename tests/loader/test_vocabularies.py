@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import sentencepiece
 
 from quantmesh import load_tokenizer
 from tests.support import llama_cpp, tiny
+from tests.support.gguf_export import export
 
 TEXTS = [tiny.PROSE, "", " ", "  two  spaces ", "Hello\n\tworld", "naïve 🙂 漢字", "12345 x=1", " leading"]
 
@@ -54,6 +56,24 @@ def test_sentencepiece_equals_its_own_library_and_llama_cpp(tmp_path, prefix):
     marked = "<s>The tower<think>is</s> old"  # G7
     assert ours.encode(marked, add_special_tokens=False).ids == theirs.tokenize(marked.encode(), False, True)
     assert ours.decode([3, 2]) == "<think>"
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "dbrx", "qwen2", "smollm", "tekken", "gpt-4o"])
+def test_each_way_to_split_bpe_text_equals_llama_cpp(smol, llama, tmp_path, pre):
+    original = json.loads((Path(smol) / "tokenizer.json").read_text())["model"]
+    tokens = [*sorted(original["vocab"], key=original["vocab"].get), "<think>"]
+    metadata = {
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.merges": original["merges"],
+        "tokenizer.ggml.token_type": [3] * 17 + [1] * (len(tokens) - 18) + [4],
+    }
+    file = export(llama, tmp_path / "vocabulary.gguf", metadata=metadata)
+    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    marked = "<|im_start|>so<think>HTTPServer isn't camelCase, WE'VE 1234567 a/b//\n\n  c"
+    for text in [*TEXTS, marked]:
+        assert ours.encode(text, add_special_tokens=False).ids == theirs.tokenize(text.encode(), False, True)
+    assert ours.decode(ours.encode(marked).ids) == marked.removeprefix("<|im_start|>")  # G7
 
 
 @pytest.mark.timeout(120)  # a quadratic search for merges would take hours

@@ -72,6 +72,7 @@ def test_a_second_gateway_serves_the_same_mesh(server):
     [
         (["scale", "absent", "--replicas", 2], "the model 'absent' is not deployed; these are: m"),
         (["deploy", "absent.gguf"], "no such file"),
+        (["deploy", "owner/model", "--port", 9], "port is for starting a mesh"),
         (["deploy", "owner/model", "--trust-remote-code"], "a request cannot change that"),
     ],
 )

@@ -17,6 +17,10 @@ _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]
 _LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|\p{{N}}{{1,3}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ _SPLITTINGS = {
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _Splitting((_LLAMA3,), whole_words=True, adds_bos=True)),
     **dict.fromkeys(["dbrx", "smaug-bpe"], _Splitting((_LLAMA3,))),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting((_QWEN2,))),
+    "gpt-4o": _Splitting((_GPT4O,)),
     "smollm": _Splitting((r"\p{N}", _GPT2)),
     "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
 }

@@ -1,7 +1,7 @@
 """Finds each module's scheme in a compressed-tensors config, with that library's classes and matching."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from quantmesh_kernels.weight import E4M3
 from quantmesh_loader.binding import Shape
 from quantmesh_loader.checkpoint import Tensor
 from quantmesh_loader.hf_reader.compressed_weights import READABLE, read_weight
-from quantmesh_loader.hf_reader.modules import Module
+from quantmesh_loader.hf_reader.modules import Module, Reader
 from quantmesh_loader.recipe import USER, Recipe
 from quantmesh_loader.settings import Settings
 
@@ -31,10 +31,8 @@ _ACTIVATION_PARTS = [
 # The matcher looks at a module's class.
 _LINEAR, _EMBEDDING = torch.nn.Linear(1, 1, device="meta"), torch.nn.Embedding(1, 1, device="meta")
 
-_Reader = Callable[[Module, Shape], Tensor]
 
-
-def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, _Reader]:
+def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
     recipe = Recipe("compressed-tensors", _OPTIONS | dict.fromkeys(_WEIGHT_KEYS), files, overrides, _INERT)
     _check_extras(recipe)
     config = _parse(recipe)
@@ -70,7 +68,7 @@ def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> 
     return recipe, read
 
 
-def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, _Reader]:
+def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
     """`quant_method: fp8` stores the same tensors as compressed-tensors does, under a shorter config."""
     recipe = Recipe("fp8", {"weight_block_size": None}, files, overrides, ("activation_scheme", "fmt", "scale_fmt"))
     block = recipe.settings.values["weight_block_size"]

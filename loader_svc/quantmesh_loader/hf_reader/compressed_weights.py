@@ -146,10 +146,7 @@ def _order(module: Module, index: StoredArray | None, group: int, asked_by: str)
     """The inputs sorted by group. An index of all -1 was never filled in."""
     if index is None or index.is_blank or ((owners := index.map()) == -1).all():
         return None
-    order = np.argsort(owners, kind="stable").astype(np.int32)
-    if not np.array_equal(owners[order], np.arange(len(order)) // group):
-        raise module.contradiction(asked_by, f"weight_g_idx does not make groups of {group}")
-    return order
+    return module.order_by_group("weight_g_idx", owners, group, asked_by)
 
 
 def _has_nan(values: Array | None) -> bool:

@@ -19,8 +19,8 @@ from quantmesh_loader.binding import Shape
 from quantmesh_loader.bit_fields import unpack_stream
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight
 from quantmesh_loader.hf_reader.files import FLOATS
-from quantmesh_loader.hf_reader.modules import Module
-from quantmesh_loader.recipe import USER, Recipe, respell
+from quantmesh_loader.hf_reader.modules import Module, Reader
+from quantmesh_loader.recipe import DEFAULT, USER, Recipe, respell
 from quantmesh_loader.settings import Settings
 
 _GPTQ = {
@@ -44,17 +44,15 @@ _INERT = (
 _WORDS = (np.dtype(np.int32), np.dtype(np.uint32))
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight outputs lies in its word
 
-_Reader = Callable[[Module, Shape], Tensor]
 
-
-def open_gptq(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, _Reader]:
+def open_gptq(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
     recipe = Recipe("gptq", _GPTQ, files, overrides, _INERT)
     layout = "marlin" if any(file.values.get("is_marlin_format") for file in files) else None
     _check_layout(recipe.settings, "format", ("gptq", "gptq_v2"), layout)
     return recipe, functools.partial(_read, recipe, _gptq)
 
 
-def open_awq(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, _Reader]:
+def open_awq(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
     recipe = Recipe("awq", _AWQ, files, overrides, _INERT)
     _check_layout(recipe.settings, "version", ("gemm",))
     for file in files:
@@ -126,14 +124,9 @@ def _gptq(recipe: Recipe, settings: Settings, module: Module, shape: Shape) -> T
         """The inputs sorted by group."""
         if index is None or index.is_blank:
             return np.arange(inputs, dtype=np.int32)[::-1] if act_order and groups > 1 else None
-        owners, regular = index.map(), np.arange(inputs) // group
-        if np.array_equal(owners, regular):
-            return None
-        if not act_order and recipe.is_overridden(settings, "desc_act"):
+        by_owner = module.order_by_group("g_idx", index.map(), group, by_group)
+        if by_owner is not None and not act_order and recipe.is_overridden(settings, "desc_act"):
             raise module.contradiction(settings.cite("desc_act"), "g_idx is not in order")
-        by_owner = np.argsort(owners, kind="stable").astype(np.int32)
-        if not np.array_equal(owners[by_owner], regular):
-            raise module.contradiction(by_group, f"g_idx does not make groups of {group}")
         return by_owner
 
     def read(rows: Rows) -> QuantWeight:
@@ -157,7 +150,7 @@ def _gptq(recipe: Recipe, settings: Settings, module: Module, shape: Shape) -> T
 def _check_symmetry(recipe: Recipe, settings: Settings, module: Module, zero: Array, middle: int) -> None:
     """The stored zeros are used as they are. But if all are off by one, they were written in the other version."""
     low, high = int(zero.min()), int(zero.max())
-    if low == high and abs(low - middle) == 1 and settings.origin_of("symmetric") != "default":
+    if low == high and abs(low - middle) == 1 and settings.origin_of("symmetric") != DEFAULT:
         raise module.contradiction(
             settings.cite("format"),
             f"qzeros would make every zero point {low}, where {middle} is symmetric; "

@@ -1,19 +1,15 @@
 """Tells which method a folder's weights were quantized with, and finds its reader."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quantmesh_kernels.weight import E4M3
 from quantmesh_loader import quantize
-from quantmesh_loader.binding import Shape
-from quantmesh_loader.checkpoint import StoredArray, Tensor
+from quantmesh_loader.checkpoint import StoredArray
 from quantmesh_loader.hf_reader import gptq
-from quantmesh_loader.hf_reader.modules import Module
+from quantmesh_loader.hf_reader.modules import Reader
 from quantmesh_loader.recipe import Recipe
 from quantmesh_loader.settings import Settings
-
-# Reads one module's weight, which may turn out to be dense. The names are those that patterns may know it by.
-Reader = Callable[[Module, Shape], Tensor]
 
 # vLLM names a method and its kernel in one word.
 ALIASES = {

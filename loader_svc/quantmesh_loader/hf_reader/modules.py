@@ -1,12 +1,12 @@
 """Hands out a folder's arrays module by module, checking their types and shapes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from quantmesh_kernels.weight import QuantWeight
+from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.binding import Shape, check_shape, pop_tensor
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor
 from quantmesh_loader.hf_reader.files import FLOATS
@@ -44,6 +44,16 @@ class Module:
     def contradiction(self, setting: str, fact: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{setting} contradicts the stored tensors: {self.name}.{fact}")
 
+    def order_by_group(self, part: str, owners: Array, group: int, asked_by: str) -> Array | None:
+        """The inputs sorted by the group that `part` gives each, or None if they are in order."""
+        regular = np.arange(len(owners)) // group
+        if np.array_equal(owners, regular):
+            return None
+        order = np.argsort(owners, kind="stable").astype(np.int32)
+        if not np.array_equal(owners[order], regular):
+            raise self.contradiction(asked_by, f"{part} does not make groups of {group}")
+        return order
+
     def dense(self, part: str, shape: Shape) -> Tensor:
         # Stacked experts are parameters of their parent, so their names have no last part.
         name = self.name if self.name in self.unused else f"{self.name}.{part}"
@@ -58,3 +68,7 @@ class Module:
             return QuantWeight(array.map()[np.unravel_index(rows, array.shape[:-1] or shape)].reshape(len(rows), -1))
 
         return Tensor(name, shape, _FORMATS[array.dtype], read, 8 * array.dtype.itemsize)
+
+
+# Reads one module's weight, which may turn out to be dense.
+Reader = Callable[[Module, Shape], Tensor]
