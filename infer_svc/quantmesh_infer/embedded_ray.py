@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from quantmesh_infer import ray_sweeper
@@ -60,7 +61,7 @@ def _start(folder: Path) -> None:
     # Ray asks cloud metadata services where it runs, unless this file is in the home folder.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     variables = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), ray_sweeper.MARK: str(folder)}
-    skipped = {name: lambda *_, **__: None for name in _UNUSED_PROCESSES if hasattr(Node, name)}
+    skipped: dict[str, Any] = {name: lambda *_, **__: None for name in _UNUSED_PROCESSES if hasattr(Node, name)}
     with mock.patch.dict(os.environ, variables), mock.patch.multiple(Node, **skipped):
         ray.init(
             address="local",
