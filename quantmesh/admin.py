@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import socket
 import sys
 from collections.abc import AsyncIterator
 from typing import Any
@@ -87,6 +88,12 @@ async def ray_cluster(address: str) -> AsyncIterator[None]:
     """Joins a cluster that is already running, and never starts one."""
     if address == "local" or "://" in address:
         raise errors.InvalidArgumentError(f"ray_address: give a running head's HOST:PORT, or auto, not {address!r}")
+    if address != "auto":  # Ray itself would keep trying for many minutes
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise errors.UnavailableError(f"no Ray cluster answers at {address}: {error}") from None
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     import ray
 

@@ -59,7 +59,7 @@ def quantize(
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     tensors = {
-        name: _converted(tensor, dtype, lambda weight: QuantWeight(weight.codes.astype(dtype)))
+        name: _converted(tensor, dtype, lambda weight: QuantWeight(weight.dequantize().astype(dtype)))
         for name, tensor in checkpoint.tensors.items()
         if len(tensor.shape) == 2 and tensor.sample().is_dense
     }

@@ -94,3 +94,9 @@ def test_a_port_in_use_is_one_line_and_status_one(llama, flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
         assert fails(llama, flag, port) == f"error: port {port} on 127.0.0.1 is in use; choose another with {flag}"
+
+
+def test_a_ray_cluster_that_is_not_there_is_one_line_and_status_one(llama):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert "no Ray cluster answers" in fails(llama, "--ray-address", f"127.0.0.1:{closed.getsockname()[1]}")

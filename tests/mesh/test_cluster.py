@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from quantmesh import LLM, SamplingParams
-from tests.support.cluster import ADDRESSES, has_namespaces, two_nodes
+from tests.support.cluster import ADDRESSES, HEAD, has_namespaces, two_nodes
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.skipif(not has_namespaces(), reason="making network namespaces needs root and iproute2")
@@ -45,7 +45,9 @@ def test_m7_a_placement_that_cannot_be_met_fails_the_job_with_the_reason(cluster
 def test_m7_a_node_that_joins_in_time_gets_a_rank_and_the_model_outlives_the_job(cluster, llama, expected):
     with ThreadPoolExecutor() as pool:
         job = pool.submit(deploy, cluster, llama)
-        wait_until(lambda: "pending placement groups" in cluster.run("ray", "status").stdout or job.done())
+        wait_until(
+            lambda: "pending placement groups" in cluster.run("ray", "status", "--address", HEAD).stdout or job.done()
+        )
         cluster.start(1, cpus=1)
         assert job.result().returncode == 0, job.result().stdout
     assert nodes_of(cluster.replicas()) == [ADDRESSES[:1] * 2, ADDRESSES]
@@ -88,10 +90,12 @@ asyncio.run(main())
 
 
 def test_a_running_controller_cannot_be_made_to_trust_remote_code(cluster):
-    assert cluster.run("quantmesh", "controller").stdout.startswith(f"Controller: {ADDRESSES[0]}:")
+    assert cluster.run("quantmesh", "controller", "--ray-address", HEAD).stdout.startswith(
+        f"Controller: {ADDRESSES[0]}:"
+    )
     assert (
         "was started without --trust-remote-code"
-        in cluster.run("quantmesh", "controller", "--trust-remote-code").stderr
+        in cluster.run("quantmesh", "controller", "--ray-address", HEAD, "--trust-remote-code").stderr
     )
 
 
@@ -103,7 +107,7 @@ def test_serve_on_a_cluster_takes_its_model_along_when_it_stops(cluster, llama):
         "--served-model-name",
         "own",
         "--ray-address",
-        "auto",
+        HEAD,
         "--port",
         0,
         "--grpc-port",

@@ -16,6 +16,7 @@ from tests.support.server import wait_until
 
 BIN = Path(sys.executable).parent
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
+HEAD = f"{ADDRESSES[0]}:6379"  # "auto" could find another test's Ray
 
 
 def has_namespaces():
@@ -51,9 +52,7 @@ class Cluster:
 
     def start(self, node, cpus):
         role = (
-            [f"--address={ADDRESSES[0]}:6379"]
-            if node
-            else ["--head", "--dashboard-host=127.0.0.1", f"--temp-dir={self.folder}/ray"]
+            [f"--address={HEAD}"] if node else ["--head", "--dashboard-host=127.0.0.1", f"--temp-dir={self.folder}/ray"]
         )
         options = [f"--node-ip-address={ADDRESSES[node]}", f"--num-cpus={cpus}", "--object-store-memory=100000000"]
         command = self.inside(

@@ -3,6 +3,7 @@
 "GGUF" | version u32 | tensor count u64 | key count u64 | keys and values | tensor entries | padding | data
 """
 
+import contextlib
 import mmap
 import struct
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _LENGTH = struct.Struct("<Q")
 _MAX_BYTES = 128 << 20
 _MAX_STRINGS = 3_000_000
 _MAX_ENTRIES = 100_000
+_MAX_NAME_BYTES = 1 << 16  # of a key, a tensor's name or a token
 
 
 class TruncatedError(InvalidArgumentError):
@@ -91,7 +93,7 @@ class _Parser:
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:
-            return self._string()
+            return self._string(longest=_MAX_BYTES)
         if kind != _ARRAY:
             return self._scalar(self._code(kind))
         kind, count = self._scalar("I"), self._scalar("Q")
@@ -111,8 +113,14 @@ class _Parser:
     def _scalar(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self._take(struct.calcsize(code)))[0]
 
-    def _string(self) -> str:
-        return self._take(_LENGTH.unpack(self._take(8))[0]).decode(errors="replace")
+    def _string(self, longest: int = _MAX_NAME_BYTES) -> str:
+        (size,) = _LENGTH.unpack(self._take(8))
+        if size <= _MAX_NAME_BYTES:
+            return self._take(size).decode(errors="replace")
+        if size <= longest:
+            with contextlib.suppress(UnicodeDecodeError):  # a false length has run into the weights
+                return self._take(size).decode()
+        raise self._corrupt(f"it claims a string of {size} bytes")
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
