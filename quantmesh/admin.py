@@ -16,7 +16,6 @@ from quantmesh_protos import channels, errors
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
-from quantmesh_protos.v1.loader_pb2 import Progress
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -34,7 +33,7 @@ class MeshAdmin:
                     if event.notice:
                         notices[event.notice] = None
                     else:
-                        show(Progress(stage=event.stage, done_bytes=event.done_bytes, total_bytes=event.total_bytes))
+                        show(event.stage, event.done_bytes, event.total_bytes)
         except grpc.RpcError as error:
             raise errors.from_rpc(error) from None
         finally:

@@ -77,12 +77,9 @@ def export(
     options = pick(ModelOptions, values, model=model)
     from quantmesh.progress import LoadProgress
     from quantmesh_loader.exporter.folder import export
-    from quantmesh_protos.v1.loader_pb2 import Progress
 
     with LoadProgress() as show:
-        notices = export(
-            options, folder, lambda stage, done, total: show(Progress(stage=stage, done_bytes=done, total_bytes=total))
-        )
+        notices = export(options, folder, show)
     for notice in notices:
         logging.warning(notice)
     print(f"Wrote {folder}: {sum(file.stat().st_size for file in folder.iterdir()) / 1e6:,.1f} MB")

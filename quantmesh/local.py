@@ -29,7 +29,7 @@ def load(options: ModelOptions, store: str | None) -> LocalModel:
         with LoadJob(options, store) as job, LoadProgress() as show:
             for event in job.events():
                 if event.HasField("progress"):
-                    show(event.progress)
+                    show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
             entry = held.enter_context(Entry(Path(event.loaded.path)))
         engine = start_engine(entry, options, held)
         for notice in (*event.loaded.notices, *engine.notices):

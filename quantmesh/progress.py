@@ -5,8 +5,6 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
-from quantmesh_protos.v1.loader_pb2 import Progress
-
 _TITLES = {"download": "Downloading", "convert": "Converting"}
 
 
@@ -18,16 +16,16 @@ class LoadProgress:
         self._tasks: dict[str, progress.TaskID] = {}
         self._last_line: tuple[str, int] | None = None
 
-    def __call__(self, event: Progress) -> None:
-        title = _TITLES[event.stage]
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        title = _TITLES[stage]
         if self._console.is_terminal:
             if title not in self._tasks:
                 self._bars.start()
                 self._tasks[title] = self._bars.add_task(title)
-            self._bars.update(self._tasks[title], completed=event.done_bytes, total=event.total_bytes)
-        elif (line := (title, 4 * event.done_bytes // event.total_bytes)) != self._last_line:
+            self._bars.update(self._tasks[title], completed=done, total=total)
+        elif (line := (title, 4 * done // total)) != self._last_line:
             self._last_line = line
-            self._console.print(f"{title}: {event.done_bytes / 1e6:,.0f} of {event.total_bytes / 1e6:,.0f} MB")
+            self._console.print(f"{title}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
 
     def __enter__(self) -> Self:
         return self
