@@ -13,7 +13,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 protoc = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: serve test test-interop lint format protos bench bench-formats bench-mesh install
+.PHONY: serve test test-interop test-clients test-writers lint format protos bench bench-formats bench-mesh bench-soak install
 
 serve: $(VENV)/built
 	@exec $(BIN)/quantmesh serve $(if $(MODEL),"$(MODEL)",HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8) $(ARGS)
@@ -23,9 +23,14 @@ install: $(VENV)/built
 test: $(VENV)/built $(VENV)/dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
+test-interop: test-clients test-writers
+
+test-clients: $(VENV)/built $(VENV)/dev .cache/clients/installed
+	$(BIN)/pytest tests/interop/test_clients.py $(ARGS)
+
 # Each quantizer pins its own versions, so each has a virtual environment.
-test-interop: $(VENV)/built $(VENV)/dev $(WRITERS:%=.cache/%/installed)
-	$(BIN)/pytest tests/interop $(ARGS)
+test-writers: $(VENV)/built $(VENV)/dev $(WRITERS:%=.cache/%/installed)
+	$(BIN)/pytest tests/interop/test_writers.py $(ARGS)
 
 lint: $(VENV)/built $(VENV)/dev
 	$(BIN)/ruff check .
@@ -55,6 +60,14 @@ bench-formats: $(VENV)/built $(VENV)/dev
 
 bench-mesh: $(VENV)/built $(VENV)/dev
 	$(BIN)/python -m benchmarks.mesh $(ARGS)
+
+bench-soak: $(VENV)/built $(VENV)/dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+.cache/clients/installed: tests/interop/constraints.txt
+	$(PYTHON) -m venv .cache/clients
+	.cache/clients/bin/pip install --quiet --constraint $< grpcio-tools langchain-openai schemathesis
+	@touch $@
 
 .cache/%/installed: tests/interop/constraints.txt
 	$(PYTHON) -m venv .cache/$*

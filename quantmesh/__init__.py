@@ -6,18 +6,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from quantmesh.client import Client
     from quantmesh.llm import LLM
-    from quantmesh.outputs import CompletionOutput, RequestOutput
+    from quantmesh.outputs import CompletionOutput, Logprob, RequestOutput
     from quantmesh.tokenizer import load_tokenizer
     from quantmesh_protos.errors import QuantmeshError
     from quantmesh_protos.sampling import SamplingParams
 
-__all__ = ["LLM", "Client", "CompletionOutput", "QuantmeshError", "RequestOutput", "SamplingParams", "load_tokenizer"]
+__all__ = [
+    "LLM",
+    "Client",
+    "CompletionOutput",
+    "Logprob",
+    "QuantmeshError",
+    "RequestOutput",
+    "SamplingParams",
+    "load_tokenizer",
+]
 
 # Imported on first use, so that the command line and a client do not pay for the engine.
 _MODULES = {
     "LLM": "quantmesh.llm",
     "Client": "quantmesh.client",
     "CompletionOutput": "quantmesh.outputs",
+    "Logprob": "quantmesh.outputs",
     "QuantmeshError": "quantmesh_protos.errors",
     "RequestOutput": "quantmesh.outputs",
     "SamplingParams": "quantmesh_protos.sampling",

@@ -3,18 +3,21 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import os
 from typing import Any
 
 import ray
 
+from quantmesh.admin import Endpoint
 from quantmesh_infer import cluster
 from quantmesh_infer.actor import Place, here
-from quantmesh_protos import channels
+from quantmesh_protos import channels, keys
 from quantmesh_protos.errors import QuantmeshError, UnavailableError
 from quantmesh_protos.options import MeshOptions
 
 _CONTROLLER, _GATEWAY = "controller", "gateway"
+_GUARDS = ("api_key", "admin_key", "ssl_certfile", "ssl_keyfile", "allowed_origins")
 
 
 class _Service:
@@ -40,9 +43,17 @@ class LoaderActor(_Service):
         from quantmesh_loader.service import serve_loader
 
         mesh, allow_remote_code = arguments
-        store = os.environ.get("QUANTMESH_STORE") or mesh.store  # each node knows its own best
-        serving = serve_loader(store, allow_remote_code, mesh.store_max_bytes, here().host)
+        self._store = os.environ.get("QUANTMESH_STORE") or mesh.store  # each node knows its own best
+        serving = serve_loader(cluster.secret(), self._store, allow_remote_code, mesh.store_max_bytes, here().host)
         return await self._held.enter_async_context(serving)
+
+    async def survey(self) -> tuple[Place, int]:
+        from quantmesh_loader.store import Store
+
+        place, _ = await self.locate()
+        with contextlib.suppress(OSError, QuantmeshError):  # a load says what is wrong with the store
+            return place, Store(self._store).used_bytes()
+        return place, 0
 
 
 class ControllerActor(_Service):
@@ -54,7 +65,7 @@ class ControllerActor(_Service):
 
         mesh, allow_remote_code, reserves_cpus = arguments
         controller = Controller(Loaders(LoaderActor, mesh, allow_remote_code), reserves_cpus)
-        admin = Admin(controller)
+        admin = Admin(controller, mesh.model_root or "")
         services = {
             controller_pb2.DESCRIPTOR: functools.partial(
                 controller_pb2_grpc.add_ControllerServicer_to_server, controller
@@ -62,30 +73,43 @@ class ControllerActor(_Service):
             admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
         }
         port = cluster.get_json(_CONTROLLER).get("port", 0)  # gateways come back to the same one
+        guard = keys.require(cluster.secret())
         while not admin.address:
             try:
-                admin.address = await self._held.enter_async_context(channels.serve(services, here().host, port))
+                admin.address = await self._held.enter_async_context(channels.serve(services, here().host, port, guard))
             except QuantmeshError:  # a connection has borrowed it
                 await asyncio.sleep(0.2)
-        cluster.put_json(_CONTROLLER, {"port": int(admin.address.rpartition(":")[2]), "remote_code": allow_remote_code})
+        port = int(admin.address.rpartition(":")[2])
+        cluster.put_json(_CONTROLLER, {"port": port, "remote_code": allow_remote_code, "model_root": mesh.model_root})
         return admin.address
 
 
 class GatewayActor(_Service):
     async def _serve(self, *arguments: Any) -> tuple[str, str]:
+        from quantmesh_gateway import journal
         from quantmesh_gateway.server import serve_gateway
 
-        mesh, controller_address = arguments
-        self._gateway = await self._held.enter_async_context(serve_gateway(mesh))
-        self._gateway.router.follow(controller_address)
+        self._mesh, controller_address = arguments
+        logging.basicConfig(format="%(asctime)s %(message)s")
+        journal.logger.setLevel(logging.INFO)
+        self._gateway = await self._held.enter_async_context(serve_gateway(self._mesh))
+        self._gateway.router.follow(controller_address, cluster.secret())
         return self._gateway.url, self._gateway.grpc_address
+
+    async def lacks(self, mesh: MeshOptions) -> list[str]:
+        """The guards that `mesh` asks for, and that this gateway does not have."""
+        return [name for name in _GUARDS if getattr(mesh, name) not in (None, getattr(self._mesh, name))]
 
     async def until_answering(self, name: str) -> None:
         await self._gateway.router.until_answering(name)
 
 
-async def ensure_controller(mesh: MeshOptions, allow_remote_code: bool, reserves_cpus: bool = True) -> str:
-    """Its address. The arguments count only if there is no controller yet."""
+async def ensure_controller(
+    mesh: MeshOptions, secret: str, allow_remote_code: bool, reserves_cpus: bool = True
+) -> Endpoint:
+    """The arguments count only if there is no controller yet."""
+    if cluster.find_actor(_CONTROLLER) is None:
+        cluster.share_secret(secret)
     actor = cluster.service(ControllerActor, _CONTROLLER, _lasting_node()).remote(
         mesh, allow_remote_code, reserves_cpus
     )
@@ -94,21 +118,26 @@ async def ensure_controller(mesh: MeshOptions, allow_remote_code: bool, reserves
         raise QuantmeshError(
             "this cluster's controller was started without --trust-remote-code, and that cannot change"
         )
-    return address
+    if mesh.model_root not in (None, cluster.get_json(_CONTROLLER).get("model_root")):
+        raise QuantmeshError("this cluster's controller was started with another --model-root, and that cannot change")
+    return Endpoint(address, cluster.secret())
 
 
-async def find_controller() -> str:
+async def find_controller() -> Endpoint:
     if (actor := cluster.find_actor(_CONTROLLER)) is None:
         raise UnavailableError("no mesh runs on this Ray cluster; start one with quantmesh deploy")
-    return str((await actor.locate.remote())[1])
+    return Endpoint((await actor.locate.remote())[1], cluster.secret())
 
 
-async def ensure_gateway(mesh: MeshOptions, controller_address: str) -> tuple[Any, tuple[str, str]]:
+async def ensure_gateway(mesh: MeshOptions, controller: Endpoint) -> tuple[Any, tuple[str, str]]:
     """The actor, with its URL and its gRPC address. The options count only if there is no gateway yet."""
-    actor = cluster.service(GatewayActor, _GATEWAY, _lasting_node()).remote(mesh, controller_address)
+    actor = cluster.service(GatewayActor, _GATEWAY, _lasting_node()).remote(mesh, controller.address)
     if isinstance(result := (await actor.locate.remote())[1], QuantmeshError):
         ray.kill(actor)
         raise result
+    for name in await actor.lacks.remote(mesh):
+        flag = f"--{name.replace('_', '-')}"
+        raise QuantmeshError(f"this cluster's gateway was started without this {flag}, and that cannot change")
     return actor, result
 
 

@@ -7,12 +7,13 @@ import os
 import socket
 import sys
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from quantmesh.progress import LoadProgress
-from quantmesh_protos import channels, errors
+from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
@@ -20,12 +21,23 @@ from quantmesh_protos.v1 import admin_pb2_grpc
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
+@dataclass(frozen=True)
+class Endpoint:
+    """Without an address, it is the mesh of this Ray job, or the one on this machine."""
+
+    address: str | None
+    key: str | None = None
+    ca_file: str | None = None
+
+
 class MeshAdmin:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
-        self._stub = admin_pb2_grpc.AdminStub(channel)
+    def __init__(self, channel: grpc.aio.Channel, key: str | None) -> None:
+        self._stub, self._metadata = admin_pb2_grpc.AdminStub(channel), keys.bearing(key)
 
     async def deploy(self, options: DeployOptions) -> None:
-        call = self._stub.Deploy(pb.DeployRequest(options=_with_whole_paths(options).model_dump_json()))
+        call = self._stub.Deploy(
+            pb.DeployRequest(options=_with_whole_paths(options).model_dump_json()), metadata=self._metadata
+        )
         notices: dict[str, None] = {}
         try:
             with LoadProgress() as show:
@@ -42,28 +54,29 @@ class MeshAdmin:
             print(notice, file=sys.stderr)
 
     async def scale(self, name: str, replicas: int, placement_timeout: float | None) -> None:
-        await _answer(
-            self._stub.Scale(pb.ScaleRequest(name=name, replicas=replicas, placement_timeout=placement_timeout))
-        )
+        request = pb.ScaleRequest(name=name, replicas=replicas, placement_timeout=placement_timeout)
+        await _answer(self._stub.Scale(request, metadata=self._metadata))
 
     async def undeploy(self, name: str) -> None:
-        await _answer(self._stub.Undeploy(pb.UndeployRequest(name=name)))
+        await _answer(self._stub.Undeploy(pb.UndeployRequest(name=name), metadata=self._metadata))
 
     async def status(self) -> pb.StatusResponse:
-        status: pb.StatusResponse = await _answer(self._stub.Status(pb.StatusRequest()))
+        status: pb.StatusResponse = await _answer(self._stub.Status(pb.StatusRequest(), metadata=self._metadata))
         return status
 
 
 @contextlib.asynccontextmanager
-async def connect(address: str) -> AsyncIterator[MeshAdmin]:
-    async with channels.open_async_channel(address) as channel:
+async def connect(endpoint: Endpoint) -> AsyncIterator[MeshAdmin]:
+    address = endpoint.address or DEFAULT_ADDRESS
+    async with channels.open_async_channel(address, endpoint.ca_file) as channel:
         while (state := channel.get_state(try_to_connect=True)) != grpc.ChannelConnectivity.READY:
             if state == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
                 raise errors.UnavailableError(
-                    f"no mesh answers at {address}; start one, or give its gRPC port with --address"
+                    f"no mesh answers at {address}; start one, or give its gRPC port with --address, "
+                    "and for TLS an https:// before that or --ssl-ca-certs"
                 )
             await channel.wait_for_state_change(state)
-        yield MeshAdmin(channel)
+        yield MeshAdmin(channel, endpoint.key)
 
 
 def cluster_address(address: str | None, ray_address: str | None) -> str | None:
@@ -72,14 +85,17 @@ def cluster_address(address: str | None, ray_address: str | None) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def find_mesh(address: str | None, ray_address: str | None) -> AsyncIterator[MeshAdmin]:
-    if cluster := cluster_address(address, ray_address):
+async def find_mesh(endpoint: Endpoint, ray_address: str | None) -> AsyncIterator[tuple[MeshAdmin, str | None]]:
+    """With the mesh's secret, if it was found through Ray."""
+    secret = None
+    if cluster := cluster_address(endpoint.address, ray_address):
         async with ray_cluster(cluster):
             from quantmesh import actors
 
-            address = await actors.find_controller()
-    async with connect(address or DEFAULT_ADDRESS) as mesh_admin:
-        yield mesh_admin
+            endpoint = await actors.find_controller()
+            secret = endpoint.key
+    async with connect(endpoint) as mesh_admin:
+        yield mesh_admin, secret
 
 
 @contextlib.asynccontextmanager

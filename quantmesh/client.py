@@ -1,40 +1,61 @@
 """A running mesh, over gRPC."""
 
+import os
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 
 from quantmesh import inputs
 from quantmesh.outputs import RequestOutput, collect
-from quantmesh_gateway.codec import plain_messages
-from quantmesh_protos import channels, errors, sampling
+from quantmesh_gateway.grpc_requests import chat_request
+from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
+_NO_LIMIT = 2**31 - 1
+_WINDOW = 256  # outputs that are asked for at once: enough to fill the workers, and not the gateway's queue
+
 
 class Client:
-    """`generate` and `chat` are those of `LLM`. `model` may be left out when the mesh serves one."""
+    """`generate` and `chat` are those of `LLM`. `model` may be left out when the mesh serves one.
 
-    def __init__(self, address: str = "127.0.0.1:50051") -> None:
+    It uses TLS if the address begins with https://, or if `ssl_ca_certs` names a file of certificates to trust.
+    """
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        api_key: str | None = None,
+        ssl_ca_certs: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._address = address
-        self._channel = channels.open_channel(address)
+        self._metadata = keys.bearing(api_key or os.environ.get("QUANTMESH_API_KEY"))
+        self._channel = channels.open_channel(address, os.fspath(ssl_ca_certs) if ssl_ca_certs else None)
         self._stub = InferenceStub(self._channel)
 
     def generate(
         self, prompts: inputs.Prompts, sampling_params: inputs.Params = None, *, model: str | None = None
     ) -> list[RequestOutput]:
-        fields = [{"text": p} if isinstance(p, str) else {"tokens": {"ids": p}} for p in inputs.list_prompts(prompts)]
-        return self._call(self._stub.Generate, pb.GenerateRequest, fields, sampling_params, model)
+        def request(prompt: str | list[int]) -> pb.GenerateRequest:
+            if isinstance(prompt, str):
+                return pb.GenerateRequest(text=prompt)
+            return pb.GenerateRequest(tokens=pb.TokenIds(ids=prompt))
+
+        return self._call(self._stub.Generate, request, inputs.list_prompts(prompts), sampling_params, model)
 
     def chat(
-        self, messages: inputs.Conversations, sampling_params: inputs.Params = None, *, model: str | None = None
+        self,
+        messages: inputs.Conversations,
+        sampling_params: inputs.Params = None,
+        *,
+        model: str | None = None,
+        **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
-        fields = [
-            {"messages": [{"role": m["role"], "content": m["content"]} for m in plain_messages(conversation)]}
-            for conversation in inputs.list_conversations(messages)
-        ]
-        return self._call(self._stub.Chat, pb.ChatRequest, fields, sampling_params, model)
+        return self._call(
+            self._stub.Chat, chat_request, inputs.list_conversations(messages, options), sampling_params, model
+        )
 
     def close(self) -> None:
         self._channel.close()
@@ -46,26 +67,31 @@ class Client:
         self.close()
 
     def _call(
-        self,
-        method: Callable[[Any], Any],
-        request_type: Callable[..., Any],
-        fields: Sequence[dict[str, Any]],
-        params: inputs.Params,
-        model: str | None,
+        self, method: Any, make: Callable[[Any], Any], given: Sequence[Any], params: inputs.Params, model: str | None
     ) -> list[RequestOutput]:
-        calls = []
+        calls: list[tuple[Any, bool]] = []
+        results = []
         try:
-            for own, one in inputs.with_params(fields, params):  # all at once, so that the mesh batches them
-                calls.append(method(request_type(model=model, sampling=sampling.to_message(one), **own)))
-            return [collect(call) for call in calls]
-        except ValueError as error:  # an id beyond 32 bits, text that is not Unicode, a closed channel
+            for one, fields in inputs.with_params(given, params):  # many at once, so that the mesh batches them
+                request = make(one)
+                request.model = model or ""
+                request.sampling.CopyFrom(pb.SamplingParams(**fields))
+                request.sampling.max_tokens = fields["max_tokens"] or _NO_LIMIT
+                while len(calls) * max(1, request.sampling.n) >= _WINDOW:
+                    results.append(collect(*calls[0]))
+                    del calls[0]
+                calls.append((method(request, metadata=self._metadata), request.sampling.HasField("prompt_logprobs")))
+            return results + [collect(*call) for call in calls]
+        except (ValueError, TypeError) as error:  # an id beyond 32 bits, text that is not Unicode, a closed channel
             raise errors.InvalidArgumentError(f"the request cannot be sent: {error}") from None
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNAVAILABLE:
-                raise errors.UnavailableError(
-                    f"quantmesh at {self._address} is unavailable: {error.details()}"
-                ) from None
-            raise errors.from_rpc(error) from None
+            raise explain(self._address, error) from None
         finally:
-            for call in calls:
+            for call, _ in calls:
                 call.cancel()
+
+
+def explain(address: str, error: grpc.RpcError) -> errors.QuantmeshError:
+    if error.code() == grpc.StatusCode.UNAVAILABLE:
+        return errors.UnavailableError(f"quantmesh at {address} is unavailable: {error.details()}")
+    return errors.from_rpc(error)

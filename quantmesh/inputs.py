@@ -3,11 +3,12 @@
 import numbers
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
-from quantmesh_gateway.template import Message
+from quantmesh_gateway.conversation import Conversation, Message
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.sampling import SamplingParams
+from quantmesh_protos.validation import suggest
 
 T = TypeVar("T")
 
@@ -16,6 +17,17 @@ PromptInput = str | Sequence[int] | Mapping[str, Any]
 Prompts = PromptInput | Sequence[PromptInput]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class ChatOptions(TypedDict, total=False):
+    """As in the OpenAI API and vLLM."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
 
 
 def token_ids(values: Any) -> list[int]:
@@ -36,15 +48,20 @@ def _prompt(prompt: Any) -> str | list[int]:
     return prompt if isinstance(prompt, str) else token_ids(prompt)
 
 
-def list_conversations(messages: Any) -> list[Sequence[Message]]:
+def list_conversations(messages: Any, options: ChatOptions) -> list[Conversation]:
+    for name in options.keys() - ChatOptions.__optional_keys__:
+        raise InvalidArgumentError(f"chat has no option {name!r}; {suggest(name, ChatOptions.__optional_keys__)}")
     many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    return list(messages) if many else [messages]
+    return [Conversation(each, **options) for each in (messages if many else [messages])]
 
 
-def with_params(requests: Sequence[T], params: Params) -> list[tuple[T, SamplingParams]]:
-    each = params if isinstance(params, Sequence) else [SamplingParams() if params is None else params] * len(requests)
+def with_params(requests: Sequence[T], params: Params) -> list[tuple[T, dict[str, Any]]]:
+    """As in vLLM, the model's own defaults count only where there is no `SamplingParams` at all."""
+    if params is None:
+        return [(request, {"max_tokens": SamplingParams().max_tokens}) for request in requests]
+    each = params if isinstance(params, Sequence) else [params] * len(requests)
     if len(each) != len(requests) or not all(isinstance(one, SamplingParams) for one in each):
         raise InvalidArgumentError(
             f"sampling_params: give one SamplingParams, or one for each of {len(requests)} prompts"
         )
-    return list(zip(requests, each, strict=True))
+    return [(request, one.model_dump()) for request, one in zip(requests, each, strict=True)]

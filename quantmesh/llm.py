@@ -1,21 +1,22 @@
 """`LLM`, the interface to a model in this process."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh import inputs, local
 from quantmesh.outputs import RequestOutput, collect
-from quantmesh_gateway.codec import Prompt
-from quantmesh_gateway.generation import Generation
+from quantmesh_gateway.generation import Generation, Input, Order, plan
 from quantmesh_infer.engine import Engine
-from quantmesh_protos.errors import QuantmeshError
+from quantmesh_infer.grammars import Grammars
+from quantmesh_protos.errors import QuantmeshError, check_output
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.inference_pb2 import Completion
 
@@ -35,13 +36,16 @@ class LLM:
 
     def generate(self, prompts: inputs.Prompts, sampling_params: inputs.Params = None) -> list[RequestOutput]:
         """Continue one prompt or many, each as text or token ids. The results are in the same order."""
-        return self._run([self._text.codec.completion_prompt(p) for p in inputs.list_prompts(prompts)], sampling_params)
+        return self._run(inputs.list_prompts(prompts), sampling_params)
 
-    def chat(self, messages: inputs.Conversations, sampling_params: inputs.Params = None) -> list[RequestOutput]:
+    def chat(
+        self,
+        messages: inputs.Conversations,
+        sampling_params: inputs.Params = None,
+        **options: Unpack[inputs.ChatOptions],
+    ) -> list[RequestOutput]:
         """Answer one conversation or many."""
-        return self._run(
-            [self._text.codec.chat_prompt(c) for c in inputs.list_conversations(messages)], sampling_params
-        )
+        return self._run(inputs.list_conversations(messages, options), sampling_params)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`, through the serving kernels. Row i predicts the token after token i."""
@@ -67,22 +71,27 @@ class LLM:
                 raise QuantmeshError("this LLM is closed; make a new one")
             yield self._engine
 
-    def _run(self, prompts: Sequence[Prompt], params: inputs.Params) -> list[RequestOutput]:
-        generations = [Generation(self._text, *request) for request in inputs.with_params(prompts, params)]
-        pieces: dict[Generation, list[Completion]] = {generation: [] for generation in generations}
+    def _run(self, given: Sequence[Input], params: inputs.Params) -> list[RequestOutput]:
+        orders = [Order([one], fields) for one, fields in inputs.with_params(given, params)]
+        plans: list[tuple[list[Generation], list[Completion]]] = [(plan(self._text, order), []) for order in orders]
+        pieces = {generation: own for generations, own in plans for generation in generations}
         with self._turn() as engine:
             try:
-                for generation in generations:
-                    engine.add(generation, generation.submit)
+                for generation in pieces:
+                    submit = generation.remaining()
+                    engine.add(generation, submit, self._grammars.start(submit) if submit.grammar else None)
                 while engine.busy:
-                    for result in engine.step():
-                        if result.error:
-                            raise result.error
-                        generation = cast(Generation, result.id)
-                        pieces[generation].append(piece := generation.advance(result.token_id, result.finish_reason))
+                    for key, output in engine.step():
+                        generation = cast(Generation, key)
+                        pieces[generation].append(piece := generation.advance(check_output(output)))
                         if piece.finish_reason:
                             engine.abort(generation)
             finally:
-                for generation in generations:
+                for generation in pieces:
                     engine.abort(generation)
-        return [collect(each) for each in pieces.values()]
+        scored = (order.sampling.get("prompt_logprobs") is not None for order in orders)
+        return list(map(collect, (own for _, own in plans), scored))
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._text.vocabulary())

@@ -1,10 +1,18 @@
 """What `LLM` and `Client` return. The fields are vLLM's."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from quantmesh_gateway.generation import join
-from quantmesh_protos.v1.inference_pb2 import Completion
+from quantmesh_gateway.generation import Joiner
+from quantmesh_protos.v1.inference_pb2 import Completion, TokenLogprobs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    logprob: float
+    rank: int  # 1 for the likeliest token
+    decoded_token: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,8 +20,10 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]  # with the end token, if the model gave one
-    finish_reason: str  # "stop" or "length"
-    logprobs: None = None
+    finish_reason: str  # "stop", "length" or "tool_calls"
+    logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself, then the likeliest, by id
+    cumulative_logprob: float | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as an assistant's message holds them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,12 +31,43 @@ class RequestOutput:
     prompt: str | None  # None when it was given as token ids
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    num_cached_tokens: int = field(default=0, compare=False)
 
 
-def collect(pieces: Iterable[Completion]) -> RequestOutput:
-    whole = join(pieces)
-    output = CompletionOutput(
-        index=0, text=whole.text, token_ids=list(whole.token_ids), finish_reason=whole.finish_reason
+def collect(pieces: Iterable[Completion], scores_prompt: bool) -> RequestOutput:
+    """From the pieces of one prompt's outputs."""
+    joiner = Joiner()
+    for piece in pieces:
+        joiner.add(piece)
+    wholes = joiner.finish()
+    first = wholes[0]
+    return RequestOutput(
+        prompt=first.prompt if first.HasField("prompt") else None,
+        prompt_token_ids=list(first.prompt_token_ids),
+        outputs=list(map(_output, wholes)),
+        prompt_logprobs=[None, *map(_by_id, first.prompt_logprobs)] if scores_prompt else None,
+        num_cached_tokens=first.usage.cached_tokens,
     )
-    prompt = whole.prompt if whole.HasField("prompt") else None
-    return RequestOutput(prompt=prompt, prompt_token_ids=list(whole.prompt_token_ids), outputs=[output])
+
+
+def _output(whole: Completion) -> CompletionOutput:
+    return CompletionOutput(
+        index=whole.index,
+        text=whole.text,
+        token_ids=list(whole.token_ids),
+        finish_reason=whole.finish_reason,
+        logprobs=list(map(_by_id, whole.logprobs)) or None,
+        cumulative_logprob=sum(each.chosen.logprob for each in whole.logprobs) if whole.logprobs else None,
+        tool_calls=[
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in whole.tool_calls
+        ],
+    )
+
+
+def _by_id(scores: TokenLogprobs) -> dict[int, Logprob]:
+    return {
+        each.token_id: Logprob(logprob=each.logprob, rank=each.rank, decoded_token=each.token.decode(errors="replace"))
+        for each in (scores.chosen, *scores.top)
+    }

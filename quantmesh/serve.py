@@ -3,15 +3,20 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import shlex
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 
 from quantmesh import admin
+from quantmesh_gateway import journal
+from quantmesh_gateway.access import is_loopback
 from quantmesh_gateway.server import Gateway, serve_gateway
 from quantmesh_infer.embedded_ray import embedded_ray
 from quantmesh_loader.service import serve_loader
+from quantmesh_protos import keys
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
@@ -23,35 +28,35 @@ _Start = Callable[[contextlib.AsyncExitStack], Awaitable[Gateway | None]]
 
 async def serve(models: Sequence[DeployOptions], mesh: MeshOptions) -> None:
     async def start(stack: contextlib.AsyncExitStack) -> Gateway:
-        gateway_stack = contextlib.AsyncExitStack()
+        gateway_stack, secret = contextlib.AsyncExitStack(), keys.mesh_secret()
         gateway = await gateway_stack.enter_async_context(serve_gateway(mesh))  # a port in use shows before Ray starts
         try:
-            address = await _start_controller(stack, models, mesh)
+            controller = await _start_controller(stack, models, mesh, secret)
         finally:
             stack.push_async_exit(gateway_stack)  # it closes first, while its workers can still be hung up on
-        gateway.router.follow(address)
-        gateway.router.expected = {model.name for model in models}
-        async with admin.connect(address) as mesh_admin:
+        gateway.router.expect({model.name for model in models})
+        gateway.router.follow(controller.address or "", controller.key or "")
+        async with admin.connect(controller) as mesh_admin:
             for model in models:
                 await mesh_admin.deploy(model)
                 await gateway.router.until_answering(model.name)
             status = await mesh_admin.status()
-        gateway.router.expected = set()
+        gateway.router.expect(set())
         for served in status.models:
             if served.name in (model.name for model in models):
                 context = gateway.router.find(served.name).text.max_model_len
                 print(f"Serving {served.name}, with a context of {context:,} tokens")
                 for replica in served.replicas:
                     print(f"  Replica:     pid {', '.join(str(rank.pid) for rank in replica.ranks)}, {replica.kernels}")
-        print_addresses(gateway.url, gateway.grpc_address, models[0].name)
+        print_addresses(gateway.url, gateway.grpc_address, models[0].name, mesh)
         return gateway
 
     await _until_signalled(start)
 
 
 async def _start_controller(
-    stack: contextlib.AsyncExitStack, models: Sequence[DeployOptions], mesh: MeshOptions
-) -> str:
+    stack: contextlib.AsyncExitStack, models: Sequence[DeployOptions], mesh: MeshOptions, secret: str
+) -> admin.Endpoint:
     allow_remote_code = any(model.trust_remote_code for model in models)
     if mesh.ray_address:
         await stack.enter_async_context(admin.ray_cluster(mesh.ray_address))
@@ -61,26 +66,29 @@ async def _start_controller(
         await stack.enter_async_context(embedded_ray())
     from quantmesh import actors  # after Ray's settings are made
 
-    address = await actors.ensure_controller(mesh, allow_remote_code, reserves_cpus=bool(mesh.ray_address))
+    controller = await actors.ensure_controller(mesh, secret, allow_remote_code, reserves_cpus=bool(mesh.ray_address))
 
     async def undeploy() -> None:
-        async with admin.connect(address) as mesh_admin:
+        async with admin.connect(controller) as mesh_admin:
             for model in models:
                 with contextlib.suppress(QuantmeshError):  # it never started, or is already gone
                     await mesh_admin.undeploy(model.name)
 
     if mesh.ray_address:
         stack.push_async_callback(undeploy)
-    return address
+    return controller
 
 
-async def gateway(mesh: MeshOptions, address: str | None) -> None:
+async def gateway(mesh: MeshOptions, endpoint: admin.Endpoint) -> None:
     async def start(stack: contextlib.AsyncExitStack) -> Gateway:
-        async with admin.find_mesh(address, mesh.ray_address) as mesh_admin:
+        async with admin.find_mesh(endpoint, mesh.ray_address) as (mesh_admin, secret):
             controller = (await mesh_admin.status()).controller_address
+        secret = secret or keys.mesh_secret()
+        async with admin.connect(admin.Endpoint(controller, secret)) as mesh_admin:
+            await mesh_admin.status()  # a wrong secret shows now
         own = await stack.enter_async_context(serve_gateway(mesh))
-        own.router.follow(controller)
-        print_addresses(own.url, own.grpc_address, None)
+        own.router.follow(controller, secret)
+        print_addresses(own.url, own.grpc_address, None, mesh)
         return own
 
     await _until_signalled(start)
@@ -88,21 +96,27 @@ async def gateway(mesh: MeshOptions, address: str | None) -> None:
 
 async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
     async def start(stack: contextlib.AsyncExitStack) -> None:
-        serving = serve_loader(mesh.store, allow_remote_code, mesh.store_max_bytes, mesh.host, mesh.grpc_port)
+        serving = serve_loader(
+            keys.mesh_secret(), mesh.store, allow_remote_code, mesh.store_max_bytes, mesh.host, mesh.grpc_port
+        )
         print(f"Loader: {await stack.enter_async_context(serving)}", flush=True)
 
     await _until_signalled(start)
 
 
-def print_addresses(url: str, grpc_address: str, name: str | None) -> None:
+def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOptions) -> None:
+    if not mesh.api_key and not is_loopback(mesh.host):
+        print(f"Warning: whoever reaches {mesh.host} can use the API; guard it with --api-key", file=sys.stderr)
     print(f"  OpenAI API:  {url}/v1\n  gRPC:        {grpc_address}")
     body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     chat = [f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
-    print(f"Try it:\n  curl {shlex.join(chat if name else [f'{url}/v1/models'])}", flush=True)
+    key = ' -H "Authorization: Bearer $QUANTMESH_API_KEY"' if mesh.api_key else ""
+    print(f"Try it:\n  curl {shlex.join(chat if name else [f'{url}/v1/models'])}{key}", flush=True)
 
 
 async def _until_signalled(start: _Start) -> None:
     """A first SIGTERM lets open requests finish. Any other signal stops at once."""
+    journal.logger.setLevel(logging.INFO)
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup

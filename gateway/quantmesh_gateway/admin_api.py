@@ -2,16 +2,15 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import json
 from collections.abc import AsyncIterator
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 
+from quantmesh_gateway import access
 from quantmesh_gateway.router import Router
-from quantmesh_protos import channels, errors
+from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
@@ -21,12 +20,16 @@ _RESTART_SECONDS = 30  # that a call waits for a controller to come back
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, key: str | None) -> None:
+        self._router, self._key = router, key
+
+    @property
+    def _metadata(self) -> keys.Metadata:
+        return (*keys.bearing(self._router.secret), keys.FORWARDED)
 
     async def Deploy(self, request: pb.DeployRequest, context: _Context) -> None:  # type: ignore[override]
         async with self._controller(context) as controller:
-            call = controller.Deploy(request)
+            call = controller.Deploy(request, metadata=self._metadata)
             try:
                 async for event in call:
                     await context.write(event)
@@ -36,25 +39,26 @@ class Admin(admin_pb2_grpc.AdminServicer):
 
     async def Scale(self, request: pb.ScaleRequest, context: _Context) -> pb.ScaleResponse:
         async with self._controller(context) as controller:
-            response: pb.ScaleResponse = await controller.Scale(request)
+            response: pb.ScaleResponse = await controller.Scale(request, metadata=self._metadata)
             await self._router.until_answering(request.name, request.replicas)
             return response
 
     async def Undeploy(self, request: pb.UndeployRequest, context: _Context) -> pb.UndeployResponse:
         async with self._controller(context) as controller:
-            response: pb.UndeployResponse = await controller.Undeploy(request)
+            response: pb.UndeployResponse = await controller.Undeploy(request, metadata=self._metadata)
             return response
 
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.StatusResponse:
         async with self._controller(context) as controller:
-            response: pb.StatusResponse = await controller.Status(request)
+            response: pb.StatusResponse = await controller.Status(request, metadata=self._metadata)
             return response
 
     @contextlib.asynccontextmanager
     async def _controller(self, context: _Context) -> AsyncIterator["admin_pb2_grpc.AdminAsyncStub"]:
-        if not _is_loopback(context.peer()):
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "Admin takes calls over loopback only")
         async with channels.report_errors(context):
+            access.check_admin(
+                self._key, context.peer(), dict(context.invocation_metadata() or ()).get("authorization")
+            )
             if (channel := self._router.controller) is None:
                 raise errors.UnavailableError("the mesh is still starting; try again shortly")
             try:
@@ -65,9 +69,3 @@ class Admin(admin_pb2_grpc.AdminServicer):
                 yield admin_pb2_grpc.AdminStub(channel)
             except grpc.RpcError as error:
                 raise errors.from_rpc(error) from None
-
-
-def _is_loopback(peer: str) -> bool:
-    """A peer is "ipv4:HOST:PORT" or "ipv6:[HOST]:PORT"."""
-    host = ipaddress.ip_address(unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]"))
-    return (getattr(host, "ipv4_mapped", None) or host).is_loopback

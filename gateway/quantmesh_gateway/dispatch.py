@@ -2,71 +2,110 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from quantmesh_gateway.codec import Codec, Prompt
-from quantmesh_gateway.generation import Generation
+from quantmesh_gateway.generation import Generation, Order, plan
+from quantmesh_gateway.journal import Record
+from quantmesh_gateway.metrics import Metrics
 from quantmesh_gateway.replica import Replica, ReplicaLostError
 from quantmesh_gateway.router import Model, Router
-from quantmesh_protos.errors import InternalError, UnavailableError
+from quantmesh_protos import limits
+from quantmesh_protos.errors import InternalError, OverloadedError, UnavailableError, invalid
 from quantmesh_protos.prefixes import name_prefixes
-from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion
 
+T = TypeVar("T")
 Pieces = AsyncGenerator[Completion, None]
 
 _WAIT_SECONDS = 120  # for a replica to come back
 _PREFIX_TOKENS = 32
 _PREFIX_BIAS = 4  # the extra requests that a replica may have, and still be preferred for a prefix
 _FATAL_CRASHES = 2
+_SMALL_BYTES, _LARGE_BYTES = 1 << 16, 1 << 20
+_PREPARING_THREADS = 8
 
 
 class Dispatcher:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, max_queue_length: int) -> None:
         self.router = router
-        self._open = 0
+        self.metrics = Metrics()
+        self.open = 0  # outputs that are being prepared, waiting or running
+        self._max_open, self._held = max_queue_length, 0
+        self._usual, self._large = ThreadPoolExecutor(_PREPARING_THREADS), ThreadPoolExecutor(1)
 
-    async def start(self, model: Model, make_prompt: Callable[[Codec], Prompt], params: SamplingParams) -> Pieces:
-        """A bad request fails here, before any piece. The caller must close the result."""
+    async def aside(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+        """Works on a request of `size` bytes beside the event loop. Large ones queue apart, one at a time."""
+        lane = self._large if size > _LARGE_BYTES else self._usual
+        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Counts the bytes of a request for as long as they are kept. A small one is never refused for others' size."""
+        if self._held + size > limits.HELD_BYTES and size > _SMALL_BYTES:
+            raise OverloadedError("this server is holding too many large requests; try again shortly")
+        self._held += size
+        try:
+            yield
+        finally:
+            self._held -= size
+
+    @contextlib.asynccontextmanager
+    async def generate(self, model: Model, order: Order, size: int, record: Record) -> AsyncIterator[Pieces]:
+        """A bad request fails on entry, before any piece. Leaving aborts whatever has not finished."""
         if self.router.stopping:
             raise UnavailableError("this server is stopping")
-        _check_scaled(model)
+        record.model = _check_scaled(model).name
+        if self.open + order.outputs > self._max_open:
+            if order.outputs > self._max_open:
+                raise invalid("n", f"this server takes {self._max_open} outputs at a time; see --max-queue-length")
+            raise OverloadedError(f"this server's queue of {self._max_open} is full; try again shortly")
 
-        def prepare() -> tuple[Generation, list[bytes]]:
-            prompt = make_prompt(model.text.codec)
-            return Generation(model.text, prompt, params), name_prefixes(prompt.token_ids, _PREFIX_TOKENS, [])
+        def prepare() -> list[tuple[Generation, list[bytes]]]:
+            return [
+                (each, name_prefixes(each.prompt.token_ids, _PREFIX_TOKENS, [])) for each in plan(model.text, order)
+            ]
 
-        return self._generate(model, *await asyncio.to_thread(prepare))  # a long prompt must not hold up other streams
+        self.open += order.outputs
+        try:
+            streams = [self._generate(model, *each, record) for each in await self.aside(size, prepare)]
+            async with contextlib.aclosing(_merge(streams) if len(streams) > 1 else streams[0]) as pieces:
+                yield pieces
+        finally:
+            self.open -= order.outputs
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have finished."""
-        self.router.stopping = True
+        self.router.stop()
         while True:
-            await asyncio.sleep(0.05)  # also for those that are still being tokenized
-            if not self._open:
+            await asyncio.sleep(0.05)  # also for a reply that is still on its way out
+            if not self.open:
                 return
 
-    async def _generate(self, model: Model, generation: Generation, prefixes: Sequence[bytes]) -> Pieces:
+    async def _generate(
+        self, model: Model, generation: Generation, prefixes: Sequence[bytes], record: Record
+    ) -> Pieces:
         """A request that got nothing from a lost replica may have killed it, so it next runs alone."""
-        self._open += 1
-        try:
-            suspect, crashes = False, 0
-            while crashes < _FATAL_CRASHES:
-                replica = await self._choose(model, prefixes)
-                submit, suspect, ran_alone = generation.remaining(alone=suspect), True, False
-                with contextlib.suppress(ReplicaLostError):
-                    async with contextlib.aclosing(replica.run(submit)) as outputs:
-                        async for output in outputs:
-                            if ran_alone := output.alone:
-                                continue
-                            suspect, crashes = False, 0
-                            yield (piece := generation.advance(output.token_id, output.finish_reason))
-                            if piece.finish_reason:
-                                return
-                crashes += ran_alone
-            raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
-        finally:
-            self._open -= 1
+        suspect, crashes, meter = False, 0, self.metrics.meter(record, len(generation.prompt.token_ids))
+        while crashes < _FATAL_CRASHES:
+            replica = await self._choose(model, prefixes)
+            submit, suspect, ran_alone = generation.remaining(alone=suspect), True, False
+            with contextlib.suppress(ReplicaLostError):
+                async with contextlib.aclosing(replica.run(submit, model.text.vocabulary)) as outputs:
+                    async for output in outputs:
+                        if ran_alone := output.alone:
+                            continue
+                        suspect, crashes = False, 0
+                        meter.token(output.cached_tokens)
+                        if output.prompt_logprobs:
+                            yield (piece := await self.aside(output.ByteSize(), generation.advance, output))
+                        else:
+                            yield (piece := generation.advance(output))
+                        if piece.finish_reason:
+                            return
+            crashes += ran_alone
+        raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
 
     async def _choose(self, began: Model, prefixes: Sequence[bytes]) -> Replica:
         def ready() -> list[Replica]:
@@ -98,3 +137,29 @@ def _check_scaled(model: Model) -> Model:
     if not model.wanted:
         raise UnavailableError(f"the model {model.name!r} is scaled to zero replicas")
     return model
+
+
+async def _merge(streams: Sequence[Pieces]) -> Pieces:
+    """The pieces of all, as they come. The first failure ends them all."""
+    arrivals: asyncio.Queue[Completion | Exception | None] = asyncio.Queue(len(streams))
+
+    async def relay(stream: Pieces) -> None:
+        try:
+            async with contextlib.aclosing(stream):
+                async for piece in stream:
+                    await arrivals.put(piece)
+            await arrivals.put(None)
+        except Exception as error:
+            await arrivals.put(error)
+
+    tasks = [asyncio.create_task(relay(stream)) for stream in streams]
+    try:
+        for _ in streams:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,15 +1,24 @@
-"""One request, from its prompt to its last piece of text. REST, gRPC and `LLM` all use it."""
+"""A request, from its prompts to the last piece of each output. REST, gRPC and `LLM` all use it."""
 
+import functools
 import secrets
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from quantmesh_gateway import grammar
+from quantmesh_gateway.call_parser import CallParser
 from quantmesh_gateway.codec import Codec, Prompt
+from quantmesh_gateway.conversation import Conversation
 from quantmesh_gateway.detokenizer import Detokenizer
 from quantmesh_gateway.stops import StopFilter
-from quantmesh_protos import sampling
-from quantmesh_protos.v1.inference_pb2 import Completion, Usage
-from quantmesh_protos.v1.worker_pb2 import Submit
+from quantmesh_protos import limits, sampling
+from quantmesh_protos.errors import invalid
+from quantmesh_protos.sampling import SamplingParams
+from quantmesh_protos.v1.inference_pb2 import Completion, ToolCall, Usage
+from quantmesh_protos.v1.worker_pb2 import Output, Submit, Vocabulary
+
+Input = str | Sequence[int] | Conversation
 
 
 @dataclass(frozen=True)
@@ -20,53 +29,147 @@ class ModelText:
     vocab_size: int
     max_model_len: int
 
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        if len(token_ids) > limits.TOKENIZED:
+            raise invalid("tokens", f"give at most {limits.TOKENIZED}")
+        sampling.check_token_ids(token_ids or [0], self.vocab_size)
+        return self.codec.decode(token_ids)
+
+    def vocabulary(self) -> Vocabulary:
+        size = max(self.vocab_size, self.codec.tokenizer.get_vocab_size())
+        ends = [token for token in self.codec.end_token_ids if token < self.vocab_size]
+        return Vocabulary(tokenizer_json=self.codec.spec.tokenizer_json, end_token_ids=ends, size=size)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request, whichever way it came."""
+
+    inputs: Sequence[Input]
+    sampling: Mapping[str, Any]  # the fields of `SamplingParams` that it gives; the model has defaults for the rest
+    add_special_tokens: bool = True
+    structure_name: str = "structured_outputs"  # for errors
+
+    @functools.cached_property
+    def outputs(self) -> int:
+        n = SamplingParams(n=self.sampling.get("n", 1)).n
+        if not 1 <= len(self.inputs) * n <= limits.OUTPUTS:
+            raise invalid("prompt", f"it is empty, or the prompts times n are more than {limits.OUTPUTS}")
+        return len(self.inputs) * n
+
+
+def plan(model: ModelText, order: Order) -> list["Generation"]:
+    """One for each output, by index. Everything that is wrong with the request fails here."""
+    params = sampling.from_fields({**model.codec.defaults, **order.sampling})
+    sampling.check_params(params, model.vocab_size)
+    if params.max_tokens and params.min_tokens > params.max_tokens:
+        raise invalid("min_tokens", f"{params.min_tokens} is more than max_tokens, {params.max_tokens}")
+    generations: list[Generation] = []
+    rules = None
+    for given in order.inputs:
+        prompt = model.codec.prompt(given, order.add_special_tokens, model.max_model_len)
+        sampling.check_prompt(prompt.token_ids, model.vocab_size, model.max_model_len)
+        if rules is None or prompt.tools.functions:
+            rules = grammar.build(model.codec, params.structured_outputs, prompt.tools, order.structure_name)
+        if rules and params.ignore_eos:
+            raise invalid("ignore_eos", "it cannot be combined with structured output or tools")
+        generations += [Generation(model.codec, prompt, params, rules, len(generations) + i) for i in range(params.n)]
+    return generations
+
 
 class Generation:
-    def __init__(self, model: ModelText, prompt: Prompt, params: sampling.SamplingParams) -> None:
-        sampling.check_prompt(prompt.token_ids, model.vocab_size, model.max_model_len)
-        self.submit = Submit(
-            prompt_token_ids=prompt.token_ids,
-            sampling=sampling.to_message(params),
-            end_token_ids=() if params.ignore_eos else model.codec.end_token_ids,
-        )
-        if params.seed is None:  # chosen here, so that any worker continues the same text
-            self.submit.sampling.seed = secrets.randbits(63)
-        self._prompt = prompt
-        self._detokenizer = Detokenizer(model.codec.tokenizer, prompt.token_ids)
-        self._stops = StopFilter(params.stop)
+    """One output."""
+
+    def __init__(self, codec: Codec, prompt: Prompt, params: SamplingParams, rules: str = "", index: int = 0) -> None:
+        self.prompt = prompt
+        self._codec, self._params, self._rules, self._index = codec, params, rules, index
+        # The seed is chosen here, so that any worker continues the same text.
+        seed = secrets.randbits(63) if params.seed is None else params.seed + index % params.n
+        self._seed = (seed + 2**63) % 2**64 - 2**63
+        self._detokenizer = Detokenizer(codec.tokenizer, prompt.token_ids, params.skip_special_tokens)
+        self._stops = StopFilter(params.stop, params.include_stop_str_in_output)
+        self._calls: CallParser | None = None
+        self._markers: dict[int, str] = {}
+        if prompt.tools.functions:
+            form, opaque = codec.call_format, codec.opaque_tokens
+            self._calls = CallParser(form, prompt.tools, after_text=not params.structured_outputs)
+            self._markers = {opaque[marker]: marker for marker in form.markers if marker in opaque}
         self._tokens: list[int] = []
+        self._cached = 0
 
-    def remaining(self, alone: bool) -> Submit:
-        """The request from the tokens that it already has."""
-        submit = Submit(alone=alone)
-        submit.MergeFrom(self.submit)
-        submit.prompt_token_ids.extend(self._tokens)
-        if submit.sampling.HasField("max_tokens"):
-            submit.sampling.max_tokens -= len(self._tokens)
-        return submit
+    def remaining(self, alone: bool = False) -> Submit:
+        """The request, from the tokens that it already has."""
+        params, done = self._params, len(self._tokens)
+        changes: dict[str, Any] = {"seed": self._seed, "stop": (), "structured_outputs": None}
+        if done:
+            changes |= {"max_tokens": params.max_tokens and params.max_tokens - done, "prompt_logprobs": None}
+        return Submit(
+            prompt_token_ids=[*self.prompt.token_ids, *self._tokens],
+            resumed_tokens=done,
+            sampling=sampling.to_message(params.model_copy(update=changes)),
+            end_token_ids=(*(() if params.ignore_eos else self._codec.end_token_ids), *params.stop_token_ids),
+            grammar=self._rules,
+            alone=alone,
+        )
 
-    def advance(self, token_id: int, finish_reason: str) -> Completion:
+    def advance(self, output: Output) -> Completion:
         """Take the engine's next token. A stop string may finish the result while the engine still goes on."""
-        self._tokens.append(token_id)
-        text = "" if finish_reason == "stop" else self._detokenizer.push(token_id)
-        text = self._stops.push(text + self._detokenizer.flush() if finish_reason else text)
-        if self._stops.stopped:
-            finish_reason = "stop"
-        elif finish_reason:
-            text += self._stops.flush()
-
-        piece = Completion(text=text, token_ids=[token_id], finish_reason=finish_reason)
+        self._tokens.append(output.token_id)
+        piece = Completion(index=self._index, token_ids=[output.token_id], finish_reason=output.finish_reason)
+        self._write(piece, output.token_id)
+        if output.HasField("logprobs"):
+            piece.logprobs.append(output.logprobs)
         if len(self._tokens) == 1:
-            piece.MergeFrom(Completion(prompt_token_ids=self._prompt.token_ids, prompt=self._prompt.text))
-        if finish_reason:
-            piece.usage.CopyFrom(Usage(prompt_tokens=len(self._prompt.token_ids), completion_tokens=len(self._tokens)))
+            self._cached = output.cached_tokens
+            piece.MergeFrom(Completion(prompt_token_ids=self.prompt.token_ids, prompt=self.prompt.text))
+            piece.prompt_logprobs.extend(output.prompt_logprobs)
+        for position in (*piece.logprobs, *piece.prompt_logprobs):
+            for each in (position.chosen, *position.top):
+                each.token = self._codec.token_bytes(each.token_id)
+        if piece.finish_reason:
+            counts = {"prompt_tokens": len(self.prompt.token_ids), "completion_tokens": len(self._tokens)}
+            piece.usage.CopyFrom(Usage(**counts, cached_tokens=self._cached))
         return piece
 
+    def _write(self, piece: Completion, token_id: int) -> None:
+        """Stop strings count in the content alone, so that they never cut a tool call."""
+        ended, text = piece.finish_reason, ""
+        if token_id in self._markers:
+            text = self._detokenizer.flush() + self._markers[token_id]
+        elif ended != "stop" or self._params.include_stop_str_in_output:
+            text = self._detokenizer.push(token_id)
+        text += self._detokenizer.flush() if ended else ""
+        calls: list[ToolCall] = []
+        if self._calls:
+            text, calls = self._calls.push(text)
+            text += self._calls.flush() if ended else ""
+            piece.finish_reason = "tool_calls" if ended == "stop" and self._calls.calls else ended
+        piece.text = self._stops.push(text, armed=len(self._tokens) > self._params.min_tokens)
+        if self._stops.stopped:
+            piece.finish_reason = "stop"
+        else:
+            piece.text += self._stops.flush() if ended or calls else ""
+            piece.tool_calls.extend(calls)
 
-def join(pieces: Iterable[Completion]) -> Completion:
-    whole, texts = Completion(), []
-    for piece in pieces:
+
+class Joiner:
+    """Puts the pieces of a request's outputs together."""
+
+    def __init__(self) -> None:
+        self._wholes: dict[int, tuple[Completion, list[str]]] = {}
+
+    def add(self, piece: Completion) -> None:
+        whole, texts = self._wholes.setdefault(piece.index, (Completion(), []))
         whole.MergeFrom(piece)
         texts.append(piece.text)
-    whole.text = "".join(texts)
-    return whole
+
+    def finish(self) -> list[Completion]:
+        """By index."""
+        for whole, texts in self._wholes.values():
+            whole.text, parts = "".join(texts), list(whole.tool_calls)
+            calls = [part for part in parts if part.id]
+            for call in calls:
+                call.arguments = "".join(part.arguments for part in parts if part.index == call.index)
+            whole.ClearField("tool_calls")
+            whole.tool_calls.extend(calls)
+        return [self._wholes[index][0] for index in sorted(self._wholes)]

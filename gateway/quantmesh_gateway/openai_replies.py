@@ -1,60 +1,141 @@
-"""The bodies of OpenAI's replies, whole and streamed."""
+"""The bodies of OpenAI's replies, whole and as the chunks of a stream."""
 
-import json
+import itertools
 import time
-import uuid
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
+from quantmesh_gateway.codec import Codec
+from quantmesh_gateway.conversation import Json
+from quantmesh_gateway.openai_requests import ChatRequest, CompletionRequest
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.v1.inference_pb2 import Completion
+from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall
 
-Json = dict[str, Any]
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "service_unavailable_error",
+}
+_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
-_ERROR_TYPES = {404: "not_found_error", 500: "server_error", 503: "service_unavailable_error"}
 
-
-def error_body(status: int, message: str) -> Json:
-    kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": None}}
+def error_body(error: QuantmeshError) -> Json:
+    kind, code = _ERROR_TYPES.get(error.http_status, "invalid_request_error"), _ERROR_CODES.get(error.http_status)
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
 
 
 class Reply:
-    def __init__(self, model: str, chat: bool) -> None:
-        self._chat = chat
-        prefix = "chatcmpl" if chat else "cmpl"
-        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    def __init__(self, request: CompletionRequest | ChatRequest, request_id: str, model: str, codec: Codec) -> None:
+        self._request, self._codec = request, codec
+        self._chat = isinstance(request, ChatRequest)
+        self._only_echoes = isinstance(request, CompletionRequest) and request.only_echoes
+        self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
+        prefix = "chatcmpl" if self._chat else "cmpl"
+        self._head = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model}
+        self._offsets: Counter[int] = Counter()  # by index: the characters of the tokens so far
+        self._usage: Counter[str] = Counter()
 
-    def whole(self, result: Completion) -> Json:
-        content = {"message": {"role": "assistant", "content": result.text}} if self._chat else {"text": result.text}
-        kind = "chat.completion" if self._chat else "text_completion"
-        return {**self._head, "object": kind, "choices": [_choice(content, result)], "usage": _usage(result)}
+    def whole(self, results: Sequence[Completion]) -> Json:
+        choices, kind = list(map(self._choice, results)), "chat.completion" if self._chat else "text_completion"
+        body = {**self._head, "object": kind, "choices": choices, "usage": self._total()}
+        if self._request.prompt_logprobs is not None:  # where vLLM puts them
+            for place, result in zip([body] if self._chat else choices, results, strict=False):
+                place["prompt_logprobs"] = [None, *map(_by_id, result.prompt_logprobs)]
+        return body
 
-    async def events(self, pieces: AsyncIterator[Completion], include_usage: bool) -> AsyncIterator[bytes]:
-        head: Json = {**self._head, "object": "chat.completion.chunk" if self._chat else "text_completion"}
-        head |= {"usage": None} if include_usage else {}
-        role = {"role": "assistant"}
-        try:
-            async for piece in pieces:
-                if piece.text or piece.finish_reason or role:
-                    content = {"delta": {**role, "content": piece.text}} if self._chat else {"text": piece.text}
-                    role = {}
-                    yield _event({**head, "choices": [_choice(content, piece)]})
-                if piece.finish_reason and include_usage:
-                    yield _event({**head, "choices": [], "usage": _usage(piece)})
-        except QuantmeshError as error:
-            yield _event(error_body(error.http_status, str(error)))
-        yield b"data: [DONE]\n\n"
+    def chunk(self, piece: Completion) -> Json | None:
+        if piece.text or piece.finish_reason or piece.prompt_token_ids or piece.logprobs or piece.tool_calls:
+            return self._chunk([self._choice(piece)], None)
+        return None
+
+    def last_chunk(self) -> Json | None:
+        return self._chunk([], self._total()) if self._with_usage else None
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
+        kind = "chat.completion.chunk" if self._chat else "text_completion"
+        return {**self._head, "object": kind, "choices": choices, **({"usage": usage} if self._with_usage else {})}
+
+    def _total(self) -> Json:
+        prompt, output = self._usage["prompt"], self._usage["output"]
+        counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+        return {**counts, "prompt_tokens_details": {"cached_tokens": self._usage["cached"]}}
+
+    def _choice(self, piece: Completion) -> Json:
+        if piece.finish_reason:
+            self._usage["output"] += 0 if self._only_echoes else piece.usage.completion_tokens
+            if piece.index % (self._request.n or 1) == 0:  # a prompt counts once
+                self._usage.update(prompt=piece.usage.prompt_tokens, cached=piece.usage.cached_tokens)
+        request = self._request
+        content = self._text(piece, request) if isinstance(request, CompletionRequest) else self._message(piece)
+        return {
+            "index": piece.index,
+            **content,
+            "finish_reason": "length" if self._only_echoes else piece.finish_reason or None,
+        }
+
+    def _message(self, piece: Completion) -> Json:
+        stream = bool(self._request.stream)
+        message: Json = {"role": "assistant"} if piece.prompt_token_ids else {}
+        message["content"] = piece.text or (None if piece.tool_calls else "")
+        if piece.tool_calls:
+            message["tool_calls"] = [_call(call, stream) for call in piece.tool_calls]
+        scores = [
+            {**_chat_logprob(each.chosen), "top_logprobs": list(map(_chat_logprob, each.top))}
+            for each in piece.logprobs
+        ]
+        return {"delta" if stream else "message": message, "logprobs": {"content": scores} if scores else None}
+
+    def _text(self, piece: Completion, request: CompletionRequest) -> Json:
+        text, scores = ("", []) if self._only_echoes else (piece.text, list(piece.logprobs))
+        first: list[str] = []  # the prompt's first token, which has no score
+        if request.echo and piece.prompt_token_ids:
+            text = (piece.prompt if piece.HasField("prompt") else self._codec.decode(piece.prompt_token_ids)) + text
+            first, scores = [self._codec.decode(piece.prompt_token_ids[:1])], [*piece.prompt_logprobs, *scores]
+        if request.top_count is None:
+            return {"text": text, "logprobs": None}
+        tokens, unscored = [*first, *(_spelling(each.chosen) for each in scores)], [None] * len(first)
+        *offsets, self._offsets[piece.index] = itertools.accumulate(
+            map(len, tokens), initial=self._offsets[piece.index]
+        )
+        return {
+            "text": text,
+            "logprobs": {
+                "tokens": tokens,
+                "token_logprobs": [*unscored, *(each.chosen.logprob for each in scores)],
+                "top_logprobs": [*unscored, *map(_by_spelling, scores)],
+                "text_offset": offsets,
+            },
+        }
 
 
-def _choice(content: Any, piece: Completion) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": piece.finish_reason or None}
+def _spelling(logprob: Logprob) -> str:
+    return logprob.token.decode(errors="replace")
 
 
-def _usage(last: Completion) -> Json:
-    prompt, completion = last.usage.prompt_tokens, last.usage.completion_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+def _chat_logprob(logprob: Logprob) -> Json:
+    return {"token": _spelling(logprob), "logprob": logprob.logprob, "bytes": list(logprob.token)}
 
 
-def _event(body: Json) -> bytes:
-    return f"data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
+def _by_spelling(scores: TokenLogprobs) -> dict[str, float]:
+    """Parts of characters all read alike, and the likeliest of them stays."""
+    found: dict[str, float] = {}
+    for each in (*scores.top, scores.chosen):
+        found.setdefault(_spelling(each), each.logprob)
+    return found
+
+
+def _by_id(scores: TokenLogprobs) -> dict[int, Any]:
+    return {
+        each.token_id: {"logprob": each.logprob, "rank": each.rank, "decoded_token": _spelling(each)}
+        for each in (scores.chosen, *scores.top)
+    }
+
+
+def _call(call: ToolCall, stream: bool) -> Json:
+    place = {"index": call.index} if stream else {}
+    if not call.id:
+        return {**place, "function": {"arguments": call.arguments}}
+    return {**place, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

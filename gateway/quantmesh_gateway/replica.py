@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 import grpc
 
-from quantmesh_protos import channels, errors
+from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.v1 import worker_pb2_grpc
-from quantmesh_protos.v1.worker_pb2 import Command, Output, Submit
+from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Load, Output, Submit, Vocabulary
 
 _RETRY_SECONDS = 0.2
 _REMEMBERED_PREFIXES = 4096
@@ -22,9 +22,11 @@ class ReplicaLostError(Exception):
 class Replica:
     """`changed` is called whenever `ready` does."""
 
-    def __init__(self, address: str, changed: Callable[[], None]) -> None:
+    def __init__(self, address: str, secret: str, changed: Callable[[], None]) -> None:
         self.ready = False
-        self._address, self._changed = address, changed
+        self._address, self._secret, self._changed = address, secret, changed
+        self._worker: worker_pb2_grpc.WorkerAsyncStub | None = None
+        self._has_vocabulary = False
         self._retired = False
         self._ids = itertools.count()
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
@@ -52,11 +54,14 @@ class Replica:
         if not self._requests or not self.ready:
             self.task.cancel()
 
-    async def run(self, submit: Submit) -> AsyncGenerator[Output, None]:
+    async def run(self, submit: Submit, vocabulary: Callable[[], Vocabulary]) -> AsyncGenerator[Output, None]:
         """Closing the generator aborts the request."""
         request_id = submit.id = next(self._ids)
         outputs = self._requests[request_id] = asyncio.Queue()
         commands = self._commands
+        if submit.grammar and not self._has_vocabulary:
+            commands.put_nowait(Command(vocabulary=vocabulary()))
+            self._has_vocabulary = True
         commands.put_nowait(Command(submit=submit))
         running = True
         try:
@@ -64,9 +69,7 @@ class Replica:
                 if (output := await outputs.get()) is None:
                     raise ReplicaLostError
                 running = not (output.finish_reason or output.HasField("failure"))
-                if output.HasField("failure"):
-                    raise errors.from_code(output.failure.code, output.failure.message)
-                yield output
+                yield errors.check_output(output)
         finally:
             del self._requests[request_id]
             if running:
@@ -74,21 +77,31 @@ class Replica:
             if self._retired:
                 self.retire()
 
+    async def ask_load(self, seconds: float) -> Load | None:
+        if self._worker and self.ready:
+            with contextlib.suppress(grpc.RpcError):
+                return await self._worker.GetLoad(
+                    GetLoadRequest(), timeout=seconds, metadata=keys.bearing(self._secret)
+                )
+        return None
+
     async def _stay_connected(self) -> None:
         async with channels.open_async_channel(self._address) as channel:
+            self._worker = worker = worker_pb2_grpc.WorkerStub(channel)
             while not self._retired:
                 with contextlib.suppress(grpc.RpcError):
-                    await self._relay(worker_pb2_grpc.WorkerStub(channel))
+                    await self._relay(worker)
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _relay(self, worker: "worker_pb2_grpc.WorkerAsyncStub") -> None:
         commands = self._commands = asyncio.Queue()
+        self._has_vocabulary = False
 
         async def send() -> AsyncIterator[Command]:
             while True:
                 yield await commands.get()
 
-        call = worker.Run(send(), wait_for_ready=True)
+        call = worker.Run(send(), wait_for_ready=True, metadata=keys.bearing(self._secret))
         try:
             await call.wait_for_connection()
             self.ready = True

@@ -11,10 +11,10 @@ import grpc
 from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.generation import ModelText
 from quantmesh_gateway.replica import Replica
-from quantmesh_protos import channels
+from quantmesh_protos import channels, keys
 from quantmesh_protos.errors import NotFoundError, UnavailableError
 from quantmesh_protos.v1 import controller_pb2_grpc
-from quantmesh_protos.v1.controller_pb2 import GetTextRequest, Routes, WatchRoutesRequest
+from quantmesh_protos.v1.controller_pb2 import Figures, GetFiguresRequest, GetTextRequest, Routes, WatchRoutesRequest
 
 T = TypeVar("T")
 
@@ -35,9 +35,10 @@ class Model:
 
 class Router:
     def __init__(self) -> None:
+        self.secret = ""
         self.controller: grpc.aio.Channel | None = None
         self.stopping = False
-        self.expected: set[str] = set()  # names that it is not healthy without
+        self._expected: set[str] = set()
         self._models: dict[str, Model | None] = {}  # None while it loads
         self._codecs: dict[str, Codec] = {}  # by text id
         self._replicas: dict[str, Replica] = {}  # by address
@@ -49,7 +50,7 @@ class Router:
     def healthy(self) -> bool:
         """A model's first load does not count while others are serving, and nor does one that is scaled to zero."""
         wanted = [model for model in self.models if model.wanted]
-        complete = wanted and self.expected <= {model.name for model in wanted}
+        complete = wanted and self._expected <= {model.name for model in wanted}
         return bool(complete) and all(model.ready for model in wanted) and not self.stopping
 
     @property
@@ -77,15 +78,32 @@ class Router:
     async def until_answering(self, name: str, replicas: int = 1) -> None:
         await self.until(lambda: (model := self._models.get(name)) and len(model.ready) >= min(replicas, model.wanted))
 
-    def follow(self, controller_address: str) -> None:
+    def follow(self, controller_address: str, secret: str) -> None:
+        self.secret = secret
         self.controller = channels.open_async_channel(controller_address)
         self._watching.append(asyncio.create_task(self._watch(self.controller)))
 
+    async def ask_figures(self, seconds: float) -> Figures:
+        """Fails as gRPC does."""
+        if self.controller is None:
+            return Figures()
+        controller = controller_pb2_grpc.ControllerStub(self.controller)
+        return await controller.GetFigures(GetFiguresRequest(), timeout=seconds, metadata=keys.bearing(self.secret))
+
+    def expect(self, names: set[str]) -> None:
+        """It is not healthy without these models."""
+        self._expected = names
+        self._changed()
+
+    def stop(self) -> None:
+        """It is no longer healthy, and takes no new request."""
+        self.stopping = True
+        self._changed()
+
     async def close(self) -> None:
         """Open requests end with an error that their clients can read."""
-        self.stopping = True
         self._models = {}
-        self._changed()
+        self.stop()
         tasks = [*self._watching, *(replica.task for replica in (*self._replicas.values(), *self._retired))]
         for task in tasks:
             task.cancel()
@@ -101,7 +119,7 @@ class Router:
         """While the controller is away, the last routes stay."""
         controller = controller_pb2_grpc.ControllerStub(channel)
         while True:
-            call = controller.WatchRoutes(WatchRoutesRequest(), wait_for_ready=True)
+            call = controller.WatchRoutes(WatchRoutesRequest(), wait_for_ready=True, metadata=keys.bearing(self.secret))
             with contextlib.suppress(grpc.RpcError):
                 async for routes in call:
                     await self._update(controller, routes)
@@ -111,7 +129,7 @@ class Router:
     async def _update(self, controller: "controller_pb2_grpc.ControllerAsyncStub", table: Routes) -> None:
         text_ids = {route.text_id for route in table.routes if route.text_id}
         for text_id in text_ids - self._codecs.keys():
-            text = await controller.GetText(GetTextRequest(text_id=text_id))
+            text = await controller.GetText(GetTextRequest(text_id=text_id), metadata=keys.bearing(self.secret))
             self._codecs[text_id] = await asyncio.to_thread(Codec, text)
         self._codecs = {text_id: self._codecs[text_id] for text_id in text_ids}
 
@@ -120,7 +138,7 @@ class Router:
         for address in self._replicas.keys() - addresses:
             self._retired.append(self._replicas.pop(address))
             self._retired[-1].retire()
-        self._replicas |= {address: Replica(address, self._changed) for address in addresses - self._replicas.keys()}
+        self._replicas |= {new: Replica(new, self.secret, self._changed) for new in addresses - self._replicas.keys()}
 
         self._models = dict.fromkeys(route.name for route in table.routes)
         for route in table.routes:

@@ -8,15 +8,19 @@ import os
 import socket
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import uvicorn
+from grpc_health.v1 import health
+from starlette.types import ASGIApp
 
+from quantmesh_gateway import access
 from quantmesh_gateway.admin_api import Admin
 from quantmesh_gateway.dispatch import Dispatcher
-from quantmesh_gateway.grpc_api import Inference
+from quantmesh_gateway.grpc_api import Inference, InferenceGuard
 from quantmesh_gateway.rest_api import create_app
 from quantmesh_gateway.router import Router
-from quantmesh_protos import channels
+from quantmesh_protos import channels, limits
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import MeshOptions
 from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
@@ -39,31 +43,44 @@ class _HttpServer(uvicorn.Server):
 @contextlib.asynccontextmanager
 async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
     """It serves no model until its router is told to follow a controller."""
-    router = Router()
-    dispatcher = Dispatcher(router)
+    router, checks, tls = Router(), health.aio.HealthServicer(), access.read_tls(options)
+    dispatcher = Dispatcher(router, options.max_queue_length)
     services = {
         inference_pb2.DESCRIPTOR: functools.partial(
             inference_pb2_grpc.add_InferenceServicer_to_server, Inference(dispatcher)
         ),
-        admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, Admin(router)),
+        admin_pb2.DESCRIPTOR: functools.partial(
+            admin_pb2_grpc.add_AdminServicer_to_server, Admin(router, options.admin_key)
+        ),
     }
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(options.host, options.port, "--port"))
         _listen(options.host, options.grpc_port, "--grpc-port").close()  # gRPC would not say why it cannot bind
-        grpc_address = await stack.enter_async_context(channels.serve(services, options.host, options.grpc_port))
-        await stack.enter_async_context(_serve_http(dispatcher, listener))
+        guard = InferenceGuard(dispatcher, options.api_key)
+        settings: dict[str, Any] = {"tls": tls and tls.grpc, "message_bytes": limits.BODY_BYTES, "checks": checks}
+        serving = channels.serve(services, options.host, options.grpc_port, guard, **settings)
+        grpc_address = await stack.enter_async_context(serving)
+        stack.callback(asyncio.create_task(_report_health(router, checks)).cancel)
+        await stack.enter_async_context(_serve_http(create_app(dispatcher, options), listener, tls))
         # Last in, first out: hanging up on the workers ends every open request with an error that the client can read.
         stack.push_async_callback(router.close)
-        yield Gateway(
-            f"http://{channels.join_address(options.host, listener.getsockname()[1])}", grpc_address, router, dispatcher
-        )
+        address = channels.join_address(options.host, listener.getsockname()[1])
+        yield Gateway(f"{'https' if tls else 'http'}://{address}", grpc_address, router, dispatcher)
+
+
+async def _report_health(router: Router, checks: Any) -> None:
+    while True:
+        healthy = router.healthy
+        for name in ("", *(service.full_name for service in inference_pb2.DESCRIPTOR.services_by_name.values())):
+            await checks.set(name, "SERVING" if healthy else "NOT_SERVING")
+        await router.until(lambda was=healthy: router.healthy != was)  # type: ignore[misc]
 
 
 @contextlib.asynccontextmanager
-async def _serve_http(dispatcher: Dispatcher, listener: socket.socket) -> AsyncIterator[None]:
-    config = uvicorn.Config(
-        create_app(dispatcher), lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=2
-    )
+async def _serve_http(app: ASGIApp, listener: socket.socket, tls: access.Tls | None) -> AsyncIterator[None]:
+    config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=2)
+    config.load()
+    config.ssl = tls.http if tls else None
     server = _HttpServer(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:
@@ -76,7 +93,10 @@ async def _serve_http(dispatcher: Dispatcher, listener: socket.socket) -> AsyncI
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=2048)
+        # Connections inherit it, so the kernel drops one whose client leaves the end of a reply unread.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.STALL_SECONDS * 1000)
+        return listener
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None) or 0
         if code == errno.EADDRINUSE:

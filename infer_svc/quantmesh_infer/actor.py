@@ -51,7 +51,9 @@ class WorkerActor:
         self._descriptor, address = group.open_meeting(here().host if across_nodes else None)
         return address
 
-    async def start(self, path: str, options: ModelOptions, rank: int, meeting: str) -> Started | QuantmeshError:
+    async def start(
+        self, path: str, options: ModelOptions, rank: int, meeting: str, secret: str
+    ) -> Started | QuantmeshError:
         """An error is returned: Ray would wrap a raised one in a traceback."""
         host = here().host
 
@@ -66,7 +68,7 @@ class WorkerActor:
             return error
         address = ""
         if rank == 0:
-            address, self._worker = await self._held.enter_async_context(serve_worker(engine, host))
+            address, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
         self._running = (
             self._worker.driving if self._worker else asyncio.ensure_future(asyncio.to_thread(engine.follow))
         )

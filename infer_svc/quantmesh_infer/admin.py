@@ -8,7 +8,7 @@ import grpc
 from quantmesh_infer.actor import Place, here
 from quantmesh_infer.controller import Controller
 from quantmesh_infer.replica import Replica
-from quantmesh_protos import channels
+from quantmesh_protos import channels, keys
 from quantmesh_protos.documents import parse_document
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import MAX_REPLICAS, DeployOptions
@@ -19,7 +19,8 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, model_root: str) -> None:
+        self._model_root = model_root
         self._controller = controller
         self.address = ""
 
@@ -36,7 +37,9 @@ class Admin(admin_pb2_grpc.AdminServicer):
                 if listening:
                     events.put_nowait(event)
 
-            deploying = asyncio.create_task(self._controller.deploy(DeployOptions(**values), report))
+            # Whoever started the mesh, or a job on its cluster, can read any file anyway.
+            root = self._model_root if keys.FORWARDED in tuple(context.invocation_metadata() or ()) else ""
+            deploying = asyncio.create_task(self._controller.deploy(DeployOptions(**values), root, report))
             deploying.add_done_callback(lambda _: events.put_nowait(None))
             try:
                 while event := await events.get():
@@ -60,7 +63,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
             return pb.UndeployResponse()
 
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.StatusResponse:
-        loaders, controller = await self._controller.loaders.places(), self._controller
+        loaders, controller = await self._controller.loaders.survey(), self._controller
         models: dict[str, pb.ModelStatus] = {}
         for name, deployment in (*controller.serving.items(), *controller.pending.items()):
             model = models.setdefault(name, pb.ModelStatus(name=name, model=deployment.options.model))
@@ -72,7 +75,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
             models=models.values(),
             controller=_process(here()),
             controller_address=self.address,
-            loaders=map(_process, loaders),
+            loaders=[_process(place) for place, _ in loaders],
         )
 
 

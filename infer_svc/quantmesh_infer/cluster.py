@@ -37,6 +37,17 @@ def get_json(key: str) -> Any:
     return json.loads(get(key) or "{}")
 
 
+def share_secret(secret: str) -> None:
+    """The first one stays. Ray's own token guards it here."""
+    internal_kv._internal_kv_put("secret", secret.encode(), overwrite=False, namespace=NAMESPACE)
+
+
+def secret() -> str:
+    if not (value := get("secret")):
+        raise UnavailableError("the mesh on this Ray cluster is of an older release; restart the cluster")
+    return value.decode()
+
+
 def detached(kind: type, name: str, **options: Any) -> Any:
     """Call `.remote(...)` on it for the actor of that name, which is made if there is none. It reserves nothing."""
     actor: Any = ray.remote(kind)

@@ -17,7 +17,14 @@ from quantmesh_infer.replica import Deployment, Replica, Report, Site
 from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1 import controller_pb2_grpc
-from quantmesh_protos.v1.controller_pb2 import GetTextRequest, Route, Routes, WatchRoutesRequest
+from quantmesh_protos.v1.controller_pb2 import (
+    Figures,
+    GetFiguresRequest,
+    GetTextRequest,
+    Route,
+    Routes,
+    WatchRoutesRequest,
+)
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _STATE = "models"
@@ -36,10 +43,10 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         self._changed = asyncio.Event()
         self._restore()
 
-    async def deploy(self, options: DeployOptions, report: Report) -> None:
+    async def deploy(self, options: DeployOptions, model_root: str, report: Report) -> None:
         name = options.name
         async with self._turns[name]:
-            new = self.pending[name] = Deployment(options)
+            new = self.pending[name] = Deployment(options, model_root=model_root)
             try:
                 self._publish()
                 await self._grow(new, options.replicas, report)
@@ -115,6 +122,8 @@ class Controller(controller_pb2_grpc.ControllerServicer):
                 "id": each.id,
                 "entries": each.entries,
                 "limits": each.limits,
+                "model_root": each.model_root,
+                "restarts": each.restarts,
                 "text_id": self._text_ids[each.id],
                 "replicas": [replica.record() for replica in each.replicas if replica.started or replica.restarts],
             }
@@ -126,9 +135,8 @@ class Controller(controller_pb2_grpc.ControllerServicer):
 
     def _restore(self) -> None:
         for name, saved in cluster.get_json(_STATE).items():
-            deployment = Deployment(
-                DeployOptions(**saved["options"]), saved["id"], saved["entries"], limits=saved["limits"]
-            )
+            kept = {key: saved[key] for key in ("id", "entries", "limits", "model_root", "restarts")}
+            deployment = Deployment(DeployOptions(**saved["options"]), **kept)
             deployment.replicas = [Replica(self._site, deployment, lambda _: None, each) for each in saved["replicas"]]
             self.serving[name], self._text_ids[deployment.id] = deployment, saved["text_id"]
         wanted = {replica.name for deployment in self.serving.values() for replica in deployment.replicas}
@@ -151,6 +159,12 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             changed = self._changed
             yield Routes(routes=self._routes())
             await changed.wait()
+
+    async def GetFigures(self, request: GetFiguresRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Figures:
+        return Figures(
+            restarts={name: each.restarts for name, each in self.serving.items()},
+            store_bytes={place.host: size for place, size in await self.loaders.survey()},
+        )
 
     async def GetText(self, request: GetTextRequest, context: grpc.aio.ServicerContext[Any, Any]) -> TextSpec:
         for deployment, text_id in self._text_ids.items():

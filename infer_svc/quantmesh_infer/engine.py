@@ -1,15 +1,14 @@
 """A model that generates: schedule, run, sample. One thread at a time may use it."""
 
 import contextlib
-import secrets
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from quantmesh_infer import group, machine
+from quantmesh_infer.chooser import Chooser
 from quantmesh_infer.decoder import Decoder
-from quantmesh_infer.sampler import sample
 from quantmesh_infer.scheduler import Request, Scheduler
 from quantmesh_infer.shard import map_shard
 from quantmesh_infer.sizing import pages_for, size_cache, step_tokens
@@ -18,18 +17,19 @@ from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import Batch, Floats, Segment, Settings
 from quantmesh_protos import sampling
 from quantmesh_protos.entry import Entry
-from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError
+from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError, failed
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1.worker_pb2 import Submit
+from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Result(NamedTuple):
-    """One request's share of a step: a token, or an error."""
+    """One request's share of a step."""
 
     id: Hashable
-    token_id: int = 0
-    finish_reason: str = ""
-    error: QuantmeshError | None = None
+    output: Output
 
 
 class Engine:
@@ -51,7 +51,7 @@ class Engine:
         self._budget = step_tokens(options)
         retained = pages_for(self.max_model_len) if options.enable_prefix_caching else 0
         self.scheduler = Scheduler(pages, options.max_num_seqs, self._budget, retained)
-        self._requests: dict[Hashable, Request] = {}
+        self._requests: dict[Hashable, tuple[Request, Chooser]] = {}
         settings = Settings(self._budget, pages, cache.dtype, options.activations == "int8", self.threads)
         decoder = Decoder(entry.manifest.spec, map_shard(entry, link.rank if link else 0), self.max_model_len, link)
         self._step = cpu.compile_step(decoder, settings, self.instruction_set)
@@ -83,33 +83,62 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._requests)
 
-    def add(self, request_id: Hashable, submit: Submit) -> None:
+    def add(self, request_id: Hashable, submit: Submit, matcher: "LLMatcher | None" = None) -> None:
+        """`matcher` is for the request's grammar, if it has one."""
         if request_id in self._requests:
             raise InvalidArgumentError(f"the request id {submit.id} is in use")
-        params, tokens = sampling.from_message(submit.sampling), list(submit.prompt_token_ids)
+        tokens = list(submit.prompt_token_ids)
         sampling.check_prompt(tokens, self.vocab_size, self.max_model_len)
-        limit = min(self.max_model_len, len(tokens) + (params.max_tokens or self.max_model_len))
-        seed = secrets.randbits(63) if params.seed is None else params.seed
-        ends = frozenset(submit.end_token_ids)
-        self._requests[request_id] = Request(request_id, tokens, limit, params, seed, ends, submit.alone)
-        self.scheduler.add(self._requests[request_id])
+        chooser = Chooser(submit, self.vocab_size, matcher)
+        limit = min(self.max_model_len, len(tokens) + (chooser.params.max_tokens or self.max_model_len))
+        unscored = range(0 if chooser.params.prompt_logprobs is None else len(tokens) - 1)
+        request = Request(request_id, tokens, limit, unscored, submit.alone)
+        self._requests[request_id] = request, chooser
+        self.scheduler.add(request)
 
     def abort(self, request_id: Hashable) -> None:
-        if request := self._requests.pop(request_id, None):
-            self.scheduler.remove(request)
+        if request_id in self._requests:
+            self.scheduler.remove(self._requests.pop(request_id)[0])
 
     def step(self, announce: Callable[[Hashable], None] = lambda _: None) -> list[Result]:
         """`announce` is told of a request that is about to run alone."""
-        batch, ready = self.scheduler.schedule()
+        batch, owners = self.scheduler.schedule()
         if self.scheduler.solo:
             announce(self.scheduler.solo.id)
         logits = self._run(batch)
         self.scheduler.name_pages()
-        results = [_extend(request, row) for request, row in zip(ready, logits, strict=True)]
-        for result in results:
-            if result.finish_reason or result.error:
-                self.abort(result.id)
+        results = []
+        for (request, position), row in zip(owners, logits, strict=True):
+            if request.id in self._requests and (output := self._read(request, position, row)):
+                results.append(Result(request.id, output))
+                if output.finish_reason or output.HasField("failure"):
+                    self.abort(request.id)
         return results
+
+    def _read(self, request: Request, position: int, logits: Floats) -> Output | None:
+        chooser = self._requests[request.id][1]
+        try:
+            if position < len(request.tokens) - 1:
+                chooser.score_prompt(logits, request.tokens[position + 1])
+                return None
+            output = chooser.choose(logits)
+        except QuantmeshError as error:
+            return failed(error)
+        request.tokens.append(output.token_id)
+        output.cached_tokens, request.cached, request.alone = request.cached or 0, 0, False
+        if not output.finish_reason and len(request.tokens) == request.limit:
+            output.finish_reason = "length"
+        return output
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            used_pages=scheduler.used_pages,
+            total_pages=scheduler.pool.total,
+            preemptions=scheduler.preemptions,
+        )
 
     def logits(self, tokens: Sequence[int]) -> Floats:
         """For every position. It borrows the cache, so no request may be running."""
@@ -125,15 +154,3 @@ class Engine:
             batch = Batch(chunk, [Segment(start, len(chunk), pages)], range(len(chunk)))
             logits[start : start + len(chunk)] = self._run(batch)
         return logits
-
-
-def _extend(request: Request, logits: Floats) -> Result:
-    try:
-        token = sample(logits, request.sampling, request.seed, len(request.tokens))
-    except QuantmeshError as error:
-        return Result(request.id, error=error)
-    request.tokens.append(token)
-    request.alone = False
-    if token in request.end_token_ids:
-        return Result(request.id, token, "stop")
-    return Result(request.id, token, "length" if len(request.tokens) == request.limit else "")

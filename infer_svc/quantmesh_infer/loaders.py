@@ -10,8 +10,7 @@ import ray
 
 from quantmesh_infer import cluster
 from quantmesh_infer.actor import Place
-from quantmesh_protos import channels, errors
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.v1 import loader_pb2_grpc
 from quantmesh_protos.v1.loader_pb2 import Loaded, LoadRequest, Progress
 
@@ -30,13 +29,13 @@ class Loaders:
         return cluster.service(self._kind, _PREFIX + node_id, node_id).remote(*self._arguments)
 
     async def load(
-        self, node_id: str, options: ModelOptions, report: Callable[[Progress], None], held: contextlib.AsyncExitStack
+        self, node_id: str, request: LoadRequest, report: Callable[[Progress], None], held: contextlib.AsyncExitStack
     ) -> Loaded:
         """The entry cannot be evicted until `held` closes. If the loader dies, its successor is asked."""
         for attempt in range(1, _ATTEMPTS + 1):
             _, address = await self.on(node_id).locate.remote()
             channel = await held.enter_async_context(channels.open_async_channel(address))
-            events = aiter(loader_pb2_grpc.LoaderStub(channel).Load(LoadRequest(options=options.model_dump_json())))
+            events = aiter(loader_pb2_grpc.LoaderStub(channel).Load(request, metadata=keys.bearing(cluster.secret())))
             try:
                 while not (event := await anext(events)).HasField("loaded"):
                     report(event.progress)
@@ -47,11 +46,11 @@ class Loaders:
                 await asyncio.sleep(0.2)
         return event.loaded
 
-    async def places(self) -> list[Place]:
-        """Of those that answer at once."""
+    async def survey(self) -> list[tuple[Place, int]]:
+        """The place of each that answers at once, and the bytes in its store."""
         actors = filter(None, map(cluster.find_actor, cluster.actor_names(_PREFIX)))
-        places = []
-        for asked in [actor.locate.remote() for actor in actors]:
+        found = []
+        for asked in [actor.survey.remote() for actor in actors]:
             with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-                places.append((await asyncio.wait_for(asked, _STATUS_SECONDS))[0])
-        return places
+                found.append(await asyncio.wait_for(asked, _STATUS_SECONDS))
+        return found

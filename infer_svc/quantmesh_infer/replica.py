@@ -18,7 +18,7 @@ from quantmesh_infer.loaders import Loaders
 from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
-from quantmesh_protos.v1.loader_pb2 import Progress
+from quantmesh_protos.v1.loader_pb2 import LoadRequest, Progress
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,9 @@ class Deployment:
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     entries: dict[str, str] = field(default_factory=dict)  # by node, so that a restart needs no loader or checkpoint
     text: TextSpec | None = None
+    model_root: str = ""  # bounds the files that it may read
     limits: dict[str, int] = field(default_factory=dict)  # as fields of `Route`
+    restarts: int = 0  # of all the replicas that it has had
     replicas: list["Replica"] = field(default_factory=list)
 
 
@@ -126,6 +128,7 @@ class Replica:
                     )
                     return
             self.restarts += bool(self.started)
+            self._deployment.restarts += bool(self.started)
             self.started, self.places, self.state = None, [], "restarting"
             self._site.changed()
             self._kill(keep=self._spares)
@@ -133,7 +136,7 @@ class Replica:
 
     async def _start(self) -> None:
         deployment = self._deployment
-        options = deployment.options.for_model()
+        options, secret = deployment.options.for_model(), cluster.secret()
         await cluster.until_placed(
             self._group, math.inf if self.first_start.done() else deployment.options.placement_timeout
         )
@@ -153,7 +156,9 @@ class Replica:
             async with asyncio.timeout(_START_SECONDS):
                 meeting = await actors[0].open_meeting.remote(len(nodes) > 1) if len(actors) > 1 else ""
                 starts = [
-                    asyncio.ensure_future(actor.start.remote(deployment.entries[place.node_id], options, rank, meeting))
+                    asyncio.ensure_future(
+                        actor.start.remote(deployment.entries[place.node_id], options, rank, meeting, secret)
+                    )
                     for rank, (actor, place) in enumerate(zip(actors, self.places, strict=True))
                 ]
                 for start in asyncio.as_completed(starts):  # the others would wait for one that has failed
@@ -177,7 +182,10 @@ class Replica:
                 DeployEvent(stage=progress.stage, done_bytes=progress.done_bytes, total_bytes=progress.total_bytes)
             )
 
-        loaded = await self._site.loaders.load(node, deployment.options.for_model(), report, held)
+        request = LoadRequest(
+            options=deployment.options.for_model().model_dump_json(), model_root=deployment.model_root
+        )
+        loaded = await self._site.loaders.load(node, request, report, held)
         if node not in deployment.entries:  # another replica may have been quicker
             for notice in (*loaded.notices, f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"):
                 self._report(DeployEvent(notice=notice))

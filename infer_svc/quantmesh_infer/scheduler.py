@@ -12,7 +12,8 @@ from quantmesh_infer.pages import PagePool
 from quantmesh_infer.sizing import pages_for
 from quantmesh_kernels.ops import PAGE, Batch, Segment
 from quantmesh_protos.prefixes import name_prefixes
-from quantmesh_protos.sampling import SamplingParams
+
+_SCORED_TOKENS = 128  # in one step, since each takes a row of logits
 
 
 @dataclass(eq=False)
@@ -20,14 +21,13 @@ class Request:
     id: Hashable
     tokens: list[int]  # the prompt, then the output so far
     limit: int  # the length at which it ends
-    sampling: SamplingParams
-    seed: int = 0
-    end_token_ids: frozenset[int] = frozenset()
+    unscored: range = range(0)  # positions before the last whose logits are still wanted
     alone: bool = False  # until its next token, it has steps to itself
     computed: int = 0  # tokens whose keys and values are in `pages`
     pages: list[int] = field(default_factory=list)
     prefixes: list[bytes] = field(default_factory=list)  # a name for each full page of `tokens`
     named: int = 0  # pages that the pool knows by those names
+    cached: int | None = None  # tokens that the prefix cache had when it first ran
 
 
 class Scheduler:
@@ -53,24 +53,30 @@ class Scheduler:
         (self.running if request.pages else self.waiting).remove(request)
         self._release(request)
 
-    def schedule(self) -> tuple[Batch, list[Request]]:
-        """The next batch, counted as computed, and the request that each of its selected tokens ends."""
+    def schedule(self) -> tuple[Batch, list[tuple[Request, int]]]:
+        """The next batch, counted as computed, and the request and position of each of its selected tokens."""
         self._grow_running()
         self._admit()
         tokens: list[int] = []
-        segments, selected, ready = [], [], []
+        selected: list[int] = []
+        segments, owners, scorable = [], [], _SCORED_TOKENS
         self.solo = next((request for request in self.running if request.alone), None)
         for request in [self.solo] if self.solo else self.running:
-            new = request.tokens[request.computed : request.computed + self._token_budget - len(tokens)]
-            if not new:
-                break
-            segments.append(Segment(request.computed, len(new), request.pages))
-            tokens += new
-            request.computed += len(new)
-            if request.computed == len(request.tokens):
-                selected.append(len(tokens) - 1)
-                ready.append(request)
-        return Batch(tokens, segments, selected), ready
+            start = request.computed
+            stop = min(len(request.tokens), start + self._token_budget - len(tokens))
+            if len(request.unscored) > scorable:
+                stop = min(stop, request.unscored[scorable])
+            if stop <= start:
+                continue
+            wanted = list(range(request.unscored.start, min(request.unscored.stop, stop)))
+            request.unscored, scorable = request.unscored[len(wanted) :], scorable - len(wanted)
+            wanted += [stop - 1] * (stop == len(request.tokens))
+            selected += (len(tokens) + position - start for position in wanted)
+            owners += [(request, position) for position in wanted]
+            segments.append(Segment(start, stop - start, request.pages))
+            tokens += request.tokens[start:stop]
+            request.computed = stop
+        return Batch(tokens, segments, selected), owners
 
     def name_pages(self) -> None:
         """Once the batch has run, later requests may share the pages that it filled."""
@@ -94,12 +100,14 @@ class Scheduler:
         wanted = sum(len(request.tokens) - request.computed for request in self.running)
         while self.waiting and wanted < self._token_budget and len(self.running) < self._max_running:
             request = self.waiting[0]
-            reusable = (len(request.tokens) - 1) // PAGE  # the last token is computed again, for its logits
+            # A token whose logits are wanted is computed again, and the last one's always are.
+            reusable = (request.unscored[0] if request.unscored else len(request.tokens) - 1) // PAGE
             request.pages = self.pool.share(name_prefixes(request.tokens, PAGE, request.prefixes)[:reusable])
             request.named, request.computed = len(request.pages), len(request.pages) * PAGE
             if not self._reserve(request):
                 self._release(request)
                 return
+            request.cached = request.computed if request.cached is None else request.cached
             wanted += len(request.tokens) - request.computed
             self.running.append(self.waiting.popleft())
 

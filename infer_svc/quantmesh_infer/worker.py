@@ -8,14 +8,18 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
 from quantmesh_infer.engine import Engine, Result
-from quantmesh_protos import channels, errors
+from quantmesh_infer.grammars import Grammars
+from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.v1 import worker_pb2_grpc
-from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, Failure, GetLoadRequest, Load, Output, Step
+from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, Load, Output, Step, Submit
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 _SEND_SECONDS = 0.02
 
@@ -24,6 +28,8 @@ _SEND_SECONDS = 0.02
 class _Stream:
     steps: asyncio.Queue[Step] = field(default_factory=asyncio.Queue)
     live: set[int] = field(default_factory=set)  # its requests in the engine; for the engine's thread alone
+    grammars: Grammars | None = None
+    preparing: dict[int, asyncio.Task[None]] = field(default_factory=dict)
 
 
 class Worker(worker_pb2_grpc.WorkerServicer):
@@ -41,11 +47,12 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
         async def receive() -> None:
             async for command in request_iterator:
-                self.inbox.put(functools.partial(self._obey, stream, command))
+                self._take(stream, command)
 
         def close(_: object) -> None:
             self.streams -= 1
-            receiving.cancel()
+            for task in (receiving, *stream.preparing.values()):
+                task.cancel()
             self.inbox.put(functools.partial(self._abort_all, stream))
 
         self.streams += 1
@@ -56,14 +63,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             yield await stream.steps.get()
 
     async def GetLoad(self, request: GetLoadRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Load:
-        scheduler = self._engine.scheduler
-        return Load(
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            used_pages=scheduler.used_pages,
-            total_pages=scheduler.pool.total,
-            preemptions=scheduler.preemptions,
-        )
+        return self._engine.load()
 
     def _drive(self) -> None:
         """Until the inbox holds None."""
@@ -79,17 +79,38 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._loop.call_soon_threadsafe(stream.steps.put_nowait, Step(outputs=[Output(id=request_id, alone=True)]))
         time.sleep(_SEND_SECONDS)  # so that the gateway has heard of it, should the step kill this process
 
-    def _obey(self, stream: _Stream, command: Command) -> None:
-        if not command.HasField("submit"):
-            stream.live.discard(command.abort)
-            self._engine.abort((stream, command.abort))
-            return
+    async def _prepare(self, stream: _Stream, submit: Submit) -> None:
+        """A grammar is compiled beside the engine's thread, so that running requests do not wait for it."""
         try:
-            self._engine.add((stream, command.submit.id), command.submit)
-            stream.live.add(command.submit.id)
+            matcher = await asyncio.to_thread(stream.grammars.start, submit) if stream.grammars else None
+            self.inbox.put(functools.partial(self._add, stream, submit, matcher))
         except errors.QuantmeshError as error:
-            self._engine.abort((stream, command.submit.id))
-            self._send([Result((stream, command.submit.id), error=error)])
+            self.inbox.put(functools.partial(self._send, [Result((stream, submit.id), errors.failed(error))]))
+        del stream.preparing[submit.id]
+
+    def _take(self, stream: _Stream, command: Command) -> None:
+        if command.HasField("vocabulary"):
+            stream.grammars = Grammars(command.vocabulary)
+        elif command.submit.grammar:
+            stream.preparing[command.submit.id] = asyncio.create_task(self._prepare(stream, command.submit))
+        elif command.HasField("submit"):
+            self.inbox.put(functools.partial(self._add, stream, command.submit, None))
+        elif command.abort in stream.preparing:
+            stream.preparing.pop(command.abort).cancel()
+        else:
+            self.inbox.put(functools.partial(self._abort, stream, command.abort))
+
+    def _add(self, stream: _Stream, submit: Submit, matcher: "LLMatcher | None") -> None:
+        try:
+            self._engine.add((stream, submit.id), submit, matcher)
+            stream.live.add(submit.id)
+        except errors.QuantmeshError as error:
+            self._abort(stream, submit.id)
+            self._send([Result((stream, submit.id), errors.failed(error))])
+
+    def _abort(self, stream: _Stream, request_id: int) -> None:
+        stream.live.discard(request_id)
+        self._engine.abort((stream, request_id))
 
     def _abort_all(self, stream: _Stream) -> None:
         while stream.live:
@@ -97,25 +118,22 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     def _send(self, results: list[Result]) -> None:
         steps: defaultdict[_Stream, Step] = defaultdict(Step)
-        for result in results:
-            stream, request_id = cast(tuple[_Stream, int], result.id)
-            failure = Failure(code=errors.code_of(result.error), message=str(result.error)) if result.error else None
-            steps[stream].outputs.append(
-                Output(id=request_id, token_id=result.token_id, finish_reason=result.finish_reason, failure=failure)
-            )
-            if result.finish_reason or result.error:
-                stream.live.discard(request_id)
+        for key, output in results:
+            stream, output.id = cast(tuple[_Stream, int], key)
+            steps[stream].outputs.append(output)
+            if output.finish_reason or output.HasField("failure"):
+                stream.live.discard(output.id)
         for stream, step in steps.items():
             self._loop.call_soon_threadsafe(stream.steps.put_nowait, step)
 
 
 @contextlib.asynccontextmanager
-async def serve_worker(engine: Engine, host: str) -> AsyncIterator[tuple[str, Worker]]:
+async def serve_worker(engine: Engine, host: str, secret: str) -> AsyncIterator[tuple[str, Worker]]:
     """Serves on a free port, and gives its address."""
     worker = Worker(engine)
     try:
         register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
-        async with channels.serve({DESCRIPTOR: register}, host) as address:
+        async with channels.serve({DESCRIPTOR: register}, host, 0, keys.require(secret)) as address:
             yield address, worker
     finally:
         worker.inbox.put(None)

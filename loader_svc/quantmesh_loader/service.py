@@ -10,7 +10,8 @@ from typing import Any
 import grpc
 
 from quantmesh_loader.job import LoadJob
-from quantmesh_protos import channels
+from quantmesh_loader.source import check_within
+from quantmesh_protos import channels, keys
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1 import loader_pb2, loader_pb2_grpc
@@ -32,6 +33,8 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
                     "trust_remote_code: this loader does not run a checkpoint's code, and a request cannot change "
                     "that; start it with --trust-remote-code"
                 )
+            if request.model_root:
+                await asyncio.to_thread(check_within, options, request.model_root)
             job = LoadJob(options, self._store, self._max_bytes)
             try:
                 events = job.events()
@@ -43,6 +46,7 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
 
 
 def serve_loader(
+    secret: str,
     store: str | None,
     allow_remote_code: bool = False,
     max_bytes: int | None = None,
@@ -53,4 +57,4 @@ def serve_loader(
     register = functools.partial(
         loader_pb2_grpc.add_LoaderServicer_to_server, _Loader(store, allow_remote_code, max_bytes)
     )
-    return channels.serve({loader_pb2.DESCRIPTOR: register}, host, port)
+    return channels.serve({loader_pb2.DESCRIPTOR: register}, host, port, keys.require(secret))

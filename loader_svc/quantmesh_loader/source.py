@@ -1,13 +1,14 @@
 """Finds the files that a model's name stands for."""
 
+import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantmesh_loader import selection
-from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
 from quantmesh_protos.options import ModelOptions
 
 # Told the stage, the bytes done and the bytes in all.
@@ -108,6 +109,33 @@ def check_name(name: str) -> None:
     """Refuses what is neither a path nor a Hub id."""
     if _local_path(name, None) is None:
         _hub_id(name)
+
+
+def check_within(options: ModelOptions, root: str) -> None:
+    """Refuses local files outside `root`, with links followed. The answer does not say whether such a file exists."""
+    inside = Path(os.path.realpath(root))
+    for option in ("model", "tokenizer", "chat_template"):
+        name = getattr(options, option)
+        if name is None:
+            continue
+        path = Path(os.path.expanduser(name))
+        if not os.path.lexists(path) and ("{" in name if option == "chat_template" else _HUB_ID.fullmatch(name)):
+            continue
+        for file in itertools.chain([path], _read_beside(path)):
+            if "\0" in name or not Path(os.path.realpath(file)).is_relative_to(inside):
+                raise PermissionDeniedError(f"{option}: {file} leads outside this mesh's --model-root, {root}")
+
+
+def _read_beside(path: Path) -> Iterator[Path]:
+    """The other files that may be opened for a path."""
+    if os.path.isdir(path):
+        yield from (file for file in path.iterdir() if not file.is_dir())
+    elif os.path.exists(path):
+        names = os.listdir(path.parent)
+        beside = (
+            _small_files(names, True) if path.suffix == ".json" else selection.parts_of(str(path), path.name, names)
+        )
+        yield from map(path.parent.joinpath, beside)
 
 
 def refuse_lfs_pointer(path: Path) -> None:

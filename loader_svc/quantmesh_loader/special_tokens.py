@@ -1,6 +1,6 @@
 """The tokens that begin and end a sequence, whatever file the tokenizer came from."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from tokenizers import Tokenizer, processors
 
@@ -13,16 +13,10 @@ _END_SPELLINGS = frozenset(
 )
 
 
-def describe_text(
-    tokenizer: Tokenizer,
-    special_tokens: Mapping[str, str],
-    *,
-    add_bos: bool,
-    add_eos: bool,
-    end_token_ids: Iterable[int],
-    chat_template: str,
+def add_tokenizer(
+    spec: TextSpec, tokenizer: Tokenizer, special_tokens: Mapping[str, str], *, add_bos: bool, add_eos: bool
 ) -> TextSpec:
-    """`add_bos` and `add_eos` add to what the tokenizer's own post-processor does."""
+    """Completes `spec`. `add_bos` and `add_eos` add to what the tokenizer's own post-processor does."""
     tokenizer.no_truncation()  # a published tokenizer may be set to cut every text, without a word
     tokenizer.no_padding()
     bos_id, eos_id = (
@@ -36,11 +30,9 @@ def describe_text(
             added = [{"id": k, "ids": [i], "tokens": [tokenizer.id_to_token(i)]} for k, i in (before | after).items()]
             tokenizer.post_processor = processors.TemplateProcessing([*before, "$A", *after], special_tokens=added)
 
-    ends = {*end_token_ids, *([] if eos_id is None else [eos_id])}
+    ends = {*spec.end_token_ids, *([] if eos_id is None else [eos_id])}
     ends |= {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.content in _END_SPELLINGS}
-    return TextSpec(
-        tokenizer_json=tokenizer.to_str(),
-        chat_template=chat_template,
-        special_tokens=special_tokens,
-        end_token_ids=sorted(ends),
-    )
+    spec.tokenizer_json = tokenizer.to_str()
+    spec.special_tokens.update(special_tokens)
+    spec.end_token_ids[:] = sorted(ends)
+    return spec

@@ -96,6 +96,13 @@ class Store:
                 found.append(row)
         return found
 
+    def used_bytes(self) -> int:
+        total = 0
+        for folder in self._folders():
+            with contextlib.suppress(FileNotFoundError):  # evicted or published meanwhile
+                total += _size(folder)
+        return total
+
     def prune(self) -> list[int]:
         """Removes the unused entries, and gives their sizes."""
         with self.locked(), contextlib.ExitStack() as locks:
@@ -114,7 +121,7 @@ class Store:
 
     def _free(self) -> int:
         free = shutil.disk_usage(self.path).free
-        return min(free, self._max_bytes - sum(map(_size, self._folders()))) if self._max_bytes else free
+        return min(free, self._max_bytes - self.used_bytes()) if self._max_bytes else free
 
     def _make_room(self, needed: int) -> None:
         """Evict unused entries, least recently used first, unless even all of them would be too few."""

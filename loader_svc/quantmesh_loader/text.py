@@ -30,14 +30,16 @@ def apply_overrides(own: TextSpec, options: ModelOptions, report: source.Report)
     text.CopyFrom(own)
     if options.tokenizer is not None:
         text = find_text(options.tokenizer, report, options.trust_remote_code)
-        text.chat_template = text.chat_template or own.chat_template
+        if not text.chat_template:
+            text.chat_template, text.tool_template = own.chat_template, own.tool_template
+        text.sampling_defaults.MergeFrom(own.sampling_defaults)
         text.end_token_ids[:] = sorted({*text.end_token_ids, *own.end_token_ids})
         for name, token in own.special_tokens.items():
             text.special_tokens.setdefault(name, token)
     elif own.tokenizer_problem:
         raise InvalidArgumentError(f"{own.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
     if options.chat_template is not None:
-        text.chat_template = _read_template(options.chat_template)
+        text.chat_template, text.tool_template = _read_template(options.chat_template), ""
     return text
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -9,13 +10,13 @@ from google.protobuf.descriptor import FileDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.errors import QuantmeshError, invalid
 
 # A large vocabulary's tokenizer takes tens of megabytes; gRPC's default limit is 4 MiB.
-_MESSAGE_LIMIT = ("grpc.max_receive_message_length", 256 << 20)
+_MESSAGE_BYTES = 256 << 20
 # A proxy named in the environment is for the outside world.
 _CHANNEL_OPTIONS = (
-    _MESSAGE_LIMIT,
+    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -25,19 +26,40 @@ _CHANNEL_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 # With SO_REUSEPORT, a second server on a port would silently take half of the calls.
-_SERVER_OPTIONS = (_MESSAGE_LIMIT, ("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0))
+_SERVER_OPTIONS = (
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+    # By default, gRPC cancels calls at random once a thousand are waiting to be accepted.
+    ("grpc.server.max_pending_requests", 16384),
+    ("grpc.server.max_pending_requests_hard_limit", 32768),
+)
+_TLS_SCHEME = "https://"
 
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_channel(address: str) -> grpc.Channel:
+def open_channel(address: str, ca_file: str | None = None) -> grpc.Channel:
+    """With TLS if the address begins with https://, or if there is a file of certificates to trust."""
+    if tls := _credentials(address, ca_file):
+        return grpc.secure_channel(address.removeprefix(_TLS_SCHEME), tls, _CHANNEL_OPTIONS)
     return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
 
 
-def open_async_channel(address: str) -> grpc.aio.Channel:
+def open_async_channel(address: str, ca_file: str | None = None) -> grpc.aio.Channel:
+    if tls := _credentials(address, ca_file):
+        return grpc.aio.secure_channel(address.removeprefix(_TLS_SCHEME), tls, _CHANNEL_OPTIONS)
     return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+def _credentials(address: str, ca_file: str | None) -> grpc.ChannelCredentials | None:
+    if ca_file is None:
+        return grpc.ssl_channel_credentials() if address.startswith(_TLS_SCHEME) else None
+    try:
+        return grpc.ssl_channel_credentials(Path(ca_file).expanduser().read_bytes())
+    except OSError as error:
+        raise invalid("ssl_ca_certs", f"{ca_file} cannot be read: {error.strerror}") from None
 
 
 @contextlib.asynccontextmanager
@@ -51,11 +73,22 @@ async def report_errors(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIte
 
 @contextlib.asynccontextmanager
 async def serve(
-    services: Mapping[FileDescriptor, Callable[[grpc.aio.Server], None]], host: str, port: int = 0
+    services: Mapping[FileDescriptor, Callable[[grpc.aio.Server], None]],
+    host: str,
+    port: int,
+    guard: grpc.aio.ServerInterceptor | None,
+    *,
+    tls: grpc.ServerCredentials | None = None,
+    message_bytes: int = _MESSAGE_BYTES,
+    checks: Any = None,
 ) -> AsyncIterator[str]:
-    """Serve the services of some .proto files, each with its way to register, plus health checks and reflection."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
-    checks = health.aio.HealthServicer()
+    """Serve the services of some .proto files, each with its way to register, plus health checks and reflection.
+
+    `checks` is a health servicer that the caller keeps up to date.
+    """
+    options = (*_SERVER_OPTIONS, ("grpc.max_receive_message_length", message_bytes))
+    server = grpc.aio.server(options=options, interceptors=[guard] if guard else None)
+    checks = checks or health.aio.HealthServicer()
     names = [service.full_name for file in services for service in file.services_by_name.values()]
     for register in services.values():
         register(server)
@@ -64,9 +97,10 @@ async def serve(
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection((*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     try:
-        port = server.add_insecure_port(join_address(host, port))
+        address = join_address(host, port)
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError:
-        raise QuantmeshError(f"cannot listen on {join_address(host, port)}; choose another port") from None
+        raise QuantmeshError(f"cannot listen on {address}; choose another port") from None
     await server.start()
     try:
         yield join_address(host, port)

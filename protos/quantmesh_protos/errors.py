@@ -2,12 +2,15 @@
 
 import grpc
 
+from quantmesh_protos.v1.worker_pb2 import Failure, Output
+
 
 class QuantmeshError(Exception):
     """Something that the user can put right. The message names the thing, the cause and the way out."""
 
     grpc_status = grpc.StatusCode.FAILED_PRECONDITION
     http_status = 400
+    param: str | None = None  # the request's field that is at fault
 
 
 class InvalidArgumentError(QuantmeshError):
@@ -17,6 +20,28 @@ class InvalidArgumentError(QuantmeshError):
 class NotFoundError(QuantmeshError):
     grpc_status = grpc.StatusCode.NOT_FOUND
     http_status = 404
+
+
+class UnauthenticatedError(QuantmeshError):
+    grpc_status = grpc.StatusCode.UNAUTHENTICATED
+    http_status = 401
+
+
+class PermissionDeniedError(QuantmeshError):
+    grpc_status = grpc.StatusCode.PERMISSION_DENIED
+    http_status = 403
+
+
+class TooLargeError(QuantmeshError):
+    grpc_status = grpc.StatusCode.RESOURCE_EXHAUSTED
+    http_status = 413
+
+
+class OverloadedError(QuantmeshError):
+    """The same call may succeed once others have finished."""
+
+    grpc_status = grpc.StatusCode.RESOURCE_EXHAUSTED
+    http_status = 429
 
 
 class UnavailableError(QuantmeshError):
@@ -33,9 +58,13 @@ class InternalError(QuantmeshError):
     http_status = 500
 
 
-_BY_CODE = {
-    kind.grpc_status.value[0]: kind for kind in (InvalidArgumentError, NotFoundError, UnavailableError, InternalError)
-}
+_BY_CODE = {kind.grpc_status.value[0]: kind for kind in QuantmeshError.__subclasses__()}
+
+
+def invalid(param: str, problem: str) -> InvalidArgumentError:
+    error = InvalidArgumentError(f"{param}: {problem}")
+    error.param = param
+    return error
 
 
 def code_of(error: QuantmeshError) -> int:
@@ -45,6 +74,16 @@ def code_of(error: QuantmeshError) -> int:
 def from_code(code: int, message: str) -> QuantmeshError:
     """Rebuild an error from the number of its gRPC status."""
     return _BY_CODE.get(code, QuantmeshError)(message)
+
+
+def failed(error: QuantmeshError) -> Output:
+    return Output(failure=Failure(code=code_of(error), message=str(error)))
+
+
+def check_output(output: Output) -> Output:
+    if output.HasField("failure"):
+        raise from_code(output.failure.code, output.failure.message)
+    return output
 
 
 def from_rpc(error: grpc.RpcError) -> QuantmeshError:

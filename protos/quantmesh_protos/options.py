@@ -1,9 +1,10 @@
 """Every option, declared once. The command line, the RPCs and `LLM()` derive from these classes."""
 
+import json
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from quantmesh_protos.quant_kwargs import parse_quant_kwargs
 from quantmesh_protos.validation import Checked
@@ -75,6 +76,25 @@ class DeployOptions(ModelOptions):
         return ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)))
 
 
+def _as_origins(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
+
+
+def _folder(path: str) -> str:
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise ValueError("give a folder")
+    return path
+
+
+# Whole, since the service that opens it may have another working folder.
+_File = Annotated[
+    _Source, StringConstraints(min_length=1), AfterValidator(lambda p: os.path.abspath(os.path.expanduser(p)))
+]
+_Key = Annotated[str, StringConstraints(pattern=r"^[!-~]+$")]  # what a header can carry
+
+
 class MeshOptions(Checked):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that both public ports listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port of the OpenAI API. 0 picks a free one.")
@@ -84,3 +104,18 @@ class MeshOptions(Checked):
         default=None, gt=0, description="Unused entries are evicted to stay within this. Default: the free space."
     )
     ray_address: str | None = Field(default=None, description="A running Ray cluster to use: HOST:PORT, or auto.")
+    api_key: _Key | None = Field(default=None, repr=False, description="The key that REST and gRPC requests must bear.")
+    admin_key: _Key | None = Field(
+        default=None, repr=False, description="The key for Admin calls from anywhere but loopback."
+    )
+    model_root: Annotated[_File, AfterValidator(_folder)] | None = Field(
+        default=None, description="The folder that holds every local file which an Admin call may load."
+    )
+    ssl_certfile: _File | None = Field(default=None, description="A PEM certificate chain: both ports then use TLS.")
+    ssl_keyfile: _File | None = Field(default=None, description="Its private key. Default: in the certificate's file.")
+    allowed_origins: Annotated[tuple[str, ...] | None, BeforeValidator(_as_origins)] = Field(
+        default=None, description="The origins of web pages that may call the API, with commas between them, or *."
+    )
+    max_queue_length: int = Field(
+        default=2048, ge=1, description="The most outputs that a gateway has waiting or running. More get a 429."
+    )

@@ -1,17 +1,43 @@
 """How a request's tokens are chosen: one declaration for REST, gRPC and `LLM`."""
 
-from collections.abc import Sequence
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
-from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos import limits
+from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.v1 import inference_pb2
 from quantmesh_protos.validation import Checked
+
+_CONSTRAINTS = ("json", "json_object", "regex", "choice")
+_DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
+
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_Stop = Annotated[str, StringConstraints(min_length=1, max_length=limits.STOP_LENGTH)]
 
 
 def _as_many(value: Any) -> Any:
     return () if value is None else (value,) if isinstance(value, str) else value
+
+
+def _one_constraint(given: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A schema becomes JSON text."""
+    match [(kind, value) for kind, value in (given or {}).items() if value is not None and value is not False]:
+        case []:
+            return None
+        case [("json", dict() as schema)]:
+            try:
+                return {"json": json.dumps(limits.check_depth("structured_outputs", schema))}
+            except TypeError as error:
+                raise ValueError(str(error)) from None
+        case [("json" | "regex" as kind, str() as value)] | [("json_object" as kind, True as value)]:
+            return {kind: value}
+        case [("choice", [_, *_] as choices)] if all(isinstance(each, str) for each in choices):
+            return {"choice": list(choices)}
+    raise ValueError(f"give one of {', '.join(_CONSTRAINTS)}")
 
 
 class SamplingParams(Checked):
@@ -24,18 +50,66 @@ class SamplingParams(Checked):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=-1, lt=2**31, description="0 or -1: every token.")
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    stop: Annotated[tuple[Annotated[str, StringConstraints(min_length=1)], ...], BeforeValidator(_as_many)] = ()
+    stop: Annotated[tuple[_Stop, ...], Field(max_length=limits.STOPS, fail_fast=True), BeforeValidator(_as_many)] = ()
     ignore_eos: bool = False
+    n: int = Field(default=1, ge=1, le=limits.N, description="Outputs for each prompt.")
+    stop_token_ids: Annotated[
+        tuple[_TokenId, ...], Field(max_length=limits.STOPS, fail_fast=True), BeforeValidator(_as_many)
+    ] = ()
+    min_tokens: int = Field(default=0, ge=0, lt=2**31)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1.0, ge=1e-6, le=1e6)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
+        default=None, description="Added to the logits, by token id."
+    )
+    logprobs: int | None = Field(default=None, ge=0, le=limits.LOGPROBS)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=limits.LOGPROBS)
+    structured_outputs: Annotated[dict[str, Any] | None, AfterValidator(_one_constraint)] = Field(
+        default=None, description="One of json (a schema), json_object, regex and choice."
+    )
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
 
 def to_message(params: SamplingParams) -> inference_pb2.SamplingParams:
     return inference_pb2.SamplingParams(**params.model_dump(exclude_none=True))
 
 
-def from_message(message: inference_pb2.SamplingParams) -> SamplingParams:
-    values: dict[str, Any] = {"max_tokens": None}
-    values |= {field.name: list(value) if field.is_repeated else value for field, value in message.ListFields()}
-    return SamplingParams(**values)
+def from_fields(given: Mapping[str, Any]) -> SamplingParams:
+    """On the wire, output has no limit unless one is given."""
+    fields: dict[str, Any] = {"max_tokens": None, **given}
+    return SamplingParams(**fields)
+
+
+def given_fields(message: Any) -> dict[str, Any]:
+    """The fields of a message that are set, as plain values."""
+
+    def plain(field: Any, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        convert = given_fields if field.message_type else lambda each: each
+        return [convert(each) for each in value] if field.is_repeated else convert(value)
+
+    return {field.name: plain(field, value) for field, value in message.ListFields()}
+
+
+def read_defaults(config: Mapping[str, Any]) -> inference_pb2.SamplingParams:
+    """From a generation config. It is only advice, so a value out of range is passed over."""
+    defaults = {}
+    for key in _DEFAULTED:
+        name = key.replace("_new", "")
+        if (value := config.get(key)) is not None:
+            with contextlib.suppress(InvalidArgumentError):
+                defaults[name] = getattr(SamplingParams(**{name: value}), name)
+    return inference_pb2.SamplingParams(**defaults)
+
+
+def check_params(params: SamplingParams, vocab_size: int) -> None:
+    for name in ("stop_token_ids", "logit_bias"):
+        if (largest := max(getattr(params, name) or [0])) >= vocab_size:
+            raise invalid(name, f"token id {largest} is out of range; this model has 0 to {vocab_size - 1}")
 
 
 def check_prompt(token_ids: Sequence[int], vocab_size: int, max_model_len: int) -> None:

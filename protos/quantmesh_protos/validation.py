@@ -6,7 +6,7 @@ from typing import Any
 
 import pydantic
 
-from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.errors import InvalidArgumentError, invalid
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -31,5 +31,5 @@ class Checked(pydantic.BaseModel):
                 message = f"{name} is required"
             else:
                 reason = first["msg"].removeprefix("Value error, ")
-                message = f"{name}: {reason[0].lower()}{reason[1:]}, not {first['input']!r:.80}"
+                raise invalid(name, f"{reason[0].lower()}{reason[1:]}, not {first['input']!r:.80}") from None
             raise InvalidArgumentError(message) from None

@@ -3,11 +3,14 @@
 import json
 import shlex
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import grpc
 import httpx
 import openai
+import pydantic
 import pytest
 import transformers
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -17,7 +20,7 @@ from quantmesh import LLM, Client, QuantmeshError, SamplingParams
 from quantmesh_protos.channels import open_channel
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
-from tests.support.server import launch, wait_until
+from tests.support.server import command, launch, wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = {"model": "smol", "prompt": "Once upon a time", "temperature": 0, "max_tokens": 24}
@@ -86,7 +89,7 @@ def test_chat_answers_with_usage(client, tokenizer):
 
 
 def test_the_printed_curl_line_works(server):
-    _, url, _, header, _, body = shlex.split(server.output.splitlines()[-1])
+    _, url, _, header, _, body = shlex.split(server.messages[-1])
     reply = httpx.post(url, content=body, headers=[header.split(": ")], timeout=60)
     assert reply.json()["choices"][0]["message"]["content"]
 
@@ -185,15 +188,21 @@ def test_a6_message_forms_are_honoured(client):
         ({"prompt": [-(2**70)]}, 400, "out of range"),
         ({"prompt": []}, 400, "empty"),
         ({"prompt": [1.5]}, 400, "prompt: give a string"),
-        ({"prompt": ["a", "b"]}, 400, "batch of prompts"),
+        ({"prompt": ["a"] * 9, "n": 128}, 400, "more than 1024"),
+        ({"prompt": "word " * 1_000_000}, 400, "more than 8192 tokens"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"max_tokens": "many"}, 400, "max_tokens"),
-        ({"n": 2}, 400, "n is not supported"),
-        ({"logprobs": 0}, 400, "logprobs is not supported"),
+        ({"n": 129}, 400, "n: input should be less than or equal to 128"),
+        ({"logprobs": 21}, 400, "logprobs"),
+        ({"logit_bias": {"49152": 1}}, 400, "logit_bias: token id 49152"),
+        ({"stop": ["a"] * 257}, 400, "stop: .* at most 256"),
+        ({"suffix": "a"}, 400, "suffix: it is not supported"),
+        ({"best_of": 2}, 400, "best_of"),
+        ({"extra_body": {"min_tokens": 25}}, 400, "min_tokens"),
     ],
 )
-def test_a_bad_request_gets_its_status_before_any_event(client, changes, status, message, stream):
+def test_a7_a_bad_request_gets_its_status_before_any_event(client, changes, status, message, stream):
     with pytest.raises(openai.APIStatusError, match=message.replace("'", ".{1,2}")) as caught:
         client.completions.create(**STORY | changes, stream=stream)
     assert caught.value.status_code == status
@@ -210,6 +219,9 @@ def test_a_bad_request_gets_its_status_before_any_event(client, changes, status,
         ("completions", '{"prompt": "a", "temperature": NaN}', 400),
         ("chat/completions", '{"messages": []}', 400),
         ("chat/completions", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400),
+        ("completions", '{"prompt": "a", "user": %s}' % ("[" * 64 + "]" * 64), 400),
+        pytest.param("completions", "[" * 100_000, 400, id="deep"),
+        pytest.param("completions", " " * (16 << 20) + "{}", 413, id="large"),
         ("embeddings", "{}", 404),
     ],
 )
@@ -226,6 +238,8 @@ def test_a_malformed_body_gets_an_error_in_openais_shape(server, route, body, st
         ({"tokens": {"ids": [5] * 9000}}, grpc.StatusCode.INVALID_ARGUMENT),
         ({"text": "a", "sampling": {"top_p": 0}}, grpc.StatusCode.INVALID_ARGUMENT),
         ({}, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"text": "a", "sampling": {"n": 129}}, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"text": "a" * (17 << 20)}, grpc.StatusCode.RESOURCE_EXHAUSTED),
     ],
 )
 def test_a_bad_grpc_request_gets_its_status(channel, fields, code):
@@ -268,6 +282,47 @@ def test_a8_clients_that_leave_free_the_engine(server, channel, worker_load, way
     wait_until(lambda: worker_load() == (0, 0, 0), seconds=15)  # they would have run for many minutes
 
 
+def test_a8_a_grpc_deadline_frees_every_output(channel, worker_load):
+    request = pb.GenerateRequest(text="a", sampling={"ignore_eos": True, "n": 6})
+    with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+        list(InferenceStub(channel).Generate(request, timeout=1))
+    wait_until(lambda: worker_load() == (0, 0, 0), seconds=15)
+
+
+class Capital(pydantic.BaseModel):
+    city: Literal["Berlin", "Paris", "Rome"]
+    is_large: bool
+
+
+def test_the_parse_and_stream_helpers_give_objects_and_calls(client):
+    request = {"model": "smol", "messages": QUESTION, "temperature": 0, "max_tokens": 80}
+    parsed = client.chat.completions.parse(**request, response_format=Capital).choices[0].message.parsed
+    assert parsed.city == "Paris"
+    with client.chat.completions.stream(**request, response_format=Capital) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == parsed
+
+    request |= {
+        "tools": [openai.pydantic_function_tool(Capital)],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
+    [call] = client.chat.completions.parse(**request).choices[0].message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Capital)
+
+
+def test_the_terminal_chat_remembers_and_shows_its_rate(server, llm):
+    lines = [QUESTION[0]["content"], "And of Italy?"]
+    chat = command("chat", "--address", server.grpc_address, "--temperature", 0, "--max-tokens", 12)
+    result = subprocess.run(chat, input="\n".join(lines), capture_output=True, text=True, check=True)
+    history = []
+    for line in lines:
+        history.append({"role": "user", "content": line})
+        [reply] = llm.chat(history, SamplingParams(temperature=0, max_tokens=12))[0].outputs
+        history.append({"role": "assistant", "content": reply.text})
+    assert result.stdout == "".join(f"{message['content']}\n" for message in history[1::2])
+    assert result.stderr.count(" tokens/s") == 2
+
+
 def test_a_stop_string_frees_the_engine(client, worker_load):
     client.completions.create(**STORY | {"max_tokens": 8000}, stop=" ", extra_body={"ignore_eos": True})
     wait_until(lambda: worker_load() == (0, 0, 0), seconds=15)
@@ -281,5 +336,7 @@ def test_every_port_and_connection_is_on_loopback(server):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_nothing_was_logged(server):
-    assert server.output.splitlines()[-1].startswith("  curl")
+def test_nothing_but_requests_was_logged_and_no_text_of_theirs(server):
+    assert server.messages[-1].startswith("  curl")
+    assert "status=499" in server.output
+    assert not any(word in server.output for word in ("France", "Paris", "Once upon"))

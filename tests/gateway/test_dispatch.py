@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from quantmesh import SamplingParams
-from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.dispatch import Dispatcher
+from quantmesh_gateway.generation import Order
+from quantmesh_gateway.journal import Record
 from quantmesh_gateway.router import Router
 from quantmesh_infer.worker import serve_worker
 from quantmesh_protos import channels
@@ -30,21 +30,21 @@ def test_a_request_goes_where_its_prefix_is_unless_that_is_far_busier(llama):
         async with contextlib.AsyncExitStack() as stack:
             for _ in range(2):
                 addresses.append(
-                    (await stack.enter_async_context(serve_worker(loading.engine(llama, threads=1), "127.0.0.1")))[0]
+                    (await stack.enter_async_context(serve_worker(loading.engine(llama, threads=1), "127.0.0.1", "s")))[
+                        0
+                    ]
                 )
             services = {
                 controller_pb2.DESCRIPTOR: lambda s: controller_pb2_grpc.add_ControllerServicer_to_server(Routes(), s)
             }
             router = Router()
-            router.follow(await stack.enter_async_context(channels.serve(services, "127.0.0.1")))
+            router.follow(await stack.enter_async_context(channels.serve(services, "127.0.0.1", 0, None)), "s")
             stack.push_async_callback(router.close)
             await router.until_answering("m", 2)
             model, loads = router.find("m"), []
             for prompt in [tiny.TOKENS, tiny.TOKENS[::-1], *[[*tiny.TOKENS[::-1], 5]] * 6]:
-                pieces = await Dispatcher(router).start(
-                    model, lambda c, p=prompt: Codec.completion_prompt(c, p), SamplingParams()
-                )
-                await anext(await stack.enter_async_context(contextlib.aclosing(pieces)))  # it stays open
+                opened = Dispatcher(router, 100).generate(model, Order([prompt], {"max_tokens": 16}), 0, Record("", ""))
+                await anext(await stack.enter_async_context(opened))  # it stays open
                 loads.append([replica.load for replica in model.replicas])
             return loads
 

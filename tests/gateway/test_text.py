@@ -9,11 +9,14 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from quantmesh import QuantmeshError, SamplingParams
+from quantmesh.outputs import collect
 from quantmesh_gateway.codec import Codec, Prompt
-from quantmesh_gateway.generation import Generation, ModelText, join
+from quantmesh_gateway.conversation import Conversation
+from quantmesh_gateway.generation import Generation
 from quantmesh_gateway.stops import StopFilter
 from quantmesh_loader.text import read_text
 from quantmesh_protos.v1.model_pb2 import TextSpec
+from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support import tiny
 from tests.support.gguf_export import export
 
@@ -38,12 +41,16 @@ CODECS = {
 
 
 def stream(codec, prompt, tokens, last="length", **params):
-    generation, pieces = Generation(ModelText(codec, 1000, 1000), Prompt(prompt), SamplingParams(**params)), []
+    generation, pieces = Generation(codec, Prompt(prompt), SamplingParams(**params)), []
     for count, token in enumerate(tokens, 1):
-        pieces.append(generation.advance(token, last if count == len(tokens) else ""))
+        pieces.append(generation.advance(Output(token_id=token, finish_reason=last if count == len(tokens) else "")))
         if pieces[-1].finish_reason:
             break
     return pieces
+
+
+def join(pieces):
+    return collect(pieces, False).outputs[0]
 
 
 def cuts(text):
@@ -118,7 +125,7 @@ def test_g11_there_is_one_bos_where_either_asks(llama, tmp_path, source, by_temp
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
         tokenizer.save(str(path / "tokenizer.json"))
     codec = Codec(read_text(path))
-    ids = codec.chat_prompt(MESSAGES).token_ids
+    ids = codec.prompt(Conversation(MESSAGES)).token_ids
     assert ids[: ids.index(2)] == [0] * (by_template or by_tokenizer)
     assert codec.encode("hi").count(0) == by_tokenizer
     assert codec.encode("<s>hi").count(0) == 1
@@ -139,7 +146,7 @@ def test_g12_templates_render_as_in_transformers():
         tokenizer_object=Tokenizer.from_str(tiny.tokenizer_json()), eos_token="</s>"
     )
     expected = theirs.apply_chat_template(MESSAGES, chat_template=source, tokenize=False, add_generation_prompt=True)
-    assert with_template(source).chat_prompt(MESSAGES).text == expected
+    assert with_template(source).prompt(Conversation(MESSAGES)).text == expected
 
 
 @pytest.mark.parametrize(
@@ -154,11 +161,56 @@ def test_g12_templates_render_as_in_transformers():
 def test_g12_a_template_that_fails_leaves_completions_working(source, message):
     codec = with_template(source)
     with pytest.raises(QuantmeshError, match=message):
-        codec.chat_prompt(MESSAGES)
-    assert codec.completion_prompt("hi").token_ids == Tokenizer.from_str(tiny.tokenizer_json()).encode("hi").ids
+        codec.prompt(Conversation(MESSAGES))
+    assert codec.prompt("hi").token_ids == Tokenizer.from_str(tiny.tokenizer_json()).encode("hi").ids
 
 
 def test_a_tokenizer_that_was_saved_with_truncation_does_not_cut_prompts(tmp_path):
     settings = {"truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0}}
     (tmp_path / "tokenizer.json").write_text(json.dumps(json.loads(tiny.tokenizer_json()) | settings))
     assert Codec(read_text(tmp_path)).encode(tiny.PROSE) == CODECS["byte level"].encode(tiny.PROSE)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'a'.ljust(messages | length * 2000000000) | length }}",
+        "{% for a in range(99999) %}{{ 'a' * 9999 }}{% endfor %}",
+    ],
+)
+def test_a_template_that_takes_too_much_is_stopped_and_the_next_request_works(source):
+    codec = with_template("{% if messages[0].role == 'user' %}" + source + "{% endif %}fine")
+    with pytest.raises(QuantmeshError, match=r"too complex|longer than"):
+        codec.prompt(Conversation(MESSAGES))
+    if "**" not in source:  # Jinja works that out when it compiles
+        assert codec.prompt(Conversation([{"role": "system"}])).text == "fine"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"add_generation_prompt": False}, {"continue_final_message": True}, {"chat_template_kwargs": {"tone": "dry"}}],
+)
+def test_template_options_are_those_of_transformers(options):
+    source, messages = "{{ tone }}" + tiny.TEMPLATE, [*MESSAGES, {"role": "assistant", "content": "It is "}]
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(tiny.tokenizer_json()))
+    settings = options.get("chat_template_kwargs", options) | {
+        "add_generation_prompt": "chat_template_kwargs" in options
+    }
+    expected = theirs.apply_chat_template(messages, chat_template=source, tokenize=False, **settings)
+    assert with_template(source).prompt(Conversation(messages, **options)).text == expected
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_the_bytes_of_tokens_join_up_to_the_text(name):
+    codec, text = CODECS[name], "a b🙂 é\xad\n"
+    assert b"".join(map(codec.token_bytes, codec.encode(text))).lstrip() == text.encode()
+
+
+def test_sampling_defaults_come_from_a_gguf_file(llama, tmp_path):
+    metadata = {"general.sampling.temp": 0.5, "general.sampling.top_k": 7, "general.sampling.top_p": 9.0}
+    assert Codec(read_text(export(llama, tmp_path / "m.gguf", metadata=metadata))).defaults == {
+        "temperature": 0.5,
+        "top_k": 7,
+    }

@@ -16,8 +16,8 @@ def generate(engine, requests):
         engine.add(name, Submit(prompt_token_ids=prompt, sampling=to_message(params)))
     outputs = defaultdict(list)
     while engine.busy:
-        for result in engine.step():
-            outputs[result.id].append(result.error or result.token_id)
+        for name, output in engine.step():
+            outputs[name].append(output.failure.message or output.token_id)
     return outputs
 
 
@@ -63,7 +63,7 @@ def test_nan_logits_fail_one_request_and_do_not_reach_the_next(tmp_path):
     good = ([5, 6], SamplingParams(temperature=0, max_tokens=4))
     before = generate(engine, {"good": good})["good"]
     mixed = generate(engine, {"bad": ([7] * 12, SamplingParams()), "good": good})
-    assert [type(each).__name__ for each in mixed["bad"]] == ["InternalError"]
+    assert ["not finite" in each for each in mixed["bad"]] == [True]
     assert mixed["good"] == generate(engine, {"good": good})["good"] == before
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from quantmesh import QuantmeshError, SamplingParams
 from quantmesh_infer.sampler import sample
@@ -10,15 +10,20 @@ LOGITS = np.random.default_rng(0).normal(0, 1.5, 700).astype(np.float32)
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(1.0, 0, 1), (0.5, 0, 1), (1.0, 7, 1), (0.7, 0, 0.5), (2.0, 0, 0.9), (1.3, 20, 0.6)],
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1, 0, 1, 0), (0.5, 0, 1, 0), (1, 7, 1, 0), (0.7, 0, 0.5, 0), (2, 0, 0.9, 0), (1.3, 20, 0.6, 0), (2, 0, 1, 0.3)],
 )
-def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p):
+def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, min_p):
     scores = torch.tensor(LOGITS)[None]
-    for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 700), TopPLogitsWarper(top_p)):
+    for warper in (
+        TemperatureLogitsWarper(float(temperature)),
+        MinPLogitsWarper(min_p),
+        TopKLogitsWarper(top_k or 700),
+        TopPLogitsWarper(top_p),
+    ):
         scores = warper(None, scores)
     expected = scores[0].double().softmax(0).numpy() * 20_000
-    params = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p)
+    params = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     counts = np.bincount([sample(LOGITS, params, n // 100, n % 100) for n in range(20_000)], minlength=700)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 5 * np.sqrt(expected) + 2).all()

@@ -1,18 +1,17 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantmesh import SamplingParams
 from quantmesh_infer.scheduler import Request, Scheduler
 
 
 def request(name, prompt, output=100):
-    return Request(name, [name] * prompt, prompt + output, SamplingParams())
+    return Request(name, [name] * prompt, prompt + output)
 
 
 def step(scheduler):
     batch, ready = scheduler.schedule()
     scheduler.name_pages()
-    for each in ready:
+    for each, _ in ready:
         each.tokens.append(each.id)
         if len(each.tokens) == each.limit:
             scheduler.remove(each)
@@ -46,11 +45,20 @@ def test_a_known_prefix_is_not_computed_again():
     assert lengths == [40, 8, 16, 40, 24]
 
 
+def test_a_scored_prompt_gives_every_position_once_and_bypasses_the_prefix_cache():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=512, retained=50)
+    scheduler.add(request(1, 300, output=1))
+    step(scheduler)
+    scheduler.add(Request(1, [1] * 300, 301, unscored=range(299)))
+    steps = [[position for _, position in scheduler.schedule()[1]] for _ in range(3)]
+    assert steps == [list(range(128)), list(range(128, 256)), list(range(256, 300))]
+
+
 def test_a_suspect_has_its_steps_to_itself():
     scheduler = Scheduler(pages=100, max_running=8, token_budget=10)
     scheduler.add(request(1, 3))
     step(scheduler)
-    scheduler.add(Request(2, [2] * 15, 16, SamplingParams(), alone=True))
+    scheduler.add(Request(2, [2] * 15, 16, alone=True))
     assert [step(scheduler).tokens for _ in range(3)] == [[2] * 10, [2] * 5, [1]]
 
 

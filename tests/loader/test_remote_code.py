@@ -7,6 +7,7 @@ import pytest
 from quantmesh import LLM, QuantmeshError
 from quantmesh_loader.service import serve_loader
 from quantmesh_protos.channels import open_async_channel
+from quantmesh_protos.keys import bearing
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import LoadRequest
 from quantmesh_protos.v1.loader_pb2_grpc import LoaderStub
@@ -56,8 +57,8 @@ def test_a_checkpoints_classes_run_only_when_trusted(llama, folder, tmp_path):
 def test_a_request_may_ask_for_remote_code_but_cannot_grant_it(folder, tmp_path):
     async def ask():
         request = LoadRequest(options=ModelOptions(model=folder, trust_remote_code=True).model_dump_json())
-        async with serve_loader(str(tmp_path / "store")) as address, open_async_channel(address) as channel:
-            await LoaderStub(channel).Load(request).read()
+        async with serve_loader("s", str(tmp_path / "store")) as address, open_async_channel(address) as channel:
+            await LoaderStub(channel).Load(request, metadata=bearing("s")).read()
 
     with pytest.raises(grpc.RpcError, match="start it with --trust-remote-code"):
         asyncio.run(ask())

@@ -11,6 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from quantmesh_loader.service import serve_loader
 from quantmesh_protos.channels import open_async_channel
 from quantmesh_protos.entry import MANIFEST_FILE
+from quantmesh_protos.keys import bearing, mesh_secret
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import LoadRequest
 from quantmesh_protos.v1.loader_pb2_grpc import LoaderStub
@@ -19,14 +20,15 @@ from tests.support.server import command
 
 def with_loader(store, use):
     async def run():
-        async with serve_loader(str(store)) as address, open_async_channel(address) as channel:
+        async with serve_loader(mesh_secret(), str(store)) as address, open_async_channel(address) as channel:
             await use(channel)
 
     asyncio.run(run())
 
 
 async def load(channel, model):
-    call, events = LoaderStub(channel).Load(LoadRequest(options=ModelOptions(model=model).model_dump_json())), []
+    request = LoadRequest(options=ModelOptions(model=model).model_dump_json())
+    call, events = LoaderStub(channel).Load(request, metadata=bearing(mesh_secret())), []
     while not events or not events[-1].HasField("loaded"):
         events.append(await call.read())
     return call, [event.progress for event in events[:-1]], events[-1].loaded

@@ -76,17 +76,23 @@ def test_a_replica_across_nodes_answers_and_is_placed_again_when_a_node_is_lost(
     assert (nodes_of([replica]), replica["restarts"]) == ([ADDRESSES], 1)
 
 
-def test_admin_refuses_another_machine(cluster):
-    code = f"""
-import asyncio
-from quantmesh.admin import connect
-from quantmesh_gateway.server import MeshOptions, serve_gateway
-async def main():
-    async with serve_gateway(MeshOptions(host="{ADDRESSES[1]}")) as own, connect(own.grpc_address) as admin:
-        await admin.status()
-asyncio.run(main())
-"""
-    assert "over loopback only" in cluster.run("python", "-c", code, node=1).stderr
+def test_admin_needs_its_own_key_from_another_machine(cluster):
+    def status(*flags):
+        return cluster.run("quantmesh", "status", "--address", f"{ADDRESSES[0]}:50060", *flags, node=1)
+
+    gateway = ["quantmesh", "gateway", "--ray-address", HEAD, "--host", ADDRESSES[0], "--port", 0, "--grpc-port", 50060]
+    with cluster.launch(*gateway, "--api-key", "user", "--admin-key", "admin") as process:
+        try:
+            assert process.stdout.readline()
+            assert "admin key is missing or wrong" in status("--admin-key", "user").stderr
+            assert "ready" in status("--admin-key", "admin").stdout
+        finally:
+            process.terminate()
+            process.communicate()
+
+
+def test_a_key_that_the_running_gateway_lacks_is_not_dropped_in_silence(cluster, llama):
+    assert "started without this --api-key" in cluster.run("quantmesh", "deploy", llama, "--api-key", "k").stderr
 
 
 def test_a_running_controller_cannot_be_made_to_trust_remote_code(cluster):

@@ -1,5 +1,6 @@
 """Processes of a running mesh are killed and frozen."""
 
+import json
 import shutil
 import signal
 import time
@@ -45,6 +46,31 @@ def test_m3_m8_a_lost_rank_rebuilds_the_group_and_the_stream_goes_on(server, who
     assert disturbed(server.url, LONG, disturb) == whole
     assert not set(ranks(server)) & set(before)
     wait_until(lambda: not any(map(is_alive, before)))
+
+
+def test_a_tool_call_with_penalties_and_logprobs_survives_a_resumed_stream(server):
+    digits = {"type": "object", "properties": {"n": {"type": "string", "pattern": "^[0-9]{1500}$"}}, "required": ["n"]}
+    request = {
+        "model": "m",
+        "messages": [{"role": "user", "content": "Go"}],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": digits}}],
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "seed": 1,
+        "frequency_penalty": 0.5,
+        "logprobs": True,
+    }
+    [expected] = connect(server.url).chat.completions.create(**request).choices
+    victim, restarts = ranks(server)[0], server.metrics()["replica_restarts_total"]
+    parts, scores = [], []
+    for chunk in connect(server.url).chat.completions.create(**request, stream=True):
+        parts += [call.function.arguments for call in chunk.choices[0].delta.tool_calls or []]
+        scores += chunk.choices[0].logprobs.content
+        if len(parts) == 20 and is_alive(victim):
+            assert server.load_of(victim).running == 1
+            victim.kill()
+    assert ("".join(parts), scores) == (expected.message.tool_calls[0].function.arguments, expected.logprobs.content)
+    assert len(json.loads("".join(parts))["n"]) == 1500
+    assert server.metrics()["replica_restarts_total"] == restarts + 1
 
 
 def test_a_warm_spare_takes_over(server, whole):

@@ -1,5 +1,6 @@
 """`quantmesh serve` as a user runs it, on free loopback ports."""
 
+import collections
 import contextlib
 import json
 import re
@@ -13,8 +14,10 @@ from pathlib import Path
 import grpc
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from quantmesh_protos.channels import open_channel
+from quantmesh_protos.keys import bearing, mesh_secret
 from quantmesh_protos.v1.worker_pb2 import GetLoadRequest
 from quantmesh_protos.v1.worker_pb2_grpc import WorkerStub
 
@@ -42,6 +45,11 @@ class Server:
     def output(self):
         return self._log.read_text()
 
+    @property
+    def messages(self):
+        """The lines of its output that are not about a request."""
+        return [line for line in self.output.splitlines() if not line.startswith("request=")]
+
     def wait(self):
         wait_until(lambda: "curl" in self.output or self.process.poll() is not None)
         assert self.process.poll() is None, self.output
@@ -67,11 +75,19 @@ class Server:
         """Its port is the one of its process that serves `Worker`."""
         for port in [each.laddr.port for each in worker.net_connections() if each.status == "LISTEN"]:
             with open_channel(f"127.0.0.1:{port}") as channel, contextlib.suppress(grpc.RpcError):
-                return WorkerStub(channel).GetLoad(GetLoadRequest(), timeout=10)
+                return WorkerStub(channel).GetLoad(GetLoadRequest(), timeout=10, metadata=bearing(mesh_secret()))
         raise AssertionError(f"{worker} is no rank 0")
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def metrics(self, **options):
+        """By name, summed over their labels."""
+        totals = collections.Counter()
+        for family in text_string_to_metric_families(httpx.get(f"{self.url}/metrics", **options).text):
+            for sample in family.samples:
+                totals[sample.name.removeprefix("quantmesh_")] += sample.value
+        return dict(totals)
 
     def health(self):
         return httpx.get(f"{self.url}/health").status_code

@@ -4,12 +4,20 @@ from pathlib import Path
 
 from quantmesh_loader.gguf_reader.header import read_header
 from quantmesh_loader.gguf_reader.vocabulary import build_tokenizer
-from quantmesh_loader.special_tokens import describe_text
+from quantmesh_loader.special_tokens import add_tokenizer
 from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.sampling import read_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_SAMPLING_NAMES = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
@@ -22,17 +30,22 @@ def read_text(path: Path) -> TextSpec:
         for name in (*_TEMPLATE_NAMES, *_ENDS)
     }
     ids = {name: index for name, index in given.items() if 0 <= index < len(tokens)}
-    ends = [ids[name] for name in _ENDS if name in ids]
-    template = metadata.get("tokenizer.chat_template", str, "")
+    advice = {name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
+    spec = TextSpec(
+        chat_template=metadata.get("tokenizer.chat_template", str, ""),
+        tool_template=metadata.get("tokenizer.chat_template.tool_use", str, ""),
+        end_token_ids=[ids[name] for name in _ENDS if name in ids],
+        sampling_defaults=read_defaults(advice),
+    )
     try:
         tokenizer, adds_bos = build_tokenizer(metadata)
     except InvalidArgumentError as error:
-        return TextSpec(tokenizer_problem=str(error), chat_template=template, end_token_ids=ends)
-    return describe_text(
+        spec.tokenizer_problem = str(error)
+        return spec
+    return add_tokenizer(
+        spec,
         tokenizer,
         {known: tokens[ids[name]] for name, known in _TEMPLATE_NAMES.items() if name in ids},
         add_bos=metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos),
         add_eos=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
-        end_token_ids=ends,
-        chat_template=template,
     )

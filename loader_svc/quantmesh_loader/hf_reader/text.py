@@ -6,7 +6,8 @@ from tokenizers import Tokenizer
 
 from quantmesh_loader.hf_reader import remote_code
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.special_tokens import describe_text
+from quantmesh_loader.special_tokens import add_tokenizer
+from quantmesh_protos.sampling import read_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _OLDER_FILES = ("tokenizer.model", "vocab.json")
@@ -16,7 +17,12 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
     """From a tokenizer.json and the files beside it."""
     folder = tokenizer_file.parent
     config = Settings.from_json(folder / "tokenizer_config.json")
-    template, ends = _chat_template(folder, config), _end_token_ids(folder)
+    spec = TextSpec(
+        chat_template=_chat_template(folder, config),
+        end_token_ids=_end_token_ids(folder),
+        tool_template=_named_template(config, "tool_use"),
+        sampling_defaults=read_defaults(Settings.from_json(folder / "generation_config.json").values),
+    )
     try:
         own_class = trust_remote_code and "auto_map" in config and any(folder.glob("*.py"))
         older_files = not tokenizer_file.exists() and any((folder / name).exists() for name in _OLDER_FILES)
@@ -28,7 +34,8 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
         problem = f"{tokenizer_file} cannot be read: {error!s:.300}"
         if "auto_map" in config and not trust_remote_code:
             problem += "; --trust-remote-code lets the checkpoint's own tokenizer class load"
-        return TextSpec(tokenizer_problem=problem, chat_template=template, end_token_ids=ends)
+        spec.tokenizer_problem = problem
+        return spec
 
     special_tokens = {}
     for settings in (Settings.from_json(folder / "special_tokens_map.json"), config):
@@ -36,23 +43,29 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
             text = token.get("content") if isinstance(token, dict) else token
             if name.endswith("_token") and isinstance(text, str):
                 special_tokens[name] = text
-    return describe_text(
+    return add_tokenizer(
+        spec,
         tokenizer,
         special_tokens,
         add_bos=config.get("add_bos_token", bool, False),
         add_eos=config.get("add_eos_token", bool, False),
-        end_token_ids=ends,
-        chat_template=template,
     )
 
 
 def _chat_template(folder: Path, config: Settings) -> str:
     if (file := folder / "chat_template.jinja").exists():
         return file.read_text("utf-8-sig", errors="replace")
-    if isinstance(several := config.values.get("chat_template"), list):
-        defaults = [each for each in several if isinstance(each, dict) and each.get("name") == "default"]
-        return Settings(config.origin, defaults[0]).get("template", str) if defaults else ""
+    if isinstance(config.values.get("chat_template"), list):
+        return _named_template(config, "default")
     return config.get("chat_template", str, "")
+
+
+def _named_template(config: Settings, name: str) -> str:
+    several = config.values.get("chat_template")
+    for each in several if isinstance(several, list) else []:
+        if isinstance(each, dict) and each.get("name") == name:
+            return Settings(config.origin, each).get("template", str)
+    return ""
 
 
 def _end_token_ids(folder: Path) -> list[int]:

@@ -46,6 +46,11 @@ class ControllerStub:
                 request_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetTextRequest.SerializeToString,
                 response_deserializer=quantmesh__protos_dot_v1_dot_model__pb2.TextSpec.FromString,
                 _registered_method=True)
+        self.GetFigures = channel.unary_unary(
+                '/quantmesh.v1.Controller/GetFigures',
+                request_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetFiguresRequest.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.Figures.FromString,
+                _registered_method=True)
 
 
 class ControllerServicer:
@@ -65,6 +70,12 @@ class ControllerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetFigures(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +88,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.GetText,
                     request_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetTextRequest.FromString,
                     response_serializer=quantmesh__protos_dot_v1_dot_model__pb2.TextSpec.SerializeToString,
+            ),
+            'GetFigures': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetFigures,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetFiguresRequest.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.Figures.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +150,33 @@ class Controller:
             '/quantmesh.v1.Controller/GetText',
             quantmesh__protos_dot_v1_dot_controller__pb2.GetTextRequest.SerializeToString,
             quantmesh__protos_dot_v1_dot_model__pb2.TextSpec.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetFigures(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantmesh.v1.Controller/GetFigures',
+            quantmesh__protos_dot_v1_dot_controller__pb2.GetFiguresRequest.SerializeToString,
+            quantmesh__protos_dot_v1_dot_controller__pb2.Figures.FromString,
             options,
             channel_credentials,
             insecure,

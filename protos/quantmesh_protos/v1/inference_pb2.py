@@ -24,37 +24,57 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#quantmesh_protos/v1/inference.proto\x12\x0cquantmesh.v1\"\xdc\x01\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seed\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x94\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12(\n\x06tokens\x18\x03 \x01(\x0b\x32\x16.quantmesh.v1.TokenIdsH\x00\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.quantmesh.v1.SamplingParamsB\x08\n\x06prompt\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"y\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.quantmesh.v1.ChatMessage\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.quantmesh.v1.SamplingParams\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\"\xa2\x01\n\nCompletion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12\"\n\x05usage\x18\x04 \x01(\x0b\x32\x13.quantmesh.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12\x13\n\x06prompt\x18\x06 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_prompt\"f\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x13\n\x11ListModelsRequest\"0\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.quantmesh.v1.ModelInfo2\xad\x02\n\tInference\x12\x45\n\x08Generate\x12\x1d.quantmesh.v1.GenerateRequest\x1a\x18.quantmesh.v1.Completion0\x01\x12=\n\x04\x43hat\x12\x19.quantmesh.v1.ChatRequest\x1a\x18.quantmesh.v1.Completion0\x01\x12I\n\x08Tokenize\x12\x1d.quantmesh.v1.TokenizeRequest\x1a\x1e.quantmesh.v1.TokenizeResponse\x12O\n\nListModels\x12\x1f.quantmesh.v1.ListModelsRequest\x1a .quantmesh.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#quantmesh_protos/v1/inference.proto\x12\x0cquantmesh.v1\"r\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bjson_object\x18\x02 \x01(\x08\x12\x12\n\x05regex\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\tB\x07\n\x05_jsonB\x08\n\x06_regex\"\x8d\x06\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x0e\n\x01n\x18\x08 \x01(\x05H\x05\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\t \x03(\x05\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x18\n\x10presence_penalty\x18\x0b \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0c \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\r \x01(\x01H\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x0e \x01(\x01H\x07\x88\x01\x01\x12?\n\nlogit_bias\x18\x0f \x03(\x0b\x32+.quantmesh.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x10 \x01(\x05H\x08\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x11 \x01(\x05H\t\x88\x01\x01\x12;\n\x12structured_outputs\x18\x12 \x01(\x0b\x32\x1f.quantmesh.v1.StructuredOutputs\x12\"\n\x1ainclude_stop_str_in_output\x18\x13 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x14 \x01(\x08H\n\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x04\n\x02_nB\x15\n\x13_repetition_penaltyB\x08\n\x06_min_pB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x16\n\x14_skip_special_tokens\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"L\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12(\n\x06tokens\x18\x02 \x01(\x0b\x32\x16.quantmesh.v1.TokenIdsH\x00\x42\x08\n\x06prompt\"\xf3\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12(\n\x06tokens\x18\x03 \x01(\x0b\x32\x16.quantmesh.v1.TokenIdsH\x00\x12.\n\x08sampling\x18\x04 \x01(\x0b\x32\x1c.quantmesh.v1.SamplingParams\x12%\n\x07prompts\x18\x05 \x03(\x0b\x32\x14.quantmesh.v1.Prompt\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x06 \x01(\x08H\x01\x88\x01\x01\x42\x08\n\x06promptB\x15\n\x13_add_special_tokens\"\x86\x01\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x17\n\nparameters\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06strict\x18\x04 \x01(\x08H\x02\x88\x01\x01\x42\x0e\n\x0c_descriptionB\r\n\x0b_parametersB\t\n\x07_strict\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\xa0\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12*\n\ntool_calls\x18\x04 \x03(\x0b\x32\x16.quantmesh.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x07\n\x05_nameB\x0f\n\r_tool_call_id\"\xa6\x03\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12+\n\x08messages\x18\x02 \x03(\x0b\x32\x19.quantmesh.v1.ChatMessage\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.quantmesh.v1.SamplingParams\x12!\n\x05tools\x18\x04 \x03(\x0b\x32\x12.quantmesh.v1.Tool\x12\x15\n\x0btool_choice\x18\x05 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x06 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18\x08 \x01(\tH\x02\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\t \x01(\x08H\x03\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\n \x01(\x08\x42\x08\n\x06\x63hoiceB\x16\n\x14_parallel_tool_callsB\x17\n\x15_chat_template_kwargsB\x18\n\x16_add_generation_prompt\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"I\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05token\x18\x04 \x01(\x0c\"Z\n\rTokenLogprobs\x12%\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x15.quantmesh.v1.Logprob\x12\"\n\x03top\x18\x02 \x03(\x0b\x32\x15.quantmesh.v1.Logprob\"\xc2\x02\n\nCompletion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12\"\n\x05usage\x18\x04 \x01(\x0b\x32\x13.quantmesh.v1.Usage\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12\x13\n\x06prompt\x18\x06 \x01(\tH\x00\x88\x01\x01\x12\r\n\x05index\x18\x07 \x01(\x05\x12-\n\x08logprobs\x18\x08 \x03(\x0b\x32\x1b.quantmesh.v1.TokenLogprobs\x12\x34\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1b.quantmesh.v1.TokenLogprobs\x12*\n\ntool_calls\x18\n \x03(\x0b\x32\x16.quantmesh.v1.ToolCallB\t\n\x07_prompt\"\x8f\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\'\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x19.quantmesh.v1.ChatRequestB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"0\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.quantmesh.v1.ModelInfo2\xfe\x02\n\tInference\x12\x45\n\x08Generate\x12\x1d.quantmesh.v1.GenerateRequest\x1a\x18.quantmesh.v1.Completion0\x01\x12=\n\x04\x43hat\x12\x19.quantmesh.v1.ChatRequest\x1a\x18.quantmesh.v1.Completion0\x01\x12I\n\x08Tokenize\x12\x1d.quantmesh.v1.TokenizeRequest\x1a\x1e.quantmesh.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.quantmesh.v1.DetokenizeRequest\x1a .quantmesh.v1.DetokenizeResponse\x12O\n\nListModels\x12\x1f.quantmesh.v1.ListModelsRequest\x1a .quantmesh.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'quantmesh_protos.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SAMPLINGPARAMS']._serialized_start=54
-  _globals['_SAMPLINGPARAMS']._serialized_end=274
-  _globals['_TOKENIDS']._serialized_start=276
-  _globals['_TOKENIDS']._serialized_end=299
-  _globals['_GENERATEREQUEST']._serialized_start=302
-  _globals['_GENERATEREQUEST']._serialized_end=450
-  _globals['_CHATMESSAGE']._serialized_start=452
-  _globals['_CHATMESSAGE']._serialized_end=496
-  _globals['_CHATREQUEST']._serialized_start=498
-  _globals['_CHATREQUEST']._serialized_end=619
-  _globals['_USAGE']._serialized_start=621
-  _globals['_USAGE']._serialized_end=678
-  _globals['_COMPLETION']._serialized_start=681
-  _globals['_COMPLETION']._serialized_end=843
-  _globals['_TOKENIZEREQUEST']._serialized_start=845
-  _globals['_TOKENIZEREQUEST']._serialized_end=947
-  _globals['_TOKENIZERESPONSE']._serialized_start=949
-  _globals['_TOKENIZERESPONSE']._serialized_end=986
-  _globals['_LISTMODELSREQUEST']._serialized_start=988
-  _globals['_LISTMODELSREQUEST']._serialized_end=1007
-  _globals['_MODELINFO']._serialized_start=1009
-  _globals['_MODELINFO']._serialized_end=1057
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1059
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1120
-  _globals['_INFERENCE']._serialized_start=1123
-  _globals['_INFERENCE']._serialized_end=1424
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=53
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=167
+  _globals['_SAMPLINGPARAMS']._serialized_start=170
+  _globals['_SAMPLINGPARAMS']._serialized_end=951
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=747
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=795
+  _globals['_TOKENIDS']._serialized_start=953
+  _globals['_TOKENIDS']._serialized_end=976
+  _globals['_PROMPT']._serialized_start=978
+  _globals['_PROMPT']._serialized_end=1054
+  _globals['_GENERATEREQUEST']._serialized_start=1057
+  _globals['_GENERATEREQUEST']._serialized_end=1300
+  _globals['_TOOL']._serialized_start=1303
+  _globals['_TOOL']._serialized_end=1437
+  _globals['_TOOLCALL']._serialized_start=1439
+  _globals['_TOOLCALL']._serialized_end=1509
+  _globals['_CHATMESSAGE']._serialized_start=1512
+  _globals['_CHATMESSAGE']._serialized_end=1672
+  _globals['_CHATREQUEST']._serialized_start=1675
+  _globals['_CHATREQUEST']._serialized_end=2097
+  _globals['_USAGE']._serialized_start=2099
+  _globals['_USAGE']._serialized_end=2179
+  _globals['_LOGPROB']._serialized_start=2181
+  _globals['_LOGPROB']._serialized_end=2254
+  _globals['_TOKENLOGPROBS']._serialized_start=2256
+  _globals['_TOKENLOGPROBS']._serialized_end=2346
+  _globals['_COMPLETION']._serialized_start=2349
+  _globals['_COMPLETION']._serialized_end=2671
+  _globals['_TOKENIZEREQUEST']._serialized_start=2674
+  _globals['_TOKENIZEREQUEST']._serialized_end=2817
+  _globals['_TOKENIZERESPONSE']._serialized_start=2819
+  _globals['_TOKENIZERESPONSE']._serialized_end=2856
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2858
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2911
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2913
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2947
+  _globals['_LISTMODELSREQUEST']._serialized_start=2949
+  _globals['_LISTMODELSREQUEST']._serialized_end=2968
+  _globals['_MODELINFO']._serialized_start=2970
+  _globals['_MODELINFO']._serialized_end=3018
+  _globals['_LISTMODELSRESPONSE']._serialized_start=3020
+  _globals['_LISTMODELSRESPONSE']._serialized_end=3081
+  _globals['_INFERENCE']._serialized_start=3084
+  _globals['_INFERENCE']._serialized_end=3466
 # @@protoc_insertion_point(module_scope)

@@ -49,6 +49,11 @@ class InferenceStub:
                 request_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/quantmesh.v1.Inference/Detokenize',
+                request_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/quantmesh.v1.Inference/ListModels',
                 request_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -79,6 +84,12 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -102,6 +113,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -190,6 +206,33 @@ class Inference:
             '/quantmesh.v1.Inference/Tokenize',
             quantmesh__protos_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             quantmesh__protos_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantmesh.v1.Inference/Detokenize',
+            quantmesh__protos_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            quantmesh__protos_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,0 +1,119 @@
+"""A chat request's messages and tools, checked and put in the form that chat templates expect."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from quantmesh_protos import limits
+from quantmesh_protos.errors import InvalidArgumentError, invalid
+
+Message = Mapping[str, Any]
+Json = dict[str, Any]
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """As the caller gave it, in OpenAI's forms. None stands for a default."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """What the model may call."""
+
+    functions: Mapping[str, Json] = field(default_factory=dict)  # by name; empty when it may call nothing
+    required: bool = False
+    parallel: bool = True
+
+
+def plain_messages(messages: Sequence[Message]) -> list[Json]:
+    """Each has a role and a string, and the arguments of its tool calls are a mapping."""
+    if not messages or isinstance(messages, str | Mapping):
+        raise invalid("messages", "give a list of at least one message")
+    plain = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or not role:
+            raise InvalidArgumentError(f"messages[{index}] has no role")
+        own = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+        own["role"] = "system" if role == "developer" else role
+        own["content"] = _text(message.get("content"), f"messages[{index}].content")
+        if calls := message.get("tool_calls"):
+            name = f"messages[{index}].tool_calls"
+            own["tool_calls"] = [_call(call, name) for call in (calls if isinstance(calls, list | tuple) else [None])]
+        plain.append(own)
+    return plain
+
+
+def _text(content: Any, name: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise invalid(name, "give a string or a list of parts")
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind not in ("text", "refusal"):
+            raise invalid(name, f"a part of type {kind!r:.40} is not supported; only text is")
+        if not isinstance(text := part.get(kind), str):
+            raise invalid(name, f"a part has no {kind}")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _call(call: Any, name: str) -> Json:
+    function = _function(call, name)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = limits.parse_json(f"{name}.function.arguments", arguments) or {}
+    if not isinstance(arguments, Mapping):
+        raise invalid(name, "arguments should be a JSON object")
+    given_id = {"id": call["id"]} if call.get("id") else {}
+    return {**given_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _function(item: Any, name: str) -> Json:
+    if isinstance(item, Mapping) and item.get("type") not in ("function", None):
+        raise invalid(name, f"the type {item['type']!r:.40} is not supported; only function is")
+    function = item.get("function") if isinstance(item, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise invalid(name, 'give objects such as {"type": "function", "function": {"name": ...}}')
+    return {key: value for key, value in function.items() if value is not None}
+
+
+def plain_tools(tools: Any) -> dict[str, Json]:
+    """The functions, by name."""
+    if not isinstance(tools or [], list | tuple) or len(tools or []) > limits.TOOLS:
+        raise invalid("tools", f"give a list of at most {limits.TOOLS}")
+    functions: dict[str, Json] = {}
+    for tool in tools or []:
+        function = _function(tool, "tools")
+        if not _TOOL_NAME.fullmatch(name := function["name"]):
+            raise invalid("tools", f"the name {name!r:.80} should be 1 to 128 letters, digits and _ . : / -")
+        if not isinstance(function.get("parameters", {}), dict):
+            raise invalid("tools", f"the parameters of {name} should be a JSON schema")
+        if functions.setdefault(name, function) is not function:
+            raise invalid("tools", f"two are named {name}")
+    return functions
+
+
+def tool_use(conversation: Conversation, functions: Mapping[str, Json]) -> ToolUse:
+    choice, parallel = conversation.tool_choice, conversation.parallel_tool_calls is not False
+    if isinstance(choice, Mapping):
+        if (name := _function(choice, "tool_choice")["name"]) not in functions:
+            raise invalid("tool_choice", f"{name!r:.80} is not among the tools")
+        return ToolUse({name: functions[name]}, required=True, parallel=False)
+    if choice not in (None, "auto", "none", "required"):
+        raise invalid("tool_choice", f"give auto, none, required or a function, not {choice!r:.40}")
+    if choice == "required" and not functions:
+        raise invalid("tool_choice", "required needs tools")
+    return ToolUse() if choice == "none" else ToolUse(functions, choice == "required", parallel)

@@ -1,0 +1,117 @@
+"""Writes what a reply may be, structured output and tool calls, as a grammar in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from quantmesh_gateway.call_formats import CallFormat, Marker, Parts
+from quantmesh_gateway.codec import Codec
+from quantmesh_gateway.conversation import Json, ToolUse
+from quantmesh_gateway.sandbox import RefusedError
+from quantmesh_protos import limits
+from quantmesh_protos.errors import InvalidArgumentError, invalid
+
+_ANY_TEXT = "/(?s:.*)/"
+# Whitespace is bounded, or a small model may write nothing else. oneOf is taken as anyOf.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "coerce_one_of": True}
+_COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
+
+
+def build(codec: Codec, structure: Mapping[str, Any] | None, use: ToolUse, name: str) -> str:
+    """Empty when the reply is free. `name` is what the caller calls `structure`."""
+    answer = _structured(codec, structure, name) if structure else ""
+    if not use.functions:
+        return f"start: {answer}" if answer else ""
+    form = codec.call_format
+    if sum(len(json.dumps(each.get("parameters"))) for each in use.functions.values()) > limits.GRAMMAR_BYTES:
+        raise invalid("tools", f"the schemas may have {limits.GRAMMAR_BYTES:,} bytes in all")
+
+    def spell(parts: Parts, function: str = "") -> str:
+        return " ".join(
+            _marker(codec, part) if isinstance(part, Marker) else _regex(part.replace("NAME", re.escape(function)))
+            for part in parts
+        )
+
+    calls = [f"{spell(form.head, key)} {_arguments(codec, each)}" for key, each in use.functions.items()]
+    more = f"({spell(form.separator)} call)*" if use.parallel else ""
+    at_once = f"{_marker(codec, form.marker)}{'?' * form.marker_optional} calls"
+    start = at_once if use.required else f"{answer} | {at_once}" if answer else _after_text(codec, form, use)
+    return "\n".join(
+        [
+            f"start: {start}",
+            f"calls: {spell(form.opening)} call {more} {spell(form.closing)}",
+            f"call: ({' | '.join(calls)}) {spell(form.tail)}",
+        ]
+    )
+
+
+def _after_text(codec: Codec, form: CallFormat, use: ToolUse) -> str:
+    """The start rule for any text, which may end in calls, and the rules that it needs."""
+    marker_id = codec.opaque_tokens.get(form.marker)
+    others = sorted(set(codec.opaque_tokens.values()) - {marker_id, *codec.end_token_ids})
+    aside = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""  # such as <think>
+    by_token = "" if marker_id is None else f"| TEXT? <[{marker_id}]> calls"
+    text = _ANY_TEXT
+    if form.marker_optional:
+        head = form.head_pattern(f"(?:{'|'.join(map(re.escape, use.functions))})")
+        text += f" & ~{_regex(head + '(?s:.*)')}"
+    return (
+        f"{aside} (TEXT? | spelled calls {by_token}) {'| calls' * form.marker_optional}\n"
+        f"TEXT: {text}\nspelled[lazy]: TEXT {json.dumps(form.marker)}"
+    )
+
+
+def _marker(codec: Codec, marker: str) -> str:
+    return f"<[{codec.opaque_tokens[marker]}]>" if marker in codec.opaque_tokens else json.dumps(marker)
+
+
+def _regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def _structured(codec: Codec, structure: Mapping[str, Any], name: str) -> str:
+    [(kind, value)] = structure.items()
+    if kind == "choice":
+        rule = f"({' | '.join(map(json.dumps, value))})"
+    elif kind == "regex":
+        if not value.isprintable():
+            value = "".join(each if each.isprintable() else f"\\x{{{ord(each):x}}}" for each in value)
+        rule = _regex(value)
+    else:
+        schema = limits.parse_json(name, value) if kind == "json" else {"type": "object"}
+        if not isinstance(schema, dict):
+            raise invalid(name, "a schema should be a JSON object")
+        rule = _schema(schema)
+    return _checked(codec, rule, name, "it")
+
+
+def _arguments(codec: Codec, function: Json) -> str:
+    """Unless the function is strict, its schema is enforced as far as it can be."""
+    schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
+    declared, required = schema.get("properties"), schema.get("required", [])
+    plain = isinstance(required, list) and not _COMBINING & schema.keys()
+    if plain and isinstance(declared, dict) and all(str(key) in declared for key in required):
+        schema["additionalProperties"] = False  # a function would not know what to do with others
+    try:
+        return _checked(codec, _schema(schema, not function.get("strict")), "tools", f"{function['name']}'s schema")
+    except InvalidArgumentError:
+        if function.get("strict"):
+            raise
+        return _schema({"type": "object"})
+
+
+def _schema(schema: Json, lenient: bool = False) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}"
+
+
+def _checked(codec: Codec, rule: str, name: str, subject: str) -> str:
+    if len(rule) > limits.GRAMMAR_BYTES:
+        raise invalid(name, f"{subject} may have {limits.GRAMMAR_BYTES:,} bytes at most")
+    try:
+        codec.sandbox.run("check_grammar", f"start: {rule}")
+    except RefusedError as error:
+        raise invalid(name, f"{subject} {error}") from None
+    return rule

@@ -1,0 +1,50 @@
+"""Does the sandbox's jobs: a line of JSON in, `[job, *arguments]`, and a line out, `[problem, result]`.
+
+python -m quantmesh_gateway.sandbox_child SECONDS BYTES
+"""
+
+import json
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from quantmesh_gateway import template
+
+_STACK_BYTES = 1 << 20  # less than any thread of a worker has, so what compiles here compiles there
+
+
+def check_grammar(grammar: str) -> None:
+    from llguidance import LLMatcher
+
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        failed, messages = thread.submit(LLMatcher.validate_grammar_with_warnings, grammar).result()
+    if failed:
+        reason = messages[0].partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+        raise ValueError(f"cannot be enforced: {reason}")
+
+
+_JOBS: dict[str, Callable[..., Any]] = {"render": template.render, "check_grammar": check_grammar}
+
+
+def main(seconds: int, memory: int) -> None:
+    for kind, most in ((resource.RLIMIT_AS, memory), (resource.RLIMIT_CORE, 0)):
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    for line in sys.stdin.buffer:
+        job, *arguments = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even inside native code
+        try:
+            reply = [None, _JOBS[job](*arguments)]
+        except ValueError as error:
+            reply = [str(error)[:1000], None]
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,263 @@
+"""The generation parameters, over real sockets, on a tiny float32 model that transformers also runs."""
+
+import json
+import re
+import shutil
+
+import httpx
+import jsonschema
+import numpy as np
+import openai
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from quantmesh import LLM, Client, SamplingParams
+from quantmesh_protos.channels import open_channel
+from quantmesh_protos.v1 import inference_pb2 as pb
+from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
+from tests.support import tiny
+from tests.support.server import launch
+from tests.support.traffic import connect
+
+TOKENIZER = Tokenizer.from_str(tiny.tokenizer_json())
+PROMPT = tiny.TOKENS[:20]
+GREEDY = {"model": "m", "prompt": PROMPT, "temperature": 0, "max_tokens": 30}
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "seed": 1}
+SCHEMA = {
+    "type": "object",
+    "properties": {"size": {"type": "integer", "minimum": 1, "maximum": 9}, "kind": {"enum": ["é", "b"]}},
+    "required": ["size", "kind"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("pack", "ship")]
+PENALTY = 1.3  # the model's own default
+
+
+@pytest.fixture(scope="module")
+def folder(llama, tmp_path_factory):
+    copy = shutil.copytree(llama, tmp_path_factory.mktemp("generation") / "model")
+    tiny.edit_json(copy / "generation_config.json", repetition_penalty=PENALTY, top_k=3, do_sample=True)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with launch(folder, "--served-model-name", "m", "--threads", 1) as launched:
+        yield launched.wait()
+
+
+@pytest.fixture
+def client(server):
+    with connect(server.url) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def reference(llama):
+    return tiny.load(llama)
+
+
+def generated(reference, **options):
+    settings = {"max_new_tokens": 30, "do_sample": False, "repetition_penalty": PENALTY, "eos_token_id": [1, 3]}
+    return reference.generate(torch.tensor([PROMPT]), **settings | options)[0, len(PROMPT) :].tolist()
+
+
+def tokens_of(server, **sampling):
+    with open_channel(server.grpc_address) as channel:
+        request = pb.GenerateRequest(tokens={"ids": PROMPT}, sampling={"temperature": 0, "max_tokens": 30} | sampling)
+        return [token for piece in InferenceStub(channel).Generate(request) for token in piece.token_ids]
+
+
+def test_the_generation_config_gives_defaults_that_a_request_can_override(server, client, reference):
+    penalized, plain = generated(reference), generated(reference, repetition_penalty=1.0)
+    assert tokens_of(server) == penalized != plain == tokens_of(server, repetition_penalty=1)
+    assert client.completions.create(**GREEDY).choices[0].text == TOKENIZER.decode(penalized)
+
+
+def test_bias_stop_tokens_and_min_tokens_act_as_in_transformers(server, client, reference):
+    expected = generated(reference, sequence_bias={(50,): 3.0, (1,): 90.0}, min_new_tokens=7)
+    assert len(expected) == 8
+    assert tokens_of(server, logit_bias={50: 3, 1: 90}, min_tokens=7) == expected
+    reply = client.completions.create(**GREEDY, logit_bias={"50": 3, "1": 90}, extra_body={"min_tokens": 7})
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (TOKENIZER.decode(expected), "stop")
+
+    stop = generated(reference)[4]
+    assert tokens_of(server, stop_token_ids=[stop]) == generated(reference, eos_token_id=stop)
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(1.5, 0), (0, -0.7), (-2, 0.6)])
+def test_presence_and_frequency_follow_openais_formula(server, reference, presence, frequency):
+    def penalize(ids, scores):
+        counts = torch.bincount(ids[0, len(PROMPT) :], minlength=tiny.VOCABULARY)
+        return scores - counts * frequency - (counts > 0) * presence
+
+    expected = generated(reference, logits_processor=[penalize], repetition_penalty=1.0)
+    assert expected != generated(reference, repetition_penalty=1.0)
+    assert tokens_of(server, presence_penalty=presence, frequency_penalty=frequency, repetition_penalty=1) == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_scores_the_prompt_as_transformers_does(client, reference, max_tokens, stream):
+    prompt = tiny.TOKENS * 3  # more than a step scores, and in the prefix cache from the second time on
+    request = GREEDY | {"prompt": prompt, "max_tokens": max_tokens, "echo": True, "logprobs": 2}
+    reply = client.completions.create(**request, stream=stream, extra_body={"repetition_penalty": 1})
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    scores, tops = ([x for c in choices for x in getattr(c.logprobs, k)] for k in ("token_logprobs", "top_logprobs"))
+    ids = reference.generate(torch.tensor([prompt]), max_new_tokens=3, do_sample=False)[0, : len(prompt) + max_tokens]
+    expected = torch.tensor(tiny.logits(reference, ids.tolist())).log_softmax(1)[:-1]
+    assert (scores[0], tops[0]) == (None, None)
+    np.testing.assert_allclose(scores[1:], expected[range(len(ids) - 1), ids[1:]], atol=1e-3)
+    np.testing.assert_allclose([max(top.values()) for top in tops[1:]], expected.max(1).values, atol=1e-3)
+    assert "".join(choice.text for choice in choices).startswith(TOKENIZER.decode(prompt))
+    assert stream or reply.usage.completion_tokens == max_tokens
+
+
+def test_chat_logprobs_are_the_models_own_and_spell_the_text(server, client, reference):
+    [choice] = client.chat.completions.create(**CHAT, max_tokens=20, logprobs=True, top_logprobs=4).choices
+    content = choice.logprobs.content
+    assert bytes(byte for each in content for byte in each.bytes).decode(errors="replace") == choice.message.content
+    ids = httpx.post(f"{server.url}/tokenize", json=CHAT).json()["tokens"]
+    expected = torch.tensor(tiny.logits(reference, ids)[-1]).log_softmax(0).topk(4).values
+    np.testing.assert_allclose([each.logprob for each in content[0].top_logprobs], expected, atol=1e-3)
+
+
+def test_n_and_a_batch_give_what_single_requests_give(server, client):
+    prompts, request = ["The keeper", "To make"], {"model": "m", "max_tokens": 12, "seed": 5}
+    singles = [client.completions.create(**request | {"seed": s}, prompt=p) for p in prompts for s in (5, 6, 7)]
+    texts = [each.choices[0].text for each in singles]
+    reply = client.completions.create(**request, prompt=prompts, n=3)
+    assert [(choice.index, choice.text) for choice in reply.choices] == list(enumerate(texts))
+    assert len(set(texts)) == 6
+    assert reply.usage.prompt_tokens == sum(len(TOKENIZER.encode(prompt).ids) for prompt in prompts)
+    assert reply.usage.completion_tokens == sum(each.usage.completion_tokens for each in singles)
+
+    chunks = [chunk.choices[0] for chunk in client.completions.create(**request, prompt=prompts, n=3, stream=True)]
+    with open_channel(server.grpc_address) as channel:
+        batch = pb.GenerateRequest(
+            prompts=[{"text": p} for p in prompts], sampling={"n": 3, "seed": 5, "max_tokens": 12}
+        )
+        pieces = list(InferenceStub(channel).Generate(batch))
+    for stream in (chunks, pieces):
+        assert ["".join(each.text for each in stream if each.index == index) for index in range(6)] == texts
+
+
+def test_min_tokens_outlasts_a_stop_string_which_may_be_kept(client):
+    request = GREEDY | {"logit_bias": {str(TOKENIZER.token_to_id("x")): 100}, "stop": "xx"}
+    forms = [{}, {"min_tokens": 4}, {"include_stop_str_in_output": True}]
+    assert [client.completions.create(**request, extra_body=f).choices[0].text for f in forms] == ["", "xxx", "xx"]
+
+
+def test_usage_and_metrics_count_cached_tokens(server, client):
+    before = server.metrics()
+    replies = [client.completions.create(**GREEDY | {"prompt": tiny.TOKENS[::-1], "max_tokens": 3}) for _ in range(2)]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 64]
+    after = server.metrics()
+    names = ["prefix_cache_hits_total", "prompt_tokens_total", "time_to_first_token_seconds_count"]
+    assert [after[name] - before[name] for name in (*names, "inter_token_latency_seconds_count")] == [64, 140, 2, 4]
+    assert after["store_bytes"] > 1_000_000
+
+
+def test_the_dashboard_asks_only_for_metrics_that_exist(server, client, request):
+    client.completions.create(**GREEDY)
+    dashboard = json.loads((request.config.rootpath / "deploy/grafana.json").read_text())
+    queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
+    assert set() < set(re.findall(r"quantmesh_(\w+)", queries)) <= server.metrics().keys()
+
+
+def test_tokenize_and_detokenize(server):
+    text = "<|im_start|>Soup é"
+    reply = httpx.post(f"{server.url}/tokenize", json={"prompt": text}).json()
+    assert (reply["tokens"], reply["count"]) == (TOKENIZER.encode(text).ids, len(TOKENIZER.encode(text).ids))
+    assert httpx.post(f"{server.url}/detokenize", json=reply).json() == {"prompt": text}
+    assert httpx.post(f"{server.url}/detokenize", json={"tokens": [999]}).status_code == 400
+    with open_channel(server.grpc_address) as channel:
+        assert InferenceStub(channel).Detokenize(pb.DetokenizeRequest(token_ids=reply["tokens"])).text == text
+
+
+def test_a_random_model_is_held_to_each_kind_of_structure(client):
+    def texts(**options):
+        return [
+            c.message.content for c in client.chat.completions.create(**CHAT, n=4, max_tokens=600, **options).choices
+        ]
+
+    for text in texts(response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}):
+        jsonschema.validate(json.loads(text), SCHEMA)
+    closing = {str(TOKENIZER.token_to_id(each)): 6 for each in '}"'}
+    assert {type(json.loads(t)) for t in texts(response_format={"type": "json_object"}, logit_bias=closing)} == {dict}
+    assert all(re.fullmatch(r"\d{3}/é\n", t) for t in texts(extra_body={"structured_outputs": {"regex": "\\d{3}/é\n"}}))
+    assert set(texts(extra_body={"structured_outputs": {"choice": ["yes", 'n"o']}})) <= {"yes", 'n"o'}
+
+
+def test_a4_two_streamed_tool_calls_are_rebuilt_by_the_client(client):
+    request = CHAT | {"tools": TOOLS, "tool_choice": "required", "logit_bias": {"1": 50}}
+    first = client.chat.completions.create(**request)  # the bias ends it after one call, unless min_tokens forbids that
+    request["extra_body"] = {"min_tokens": first.usage.completion_tokens}
+    with client.chat.completions.stream(**request) as stream:
+        [choice] = stream.get_final_completion().choices
+    calls = choice.message.tool_calls
+    assert ([call.index for call in calls], choice.finish_reason) == ([0, 1], "tool_calls")
+    assert calls[0].id != calls[1].id
+    for call in calls:
+        jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+    whole = client.chat.completions.create(**request).choices[0].message
+    assert whole.content is None
+    assert [(c.function.name, c.function.arguments) for c in whole.tool_calls] == [
+        (c.function.name, c.function.arguments) for c in calls
+    ]
+
+    history = [*CHAT["messages"], whole, *({"role": "tool", "tool_call_id": c.id, "content": "ok"} for c in calls)]
+    assert client.chat.completions.create(**CHAT | {"messages": history}, tools=TOOLS, max_tokens=3).choices
+
+
+def test_llm_and_client_have_the_same_features(server, folder):
+    params = SamplingParams(n=2, seed=3, logprobs=2, prompt_logprobs=1, min_p=0.1, presence_penalty=1, max_tokens=None)
+    short = params.model_copy(update={"max_tokens": 9})
+    shaped = SamplingParams(seed=1, max_tokens=500, structured_outputs={"json": SCHEMA})
+    options = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "ship"}}}
+    with LLM(folder, threads=1) as llm, Client(server.grpc_address) as remote:
+        [result, structured] = llm.generate([PROMPT, "a"], [short, shaped])
+        assert remote.generate([PROMPT, "a"], [short, shaped]) == [result, structured]
+        here, there = (each.chat(CHAT["messages"], params, **options)[0] for each in (llm, remote))
+        logits = torch.tensor(llm.logits(PROMPT)).log_softmax(1)
+    jsonschema.validate(json.loads(structured.outputs[0].text), SCHEMA)
+    assert result.prompt_logprobs[0] is None
+    scores = [each[token].logprob for each, token in zip(result.prompt_logprobs[1:], PROMPT[1:], strict=True)]
+    np.testing.assert_allclose(scores, logits[range(19), PROMPT[1:]], atol=1e-5)
+    assert here.prompt == there.prompt
+    assert here.outputs[1].tool_calls[0]["function"] == there.outputs[1].tool_calls[0]["function"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "name"),
+    [
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom"}]}, "tools"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "response_format"),
+        ({"extra_body": {"guided_json": {}}}, "guided_json"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(client, changes, name):
+    with pytest.raises(openai.BadRequestError, match=name):
+        client.chat.completions.create(**CHAT | changes, stream=True)
+
+
+def test_a_request_id_is_in_the_reply_and_the_log(server, client):
+    reply = client.completions.create(**GREEDY, extra_headers={"X-Request-Id": "mine-1"})
+    assert (reply._request_id, reply.id) == ("mine-1", "cmpl-mine-1")
+    with open_channel(server.grpc_address) as channel:
+        given = dict(InferenceStub(channel).ListModels.with_call(pb.ListModelsRequest())[1].initial_metadata())
+    assert "request=mine-1 route=/v1/completions status=200 model=m prompt=20 " in server.output
+    assert f"request={given['x-request-id']} route=ListModels status=200" in server.output
+
+
+def test_cors_is_off_and_the_api_is_described(server):
+    reply = httpx.get(f"{server.url}/docs", headers={"Origin": "https://page.example"})
+    assert (reply.status_code, "access-control-allow-origin" in reply.headers) == (200, False)
+    schemas = httpx.get(f"{server.url}/openapi.json").json()["components"]["schemas"]
+    assert {"messages", "tools", "min_p"} <= schemas["ChatRequest"]["properties"].keys()
+    assert server.messages[-1].startswith("  curl")

@@ -1,0 +1,194 @@
+"""A server with keys, TLS, a model root, CORS and a short queue."""
+
+import contextlib
+import json
+import shutil
+import socket
+import ssl
+import subprocess
+
+import grpc
+import httpx
+import openai
+import psutil
+import pytest
+import trustme
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from quantmesh import Client, QuantmeshError
+from quantmesh_gateway.access import check_admin
+from quantmesh_protos import keys
+from quantmesh_protos.channels import open_channel
+from quantmesh_protos.v1 import inference_pb2 as pb
+from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
+from tests.support import tiny
+from tests.support.server import command, launch, wait_until
+
+KEY, PAGE = "sk-right", "https://page.example"
+HEADERS = {"Authorization": f"Bearer {KEY}"}
+ENDLESS = {"model": "m", "prompt": "a", "max_tokens": 99_000, "stream": True, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("guards"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(folder / "chain.pem")
+    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    shutil.copytree(tiny.save(folder / "outside", max_position_embeddings=100_000), folder / "root/inside")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(files):
+    tls = ["--ssl-certfile", files / "chain.pem", "--ssl-keyfile", files / "key.pem"]
+    guards = ["--api-key", KEY, "--model-root", files / "root", "--allowed-origins", PAGE, "--max-queue-length", 3]
+    with (
+        launch(files / "outside", "--served-model-name", "m", "--threads", 1, *tls, *guards) as launched,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("QUANTMESH_SSL_CA_CERTS", str(files / "ca.pem"))
+        yield launched.wait()
+
+
+@pytest.fixture(scope="module")
+def trust(files):
+    return ssl.create_default_context(cafile=files / "ca.pem")
+
+
+@pytest.fixture
+def client(server, trust):
+    http = openai.DefaultHttpxClient(verify=trust)
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0, http_client=http) as opened:
+        yield opened
+
+
+@pytest.fixture
+def channel(server, files):
+    with open_channel(server.grpc_address, str(files / "ca.pem")) as opened:
+        yield opened
+
+
+def test_the_key_guards_every_route_but_health_and_docs(server, client, trust):
+    assert client.completions.create(model="m", prompt="a").choices
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="sk-wrong").completions.create(model="m", prompt="a")
+    with httpx.Client(base_url=server.url, verify=trust) as http:
+        paths = http.get("/openapi.json").json()["paths"]
+        found = {path: http.request(method, path).status_code for path in paths for method in paths[path]}
+    assert found == dict.fromkeys(paths, 401) | {"/health": 200}
+    assert KEY not in server.output
+
+
+def test_the_key_guards_grpc_alike(server, files, channel):
+    with Client(server.grpc_address, api_key=KEY, ssl_ca_certs=files / "ca.pem") as remote:
+        assert remote.generate("a")
+    for method in pb.DESCRIPTOR.services_by_name["Inference"].methods:
+        for metadata in ((), keys.bearing("sk-wrong")):
+            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                channel.unary_unary(f"/quantmesh.v1.Inference/{method.name}")(b"", metadata=metadata)
+    checked = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="quantmesh.v1.Inference"))
+    assert checked.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_neither_port_speaks_without_tls(server):
+    with pytest.raises(httpx.TransportError):
+        httpx.get(f"{server.url.replace('https', 'http')}/health")
+    with Client(server.grpc_address, api_key=KEY) as remote, pytest.raises(QuantmeshError, match="unavailable"):
+        remote.generate("a")
+
+
+def test_the_inner_ports_need_the_mesh_secret(server):
+    status = server.status()
+    owners = {
+        "Worker/Run": server.worker.pid,
+        "Worker/GetLoad": server.worker.pid,
+        "Loader/Load": status["loaders"][0]["pid"],
+        "Controller/WatchRoutes": status["controller"]["pid"],
+        "Admin/Deploy": status["controller"]["pid"],
+    }
+    for method, pid in owners.items():
+        ours = 0
+        for port in [each.laddr.port for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"]:
+            with open_channel(f"127.0.0.1:{port}") as inner, pytest.raises(grpc.RpcError) as caught:
+                inner.unary_unary(f"/quantmesh.v1.{method}")(b"", metadata=keys.bearing(KEY), timeout=10)
+            ours += "own mesh only" in caught.value.details()  # its other port is Ray's
+        assert ours == 1
+
+
+def test_the_mesh_secret_is_kept_where_only_its_user_reads_it(tmp_path, monkeypatch):
+    monkeypatch.delenv(keys.SECRET_VARIABLE)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert keys.mesh_secret() == keys.mesh_secret()
+    assert [path.stat().st_mode & 0o777 for path in (tmp_path / "quantmesh").iterdir()] == [0o600]
+
+
+def test_admin_without_a_key_of_its_own_is_for_loopback_alone():
+    check_admin(None, "ipv6:%5B::ffff:127.0.0.1%5D:5", None)
+    with pytest.raises(QuantmeshError, match="loopback only"):
+        check_admin(None, "ipv4:10.0.0.1:5", "Bearer ")
+
+
+def test_admin_loads_only_from_the_model_root(server, files):
+    inside, outside = files / "root/inside", files / "outside"
+    (files / "root/link").symlink_to(outside)
+    linked = shutil.copytree(inside, files / "root/linked")
+    (linked / "chat_template.jinja").symlink_to(files / "key.pem")
+    for arguments in (
+        [outside],
+        [files / "root/link"],
+        [files / "root/../absent.gguf"],
+        [linked],
+        [inside, "--chat-template", files / "key.pem"],
+        [inside, "--tokenizer", outside],
+    ):
+        result = subprocess.run(command("deploy", *arguments, "--address", server.grpc_address), capture_output=True)
+        assert b"outside this mesh's --model-root" in result.stderr
+    server.admin("deploy", inside, "--served-model-name", "inside")
+    server.admin("undeploy", "inside")
+
+
+@pytest.mark.parametrize(("origin", "allowed"), [(PAGE, PAGE), ("https://other.example", None)])
+def test_cors_lets_in_the_named_origins(server, trust, origin, allowed):
+    asking = {
+        "Origin": origin,
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization",
+    }
+    reply = httpx.options(f"{server.url}/v1/completions", headers=asking, verify=trust)
+    assert reply.headers.get("access-control-allow-origin") == allowed
+
+
+def test_a_full_queue_refuses_at_once_and_recovers(server, client, channel, trust):
+    with client.completions.create(**ENDLESS, n=3):
+        with pytest.raises(openai.RateLimitError) as caught:
+            client.completions.create(**ENDLESS)
+        assert caught.value.response.headers["retry-after"] == "1"
+        with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+            list(InferenceStub(channel).Generate(pb.GenerateRequest(text="a"), metadata=keys.bearing(KEY)))
+        wait_until(lambda: server.metrics(headers=HEADERS, verify=trust)["kv_cache_usage_ratio"] > 0)
+    gauges = ("queue_length", "num_requests_running", "kv_cache_usage_ratio")
+    wait_until(lambda: not any(map(server.metrics(headers=HEADERS, verify=trust).get, gauges)), seconds=15)
+    assert client.completions.create(model="m", prompt="a").choices
+
+
+def test_a_client_that_reads_nothing_holds_up_no_other(server, client, trust):
+    body = json.dumps({"prompt": "a", "max_tokens": 3000, "stream": True, "ignore_eos": True, "logprobs": 20, "n": 2})
+    head = f"Authorization: Bearer {KEY}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    with contextlib.closing(trust.wrap_socket(socket.socket(), server_hostname="127.0.0.1")) as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        deaf.connect(("127.0.0.1", httpx.URL(server.url).port))
+        deaf.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{head}\r\n\r\n{body}".encode())
+        reply = client.completions.create(**ENDLESS | {"max_tokens": 3500, "stream": False})
+        assert reply.usage.completion_tokens == 3500
+    wait_until(lambda: not server.metrics(headers=HEADERS, verify=trust)["queue_length"], seconds=15)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--ssl-certfile", "chain.pem"], "its own unencrypted key"), (["--ssl-certfile", "absent"], "cannot be read")],
+)
+def test_a_bad_certificate_is_refused_before_anything_starts(files, flags, message):
+    result = subprocess.run(command("serve", "outside", *flags), cwd=files, capture_output=True, text=True)
+    assert (result.returncode, message in result.stderr) == (1, True)
