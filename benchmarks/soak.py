@@ -1,4 +1,4 @@
-"""Many clients for minutes on end, some of which hang up early. It fails if a request is lost or anything is left over."""
+"""Many clients for minutes on end, some of which hang up early. It fails if a request is lost or anything leaks."""
 
 import argparse
 import asyncio
@@ -35,7 +35,7 @@ async def _ask(client: openai.AsyncOpenAI, chance: random.Random) -> str:
             if not streamed:
                 usage = (await client.chat.completions.create(**request)).usage
             else:
-                options = {"stream": True, "stream_options": {"include_usage": True}}
+                options: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
                 async with await client.chat.completions.create(**request | options) as chunks:
                     async for chunk in chunks:
                         if leaves:

@@ -3,11 +3,14 @@ import secrets
 import tempfile
 
 import pytest
+import torch
 
 from tests.support import tiny
 
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("QUANTMESH_MESH_SECRET", secrets.token_hex(16))  # so that none is written to the home folder
+if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin, and starve the other worker
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

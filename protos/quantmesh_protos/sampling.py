@@ -106,6 +106,14 @@ def read_defaults(config: Mapping[str, Any]) -> inference_pb2.SamplingParams:
     return inference_pb2.SamplingParams(**defaults)
 
 
+def write_defaults(defaults: inference_pb2.SamplingParams) -> dict[str, Any]:
+    """As the keys of a generation config."""
+    given = given_fields(defaults)
+    config = {key: given[name] for key in _DEFAULTED if (name := key.replace("_new", "")) in given}
+    # transformers refuses to save sampling settings without `do_sample`.
+    return config | ({"do_sample": True} if config.keys() & {"temperature", "top_p", "top_k", "min_p"} else {})
+
+
 def check_params(params: SamplingParams, vocab_size: int) -> None:
     for name in ("stop_token_ids", "logit_bias"):
         if (largest := max(getattr(params, name) or [0])) >= vocab_size:

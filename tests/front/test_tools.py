@@ -140,6 +140,17 @@ def test_export_of_packed_checkpoints_in_shards_with_their_tokenizer(llama, tmp_
     assert after.apply_chat_template(chat) == before.apply_chat_template(chat)
 
 
+def test_export_keeps_sampling_defaults_and_the_tool_template(tmp_path):
+    folder = tiny.save(tmp_path / "model")
+    templates = [{"name": "default", "template": "{{ 1 }}"}, {"name": "tool_use", "template": "{{ 2 }}"}]
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=templates)
+    tiny.edit_json(folder / "generation_config.json", temperature=0.5, max_new_tokens=7)
+    run("export", folder, tmp_path / "out")
+    config = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
+    assert (config.temperature, config.max_new_tokens) == (0.5, 7)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template["tool_use"] == "{{ 2 }}"
+
+
 def test_export_refuses_what_it_cannot_keep_and_leaves_nothing(llama, f32, tmp_path):
     gptq.write(llama, tmp_path / "gptq", desc_act=True)
     k_quant, target = llama_cpp.quantize(f32, tmp_path / "model.gguf", "Q4_K_M"), tmp_path / "new" / "out"

@@ -21,7 +21,8 @@ def quantize(source, target, kind, pure=False):
 
 
 def logits(path, tokens):
-    model = llama_cpp.Llama(str(path), logits_all=True, n_ctx=512, n_threads=2, n_threads_batch=2, verbose=False)
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), min(2, torch.get_num_threads()))
+    model = llama_cpp.Llama(str(path), logits_all=True, n_ctx=512, verbose=False, **threads)
     model.eval(tokens)
     scores = np.array(model.scores[: len(tokens)])
     model.close()

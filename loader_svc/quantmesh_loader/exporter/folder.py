@@ -23,6 +23,7 @@ from quantmesh_loader.exporter import weights
 from quantmesh_loader.hf_reader.model import BIAS_FLAGS
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.sampling import write_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _SHARD_BYTES = 2 << 30
@@ -179,12 +180,16 @@ def _write_shards(folder: Path, modules: Iterator[Mapping[str, torch.Tensor]]) -
 
 def _write_text(folder: Path, words: TextSpec) -> None:
     (folder / "tokenizer.json").write_text(words.tokenizer_json, "utf-8")
-    template = {"chat_template": words.chat_template} if words.chat_template else {}
+    template: dict[str, Any] = {"chat_template": words.chat_template} if words.chat_template else {}
+    if words.tool_template:
+        named = {"default": words.chat_template, "tool_use": words.tool_template}
+        template = {"chat_template": [{"name": name, "template": text} for name, text in named.items() if text]}
     _write_json(
         folder / "tokenizer_config.json",
         {"tokenizer_class": "PreTrainedTokenizerFast", **dict(sorted(words.special_tokens.items())), **template},
     )
-    _write_json(folder / "generation_config.json", {"eos_token_id": list(words.end_token_ids) or None})
+    ends = {"eos_token_id": list(words.end_token_ids) or None}
+    _write_json(folder / "generation_config.json", ends | write_defaults(words.sampling_defaults))
 
 
 def _write_json(path: Path, values: Mapping[str, Any]) -> None:
