@@ -112,7 +112,9 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     _complete_description(app.openapi(), bool(options.api_key))
     # Starlette's outermost layer would answer a fault in plain text, and `Front` takes its place.
     inner = app.build_middleware_stack().app  # type: ignore[attr-defined]
-    front = Front(inner, {getattr(route, "path", "") for route in app.routes}, dispatcher, options.api_key)
+    paths = {getattr(route, "path", "") for route in app.routes}
+    # Without "app", the router answers an unknown path or method itself, also in plain text.
+    front = Front(lambda scope, *io: inner({**scope, "app": app}, *io), paths, dispatcher, options.api_key)
     if not options.allowed_origins:
         return front
     return CORSMiddleware(front, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=[journal.ID_HEADER])

@@ -26,20 +26,20 @@ def test_ctrl_c_ends_open_streams_and_leaves_no_process(model):
     with launch(model, "--served-model-name", "m") as server:
         stream = connect(server.wait().url).completions.create(**ENDLESS)
         next(stream)
-        processes, printed = server.descendants(), server.output
+        processes, printed = server.descendants(), server.messages
         assert server.worker in processes
         ctrl_c(server.process)
         with pytest.raises(openai.APIError, match="worker stopped"):
             list(stream)
         assert server.process.wait(60) == 0
         assert [process for process in processes if is_alive(process)] == []
-        assert server.output == printed
+        assert server.messages == printed
 
 
 def test_sigterm_lets_open_streams_finish_and_leaves_no_process(model):
     with launch(model, "--served-model-name", "m") as server:
         whole = text(server.wait().url, 3000)
-        processes, printed = server.descendants(), server.output
+        processes, printed = server.descendants(), server.messages
 
         def stop():
             server.process.terminate()
@@ -50,7 +50,7 @@ def test_sigterm_lets_open_streams_finish_and_leaves_no_process(model):
         assert disturbed(server.url, 3000, stop) == whole
         assert server.process.wait(60) == 0
         assert [process for process in processes if is_alive(process)] == []
-        assert server.output == printed
+        assert server.messages == printed
 
 
 def test_ctrl_c_while_ray_starts_leaves_no_process(model):

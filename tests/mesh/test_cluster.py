@@ -92,7 +92,8 @@ def test_admin_needs_its_own_key_from_another_machine(cluster):
 
 
 def test_a_key_that_the_running_gateway_lacks_is_not_dropped_in_silence(cluster, llama):
-    assert "started without this --api-key" in cluster.run("quantmesh", "deploy", llama, "--api-key", "k").stderr
+    result = cluster.run("quantmesh", "deploy", llama, "--ray-address", HEAD, "--api-key", "k")
+    assert "started without this --api-key" in result.stderr
 
 
 def test_a_running_controller_cannot_be_made_to_trust_remote_code(cluster):
