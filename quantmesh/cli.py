@@ -47,7 +47,7 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> N
 
 
 @app.command("eval")
-@with_flags(ModelOptions, MeshOptions, only=(*_READING, *_RUNNING, "threads", "store"))
+@with_flags(ModelOptions, MeshOptions, only=(*_READING, *_RUNNING, "threads", "device", "store"))
 def evaluate(
     model: ModelArgument,
     text: Annotated[Path, typer.Option(help="The text file to predict.")],

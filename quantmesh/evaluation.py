@@ -21,7 +21,7 @@ def evaluate(
     text = _read(file)
     models = [local.load(options, store)]
     if against is not None:  # as it is stored, and as exactly as the kernels can
-        shared = options.model_dump(include={"tokenizer", "threads", "trust_remote_code", "max_model_len"})
+        shared = options.model_dump(include={"tokenizer", "threads", "device", "trust_remote_code", "max_model_len"})
         models.append(local.load(ModelOptions(model=against, activations="float", **shared), store))
     codec = models[0].text.codec
     tokens = codec.encode(text, add_special_tokens=False)

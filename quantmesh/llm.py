@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from quantmesh import inputs, local
 from quantmesh.outputs import RequestOutput, collect
 from quantmesh_gateway.generation import Generation, Input, Order, plan
-from quantmesh_infer.engine import Engine
+from quantmesh_infer.engines import AnyEngine
 from quantmesh_infer.grammars import Grammars
 from quantmesh_protos.errors import QuantmeshError, check_output
 from quantmesh_protos.options import ModelOptions
@@ -31,7 +31,7 @@ class LLM:
         folder = os.fspath(store) if store else os.environ.get("QUANTMESH_STORE")
         loaded = local.load(checked, folder)
         self._text, self._release = loaded.text, weakref.finalize(self, loaded.held.close)
-        self._engine: Engine | None = loaded.engine
+        self._engine: AnyEngine | None = loaded.engine
         self._lock = threading.Lock()
 
     def generate(self, prompts: inputs.Prompts, sampling_params: inputs.Params = None) -> list[RequestOutput]:
@@ -65,7 +65,7 @@ class LLM:
         self.close()
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[Engine]:
+    def _turn(self) -> Iterator[AnyEngine]:
         with self._lock:
             if self._engine is None:
                 raise QuantmeshError("this LLM is closed; make a new one")

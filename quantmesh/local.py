@@ -8,7 +8,8 @@ from pathlib import Path
 from quantmesh.progress import LoadProgress
 from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.generation import ModelText
-from quantmesh_infer.engine import Engine
+from quantmesh_infer import devices
+from quantmesh_infer.engines import AnyEngine
 from quantmesh_infer.followers import start_engine
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import Entry
@@ -19,12 +20,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LocalModel:
-    engine: Engine
+    engine: AnyEngine
     text: ModelText
     held: contextlib.ExitStack  # closing it ends the other ranks, and lets the store evict the weights
 
 
 def load(options: ModelOptions, store: str | None) -> LocalModel:
+    options, notices = devices.settle(options, 0 if options.device == "cpu" else devices.count_gpus())
     with contextlib.ExitStack() as held:
         with LoadJob(options, store) as job, LoadProgress() as show:
             for event in job.events():
@@ -32,7 +34,7 @@ def load(options: ModelOptions, store: str | None) -> LocalModel:
                     show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
             entry = held.enter_context(Entry(Path(event.loaded.path)))
         engine = start_engine(entry, options, held)
-        for notice in (*event.loaded.notices, *engine.notices):
+        for notice in (*notices, *event.loaded.notices, *engine.notices):
             logger.warning(notice)
         text = ModelText(Codec(event.loaded.text), engine.vocab_size, engine.max_model_len)
         return LocalModel(engine, text, held.pop_all())

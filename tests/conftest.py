@@ -9,6 +9,8 @@ from tests.support import tiny
 
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("QUANTMESH_MESH_SECRET", secrets.token_hex(16))  # so that none is written to the home folder
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin, and starve the other worker
     torch.set_num_threads(1)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from quantmesh_infer import group
 from quantmesh_infer.engine import Engine
+from quantmesh_infer.engines import AnyEngine, open_engine
 from quantmesh_infer.worker import Worker, serve_worker
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
@@ -57,10 +58,10 @@ class WorkerActor:
         """An error is returned: Ray would wrap a raised one in a traceback."""
         host = here().host
 
-        def make_engine() -> Engine:
+        def make_engine() -> AnyEngine:
             entry = self._held.enter_context(Entry(Path(path)))
             link = group.join(meeting, rank, entry.manifest.spec, options, host, self._descriptor) if meeting else None
-            return Engine(entry, options, link)
+            return open_engine(entry, options, link)
 
         try:
             engine = await asyncio.to_thread(make_engine)
@@ -69,11 +70,11 @@ class WorkerActor:
         address = ""
         if rank == 0:
             address, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
-        self._running = (
-            self._worker.driving if self._worker else asyncio.ensure_future(asyncio.to_thread(engine.follow))
-        )
-        kernels = f"{engine.threads} {'thread' if engine.threads == 1 else 'threads'}, {engine.instruction_set}"
-        return Started(address, engine.vocab_size, engine.max_model_len, kernels, engine.notices)
+            self._running = self._worker.driving
+        else:
+            assert isinstance(engine, Engine)
+            self._running = asyncio.ensure_future(asyncio.to_thread(engine.follow))
+        return Started(address, engine.vocab_size, engine.max_model_len, engine.kernels, engine.notices)
 
     async def watch(self, seconds: float) -> None:
         """Returns after that long, and fails as soon as the engine or its process does."""

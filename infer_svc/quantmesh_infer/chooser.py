@@ -19,7 +19,7 @@ from quantmesh_protos.v1.worker_pb2 import Output, Submit
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Chooser:
@@ -87,7 +87,7 @@ def score(logits: Floats, token: int, count: int) -> TokenLogprobs:
     total = float(peak) + np.log(np.exp(logits - peak).sum(dtype=np.float64))
 
     def describe(token: int, rank: int) -> Logprob:
-        return Logprob(token_id=token, logprob=max(float(logits[token]) - total, _LEAST_LOGPROB), rank=rank)
+        return Logprob(token_id=token, logprob=max(float(logits[token]) - total, LEAST_LOGPROB), rank=rank)
 
     top = largest(logits, min(count, len(logits))).tolist() if count else []
     rank = top.index(token) if token in top else int(np.count_nonzero(logits > logits[token]))

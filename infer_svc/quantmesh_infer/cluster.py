@@ -72,6 +72,10 @@ def actor_names(prefix: str) -> list[str]:
     return [name for name in ray.util.list_named_actors() if str(name).startswith(prefix)]
 
 
+def count_gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
 def reserve(name: str, bundles: list[dict[str, float]]) -> Any:
     """The placement group of that name. Its bundles share a node where they can."""
     with contextlib.suppress(ValueError):
@@ -97,9 +101,11 @@ async def until_placed(group: Any, seconds: float) -> None:
     while ray.util.placement_group_table(group)["state"] != "CREATED":
         if (waited := time.monotonic() - start) > seconds:
             bundles = group.bundle_specs
-            free, total = (each.get("CPU", 0) for each in (ray.available_resources(), ray.cluster_resources()))
+            kind = "GPU" if bundles[0].get("GPU") else "CPU"
+            free, total = (each.get(kind, 0) for each in (ray.available_resources(), ray.cluster_resources()))
             raise UnavailableError(
-                f"a replica could not be placed in {seconds:g} s: it wants {len(bundles)} x {bundles[0]['CPU']:g} CPU, "
+                f"a replica could not be placed in {seconds:g} s: "
+                f"it wants {len(bundles)} x {bundles[0][kind]:g} {kind}, "
                 f"and {free:g} of the cluster's {total:g} are free; "
                 "add nodes, or ask for fewer replicas, ranks or threads"
             )

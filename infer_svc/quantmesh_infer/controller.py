@@ -11,12 +11,13 @@ from typing import Any
 
 import grpc
 
-from quantmesh_infer import cluster
+from quantmesh_infer import cluster, devices
 from quantmesh_infer.loaders import Loaders
 from quantmesh_infer.replica import Deployment, Replica, Report, Site
 from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1 import controller_pb2_grpc
+from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.controller_pb2 import (
     Figures,
     GetFiguresRequest,
@@ -45,6 +46,9 @@ class Controller(controller_pb2_grpc.ControllerServicer):
 
     async def deploy(self, options: DeployOptions, model_root: str, report: Report) -> None:
         name = options.name
+        options, notices = devices.settle(options, cluster.count_gpus(), may_grow=self._site.reserves_cpus)
+        for notice in notices:
+            report(DeployEvent(notice=notice))
         async with self._turns[name]:
             new = self.pending[name] = Deployment(options, model_root=model_root)
             try:

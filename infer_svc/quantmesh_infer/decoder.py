@@ -1,14 +1,16 @@
 """The one decoder. A `ModelSpec` says which of its parts a model has."""
 
 from dataclasses import dataclass
-from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quantmesh_infer.shard import Shard
-from quantmesh_kernels.link import Link
-from quantmesh_kernels.ops import Activation, Attention, Linear, Norm, Ops, V
+from quantmesh_kernels.ops import Activation, Attention, Linear, Mlp, Norm, Ops, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+if TYPE_CHECKING:
+    from quantmesh_kernels.link import Link
 
 _ACTIVATIONS: dict[int, Activation] = {ModelSpec.SILU: "silu", ModelSpec.GELU_TANH: "gelu_tanh"}
 
@@ -18,7 +20,7 @@ class Decoder:
     spec: ModelSpec
     shard: Shard
     max_model_len: int
-    link: Link | None = None  # to the other ranks, if there are any
+    link: "Link | None" = None  # to the other ranks, if there are any
 
     def __call__(self, ops: Ops[V]) -> V:
         """The logits of the selected tokens."""
@@ -45,8 +47,8 @@ class Decoder:
         x = self._join(ops, x, self._output(ops, mixed, prefix), prefix + "post_attention_norm")
         if not spec.parallel_block:
             normed = ops.norm(x, self._norm(prefix + "mlp_norm"))
-        mlp = self._experts if spec.experts.count else self._mlp
-        return self._join(ops, x, self._reduce(ops, mlp(ops, normed, prefix)), prefix + "post_mlp_norm")
+        update = self._experts(ops, normed, prefix) if spec.experts.count else self._mlp(prefix)(ops, normed)
+        return self._join(ops, x, self._reduce(ops, update), prefix + "post_mlp_norm")
 
     def _attention(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
         spec, prefix = self.spec, f"layers.{index}."
@@ -74,17 +76,16 @@ class Decoder:
         """`x` is as wide as this rank's part of the matrix is tall."""
         return ops.concatenate(x, self.shard.rows_by_rank(matrix), self.link) if self.link else x
 
-    def _mlp(self, ops: Ops[V], x: V, prefix: str) -> V:
+    def _mlp(self, prefix: str) -> Mlp:
         up = self._linear(prefix + "up")
         first, second = (self._linear(prefix + "gate"), up) if self.spec.gated_mlp else (up, None)
-        hidden = ops.activate(x, first, second, _ACTIVATIONS[self.spec.activation])
-        return ops.project(hidden, [self._linear(prefix + "down")])[0]
+        return Mlp(first, second, _ACTIVATIONS[self.spec.activation], self._linear(prefix + "down"))
 
     def _experts(self, ops: Ops[V], x: V, prefix: str) -> V:
         experts = self.spec.experts
         [logits] = ops.project(x, [self._linear(prefix + "router")])
-        each = [partial(self._mlp, ops, prefix=f"{prefix}experts.{index}.") for index in range(experts.count)]
-        return ops.mix(x, ops.route(logits, experts.active, experts.renormalize), each)
+        each = [self._mlp(f"{prefix}experts.{index}.") for index in range(experts.count)]
+        return ops.mix(x, logits, each, experts.active, experts.renormalize)
 
     def _join(self, ops: Ops[V], residual: V, update: V, norm: str) -> V:
         return ops.add(residual, ops.norm(update, self._norm(norm)) if self.spec.post_norms else update)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from quantmesh_infer import ray_sweeper
+from quantmesh_infer import devices, ray_sweeper
 
 _SMALLEST_OBJECT_STORE = 80 << 20  # nothing of size goes through it
 _READY_PROCESSES = 3  # Ray starts one for each CPU that it is told of: for the controller, a loader and a worker
@@ -67,7 +67,7 @@ def _start(folder: Path) -> None:
             address="local",
             num_cpus=_READY_PROCESSES,
             namespace=NAMESPACE,
-            num_gpus=0,
+            num_gpus=devices.count_gpus(),
             resources={"TPU": 0},  # or Ray may look for them over the network
             object_store_memory=_SMALLEST_OBJECT_STORE,
             include_dashboard=False,

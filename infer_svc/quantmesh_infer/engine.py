@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from quantmesh_infer import group, machine
+from quantmesh_infer import backends, group
 from quantmesh_infer.chooser import Chooser
 from quantmesh_infer.decoder import Decoder
 from quantmesh_infer.scheduler import Request, Scheduler
 from quantmesh_infer.shard import map_shard
 from quantmesh_infer.sizing import pages_for, size_cache, step_tokens
-from quantmesh_kernels import cpu
 from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import Batch, Floats, Segment, Settings
 from quantmesh_protos import sampling
@@ -36,25 +35,20 @@ class Engine:
     """With a `link`, it is one rank of several. Rank 0 takes the requests, and the others `follow`."""
 
     def __init__(self, entry: Entry, options: ModelOptions, link: Link | None = None) -> None:
-        cache = size_cache(entry.manifest, options, machine.available_memory())
-        self.instruction_set = machine.instruction_set()
-        self._link = link
+        shard = map_shard(entry, link.rank if link else 0)
+        backend = (backends.Gpu if options.device == "cuda" else backends.Cpu)(shard, options, link)
+        cache = size_cache(entry.manifest, options, backend.cache_bytes)
+        self.kernels, self.notices = backend.kernels, [*backend.notices, *filter(None, [cache.notice])]
+        self.vocab_size = entry.manifest.spec.vocab_size
+        self._link, self._budget = link, step_tokens(options)
         with self._together():  # ranks may have different memory, and must agree
             sizes = np.array([cache.pages, cache.max_model_len], np.int32)
             pages, self.max_model_len = (link.gather(sizes).min(axis=0) if link else sizes).tolist()
-        self.vocab_size = entry.manifest.spec.vocab_size
-        cores, neighbours = machine.usable_cores(), link.neighbours if link else 1
-        self.threads = options.threads or max(1, cores // neighbours)
-        self.notices = [cache.notice] if cache.notice else []
-        if neighbours > cores:
-            self.notices.append(f"Warning: {neighbours} ranks share {cores} cores, which is slower than fewer ranks")
-        self._budget = step_tokens(options)
         retained = pages_for(self.max_model_len) if options.enable_prefix_caching else 0
         self.scheduler = Scheduler(pages, options.max_num_seqs, self._budget, retained)
         self._requests: dict[Hashable, tuple[Request, Chooser]] = {}
-        settings = Settings(self._budget, pages, cache.dtype, options.activations == "int8", self.threads)
-        decoder = Decoder(entry.manifest.spec, map_shard(entry, link.rank if link else 0), self.max_model_len, link)
-        self._step = cpu.compile_step(decoder, settings, self.instruction_set)
+        decoder = Decoder(entry.manifest.spec, shard, self.max_model_len, link)
+        self._step = backend.compile(decoder, Settings(self._budget, pages, cache.dtype))
 
     def follow(self) -> None:
         assert self._link

@@ -15,15 +15,16 @@ from pathlib import Path
 
 from quantmesh_infer import group
 from quantmesh_infer.engine import Engine
+from quantmesh_infer.engines import AnyEngine, open_engine
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 
 
-def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack) -> Engine:
+def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack) -> AnyEngine:
     """Rank 0. Closing `held` ends the others."""
-    if options.tensor_parallel_size == 1:
-        return Engine(entry, options)
+    if options.workers == 1:
+        return open_engine(entry, options)
     descriptor, address = group.open_meeting(None)
     held.callback(os.close, descriptor)
     link = group.join(address, 0, entry.manifest.spec, options)

@@ -46,14 +46,24 @@ def join(address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: 
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))
         link = Link(rank, ranks, memory, _connect(address, rank, ranks, host, descriptor))
         machines = link.gather(np.array(zlib.crc32(host.encode()), np.uint32))
-        link.neighbours = int((machines == machines[rank]).sum())
+        link.neighbours, link.host = int((machines == machines[rank]).sum()), host
         return link
     with open(address, "r+b") as file:
         file.truncate(size)
         return Link(rank, ranks, mmap.mmap(file.fileno(), size))
 
 
-def _connect(address: str, rank: int, ranks: int, host: str, descriptor: int) -> Transfer:
+def join_devices(link: Link, nccl: bool) -> Any:
+    """A process group for values that are on GPUs. Triton's interpreter has them in main memory, and takes Gloo."""
+    host = link.host or "127.0.0.1"
+    if not link.host:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    descriptor, own = open_meeting(host) if link.rank == 0 else (-1, "")
+    address = link.gather(np.frombuffer(own.encode().ljust(256), np.int32))[0].tobytes().decode().strip()
+    return _process_group(address, link.rank, link.ranks, host, descriptor, nccl)
+
+
+def _process_group(address: str, rank: int, ranks: int, host: str, descriptor: int, nccl: bool = False) -> Any:
     import torch
 
     distributed: Any = torch.distributed
@@ -63,10 +73,18 @@ def _connect(address: str, rank: int, ranks: int, host: str, descriptor: int) ->
     store = distributed.TCPStore(
         leader.strip("[]"), int(port), ranks, rank == 0, _JOIN_TIME, use_libuv=False, **listening
     )
+    if nccl:
+        return distributed.ProcessGroupNCCL(store, rank, ranks, distributed.ProcessGroupNCCL.Options())
     settings = distributed.ProcessGroupGloo._Options()
     settings._devices = [distributed.ProcessGroupGloo.create_device(hostname=host)]
     settings._timeout = _FOREVER
-    group = distributed.ProcessGroupGloo(store, rank, ranks, settings)
+    return distributed.ProcessGroupGloo(store, rank, ranks, settings)
+
+
+def _connect(address: str, rank: int, ranks: int, host: str, descriptor: int) -> Transfer:
+    import torch
+
+    group = _process_group(address, rank, ranks, host, descriptor)
 
     def transfer(slots: Array) -> None:
         rows = [torch.from_numpy(row) for row in slots]

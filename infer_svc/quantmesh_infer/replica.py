@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 _WATCH_SECONDS = 2
 _FROZEN_SECONDS = 8  # without an answer
 _START_SECONDS = 300  # for ranks to map an entry and meet
+_COMPILE_SECONDS = 3600
 _SPARE_DELAY = 3  # so that a new process does not take a core from the requests that are resuming
 _DRAIN_SECONDS = 600
 _FIRST_ATTEMPTS = 3
@@ -103,7 +104,9 @@ class Replica:
     async def _run(self) -> None:
         options, failures = self._deployment.options, 0
         cpus = (options.threads or 1) if self._site.reserves_cpus else 0.001
-        self._group = cluster.reserve(self.name, [{"CPU": cpus}] * options.tensor_parallel_size)
+        ranks = options.tensor_parallel_size // options.workers  # of each worker
+        bundle = {"CPU": cpus * ranks} | ({"GPU": ranks} if options.device == "cuda" else {})
+        self._group = cluster.reserve(self.name, [bundle] * options.workers)
         self._kill(keep=self._workers if self.started else [])
         while True:
             try:
@@ -153,7 +156,8 @@ class Replica:
         async with contextlib.AsyncExitStack() as held:
             for node in nodes - deployment.entries.keys():
                 await self._load(node, held)
-            async with asyncio.timeout(_START_SECONDS):
+            compiles = options.device == "cuda" or options.engine == "vllm"
+            async with asyncio.timeout(_COMPILE_SECONDS if compiles else _START_SECONDS):
                 meeting = await actors[0].open_meeting.remote(len(nodes) > 1) if len(actors) > 1 else ""
                 starts = [
                     asyncio.ensure_future(
@@ -209,7 +213,11 @@ class Replica:
         self._spares = self._spares or [f"{self.name}/{uuid.uuid4().hex[:8]}" for _ in self._group.bundle_specs]
         for rank, name in enumerate(self._spares):
             bundle = PlacementGroupSchedulingStrategy(self._group, rank)
-            cluster.detached(WorkerActor, name, scheduling_strategy=bundle).remote()
+            gpus = self._group.bundle_specs[rank].get("GPU", 0)
+            # Ray halves one GPU between a worker and its spare, but not several: then the spare waits for its turn.
+            cluster.detached(
+                WorkerActor, name, scheduling_strategy=bundle, num_gpus=0.5 if gpus == 1 else gpus
+            ).remote()
 
     def _kill(self, keep: list[str]) -> None:
         for name in set(cluster.actor_names(f"{self.name}/")) - set(keep):

@@ -3,14 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from quantmesh_infer.huge_pages import map_file
 from quantmesh_kernels.ops import Floats
 from quantmesh_kernels.packing import PackedWeight
-from quantmesh_protos.entry import Entry
 from quantmesh_protos.v1.model_pb2 import Manifest
+
+if TYPE_CHECKING:
+    from quantmesh_protos.entry import Entry
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Shard:
         return [PackedWeight(shard.tensors[matrix].layout, {}).shape[0] for shard in self.manifest.shards]
 
 
-def map_shard(entry: Entry, rank: int = 0) -> Shard:
+def map_shard(entry: "Entry", rank: int = 0) -> Shard:
     index = entry.manifest.shards[rank]
     data = map_file(entry.path / index.file, index.size)
     matrices, vectors = {}, {}

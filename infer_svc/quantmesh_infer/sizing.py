@@ -43,17 +43,20 @@ def context_length(spec: ModelSpec, options: ModelOptions) -> int:
     return length
 
 
-def size_cache(manifest: Manifest, options: ModelOptions, available_memory: int) -> CacheSize:
+def size_cache(manifest: Manifest, options: ModelOptions, default_bytes: int) -> CacheSize:
+    """Sizes in bytes are those of the whole replica."""
     dtype, length = cache_dtype(manifest.dtype, options), context_length(manifest.spec, options)
     page_bytes = PAGE * token_bytes(manifest.spec, dtype)
-    budget = options.kv_cache_memory_bytes or available_memory // 2
+    budget = options.kv_cache_memory_bytes or max(0, default_bytes)
     pages = min(budget // page_bytes, options.max_num_seqs * pages_for(length), MAX_PAGES)
     if pages >= pages_for(length):
         return CacheSize(dtype, pages, length)
     shortfall = (
         f"{length:,} tokens need a KV cache of {pages_for(length) * page_bytes:,} bytes, and it may use {budget:,}"
     )
+    on_gpu = options.device == "cuda" and not options.kv_cache_memory_bytes
+    flag = "--gpu-memory-utilization" if on_gpu else "--kv-cache-memory-bytes"
     if options.max_model_len or not pages:
-        raise InvalidArgumentError(f"{shortfall}; lower --max-model-len or raise --kv-cache-memory-bytes")
-    notice = f"The context is cut to {pages * PAGE:,} tokens: {shortfall}. --kv-cache-memory-bytes gives it more."
+        raise InvalidArgumentError(f"{shortfall}; lower --max-model-len or raise {flag}")
+    notice = f"The context is cut to {pages * PAGE:,} tokens: {shortfall}. {flag} gives it more."
     return CacheSize(dtype, pages, pages * PAGE, notice)

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
-from quantmesh_infer.engine import Engine, Result
+from quantmesh_infer.engine import Result
+from quantmesh_infer.engines import AnyEngine
 from quantmesh_infer.grammars import Grammars
 from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.v1 import worker_pb2_grpc
@@ -33,7 +34,7 @@ class _Stream:
 
 
 class Worker(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: AnyEngine) -> None:
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -128,7 +129,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
 
 @contextlib.asynccontextmanager
-async def serve_worker(engine: Engine, host: str, secret: str) -> AsyncIterator[tuple[str, Worker]]:
+async def serve_worker(engine: AnyEngine, host: str, secret: str) -> AsyncIterator[tuple[str, Worker]]:
     """Serves on a free port, and gives its address."""
     worker = Worker(engine)
     try:

@@ -63,8 +63,9 @@ using Floats = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int32_t>;
 
 void run(HeldProgram& program, Ids tokens, std::vector<std::tuple<int, int, Ids>> sequences, Ids selected,
-         nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> result) {
-  Batch batch{std::move(tokens), {}, std::move(selected)};
+         nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> result, Floats<const float> input) {
+  Batch batch{std::move(tokens), {}, std::move(selected), {}};
+  if (input.is_valid()) batch.input = {input.data(), input.size()};
   for (auto& [position, count, pages] : sequences) batch.sequences.push_back({position, count, std::move(pages)});
   const nb::gil_scoped_release released;
   program.run(std::move(batch), {result.data(), result.size()});
@@ -109,16 +110,21 @@ NB_MODULE(_native, module) {
            })
       .def("abort", &Link::abort);
 
+  nb::class_<Pool>(module, "Pool").def(nb::init<int>());
+
   nb::class_<Self>(module, "Program")
-      .def("__init__",
-           [](Self* self, const std::string& instruction_set, int threads, int tokens, int pages, Type kv_type) {
-             new (self) Self(kernels_for(instruction_set), threads, {tokens, pages, kv_type});
-           })
+      .def(
+          "__init__",
+          [](Self* self, const std::string& instruction_set, Pool& pool, int tokens, int pages, Type kv_type) {
+            new (self) Self(kernels_for(instruction_set), pool, {tokens, pages, kv_type});
+          },
+          nb::keep_alive<1, 3>())
       .def("embed", [](Self& self, nb::object table, int first,
                        int vocabulary) { return self.embed(self.hold(table), first, vocabulary); })
       .def("project", [](Self& self, const Ids& xs, Self::Projections all) { return self.project(xs, self.hold(all)); })
       .def("activate", [](Self& self, const Ids& xs, Self::Projections all,
                           Activation activation) { return self.activate(xs, self.hold(all), activation); })
+      .def("input", &Self::input)
       .def("select", &Self::select)
       .def("permute", &Self::permute)
       .def("quantize", &Self::quantize)
@@ -136,7 +142,7 @@ NB_MODULE(_native, module) {
       .def("concatenate", &Self::concatenate, nb::keep_alive<1, 4>())
       .def("finish", &Self::finish)
       .def("result_width", &Self::result_width)
-      .def("run", run, "tokens"_a, "sequences"_a, "selected"_a, "result"_a.noconvert());
+      .def("run", run, "tokens"_a, "sequences"_a, "selected"_a, "result"_a.noconvert(), "input"_a.none() = nb::none());
 }
 
 }  // namespace qm

@@ -25,6 +25,15 @@ Program::Id Program::embed(const Matrix& table, int first, int vocabulary) {
   });
 }
 
+Program::Id Program::input(int width) {
+  require(!input_width_, "a program has one input");
+  const Value& out = create(width, &every_);
+  input_width_ = width;
+  return record_rowwise(out, [this, &out](int row) {
+    std::copy_n(batch_.input.data() + size_t(row) * out.width, out.width, out.row(row));
+  });
+}
+
 Program::Id Program::select(Id id) {
   const Value& x = read(id);
   require(x.rows == &every_, "rows are selected from those of every token");

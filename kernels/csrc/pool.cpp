@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "boundary.h"
 #include "spin.h"
 
 namespace qm {
@@ -29,6 +30,7 @@ void Pool::Signal::notify() {
 }
 
 Pool::Pool(int threads) : threads_(threads) {
+  require(threads >= 1 && threads <= 1024, "the number of threads is out of range");
   try {
     for (int thread = 1; thread < threads; thread++)
       helpers_.emplace_back([this, thread] {

@@ -19,6 +19,8 @@ class Pool {
 
   int threads() const { return threads_; }
 
+  std::mutex turn;  // held by whoever calls `run`
+
   // Calls work(task, thread) for each task in [0, tasks), and returns when all are done. `work` must not throw.
   template <class Work>
   void run(int tasks, const Work& work) {

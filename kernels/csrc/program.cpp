@@ -11,11 +11,6 @@ namespace {
 
 constexpr int kRunTokens = 48;  // whole passes of kMaxQueries, and whole pages
 
-int checked_threads(int threads) {
-  require(threads >= 1 && threads <= 1024, "the number of threads is out of range");
-  return threads;
-}
-
 }  // namespace
 
 Memory::Memory(size_t bytes) : bytes_(bytes) {
@@ -29,14 +24,13 @@ Memory::Memory(size_t bytes) : bytes_(bytes) {
 
 Memory::~Memory() { munmap(data_, bytes_); }
 
-Program::Program(const Kernels& kernels, int threads, Limits limits)
-    : kernels_(kernels), limits_(limits), pool_(checked_threads(threads)) {
+Program::Program(const Kernels& kernels, Pool& pool, Limits limits) : kernels_(kernels), limits_(limits), pool_(pool) {
   require(limits.tokens >= 1 && limits.tokens <= kMaxExtent, "the number of tokens in a step is out of range");
   require(limits.pages >= 1 && limits.pages <= kMaxExtent / kPage, "the number of pages is out of range");
   require(size_of(limits.kv_type) > 1, "the KV cache holds floats");
   // Room for the sums of two panels, or for the attention scores of the longest sequence.
   const size_t floats = std::max(size_t(limits.tokens) * 2 * kPanel, size_t(limits.pages) * kPage * kMaxQueries);
-  for (int thread = 0; thread < threads; thread++) scratch_.emplace_back(floats * sizeof(float));
+  for (int thread = 0; thread < pool.threads(); thread++) scratch_.emplace_back(floats * sizeof(float));
 }
 
 const Program::Value& Program::read(Id id, bool may_be_quantized) {
@@ -93,6 +87,7 @@ void Program::begin(Batch batch) {
   require(all_below(batch.tokens, vocabulary_), "a token id is out of range");
   require(batch.selected.size() <= batch.tokens.size() && all_below(batch.selected, tokens),
           "a selected row is out of range");
+  require(batch.input.size() == size_t(tokens) * input_width_, "the input has the wrong size");
   batch_ = std::move(batch);
   every_.count = tokens;
   selected_.count = int(batch_.selected.size());
@@ -113,7 +108,7 @@ void Program::begin(Batch batch) {
 }
 
 void Program::run(Batch batch, std::span<float> result) {
-  const std::lock_guard lock(running_);
+  const std::lock_guard lock(pool_.turn);
   require(result.size() == batch.selected.size() * result_width(), "the result has the wrong size");
   begin(std::move(batch));
   result_->data = reinterpret_cast<uint8_t*>(result.data());

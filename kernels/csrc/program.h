@@ -43,6 +43,7 @@ struct Batch {
   std::vector<int32_t> tokens;
   std::vector<Sequence> sequences;
   std::vector<int32_t> selected;  // the rows that `select` keeps
+  std::span<const float> input;
 };
 
 // A matrix and its bias, which may be empty.
@@ -55,10 +56,14 @@ class Program {
  public:
   using Id = int;  // names a value: a matrix with a row for each token, or for some of them
 
-  Program(const Kernels& kernels, int threads, Limits limits);
+  // Programs may share a pool, and then take turns.
+  Program(const Kernels& kernels, Pool& pool, Limits limits);
+  Program(const Program&) = delete;
 
   // The ops; quantmesh_kernels/ops.py says what each computes. Matrices must outlive the program.
   Id embed(const Matrix& table, int first, int vocabulary);
+  // The batch's `input`, whose token ids then mean nothing.
+  Id input(int width);
   Id select(Id x);
   // A column of -1 is zero.
   Id permute(Id x, std::vector<int32_t> columns);
@@ -140,19 +145,18 @@ class Program {
 
   const Kernels& kernels_;
   const Limits limits_;
-  int vocabulary_ = kMaxExtent;
+  int vocabulary_ = kMaxExtent, input_width_ = 0;
   std::deque<Value> values_;
   std::vector<std::function<void()>> ops_;
   Value* result_ = nullptr;
   std::deque<Memory> memory_, scratch_;
 
-  std::mutex running_;
   Batch batch_;
   Rows every_, selected_;
   std::deque<Rows> gathered_;
   std::vector<int> positions_;  // of each token
   std::vector<Run> runs_;
-  Pool pool_;
+  Pool& pool_;
 };
 
 }  // namespace qm

@@ -7,7 +7,19 @@ from numpy.typing import NDArray
 
 from quantmesh_kernels import _native
 from quantmesh_kernels.link import Link
-from quantmesh_kernels.ops import Activation, Attention, Batch, Description, Floats, Linear, Norm, Settings, Step
+from quantmesh_kernels.ops import (
+    PAGE,
+    Activation,
+    Attention,
+    Batch,
+    Description,
+    Floats,
+    Linear,
+    Mlp,
+    Norm,
+    Settings,
+    Step,
+)
 from quantmesh_kernels.packing import PackedWeight, stored_layout
 from quantmesh_kernels.weight import Array
 
@@ -25,7 +37,7 @@ def takes_int8(weight: PackedWeight) -> bool:
 def compile_step(describe: Description, settings: Settings, instruction_set: str | None = None) -> Step:
     program = _native.Program(
         instruction_set or instruction_sets()[0],
-        settings.threads,
+        _native.Pool(settings.threads),
         settings.max_tokens,
         settings.pages,
         _native.Type[settings.kv_dtype],
@@ -41,6 +53,29 @@ def compile_step(describe: Description, settings: Settings, instruction_set: str
     return step
 
 
+class Products:
+    """Single products on one pool of threads, for a model that something else runs."""
+
+    _TOKENS = 64  # at a time, since every product keeps buffers of its own
+
+    def __init__(self, threads: int) -> None:
+        self._pool = _native.Pool(threads)
+
+    def compile(self, weight: PackedWeight) -> Callable[[Floats], Floats]:
+        (rows, columns), pages = weight.shape, range(self._TOKENS // PAGE)
+        program = _native.Program(instruction_sets()[0], self._pool, self._TOKENS, len(pages), _native.Type.float32)
+        program.finish(_Recorder(program, True).project(program.select(program.input(columns)), [Linear(weight)])[0])
+
+        def multiply(x: Floats) -> Floats:
+            result = np.empty((len(x), rows), np.float32)
+            for start in range(0, len(x), self._TOKENS):
+                own, count = slice(start, start + self._TOKENS), min(self._TOKENS, len(x) - start)
+                program.run([0] * count, [(0, count, pages)], range(count), result[own], x[own].reshape(-1))
+            return result
+
+        return multiply
+
+
 def _typed_bytes(array: Array) -> tuple[NDArray[np.uint8], _native.Type]:
     return array.reshape(-1).view(np.uint8), _native.Type[array.dtype.name]
 
@@ -50,7 +85,7 @@ def _listed(vector: Floats | None) -> list[float]:
 
 
 def _bind(weight: PackedWeight) -> _native.Matrix:
-    layout, arrays = stored_layout(weight.layout), weight.arrays
+    layout, arrays = stored_layout(weight.layout, "cpu"), weight.arrays
     levels = {name: (_typed_bytes(arrays[name]), size, offset) for name, (size, offset) in layout["groups"].items()}
     codes, table = _typed_bytes(arrays["codes"]), _listed(arrays.get("table"))
     rows, columns = layout["shape"]
@@ -102,13 +137,10 @@ class _Recorder:
             queries, keys, values, attention.head_size, attention.window, attention.scale, attention.cap
         )
 
-    def route(self, logits: int, active: int, renormalize: bool) -> int:
-        return self._program.route(logits, active, renormalize)
-
-    def mix(self, x: int, weights: int, experts: Sequence[Callable[[int], int]]) -> int:
-        total = self._program.zeros_like(x)
+    def mix(self, x: int, logits: int, experts: Sequence[Mlp], active: int, renormalize: bool) -> int:
+        weights, total = self._program.route(logits, active, renormalize), self._program.zeros_like(x)
         for index, expert in enumerate(experts):
-            self._program.scatter(expert(self._program.gather(x, weights, index)), total)
+            self._program.scatter(expert(self, self._program.gather(x, weights, index)), total)
         return total
 
     def reduce(self, x: int, link: Link) -> int:

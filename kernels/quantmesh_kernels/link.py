@@ -23,6 +23,7 @@ class Link:
     def __init__(self, rank: int, ranks: int, memory: mmap.mmap, transfer: Transfer | None = None) -> None:
         self.rank, self.ranks = rank, ranks
         self.neighbours = ranks  # on this machine, itself included
+        self.host = ""  # this rank's address, if the ranks are on several machines
         floats = np.frombuffer(memory, np.float32)
         slots = self._slots = floats[_HEADER_FLOATS:].reshape(2, ranks, -1)
         fill = (lambda which, count: transfer(slots[which, :, :count])) if transfer else None

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantmesh_kernels.link import Link
 from quantmesh_kernels.packing import PackedWeight
+
+if TYPE_CHECKING:  # it needs the native extension
+    from quantmesh_kernels.link import Link
 
 PAGE = 16  # positions in a page of the KV cache
 
@@ -73,17 +75,25 @@ class Ops(Protocol[V]):
     def attend(self, queries: V, keys: V, values: V, attention: Attention) -> V:
         """Store the keys and values in the cache, then attend causally over what it holds."""
 
-    def route(self, logits: V, active: int, renormalize: bool) -> V:
-        """A softmax with all but its `active` largest set to zero. `renormalize` makes those sum to one."""
+    def mix(self, x: V, logits: V, experts: Sequence["Mlp"], active: int, renormalize: bool) -> V:
+        """The sum of each token's `active` likeliest experts, by their softmax. `renormalize` makes that sum to one."""
 
-    def mix(self, x: V, weights: V, experts: Sequence[Callable[[V], V]]) -> V:
-        """The weighted sum of the experts' results. Each expert gets only the rows whose weight for it is not zero."""
-
-    def reduce(self, x: V, link: Link) -> V:
+    def reduce(self, x: V, link: "Link") -> V:
         """The sum over the ranks."""
 
-    def concatenate(self, x: V, widths: Sequence[int], link: Link) -> V:
+    def concatenate(self, x: V, widths: Sequence[int], link: "Link") -> V:
         """The ranks' values side by side."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mlp:
+    first: Linear
+    second: Linear | None
+    activation: Activation
+    down: Linear
+
+    def __call__(self, ops: Ops[V], x: V) -> V:
+        return ops.project(ops.activate(x, self.first, self.second, self.activation), [self.down])[0]
 
 
 class Segment(NamedTuple):

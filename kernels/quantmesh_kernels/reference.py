@@ -1,14 +1,29 @@
 """The `torch` back end: runs a description eagerly in float32, on dequantized weights. It is the reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantmesh_kernels.link import Link
-from quantmesh_kernels.ops import PAGE, Activation, Attention, Batch, Description, Floats, Linear, Norm, Settings, Step
+from quantmesh_kernels.ops import (
+    PAGE,
+    Activation,
+    Attention,
+    Batch,
+    Description,
+    Floats,
+    Linear,
+    Mlp,
+    Norm,
+    Settings,
+    Step,
+)
 from quantmesh_kernels.packing import PackedWeight, unpack
+
+if TYPE_CHECKING:
+    from quantmesh_kernels.link import Link
 
 
 def compile_step(describe: Description, settings: Settings) -> Step:
@@ -95,21 +110,19 @@ class _Eager:
             results.append(torch.einsum("hgqk,khd->qhgd", weights, stored_values).flatten(1))
         return torch.cat(results)
 
-    def route(self, logits: Tensor, active: int, renormalize: bool) -> Tensor:
+    def mix(self, x: Tensor, logits: Tensor, experts: Sequence[Mlp], active: int, renormalize: bool) -> Tensor:
         weights, chosen = logits.softmax(1).topk(active)
-        return torch.zeros_like(logits).scatter(1, chosen, weights / weights.sum(1, True) if renormalize else weights)
-
-    def mix(self, x: Tensor, weights: Tensor, experts: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
+        weights = weights / weights.sum(1, True) if renormalize else weights
         total = torch.zeros_like(x)
-        for expert, own in zip(experts, weights.T, strict=True):
+        for expert, own in zip(experts, torch.zeros_like(logits).scatter(1, chosen, weights).T, strict=True):
             if (rows := own != 0).any():
-                total[rows] += expert(x[rows]) * own[rows, None]
+                total[rows] += expert(self, x[rows]) * own[rows, None]
         return total
 
-    def reduce(self, x: Tensor, link: Link) -> Tensor:
+    def reduce(self, x: Tensor, link: "Link") -> Tensor:
         return torch.from_numpy(link.gather(x.numpy())).sum(0)
 
-    def concatenate(self, x: Tensor, widths: Sequence[int], link: Link) -> Tensor:
+    def concatenate(self, x: Tensor, widths: Sequence[int], link: "Link") -> Tensor:
         parts = torch.from_numpy(link.gather(functional.pad(x, (0, max(widths) - x.shape[1])).numpy()))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 

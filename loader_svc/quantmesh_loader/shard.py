@@ -1,15 +1,18 @@
 """Lays tensors out in a shard file, then packs them into it a band of rows at a time."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 
-from quantmesh_kernels.packing import PANEL, WHOLE_ARRAYS, pack, stack_shapes
-from quantmesh_kernels.weight import Array
-from quantmesh_loader.checkpoint import Tensor
+from quantmesh_kernels.packing import WHOLE_ARRAYS, PackedWeight, pack, stack_shapes
+from quantmesh_kernels.panels import PANEL
+from quantmesh_kernels.weight import Array, QuantWeight
+from quantmesh_loader.checkpoint import StoredArray, Tensor
 from quantmesh_protos.entry import ALIGNMENT
 from quantmesh_protos.v1.model_pb2 import Manifest
 
@@ -17,18 +20,36 @@ _BAND_WEIGHTS = 1 << 20  # bounds the memory that a thread needs, and keeps its 
 _MAX_THREADS = 8
 
 
-def plan_shard(file: str, tensors: Mapping[str, Tensor]) -> Manifest.Shard:
+@dataclass(frozen=True)
+class Matrix:
+    tensor: Tensor
+    pack: Callable[[QuantWeight], PackedWeight]
+
+
+# A `Tensor` here is a vector, and a `StoredArray` is copied as it is.
+Contents = Mapping[str, Matrix | Tensor | StoredArray]
+
+
+def for_device(tensors: Mapping[str, Tensor], device: str) -> Contents:
+    own = functools.partial(pack, device=device)
+    return {name: Matrix(tensor, own) if len(tensor.shape) == 2 else tensor for name, tensor in tensors.items()}
+
+
+def plan_shard(file: str, contents: Contents) -> Manifest.Shard:
     """Reads one row of each matrix, which shows its layout."""
-    shard = Manifest.Shard(file=file)
-    for name, tensor in tensors.items():
+    shard = Manifest.Shard(file=file, size=0 if contents else ALIGNMENT)
+    for name, item in contents.items():
         planned = shard.tensors[name]
         shapes: dict[str, tuple[int, ...]]
-        if len(tensor.shape) == 1:
-            shapes, dtypes = {"values": tensor.shape}, {"values": "float32"}
-        else:
-            sample = pack(tensor.sample())
-            planned.layout, shapes = stack_shapes(sample, tensor.shape[0])
+        if isinstance(item, Matrix):
+            sample = item.pack(item.tensor.sample())
+            planned.layout, shapes = stack_shapes(sample, item.tensor.shape[0])
             dtypes = {key: array.dtype.name for key, array in sample.arrays.items()}
+        else:
+            shapes, dtypes = (
+                {"values": item.shape},
+                {"values": "float32" if isinstance(item, Tensor) else item.dtype.name},
+            )
         for key, shape in shapes.items():
             planned.arrays[key].CopyFrom(Manifest.Array(offset=shard.size, dtype=dtypes[key], shape=shape))
             shard.size += _size(planned.arrays[key])
@@ -36,29 +57,24 @@ def plan_shard(file: str, tensors: Mapping[str, Tensor]) -> Manifest.Shard:
     return shard
 
 
-def write_shard(
-    descriptor: int, shard: Manifest.Shard, tensors: Mapping[str, Tensor], report: Callable[[int], None]
-) -> None:
+def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, report: Callable[[int], None]) -> None:
     def write(band: tuple[str, int, int]) -> int:
         name, start, stop = band
-        tensor = tensors[name]
-        arrays: Mapping[str, Array] = (
-            {"values": tensor.read_vector()}
-            if len(tensor.shape) == 1
-            else pack(tensor.read(np.arange(start, stop))).arrays
-        )
-        written = 0
-        for key, array in arrays.items():
+        item, places = contents[name], shard.tensors[name].arrays
+        if not isinstance(item, Matrix):
+            values = item.read_vector() if isinstance(item, Tensor) else item.map()
+            return _write_all(descriptor, values, places["values"].offset)
+        written, panels = 0, -(-item.tensor.shape[0] // PANEL)
+        for key, array in item.pack(item.tensor.read(np.arange(start, stop))).arrays.items():
             if start == 0 or key not in WHOLE_ARRAYS:
-                place = shard.tensors[name].arrays[key]
-                offset = place.offset + _size(place) // -(-tensor.shape[0] // PANEL) * (start // PANEL)
+                offset = places[key].offset + _size(places[key]) // panels * (start // PANEL)
                 written += _write_all(descriptor, array, offset)
         return written
 
     pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
     try:
         done = 0
-        for written in pool.map(write, _bands(tensors)):
+        for written in pool.map(write, _bands(contents)):
             done += written
             report(done)
         report(shard.size)
@@ -70,10 +86,10 @@ def _size(array: Manifest.Array) -> int:
     return int(math.prod(array.shape)) * np.dtype(array.dtype).itemsize
 
 
-def _bands(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, int, int]]:
-    for name, tensor in tensors.items():
-        rows = tensor.shape[0]
-        step = rows if len(tensor.shape) == 1 else max(1, _BAND_WEIGHTS // tensor.shape[1] // PANEL) * PANEL
+def _bands(contents: Contents) -> Iterator[tuple[str, int, int]]:
+    for name, item in contents.items():
+        rows, columns = item.tensor.shape if isinstance(item, Matrix) else (1, 1)
+        step = max(1, _BAND_WEIGHTS // columns // PANEL) * PANEL
         for start in range(0, rows, step):
             yield name, start, min(rows, start + step)
 

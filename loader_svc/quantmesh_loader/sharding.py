@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
-from quantmesh_kernels.packing import PANEL, TILE
+from quantmesh_kernels.cpu_codes import TILE
+from quantmesh_kernels.panels import PANEL
 from quantmesh_loader.checkpoint import Tensor
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.v1.model_pb2 import ModelSpec

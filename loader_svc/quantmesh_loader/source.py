@@ -114,6 +114,8 @@ def check_name(name: str) -> None:
 def check_within(options: ModelOptions, root: str) -> None:
     """Refuses local files outside `root`, with links followed. The answer does not say whether such a file exists."""
     inside = Path(os.path.realpath(root))
+    if options.engine_kwargs:
+        raise PermissionDeniedError("engine_kwargs: they can name any file, so a mesh with --model-root refuses them")
     for option in ("model", "tokenizer", "chat_template"):
         name = getattr(options, option)
         if name is None:

@@ -12,7 +12,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,18 +54,21 @@ class Store:
         finally:
             os.close(descriptor)
 
-    def publish(self, key: str, manifest: Manifest, write: Callable[[int, int], None]) -> Entry:
+    def publish(
+        self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
+    ) -> Entry:
         """Reserve room, have `write` fill each rank's file, and open the entry. Call it inside `locked`."""
         final, partial = self.path / key, self.path / f"{key}.partial"
         if final.exists():  # damaged, or it would have been opened
             shutil.rmtree(final)
-        index = manifest.SerializeToString()
-        needed = len(index) + sum(shard.size for shard in manifest.shards) + _SPARE_BYTES
+        small = {MANIFEST_FILE: manifest.SerializeToString(), **{name: text.encode() for name, text in files.items()}}
+        needed = sum(map(len, small.values())) + sum(shard.size for shard in manifest.shards) + _SPARE_BYTES
         self._make_room(needed)
         partial.mkdir(mode=0o700)
         try:
-            with _create(partial / MANIFEST_FILE) as file:
-                file.write(index)
+            for name, content in small.items():
+                with _create(partial / name) as file:
+                    file.write(content)
             for shard in manifest.shards:
                 with _create(partial / shard.file) as file:
                     os.posix_fallocate(file.fileno(), 0, shard.size)

@@ -3,6 +3,8 @@
     STORE/KEY/manifest.pb    the index; readers hold a shared flock on it
     STORE/KEY/rank-N.bin     the arrays of one rank, each aligned to ALIGNMENT bytes
 
+An entry for vLLM also has the config and tokenizer files of a model's folder.
+
 The kernel drops a lock when its process dies, so a crashed reader never pins an entry.
 """
 
@@ -17,7 +19,7 @@ from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 # Raise it with any change to the manifest's meaning, to a packed layout, or to what a reader makes of a checkpoint.
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 MANIFEST_FILE = "manifest.pb"
 ALIGNMENT = 64
 

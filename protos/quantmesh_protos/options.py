@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
-from quantmesh_protos.quant_kwargs import parse_quant_kwargs
+from quantmesh_protos.errors import invalid
+from quantmesh_protos.kwargs import parse_kwargs
 from quantmesh_protos.validation import Checked
 
 MAX_REPLICAS = 1024
+# Arguments of vLLM that the loader or the controller must know of too.
+_OWN_ARGUMENTS = {"model", "revision", "tokenizer", "dtype", "load_format", "tensor_parallel_size", "trust_remote_code"}
 
 _Source = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 
@@ -27,7 +30,9 @@ class ModelOptions(Checked):
         default=None,
         description="Quantize at load: int8, int4, rtn, fp8 or deepspeedfp. A checkpoint's own method is detected.",
     )
-    quant_kwargs: Annotated[dict[str, Any] | None, BeforeValidator(parse_quant_kwargs)] = Field(
+    quant_kwargs: Annotated[
+        dict[str, Any] | None, BeforeValidator(lambda given: parse_kwargs("quant_kwargs", given))
+    ] = Field(
         default=None, description="Overrides the quantization settings: JSON, key=value pairs, or a JSON or YAML file."
     )
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
@@ -41,13 +46,28 @@ class ModelOptions(Checked):
         default="auto", description="The type of stored keys and values. auto: the model's dtype."
     )
     kv_cache_memory_bytes: int | None = Field(
-        default=None, gt=0, description="The most memory for the KV cache. Default: up to half of what is available."
+        default=None,
+        gt=0,
+        description="The most memory for the KV cache. Default on a CPU: up to half of what is available.",
     )
     max_model_len: int | None = Field(
         default=None, ge=2, description="The most tokens of prompt and output together. Default: the model's context."
     )
     max_num_seqs: int = Field(default=64, ge=1, le=4096, description="The most requests that run at once; others wait.")
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV cache of a prompt's known beginning.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="cuda also stands for AMD's GPUs. auto: cuda if there is a GPU."
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9,
+        gt=0,
+        le=1,
+        description="The share of a GPU's memory to fill. The KV cache gets what the rest leaves.",
+    )
+    engine: Literal["native", "vllm"] = Field(default="native", description="What runs the model in each replica.")
+    engine_kwargs: Annotated[
+        dict[str, Any] | None, BeforeValidator(lambda given: parse_kwargs("engine_kwargs", given))
+    ] = Field(default=None, description="More arguments for vLLM's engine, in the forms that --quant-kwargs takes.")
     tensor_parallel_size: int = Field(default=1, ge=1, le=256, description="The ranks that one replica is split among.")
     threads: int | None = Field(
         default=None, ge=1, le=1024, description="Compute threads of each rank. Default: its share of the usable cores."
@@ -58,6 +78,17 @@ class ModelOptions(Checked):
     )
     chat_template: _Source | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
     trust_remote_code: bool = Field(default=False, description="Run the checkpoint's own config and tokenizer classes.")
+
+    def model_post_init(self, _: Any) -> None:
+        if self.engine_kwargs and self.engine != "vllm":
+            raise invalid("engine_kwargs", "these are vLLM's arguments; add --engine vllm")
+        for key in _OWN_ARGUMENTS & (self.engine_kwargs or {}).keys():
+            raise invalid("engine_kwargs", f"give {key} as an option of its own")
+
+    @property
+    def workers(self) -> int:
+        """The processes that quantmesh starts for a replica. vLLM starts its further ranks itself."""
+        return 1 if self.engine == "vllm" else self.tensor_parallel_size
 
     @property
     def name(self) -> str:

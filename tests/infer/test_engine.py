@@ -80,7 +80,7 @@ def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for(llama):
 
 def test_the_instruction_set_can_be_overridden(llama, monkeypatch):
     monkeypatch.setenv("QUANTMESH_ISA", "portable")
-    assert loading.engine(llama).instruction_set == "portable"
+    assert loading.engine(llama).kernels.endswith("portable")
     monkeypatch.setenv("QUANTMESH_ISA", "mmx")
     with pytest.raises(QuantmeshError, match=r"cannot run 'mmx'; it has .*portable"):
         loading.engine(llama)

@@ -90,9 +90,9 @@ def test_a_matrix_that_lies_is_refused(weight, message):
         (lambda ops, x: ops.rotate(x, ops.turns(np.ones(17, np.float32), 1), 32), "rotation"),
         (lambda ops, x: ops.attend(x, x, x, Attention(0, 48, 1)), "head size"),
         (lambda ops, x: ops.activate(x, Linear(TABLE), Linear(pack(random_weight(4, (9, 64)))), "silu"), "gate"),
-        (lambda ops, x: ops.route(x, 65, True), "active experts"),
-        (lambda ops, x: ops.mix(x, ops.select(x), [lambda rows: rows]), "do not fit the expert"),
-        (lambda ops, x: ops.mix(x, x, [lambda rows: x]), "not gathered"),
+        (lambda ops, x: ops.mix(x, x, [], 65, True), "active experts"),
+        (lambda ops, x: ops.mix(x, ops.select(x), [lambda ops, rows: rows], 1, True), "do not fit the expert"),
+        (lambda ops, x: ops.mix(x, x, [lambda ops, rows: x], 1, True), "not gathered"),
         (lambda ops, x: x, "selected token"),
     ],
 )

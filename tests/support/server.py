@@ -21,6 +21,8 @@ from quantmesh_protos.keys import bearing, mesh_secret
 from quantmesh_protos.v1.worker_pb2 import GetLoadRequest
 from quantmesh_protos.v1.worker_pb2_grpc import WorkerStub
 
+PYTHON = sys.executable
+
 
 def wait_until(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
@@ -94,7 +96,7 @@ class Server:
 
 
 def command(*arguments):
-    return [sys.executable, "-m", "quantmesh", *map(str, arguments)]
+    return [PYTHON, "-m", "quantmesh", *map(str, arguments)]
 
 
 def launch(model, *options):

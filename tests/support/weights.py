@@ -36,9 +36,9 @@ def random_weight(bits, shape=(70, 304), group=32, scale_type=np.float16, seed=0
     return QuantWeight(rng.integers(0, 1 << bits, shape, np.uint8), bits, **fields)
 
 
-def run_rows(describe, inputs, backend=cpu.compile_step, **settings):
+def run_rows(describe, inputs, backend=cpu.compile_step, device="cpu", **settings):
     """Runs describe(ops, *values) on float matrices, each with a row for each token."""
-    tables = [pack(QuantWeight(np.asarray(x, np.float32))) for x in inputs]
+    tables = [pack(QuantWeight(np.asarray(x, np.float32)), device) for x in inputs]
     count = len(inputs[0])
     pages = -(-count // 16)
     step = backend(lambda ops: ops.select(describe(ops, *map(ops.embed, tables))), Settings(count, pages, **settings))

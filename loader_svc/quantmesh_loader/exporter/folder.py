@@ -1,10 +1,8 @@
 """Writes the checkpoint's folder: weights, config and tokenizer. It appears whole or not at all."""
 
-import json
 import os
 import shutil
 import uuid
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,18 +14,14 @@ from safetensors.torch import save_file
 
 from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader import reading, source, text
-from quantmesh_loader.architectures import ARCHITECTURES, Architecture
-from quantmesh_loader.binding import Need, needs
+from quantmesh_loader.binding import Need
 from quantmesh_loader.checkpoint import Checkpoint
 from quantmesh_loader.exporter import weights
-from quantmesh_loader.hf_reader.model import BIAS_FLAGS
-from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
+from quantmesh_loader.exporter.naming import Naming, as_json, text_files
+from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.sampling import write_defaults
-from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _SHARD_BYTES = 2 << 30
-_DROPPED_KEYS = ("auto_map", "quantization_config", "compression_config", "torch_dtype", "transformers_version")
 
 
 def export(options: ModelOptions, target: Path, report: source.Report) -> tuple[str, ...]:
@@ -46,8 +40,8 @@ def export(options: ModelOptions, target: Path, report: source.Report) -> tuple[
     try:
         writer = _Writer(checkpoint, report)
         _write_shards(partial, writer.modules())
-        _write_json(partial / "config.json", writer.config())
-        _write_text(partial, words)
+        for name, content in {"config.json": as_json(writer.config()), **text_files(words)}.items():
+            (partial / name).write_text(content, "utf-8")
         os.replace(partial, target)
     except BaseException:
         shutil.rmtree(partial)
@@ -57,52 +51,31 @@ def export(options: ModelOptions, target: Path, report: source.Report) -> tuple[
 
 class _Writer:
     def __init__(self, checkpoint: Checkpoint, report: source.Report) -> None:
-        self._checkpoint, self._report = checkpoint, report
-        own = checkpoint.architecture
-        self._architecture: Architecture = ARCHITECTURES["phi"] if own.model_type == "phi-msft" else own
+        # transformers can tie only dense weights.
+        self._naming = Naming(checkpoint, tied=checkpoint.tensors["embedding"].sample().is_dense)
+        self._tensors, self._report = self._naming.tensors, report
         self._schemes: dict[str, QuantizationScheme] = {}
         self._expert_schemes: set[str] = set()
         self._dense: list[str] = []
-        self._tensors = dict(checkpoint.tensors)
-        self._needs = list(needs(checkpoint.spec))
-        # transformers can tie only dense weights.
-        self._tied = checkpoint.spec.tied_embedding and self._tensors["embedding"].sample().is_dense
-        if checkpoint.spec.tied_embedding and not self._tied:
-            self._tensors["head"] = self._tensors["embedding"]
-            self._needs.append(Need("head", self._tensors["head"].shape))
-        self._bias_flags, self._biased = self._plan_biases()
 
     def modules(self) -> Iterator[dict[str, torch.Tensor]]:
-        sharing: dict[str, list[Need]] = defaultdict(list)
-        for need in self._needs:
-            sharing[need.modules(self._architecture.names)[0]].append(need)
         sizes = {
             need.name: round(need.shape[0] * need.shape[-1] * self._tensors[need.name].file_bits / 8)
-            for need in self._needs
+            for need in self._naming.needs
             if len(need.shape) == 2
         }
         done, total = 0, sum(sizes.values())
-        for module, parts in sharing.items():
-            if len(parts[0].shape) == 1:
-                tensors = {"weight": self._vector(parts[0].name) - float(self._architecture.gemma)}
-            else:
-                tensors = self._matrix(module, parts)
-            if parts[0].role in self._biased:
-                tensors["bias"] = torch.cat([self._vector(f"{part.name}.bias") for part in parts])
+        for module, parts in self._naming.modules.items():
+            tensors = self._matrix(module, parts) if len(parts[0].shape) == 2 else {}
+            for name, vectors in self._naming.vectors(module).items():
+                tensors[name] = torch.cat([torch.tensor(vector.read_vector()) for vector in vectors])
             yield {f"{module}.{name}": tensor for name, tensor in tensors.items()}
             done += sum(sizes.get(part.name, 0) for part in parts)
             self._report("convert", done, total)
 
     def config(self) -> dict[str, Any]:
         """Once the modules are written."""
-        config = {key: value for key, value in self._checkpoint.config.values.items() if key not in _DROPPED_KEYS}
-        config = {"pad_token_id": None, **config, **self._bias_flags}
-        config |= {
-            "model_type": self._architecture.model_type,
-            "architectures": [self._architecture.class_name],
-            "dtype": self._checkpoint.dtype,
-            "tie_word_embeddings": self._tied,
-        }
+        config = self._naming.config()
         if self._schemes:
             formats = {CompressionFormat(scheme.format) for scheme in self._schemes.values()}
             config["quantization_config"] = QuantizationConfig(
@@ -133,25 +106,6 @@ class _Writer:
             self._dense.append(module)
         return tensors
 
-    def _vector(self, name: str) -> torch.Tensor:
-        return torch.tensor(self._tensors[name].read_vector())
-
-    def _plan_biases(self) -> tuple[dict[str, bool], set[str]]:
-        """Biases of all zeros, which GPTQ's writers add, are left out."""
-        stored = {need.role for need in self._needs if f"{need.name}.bias" in self._tensors}
-        wanted = {n.role for n in self._needs if n.role in stored and self._vector(f"{n.name}.bias").any()}
-        flags = {
-            flag: bool(wanted & set(roles) or self._checkpoint.config.values.get(flag)) and stored >= set(roles)
-            for flag, roles in BIAS_FLAGS.items()
-            if self._architecture.model_type == "llama" or self._checkpoint.config.values.get(flag)
-        }
-        biased = {*self._architecture.biased, *(role for flag in flags if flags[flag] for role in BIAS_FLAGS[flag])}
-        if extra := wanted - biased:
-            raise QuantmeshError(
-                f"{self._architecture.class_name} has no place for the biases of {', '.join(sorted(extra))}"
-            )
-        return flags, biased
-
 
 def _write_shards(folder: Path, modules: Iterator[Mapping[str, torch.Tensor]]) -> None:
     shards: list[list[str]] = []
@@ -175,22 +129,5 @@ def _write_shards(folder: Path, modules: Iterator[Mapping[str, torch.Tensor]]) -
         (folder / str(index)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
         places |= dict.fromkeys(names, file)
     if len(shards) > 1:
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": places})
-
-
-def _write_text(folder: Path, words: TextSpec) -> None:
-    (folder / "tokenizer.json").write_text(words.tokenizer_json, "utf-8")
-    template: dict[str, Any] = {"chat_template": words.chat_template} if words.chat_template else {}
-    if words.tool_template:
-        named = {"default": words.chat_template, "tool_use": words.tool_template}
-        template = {"chat_template": [{"name": name, "template": text} for name, text in named.items() if text]}
-    _write_json(
-        folder / "tokenizer_config.json",
-        {"tokenizer_class": "PreTrainedTokenizerFast", **dict(sorted(words.special_tokens.items())), **template},
-    )
-    ends = {"eos_token_id": list(words.end_token_ids) or None}
-    _write_json(folder / "generation_config.json", ends | write_defaults(words.sampling_defaults))
-
-
-def _write_json(path: Path, values: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n")
+        index_text = as_json({"metadata": {"total_size": size}, "weight_map": places})
+        (folder / "model.safetensors.index.json").write_text(index_text)

@@ -361,7 +361,7 @@ class Manifest(_message.Message):
         LAYOUT_FIELD_NUMBER: _builtins.int
         ARRAYS_FIELD_NUMBER: _builtins.int
         layout: _builtins.str
-        """The kernels' description of a packed matrix. Empty for a float32 vector, whose one array is "values"."""
+        """The kernels' description of a packed matrix. Empty for a plain array, which is named "values"."""
         @_builtins.property
         def arrays(self) -> _containers.MessageMap[_builtins.str, Global___Manifest.Array]: ...
         def __init__(
@@ -430,6 +430,7 @@ class Manifest(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
+    PASSED_THROUGH_FIELD_NUMBER: _builtins.int
     layout_version: _builtins.int
     source: _builtins.str
     """The model as the user named it."""
@@ -437,6 +438,8 @@ class Manifest(_message.Message):
     """"float16", "bfloat16" or "float32": what the `dtype` option resolved to."""
     quantization: _builtins.str
     """The effective quantization config, as JSON."""
+    passed_through: _builtins.bool
+    """In an entry for vLLM: it holds no weights, and vLLM reads the checkpoint itself."""
     @_builtins.property
     def spec(self) -> Global___ModelSpec: ...
     @_builtins.property
@@ -462,10 +465,11 @@ class Manifest(_message.Message):
         text: Global___TextSpec | None = ...,
         shards: _abc.Iterable[Global___Manifest.Shard] | None = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
+        passed_through: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layout_version", b"layout_version", "notices", b"notices", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layout_version", b"layout_version", "notices", b"notices", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,4 +1,4 @@
-"""The forms that `quant_kwargs` may be given in. The loader checks the keys, since they depend on the checkpoint."""
+"""The forms that `quant_kwargs` and `engine_kwargs` may be given in. Whoever uses the keys checks them."""
 
 import json
 import os
@@ -14,35 +14,35 @@ _FORMS = "a mapping, a JSON object, key=value pairs, or a JSON or YAML file"
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def parse_quant_kwargs(given: Any) -> dict[str, Any] | None:
+def parse_kwargs(name: str, given: Any) -> dict[str, Any] | None:
     if isinstance(given, os.PathLike):
-        given = _read_file(Path(given))
+        given = _read_file(name, Path(given))
     elif isinstance(given, str):
         text = given.strip()
         if text.startswith(("{", "[")):
-            given = parse_document("quant_kwargs", text, is_json=True)
+            given = parse_document(name, text, is_json=True)
         elif "=" in text and not os.path.isfile(text):
-            given = _pairs(text)
+            given = _pairs(name, text)
         else:
-            given = _read_file(Path(text).expanduser()) if text else None
+            given = _read_file(name, Path(text).expanduser()) if text else None
     if given is None:
         return None
     if not isinstance(given, Mapping):
-        raise InvalidArgumentError(f"quant_kwargs should be {_FORMS}, not {given!r:.80}")
+        raise InvalidArgumentError(f"{name} should be {_FORMS}, not {given!r:.80}")
     try:
         plain: dict[str, Any] = json.loads(json.dumps(dict(given), allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidArgumentError(f"quant_kwargs holds something that JSON cannot: {error}") from None
+        raise InvalidArgumentError(f"{name} holds something that JSON cannot: {error}") from None
     return plain or None
 
 
-def _read_file(path: Path) -> Any:
+def _read_file(name: str, path: Path) -> Any:
     if not os.path.isfile(path):
-        raise InvalidArgumentError(f"quant_kwargs: there is no file {path!s:.200}; give {_FORMS}")
+        raise InvalidArgumentError(f"{name}: there is no file {path!s:.200}; give {_FORMS}")
     return read_document(path)
 
 
-def _pairs(text: str) -> dict[str, Any]:
+def _pairs(name: str, text: str) -> dict[str, Any]:
     """`ignore` gathers its names, whether they follow one `ignore=` or several."""
     values: dict[str, Any] = {}
     key = ""
@@ -50,12 +50,12 @@ def _pairs(text: str) -> dict[str, Any]:
         if pair := re.fullmatch(r"([\w-]+)\s*=\s*(.*)", item, re.DOTALL):
             key, item = pair[1].replace("-", "_"), pair[2]
         elif key != "ignore":
-            raise InvalidArgumentError(f"quant_kwargs: {item!r:.80} is not of the form key=value")
-        value = _value(item)
+            raise InvalidArgumentError(f"{name}: {item!r:.80} is not of the form key=value")
+        value = _value(name, item)
         if key == "ignore":
             values.setdefault(key, []).extend(value if isinstance(value, list) else [value])
         elif values.setdefault(key, value) != value:
-            raise InvalidArgumentError(f"quant_kwargs: {key} is given twice")
+            raise InvalidArgumentError(f"{name}: {key} is given twice")
     return values
 
 
@@ -71,10 +71,10 @@ def _split(text: str) -> list[str]:
     return items
 
 
-def _value(text: str) -> Any:
+def _value(name: str, text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        return parse_document(f"quant_kwargs: {text}", text, is_json=False) if text.startswith(("[", "{")) else text
+        return parse_document(f"{name}: {text}", text, is_json=False) if text.startswith(("[", "{")) else text

@@ -1,0 +1,77 @@
+"""What the native engine needs of a device: room for the KV cache, and a compiled step."""
+
+from dataclasses import replace
+
+from quantmesh_infer import group, machine
+from quantmesh_infer.shard import Shard
+from quantmesh_infer.sizing import step_tokens
+from quantmesh_kernels import cpu
+from quantmesh_kernels.link import Link
+from quantmesh_kernels.ops import Description, Settings, Step
+from quantmesh_protos.errors import QuantmeshError, invalid
+from quantmesh_protos.options import ModelOptions
+
+_GPU_RESERVE = 512 << 20  # for graphs, NCCL, and the allocator's gaps
+
+
+class Cpu:
+    def __init__(self, shard: Shard, options: ModelOptions, link: Link | None) -> None:
+        cores, neighbours = machine.usable_cores(), link.neighbours if link else 1
+        self._int8, self._instruction_set = options.activations == "int8", machine.instruction_set()
+        self._threads = options.threads or max(1, cores // neighbours)
+        self.cache_bytes = machine.available_memory() // 2
+        self.kernels = f"{self._threads} {'thread' if self._threads == 1 else 'threads'}, {self._instruction_set}"
+        self.notices = []
+        if neighbours > cores:
+            self.notices.append(f"Warning: {neighbours} ranks share {cores} cores, which is slower than fewer ranks")
+
+    def compile(self, describe: Description, settings: Settings) -> Step:
+        own = replace(settings, int8_activations=self._int8, threads=self._threads)
+        return cpu.compile_step(describe, own, self._instruction_set)
+
+
+class Gpu:
+    def __init__(self, shard: Shard, options: ModelOptions, link: Link | None) -> None:
+        import torch
+
+        from quantmesh_kernels.gpu.device import INTERPRETED, open_device
+
+        self._options, self._link, self._real = options, link, not INTERPRETED
+        self.notices: list[str] = []
+        manifest, rank, index = shard.manifest, link.rank if link else 0, 0
+        if self._real:
+            if not torch.cuda.is_available():
+                raise invalid("device", "this torch cannot use the GPU; install a CUDA or ROCm build of it")
+            index = rank % torch.cuda.device_count()  # Ray shows each rank only its own
+            torch.cuda.set_device(index)
+            if not torch.version.hip and torch.cuda.get_device_capability(index) < (8, 0):
+                raise invalid("device", f"{torch.cuda.get_device_name(index)} is older than Ampere; give --device cpu")
+        self._device = open_device(manifest.dtype)
+        self.kernels = f"{torch.cuda.get_device_name(index)}, Triton" if self._real else "Triton's interpreter"
+
+        free, total = torch.cuda.mem_get_info(index) if self._real else (machine.available_memory(),) * 2
+        allowed, spec = free - round(total * (1 - options.gpu_memory_utilization)), manifest.spec
+        widths = 2 * spec.vocab_size + 3 * max(1, spec.experts.active) * (spec.mlp_size + spec.hidden_size)
+        needed = manifest.shards[rank].size + 4 * step_tokens(options) * widths + _GPU_RESERVE
+        if needed > allowed:
+            raise QuantmeshError(
+                f"the model needs {needed:,} bytes of the GPU before any KV cache, and may use {max(0, allowed):,}; "
+                "raise --gpu-memory-utilization or --tensor-parallel-size, or give --device cpu"
+            )
+        own_heads = shard.matrices["layers.0.key"].shape[0] // spec.head_size
+        self.cache_bytes = (allowed - needed) * spec.kv_heads // own_heads
+
+    def compile(self, describe: Description, settings: Settings) -> Step:
+        import torch
+
+        from quantmesh_kernels.gpu.step import compile_step, warm_up
+
+        ranks = self._link and group.join_devices(self._link, nccl=self._real)
+        try:
+            step = compile_step(describe, settings, self._device, ranks)
+            if self._real:
+                warm_up(step, self._options.max_num_seqs, settings.max_tokens)
+        except torch.OutOfMemoryError:
+            way_out = "lower --gpu-memory-utilization or --kv-cache-memory-bytes"
+            raise QuantmeshError(f"the GPU ran out of memory while the model started; {way_out}") from None
+        return step

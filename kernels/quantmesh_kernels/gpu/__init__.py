@@ -1,0 +1,1 @@
+"""The `triton` back end. `step.compile_step` is the way in."""

@@ -1,0 +1,146 @@
+"""Causal attention over a paged cache, `[page, KV head, 16 positions, head size]`, with a running softmax.
+
+A program takes a *run* of one sequence's tokens, and all the query heads that share one KV head. When that makes few
+programs, as in decoding, the context is split among several.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantmesh_kernels.gpu.batches import Inputs
+from quantmesh_kernels.gpu.device import Device, arrives_last, operand, soft_cap, store
+from quantmesh_kernels.ops import Attention
+
+_MOST_SPLITS = 16
+_HIDDEN = tl.constexpr(-1e30)  # finite, so that a query which has seen nothing yet gets no NaN
+
+
+@triton.jit
+def _remember(
+    new_keys: tl.tensor,
+    new_values: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    token, head = tl.program_id(0), tl.program_id(1)
+    slot, within = tl.load(slots + token).to(tl.int64), tl.arange(0, triton.next_power_of_2(SIZE))
+    places, inside = ((slot // 16 * tl.num_programs(1) + head) * 16 + slot % 16) * SIZE + within, within < SIZE
+    store(keys + places, tl.load(new_keys + token * key_stride + head * SIZE + within, inside), inside)
+    store(values + places, tl.load(new_values + token * value_stride + head * SIZE + within, inside), inside)
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    runs: tl.tensor,
+    pages: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    stride: tl.tensor,
+    scale: tl.tensor,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+    SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    TYPE: tl.constexpr = out.dtype.element_ty
+    PADDED: tl.constexpr = max(16, triton.next_power_of_2(SIZE))
+    run, head, part, heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
+    row, count = tl.load(runs + 4 * run), tl.load(runs + 4 * run + 1)
+    position, table = tl.load(runs + 4 * run + 2), pages + tl.load(runs + 4 * run + 3)
+
+    slots, within = tl.arange(0, QUERIES), tl.arange(0, PADDED)
+    tokens, columns = slots // GROUP, (head * GROUP + slots % GROUP)[:, None] * SIZE + within[None, :]
+    live = (tokens < count)[:, None] & (within < SIZE)[None, :]
+    own = operand(tl.load(queries + (row + tokens)[:, None] * stride + columns, live, 0), TYPE)
+
+    end = position + count
+    begin = tl.maximum(0, position + 1 - WINDOW) // KEYS * KEYS if WINDOW else 0
+    share = tl.cdiv(end - begin, KEYS * SPLITS) * KEYS
+    top, total = tl.full((QUERIES,), _HIDDEN, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    sums = tl.zeros((QUERIES, PADDED), tl.float32)
+    for start in range(begin + part * share, tl.minimum(end, begin + (part + 1) * share), KEYS):
+        seen = start + tl.arange(0, KEYS)
+        page = tl.load(table + seen // 16, seen < end, 0).to(tl.int64)
+        places = ((page * heads + head) * 16 + seen % 16)[:, None] * SIZE + within[None, :]
+        stored = (seen < end)[:, None] & (within < SIZE)[None, :]
+        scores = tl.dot(own, tl.trans(operand(tl.load(keys + places, stored, 0), TYPE)), input_precision="ieee") * scale
+        if CAP:
+            scores = soft_cap(scores, CAP)
+        distance = (position + tokens)[:, None] - seen[None, :]
+        visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
+        higher = tl.maximum(top, tl.max(tl.where(visible, scores, _HIDDEN), 1))
+        weights, fade = tl.where(visible, tl.exp(scores - higher[:, None]), 0), tl.exp(top - higher)
+        top, total = higher, total * fade + tl.sum(weights, 1)
+        mixed = operand(tl.load(values + places, stored, 0), TYPE)
+        sums = tl.dot(operand(weights, TYPE), mixed, sums * fade[:, None], input_precision="ieee")
+
+    if SPLITS > 1:  # each query's share is its sums, then its top score and its total
+        PART: tl.constexpr = QUERIES * (PADDED + 4)
+        shares = partials + (run * heads + head) * SPLITS * PART + slots * (PADDED + 4)
+        tl.store(shares[:, None] + part * PART + within[None, :], sums, live)
+        tl.store(shares + part * PART + PADDED, top)
+        tl.store(shares + part * PART + PADDED + 1, total)
+        if not arrives_last(arrivals + run * heads + head, SPLITS):
+            return
+        top, total = tl.full((QUERIES,), _HIDDEN, tl.float32), tl.zeros((QUERIES,), tl.float32)
+        sums = tl.zeros((QUERIES, PADDED), tl.float32)
+        for other in range(SPLITS):
+            theirs = shares + other * PART
+            their_top = tl.load(theirs + PADDED, cache_modifier=".cg")
+            best = tl.maximum(top, their_top)
+            old, new = tl.exp(top - best), tl.exp(their_top - best)
+            top, total = best, total * old + tl.load(theirs + PADDED + 1, cache_modifier=".cg") * new
+            their_sums = tl.load(theirs[:, None] + within[None, :], live, 0, cache_modifier=".cg")
+            sums = sums * old[:, None] + their_sums * new[:, None]
+    store(out + (row + tokens)[:, None] * (heads * GROUP * SIZE) + columns, sums / total[:, None], live)
+
+
+def attend(
+    device: Device, inputs: Inputs, cache: Tensor, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
+) -> Tensor:
+    size, heads, group = attention.head_size, cache.shape[2], queries.shape[1] // keys.shape[1]
+    _remember[len(keys), heads](
+        keys, values, *cache, inputs.slots, keys.stride(0), values.stride(0), size, num_warps=1, enable_fp_fusion=True
+    )
+
+    padded, runs = max(16, triton.next_power_of_2(size)), len(inputs.runs)
+    head_bytes = padded * max(cache.itemsize, device.dtype.itemsize)
+    at_once = max(16, min(64, device.shared_bytes // (6 * head_bytes)))
+    at_once = 1 << at_once.bit_length() - 1
+    slots = max(16, triton.next_power_of_2(inputs.run_tokens * group))
+    splits = device.splits(runs * heads, _MOST_SPLITS) if inputs.run_tokens == 1 else 1
+    partials = device.empty(runs * heads * splits, slots, padded + 4) if splits > 1 else None
+    out = device.empty(*queries.shape, dtype=device.dtype)
+    _attend[runs, heads, splits](
+        queries,
+        *cache,
+        out,
+        inputs.runs,
+        inputs.pages,
+        partials,
+        device.arrivals,
+        queries.stride(0),
+        attention.scale,
+        attention.window,
+        attention.cap,
+        size,
+        group,
+        slots,
+        at_once,
+        splits,
+        enable_fp_fusion=True,
+        num_stages=3 if device.shared_bytes >= (slots + 5 * at_once) * head_bytes else 1,
+    )
+    return out

@@ -1,0 +1,166 @@
+"""Records a description as a list of launches, and uploads its weights."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quantmesh_kernels.gpu import attention as paged
+from quantmesh_kernels.gpu import rowwise
+from quantmesh_kernels.gpu.batches import Inputs
+from quantmesh_kernels.gpu.dequantize import embed
+from quantmesh_kernels.gpu.device import Device
+from quantmesh_kernels.gpu.experts import Experts
+from quantmesh_kernels.gpu.matrices import Stack, upload
+from quantmesh_kernels.gpu.product import multiply, project
+from quantmesh_kernels.ops import PAGE, Activation, Attention, Floats, Linear, Mlp, Norm, Settings
+from quantmesh_kernels.packing import PackedWeight
+
+if TYPE_CHECKING:
+    from quantmesh_kernels.link import Link
+
+_RUN_QUERIES = 64
+
+
+@dataclass(eq=False)
+class Value:
+    """Float32, except that what products read has the device's 16-bit type. Its rows may be strided."""
+
+    width: int
+
+
+@dataclass(frozen=True)
+class _Op:
+    run: Callable[..., Any]  # from the tensors of `inputs`, that of the one output, or a sequence of several
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+
+def _add(a: Tensor, b: Tensor) -> Tensor:
+    return a.float() + b
+
+
+class Recorder:
+    """`Ops` on a GPU. `group` is the ranks' process group of `torch.distributed`, if there are several."""
+
+    _inputs: Inputs
+
+    def __init__(self, device: Device, settings: Settings, group: Any) -> None:
+        self.run_tokens = _RUN_QUERIES
+        self._device, self._settings, self._group = device, settings, group
+        self._ops: list[_Op] = []
+        self._last_reads: dict[Value, int] = {}
+        self._tables: dict[PackedWeight, Stack] = {}
+
+    def play(self, inputs: Inputs, result: Value) -> Tensor:
+        self._inputs = inputs
+        tensors: dict[Value, Tensor] = {}
+        for index, op in enumerate(self._ops):
+            made = op.run(*(tensors[value] for value in op.inputs))
+            tensors |= zip(op.outputs, [made] if isinstance(made, Tensor) else made, strict=True)
+            for value in op.inputs:
+                if self._last_reads[value] == index and value is not result:
+                    tensors.pop(value, None)
+        return tensors[result]
+
+    def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> Value:
+        [stack] = upload(self._device, [Linear(table)])
+        self._tables[table] = stack
+        width, order = table.shape[1], table.arrays.get("permutation")
+        columns = slice(None) if order is None else self._device.upload(np.argsort(order)[-width:])
+        return self._one(lambda: embed(self._device, stack, self._inputs.tokens, first)[:, columns], width)
+
+    def select(self, x: Value) -> Value:
+        return self._one(lambda x: x.index_select(0, self._inputs.selected), x.width, x)
+
+    def project(self, x: Value, linears: Sequence[Linear]) -> list[Value]:
+        tied = self._tables.get(linears[0].weight) if len(linears) == 1 and linears[0].bias is None else None
+        run = functools.partial(project, self._device, [tied] if tied else upload(self._device, linears))
+        return self._record(run, [x], [Value(linear.weight.shape[0]) for linear in linears])
+
+    def activate(self, x: Value, first: Linear, second: Linear | None, activation: Activation) -> Value:
+        [stack], device = upload(self._device, [first]), self._device
+
+        def run(x: Tensor, factors: Tensor | None = None) -> Tensor:
+            return multiply(device, stack, x, device.empty(len(x), stack.rows, dtype=device.dtype), activation, factors)
+
+        return self._one(run, stack.rows, x, *(self.project(x, [second]) if second else ()))
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        device = self._device
+        weight, bias = device.upload(norm.weight), None if norm.bias is None else device.upload(norm.bias)
+
+        def run(x: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            return rowwise.norm(device, x, addend, weight, bias, norm.epsilon, norm.centre)
+
+        if self._ops[-1].run is _add and self._ops[-1].outputs == [x]:  # one launch does both
+            return self._record(run, self._ops.pop().inputs, [x, Value(x.width)])[1]
+        return self._one(lambda x: run(x)[1], x.width, x)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._one(_add, a.width, a, b)
+
+    def scale(self, x: Value, factor: float, cap: float = 0.0) -> Value:
+        return self._one(
+            lambda x: (x.float() * (factor / cap)).tanh_() * cap if cap else x.float() * factor, x.width, x
+        )
+
+    def turns(self, frequencies: Floats, magnitude: float) -> Value:
+        held = self._device.upload(frequencies)
+
+        def run() -> Tensor:
+            angles = self._inputs.positions[:, None] * held
+            return torch.cat([angles.cos(), angles.sin()], 1) * magnitude
+
+        return self._one(run, 2 * len(frequencies))
+
+    def rotate(self, x: Value, turns: Value, head_size: int) -> Value:
+        return self._one(lambda x, turns: rowwise.rotate(self._device, x, turns, head_size), x.width, x, turns)
+
+    def attend(self, queries: Value, keys: Value, values: Value, attention: Attention) -> Value:
+        device, size = self._device, attention.head_size
+        self.run_tokens = max(1, min(self.run_tokens, _RUN_QUERIES * keys.width // queries.width))
+        # The last page takes what the padding of a batch writes.
+        shape = (2, self._settings.pages + 1, keys.width // size, PAGE, size)
+        cache = device.empty(*shape, dtype=getattr(torch, self._settings.kv_dtype))
+        return self._one(
+            lambda *new: paged.attend(device, self._inputs, cache, attention, *new),
+            queries.width,
+            queries,
+            keys,
+            values,
+        )
+
+    def mix(self, x: Value, logits: Value, experts: Sequence[Mlp], active: int, renormalize: bool) -> Value:
+        return self._one(Experts(self._device, experts, active, renormalize), x.width, x, logits)
+
+    def reduce(self, x: Value, link: "Link") -> Value:
+        def run(x: Tensor) -> Tensor:
+            total = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            if len(total):
+                self._group.allreduce([total]).wait()
+            return total
+
+        return self._one(run, x.width, x)
+
+    def concatenate(self, x: Value, widths: Sequence[int], link: "Link") -> Value:
+        def run(x: Tensor) -> Tensor:
+            own = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
+            parts = [torch.empty_like(own) for _ in widths]
+            if len(own):
+                self._group.allgather([parts], [own]).wait()
+            return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+
+        return self._one(run, sum(widths), x)
+
+    def _one(self, run: Callable[..., Tensor], width: int, *inputs: Value) -> Value:
+        return self._record(run, inputs, [Value(width)])[0]
+
+    def _record(self, run: Callable[..., Any], inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
+        self._last_reads |= dict.fromkeys(inputs, len(self._ops))
+        self._ops.append(_Op(run, inputs, outputs))
+        return outputs

@@ -1,0 +1,87 @@
+"""A checkpoint of any origin in the words of transformers: its modules, its config and its tokenizer's files."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from quantmesh_kernels.weight import QuantWeight
+from quantmesh_loader.architectures import ARCHITECTURES
+from quantmesh_loader.binding import Need, needs
+from quantmesh_loader.checkpoint import Checkpoint, Tensor
+from quantmesh_loader.hf_reader.model import BIAS_FLAGS
+from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.sampling import write_defaults
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+_DROPPED_KEYS = ("auto_map", "quantization_config", "compression_config", "torch_dtype", "transformers_version")
+
+
+class Naming:
+    """Unless `tied`, a tied embedding is also written as the head."""
+
+    def __init__(self, checkpoint: Checkpoint, tied: bool) -> None:
+        self.checkpoint, own = checkpoint, checkpoint.architecture
+        self.architecture = ARCHITECTURES["phi"] if own.model_type == "phi-msft" else own
+        self.tensors, self.needs = dict(checkpoint.tensors), list(needs(checkpoint.spec))
+        self._tied = tied and checkpoint.spec.tied_embedding
+        if checkpoint.spec.tied_embedding and not tied:
+            self.tensors["head"] = self.tensors["embedding"]
+            self.needs.append(Need("head", self.tensors["head"].shape))
+        self._bias_flags, self._biased = self._plan_biases()
+        self.modules: dict[str, list[Need]] = defaultdict(list)  # with the parts that make up the rows of each
+        for need in self.needs:
+            self.modules[need.modules(self.architecture.names)[0]].append(need)
+
+    def vectors(self, module: str) -> dict[str, list[Tensor]]:
+        """The parts of a module's bias, and of a norm's weight."""
+        parts, found = self.modules[module], {}
+        if len(parts[0].shape) == 1:
+            less = float(self.architecture.gemma)
+            found["weight"] = [self.tensors[parts[0].name].map(lambda weight: QuantWeight(weight.dequantize() - less))]
+        if parts[0].role in self._biased:
+            found["bias"] = [self.tensors[f"{part.name}.bias"] for part in parts]
+        return found
+
+    def config(self) -> dict[str, Any]:
+        config = {key: value for key, value in self.checkpoint.config.values.items() if key not in _DROPPED_KEYS}
+        return {"pad_token_id": None, **config, **self._bias_flags} | {
+            "model_type": self.architecture.model_type,
+            "architectures": [self.architecture.class_name],
+            "dtype": self.checkpoint.dtype,
+            "tie_word_embeddings": self._tied,
+        }
+
+    def _plan_biases(self) -> tuple[dict[str, bool], set[str]]:
+        """Biases of all zeros, which GPTQ's writers add, are left out."""
+        stored = {need.role for need in self.needs if f"{need.name}.bias" in self.tensors}
+        wanted = {n.role for n in self.needs if n.role in stored and self.tensors[f"{n.name}.bias"].read_vector().any()}
+        flags = {
+            flag: bool(wanted & set(roles) or self.checkpoint.config.values.get(flag)) and stored >= set(roles)
+            for flag, roles in BIAS_FLAGS.items()
+            if self.architecture.model_type == "llama" or self.checkpoint.config.values.get(flag)
+        }
+        biased = {*self.architecture.biased, *(role for flag in flags if flags[flag] for role in BIAS_FLAGS[flag])}
+        if extra := wanted - biased:
+            raise QuantmeshError(
+                f"{self.architecture.class_name} has no place for the biases of {', '.join(sorted(extra))}"
+            )
+        return flags, biased
+
+
+def text_files(words: TextSpec) -> dict[str, str]:
+    template: dict[str, Any] = {"chat_template": words.chat_template} if words.chat_template else {}
+    if words.tool_template:
+        named = {"default": words.chat_template, "tool_use": words.tool_template}
+        template = {"chat_template": [{"name": name, "template": text} for name, text in named.items() if text]}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(sorted(words.special_tokens.items())), **template}
+    generation = {"eos_token_id": list(words.end_token_ids) or None} | write_defaults(words.sampling_defaults)
+    return {
+        "tokenizer.json": words.tokenizer_json,
+        "tokenizer_config.json": as_json(config),
+        "generation_config.json": as_json(generation),
+    }
+
+
+def as_json(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, indent=2) + "\n"

@@ -1,0 +1,53 @@
+"""The tensors of an entry for vLLM. `quantmesh_loader.vllm_entry` says how they are named."""
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import torch
+
+from quantmesh_infer.shard import Shard
+from quantmesh_kernels.packing import PackedWeight
+from quantmesh_kernels.panels import PANEL
+from quantmesh_kernels.weight import Array
+
+T = TypeVar("T")
+
+
+def for_our_kernels(shard: Shard) -> dict[str, list[PackedWeight]]:
+    return _by_owner(
+        {name: each for name, each in shard.matrices.items() if json.loads(each.layout)["device"] != "vllm"}
+    )
+
+
+def as_checkpoint(shard: Shard) -> Iterator[tuple[str, torch.Tensor]]:
+    """All the others."""
+    for name, arrays in _by_owner(shard.vectors).items():
+        yield name, _joined(arrays)
+    ours = for_our_kernels(shard)
+    for module, parts in _by_owner(shard.matrices).items():
+        if module not in ours:
+            for key in parts[0].arrays:
+                yield f"{module}.{key}", _joined([_unpadded(part, key) for part in parts])
+            if "weight_packed" in parts[0].arrays:
+                yield f"{module}.weight_shape", torch.tensor([sum(part.shape[0] for part in parts), parts[0].shape[1]])
+
+
+def _by_owner(stored: Mapping[str, T]) -> dict[str, list[T]]:
+    owners = defaultdict(list)
+    for name in sorted(stored):
+        owners[name.partition("#")[0]].append(stored[name])
+    return dict(owners)
+
+
+def _unpadded(part: PackedWeight, key: str) -> Array:
+    array, rows = part.arrays[key], part.shape[0]
+    return array[: len(array) * rows // (rows + -rows % PANEL)]
+
+
+def _joined(arrays: list[Array]) -> torch.Tensor:
+    with warnings.catch_warnings(action="ignore"):  # of read-only arrays, which vLLM copies from
+        parts = [torch.from_numpy(a.view(f"i{a.itemsize}")).view(getattr(torch, a.dtype.name)) for a in arrays]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

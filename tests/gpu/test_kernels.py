@@ -1,0 +1,148 @@
+"""Each Triton kernel against NumPy or the torch back end."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from quantmesh_kernels import reference
+from quantmesh_kernels.ops import Attention, Batch, Linear, Mlp, Norm, Segment, Settings
+from quantmesh_kernels.packing import pack, unpack
+from quantmesh_kernels.weight import QuantWeight
+from tests.support.compare import relative_error
+from tests.support.gpu import TOLERANCE, on_gpu
+from tests.support.layouts import LAYOUTS, SHAPE
+from tests.support.weights import random_level, random_weight, run_rows
+
+RAGGED = random_weight(4, group=24, zero=random_level(np.random.default_rng(0), SHAPE, 24, np.uint8, 0, 16))
+WEIGHTS = LAYOUTS | {"ragged groups": RAGGED.slice_columns(5, 299)}
+each_type = pytest.mark.parametrize("dtype", TOLERANCE)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def linear(weight, bias=True):
+    return Linear(pack(weight, "cuda"), normal(weight.shape[0]) * 20 if bias else None)
+
+
+def check(dtype, describe, *inputs, slack=1, **settings):
+    expected = run_rows(describe, inputs, reference.compile_step, **settings)
+    actual = run_rows(describe, inputs, on_gpu(dtype), "cuda", **settings)
+    assert relative_error(actual, expected) < slack * TOLERANCE[dtype]
+
+
+def multiply(own, x, dtype):
+    """The input is handed over as it is: a lookup of every row would be slow in the interpreter."""
+    from quantmesh_kernels.gpu import matrices, product
+    from quantmesh_kernels.gpu.device import open_device
+
+    device = open_device(dtype)
+    [stack] = matrices.upload(device, [own])
+    result = product.multiply(device, stack, device.upload(x), device.empty(len(x), stack.rows))
+    assert not device.arrivals.any()
+    return result.cpu().numpy()
+
+
+@each_type
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_products_equal_numpy(name, dtype):
+    weight = WEIGHTS[name]
+    x, own = normal(3, weight.shape[1]), linear(weight)
+    expected = x.astype(np.float64) @ weight.dequantize().T + own.bias
+    assert relative_error(multiply(own, x, dtype), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("tokens", [1, 17, 70, 130])
+def test_each_tile_shape_and_split(tokens):
+    weight, x = random_weight(4, (130 if tokens > 100 else 70, 2200)), normal(tokens, 2200)
+    assert (
+        relative_error(multiply(linear(weight, False), x, "float16"), x @ weight.dequantize().T) < TOLERANCE["float16"]
+    )
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_embedding_rows_equal_the_matrix(name):
+    packed, matrix = pack(WEIGHTS[name], "cuda"), WEIGHTS[name].dequantize()
+    np.testing.assert_array_equal(unpack(packed).dequantize(), matrix)
+    step = on_gpu("float16")(lambda ops: ops.select(ops.embed(packed, 10, 100)), Settings(3, 1))
+    actual = step(Batch([79, 80, 13], [Segment(0, 3, [0])], range(3)))
+    np.testing.assert_allclose(actual, [matrix[69], 0 * matrix[0], matrix[3]], rtol=0, atol=2e-7 * np.abs(matrix).max())
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_a_projection_of_mixed_formats(part):
+    weights = [random_weight(4, seed=1), random_weight(4, (10, 304)), random_weight(6), LAYOUTS["permuted inputs"]]
+    linears = [linear(weight, bias=index != 0) for index, weight in enumerate(weights)]
+    check("float32", lambda ops, x: ops.project(x, linears)[part], normal(2, 304))
+
+
+@each_type
+@pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu_tanh", False)])
+def test_activation(dtype, activation, gated):
+    first, second = (Linear(pack(QuantWeight(normal(75, 40, seed=n) / 4), "cuda"), normal(75, seed=n)) for n in (1, 2))
+    check(dtype, lambda ops, x: ops.activate(x, first, second if gated else None, activation), normal(4, 40))
+
+
+@each_type
+@pytest.mark.parametrize(("centre", "width"), [(False, 150), (True, 50)])
+def test_norm_alone_and_after_a_sum(dtype, centre, width):
+    norm = Norm(normal(width), normal(width, seed=1) if centre else None, 0.1, centre)
+
+    def describe(ops, a, b):
+        total = ops.add(ops.norm(a, norm), b)
+        return ops.scale(ops.add(ops.norm(total, norm), total), 2, 30)
+
+    check(dtype, describe, normal(3, 150) + 1, normal(3, 150, seed=1))
+
+
+@pytest.mark.parametrize(("head_size", "pairs"), [(64, 32), (80, 16), (10, 5)])
+def test_rope(head_size, pairs):
+    frequencies = np.logspace(0, -4, pairs, dtype=np.float32)
+    check("float32", lambda ops, x: ops.rotate(x, ops.turns(frequencies, 1.2), head_size), normal(5, 7 * head_size))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_size", "window", "cap"),
+    [
+        ("float32", 2, 2, 64, 0, 0),
+        ("float32", 7, 1, 80, 21, 0),
+        ("float16", 4, 2, 10, 0, 3),
+        ("bfloat16", 3, 1, 32, 70, 0),
+    ],
+)
+def test_attention_in_a_prompt_and_in_decoding(dtype, heads, kv_heads, head_size, window, cap):
+    attention = Attention(0, head_size, 2 * head_size**-0.5, window, cap)
+    tables = [
+        pack(QuantWeight(normal(9, n * head_size, seed=i)), "cuda") for i, n in enumerate([heads, kv_heads, kv_heads])
+    ]
+    tokens, pages = np.random.default_rng(0).integers(9, size=70).tolist(), [4, 0, 3, 6, 1]
+    batches = [
+        Batch(tokens, [Segment(0, 67, pages), Segment(0, 3, [2])], range(70)),
+        Batch([1], [Segment(67, 1, pages)], [0]),
+        Batch([2, 3, 4], [Segment(3, 1, [2]), Segment(68, 1, pages), Segment(0, 1, [5])], [2, 1]),
+    ]
+    ours, theirs = (
+        backend(lambda ops: ops.select(ops.attend(*map(ops.embed, tables), attention)), Settings(70, 7, dtype))
+        for backend in (on_gpu(dtype), reference.compile_step)
+    )
+    for batch in batches:
+        assert relative_error(ours(batch), theirs(batch)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("tokens", "renormalize"), [(1, True), (25, False)])
+def test_grouped_experts_of_mixed_formats(tokens, renormalize):
+    def expert(index):
+        shapes = (70, 64), (70, 64), (64, 70)
+        first, second, down = (random_weight(4 + index // 4, shape, seed=[index, n]) for n, shape in enumerate(shapes))
+        down = replace(down, permutation=np.int32(np.roll(range(70), 1))) if index == 0 else down
+        return Mlp(linear(first), linear(second), "silu", linear(down))
+
+    experts, logits = list(map(expert, range(5))), normal(tokens, 5) + np.float32([0, 4, -9, 0, 0])
+    check("float32", lambda ops, x, logits: ops.mix(x, logits, experts, 2, renormalize), normal(tokens, 64), logits)
+
+
+def test_a_weight_for_another_device_is_refused():
+    with pytest.raises(ValueError, match="packed for cpu cannot run on cuda"):
+        multiply(Linear(pack(random_weight(4))), normal(1, 304), "float16")

@@ -1,0 +1,108 @@
+"""Whole models on the Triton back end. They are very small, since the interpreter is slow."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from quantmesh import LLM, QuantmeshError, SamplingParams
+from quantmesh_infer import devices
+from quantmesh_protos.options import ModelOptions
+from tests.support import gptq, loading, tiny
+from tests.support.architectures import MODELS
+from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.server import launch
+from tests.support.traffic import connect
+
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+TOKENS = tiny.TOKENS[:18]
+GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("small"), **SMALL)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "phi2", "gemma2", "qwen3"])
+def test_logits_match_transformers(tmp_path, name):
+    tiny.save(tmp_path, **MODELS[name] | SMALL | {"num_key_value_heads": 1, "partial_rotary_factor": 1.0})
+    assert relative_error(loading.logits(tmp_path, TOKENS, device="cuda"), tiny.logits(tmp_path, TOKENS)) < MATCH
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float16", 4e-3), ("bfloat16", 3e-2)])
+def test_a_quantized_model_in_16_bits_matches_the_cpu(small, dtype, bound):
+    options = {"quantization": "int4", "dtype": dtype}
+    expected = loading.logits(small, TOKENS, **EXACT, **options)
+    assert relative_error(loading.logits(small, TOKENS, device="cuda", **options), expected) < bound
+
+
+def test_act_order_on_two_ranks_generates_what_the_cpu_does(small, tmp_path):
+    if devices.count_gpus() < 2:
+        pytest.skip("there is one GPU")
+    reference = gptq.write(small, tmp_path / "gptq", desc_act=True, sym=False, group_size=32)
+    prompts = [TOKENS[:5], TOKENS[3:5], TOKENS[9:10]]
+    with LLM(reference, device="cpu", **EXACT) as llm:
+        expected = [each.outputs[0].token_ids for each in llm.generate(prompts, GREEDY)]
+    with LLM(tmp_path / "gptq", device="cuda", dtype="float32", tensor_parallel_size=2) as llm:
+        assert [each.outputs[0].token_ids for each in llm.generate(prompts, GREEDY)] == expected
+        assert relative_error(llm.logits(TOKENS[:4]), tiny.logits(reference, TOKENS[:4])) < MATCH
+
+
+def test_ray_gives_a_replica_a_gpu_and_says_when_none_is_left(small):
+    with LLM(small, device="cpu") as llm:
+        expected = llm.generate("The", GREEDY)[0].outputs[0].text
+    with launch(small, "--served-model-name", "m", "--device", "cuda", "--placement-timeout", 1) as server:
+        reply = connect(server.wait().url).completions.create(model="m", prompt="The", temperature=0, max_tokens=3)
+        assert reply.choices[0].text == expected
+        assert "Triton" in server.replicas()[0]["kernels"]
+        with pytest.raises(subprocess.CalledProcessError) as caught:
+            server.admin("scale", "m", "--replicas", devices.count_gpus() + 1, stderr=subprocess.STDOUT)
+        assert "it wants 1 x 1 GPU" in caught.value.output
+
+
+def test_too_small_a_share_of_the_gpu_is_refused(small):
+    with pytest.raises(QuantmeshError, match="raise --gpu-memory-utilization"):
+        loading.engine(small, device="cuda", gpu_memory_utilization=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "installed", "expected"),
+    [
+        ({}, 1, {"triton"}, "cuda"),
+        ({}, 0, {"triton"}, "cpu"),
+        ({}, 1, set(), r"cpu .*pip install 'quantmesh\[gpu\]'"),
+        ({"tensor_parallel_size": 2}, 1, {"triton"}, "cpu .*2 ranks"),
+        ({"device": "cuda"}, 1, set(), r"device: .*pip install 'quantmesh\[gpu\]'"),
+        ({"device": "cuda"}, 0, {"triton"}, "device: no GPU was found"),
+        ({"device": "cuda", "tensor_parallel_size": 2}, 1, {"triton"}, "tensor_parallel_size: each rank needs a GPU"),
+        ({"engine": "vllm"}, 1, {"triton"}, r"engine: .*pip install 'quantmesh\[vllm\]'"),
+        ({"engine_kwargs": "seed=1"}, 0, set(), "engine_kwargs: .*add --engine vllm"),
+        (
+            {"engine": "vllm", "engine_kwargs": "trust_remote_code=true"},
+            0,
+            {"vllm"},
+            "engine_kwargs: give trust_remote",
+        ),
+    ],
+)
+def test_the_device_is_chosen_or_what_is_missing_is_named(monkeypatch, given, gpus, installed, expected):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(devices, "find_spec", installed.__contains__)
+    try:
+        options, notices = devices.settle(ModelOptions(model="m", **given), gpus)
+        outcome = " ".join([options.device, *notices])
+    except QuantmeshError as error:
+        outcome = str(error)
+    assert re.match(expected, outcome), outcome
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run make bench-gpu itself")
+def test_the_benchmark_runs_without_the_native_build_or_ray():
+    blocked = ["quantmesh_kernels._native", "ray", "grpc", "pydantic", "transformers", "gguf"]
+    program = f"import runpy, sys; sys.modules.update(dict.fromkeys({blocked})); "
+    program += "runpy.run_module('benchmarks.gpu', run_name='__main__')"
+    assert "Logits" in subprocess.check_output([sys.executable, "-c", program], env=os.environ, text=True)
