@@ -7,13 +7,20 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find kernels/csrc -name '*.h' -o -name '*.cpp')
 WRITERS := llmcompressor gptqmodel
+NATIVE_TESTS := tests/kernels/test_products.py tests/kernels/test_ops.py tests/infer/test_decoder.py
 PROTOS := $(wildcard protos/quantmesh_protos/v1/*.proto)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 protoc = $(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
-.PHONY: serve test test-interop test-clients test-writers test-vllm lint format protos bench bench-formats bench-mesh bench-soak bench-gpu install
+# Builds the extension once more, into .cache/NAME/build.
+native = cmake -S kernels/csrc -B .cache/$(1)/build -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+	-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) $(2) && cmake --build .cache/$(1)/build
+sanitized = QUANTMESH_TEST_EXTENSION=.cache/$(1)/build OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=lib$(2).so) $$($(CXX) -print-file-name=libstdc++.so)"
+
+.PHONY: serve test test-interop test-clients test-writers test-vllm test-arm test-sanitizers lint format protos bench bench-formats bench-mesh bench-soak bench-gpu install
 
 serve: $(VENV)/built
 	@exec $(BIN)/quantmesh serve $(if $(MODEL),"$(MODEL)",HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8) $(ARGS)
@@ -35,6 +42,17 @@ test-writers: $(VENV)/built $(VENV)/dev $(WRITERS:%=.cache/%/installed)
 test-vllm: $(VENV)/built $(VENV)/dev .cache/vllm/built
 	$(BIN)/pytest tests/vllm $(ARGS)
 
+# It needs Debian's g++-aarch64-linux-gnu and qemu-user, and micromamba for an Arm Python.
+test-arm: $(VENV)/built $(VENV)/dev .cache/arm/installed
+	$(call native,arm,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
+	QUANTMESH_TEST_ARM=1 $(BIN)/pytest $(NATIVE_TESTS) -k neon $(ARGS)
+
+test-sanitizers: $(VENV)/built $(VENV)/dev
+	$(call native,address,-DCMAKE_CXX_FLAGS='-g1 -fsanitize=address' -DQUANTMESH_OPTIMIZE=-O1)
+	$(call sanitized,address,asan) ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest tests/kernels $(ARGS)
+	$(call native,thread,-DCMAKE_CXX_FLAGS='-g1 -fsanitize=thread' -DQUANTMESH_OPTIMIZE=-O1)
+	$(call sanitized,thread,tsan) TSAN_OPTIONS=halt_on_error=1 setarch -R $(BIN)/pytest tests/kernels $(ARGS)
+
 lint: $(VENV)/built $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -54,11 +72,11 @@ format: $(VENV)/dev
 protos: $(VENV)/dev
 	$(call protoc,protos)
 
-bench: $(VENV)/built $(VENV)/dev
-	$(BIN)/python -m benchmarks.serving $(if $(MODEL),"$(MODEL)") $(ARGS)
+bench: $(VENV)/built $(VENV)/dev $(if $(MODEL),,.cache/vllm/installed)
+	$(INSTALL) matplotlib
+	$(BIN)/python -m benchmarks $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 bench-formats: $(VENV)/built $(VENV)/dev
-	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.quantized
 
 bench-mesh: $(VENV)/built $(VENV)/dev
@@ -70,6 +88,11 @@ bench-soak: $(VENV)/built $(VENV)/dev
 # It runs from the source, on any Python that has torch, Triton, NumPy, ml_dtypes and protobuf.
 bench-gpu:
 	PYTHONPATH=kernels:infer_svc:protos$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+.cache/arm/installed:
+	CONDA_OVERRIDE_GLIBC=2.28 micromamba create -q -y -p .cache/arm/python --platform linux-aarch64 -c conda-forge --no-pyc \
+		python=$$($(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep=".")') numpy ml_dtypes
+	@touch $@
 
 .cache/vllm/installed: tests/vllm/constraints.txt
 	$(PYTHON) -m venv .cache/vllm

@@ -1,13 +1,17 @@
-"""For each weight format: its bits in the file and in memory, and how fast one token's product reads it.
+"""The datasheet: each weight format's product at 1, 16 and 512 tokens, beside the machine's measured ceilings.
 
 Each format is loaded from a real checkpoint. Its matrix is then copied until the copies are far larger than the cache.
 """
 
-import argparse
-import statistics
+import ctypes
+import functools
+import math
+import mmap
+import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +20,13 @@ import numpy as np
 import torch
 from gguf.constants import GGMLQuantizationType
 
+from benchmarks import page
+from benchmarks.serving import Plan
 from quantmesh_infer.shard import map_shard
 from quantmesh_kernels import cpu
-from quantmesh_kernels.ops import Batch, Linear, Ops, Segment, Settings, Step
+from quantmesh_kernels.ops import Batch, Linear, Ops, Segment, Settings
 from quantmesh_kernels.packing import PackedWeight, pack
-from quantmesh_kernels.weight import QuantWeight
+from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader import inspection, pipeline
 from quantmesh_loader.gguf_reader.blocks import READERS
 from quantmesh_loader.store import Store
@@ -28,7 +34,8 @@ from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, gguf_export, gptq, tiny, weights
 
 ROWS, COLUMNS, TOGETHER, BYTES = 1024, 2048, 8, 200e6
-ONE_TOKEN = Batch([0], [Segment(0, 1, [0])], [0])
+
+Job = tuple[Callable[[], object], int]  # and the work that it does
 
 
 def models(folder: Path) -> Iterator[tuple[str, ModelOptions]]:
@@ -58,48 +65,80 @@ def models(folder: Path) -> Iterator[tuple[str, ModelOptions]]:
         yield "at load", ModelOptions(model=str(dense), quantization=method, quant_kwargs=overrides)
 
 
-def compile_copies(weight: PackedWeight, threads: int) -> tuple[Step, int]:
-    """A step, and the bytes that it reads."""
+def compile_copies(weight: PackedWeight, threads: int) -> list[Job]:
+    """One for each batch size. Its work is in bytes for one token, and in products for more."""
     count = round(BYTES / weight.nbytes / TOGETHER) * TOGETHER
-    copies = {name: np.stack([array] * count) for name, array in weight.arrays.items()}
+    copies = {name: huge((count, *array.shape), array) for name, array in weight.arrays.items()}
     linears = [Linear(replace(weight, arrays={name: each[i] for name, each in copies.items()})) for i in range(count)]
-    inputs = pack(QuantWeight(np.random.default_rng(0).normal(size=(1, COLUMNS)).astype(np.float32)))
 
-    def describe(ops: Ops[Any]) -> Any:
-        x = ops.select(ops.embed(inputs))
-        return [ops.project(x, linears[start : start + TOGETHER]) for start in range(0, count, TOGETHER)][-1][0]
+    def job(tokens: int, used: int) -> Job:
+        inputs = pack(QuantWeight(np.random.default_rng(0).normal(size=(1, COLUMNS)).astype(np.float32)))
 
-    return cpu.compile_step(describe, Settings(1, 1, threads=threads)), count * weight.nbytes
+        def describe(ops: Ops[Any]) -> Any:
+            x = ops.embed(inputs)
+            products = [ops.project(x, linears[start : start + TOGETHER]) for start in range(0, used, TOGETHER)]
+            return ops.select(products[-1][0])
+
+        step = cpu.compile_step(describe, Settings(tokens, 32, threads=threads))
+        batch = Batch([0] * tokens, [Segment(0, tokens, range(32))], [0])
+        return functools.partial(step, batch), used * (weight.nbytes if tokens == 1 else tokens * ROWS * COLUMNS)
+
+    return [job(1, count), job(16, min(count, 6 * TOGETHER)), job(512, TOGETHER)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=21)
-    arguments = parser.parse_args()
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
+def huge(shape: tuple[int, ...], values: Array) -> Array:
+    """In huge pages, as a worker maps its shard."""
+    memory = mmap.mmap(-1, math.prod(shape) * values.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, values.dtype).reshape(shape)
+    array[:] = values
+    return array
+
+
+def ceilings(folder: Path, pool: ThreadPoolExecutor, threads: int) -> list[Job]:
+    source, header = Path(__file__).with_name("ceilings.cpp"), cpu.instruction_sets()[0].replace("-", "_")
+    flags = f'-std=c++20 -O3 -march=native -shared -fPIC -w -DQM_ISA_HEADER="isa/{header}.h"'.split()
+    subprocess.run(
+        ["c++", *flags, "-I", source.parents[1] / "kernels/csrc", source, "-o", folder / "probe"], check=True
+    )
+    library, data = ctypes.CDLL(str(folder / "probe")), huge((threads, int(BYTES)), np.ones(1, np.uint8))
+
+    def job(function: Any, size: int) -> Job:
+        def run(row: Array) -> None:
+            function(ctypes.c_void_p(row.ctypes.data), ctypes.c_size_t(size))
+
+        return lambda: list(pool.map(run, data)), threads * size
+
+    return [job(library.read_memory, int(BYTES)), job(library.multiply_bytes, 2 * 10**9)]
+
+
+def rate(job: Job) -> float:
+    start = time.perf_counter()
+    job[0]()
+    return job[1] / (time.perf_counter() - start) / 1e9
+
+
+def datasheet(plan: Plan) -> str:
+    """Each rate is divided by a ceiling that is measured next to it, since the machine's speed drifts."""
+    rows, limits = [], []
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(plan.threads) as pool:
+        probes = ceilings(Path(folder), pool, plan.threads)
         for source, options in models(Path(folder)):
             [group] = [
                 each for each in inspection.inspect(options, lambda *_: None)[0]["groups"] if each["role"] == "up"
             ]
             with pipeline.ensure_entry(options, Store(f"{folder}/store"), lambda *_: None)[0] as entry:
-                rows.append(
-                    (source, group, *compile_copies(map_shard(entry).matrices["layers.0.up"], arguments.threads))
-                )
-
-    rates: list[list[float]] = [[] for _ in rows]
-    for _ in range(arguments.rounds):  # in turns, since the machine's speed drifts
-        for own, (_source, _group, step, size) in zip(rates, rows, strict=True):
-            start = time.perf_counter()
-            step(ONE_TOKEN)
-            own.append(size / (time.perf_counter() - start) / 1e9)
-    print(f"{arguments.threads} threads, {cpu.instruction_sets()[0]}, {COLUMNS} columns\n")
-    print("| Source | Format | Bits in the file | Bits in memory | Kernel | GB/s |\n|---|---|---|---|---|---|")
-    for own, (source, group, *_) in zip(rates, rows, strict=True):
-        bits = f"{group['file_bits']:.2f} | {group['memory_bits']:.2f}"
-        print(f"| {source} | {group['format']} | {bits} | {group['kernel']} | {statistics.median(own):.0f} |")
-
-
-if __name__ == "__main__":
-    main()
+                jobs = compile_copies(map_shard(entry).matrices["layers.0.up"], plan.threads)
+            rates = np.array([list(map(rate, (*probes, *jobs))) for _ in range(2 * plan.rounds)][1:])
+            limits += list(rates[:, :2])
+            shares = np.median(rates[:, 2:] / rates[:, [0, 1, 1]], axis=0)
+            cells = [
+                f"{own:.0f} ({share:.0%})" for own, share in zip(np.median(rates[:, 2:], axis=0), shares, strict=True)
+            ]
+            rows.append((source, group["format"], f"{group['file_bits']:.2f}", f"{group['memory_bits']:.2f}", *cells))
+    low, middle, high = np.percentile(limits, [10, 50, 90], axis=0)
+    header = ("Source", "Format", "Bits in the file", "In memory", "1 token, GB/s", "16, GMAC/s", "512, GMAC/s")
+    read, multiply = (
+        f"{middle[i]:.0f} {unit} ({low[i]:.0f} to {high[i]:.0f})" for i, unit in enumerate(("GB/s", "GMAC/s"))
+    )
+    return f"The ceilings are {read} from memory, and {multiply} in registers.\n\n{page.table(header, rows)}"

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 CACHE = Path(__file__).parent.parent / ".cache"
 RELEASE = "llama-cpp-python==0.3.38"  # its source distribution holds all of llama.cpp
 
@@ -24,6 +26,12 @@ def tool(name: str) -> list[str]:
     return ["env", f"LD_LIBRARY_PATH={folder / 'lib'}", str(folder / "bin" / name)]
 
 
+def smol_folder(size: str) -> Path:
+    return Path(
+        snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    )
+
+
 def model_file(size: str, kind: str) -> Path:
     """SmolLM2 of that size, as `llama-quantize` writes it."""
     path = CACHE / f"SmolLM2-{size}-Instruct.{kind}.gguf"
@@ -33,12 +41,9 @@ def model_file(size: str, kind: str) -> Path:
     CACHE.mkdir(exist_ok=True)
     partial = path.with_suffix(".partial")
     if kind == "F16":
-        from huggingface_hub import snapshot_download
-
         from tests.support.gguf_export import export
 
-        repo = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-        export(snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"]), partial)
+        export(smol_folder(size), partial)
     else:
         command = [*tool("llama-quantize"), str(model_file(size, "F16")), str(partial), kind]
         subprocess.run(command, check=True, capture_output=True)

@@ -9,41 +9,61 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import peer
+from tests.support.server import QUIET_VLLM
 
 _START_SECONDS = 600
+_SPARE_SECONDS = 5  # a spare worker starts after its replica, and must not run beside a measurement
+_QUANTMESH = (sys.executable, "-m", "quantmesh")
 
 
 @dataclass(frozen=True)
 class Server:
     name: str
     port: int
+    pid: int = 0
+    grpc_port: int = 0
 
-    def complete(self, prompt: Sequence[int], tokens: int) -> float:
-        """The seconds that one streamed, greedy completion takes."""
+    def complete(self, prompt: Sequence[int], tokens: int, known: int = 0) -> list[float]:
+        """When each event of a greedy stream came, in seconds. It fails if the cache had more than `known` tokens."""
         body = {
+            "model": "m",
             "prompt": prompt,
             "max_tokens": tokens,
             "temperature": 0,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
-            "cache_prompt": False,
+            "cache_prompt": bool(known),
         }
+        times, lines = [], []
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
             start = time.perf_counter()
             connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-            reply = connection.getresponse().read()
-            seconds = time.perf_counter() - start
-        events = [json.loads(line[6:]) for line in reply.splitlines() if line.startswith(b"data: {")]
-        usage = (events[-1].get("usage") if events else None) or {}
+            for line in connection.getresponse():
+                if line.startswith((b"data: {", b"{")):
+                    times.append(time.perf_counter() - start)
+                    lines.append(line.removeprefix(b"data: "))
+        usage = (json.loads(lines[-1]).get("usage") if lines else None) or {}
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        if (usage.get("prompt_tokens"), usage.get("completion_tokens"), cached) != (len(prompt), tokens, 0):
-            raise IncompleteError(f"{self.name} did other work than was asked: {reply[-400:]!r}")
-        return seconds
+        if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens) or cached > known:
+            raise IncompleteError(f"{self.name} did other work than was asked: {lines[-1:]}")
+        return times
+
+    def replace_model(self, model: Path, threads: int) -> None:
+        command = [
+            *_QUANTMESH,
+            "deploy",
+            str(model),
+            *_model_options(threads),
+            "--address",
+            f"127.0.0.1:{self.grpc_port}",
+        ]
+        subprocess.run(command, check=True, capture_output=True)
+        time.sleep(_SPARE_SECONDS)
 
     def is_healthy(self) -> bool:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)) as connection:
@@ -58,25 +78,47 @@ class IncompleteError(Exception):
     pass
 
 
-def quantmesh(model: Path, threads: int, store: str) -> contextlib.AbstractContextManager[Server]:
-    options = ["--threads", str(threads), "--kv-cache-dtype", "float16", "--grpc-port", "0", "--store", store]
-    return _running("quantmesh", [sys.executable, "-m", "quantmesh", "serve", str(model), *options])
+def _model_options(threads: int) -> list[str]:
+    return ["--served-model-name", "m", "--threads", str(threads), "--kv-cache-dtype", "float16"]
 
 
-def llama_server(model: Path, threads: int, slots: int, repack: bool) -> contextlib.AbstractContextManager[Server]:
-    options = (
-        f"--offline -t {threads} -tb {threads} -np {slots} -c {slots * 640} -ctk f16 -ctv f16 --cache-ram 0".split()
-    )
-    command = [*peer.tool("llama-server"), "-m", str(model), *options, "--repack" if repack else "--no-repack"]
+@contextlib.contextmanager
+def quantmesh(model: Path, threads: int, *more: str) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
+        grpc_port = _free_port()
+        options = ["--grpc-port", str(grpc_port), "--store", store, "--store-max-bytes", str(3 << 30), *more]
+        with _running("quantmesh", [*_QUANTMESH, "serve", str(model), *_model_options(threads), *options]) as server:
+            time.sleep(_SPARE_SECONDS)
+            yield replace(server, grpc_port=grpc_port)
+
+
+def llama_server(
+    model: Path, threads: int, slots: int, repack: bool, context: int = 640
+) -> contextlib.AbstractContextManager[Server]:
+    options = f"--offline -t {threads} -tb {threads} -np {slots} -c {slots * context} -ctk f16 -ctv f16 --cache-ram 0"
+    command = [*peer.tool("llama-server"), "-m", str(model), *options.split(), "--repack" if repack else "--no-repack"]
     return _running("llama.cpp" if repack else "llama.cpp --no-repack", command)
+
+
+def vllm(model: Path, threads: int) -> contextlib.AbstractContextManager[Server]:
+    """From the environment of `make test-vllm`."""
+    variables = QUIET_VLLM | {"VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}", "VLLM_PLUGINS": ""}
+    options = f"--served-model-name m --enforce-eager --max-model-len 640 --kv-cache-memory-bytes {2 << 30}"
+    command = [str(peer.CACHE / "vllm/bin/vllm"), "serve", str(model), *options.split()]
+    return _running("vLLM", ["env", *(f"{name}={value}" for name, value in variables.items()), *command])
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
 
 
 @contextlib.contextmanager
 def _running(name: str, command: list[str]) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        server = Server(name, free.getsockname()[1])
-    command += ["--host", "127.0.0.1", "--port", str(server.port)]
+    port = _free_port()
+    command += ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        server = Server(name, port, process.pid)
         try:
             deadline = time.monotonic() + _START_SECONDS
             while not server.is_healthy():

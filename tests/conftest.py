@@ -5,8 +5,10 @@ import tempfile
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import extension, tiny
 
+if build := os.environ.get("QUANTMESH_TEST_EXTENSION"):
+    extension.substitute(build)
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("QUANTMESH_MESH_SECRET", secrets.token_hex(16))  # so that none is written to the home folder
 if not torch.cuda.is_available():

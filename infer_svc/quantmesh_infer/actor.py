@@ -53,7 +53,7 @@ class WorkerActor:
         return address
 
     async def start(
-        self, path: str, options: ModelOptions, rank: int, meeting: str, secret: str
+        self, path: str, options: ModelOptions, rank: int, meeting: str, secret: str, neighbours: int
     ) -> Started | QuantmeshError:
         """An error is returned: Ray would wrap a raised one in a traceback."""
         host = here().host
@@ -67,7 +67,8 @@ class WorkerActor:
             engine = await asyncio.to_thread(make_engine)
         except QuantmeshError as error:
             return error
-        address = ""
+        self._engine, address = engine, ""
+        await self.share(neighbours)
         if rank == 0:
             address, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
             self._running = self._worker.driving
@@ -75,6 +76,12 @@ class WorkerActor:
             assert isinstance(engine, Engine)
             self._running = asyncio.ensure_future(asyncio.to_thread(engine.follow))
         return Started(address, engine.vocab_size, engine.max_model_len, engine.kernels, engine.notices)
+
+    async def share(self, neighbours: int) -> str:
+        """`neighbours` is the number of CPU ranks on this node. Gives the new description of the kernels."""
+        if isinstance(self._engine, Engine):
+            self._engine.share(neighbours)
+        return self._engine.kernels
 
     async def watch(self, seconds: float) -> None:
         """Returns after that long, and fails as soon as the engine or its process does."""

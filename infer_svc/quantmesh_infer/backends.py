@@ -18,16 +18,23 @@ class Cpu:
     def __init__(self, shard: Shard, options: ModelOptions, link: Link | None) -> None:
         cores, neighbours = machine.usable_cores(), link.neighbours if link else 1
         self._int8, self._instruction_set = options.activations == "int8", machine.instruction_set()
-        self._threads = options.threads or max(1, cores // neighbours)
+        self._fixed, self._cores, self._pool = options.threads, cores, cpu.Pool(options.threads or cores)
         self.cache_bytes = machine.available_memory() // 2
-        self.kernels = f"{self._threads} {'thread' if self._threads == 1 else 'threads'}, {self._instruction_set}"
         self.notices = []
         if neighbours > cores:
             self.notices.append(f"Warning: {neighbours} ranks share {cores} cores, which is slower than fewer ranks")
+        self.share(neighbours)
+
+    def share(self, ranks: int) -> None:
+        """Takes this rank's part of the cores from the next step on, given how many ranks the machine has."""
+        threads = self._fixed or max(1, self._cores // ranks)
+        self._pool.want(threads)
+        self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
 
     def compile(self, describe: Description, settings: Settings) -> Step:
-        own = replace(settings, int8_activations=self._int8, threads=self._threads)
-        return cpu.compile_step(describe, own, self._instruction_set)
+        return cpu.compile_step(
+            describe, replace(settings, int8_activations=self._int8), self._instruction_set, self._pool
+        )
 
 
 class Gpu:

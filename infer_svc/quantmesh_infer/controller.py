@@ -37,7 +37,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         self.serving: dict[str, Deployment] = {}
         self.pending: dict[str, Deployment] = {}  # they take over their names once all their replicas are ready
         self.leaving: dict[Replica, str] = {}  # with their models' names
-        self._site = Site(loaders, reserves_cpus, self._publish)
+        self._site = Site(loaders, reserves_cpus, self._publish, self._ranks_on)
         self._turns: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
         self._text_ids: dict[str, str] = {}  # by deployment
         self._removals: set[asyncio.Task[None]] = set()
@@ -81,6 +81,11 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         async with self._turns[name]:
             removals = self._retire(self.serving.pop(self._find(name).options.name))
         await asyncio.gather(*map(asyncio.shield, removals))
+
+    def _ranks_on(self, node_id: str) -> int:
+        on_cpus = [each for each in (*self.serving.values(), *self.pending.values()) if each.options.device == "cpu"]
+        places = [place for each in on_cpus for replica in each.replicas for place in replica.places]
+        return max(1, sum(place.node_id == node_id for place in places))
 
     def _find(self, name: str) -> Deployment:
         if name not in self.serving:

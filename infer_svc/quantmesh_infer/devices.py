@@ -51,4 +51,6 @@ def settle(options: Options, gpus: int, may_grow: bool = False) -> tuple[Options
             )
         if gpus < options.tensor_parallel_size and not may_grow:
             raise invalid("tensor_parallel_size", f"each rank needs a GPU of its own, and there are {gpus}")
+    if options.kv_cache_dtype == "int8" and (device == "cuda" or options.engine == "vllm"):
+        raise invalid("kv_cache_dtype", "int8 needs the native engine on a CPU; leave it out, or give --device cpu")
     return options.model_copy(update={"device": device}), notices

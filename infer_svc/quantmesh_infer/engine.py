@@ -1,6 +1,7 @@
 """A model that generates: schedule, run, sample. One thread at a time may use it."""
 
 import contextlib
+import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +14,7 @@ from quantmesh_infer.scheduler import Request, Scheduler
 from quantmesh_infer.shard import map_shard
 from quantmesh_infer.sizing import pages_for, size_cache, step_tokens
 from quantmesh_kernels.link import Link
-from quantmesh_kernels.ops import Batch, Floats, Segment, Settings
+from quantmesh_kernels.ops import PAGE, Batch, Floats, Segment, Settings
 from quantmesh_protos import sampling
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError, failed
@@ -22,6 +23,9 @@ from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# While streams are running, a step takes as much of new prompts as fits this time, but enough to be efficient.
+_PAUSE_SECONDS, _LEAST_SHARE = 0.25, 32
 
 
 class Result(NamedTuple):
@@ -36,9 +40,9 @@ class Engine:
 
     def __init__(self, entry: Entry, options: ModelOptions, link: Link | None = None) -> None:
         shard = map_shard(entry, link.rank if link else 0)
-        backend = (backends.Gpu if options.device == "cuda" else backends.Cpu)(shard, options, link)
+        backend = self._backend = (backends.Gpu if options.device == "cuda" else backends.Cpu)(shard, options, link)
         cache = size_cache(entry.manifest, options, backend.cache_bytes)
-        self.kernels, self.notices = backend.kernels, [*backend.notices, *filter(None, [cache.notice])]
+        self.notices = [*backend.notices, *filter(None, [cache.notice])]
         self.vocab_size = entry.manifest.spec.vocab_size
         self._link, self._budget = link, step_tokens(options)
         with self._together():  # ranks may have different memory, and must agree
@@ -46,9 +50,19 @@ class Engine:
             pages, self.max_model_len = (link.gather(sizes).min(axis=0) if link else sizes).tolist()
         retained = pages_for(self.max_model_len) if options.enable_prefix_caching else 0
         self.scheduler = Scheduler(pages, options.max_num_seqs, self._budget, retained)
+        self.scheduler.prompt_share = _LEAST_SHARE
         self._requests: dict[Hashable, tuple[Request, Chooser]] = {}
         decoder = Decoder(entry.manifest.spec, shard, self.max_model_len, link)
         self._step = backend.compile(decoder, Settings(self._budget, pages, cache.dtype))
+
+    @property
+    def kernels(self) -> str:
+        return self._backend.kernels
+
+    def share(self, ranks: int) -> None:
+        """How many ranks compute on this machine's cores. Any thread may call it."""
+        if isinstance(self._backend, backends.Cpu):
+            self._backend.share(ranks)
 
     def follow(self) -> None:
         assert self._link
@@ -99,7 +113,11 @@ class Engine:
         batch, owners = self.scheduler.schedule()
         if self.scheduler.solo:
             announce(self.scheduler.solo.id)
+        start = time.perf_counter()
         logits = self._run(batch)
+        if len(batch.tokens) >= _LEAST_SHARE:
+            share = len(batch.tokens) * _PAUSE_SECONDS / (time.perf_counter() - start)
+            self.scheduler.prompt_share = max(_LEAST_SHARE, int(share) // PAGE * PAGE)
         self.scheduler.name_pages()
         results = []
         for (request, position), row in zip(owners, logits, strict=True):

@@ -6,7 +6,7 @@ import logging
 import math
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import ray
@@ -55,6 +55,7 @@ class Site:
     loaders: Loaders
     reserves_cpus: bool
     changed: Callable[[], None]
+    ranks_on: Callable[[str], int]  # that compute on a node's cores
 
 
 class Replica:
@@ -161,7 +162,14 @@ class Replica:
                 meeting = await actors[0].open_meeting.remote(len(nodes) > 1) if len(actors) > 1 else ""
                 starts = [
                     asyncio.ensure_future(
-                        actor.start.remote(deployment.entries[place.node_id], options, rank, meeting, secret)
+                        actor.start.remote(
+                            deployment.entries[place.node_id],
+                            options,
+                            rank,
+                            meeting,
+                            secret,
+                            self._site.ranks_on(place.node_id),
+                        )
                     )
                     for rank, (actor, place) in enumerate(zip(actors, self.places, strict=True))
                 ]
@@ -196,9 +204,15 @@ class Replica:
         deployment.entries[node], deployment.text = loaded.path, deployment.text or loaded.text
 
     async def _watch(self) -> None:
-        """Fails when any rank dies or stops answering."""
+        """Fails when any rank dies or stops answering. Meanwhile it keeps the ranks to their share of the cores."""
         actors = self._actors()
+        told: list[int] = []
         while True:
+            shares = [self._site.ranks_on(place.node_id) for place in self.places]
+            if shares != told and self.started:
+                sharing = asyncio.gather(*(actor.share.remote(n) for actor, n in zip(actors, shares, strict=True)))
+                kernels, *_ = await asyncio.wait_for(sharing, _FROZEN_SECONDS)
+                self.started, told = replace(self.started, kernels=kernels), shares
             answers = asyncio.gather(*(actor.watch.remote(_WATCH_SECONDS) for actor in actors))
             await asyncio.wait_for(answers, _WATCH_SECONDS + _FROZEN_SECONDS)
 

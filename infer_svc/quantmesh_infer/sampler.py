@@ -11,6 +11,7 @@ from quantmesh_protos.errors import InternalError
 from quantmesh_protos.sampling import SamplingParams
 
 _GREEDY_BELOW, _FLAT_ABOVE = 1e-5, 1e30  # as temperatures
+_BLOCK = 256
 _FIRST_GUESS = 256  # tokens that usually hold all of top_p, so that the rest need no sorting
 
 
@@ -26,16 +27,27 @@ def sample(logits: Floats, params: SamplingParams, seed: int, position: int) -> 
     if params.temperature < _GREEDY_BELOW or params.top_k == 1:
         return best
 
-    tokens = largest(logits, params.top_k) if 0 < params.top_k < len(logits) else np.arange(len(logits))
-    weights = np.exp((logits[tokens] - logits[best]) * np.float32(1 / min(params.temperature, _FLAT_ABOVE)))
+    tokens = largest(logits, params.top_k) if 0 < params.top_k < len(logits) else None
+    weights = (logits if tokens is None else logits[tokens]) - logits[best]
+    weights *= np.float32(1 / min(params.temperature, _FLAT_ABOVE))
+    np.exp(weights, out=weights)
     if params.min_p:  # the likeliest token's weight is 1
-        kept = np.flatnonzero(weights >= params.min_p)
-        tokens, weights = tokens[kept], weights[kept]
+        weights[weights < params.min_p] = 0
     if params.top_p < 1:
         kept = _nucleus(weights, params.top_p)
-        tokens, weights = tokens[kept], weights[kept]
-    totals = np.cumsum(weights, dtype=np.float64)
-    return int(tokens[np.searchsorted(totals, _uniform(seed, position) * totals[-1], side="right")])
+        tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+    index = _draw(weights, _uniform(seed, position))
+    return index if tokens is None else int(tokens[index])
+
+
+def _draw(weights: Floats, uniform: float) -> int:
+    """A block first, and then an index within it: a running sum of a whole vocabulary is slow."""
+    totals = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), dtype=np.float64)
+    block = int(np.searchsorted(totals, uniform * totals[-1], side="right"))
+    before = totals[block - 1] if block else 0.0
+    share = min((uniform * totals[-1] - before) / (totals[block] - before), 1 - 2**-52)
+    within = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=np.float64)
+    return block * _BLOCK + int(np.searchsorted(within, share * within[-1], side="right"))
 
 
 def largest(values: Floats, count: int) -> NDArray[np.intp]:

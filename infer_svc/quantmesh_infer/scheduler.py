@@ -29,6 +29,10 @@ class Request:
     named: int = 0  # pages that the pool knows by those names
     cached: int | None = None  # tokens that the prefix cache had when it first ran
 
+    @property
+    def is_streaming(self) -> bool:
+        return 0 < self.computed == len(self.tokens) - 1
+
 
 class Scheduler:
     """The cache must be large enough for any one request, so that the oldest can always go on."""
@@ -39,8 +43,9 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()
         self.preemptions = 0
+        self.prompt_share = token_budget  # the most prompt tokens in a step that running streams wait for
         self._max_running = max_running
-        self._token_budget = token_budget
+        self._token_budget, self._caching = token_budget, retained > 0
 
     @property
     def used_pages(self) -> int:
@@ -61,9 +66,12 @@ class Scheduler:
         selected: list[int] = []
         segments, owners, scorable = [], [], _SCORED_TOKENS
         self.solo = next((request for request in self.running if request.alone), None)
-        for request in [self.solo] if self.solo else self.running:
-            start = request.computed
-            stop = min(len(request.tokens), start + self._token_budget - len(tokens))
+        requests = [self.solo] if self.solo else self.running
+        streams = sum(request.is_streaming for request in requests)
+        room = min(self.prompt_share, self._token_budget - streams) if streams else self._token_budget
+        for request in requests:
+            start, streaming = request.computed, request.is_streaming
+            stop = start + 1 if streaming else min(len(request.tokens), start + room)
             if len(request.unscored) > scorable:
                 stop = min(stop, request.unscored[scorable])
             if stop <= start:
@@ -75,12 +83,12 @@ class Scheduler:
             owners += [(request, position) for position in wanted]
             segments.append(Segment(start, stop - start, request.pages))
             tokens += request.tokens[start:stop]
-            request.computed = stop
+            request.computed, room = stop, room - (0 if streaming else stop - start)
         return Batch(tokens, segments, selected), owners
 
     def name_pages(self) -> None:
         """Once the batch has run, later requests may share the pages that it filled."""
-        for request in self.running:
+        for request in self.running if self._caching else ():
             for index in range(request.named, request.computed // PAGE):
                 self.pool.name(request.pages[index], name_prefixes(request.tokens, PAGE, request.prefixes)[index])
             request.named = request.computed // PAGE

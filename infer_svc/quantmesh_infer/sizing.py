@@ -8,8 +8,7 @@ from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 MAX_PAGES = (1 << 24) // PAGE  # the kernels' limit
-# Enough to spread the cost of unpacking weights, and few enough that running streams do not wait long for a step.
-_STEP_TOKENS = 512
+_STEP_TOKENS = 512  # enough to spread the cost of unpacking weights
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,8 @@ def cache_dtype(model_dtype: str, options: ModelOptions) -> str:
 
 
 def token_bytes(spec: ModelSpec, dtype: str) -> int:
-    return 2 * len(spec.layers) * spec.kv_heads * spec.head_size * (4 if dtype == "float32" else 2)
+    head = {"int8": spec.head_size + 4, "float32": 4 * spec.head_size}.get(dtype, 2 * spec.head_size)
+    return 2 * len(spec.layers) * spec.kv_heads * head
 
 
 def context_length(spec: ModelSpec, options: ModelOptions) -> int:

@@ -23,14 +23,23 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _SEND_SECONDS = 0.02
+# A message costs a millisecond of the cores that the kernels use, so quick steps share one. A reader cannot tell.
+_HOLD_SECONDS = 0.025
 
 
 @dataclass(eq=False)
 class _Stream:
     steps: asyncio.Queue[Step] = field(default_factory=asyncio.Queue)
     live: set[int] = field(default_factory=set)  # its requests in the engine; for the engine's thread alone
+    fresh: set[int] = field(default_factory=set)  # those of them that have no token yet
     grammars: Grammars | None = None
     preparing: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+
+
+def _is_awaited(result: Result) -> bool:
+    """A request's first output, or its last."""
+    stream, request_id = cast(tuple[_Stream, int], result.id)
+    return request_id in stream.fresh or bool(result.output.finish_reason) or result.output.HasField("failure")
 
 
 class Worker(worker_pb2_grpc.WorkerServicer):
@@ -68,12 +77,19 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     def _drive(self) -> None:
         """Until the inbox holds None."""
+        held: list[Result] = []
+        sent = 0.0
         while True:
             while not (self._engine.busy and self.inbox.empty()):
+                self._send(held)
+                held = []
                 if (work := self.inbox.get()) is None:
                     return
                 work()
-            self._send(self._engine.step(self._announce))
+            held += (results := self._engine.step(self._announce))
+            if time.monotonic() > sent + _HOLD_SECONDS or any(map(_is_awaited, results)):
+                self._send(held)
+                held, sent = [], time.monotonic()
 
     def _announce(self, key: Hashable) -> None:
         stream, request_id = cast(tuple[_Stream, int], key)
@@ -105,12 +121,14 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         try:
             self._engine.add((stream, submit.id), submit, matcher)
             stream.live.add(submit.id)
+            stream.fresh.add(submit.id)
         except errors.QuantmeshError as error:
             self._abort(stream, submit.id)
             self._send([Result((stream, submit.id), errors.failed(error))])
 
     def _abort(self, stream: _Stream, request_id: int) -> None:
         stream.live.discard(request_id)
+        stream.fresh.discard(request_id)
         self._engine.abort((stream, request_id))
 
     def _abort_all(self, stream: _Stream) -> None:
@@ -122,6 +140,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         for key, output in results:
             stream, output.id = cast(tuple[_Stream, int], key)
             steps[stream].outputs.append(output)
+            stream.fresh.discard(output.id)
             if output.finish_reason or output.HasField("failure"):
                 stream.live.discard(output.id)
         for stream, step in steps.items():

@@ -110,7 +110,7 @@ NB_MODULE(_native, module) {
            })
       .def("abort", &Link::abort);
 
-  nb::class_<Pool>(module, "Pool").def(nb::init<int>());
+  nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def("want", &Pool::want);
 
   nb::class_<Self>(module, "Program")
       .def(

@@ -71,6 +71,7 @@ CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
 void CheckedMatrix::bind(Level& level, const LevelBuffer& from) {
   const int groups = ceil_div(columns + from.offset, from.size);
   level.type = from.buffer.type;
+  level.regular_size = from.offset ? 0 : from.size;
   level.panel_bytes = size_t(groups) * kPanel * size_of(level.type);
   check_size(from.buffer, level.panel_bytes * ceil_div(rows, kPanel));
   level.data = from.buffer.bytes.data();

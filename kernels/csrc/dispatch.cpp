@@ -2,9 +2,17 @@
 
 #include <stdexcept>
 
+#ifdef QM_HAS_AVX2
+#include <cpuid.h>
+#endif
+#ifdef QM_HAS_NEON
+#include <sys/auxv.h>
+#endif
+
 namespace qm {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_emulated_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;
+extern const Kernels avx_vnni_emulated_kernels, avx512_emulated_kernels;
 
 namespace {
 
@@ -16,11 +24,17 @@ std::vector<std::pair<std::string, const Kernels*>> usable() {
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
     sets.emplace_back("avx512", &avx512_kernels);
+  if (unsigned a, b, c, d; avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4)
+    sets.emplace_back("avx-vnni", &avx_vnni_kernels);
   if (avx2) sets.emplace_back("avx2", &avx2_kernels);
+#endif
+#ifdef QM_HAS_NEON
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.emplace_back("neon", &neon_kernels);
 #endif
   sets.emplace_back("portable", &portable_kernels);
 #ifdef QM_HAS_AVX512_EMULATED
   if (avx2) sets.emplace_back("avx512-emulated", &avx512_emulated_kernels);
+  if (avx2) sets.emplace_back("avx-vnni-emulated", &avx_vnni_emulated_kernels);
 #endif
   return sets;
 }

@@ -14,6 +14,8 @@ struct alignas(kLine) QuantizedChunk {
   float scale[kChunk / 32];
   float sum32[kChunk / 32];  // scale times the sum of 32 values, which the weights' offsets multiply
   float sum16[kChunk / 16];
+  int32_t start32[kChunk / 32];  // the sum of 32 values, as the instruction set's `centring` writes it
+  int32_t start16[kChunk / 16];
 };
 
 enum class Activation { kNone, kSilu, kGeluTanh };
@@ -25,7 +27,8 @@ struct Input {
   int tokens;
 };
 
-// The keys and values of one head of one layer. Both are tiles of 16, as dense weights are.
+// The keys and values of one head of one layer. Both are tiles of 16, as dense weights are. A page of int8
+// ends in a float for each position, which scales it.
 struct HeadCache {
   Type type;
   int head_size;

@@ -187,8 +187,9 @@ Program::Id Program::attend(Id queries, Id keys, Id values, int head_size, int w
 
   // Head by head, so that a sequence whose pages are consecutive is read as one stream.
   std::vector<HeadCache> caches;
-  const size_t key_page = size_t(head_size) * kPage * size_of(limits_.kv_type);
-  const size_t value_page = size_t(ceil_div(head_size, kTile)) * kTile * kPage * size_of(limits_.kv_type);
+  const size_t scales = limits_.kv_type == Type::kInt8 ? kPage * sizeof(float) : 0;
+  const size_t key_page = size_t(head_size) * kPage * size_of(limits_.kv_type) + scales;
+  const size_t value_page = size_t(ceil_div(head_size, kTile)) * kTile * kPage * size_of(limits_.kv_type) + scales;
   uint8_t* at = memory_.emplace_back((key_page + value_page) * limits_.pages * kv_heads).data();
   for (int head = 0; head < kv_heads; head++, at += (key_page + value_page) * limits_.pages)
     caches.push_back({limits_.kv_type, head_size, at, at + key_page * limits_.pages, key_page, value_page});
@@ -201,14 +202,18 @@ Program::Id Program::attend(Id queries, Id keys, Id values, int head_size, int w
                           k.row(run.row + i) + head * head_size, v.row(run.row + i) + head * head_size);
     };
     const int runs = int(runs_.size());
+    // With more threads than tasks, the heads that share keys are dealt out too.
+    const int parts = std::clamp(pool_.threads() / (kv_heads * runs), 1, group);
     // A run that is its sequence's only one can store and attend in one go, while the lines are still in its cache.
-    const bool alone = runs_.size() == batch_.sequences.size();
+    const bool alone = parts == 1 && runs_.size() == batch_.sequences.size();
     if (!alone) pool_.run(kv_heads * runs, [&](int task, int) { store(runs_[task % runs], task / runs); });
-    pool_.run(kv_heads * runs, [&](int task, int thread) {
+    pool_.run(kv_heads * runs * parts, [&](int task, int thread) {
       const Run& run = runs_[task % runs];
-      const int head = task / runs, first = head * group * head_size;
+      const int head = task / runs / parts, part = task / runs % parts;
+      const int from = group * part / parts, heads = group * (part + 1) / parts - from;
+      const int first = (head * group + from) * head_size;
       if (alone) store(run, head);
-      const Queries some{q.row(run.row) + first, out.row(run.row) + first,   size_t(q.width), run.tokens, group,
+      const Queries some{q.row(run.row) + first, out.row(run.row) + first,   size_t(q.width), run.tokens, heads,
                          run.position,           run.sequence->pages.data(), window,          scale,      cap};
       kernels_.attend(caches[head], some, scratch(thread), size_t(ceil_div(run.position + run.tokens, kPage)) * kPage);
     });

@@ -29,26 +29,32 @@ void Pool::Signal::notify() {
   woken_.notify_all();
 }
 
-Pool::Pool(int threads) : threads_(threads) {
+Pool::Pool(int threads) : most_(threads), wanted_(threads) {
   require(threads >= 1 && threads <= 1024, "the number of threads is out of range");
-  try {
-    for (int thread = 1; thread < threads; thread++)
-      helpers_.emplace_back([this, thread] {
-        while (!stopping_) {
-          posted_.wait([this] { return unclaimed(ticket_) > 0 || stopping_; });
-          take_tasks(thread);
-        }
-      });
-  } catch (...) {
-    stop();
-    throw;
-  }
+}
+
+void Pool::want(int threads) { wanted_ = std::clamp(threads, 1, most_); }
+
+void Pool::resize() {
+  const int wanted = wanted_;
+  if (wanted == int(helpers_.size()) + 1) return;
+  stop();
+  threads_ = wanted;
+  for (int thread = 1; thread < wanted; thread++)
+    helpers_.emplace_back([this, thread] {
+      while (!stopping_) {
+        posted_.wait([this] { return unclaimed(ticket_) > 0 || stopping_; });
+        take_tasks(thread);
+      }
+    });
 }
 
 void Pool::stop() {
   stopping_ = true;
   posted_.notify();
   for (std::thread& helper : helpers_) helper.join();
+  helpers_.clear();
+  stopping_ = false;
 }
 
 void Pool::share(int tasks, Call call, const void* work) {

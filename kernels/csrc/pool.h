@@ -18,6 +18,11 @@ class Pool {
   ~Pool() { stop(); }
 
   int threads() const { return threads_; }
+  int most_threads() const { return most_; }
+
+  // Any thread may ask for another size, and the next `resize` grants it.
+  void want(int threads);
+  void resize();
 
   std::mutex turn;  // held by whoever calls `run`
 
@@ -51,7 +56,9 @@ class Pool {
   void take_tasks(int thread);
   void stop();
 
-  const int threads_;
+  const int most_;
+  int threads_ = 1;
+  std::atomic<int> wanted_;
   // The number of tasks in the high half, the next unclaimed one in the low half.
   alignas(64) std::atomic<uint64_t> ticket_{0};
   // Read only after a claim, which keeps them from changing.

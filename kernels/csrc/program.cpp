@@ -27,10 +27,10 @@ Memory::~Memory() { munmap(data_, bytes_); }
 Program::Program(const Kernels& kernels, Pool& pool, Limits limits) : kernels_(kernels), limits_(limits), pool_(pool) {
   require(limits.tokens >= 1 && limits.tokens <= kMaxExtent, "the number of tokens in a step is out of range");
   require(limits.pages >= 1 && limits.pages <= kMaxExtent / kPage, "the number of pages is out of range");
-  require(size_of(limits.kv_type) > 1, "the KV cache holds floats");
+  require(size_of(limits.kv_type) > 1 || limits.kv_type == Type::kInt8, "the KV cache holds floats or int8");
   // Room for the sums of two panels, or for the attention scores of the longest sequence.
   const size_t floats = std::max(size_t(limits.tokens) * 2 * kPanel, size_t(limits.pages) * kPage * kMaxQueries);
-  for (int thread = 0; thread < pool.threads(); thread++) scratch_.emplace_back(floats * sizeof(float));
+  for (int thread = 0; thread < pool.most_threads(); thread++) scratch_.emplace_back(floats * sizeof(float));
 }
 
 const Program::Value& Program::read(Id id, bool may_be_quantized) {
@@ -111,6 +111,7 @@ void Program::run(Batch batch, std::span<float> result) {
   const std::lock_guard lock(pool_.turn);
   require(result.size() == batch.selected.size() * result_width(), "the result has the wrong size");
   begin(std::move(batch));
+  pool_.resize();
   result_->data = reinterpret_cast<uint8_t*>(result.data());
   for (const auto& op : ops_) op();
 }

@@ -44,6 +44,7 @@ struct Level {
   Type type = Type::kFloat32;
   size_t panel_bytes = 0;
   const int32_t* group = nullptr;  // of each stretch
+  int regular_size = 0;            // of its groups, if the first is whole
 };
 
 // weight = scale[0] * scale[1] * (table[code] - zero) - minimum[0] * minimum[1]
@@ -61,7 +62,8 @@ struct Matrix {
   uint8_t byte_table[16] = {};  // the integers plus 2^(table_bits - 1)
   Minifloat minifloat;
 
-  bool fits_int8() const { return bits && !minifloat.exponent_bits; }
+  bool has_one_zero(int code) const { return !zero.data && !minimum[0].data && constant_zero == float(code); }
+  bool fits_int8() const { return bits && !minifloat.exponent_bits && (!table_bits || has_one_zero(0)); }
 };
 
 }  // namespace qm

@@ -23,6 +23,8 @@ from quantmesh_kernels.ops import (
 from quantmesh_kernels.packing import PackedWeight, stored_layout
 from quantmesh_kernels.weight import Array
 
+Pool = _native.Pool
+
 
 def instruction_sets() -> list[str]:
     """Those that this processor can run, fastest first."""
@@ -34,10 +36,13 @@ def takes_int8(weight: PackedWeight) -> bool:
     return _bind(weight).fits_int8
 
 
-def compile_step(describe: Description, settings: Settings, instruction_set: str | None = None) -> Step:
+def compile_step(
+    describe: Description, settings: Settings, instruction_set: str | None = None, pool: Pool | None = None
+) -> Step:
+    """A `pool` takes the place of `settings.threads`, and its owner can resize it."""
     program = _native.Program(
         instruction_set or instruction_sets()[0],
-        _native.Pool(settings.threads),
+        pool or Pool(settings.threads),
         settings.max_tokens,
         settings.pages,
         _native.Type[settings.kv_dtype],
@@ -59,7 +64,7 @@ class Products:
     _TOKENS = 64  # at a time, since every product keeps buffers of its own
 
     def __init__(self, threads: int) -> None:
-        self._pool = _native.Pool(threads)
+        self._pool = Pool(threads)
 
     def compile(self, weight: PackedWeight) -> Callable[[Floats], Floats]:
         (rows, columns), pages = weight.shape, range(self._TOKENS // PAGE)

@@ -91,8 +91,11 @@ class _Eager:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         new = torch.stack([keys, values], dim=1).unflatten(2, (-1, attention.head_size))
+        if self._settings.kv_dtype == "int8":  # with a scale for each head of each position
+            largest = new.abs().amax(3, keepdim=True).clamp(1e-30)
+            new = (new * (127 / largest)).round() * (largest / 127)
         if attention.layer not in self._caches:
-            dtype = getattr(torch, self._settings.kv_dtype)
+            dtype = getattr(torch, self._settings.kv_dtype.replace("int8", "float32"))
             self._caches[attention.layer] = torch.empty(self._settings.pages * PAGE, *new.shape[1:], dtype=dtype)
         cache = self._caches[attention.layer]
         grouped = queries.unflatten(1, (new.shape[2], -1, attention.head_size))

@@ -42,7 +42,7 @@ class ModelOptions(Checked):
     activations: Literal["int8", "float"] = Field(
         default="int8", description="What quantized weights are multiplied by. float is more exact, and slower."
     )
-    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
+    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "float32", "int8"] = Field(
         default="auto", description="The type of stored keys and values. auto: the model's dtype."
     )
     kv_cache_memory_bytes: int | None = Field(
@@ -70,7 +70,7 @@ class ModelOptions(Checked):
     ] = Field(default=None, description="More arguments for vLLM's engine, in the forms that --quant-kwargs takes.")
     tensor_parallel_size: int = Field(default=1, ge=1, le=256, description="The ranks that one replica is split among.")
     threads: int | None = Field(
-        default=None, ge=1, le=1024, description="Compute threads of each rank. Default: its share of the usable cores."
+        default=None, ge=1, le=1024, description="Compute threads of each rank. Default: its share of the node's cores."
     )
     tokenizer: _Source | None = Field(
         default=None,

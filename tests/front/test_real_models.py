@@ -70,6 +70,13 @@ def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, passages
     assert ours <= 1.1 * theirs
 
 
+def test_the_kl_of_an_int8_kv_cache(smol, passages):
+    exact, rounded = (loading.engine(smol, kv_cache_dtype=dtype).logits for dtype in ("float32", "int8"))
+    [divergence] = mean_kls(passages, exact, rounded)
+    print(f"int8 KV cache: {divergence:.5f}")
+    assert 0 < divergence < 0.003  # what int8 activations cost
+
+
 def test_the_tokenizer_in_a_gguf_file_equals_the_original(smol, smol_gguf):
     ours, theirs = load_tokenizer(smol_gguf("F16")), type(load_tokenizer(smol)).from_file(f"{smol}/tokenizer.json")
     for text in (tiny.PROSE, "  12345 apples\t\n\n🙂 漢字 naïve   ", "<|im_start|>user\nhi<|im_end|>", "x  1"):

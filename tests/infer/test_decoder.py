@@ -50,13 +50,13 @@ def test_each_back_end_matches_transformers_in_mixed_batches(llama, name):
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
-@pytest.mark.parametrize("kind", ["F16", "Q4_K_M", "Q8_0"])
-def test_logits_are_bit_identical_for_any_batch_chunking_and_thread_count(llama, tmp_path, isa, kind):
+@pytest.mark.parametrize(("kind", "kv_dtype"), [("F16", "float16"), ("Q4_K_M", "float16"), ("Q8_0", "int8")])
+def test_logits_are_bit_identical_for_any_batch_chunking_and_thread_count(llama, tmp_path, isa, kind, kv_dtype):
     file = llama_cpp.quantize(export(llama, tmp_path / "f16.gguf"), tmp_path / "model.gguf", kind)
-    step = compile_model(file, on(isa))
+    step = compile_model(file, on(isa), kv_dtype=kv_dtype)
     alone = [step(Batch(s, [Segment(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
     for threads in (1, 2, 5):
-        step = compile_model(file, on(isa), threads=threads)
+        step = compile_model(file, on(isa), threads=threads, kv_dtype=kv_dtype)
         for seed in range(2):  # the second run finds stale keys and values in its pages
             for (index, position), row in run_mixed(step, SEQUENCES, [threads, seed]).items():
                 assert row.tobytes() == alone[index][position].tobytes()

@@ -1,9 +1,11 @@
+import os
 from collections import defaultdict
 
 import pytest
 import torch
 
 from quantmesh import QuantmeshError, SamplingParams
+from quantmesh_infer import machine
 from quantmesh_protos.sampling import to_message
 from quantmesh_protos.v1.worker_pb2 import Submit
 from tests.support import loading, tiny
@@ -92,3 +94,13 @@ def test_a_cached_prefix_changes_no_token_even_after_logits_borrowed_the_cache(l
     assert [generate(cached, each) for each in requests] == [generate(plain, each) for each in requests]
     cached.logits(tiny.TOKENS[::-1])
     assert generate(cached, requests[0]) == generate(plain, requests[0])
+
+
+def test_a_smaller_share_of_the_cores_takes_effect_at_the_next_step(llama, monkeypatch):
+    monkeypatch.setattr(machine, "usable_cores", lambda: 6)
+    engine = loading.engine(llama)
+    expected, threads = engine.logits(tiny.TOKENS), set(os.listdir("/proc/self/task"))
+    engine.share(3)
+    assert (engine.logits(tiny.TOKENS) == expected).all()
+    now = set(os.listdir("/proc/self/task"))
+    assert (len(threads - now), len(now - threads), engine.kernels[:9]) == (5, 1, "2 threads")

@@ -28,6 +28,16 @@ def test_a_long_prompt_is_chunked_while_others_keep_decoding():
     assert [batch.selected for batch in batches] == [[0], [0], [0, 2], [0, 1]]
 
 
+def test_streams_wait_for_only_a_share_of_new_prompts():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=100)
+    scheduler.prompt_share = 8
+    scheduler.add(request(1, 50, output=3))
+    assert len(step(scheduler).tokens) == 50
+    scheduler.add(request(2, 10))
+    scheduler.add(request(3, 60))
+    assert [step(scheduler).tokens for _ in range(3)] == [[1] + [2] * 8, [1, 2, 2] + [3] * 6, [2] + [3] * 8]
+
+
 def test_a_full_cache_preempts_the_youngest_which_returns_first():
     scheduler = Scheduler(pages=2, max_running=8, token_budget=100)
     for name in (1, 2, 3):

@@ -49,7 +49,7 @@ def test_rope(isa, head_size, pairs):
     check(isa, lambda ops, x: ops.rotate(x, ops.turns(frequencies, 1.2), head_size), normal(300, 3 * head_size))
 
 
-@pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16", "int8"])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(2, 2, 64), (14, 2, 80), (3, 1, 10)])
 @pytest.mark.parametrize(("window", "cap"), [(0, 0), (21, 0), (0, 3)])
 def test_attention(isa, kv_dtype, heads, kv_heads, head_size, window, cap):
@@ -70,3 +70,12 @@ def test_stored_values_round_as_in_torch(isa, kv_dtype):
         kv_dtype=kv_dtype,
     )
     np.testing.assert_array_equal(stored, torch.tensor(values).to(getattr(torch, kv_dtype)).float())
+
+
+def test_spare_threads_share_out_the_heads_of_one_group(isa):
+    inputs = [normal(5, n * 16, seed=seed) for seed, n in enumerate([7, 1, 1])]
+    one, several = (
+        run_rows(lambda ops, *x: ops.attend(*x, Attention(0, 16, 1)), inputs, on(isa), threads=threads)
+        for threads in (1, 3)
+    )
+    np.testing.assert_array_equal(one, several)

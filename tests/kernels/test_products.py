@@ -24,7 +24,7 @@ def whole_numbers(weight, tokens):
 def test_ci_covers_avx512():
     if not os.environ.get("QUANTMESH_EMULATE_AVX512"):
         pytest.skip("the emulated AVX-512 kernels were not asked for")
-    assert "avx512-emulated" in INSTRUCTION_SETS
+    assert {"avx512-emulated", "avx-vnni-emulated"} <= set(INSTRUCTION_SETS)
 
 
 @each_set
@@ -52,12 +52,13 @@ def test_a_token_gets_the_same_bits_in_any_batch(isa, name, int8):
 @pytest.mark.parametrize("bits", range(1, 9))
 @pytest.mark.parametrize("tokens", [1, 2, 7])
 @pytest.mark.parametrize("group", [16, 32])
-def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens, group):
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens, group, symmetric):
     codes = np.repeat(np.array([[0], [(1 << bits) - 1]], np.uint8), 64, axis=1)
-    weight = QuantWeight(codes, bits, (Grouped(np.ones((2, 64 // group), np.float32), group),))
+    weight = QuantWeight(codes, bits, (Grouped(np.ones((2, 64 // group), np.float32), group),), symmetric << bits - 1)
     for sign in (1, -1):
         x = np.full((tokens, 64), 127 * sign)
-        np.testing.assert_array_equal(multiply(weight, x, isa), x @ codes.T.astype(int))
+        np.testing.assert_array_equal(multiply(weight, x, isa), x @ (codes.T.astype(int) - weight.zero))
 
 
 @each_set

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from quantmesh import LLM, SamplingParams
+from quantmesh_infer.machine import usable_cores
 from tests.support import tiny
 from tests.support.server import command, is_alive, launch, launch_command, wait_until
 from tests.support.traffic import disturbed, stream, text, traffic
@@ -45,6 +46,9 @@ def test_replicas_share_an_entry_take_turns_and_drain(server):
     server.admin("scale", "m", "--replicas", 2)
     workers = [psutil.Process(replica["ranks"][0]["pid"]) for replica in server.replicas()]
     assert len({m.path for worker in workers for m in worker.memory_maps() if m.path.endswith("rank-0.bin")}) == 1
+
+    share = f"{max(1, usable_cores() // 2)} thread"
+    wait_until(lambda: all(replica["kernels"].startswith(share) for replica in server.replicas()))
 
     streams = [stream(server.url, 3000) for _ in workers]
     firsts = [next(each) for each in streams]

@@ -9,6 +9,8 @@ from tests.support.weights import random_level, random_weight
 SHAPE = (70, 304)  # ends inside a panel, a tile, a chunk and a block
 MINIFLOATS = {(4, 3): E4M3, (3, 2): ml_dtypes.float6_e3m2fn, (2, 3): ml_dtypes.float6_e2m3fn}
 
+K_QUANTS = {2: 16, 3: 16, 4: 32, 5: 32, 6: 16}  # bits, and the columns of a fine scale
+
 
 def layouts():
     rng = np.random.default_rng(1)
@@ -16,12 +18,22 @@ def layouts():
     def level(size, dtype, *bounds):
         return random_level(rng, SHAPE, size, dtype, *bounds)
 
+    def k_quant_of(bits, span):
+        shape, signed = (70, 288), bits in (3, 6)  # whole blocks, as the kernel for one token wants
+
+        def pair():
+            fine = (np.int8, -32, 32) if signed else (np.uint8, 0, 64)
+            return random_level(rng, shape, span, *fine), random_level(rng, shape, 256, np.float16)
+
+        return random_weight(bits, shape, scale=pair(), **{} if signed else {"zero": 0, "minimum": pair()})
+
     two_levels = (level(32, np.uint8, 0, 64), level(256, np.float16))
     k_quant = random_weight(4, scale=two_levels, zero=0, minimum=(level(32, np.uint8, 0, 64), level(256, np.float16)))
     return {
         **{f"{bits} bits in groups of {g}": random_weight(bits, group=g) for bits in range(1, 9) for g in (16, 32)},
         **{f"dense {dtype}": QuantWeight(rng.normal(size=SHAPE).astype(dtype)) for dtype in DENSE_TYPES},
         "two levels with a minimum": k_quant,
+        **{f"a K-quant of {bits} bits": k_quant_of(bits, span) for bits, span in K_QUANTS.items()},
         "a slice that cuts groups": k_quant.slice_columns(80, 290),
         "signed fine scales": random_weight(6, scale=(level(16, np.int8, -128, 128), level(256, np.float16))),
         "a zero for each group": random_weight(4, group=128, scale_type=BFLOAT16, zero=level(128, np.uint8, 0, 16)),

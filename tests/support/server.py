@@ -22,6 +22,14 @@ from quantmesh_protos.v1.worker_pb2 import GetLoadRequest
 from quantmesh_protos.v1.worker_pb2_grpc import WorkerStub
 
 PYTHON = sys.executable
+# Left alone, vLLM contacts outside hosts.
+QUIET_VLLM = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
 
 
 def wait_until(condition, seconds=120, pause=0.02):

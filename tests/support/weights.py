@@ -1,5 +1,7 @@
 """Random weights, and ways to run one through the native kernels."""
 
+import os
+
 import gguf
 import numpy as np
 
@@ -7,8 +9,9 @@ from quantmesh_kernels import cpu
 from quantmesh_kernels.ops import Batch, Linear, Segment, Settings
 from quantmesh_kernels.packing import pack
 from quantmesh_kernels.weight import Grouped, QuantWeight
+from tests.support import arm
 
-INSTRUCTION_SETS = cpu.instruction_sets()
+INSTRUCTION_SETS = cpu.instruction_sets() + ["neon-qemu"] * ("QUANTMESH_TEST_ARM" in os.environ)
 
 
 def random_blocks(kind, rows, columns, seed=0, top=0.3):
@@ -46,6 +49,8 @@ def run_rows(describe, inputs, backend=cpu.compile_step, device="cpu", **setting
 
 
 def on(instruction_set):
+    if instruction_set == "neon-qemu":
+        return arm.compile_step
     return lambda describe, settings: cpu.compile_step(describe, settings, instruction_set)
 
 
@@ -57,5 +62,5 @@ def multiply(weight, x, instruction_set, bias=None, **settings):
 def read_rows(weight, instruction_set):
     packed, rows = pack(weight), weight.shape[0]
     pages = -(-rows // 16)
-    step = cpu.compile_step(lambda ops: ops.select(ops.embed(packed)), Settings(rows, pages), instruction_set)
+    step = on(instruction_set)(lambda ops: ops.select(ops.embed(packed)), Settings(rows, pages))
     return step(Batch(range(rows), [Segment(0, rows, range(pages))], range(rows)))

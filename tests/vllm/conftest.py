@@ -5,21 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.server import QUIET_VLLM
+
 BIN = Path(__file__).parents[2] / ".cache/vllm/bin"
-# Left alone, vLLM contacts outside hosts.
-QUIET = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-}
 
 
 @pytest.fixture(scope="session", autouse=True)
 def python():
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in (QUIET | {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}).items():
+        for name, value in (QUIET_VLLM | {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}).items():
             patch.setenv(name, value)
         patch.delenv("TRITON_INTERPRET", raising=False)
         yield os.fspath(BIN / "python")

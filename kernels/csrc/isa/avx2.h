@@ -1,60 +1,72 @@
-// AVX2 with FMA and F16C. portable.h says what each name means.
+// AVX2. portable.h says what each name means.
 #pragma once
 
-#include <immintrin.h>
-
-#define QM_LANES 8
-#include "isa/types.h"
+#include "isa/x86_256.h"
 
 namespace qm {
 namespace {
 
-QM_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
-QM_INLINE I widen(const uint8_t* p) { return (I)_mm256_cvtepu8_epi32(_mm_loadu_si64(p)); }
-QM_INLINE I widen(const int8_t* p) { return (I)_mm256_cvtepi8_epi32(_mm_loadu_si64(p)); }
-QM_INLINE U widen(const uint16_t* p) { return (U)_mm256_cvtepu16_epi32(read<__m128i>(p)); }
-QM_INLINE F load(const Half* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
-QM_INLINE void store(Half* p, F x) { write(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+// vpmaddubsw adds two products in 16 bits, so each half of a lane sums one pair of every quad.
+constexpr int32_t centring(int first, int second) { return int32_t(uint16_t(-first) | uint32_t(-second) << 16); }
 
-QM_INLINE void narrow(int8_t* p, I x) {
-  const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-  _mm_storeu_si64(p, _mm_packs_epi16(words, words));
-}
+QM_INLINE I pair_sums(U magnitudes, I x) { return (I)_mm256_maddubs_epi16((__m256i)magnitudes, (__m256i)x); }
+QM_INLINE I add_words(I a, I b) { return pinned((I)_mm256_add_epi16((__m256i)a, (__m256i)b)); }
+QM_INLINE I add_halves(I words) { return (I)_mm256_madd_epi16((__m256i)words, _mm256_set1_epi16(1)); }
 
-QM_INLINE U look_up(const uint8_t* table, U codes) {
-  return (U)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)codes);
-}
-
-// Stops the compiler from regrouping a chain of integer sums, which would need more registers than there are.
-QM_INLINE I pinned(I x) {
-  asm volatile("" : "+x"(x));
-  return x;
-}
-
-// vpmaddubsw adds two products in 16 bits and saturates. Below 8 bits, several of its results fit 16 bits, and are
-// widened together. Codes of 8 bits are made signed, and their signs moved to the activations.
-template <int Bits>
+// As many results as fit 16 bits are widened together. A centred sum has a bit to spare: it may wrap on the way.
+template <int Bits, bool Centred, bool Reused>
 struct Dot {
-  static constexpr int kCentre = Bits == 8 ? 128 : 0;
-  static constexpr int kChain = Bits <= 4 ? 8 : Bits == 8 ? 1 : 1 << (7 - Bits);
-  static constexpr Shape kShape = {2, Bits <= 4 ? 4 : 3};
+  using Codes = U;
+  static constexpr int kCentre = Centred ? 1 << (Bits - 1) : 0;
+  static constexpr int kChain = Bits - Centred <= 4 ? 8 : 1 << (7 - Bits + Centred);
+  static constexpr bool kBiased = false;
+  static constexpr Shape kShape = {2, Bits <= 4 || Centred ? 4 : 3};
 
-  static QM_INLINE U prepare(U codes) { return Bits == 8 ? codes ^ 0x80808080 : codes; }
-  static QM_INLINE I first(U codes, I x) {
-    const auto w = (__m256i)codes, a = (__m256i)x;
-    return (I)(Bits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(a, w))
-                         : _mm256_maddubs_epi16(w, a));
-  }
-  static QM_INLINE I next(I sum, U codes, I x) {
-    return pinned((I)_mm256_add_epi16((__m256i)sum, (__m256i)first(codes, x)));
-  }
-  static QM_INLINE I finish(I sum) { return (I)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+  static QM_INLINE U prepare(U codes) { return codes; }
+  static QM_INLINE I start(int32_t sums) { return (I)_mm256_slli_epi16(_mm256_set1_epi32(sums), Bits - 1); }
+  static QM_INLINE I first(I start, U codes, I x) { return Centred ? next(start, codes, x) : pair_sums(codes, x); }
+  static QM_INLINE I next(I sum, U codes, I x) { return add_words(sum, pair_sums(codes, x)); }
+  static QM_INLINE I finish(I sum) { return add_halves(sum); }
 };
 
+// Codes of 8 bits would saturate, so they are made signed, and their signs are moved to the activations. vpsignb
+// competes with the multiplications, so for many tokens an exclusive or does that. It is off by one, which is the bias.
+template <bool Centred, bool Reused>
+struct Dot<8, Centred, Reused> {
+  struct Codes {
+    U magnitudes, signs;
+    // GCC would copy it in halves of vectors, which the next load then waits for.
+    QM_INLINE void operator=(Codes&& other) { magnitudes = other.magnitudes, signs = other.signs; }
+    Codes() = default;
+    Codes(U magnitudes, U signs) : magnitudes(magnitudes), signs(signs) {}
+    Codes(const Codes& other) : magnitudes(other.magnitudes), signs(other.signs) {}
+  };
+  static constexpr int kCentre = 128, kChain = 8;
+  static constexpr bool kBiased = Reused;
+  static constexpr Shape kShape = {2, 4};
+
+  static QM_INLINE Codes prepare(U codes) {
+    const auto own = (__m256i)(codes ^ 0x80808080);
+    return {(U)_mm256_abs_epi8(own), (U)(Reused ? _mm256_cmpgt_epi8(__m256i{}, own) : own)};
+  }
+  // Preparing the table saves preparing every code.
+  static QM_INLINE Codes translate(const uint8_t* table, U codes) {
+    const Codes entries = prepare((U)_mm256_broadcastsi128_si256(read<__m128i>(table)));
+    const auto pick = [&](U from) { return (U)_mm256_shuffle_epi8((__m256i)from, (__m256i)codes); };
+    return {pick(entries.magnitudes), pick(entries.signs)};
+  }
+  static QM_INLINE I start(int32_t) { return I{}; }
+  static QM_INLINE I first(I, Codes codes, I x) {
+    const I flipped = Reused ? x ^ (I)codes.signs : (I)_mm256_sign_epi8((__m256i)x, (__m256i)codes.signs);
+    return add_halves(pair_sums(codes.magnitudes, flipped));
+  }
+  static QM_INLINE I next(I sum, Codes codes, I x) { return pinned(sum + first(I{}, codes, x)); }
+  static QM_INLINE I finish(I sum) { return sum; }
+};
+
+constexpr int reused_bits(int bits) { return bits < 4 ? 4 : bits; }
 constexpr int packed_vectors(int tokens) { return tokens == 1 ? 8 : 4; }
-constexpr bool kPrefetchWholePanels = false;  // Zen 3 follows four steady streams better by itself
 constexpr int kPackedTokens = 2;
-constexpr int float_vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
 
 }  // namespace
 }  // namespace qm

@@ -25,29 +25,22 @@ QM_INLINE U look_up(const uint8_t* table, U codes) {
 
 QM_INLINE I pinned(I x) { return x; }
 
-template <int Bits>
-struct Dot {
-  static constexpr int kCentre = 0;
-  static constexpr int kChain = 8;
-  static constexpr Shape kShape = {4, 3};
-
-  static QM_INLINE U prepare(U codes) { return codes; }
-  static QM_INLINE I first(U codes, I x) { return next(I{}, codes, x); }
-  static QM_INLINE I next(I sum, U codes, I x) {
+QM_INLINE I add_quad(I sum, U codes, I x) {
 #ifdef QM_EMULATED
-    return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+  return (I)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
 #else
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));  // GCC copies the sum around the intrinsic
-    return sum;
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));  // GCC copies the sum around the intrinsic
+  return sum;
 #endif
-  }
-  static QM_INLINE I finish(I sum) { return sum; }
-};
+}
 
+constexpr bool kSignedCodes = false;
+constexpr Shape kReusedShape = {4, 4};
 constexpr int packed_vectors(int) { return 4; }
-constexpr bool kPrefetchWholePanels = true;
 constexpr int kPackedTokens = 2;
 constexpr int float_vectors(int) { return 4; }
 
 }  // namespace
 }  // namespace qm
+
+#include "isa/quad_dot.h"

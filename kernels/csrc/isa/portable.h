@@ -46,30 +46,41 @@ QM_INLINE U look_up(const uint8_t* table, U codes) {
 // Its argument, which the compiler may be told to compute here and now.
 QM_INLINE I pinned(I x) { return x; }
 
+// What `Dot::start` needs of some activations, from the sums of the first and of the second pairs of their quads.
+constexpr int32_t centring(int first, int second) { return -(first + second); }
+
 // In each lane, the exact sum of products of four codes below 2^Bits, less kCentre, and four activations within ±127.
-// A sum is `first`, then `next` until it has kChain terms, then `finish`. Codes go through `prepare` once.
-template <int Bits>
+// A sum is `first`, then `next` until it has kChain terms, then `finish`. Codes go through `prepare` once,
+// or with a table through `translate`, if there is one.
+//
+// If `Centred`, kCentre must be 2^(Bits - 1). A `Reused` one is for codes that many tokens read. It may be `kBiased`:
+// off by what it gives for activations of zero.
+template <int Bits, bool Centred, bool Reused>
 struct Dot {
-  static constexpr int kCentre = Bits == 8 ? 128 : 0;  // so that two products fit 16 bits
+  using Codes = U;
+  static constexpr int kCentre = Centred || Bits == 8 ? 1 << (Bits - 1) : 0;  // so that two products fit 16 bits
   static constexpr int kChain = 8;
-  static constexpr Shape kShape = {2, 2};  // for codes that are already unpacked
+  static constexpr bool kBiased = false;
+  static constexpr Shape kShape = {2, 2};  // if Reused
 
   static QM_INLINE U prepare(U codes) { return Bits == 8 ? codes ^ 0x80808080 : codes; }
-  static QM_INLINE I first(U codes, I x) {
+  static QM_INLINE I start(int32_t sum) { return I{} + (Bits < 8 ? sum * kCentre : 0); }
+  static QM_INLINE I first(I start, U codes, I x) { return next(start, codes, x); }
+  static QM_INLINE I next(I sum, U codes, I x) {
     using Words = int16_t __attribute__((vector_size(sizeof(U))));
     const auto low = [](auto v) { return (Words)((U)v << 8) >> 8; };
     const auto pair = (U)(low(codes) * low(x) + ((Words)codes >> 8) * ((Words)x >> 8));
-    return ((I)(pair << 16) >> 16) + ((I)pair >> 16);
+    return sum + ((I)(pair << 16) >> 16) + ((I)pair >> 16);
   }
-  static QM_INLINE I next(I sum, U codes, I x) { return sum + first(codes, x); }
   static QM_INLINE I finish(I sum) { return sum; }
 };
+
+// The width as which reused codes are multiplied. Where a wider `Dot` is as fast, fewer kernels need compiling.
+constexpr int reused_bits(int bits) { return bits < 8 ? 7 : 8; }
 
 // Up to kPackedTokens, codes are unpacked in registers, this many vectors of rows at a time.
 constexpr int packed_vectors(int /*tokens*/) { return 2; }
 constexpr int kPackedTokens = 1;
-// Whether to prefetch codes even when those vectors are a whole panel, whose tiles are then read side by side.
-constexpr bool kPrefetchWholePanels = true;
 
 // Vectors of rows that the float kernels take at a time, for up to kMaxQueries tokens.
 constexpr int float_vectors(int tokens) { return tokens <= 2 ? 4 : 2; }

@@ -11,15 +11,39 @@ namespace {
 
 static_assert(kPage == kTile);
 
+template <class Use>
+QM_INLINE void with_cache_type(Type type, Use use) {
+  type == Type::kInt8 ? use(int8_t{}) : with_float_type(type, use);
+}
+
+QM_INLINE float* scales_of(uint8_t* pages, size_t page_bytes, int page) {
+  return reinterpret_cast<float*>(pages + (page + 1) * page_bytes) - kPage;
+}
+
+// Writes the scale that fits a head into int8, and returns what to multiply the head by.
+float choose_scale(const float* head, int size, float& scale) {
+  I top = {};  // compared as integers, a NaN is the largest
+  each(size, [&](auto at) QM_LAMBDA { top = larger(top, (I)at.load(head) & 0x7fffffff); });
+  const int32_t top_bits = fold(top, larger);
+  const float largest = read<float>(&top_bits);
+  scale = largest / 127;
+  return largest > 1e-30f ? 127 / largest : 0;
+}
+
 void store_kv(const HeadCache& cache, int page, int slot, const float* key, const float* value) {
-  with_float_type(cache.type, [&]<class T>(T) {
+  with_cache_type(cache.type, [&]<class T>(T) {
+    float key_factor = 1, value_factor = 1;
+    if constexpr (sizeof(T) == 1) {
+      key_factor = choose_scale(key, cache.head_size, scales_of(cache.keys, cache.key_page_bytes, page)[slot]);
+      value_factor = choose_scale(value, cache.head_size, scales_of(cache.values, cache.value_page_bytes, page)[slot]);
+    }
     T* keys = reinterpret_cast<T*>(cache.keys + page * cache.key_page_bytes) + slot;
     T* values = reinterpret_cast<T*>(cache.values + page * cache.value_page_bytes) + slot * kTile;
     each(cache.head_size, [&](auto at) QM_LAMBDA {
       T converted[kLanes];
-      store(converted, at.load(key));
+      store(converted, at.load(key) * key_factor);
       for (int i = 0; i < at.count; i++) keys[(at.at + i) * kPage] = converted[i];
-      store(values + vector_offset(at.at / kLanes, kPage * kTile, 1), at.load(value));
+      store(values + vector_offset(at.at / kLanes, kPage * kTile, 1), at.load(value) * value_factor);
     });
   });
 }
@@ -34,21 +58,30 @@ struct Pass {
   bool cold;  // the cache has yet to be read from memory
 };
 
+template <int M>
+void apply_scales(const Pass<M>& pass, uint8_t* pages, size_t page_bytes) {
+  for (int at = pass.begin; at < pass.end; at += kLanes) {
+    const F scale = load(scales_of(pages, page_bytes, pass.pages[at / kPage]) + at % kPage);
+    QM_UNROLL for (float* scores : pass.scores) store(scores + at, load(scores + at) * scale);
+  }
+}
+
 template <class T, int M>
 void score_keys(const HeadCache& cache, const Pass<M>& pass) {
   constexpr int R = float_vectors(M);
   const int last = ceil_div(pass.end, kLanes) - 1;
   for (int v = pass.begin / kLanes; v <= last; v += R) {
-    const T* keys[R];
+    const T *keys[R], *next[R];
     QM_UNROLL for (int r = 0; r < R; r++) {
       const int at = least(v + r, last);
       keys[r] = reinterpret_cast<const T*>(cache.keys + pass.pages[at / kTileVectors] * cache.key_page_bytes) +
                 at % kTileVectors * kLanes;
-      if (pass.cold && r % kTileVectors == 0 && at + R <= last)
-        prefetch(cache.keys + pass.pages[(at + R) / kTileVectors] * cache.key_page_bytes, cache.key_page_bytes);
+      next[r] = reinterpret_cast<const T*>(cache.keys +
+                                           pass.pages[least(at + R, last) / kTileVectors] * cache.key_page_bytes);
     }
     F sums[R][M] = {};
-    accumulate_floats(sums, keys, pass.in, cache.head_size);
+    pass.cold ? accumulate_floats<true>(sums, keys, pass.in, cache.head_size, next)
+              : accumulate_floats(sums, keys, pass.in, cache.head_size);
     QM_UNROLL for (int r = 0; r < R; r++) QM_UNROLL for (int m = 0; m < M; m++)
         store(pass.scores[m] + least(v + r, last) * kLanes, sums[r][m]);
   }
@@ -84,13 +117,17 @@ void mix_values(const HeadCache& cache, const Pass<M>& pass, const float (&total
     F sums[R][M] = {};
     for (int at = pass.begin; at < pass.end; at += kPage) {
       const T* page = reinterpret_cast<const T*>(cache.values + pass.pages[at / kPage] * cache.value_page_bytes);
-      if (pass.cold && v == 0 && at + kPage < pass.end)
-        prefetch(cache.values + pass.pages[at / kPage + 1] * cache.value_page_bytes, cache.value_page_bytes);
-      const T* values[R];
+      const int later = pass.pages[least(at + 2 * kPage, pass.end - 1) / kPage];
+      const T *values[R], *next[R];
       const float* weights[M];
-      QM_UNROLL for (int r = 0; r < R; r++) values[r] = page + vector_offset(least(v + r, last), kPage * kTile, 1);
+      QM_UNROLL for (int r = 0; r < R; r++) {
+        values[r] = page + vector_offset(least(v + r, last), kPage * kTile, 1);
+        next[r] = reinterpret_cast<const T*>(cache.values + later * cache.value_page_bytes) + (values[r] - page);
+      }
       QM_UNROLL for (int m = 0; m < M; m++) weights[m] = pass.scores[m] + at;
-      accumulate_floats(sums, values, weights, least(kPage, pass.end - at));
+      const int count = least(kPage, pass.end - at);
+      pass.cold ? accumulate_floats<true>(sums, values, weights, count, next)
+                : accumulate_floats(sums, values, weights, count);
     }
     QM_UNROLL for (int r = 0; r < R; r++) {
       const int at = (v + r) * kLanes;
@@ -118,15 +155,17 @@ void attend_some(const HeadCache& cache, const Queries& queries, int from, float
     out[m] = queries.out + at;
   }
   score_keys<T>(cache, pass);
+  if constexpr (sizeof(T) == 1) apply_scales(pass, cache.keys, cache.key_page_bytes);
   float totals[M];
   for (int m = 0; m < M; m++)
     totals[m] = weigh(pass.scores[m], pass.begin, pass.end, first_seen(m), last_seen(m), queries.scale, queries.cap);
+  if constexpr (sizeof(T) == 1) apply_scales(pass, cache.values, cache.value_page_bytes);
   mix_values<T>(cache, pass, totals, out);
 }
 
 void attend(const HeadCache& cache, const Queries& queries, float* scores, size_t scores_stride) {
   const int count = queries.tokens * queries.heads;
-  with_float_type(cache.type, [&]<class T>(T) {
+  with_cache_type(cache.type, [&]<class T>(T) {
     for (int from = 0; from < count; from += kMaxQueries)
       with_constant<kMaxQueries>(count - from,
                                  [&](auto m) { attend_some<T, m>(cache, queries, from, scores, scores_stride); });

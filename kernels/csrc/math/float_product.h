@@ -7,9 +7,12 @@ namespace qm {
 namespace {
 
 // sums[r][m] += the first `count` columns of tile vector w[r] times x[m]. Attention is built from this too.
-template <int R, int M, class T>
-QM_INLINE void accumulate_floats(F (&sums)[R][M], const T* const (&w)[R], const float* const (&x)[M], int count) {
+// With `Ahead`, it prefetches the same columns of the tiles `next`.
+template <bool Ahead = false, int R, int M, class T>
+QM_INLINE void accumulate_floats(F (&sums)[R][M], const T* const (&w)[R], const float* const (&x)[M], int count,
+                                 const T* const* next = nullptr) {
   for (int i = 0; i < count; i++) {
+    if constexpr (Ahead) QM_UNROLL for (int r = 0; r < R; r += kTileVectors) prefetch(next[r] + i * kTile, 1);
     F column[R];
     QM_UNROLL for (int r = 0; r < R; r++) column[r] = load(w[r] + i * kTile);
     QM_UNROLL for (int m = 0; m < M; m++) {
@@ -71,13 +74,14 @@ constexpr int kStep = 2 * kBlock;
 template <class Use>
 QM_INLINE void each_dequantized(const Matrix& matrix, int panel, int first, int last, Use use) {
   auto* dequantize = matrix.bits == 6 ? dequantize_block<6, true> : dequantize_block<8, true>;
-  if (matrix.fits_int8()) with_constant<8>(matrix.bits, [&](auto bits) { dequantize = dequantize_block<bits, false>; });
+  if (!matrix.minifloat.exponent_bits)
+    with_constant<8>(matrix.bits, [&](auto bits) { dequantize = dequantize_block<bits, false>; });
   Scales scales;
   alignas(kLine) float values[kPanel * kStep];
   for (int column = 0; column < matrix.columns; column += kStep) {
     const int block = column / kBlock, count = least(kStep, matrix.columns - column);
     if (column % kChunk == 0)
-      expand_scales(matrix, panel, block, least(kChunkBlocks, blocks_of(matrix) - block), 0, scales);
+      expand_scales<true>(matrix, panel, block, least(kChunkBlocks, blocks_of(matrix) - block), 0, scales);
     for (int v = first; v < last; v++)
       for (int b = 0; b * kBlock < count; b++)
         dequantize(matrix, panel, v, block + b, scales,

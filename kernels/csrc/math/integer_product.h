@@ -11,6 +11,8 @@ namespace {
 
 void quantize(const float* x, int columns, QuantizedChunk* out, size_t chunk_stride) {
   constexpr int kVectors = kBlock / kLanes;
+  U first_pairs;
+  for (int i = 0; i < kLanes; i++) first_pairs[i] = i % 4 < 2 ? ~0u : 0;
   for (int block = 0; block * kBlock < columns; block++) {
     const float* from = x + block * kBlock;
     float padded[kBlock];
@@ -31,149 +33,212 @@ void quantize(const float* x, int columns, QuantizedChunk* out, size_t chunk_str
       narrow(chunk.values + b * kBlock + v * kLanes, (I)rounded);
       halves[v * kLanes / 16] += rounded;
     }
-    const float low = float(int32_t(fold(halves[0], plus))), high = float(int32_t(fold(halves[1], plus)));
+    int all[2], first[2];
+    for (int h = 0; h < 2; h++) {
+      all[h] = int32_t(fold(halves[h], plus));
+      first[h] = int32_t(fold(halves[h] & first_pairs, plus));
+      chunk.sum16[2 * b + h] = scale * float(all[h]);
+      chunk.start16[2 * b + h] = centring(first[h], all[h] - first[h]);
+    }
     chunk.scale[b] = scale;
-    chunk.sum32[b] = scale * (low + high);
-    chunk.sum16[2 * b] = scale * low;
-    chunk.sum16[2 * b + 1] = scale * high;
+    chunk.sum32[b] = scale * float(all[0] + all[1]);
+    chunk.start32[b] = centring(first[0] + first[1], all[0] + all[1] - first[0] - first[1]);
   }
 }
 
-// Codes read in place. `TableBits` is the width of a table's entries, or 0 without a table.
-template <int Bits, int TableBits>
+// What a kernel is compiled for. `TableBits` is the width of a table's entries, or 0 without a table. No group begins
+// within `Span` columns. `Centred` weights are symmetric about the middle code, and so need no offsets.
+template <int Bits, int TableBits, int Span, bool Centred>
 struct PackedCodes {
-  using Product = Dot<TableBits ? TableBits : Bits>;
-  static constexpr int kBlockBytes = Bits * kLine;
+  static constexpr int kBits = TableBits ? TableBits : Bits;
+  using Product = Dot<kBits, Centred, false>;
+  static constexpr int kSpan = Span, kBlockBytes = Bits * kLine;
+  static constexpr int kAheadBlocks = least(kChunkBlocks, ceil_div(512, kBlockBytes));
+  static constexpr bool kCentred = Centred;
 
   const uint8_t* start;
   size_t tile_bytes;
   const uint8_t* table;
+  int blocks;    // in this chunk
   size_t ahead;  // from here to the same place in the next chunk
 
-  QM_INLINE U quad(int v, int block, int q) const {
-    const U codes = unpack<Bits>(start + vector_offset(v, tile_bytes, 4) + block * kBlockBytes, q);
-    return Product::prepare(TableBits ? look_up(table, codes) : codes);
+  QM_INLINE U stored(int v, int block, int q) const {
+    return unpack<Bits>(start + vector_offset(v, tile_bytes, 4) + block * kBlockBytes, q);
+  }
+  QM_INLINE U bytes(int v, int block, int q) const {
+    return TableBits ? look_up(table, stored(v, block, q)) : stored(v, block, q);
+  }
+  // Prefetches are spread among the loads, since a burst of them stalls.
+  QM_INLINE auto quad(int v, int block, int q) const {
+    if (v % kTileVectors == 0 && (q + 1) * Bits / 8 > q * Bits / 8) {
+      const ptrdiff_t later = block + kAheadBlocks < blocks ? 0 : ahead - blocks * kBlockBytes;
+      prefetch(
+          start + later + vector_offset(v, tile_bytes, 4) + (block + kAheadBlocks) * kBlockBytes + q * Bits / 8 * kLine,
+          1);
+    }
+    if constexpr (TableBits && requires { &Product::translate; })
+      return Product::translate(table, stored(v, block, q));
+    else
+      return Product::prepare(bytes(v, block, q));
   }
   QM_INLINE void read_ahead(int v, int block) const {
     if (v % kTileVectors == 0)
-      prefetch(start + vector_offset(v, tile_bytes, 4) + block * kBlockBytes + ahead, kBlockBytes);
+      prefetch<2>(start + vector_offset(v, tile_bytes, 4) + block * kBlockBytes + ahead, kBlockBytes);
   }
   QM_INLINE PackedCodes from(int v) const {
-    return {start + vector_offset(v, tile_bytes, 4), tile_bytes, table, ahead};
+    return {start + vector_offset(v, tile_bytes, 4), tile_bytes, table, blocks, ahead};
   }
 };
 
-// Codes unpacked into the cache once, for many tokens: [block, quad, vector].
-template <class P>
+// A chunk of some vectors of rows, unpacked into the cache once for many tokens.
+template <class P, int Span, bool Centred>
 struct UnpackedCodes {
   using Product = P;
-  const U* start;
+  static constexpr int kSpan = Span, kVectors = P::kShape.vectors;
+  static constexpr bool kCentred = Centred;
 
-  QM_INLINE U quad(int v, int block, int q) const { return start[(block * kQuads + q) * P::kShape.vectors + v]; }
-  QM_INLINE void read_ahead(int, int) const {}
+  struct Storage {
+    typename P::Codes quads[kChunkBlocks * kQuads][kVectors];
+    I biases[kChunk / Span][kVectors];
+  };
+  const Storage* storage;
+
+  QM_INLINE auto quad(int v, int block, int q) const { return storage->quads[block * kQuads + q][v]; }
 };
 
 // Adds one chunk's share to the sums of `All` vectors of rows, from `row` on, for M tokens.
-template <int Span, int All, int M, class Codes>
-__attribute__((noinline)) void accumulate_codes(const Codes codes, const Scales& scales, int row, int blocks,
+template <int All, int M, class Codes, class Levels>
+__attribute__((noinline)) void accumulate_codes(const Codes codes, const Levels& scales, int row, int blocks,
                                                 const QuantizedChunk* x, float* __restrict sums) {
   using P = typename Codes::Product;
-  constexpr int kSpanQuads = Span / 4, kChain = least(P::kChain, kSpanQuads);
+  constexpr int Span = Codes::kSpan, kSpanQuads = Span / 4, kChain = least(P::kChain, kSpanQuads);
   constexpr int R = least(All, 4);  // at a time: more would not stay in registers
   for (int block = 0; block < blocks; block++) {
-    if constexpr (All < kPanelVectors || kPrefetchWholePanels)
-      QM_UNROLL for (int r = 0; r < All; r++) codes.read_ahead(r, block);
     QM_UNROLL for (int piece = 0; piece < All / R * (kBlock / Span); piece++) {
       const int first = piece / (kBlock / Span) * R, part = piece % (kBlock / Span);
       I chain[R][M], total[R][M];
       QM_UNROLL for (int i = 0; i < kSpanQuads; i++) {
         const int q = part * kSpanQuads + i;
-        U w[R];
+        typename P::Codes w[R];
         QM_UNROLL for (int r = 0; r < R; r++) w[r] = codes.quad(first + r, block, q);
         QM_UNROLL for (int m = 0; m < M; m++) {
           const I four = I{} + read<int32_t>(x[m].values + block * kBlock + 4 * q);
+          const I start = P::start(kChain == 8 ? x[m].start32[block] : x[m].start16[2 * block + q / 4]);
           QM_UNROLL for (int r = 0; r < R; r++) {
-            chain[r][m] = i % kChain ? P::next(chain[r][m], w[r], four) : P::first(w[r], four);
+            chain[r][m] = i % kChain ? P::next(chain[r][m], w[r], four) : P::first(start, w[r], four);
             if ((i + 1) % kChain == 0)
               total[r][m] = pinned(i < kChain ? P::finish(chain[r][m]) : total[r][m] + P::finish(chain[r][m]));
           }
         }
       }
       const int span = block * (kBlock / Span) + part, stretch = scales.at(span * Span);
+      if (first == 0) scales.read_ahead(stretch);
       QM_UNROLL for (int m = 0; m < M; m++) {
         const F step = splat(x[m].scale[block]), sum = splat(Span == 32 ? x[m].sum32[span] : x[m].sum16[span]);
         QM_UNROLL for (int r = 0; r < R; r++) {
           const int at = row + (first + r) * kLanes;
           float* out = sums + m * kPanel + at;
-          const F less_offset = fma(-load(scales.offset[stretch] + at), sum, load(out));
-          store(out, fma(to_float(total[r][m]), load(scales.scale[stretch] + at) * step, less_offset));
+          if constexpr (P::kBiased) total[r][m] -= codes.storage->biases[span][r];
+          const F before = Codes::kCentred ? load(out) : fma(-scales.offset_of(stretch, at), sum, load(out));
+          store(out, fma(to_float(total[r][m]), scales.scale_of(stretch, at) * step, before));
         }
       }
     }
   }
 }
 
-template <int Span, class Codes>
+template <class Codes>
 void accumulate_many(const Codes codes, const Scales& scales, int blocks, const QuantizedChunk* x, int tokens,
                      float* sums) {
-  using P = typename Codes::Product;
-  constexpr int R = P::kShape.vectors, M = P::kShape.tokens;
-  U unpacked[kPanelVectors / R][kChunkBlocks * kQuads * R];
-  for (int g = 0; g < kPanelVectors / R; g++)
-    for (int block = 0; block < blocks; block++) {
-      const Codes group = codes.from(g * R);
-      QM_UNROLL for (int r = 0; r < R; r++) QM_UNROLL for (int q = 0; q < kQuads; q++)
-          unpacked[g][(block * kQuads + q) * R + r] = group.quad(r, block, q);
-    }
-
-  // The next chunk is fetched a little at a time, behind the arithmetic.
+  using P = Dot<reused_bits(Codes::kBits), Codes::kCentred, true>;
+  constexpr uint32_t kRecentre = 0x01010101u * (P::kCentre - Codes::Product::kCentre);
+  using Unpacked = UnpackedCodes<P, Codes::kSpan, Codes::kCentred>;
+  constexpr int R = P::kShape.vectors, M = P::kShape.tokens, kSpanQuads = Codes::kSpan / 4;
+  // The rows whose unpacked codes leave room in the first-level cache.
+  constexpr int G = least<int>(kPanelVectors / R, 16384 / sizeof(Unpacked::Storage::quads));
+  static_assert(kPanelVectors % (G * R) == 0);
+  typename Unpacked::Storage unpacked[G];
   const int blocks_per_turn = ceil_div(kChunkBlocks, ceil_div(tokens, M));
-  for (int token = 0, fetched = 0; token < tokens; token += M, fetched += blocks_per_turn)
-    for (int g = 0; g < kPanelVectors / R; g++) {
-      for (int block = fetched; block < least(fetched + blocks_per_turn, kChunkBlocks); block++)
-        QM_UNROLL for (int r = 0; r < R; r++) codes.read_ahead(g * R + r, block);
-      with_constant<M>(tokens - token, [&](auto m) QM_LAMBDA {
-        accumulate_codes<Span, R, m>(UnpackedCodes<P>{unpacked[g]}, scales, g * R * kLanes, blocks, x + token,
-                                     sums + token * kPanel);
-      });
-    }
+  for (int v = 0; v < kPanelVectors; v += G * R) {
+    for (int g = 0; g < G; g++)
+      for (int block = 0; block < blocks; block++) {
+        const Codes group = codes.from(v + g * R);
+        for (int r = 0; r < R; r++) {
+          I bias = {};
+          QM_UNROLL for (int q = 0; q < kQuads; q++) {
+            const U bytes = group.bytes(r, block, q) + kRecentre;
+            unpacked[g].quads[block * kQuads + q][r] = P::prepare(bytes);
+            if constexpr (P::kBiased) {
+              bias = P::next(q % kSpanQuads ? bias : I{}, P::prepare(bytes), I{});
+              if ((q + 1) % kSpanQuads == 0) unpacked[g].biases[(block * kQuads + q) / kSpanQuads][r] = bias;
+            }
+          }
+        }
+      }
+
+    // The next chunk is fetched a little at a time, behind the arithmetic.
+    for (int token = 0, fetched = 0; token < tokens; token += M, fetched += blocks_per_turn)
+      for (int g = 0; g < G; g++) {
+        for (int block = fetched; block < least(fetched + blocks_per_turn, kChunkBlocks); block++)
+          QM_UNROLL for (int r = 0; r < R; r++) codes.read_ahead(v + g * R + r, block);
+        with_constant<M>(tokens - token, [&](auto m) QM_LAMBDA {
+          accumulate_codes<R, m>(Unpacked{&unpacked[g]}, scales, (v + g * R) * kLanes, blocks, x + token,
+                                 sums + token * kPanel);
+        });
+      }
+  }
 }
 
-template <int Bits, int TableBits, int Span>
+template <int Bits, int TableBits, int Span, bool Centred>
 void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* sums) {
-  using Codes = PackedCodes<Bits, TableBits>;
+  using Codes = PackedCodes<Bits, TableBits, Span, Centred>;
   const int total = blocks_of(matrix);
+  constexpr bool kKQuant = Span == 16 ? !TableBits && (Centred ? Bits == 3 || Bits == 6 : Bits == 2)
+                           : Centred  ? Bits == 4 && TableBits == 8
+                                      : Bits == 4 || Bits == 5;
+  const bool direct = kKQuant && input.tokens == 1 && ByteScales<Span, !Centred>::suits(matrix);
   Scales scales;
   for (int block = 0; block < total; block += kChunkBlocks) {
     const int blocks = least(kChunkBlocks, total - block);
     const size_t at = size_t(block) * Codes::kBlockBytes;
     const size_t next = block + blocks < total ? at + blocks * Codes::kBlockBytes : kPanel / kTile * matrix.tile_bytes;
-    const Codes codes{codes_of(matrix, panel) + at, matrix.tile_bytes, matrix.byte_table, next - at};
+    const Codes codes{codes_of(matrix, panel) + at, matrix.tile_bytes, matrix.byte_table, blocks, next - at};
     const QuantizedChunk* x = input.quantized + size_t(block / kChunkBlocks) * input.tokens;
-    expand_scales(matrix, panel, block, blocks, (1 << TableBits >> 1) - Codes::Product::kCentre, scales);
+    if constexpr (kKQuant)
+      if (direct) {
+        const ByteScales<Span, !Centred> own(matrix, panel, block);
+        for (int v = 0; v < kPanelVectors; v += packed_vectors(1))
+          accumulate_codes<packed_vectors(1), 1>(codes.from(v), own, v * kLanes, blocks, x, sums);
+        continue;
+      }
+    expand_scales<!Centred>(matrix, panel, block, blocks, -Codes::Product::kCentre, scales);
     if (input.tokens > kPackedTokens) {
-      accumulate_many<Span>(codes, scales, blocks, x, input.tokens, sums);
+      accumulate_many(codes, scales, blocks, x, input.tokens, sums);
       continue;
     }
     with_constant<kPackedTokens>(input.tokens, [&](auto m) QM_LAMBDA {
       constexpr int R = packed_vectors(m);
       for (int v = 0; v < kPanelVectors; v += R)
-        accumulate_codes<Span, R, m>(codes.from(v), scales, v * kLanes, blocks, x, sums);
+        accumulate_codes<R, m>(codes.from(v), scales, v * kLanes, blocks, x, sums);
     });
   }
 }
 
 void multiply_integers(const Matrix& matrix, int panel, const Input& input, float* sums) {
-  const auto run = [&]<int Bits, int TableBits>() {
-    const auto kernel =
-        matrix.stretch >= 32 ? multiply_codes<Bits, TableBits, 32> : multiply_codes<Bits, TableBits, 16>;
+  const auto run = [&]<int Bits, int TableBits, bool Centred>() {
+    const auto kernel = matrix.stretch >= 32 ? multiply_codes<Bits, TableBits, 32, Centred>
+                                             : multiply_codes<Bits, TableBits, 16, Centred>;
     kernel(matrix, panel, input, sums);
   };
-  const auto run_table = [&]<int Bits>() {
-    matrix.table_bits == 5 ? run.template operator()<Bits, 5>() : run.template operator()<Bits, 8>();
-  };
-  if (matrix.table_bits) return matrix.bits == 3 ? run_table.operator()<3>() : run_table.operator()<4>();
-  with_constant<8>(matrix.bits, [&](auto bits) { run.template operator()<bits, 0>(); });
+  with_constant<8>(matrix.bits, [&](auto bits) {
+    if constexpr (bits == 3 || bits == 4) {
+      if (matrix.table_bits == 5) return run.template operator()<bits, 5, true>();
+      if (matrix.table_bits == 8) return run.template operator()<bits, 8, true>();
+    }
+    if constexpr (bits != 1 && bits != 7)  // no symmetric format has these widths
+      if (matrix.has_one_zero(1 << (bits - 1))) return run.template operator()<bits, 0, true>();
+    run.template operator()<bits, 0, false>();
+  });
 }
 
 }  // namespace

@@ -43,12 +43,56 @@ struct alignas(kLine) Scales {
   int stretch_bits;
 
   QM_INLINE int at(int column) const { return column >> stretch_bits; }
+  QM_INLINE F scale_of(int stretch, int row) const { return load(scale[stretch] + row); }
+  QM_INLINE F offset_of(int stretch, int row) const { return load(offset[stretch] + row); }
+  QM_INLINE void read_ahead(int) const {}
 };
 
 template <class T>
 QM_INLINE const T* group_of(const Level& level, int panel, int stretch) {
   return reinterpret_cast<const T*>(level.data + panel * level.panel_bytes) + size_t(level.group[stretch]) * kPanel;
 }
+
+// The same values as `Scales`, read where they are needed, so that one token's codes go on streaming meanwhile. It
+// suits K-quants: a byte for each span, and a float16 for each chunk.
+template <int Span, bool Offsets>
+struct ByteScales {
+  using Byte = std::conditional_t<Offsets, uint8_t, int8_t>;
+
+  static bool suits(const Matrix& matrix) {
+    const auto fits = [](const Level(&pair)[2]) {
+      return pair[0].regular_size == Span && pair[0].type == (Offsets ? Type::kUint8 : Type::kInt8) &&
+             pair[1].regular_size == kChunk && pair[1].type == Type::kFloat16;
+    };
+    return matrix.stretch == Span && matrix.columns % kBlock == 0 && fits(matrix.scale) &&
+           (!Offsets || (fits(matrix.minimum) && !matrix.zero.data && matrix.constant_zero == 0));
+  }
+
+  QM_INLINE ByteScales(const Matrix& matrix, int panel, int block) {
+    const int stretch = at(block * kBlock);
+    QM_UNROLL for (int i = 0; i <= Offsets; i++) {
+      const Level* pair = i ? matrix.minimum : matrix.scale;
+      fine[i] = group_of<Byte>(pair[0], panel, stretch);
+      const Half* values = group_of<Half>(pair[1], panel, stretch);
+      prefetch(values + 2 * kPanel, kPanel * sizeof(Half));
+      QM_UNROLL for (int v = 0; v < kPanelVectors; v++) coarse[i][v] = load(values + v * kLanes);
+    }
+  }
+
+  static QM_INLINE int at(int column) { return column / Span; }
+  QM_INLINE F scale_of(int span, int row) const {
+    return load(fine[0] + span * kPanel + row) * coarse[0][row / kLanes];
+  }
+  QM_INLINE F offset_of(int span, int row) const {
+    return load(fine[1] + span * kPanel + row) * coarse[1][row / kLanes];
+  }
+  QM_INLINE void read_ahead(int span) const {
+    QM_UNROLL for (int i = 0; i <= Offsets; i++) prefetch(fine[i] + (span + 8) * kPanel, kPanel);
+  }
+
+  F coarse[2][kPanelVectors];
+  const Byte* fine[2];
+};
 
 // Calls use(stretch, vector, value) with the product of two levels, of which the coarse one may be absent.
 template <class Use>
@@ -71,16 +115,18 @@ QM_INLINE void each_product(const Level& fine, const Level& coarse, int panel, i
 }
 
 // `shift` is what the caller's codes exceed the true ones by.
+template <bool Offsets>
 void expand_scales(const Matrix& matrix, int panel, int block, int blocks, float shift, Scales& out) {
   out.stretch_bits = __builtin_ctz(matrix.stretch);
   const int first = out.at(block * kBlock), count = out.at(blocks * kBlock - 1) + 1;
   const F zero = splat(matrix.constant_zero + shift);
   const bool plain_minimum = matrix.minimum[0].data && !matrix.zero.data && zero[0] == 0;
-  if (plain_minimum) {
+  if (plain_minimum || !Offsets) {
     each_product(matrix.scale[0], matrix.scale[1], panel, first, count,
                  [&](int s, int at, F scale) QM_LAMBDA { store(out.scale[s] + at, scale); });
-    each_product(matrix.minimum[0], matrix.minimum[1], panel, first, count,
-                 [&](int s, int at, F minimum) QM_LAMBDA { store(out.offset[s] + at, minimum); });
+    if (Offsets)
+      each_product(matrix.minimum[0], matrix.minimum[1], panel, first, count,
+                   [&](int s, int at, F minimum) QM_LAMBDA { store(out.offset[s] + at, minimum); });
     return;
   }
   each_product(matrix.scale[0], matrix.scale[1], panel, first, count, [&](int s, int at, F scale) QM_LAMBDA {

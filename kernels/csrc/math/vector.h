@@ -11,6 +11,9 @@ namespace {
 constexpr int kTileVectors = kTile / kLanes;
 constexpr int kPanelVectors = kPanel / kLanes;
 
+// Added to a float below 2^22, it leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
 template <class T>
 constexpr T least(T a, T b) {
   return a < b ? a : b;
@@ -42,6 +45,8 @@ QM_INLINE void store(BFloat* p, F x) {
   const U rounded = x == x ? ((U)x + 0x7fff + ((U)x >> 16 & 1)) >> 16 : U{} + 0x7fc0;
   for (int i = 0; i < kLanes; i++) p[i].bits = uint16_t(rounded[i]);
 }
+
+QM_INLINE void store(int8_t* p, F x) { narrow(p, (I)((U)(x + kRounder) - (U)splat(kRounder))); }
 
 // Calls `use` with a value of the C++ type.
 template <class Use>
@@ -103,9 +108,6 @@ QM_INLINE void each(int n, Visit visit) {
   if (at < n) visit(Lanes<false>{at, n - at});
 }
 
-// Added to a float below 2^22, it leaves the nearest integer in the low bits.
-constexpr float kRounder = 0x1.8p23f;
-
 // Within 2 units in the last place. Zero below -80, which keeps slow subnormals out of later products. NaN stays NaN.
 QM_INLINE F exp(F x) {
   const F bounded = x > 88.0f ? splat(88.0f) : x;
@@ -119,8 +121,10 @@ QM_INLINE F exp(F x) {
 
 QM_INLINE F soft_cap(F x, float cap) { return cap - (2 * cap) / (exp(x * (2 / cap)) + 1.0f); }
 
+// Into the first-level cache, or only the second.
+template <int Level = 1>
 QM_INLINE void prefetch(const void* p, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const char*>(p) + at, 0, 2);
+  for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const char*>(p) + at, 0, 4 - Level);
 }
 
 }  // namespace

@@ -1,0 +1,39 @@
+"""Measures the CPU engine beside its peers, and rewrites the tables and the chart of docs/performance.md."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from benchmarks import behaviour, kernels, page, serving
+
+PARTS = {
+    "files": serving.files,
+    "others": serving.others,
+    "types": serving.types,
+    "vllm": serving.vllm,
+    "behaviour": behaviour.behaviour,
+    "kernels": kernels.datasheet,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", type=Path, help="measure this .gguf file alone, and only print the result")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--types", nargs="+", help="measure these GGUF types alone, and only print the result")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    plan = serving.Plan(arguments.threads, arguments.rounds)
+    if arguments.model:
+        print(serving.one_file(arguments.model, plan))
+    elif arguments.types:
+        print(serving.types(dataclasses.replace(plan, types=arguments.types)))
+    else:
+        for part in arguments.parts:
+            print(text := PARTS[part](plan), flush=True)
+            page.fill(part, text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""A back end that runs on the NEON kernels, in an Arm Python under QEMU. `make test-arm` builds what it needs.
+
+A description is recorded here, and its calls are replayed there.
+"""
+
+import atexit
+import functools
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+
+
+class Value(NamedTuple):
+    call: int
+    part: int | None = None
+
+
+class Recorder:
+    def __init__(self):
+        self.calls = []
+
+    def __getattr__(self, op):
+        def record(*arguments):
+            self.calls.append((op, arguments))
+            call = len(self.calls) - 1
+            return [Value(call, part) for part in range(len(arguments[1]))] if op == "project" else Value(call)
+
+        return record
+
+
+@functools.cache
+def emulator():
+    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", ROOT / ".cache/arm/python/bin/python"]
+    command += ["-c", "from tests.support import arm; arm.serve()"]
+    variables = {"PYTHONPATH": f"{ROOT}:{ROOT}/kernels", "OPENBLAS_NUM_THREADS": "1"}
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
+    atexit.register(process.communicate)
+    return process
+
+
+def ask(*message):
+    pickle.dump(message, emulator().stdin)
+    emulator().stdin.flush()
+    return pickle.load(emulator().stdout)
+
+
+def compile_step(describe, settings):
+    result = describe(recorder := Recorder())
+    return functools.partial(ask, ask(None, (recorder.calls, result, settings)))
+
+
+def replay(calls, result, ops):
+    made = []
+
+    def own(x):
+        return x if not isinstance(x, Value) else made[x.call] if x.part is None else made[x.call][x.part]
+
+    for op, arguments in calls:
+        made.append(getattr(ops, op)(*map(own, arguments)))
+    return own(result)
+
+
+def serve():
+    from tests.support import extension
+
+    extension.substitute(ROOT / ".cache/arm/build")
+    from quantmesh_kernels import cpu
+
+    assert cpu.instruction_sets()[0] == "neon"
+    steps = []
+    while sys.stdin.buffer.peek(1):
+        step, content = pickle.load(sys.stdin.buffer)
+        if step is None:
+            calls, result, settings = content
+            steps.append(cpu.compile_step(functools.partial(replay, calls, result), settings))
+        pickle.dump(len(steps) - 1 if step is None else steps[step](content), sys.stdout.buffer)
+        sys.stdout.buffer.flush()

@@ -1,0 +1,17 @@
+"""Another build of the native extension, in place of the installed one."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import quantmesh_kernels
+
+NAME = "quantmesh_kernels._native"
+
+
+def substitute(build):
+    assert NAME not in sys.modules
+    [file] = Path(build).glob("_native*.so")
+    spec = importlib.util.spec_from_file_location(NAME, file)
+    sys.modules[NAME] = quantmesh_kernels._native = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[NAME])
