@@ -103,13 +103,14 @@ def ceilings(folder: Path, pool: ThreadPoolExecutor, threads: int) -> list[Job]:
     )
     library, data = ctypes.CDLL(str(folder / "probe")), huge((threads, int(BYTES)), np.ones(1, np.uint8))
 
-    def job(function: Any, size: int) -> Job:
+    def job(function: Any, size: int, repeats: int = 4) -> Job:
         def run(row: Array) -> None:
-            function(ctypes.c_void_p(row.ctypes.data), ctypes.c_size_t(size))
+            for _ in range(repeats):  # so that waking the threads counts for little
+                function(ctypes.c_void_p(row.ctypes.data), ctypes.c_size_t(size))
 
-        return lambda: list(pool.map(run, data)), threads * size
+        return lambda: list(pool.map(run, data)), repeats * threads * size
 
-    return [job(library.read_memory, int(BYTES)), job(library.multiply_bytes, 2 * 10**9)]
+    return [job(library.read_memory, int(BYTES)), job(library.multiply_bytes, 10**9)]
 
 
 def rate(job: Job) -> float:

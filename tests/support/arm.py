@@ -34,9 +34,9 @@ class Recorder:
 
 @functools.cache
 def emulator():
-    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", ROOT / ".cache/arm/python/bin/python"]
+    command = ["qemu-aarch64", "-L", ROOT / ".cache/arm/root", ROOT / ".cache/arm/root/usr/bin/python3"]
     command += ["-c", "from tests.support import arm; arm.serve()"]
-    variables = {"PYTHONPATH": f"{ROOT}:{ROOT}/kernels", "OPENBLAS_NUM_THREADS": "1"}
+    variables = {"PYTHONPATH": f"{ROOT}:{ROOT}/kernels:{ROOT}/.cache/arm/wheels", "OPENBLAS_NUM_THREADS": "1"}
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
     atexit.register(process.communicate)
     return process

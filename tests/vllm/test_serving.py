@@ -1,10 +1,17 @@
-"""`quantmesh serve --engine vllm`, through the OpenAI client."""
+"""`quantmesh serve --engine vllm` and `vllm serve`, through the OpenAI client."""
 
+import contextlib
 import json
+import socket
+import subprocess
+from pathlib import Path
 
+import httpx
 import pytest
 
+from quantmesh import LLM, SamplingParams
 from tests.support import server as servers
+from tests.support.gguf_export import Type, export
 from tests.support.server import is_alive, wait_until
 from tests.support.traffic import connect
 
@@ -47,3 +54,26 @@ def test_a_structured_stream_survives_a_killed_replica(server):
     assert len(json.loads("".join(pieces))) == 40
     assert server.replicas()[0]["restarts"] == 1
     assert not any(map(is_alive, left))
+
+
+def test_vllm_serve_takes_a_gguf_file(python, llama, tmp_path):
+    file = export(llama, tmp_path / "model.gguf", Type.Q4_1)
+    with LLM(file) as llm:
+        [result] = llm.generate("The", SamplingParams(temperature=0, max_tokens=1))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"--load-format quantmesh --host 127.0.0.1 --port {port} --enforce-eager --kv-cache-memory-bytes {1 << 26}"
+    with subprocess.Popen([Path(python).with_name("vllm"), "serve", file, *flags.split()]) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or answers(port), seconds=300, pause=0.5)
+            client = connect(f"http://127.0.0.1:{port}")
+            reply = client.completions.create(model=str(file), prompt="The", temperature=0, max_tokens=1)
+            assert reply.choices[0].text == result.outputs[0].text
+            assert client.chat.completions.create(**ASK | {"model": str(file)}, max_tokens=2).usage.completion_tokens
+        finally:
+            process.terminate()
+
+
+def answers(port):
+    with contextlib.suppress(httpx.TransportError):
+        return httpx.get(f"http://127.0.0.1:{port}/health").is_success
