@@ -17,6 +17,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin, and starve the
     torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.name not in ("test_real_models.py", "test_cluster.py"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def store():
     """Keeps the tests out of the user's own store."""

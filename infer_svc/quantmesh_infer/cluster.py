@@ -72,8 +72,9 @@ def actor_names(prefix: str) -> list[str]:
     return [name for name in ray.util.list_named_actors() if str(name).startswith(prefix)]
 
 
-def count_gpus() -> int:
-    return int(ray.cluster_resources().get("GPU", 0))
+def count_gpus() -> tuple[int, int]:
+    """All, and the free ones."""
+    return int(ray.cluster_resources().get("GPU", 0)), int(ray.available_resources().get("GPU", 0))
 
 
 def reserve(name: str, bundles: list[dict[str, float]]) -> Any:

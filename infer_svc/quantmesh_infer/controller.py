@@ -39,14 +39,14 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         self.leaving: dict[Replica, str] = {}  # with their models' names
         self._site = Site(loaders, reserves_cpus, self._publish, self._ranks_on)
         self._turns: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
-        self._text_ids: dict[str, str] = {}  # by deployment
         self._removals: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._restore()
 
     async def deploy(self, options: DeployOptions, model_root: str, report: Report) -> None:
         name = options.name
-        options, notices = devices.settle(options, cluster.count_gpus(), may_grow=self._site.reserves_cpus)
+        gpus, free = cluster.count_gpus()
+        options, notices = devices.settle(options, gpus, gpus - free, may_grow=self._site.reserves_cpus)
         for notice in notices:
             report(DeployEvent(notice=notice))
         async with self._turns[name]:
@@ -57,7 +57,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
                 assert new.text
                 text = new.text.SerializeToString(deterministic=True)
                 cluster.put(f"text/{new.id}", text)
-                self._text_ids[new.id] = hashlib.sha256(text).hexdigest()
+                new.text_id = hashlib.sha256(text).hexdigest()
                 old, self.serving[name] = self.serving.get(name), new
             finally:
                 del self.pending[name]
@@ -107,7 +107,6 @@ class Controller(controller_pb2_grpc.ControllerServicer):
 
     def _retire(self, deployment: Deployment) -> list[asyncio.Task[None]]:
         removals = self._remove(deployment.options.name, deployment.replicas)
-        del self._text_ids[deployment.id]
         cluster.delete(f"text/{deployment.id}")
         return removals
 
@@ -133,7 +132,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
                 "limits": each.limits,
                 "model_root": each.model_root,
                 "restarts": each.restarts,
-                "text_id": self._text_ids[each.id],
+                "text_id": each.text_id,
                 "replicas": [replica.record() for replica in each.replicas if replica.started or replica.restarts],
             }
             for name, each in self.serving.items()
@@ -144,10 +143,10 @@ class Controller(controller_pb2_grpc.ControllerServicer):
 
     def _restore(self) -> None:
         for name, saved in cluster.get_json(_STATE).items():
-            kept = {key: saved[key] for key in ("id", "entries", "limits", "model_root", "restarts")}
+            kept = {key: saved[key] for key in ("id", "entries", "limits", "model_root", "restarts", "text_id")}
             deployment = Deployment(DeployOptions(**saved["options"]), **kept)
             deployment.replicas = [Replica(self._site, deployment, lambda _: None, each) for each in saved["replicas"]]
-            self.serving[name], self._text_ids[deployment.id] = deployment, saved["text_id"]
+            self.serving[name] = deployment
         wanted = {replica.name for deployment in self.serving.values() for replica in deployment.replicas}
         for orphan in cluster.reservations() - wanted:  # gateways resume any requests that these had
             cluster.release(orphan)
@@ -157,7 +156,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         for name, each in self.serving.items():
             addresses = [replica.started.address for replica in each.replicas if replica.started]
             routes[name] = Route(
-                name=name, text_id=self._text_ids[each.id], replicas=addresses, wanted=len(each.replicas), **each.limits
+                name=name, text_id=each.text_id, replicas=addresses, wanted=len(each.replicas), **each.limits
             )
         return list(routes.values())
 
@@ -176,7 +175,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         )
 
     async def GetText(self, request: GetTextRequest, context: grpc.aio.ServicerContext[Any, Any]) -> TextSpec:
-        for deployment, text_id in self._text_ids.items():
-            if text_id == request.text_id:
-                return TextSpec.FromString(cluster.get(f"text/{deployment}") or b"")
+        for deployment in self.serving.values():
+            if deployment.text_id == request.text_id:
+                return TextSpec.FromString(cluster.get(f"text/{deployment.id}") or b"")
         await context.abort(grpc.StatusCode.NOT_FOUND, f"no model has the text {request.text_id}")

@@ -29,19 +29,18 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def settle(options: Options, gpus: int, may_grow: bool = False) -> tuple[Options, list[str]]:
+def settle(options: Options, gpus: int, taken: int = 0, may_grow: bool = False) -> tuple[Options, list[str]]:
     """The options with a definite device, and notices. A cluster that `may_grow` can still get the GPUs it lacks."""
     if options.engine == "vllm" and not find_spec("vllm"):
         raise invalid("engine", "vLLM is not installed; install it with: pip install 'quantmesh[vllm]'")
     device, notices = options.device, []
     if device == "auto":
-        device = "cuda" if gpus >= options.tensor_parallel_size and not _interpreted() else "cpu"
+        wanted = options.tensor_parallel_size * getattr(options, "replicas", 1)
+        device = "cuda" if gpus - taken >= wanted and not _interpreted() else "cpu"
         if device == "cuda" and not find_spec("triton"):
             device, notices = "cpu", [f"The model runs on the CPU; to use the GPU, {_GET_TRITON}"]
         elif device == "cpu" and gpus and not _interpreted():
-            notices = [
-                f"The model runs on the CPU: it has {options.tensor_parallel_size} ranks, and there are {gpus} GPUs"
-            ]
+            notices = [f"The model runs on the CPU: its {wanted} ranks need a GPU each, and {gpus - taken} are free"]
     elif device == "cuda":
         if not find_spec("triton"):
             raise invalid("device", f"cuda needs a GPU and Triton; {_GET_TRITON}")

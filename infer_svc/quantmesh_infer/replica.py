@@ -42,6 +42,7 @@ class Deployment:
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     entries: dict[str, str] = field(default_factory=dict)  # by node, so that a restart needs no loader or checkpoint
     text: TextSpec | None = None
+    text_id: str = ""  # its digest, by which gateways ask for it
     model_root: str = ""  # bounds the files that it may read
     limits: dict[str, int] = field(default_factory=dict)  # as fields of `Route`
     restarts: int = 0  # of all the replicas that it has had

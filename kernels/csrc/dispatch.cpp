@@ -1,41 +1,37 @@
+// Chooses among the instruction sets that CMakeLists.txt has compiled, by the conditions that it gives for them.
 #include "dispatch.h"
 
 #include <stdexcept>
 
-#ifdef QM_HAS_AVX2
+#if defined(__x86_64__)
 #include <cpuid.h>
-#endif
-#ifdef QM_HAS_NEON
+#define HAS(feature) __builtin_cpu_supports(#feature)
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
+#define HAS(feature) (getauxval(AT_HWCAP) & HWCAP_##feature)
 #endif
 
 namespace qm {
 
-extern const Kernels portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;
-extern const Kernels avx_vnni_emulated_kernels, avx512_emulated_kernels;
+#define QM_SET(isa, name, condition) extern const Kernels isa##_kernels;
+#include "instruction_sets.inc"
+#undef QM_SET
 
 namespace {
 
+#if defined(__x86_64__)
+// For the features of leaf 7, subleaf 1, which older compilers cannot ask about by name.
+bool has_newer(int bit) {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> bit & 1;
+}
+#endif
+
 std::vector<std::pair<std::string, const Kernels*>> usable() {
   std::vector<std::pair<std::string, const Kernels*>> sets;
-#ifdef QM_HAS_AVX2
-  // Every processor with these two also has F16C, which older compilers cannot ask about.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-    sets.emplace_back("avx512", &avx512_kernels);
-  if (unsigned a, b, c, d; avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4)
-    sets.emplace_back("avx-vnni", &avx_vnni_kernels);
-  if (avx2) sets.emplace_back("avx2", &avx2_kernels);
-#endif
-#ifdef QM_HAS_NEON
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.emplace_back("neon", &neon_kernels);
-#endif
-  sets.emplace_back("portable", &portable_kernels);
-#ifdef QM_HAS_AVX512_EMULATED
-  if (avx2) sets.emplace_back("avx512-emulated", &avx512_emulated_kernels);
-  if (avx2) sets.emplace_back("avx-vnni-emulated", &avx_vnni_emulated_kernels);
-#endif
+#define QM_SET(isa, name, condition) \
+  if (condition) sets.emplace_back(name, &isa##_kernels);
+#include "instruction_sets.inc"
   return sets;
 }
 

@@ -91,6 +91,10 @@ def bits_per_weight(arrays: Iterable[StoredArray], shape: tuple[int, ...]) -> fl
     return 8 * sum(array.nbytes for array in arrays) / math.prod(shape)
 
 
+def group_label(size: int, columns: int) -> str:
+    return "per row" if size >= columns else f"g{size}"
+
+
 def infer_dtype(tensors: Mapping[str, Tensor]) -> str:
     formats = {tensor.format for tensor in tensors.values()}
     return "bfloat16" if "BF16" in formats else "float32" if formats == {"F32"} else "float16"

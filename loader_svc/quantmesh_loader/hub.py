@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors, get_session, hf_raise_for_status, utils
+from huggingface_hub import constants, errors, get_session, hf_raise_for_status, utils
 from tqdm.auto import tqdm
 
+from quantmesh_loader import selection
 from quantmesh_loader.gguf_reader.header import TruncatedError, read_header
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 
@@ -24,13 +25,23 @@ class Repository:
     def __init__(self, repo: str, revision: str | None, report: Callable[[str, int, int], None]) -> None:
         self._repo, self._revision, self._report = repo, revision, report
         self._cached: Path | None = None
+        self._unreachable: UnavailableError | None = None
         try:
-            with self._explained():
-                info = huggingface_hub.model_info(repo, revision=revision)
+            with self._explained():  # by default, the client waits for ever on a network that drops packets
+                info = huggingface_hub.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
             self.files = [file.rfilename for file in info.siblings or ()]
         except UnavailableError as error:
-            self._cached = self._find_cached(error)
+            self._cached, self._unreachable = self._find_cached(error), error
             self.files = [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
+
+    def choose(self, name: str, tag: str | None, load_format: str) -> list[str]:
+        """The weight files. What the cache lacks of them is the network's fault, and not the repository's."""
+        try:
+            return selection.choose(name, self.files, tag, load_format, self.download_one)
+        except (NotFoundError, InvalidArgumentError) as error:
+            if self._unreachable:
+                raise UnavailableError(f"{self._unreachable}. In the cache: {error}") from None
+            raise
 
     def download(self, files: Sequence[str]) -> Path:
         """The folder that then holds them."""
@@ -82,7 +93,10 @@ class Repository:
         while True:
             headers = utils.build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}  # type: ignore[attr-defined]
             data = bytearray()
-            with self._explained(), get_session().stream("GET", url, headers=headers, follow_redirects=True) as reply:
+            request = get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+            )
+            with self._explained(), request as reply:
                 hf_raise_for_status(reply)
                 for chunk in reply.iter_bytes():
                     data += chunk
@@ -123,7 +137,8 @@ class Repository:
         except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UnavailableError(
-                f"{repo} is not a local path, and could not be downloaded from the Hub: {reason}"
+                f"{repo} is not a local path, and could not be downloaded from the Hub: {reason}; "
+                "run it again, and the files that are complete will be kept"
             ) from None
 
 

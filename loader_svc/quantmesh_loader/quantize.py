@@ -8,7 +8,7 @@ import numpy as np
 
 from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader import rounding
-from quantmesh_loader.checkpoint import Checkpoint, Tensor
+from quantmesh_loader.checkpoint import Checkpoint, Tensor, group_label
 from quantmesh_loader.recipe import DEFAULT, Recipe
 from quantmesh_loader.settings import Settings
 from quantmesh_protos.errors import InvalidArgumentError
@@ -77,7 +77,7 @@ def _bits(method: str, settings: Settings, float_bits: Sequence[int]) -> int:
 def _rounded(tensor: Tensor, method: str, settings: Settings, float_bits: Sequence[int]) -> Tensor:
     bits, group = _bits(method, settings, float_bits), settings.group_size(tensor.shape[1])
     symmetric = settings.get("symmetric", bool, True)
-    per = "per row" if group == tensor.shape[1] else f"g{group}"
+    per = group_label(group, tensor.shape[1])
     if float_bits:
         return _converted(tensor, f"FP{bits} {per}", lambda w: rounding.to_floats(w.dequantize(), bits, group))
     target = f"int{bits} {per}{'' if symmetric else ' asymmetric'}"

@@ -65,7 +65,7 @@ def find_model(options: ModelOptions, report: Report, scratch: Path | None = Non
 
         repo, tag = _hub_id(name)
         remote = hub.Repository(repo, revision, report)
-        files = selection.choose(name, remote.files, tag, load_format, remote.download_one)
+        files = remote.choose(name, tag, load_format)
         others = [] if files[0].endswith(".gguf") else _small_files(remote.files, options.trust_remote_code)
         folder = remote.download_headers(others, files, scratch) if scratch else remote.download([*others, *files])
     elif path.is_dir():
@@ -89,7 +89,7 @@ def find_text_files(name: str, report: Report, code: bool) -> Path:
     repo, tag = _hub_id(name)
     remote = hub.Repository(repo, None, report)
     if tag or not any(name.startswith("tokenizer") for name in remote.files):
-        first = selection.choose(name, remote.files, tag, "gguf", remote.download_one)[0]
+        first = remote.choose(name, tag, "gguf")[0]
         return remote.download_one(first)
     return remote.download(_small_files(remote.files, code))
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from quantmesh_protos.entry import MANIFEST_FILE, Entry
+from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal
 from quantmesh_protos.errors import NotFoundError, QuantmeshError
 from quantmesh_protos.v1.model_pb2 import Manifest
 
@@ -29,7 +29,7 @@ class Store:
     def __init__(self, path: str | None, max_bytes: int | None = None) -> None:
         self._max_bytes = max_bytes
         shared_memory = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
-        self.path = Path(path).expanduser().absolute() if path else shared_memory / f"quantmesh-{os.getuid()}"
+        self.path = Path(os.path.expanduser(path)).absolute() if path else shared_memory / f"quantmesh-{os.getuid()}"
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path and self.path.lstat().st_uid != os.getuid():
             raise QuantmeshError(f"the store {self.path} belongs to another user; choose one with --store")
@@ -61,7 +61,7 @@ class Store:
         final, partial = self.path / key, self.path / f"{key}.partial"
         if final.exists():  # damaged, or it would have been opened
             shutil.rmtree(final)
-        small = {MANIFEST_FILE: manifest.SerializeToString(), **{name: text.encode() for name, text in files.items()}}
+        small = {MANIFEST_FILE: seal(manifest), **{name: text.encode() for name, text in files.items()}}
         needed = sum(map(len, small.values())) + sum(shard.size for shard in manifest.shards) + _SPARE_BYTES
         self._make_room(needed)
         partial.mkdir(mode=0o700)

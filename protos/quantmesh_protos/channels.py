@@ -1,6 +1,7 @@
 """gRPC channels and servers, set up alike in every service."""
 
 import contextlib
+import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from quantmesh_protos.errors import QuantmeshError, invalid
 
 # A large vocabulary's tokenizer takes tens of megabytes; gRPC's default limit is 4 MiB.
 _MESSAGE_BYTES = 256 << 20
+# A status goes in metadata, at up to three bytes for one. Past 8 KiB a client may drop it, and report that instead.
+_DETAIL_BYTES = 2500
 # A proxy named in the environment is for the outside world.
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", _MESSAGE_BYTES),
@@ -57,7 +60,7 @@ def _credentials(address: str, ca_file: str | None) -> grpc.ChannelCredentials |
     if ca_file is None:
         return grpc.ssl_channel_credentials() if address.startswith(_TLS_SCHEME) else None
     try:
-        return grpc.ssl_channel_credentials(Path(ca_file).expanduser().read_bytes())
+        return grpc.ssl_channel_credentials(Path(os.path.expanduser(ca_file)).read_bytes())
     except OSError as error:
         raise invalid("ssl_ca_certs", f"{ca_file} cannot be read: {error.strerror}") from None
 
@@ -68,7 +71,9 @@ async def report_errors(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIte
     try:
         yield
     except QuantmeshError as error:
-        await context.abort(error.grpc_status, str(error))
+        await context.abort(
+            error.grpc_status, str(error).encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
+        )
 
 
 @contextlib.asynccontextmanager

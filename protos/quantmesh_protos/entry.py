@@ -1,6 +1,6 @@
 """An entry of the shard store, as its readers see it.
 
-    STORE/KEY/manifest.pb    the index; readers hold a shared flock on it
+    STORE/KEY/manifest.pb    the index, and then its CRC-32; readers hold a shared flock on it
     STORE/KEY/rank-N.bin     the arrays of one rank, each aligned to ALIGNMENT bytes
 
 An entry for vLLM also has the config and tokenizer files of a model's folder.
@@ -10,6 +10,7 @@ The kernel drops a lock when its process dies, so a crashed reader never pins an
 
 import fcntl
 import os
+import zlib
 from pathlib import Path
 from typing import Self
 
@@ -19,9 +20,19 @@ from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 # Raise it with any change to the manifest's meaning, to a packed layout, or to what a reader makes of a checkpoint.
-LAYOUT_VERSION = 4
+LAYOUT_VERSION = 5
 MANIFEST_FILE = "manifest.pb"
 ALIGNMENT = 64
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
+
+
+def seal(manifest: Manifest) -> bytes:
+    """The content of its file."""
+    data = manifest.SerializeToString()
+    return data + _checksum(data)
 
 
 class Entry:
@@ -43,7 +54,10 @@ class Entry:
         fcntl.flock(self._file, fcntl.LOCK_SH)
         if not os.path.samestat(os.fstat(self._file.fileno()), (self.path / MANIFEST_FILE).stat()):
             raise ValueError("it was evicted")
-        manifest = Manifest.FromString(self._file.read())
+        data = self._file.read()
+        if data[-4:] != _checksum(data[:-4]):
+            raise ValueError("its manifest is damaged, or of another version")
+        manifest = Manifest.FromString(data[:-4])
         if manifest.layout_version != LAYOUT_VERSION:
             raise ValueError(f"it has layout version {manifest.layout_version}, not {LAYOUT_VERSION}")
         if not manifest.shards or any((self.path / s.file).stat().st_size != s.size for s in manifest.shards):

@@ -24,7 +24,7 @@ def parse_kwargs(name: str, given: Any) -> dict[str, Any] | None:
         elif "=" in text and not os.path.isfile(text):
             given = _pairs(name, text)
         else:
-            given = _read_file(name, Path(text).expanduser()) if text else None
+            given = _read_file(name, Path(os.path.expanduser(text))) if text else None
     if given is None:
         return None
     if not isinstance(given, Mapping):

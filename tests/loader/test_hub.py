@@ -1,5 +1,6 @@
 import json
 import shutil
+import socket
 import subprocess
 
 import pytest
@@ -13,7 +14,12 @@ from tests.support.server import command
 
 
 @pytest.fixture
-def downloads(llama, tmp_path, monkeypatch):
+def faults():
+    return set()
+
+
+@pytest.fixture
+def downloads(llama, tmp_path, monkeypatch, faults):
     repo = shutil.copytree(llama, tmp_path / "repo")
     (repo / "training_args.bin").write_bytes(b"unneeded")
     (repo / "onnx").mkdir()
@@ -22,7 +28,7 @@ def downloads(llama, tmp_path, monkeypatch):
     export(llama, files / "tiny-Q8_0.gguf", Type.Q8_0, split_max_tensors=12)
     for name in ("tiny.Q4_0", "tiny.Q4_0_4_8", "tiny-a.F16", "tiny-b.F16", "mmproj-Q4_0"):
         export(llama, files.parent / f"{name}.gguf", Type.Q4_0)
-    with mock_hub({"owner/tiny": repo, "owner/files": files.parent}) as (address, downloaded):
+    with mock_hub({"owner/tiny": repo, "owner/files": files.parent}, faults) as (address, downloaded):
         monkeypatch.setenv("HF_ENDPOINT", address)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
@@ -52,6 +58,32 @@ def test_a_hub_model_is_downloaded_once_with_progress_and_then_works_offline(lla
 def test_what_the_hub_lacks_is_named(downloads, model, revision, message):
     with pytest.raises(QuantmeshError, match=message):
         LLM(model, revision=revision)
+
+
+def test_a_gated_model_says_how_to_get_in(downloads, faults):
+    faults.add("gated")
+    with pytest.raises(QuantmeshError, match="is gated; accept its terms"):
+        LLM("owner/tiny")
+
+
+def test_a_failed_download_says_why_and_can_be_run_again(downloads, faults, monkeypatch):
+    faults.add("cut")
+    with pytest.raises(QuantmeshError, match=r"could not be downloaded from the Hub: peer closed.*run it again"):
+        LLM("owner/tiny")
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        with pytest.raises(QuantmeshError, match=r"could not be downloaded.*offline"):
+            LLM("owner/tiny")
+    faults.clear()
+    LLM("owner/tiny").close()
+
+
+def test_a_hub_that_never_answers_gives_way_to_the_cache(downloads, monkeypatch):
+    LLM("owner/tiny").close()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1")
+        LLM("owner/tiny").close()
 
 
 @pytest.mark.parametrize(

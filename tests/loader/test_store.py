@@ -11,7 +11,7 @@ from quantmesh import QuantmeshError
 from quantmesh_loader import pipeline, shard
 from quantmesh_loader.job import LoadJob
 from quantmesh_loader.store import Store
-from quantmesh_protos.entry import MANIFEST_FILE
+from quantmesh_protos.entry import MANIFEST_FILE, seal
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
 from tests.support import loading, tiny
@@ -50,9 +50,9 @@ def test_m4_a_file_replaced_in_place_gets_a_new_entry(llama, tmp_path):
 
 
 def other_version(path):
-    manifest = Manifest.FromString((path / MANIFEST_FILE).read_bytes())
+    manifest = Manifest.FromString((path / MANIFEST_FILE).read_bytes()[:-4])
     manifest.layout_version += 1
-    (path / MANIFEST_FILE).write_bytes(manifest.SerializeToString())
+    (path / MANIFEST_FILE).write_bytes(seal(manifest))
 
 
 @pytest.mark.parametrize(

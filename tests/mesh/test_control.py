@@ -64,6 +64,14 @@ def test_replicas_share_an_entry_take_turns_and_drain(server):
     assert text(server.url, 3000) == whole
 
 
+def test_an_error_longer_than_a_grpc_status_still_arrives(server, tmp_path):
+    for index in range(100):
+        (tmp_path / f"{index}{'é' * 100}.gguf").touch()
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        server.admin("deploy", tmp_path, stderr=subprocess.STDOUT)
+    assert "is ambiguous" in caught.value.output
+
+
 def test_a_second_gateway_serves_the_same_mesh(server):
     with launch_command("gateway", "--address", server.grpc_address) as second:
         wait_until(lambda: second.wait().health() == 200)

@@ -12,8 +12,11 @@ COMMIT = "c" * 40
 
 
 @contextlib.contextmanager
-def mock_hub(repos):
-    """`repos` maps ids to folders. Gives the address, and a list of the files that get downloaded whole."""
+def mock_hub(repos, faults=()):
+    """`repos` maps ids to folders. Gives the address, and a list of the files that get downloaded whole.
+
+    While `faults` holds "gated", files are refused. While it holds "cut", weights end early.
+    """
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -33,7 +36,11 @@ def mock_hub(repos):
             if action != "resolve":
                 info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
                 return self.reply(json.dumps(info).encode())
+            if "gated" in faults:
+                return self.reply(b"", 401, {"X-Error-Code": "GatedRepo"})
             headers = {"ETag": f'"{digests[name]}"', "X-Repo-Commit": COMMIT}
+            if "cut" in faults and name.endswith(".safetensors"):
+                return self.reply(b"", 200, headers | {"Content-Length": len(files[name])})
             if start := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
                 return self.reply(files[name][: int(start[1]) + 1], 206, headers)
             if self.command == "GET":

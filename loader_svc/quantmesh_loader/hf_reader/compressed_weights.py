@@ -18,7 +18,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationStrate
 from quantmesh_kernels.weight import E4M3, E8M0, Array, Grouped, QuantWeight, minifloat_table
 from quantmesh_loader.binding import Shape
 from quantmesh_loader.bit_fields import DOUBLED_FP4, unpack_stream, unpack_words
-from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight
+from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight, group_label
 from quantmesh_loader.hf_reader.files import FLOATS
 from quantmesh_loader.hf_reader.modules import Module
 from quantmesh_protos.errors import InvalidArgumentError
@@ -97,15 +97,7 @@ def read_weight(module: Module, shape: Shape, arguments: QuantizationArgs, asked
     family = (
         "NVFP" if divisor and bits == 4 else "MXFP" if scales.dtype in (_UINT8, E8M0) else "FP" if is_float else "int"
     )
-    per = (
-        "per tensor"
-        if grid == (1, 1)
-        else f"block {tall}x{wide}"
-        if tall > 1
-        else f"g{wide}"
-        if grid[1] > 1
-        else "per row"
-    )
+    per = "per tensor" if grid == (1, 1) else f"block {tall}x{wide}" if tall > 1 else group_label(wide, shape[1])
     kind = f"{family}{bits} {per}{'' if arguments.symmetric else ' asymmetric'}"
     arrays = [array for array in (stored, scales, zeros, index) if array]
     return Tensor(f"{module.name}.weight", shape, kind, read, bits_per_weight(arrays, shape))

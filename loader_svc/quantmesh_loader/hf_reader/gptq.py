@@ -17,7 +17,7 @@ import numpy as np
 from quantmesh_kernels.weight import Array, Grouped, QuantWeight
 from quantmesh_loader.binding import Shape
 from quantmesh_loader.bit_fields import unpack_stream
-from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight
+from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight, group_label
 from quantmesh_loader.hf_reader.files import FLOATS
 from quantmesh_loader.hf_reader.modules import Module, Reader
 from quantmesh_loader.recipe import DEFAULT, USER, Recipe, respell
@@ -143,7 +143,7 @@ def _gptq(recipe: Recipe, settings: Settings, module: Module, shape: Shape) -> T
             permutation=permutation,
         )
 
-    kind = f"GPTQ {bits}-bit {_per(group, inputs)}{' act-order' if act_order else ''}"
+    kind = f"GPTQ {bits}-bit {group_label(group, inputs)}{' act-order' if act_order else ''}"
     return _tensor(module, shape, kind, read, [packed, scales, zeros, *([index] if index else [])])
 
 
@@ -183,11 +183,7 @@ def _awq(recipe: Recipe, settings: Settings, module: Module, shape: Shape) -> Te
         scale, zero = Grouped(scales.map()[:, rows].T, group), Grouped(nibbles(zeros, rows), group)
         return QuantWeight(nibbles(packed, rows), 4, (scale,), zero=zero)
 
-    return _tensor(module, shape, f"AWQ 4-bit {_per(group, inputs)}", read, [packed, scales, zeros])
-
-
-def _per(group: int, inputs: int) -> str:
-    return "per row" if group == inputs else f"g{group}"
+    return _tensor(module, shape, f"AWQ 4-bit {group_label(group, inputs)}", read, [packed, scales, zeros])
 
 
 def _tensor(

@@ -1,0 +1,143 @@
+"""Whatever we parse ourselves is either read, or refused with a `QuantmeshError`."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantmesh import QuantmeshError
+from quantmesh_gateway import call_formats
+from quantmesh_gateway.call_parser import CallParser
+from quantmesh_gateway.conversation import ToolUse
+from quantmesh_loader import reading, source, text
+from quantmesh_protos.entry import MANIFEST_FILE, Entry
+from quantmesh_protos.options import ModelOptions
+from tests.support import compressed, gguf_export, gptq, loading, tiny
+from tests.support.architectures import MODELS
+from tests.support.fuzz import SCALARS, VALUES, damaged, examples
+
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+KEYS = ["num_bits", "group_size", "symmetric", "ignore", "rules", "requantize", "desc_act", "format", "dynamic"]
+KEYS += ["lm_head", "version", "zero_point", "config_groups", "kv_cache_scheme", "sparsity_config", "transform_config"]
+FORMATS = [each for each in vars(call_formats).values() if isinstance(each, call_formats.CallFormat)]
+
+
+def read(model, **options):
+    with contextlib.suppress(QuantmeshError):
+        checked = ModelOptions(model=model, **options)
+        found = source.find_model(checked, lambda *_: None)
+        for tensor in reading.read_model(found, checked).tensors.values():
+            assert tensor.read(np.array([tensor.shape[0] - 1])).shape[0] == 1
+        text.read_text(found.path)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("fuzz")
+    for name in ("llama3", "yarn", "phi3_128k", "qwen3_moe", "gemma3"):
+        tiny.save(root / name, **MODELS[name] | SMALL)
+    gptq.write(root / "llama3", root / "gptq", desc_act=True, group_size=32, dynamic={"+:.*up_proj": {"bits": 4}})
+    gptq.write(root / "llama3", root / "awq", "awq", group_size=32)
+    compressed.write(root / "llama3", root / "compressed", compressed.linear(num_bits=4, group_size=32))
+    return {path.name: path for path in sorted(root.iterdir()) if "reference" not in path.name}
+
+
+@examples(300)
+@given(data=st.data())
+def test_a_folders_settings(folders, data):
+    name = data.draw(st.sampled_from(["config.json"] * 4 + ["tokenizer_config.json", "generation_config.json"]))
+    file = folders[data.draw(st.sampled_from(list(folders)))] / name
+    original = file.read_text()
+    try:
+        file.write_text(json.dumps(damaged(data, json.loads(original))))
+        read(file.parent)
+    finally:
+        file.write_text(original)
+
+
+@examples(100)
+@given(data=st.data())
+def test_a_gguf_files_metadata(folders, data):
+    folder = folders[data.draw(st.sampled_from(["llama3", "yarn", "phi3_128k", "qwen3_moe", "gemma3"]))]
+    keys = list(gguf_export._model_metadata(folder) | gguf_export._tokenizer_metadata(folder))[1:]
+    one = st.sampled_from([0, 1, 3, 2**24, 2**32 - 1, -1.0, 0.5, 1e30, float("nan"), True, "x", "yarn"])
+    change = {
+        data.draw(st.sampled_from(keys)): data.draw(
+            st.none() | one | one.filter(lambda x: x != 2**32 - 1).map(lambda x: [x] * 3)
+        )
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        read(gguf_export.export(folder, Path(scratch, "model.gguf"), metadata=change))
+
+
+@examples(300)
+@given(data=st.data())
+def test_the_values_of_quant_kwargs(folders, data):
+    name, method = data.draw(
+        st.sampled_from([("llama3", "rtn"), ("qwen3_moe", "fp8"), *((n, None) for n in ("gptq", "awq", "compressed"))])
+    )
+    inner = st.dictionaries(st.sampled_from(KEYS), SCALARS, max_size=2)
+    values = VALUES | st.dictionaries(
+        st.sampled_from(["up_proj", "re:.*", "+:.*", "-:(", "group_0"]), inner | VALUES, max_size=2
+    )
+    read(
+        folders[name],
+        quantization=method,
+        quant_kwargs=data.draw(st.dictionaries(st.sampled_from(KEYS), values, max_size=2)),
+    )
+
+
+@examples(500)
+@given(
+    st.lists(
+        st.sampled_from([*"=,[]{}():\"' \n\0~*&!", "ignore", "a", "1", "1e999", "2020-13-01", "? ", "\ud800"])
+        | st.text(max_size=2)
+    )
+)
+def test_the_text_of_quant_kwargs(parts):
+    with contextlib.suppress(QuantmeshError):
+        options = ModelOptions(model="m", quant_kwargs="".join(parts))
+        assert ModelOptions(**json.loads(options.model_dump_json())) == options
+
+
+@examples(500)
+@given(data=st.data(), form=st.sampled_from(FORMATS), after_text=st.booleans())
+def test_any_text_gives_the_same_tool_calls_however_it_is_cut(data, form, after_text):
+    heads = ['{"name": "f", "arguments": ', '{"name": "f", "parameters": ', "f[ARGS]", "f[CALL_ID]abcdefghi[ARGS]"]
+    words = st.sampled_from([*sorted(form.markers), *heads, *'{}[]"\\ \n;,f', "{}"])
+    whole = "".join(data.draw(st.lists(words, max_size=12)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)), max_size=6)))
+
+    def parse(pieces):
+        parser, content, calls = CallParser(form, ToolUse({"f": {}}), after_text), "", {}
+        for said, parts in map(parser.push, pieces):
+            content += said
+            for part in parts:
+                calls[part.index] = calls.get(part.index, part.name) + part.arguments
+        return content + parser.flush(), calls
+
+    assert parse(whole[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)) == parse([whole])
+
+
+@pytest.fixture(scope="module")
+def entry(folders, tmp_path_factory):
+    with loading.entry(folders["llama3"]) as held:
+        path = shutil.copytree(held.path, tmp_path_factory.mktemp("store") / "entry")
+    return path, (path / MANIFEST_FILE).read_bytes()
+
+
+@examples(200)
+@given(data=st.data())
+def test_a_damaged_manifest_is_never_read(entry, data):
+    path, original = entry
+    at, patch = data.draw(st.integers(0, len(original))), data.draw(st.binary(max_size=4))
+    changed = original[:at] + patch + original[at + data.draw(st.sampled_from([0, len(patch), 10**9])) :]
+    (path / MANIFEST_FILE).write_bytes(changed)
+    with contextlib.nullcontext() if changed == original else pytest.raises(QuantmeshError):
+        Entry(path).close()

@@ -1,0 +1,51 @@
+"""A damaged layout or batch is refused, or stays within its buffers. `make test-sanitizers` sees the difference."""
+
+import contextlib
+import json
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantmesh_kernels import cpu
+from quantmesh_kernels.ops import Attention, Batch, Linear, Segment, Settings
+from quantmesh_kernels.packing import pack
+from tests.support.fuzz import damaged, examples
+from tests.support.layouts import LAYOUTS
+from tests.support.weights import random_weight
+
+NUMBERS = st.integers(-2, 320) | st.sampled_from([16, 32, 256, 2**24, 2**24 + 1, 2**31 - 1, -(2**31), 2**40])
+PACKED = {name: pack(weight) for name, weight in LAYOUTS.items()}
+TABLE = pack(random_weight(4, (100, 64)))
+
+
+@examples(500)
+@given(data=st.data(), name=st.sampled_from(list(PACKED)), tokens=st.sampled_from([1, 2, 5]), int8=st.booleans())
+def test_a_layout(data, name, tokens, int8):
+    layout = json.loads(PACKED[name].layout)
+    keys = ["shape", "bits", "zero", "groups"]
+    changed = damaged(data, {key: layout[key] for key in keys}, NUMBERS)
+    if all(
+        isinstance(each, list)
+        for each in (changed["shape"], *(changed["groups"].values() if isinstance(changed["groups"], dict) else [0]))
+    ):
+        weight = replace(PACKED[name], layout=json.dumps(layout | changed))
+        with contextlib.suppress(ValueError, TypeError):
+            settings = Settings(5, 1, int8_activations=int8)
+            step = cpu.compile_step(
+                lambda ops: ops.select(ops.project(ops.embed(weight), [Linear(weight)])[0]), settings
+            )
+            assert step(Batch([0] * tokens, [Segment(0, tokens, [0])], [0])).shape == (1, changed["shape"][0])
+
+
+@examples(500)
+@given(data=st.data(), kv_dtype=st.sampled_from(["float16", "int8"]))
+def test_a_batch(data, kv_dtype):
+    def describe(ops):
+        x = ops.embed(TABLE)
+        return ops.select(ops.attend(x, x, x, Attention(0, 32, 1)))
+
+    step = cpu.compile_step(describe, Settings(20, 3, kv_dtype, threads=2))
+    tokens, segments, selected = damaged(data, [[1, 2, 3], [[0, 2, [0]], [17, 1, [2, 1]]], [2, 1]], NUMBERS)
+    with contextlib.suppress(ValueError, TypeError):
+        assert step(Batch(tokens, segments, selected)).shape == (2, 64)

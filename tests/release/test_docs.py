@@ -1,0 +1,86 @@
+"""The examples in the docs. Those that need a cluster, a GPU or a download are parsed, and the rest are run."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import typer
+
+from quantmesh import LLM, cli
+from quantmesh.flags import hyphenate
+from quantmesh.mesh_file import read_mesh_file
+from tests.support import tiny
+from tests.support.server import command, launch
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+def commands(block):
+    """The arguments of each `quantmesh` command."""
+    lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
+    return [
+        words[len(words) - words[::-1].index("quantmesh") :]
+        for words in lines
+        if "quantmesh" in words and words[0] != "vllm"
+    ]
+
+
+@pytest.mark.parametrize("block", blocks("python"), ids=lambda block: block.split("(")[0][-20:])
+def test_python_examples_run(block, capsys):
+    exec(block, {})
+    assert capsys.readouterr().out.strip()
+
+
+def test_every_command_parses():
+    found = [arguments for block in blocks("sh") for arguments in commands(block)]
+    assert len(found) > 15
+    for arguments in found:
+        each = typer.main.get_command(cli.app)
+        while hasattr(each, "commands"):
+            each = each.commands[arguments.pop(0)]
+        each.make_context("quantmesh", hyphenate(arguments))
+
+
+def test_the_tools_of_the_formats_page_run(llama, tmp_path):
+    (tmp_path / "sample.txt").write_text(tiny.PROSE)
+    for arguments in commands(blocks("sh", [ROOT / "docs/formats.md"])[0]):
+        own = [llama if word in ("MODEL", "owner/repo:Q4_K_M") else word for word in arguments]
+        assert subprocess.check_output(command(*own), cwd=tmp_path)
+
+
+def test_the_first_steps_of_the_deploy_page_run(llama):
+    serve, *others = commands(blocks("sh", [ROOT / "docs/deploy.md"])[0])
+    assert read_mesh_file(ROOT / serve[-1], {})[0]
+    with launch(llama) as server:
+        for arguments in others:
+            assert server.wait().admin(*(llama if word == "model.gguf" else word for word in arguments))
+
+
+def test_yaml_examples_load(llama, tmp_path):
+    for block in blocks("yaml"):
+        (file := tmp_path / "example.yaml").write_text(block)
+        if "models:" in block:
+            assert read_mesh_file(file, {})[0]
+        else:
+            LLM(llama, quantization="rtn", quant_kwargs=file).close()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_make_targets_exist(page):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", target.read_text(), re.M)
+            ]
+    for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
