@@ -11,6 +11,18 @@ namespace {
 
 constexpr int kRunTokens = 48;  // whole passes of kMaxQueries, and whole pages
 
+// Sequences may share the pages that they only read. Their threads would race over any other.
+void check_sharing(const std::vector<Batch::Sequence>& sequences) {
+  std::map<int32_t, const int32_t*> written;  // with the place where each page is listed
+  for (const auto& [position, tokens, pages] : sequences)
+    for (int i = position / kPage; i < ceil_div(position + tokens, kPage); i++) written[pages[i]] = &pages[i];
+  for (const auto& [position, tokens, pages] : sequences)
+    for (const int32_t& page : std::span(pages).first(ceil_div(position + tokens, kPage))) {
+      const auto found = written.find(page);
+      require(found == written.end() || found->second == &page, "a page that the step writes is listed twice");
+    }
+}
+
 }  // namespace
 
 Memory::Memory(size_t bytes) : bytes_(bytes) {
@@ -105,6 +117,7 @@ void Program::begin(Batch batch) {
       runs_.push_back({&sequence, row + i, sequence.position + i, std::min(kRunTokens, sequence.tokens - i)});
   }
   require(int(positions_.size()) == tokens, "the sequences do not add up to the tokens");
+  check_sharing(batch_.sequences);
 }
 
 void Program::run(Batch batch, std::span<float> result) {

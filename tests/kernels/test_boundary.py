@@ -36,6 +36,7 @@ def attend(ops):
         ({"segments": [Segment(0, 2, [2])]}, "page is out of range"),
         ({"segments": [Segment(0, 2, [-1])]}, "page is out of range"),
         ({"segments": [Segment(40, 2, [0, 1, 0])]}, "page is out of range"),
+        ({"segments": [Segment(0, 1, [0]), Segment(16, 1, [0, 1])]}, "listed twice"),
         ({"segments": [Segment(15, 2, [0])]}, "too few pages"),
         ({"segments": [Segment(-1, 2, [0])]}, "too few pages"),
         ({"segments": [Segment(2**31 - 1, 2, [0])]}, "too few pages"),
