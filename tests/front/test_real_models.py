@@ -52,7 +52,9 @@ def test_llama_cpp_and_quantmesh_both_read_the_exported_file_as_the_original(smo
     assert kl(dense, loading.logits(smol_gguf("F16"), tokens)).max() < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q8_0", "Q4_K_M", "Q6_K"])
+@pytest.mark.parametrize(
+    "kind", ["Q4_K_M", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("Q4_0", "Q5_0", "Q8_0", "Q6_K"))]
+)
 def test_kl_is_within_a_tenth_of_llama_cpps_own(smol, smol_gguf, passages, kind):
     file = smol_gguf(kind)
     exact = partial(tiny.logits, llama_cpp.dequantized_model(smol, file))
