@@ -65,6 +65,7 @@ def test_kl_is_within_a_tenth_of_llama_cpps_own(smol, smol_gguf, passages, kind)
         assert sum(each.stat().st_size for each in entry.path.iterdir()) <= 1.05 * file.stat().st_size
 
 
+@pytest.mark.slow
 def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, passages):
     rounded = loading.engine(smol, quantization="int8").logits, partial(llama_cpp.logits, smol_gguf("Q8_0"))
     ours, theirs = mean_kls(passages, partial(tiny.logits, tiny.load(smol)), *rounded)
@@ -72,6 +73,7 @@ def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, passages
     assert ours <= 1.1 * theirs
 
 
+@pytest.mark.slow
 def test_the_kl_of_an_int8_kv_cache(smol, passages):
     exact, rounded = (loading.engine(smol, kv_cache_dtype=dtype).logits for dtype in ("float32", "int8"))
     [divergence] = mean_kls(passages, exact, rounded)
