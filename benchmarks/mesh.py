@@ -109,7 +109,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
         with started(model, store) as (_, seconds):
             print(f"First token from the GGUF file: {seconds:.1f} s", flush=True)
-        with started(model, store) as (server, seconds):
+        with started(model, store, "--threads", 2) as (server, seconds):  # or the second model would take one
             print(f"First token with the store warm: {seconds:.1f} s", flush=True)
             times = [(llama_start(model, False), llama_start(model, True), recovery(server)) for _ in rounds]
             for name, values in zip(
