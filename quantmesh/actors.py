@@ -12,7 +12,7 @@ import ray
 from quantmesh.admin import Endpoint
 from quantmesh_infer import cluster
 from quantmesh_infer.actor import Place, here
-from quantmesh_protos import channels, keys
+from quantmesh_protos import channels, guards
 from quantmesh_protos.errors import QuantmeshError, UnavailableError
 from quantmesh_protos.options import MeshOptions
 
@@ -73,7 +73,7 @@ class ControllerActor(_Service):
             admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
         }
         port = cluster.get_json(_CONTROLLER).get("port", 0)  # gateways come back to the same one
-        guard = keys.require(cluster.secret())
+        guard = guards.require(cluster.secret())
         while not admin.address:
             try:
                 admin.address = await self._held.enter_async_context(channels.serve(services, here().host, port, guard))

@@ -16,7 +16,8 @@ from quantmesh.outputs import RequestOutput, collect
 from quantmesh_gateway.generation import Generation, Input, Order, plan
 from quantmesh_infer.engines import AnyEngine
 from quantmesh_infer.grammars import Grammars
-from quantmesh_protos.errors import QuantmeshError, check_output
+from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.failures import check_output
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.inference_pb2 import Completion
 

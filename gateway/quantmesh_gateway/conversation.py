@@ -7,6 +7,7 @@ from typing import Any
 
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
+from quantmesh_protos.request_json import parse_json
 
 Message = Mapping[str, Any]
 Json = dict[str, Any]
@@ -74,7 +75,7 @@ def _call(call: Any, name: str) -> Json:
     function = _function(call, name)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = limits.parse_json(f"{name}.function.arguments", arguments) or {}
+        arguments = parse_json(f"{name}.function.arguments", arguments) or {}
     if not isinstance(arguments, Mapping):
         raise invalid(name, "arguments should be a JSON object")
     given_id = {"id": call["id"]} if call.get("id") else {}

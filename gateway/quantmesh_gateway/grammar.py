@@ -11,6 +11,7 @@ from quantmesh_gateway.conversation import Json, ToolUse
 from quantmesh_gateway.sandbox import RefusedError
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
+from quantmesh_protos.request_json import parse_json
 
 _ANY_TEXT = "/(?s:.*)/"
 # Whitespace is bounded, or a small model may write nothing else. oneOf is taken as anyOf.
@@ -81,7 +82,7 @@ def _structured(codec: Codec, structure: Mapping[str, Any], name: str) -> str:
             value = "".join(each if each.isprintable() else f"\\x{{{ord(each):x}}}" for each in value)
         rule = _regex(value)
     else:
-        schema = limits.parse_json(name, value) if kind == "json" else {"type": "object"}
+        schema = parse_json(name, value) if kind == "json" else {"type": "object"}
         if not isinstance(schema, dict):
             raise invalid(name, "a schema should be a JSON object")
         rule = _schema(schema)

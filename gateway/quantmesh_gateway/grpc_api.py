@@ -11,7 +11,7 @@ import grpc
 from quantmesh_gateway import access, grpc_requests, journal
 from quantmesh_gateway.dispatch import Dispatcher
 from quantmesh_gateway.generation import Order
-from quantmesh_protos import channels, keys, limits
+from quantmesh_protos import channels, guards, limits
 from quantmesh_protos.errors import OverloadedError, QuantmeshError
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1 import inference_pb2_grpc
@@ -69,7 +69,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                             raise asyncio.CancelledError from None  # no status would reach it
 
 
-class InferenceGuard(keys.Guard):
+class InferenceGuard(guards.Guard):
     """`Admin` checks its callers itself, since that depends on where they are."""
 
     def __init__(self, dispatcher: Dispatcher, key: str | None) -> None:

@@ -7,6 +7,7 @@ from quantmesh_gateway.conversation import Conversation, Json, plain_messages, p
 from quantmesh_gateway.generation import Input, Order
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
+from quantmesh_protos.request_json import parse_json
 from quantmesh_protos.sampling import given_fields
 from quantmesh_protos.v1 import inference_pb2 as pb
 
@@ -47,7 +48,7 @@ def conversation(request: pb.ChatRequest) -> Conversation:
 
 def _parse(fields: Json, name: str) -> None:
     if name in fields:
-        fields[name] = limits.parse_json(name, fields[name])
+        fields[name] = parse_json(name, fields[name])
 
 
 def chat_request(chat: Conversation) -> pb.ChatRequest:

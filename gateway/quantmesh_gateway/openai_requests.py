@@ -10,6 +10,7 @@ from quantmesh_gateway.conversation import Conversation, Json
 from quantmesh_gateway.generation import Input, Order
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
+from quantmesh_protos.request_json import parse_json
 from quantmesh_protos.sampling import SamplingParams
 
 # Parameters of OpenAI and vLLM that would change the answer, each with the values that ask for nothing.
@@ -68,7 +69,7 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, data: bytes) -> Self:
-        if not isinstance(values := limits.parse_json("body", data), dict):
+        if not isinstance(values := parse_json("body", data), dict):
             raise InvalidArgumentError("the body should be a JSON object")
         try:
             body = cls.model_validate(values)

@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 import grpc
 
-from quantmesh_protos import channels, errors, keys
+from quantmesh_protos import channels, keys
+from quantmesh_protos.failures import check_output
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Load, Output, Submit, Vocabulary
 
@@ -69,7 +70,7 @@ class Replica:
                 if (output := await outputs.get()) is None:
                     raise ReplicaLostError
                 running = not (output.finish_reason or output.HasField("failure"))
-                yield errors.check_output(output)
+                yield check_output(output)
         finally:
             del self._requests[request_id]
             if running:

@@ -17,7 +17,8 @@ from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import PAGE, Batch, Floats, Segment, Settings
 from quantmesh_protos import sampling
 from quantmesh_protos.entry import Entry
-from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError, failed
+from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError
+from quantmesh_protos.failures import failed
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
 

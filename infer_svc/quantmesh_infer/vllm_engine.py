@@ -12,7 +12,8 @@ from quantmesh_infer.engine import Result
 from quantmesh_kernels.ops import Floats
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.entry import Entry
-from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError, failed, invalid
+from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError, invalid
+from quantmesh_protos.failures import failed
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.inference_pb2 import Logprob, TokenLogprobs
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit

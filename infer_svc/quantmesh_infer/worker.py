@@ -15,7 +15,8 @@ import grpc
 from quantmesh_infer.engine import Result
 from quantmesh_infer.engines import AnyEngine
 from quantmesh_infer.grammars import Grammars
-from quantmesh_protos import channels, errors, keys
+from quantmesh_protos import channels, errors, guards
+from quantmesh_protos.failures import failed
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, Load, Output, Step, Submit
 
@@ -102,7 +103,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             matcher = await asyncio.to_thread(stream.grammars.start, submit) if stream.grammars else None
             self.inbox.put(functools.partial(self._add, stream, submit, matcher))
         except errors.QuantmeshError as error:
-            self.inbox.put(functools.partial(self._send, [Result((stream, submit.id), errors.failed(error))]))
+            self.inbox.put(functools.partial(self._send, [Result((stream, submit.id), failed(error))]))
         del stream.preparing[submit.id]
 
     def _take(self, stream: _Stream, command: Command) -> None:
@@ -124,7 +125,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             stream.fresh.add(submit.id)
         except errors.QuantmeshError as error:
             self._abort(stream, submit.id)
-            self._send([Result((stream, submit.id), errors.failed(error))])
+            self._send([Result((stream, submit.id), failed(error))])
 
     def _abort(self, stream: _Stream, request_id: int) -> None:
         stream.live.discard(request_id)
@@ -153,7 +154,7 @@ async def serve_worker(engine: AnyEngine, host: str, secret: str) -> AsyncIterat
     worker = Worker(engine)
     try:
         register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
-        async with channels.serve({DESCRIPTOR: register}, host, 0, keys.require(secret)) as address:
+        async with channels.serve({DESCRIPTOR: register}, host, 0, guards.require(secret)) as address:
             yield address, worker
     finally:
         worker.inbox.put(None)

@@ -78,7 +78,7 @@ def main() -> None:
     try:
         _load(options, sys.argv[1], int(sys.argv[2]), events)
     except errors.QuantmeshError as error:
-        events.write(f"error {errors.code_of(error)} {json.dumps(str(error))}")
+        events.write(f"error {error.grpc_code} {json.dumps(str(error))}")
     except (BrokenPipeError, SystemExit):
         os._exit(0)
 

@@ -11,7 +11,7 @@ import grpc
 
 from quantmesh_loader.job import LoadJob
 from quantmesh_loader.source import check_within
-from quantmesh_protos import channels, keys
+from quantmesh_protos import channels, guards
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1 import loader_pb2, loader_pb2_grpc
@@ -57,4 +57,4 @@ def serve_loader(
     register = functools.partial(
         loader_pb2_grpc.add_LoaderServicer_to_server, _Loader(store, allow_remote_code, max_bytes)
     )
-    return channels.serve({loader_pb2.DESCRIPTOR: register}, host, port, keys.require(secret))
+    return channels.serve({loader_pb2.DESCRIPTOR: register}, host, port, guards.require(secret))

@@ -37,6 +37,7 @@ _SERVER_OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 32768),
 )
 _TLS_SCHEME = "https://"
+_STATUSES = {status.value[0]: status for status in grpc.StatusCode}
 
 
 def join_address(host: str, port: int) -> str:
@@ -71,9 +72,8 @@ async def report_errors(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIte
     try:
         yield
     except QuantmeshError as error:
-        await context.abort(
-            error.grpc_status, str(error).encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
-        )
+        details = str(error).encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
+        await context.abort(_STATUSES[error.grpc_code], details)
 
 
 @contextlib.asynccontextmanager

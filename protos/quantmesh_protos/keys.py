@@ -5,19 +5,14 @@ import hmac
 import os
 import secrets
 import tempfile
-from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
-import grpc
-
-from quantmesh_protos.errors import QuantmeshError, UnauthenticatedError, invalid
+from quantmesh_protos.errors import invalid
 
 Metadata = tuple[tuple[str, str], ...]
 
 SECRET_VARIABLE = "QUANTMESH_MESH_SECRET"
 FORWARDED = ("x-forwarded-by", "gateway")
-_OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 
 def bearing(key: str | None) -> Metadata:
@@ -46,30 +41,3 @@ def mesh_secret() -> str:
                 os.link(file.name, path)  # whole or not at all, and the first writer wins
         return path.read_text().strip() or fresh
     return fresh
-
-
-class Guard(grpc.aio.ServerInterceptor):
-    """Refuses a call to a service of ours before reading it, if `check(method, authorization)` gives an error."""
-
-    def __init__(self, check: Callable[[str, str | bytes | None], QuantmeshError | None]) -> None:
-        self._check = check
-
-    async def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
-    ) -> Any:
-        authorization = dict(details.invocation_metadata).get("authorization")
-        if details.method.startswith(_OPEN_SERVICES) or not (error := self._check(details.method, authorization)):
-            return await continuation(details)
-
-        async def refuse(_: Any, context: Any) -> None:
-            await self.refuse(context, details.method, error)
-
-        return grpc.stream_stream_rpc_method_handler(refuse)
-
-    async def refuse(self, context: grpc.aio.ServicerContext[Any, Any], method: str, error: QuantmeshError) -> None:
-        await context.abort(error.grpc_status, str(error))
-
-
-def require(secret: str) -> Guard:
-    problem = f"this port takes calls from its own mesh only; give every part of the mesh the same {SECRET_VARIABLE}"
-    return Guard(lambda _, authorization: None if matches(authorization, secret) else UnauthenticatedError(problem))

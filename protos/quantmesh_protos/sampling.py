@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
+from quantmesh_protos.request_json import check_depth
 from quantmesh_protos.v1 import inference_pb2
 from quantmesh_protos.validation import Checked
 
@@ -30,7 +31,7 @@ def _one_constraint(given: dict[str, Any] | None) -> dict[str, Any] | None:
             return None
         case [("json", dict() as schema)]:
             try:
-                return {"json": json.dumps(limits.check_depth("structured_outputs", schema))}
+                return {"json": json.dumps(check_depth("structured_outputs", schema))}
             except TypeError as error:
                 raise ValueError(str(error)) from None
         case [("json" | "regex" as kind, str() as value)] | [("json_object" as kind, True as value)]:

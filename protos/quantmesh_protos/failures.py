@@ -1,0 +1,14 @@
+"""An error as one request's output, so that it does not end a stream which others share."""
+
+from quantmesh_protos.errors import QuantmeshError, from_code
+from quantmesh_protos.v1.worker_pb2 import Failure, Output
+
+
+def failed(error: QuantmeshError) -> Output:
+    return Output(failure=Failure(code=error.grpc_code, message=str(error)))
+
+
+def check_output(output: Output) -> Output:
+    if output.HasField("failure"):
+        raise from_code(output.failure.code, output.failure.message)
+    return output
