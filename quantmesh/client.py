@@ -1,5 +1,6 @@
 """A running mesh, over gRPC."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
@@ -8,7 +9,7 @@ import grpc
 
 from quantmesh import inputs
 from quantmesh.outputs import RequestOutput, collect
-from quantmesh_gateway.grpc_requests import chat_request
+from quantmesh_gateway.conversation import SWITCHES, Conversation, plain_messages, plain_tools, tool_use
 from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
@@ -54,7 +55,7 @@ class Client:
         **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
         return self._call(
-            self._stub.Chat, chat_request, inputs.list_conversations(messages, options), sampling_params, model
+            self._stub.Chat, _chat_request, inputs.list_conversations(messages, options), sampling_params, model
         )
 
     def close(self) -> None:
@@ -95,3 +96,29 @@ def explain(address: str, error: grpc.RpcError) -> errors.QuantmeshError:
     if error.code() == grpc.StatusCode.UNAVAILABLE:
         return errors.UnavailableError(f"quantmesh at {address} is unavailable: {error.details()}")
     return errors.from_rpc(error)
+
+
+def _chat_request(chat: Conversation) -> pb.ChatRequest:
+    functions, choice = plain_tools(chat.tools), chat.tool_choice
+    tool_use(chat, functions)
+    request = pb.ChatRequest(
+        chat_template_kwargs=_dump(chat.chat_template_kwargs),
+        **{name: getattr(chat, name) for name in SWITCHES},
+    )
+    if isinstance(choice, str):
+        request.tool_choice = choice
+    elif choice:
+        request.tool_name = choice["function"]["name"]
+    for message in plain_messages(chat.messages):
+        added = request.messages.add(**{key: message.get(key) for key in ("role", "content", "name", "tool_call_id")})
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            added.tool_calls.add(id=call.get("id"), name=function["name"], arguments=_dump(function["arguments"]))
+    for function in functions.values():
+        plain = {key: function.get(key) for key in ("name", "description", "strict")}
+        request.tools.add(parameters=_dump(function.get("parameters")), **plain)
+    return request
+
+
+def _dump(value: Any) -> str | None:
+    return None if value is None else json.dumps(value)

@@ -12,6 +12,7 @@ from quantmesh_protos.request_json import parse_json
 Message = Mapping[str, Any]
 Json = dict[str, Any]
 
+SWITCHES = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message")  # fields of `Conversation`
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 

@@ -150,26 +150,3 @@ class Generation:
         else:
             piece.text += self._stops.flush() if ended or calls else ""
             piece.tool_calls.extend(calls)
-
-
-class Joiner:
-    """Puts the pieces of a request's outputs together."""
-
-    def __init__(self) -> None:
-        self._wholes: dict[int, tuple[Completion, list[str]]] = {}
-
-    def add(self, piece: Completion) -> None:
-        whole, texts = self._wholes.setdefault(piece.index, (Completion(), []))
-        whole.MergeFrom(piece)
-        texts.append(piece.text)
-
-    def finish(self) -> list[Completion]:
-        """By index."""
-        for whole, texts in self._wholes.values():
-            whole.text, parts = "".join(texts), list(whole.tool_calls)
-            calls = [part for part in parts if part.id]
-            for call in calls:
-                call.arguments = "".join(part.arguments for part in parts if part.index == call.index)
-            whole.ClearField("tool_calls")
-            whole.tool_calls.extend(calls)
-        return [self._wholes[index][0] for index in sorted(self._wholes)]

@@ -1,17 +1,14 @@
-"""gRPC's requests as orders, and a conversation as a gRPC request."""
+"""gRPC's requests as orders."""
 
-import json
 from typing import Any
 
-from quantmesh_gateway.conversation import Conversation, Json, plain_messages, plain_tools, tool_use
+from quantmesh_gateway.conversation import SWITCHES, Conversation, Json
 from quantmesh_gateway.generation import Input, Order
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.request_json import parse_json
 from quantmesh_protos.sampling import given_fields
 from quantmesh_protos.v1 import inference_pb2 as pb
-
-_SWITCHES = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message")
 
 
 def adds_special(request: pb.GenerateRequest | pb.TokenizeRequest) -> bool:
@@ -42,37 +39,10 @@ def conversation(request: pb.ChatRequest) -> Conversation:
         given.get("messages", []),
         tools=[{"function": tool} for tool in given.get("tools", ())],
         tool_choice={"function": {"name": given["tool_name"]}} if "tool_name" in given else given.get("tool_choice"),
-        **{name: given.get(name) for name in (*_SWITCHES, "chat_template_kwargs")},
+        **{name: given.get(name) for name in (*SWITCHES, "chat_template_kwargs")},
     )
 
 
 def _parse(fields: Json, name: str) -> None:
     if name in fields:
         fields[name] = parse_json(name, fields[name])
-
-
-def chat_request(chat: Conversation) -> pb.ChatRequest:
-    """The other way round, for a client."""
-    functions, choice = plain_tools(chat.tools), chat.tool_choice
-    tool_use(chat, functions)
-    request = pb.ChatRequest(
-        chat_template_kwargs=_dump(chat.chat_template_kwargs),
-        **{name: getattr(chat, name) for name in _SWITCHES},
-    )
-    if isinstance(choice, str):
-        request.tool_choice = choice
-    elif choice:
-        request.tool_name = choice["function"]["name"]
-    for message in plain_messages(chat.messages):
-        added = request.messages.add(**{key: message.get(key) for key in ("role", "content", "name", "tool_call_id")})
-        for call in message.get("tool_calls", ()):
-            function = call["function"]
-            added.tool_calls.add(id=call.get("id"), name=function["name"], arguments=_dump(function["arguments"]))
-    for function in functions.values():
-        plain = {key: function.get(key) for key in ("name", "description", "strict")}
-        request.tools.add(parameters=_dump(function.get("parameters")), **plain)
-    return request
-
-
-def _dump(value: Any) -> str | None:
-    return None if value is None else json.dumps(value)

@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from quantmesh_gateway import journal
 from quantmesh_gateway.conversation import Json
 from quantmesh_gateway.dispatch import Dispatcher, Pieces
-from quantmesh_gateway.generation import Joiner
 from quantmesh_gateway.http_front import Front, error_response, json_response
+from quantmesh_gateway.joiner import Joiner
 from quantmesh_gateway.openai_replies import Reply, error_body
 from quantmesh_gateway.openai_requests import Body, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from quantmesh_gateway.router import Model

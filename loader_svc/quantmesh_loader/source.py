@@ -1,14 +1,13 @@
 """Finds the files that a model's name stands for."""
 
-import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantmesh_loader import selection
-from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, PermissionDeniedError
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import ModelOptions
 
 # Told the stage, the bytes done and the bytes in all.
@@ -28,7 +27,7 @@ _SMALL_FILES = (
     "merges.txt",
     "added_tokens.json",
 )
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Source:
 
     def identity(self) -> list[tuple[str, str, int, int, int, int]]:
         """Changes whenever any file that a reader may open does."""
-        others = [] if self.is_gguf else [self.path / name for name in _small_files(os.listdir(self.path), code=True)]
+        others = [] if self.is_gguf else [self.path / name for name in small_files(os.listdir(self.path), code=True)]
         return [
             (file.name, str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             for file in (*self.weights, *sorted(others))
@@ -53,7 +52,7 @@ class Source:
         ]
 
 
-def _small_files(names: list[str], code: bool) -> list[str]:
+def small_files(names: list[str], code: bool) -> list[str]:
     return [name for name in names if name in _SMALL_FILES or (code and name.endswith(".py") and "/" not in name)]
 
 
@@ -66,7 +65,7 @@ def find_model(options: ModelOptions, report: Report, scratch: Path | None = Non
         repo, tag = _hub_id(name)
         remote = hub.Repository(repo, revision, report)
         files = remote.choose(name, tag, load_format)
-        others = [] if files[0].endswith(".gguf") else _small_files(remote.files, options.trust_remote_code)
+        others = [] if files[0].endswith(".gguf") else small_files(remote.files, options.trust_remote_code)
         folder = remote.download_headers(others, files, scratch) if scratch else remote.download([*others, *files])
     elif path.is_dir():
         folder = path
@@ -91,7 +90,7 @@ def find_text_files(name: str, report: Report, code: bool) -> Path:
     if tag or not any(name.startswith("tokenizer") for name in remote.files):
         first = remote.choose(name, tag, "gguf")[0]
         return remote.download_one(first)
-    return remote.download(_small_files(remote.files, code))
+    return remote.download(small_files(remote.files, code))
 
 
 def _local_path(name: str, revision: str | None) -> Path | None:
@@ -111,35 +110,6 @@ def check_name(name: str) -> None:
         _hub_id(name)
 
 
-def check_within(options: ModelOptions, root: str) -> None:
-    """Refuses local files outside `root`, with links followed. The answer does not say whether such a file exists."""
-    inside = Path(os.path.realpath(root))
-    if options.engine_kwargs:
-        raise PermissionDeniedError("engine_kwargs: they can name any file, so a mesh with --model-root refuses them")
-    for option in ("model", "tokenizer", "chat_template"):
-        name = getattr(options, option)
-        if name is None:
-            continue
-        path = Path(os.path.expanduser(name))
-        if not os.path.lexists(path) and ("{" in name if option == "chat_template" else _HUB_ID.fullmatch(name)):
-            continue
-        for file in itertools.chain([path], _read_beside(path)):
-            if "\0" in name or not Path(os.path.realpath(file)).is_relative_to(inside):
-                raise PermissionDeniedError(f"{option}: {file} leads outside this mesh's --model-root, {root}")
-
-
-def _read_beside(path: Path) -> Iterator[Path]:
-    """The other files that may be opened for a path."""
-    if os.path.isdir(path):
-        yield from (file for file in path.iterdir() if not file.is_dir())
-    elif os.path.exists(path):
-        names = os.listdir(path.parent)
-        beside = (
-            _small_files(names, True) if path.suffix == ".json" else selection.parts_of(str(path), path.name, names)
-        )
-        yield from map(path.parent.joinpath, beside)
-
-
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
@@ -147,7 +117,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def _hub_id(name: str) -> tuple[str, str | None]:
-    match = _HUB_ID.fullmatch(name)
+    match = HUB_ID.fullmatch(name)
     if not match or match[1].endswith((".gguf", ".json", ".safetensors")):
         raise NotFoundError(f"{name}: no such file or folder; give a path, or a Hub id such as owner/model")
     return match[1], match[2]

@@ -35,9 +35,8 @@ def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str 
         return None
     if name is not None:
         if ALIASES.get(name) in (None, "gguf"):
-            raise files[-1].error(
-                f"the method {name!r:.60} is not supported; these are: gptq, awq, compressed-tensors, fp8"
-            )
+            known = ", ".join(method for method in dict.fromkeys(ALIASES.values()) if method != "gguf")
+            raise files[-1].error(f"the method {name!r:.60} is not supported; these are: {known}")
         return ALIASES[name]
     if any("config_groups" in file for file in files):
         return "compressed-tensors"
