@@ -1,7 +1,6 @@
 """The tensors of an entry for vLLM. `quantmesh_loader.vllm_entry` says how they are named."""
 
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
@@ -11,6 +10,7 @@ import torch
 from quantmesh_infer.shard import Shard
 from quantmesh_kernels.packing import PackedWeight
 from quantmesh_kernels.panels import PANEL
+from quantmesh_kernels.tensors import to_torch
 from quantmesh_kernels.weight import Array
 
 T = TypeVar("T")
@@ -48,6 +48,4 @@ def _unpadded(part: PackedWeight, key: str) -> Array:
 
 
 def _joined(arrays: list[Array]) -> torch.Tensor:
-    with warnings.catch_warnings(action="ignore"):  # of read-only arrays, which vLLM copies from
-        parts = [torch.from_numpy(a.view(f"i{a.itemsize}")).view(getattr(torch, a.dtype.name)) for a in arrays]
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+    return torch.cat(list(map(to_torch, arrays))) if len(arrays) > 1 else to_torch(arrays[0])

@@ -1,13 +1,12 @@
 """The GPU that the kernels run on. With TRITON_INTERPRET=1 it is Triton's interpreter, on tensors in main memory."""
 
-import warnings
-
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantmesh_kernels.tensors import to_torch
 from quantmesh_kernels.weight import Array
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
@@ -25,12 +24,8 @@ class Device:
         return torch.empty(shape, dtype=dtype, device=self.place)
 
     def upload(self, array: Array) -> Tensor:
-        with warnings.catch_warnings(action="ignore"):  # of a read-only array, which nothing here writes to
-            plain = torch.from_numpy(np.ascontiguousarray(array).view(f"i{array.itemsize}"))
         # Only some GPUs have 8-bit floats, so the kernels decode their bytes.
-        return plain.to(self.place).view(
-            torch.uint8 if "float8" in array.dtype.name else getattr(torch, array.dtype.name)
-        )
+        return to_torch(array.view(np.uint8) if "float8" in array.dtype.name else array).to(self.place)
 
     def splits(self, tiles: int, most: int) -> int:
         """Into how many parts to cut each tile's sum, so that every processor has several programs to turn between."""

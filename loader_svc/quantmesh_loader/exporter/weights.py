@@ -10,6 +10,7 @@ from compressed_tensors import CompressionFormat
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
+from quantmesh_kernels.tensors import to_torch
 from quantmesh_kernels.weight import DENSE_TYPES, E4M3, Array, Grouped, QuantWeight
 from quantmesh_loader.checkpoint import Tensor
 from quantmesh_protos.errors import QuantmeshError
@@ -45,7 +46,7 @@ def convert(parts: Sequence[Tensor], packed: bool) -> tuple[dict[str, torch.Tens
         for at in range(0, part.shape[0], step)
     )
     if parts[0].sample().is_dense:
-        return {"weight": _to_torch(np.concatenate([band.codes for band in bands]))}, None
+        return {"weight": to_torch(np.concatenate([band.codes for band in bands]))}, None
 
     codes, scales, zeros = [], [], []
     for band in bands:
@@ -53,21 +54,21 @@ def convert(parts: Sequence[Tensor], packed: bool) -> tuple[dict[str, torch.Tens
         group = math.gcd(columns, *(level.size for level in weight.levels))  # it must divide the row
         scales.append(_scale(weight, group))
         if weight.table is not None:  # every 6-bit float is also an E4M3
-            codes.append(_to_torch(weight.table.astype(E4M3)[weight.codes]))
+            codes.append(to_torch(weight.table.astype(E4M3)[weight.codes]))
             continue
         middle = 1 << (weight.bits - 1)
         zero = _regrouped(weight.zero, group, columns) if isinstance(weight.zero, Grouped) else weight.zero
-        signed = _to_torch((weight.codes - np.uint8(middle)).view(np.int8))
+        signed = to_torch((weight.codes - np.uint8(middle)).view(np.int8))
         codes.append(pack_to_int32(signed, weight.bits) if packed else signed)
         zeros.append((np.broadcast_to(zero, scales[-1].shape).astype(np.int16) - middle).astype(np.int8))
 
-    scale = _to_torch(np.concatenate(scales))
+    scale = to_torch(np.concatenate(scales))
     fields = {"strategy": "group", "group_size": group} if group < columns else {"strategy": "channel"}
     if weight.table is not None:
         tensors, kind = {"weight": torch.cat(codes)}, CompressionFormat.float_quantized
         arguments = QuantizationArgs(type="float", **fields)
     else:
-        points = _to_torch(np.concatenate(zeros))
+        points = to_torch(np.concatenate(zeros))
         arguments = QuantizationArgs(num_bits=weight.bits, symmetric=not points.any(), **fields)
         tensors, kind = {"weight": torch.cat(codes)}, CompressionFormat.naive_quantized
         if packed:
@@ -98,9 +99,3 @@ def _scale(weight: QuantWeight, group: int) -> Array:
 
 def _regrouped(level: Grouped, group: int, columns: int) -> Array:
     return level.values[:, np.arange(0, columns, group) // level.size]
-
-
-def _to_torch(array: Array) -> torch.Tensor:
-    return torch.from_numpy(np.array(array, order="C").view(f"i{array.itemsize}")).view(
-        getattr(torch, array.dtype.name)
-    )
