@@ -79,8 +79,7 @@ class WorkerActor:
 
     async def share(self, neighbours: int) -> str:
         """`neighbours` is the number of CPU ranks on this node. Gives the new description of the kernels."""
-        if isinstance(self._engine, Engine):
-            self._engine.share(neighbours)
+        self._engine.share(neighbours)
         return self._engine.kernels
 
     async def watch(self, seconds: float) -> None:

@@ -68,6 +68,9 @@ class Gpu:
         own_heads = shard.matrices["layers.0.key"].shape[0] // spec.head_size
         self.cache_bytes = (allowed - needed) * spec.kv_heads // own_heads
 
+    def share(self, ranks: int) -> None:
+        """A GPU is this rank's alone."""
+
     def compile(self, describe: Description, settings: Settings) -> Step:
         import torch
 

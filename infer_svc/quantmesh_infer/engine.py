@@ -62,8 +62,7 @@ class Engine:
 
     def share(self, ranks: int) -> None:
         """How many ranks compute on this machine's cores. Any thread may call it."""
-        if isinstance(self._backend, backends.Cpu):
-            self._backend.share(ranks)
+        self._backend.share(ranks)
 
     def follow(self) -> None:
         assert self._link

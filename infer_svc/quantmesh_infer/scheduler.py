@@ -110,7 +110,8 @@ class Scheduler:
             request = self.waiting[0]
             # A token whose logits are wanted is computed again, and the last one's always are.
             reusable = (request.unscored[0] if request.unscored else len(request.tokens) - 1) // PAGE
-            request.pages = self.pool.share(name_prefixes(request.tokens, PAGE, request.prefixes)[:reusable])
+            names = name_prefixes(request.tokens, PAGE, request.prefixes) if self._caching else []
+            request.pages = self.pool.share(names[:reusable])
             request.named, request.computed = len(request.pages), len(request.pages) * PAGE
             if not self._reserve(request):
                 self._release(request)

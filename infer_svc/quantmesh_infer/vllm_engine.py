@@ -98,6 +98,9 @@ class VllmEngine:
     def busy(self) -> bool:
         return bool(self._requests)
 
+    def share(self, ranks: int) -> None:
+        """vLLM settles its threads when it starts."""
+
     def add(self, request_id: Hashable, submit: Submit, matcher: "LLMatcher | None" = None) -> None:
         """vLLM makes a matcher of its own from the grammar."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
