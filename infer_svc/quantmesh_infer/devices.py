@@ -34,7 +34,9 @@ def settle(options: Options, gpus: int, taken: int = 0, may_grow: bool = False) 
     if options.engine == "vllm" and not find_spec("vllm"):
         raise invalid("engine", "vLLM is not installed; install it with: pip install 'quantmesh[vllm]'")
     device, notices = options.device, []
-    if device == "auto":
+    if device == "auto" and options.kv_cache_dtype == "int8":
+        device, notices = "cpu", ["The model runs on the CPU, since a GPU has no int8 KV cache"] if gpus else []
+    elif device == "auto":
         wanted = options.tensor_parallel_size * getattr(options, "replicas", 1)
         device = "cuda" if gpus - taken >= wanted and not _interpreted() else "cpu"
         if device == "cuda" and not find_spec("triton"):

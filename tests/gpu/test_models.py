@@ -76,6 +76,8 @@ def test_too_small_a_share_of_the_gpu_is_refused(small):
         ({}, 0, {"triton"}, "cpu"),
         ({}, 1, set(), r"cpu .*pip install 'quantmesh\[gpu\]'"),
         ({"tensor_parallel_size": 2}, 1, {"triton"}, "cpu .*2 ranks"),
+        ({"kv_cache_dtype": "int8"}, 1, {"triton"}, "cpu .*no int8 KV cache"),
+        ({"kv_cache_dtype": "int8", "device": "cuda"}, 1, {"triton"}, "kv_cache_dtype: int8 needs"),
         ({"device": "cuda"}, 1, set(), r"device: .*pip install 'quantmesh\[gpu\]'"),
         ({"device": "cuda"}, 0, {"triton"}, "device: no GPU was found"),
         ({"device": "cuda", "tensor_parallel_size": 2}, 1, {"triton"}, "tensor_parallel_size: each rank needs a GPU"),
