@@ -21,7 +21,7 @@ class LoadProgress:
         if self._console.is_terminal:
             if title not in self._tasks:
                 self._bars.start()
-                self._tasks[title] = self._bars.add_task(title)
+                self._tasks[title] = self._bars.add_task(title, total=total)
             self._bars.update(self._tasks[title], completed=done, total=total)
         elif (line := (title, 4 * done // total)) != self._last_line:
             self._last_line = line
