@@ -1,18 +1,18 @@
 """Lays tensors out in a shard file, then packs them into it a band of rows at a time."""
 
-import functools
+import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from quantmesh_kernels.packing import WHOLE_ARRAYS, PackedWeight, pack, stack_shapes
+from quantmesh_kernels.packing import WHOLE_ARRAYS, PackedWeight, stack_shapes
 from quantmesh_kernels.panels import PANEL
 from quantmesh_kernels.weight import Array, QuantWeight
-from quantmesh_loader.checkpoint import StoredArray, Tensor
+from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
 from quantmesh_protos.entry import ALIGNMENT
 from quantmesh_protos.v1.model_pb2 import Manifest
 
@@ -30,9 +30,18 @@ class Matrix:
 Contents = Mapping[str, Matrix | Tensor | StoredArray]
 
 
-def for_device(tensors: Mapping[str, Tensor], device: str) -> Contents:
-    own = functools.partial(pack, device=device)
-    return {name: Matrix(tensor, own) if len(tensor.shape) == 2 else tensor for name, tensor in tensors.items()}
+@dataclass(frozen=True)
+class Plan:
+    """What an entry is to hold."""
+
+    manifest: Manifest  # without its shards
+    ranks: Sequence[Contents]
+    files: Mapping[str, str]  # small ones, by name
+
+
+def describe(checkpoint: Checkpoint, *notices: str) -> Manifest:
+    settings, said = json.dumps(checkpoint.quantization.values), (*checkpoint.notices, *notices)
+    return Manifest(spec=checkpoint.spec, dtype=checkpoint.dtype, quantization=settings, notices=said)
 
 
 def plan_shard(file: str, contents: Contents) -> Manifest.Shard:

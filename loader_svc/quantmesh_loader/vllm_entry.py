@@ -16,7 +16,7 @@ from quantmesh_kernels import cpu
 from quantmesh_kernels.packing import PackedWeight, pack
 from quantmesh_kernels.panels import pad
 from quantmesh_kernels.weight import BFLOAT16, E4M3, Array, Grouped, QuantWeight, minifloat_table
-from quantmesh_loader import quantize
+from quantmesh_loader import quantize, reading, text
 from quantmesh_loader.architectures import ARCHITECTURES
 from quantmesh_loader.binding import Need
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
@@ -25,11 +25,11 @@ from quantmesh_loader.hf_reader import methods
 from quantmesh_loader.hf_reader.config import quantization_files
 from quantmesh_loader.hf_reader.files import list_arrays
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.shard import Contents, Matrix
+from quantmesh_loader.shard import Contents, Matrix, Plan, describe
 from quantmesh_loader.source import Source
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1.model_pb2 import TextSpec
+from quantmesh_protos.v1.model_pb2 import Manifest, TextSpec
 
 _PLUGIN = "quantmesh"
 _FUSED = {"key": "query", "value": "query", "up": "gate"}  # vLLM runs these as one matrix
@@ -46,7 +46,28 @@ class _Scheme(NamedTuple):
     group_size: int | None
 
 
-def passing_reason(source: Source, options: ModelOptions) -> str | None:
+def key_parts(options: ModelOptions) -> list[str | None]:
+    """What changes this entry, and not a native one."""
+    tokenizer = options.tokenizer and text.find_text(options.tokenizer, trust_remote_code=options.trust_remote_code)
+    files = as_json(text_files(tokenizer)) if tokenizer else None
+    return [files, (options.engine_kwargs or {}).get("quantization")]
+
+
+def plan(source: Source, options: ModelOptions, device: str, own_text: TextSpec) -> Plan:
+    if reason := _passing_reason(source, options):
+        method, notice = (
+            json.dumps({"quant_method": options.quantization}),
+            f"vLLM reads the checkpoint itself: {reason}",
+        )
+        return Plan(Manifest(passed_through=True, quantization=method, notices=[notice]), [{}], {})
+    checkpoint = reading.read_model(source, options)
+    # --chat-template is the gateway's alone: another deployment, or a user's own vLLM, may share this entry.
+    words = text.apply_overrides(own_text, options.model_copy(update={"chat_template": None}), lambda *_: None)
+    contents, config, notices = _convert(source, checkpoint, options, device)
+    return Plan(describe(checkpoint, *notices), [contents], {"config.json": config, **text_files(words)})
+
+
+def _passing_reason(source: Source, options: ModelOptions) -> str | None:
     """Why the loader cannot read a model that vLLM may be able to."""
     if source.is_gguf:
         return None
@@ -61,16 +82,16 @@ def passing_reason(source: Source, options: ModelOptions) -> str | None:
     return f"quantmesh does not know the {what}"
 
 
-def plan(
-    source: Source, checkpoint: Checkpoint, options: ModelOptions, device: str, words: TextSpec
-) -> tuple[Contents, dict[str, str], list[str]]:
-    """The shard's contents, the files beside it, and notices."""
+def _convert(
+    source: Source, checkpoint: Checkpoint, options: ModelOptions, device: str
+) -> tuple[Contents, str, list[str]]:
+    """The shard's contents, config.json, and notices."""
     wanted = (options.engine_kwargs or {}).get("quantization")
     # On a processor without AVX-512, vLLM has no kernel for packed integers.
     forced = wanted == _PLUGIN or (not wanted and device == "cpu" and "avx512" not in cpu.instruction_sets())
     if not forced and device == "cuda" and _suits_as_it_is(checkpoint, options):
-        files = {"config.json": (source.path / "config.json").read_text("utf-8-sig"), **text_files(words)}
-        return list_arrays(source.weights), files, ["vLLM gets the checkpoint's compressed-tensors as they are"]
+        own_config = (source.path / "config.json").read_text("utf-8-sig")
+        return list_arrays(source.weights), own_config, ["vLLM gets the checkpoint's compressed-tensors as they are"]
 
     naming = Naming(checkpoint, tied=True)
     quantized = {need.name: need for need in naming.needs if len(need.shape) == 2}
@@ -111,7 +132,7 @@ def plan(
         notices.append(
             f"Warning: for vLLM the experts are expanded to {checkpoint.dtype}; the native engine keeps them small"
         )
-    return contents, {"config.json": as_json(config), **text_files(words)}, notices
+    return contents, as_json(config), notices
 
 
 def _suits_as_it_is(checkpoint: Checkpoint, options: ModelOptions) -> bool:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from quantmesh import QuantmeshError
@@ -78,3 +79,16 @@ def test_an_unknown_architecture_is_passed_through_but_not_quantized(tmp_path):
     assert "vLLM reads the checkpoint itself" in loading.notices(tmp_path, **FOR_VLLM)
     with pytest.raises(QuantmeshError, match="does not know the architecture 'granite', so it cannot quantize"):
         loading.entry(tmp_path, quantization="int4", **FOR_VLLM)
+
+
+def test_one_deployments_template_does_not_reach_another_through_the_entry(tmp_path):
+    def template(**options):
+        with loading.entry(model, **FOR_VLLM, **options) as entry:
+            return json.loads((entry.path / "tokenizer_config.json").read_text())["chat_template"]
+
+    model = tiny.save(tmp_path / "model")
+    assert template(chat_template="{{ 'mine' }}") == transformers.AutoTokenizer.from_pretrained(model).chat_template
+    other = shutil.copytree(model, tmp_path / "other")
+    for source in ("{{ 1 }}", "{{ 2 }}"):
+        (other / "chat_template.jinja").write_text(source)
+        assert template(tokenizer=other) == source

@@ -1,0 +1,19 @@
+"""An entry for the native engine: a shard for each rank, packed for its device."""
+
+import functools
+
+from quantmesh_kernels.packing import pack
+from quantmesh_loader import reading, sharding
+from quantmesh_loader.shard import Contents, Matrix, Plan, describe
+from quantmesh_loader.source import Source
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+
+def plan(source: Source, options: ModelOptions, device: str, own_text: TextSpec) -> Plan:
+    checkpoint, packer = reading.read_model(source, options), functools.partial(pack, device=device)
+    ranks: list[Contents] = [
+        {name: Matrix(tensor, packer) if len(tensor.shape) == 2 else tensor for name, tensor in tensors.items()}
+        for tensors in sharding.split(checkpoint.spec, checkpoint.tensors, options.tensor_parallel_size)
+    ]
+    return Plan(describe(checkpoint), ranks, {})
