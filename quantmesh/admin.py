@@ -6,19 +6,19 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
 from quantmesh.progress import LoadProgress
 from quantmesh_protos import channels, errors, keys
-from quantmesh_protos.options import DeployOptions
+from quantmesh_protos.options import DEFAULT_ADDRESS, DeployOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,14 @@ async def find_mesh(endpoint: Endpoint, ray_address: str | None) -> AsyncIterato
             secret = endpoint.key
     async with connect(endpoint) as mesh_admin:
         yield mesh_admin, secret
+
+
+def call(endpoint: Endpoint, ray_address: str | None, method: Callable[[MeshAdmin], Awaitable[T]]) -> T:
+    async def run() -> T:
+        async with find_mesh(endpoint, ray_address) as (mesh_admin, _):
+            return await method(mesh_admin)
+
+    return asyncio.run(run())
 
 
 @contextlib.asynccontextmanager

@@ -1,88 +1,54 @@
-"""The `quantmesh` command. Each subcommand imports what it needs, so that help comes at once."""
+"""The `quantmesh` command. Only the subcommand that is named gets imported, so that help comes at once."""
 
-import json
 import logging
 import os
+import pkgutil
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Collection
 
 import typer
 
-from quantmesh import mesh_commands
-from quantmesh.flags import JsonFlag, ModelArgument, hyphenate, pick, with_flags
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.options import MeshOptions, ModelOptions
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-app.add_typer(mesh_commands.app)
-app.add_typer(mesh_commands.store_app, name="store")
-
-_READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
-_RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
-
-
-@app.callback()
-def quantmesh() -> None:
-    """Serve quantized language models over the OpenAI API and gRPC."""
-
-
-@app.command()
-@with_flags(ModelOptions, only=(*_READING, *_RUNNING))
-def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> None:
-    """Show a model's formats, kernels, memory and settings, from its headers alone."""
-    options = pick(ModelOptions, values, model=model)
-    from quantmesh import reports
-    from quantmesh_infer import machine, sizing
-    from quantmesh_loader import inspection
-
-    found, spec = inspection.inspect(options, lambda *_: None)
-    found |= {
-        "context": sizing.context_length(spec, options),
-        "instruction_set": machine.instruction_set(),
-        "kv_bytes_per_token": sizing.token_bytes(spec, sizing.cache_dtype(found["dtype"], options)),
-    }
-    print(json.dumps(found, indent=2)) if as_json else reports.print_inspection(found)
+# Each one's function, and its help.
+_COMMANDS = {
+    "serve": ("mesh_commands:serve", "Run a whole mesh on this machine."),
+    "chat": ("mesh_commands:chat", "Talk to a served model in the terminal, and see its tokens per second."),
+    "deploy": ("mesh_commands:deploy", "Add or replace a model. On a Ray cluster, start any missing services."),
+    "scale": ("mesh_commands:scale", "Change a model's number of replicas. Surplus ones finish their requests."),
+    "undeploy": ("mesh_commands:undeploy", "Remove a model, once its requests have finished."),
+    "status": ("mesh_commands:status", "Show each model's replicas and their ranks."),
+    "inspect": ("model_commands:inspect", "Show a model's formats, kernels, memory and settings, from its headers."),
+    "eval": ("model_commands:evaluate", "Measure perplexity, and with --against also KL and top-1 agreement."),
+    "export": ("model_commands:export", "Write the same weights as compressed-tensors, if that can be exact."),
+    "gateway": ("mesh_commands:gateway", "Run one more gateway for a mesh."),
+    "controller": ("mesh_commands:controller", "Start a controller first, to settle what a cluster's loaders may do."),
+    "loader": ("mesh_commands:loader", "Run a loader alone, to fill this machine's store. A mesh starts its own."),
+    "ls": ("store_commands:list_store", "Show the entries, the most recently used first."),
+    "prune": ("store_commands:prune", "Remove every entry that nothing is using."),
+}
 
 
-@app.command("eval")
-@with_flags(ModelOptions, MeshOptions, only=(*_READING, *_RUNNING, "threads", "device", "store"))
-def evaluate(
-    model: ModelArgument,
-    text: Annotated[Path, typer.Option(help="The text file to predict.")],
-    against: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A reference, which is run as it is stored.")
-    ] = None,
-    window: Annotated[int, typer.Option(min=2, help="Tokens that are read together.")] = 512,
-    as_json: JsonFlag = False,
-    **values: Any,
-) -> None:
-    """Measure perplexity, and with --against also KL divergence and top-1 agreement."""
-    options = pick(ModelOptions, values, model=model)
-    from quantmesh import evaluation, reports
-
-    results = evaluation.evaluate(options, against, text, window, values["store"])
-    print(json.dumps(results, indent=2)) if as_json else reports.print_evaluation(results)
+def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
+    """Subcommands that are not `named` are only listed."""
+    app = typer.Typer(
+        help="Serve quantized language models over the OpenAI API and gRPC.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+    )
+    store = typer.Typer(help="List or clear this machine's shard store.", no_args_is_help=True)
+    for name, (place, summary) in _COMMANDS.items():
+        function = pkgutil.resolve_name(f"quantmesh.{place}") if name in named else lambda: None
+        (store if place.startswith("store") else app).command(name, help=summary)(function)
+    app.add_typer(store, name="store")
+    return app
 
 
-@app.command()
-@with_flags(ModelOptions, only=(*_READING, "chat_template"))
-def export(
-    model: ModelArgument,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    **values: Any,
-) -> None:
-    """Write the same weights as a compressed-tensors checkpoint, or say why that cannot be exact."""
-    options = pick(ModelOptions, values, model=model)
-    from quantmesh.progress import LoadProgress
-    from quantmesh_loader.exporter.folder import export
-
-    with LoadProgress() as show:
-        notices = export(options, folder, show)
-    for notice in notices:
-        logging.warning(notice)
-    print(f"Wrote {folder}: {sum(file.stat().st_size for file in folder.iterdir()) / 1e6:,.1f} MB")
+def hyphenate(arguments: list[str]) -> list[str]:
+    """vLLM also takes `--max_model_len`."""
+    split = (argument.partition("=") for argument in arguments)
+    return [(flag.replace("_", "-") if flag.startswith("--") else flag) + sign + value for flag, sign, value in split]
 
 
 def main() -> None:
@@ -90,7 +56,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every fork here is followed by an exec
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that a stopping service closes
     try:
-        app(hyphenate(sys.argv[1:]), prog_name="quantmesh")
+        make_app(sys.argv[1:])(hyphenate(sys.argv[1:]), prog_name="quantmesh")
     except QuantmeshError as error:
         sys.exit(f"error: {error}")
     except OSError as error:

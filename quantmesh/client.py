@@ -11,6 +11,7 @@ from quantmesh import inputs
 from quantmesh.outputs import RequestOutput, collect
 from quantmesh_gateway.conversation import SWITCHES, Conversation, plain_messages, plain_tools, tool_use
 from quantmesh_protos import channels, errors, keys
+from quantmesh_protos.options import DEFAULT_ADDRESS
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
@@ -26,7 +27,7 @@ class Client:
 
     def __init__(
         self,
-        address: str = "127.0.0.1:50051",
+        address: str = DEFAULT_ADDRESS,
         *,
         api_key: str | None = None,
         ssl_ca_certs: str | os.PathLike[str] | None = None,

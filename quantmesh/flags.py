@@ -43,12 +43,6 @@ def given_flags(context: typer.Context, values: Mapping[str, Any], variables: bo
     return {name: values[name] for name, source in sources.items() if source and source.name in wanted}
 
 
-def hyphenate(arguments: list[str]) -> list[str]:
-    """vLLM also takes `--max_model_len`."""
-    split = (argument.partition("=") for argument in arguments)
-    return [(flag.replace("_", "-") if flag.startswith("--") else flag) + sign + value for flag, sign, value in split]
-
-
 def _parameters(options: type[Checked]) -> Iterator[inspect.Parameter]:
     for name, field in options.model_fields.items():
         if not field.is_required():

@@ -10,6 +10,7 @@ from quantmesh_protos.errors import invalid
 from quantmesh_protos.kwargs import parse_kwargs
 from quantmesh_protos.validation import Checked
 
+DEFAULT_ADDRESS = "127.0.0.1:50051"  # of gRPC, under the default `MeshOptions`
 MAX_REPLICAS = 1024
 # Arguments of vLLM that the loader or the controller must know of too.
 _OWN_ARGUMENTS = {"model", "revision", "tokenizer", "dtype", "load_format", "tensor_parallel_size", "trust_remote_code"}

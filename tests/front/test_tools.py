@@ -11,7 +11,7 @@ import transformers
 from typer.testing import CliRunner
 
 from quantmesh import QuantmeshError, load_tokenizer
-from quantmesh.cli import app
+from quantmesh.cli import make_app
 from quantmesh_loader.exporter import folder as exporter
 from tests.support import compressed, gptq, llama_cpp, loading, tiny
 from tests.support.architectures import MODELS
@@ -20,7 +20,7 @@ from tests.support.gguf_export import Type, export
 
 
 def run(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(make_app(), list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

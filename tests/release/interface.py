@@ -87,7 +87,7 @@ def describe():
     options = (
         line for model in (DeployOptions, MeshOptions, quantmesh.SamplingParams, *BODIES) for line in fields(model)
     )
-    return {*protos(), *flags(typer.main.get_command(cli.app)), *options, *names(), *routes()}
+    return {*protos(), *flags(typer.main.get_command(cli.make_app())), *options, *names(), *routes()}
 
 
 def recorded():

@@ -9,7 +9,6 @@ import pytest
 import typer
 
 from quantmesh import LLM, cli
-from quantmesh.flags import hyphenate
 from quantmesh.mesh_file import read_mesh_file
 from tests.support import tiny
 from tests.support.server import command, launch
@@ -42,10 +41,10 @@ def test_every_command_parses():
     found = [arguments for block in blocks("sh") for arguments in commands(block)]
     assert len(found) > 15
     for arguments in found:
-        each = typer.main.get_command(cli.app)
+        each = typer.main.get_command(cli.make_app())
         while hasattr(each, "commands"):
             each = each.commands[arguments.pop(0)]
-        each.make_context("quantmesh", hyphenate(arguments))
+        each.make_context("quantmesh", cli.hyphenate(arguments))
 
 
 def test_the_tools_of_the_formats_page_run(llama, tmp_path):

@@ -39,10 +39,14 @@ def test_serving_a_local_model_reaches_for_nothing_but_loopback(llama, tmp_path)
     assert [host for host in hosts if host == "*" or not is_loopback(host)] == []
 
 
-def test_help_imports_nothing_heavy():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "quantmesh", "--help"], capture_output=True, text=True
-    )
+@pytest.mark.parametrize(
+    ("arguments", "shown", "also_unwanted"),
+    [([], "undeploy", {"pydantic", "asyncio"}), (["serve"], "--replicas", set())],
+)
+def test_help_imports_nothing_heavy(arguments, shown, also_unwanted):
+    command = [sys.executable, "-X", "importtime", "-m", "quantmesh", *arguments, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert ("serve" in done.stdout, "typer" in imported) == (True, True)
-    assert not imported & {"torch", "ray", "numpy", "fastapi", "transformers", "tokenizers", "huggingface_hub"}
+    assert (shown in done.stdout, "typer" in imported) == (True, True)
+    heavy = {"torch", "ray", "numpy", "grpc", "fastapi", "transformers", "tokenizers", "huggingface_hub"}
+    assert not imported & (heavy | also_unwanted)

@@ -1,0 +1,65 @@
+"""The subcommands that work on a model, without a mesh. `cli.py` says what each is for."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quantmesh.flags import JsonFlag, ModelArgument, pick, with_flags
+from quantmesh_protos.options import MeshOptions, ModelOptions
+
+_READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
+_RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
+
+
+@with_flags(ModelOptions, only=(*_READING, *_RUNNING))
+def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> None:
+    options = pick(ModelOptions, values, model=model)
+    from quantmesh import reports
+    from quantmesh_infer import machine, sizing
+    from quantmesh_loader import inspection
+
+    found, spec = inspection.inspect(options, lambda *_: None)
+    found |= {
+        "context": sizing.context_length(spec, options),
+        "instruction_set": machine.instruction_set(),
+        "kv_bytes_per_token": sizing.token_bytes(spec, sizing.cache_dtype(found["dtype"], options)),
+    }
+    print(json.dumps(found, indent=2)) if as_json else reports.print_inspection(found)
+
+
+@with_flags(ModelOptions, MeshOptions, only=(*_READING, *_RUNNING, "threads", "device", "store"))
+def evaluate(
+    model: ModelArgument,
+    text: Annotated[Path, typer.Option(help="The text file to predict.")],
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A reference, which is run as it is stored.")
+    ] = None,
+    window: Annotated[int, typer.Option(min=2, help="Tokens that are read together.")] = 512,
+    as_json: JsonFlag = False,
+    **values: Any,
+) -> None:
+    options = pick(ModelOptions, values, model=model)
+    from quantmesh import evaluation, reports
+
+    results = evaluation.evaluate(options, against, text, window, values["store"])
+    print(json.dumps(results, indent=2)) if as_json else reports.print_evaluation(results)
+
+
+@with_flags(ModelOptions, only=(*_READING, "chat_template"))
+def export(
+    model: ModelArgument,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    **values: Any,
+) -> None:
+    options = pick(ModelOptions, values, model=model)
+    from quantmesh.progress import LoadProgress
+    from quantmesh_loader.exporter.folder import export
+
+    with LoadProgress() as show:
+        notices = export(options, folder, show)
+    for notice in notices:
+        logging.warning(notice)
+    print(f"Wrote {folder}: {sum(file.stat().st_size for file in folder.iterdir()) / 1e6:,.1f} MB")

@@ -1,0 +1,27 @@
+"""What `deploy` and `controller` start on a running Ray cluster. It outlives the command."""
+
+from quantmesh import admin
+from quantmesh.serve import print_addresses
+from quantmesh_protos import keys
+from quantmesh_protos.options import DeployOptions, MeshOptions
+
+
+async def deploy(cluster: str, options: DeployOptions, mesh: MeshOptions) -> None:
+    async with admin.ray_cluster(cluster):
+        from quantmesh import actors  # after Ray's settings are made
+
+        controller = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
+        gateway, addresses = await actors.ensure_gateway(mesh, controller)
+        async with admin.connect(controller) as mesh_admin:
+            await mesh_admin.deploy(options)
+        await gateway.until_answering.remote(options.name)
+    print(f"Deployed {options.name}")
+    print_addresses(*addresses, options.name, mesh)
+
+
+async def start_controller(mesh: MeshOptions, allow_remote_code: bool) -> None:
+    async with admin.ray_cluster(admin.cluster_address(None, mesh.ray_address) or "auto"):
+        from quantmesh import actors
+
+        started = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code)
+        print(f"Controller: {started.address}")

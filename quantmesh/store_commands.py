@@ -1,0 +1,24 @@
+"""The subcommands of `quantmesh store`."""
+
+import json
+import time
+from typing import Any
+
+from quantmesh import reports
+from quantmesh.flags import JsonFlag, with_flags
+from quantmesh_loader.store import Store
+from quantmesh_protos.options import MeshOptions
+
+
+@with_flags(MeshOptions, only=("store",))
+def list_store(as_json: JsonFlag = False, **values: Any) -> None:
+    entries = Store(values["store"]).describe()
+    for entry in entries:
+        entry["last_used"] = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(entry["last_used"]))
+    print(json.dumps({"entries": entries}, indent=2)) if as_json else reports.print_store(entries)
+
+
+@with_flags(MeshOptions, only=("store",))
+def prune(**values: Any) -> None:
+    sizes = Store(values["store"]).prune()
+    print(f"Removed {len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {sum(sizes) / 1e6:,.1f} MB")
