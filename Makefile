@@ -147,9 +147,13 @@ $(VENV)/built: $(VENV)/tools pyproject.toml kernels/csrc/CMakeLists.txt $(NATIVE
 	$(INSTALL) --no-build-isolation --editable .
 	@touch $@
 
-# The tests compare against llama.cpp, which pip compiles. They need only its core library.
-$(VENV)/dev: $(VENV)/tools pyproject.toml
-	@echo 'Installing the test tools and compiling llama.cpp; the first time takes a few minutes'
+# The tests compare against llama.cpp. They need only its core library, which `make -j2` compiles beside the install.
+$(VENV)/llama: $(VENV)/tools
+	@echo 'Compiling llama.cpp for the tests; the first time takes a few minutes'
 	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCMAKE_PROJECT_INCLUDE="$(CURDIR)/tests/support/llama_cpp.cmake"' \
-		$(INSTALL) --group dev
+		$(BIN)/pip wheel --quiet --constraint constraints.txt --no-deps --wheel-dir $(VENV)/wheels llama-cpp-python
+	@touch $@
+
+$(VENV)/dev: $(VENV)/llama pyproject.toml | $(VENV)/built
+	$(INSTALL) --find-links $(VENV)/wheels --group dev
 	@touch $@
