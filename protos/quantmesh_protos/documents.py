@@ -15,6 +15,8 @@ def read_document(path: Path) -> Any:
         text = data.decode(json.detect_encoding(data))
     except (OSError, UnicodeError) as error:
         raise InvalidArgumentError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
+    if not text.strip():
+        raise InvalidArgumentError(f"{path} is empty")
     return parse_document(str(path), text, text.lstrip().startswith("{") and path.suffix not in (".yaml", ".yml"))
 
 
@@ -22,7 +24,7 @@ def parse_document(origin: str, text: str, is_json: bool) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_unique) if is_json else yaml.load(text, _Yaml)
     except (ValueError, TypeError, yaml.YAMLError, RecursionError) as error:
-        problem = " ".join(str(error).split())
+        problem = " ".join(str(error).split()).replace('"<unicode string>", ', "")
         raise InvalidArgumentError(f"{origin} is not valid {'JSON' if is_json else 'YAML'}: {problem}") from None
 
 

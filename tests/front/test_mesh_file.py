@@ -34,7 +34,8 @@ def test_models_from_a_file_are_served_with_their_own_overrides(llama, tmp_path)
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "expected options"),
+        ("", "is empty"),
+        ("- a", "expected options"),
         ("models: [", "not valid YAML"),
         ("modles: [a]", "no mesh option 'modles'; did you mean 'models'"),
         ("models: [a]\nthreads: 2", "no mesh option 'threads'; put it in a model"),

@@ -51,3 +51,9 @@ def test_a_file_may_be_json_or_yaml_as_any_editor_saves_it(tmp_path, name, text,
 def test_a_bad_form_says_what_is_wrong(given, message):
     with pytest.raises(QuantmeshError, match=message):
         parsed(given)
+
+
+def test_an_empty_file_does_not_pass_for_no_overrides(tmp_path):
+    (tmp_path / "a.json").write_text("\n")
+    with pytest.raises(QuantmeshError, match=r"a\.json is empty"):
+        parsed(tmp_path / "a.json")
