@@ -1,19 +1,22 @@
-"""SmolLM2-1.7B as int4 at load and as act-order GPTQ, beside llama.cpp's Q4_0 file of it."""
+"""SmolLM2 as int4 at load and as act-order GPTQ, beside llama.cpp's Q4_0 file of it."""
 
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import psutil
 
 from benchmarks import peer
 from benchmarks.models import gptq_folder
 from quantmesh import LLM, SamplingParams
+from quantmesh.evaluation import evaluate
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.options import ModelOptions
 
 ROUNDS, TOKENS = 25, 16
+TEXT = topics["execmodel"][:6000]  # of Python's documentation
 
 
 def decode_rate(llm: LLM) -> float:
@@ -22,7 +25,17 @@ def decode_rate(llm: LLM) -> float:
     return TOKENS / (time.perf_counter() - start)
 
 
-def main() -> None:
+def accuracy(size: str) -> str:
+    """As `quantmesh eval --against` measures it."""
+    dense = str(peer.smol_folder(size))
+    models = (ModelOptions(model=dense, quantization="int4"), ModelOptions(model=str(peer.model_file(size, "Q4_0"))))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
+        (text := Path(store, "text")).write_text(TEXT)
+        ours, theirs = (evaluate(model, dense, text, 512, store) for model in models)
+    return f"{size}: KL {ours['kl']:.3f} as int4, {theirs['kl']:.3f} as Q4_0, on {ours['tokens']} tokens"
+
+
+def speed() -> None:
     dense = peer.smol_folder("1.7B")
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
         start = time.perf_counter()
@@ -46,4 +59,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    speed()
+    for size in ("135M", "360M", "1.7B"):
+        print(accuracy(size), flush=True)
