@@ -55,10 +55,8 @@ def key_parts(options: ModelOptions) -> list[str | None]:
 
 def plan(source: Source, options: ModelOptions, device: str, own_text: TextSpec) -> Plan:
     if reason := _passing_reason(source, options):
-        method, notice = (
-            json.dumps({"quant_method": options.quantization}),
-            f"vLLM reads the checkpoint itself: {reason}",
-        )
+        method = json.dumps({"quant_method": options.quantization})
+        notice = f"vLLM reads the checkpoint itself: {reason}"
         return Plan(Manifest(passed_through=True, quantization=method, notices=[notice]), [{}], {})
     checkpoint = reading.read_model(source, options)
     # --chat-template is the gateway's alone: another deployment, or a user's own vLLM, may share this entry.
