@@ -29,6 +29,7 @@ class Settings:
         """Empty if there is no such file."""
         try:
             values = json.loads(path.read_bytes()) if path.exists() else {}
+            json.dumps(values, ensure_ascii=False).encode()  # an escape can spell half of a character
         except (ValueError, RecursionError) as error:
             raise InvalidArgumentError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(values, dict):

@@ -81,6 +81,11 @@ class ModelOptions(Checked):
     trust_remote_code: bool = Field(default=False, description="Run the checkpoint's own config and tokenizer classes.")
 
     def model_post_init(self, _: Any) -> None:
+        for name, value in self:  # they go to the loader as JSON
+            try:
+                json.dumps(value, ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                raise invalid(name, f"{value!a:.80} is not valid Unicode; write it in UTF-8") from None
         if self.engine_kwargs and self.engine != "vllm":
             raise invalid("engine_kwargs", "these are vLLM's arguments; add --engine vllm")
         for key in _OWN_ARGUMENTS & (self.engine_kwargs or {}).keys():

@@ -167,3 +167,10 @@ def test_a_lying_safetensors_header_is_refused(llama, folder, data):
     (folder / "model.safetensors").write_bytes(length.to_bytes(8, "little") + text + original[end:])
     with pytest.raises(QuantmeshError, match="corrupt"):
         loading.entry(folder)
+
+
+def test_half_of_a_character_in_a_config_is_refused(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "\\ud800"}')
+    with pytest.raises(QuantmeshError, match=r"tokenizer_config\.json is not valid JSON.*surrogates"):
+        loading.entry(folder)

@@ -57,3 +57,9 @@ def test_an_empty_file_does_not_pass_for_no_overrides(tmp_path):
     (tmp_path / "a.json").write_text("\n")
     with pytest.raises(QuantmeshError, match=r"a\.json is empty"):
         parsed(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("name", ["model", "quant_kwargs", "tokenizer", "chat_template", "revision", "quantization"])
+def test_an_argument_that_is_not_utf8_is_refused_by_name(name):
+    with pytest.raises(QuantmeshError, match=f"(?i)^{name}: .*unicode"):
+        ModelOptions(**{"model": "m", name: b"ignore=\xff".decode(errors="surrogateescape")})
