@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -152,7 +152,7 @@ class Replica:
             set(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values()) - deployment.entries.keys()
         ):
             self._site.loaders.on(node)  # starts while the workers do
-        self.places = list(await asyncio.wait_for(asyncio.gather(*(a.locate.remote() for a in actors)), _START_SECONDS))
+        self.places = list(await _within(_START_SECONDS, asyncio.gather(*(a.locate.remote() for a in actors))))
         nodes = {place.node_id for place in self.places}
 
         async with contextlib.AsyncExitStack() as held:
@@ -212,10 +212,10 @@ class Replica:
             shares = [self._site.ranks_on(place.node_id) for place in self.places]
             if shares != told and self.started:
                 sharing = asyncio.gather(*(actor.share.remote(n) for actor, n in zip(actors, shares, strict=True)))
-                kernels, *_ = await asyncio.wait_for(sharing, _FROZEN_SECONDS)
+                kernels, *_ = await _within(_FROZEN_SECONDS, sharing)
                 self.started, told = replace(self.started, kernels=kernels), shares
             answers = asyncio.gather(*(actor.watch.remote(_WATCH_SECONDS) for actor in actors))
-            await asyncio.wait_for(answers, _WATCH_SECONDS + _FROZEN_SECONDS)
+            await _within(_WATCH_SECONDS + _FROZEN_SECONDS, answers)
 
     def _actors(self) -> list[Any]:
         actors = list(map(cluster.find_actor, self._workers))
@@ -238,6 +238,12 @@ class Replica:
         for name in set(cluster.actor_names(f"{self.name}/")) - set(keep):
             if actor := cluster.find_actor(name):
                 ray.kill(actor)
+
+
+async def _within(seconds: float, answers: Awaitable[Any]) -> Any:
+    """Python 3.11's `wait_for` drops a cancellation that comes with the answer, and the replica would never go."""
+    async with asyncio.timeout(seconds):
+        return await answers
 
 
 def _explain(error: Exception) -> str:
