@@ -36,11 +36,13 @@ def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
+        # Importing rich would double the time that the list of subcommands takes.
+        rich_markup_mode="rich" if _COMMANDS.keys() & named else None,
     )
     store = typer.Typer(help="List or clear this machine's shard store.", no_args_is_help=True)
     for name, (place, summary) in _COMMANDS.items():
         function = pkgutil.resolve_name(f"quantmesh.{place}") if name in named else lambda: None
-        (store if place.startswith("store") else app).command(name, help=summary)(function)
+        (store if place.startswith("store") else app).command(name, help=summary, short_help=summary)(function)
     app.add_typer(store, name="store")
     return app
 

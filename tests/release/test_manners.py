@@ -41,7 +41,7 @@ def test_serving_a_local_model_reaches_for_nothing_but_loopback(llama, tmp_path)
 
 @pytest.mark.parametrize(
     ("arguments", "shown", "also_unwanted"),
-    [([], "undeploy", {"pydantic", "asyncio"}), (["serve"], "--replicas", set())],
+    [([], "undeploy", {"pydantic", "asyncio", "rich"}), (["serve"], "--replicas", set())],
 )
 def test_help_imports_nothing_heavy(arguments, shown, also_unwanted):
     command = [sys.executable, "-X", "importtime", "-m", "quantmesh", *arguments, "--help"]
