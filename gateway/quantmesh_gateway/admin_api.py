@@ -62,7 +62,8 @@ class Admin(admin_pb2_grpc.AdminServicer):
             if (channel := self._router.controller) is None:
                 raise errors.UnavailableError("the mesh is still starting; try again shortly")
             try:
-                await asyncio.wait_for(channel.channel_ready(), _RESTART_SECONDS)
+                async with asyncio.timeout(_RESTART_SECONDS):
+                    await channel.channel_ready()
             except TimeoutError:
                 raise errors.UnavailableError("the controller does not answer") from None
             try:

@@ -52,5 +52,6 @@ class Loaders:
         found = []
         for asked in [actor.survey.remote() for actor in actors]:
             with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-                found.append(await asyncio.wait_for(asked, _STATUS_SECONDS))
+                async with asyncio.timeout(_STATUS_SECONDS):
+                    found.append(await asked)
         return found
