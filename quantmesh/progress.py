@@ -6,6 +6,7 @@ from rich import progress
 from rich.console import Console
 
 _TITLES = {"download": "Downloading", "convert": "Converting"}
+_LEAST_BYTES = 1e6  # that are worth a line
 
 
 class LoadProgress:
@@ -23,7 +24,10 @@ class LoadProgress:
                 self._bars.start()
                 self._tasks[title] = self._bars.add_task(title, total=total)
             self._bars.update(self._tasks[title], completed=done, total=total)
-        elif (line := (title, 4 * done // total)) != self._last_line:
+            return
+        # A download's total grows as its files begin, so it can be complete more than once.
+        line = (title, 4 * done // total if done < total else total)
+        if total >= _LEAST_BYTES and line != self._last_line:
             self._last_line = line
             self._console.print(f"{title}: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
 
