@@ -24,37 +24,50 @@ function(add_instruction_set name header condition)
   if(NOT name MATCHES "^(${QUANTMESH_SETS})$")
     return()
   endif()
+  if(name IN_LIST emulated) # it cannot run here, and is only shown to compile
+    set(hurry -O0 -DQM_UNROLL=)
+  endif()
   add_library(${name} OBJECT math/table.cpp)
   target_include_directories(${name} PRIVATE .)
   target_compile_definitions(${name} PRIVATE QM_ISA=${name} QM_ISA_HEADER="isa/${header}")
   # A multiply and an add fuse only where the source says so: otherwise tile shapes could round differently.
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN}
-    ${QUANTMESH_KERNEL_FLAGS})
+    ${hurry} ${QUANTMESH_KERNEL_FLAGS})
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
   string(REPLACE _ - shown ${name})
   set(instruction_sets "${instruction_sets}QM_SET(${name}, \"${shown}\", ${condition})\n" PARENT_SCOPE)
 endfunction()
 
-option(QUANTMESH_EMULATE_AVX512 "Also build the AVX-512 and AVX-VNNI kernels over SIMDe, to test them on AVX2" OFF)
+option(QUANTMESH_EMULATE_AVX512 "For tests: build the AVX-512 and AVX-VNNI sets that this processor lacks over SIMDe" OFF)
+if(QUANTMESH_EMULATE_AVX512 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(newer_sets avx512 avx512_bw avx_vnni)
+  set(their_features avx512_vnni avx512bw avx_vnni)
+  file(STRINGS /proc/cpuinfo features REGEX ^flags LIMIT_COUNT 1)
+  foreach(name feature IN ZIP_LISTS newer_sets their_features)
+    if(NOT features MATCHES ${feature})
+      list(APPEND emulated ${name})
+    endif()
+  endforeach()
+endif()
 
 # The fastest first.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 "HAS(avx2) && HAS(fma)") # every processor with these also has F16C
   set(avx2_flags -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 avx512.h
-    "${avx2} && HAS(avx512f) && HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl) && HAS(avx512vnni)"
-    ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
+  set(avx512 "${avx2} && HAS(avx512f) && HAS(avx512bw) && HAS(avx512dq) && HAS(avx512vl)")
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>) # GCC 12 warns of its own headers
+  add_instruction_set(avx512 avx512.h "${avx512} && HAS(avx512vnni)" ${avx512_flags} -mavx512vnni)
+  add_instruction_set(avx512_bw avx512_bw.h "${avx512}" ${avx512_flags})
   add_instruction_set(avx_vnni avx_vnni.h "${avx2} && has_newer(4)" ${avx2_flags} -mavxvnni)
   add_instruction_set(avx2 avx2.h "${avx2}" ${avx2_flags})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   add_instruction_set(neon neon.h "HAS(ASIMDDP)" -march=armv8.2-a+dotprod -flax-vector-conversions)
 endif()
 add_instruction_set(portable portable.h true -O2)
-if(QUANTMESH_EMULATE_AVX512 AND avx2)
-  add_instruction_set(avx512_emulated avx512_emulated.h "${avx2}" ${avx2_flags} -O1)
-  add_instruction_set(avx_vnni_emulated avx_vnni.h "${avx2}" ${avx2_flags} -O1 -DQM_EMULATED)
-endif()
+foreach(name IN LISTS emulated) # unrolled, emulated vectors would be slow to compile
+  add_instruction_set(${name}_emulated ${name}.h "${avx2}" ${avx2_flags} -Og -DQM_EMULATED -DQM_UNROLL=)
+endforeach()
 
 file(CONFIGURE OUTPUT instruction_sets.inc CONTENT "${instruction_sets}")
 target_include_directories(_native PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

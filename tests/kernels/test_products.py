@@ -24,7 +24,7 @@ def whole_numbers(weight, tokens):
 def test_ci_covers_avx512():
     if not os.environ.get("QUANTMESH_EMULATE_AVX512"):
         pytest.skip("the emulated AVX-512 kernels were not asked for")
-    assert {"avx512-emulated", "avx-vnni-emulated"} <= set(INSTRUCTION_SETS)
+    assert {"avx512", "avx512-bw", "avx-vnni"} <= {name.removesuffix("-emulated") for name in INSTRUCTION_SETS}
 
 
 @each_set

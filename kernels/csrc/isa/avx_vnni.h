@@ -3,7 +3,6 @@
 
 #ifdef QM_EMULATED  // for tests on a machine without it
 #include <simde/x86/avx512/dpbusd.h>
-#define QM_UNROLL
 #endif
 
 #include "isa/x86_256.h"
@@ -22,8 +21,6 @@ QM_INLINE I add_quad(I sum, U codes, I x) {
 
 constexpr bool kSignedCodes = false;
 constexpr Shape kReusedShape = {2, 6};  // enough sums to hide the instruction's latency
-constexpr int packed_vectors(int tokens) { return tokens == 1 ? 8 : 4; }
-constexpr int kPackedTokens = 2;
 
 }  // namespace
 }  // namespace qm

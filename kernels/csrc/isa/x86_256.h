@@ -21,9 +21,9 @@ QM_INLINE void narrow(int8_t* p, I x) {
   _mm_storeu_si64(p, _mm_packs_epi16(words, words));
 }
 
-QM_INLINE U look_up(const uint8_t* table, U codes) {
-  return (U)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), (__m256i)codes);
-}
+QM_INLINE U spread(const uint8_t* table) { return (U)_mm256_broadcastsi128_si256(read<__m128i>(table)); }
+QM_INLINE U pick(U entries, U codes) { return (U)_mm256_shuffle_epi8((__m256i)entries, (__m256i)codes); }
+QM_INLINE U look_up(const uint8_t* table, U codes) { return pick(spread(table), codes); }
 
 // Stops the compiler from regrouping a chain of integer sums, which would need more registers than there are.
 QM_INLINE I pinned(I x) {
@@ -31,6 +31,8 @@ QM_INLINE I pinned(I x) {
   return x;
 }
 
+constexpr int packed_vectors(int tokens) { return tokens == 1 ? 8 : 4; }
+constexpr int kPackedTokens = 2;
 constexpr int float_vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
 
 }  // namespace

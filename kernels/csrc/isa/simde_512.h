@@ -1,4 +1,4 @@
-// For tests on an AVX2 machine: avx512.h, with its intrinsics supplied by SIMDe.
+// For tests on an AVX2 machine: the AVX-512 intrinsics, from SIMDe.
 #pragma once
 
 #include <immintrin.h>
@@ -6,11 +6,17 @@
 #include <cstring>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/abs.h>
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cvts.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/madd.h>
+#include <simde/x86/avx512/maddubs.h>
+#include <simde/x86/avx512/mov_mask.h>
+#include <simde/x86/avx512/set1.h>
 #include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/sub.h>
 
 // SIMDe lacks these conversions. Each is its 256-bit namesake on both halves.
 template <class To, class Part, class From, class Convert>
@@ -24,6 +30,8 @@ static inline To by_halves(From from, Convert convert) {
   return to;
 }
 
+#undef _mm512_madd_epi16  // SIMDe 0.7 gives this alias the wrong arguments
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_cvtps_ph
 #define _mm512_cvtepu8_epi32(x) by_halves<__m512i, __m128i>(x, [](__m128i half) { return _mm256_cvtepu8_epi32(half); })
 #define _mm512_cvtepi8_epi32(x) by_halves<__m512i, __m128i>(x, [](__m128i half) { return _mm256_cvtepi8_epi32(half); })
@@ -31,7 +39,3 @@ static inline To by_halves(From from, Convert convert) {
   by_halves<__m512i, __m128i>(x, [](__m128i half) { return _mm256_cvtepu16_epi32(half); })
 #define _mm512_cvtph_ps(x) by_halves<__m512, __m128i>(x, [](__m128i half) { return _mm256_cvtph_ps(half); })
 #define _mm512_cvtps_ph(x, mode) by_halves<__m256i, __m256>(x, [](__m256 half) { return _mm256_cvtps_ph(half, mode); })
-
-#define QM_EMULATED
-#define QM_UNROLL  // emulated vectors make unrolled code slow to compile
-#include "isa/avx512.h"
