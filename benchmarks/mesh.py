@@ -6,13 +6,13 @@ import itertools
 import os
 import random
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import grpc
 import psutil
 
 from benchmarks import peer, servers
@@ -70,7 +70,7 @@ def chaos(model: Path, store: str, kills: int) -> str:
         with traffic(server.url, len(expected), 16) as texts:
             while sum(counts.values()) < kills:
                 time.sleep(chance.uniform(0, 2))
-                with contextlib.suppress(psutil.NoSuchProcess, subprocess.CalledProcessError):
+                with contextlib.suppress(psutil.NoSuchProcess, grpc.RpcError):
                     status = server.status()
                     workers = [rank for replica in status["models"][0]["replicas"] for rank in replica["ranks"]]
                     kind = chance.choice(["worker", "worker", "loader", "controller"])

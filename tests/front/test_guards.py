@@ -100,7 +100,7 @@ def test_neither_port_speaks_without_tls(server):
 
 
 def test_the_inner_ports_need_the_mesh_secret(server):
-    status = server.status()
+    status = json.loads(server.admin("status", "--json"))
     owners = {
         "Worker/Run": server.worker.pid,
         "Worker/GetLoad": server.worker.pid,

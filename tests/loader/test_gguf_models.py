@@ -56,8 +56,10 @@ def test_files_from_llama_cpp_match_their_dequantized_weights(llama, file, tmp_p
 @pytest.mark.parametrize("name", [name for name in READERS if name.startswith(("IQ1", "IQ2", "IQ3_X", "MX", "NV"))])
 def test_the_types_that_need_calibration_match_in_every_matrix(llama, tmp_path, name):
     shapes = {key: values.shape for key, values in read_tensors(llama) if values.ndim == 2}
+    rng, size = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[Type[name]][0]
+    pool = random_blocks(Type[name], 1024, size, top=0.15)  # finding more of a usual size is slow
     blocks = {
-        key: random_blocks(Type[name], *shape, seed, top=0.15) for seed, (key, shape) in enumerate(shapes.items())
+        key: rng.choice(pool, rows * columns // size).reshape(rows, -1) for key, (rows, columns) in shapes.items()
     }
     file = export(llama, tmp_path / "model.gguf", Type[name], tensors=blocks)
     expected = tiny.logits(llama_cpp.dequantized_model(llama, file))

@@ -34,6 +34,7 @@ def test_a_model_is_deployed_beside_another_and_undeployed(server, llama):
     [replica] = server.replicas(llama.name)
     assert (replica["state"], [rank["node"] for rank in replica["ranks"]]) == ("ready", ["127.0.0.1"] * 3)
     assert f"{replica['ranks'][2]['pid']}@127.0.0.1" in server.admin("status")
+    assert json.loads(server.admin("status", "--json"))["models"][1]["replicas"][0]["ranks"] == replica["ranks"]
 
     ranks = [psutil.Process(rank["pid"]) for rank in replica["ranks"]]
     server.admin("undeploy", llama.name)

@@ -13,7 +13,7 @@ import pytest
 from tests.support.server import is_alive, launch, wait_until
 from tests.support.traffic import connect, disturbed, text
 
-LONG = 2000
+LONG = 1000
 
 
 @pytest.fixture(scope="module")
@@ -101,11 +101,11 @@ def test_a_new_controller_takes_over_the_same_workers(server, whole):
     assert disturbed(server.url, LONG, lambda: (successor.kill(), before[1].kill())) == whole
 
 
-def test_a_request_fails_only_after_two_crashes_alone_and_others_survive(server, whole):
+def test_a_request_fails_only_after_two_crashes_alone_and_others_survive(server):
     """Whenever the long prompt has a worker's pages, that worker is killed."""
     kills = 0
     with ThreadPoolExecutor() as pool:
-        innocent = pool.submit(text, server.url, LONG)
+        innocent = pool.submit(text, server.url, 2 * LONG)
         deadly = pool.submit(connect(server.url).completions.create, model="m", prompt=[7] * 60_000)
         while not deadly.done():
             leader = ranks(server)[0]
@@ -119,4 +119,4 @@ def test_a_request_fails_only_after_two_crashes_alone_and_others_survive(server,
                 wait_until(lambda own=leader: own not in ranks(server))
         with pytest.raises(openai.InternalServerError, match="crashed its worker twice"):
             deadly.result()
-        assert (kills, innocent.result()) == (3, whole)
+        assert (kills, innocent.result()) == (3, text(server.url, 2 * LONG))

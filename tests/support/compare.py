@@ -33,5 +33,9 @@ def assert_same_model(model, reference, **options):
 
 def kl(expected, actual):
     """For each token."""
-    p, q = (torch.tensor(logits, dtype=torch.float64).log_softmax(1) for logits in (expected, actual))
-    return (p.exp() * (p - q)).sum(1).numpy()
+
+    def one(*rows):
+        p, q = (torch.tensor(row, dtype=torch.float64).log_softmax(0) for row in rows)
+        return float(p.exp() @ (p - q))
+
+    return np.array([one(*rows) for rows in zip(expected, actual, strict=True)])

@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
-import json
+import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -14,14 +15,18 @@ from pathlib import Path
 import grpc
 import httpx
 import psutil
+from google.protobuf.json_format import MessageToDict
 from prometheus_client.parser import text_string_to_metric_families
 
 from quantmesh_protos.channels import open_channel
 from quantmesh_protos.keys import bearing, mesh_secret
+from quantmesh_protos.v1.admin_pb2 import StatusRequest
+from quantmesh_protos.v1.admin_pb2_grpc import AdminStub
 from quantmesh_protos.v1.worker_pb2 import GetLoadRequest
 from quantmesh_protos.v1.worker_pb2_grpc import WorkerStub
 
 PYTHON = sys.executable
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # for plain HTTP; loading the system's slows each client
 # Left alone, vLLM contacts outside hosts.
 QUIET_VLLM = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -76,7 +81,10 @@ class Server:
         return subprocess.check_output(command(*arguments, "--address", self.grpc_address), text=True, **options)
 
     def status(self):
-        return json.loads(self.admin("status", "--json"))
+        """What `quantmesh status --json` prints, without the second that a process takes to start."""
+        with open_channel(self.grpc_address, os.environ.get("QUANTMESH_SSL_CA_CERTS")) as channel:
+            found = AdminStub(channel).Status(StatusRequest())
+        return MessageToDict(found, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
 
     def replicas(self, name="m"):
         return next(model["replicas"] for model in self.status()["models"] if model["name"] == name)
@@ -91,16 +99,16 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def metrics(self, **options):
+    def metrics(self, verify=NO_CERTIFICATES, **options):
         """By name, summed over their labels."""
         totals = collections.Counter()
-        for family in text_string_to_metric_families(httpx.get(f"{self.url}/metrics", **options).text):
+        for family in text_string_to_metric_families(httpx.get(f"{self.url}/metrics", verify=verify, **options).text):
             for sample in family.samples:
                 totals[sample.name.removeprefix("quantmesh_")] += sample.value
         return dict(totals)
 
     def health(self):
-        return httpx.get(f"{self.url}/health").status_code
+        return httpx.get(f"{self.url}/health", verify=NO_CERTIFICATES).status_code
 
 
 def command(*arguments):

@@ -6,9 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 
+from tests.support.server import NO_CERTIFICATES
+
 
 def connect(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+    http = openai.DefaultHttpxClient(verify=NO_CERTIFICATES)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=http)
 
 
 def stream(url, tokens, model="m", seed=1):
