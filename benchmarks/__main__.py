@@ -5,7 +5,6 @@ import dataclasses
 from pathlib import Path
 
 from benchmarks import behaviour, kernels, page, serving
-from quantmesh_kernels.cpu import instruction_sets
 
 PARTS = {
     "files": serving.files,
@@ -20,8 +19,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", type=Path, help="measure this .gguf file alone, and only print the result")
-    # Below AVX-512, vLLM has no fast int8 kernel, and its part takes very long.
-    usual = [part for part in PARTS if part != "vllm" or "avx512" in instruction_sets()]
+    usual = [part for part in PARTS if part != "vllm" or serving.vllm_is_fast()]
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=usual)
     parser.add_argument("--types", nargs="+", help="measure these GGUF types alone, and only print the result")
     parser.add_argument("--threads", type=int, default=2)

@@ -25,14 +25,24 @@ def decode_rate(llm: LLM) -> float:
     return TOKENS / (time.perf_counter() - start)
 
 
+def stored_bytes(store: str) -> int:
+    return sum(file.stat().st_size for file in Path(store).glob("*/*"))
+
+
 def accuracy(size: str) -> str:
     """As `quantmesh eval --against` measures it."""
-    dense = str(peer.smol_folder(size))
-    models = (ModelOptions(model=dense, quantization="int4"), ModelOptions(model=str(peer.model_file(size, "Q4_0"))))
+    dense, file = str(peer.smol_folder(size)), peer.model_file(size, "Q4_0")
+    int4, q4_0 = ModelOptions(model=dense, quantization="int4"), ModelOptions(model=str(file))
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
+        with LoadJob(int4, store) as job:
+            list(job.events())
+            ratio = stored_bytes(store) / file.stat().st_size
         (text := Path(store, "text")).write_text(TEXT)
-        ours, theirs = (evaluate(model, dense, text, 512, store) for model in models)
-    return f"{size}: KL {ours['kl']:.3f} as int4, {theirs['kl']:.3f} as Q4_0, on {ours['tokens']} tokens"
+        ours, theirs = (evaluate(model, dense, text, 512, store) for model in (int4, q4_0))
+    return (
+        f"{size}: KL {ours['kl']:.3f} as int4, {theirs['kl']:.3f} as Q4_0, on {ours['tokens']} tokens; "
+        f"int4's shards are {ratio:.2f} times the size of that file"
+    )
 
 
 def speed() -> None:
@@ -44,7 +54,7 @@ def speed() -> None:
             seconds = time.perf_counter() - start
             [loader] = psutil.Process().children()
             peak = 1024 * int(Path(f"/proc/{loader.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
-        output = sum(file.stat().st_size for file in Path(store).glob("*/*"))
+        output = stored_bytes(store)
         print(f"int4 at load: {seconds:.0f} s; output {output / 1e6:.0f} MB, loader peak {peak / 1e6:.0f} MB")
 
         models = {"int4": LLM(dense, store=store, quantization="int4")}

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import models, page, peer, servers, turns
 from benchmarks.servers import Server
 from benchmarks.turns import Case, Outcome
+from quantmesh_kernels.cpu import instruction_sets
 from quantmesh_loader.gguf_reader.blocks import READERS
 
 COLUMNS = ("Decode", "Prefill, 512 tokens", f"{turns.CLIENTS} clients")
@@ -85,10 +86,16 @@ def types(plan: Plan) -> str:
     return page.table(("Type", "Decode", "Prefill, 128 tokens"), rows)
 
 
+def vllm_is_fast() -> bool:
+    """Below AVX-512, vLLM has no fast int8 kernel: decode takes minutes, and the other cases far longer."""
+    return "avx512" in instruction_sets()
+
+
 def vllm(plan: Plan) -> str:
+    cases = _cases(16) if vllm_is_fast() else _cases(16)[:1]
     with (
         servers.quantmesh(peer.smol_folder("1.7B"), plan.threads, "--quantization", "int8") as ours,
         servers.vllm(models.w8a8_folder(), plan.threads) as theirs,
     ):
-        outcomes = [turns.compare(case, ours, [theirs], plan.rounds) for case in _cases(16)]
-    return page.table(("SmolLM2", *COLUMNS), [("1.7B, int8 against W8A8", *outcomes)])
+        outcomes = [turns.compare(case, ours, [theirs], plan.rounds) for case in cases]
+    return page.table(("SmolLM2", *COLUMNS[: len(cases)]), [("1.7B, int8 against W8A8", *outcomes)])
