@@ -102,7 +102,7 @@ def llama_server(
 
 def vllm(model: Path, threads: int) -> contextlib.AbstractContextManager[Server]:
     """From the environment of `make test-vllm`."""
-    subprocess.run(["make", "-C", peer.CACHE.parent, ".cache/vllm/installed"], check=True)
+    subprocess.run(["make", "-C", peer.CACHE.parent, ".cache/vllm/built"], check=True)
     variables = QUIET_VLLM | {"VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}", "VLLM_PLUGINS": ""}
     options = f"--served-model-name m --enforce-eager --max-model-len 640 --kv-cache-memory-bytes {2 << 30}"
     command = [str(peer.CACHE / "vllm/bin/vllm"), "serve", str(model), *options.split()]
