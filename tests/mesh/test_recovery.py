@@ -1,5 +1,6 @@
 """Processes of a running mesh are killed and frozen."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -31,8 +32,14 @@ def whole(server):
 
 
 def ranks(server):
-    replica = wait_until(lambda: next((each for each in server.replicas() if each["state"] == "ready"), None))
-    return [psutil.Process(rank["pid"]) for rank in replica["ranks"]]
+    """The ready replica's processes. One that was just killed is listed until the controller notices."""
+
+    def running():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            ready = [each for each in server.replicas() if each["state"] == "ready"]
+            return [psutil.Process(rank["pid"]) for each in ready for rank in each["ranks"]]
+
+    return wait_until(running)
 
 
 @pytest.mark.parametrize(("rank", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
