@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from quantmesh_infer import backends, group
+from quantmesh_infer import group
 from quantmesh_infer.chooser import Chooser
+from quantmesh_infer.cpu_backend import Cpu
 from quantmesh_infer.decoder import Decoder
+from quantmesh_infer.gpu_backend import Gpu
 from quantmesh_infer.scheduler import Request, Scheduler
 from quantmesh_infer.shard import map_shard
 from quantmesh_infer.sizing import pages_for, size_cache, step_tokens
@@ -41,7 +43,7 @@ class Engine:
 
     def __init__(self, entry: Entry, options: ModelOptions, link: Link | None = None) -> None:
         shard = map_shard(entry, link.rank if link else 0)
-        backend = self._backend = (backends.Gpu if options.device == "cuda" else backends.Cpu)(shard, options, link)
+        backend = self._backend = (Gpu if options.device == "cuda" else Cpu)(shard, options, link)
         cache = size_cache(entry.manifest, options, backend.cache_bytes)
         self.notices = [*backend.notices, *filter(None, [cache.notice])]
         self.vocab_size = entry.manifest.spec.vocab_size

@@ -1,40 +1,14 @@
-"""What the native engine needs of a device: room for the KV cache, and a compiled step."""
-
-from dataclasses import replace
+"""What the native engine needs of a GPU: room for the KV cache, and a compiled step."""
 
 from quantmesh_infer import group, machine
 from quantmesh_infer.shard import Shard
 from quantmesh_infer.sizing import step_tokens
-from quantmesh_kernels import cpu
 from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import Description, Settings, Step
 from quantmesh_protos.errors import QuantmeshError, invalid
 from quantmesh_protos.options import ModelOptions
 
 _GPU_RESERVE = 512 << 20  # for graphs, NCCL, and the allocator's gaps
-
-
-class Cpu:
-    def __init__(self, shard: Shard, options: ModelOptions, link: Link | None) -> None:
-        cores, neighbours = machine.usable_cores(), link.neighbours if link else 1
-        self._int8, self._instruction_set = options.activations == "int8", machine.instruction_set()
-        self._fixed, self._cores, self._pool = options.threads, cores, cpu.Pool(options.threads or cores)
-        self.cache_bytes = machine.available_memory() // 2
-        self.notices = []
-        if neighbours > cores:
-            self.notices.append(f"Warning: {neighbours} ranks share {cores} cores, which is slower than fewer ranks")
-        self.share(neighbours)
-
-    def share(self, ranks: int) -> None:
-        """Takes this rank's part of the cores from the next step on, given how many ranks the machine has."""
-        threads = self._fixed or max(1, self._cores // ranks)
-        self._pool.want(threads)
-        self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
-
-    def compile(self, describe: Description, settings: Settings) -> Step:
-        return cpu.compile_step(
-            describe, replace(settings, int8_activations=self._int8), self._instruction_set, self._pool
-        )
 
 
 class Gpu:
