@@ -15,6 +15,7 @@ from quantmesh_gateway.dispatch import Dispatcher
 from quantmesh_gateway.openai_replies import error_body
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, TooLargeError
+from quantmesh_protos.options import MeshOptions
 
 _OPEN_PATHS = ("/health", "/docs", "/openapi.json")
 _UNLOGGED_PATHS = ("/health", "/metrics")  # machines poll them
@@ -33,8 +34,8 @@ def error_response(error: QuantmeshError, headers: Mapping[str, str] | None = No
 class Front:
     """The app finds the request's `record` and its whole `body` in the scope, and is cancelled if the client leaves."""
 
-    def __init__(self, app: ASGIApp, paths: Collection[str], dispatcher: Dispatcher, key: str | None) -> None:
-        self._app, self._paths, self._dispatcher, self._key = app, paths, dispatcher, key
+    def __init__(self, app: ASGIApp, paths: Collection[str], dispatcher: Dispatcher, options: MeshOptions) -> None:
+        self._app, self._paths, self._dispatcher, self._options = app, paths, dispatcher, options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -61,7 +62,7 @@ class Front:
             with contextlib.ExitStack() as held, contextlib.suppress(ConnectionError):
                 try:
                     if path not in _OPEN_PATHS and (
-                        refusal := access.api_refusal(self._key, headers.get("authorization"))
+                        refusal := access.api_refusal(self._options.api_key, headers.get("authorization"))
                     ):
                         raise refusal
                     body = await self._read(headers, receive, held)

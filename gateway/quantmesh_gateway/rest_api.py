@@ -114,7 +114,7 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     inner = app.build_middleware_stack().app  # type: ignore[attr-defined]
     paths = {getattr(route, "path", "") for route in app.routes}
     # Without "app", the router answers an unknown path or method itself, also in plain text.
-    front = Front(lambda scope, *io: inner({**scope, "app": app}, *io), paths, dispatcher, options.api_key)
+    front = Front(lambda scope, *io: inner({**scope, "app": app}, *io), paths, dispatcher, options)
     if not options.allowed_origins:
         return front
     return CORSMiddleware(front, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=[journal.ID_HEADER])

@@ -40,6 +40,7 @@ def apply_overrides(own: TextSpec, options: ModelOptions, report: source.Report)
         raise InvalidArgumentError(f"{own.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
     if options.chat_template is not None:
         text.chat_template, text.tool_template = _read_template(options.chat_template), ""
+    text.parse_special_tokens = options.parse_special_tokens
     return text
 
 

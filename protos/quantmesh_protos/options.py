@@ -78,6 +78,9 @@ class ModelOptions(Checked):
         description="A tokenizer.json, folder, .gguf file or Hub id to use in place of the model's tokenizer.",
     )
     chat_template: _Source | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
+    parse_special_tokens: bool = Field(
+        default=False, description="Read the spelling of a special token in a chat's messages as that token."
+    )
     trust_remote_code: bool = Field(default=False, description="Run the checkpoint's own config and tokenizer classes.")
 
     def model_post_init(self, _: Any) -> None:

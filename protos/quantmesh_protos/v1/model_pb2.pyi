@@ -262,6 +262,7 @@ class TextSpec(_message.Message):
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TOOL_TEMPLATE_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
+    PARSE_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     tokenizer_json: _builtins.str
     """A serialized `tokenizers.Tokenizer`. Its post-processor adds BOS where the checkpoint asks for that."""
     tokenizer_problem: _builtins.str
@@ -270,6 +271,8 @@ class TextSpec(_message.Message):
     """Jinja source. Empty when the model has none."""
     tool_template: _builtins.str
     """For requests with tools, where the checkpoint has a separate template for them."""
+    parse_special_tokens: _builtins.bool
+    """The option of that name."""
     @_builtins.property
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What a template may name: "bos_token", "eos_token" and the like, each with its text."""
@@ -292,10 +295,11 @@ class TextSpec(_message.Message):
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         tool_template: _builtins.str = ...,
         sampling_defaults: _inference_pb2.SamplingParams | None = ...,
+        parse_special_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_template", b"tool_template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "parse_special_tokens", b"parse_special_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_template", b"tool_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
