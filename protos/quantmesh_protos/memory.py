@@ -1,0 +1,71 @@
+"""How much memory this process's machine has left, within the limits of its control groups."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_MOUNT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_KERNEL_COUNTS = Path("/proc/vmstat")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. Shared memory, such as the store's, is not available; file cache is."""
+
+    total: int
+    available: int
+
+
+@dataclass(frozen=True)
+class _Names:
+    """What one version of cgroups calls its files and counters."""
+
+    limit: str
+    usage: str
+    file_cache: tuple[str, str]
+    events: str
+
+
+_V1 = _Names(
+    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"), "memory.oom_control"
+)
+_V2 = _Names("memory.max", "memory.current", ("active_file", "inactive_file"), "memory.events")
+
+
+def measure() -> Memory:
+    """The machine's, or that of the tightest control group."""
+    machine = psutil.virtual_memory()
+    total, available = machine.total, machine.available
+    for folder, names in _groups():
+        if (limit := (folder / names.limit).read_text().strip()) == "max":
+            continue
+        counters = _counters(folder / "memory.stat")
+        used = int((folder / names.usage).read_text()) - sum(counters.get(name, 0) for name in names.file_cache)
+        total, available = min(total, int(limit)), min(available, int(limit) - used)
+    return Memory(total, max(0, available))
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, in this control group or else on this machine."""
+    files = [folder / names.events for folder, names in _groups()]
+    return _counters(files[0] if files else _KERNEL_COUNTS).get("oom_kill", 0)
+
+
+def _groups() -> Iterator[tuple[Path, _Names]]:
+    """This process's memory control group, then its ancestors. A container may see only the last, as its own."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        own, names = Path(path.lstrip("/")), _V1 if controllers else _V2
+        for group in (own, *own.parents):
+            if ((folder := _MOUNT / controllers / group) / names.limit).exists():
+                yield folder, names
+
+
+def _counters(file: Path) -> dict[str, int]:
+    lines = file.read_text().splitlines() if file.exists() else ()
+    return {name: int(count) for name, count in map(str.split, lines)}
