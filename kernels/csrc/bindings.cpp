@@ -110,7 +110,10 @@ NB_MODULE(_native, module) {
            })
       .def("abort", &Link::abort);
 
-  nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def("want", &Pool::want);
+  nb::class_<Pool>(module, "Pool")
+      .def(nb::init<int>())
+      .def("want", &Pool::want)
+      .def("take_progress", &Pool::take_progress);
 
   nb::class_<Self>(module, "Program")
       .def(
@@ -142,6 +145,7 @@ NB_MODULE(_native, module) {
       .def("concatenate", &Self::concatenate, nb::keep_alive<1, 4>())
       .def("finish", &Self::finish)
       .def("result_width", &Self::result_width)
+      .def("trim_cache", &Self::trim_cache, nb::call_guard<nb::gil_scoped_release>())
       .def("run", run, "tokens"_a, "sequences"_a, "selected"_a, "result"_a.noconvert(), "input"_a.none() = nb::none());
 }
 

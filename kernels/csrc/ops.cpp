@@ -193,6 +193,7 @@ Program::Id Program::attend(Id queries, Id keys, Id values, int head_size, int w
   uint8_t* at = memory_.emplace_back((key_page + value_page) * limits_.pages * kv_heads).data();
   for (int head = 0; head < kv_heads; head++, at += (key_page + value_page) * limits_.pages)
     caches.push_back({limits_.kv_type, head_size, at, at + key_page * limits_.pages, key_page, value_page});
+  caches_.insert(caches_.end(), caches.begin(), caches.end());
 
   const Value& out = create(q.width, &every_);
   return record([=, this, &q, &k, &v, &out] {

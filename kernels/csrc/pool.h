@@ -24,16 +24,24 @@ class Pool {
   void want(int threads);
   void resize();
 
+  // Whether any task has ended since the last call. Any thread may ask, to tell a long step from a stuck one.
+  bool take_progress() { return progressed_.exchange(false); }
+
   std::mutex turn;  // held by whoever calls `run`
 
   // Calls work(task, thread) for each task in [0, tasks), and returns when all are done. `work` must not throw.
   template <class Work>
   void run(int tasks, const Work& work) {
-    const auto call = [](const void* erased, int begin, int end, int thread) {
-      for (int task = begin; task < end; task++) (*static_cast<const Work*>(erased))(task, thread);
+    const auto noted = [&](int task, int thread) {
+      work(task, thread);
+      // Written only after it was taken, so that the threads keep sharing its cache line.
+      if (!progressed_.load(std::memory_order_relaxed)) progressed_ = true;
     };
-    if (tasks <= 1 || threads_ == 1) return call(&work, 0, tasks, 0);
-    share(tasks, call, &work);
+    const auto call = [](const void* erased, int begin, int end, int thread) {
+      for (int task = begin; task < end; task++) (*static_cast<decltype(&noted)>(erased))(task, thread);
+    };
+    if (tasks <= 1 || threads_ == 1) return call(&noted, 0, tasks, 0);
+    share(tasks, call, &noted);
   }
 
  private:
@@ -59,6 +67,7 @@ class Pool {
   const int most_;
   int threads_ = 1;
   std::atomic<int> wanted_;
+  std::atomic<bool> progressed_{false};
   // The number of tasks in the high half, the next unclaimed one in the low half.
   alignas(64) std::atomic<uint64_t> ticket_{0};
   // Read only after a claim, which keeps them from changing.

@@ -2,6 +2,7 @@
 #include "program.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <utility>
@@ -21,6 +22,13 @@ void check_sharing(const std::vector<Batch::Sequence>& sequences) {
       const auto found = written.find(page);
       require(found == written.end() || found->second == &page, "a page that the step writes is listed twice");
     }
+}
+
+// Only the system's pages that lie wholly in the range.
+void discard(uint8_t* begin, uint8_t* end) {
+  const uintptr_t size = sysconf(_SC_PAGESIZE);
+  const uintptr_t from = (uintptr_t(begin) + size - 1) / size * size, to = uintptr_t(end) / size * size;
+  if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_DONTNEED);
 }
 
 }  // namespace
@@ -127,6 +135,15 @@ void Program::run(Batch batch, std::span<float> result) {
   pool_.resize();
   result_->data = reinterpret_cast<uint8_t*>(result.data());
   for (const auto& op : ops_) op();
+}
+
+void Program::trim_cache(int first_page) {
+  const std::lock_guard lock(pool_.turn);
+  require(first_page >= 0 && first_page <= limits_.pages, "a page is out of range");
+  for (const HeadCache& cache : caches_) {
+    discard(cache.keys + cache.key_page_bytes * first_page, cache.keys + cache.key_page_bytes * limits_.pages);
+    discard(cache.values + cache.value_page_bytes * first_page, cache.values + cache.value_page_bytes * limits_.pages);
+  }
 }
 
 }  // namespace qm

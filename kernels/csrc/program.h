@@ -96,6 +96,8 @@ class Program {
   int result_width() const;
   // Writes a row of `result` for each selected token.
   void run(Batch batch, std::span<float> result);
+  // Gives the memory of the KV cache back to the system, from that page on. What those pages held is lost.
+  void trim_cache(int first_page);
 
  private:
   // The tokens that a value has rows for in this step.
@@ -150,6 +152,7 @@ class Program {
   std::vector<std::function<void()>> ops_;
   Value* result_ = nullptr;
   std::deque<Memory> memory_, scratch_;
+  std::vector<HeadCache> caches_;  // of every layer
 
   Batch batch_;
   Rows every_, selected_;

@@ -18,7 +18,6 @@ from quantmesh_kernels.ops import (
     Mlp,
     Norm,
     Settings,
-    Step,
 )
 from quantmesh_kernels.packing import PackedWeight, stored_layout
 from quantmesh_kernels.weight import Array
@@ -36,9 +35,25 @@ def takes_int8(weight: PackedWeight) -> bool:
     return _bind(weight).fits_int8
 
 
+class NativeStep:
+    """A `Step` that a native program runs."""
+
+    def __init__(self, program: _native.Program) -> None:
+        self._program, self._width = program, program.result_width()
+
+    def __call__(self, batch: Batch) -> Floats:
+        result = np.empty((len(batch.selected), self._width), np.float32)
+        self._program.run(batch.tokens, batch.segments, batch.selected, result)
+        return result
+
+    def trim_cache(self, first_page: int) -> None:
+        """Gives the memory of the KV cache back to the system, from that page on."""
+        self._program.trim_cache(first_page)
+
+
 def compile_step(
     describe: Description, settings: Settings, instruction_set: str | None = None, pool: Pool | None = None
-) -> Step:
+) -> NativeStep:
     """A `pool` takes the place of `settings.threads`, and its owner can resize it."""
     program = _native.Program(
         instruction_set or instruction_sets()[0],
@@ -48,14 +63,7 @@ def compile_step(
         _native.Type[settings.kv_dtype],
     )
     program.finish(describe(_Recorder(program, settings.int8_activations)))
-    width = program.result_width()
-
-    def step(batch: Batch) -> Floats:
-        result = np.empty((len(batch.selected), width), np.float32)
-        program.run(batch.tokens, batch.segments, batch.selected, result)
-        return result
-
-    return step
+    return NativeStep(program)
 
 
 class Products:
