@@ -18,6 +18,8 @@ class LoadProgress:
         self._last_line: tuple[str, int] | None = None
 
     def __call__(self, stage: str, done: int, total: int) -> None:
+        if not stage:  # a heartbeat
+            return
         title = _TITLES[stage]
         if self._console.is_terminal:
             if title not in self._tasks:

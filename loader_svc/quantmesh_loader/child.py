@@ -2,27 +2,31 @@
 
     python -m quantmesh_loader.child STORE MAX_BYTES
 
-It reads `ModelOptions` as one line of JSON, and writes a line for each event: a `LoadEvent` in base64, or
+It reads a `LoadRequest` as one line of base64, and writes a line for each event: a `LoadEvent` in base64, or
 "error CODE MESSAGE" with the message as JSON. It holds the entry until its input closes, which also cancels it.
 """
 
 import base64
+import ctypes
 import json
 import os
+import select
 import signal
 import sys
 import threading
 import time
 from typing import NoReturn
 
-from quantmesh_loader import pipeline, text
+from quantmesh_loader import pipeline
 from quantmesh_loader.store import Store
 from quantmesh_protos import errors
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1.loader_pb2 import Loaded, LoadEvent, Progress
+from quantmesh_protos.v1.loader_pb2 import LoadEvent, LoadRequest, Progress
 
 _REPORT_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 1
 _CLEAN_UP_SECONDS = 2
+_PR_SET_PDEATHSIG = 1
 
 
 class _Events:
@@ -40,9 +44,13 @@ class _Events:
         self.write(base64.b64encode(event.SerializeToString()).decode())
 
     def report(self, stage: str, done: int, total: int) -> None:
-        if done == total or time.monotonic() > self._reported + _REPORT_SECONDS:
+        """Drops what a stopped parent has no room for, since waiting for it would hold up the store's other loads."""
+        since = time.monotonic() - self._reported
+        is_due = (done == total or since > _REPORT_SECONDS) if stage else since > _HEARTBEAT_SECONDS
+        if is_due and select.select([], [self._pipe], [], 0)[1]:
             self._reported = time.monotonic()
-            self.send(LoadEvent(progress=Progress(stage=stage, done_bytes=done, total_bytes=total)))
+            progress = Progress(stage=stage, done_bytes=done, total_bytes=total) if stage else None
+            self.send(LoadEvent(progress=progress))
 
 
 def _exit_with_parent() -> NoReturn:
@@ -53,16 +61,12 @@ def _exit_with_parent() -> NoReturn:
     os._exit(0)
 
 
-def _load(options: ModelOptions, store: str, max_bytes: int, events: _Events) -> None:
+def _load(request: LoadRequest, store: str, max_bytes: int, events: _Events) -> None:
+    options = ModelOptions(**json.loads(request.options))
     try:
-        entry, reused = pipeline.ensure_entry(options, Store(store, max_bytes), events.report)
+        entry, loaded = pipeline.load(options, Store(store, max_bytes), events.report, request.version)
         with entry:
-            overridden = text.apply_overrides(entry.manifest.text, options, events.report)
-            events.send(
-                LoadEvent(
-                    loaded=Loaded(path=str(entry.path), reused=reused, text=overridden, notices=entry.manifest.notices)
-                )
-            )
+            events.send(LoadEvent(loaded=loaded))
             threading.Event().wait()
     except BrokenPipeError:
         raise
@@ -72,11 +76,13 @@ def _load(options: ModelOptions, store: str, max_bytes: int, events: _Events) ->
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinds, which removes a partial entry
+    # If this process is frozen when its parent dies, it wakes, finds its input closed and lets go of the store's lock.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
     events = _Events()
-    options = ModelOptions(**json.loads(sys.stdin.readline() or sys.exit()))
+    request = LoadRequest.FromString(base64.b64decode(sys.stdin.readline() or sys.exit()))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        _load(options, sys.argv[1], int(sys.argv[2]), events)
+        _load(request, sys.argv[1], int(sys.argv[2]), events)
     except errors.QuantmeshError as error:
         events.write(f"error {error.grpc_code} {json.dumps(str(error))}")
     except (BrokenPipeError, SystemExit):

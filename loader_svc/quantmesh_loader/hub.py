@@ -3,16 +3,18 @@
 import contextlib
 import glob
 import io
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors, get_session, hf_raise_for_status, utils
+from huggingface_hub import constants, errors, file_download, get_session, hf_raise_for_status, utils
 from tqdm.auto import tqdm
 
 from quantmesh_loader import selection
 from quantmesh_loader.gguf_reader.header import TruncatedError, read_header
+from quantmesh_loader.progress import Report, following_writes
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 
 _FIRST_BYTES = 1 << 18
@@ -22,16 +24,18 @@ _MAX_HEADER = 1 << 27
 class Repository:
     """One commit. When the Hub cannot be reached, its files are those in the cache."""
 
-    def __init__(self, repo: str, revision: str | None, report: Callable[[str, int, int], None]) -> None:
+    def __init__(self, repo: str, revision: str | None, report: Report) -> None:
         self._repo, self._revision, self._report = repo, revision, report
         self._cached: Path | None = None
         self._unreachable: UnavailableError | None = None
         try:
             with self._explained():  # by default, the client waits for ever on a network that drops packets
                 info = huggingface_hub.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            self.commit: str = info.sha or ""
             self.files = [file.rfilename for file in info.siblings or ()]
         except UnavailableError as error:
             self._cached, self._unreachable = self._find_cached(error), error
+            self.commit = self._cached.name
             self.files = [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
 
     def choose(self, name: str, tag: str | None, load_format: str) -> list[str]:
@@ -58,13 +62,14 @@ class Repository:
                 if self.unit == "B" and self.total:
                     report("download", int(self.n), int(self.total))
 
-        with self._explained():
+        # The client is silent while it waits for another process that is downloading the same file.
+        with self._explained(), following_writes(self._cache_folder(), "blobs/*", report):
             patterns = [glob.escape(file) for file in files]
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self._repo, revision=self._revision, allow_patterns=patterns, tqdm_class=Progress
-                )
+            folder = huggingface_hub.snapshot_download(
+                self._repo, revision=self.commit, allow_patterns=patterns, tqdm_class=Progress
             )
+        self._remember_commit()
+        return Path(folder)
 
     def download_one(self, file: str) -> Path:
         return self.download([file]) / file
@@ -86,7 +91,7 @@ class Repository:
         return folder
 
     def _download_header(self, file: str, path: Path) -> None:
-        url = huggingface_hub.hf_hub_url(self._repo, file, revision=self._revision)
+        url = huggingface_hub.hf_hub_url(self._repo, file, revision=self.commit)
         with self._explained():
             size = huggingface_hub.get_hf_file_metadata(url).size or 0
         length = _FIRST_BYTES
@@ -108,6 +113,22 @@ class Repository:
             length *= 4
         with path.open("r+b") as opened:
             opened.truncate(size)
+
+    def _cache_folder(self) -> Path:
+        name = file_download.repo_folder_name(repo_id=self._repo, repo_type="model")
+        return Path(constants.HF_HUB_CACHE).expanduser() / name
+
+    def _remember_commit(self) -> None:
+        """Notes in the cache which commit the revision stands for, as the client does when it resolves one itself."""
+        revision = self._revision or constants.DEFAULT_REVISION
+        if revision == self.commit or ".." in revision:
+            return
+        ref = self._cache_folder() / "refs" / revision.lstrip("/")
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = ref.with_name(f".{uuid.uuid4().hex}")
+            draft.write_text(self.commit)
+            draft.replace(ref)
 
     def _find_cached(self, cause: UnavailableError) -> Path:
         try:

@@ -11,6 +11,7 @@ from quantmesh_kernels import cpu
 from quantmesh_kernels.packing import pack, stack_shapes
 from quantmesh_loader import reading, source, text
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
+from quantmesh_loader.progress import Report
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
@@ -35,7 +36,7 @@ class Group:
         }
 
 
-def inspect(options: ModelOptions, report: source.Report) -> tuple[dict[str, Any], ModelSpec]:
+def inspect(options: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelSpec]:
     """The description is plain JSON data."""
     with tempfile.TemporaryDirectory() as scratch:
         found = source.find_model(options, report, Path(scratch))

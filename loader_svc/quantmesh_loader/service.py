@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -35,14 +36,19 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
                 )
             if request.model_root:
                 await asyncio.to_thread(check_within, options, request.model_root)
-            job = LoadJob(options, self._store, self._max_bytes)
+            # A thread of its own: other loads cannot delay the heartbeats, and `close` waits its turn behind `poll`.
+            thread = ThreadPoolExecutor(1)
+            starting = thread.submit(LoadJob, options, self._store, self._max_bytes, request.version)
             try:
-                events = job.events()
-                while event := await asyncio.to_thread(next, events, None):
+                job = await asyncio.wrap_future(starting)
+                event = loader_pb2.LoadEvent()
+                while not event.HasField("loaded"):
+                    event = await asyncio.wrap_future(thread.submit(job.poll))
                     yield event
                 await asyncio.Future()  # hold the entry until the caller cancels
             finally:
-                await asyncio.to_thread(job.close)
+                thread.submit(lambda: starting.result().close())
+                thread.shutdown(wait=False)
 
 
 def serve_loader(

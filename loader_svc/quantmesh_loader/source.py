@@ -2,16 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from quantmesh_loader import selection
+from quantmesh_loader.progress import Report
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import ModelOptions
-
-# Told the stage, the bytes done and the bytes in all.
-Report = Callable[[str, int, int], None]
 
 QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")
 _SMALL_FILES = (
@@ -37,17 +34,23 @@ class Source:
     path: Path
     weights: tuple[Path, ...]
     headers_only: bool = False  # the weights' values are not to be read, and may not be there
+    commit: str = ""  # of a Hub model
 
     @property
     def is_gguf(self) -> bool:
         return not self.path.is_dir()
 
+    def side_files(self, code: bool) -> list[Path]:
+        """The files beside the weights that a reader may open, with or without the checkpoint's Python code."""
+        if self.is_gguf:
+            return []
+        return [self.path / name for name in sorted(small_files(os.listdir(self.path), code))]
+
     def identity(self) -> list[tuple[str, str, int, int, int, int]]:
         """Changes whenever any file that a reader may open does."""
-        others = [] if self.is_gguf else [self.path / name for name in small_files(os.listdir(self.path), code=True)]
         return [
             (file.name, str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for file in (*self.weights, *sorted(others))
+            for file in (*self.weights, *self.side_files(code=True))
             for stat in [file.stat()]
         ]
 
@@ -59,11 +62,13 @@ def small_files(names: list[str], code: bool) -> list[str]:
 def find_model(options: ModelOptions, report: Report, scratch: Path | None = None) -> Source:
     """With a `scratch` folder, only the headers of a Hub model's weights are downloaded, into that."""
     name, revision, load_format = options.model, options.revision, options.load_format
+    commit = ""
     if (path := _local_path(name, revision)) is None:
         from quantmesh_loader import hub  # slow to import, and a local model has no need of it
 
         repo, tag = _hub_id(name)
         remote = hub.Repository(repo, revision, report)
+        commit = remote.commit
         files = remote.choose(name, tag, load_format)
         others = [] if files[0].endswith(".gguf") else small_files(remote.files, options.trust_remote_code)
         folder = remote.download_headers(others, files, scratch) if scratch else remote.download([*others, *files])
@@ -76,7 +81,7 @@ def find_model(options: ModelOptions, report: Report, scratch: Path | None = Non
         weights = tuple(path.parent / part for part in selection.parts_of(name, path.name, os.listdir(path.parent)))
         return Source(weights[0], weights, scratch is not None)
     weights = tuple(folder / file for file in files if not file.endswith(".json"))
-    return Source(weights[0] if files[0].endswith(".gguf") else folder, weights, scratch is not None)
+    return Source(weights[0] if files[0].endswith(".gguf") else folder, weights, scratch is not None, commit)
 
 
 def find_text_files(name: str, report: Report, code: bool) -> Path:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from quantmesh_loader.progress import Report, following_writes
 from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal
 from quantmesh_protos.errors import NotFoundError, QuantmeshError
 from quantmesh_protos.v1.model_pb2 import Manifest
@@ -30,7 +31,8 @@ class Store:
         self._max_bytes = max_bytes
         shared_memory = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
         self.path = Path(os.path.expanduser(path)).absolute() if path else shared_memory / f"quantmesh-{os.getuid()}"
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._explained():
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path and self.path.lstat().st_uid != os.getuid():
             raise QuantmeshError(f"the store {self.path} belongs to another user; choose one with --store")
 
@@ -39,30 +41,43 @@ class Store:
             entry = Entry(self.path / key)
         except NotFoundError:
             return None
-        os.utime(entry.path)  # the time of its last use
+        with contextlib.suppress(OSError):  # the store may be read-only
+            os.utime(entry.path)  # the time of its last use
         return entry
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            for folder in self._folders():
-                if folder.suffix:
-                    shutil.rmtree(folder)
+    def locked(self, report: Report = lambda *_: None) -> Iterator[None]:
+        """Holds the store's lock. While another load has it, that load's progress is reported as this one's."""
+        with contextlib.ExitStack() as held:
+            with self._explained():
+                descriptor = os.open(self.path, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                with following_writes(self.path, "*.partial/*", report):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                for folder in self._folders():
+                    if folder.suffix:
+                        shutil.rmtree(folder)
             yield
-        finally:
-            os.close(descriptor)
 
     def publish(
         self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
     ) -> Entry:
-        """Reserve room, have `write` fill each rank's file, and open the entry. Call it inside `locked`."""
+        """Reserve room, have `write` fill each rank's file, and open the entry. Call it inside `locked`.
+
+        The manifest is saved last, so `write` may add a little to it.
+        """
+        with self._explained():
+            return self._publish(key, manifest, files, write)
+
+    def _publish(
+        self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
+    ) -> Entry:
         final, partial = self.path / key, self.path / f"{key}.partial"
         if final.exists():  # damaged, or it would have been opened
             shutil.rmtree(final)
-        small = {MANIFEST_FILE: seal(manifest), **{name: text.encode() for name, text in files.items()}}
-        needed = sum(map(len, small.values())) + sum(shard.size for shard in manifest.shards) + _SPARE_BYTES
+        small = {name: text.encode() for name, text in files.items()}
+        needed = sum(map(len, small.values())) + sum(shard.size for shard in manifest.shards)
+        needed += manifest.ByteSize() + _SPARE_BYTES
         self._make_room(needed)
         partial.mkdir(mode=0o700)
         try:
@@ -76,9 +91,11 @@ class Store:
                 with (partial / shard.file).open("r+b") as file:
                     write(file.fileno(), rank)
                     os.fsync(file.fileno())  # free on tmpfs; on a disk, a power cut must not publish zeros
+            with _create(partial / MANIFEST_FILE) as file:
+                file.write(seal(manifest))
             partial.rename(final)
         except BaseException as error:
-            shutil.rmtree(partial)
+            shutil.rmtree(partial, ignore_errors=True)
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 raise self._full(needed) from None
             raise
@@ -108,11 +125,27 @@ class Store:
 
     def prune(self) -> list[int]:
         """Removes the unused entries, and gives their sizes."""
-        with self.locked(), contextlib.ExitStack() as locks:
+        with self.locked(), self._explained(), contextlib.ExitStack() as locks:
             return [_evict(folder) for folder in self._entries() if _claim(folder, locks)]
 
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Names the store in the system's errors, except in those that come from reading a checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            file = Path(str(error.filename or self.path))
+            is_elsewhere = file.is_absolute() and self.path not in file.parents and not self.path.is_relative_to(file)
+            if is_elsewhere or error.errno in (errno.EPIPE, errno.ENOMEM, errno.EMFILE):
+                raise
+            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
+            raise QuantmeshError(
+                f"the store {self.path} cannot be used: {cause}; choose a folder that you can write to with --store"
+            ) from None
+
     def _folders(self) -> list[Path]:
-        return [path for path in self.path.iterdir() if _OURS.fullmatch(path.name)]
+        with self._explained():
+            return [path for path in self.path.iterdir() if _OURS.fullmatch(path.name)]
 
     def _entries(self) -> list[Path]:
         """The least recently used first."""

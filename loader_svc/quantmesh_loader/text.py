@@ -6,6 +6,7 @@ from pathlib import Path
 from quantmesh_loader import source
 from quantmesh_loader.gguf_reader import text as gguf_text
 from quantmesh_loader.hf_reader import text as hf_text
+from quantmesh_loader.progress import Report
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -18,14 +19,14 @@ def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
     return hf_text.read_text(path, trust_remote_code) if path.suffix == ".json" else gguf_text.read_text(path)
 
 
-def find_text(name: str, report: source.Report = lambda *_: None, trust_remote_code: bool = False) -> TextSpec:
+def find_text(name: str, report: Report = lambda *_: None, trust_remote_code: bool = False) -> TextSpec:
     text = read_text(source.find_text_files(name, report, trust_remote_code), trust_remote_code)
     if text.tokenizer_problem:
         raise InvalidArgumentError(text.tokenizer_problem)
     return text
 
 
-def apply_overrides(own: TextSpec, options: ModelOptions, report: source.Report) -> TextSpec:
+def apply_overrides(own: TextSpec, options: ModelOptions, report: Report) -> TextSpec:
     text = TextSpec()
     text.CopyFrom(own)
     if options.tokenizer is not None:

@@ -24,6 +24,7 @@ from quantmesh_loader.exporter.naming import Naming, as_json, text_files
 from quantmesh_loader.hf_reader import methods
 from quantmesh_loader.hf_reader.config import quantization_files
 from quantmesh_loader.hf_reader.files import list_arrays
+from quantmesh_loader.progress import Report
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.shard import Contents, Matrix, Plan, describe
 from quantmesh_loader.source import Source
@@ -46,9 +47,9 @@ class _Scheme(NamedTuple):
     group_size: int | None
 
 
-def key_parts(options: ModelOptions) -> list[str | None]:
+def key_parts(options: ModelOptions, report: Report) -> list[str | None]:
     """What changes this entry, and not a native one."""
-    tokenizer = options.tokenizer and text.find_text(options.tokenizer, trust_remote_code=options.trust_remote_code)
+    tokenizer = options.tokenizer and text.find_text(options.tokenizer, report, options.trust_remote_code)
     files = as_json(text_files(tokenizer)) if tokenizer else None
     return [files, (options.engine_kwargs or {}).get("quantization")]
 

@@ -9,6 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quantmesh_loader.service import serve_loader
+from quantmesh_loader.store import Store
 from quantmesh_protos.channels import open_async_channel
 from quantmesh_protos.entry import MANIFEST_FILE
 from quantmesh_protos.keys import bearing, mesh_secret
@@ -31,7 +32,7 @@ async def load(channel, model):
     call, events = LoaderStub(channel).Load(request, metadata=bearing(mesh_secret())), []
     while not events or not events[-1].HasField("loaded"):
         events.append(await call.read())
-    return call, [event.progress for event in events[:-1]], events[-1].loaded
+    return call, [event.progress for event in events if event.HasField("progress")], events[-1].loaded
 
 
 def is_held(path):
@@ -59,6 +60,26 @@ def test_a_load_reports_progress_and_holds_its_entry_until_it_is_cancelled(llama
 
         _, progress, again = await load(channel, llama)
         assert (progress, again.path, again.reused) == ([], loaded.path, True)
+
+    with_loader(tmp_path, use)
+
+
+def test_a_load_that_waits_sends_heartbeats_and_a_version_reaches_it(llama, tmp_path):
+    async def use(channel):
+        request = LoadRequest(options=ModelOptions(model=llama).model_dump_json())
+        with Store(str(tmp_path)).locked():
+            call = LoaderStub(channel).Load(request, metadata=bearing(mesh_secret()))
+            assert [(await call.read()).WhichOneof("event") for _ in range(2)] == [None, None]
+        while not (await call.read()).HasField("loaded"):
+            pass
+        request.version = "another"
+        with pytest.raises(grpc.RpcError, match="has changed since it was deployed") as caught:
+            await anext(
+                event
+                async for event in LoaderStub(channel).Load(request, metadata=bearing(mesh_secret()))
+                if event.HasField("loaded")
+            )
+        assert caught.value.code() == grpc.StatusCode.FAILED_PRECONDITION
 
     with_loader(tmp_path, use)
 

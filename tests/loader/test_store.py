@@ -142,6 +142,31 @@ def test_a_file_that_changes_while_it_is_read_is_not_published(llama, tmp_path, 
     assert not list((tmp_path / "store").iterdir())
 
 
+@pytest.mark.skipif(os.getuid() or not shutil.which("unshare"), reason="needs root, to mount a folder read-only")
+def test_a_read_only_store_opens_what_it_has_and_is_named_when_it_must_change(llama, tmp_path):
+    load(llama, tmp_path)
+    script = f"""
+from quantmesh import LLM, QuantmeshError
+LLM({str(llama)!r}, store={str(tmp_path)!r}).close()
+try:
+    LLM({str(llama)!r}, store={str(tmp_path)!r}, dtype="float16")
+except QuantmeshError as error:
+    print(error)
+"""
+    shell = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+    said = subprocess.check_output(
+        ["unshare", "-m", "sh", "-c", shell, tmp_path, sys.executable, "-c", script], text=True
+    )
+    assert said.startswith(f"the store {tmp_path} cannot be used: Read-only file system")
+
+
+@pytest.mark.parametrize("name", ["file", "file/store"])
+def test_a_store_that_is_no_folder_is_named(llama, tmp_path, name):
+    (tmp_path / "file").touch()
+    with pytest.raises(QuantmeshError, match=f"^the store {tmp_path / name} cannot be used: .*--store"):
+        load(llama, tmp_path / name)
+
+
 def test_finding_an_entry_and_running_it_imports_nothing_heavy(llama, tmp_path):
     load(llama, tmp_path)
     script = f"""

@@ -15,6 +15,8 @@ COMMIT = "c" * 40
 def mock_hub(repos, faults=()):
     """`repos` maps ids to folders. Gives the address, and a list of the files that get downloaded whole.
 
+    In place of a folder there may be a mapping of commits to folders, whose last is the main branch.
+
     While `faults` holds "gated", files are refused. While it holds "cut", weights end early.
     """
     downloads = []
@@ -26,19 +28,22 @@ def mock_hub(repos, faults=()):
             repo, action, revision, name = match.groups() if match else [None] * 4
             if repo not in repos:
                 return self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
-            if revision not in (None, "main", COMMIT):
+            history = repos[repo] if isinstance(repos[repo], dict) else {COMMIT: repos[repo]}
+            commit = list(history)[-1] if revision in (None, "main") else revision
+            if commit not in history:
                 return self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
-            files = {str(f.relative_to(repos[repo])): f.read_bytes() for f in repos[repo].rglob("*") if f.is_file()}
+            folder = history[commit]
+            files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
             digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
             if action == "tree":
                 tree = [{"type": "file", "path": n, "size": len(data), "oid": digests[n]} for n, data in files.items()]
                 return self.reply(json.dumps(tree).encode())
             if action != "resolve":
-                info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
                 return self.reply(json.dumps(info).encode())
             if "gated" in faults:
                 return self.reply(b"", 401, {"X-Error-Code": "GatedRepo"})
-            headers = {"ETag": f'"{digests[name]}"', "X-Repo-Commit": COMMIT}
+            headers = {"ETag": f'"{digests[name]}"', "X-Repo-Commit": commit}
             if "cut" in faults and name.endswith(".safetensors"):
                 return self.reply(b"", 200, headers | {"Content-Length": len(files[name])})
             if start := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):

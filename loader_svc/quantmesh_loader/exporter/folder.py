@@ -18,13 +18,14 @@ from quantmesh_loader.binding import Need
 from quantmesh_loader.checkpoint import Checkpoint
 from quantmesh_loader.exporter import weights
 from quantmesh_loader.exporter.naming import Naming, as_json, text_files
+from quantmesh_loader.progress import Report
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 
 _SHARD_BYTES = 2 << 30
 
 
-def export(options: ModelOptions, target: Path, report: source.Report) -> tuple[str, ...]:
+def export(options: ModelOptions, target: Path, report: Report) -> tuple[str, ...]:
     """Gives the notices."""
     target = target.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -50,7 +51,7 @@ def export(options: ModelOptions, target: Path, report: source.Report) -> tuple[
 
 
 class _Writer:
-    def __init__(self, checkpoint: Checkpoint, report: source.Report) -> None:
+    def __init__(self, checkpoint: Checkpoint, report: Report) -> None:
         # transformers can tie only dense weights.
         self._naming = Naming(checkpoint, tied=checkpoint.tensors["embedding"].sample().is_dense)
         self._tensors, self._report = self._naming.tensors, report

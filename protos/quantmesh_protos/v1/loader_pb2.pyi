@@ -25,19 +25,23 @@ class LoadRequest(_message.Message):
 
     OPTIONS_FIELD_NUMBER: _builtins.int
     MODEL_ROOT_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     options: _builtins.str
     """`ModelOptions`, as JSON."""
     model_root: _builtins.str
     """Unless it is empty, no local file outside this folder is read."""
+    version: _builtins.str
+    """An earlier `Loaded.version`. Unless it is empty, a checkpoint that differs or is gone is a FAILED_PRECONDITION."""
     def __init__(
         self,
         *,
         options: _builtins.str = ...,
         model_root: _builtins.str = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_root", b"model_root", "options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_root", b"model_root", "options", b"options", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -77,13 +81,19 @@ class Loaded(_message.Message):
     REUSED_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The entry's folder."""
     reused: _builtins.bool
     """Whether the store already had it."""
+    version: _builtins.str
+    """The manifest's."""
+    revision: _builtins.str
+    """The Hub commit that was read, to be given as the `revision` option from now on. Empty for local files."""
     @_builtins.property
     def text(self) -> _model_pb2.TextSpec:
-        """The entry's text, with the `tokenizer` and `chat_template` options applied."""
+        """The entry's text, with the `tokenizer` and `chat_template` options applied. Empty if the request had a version."""
 
     @_builtins.property
     def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -96,10 +106,12 @@ class Loaded(_message.Message):
         reused: _builtins.bool = ...,
         text: _model_pb2.TextSpec | None = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
+        version: _builtins.str = ...,
+        revision: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices", "path", b"path", "reused", b"reused", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices", "path", b"path", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,6 +48,8 @@ class LoaderServicer:
 
     def Load(self, request, context):
         """Reports progress, then one `loaded`. The entry cannot be evicted until the caller cancels the call.
+        Until `loaded`, an event comes at least every 2 s. One with no field set only shows that the loader lives.
+        If the load's process dies or hangs, the status is INTERNAL, and the call may be made again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,10 @@ class LoaderStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> LoaderAsyncStub: ...
     Load: _grpc.UnaryStreamMultiCallable[_loader_pb2.LoadRequest, _loader_pb2.LoadEvent]
-    """Reports progress, then one `loaded`. The entry cannot be evicted until the caller cancels the call."""
+    """Reports progress, then one `loaded`. The entry cannot be evicted until the caller cancels the call.
+    Until `loaded`, an event comes at least every 2 s. One with no field set only shows that the loader lives.
+    If the load's process dies or hangs, the status is INTERNAL, and the call may be made again.
+    """
 
 @_typing.type_check_only
 class LoaderAsyncStub(LoaderStub):
@@ -42,7 +45,10 @@ class LoaderAsyncStub(LoaderStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Load: _aio.UnaryStreamMultiCallable[_loader_pb2.LoadRequest, _loader_pb2.LoadEvent]  # type: ignore[assignment]
-    """Reports progress, then one `loaded`. The entry cannot be evicted until the caller cancels the call."""
+    """Reports progress, then one `loaded`. The entry cannot be evicted until the caller cancels the call.
+    Until `loaded`, an event comes at least every 2 s. One with no field set only shows that the loader lives.
+    If the load's process dies or hangs, the status is INTERNAL, and the call may be made again.
+    """
 
 class LoaderServicer(metaclass=_abc_1.ABCMeta):
     """Turns checkpoints into entries of its machine's shard store."""
@@ -53,6 +59,9 @@ class LoaderServicer(metaclass=_abc_1.ABCMeta):
         request: _loader_pb2.LoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_loader_pb2.LoadEvent], _abc.AsyncIterator[_loader_pb2.LoadEvent]]:
-        """Reports progress, then one `loaded`. The entry cannot be evicted until the caller cancels the call."""
+        """Reports progress, then one `loaded`. The entry cannot be evicted until the caller cancels the call.
+        Until `loaded`, an event comes at least every 2 s. One with no field set only shows that the loader lives.
+        If the load's process dies or hangs, the status is INTERNAL, and the call may be made again.
+        """
 
 def add_LoaderServicer_to_server(servicer: LoaderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

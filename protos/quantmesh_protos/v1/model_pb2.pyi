@@ -435,6 +435,7 @@ class Manifest(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
     PASSED_THROUGH_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     layout_version: _builtins.int
     source: _builtins.str
     """The model as the user named it."""
@@ -444,6 +445,10 @@ class Manifest(_message.Message):
     """The effective quantization config, as JSON."""
     passed_through: _builtins.bool
     """In an entry for vLLM: it holds no weights, and vLLM reads the checkpoint itself."""
+    version: _builtins.str
+    """A digest of the checkpoint's weights, config, tokenizer and templates, which is the same on every machine.
+    An entry for vLLM holds the tokenizer of the `tokenizer` option, so there that counts too.
+    """
     @_builtins.property
     def spec(self) -> Global___ModelSpec: ...
     @_builtins.property
@@ -470,10 +475,11 @@ class Manifest(_message.Message):
         shards: _abc.Iterable[Global___Manifest.Shard] | None = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
         passed_through: _builtins.bool = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layout_version", b"layout_version", "notices", b"notices", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layout_version", b"layout_version", "notices", b"notices", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
