@@ -76,7 +76,7 @@ def _attend(
         places = ((page * heads + head) * 16 + seen % 16)[:, None] * SIZE + within[None, :]
         stored = (seen < end)[:, None] & (within < SIZE)[None, :]
         scores = tl.dot(own, tl.trans(operand(tl.load(keys + places, stored, 0), TYPE)), input_precision="ieee") * scale
-        if CAP:
+        if CAP > 0:  # the compiler takes no float as a condition, though the interpreter does
             scores = soft_cap(scores, CAP)
         distance = (position + tokens)[:, None] - seen[None, :]
         visible = (distance >= 0) & (distance < WINDOW) if WINDOW else distance >= 0
