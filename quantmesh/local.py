@@ -25,8 +25,17 @@ class LocalModel:
     held: contextlib.ExitStack  # closing it ends the other ranks, and lets the store evict the weights
 
 
+def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
+    """The options with a device that works, and notices. The weights are packed for it, so this comes first."""
+    settled, notices = devices.settle(options, 0 if options.device == "cpu" else devices.count_gpus())
+    if settled.device == "cuda" and (problem := devices.gpu_problem(settled)):
+        settled, notice = devices.fall_back(options, problem)
+        notices.append(notice)
+    return settled, notices
+
+
 def load(options: ModelOptions, store: str | None) -> LocalModel:
-    options, notices = devices.settle(options, 0 if options.device == "cpu" else devices.count_gpus())
+    options, notices = _choose_device(options)
     with contextlib.ExitStack() as held:
         with LoadJob(options, store) as job, LoadProgress() as show:
             for event in job.events():

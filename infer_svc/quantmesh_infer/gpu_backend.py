@@ -1,17 +1,19 @@
 """What the native engine needs of a GPU: room for the KV cache, and a compiled step."""
 
-from quantmesh_infer import group, machine
+from quantmesh_infer import devices, group, machine
 from quantmesh_infer.shard import Shard
 from quantmesh_infer.sizing import step_tokens
 from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import Description, Settings, Step
-from quantmesh_protos.errors import QuantmeshError, invalid
+from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 
 _GPU_RESERVE = 512 << 20  # for graphs, NCCL, and the allocator's gaps
 
 
 class Gpu:
+    """One rank's GPU, which `devices.gpu_problem` has found to work."""
+
     def __init__(self, shard: Shard, options: ModelOptions, link: Link | None) -> None:
         import torch
 
@@ -19,14 +21,10 @@ class Gpu:
 
         self._options, self._link, self._real = options, link, not INTERPRETED
         self.notices: list[str] = []
-        manifest, rank, index = shard.manifest, link.rank if link else 0, 0
+        manifest, rank = shard.manifest, link.rank if link else 0
+        index = devices.gpu_index(rank)
         if self._real:
-            if not torch.cuda.is_available():
-                raise invalid("device", "this torch cannot use the GPU; install a CUDA or ROCm build of it")
-            index = rank % torch.cuda.device_count()  # Ray shows each rank only its own
             torch.cuda.set_device(index)
-            if not torch.version.hip and torch.cuda.get_device_capability(index) < (8, 0):
-                raise invalid("device", f"{torch.cuda.get_device_name(index)} is older than Ampere; give --device cpu")
         self._device = open_device(manifest.dtype)
         self.kernels = f"{torch.cuda.get_device_name(index)}, Triton" if self._real else "Triton's interpreter"
 
