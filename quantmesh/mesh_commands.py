@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from quantmesh.flags import JsonFlag, ModelArgument, given_flags, pick, with_flags
+from quantmesh.guard_checks import check_guards
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import DEFAULT_ADDRESS, MAX_REPLICAS, DeployOptions, MeshOptions, ModelOptions
 
@@ -50,6 +51,7 @@ def serve(
         context.fail("Give either MODEL or --config.")
     if config is None:
         models, mesh = [pick(DeployOptions, values, model=model)], pick(MeshOptions, values)
+        check_guards(mesh)
     else:
         from quantmesh.mesh_file import read_mesh_file
 
@@ -77,6 +79,7 @@ def deploy(
     if cluster := admin.cluster_address(address, mesh.ray_address):
         from quantmesh import on_cluster
 
+        check_guards(mesh)
         return asyncio.run(on_cluster.deploy(cluster, options, mesh))
     starting = MeshOptions.model_fields.keys() - {"admin_key"}
     for name in starting & given_flags(context, values, variables=False).keys():
@@ -125,7 +128,9 @@ def gateway(address: _Address = None, ssl_ca_certs: _CaFile = None, **values: An
 
     from quantmesh import admin, serve
 
-    uvloop.run(serve.gateway(pick(MeshOptions, values), admin.Endpoint(address, values["admin_key"], ssl_ca_certs)))
+    mesh = pick(MeshOptions, values)
+    check_guards(mesh)
+    uvloop.run(serve.gateway(mesh, admin.Endpoint(address, values["admin_key"], ssl_ca_certs)))
 
 
 @with_flags(MeshOptions, only=("api_key",))
@@ -150,6 +155,7 @@ def chat(
 @with_flags(MeshOptions, only=("store", "store_max_bytes", "ray_address", "model_root"))
 def controller(trust_remote_code: _Trust = False, **values: Any) -> None:
     mesh = pick(MeshOptions, values)
+    check_guards(mesh)
     from quantmesh import on_cluster
 
     asyncio.run(on_cluster.start_controller(mesh, trust_remote_code))

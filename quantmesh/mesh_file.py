@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quantmesh.guard_checks import check_guards
 from quantmesh_protos.documents import read_document
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import DeployOptions, MeshOptions
@@ -27,6 +28,7 @@ def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[DeployOpt
         if not isinstance(listed, list) or not listed:
             raise InvalidArgumentError("models should be a list of at least one model")
         mesh = MeshOptions(**values | dict(flags))
+        check_guards(mesh, values)
         models: dict[str, DeployOptions] = {}
         for index, given in enumerate(listed):
             place = f"{path}: model {index + 1}"

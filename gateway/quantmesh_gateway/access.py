@@ -4,7 +4,7 @@ import ipaddress
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import grpc
 
@@ -43,9 +43,48 @@ def api_refusal(key: str | None, authorization: str | bytes | None) -> Unauthent
     return None
 
 
-def check_admin(key: str | None, peer: str, authorization: str | bytes | None) -> None:
+def site_refusal(options: MeshOptions, host: str | None, origin: str | None) -> PermissionDeniedError | None:
+    """Keeps other sites' pages from a keyless server on loopback, which a browser on this machine can reach.
+
+    A page names its site in Origin, or in Host if its name was made to resolve to this machine.
+    """
+    allowed = options.allowed_origins or ()
+    if options.api_key or not is_loopback(options.host) or "*" in allowed:
+        return None
+    way_out = "list its site in --allowed-origins, or guard the server with --api-key"
+    # An editor's or a desktop program's origin has a scheme of its own, which no web page can have.
+    from_web = origin and origin.startswith(("http:", "https:", "null"))
+    if origin and from_web and origin not in allowed and not _is_local(_hostname(origin)):
+        return PermissionDeniedError(f"the Origin {origin!r:.100} may not call this server; {way_out}")
+    name = _hostname(f"//{host or 'localhost'}")
+    if not (_is_local(name) or _is_address(name) or name in map(_hostname, allowed)):
+        return PermissionDeniedError(f"the Host {host!r:.100} is not this server's name; {way_out}")
+    return None
+
+
+def _hostname(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or url
+    except ValueError:
+        return url
+
+
+def _is_local(name: str) -> bool:
+    return is_loopback(name) or name.endswith(".localhost")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def check_admin(options: MeshOptions, peer: str, authorization: str | bytes | None) -> None:
     """A peer is "ipv4:HOST:PORT" or "ipv6:[HOST]:PORT"."""
-    if is_loopback(unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")):
+    key, host = options.admin_key, unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+    if is_loopback(host) and not options.admin_key_on_loopback:
         return
     if not key:
         raise PermissionDeniedError("Admin takes calls over loopback only, unless the gateway has an --admin-key")

@@ -11,7 +11,7 @@ import grpc
 from quantmesh_gateway import access
 from quantmesh_gateway.router import Router
 from quantmesh_protos import channels, errors, keys
-from quantmesh_protos.options import DeployOptions
+from quantmesh_protos.options import DeployOptions, MeshOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 
@@ -20,8 +20,8 @@ _RESTART_SECONDS = 30  # that a call waits for a controller to come back
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
-    def __init__(self, router: Router, key: str | None) -> None:
-        self._router, self._key = router, key
+    def __init__(self, router: Router, options: MeshOptions) -> None:
+        self._router, self._options = router, options
 
     @property
     def _metadata(self) -> keys.Metadata:
@@ -57,7 +57,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
     async def _controller(self, context: _Context) -> AsyncIterator["admin_pb2_grpc.AdminAsyncStub"]:
         async with channels.report_errors(context):
             access.check_admin(
-                self._key, context.peer(), dict(context.invocation_metadata() or ()).get("authorization")
+                self._options, context.peer(), dict(context.invocation_metadata() or ()).get("authorization")
             )
             if (channel := self._router.controller) is None:
                 raise errors.UnavailableError("the mesh is still starting; try again shortly")

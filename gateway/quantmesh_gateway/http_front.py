@@ -1,4 +1,4 @@
-"""What every HTTP request passes through: its id and its line of log, the API key, the body's limit, and errors."""
+"""What every HTTP request passes through: its id and its line of log, the guards, the body's limit, and errors."""
 
 import asyncio
 import contextlib
@@ -61,10 +61,7 @@ class Front:
         try:
             with contextlib.ExitStack() as held, contextlib.suppress(ConnectionError):
                 try:
-                    if path not in _OPEN_PATHS and (
-                        refusal := access.api_refusal(self._options.api_key, headers.get("authorization"))
-                    ):
-                        raise refusal
+                    self._check_access(path, headers)
                     body = await self._read(headers, receive, held)
                     await self._run({**scope, "record": record, "body": body}, receive, send_marked)
                 except ConnectionError:
@@ -76,6 +73,13 @@ class Front:
         finally:
             if path not in _UNLOGGED_PATHS:
                 self._dispatcher.metrics.finish(record)
+
+    def _check_access(self, path: str, headers: Headers) -> None:
+        refusal: QuantmeshError | None = access.site_refusal(self._options, headers.get("host"), headers.get("origin"))
+        if not refusal and path not in _OPEN_PATHS:
+            refusal = access.api_refusal(self._options.api_key, headers.get("authorization"))
+        if refusal:
+            raise refusal
 
     async def _read(self, headers: Headers, receive: Receive, held: contextlib.ExitStack) -> bytes:
         parts, size, more = [], 0, True

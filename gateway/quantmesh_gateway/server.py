@@ -6,22 +6,21 @@ import errno
 import functools
 import os
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-import uvicorn
 from grpc_health.v1 import health
-from starlette.types import ASGIApp
 
 from quantmesh_gateway import access
 from quantmesh_gateway.admin_api import Admin
 from quantmesh_gateway.dispatch import Dispatcher
 from quantmesh_gateway.grpc_api import Inference, InferenceGuard
+from quantmesh_gateway.http_server import serve_http
 from quantmesh_gateway.rest_api import create_app
 from quantmesh_gateway.router import Router
-from quantmesh_protos import channels, limits
-from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos import channels, limits, tasks
+from quantmesh_protos.errors import InternalError, QuantmeshError
 from quantmesh_protos.options import MeshOptions
 from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
@@ -32,12 +31,12 @@ class Gateway:
     grpc_address: str
     router: Router
     dispatcher: Dispatcher
+    _http: asyncio.Task[None]
 
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # signals belong to whoever runs the gateway
+    async def watch(self) -> None:
+        """Fails if the HTTP server stops by itself."""
+        await asyncio.wait([self._http])
+        raise InternalError(f"the HTTP server has stopped: {self._http.exception()!r}")
 
 
 @contextlib.asynccontextmanager
@@ -49,9 +48,7 @@ async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
         inference_pb2.DESCRIPTOR: functools.partial(
             inference_pb2_grpc.add_InferenceServicer_to_server, Inference(dispatcher)
         ),
-        admin_pb2.DESCRIPTOR: functools.partial(
-            admin_pb2_grpc.add_AdminServicer_to_server, Admin(router, options.admin_key)
-        ),
+        admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, Admin(router, options)),
     }
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(options.host, options.port, "--port"))
@@ -60,12 +57,13 @@ async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
         settings: dict[str, Any] = {"tls": tls and tls.grpc, "message_bytes": limits.BODY_BYTES, "checks": checks}
         serving = channels.serve(services, options.host, options.grpc_port, guard, **settings)
         grpc_address = await stack.enter_async_context(serving)
-        stack.callback(asyncio.create_task(_report_health(router, checks)).cancel)
-        await stack.enter_async_context(_serve_http(create_app(dispatcher, options), listener, tls))
+        stack.callback(tasks.supervise("reports health", lambda: _report_health(router, checks)).cancel)
+        app = create_app(dispatcher, options)
+        http = await stack.enter_async_context(serve_http(app, listener, tls.http if tls else None))
         # Last in, first out: hanging up on the workers ends every open request with an error that the client can read.
         stack.push_async_callback(router.close)
         address = channels.join_address(options.host, listener.getsockname()[1])
-        yield Gateway(f"{'https' if tls else 'http'}://{address}", grpc_address, router, dispatcher)
+        yield Gateway(f"{'https' if tls else 'http'}://{address}", grpc_address, router, dispatcher, http)
 
 
 async def _report_health(router: Router, checks: Any) -> None:
@@ -74,20 +72,6 @@ async def _report_health(router: Router, checks: Any) -> None:
         for name in ("", *(service.full_name for service in inference_pb2.DESCRIPTOR.services_by_name.values())):
             await checks.set(name, "SERVING" if healthy else "NOT_SERVING")
         await router.until(lambda was=healthy: router.healthy != was)  # type: ignore[misc]
-
-
-@contextlib.asynccontextmanager
-async def _serve_http(app: ASGIApp, listener: socket.socket, tls: access.Tls | None) -> AsyncIterator[None]:
-    config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=2)
-    config.load()
-    config.ssl = tls.http if tls else None
-    server = _HttpServer(config)
-    serving = asyncio.create_task(server.serve([listener]))
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        await serving
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:

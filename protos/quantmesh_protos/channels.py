@@ -11,6 +11,7 @@ from google.protobuf.descriptor import FileDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from quantmesh_protos import limits
 from quantmesh_protos.errors import QuantmeshError, invalid
 
 # A large vocabulary's tokenizer takes tens of megabytes; gRPC's default limit is 4 MiB.
@@ -91,7 +92,11 @@ async def serve(
 
     `checks` is a health servicer that the caller keeps up to date.
     """
-    options = (*_SERVER_OPTIONS, ("grpc.max_receive_message_length", message_bytes))
+    options = (
+        *_SERVER_OPTIONS,
+        ("grpc.max_receive_message_length", message_bytes),
+        ("grpc.server_handshake_timeout_ms", limits.STALL_SECONDS * 1000),
+    )
     server = grpc.aio.server(options=options, interceptors=[guard] if guard else None)
     checks = checks or health.aio.HealthServicer()
     names = [service.full_name for file in services for service in file.services_by_name.values()]

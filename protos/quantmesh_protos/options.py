@@ -148,6 +148,9 @@ class MeshOptions(Checked):
     admin_key: _Key | None = Field(
         default=None, repr=False, description="The key for Admin calls from anywhere but loopback."
     )
+    admin_key_on_loopback: bool = Field(
+        default=False, description="Ask for the admin key over loopback too, as behind a proxy on this machine."
+    )
     model_root: Annotated[_File, AfterValidator(_folder)] | None = Field(
         default=None, description="The folder that holds every local file which an Admin call may load."
     )
@@ -159,3 +162,7 @@ class MeshOptions(Checked):
     max_queue_length: int = Field(
         default=2048, ge=1, description="The most outputs that a gateway has waiting or running. More get a 429."
     )
+
+    def model_post_init(self, _: Any) -> None:
+        if self.admin_key_on_loopback and not self.admin_key:
+            raise invalid("admin_key_on_loopback", "it needs --admin-key")
