@@ -10,22 +10,25 @@ from typing import Any
 import ray
 
 from quantmesh.admin import Endpoint
-from quantmesh_infer import cluster
-from quantmesh_infer.actor import Place, here
-from quantmesh_protos import channels, guards
+from quantmesh_infer import cluster, process, watchdog
+from quantmesh_infer.process import Place, Remains, here
+from quantmesh_protos import channels, guards, tasks
 from quantmesh_protos.errors import QuantmeshError, UnavailableError
 from quantmesh_protos.options import MeshOptions
 
 _CONTROLLER, _GATEWAY = "controller", "gateway"
-_GUARDS = ("api_key", "admin_key", "ssl_certfile", "ssl_keyfile", "allowed_origins")
+_GATEWAY_SECONDS = 5  # between looks for one, while the cluster has none
+_GUARDS = ("api_key", "admin_key", "admin_key_on_loopback", "ssl_certfile", "ssl_keyfile", "allowed_origins")
 
 
 class _Service:
     """Starts serving as soon as the process does, also after a restart."""
 
     def __init__(self, *arguments: Any) -> None:
+        process.prepare()
         self._held = contextlib.AsyncExitStack()  # until the process ends
         self._serving = asyncio.ensure_future(self._serve(*arguments))
+        self._serving.add_done_callback(_log_failure)
 
     async def _serve(self, *arguments: Any) -> Any:
         raise NotImplementedError
@@ -36,6 +39,21 @@ class _Service:
             return here(), await asyncio.shield(self._serving)
         except QuantmeshError as error:
             return here(), error
+
+    async def where(self) -> Place:
+        """For its watchdog. A service that failed to start is of no use, and ends so that Ray starts another."""
+        if self._serving.done() and self._serving.exception():
+            os._exit(1)
+        return here()
+
+    async def examine(self, last_seen: Place) -> Remains:
+        """What a dead process has left on this node."""
+        return process.examine(last_seen)
+
+
+def _log_failure(task: asyncio.Future[Any]) -> None:
+    if not task.cancelled() and task.exception():
+        logging.error("The service has failed", exc_info=task.exception())
 
 
 class LoaderActor(_Service):
@@ -81,6 +99,7 @@ class ControllerActor(_Service):
                 await asyncio.sleep(0.2)
         port = int(admin.address.rpartition(":")[2])
         cluster.put_json(_CONTROLLER, {"port": port, "remote_code": allow_remote_code, "model_root": mesh.model_root})
+        self._watching = tasks.supervise("watches the gateway", _watch_gateway)
         return admin.address
 
 
@@ -94,14 +113,29 @@ class GatewayActor(_Service):
         journal.logger.setLevel(logging.INFO)
         self._gateway = await self._held.enter_async_context(serve_gateway(self._mesh))
         self._gateway.router.follow(controller_address, cluster.secret())
+        self._watching = tasks.supervise("watches the controller", watch_controller)
+        self._failing = asyncio.create_task(self._gateway.watch())
+        self._failing.add_done_callback(_log_failure)
+        self._failing.add_done_callback(lambda _: os._exit(1))  # so that Ray starts another
         return self._gateway.url, self._gateway.grpc_address
 
     async def lacks(self, mesh: MeshOptions) -> list[str]:
         """The guards that `mesh` asks for, and that this gateway does not have."""
-        return [name for name in _GUARDS if getattr(mesh, name) not in (None, getattr(self._mesh, name))]
+        return [name for name in _GUARDS if getattr(mesh, name) not in (None, False, getattr(self._mesh, name))]
 
     async def until_answering(self, name: str) -> None:
         await self._gateway.router.until_answering(name)
+
+
+async def watch_controller() -> None:
+    """Has it replaced when it stops answering. Returns if it is gone for good."""
+    await watchdog.watch_service(_CONTROLLER)
+
+
+async def _watch_gateway() -> None:
+    while True:
+        await watchdog.watch_service(_GATEWAY, is_new=True)
+        await asyncio.sleep(_GATEWAY_SECONDS)
 
 
 async def ensure_controller(

@@ -68,11 +68,12 @@ def print_status(found: Mapping[str, Any]) -> None:
             " ".join(f"{r['pid']}@{r['node']}" for r in replica["ranks"]),
             replica["restarts"],
             replica["problem"],
+            replica.get("last_restart_cause", ""),
         )
         for model in found["models"]
         for replica in model["replicas"] or [{"state": "no replicas", "ranks": [], "restarts": "", "problem": ""}]
     ]
-    _print_rows(("MODEL", "STATE", "RANKS", "RESTARTS", "PROBLEM"), rows, "No model is deployed")
+    _print_rows(("MODEL", "STATE", "RANKS", "RESTARTS", "PROBLEM", "LAST RESTART"), rows, "No model is deployed")
 
 
 def print_store(entries: Sequence[Mapping[str, Any]]) -> None:

@@ -16,24 +16,45 @@ from quantmesh_gateway.access import is_loopback
 from quantmesh_gateway.server import Gateway, serve_gateway
 from quantmesh_infer.embedded_ray import embedded_ray
 from quantmesh_loader.service import serve_loader
-from quantmesh_protos import keys
-from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos import keys, tasks
+from quantmesh_protos.errors import QuantmeshError, UnavailableError
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
 _DRAIN_SECONDS = 60
 
-# Starts services on the stack, and gives the gateway if there is one.
-_Start = Callable[[contextlib.AsyncExitStack], Awaitable[Gateway | None]]
+_Watch = Callable[[], Awaitable[None]]  # fails if something stops that the command cannot do without
+
+
+class _Services(contextlib.AsyncExitStack):
+    """What a command has started."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gateway: Gateway | None = None
+        self.failure: asyncio.Future[None] = asyncio.Future()
+
+    def depend_on(self, watch: _Watch) -> None:
+        """The command ends with the error of the first watch that fails."""
+
+        async def run() -> None:
+            try:
+                await watch()
+            except Exception as error:
+                if not self.failure.done():
+                    self.failure.set_exception(error)
+
+        self.callback(asyncio.create_task(run()).cancel)
 
 
 async def serve(models: Sequence[DeployOptions], mesh: MeshOptions) -> None:
-    async def start(stack: contextlib.AsyncExitStack) -> Gateway:
+    async def start(stack: _Services) -> None:
         gateway_stack, secret = contextlib.AsyncExitStack(), keys.mesh_secret()
         gateway = await gateway_stack.enter_async_context(serve_gateway(mesh))  # a port in use shows before Ray starts
         try:
             controller = await _start_controller(stack, models, mesh, secret)
         finally:
             stack.push_async_exit(gateway_stack)  # it closes first, while its workers can still be hung up on
+        stack.depend_on(gateway.watch)
         gateway.router.expect({model.name for model in models})
         gateway.router.follow(controller.address or "", controller.key or "")
         async with admin.connect(controller) as mesh_admin:
@@ -49,13 +70,13 @@ async def serve(models: Sequence[DeployOptions], mesh: MeshOptions) -> None:
                 for replica in served.replicas:
                     print(f"  Replica:     pid {', '.join(str(rank.pid) for rank in replica.ranks)}, {replica.kernels}")
         print_addresses(gateway.url, gateway.grpc_address, models[0].name, mesh)
-        return gateway
+        stack.gateway = gateway
 
     await _until_signalled(start)
 
 
 async def _start_controller(
-    stack: contextlib.AsyncExitStack, models: Sequence[DeployOptions], mesh: MeshOptions, secret: str
+    stack: _Services, models: Sequence[DeployOptions], mesh: MeshOptions, secret: str
 ) -> admin.Endpoint:
     allow_remote_code = any(model.trust_remote_code for model in models)
     if mesh.ray_address:
@@ -63,12 +84,20 @@ async def _start_controller(
     else:
         if mesh.store:
             os.environ["QUANTMESH_STORE"] = os.path.abspath(os.path.expanduser(mesh.store))
-        await stack.enter_async_context(embedded_ray())
+        stack.depend_on(await stack.enter_async_context(embedded_ray()))
     from quantmesh import actors  # after Ray's settings are made
 
     controller = await actors.ensure_controller(mesh, secret, allow_remote_code, reserves_cpus=bool(mesh.ray_address))
 
+    async def watch_controller() -> None:
+        await actors.watch_controller()
+        raise UnavailableError("the controller is gone, and Ray cannot restart it; start the mesh again")
+
+    stack.depend_on(watch_controller)
+
     async def undeploy() -> None:
+        if stack.failure.done():
+            return
         async with admin.connect(controller) as mesh_admin:
             for model in models:
                 with contextlib.suppress(QuantmeshError):  # it never started, or is already gone
@@ -80,22 +109,23 @@ async def _start_controller(
 
 
 async def gateway(mesh: MeshOptions, endpoint: admin.Endpoint) -> None:
-    async def start(stack: contextlib.AsyncExitStack) -> Gateway:
+    async def start(stack: _Services) -> None:
         async with admin.find_mesh(endpoint, mesh.ray_address) as (mesh_admin, secret):
             controller = (await mesh_admin.status()).controller_address
         secret = secret or keys.mesh_secret()
         async with admin.connect(admin.Endpoint(controller, secret)) as mesh_admin:
             await mesh_admin.status()  # a wrong secret shows now
         own = await stack.enter_async_context(serve_gateway(mesh))
+        stack.depend_on(own.watch)
         own.router.follow(controller, secret)
         print_addresses(own.url, own.grpc_address, None, mesh)
-        return own
+        stack.gateway = own
 
     await _until_signalled(start)
 
 
 async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
-    async def start(stack: contextlib.AsyncExitStack) -> None:
+    async def start(stack: _Services) -> None:
         serving = serve_loader(
             keys.mesh_secret(), mesh.store, allow_remote_code, mesh.store_max_bytes, mesh.host, mesh.grpc_port
         )
@@ -114,7 +144,7 @@ def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOpt
     print(f"Try it:\n  curl {shlex.join(chat if name else [f'{url}/v1/models'])}{key}", flush=True)
 
 
-async def _until_signalled(start: _Start) -> None:
+async def _until_signalled(start: Callable[[_Services], Awaitable[None]]) -> None:
     """A first SIGTERM lets open requests finish. Any other signal stops at once."""
     journal.logger.setLevel(logging.INFO)
     signals: asyncio.Queue[int] = asyncio.Queue()
@@ -122,16 +152,13 @@ async def _until_signalled(start: _Start) -> None:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
 
-    async with contextlib.AsyncExitStack() as stack:
-        starting, signalled = asyncio.ensure_future(start(stack)), asyncio.ensure_future(signals.get())
-        await asyncio.wait([starting, signalled], return_when=asyncio.FIRST_COMPLETED)
-        if not starting.done():
-            starting.cancel()
-            await asyncio.gather(starting, return_exceptions=True)
-            return
-        running = starting.result()
-        if await signalled == signal.SIGTERM and running:
-            either = [asyncio.ensure_future(running.dispatcher.drain()), asyncio.ensure_future(signals.get())]
-            await asyncio.wait(either, timeout=_DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            for task in either:
-                task.cancel()
+    async with _Services() as stack:
+        signalled = asyncio.ensure_future(signals.get())
+
+        async def run() -> None:
+            await start(stack)
+            await asyncio.Future()
+
+        await tasks.first_of(run(), asyncio.shield(stack.failure), asyncio.shield(signalled))
+        if signalled.result() == signal.SIGTERM and stack.gateway:
+            await tasks.first_of(stack.gateway.dispatcher.drain(), signals.get(), timeout=_DRAIN_SECONDS)

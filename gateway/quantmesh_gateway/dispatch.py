@@ -23,6 +23,7 @@ _WAIT_SECONDS = 120  # for a replica to come back
 _PREFIX_TOKENS = 32
 _PREFIX_BIAS = 4  # the extra requests that a replica may have, and still be preferred for a prefix
 _FATAL_CRASHES = 2
+_SILENT_LOSSES = 3  # that make a suspect too, since a worker may die before it says what it runs
 _SMALL_BYTES, _LARGE_BYTES = 1 << 16, 1 << 20
 _PREPARING_THREADS = 8
 
@@ -56,7 +57,8 @@ class Dispatcher:
         """A bad request fails on entry, before any piece. Leaving aborts whatever has not finished."""
         if self.router.stopping:
             raise UnavailableError("this server is stopping")
-        record.model = _check_scaled(model).name
+        record.model = _check_servable(model).name
+        self.metrics.keep_only(each.name for each in self.router.models)  # even if nothing scrapes them
         if self.open + order.outputs > self._max_open:
             if order.outputs > self._max_open:
                 raise invalid("n", f"this server takes {self._max_open} outputs at a time; see --max-queue-length")
@@ -86,17 +88,25 @@ class Dispatcher:
     async def _generate(
         self, model: Model, generation: Generation, prefixes: Sequence[bytes], record: Record
     ) -> Pieces:
-        """A request that got nothing from a lost replica may have killed it, so it next runs alone."""
-        suspect, crashes, meter = False, 0, self.metrics.meter(record, len(generation.prompt.token_ids))
+        """A request that was running on a lost replica, and got no token from it, may have killed it.
+
+        It then runs alone, and only crashes in its own steps count against it.
+        """
+        suspect, meter = False, self.metrics.meter(record, len(generation.prompt.token_ids))
+        crashes = fruitless = 0
         while crashes < _FATAL_CRASHES:
             replica = await self._choose(model, prefixes)
-            submit, suspect, ran_alone = generation.remaining(alone=suspect), True, False
+            submit, ran_alone = generation.remaining(alone=suspect), False
+            submit.group, submit.max_model_len = hash(record.id) % 2**63, model.text.max_model_len
+            fruitless += 1
+            suspect = suspect or fruitless >= _SILENT_LOSSES
             with contextlib.suppress(ReplicaLostError):
                 async with contextlib.aclosing(replica.run(submit, model.text.vocabulary)) as outputs:
                     async for output in outputs:
-                        if ran_alone := output.alone:
+                        suspect, ran_alone = output.running, output.alone
+                        if output.running:
                             continue
-                        suspect, crashes = False, 0
+                        crashes = fruitless = 0
                         meter.token(output.cached_tokens)
                         if output.prompt_logprobs:
                             yield (piece := await self.aside(output.ByteSize(), generation.advance, output))
@@ -114,7 +124,7 @@ class Dispatcher:
                 raise UnavailableError(
                     f"the worker stopped, and {began.name!r} is no longer served as it was; try again"
                 )
-            return _check_scaled(model).ready
+            return _check_servable(model).ready
 
         try:
             async with asyncio.timeout(_WAIT_SECONDS):
@@ -133,9 +143,11 @@ def _most_of(part: int, whole: int) -> int:
     return part if 2 * part >= whole else 0
 
 
-def _check_scaled(model: Model) -> Model:
+def _check_servable(model: Model) -> Model:
     if not model.wanted:
         raise UnavailableError(f"the model {model.name!r} is scaled to zero replicas")
+    if model.problem:
+        raise UnavailableError(f"the model {model.name!r} cannot be restarted: {model.problem}")
     return model
 
 

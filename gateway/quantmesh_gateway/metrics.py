@@ -36,13 +36,31 @@ class Metrics:
         self.cached_tokens = counter("prefix_cache_hits", "Prompt tokens that came from the prefix cache.")
         self.output_tokens = counter("generation_tokens", "Tokens that were generated.")
         self._requests = counter("requests", "Requests that have ended, by HTTP status.", "route", "status")
+        self._by_model = (
+            self.first_token,
+            self.between_tokens,
+            self.prompt_tokens,
+            self.cached_tokens,
+            self.output_tokens,
+        )
+        self._models: set[str] = set()  # that have series
 
     def meter(self, record: Record, prompt_tokens: int) -> "Meter":
+        self._models.add(record.model)
         return Meter(self, record, prompt_tokens)
 
     def finish(self, record: Record) -> None:
         self._requests.labels(record.model, record.route, record.status).inc()
+        self._models.add(record.model)
         record.write()
+
+    def keep_only(self, names: Iterable[str]) -> None:
+        """Drops the series of models that are no longer deployed."""
+        kept = {"", *names}
+        for name in self._models - kept:
+            for family in (*self._by_model, self._requests):
+                family.remove_by_labels({"model": name})
+        self._models = kept
 
     async def scrape(self, router: Router, open_outputs: int) -> bytes:
         models, figures = router.models, Figures()
@@ -50,13 +68,8 @@ class Metrics:
         with contextlib.suppress(grpc.RpcError):  # its figures are left out while it restarts
             figures = await router.ask_figures(_ASK_SECONDS)
         loads = {model.name: each for model, each in zip(models, await asking, strict=True)}
-        for family in (
-            self.first_token,
-            self.between_tokens,
-            self.prompt_tokens,
-            self.cached_tokens,
-            self.output_tokens,
-        ):
+        self.keep_only(loads)
+        for family in self._by_model:
             for name in loads:
                 family.labels(name)  # a series exists before its first event
         return generate_latest(self._registry) + generate_latest(_Survey(loads, figures, open_outputs))

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 import grpc
 
-from quantmesh_protos import channels, keys
+from quantmesh_protos import channels, keys, tasks
 from quantmesh_protos.failures import check_output
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Load, Output, Submit, Vocabulary
@@ -33,7 +33,7 @@ class Replica:
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._requests: dict[int, asyncio.Queue[Output | None]] = {}  # None: the stream has broken
         self._prefixes: dict[bytes, None] = {}  # the stalest first
-        self.task = asyncio.create_task(self._stay_connected())  # cancel it to hang up
+        self.task = tasks.supervise("carries requests to a replica", self._stay_connected)  # cancel it to hang up
 
     @property
     def load(self) -> int:

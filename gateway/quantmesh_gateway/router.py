@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,10 +13,13 @@ import grpc
 from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.generation import ModelText
 from quantmesh_gateway.replica import Replica
-from quantmesh_protos import channels, keys
-from quantmesh_protos.errors import NotFoundError, UnavailableError
+from quantmesh_protos import channels, keys, tasks
+from quantmesh_protos.errors import InternalError, NotFoundError, UnavailableError
 from quantmesh_protos.v1 import controller_pb2_grpc
 from quantmesh_protos.v1.controller_pb2 import Figures, GetFiguresRequest, GetTextRequest, Routes, WatchRoutesRequest
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -27,6 +32,7 @@ class Model:
     text: ModelText
     replicas: list[Replica]
     wanted: int  # replicas
+    problem: str  # why none can start, if waiting will not help
 
     @property
     def ready(self) -> list[Replica]:
@@ -40,7 +46,9 @@ class Router:
         self.stopping = False
         self._expected: set[str] = set()
         self._models: dict[str, Model | None] = {}  # None while it loads
-        self._codecs: dict[str, Codec] = {}  # by text id
+        self._unusable: dict[str, str] = {}  # by name: why a model's text cannot be used
+        self._codecs: dict[str, Codec | str] = {}  # by text id; a string is such a reason
+        self._logged = 0.0  # the time of the controller's last line that is in this log
         self._replicas: dict[str, Replica] = {}  # by address
         self._retired: list[Replica] = []
         self._watching: list[asyncio.Task[None]] = []
@@ -51,7 +59,7 @@ class Router:
         """A model's first load does not count while others are serving, and nor does one that is scaled to zero."""
         wanted = [model for model in self.models if model.wanted]
         complete = wanted and self._expected <= {model.name for model in wanted}
-        return bool(complete) and all(model.ready for model in wanted) and not self.stopping
+        return bool(complete) and all(model.ready for model in wanted) and not self.stopping and not self._unusable
 
     @property
     def models(self) -> list[Model]:
@@ -65,6 +73,7 @@ class Router:
             [name] = self._models
         if name not in self._models:
             raise NotFoundError(f"the model {name!r:.200} does not exist; this server has: {', '.join(self._models)}")
+        self._check_usable(name)
         if (model := self._models[name]) is None:
             raise UnavailableError(f"the model {name!r} is still loading; try again shortly")
         return model
@@ -76,12 +85,21 @@ class Router:
         return result
 
     async def until_answering(self, name: str, replicas: int = 1) -> None:
-        await self.until(lambda: (model := self._models.get(name)) and len(model.ready) >= min(replicas, model.wanted))
+        def answers() -> bool:
+            self._check_usable(name)
+            model = self._models.get(name)
+            return model is not None and len(model.ready) >= min(replicas, model.wanted)
+
+        await self.until(answers)
+
+    def _check_usable(self, name: str) -> None:
+        if name in self._unusable:
+            raise InternalError(f"the tokenizer of {name!r} cannot be used: {self._unusable[name]}")
 
     def follow(self, controller_address: str, secret: str) -> None:
         self.secret = secret
         self.controller = channels.open_async_channel(controller_address)
-        self._watching.append(asyncio.create_task(self._watch(self.controller)))
+        self._watching.append(tasks.supervise("follows the routes", functools.partial(self._watch, self.controller)))
 
     async def ask_figures(self, seconds: float) -> Figures:
         """Fails as gRPC does."""
@@ -104,10 +122,10 @@ class Router:
         """Open requests end with an error that their clients can read."""
         self._models = {}
         self.stop()
-        tasks = [*self._watching, *(replica.task for replica in (*self._replicas.values(), *self._retired))]
-        for task in tasks:
+        running = [*self._watching, *(replica.task for replica in (*self._replicas.values(), *self._retired))]
+        for task in running:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*running, return_exceptions=True)
         if self.controller:
             await self.controller.close()
 
@@ -120,17 +138,26 @@ class Router:
         controller = controller_pb2_grpc.ControllerStub(channel)
         while True:
             call = controller.WatchRoutes(WatchRoutesRequest(), wait_for_ready=True, metadata=keys.bearing(self.secret))
-            with contextlib.suppress(grpc.RpcError):
-                async for routes in call:
-                    await self._update(controller, routes)
-            call.cancel()
+            try:
+                with contextlib.suppress(grpc.RpcError):
+                    async for routes in call:
+                        self._relay_log(routes)
+                        await self._update(controller, routes)
+            finally:
+                call.cancel()
             await asyncio.sleep(_RETRY_SECONDS)
+
+    def _relay_log(self, table: Routes) -> None:
+        for line in table.log:
+            if line.time > self._logged:
+                self._logged = line.time
+                logger.warning("%s", line.text)
 
     async def _update(self, controller: "controller_pb2_grpc.ControllerAsyncStub", table: Routes) -> None:
         text_ids = {route.text_id for route in table.routes if route.text_id}
         for text_id in text_ids - self._codecs.keys():
             text = await controller.GetText(GetTextRequest(text_id=text_id), metadata=keys.bearing(self.secret))
-            self._codecs[text_id] = await asyncio.to_thread(Codec, text)
+            self._codecs[text_id] = await asyncio.to_thread(_open_codec, text)
         self._codecs = {text_id: self._codecs[text_id] for text_id in text_ids}
 
         addresses = {address for route in table.routes for address in route.replicas}
@@ -141,10 +168,21 @@ class Router:
         self._replicas |= {new: Replica(new, self.secret, self._changed) for new in addresses - self._replicas.keys()}
 
         self._models = dict.fromkeys(route.name for route in table.routes)
+        self._unusable = {}
         for route in table.routes:
-            if route.text_id:
-                text_of = ModelText(self._codecs[route.text_id], route.vocab_size, route.max_model_len)
-                self._models[route.name] = Model(
-                    route.name, text_of, [self._replicas[a] for a in route.replicas], route.wanted
-                )
+            if isinstance(codec := self._codecs.get(route.text_id), str):
+                self._unusable[route.name] = codec
+            elif codec:
+                text_of = ModelText(codec, route.vocab_size, route.max_model_len)
+                replicas = [self._replicas[address] for address in route.replicas]
+                self._models[route.name] = Model(route.name, text_of, replicas, route.wanted, route.problem)
         self._changed()
+
+
+def _open_codec(text: TextSpec) -> Codec | str:
+    """Or what is wrong with it: one model's text must not keep the routes of the others from changing."""
+    try:
+        return Codec(text)
+    except Exception as error:  # the tokenizer's library raises nothing narrower
+        logger.warning("A model's tokenizer cannot be used: %.300r", error)
+        return f"{error!s:.300}"

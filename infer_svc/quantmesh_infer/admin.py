@@ -5,8 +5,8 @@ from typing import Any
 
 import grpc
 
-from quantmesh_infer.actor import Place, here
 from quantmesh_infer.controller import Controller
+from quantmesh_infer.process import Place, here
 from quantmesh_infer.replica import Replica
 from quantmesh_protos import channels, keys
 from quantmesh_protos.documents import parse_document
@@ -90,5 +90,6 @@ def _describe(replica: Replica) -> pb.ReplicaStatus:
         ranks=map(_process, replica.places),
         restarts=replica.restarts,
         problem=replica.problem,
+        last_restart_cause=replica.last_restart_cause,
         kernels=replica.started.kernels if replica.started else "",
     )

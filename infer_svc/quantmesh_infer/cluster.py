@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import json
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 import ray
 from ray.experimental import internal_kv
 
+from quantmesh_infer.process import NICENESS_VARIABLE
 from quantmesh_protos.errors import UnavailableError
 
 NAMESPACE = "quantmesh"
@@ -50,8 +53,16 @@ def secret() -> str:
 
 def detached(kind: type, name: str, **options: Any) -> Any:
     """Call `.remote(...)` on it for the actor of that name, which is made if there is none. It reserves nothing."""
-    actor: Any = ray.remote(kind)
-    return actor.options(name=name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True, num_cpus=0, **options)
+    if NICENESS_VARIABLE not in os.environ:
+        options["runtime_env"] = {"env_vars": {NICENESS_VARIABLE: "0"}}
+    named = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+    return _actor_class(kind).options(num_cpus=0, **named, **options)
+
+
+@functools.cache
+def _actor_class(kind: type) -> Any:
+    """Ray keeps every class that it is given, for good."""
+    return ray.remote(kind)
 
 
 def service(kind: type, name: str, node_id: str) -> Any:
@@ -101,13 +112,15 @@ async def until_placed(group: Any, seconds: float) -> None:
     start = time.monotonic()
     while ray.util.placement_group_table(group)["state"] != "CREATED":
         if (waited := time.monotonic() - start) > seconds:
-            bundles = group.bundle_specs
-            kind = "GPU" if bundles[0].get("GPU") else "CPU"
-            free, total = (each.get(kind, 0) for each in (ray.available_resources(), ray.cluster_resources()))
             raise UnavailableError(
-                f"a replica could not be placed in {seconds:g} s: "
-                f"it wants {len(bundles)} x {bundles[0][kind]:g} {kind}, "
-                f"and {free:g} of the cluster's {total:g} are free; "
+                f"a replica could not be placed in {seconds:g} s: {describe_demand(group)}; "
                 "add nodes, or ask for fewer replicas, ranks or threads"
             )
         await asyncio.sleep(min(0.5, 0.01 + waited / 4))
+
+
+def describe_demand(group: Any) -> str:
+    bundles = group.bundle_specs
+    kind = "GPU" if bundles[0].get("GPU") else "CPU"
+    free, total = (each.get(kind, 0) for each in (ray.available_resources(), ray.cluster_resources()))
+    return f"it wants {len(bundles)} x {bundles[0][kind]:g} {kind}, and {free:g} of the cluster's {total:g} are free"

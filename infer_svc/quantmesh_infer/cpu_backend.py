@@ -28,6 +28,14 @@ class Cpu:
         self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
 
     def compile(self, describe: Description, settings: Settings) -> Step:
-        return cpu.compile_step(
+        self._step = cpu.compile_step(
             describe, replace(settings, int8_activations=self._int8), self._instruction_set, self._pool
         )
+        return self._step
+
+    def take_progress(self) -> bool:
+        """Whether a step has moved on since the last call. Any thread may call it."""
+        return self._pool.take_progress()
+
+    def trim_cache(self, first_page: int) -> None:
+        self._step.trim_cache(first_page)

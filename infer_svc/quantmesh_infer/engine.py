@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,10 +15,10 @@ from quantmesh_infer.decoder import Decoder
 from quantmesh_infer.gpu_backend import Gpu
 from quantmesh_infer.scheduler import Request, Scheduler
 from quantmesh_infer.shard import map_shard
-from quantmesh_infer.sizing import pages_for, size_cache, step_tokens
+from quantmesh_infer.sizing import LEAST_PROMPT_TOKENS, claim_memory, pages_for, size_cache, step_tokens, token_bytes
 from quantmesh_kernels.link import Link
 from quantmesh_kernels.ops import PAGE, Batch, Floats, Segment, Settings
-from quantmesh_protos import sampling
+from quantmesh_protos import memory, sampling
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError
 from quantmesh_protos.failures import failed
@@ -28,7 +29,10 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 # While streams are running, a step takes as much of new prompts as fits this time, but enough to be efficient.
-_PAUSE_SECONDS, _LEAST_SHARE = 0.25, 32
+_PAUSE_SECONDS = 0.25
+
+# Told, before a step, of a request that begins to run or goes in or out of a step of its own, and whether it is in one.
+Announce = Callable[[Hashable, bool], None]
 
 
 class Result(NamedTuple):
@@ -39,22 +43,39 @@ class Result(NamedTuple):
 
 
 class Engine:
-    """With a `link`, it is one rank of several. Rank 0 takes the requests, and the others `follow`."""
+    """With a `link`, it is one rank of several. Rank 0 takes the requests, and the others `follow`.
 
-    def __init__(self, entry: Entry, options: ModelOptions, link: Link | None = None) -> None:
+    If it `shares_memory`, a CPU's KV cache is laid out for the most that its machine could ever give it. Whoever
+    divides that memory then answers its `claim` with `limit_cache`, and admits only requests that fit.
+    """
+
+    def __init__(
+        self, entry: Entry, options: ModelOptions, link: Link | None = None, shares_memory: bool = False
+    ) -> None:
         shard = map_shard(entry, link.rank if link else 0)
         backend = self._backend = (Gpu if options.device == "cuda" else Cpu)(shard, options, link)
-        cache = size_cache(entry.manifest, options, backend.cache_bytes)
+        claims = shares_memory and options.device != "cuda"
+        cache = size_cache(entry.manifest, options, memory.measure().total // 2 if claims else backend.cache_bytes)
         self.notices = [*backend.notices, *filter(None, [cache.notice])]
         self.vocab_size = entry.manifest.spec.vocab_size
         self._link, self._budget = link, step_tokens(options)
         with self._together():  # ranks may have different memory, and must agree
             sizes = np.array([cache.pages, cache.max_model_len], np.int32)
             pages, self.max_model_len = (link.gather(sizes).min(axis=0) if link else sizes).tolist()
+        self.claim = None
+        if claims:
+            spec = entry.manifest.spec
+            own_heads = shard.matrices["layers.0.key"].shape[0] // spec.head_size
+            page_bytes = PAGE * token_bytes(spec, cache.dtype) // spec.kv_heads * own_heads
+            self.claim = claim_memory(
+                options, replace(cache, pages=pages, max_model_len=self.max_model_len), page_bytes
+            )
         retained = pages_for(self.max_model_len) if options.enable_prefix_caching else 0
         self.scheduler = Scheduler(pages, options.max_num_seqs, self._budget, retained)
-        self.scheduler.prompt_share = _LEAST_SHARE
+        self.scheduler.prompt_share = LEAST_PROMPT_TOKENS
         self._requests: dict[Hashable, tuple[Request, Chooser]] = {}
+        self._unannounced: set[Request] = set()
+        self._progressed = False
         decoder = Decoder(entry.manifest.spec, shard, self.max_model_len, link)
         self._step = backend.compile(decoder, Settings(self._budget, pages, cache.dtype))
 
@@ -66,10 +87,35 @@ class Engine:
         """How many ranks compute on this machine's cores. Any thread may call it."""
         self._backend.share(ranks)
 
+    @property
+    def touched_pages(self) -> int:
+        return self.scheduler.pool.touched
+
+    def limit_cache(self, pages: int) -> None:
+        self.scheduler.pool.limit = min(pages, self.scheduler.pool.total)
+        self._trim_cache()
+
+    def take_progress(self) -> bool:
+        """Whether a step has moved on since the last call. Any thread may call it."""
+        progressed, self._progressed = self._progressed, False
+        return self._backend.take_progress() or progressed
+
     def follow(self) -> None:
         assert self._link
         while True:
-            self._step(group.receive_batch(self._link))
+            if (batch := group.receive_batch(self._link)).tokens:
+                self._step(batch)
+            else:
+                self._backend.trim_cache(batch.selected[0])
+
+    def _trim_cache(self) -> None:
+        """The other ranks hear of it between two batches, as one without tokens that selects the first page to go."""
+        pool = self.scheduler.pool
+        if pool.shrink():
+            if self._link:
+                with self._together():
+                    group.send_batch(self._link, Batch([], [], [pool.touched]))
+            self._backend.trim_cache(pool.touched)
 
     def _run(self, batch: Batch) -> Floats:
         with self._together():
@@ -100,34 +146,50 @@ class Engine:
         tokens = list(submit.prompt_token_ids)
         sampling.check_prompt(tokens, self.vocab_size, self.max_model_len)
         chooser = Chooser(submit, self.vocab_size, matcher)
-        limit = min(self.max_model_len, len(tokens) + (chooser.params.max_tokens or self.max_model_len))
+        context = min(self.max_model_len, max(len(tokens) + 1, submit.max_model_len or self.max_model_len))
+        limit = min(context, len(tokens) + (chooser.params.max_tokens or context))
         unscored = range(0 if chooser.params.prompt_logprobs is None else len(tokens) - 1)
-        request = Request(request_id, tokens, limit, unscored, submit.alone)
+        request = Request(request_id, tokens, limit, unscored, submit.alone, submit.group or object())
+        self._unannounced.add(request)
         self._requests[request_id] = request, chooser
         self.scheduler.add(request)
 
     def abort(self, request_id: Hashable) -> None:
         if request_id in self._requests:
-            self.scheduler.remove(self._requests.pop(request_id)[0])
+            request, _ = self._requests.pop(request_id)
+            self._unannounced.discard(request)
+            self.scheduler.remove(request)
+            self._trim_cache()
 
-    def step(self, announce: Callable[[Hashable], None] = lambda _: None) -> list[Result]:
-        """`announce` is told of a request that is about to run alone."""
+    def step(self, announce: Announce = lambda *_: None) -> list[Result]:
+        last_solo = self.scheduler.solo
         batch, owners = self.scheduler.schedule()
-        if self.scheduler.solo:
-            announce(self.scheduler.solo.id)
+        self._announce(announce, last_solo)
         start = time.perf_counter()
         logits = self._run(batch)
-        if len(batch.tokens) >= _LEAST_SHARE:
+        if len(batch.tokens) >= LEAST_PROMPT_TOKENS:
             share = len(batch.tokens) * _PAUSE_SECONDS / (time.perf_counter() - start)
-            self.scheduler.prompt_share = max(_LEAST_SHARE, int(share) // PAGE * PAGE)
+            self.scheduler.prompt_share = max(LEAST_PROMPT_TOKENS, int(share) // PAGE * PAGE)
         self.scheduler.name_pages()
         results = []
         for (request, position), row in zip(owners, logits, strict=True):
+            self._progressed = True
             if request.id in self._requests and (output := self._read(request, position, row)):
                 results.append(Result(request.id, output))
                 if output.finish_reason or output.HasField("failure"):
                     self.abort(request.id)
         return results
+
+    def _announce(self, announce: Announce, last_solo: Request | None) -> None:
+        """So that a crash is blamed only on requests that were running, and counted only against one that ran alone."""
+        solo = self.scheduler.solo
+        if last_solo and last_solo is not solo and last_solo.alone and last_solo.id in self._requests:
+            announce(last_solo.id, False)
+        for request in self._unannounced & self.scheduler.running.keys():
+            self._unannounced.remove(request)
+            announce(request.id, False)
+        if solo and solo is not last_solo:
+            announce(solo.id, True)
 
     def _read(self, request: Request, position: int, logits: Floats) -> Output | None:
         chooser = self._requests[request.id][1]
@@ -148,9 +210,9 @@ class Engine:
         scheduler = self.scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=scheduler.waiting,
             used_pages=scheduler.used_pages,
-            total_pages=scheduler.pool.total,
+            total_pages=scheduler.pool.limit,
             preemptions=scheduler.preemptions,
         )
 

@@ -9,5 +9,7 @@ from quantmesh_protos.options import ModelOptions
 AnyEngine = Engine | VllmEngine
 
 
-def open_engine(entry: Entry, options: ModelOptions, link: Link | None = None) -> AnyEngine:
-    return VllmEngine(entry, options) if options.engine == "vllm" else Engine(entry, options, link)
+def open_engine(
+    entry: Entry, options: ModelOptions, link: Link | None = None, shares_memory: bool = False
+) -> AnyEngine:
+    return VllmEngine(entry, options) if options.engine == "vllm" else Engine(entry, options, link, shares_memory)

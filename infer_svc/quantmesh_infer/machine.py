@@ -4,9 +4,8 @@ import math
 import os
 from pathlib import Path
 
-import psutil
-
 from quantmesh_kernels import cpu
+from quantmesh_protos import memory
 from quantmesh_protos.errors import InvalidArgumentError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -19,9 +18,7 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
-    # A container's usage counts file cache that it can drop, so only its limit is taken.
-    limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
-    return min([int(psutil.virtual_memory().available), *limit])
+    return memory.measure().available
 
 
 def instruction_set() -> str:

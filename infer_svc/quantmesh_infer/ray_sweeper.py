@@ -15,14 +15,14 @@ import psutil
 MARK = "QUANTMESH_EMBEDDED_RAY"
 
 
-def sweep(folder: str) -> None:
+def kill_marked(folder: str) -> None:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.environ().get(MARK) == folder:
                 process.kill()
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
     sys.stdin.read()
-    sweep(sys.argv[1])
+    kill_marked(sys.argv[1])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

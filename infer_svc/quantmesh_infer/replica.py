@@ -3,50 +3,44 @@
 import asyncio
 import contextlib
 import logging
-import math
 import uuid
-from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from quantmesh_infer import cluster
-from quantmesh_infer.actor import Place, Started, WorkerActor
+from quantmesh_infer.actor import Pulse, Started, WorkerActor
+from quantmesh_infer.deployment import Deployment
 from quantmesh_infer.loaders import Loaders
-from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError
-from quantmesh_protos.options import DeployOptions
+from quantmesh_infer.node_memory import Claim
+from quantmesh_infer.process import Place, Remains
+from quantmesh_infer.ranks import RankLostError, ask, ask_all
+from quantmesh_infer.watchdog import FROZEN_SECONDS, START_SECONDS
+from quantmesh_protos import tasks
+from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError, UnavailableError
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
-from quantmesh_protos.v1.loader_pb2 import LoadRequest, Progress
-from quantmesh_protos.v1.model_pb2 import TextSpec
+from quantmesh_protos.v1.loader_pb2 import Progress
 
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 2
-_FROZEN_SECONDS = 8  # without an answer
-_START_SECONDS = 300  # for ranks to map an entry and meet
+_HANG_SECONDS = 20  # with work to do, and no task of any kernel done
+_OPAQUE_HANG_SECONDS = 300  # on a GPU and in vLLM, only whole steps can be seen, and one may have to compile
+_MEET_SECONDS = 300  # for ranks to map an entry and meet
 _COMPILE_SECONDS = 3600
 _SPARE_DELAY = 3  # so that a new process does not take a core from the requests that are resuming
 _DRAIN_SECONDS = 600
 _FIRST_ATTEMPTS = 3
+_LONGEST_PAUSE = 10
 
 Report = Callable[[DeployEvent], None]
 
 
-@dataclass(eq=False)
-class Deployment:
-    """One model under one set of options."""
-
-    options: DeployOptions
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-    entries: dict[str, str] = field(default_factory=dict)  # by node, so that a restart needs no loader or checkpoint
-    text: TextSpec | None = None
-    text_id: str = ""  # its digest, by which gateways ask for it
-    model_root: str = ""  # bounds the files that it may read
-    limits: dict[str, int] = field(default_factory=dict)  # as fields of `Route`
-    restarts: int = 0  # of all the replicas that it has had
-    replicas: list["Replica"] = field(default_factory=list)
+class UnusableGpuError(QuantmeshError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -57,6 +51,7 @@ class Site:
     reserves_cpus: bool
     changed: Callable[[], None]
     ranks_on: Callable[[str], int]  # that compute on a node's cores
+    measured: Callable[[str, int, bool], None]  # a node, its available memory, and whether a worker has just started
 
 
 class Replica:
@@ -66,18 +61,27 @@ class Replica:
         self, site: Site, deployment: Deployment, report: Report, record: dict[str, Any] | None = None
     ) -> None:
         self._site, self._deployment, self._report = site, deployment, report
-        self.name: str = record["name"] if record else f"{deployment.id}/{uuid.uuid4().hex[:8]}"
-        self._workers: list[str] = record["workers"] if record else []
+        saved = record or {}
+        self.name: str = saved.get("name") or f"{deployment.id}/{uuid.uuid4().hex[:8]}"
+        self._workers: list[str] = saved.get("workers", [])
         self._spares: list[str] = []
-        self.places = [Place(**place) for place in record["places"]] if record else []
-        self.started = Started(**record["started"]) if record and record["started"] else None
-        self.state = "ready" if self.started else "starting"
-        self.restarts: int = record["restarts"] if record else 0
-        self.problem = ""
+        self._spares_warm = False
+        self.places = [Place(**place) for place in saved.get("places", ())]
+        self.started = Started(**saved["started"]) if saved.get("started") else None
+        self.claims = {node: Claim(**claim) for node, claim in saved.get("claims", {}).items()}
+        self.pages = 0  # its KV cache's share, if it has claims
+        self.touched_pages = 0
+        self.state = "ready" if self.started else "restarting" if record else "starting"
+        self.restarts: int = saved.get("restarts", 0)
+        self.last_restart_cause: str = saved.get("last_restart_cause", "")
+        self.problem = ""  # why it is not ready
+        self.blocked = False  # by a problem that only the user can mend
         self.first_start: asyncio.Future[None] = asyncio.Future()  # after it, no failure is final
         if record:
             self.first_start.set_result(None)
-        self._task = asyncio.create_task(self._run())
+        self._inquests: set[asyncio.Task[None]] = set()
+        self._group: Any = None
+        self._task = tasks.supervise(f"keeps a replica of {deployment.options.name!r}", self._run)
 
     def record(self) -> dict[str, Any]:
         return {
@@ -85,8 +89,16 @@ class Replica:
             "workers": self._workers,
             "places": [asdict(place) for place in self.places],
             "started": self.started and asdict(self.started),
+            "claims": {node: asdict(claim) for node, claim in self.claims.items()},
             "restarts": self.restarts,
+            "last_restart_cause": self.last_restart_cause,
         }
+
+    def nodes(self) -> set[str]:
+        """Where its resources are reserved."""
+        if self.places or self._group is None:
+            return {place.node_id for place in self.places}
+        return set(filter(None, ray.util.placement_group_table(self._group)["bundles_to_node_id"].values()))
 
     async def remove(self) -> None:
         """Call it once the replica is out of the routes. Its requests finish first."""
@@ -94,12 +106,8 @@ class Replica:
         self._task.cancel()
         await asyncio.wait([self._task])
         if self.started and (leader := cluster.find_actor(self._workers[0])):
-            draining = asyncio.ensure_future(leader.drain.remote())
-            watching = asyncio.create_task(self._watch())
-            await asyncio.wait([draining, watching], timeout=_DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-            for task in (draining, watching):
-                task.cancel()
-            await asyncio.gather(draining, watching, return_exceptions=True)
+            with contextlib.suppress(RankLostError):
+                await tasks.first_of(ask(0, _DRAIN_SECONDS, leader.drain.remote()), self._watch())
         self._kill(keep=[])
         cluster.release(self.name)
 
@@ -114,78 +122,118 @@ class Replica:
             try:
                 if not self.started:
                     await self._start()
-                    failures, self.state, self.problem = 0, "ready", ""
+                    failures, self.state, self.problem, self.blocked = 0, "ready", "", False
                     self._site.changed()
                     if not self.first_start.done():
                         self.first_start.set_result(None)
-                warming = asyncio.get_running_loop().call_later(_SPARE_DELAY, self._add_spares)
-                try:
-                    await self._watch()
-                finally:
-                    warming.cancel()
+                await tasks.first_of(self._watch(), self._keep_spares())
             except Exception as error:  # whatever it was, the replica is still wanted
-                self.problem = _explain(error)
-                logger.warning("Replica %s of %s: %s", self.name, options.name, self.problem)
                 failures += not self.started
                 if not self.first_start.done() and (isinstance(error, QuantmeshError) or failures == _FIRST_ATTEMPTS):
-                    self.first_start.set_exception(
-                        error if isinstance(error, QuantmeshError) else InternalError(self.problem)
-                    )
+                    self.first_start.set_exception(await self._final_error(error))
                     return
-            self.restarts += bool(self.started)
-            self._deployment.restarts += bool(self.started)
-            self.started, self.places, self.state = None, [], "restarting"
+                self._note_failure(error)
+            self.started, self.places, self.touched_pages, self.state = None, [], 0, "restarting"
             self._site.changed()
             self._kill(keep=self._spares)
-            await asyncio.sleep(min(10, 0.05 * (2 ** min(failures, 10) - 1)))
+            await asyncio.sleep(min(_LONGEST_PAUSE, 0.05 * (2 ** min(failures, 10) - 1)))
+
+    async def _final_error(self, error: Exception) -> QuantmeshError:
+        if isinstance(error, RankLostError):
+            account, remains = await self._examine(error, self.places)
+            return InternalError(f"a replica could not start: {account}{remains.quoted()}")
+        return error if isinstance(error, QuantmeshError) else InternalError(f"a replica could not start: {error!r}")
+
+    def _note_failure(self, error: Exception) -> None:
+        """Keeps it for `status`, and logs it. The restart does not wait for a dead worker to be examined."""
+        was_ready, places, before = bool(self.started), self.places, self.problem
+        name = self._deployment.options.name
+        if isinstance(error, RankLostError):
+            first_account = error.describe(places[error.rank] if places else None, Remains())
+        else:
+            first_account = str(error) if isinstance(error, QuantmeshError) else repr(error)
+        self.problem = first_account
+        self.blocked = isinstance(error, QuantmeshError) and not isinstance(error, InternalError | UnavailableError)
+        if was_ready:
+            self.restarts += 1
+            self._deployment.restarts += 1
+            self.last_restart_cause = first_account
+        event = "is restarting" if was_ready else "could not start"
+
+        async def inquire(loss: RankLostError) -> None:
+            account, remains = await self._examine(loss, places)
+            logger.warning("A replica of %r %s: %s%s", name, event, account, remains.quoted())
+            if self.problem == first_account:
+                self.problem = account
+            if self.last_restart_cause == first_account:
+                self.last_restart_cause = account
+                self._site.changed()
+
+        if isinstance(error, RankLostError):
+            self._inquests = {each for each in self._inquests if not each.done()}
+            self._inquests.add(tasks.supervise("examines a lost worker", lambda loss=error: inquire(loss)))  # type: ignore[misc]
+        elif first_account != before:
+            unexpected = None if isinstance(error, QuantmeshError) else error
+            logger.warning("A replica of %r %s: %s", name, event, first_account, exc_info=unexpected)
+
+    async def _examine(self, loss: RankLostError, places: list[Place]) -> tuple[str, Remains]:
+        place = places[loss.rank] if places else None
+        remains = await self._site.loaders.examine(place) if place else Remains()
+        return loss.describe(place, remains), remains
+
+    @property
+    def _compiles(self) -> bool:
+        return self._deployment.options.device == "cuda" or self._deployment.options.engine == "vllm"
 
     async def _start(self) -> None:
-        deployment = self._deployment
-        options, secret = deployment.options.for_model(), cluster.secret()
-        await cluster.until_placed(
-            self._group, math.inf if self.first_start.done() else deployment.options.placement_timeout
-        )
+        await self._until_placed()
         self._add_spares()
-        self._workers, self._spares = self._spares, []
-        actors = self._actors()
-        for node in (
-            set(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values()) - deployment.entries.keys()
-        ):
+        patience = FROZEN_SECONDS if self._spares_warm else START_SECONDS if self.restarts else _MEET_SECONDS
+        self._workers, self._spares, self._spares_warm = self._spares, [], False
+        actors = _find(self._workers)
+        for node in self.nodes():
             self._site.loaders.on(node)  # starts while the workers do
-        self.places = list(await _within(_START_SECONDS, asyncio.gather(*(a.locate.remote() for a in actors))))
-        nodes = {place.node_id for place in self.places}
+        self.places = await ask_all(patience, [actor.locate.remote() for actor in actors])
+        await tasks.first_of(self._bring_up(actors), _ping(actors, _MEET_SECONDS if self._compiles else START_SECONDS))
 
+    async def _until_placed(self) -> None:
+        if not self.first_start.done():
+            return await cluster.until_placed(self._group, self._deployment.options.placement_timeout)
+        while True:
+            with contextlib.suppress(UnavailableError):
+                return await cluster.until_placed(self._group, _WATCH_SECONDS)
+            self.problem = f"it waits to be placed: {cluster.describe_demand(self._group)}"
+
+    async def _bring_up(self, actors: list[Any]) -> None:
+        deployment, nodes = self._deployment, self.nodes()
+        if deployment.options.device == "cuda":
+            await self._check_gpus(actors)
         async with contextlib.AsyncExitStack() as held:
             for node in nodes - deployment.entries.keys():
                 await self._load(node, held)
-            compiles = options.device == "cuda" or options.engine == "vllm"
-            async with asyncio.timeout(_COMPILE_SECONDS if compiles else _START_SECONDS):
-                meeting = await actors[0].open_meeting.remote(len(nodes) > 1) if len(actors) > 1 else ""
-                starts = [
-                    asyncio.ensure_future(
-                        actor.start.remote(
-                            deployment.entries[place.node_id],
-                            options,
-                            rank,
-                            meeting,
-                            secret,
-                            self._site.ranks_on(place.node_id),
-                        )
-                    )
-                    for rank, (actor, place) in enumerate(zip(actors, self.places, strict=True))
-                ]
-                for start in asyncio.as_completed(starts):  # the others would wait for one that has failed
-                    if isinstance(result := await start, QuantmeshError):
-                        if isinstance(result, NotFoundError):  # evicted, so the next attempt loads it again
-                            deployment.entries.clear()
-                            raise LookupError(str(result))
-                        raise result
-        self.started = starts[0].result()
-        assert self.started
-        own = {"vocab_size": self.started.vocab_size, "max_model_len": self.started.max_model_len}
-        deployment.limits = {key: min(value, deployment.limits.get(key, value)) for key, value in own.items()}
+            try:
+                results = await self._start_ranks(actors)
+            except NotFoundError:  # an entry was evicted or deleted
+                for node in nodes:
+                    deployment.entries.pop(node, None)
+                raise _EntryGoneError("its entry has left the store, and is being loaded again") from None
+        self.claims = {}
+        for place, (_, claim) in zip(self.places, results, strict=True):
+            if claim:
+                others = self.claims[place.node_id].page_bytes if place.node_id in self.claims else 0
+                self.claims[place.node_id] = replace(claim, page_bytes=claim.page_bytes + others)
+        await self._take_pulse(actors, 0, starting=True)
+        self.started = results[0][0]
         for notice in self.started.notices:
             self._report(DeployEvent(notice=notice))
+
+    async def _check_gpus(self, actors: list[Any]) -> None:
+        options, calls = self._deployment.model_options(), []
+        for actor, own in zip(actors, self.places, strict=True):
+            on_node = [gpu for place in self.places if place.node_id == own.node_id for gpu in place.gpus]
+            calls.append(actor.check_gpu.remote(options, on_node))
+        for problem in filter(None, await ask_all(_COMPILE_SECONDS, calls)):
+            raise UnusableGpuError(problem)
 
     async def _load(self, node: str, held: contextlib.AsyncExitStack) -> None:
         deployment = self._deployment
@@ -195,33 +243,67 @@ class Replica:
                 DeployEvent(stage=progress.stage, done_bytes=progress.done_bytes, total_bytes=progress.total_bytes)
             )
 
-        request = LoadRequest(
-            options=deployment.options.for_model().model_dump_json(), model_root=deployment.model_root
-        )
-        loaded = await self._site.loaders.load(node, request, report, held)
+        loaded = await self._site.loaders.load(node, deployment.load_request(), report, held)
         if node not in deployment.entries:  # another replica may have been quicker
             for notice in (*loaded.notices, f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"):
                 self._report(DeployEvent(notice=notice))
-        deployment.entries[node], deployment.text = loaded.path, deployment.text or loaded.text
+        deployment.accept(node, loaded)
+
+    async def _start_ranks(self, actors: list[Any]) -> list[tuple[Started, Claim | None]]:
+        options, secret, meeting = self._deployment.model_options(), cluster.secret(), ""
+        entries, seconds = dict(self._deployment.entries), _COMPILE_SECONDS if self._compiles else _MEET_SECONDS
+        if self.nodes() - entries.keys():
+            raise NotFoundError
+        if len(actors) > 1:
+            meeting = await ask(0, seconds, actors[0].open_meeting.remote(len(self.nodes()) > 1))
+
+        async def start(rank: int) -> Any:
+            node = self.places[rank].node_id
+            neighbours = self._site.ranks_on(node)
+            result = await actors[rank].start.remote(entries[node], options, rank, meeting, secret, neighbours)
+            if isinstance(result, QuantmeshError):  # at once, since the others would wait for this rank
+                raise result
+            return result
+
+        return await ask_all(seconds, [start(rank) for rank in range(len(actors))])
 
     async def _watch(self) -> None:
-        """Fails when any rank dies or stops answering. Meanwhile it keeps the ranks to their share of the cores."""
-        actors = self._actors()
-        told: list[int] = []
+        """Fails when any rank dies or stops answering, or a step hangs. Meanwhile it keeps them to their shares."""
+        actors, told, stuck = _find(self._workers), None, 0
+        patience = _OPAQUE_HANG_SECONDS if self._compiles else _HANG_SECONDS
         while True:
-            shares = [self._site.ranks_on(place.node_id) for place in self.places]
+            shares = [(self._site.ranks_on(place.node_id), self.pages) for place in self.places]
             if shares != told and self.started:
-                sharing = asyncio.gather(*(actor.share.remote(n) for actor, n in zip(actors, shares, strict=True)))
-                kernels, *_ = await _within(_FROZEN_SECONDS, sharing)
+                calls = [actor.share.remote(*share) for actor, share in zip(actors, shares, strict=True)]
+                kernels, *_ = await ask_all(FROZEN_SECONDS, calls)
                 self.started, told = replace(self.started, kernels=kernels), shares
-            answers = asyncio.gather(*(actor.watch.remote(_WATCH_SECONDS) for actor in actors))
-            await _within(_WATCH_SECONDS + _FROZEN_SECONDS, answers)
+            pulses = await self._take_pulse(actors, _WATCH_SECONDS)
+            stuck = stuck + _WATCH_SECONDS if pulses[0].busy and not any(each.progressed for each in pulses) else 0
+            if stuck >= patience:
+                raise RankLostError(0, f"made no progress in a step for {patience} s")
 
-    def _actors(self) -> list[Any]:
-        actors = list(map(cluster.find_actor, self._workers))
-        if None in actors:
-            raise LookupError("a worker's process died")
-        return actors
+    async def _take_pulse(self, actors: list[Any], seconds: float, starting: bool = False) -> list[Pulse]:
+        pulses: list[Pulse] = await ask_all(FROZEN_SECONDS, [actor.watch.remote(seconds) for actor in actors])
+        self.places, self.touched_pages = [pulse.place for pulse in pulses], pulses[0].touched_pages
+        for pulse in pulses if self.claims else ():
+            self._site.measured(pulse.place.node_id, pulse.available_memory, starting)
+        return pulses
+
+    async def _keep_spares(self) -> None:
+        """Replaces spares that die or freeze. It does not return."""
+        while True:
+            await asyncio.sleep(_SPARE_DELAY)
+            self._add_spares()
+            try:
+                spares = _find(self._spares)
+                await ask_all(
+                    _COMPILE_SECONDS if self._compiles else _MEET_SECONDS, [s.locate.remote() for s in spares]
+                )
+                self._spares_warm = True
+                await _ping(spares, FROZEN_SECONDS)
+            except RankLostError:
+                self._spares, self._spares_warm = [], False
+                self._kill(keep=self._workers)
 
     def _add_spares(self) -> None:
         """A spare lives in its worker's bundle, so it takes over without being placed."""
@@ -240,15 +322,19 @@ class Replica:
                 ray.kill(actor)
 
 
-async def _within(seconds: float, answers: Awaitable[Any]) -> Any:
-    """Python 3.11's `wait_for` drops a cancellation that comes with the answer, and the replica would never go."""
-    async with asyncio.timeout(seconds):
-        return await answers
+class _EntryGoneError(InternalError):
+    pass
 
 
-def _explain(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "a worker stopped answering"
-    if isinstance(error, ray.exceptions.RayTaskError):
-        return f"a worker failed: {error.cause!r}"
-    return "a worker's process died" if isinstance(error, ray.exceptions.RayActorError) else str(error)
+def _find(names: list[str]) -> list[Any]:
+    actors = list(map(cluster.find_actor, names))
+    if None in actors:
+        raise RankLostError(actors.index(None))
+    return actors
+
+
+async def _ping(actors: list[Any], patience: int) -> None:
+    """Fails when one of them dies or stops answering."""
+    while True:
+        await ask_all(patience, [actor.locate.remote() for actor in actors])
+        await asyncio.sleep(_WATCH_SECONDS)

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
+from quantmesh_infer.node_memory import Claim
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 MAX_PAGES = (1 << 24) // PAGE  # the kernels' limit
+LEAST_PROMPT_TOKENS = 32  # that a step has room for, beside the running streams
 _STEP_TOKENS = 512  # enough to spread the cost of unpacking weights
+_LEAST_CONTEXT = 256  # that lack of memory leaves a model
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class CacheSize:
 
 
 def step_tokens(options: ModelOptions) -> int:
-    return max(_STEP_TOKENS, options.max_num_seqs)
+    return max(_STEP_TOKENS, options.max_num_seqs + LEAST_PROMPT_TOKENS)
 
 
 def pages_for(tokens: int) -> int:
@@ -60,3 +63,12 @@ def size_cache(manifest: Manifest, options: ModelOptions, default_bytes: int) ->
         raise InvalidArgumentError(f"{shortfall}; lower --max-model-len or raise {flag}")
     notice = f"The context is cut to {pages * PAGE:,} tokens: {shortfall}. {flag} gives it more."
     return CacheSize(dtype, pages, pages * PAGE, notice)
+
+
+def claim_memory(options: ModelOptions, cache: CacheSize, page_bytes: int) -> Claim:
+    """A size or a context that the user gave is never cut."""
+    context = pages_for(cache.max_model_len)
+    if options.kv_cache_memory_bytes:
+        return Claim(page_bytes, cache.pages, cache.pages, cache.pages, fixed=True)
+    least = context if options.max_model_len else min(context, pages_for(_LEAST_CONTEXT))
+    return Claim(page_bytes, least, context, cache.pages)

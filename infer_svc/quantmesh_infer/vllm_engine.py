@@ -3,12 +3,12 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from quantmesh_infer.chooser import LEAST_LOGPROB
-from quantmesh_infer.engine import Result
+from quantmesh_infer.engine import Announce, Result
 from quantmesh_kernels.ops import Floats
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.entry import Entry
@@ -80,6 +80,8 @@ def _start(entry: Entry, options: ModelOptions) -> Any:
 
 
 class VllmEngine:
+    claim, touched_pages = None, 0  # vLLM sizes its own KV cache
+
     def __init__(self, entry: Entry, options: ModelOptions) -> None:
         self._engine = _start(entry, options)
         import vllm
@@ -93,6 +95,7 @@ class VllmEngine:
         self._names: dict[Hashable, str] = {}
         self._requests: dict[str, tuple[Hashable, Submit]] = {}
         self._fresh: set[str] = set()  # that have no token yet
+        self._unannounced: list[str] = []
 
     @property
     def busy(self) -> bool:
@@ -100,6 +103,10 @@ class VllmEngine:
 
     def share(self, ranks: int) -> None:
         """vLLM settles its threads when it starts."""
+
+    def take_progress(self) -> bool:
+        """Nothing can be seen within one of vLLM's steps."""
+        return False
 
     def add(self, request_id: Hashable, submit: Submit, matcher: "LLMatcher | None" = None) -> None:
         """vLLM makes a matcher of its own from the grammar."""
@@ -125,6 +132,7 @@ class VllmEngine:
             raise InvalidArgumentError(f"vLLM refuses the request: {error!s:.300}") from None
         self._names[request_id], self._requests[name] = name, (request_id, submit)
         self._fresh.add(name)
+        self._unannounced.append(name)
         if submit.grammar and submit.resumed_tokens:  # vLLM takes the earlier output for a part of the prompt
             grammar = self._scheduler.requests[inner].structured_output_request._grammar
             grammar = grammar.result() if isinstance(grammar, Future) else grammar
@@ -137,12 +145,11 @@ class VllmEngine:
             self._fresh.discard(name)
             self._engine.abort_request([name])
 
-    def step(self, announce: Callable[[Hashable], None] = lambda _: None) -> list[Result]:
+    def step(self, announce: Announce = lambda *_: None) -> list[Result]:
         """vLLM gives no request a step to itself, so one that may have crashed a worker is announced all the same."""
-        for request_id, submit in map(self._requests.__getitem__, self._fresh):
-            if submit.alone:
-                submit.alone = False
-                announce(request_id)
+        while self._unannounced:
+            if known := self._requests.get(self._unannounced.pop()):
+                announce(known[0], known[1].alone)
         results = []
         for reply in self._engine.step():
             if reply.request_id in self._requests:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import queue
 import time
 from collections import defaultdict
@@ -23,6 +24,8 @@ from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+logger = logging.getLogger(__name__)
+
 _SEND_SECONDS = 0.02
 # A message costs a millisecond of the cores that the kernels use, so quick steps share one. A reader cannot tell.
 _HOLD_SECONDS = 0.025
@@ -30,7 +33,7 @@ _HOLD_SECONDS = 0.025
 
 @dataclass(eq=False)
 class _Stream:
-    steps: asyncio.Queue[Step] = field(default_factory=asyncio.Queue)
+    steps: asyncio.Queue[Step | None] = field(default_factory=asyncio.Queue)  # None ends it
     live: set[int] = field(default_factory=set)  # its requests in the engine; for the engine's thread alone
     fresh: set[int] = field(default_factory=set)  # those of them that have no token yet
     grammars: Grammars | None = None
@@ -49,6 +52,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         self._loop = asyncio.get_running_loop()
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.streams = 0
+        self.busy = self._progressed = False
         self.driving = asyncio.ensure_future(asyncio.to_thread(self._drive))  # fails if the engine does
 
     async def Run(
@@ -57,8 +61,13 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         stream = _Stream()
 
         async def receive() -> None:
-            async for command in request_iterator:
-                self._take(stream, command)
+            """If it fails, so does the stream, and the gateway submits its requests again."""
+            try:
+                async for command in request_iterator:
+                    self._take(stream, command)
+            except Exception:
+                logger.exception("A gateway's commands cannot be read")
+                stream.steps.put_nowait(None)
 
         def close(_: object) -> None:
             self.streams -= 1
@@ -70,11 +79,16 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         receiving = asyncio.create_task(receive())
         context.add_done_callback(close)  # type: ignore[arg-type]
         await context.send_initial_metadata(())
-        while True:
-            yield await stream.steps.get()
+        while (step := await stream.steps.get()) is not None:
+            yield step
 
     async def GetLoad(self, request: GetLoadRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Load:
         return self._engine.load()
+
+    def take_progress(self) -> bool:
+        """Whether the engine's thread has finished a step or a command since the last call."""
+        progressed, self._progressed = self._progressed, False
+        return progressed
 
     def _drive(self) -> None:
         """Until the inbox holds None."""
@@ -83,19 +97,23 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         while True:
             while not (self._engine.busy and self.inbox.empty()):
                 self._send(held)
-                held = []
+                held, self.busy = [], False
                 if (work := self.inbox.get()) is None:
                     return
+                self.busy = self._progressed = True
                 work()
             held += (results := self._engine.step(self._announce))
+            self._progressed = True
             if time.monotonic() > sent + _HOLD_SECONDS or any(map(_is_awaited, results)):
                 self._send(held)
                 held, sent = [], time.monotonic()
 
-    def _announce(self, key: Hashable) -> None:
+    def _announce(self, key: Hashable, alone: bool) -> None:
         stream, request_id = cast(tuple[_Stream, int], key)
-        self._loop.call_soon_threadsafe(stream.steps.put_nowait, Step(outputs=[Output(id=request_id, alone=True)]))
-        time.sleep(_SEND_SECONDS)  # so that the gateway has heard of it, should the step kill this process
+        notice = Output(id=request_id, running=True, alone=alone)
+        self._loop.call_soon_threadsafe(stream.steps.put_nowait, Step(outputs=[notice]))
+        if alone:
+            time.sleep(_SEND_SECONDS)  # so that the gateway has heard of it, should the step kill this process
 
     async def _prepare(self, stream: _Stream, submit: Submit) -> None:
         """A grammar is compiled beside the engine's thread, so that running requests do not wait for it."""

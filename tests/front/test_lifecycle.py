@@ -71,6 +71,25 @@ def test_after_sigkill_the_children_exit_by_themselves(model):
         wait_until(lambda: not any(map(is_alive, processes)), seconds=60)
 
 
+@pytest.mark.parametrize("name", ["raylet", "gcs_server"])
+def test_the_death_of_ray_is_one_line_and_status_one(model, name):
+    with launch(model) as server:
+        processes, printed = server.wait().descendants(), server.messages
+        next(each for each in processes if each.name() == name).kill()
+        assert server.process.wait(60) == 1
+        assert server.messages[len(printed) :] == [
+            f"error: Ray's {name} died, and the mesh cannot run without it; start it again"
+        ]
+        wait_until(lambda: not any(map(is_alive, processes)), seconds=60)
+
+
+def test_a_start_of_ray_that_fails_is_tried_again(model):
+    with launch(model, "--served-model-name", "m") as server:
+        wait_until(lambda: [each for each in server.descendants() if each.name() == "raylet"])[0].kill()
+        assert text(server.wait().url)
+        assert "Traceback" not in server.output
+
+
 def fails(*arguments):
     result = subprocess.run(command("serve", "--port", 0, "--grpc-port", 0, *arguments), capture_output=True, text=True)
     [line] = [line for line in result.stderr.splitlines() if not line.startswith("Converting")]

@@ -1,6 +1,7 @@
 import os
 from collections import defaultdict
 
+import psutil
 import pytest
 import torch
 
@@ -52,10 +53,10 @@ def test_an_abort_frees_the_pages_of_running_and_waiting_requests(llama):
     for name in "ab":
         engine.add(name, Submit(prompt_token_ids=tiny.TOKENS))
     engine.step()
-    assert (engine.scheduler.used_pages, len(engine.scheduler.waiting)) == (5, 1)
+    assert (engine.scheduler.used_pages, engine.scheduler.waiting) == (5, 1)
     for name in "bac":
         engine.abort(name)
-    assert (engine.busy, engine.scheduler.used_pages, len(engine.scheduler.waiting)) == (False, 0, 0)
+    assert (engine.busy, engine.scheduler.used_pages, engine.scheduler.waiting) == (False, 0, 0)
 
 
 def test_nan_logits_fail_one_request_and_do_not_reach_the_next(tmp_path):
@@ -104,3 +105,33 @@ def test_a_smaller_share_of_the_cores_takes_effect_at_the_next_step(llama, monke
     assert (engine.logits(tiny.TOKENS) == expected).all()
     now = set(os.listdir("/proc/self/task"))
     assert (len(threads - now), len(now - threads), engine.kernels[:9]) == (5, 1, "2 threads")
+
+
+def test_a_smaller_cache_gives_its_memory_back_and_changes_no_token(llama):
+    requests = {n: ([5 + n] * 1000, SamplingParams(seed=n, max_tokens=8)) for n in range(16)}
+    engine = loading.engine(llama)
+    expected, before = generate(engine, requests), psutil.Process().memory_info().rss
+    touched = engine.touched_pages
+    engine.limit_cache(64)
+    assert touched > 200
+    assert before - psutil.Process().memory_info().rss > 0.9 * (touched - 64) * PAGE_BYTES
+    assert (generate(engine, requests), engine.touched_pages) == (expected, 64)
+
+
+def test_progress_shows_within_a_step_and_not_without_one(llama):
+    engine = loading.engine(llama)
+    assert not engine.take_progress()
+    engine.add(0, Submit(prompt_token_ids=[5] * 1000))
+    assert engine.step() == []
+    assert [engine.take_progress(), engine.take_progress()] == [True, False]
+
+
+def test_only_requests_that_run_are_announced(llama):
+    engine, heard = loading.engine(llama, max_num_seqs=2), []
+    engine.add("stream", Submit(prompt_token_ids=[5]))
+    engine.step(lambda *news: heard.append(news))
+    engine.add("suspect", Submit(prompt_token_ids=[6] * 1000, alone=True))
+    engine.add("queued", Submit(prompt_token_ids=[7]))
+    for _ in range(2):
+        engine.step(lambda *news: heard.append(news))
+    assert heard == [("stream", False), ("suspect", False), ("suspect", True), ("suspect", False)]

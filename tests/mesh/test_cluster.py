@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from quantmesh import LLM, SamplingParams
@@ -74,6 +75,15 @@ def test_a_replica_across_nodes_answers_and_is_placed_again_when_a_node_is_lost(
     assert cluster.complete() == expected
     [replica] = cluster.replicas()
     assert (nodes_of([replica]), replica["restarts"]) == ([ADDRESSES], 1)
+
+
+def test_workers_have_the_usual_priority_and_an_idle_node_holds_no_actor(cluster, llama):
+    [replica] = cluster.replicas()
+    assert {psutil.Process(rank["pid"]).nice() for rank in replica["ranks"]} == {psutil.Process().nice()}
+    assert cluster.actors(1)
+    assert cluster.run("quantmesh", "scale", llama, "--replicas", 0).returncode == 0
+    wait_until(lambda: not cluster.actors(1))
+    assert cluster.run("quantmesh", "scale", llama, "--replicas", 1).returncode == 0
 
 
 def test_admin_needs_its_own_key_from_another_machine(cluster):

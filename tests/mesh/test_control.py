@@ -2,16 +2,26 @@
 
 import json
 import os
+import re
+import shutil
+import stat
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import grpc
 import httpx
 import openai
 import psutil
 import pytest
+from tokenizers import Tokenizer, models
 
 from quantmesh import LLM, SamplingParams
 from quantmesh_infer.machine import usable_cores
+from quantmesh_protos.channels import open_channel
+from quantmesh_protos.v1.admin_pb2 import DeployRequest
+from quantmesh_protos.v1.admin_pb2_grpc import AdminStub
 from tests.support import tiny
 from tests.support.server import command, is_alive, launch, launch_command, wait_until
 from tests.support.traffic import disturbed, stream, text, traffic
@@ -133,3 +143,74 @@ def test_the_store_is_listed_and_pruned_of_what_is_not_in_use(server, tmp_path):
     assert disturbed(server.url, 500, lambda: subprocess.run(command("store", "prune"), check=True)) == whole
     assert {entry["in_use"] for entry in entries()} == {True}
     assert len(os.listdir(os.environ["QUANTMESH_STORE"])) == len(entries())
+
+
+def test_workers_run_as_their_user_would_run_them(server):
+    worker, home = server.worker, Path.home()
+    assert worker.nice() == psutil.Process().nice()
+    folder = Path(worker.environ()["QUANTMESH_EMBEDDED_RAY"])
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    with (
+        open_channel(server.grpc_address) as channel,
+        pytest.raises(grpc.RpcError, match="is not a GGUF file"),
+        tempfile.NamedTemporaryFile(suffix=".gguf") as file,
+    ):
+        file.write(b"some text")
+        file.flush()
+        from_home = f"~/{os.path.relpath(file.name, home)}"  # only a worker's side expands it
+        list(AdminStub(channel).Deploy(DeployRequest(options=json.dumps({"model": from_home}))))
+
+
+def test_a_tokenizer_that_cannot_encode_fails_its_deploy_and_no_other(server, llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "bad")
+    Tokenizer(models.WordLevel({"a": 0, "b": 1}, unk_token="[UNK]")).save(str(folder / "tokenizer.json"))
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        server.admin("deploy", folder, stderr=subprocess.STDOUT)
+    assert "Missing [UNK] token" in caught.value.output
+
+    server.admin("deploy", llama, "--served-model-name", "brief")
+    assert text(server.url, model="brief")
+    assert 'model="brief"' in httpx.get(f"{server.url}/metrics").text
+    server.admin("undeploy", "brief")
+    wait_until(lambda: 'model="brief"' not in httpx.get(f"{server.url}/metrics").text)
+    assert [model["name"] for model in server.status()["models"]] == ["m"]
+
+
+def test_a_deployment_stays_one_version_of_its_checkpoint(server, tmp_path):
+    folder = tiny.save(tmp_path / "model")
+    kept = shutil.copytree(folder, tmp_path / "kept")
+    output = server.admin("deploy", folder, "--served-model-name", "pinned", stderr=subprocess.STDOUT)
+    before = text(server.url, model="pinned")
+    tiny.save(folder, seed=1)
+    shutil.rmtree(re.search(r"Stored the shards in (\S+)", output)[1])
+
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        server.admin("scale", "pinned", "--replicas", 2, stderr=subprocess.STDOUT)
+    assert "has changed since it was deployed" in caught.value.output
+    assert text(server.url, model="pinned") == before
+
+    psutil.Process(server.replicas("pinned")[0]["ranks"][0]["pid"]).kill()
+    with pytest.raises(openai.APIError, match="has changed since it was deployed"):
+        text(server.url, model="pinned")
+    assert "has changed since it was deployed" in server.replicas("pinned")[0]["problem"]
+
+    shutil.copytree(kept, folder, dirs_exist_ok=True)
+    wait_until(lambda: server.health() == 200)
+    assert text(server.url, model="pinned") == before
+    server.admin("undeploy", "pinned")
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "attacker.example:8000"}, 403),
+        ({"Origin": "https://attacker.example"}, 403),
+        ({"Origin": "http://localhost.attacker.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 200),
+        ({"Host": "[::1]:8000", "Origin": "vscode-webview://editor"}, 200),
+    ],
+)
+def test_another_sites_page_cannot_use_a_keyless_server(server, headers, status):
+    reply = httpx.post(f"{server.url}/v1/completions", json={"model": "m", "prompt": "a"}, headers=headers)
+    assert (reply.status_code, "--allowed-origins" in reply.text) == (status, status == 403)

@@ -4,6 +4,8 @@ import contextlib
 import json
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.server import is_alive, launch, wait_until
-from tests.support.traffic import connect, disturbed, text
+from tests.support.traffic import connect, disturbed, stream, text
 
 LONG = 1000
 
@@ -40,6 +42,34 @@ def ranks(server):
             return [psutil.Process(rank["pid"]) for each in ready for rank in each["ranks"]]
 
     return wait_until(running)
+
+
+def spares(server):
+    workers = set()
+    for each in server.descendants():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if each.name().startswith("ray::Worker") and is_alive(each):
+                workers.add(each)
+    return workers - set(ranks(server))
+
+
+@contextlib.contextmanager
+def stopped_thread(thread_id):
+    """Only a debugger can stop one thread. This one holds it until its process is killed."""
+    seize, interrupt = 0x4206, 0x4207
+    code = f"""if True:
+        import ctypes, os
+        ptrace = ctypes.CDLL(None).ptrace
+        print(ptrace({seize}, {thread_id}, None, None) or ptrace({interrupt}, {thread_id}, None, None), flush=True)
+        while os.WIFSTOPPED(os.waitpid({thread_id}, 0x40000000)[1]):
+            pass"""
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as debugger:
+        try:
+            if int(debugger.stdout.readline()):
+                pytest.skip("this user may not debug other processes")
+            yield
+        finally:
+            debugger.kill()
 
 
 @pytest.mark.parametrize(("rank", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
@@ -81,10 +111,7 @@ def test_a_tool_call_with_penalties_and_logprobs_survives_a_resumed_stream(serve
 
 
 def test_a_warm_spare_takes_over(server, whole):
-    def spares():
-        return {each for each in server.descendants() if each.name().startswith("ray::Worker")} - set(ranks(server))
-
-    warm = wait_until(lambda: len(spares()) == 2 and spares())
+    warm = wait_until(lambda: len(spares(server)) == 2 and spares(server))
     assert disturbed(server.url, LONG, ranks(server)[0].kill) == whole
     assert set(ranks(server)) == warm
 
@@ -109,21 +136,55 @@ def test_a_new_controller_takes_over_the_same_workers(server, whole):
 
 
 def test_a_request_fails_only_after_two_crashes_alone_and_others_survive(server):
-    """Whenever the long prompt has a worker's pages, that worker is killed."""
-    kills = 0
+    """Whenever the long prompt has begun to fill a worker's pages, that worker is killed."""
+    kills, innocent = 0, stream(server.url, 2 * LONG)
+    begun = next(innocent)
     with ThreadPoolExecutor() as pool:
-        innocent = pool.submit(text, server.url, 2 * LONG)
         deadly = pool.submit(connect(server.url).completions.create, model="m", prompt=[7] * 60_000)
         while not deadly.done():
             leader = ranks(server)[0]
-            if (
-                wait_until(lambda own=leader: deadly.done() or server.load_of(own).used_pages > 3000)
-                and not deadly.done()
-            ):
-                time.sleep(0.2)  # into its first step
+            wait_until(lambda own=leader: deadly.done() or server.load_of(own).used_pages > 300)
+            if not deadly.done():
                 leader.kill()
                 kills += 1
                 wait_until(lambda own=leader: own not in ranks(server))
         with pytest.raises(openai.InternalServerError, match="crashed its worker twice"):
             deadly.result()
-        assert (kills, innocent.result()) == (3, text(server.url, 2 * LONG))
+    assert kills >= 3  # a kill in one of the stream's own steps is not counted
+    assert begun + "".join(innocent) == text(server.url, 2 * LONG)
+
+
+def test_a_step_that_hangs_in_a_living_process_is_noticed(server, whole):
+    text(server.url, LONG)
+    follower = ranks(server)[1]
+    engine_thread = max(follower.threads()[1:], key=lambda thread: thread.user_time + thread.system_time)
+    with stopped_thread(engine_thread.id):
+        assert text(server.url, LONG) == whole
+    assert "made no progress in a step" in server.replicas()[0]["last_restart_cause"]
+
+
+def test_a_crash_is_named_in_status_and_its_last_words_reach_the_log(server, whole):
+    victim = ranks(server)[1]
+    assert disturbed(server.url, LONG, lambda: victim.send_signal(signal.SIGSEGV)) == whole
+    cause = f"rank 1 (pid {victim.pid}) crashed: Segmentation fault"
+    wait_until(lambda: f"A replica of 'm' is restarting: {cause}. Its last words:\n  | Fatal" in server.output)
+    assert cause in server.admin("status")
+
+
+def test_a_frozen_controller_loader_and_spare_are_replaced(server, whole):
+    status, before = server.status(), ranks(server)
+    wait_until(lambda: len(spares(server)) == 2)
+    frozen = [*(psutil.Process(each["pid"]) for each in (status["controller"], *status["loaders"])), *spares(server)]
+    for each in frozen:
+        each.suspend()
+    assert text(server.url, LONG) == whole
+    wait_until(lambda: not any(map(is_alive, frozen)))
+    wait_until(lambda: f"The controller (pid {frozen[0].pid}) stopped answering, and was restarted" in server.output)
+    assert ranks(server) == before
+
+
+def test_a_loaders_last_words_reach_the_log(server):
+    loader = psutil.Process(wait_until(lambda: server.status()["loaders"])[0]["pid"])
+    time.sleep(2)  # for its watchdog to have met it
+    loader.send_signal(signal.SIGABRT)
+    wait_until(lambda: f"The loader (pid {loader.pid}) crashed: Aborted, and was restarted. Its last" in server.output)

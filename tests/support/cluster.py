@@ -74,6 +74,13 @@ class Cluster:
                     each.send_signal(signal.SIGKILL)
         process.wait()
 
+    def actors(self, node):
+        titles = []
+        for each in psutil.Process(self._nodes[node].pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                titles += [word for word in each.cmdline()[:1] if word.startswith("ray::") and "Actor" in word]
+        return titles
+
     def store(self, node):
         return self.folder / f"store-{node}"
 

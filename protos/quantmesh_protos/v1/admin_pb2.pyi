@@ -3,6 +3,7 @@
 isort:skip_file
 The public gRPC interface for changing what a mesh serves.
 From anywhere but loopback, a call needs the admin key in its metadata: "authorization: Bearer KEY".
+With --admin-key-on-loopback, every call does.
 """
 
 from collections import abc as _abc
@@ -201,6 +202,7 @@ class ReplicaStatus(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    LAST_RESTART_CAUSE_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"starting", "ready", "restarting" or "draining"."""
     restarts: _builtins.int
@@ -208,6 +210,8 @@ class ReplicaStatus(_message.Message):
     """Why it is not ready, if something went wrong."""
     kernels: _builtins.str
     """For people: each rank's threads and instruction set."""
+    last_restart_cause: _builtins.str
+    """For people. Empty if it has not been restarted."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Process]: ...
     def __init__(
@@ -218,10 +222,11 @@ class ReplicaStatus(_message.Message):
         restarts: _builtins.int = ...,
         problem: _builtins.str = ...,
         kernels: _builtins.str = ...,
+        last_restart_cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kernels", b"kernels", "problem", b"problem", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kernels", b"kernels", "last_restart_cause", b"last_restart_cause", "problem", b"problem", "ranks", b"ranks", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 isort:skip_file
 The public gRPC interface for changing what a mesh serves.
 From anywhere but loopback, a call needs the admin key in its metadata: "authorization: Bearer KEY".
+With --admin-key-on-loopback, every call does.
 """
 
 from collections import abc as _abc

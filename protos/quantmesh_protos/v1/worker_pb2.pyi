@@ -30,6 +30,8 @@ class Submit(_message.Message):
     ALONE_FIELD_NUMBER: _builtins.int
     RESUMED_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Unique within the stream."""
     alone: _builtins.bool
@@ -38,6 +40,9 @@ class Submit(_message.Message):
     """How many of the last prompt tokens are output from before it was resumed. `max_tokens` leaves them out."""
     grammar: _builtins.str
     """For llguidance. The stream must have sent a `Vocabulary`."""
+    group: _builtins.int
+    max_model_len: _builtins.int
+    """The context that the gateway admitted it under. Zero: the worker's own."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -58,10 +63,12 @@ class Submit(_message.Message):
         alone: _builtins.bool = ...,
         resumed_tokens: _builtins.int = ...,
         grammar: _builtins.str = ...,
+        group: _builtins.int = ...,
+        max_model_len: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "prompt_token_ids", b"prompt_token_ids", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "group", b"group", "id", b"id", "max_model_len", b"max_model_len", "prompt_token_ids", b"prompt_token_ids", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -157,6 +164,7 @@ class Output(_message.Message):
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
@@ -165,8 +173,10 @@ class Output(_message.Message):
     token_id: _builtins.int
     finish_reason: _builtins.str
     """With the last token: "stop" if it is an end token, otherwise "length"."""
+    running: _builtins.bool
+    """It has begun to run; there is no token."""
     alone: _builtins.bool
-    """It is about to have a step to itself; there is no token."""
+    """With `running`: the steps from now on are its own, until the next such output or its first token."""
     cached_tokens: _builtins.int
     @_builtins.property
     def failure(self) -> Global___Failure:
@@ -185,6 +195,7 @@ class Output(_message.Message):
         token_id: _builtins.int = ...,
         finish_reason: _builtins.str = ...,
         failure: Global___Failure | None = ...,
+        running: _builtins.bool = ...,
         alone: _builtins.bool = ...,
         logprobs: _inference_pb2.TokenLogprobs | None = ...,
         prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
@@ -192,7 +203,7 @@ class Output(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "cached_tokens", b"cached_tokens", "failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "cached_tokens", b"cached_tokens", "failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "running", b"running", "token_id", b"token_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
