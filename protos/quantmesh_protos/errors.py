@@ -12,10 +12,17 @@ class QuantmeshError(Exception):
     grpc_code = 9  # FAILED_PRECONDITION
     http_status = 400
     param: str | None = None  # the request's field that is at fault
+    code: str | None = None  # OpenAI's name for it, where the status does not tell
 
 
 class InvalidArgumentError(QuantmeshError):
     grpc_code = 3  # INVALID_ARGUMENT
+
+
+class ContextLengthError(InvalidArgumentError):
+    code = "context_length_exceeded"
+    # Every message begins so. gRPC carries no more than that, and LangChain and LiteLLM look for these words.
+    opening = "the prompt is too long, and exceeds the context window"
 
 
 class NotFoundError(QuantmeshError):
@@ -68,8 +75,17 @@ def invalid(param: str, problem: str) -> InvalidArgumentError:
     return error
 
 
+def too_long(tokens: str, max_model_len: int) -> ContextLengthError:
+    return ContextLengthError(
+        f"{ContextLengthError.opening}: it has {tokens} tokens, and the model's maximum context length is "
+        f"{max_model_len}, output included; shorten it"
+    )
+
+
 def from_code(code: int, message: str) -> QuantmeshError:
     """Rebuild an error from the number of its gRPC status."""
+    if code == ContextLengthError.grpc_code and message.startswith(ContextLengthError.opening):
+        return ContextLengthError(message)
     return _BY_CODE.get(code, QuantmeshError)(message)
 
 

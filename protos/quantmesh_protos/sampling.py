@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from quantmesh_protos import limits
-from quantmesh_protos.errors import InvalidArgumentError, invalid
+from quantmesh_protos.errors import InvalidArgumentError, invalid, too_long
 from quantmesh_protos.request_json import check_depth
 from quantmesh_protos.v1 import inference_pb2
 from quantmesh_protos.validation import Checked
@@ -26,7 +26,11 @@ def _as_many(value: Any) -> Any:
 
 def _one_constraint(given: dict[str, Any] | None) -> dict[str, Any] | None:
     """A schema becomes JSON text."""
-    match [(kind, value) for kind, value in (given or {}).items() if value is not None and value is not False]:
+    asked = [(kind, value) for kind, value in (given or {}).items() if value is not None and value is not False]
+    for kind, _ in asked:
+        if kind not in _CONSTRAINTS:
+            raise ValueError(f"{kind:.40} is not supported; give one of {', '.join(_CONSTRAINTS)}")
+    match asked:
         case []:
             return None
         case [("json", dict() as schema)]:
@@ -50,7 +54,7 @@ class SamplingParams(Checked):
     temperature: float = Field(default=1.0, ge=0, description="Zero takes the likeliest token.")
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=-1, lt=2**31, description="0 or -1: every token.")
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63, description="None or -1: a random one.")
     stop: Annotated[tuple[_Stop, ...], Field(max_length=limits.STOPS, fail_fast=True), BeforeValidator(_as_many)] = ()
     ignore_eos: bool = False
     n: int = Field(default=1, ge=1, le=limits.N, description="Outputs for each prompt.")
@@ -126,10 +130,7 @@ def check_prompt(token_ids: Sequence[int], vocab_size: int, max_model_len: int) 
     if not len(token_ids):
         raise InvalidArgumentError("the prompt is empty; give at least one token")
     if len(token_ids) >= max_model_len:
-        raise InvalidArgumentError(
-            f"the prompt has {len(token_ids)} tokens, and the model's maximum context length is {max_model_len}, "
-            "output included; shorten the prompt"
-        )
+        raise too_long(str(len(token_ids)), max_model_len)
     check_token_ids(token_ids, vocab_size)
 
 
