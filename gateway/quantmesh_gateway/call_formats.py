@@ -16,6 +16,7 @@ from quantmesh_gateway.conversation import Json
 SPACE = r"[ \n\t]{0,16}"  # bounded, or a small model may write nothing else
 _NAME = rf'"name"{SPACE}:{SPACE}"NAME"{SPACE},{SPACE}'
 _ARGUMENTS = rf'{SPACE}\{{{SPACE}{_NAME}"arguments"{SPACE}:{SPACE}'
+SPELLED_TAGS = ("<tools>", "</tools>", "<tool_response>", "</tool_response>")  # what `spell_out_tools` adds
 _SHORT_ID = r"[a-zA-Z0-9]{9}"
 
 
