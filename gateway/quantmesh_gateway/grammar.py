@@ -14,8 +14,17 @@ from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_json
 
 _ANY_TEXT = "/(?s:.*)/"
-# Whitespace is bounded, or a small model may write nothing else. oneOf is taken as anyOf.
-_JSON_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "coerce_one_of": True}
+# Written out, because llguidance's own JSON has no \/ in its strings.
+_ANY_OBJECT = r"""object
+object: "{" GAP? (member ("," GAP? member)*)? "}"
+member: STRING GAP? ":" GAP? value GAP?
+array: "[" GAP? (value GAP? ("," GAP? value GAP?)*)? "]"
+value: object | array | STRING | NUMBER | "true" | "false" | "null"
+GAP: / |\n[ \t]{0,32}/
+NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
+STRING: "\"" (/[^"\\\x00-\x1f]/ | /\\["\\\/bfnrt]/ | ESCAPE | SURROGATES)* "\""
+ESCAPE: /\\u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}/
+SURROGATES: /\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}/"""
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
 
 
@@ -37,12 +46,13 @@ def build(codec: Codec, structure: Mapping[str, Any] | None, use: ToolUse, name:
     calls = [f"{spell(form.head, key)} {_arguments(codec, each)}" for key, each in use.functions.items()]
     more = f"({spell(form.separator)} call)*" if use.parallel else ""
     at_once = f"{_marker(codec, form.marker)}{'?' * form.marker_optional} calls"
-    start = at_once if use.required else f"{answer} | {at_once}" if answer else _after_text(codec, form, use)
+    start = at_once if use.required else f"answer | {at_once}" if answer else _after_text(codec, form, use)
     return "\n".join(
         [
             f"start: {start}",
             f"calls: {spell(form.opening)} call {more} {spell(form.closing)}",
             f"call: ({' | '.join(calls)}) {spell(form.tail)}",
+            f"answer: {answer}" if answer else "",
         ]
     )
 
@@ -74,19 +84,20 @@ def _regex(pattern: str) -> str:
 
 
 def _structured(codec: Codec, structure: Mapping[str, Any], name: str) -> str:
+    """The body of a rule, and any further rules that it needs."""
     [(kind, value)] = structure.items()
-    if kind == "choice":
-        rule = f"({' | '.join(map(json.dumps, value))})"
-    elif kind == "regex":
-        if not value.isprintable():
-            value = "".join(each if each.isprintable() else f"\\x{{{ord(each):x}}}" for each in value)
-        rule = _regex(value)
-    else:
-        schema = parse_json(name, value) if kind == "json" else {"type": "object"}
-        if not isinstance(schema, dict):
+    if kind == "json_object":
+        return _ANY_OBJECT
+    if kind == "json":
+        if not isinstance(schema := parse_json(name, value), dict):
             raise invalid(name, "a schema should be a JSON object")
-        rule = _schema(schema)
-    return _checked(codec, rule, name, "it")
+        return _schema_rule(codec, schema, name, "it")
+    if kind == "choice":  # as one terminal, since the parser can follow only so many alternatives
+        rule = f"CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
+    else:
+        rule = _regex("".join(each if each.isprintable() else f"\\x{{{ord(each):x}}}" for each in value))
+    _compile(codec, name, "it", len(rule), "check_rule", rule)
+    return rule
 
 
 def _arguments(codec: Codec, function: Json) -> str:
@@ -96,23 +107,24 @@ def _arguments(codec: Codec, function: Json) -> str:
     plain = isinstance(required, list) and not _COMBINING & schema.keys()
     if plain and isinstance(declared, dict) and all(str(key) in declared for key in required):
         schema["additionalProperties"] = False  # a function would not know what to do with others
+    strict = bool(function.get("strict"))
     try:
-        return _checked(codec, _schema(schema, not function.get("strict")), "tools", f"{function['name']}'s schema")
-    except InvalidArgumentError:
-        if function.get("strict"):
+        return _schema_rule(codec, schema, "tools", f"{function['name']}'s schema", lenient=not strict)
+    except InvalidArgumentError:  # too large or slow to compile, whichever keyword is left out
+        if strict:
             raise
-        return _schema({"type": "object"})
+        return _schema_rule(codec, {"type": "object"}, "tools", "any object")
 
 
-def _schema(schema: Json, lenient: bool = False) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}"
+def _schema_rule(codec: Codec, schema: Json, name: str, subject: str, lenient: bool = False) -> str:
+    return str(_compile(codec, name, subject, len(json.dumps(schema)), "schema_rule", schema, lenient))
 
 
-def _checked(codec: Codec, rule: str, name: str, subject: str) -> str:
-    if len(rule) > limits.GRAMMAR_BYTES:
+def _compile(codec: Codec, name: str, subject: str, size: int, *job: Any) -> Any:
+    """Runs a job of `schemas.py`. An error names the request's field, and the subject within it."""
+    if size > limits.GRAMMAR_BYTES:
         raise invalid(name, f"{subject} may have {limits.GRAMMAR_BYTES:,} bytes at most")
     try:
-        codec.sandbox.run("check_grammar", f"start: {rule}")
+        return codec.sandbox.run(*job)
     except RefusedError as error:
         raise invalid(name, f"{subject} {error}") from None
-    return rule

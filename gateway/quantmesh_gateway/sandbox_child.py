@@ -3,6 +3,7 @@
 python -m quantmesh_gateway.sandbox_child SECONDS BYTES
 """
 
+import functools
 import json
 import resource
 import signal
@@ -17,18 +18,19 @@ from quantmesh_gateway import template
 _STACK_BYTES = 1 << 20  # less than any thread of a worker has, so what compiles here compiles there
 
 
-def check_grammar(grammar: str) -> None:
-    from llguidance import LLMatcher
+def _in_schemas(name: str, *arguments: Any) -> Any:
+    from quantmesh_gateway import schemas  # most children only ever render
 
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        failed, messages = thread.submit(LLMatcher.validate_grammar_with_warnings, grammar).result()
-    if failed:
-        reason = messages[0].partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
-        raise ValueError(f"cannot be enforced: {reason}")
+        return thread.submit(getattr(schemas, name), *arguments).result()
 
 
-_JOBS: dict[str, Callable[..., Any]] = {"render": template.render, "check_grammar": check_grammar}
+_JOBS: dict[str, Callable[..., Any]] = {
+    "render": template.render,
+    "check_rule": functools.partial(_in_schemas, "check_rule"),
+    "schema_rule": functools.partial(_in_schemas, "schema_rule"),
+}
 
 
 def main(seconds: int, memory: int) -> None:

@@ -1,5 +1,6 @@
 """llguidance over one model's vocabulary."""
 
+import functools
 import threading
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ from quantmesh_protos.v1.worker_pb2 import Submit, Vocabulary
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+_KEPT_GRAMMARS = 8
+
 
 class Grammars:
     """Costs nothing until it is used."""
@@ -17,10 +20,11 @@ class Grammars:
         self._vocabulary = vocabulary
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(_Compiled)
 
     def start(self, submit: Submit) -> "LLMatcher":
         """A matcher that has read the output which the request already has."""
-        from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+        from llguidance import LLTokenizer
 
         with self._lock:
             if self._tokenizer is None:
@@ -30,7 +34,34 @@ class Grammars:
                 except ValueError as error:
                     problem = f"this model's tokenizer cannot be used for structured output or tools: {error!s:.200}"
                     raise InvalidArgumentError(problem) from None
-        matcher = LLMatcher(self._tokenizer, submit.grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            compiled = self._compiled(self._tokenizer, submit.grammar)
+        matcher = compiled.new_matcher()
         if submit.resumed_tokens:
             matcher.consume_tokens(submit.prompt_token_ids[-submit.resumed_tokens :])
         return matcher
+
+
+class _Compiled:
+    """A grammar that is compiled once, however many outputs ask for it at the same time."""
+
+    def __init__(self, tokenizer: "LLTokenizer", grammar: str) -> None:
+        self._tokenizer, self._grammar = tokenizer, grammar
+        self._lock = threading.Lock()
+        self._matcher: LLMatcher | None = None
+
+    def new_matcher(self) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        with self._lock:
+            if self._matcher is None:
+                # The work for one token may grow with the grammar: a wide schema must not fail in mid-reply, and a
+                # short pattern must not hold up the step.
+                usual, size = LLParserLimits(), len(self._grammar)
+                limits = LLParserLimits(
+                    max_items_in_row=usual.max_items_in_row + size,
+                    step_max_items=usual.step_max_items + 4 * size,
+                    step_lexer_fuel=usual.step_lexer_fuel + 8 * size,
+                    verbose_errors=False,
+                )
+                self._matcher = LLMatcher(self._tokenizer, self._grammar, log_level=0, limits=limits)
+            return self._matcher.deep_copy()

@@ -1,0 +1,167 @@
+"""Fits JSON schemas to what llguidance can enforce, and checks grammars. This runs in `sandbox.py`.
+
+A `ValueError` completes the sentence "the schema ...".
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import regex
+from llguidance import LLMatcher, LLTokenizer
+
+Json = dict[str, Any]
+_Keyword = tuple[Json, str, Any]  # a schema, one of its keys, and the value
+
+# Whitespace is bounded, or a small model may write nothing else. oneOf is taken as anyOf.
+_OPTIONS = {
+    "whitespace_pattern": r" |\n[ \t]{0,32}",
+    "coerce_one_of": True,
+    "json_allow_general_unicode_escapes": True,
+}
+_BYTES = LLTokenizer("byte")
+_NAMING = ("properties", "$defs", "definitions")  # these hold schemas by name
+_NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_LEFTOVERS = {"patternProperties": "additionalProperties", "prefixItems": "items"}  # the second covers the rest
+_LARGEST_BOUND = 2**63 - 1024  # the last float in the range of an int64
+
+
+def check_rule(rule: str) -> None:
+    """`rule` is the body of a Lark rule, and any further rules that it needs."""
+    if problem := _problem(rule):
+        raise ValueError(f"cannot be enforced: {problem}")
+    if _is_stuck(rule):
+        raise ValueError("cannot be enforced: no text matches it")
+
+
+def schema_rule(schema: Json, lenient: bool) -> str:
+    """The body of a rule for a schema. If `lenient`, a keyword that cannot be enforced is left out, not refused."""
+    for node in list(_subschemas(schema)):
+        _narrow_bounds(node)
+        _check_constants(node, lenient)
+        _close_properties(node)
+    problem = _problem(_rule(schema, lenient))
+    if problem and lenient:
+        _relax(schema)
+        problem = _problem(_rule(schema, lenient))
+    if problem:
+        raise ValueError(f"cannot be enforced: {problem}")
+    return _rule(schema, lenient)
+
+
+def _rule(schema: Json, lenient: bool) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS | {'lenient': lenient}})}"
+
+
+def _problem(rule: str) -> str:
+    """The cause, without llguidance's listing of the grammar. Empty if the rule compiles."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
+    if not failed:
+        return ""
+    report = re.split(r"\n +\d+ \| ", messages[0])[0]
+    if found := re.search(r"regex parse error:\n(.*)\n(?s:.*)error: (.*)", report):
+        return f"{found[2]}, in the pattern {found[1].strip():.200}"
+    return " ".join(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", report).split())
+
+
+def _is_stuck(rule: str, text: bytes = b"") -> bool:
+    """Whether the rule leaves no way to write `text` and go on."""
+    matcher = LLMatcher(_BYTES, f"start: {rule}", log_level=0)
+    if matcher.try_consume_tokens(list(text)) < len(text):
+        return True
+    matcher.compute_bitmask()
+    return matcher.get_error().startswith("NoExtension")
+
+
+def _subschemas(schema: Any) -> Iterator[Json]:
+    """A schema, and then each one inside it."""
+    if isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in (*_NAMING, "patternProperties") and isinstance(value, dict):
+                value = list(value.values())
+            elif key not in _NESTING:
+                continue
+            for inner in value if isinstance(value, list) else [value]:
+                yield from _subschemas(inner)
+
+
+def _narrow_bounds(node: Json) -> None:
+    """llguidance reads a bound as a float in the range of an int64. One that is not moves inwards until it is."""
+    for key, outward in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
+        if not isinstance(bound := node.get(key), int | float):
+            continue
+        if bound * outward > _LARGEST_BOUND:
+            if not (key == "maximum" and node.get("type") == "integer" and bound >= 2**63 - 1):  # it takes that one
+                node[key] = outward * _LARGEST_BOUND
+        elif abs(bound) < _LARGEST_BOUND and (int(float(bound)) - int(bound)) * outward > 0:
+            node[key] = int(math.nextafter(float(bound), -outward * math.inf))
+
+
+def _check_constants(node: Json, lenient: bool) -> None:
+    """llguidance would round a long integer to a float, and force the wrong number."""
+    for key, values in (("const", [node.get("const")]), ("enum", node.get("enum"))):
+        for value in values if isinstance(values, list) else ():
+            if isinstance(value, int) and value != 2**63 - 1 and (abs(value) >= 2**63 or float(value) != value):
+                if not lenient:
+                    raise ValueError(f"cannot be enforced: {value} in {key} has too many digits; make it a string")
+                node.pop(key, None)
+
+
+def _close_properties(node: Json) -> None:
+    """Where `patternProperties` leave no key but the named ones, llguidance would allow a comma and then be stuck."""
+    patterns, declared, required = node.get("patternProperties"), node.get("properties", {}), node.get("required", [])
+    if not (patterns and isinstance(patterns, dict) and isinstance(declared, dict) and isinstance(required, list)):
+        return
+    names = [*declared, *(name for name in required if isinstance(name, str) and name not in declared)]
+    rest = node.get("additionalProperties", True)
+    unnamed = {
+        "type": "object",
+        "properties": dict.fromkeys(names, False),
+        "patternProperties": {pattern: schema is not False for pattern, schema in patterns.items()},
+        "additionalProperties": rest is not False,
+    }
+    if _problem(rule := _rule(unnamed, False)) or not _is_stuck(rule, b'{"'):
+        return  # a faulty pattern is reported or relaxed with the rest
+    node["properties"] = {}
+    for name in names:
+        matched = [schema for pattern, schema in patterns.items() if regex.search(pattern, name)]
+        node["properties"][name] = {"allOf": [declared.get(name, bool(matched) or rest), *matched]}
+    node["additionalProperties"] = False
+    del node["patternProperties"]
+
+
+def _relax(schema: Json) -> None:
+    """Takes out every keyword, and puts back each one with which the schema still compiles."""
+    nodes = list(_subschemas(schema))
+    for node in nodes:
+        for named in (node[key] for key in _NAMING if isinstance(node.get(key), dict)):
+            named.update({name: {} for name, inner in named.items() if not isinstance(inner, dict | bool)})
+        # The usual culprit is found without compiling the whole.
+        if "pattern" in node and _problem(_rule({"type": "string", "pattern": node["pattern"]}, True)):
+            del node["pattern"]
+    keywords = [
+        (node, key, value)
+        for node in nodes
+        for key, value in node.items()
+        if not (key in _NAMING and isinstance(value, dict))
+    ]
+    for node, key, _ in keywords:
+        del node[key]
+    _restore(schema, sorted(keywords, key=lambda keyword: keyword[1] == "$ref"))  # after what they point to
+    for node, key, _ in keywords:
+        if key in _LEFTOVERS and key not in node:
+            node.pop(_LEFTOVERS[key], None)
+
+
+def _restore(schema: Json, keywords: list[_Keyword]) -> None:
+    for node, key, value in keywords:
+        node[key] = value
+    if _problem(_rule(schema, True)):
+        for node, key, _ in keywords:
+            del node[key]
+        if half := len(keywords) // 2:
+            _restore(schema, keywords[:half])
+            _restore(schema, keywords[half:])
