@@ -101,20 +101,24 @@ def explain(address: str, error: grpc.RpcError) -> errors.QuantmeshError:
 
 def _chat_request(chat: Conversation) -> pb.ChatRequest:
     functions, choice = plain_tools(chat.tools), chat.tool_choice
-    tool_use(chat, functions)
+    use = tool_use(chat, functions)
     request = pb.ChatRequest(
         chat_template_kwargs=_dump(chat.chat_template_kwargs),
         **{name: getattr(chat, name) for name in SWITCHES},
     )
     if isinstance(choice, str):
         request.tool_choice = choice
+    elif choice and choice.get("type") == "allowed_tools":
+        request.tool_choice = choice["allowed_tools"]["mode"] if use.functions else "none"
+        request.allowed_tools.extend(use.functions)
     elif choice:
         request.tool_name = choice["function"]["name"]
     for message in plain_messages(chat.messages):
         added = request.messages.add(**{key: message.get(key) for key in ("role", "content", "name", "tool_call_id")})
         for call in message.get("tool_calls", ()):
-            function = call["function"]
-            added.tool_calls.add(id=call.get("id"), name=function["name"], arguments=_dump(function["arguments"]))
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+            added.tool_calls.add(id=call.get("id"), name=name, arguments=text)
     for function in functions.values():
         plain = {key: function.get(key) for key in ("name", "description", "strict")}
         request.tools.add(parameters=_dump(function.get("parameters")), **plain)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 from quantmesh_gateway.conversation import Conversation, Message
-from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.validation import suggest
 
@@ -44,6 +44,9 @@ def list_prompts(prompts: Any) -> list[str | list[int]]:
 
 def _prompt(prompt: Any) -> str | list[int]:
     if isinstance(prompt, Mapping):
+        for name in ("multi_modal_data", "prompt_embeds"):
+            if prompt.get(name) is not None:
+                raise invalid(name, "it is not supported; give text or token ids")
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt", prompt))
     return prompt if isinstance(prompt, str) else token_ids(prompt)
 

@@ -7,13 +7,15 @@ from typing import Any
 
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
-from quantmesh_protos.request_json import parse_json
+from quantmesh_protos.request_json import parse_written_object
 
 Message = Mapping[str, Any]
 Json = dict[str, Any]
 
 SWITCHES = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message")  # fields of `Conversation`
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_ROLES = {"developer": "system", "function": "tool"}
+_CALL_KEYS = ("tool_calls", "function_call")
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,13 @@ def plain_messages(messages: Sequence[Message]) -> list[Json]:
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or not role:
             raise InvalidArgumentError(f"messages[{index}] has no role")
-        own = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-        own["role"] = "system" if role == "developer" else role
-        own["content"] = _text(message.get("content"), f"messages[{index}].content")
-        if calls := message.get("tool_calls"):
+        if message.get("audio"):
+            raise invalid(f"messages[{index}].audio", "it is not supported; only text is")
+        own = {key: value for key, value in message.items() if value is not None and key not in _CALL_KEYS}
+        own["role"] = _ROLES.get(role, role)
+        own["content"] = _text(message.get("content") or message.get("refusal"), f"messages[{index}].content")
+        older = [{"function": message["function_call"]}] if message.get("function_call") else None
+        if calls := message.get("tool_calls") or older:
             name = f"messages[{index}].tool_calls"
             own["tool_calls"] = [_call(call, name) for call in (calls if isinstance(calls, list | tuple) else [None])]
         plain.append(own)
@@ -76,8 +81,8 @@ def _call(call: Any, name: str) -> Json:
     function = _function(call, name)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = parse_json(f"{name}.function.arguments", arguments) or {}
-    if not isinstance(arguments, Mapping):
+        arguments = parse_written_object(f"{name}.function.arguments", arguments) or {}
+    if not isinstance(arguments, Mapping) and not (isinstance(arguments, str) and arguments.lstrip()[:1] == "{"):
         raise invalid(name, "arguments should be a JSON object")
     given_id = {"id": call["id"]} if call.get("id") else {}
     return {**given_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -103,6 +108,8 @@ def plain_tools(tools: Any) -> dict[str, Json]:
             raise invalid("tools", f"the name {name!r:.80} should be 1 to 128 letters, digits and _ . : / -")
         if not isinstance(function.get("parameters", {}), dict):
             raise invalid("tools", f"the parameters of {name} should be a JSON schema")
+        if tool.get("defer_loading"):
+            function["defer_loading"] = True  # as in vLLM, this is the template's business
         if functions.setdefault(name, function) is not function:
             raise invalid("tools", f"two are named {name}")
     return functions
@@ -110,12 +117,24 @@ def plain_tools(tools: Any) -> dict[str, Json]:
 
 def tool_use(conversation: Conversation, functions: Mapping[str, Json]) -> ToolUse:
     choice, parallel = conversation.tool_choice, conversation.parallel_tool_calls is not False
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("allowed_tools")
+        mode, tools = (allowed.get("mode"), allowed.get("tools")) if isinstance(allowed, Mapping) else (None, None)
+        if mode not in ("auto", "required") or not isinstance(tools, list | tuple):
+            raise invalid("tool_choice", "allowed_tools needs a mode, auto or required, and a list of tools")
+        choice, functions = mode, _chosen(tools, functions)
     if isinstance(choice, Mapping):
-        if (name := _function(choice, "tool_choice")["name"]) not in functions:
-            raise invalid("tool_choice", f"{name!r:.80} is not among the tools")
-        return ToolUse({name: functions[name]}, required=True, parallel=False)
+        return ToolUse(_chosen([choice], functions), required=True, parallel=False)
     if choice not in (None, "auto", "none", "required"):
         raise invalid("tool_choice", f"give auto, none, required or a function, not {choice!r:.40}")
     if choice == "required" and not functions:
         raise invalid("tool_choice", "required needs tools")
     return ToolUse() if choice == "none" else ToolUse(functions, choice == "required", parallel)
+
+
+def _chosen(tools: Sequence[Any], functions: Mapping[str, Json]) -> dict[str, Json]:
+    names = [_function(tool, "tool_choice")["name"] for tool in tools]
+    for name in names:
+        if name not in functions:
+            raise invalid("tool_choice", f"{name!r:.80} is not among the tools")
+    return {name: functions[name] for name in names}

@@ -35,10 +35,14 @@ def conversation(request: pb.ChatRequest) -> Conversation:
     for tool in given.get("tools", ()):
         _parse(tool, "parameters")
     _parse(given, "chat_template_kwargs")
+    choice = {"function": {"name": given["tool_name"]}} if "tool_name" in given else given.get("tool_choice")
+    if request.allowed_tools:
+        allowed = [{"function": {"name": name}} for name in request.allowed_tools]
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": choice or "auto", "tools": allowed}}
     return Conversation(
         given.get("messages", []),
         tools=[{"function": tool} for tool in given.get("tools", ())],
-        tool_choice={"function": {"name": given["tool_name"]}} if "tool_name" in given else given.get("tool_choice"),
+        tool_choice=choice,
         **{name: given.get(name) for name in (*SWITCHES, "chat_template_kwargs")},
     )
 
