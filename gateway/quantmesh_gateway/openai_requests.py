@@ -1,4 +1,4 @@
-"""The bodies of REST requests: OpenAI's, with the additions of vLLM's server."""
+"""The bodies of REST requests: OpenAI's, with additions of vLLM and llama-server. See also `request_fields.py`."""
 
 import dataclasses
 from typing import Annotated, Any, Literal, Self
@@ -8,39 +8,15 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WithJs
 
 from quantmesh_gateway.conversation import Conversation, Json
 from quantmesh_gateway.generation import Input, Order
+from quantmesh_gateway.request_fields import check_fields
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_json
 from quantmesh_protos.sampling import SamplingParams
 
-# Parameters of OpenAI and vLLM that would change the answer, each with the values that ask for nothing.
-# Any other unknown field is ignored.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "chat_template": (),
-    "documents": ([],),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "modalities": (["text"],),
-    "prompt_embeds": (),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "web_search_options": (),
-}
-
 _QUICKLY = Field(fail_fast=True)  # a million wrong items make one error, not a million
 _TokenIds = Annotated[list[StrictInt], _QUICKLY]
+_ANY_OBJECT = {"json_object": True}
 
 
 def _objects(**fields: Json) -> WithJsonSchema:
@@ -80,15 +56,24 @@ class Body(BaseModel):
             raise invalid(
                 name, "give a string, token ids, or a list of either" if wrong_prompt else first["msg"]
             ) from None
-        for name, value in (body.model_extra or {}).items():
-            if name in UNSUPPORTED and value is not None and value not in UNSUPPORTED[name]:
-                raise invalid(name, "it is not supported; leave it out")
+        check_fields(body.model_extra or {})
         return body
+
+    def _agreed(self, *names: str) -> Any:
+        """The value of a field that has several names, or None."""
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        first = next(iter(given), "")
+        for name, value in given.items():
+            if value != given[first]:
+                raise invalid(name, f"it differs from {first}, which means the same; give one of them")
+        return given.get(first)
 
 
 class _Messages(BaseModel):
     tools: Annotated[list[Json], _QUICKLY, _TOOLS] | None = None
-    tool_choice: str | Json | None = Field(default=None, description="auto, none, required, or a function.")
+    tool_choice: str | Json | None = Field(
+        default=None, description="auto, none, required, a function, or allowed_tools."
+    )
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = Field(default=None, description="Passed to the chat template.")
@@ -108,19 +93,26 @@ class StreamOptions(BaseModel):
 
 
 class JsonSchema(BaseModel):
-    definition: Json | None = Field(default=None, alias="schema")
+    model_config = ConfigDict(extra="allow")
+
+    definition: Json | None = Field(default=None, alias="schema", description="Left out: any object.")
 
 
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: Json | None = Field(default=None, alias="schema", description="Where llama-server takes the schema.")
 
     def structure(self) -> Json | None:
-        if self.type != "json_schema":
-            return {"json_object": True} if self.type == "json_object" else None
-        if not self.json_schema or self.json_schema.definition is None:
-            raise invalid("response_format", "json_schema.schema is required")
-        return {"json": self.json_schema.definition}
+        if self.type == "text":
+            return None
+        if self.type == "json_schema" and self.json_schema and self.json_schema.definition is not None:
+            return {"json": self.json_schema.definition}
+        if self.type == "json_schema" and self.definition is None:
+            misplaced = self.json_schema and {"type", "properties"} & (self.json_schema.model_extra or {}).keys()
+            if not self.json_schema or misplaced:
+                raise invalid("response_format", "give the schema as json_schema.schema")
+        return {"json": self.definition} if self.definition else _ANY_OBJECT
 
 
 class GenerationRequest(Body):
@@ -131,12 +123,13 @@ class GenerationRequest(Body):
     n: int | None = None
     best_of: int | None = Field(default=None, description="Only the same as n.")
     max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(default=None, description="In place of max_tokens.")
     min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
-    seed: int | None = None
+    seed: int | None = Field(default=None, description="-1: a random one.")
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
@@ -149,20 +142,58 @@ class GenerationRequest(Body):
     prompt_logprobs: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: Json | None = Field(default=None, description="One of json, json_object, regex and choice.")
+    # The names of llama-server, and the older ones of vLLM.
+    n_predict: int | None = Field(default=None, ge=-1, description="As max_tokens; -1 is no limit.")
+    n_cmpl: int | None = Field(default=None, description="As n.")
+    repeat_penalty: float | None = Field(default=None, description="As repetition_penalty.")
+    json_schema: Json | None = Field(default=None, description="As structured_outputs.json.")
+    guided_json: Annotated[Json | str, Field(min_length=1)] | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], _QUICKLY] | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        """Puts what came under another name in the usual field."""
+        self.n = self._agreed("n", "n_cmpl")
+        self.repetition_penalty = self._agreed("repetition_penalty", "repeat_penalty")
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        if self.n_predict is not None and "max_tokens" not in self.model_fields_set:
+            self.max_tokens = None  # not the route's default
+        if self.n_predict != -1:
+            self.max_tokens = self._agreed("max_tokens", "n_predict")
 
     def _order(self, inputs: list[Input], add_special_tokens: bool = True, **own: Any) -> Order:
         if self.best_of not in (None, self.n or 1):
             raise invalid("best_of", "it is not supported, unless it equals n")
         if self.stream and self.prompt_logprobs is not None:
             raise invalid("prompt_logprobs", "it is not supported in a stream; use echo with logprobs")
-        given, name = {key: getattr(self, key) for key in SamplingParams.model_fields} | own, "structured_outputs"
-        if structure := self.response_format and self.response_format.structure():
-            if self.structured_outputs:
-                raise invalid("response_format", "it cannot be combined with structured_outputs")
-            given["structured_outputs"], name = structure, "response_format"
+        penalized = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
+        if penalized and (self.model_extra or {}).get("repeat_last_n") not in (None, -1):
+            raise invalid("repeat_last_n", "it is not supported, since penalties have no window; leave it out")
+        name, structure = self._structure()
+        given = {key: getattr(self, key) for key in SamplingParams.model_fields} | own
+        given["structured_outputs"] = structure
         return Order(
             inputs, {key: value for key, value in given.items() if value is not None}, add_special_tokens, name
         )
+
+    def _structure(self) -> tuple[str, Json | None]:
+        """The one field that constrains the output, and its meaning as `structured_outputs`."""
+        forms = {
+            "structured_outputs": self.structured_outputs,
+            "response_format": self.response_format and self.response_format.structure(),
+            "json_schema": _ANY_OBJECT if self.json_schema == {} else self.json_schema and {"json": self.json_schema},
+            "guided_json": self.guided_json is not None and {"json": self.guided_json},
+            "guided_regex": self.guided_regex is not None and {"regex": self.guided_regex},
+            "guided_choice": self.guided_choice is not None and {"choice": self.guided_choice},
+        }
+        given = {name: form for name, form in forms.items() if isinstance(form, dict) and form}
+        if given.get("response_format") == _ANY_OBJECT and "json_schema" in given:  # llama-server takes the pair
+            del given["response_format"]
+        first, *others = given or ["structured_outputs"]
+        if others:
+            raise invalid(others[0], f"it cannot be combined with {first}")
+        return first, given.get(first)
 
 
 class CompletionRequest(GenerationRequest):
@@ -195,7 +226,6 @@ class CompletionRequest(GenerationRequest):
 
 class ChatRequest(GenerationRequest, _Messages):
     messages: _MessageList = Field(examples=[[{"role": "user", "content": "Hello"}]])
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.LOGPROBS)
 
@@ -207,7 +237,6 @@ class ChatRequest(GenerationRequest, _Messages):
             raise invalid("top_logprobs", "it needs logprobs to be true")
         return self._order(
             [self.conversation()],
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
 
@@ -218,7 +247,11 @@ class TokenizeRequest(Body, _Messages):
     prompt: str | None = None
     messages: _MessageList | None = None
     add_special_tokens: bool | None = None
+    add_special: bool | None = Field(default=None, description="As add_special_tokens.")
     return_token_strs: bool | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        self.add_special_tokens = self._agreed("add_special_tokens", "add_special")
 
     def input(self) -> Input:
         if (self.prompt is None) == (self.messages is None):
