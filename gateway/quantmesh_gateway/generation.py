@@ -11,7 +11,7 @@ from quantmesh_gateway.call_parser import CallParser
 from quantmesh_gateway.codec import Codec, Prompt
 from quantmesh_gateway.conversation import Conversation
 from quantmesh_gateway.detokenizer import Detokenizer
-from quantmesh_gateway.stops import StopFilter
+from quantmesh_gateway.stops import StopFilter, StopStrings
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.sampling import SamplingParams
@@ -19,6 +19,8 @@ from quantmesh_protos.v1.inference_pb2 import Completion, ToolCall, Usage
 from quantmesh_protos.v1.worker_pb2 import Output, Submit, Vocabulary
 
 Input = str | Sequence[int] | Conversation
+
+_RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def plan(model: ModelText, order: Order) -> list["Generation"]:
     if params.max_tokens and params.min_tokens > params.max_tokens:
         raise invalid("min_tokens", f"{params.min_tokens} is more than max_tokens, {params.max_tokens}")
     generations: list[Generation] = []
-    rules = None
+    rules, shared = None, Shared(model.codec, params)
     for given in order.inputs:
         prompt = model.codec.prompt(given, order.add_special_tokens, model.max_model_len)
         sampling.check_prompt(prompt.token_ids, model.vocab_size, model.max_model_len)
@@ -73,21 +75,46 @@ def plan(model: ModelText, order: Order) -> list["Generation"]:
             rules = grammar.build(model.codec, params.structured_outputs, prompt.tools, order.structure_name)
         if rules and params.ignore_eos:
             raise invalid("ignore_eos", "it cannot be combined with structured output or tools")
-        generations += [Generation(model.codec, prompt, params, rules, len(generations) + i) for i in range(params.n)]
+        indexes = range(len(generations), len(generations) + params.n)
+        generations += [Generation(model.codec, prompt, params, rules, index, shared) for index in indexes]
     return generations
+
+
+class Shared:
+    """What all the outputs of a request have in common, worked out once."""
+
+    def __init__(self, codec: Codec, params: SamplingParams) -> None:
+        self.stops = StopStrings(codec, params.stop, params.skip_special_tokens)
+        self.sampling = sampling.to_message(params.model_copy(update={"stop": (), "structured_outputs": None}))
+        self.end_token_ids = (*(() if params.ignore_eos else codec.end_token_ids), *params.stop_token_ids)
+
+
+def _seed(params: SamplingParams, index: int) -> int:
+    """An output's seed is chosen in the gateway, so that any worker continues the same text."""
+    if params.seed is None or params.seed == _RANDOM_SEED:
+        return secrets.randbits(63)
+    seed = (params.seed + index % params.n + 2**63) % 2**64 - 2**63
+    return -(2**62) if seed == _RANDOM_SEED else seed  # vLLM, as the engine, would pick one at random
 
 
 class Generation:
     """One output."""
 
-    def __init__(self, codec: Codec, prompt: Prompt, params: SamplingParams, rules: str = "", index: int = 0) -> None:
+    def __init__(
+        self,
+        codec: Codec,
+        prompt: Prompt,
+        params: SamplingParams,
+        rules: str = "",
+        index: int = 0,
+        shared: Shared | None = None,
+    ) -> None:
         self.prompt = prompt
         self._codec, self._params, self._rules, self._index = codec, params, rules, index
-        # The seed is chosen here, so that any worker continues the same text.
-        seed = secrets.randbits(63) if params.seed is None else params.seed + index % params.n
-        self._seed = (seed + 2**63) % 2**64 - 2**63
+        self._shared = shared or Shared(codec, params)
+        self._seed = _seed(params, index)
         self._detokenizer = Detokenizer(codec.tokenizer, prompt.token_ids, params.skip_special_tokens)
-        self._stops = StopFilter(params.stop, params.include_stop_str_in_output)
+        self._stops = StopFilter(self._shared.stops.strings)
         self._calls: CallParser | None = None
         self._markers: dict[int, str] = {}
         if prompt.tools.functions:
@@ -99,18 +126,21 @@ class Generation:
 
     def remaining(self, alone: bool = False) -> Submit:
         """The request, from the tokens that it already has."""
-        params, done = self._params, len(self._tokens)
-        changes: dict[str, Any] = {"seed": self._seed, "stop": (), "structured_outputs": None}
-        if done:
-            changes |= {"max_tokens": params.max_tokens and params.max_tokens - done, "prompt_logprobs": None}
-        return Submit(
+        done = len(self._tokens)
+        submit = Submit(
             prompt_token_ids=[*self.prompt.token_ids, *self._tokens],
             resumed_tokens=done,
-            sampling=sampling.to_message(params.model_copy(update=changes)),
-            end_token_ids=(*(() if params.ignore_eos else self._codec.end_token_ids), *params.stop_token_ids),
+            sampling=self._shared.sampling,
+            end_token_ids=self._shared.end_token_ids,
             grammar=self._rules,
             alone=alone,
         )
+        submit.sampling.seed = self._seed
+        if done:
+            submit.sampling.ClearField("prompt_logprobs")
+            if self._params.max_tokens:
+                submit.sampling.max_tokens -= done
+        return submit
 
     def advance(self, output: Output) -> Completion:
         """Take the engine's next token. A stop string may finish the result while the engine still goes on."""
@@ -133,9 +163,11 @@ class Generation:
 
     def _write(self, piece: Completion, token_id: int) -> None:
         """Stop strings count in the content alone, so that they never cut a tool call."""
-        ended, text = piece.finish_reason, ""
+        ended, text, stops = piece.finish_reason, "", self._shared.stops
         if token_id in self._markers:
             text = self._detokenizer.flush() + self._markers[token_id]
+        elif token_id in stops.stand_ins:
+            text = self._detokenizer.flush() + stops.stand_ins[token_id]
         elif ended != "stop" or self._params.include_stop_str_in_output:
             text = self._detokenizer.push(token_id)
         text += self._detokenizer.flush() if ended else ""
@@ -144,9 +176,11 @@ class Generation:
             text, calls = self._calls.push(text)
             text += self._calls.flush() if ended else ""
             piece.finish_reason = "tool_calls" if ended == "stop" and self._calls.calls else ended
-        piece.text = self._stops.push(text, armed=len(self._tokens) > self._params.min_tokens)
+        text = self._stops.push(text, armed=len(self._tokens) > self._params.min_tokens)
         if self._stops.stopped:
             piece.finish_reason = "stop"
+            text += stops.spell(self._stops.match) if self._params.include_stop_str_in_output else ""
         else:
-            piece.text += self._stops.flush() if ended or calls else ""
+            text += self._stops.flush() if ended or calls else ""
             piece.tool_calls.extend(calls)
+        piece.text = stops.hide(text)

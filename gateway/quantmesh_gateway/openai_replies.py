@@ -1,14 +1,14 @@
 """The bodies of OpenAI's replies, whole and as the chunks of a stream."""
 
-import itertools
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.conversation import Json
 from quantmesh_gateway.openai_requests import ChatRequest, CompletionRequest
+from quantmesh_gateway.text_offsets import Offsets, prompt_offsets
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall
 
@@ -24,7 +24,35 @@ _ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 def error_body(error: QuantmeshError) -> Json:
     kind, code = _ERROR_TYPES.get(error.http_status, "invalid_request_error"), _ERROR_CODES.get(error.http_status)
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code or code}}
+
+
+class _Scored(NamedTuple):
+    """A token in a completion's `logprobs`."""
+
+    token: str
+    logprob: float | None
+    top: dict[str, float] | None
+    offset: int
+
+
+class _TextScores:
+    """The scored tokens of one completion. Each waits for the text before it, which a stop string may yet cut."""
+
+    def __init__(self, offsets: Offsets, echoed: Sequence[_Scored]) -> None:
+        self._offsets, self._waiting, self._length = offsets, list(echoed), 0
+
+    def push(self, text: str, scores: Sequence[TokenLogprobs], is_last: bool) -> Json:
+        self._length += len(text)
+        self._waiting += [_scored(each, self._offsets.push(each.chosen.token_id)) for each in scores]
+        count = sum(is_last or each.offset <= self._length for each in self._waiting)
+        ready, self._waiting = self._waiting[:count], self._waiting[count:]
+        return {
+            "tokens": [each.token for each in ready],
+            "token_logprobs": [each.logprob for each in ready],
+            "top_logprobs": [each.top for each in ready],
+            "text_offset": [min(each.offset, self._length) for each in ready],
+        }
 
 
 class Reply:
@@ -35,7 +63,8 @@ class Reply:
         self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
         prefix = "chatcmpl" if self._chat else "cmpl"
         self._head = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model}
-        self._offsets: Counter[int] = Counter()  # by index: the characters of the tokens so far
+        self._scores: dict[int, _TextScores] = {}  # by index
+        self._echoed: dict[int, list[_Scored]] = {}  # by prompt
         self._usage: Counter[str] = Counter()
 
     def whole(self, results: Sequence[Completion]) -> Json:
@@ -90,25 +119,28 @@ class Reply:
 
     def _text(self, piece: Completion, request: CompletionRequest) -> Json:
         text, scores = ("", []) if self._only_echoes else (piece.text, list(piece.logprobs))
-        first: list[str] = []  # the prompt's first token, which has no score
-        if request.echo and piece.prompt_token_ids:
-            text = (piece.prompt if piece.HasField("prompt") else self._codec.decode(piece.prompt_token_ids)) + text
-            first, scores = [self._codec.decode(piece.prompt_token_ids[:1])], [*piece.prompt_logprobs, *scores]
+        ids, echo = piece.prompt_token_ids, ""
+        if request.echo and ids:
+            echo = piece.prompt if piece.HasField("prompt") else self._codec.decode(ids)
         if request.top_count is None:
-            return {"text": text, "logprobs": None}
-        tokens, unscored = [*first, *(_spelling(each.chosen) for each in scores)], [None] * len(first)
-        *offsets, self._offsets[piece.index] = itertools.accumulate(
-            map(len, tokens), initial=self._offsets[piece.index]
-        )
-        return {
-            "text": text,
-            "logprobs": {
-                "tokens": tokens,
-                "token_logprobs": [*unscored, *(each.chosen.logprob for each in scores)],
-                "top_logprobs": [*unscored, *map(_by_spelling, scores)],
-                "text_offset": offsets,
-            },
-        }
+            return {"text": echo + text, "logprobs": None}
+        if ids:
+            offsets = Offsets(self._codec, ids, request.skip_special_tokens is not False, len(echo))
+            self._scores[piece.index] = _TextScores(offsets, self._score_echo(piece) if request.echo else [])
+        logprobs = self._scores[piece.index].push(echo + text, scores, bool(piece.finish_reason))
+        return {"text": echo + text, "logprobs": logprobs}
+
+    def _score_echo(self, piece: Completion) -> list[_Scored]:
+        """The prompt's tokens. The first has no score."""
+        if (prompt := piece.index // (self._request.n or 1)) not in self._echoed:
+            ids, text = piece.prompt_token_ids, piece.prompt if piece.HasField("prompt") else None
+            rest = map(_scored, piece.prompt_logprobs, prompt_offsets(self._codec, ids, text)[1:])
+            self._echoed[prompt] = [_Scored(self._codec.decode(ids[:1]), None, None, 0), *rest]
+        return self._echoed[prompt]
+
+
+def _scored(scores: TokenLogprobs, offset: int) -> _Scored:
+    return _Scored(_spelling(scores.chosen), scores.chosen.logprob, _by_spelling(scores), offset)
 
 
 def _spelling(logprob: Logprob) -> str:

@@ -2,13 +2,41 @@
 
 from collections.abc import Sequence
 
+from quantmesh_gateway.codec import Codec
+
+_SURROGATES = range(0xD800, 0xE000)
+
+
+class StopStrings:
+    """A request's stop strings, with the special tokens that they spell.
+
+    Such a token has no text when special tokens are skipped. So it passes the filter as a stand-in: a lone surrogate,
+    which no real text has.
+    """
+
+    def __init__(self, codec: Codec, stops: Sequence[str], skip_special_tokens: bool) -> None:
+        pattern = codec.special_spellings
+        spelled = {found for stop in stops for found in pattern.findall(stop)} if skip_special_tokens else set()
+        stand_ins = dict(zip(sorted(spelled), map(chr, _SURROGATES), strict=False))
+        self.stand_ins = {codec.tokenizer.token_to_id(text): each for text, each in stand_ins.items()}  # by token id
+        self._spellings = {ord(each): text for text, each in stand_ins.items()}
+        with_tokens = [pattern.sub(lambda found: stand_ins.get(found[0], found[0]), stop) for stop in stops]
+        self.strings = list(dict.fromkeys([*stops, *with_tokens]))  # a model may also write the spelling as text
+
+    def hide(self, text: str) -> str:
+        return text.translate(dict.fromkeys(self._spellings)) if self._spellings else text
+
+    def spell(self, text: str) -> str:
+        return text.translate(self._spellings)
+
 
 class StopFilter:
     """Holds back whatever may be the start of a stop string. The result is the same however the text is cut."""
 
-    def __init__(self, stops: Sequence[str], keep: bool = False) -> None:
+    def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
-        self._stops, self._keep = stops, keep  # `keep`: the stop string is part of the text
+        self.match = ""  # the stop string that ended the text
+        self._stops = stops
         self._held = ""
 
     def push(self, text: str, armed: bool = True) -> str:
@@ -18,7 +46,8 @@ class StopFilter:
         if matches := [(start + length, start) for start, length in found if start >= 0]:
             self.stopped = True
             end, start = min(matches)  # the one that ends first would have been seen first
-            return text[: end if self._keep else start]
+            self.match = text[start:end]
+            return text[:start]
         cut = min((start_of_prefix(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

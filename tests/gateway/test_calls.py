@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 from quantmesh import QuantmeshError
 from quantmesh.outputs import collect
 from quantmesh_gateway.codec import Codec
-from quantmesh_gateway.conversation import Conversation
+from quantmesh_gateway.conversation import Conversation, plain_messages
 from quantmesh_gateway.generation import ModelText, Order, plan
 from quantmesh_infer.grammars import Grammars
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -122,6 +122,56 @@ def test_a5_replayed_arguments_reach_the_template_as_a_mapping(sign, id_length):
     [call] = asked["tool_calls"]
     assert call["function"]["arguments"] == json.loads(ARGUMENTS)
     assert (call["id"], len(call["id"])) == (answered["tool_call_id"], id_length)
+
+
+def replayed(arguments):
+    call = {"id": "call_1", "function": {"name": "weather", "arguments": arguments}}
+    text = model_with("<tool_call>").codec.prompt(Conversation([{"role": "assistant", "tool_calls": [call]}])).text
+    return json.loads(text.removeprefix("null"))[0]["tool_calls"][0]["function"]["arguments"]
+
+
+def test_a_call_that_was_cut_anywhere_is_taken_back():
+    assert replayed('{"text": "The tides are') == {"text": "The tides are"}
+    whole = r'{"a": 1, "b": [true, null, -1.5e+3, {"c": "\u00e9 \ud83d\ude00 \" é"}], "d": false}'
+    for cut in range(len(whole)):
+        call = {"function": {"name": "weather", "arguments": whole[:cut]}}
+        [message] = plain_messages([{"role": "assistant", "tool_calls": [call]}])
+        assert message["tool_calls"][0]["function"]["arguments"].get("a") == (1 if "1" in whole[:cut] else None)
+    for depth in (100, 1000):
+        assert replayed('{"a": ' + "[" * depth) == '{"a": ' + "[" * depth
+
+
+@pytest.mark.parametrize("arguments", ['{"a": oops}', '{"a": 1} more', "[1]", '"text"', "city=Rome"])
+def test_arguments_that_no_model_here_wrote_are_refused(arguments):
+    with pytest.raises(QuantmeshError, match="arguments"):
+        replayed(arguments)
+
+
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt():
+    model = model_with("<tool_call>")
+    for mode, free in (("auto", ("Hello", [], "stop")), ("required", None)):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
+        assert reply(model, f"<tool_call>{TWO}</tool_call>", tool_choice=choice) == ("", CALLS[1:], "tool_calls")
+        assert reply(model, f"<tool_call>{ONE}</tool_call>", tool_choice=choice) is None
+        assert reply(model, "Hello", tool_choice=choice) == free
+        assert model.codec.prompt(Conversation(USER, TOOLS, choice)).text.startswith(json.dumps(TOOLS))
+
+
+def test_an_end_token_among_the_stop_strings_does_not_cost_a_call():
+    model, sampling = model_with("<tool_call>"), {"stop": ["</s>"]}
+    assert reply(model, HERMES, sampling=sampling) == ("", CALLS, "tool_calls")
+    assert reply(model, "Hi <tool ", sampling=sampling) == ("Hi <tool ", [], "stop")
+
+
+def test_older_forms_of_history_reach_the_model():
+    older = [
+        *USER,
+        {"role": "assistant", "function_call": HISTORY[1]["tool_calls"][0]["function"]},
+        {"role": "function", "content": "Rain"},
+        {"role": "assistant", "content": None, "refusal": "No"},
+    ]
+    codec, usual = model_with("").codec, [*HISTORY, {"role": "assistant", "content": "No"}]
+    assert codec.prompt(Conversation(older, TOOLS)) == codec.prompt(Conversation(usual, TOOLS))
 
 
 def test_a_template_without_tools_still_shows_them_to_the_model():

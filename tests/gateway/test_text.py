@@ -12,9 +12,13 @@ from quantmesh import QuantmeshError, SamplingParams
 from quantmesh.outputs import collect
 from quantmesh_gateway.codec import Codec, Prompt
 from quantmesh_gateway.conversation import Conversation
-from quantmesh_gateway.generation import Generation
+from quantmesh_gateway.generation import Generation, ModelText, Order, plan
+from quantmesh_gateway.joiner import Joiner
+from quantmesh_gateway.openai_replies import Reply, error_body
+from quantmesh_gateway.openai_requests import CompletionRequest
 from quantmesh_gateway.stops import StopFilter
 from quantmesh_loader.text import read_text
+from quantmesh_protos import failures, sampling
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support import tiny
@@ -108,6 +112,81 @@ def test_a3_output_that_ends_inside_a_character_keeps_what_came_before(name):
 
 def test_a_skipped_special_token_does_not_cost_the_next_word_its_space():
     assert join(stream(CODECS["byte fallback"], [4, 0], [2, 0, 2])).text == " a a"
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_stop_string_may_spell_a_special_token(skip):
+    codec, shown = CODECS["byte level"], "" if skip else "<s>"
+
+    def result(stop, text="a<s>b\n<s>c", **params):
+        output = join(stream(codec, [5], codec.encode(text), stop=stop, skip_special_tokens=skip, **params))
+        return output.text, output.finish_reason
+
+    assert result("<s>") == ("a", "stop")
+    assert result("<s>", include_stop_str_in_output=True) == ("a<s>", "stop")
+    assert result("\n<s>c") == (f"a{shown}b", "stop")
+    assert result("<s>", min_tokens=2) == (f"a{shown}b\n", "stop")
+    assert result("<s>x") == (f"a{shown}b\n{shown}c", "length")
+    assert result("s") == (("ab\nc", "length") if skip else ("a<", "stop"))
+    spelled = [token for character in "a<s>b" for token in codec.encode(character)]
+    assert join(stream(codec, [5], spelled, stop="<s>", skip_special_tokens=skip)).text == "a"
+
+
+def scored_completion(name, prompt, output, **fields):
+    """The text, and each token with its offset, for a model that adds BOS and writes `output`."""
+    tokenizer = Tokenizer.from_str(CODECS[name].spec.tokenizer_json)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    codec = Codec(TextSpec(tokenizer_json=tokenizer.to_str()))
+    request = CompletionRequest(prompt=prompt, logprobs=0, max_tokens=99, **fields)
+    [generation] = plan(ModelText(codec, 400, 400), request.order())
+    scores = [{"chosen": {"token_id": token}} for token in generation.prompt.token_ids[1:]]
+    tokens, pieces, joiner = codec.encode(output, False), [], Joiner()
+    while not (pieces and pieces[-1].finish_reason):
+        token, ending = tokens.pop(0), "" if tokens else "length"
+        step = Output(token_id=token, finish_reason=ending, logprobs={"chosen": {"token_id": token}})
+        step.MergeFrom(Output(prompt_logprobs=scores))
+        pieces.append(generation.advance(step))
+        joiner.add(pieces[-1])
+    [whole] = Reply(request, "", "", codec).whole(joiner.finish())["choices"]
+    chunks = [chunk["choices"][0]["logprobs"] for chunk in map(Reply(request, "", "", codec).chunk, pieces)]
+    assert {key: [each for chunk in chunks for each in chunk[key]] for key in whole["logprobs"]} == whole["logprobs"]
+    return whole["text"], list(zip(whole["logprobs"]["tokens"], whole["logprobs"]["text_offset"], strict=True))
+
+
+@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("prompt", ["a 🙂b a", "<s>a b", "ab<s>a", [0, 2, 4, 3], [2, 4]])
+@pytest.mark.parametrize("echo", [True, False])
+def test_text_offsets_index_the_returned_text(name, prompt, echo):
+    text, tokens = scored_completion(name, prompt, "b é<s>a ab🙂b", echo=echo)
+    assert [offset for _, offset in tokens] == sorted(offset for _, offset in tokens)
+    assert tokens[0][1] == 0
+    assert tokens[-1] == ("b", len(text) - 1)
+    for token, offset in tokens:
+        if "\ufffd" in token:
+            assert text[offset] in "é🙂"
+        elif token != "<s>":  # SentencePiece puts a space before a text, which is not in it
+            assert text.startswith((token, token.removeprefix(" ")), offset)
+
+
+def test_no_offset_points_past_a_stop_string():
+    assert scored_completion("byte level", "a", "1234", stop="234") == ("1", [("1", 0), ("2", 1), ("3", 1), ("4", 1)])
+
+
+def test_no_output_hands_the_engine_the_seed_that_means_random():
+    model = ModelText(CODECS["byte level"], 400, 400)
+    first, second = (
+        [g.remaining().sampling.seed for g in plan(model, Order(["a"], {"seed": -3, "n": 4}))] for _ in "12"
+    )
+    assert first == second
+    assert len(set(first) - {-1}) == 4
+
+
+def test_a_workers_refusal_of_a_long_prompt_keeps_its_code():
+    with pytest.raises(QuantmeshError) as refused:
+        sampling.check_prompt([5] * 9, 400, 8)
+    with pytest.raises(QuantmeshError) as relayed:
+        failures.check_output(failures.failed(refused.value))
+    assert error_body(relayed.value)["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize("source", ["gguf", "tokenizer_config", "post_processor"])
