@@ -16,6 +16,7 @@ from quantmesh.outputs import RequestOutput, collect
 from quantmesh_gateway.generation import Generation, Input, Order, plan
 from quantmesh_infer.engines import AnyEngine
 from quantmesh_infer.grammars import Grammars
+from quantmesh_infer.request_group import RequestGroup
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.failures import check_output
 from quantmesh_protos.options import ModelOptions
@@ -78,9 +79,11 @@ class LLM:
         pieces = {generation: own for generations, own in plans for generation in generations}
         with self._turn() as engine:
             try:
-                for generation in pieces:
-                    submit = generation.remaining()
-                    engine.add(generation, submit, self._grammars.start(submit) if submit.grammar else None)
+                for generations, _ in plans:
+                    shared = RequestGroup(generations[0].group, engine.vocab_size)
+                    for generation in generations:
+                        matcher = self._grammars.start(shared.grammar) if shared.grammar else None
+                        engine.add(generation, shared, generation.remaining(), matcher)
                 while engine.busy:
                     for key, output in engine.step():
                         generation = cast(Generation, key)

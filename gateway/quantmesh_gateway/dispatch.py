@@ -65,9 +65,10 @@ class Dispatcher:
             raise OverloadedError(f"this server's queue of {self._max_open} is full; try again shortly")
 
         def prepare() -> list[tuple[Generation, list[bytes]]]:
-            return [
-                (each, name_prefixes(each.prompt.token_ids, _PREFIX_TOKENS, [])) for each in plan(model.text, order)
-            ]
+            generations = plan(model.text, order)
+            prompts = {each.prompt_index: each.prompt.token_ids for each in generations}
+            prefixes = {index: name_prefixes(tokens, _PREFIX_TOKENS, []) for index, tokens in prompts.items()}
+            return [(each, prefixes[each.prompt_index]) for each in generations]
 
         self.open += order.outputs
         try:
@@ -97,11 +98,10 @@ class Dispatcher:
         while crashes < _FATAL_CRASHES:
             replica = await self._choose(model, prefixes)
             submit, ran_alone = generation.remaining(alone=suspect), False
-            submit.group, submit.max_model_len = hash(record.id) % 2**63, model.text.max_model_len
             fruitless += 1
             suspect = suspect or fruitless >= _SILENT_LOSSES
             with contextlib.suppress(ReplicaLostError):
-                async with contextlib.aclosing(replica.run(submit, model.text.vocabulary)) as outputs:
+                async with contextlib.aclosing(replica.run(generation.group, submit, model.text.vocabulary)) as outputs:
                     async for output in outputs:
                         suspect, ran_alone = output.running, output.alone
                         if output.running:

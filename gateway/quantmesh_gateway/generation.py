@@ -15,8 +15,8 @@ from quantmesh_gateway.stops import StopFilter, StopStrings
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.sampling import SamplingParams
-from quantmesh_protos.v1.inference_pb2 import Completion, ToolCall, Usage
-from quantmesh_protos.v1.worker_pb2 import Output, Submit, Vocabulary
+from quantmesh_protos.v1.inference_pb2 import Completion, TokenIds, ToolCall, Usage
+from quantmesh_protos.v1.worker_pb2 import Group, Output, Submit, Vocabulary
 
 Input = str | Sequence[int] | Conversation
 
@@ -47,7 +47,7 @@ class ModelText:
 class Order:
     """A request, whichever way it came."""
 
-    inputs: Sequence[Input]
+    inputs: Sequence[Input]  # prompts, or one conversation
     sampling: Mapping[str, Any]  # the fields of `SamplingParams` that it gives; the model has defaults for the rest
     add_special_tokens: bool = True
     structure_name: str = "structured_outputs"  # for errors
@@ -66,27 +66,33 @@ def plan(model: ModelText, order: Order) -> list["Generation"]:
     sampling.check_params(params, model.vocab_size)
     if params.max_tokens and params.min_tokens > params.max_tokens:
         raise invalid("min_tokens", f"{params.min_tokens} is more than max_tokens, {params.max_tokens}")
-    generations: list[Generation] = []
-    rules, shared = None, Shared(model.codec, params)
+    prompts = []
     for given in order.inputs:
-        prompt = model.codec.prompt(given, order.add_special_tokens, model.max_model_len)
-        sampling.check_prompt(prompt.token_ids, model.vocab_size, model.max_model_len)
-        if rules is None or prompt.tools.functions:
-            rules = grammar.build(model.codec, params.structured_outputs, prompt.tools, order.structure_name)
-        if rules and params.ignore_eos:
-            raise invalid("ignore_eos", "it cannot be combined with structured output or tools")
-        indexes = range(len(generations), len(generations) + params.n)
-        generations += [Generation(model.codec, prompt, params, rules, index, shared) for index in indexes]
-    return generations
+        prompts.append(model.codec.prompt(given, order.add_special_tokens, model.max_model_len))
+        sampling.check_prompt(prompts[-1].token_ids, model.vocab_size, model.max_model_len)
+    rules = grammar.build(model.codec, params.structured_outputs, prompts[0].tools, order.structure_name)
+    if rules and params.ignore_eos:
+        raise invalid("ignore_eos", "it cannot be combined with structured output or tools")
+    shared = Shared(model.codec, prompts, params, rules, model.max_model_len)
+    return [Generation(shared, index) for index in range(len(prompts) * params.n)]
 
 
 class Shared:
     """What all the outputs of a request have in common, worked out once."""
 
-    def __init__(self, codec: Codec, params: SamplingParams) -> None:
+    def __init__(
+        self, codec: Codec, prompts: Sequence[Prompt], params: SamplingParams, rules: str = "", max_model_len: int = 0
+    ) -> None:
+        self.codec, self.prompts, self.params = codec, prompts, params
         self.stops = StopStrings(codec, params.stop, params.skip_special_tokens)
-        self.sampling = sampling.to_message(params.model_copy(update={"stop": (), "structured_outputs": None}))
-        self.end_token_ids = (*(() if params.ignore_eos else codec.end_token_ids), *params.stop_token_ids)
+        self.group = Group(
+            id=secrets.randbits(63),
+            prompts=[TokenIds(ids=prompt.token_ids) for prompt in prompts],
+            sampling=sampling.to_message(params.model_copy(update={"stop": (), "structured_outputs": None})),
+            end_token_ids=(*(() if params.ignore_eos else codec.end_token_ids), *params.stop_token_ids),
+            grammar=rules,
+            max_model_len=max_model_len,
+        )
 
 
 def _seed(params: SamplingParams, index: int) -> int:
@@ -100,18 +106,11 @@ def _seed(params: SamplingParams, index: int) -> int:
 class Generation:
     """One output."""
 
-    def __init__(
-        self,
-        codec: Codec,
-        prompt: Prompt,
-        params: SamplingParams,
-        rules: str = "",
-        index: int = 0,
-        shared: Shared | None = None,
-    ) -> None:
-        self.prompt = prompt
-        self._codec, self._params, self._rules, self._index = codec, params, rules, index
-        self._shared = shared or Shared(codec, params)
+    def __init__(self, shared: Shared, index: int = 0) -> None:
+        codec, params = shared.codec, shared.params
+        self.group, self.prompt_index = shared.group, index // params.n
+        self.prompt = prompt = shared.prompts[self.prompt_index]
+        self._shared, self._codec, self._params, self._index = shared, codec, params, index
         self._seed = _seed(params, index)
         self._detokenizer = Detokenizer(codec.tokenizer, prompt.token_ids, params.skip_special_tokens)
         self._stops = StopFilter(self._shared.stops.strings)
@@ -125,22 +124,10 @@ class Generation:
         self._cached = 0
 
     def remaining(self, alone: bool = False) -> Submit:
-        """The request, from the tokens that it already has."""
-        done = len(self._tokens)
-        submit = Submit(
-            prompt_token_ids=[*self.prompt.token_ids, *self._tokens],
-            resumed_tokens=done,
-            sampling=self._shared.sampling,
-            end_token_ids=self._shared.end_token_ids,
-            grammar=self._rules,
-            alone=alone,
+        """The output, from the tokens that it already has."""
+        return Submit(
+            group=self.group.id, prompt=self.prompt_index, seed=self._seed, resumed_token_ids=self._tokens, alone=alone
         )
-        submit.sampling.seed = self._seed
-        if done:
-            submit.sampling.ClearField("prompt_logprobs")
-            if self._params.max_tokens:
-                submit.sampling.max_tokens -= done
-        return submit
 
     def advance(self, output: Output) -> Completion:
         """Take the engine's next token. A stop string may finish the result while the engine still goes on."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 import grpc
@@ -10,7 +11,7 @@ import grpc
 from quantmesh_protos import channels, keys, tasks
 from quantmesh_protos.failures import check_output
 from quantmesh_protos.v1 import worker_pb2_grpc
-from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Load, Output, Submit, Vocabulary
+from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Group, Load, Output, Submit, Vocabulary
 
 _RETRY_SECONDS = 0.2
 _REMEMBERED_PREFIXES = 4096
@@ -32,6 +33,7 @@ class Replica:
         self._ids = itertools.count()
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._requests: dict[int, asyncio.Queue[Output | None]] = {}  # None: the stream has broken
+        self._open_outputs: Counter[int] = Counter()  # by the id of each group that this stream has sent
         self._prefixes: dict[bytes, None] = {}  # the stalest first
         self.task = tasks.supervise("carries requests to a replica", self._stay_connected)  # cancel it to hang up
 
@@ -55,14 +57,19 @@ class Replica:
         if not self._requests or not self.ready:
             self.task.cancel()
 
-    async def run(self, submit: Submit, vocabulary: Callable[[], Vocabulary]) -> AsyncGenerator[Output, None]:
-        """Closing the generator aborts the request."""
+    async def run(
+        self, group: Group, submit: Submit, vocabulary: Callable[[], Vocabulary]
+    ) -> AsyncGenerator[Output, None]:
+        """Closing the generator aborts the request. Its group is sent once, for all of its outputs that are open."""
         request_id = submit.id = next(self._ids)
         outputs = self._requests[request_id] = asyncio.Queue()
-        commands = self._commands
-        if submit.grammar and not self._has_vocabulary:
+        commands, open_outputs = self._commands, self._open_outputs
+        if group.grammar and not self._has_vocabulary:
             commands.put_nowait(Command(vocabulary=vocabulary()))
             self._has_vocabulary = True
+        if not open_outputs[group.id]:
+            commands.put_nowait(Command(group=group))
+        open_outputs[group.id] += 1
         commands.put_nowait(Command(submit=submit))
         running = True
         try:
@@ -75,6 +82,10 @@ class Replica:
             del self._requests[request_id]
             if running:
                 commands.put_nowait(Command(abort=request_id))
+            open_outputs[group.id] -= 1
+            if not open_outputs[group.id]:
+                del open_outputs[group.id]
+                commands.put_nowait(Command(forget=group.id))
             if self._retired:
                 self.retire()
 
@@ -96,7 +107,7 @@ class Replica:
 
     async def _relay(self, worker: "worker_pb2_grpc.WorkerAsyncStub") -> None:
         commands = self._commands = asyncio.Queue()
-        self._has_vocabulary = False
+        self._has_vocabulary, self._open_outputs = False, Counter()
 
         async def send() -> AsyncIterator[Command]:
             while True:

@@ -3,15 +3,14 @@
 Its state follows from the request's tokens alone, so a resumed request goes on as it would have.
 """
 
-import secrets
 from collections import Counter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from quantmesh_infer.request_group import RequestGroup
 from quantmesh_infer.sampler import largest, likeliest, sample
 from quantmesh_kernels.ops import Floats
-from quantmesh_protos import sampling
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.v1.inference_pb2 import Logprob, TokenLogprobs
 from quantmesh_protos.v1.worker_pb2 import Output, Submit
@@ -23,23 +22,21 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Chooser:
-    def __init__(self, submit: Submit, vocab_size: int, matcher: "LLMatcher | None") -> None:
-        self.params = params = sampling.from_fields(sampling.given_fields(submit.sampling))
-        sampling.check_params(params, vocab_size)
-        if submit.grammar and not matcher:
+    def __init__(self, group: RequestGroup, submit: Submit, matcher: "LLMatcher | None") -> None:
+        self.params = params = group.params
+        if group.grammar and not matcher:
             raise InvalidArgumentError("a grammar came before its vocabulary")
-        tokens = list(submit.prompt_token_ids)
-        self._matcher = matcher
-        self._seed = secrets.randbits(63) if params.seed is None else params.seed
-        self._ends = [token for token in submit.end_token_ids if token < vocab_size]
-        self._position, self._prompt_length = len(tokens), len(tokens) - submit.resumed_tokens
-        self._counts = Counter(tokens[self._prompt_length :])
-        self._seen = np.unique(tokens if params.repetition_penalty != 1 else []).astype(np.intp)
-        bias = params.logit_bias or {}
-        self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+        prompt, resumed = group.prompts[submit.prompt], submit.resumed_token_ids
+        self._matcher, self._seed = matcher, submit.seed
+        self._ends, self._bias = group.end_token_ids, group.logit_bias
+        self._position, self._prompt_length = len(prompt.tokens) + len(resumed), len(prompt.tokens)
+        self._counts = Counter(resumed)
+        self._seen = np.empty(0, np.intp)
+        if params.repetition_penalty != 1:
+            self._seen = np.union1d(prompt.distinct_tokens, resumed) if resumed else prompt.distinct_tokens
         self._prompt_logprobs: list[TokenLogprobs] = []
         penalized = params.presence_penalty or params.frequency_penalty or len(self._seen)
-        self._plain = not (penalized or bias or params.min_tokens or matcher)
+        self._plain = not (penalized or params.logit_bias or params.min_tokens or matcher)
 
     def score_prompt(self, logits: Floats, token: int) -> None:
         self._prompt_logprobs.append(score(logits, token, self.params.prompt_logprobs or 0))

@@ -13,6 +13,7 @@ from quantmesh_infer.chooser import Chooser
 from quantmesh_infer.cpu_backend import Cpu
 from quantmesh_infer.decoder import Decoder
 from quantmesh_infer.gpu_backend import Gpu
+from quantmesh_infer.request_group import RequestGroup
 from quantmesh_infer.scheduler import Request, Scheduler
 from quantmesh_infer.shard import map_shard
 from quantmesh_infer.sizing import LEAST_PROMPT_TOKENS, claim_memory, pages_for, size_cache, step_tokens, token_bytes
@@ -139,17 +140,20 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._requests)
 
-    def add(self, request_id: Hashable, submit: Submit, matcher: "LLMatcher | None" = None) -> None:
+    def add(
+        self, request_id: Hashable, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
+    ) -> None:
         """`matcher` is for the request's grammar, if it has one."""
         if request_id in self._requests:
             raise InvalidArgumentError(f"the request id {submit.id} is in use")
-        tokens = list(submit.prompt_token_ids)
-        sampling.check_prompt(tokens, self.vocab_size, self.max_model_len)
-        chooser = Chooser(submit, self.vocab_size, matcher)
-        context = min(self.max_model_len, max(len(tokens) + 1, submit.max_model_len or self.max_model_len))
-        limit = min(context, len(tokens) + (chooser.params.max_tokens or context))
-        unscored = range(0 if chooser.params.prompt_logprobs is None else len(tokens) - 1)
-        request = Request(request_id, tokens, limit, unscored, submit.alone, submit.group or object())
+        tokens, limit = shared.tokens_of(submit), shared.length_limit(submit, self.max_model_len)
+        sampling.check_prompt(tokens, self.vocab_size, limit)
+        chooser = Chooser(shared, submit, matcher)
+        scored = shared.params.prompt_logprobs is not None and not submit.resumed_token_ids
+        prefixes = list(shared.prompts[submit.prompt].prefixes)
+        request = Request(
+            request_id, tokens, limit, range(len(tokens) - 1 if scored else 0), submit.alone, shared, prefixes
+        )
         self._unannounced.add(request)
         self._requests[request_id] = request, chooser
         self.scheduler.add(request)
@@ -200,7 +204,7 @@ class Engine:
             output = chooser.choose(logits)
         except QuantmeshError as error:
             return failed(error)
-        request.tokens.append(output.token_id)
+        request.append(output.token_id)
         output.cached_tokens, request.cached, request.alone = request.cached or 0, 0, False
         if not output.finish_reason and len(request.tokens) == request.limit:
             output.finish_reason = "length"

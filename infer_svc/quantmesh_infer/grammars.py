@@ -2,10 +2,11 @@
 
 import functools
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.v1.worker_pb2 import Submit, Vocabulary
+from quantmesh_protos.v1.worker_pb2 import Vocabulary
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -22,7 +23,7 @@ class Grammars:
         self._tokenizer: LLTokenizer | None = None
         self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(_Compiled)
 
-    def start(self, submit: Submit) -> "LLMatcher":
+    def start(self, grammar: str, resumed: Sequence[int] = ()) -> "LLMatcher":
         """A matcher that has read the output which the request already has."""
         from llguidance import LLTokenizer
 
@@ -34,10 +35,10 @@ class Grammars:
                 except ValueError as error:
                     problem = f"this model's tokenizer cannot be used for structured output or tools: {error!s:.200}"
                     raise InvalidArgumentError(problem) from None
-            compiled = self._compiled(self._tokenizer, submit.grammar)
+            compiled = self._compiled(self._tokenizer, grammar)
         matcher = compiled.new_matcher()
-        if submit.resumed_tokens:
-            matcher.consume_tokens(submit.prompt_token_ids[-submit.resumed_tokens :])
+        if resumed:
+            matcher.consume_tokens(list(resumed))
         return matcher
 
 

@@ -32,6 +32,13 @@ class Request:
     pages: list[int] = field(default_factory=list)
     named: int = 0  # pages that the pool knows by those names
     cached: int | None = None  # tokens that the prefix cache had when it first ran
+    _owns_tokens: bool = False
+
+    def append(self, token: int) -> None:
+        """Until its first token, it shares its list with the other outputs of its prompt."""
+        if not self._owns_tokens:
+            self.tokens, self._owns_tokens = list(self.tokens), True
+        self.tokens.append(token)
 
     @property
     def is_streaming(self) -> bool:

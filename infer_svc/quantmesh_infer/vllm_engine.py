@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from quantmesh_infer.chooser import LEAST_LOGPROB
 from quantmesh_infer.engine import Announce, Result
+from quantmesh_infer.request_group import RequestGroup
 from quantmesh_kernels.ops import Floats
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.entry import Entry
@@ -33,8 +34,8 @@ _QUIET = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
 }
 _SAME_OPTIONS = {"dtype", "tensor_parallel_size", "trust_remote_code", "max_num_seqs", "kv_cache_memory_bytes"}
-_SAME_PARAMS = {"max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"}
-_SAME_PARAMS |= {"presence_penalty", "frequency_penalty", "repetition_penalty", "logprobs", "prompt_logprobs"}
+_SAME_PARAMS = {"temperature", "top_p", "top_k", "min_p", "logit_bias", "logprobs"}
+_SAME_PARAMS |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 
 def engine_arguments(entry: Entry, options: ModelOptions) -> dict[str, Any]:
@@ -93,7 +94,7 @@ class VllmEngine:
         self._scheduler = self._engine.engine_core.engine_core.scheduler
         self._counter = itertools.count()
         self._names: dict[Hashable, str] = {}
-        self._requests: dict[str, tuple[Hashable, Submit]] = {}
+        self._requests: dict[str, tuple[Hashable, RequestGroup, Submit]] = {}
         self._fresh: set[str] = set()  # that have no token yet
         self._unannounced: list[str] = []
 
@@ -108,35 +109,40 @@ class VllmEngine:
         """Nothing can be seen within one of vLLM's steps."""
         return False
 
-    def add(self, request_id: Hashable, submit: Submit, matcher: "LLMatcher | None" = None) -> None:
+    def add(
+        self, request_id: Hashable, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
+    ) -> None:
         """vLLM makes a matcher of its own from the grammar."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         if request_id in self._names:
             raise InvalidArgumentError(f"the request id {submit.id} is in use")
-        tokens, name = list(submit.prompt_token_ids), str(next(self._counter))
-        sampling.check_prompt(tokens, self.vocab_size, self.max_model_len)
-        params = sampling.from_fields(sampling.given_fields(submit.sampling))
+        tokens, limit = shared.tokens_of(submit), shared.length_limit(submit, self.max_model_len)
+        sampling.check_prompt(tokens, self.vocab_size, limit)
+        name, params, resumed = str(next(self._counter)), shared.params, list(submit.resumed_token_ids)
         try:
             theirs = SamplingParams(
-                **params.model_dump(include=_SAME_PARAMS),
-                min_tokens=max(0, params.min_tokens - submit.resumed_tokens),
-                stop_token_ids=[token for token in submit.end_token_ids if token < self.vocab_size],
-                structured_outputs=StructuredOutputsParams(grammar=submit.grammar) if submit.grammar else None,
+                **{key: getattr(params, key) for key in _SAME_PARAMS},
+                seed=submit.seed,
+                max_tokens=limit - len(tokens),
+                min_tokens=min(max(0, params.min_tokens - len(resumed)), limit - len(tokens)),
+                prompt_logprobs=None if resumed else params.prompt_logprobs,
+                stop_token_ids=list(shared.end_token_ids),
+                structured_outputs=StructuredOutputsParams(grammar=shared.grammar) if shared.grammar else None,
                 ignore_eos=True,
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
             )
-            inner = self._engine.add_request(name, {"type": "token", "prompt_token_ids": tokens}, theirs)
+            inner = self._engine.add_request(name, {"type": "token", "prompt_token_ids": list(tokens)}, theirs)
         except Exception as error:  # its errors for a bad request have no common class
             raise InvalidArgumentError(f"vLLM refuses the request: {error!s:.300}") from None
-        self._names[request_id], self._requests[name] = name, (request_id, submit)
+        self._names[request_id], self._requests[name] = name, (request_id, shared, submit)
         self._fresh.add(name)
         self._unannounced.append(name)
-        if submit.grammar and submit.resumed_tokens:  # vLLM takes the earlier output for a part of the prompt
+        if shared.grammar and resumed:  # vLLM takes the earlier output for a part of the prompt
             grammar = self._scheduler.requests[inner].structured_output_request._grammar
             grammar = grammar.result() if isinstance(grammar, Future) else grammar
-            if not grammar.accept_tokens(inner, tokens[-submit.resumed_tokens :]):
+            if not grammar.accept_tokens(inner, resumed):
                 raise InvalidArgumentError("the output so far does not follow the request's schema")
 
     def abort(self, request_id: Hashable) -> None:
@@ -148,27 +154,28 @@ class VllmEngine:
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
         """vLLM gives no request a step to itself, so one that may have crashed a worker is announced all the same."""
         while self._unannounced:
-            if known := self._requests.get(self._unannounced.pop()):
-                announce(known[0], known[1].alone)
+            if (name := self._unannounced.pop()) in self._requests:
+                request_id, _, submit = self._requests[name]
+                announce(request_id, submit.alone)
         results = []
         for reply in self._engine.step():
             if reply.request_id in self._requests:
-                request_id, submit = self._requests[reply.request_id]
-                results += [Result(request_id, output) for output in self._read(reply, submit)]
+                request_id, shared, submit = self._requests[reply.request_id]
+                results += [Result(request_id, output) for output in self._read(reply, shared, submit)]
                 if reply.finished:
                     self.abort(request_id)
         return results
 
-    def _read(self, reply: Any, submit: Submit) -> list[Output]:
+    def _read(self, reply: Any, shared: RequestGroup, submit: Submit) -> list[Output]:
         [own] = reply.outputs
         outputs = [Output(token_id=token) for token in own.token_ids]
         for output, choices in zip(outputs, own.logprobs or (), strict=False):
-            output.logprobs.CopyFrom(_score(choices, output.token_id, submit.sampling.logprobs))
+            output.logprobs.CopyFrom(_score(choices, output.token_id, shared.params.logprobs or 0))
         if outputs and reply.request_id in self._fresh:
             self._fresh.remove(reply.request_id)
             outputs[0].cached_tokens = reply.num_cached_tokens or 0
-            for token, choices in zip(submit.prompt_token_ids[1:], (reply.prompt_logprobs or ())[1:], strict=False):
-                outputs[0].prompt_logprobs.append(_score(choices, token, submit.sampling.prompt_logprobs))
+            for token, choices in zip(shared.tokens_of(submit)[1:], (reply.prompt_logprobs or ())[1:], strict=False):
+                outputs[0].prompt_logprobs.append(_score(choices, token, shared.params.prompt_logprobs or 0))
         if reply.finished and outputs and own.finish_reason in ("stop", "length"):
             outputs[-1].finish_reason = own.finish_reason
         elif reply.finished:

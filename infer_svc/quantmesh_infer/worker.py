@@ -16,6 +16,7 @@ import grpc
 from quantmesh_infer.engine import Result
 from quantmesh_infer.engines import AnyEngine
 from quantmesh_infer.grammars import Grammars
+from quantmesh_infer.request_group import RequestGroup
 from quantmesh_protos import channels, errors, guards
 from quantmesh_protos.failures import failed
 from quantmesh_protos.v1 import worker_pb2_grpc
@@ -37,6 +38,7 @@ class _Stream:
     live: set[int] = field(default_factory=set)  # its requests in the engine; for the engine's thread alone
     fresh: set[int] = field(default_factory=set)  # those of them that have no token yet
     grammars: Grammars | None = None
+    groups: dict[int, RequestGroup] = field(default_factory=dict)
     preparing: dict[int, asyncio.Task[None]] = field(default_factory=dict)
 
 
@@ -115,30 +117,44 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         if alone:
             time.sleep(_SEND_SECONDS)  # so that the gateway has heard of it, should the step kill this process
 
-    async def _prepare(self, stream: _Stream, submit: Submit) -> None:
+    async def _prepare(self, stream: _Stream, grammars: Grammars, shared: RequestGroup, submit: Submit) -> None:
         """A grammar is compiled beside the engine's thread, so that running requests do not wait for it."""
         try:
-            matcher = await asyncio.to_thread(stream.grammars.start, submit) if stream.grammars else None
-            self.inbox.put(functools.partial(self._add, stream, submit, matcher))
-        except errors.QuantmeshError as error:
+            matcher = await asyncio.to_thread(grammars.start, shared.grammar, submit.resumed_token_ids)
+            self.inbox.put(functools.partial(self._add, stream, shared, submit, matcher))
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # a panic in llguidance is no `Exception`
+            if not isinstance(error, errors.QuantmeshError):
+                logger.exception("A grammar could not be compiled")
+                error = errors.InternalError(f"the grammar could not be compiled: {type(error).__name__}")
             self.inbox.put(functools.partial(self._send, [Result((stream, submit.id), failed(error))]))
         del stream.preparing[submit.id]
 
     def _take(self, stream: _Stream, command: Command) -> None:
-        if command.HasField("vocabulary"):
-            stream.grammars = Grammars(command.vocabulary)
-        elif command.submit.grammar:
-            stream.preparing[command.submit.id] = asyncio.create_task(self._prepare(stream, command.submit))
-        elif command.HasField("submit"):
-            self.inbox.put(functools.partial(self._add, stream, command.submit, None))
-        elif command.abort in stream.preparing:
-            stream.preparing.pop(command.abort).cancel()
-        else:
-            self.inbox.put(functools.partial(self._abort, stream, command.abort))
+        match command.WhichOneof("command"):
+            case "vocabulary":
+                stream.grammars = Grammars(command.vocabulary)
+            case "group":
+                stream.groups[command.group.id] = RequestGroup(command.group, self._engine.vocab_size)
+            case "forget":
+                del stream.groups[command.forget]
+            case "submit":
+                submit, shared = command.submit, stream.groups[command.submit.group]
+                if shared.grammar and stream.grammars:
+                    stream.preparing[submit.id] = asyncio.create_task(
+                        self._prepare(stream, stream.grammars, shared, submit)
+                    )
+                else:
+                    self.inbox.put(functools.partial(self._add, stream, shared, submit, None))
+            case "abort" if command.abort in stream.preparing:
+                stream.preparing.pop(command.abort).cancel()
+            case "abort":
+                self.inbox.put(functools.partial(self._abort, stream, command.abort))
 
-    def _add(self, stream: _Stream, submit: Submit, matcher: "LLMatcher | None") -> None:
+    def _add(self, stream: _Stream, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None") -> None:
         try:
-            self._engine.add((stream, submit.id), submit, matcher)
+            self._engine.add((stream, submit.id), shared, submit, matcher)
             stream.live.add(submit.id)
             stream.fresh.add(submit.id)
         except errors.QuantmeshError as error:

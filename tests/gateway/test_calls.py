@@ -43,8 +43,8 @@ def reply(model, text, ending="stop", sampling=None, **options):
     """None if the grammar would not let a model write that."""
     [generation] = plan(model, Order([Conversation(USER, **{"tools": TOOLS} | options)], sampling or {}))
     tokens = model.codec.encode(text) + [END] * (ending == "stop")
-    if (submit := generation.remaining()).grammar:
-        matcher = Grammars(model.vocabulary()).start(submit)
+    if generation.group.grammar:
+        matcher = Grammars(model.vocabulary()).start(generation.group.grammar)
         assert not matcher.get_error()
         if matcher.validate_tokens(tokens) < len(tokens):
             return None

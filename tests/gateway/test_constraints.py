@@ -23,7 +23,7 @@ LOOKAHEAD = r"^(?!\.)[a-z.]+$"
 
 def follows(order, text):
     """Whether each token is in its mask. The matcher must not fail on the way."""
-    matcher = GRAMMARS.start(plan(MODEL, order)[0].remaining())
+    matcher = GRAMMARS.start(plan(MODEL, order)[0].group.grammar)
     for token in [*MODEL.codec.encode(text), END]:
         mask = matcher.compute_bitmask()
         assert not matcher.get_error()

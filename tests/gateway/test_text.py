@@ -12,7 +12,7 @@ from quantmesh import QuantmeshError, SamplingParams
 from quantmesh.outputs import collect
 from quantmesh_gateway.codec import Codec, Prompt
 from quantmesh_gateway.conversation import Conversation
-from quantmesh_gateway.generation import Generation, ModelText, Order, plan
+from quantmesh_gateway.generation import Generation, ModelText, Order, Shared, plan
 from quantmesh_gateway.joiner import Joiner
 from quantmesh_gateway.openai_replies import Reply, error_body
 from quantmesh_gateway.openai_requests import CompletionRequest
@@ -45,7 +45,7 @@ CODECS = {
 
 
 def stream(codec, prompt, tokens, last="length", **params):
-    generation, pieces = Generation(codec, Prompt(prompt), SamplingParams(**params)), []
+    generation, pieces = Generation(Shared(codec, [Prompt(prompt)], SamplingParams(**params))), []
     for count, token in enumerate(tokens, 1):
         pieces.append(generation.advance(Output(token_id=token, finish_reason=last if count == len(tokens) else "")))
         if pieces[-1].finish_reason:
@@ -174,9 +174,7 @@ def test_no_offset_points_past_a_stop_string():
 
 def test_no_output_hands_the_engine_the_seed_that_means_random():
     model = ModelText(CODECS["byte level"], 400, 400)
-    first, second = (
-        [g.remaining().sampling.seed for g in plan(model, Order(["a"], {"seed": -3, "n": 4}))] for _ in "12"
-    )
+    first, second = ([g.remaining().seed for g in plan(model, Order(["a"], {"seed": -3, "n": 4}))] for _ in "12")
     assert first == second
     assert len(set(first) - {-1}) == 4
 

@@ -1,4 +1,5 @@
 import os
+import tracemalloc
 from collections import defaultdict
 
 import psutil
@@ -7,16 +8,23 @@ import torch
 
 from quantmesh import QuantmeshError, SamplingParams
 from quantmesh_infer import machine
+from quantmesh_infer.request_group import RequestGroup
 from quantmesh_protos.sampling import to_message
-from quantmesh_protos.v1.worker_pb2 import Submit
+from quantmesh_protos.v1.worker_pb2 import Group, Submit
 from tests.support import loading, tiny
 
 PAGE_BYTES = 2 * 2 * 64 * 16 * 4  # keys and values, layers, KV width, positions, float32
 
 
+def add(engine, name, prompt, params=None, **fields):
+    params = params or SamplingParams(max_tokens=None)
+    shared = RequestGroup(Group(prompts=[{"ids": prompt}], sampling=to_message(params)), engine.vocab_size)
+    engine.add(name, shared, Submit(seed=params.seed, **fields))
+
+
 def generate(engine, requests):
     for name, (prompt, params) in requests.items():
-        engine.add(name, Submit(prompt_token_ids=prompt, sampling=to_message(params)))
+        add(engine, name, prompt, params)
     outputs = defaultdict(list)
     while engine.busy:
         for name, output in engine.step():
@@ -41,17 +49,29 @@ def test_preempted_requests_give_what_they_give_alone(llama):
     assert together == {name: generate(roomy, {name: request})[name] for name, request in requests.items()}
 
 
-def test_seeds_differ_and_no_seed_is_a_new_one(llama):
-    requests = {n: ([5], SamplingParams(seed=seed)) for n, seed in enumerate([0, 0, -1, None, None])}
+def test_a_seed_decides_the_text(llama):
+    requests = {n: ([5], SamplingParams(seed=seed)) for n, seed in enumerate([0, 0, -1, 1])}
     outputs = generate(loading.engine(llama), requests)
     assert outputs[0] == outputs[1]
-    assert len({tuple(output) for output in outputs.values()}) == 4
+    assert len({tuple(output) for output in outputs.values()}) == 3
+
+
+def test_what_a_requests_outputs_share_is_held_once(llama):
+    engine, params = loading.engine(llama), SamplingParams(logit_bias=dict.fromkeys(range(323), 1.0))
+    shared = RequestGroup(Group(prompts=[{"ids": [300] * 1000}], sampling=to_message(params)), engine.vocab_size)
+    sizes = []
+    tracemalloc.start()
+    for name in range(101):
+        engine.add(name, shared, Submit())
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert (sizes[-1] - sizes[0]) / 100 < 2500  # a copy of the bias would be 3,876 bytes, and of the prompt 8,000
 
 
 def test_an_abort_frees_the_pages_of_running_and_waiting_requests(llama):
     engine = loading.engine(llama, max_num_seqs=1)
     for name in "ab":
-        engine.add(name, Submit(prompt_token_ids=tiny.TOKENS))
+        add(engine, name, tiny.TOKENS)
     engine.step()
     assert (engine.scheduler.used_pages, engine.scheduler.waiting) == (5, 1)
     for name in "bac":
@@ -121,17 +141,17 @@ def test_a_smaller_cache_gives_its_memory_back_and_changes_no_token(llama):
 def test_progress_shows_within_a_step_and_not_without_one(llama):
     engine = loading.engine(llama)
     assert not engine.take_progress()
-    engine.add(0, Submit(prompt_token_ids=[5] * 1000))
+    add(engine, 0, [5] * 1000)
     assert engine.step() == []
     assert [engine.take_progress(), engine.take_progress()] == [True, False]
 
 
 def test_only_requests_that_run_are_announced(llama):
     engine, heard = loading.engine(llama, max_num_seqs=2), []
-    engine.add("stream", Submit(prompt_token_ids=[5]))
+    add(engine, "stream", [5])
     engine.step(lambda *news: heard.append(news))
-    engine.add("suspect", Submit(prompt_token_ids=[6] * 1000, alone=True))
-    engine.add("queued", Submit(prompt_token_ids=[7]))
+    add(engine, "suspect", [6] * 1000, alone=True)
+    add(engine, "queued", [7])
     for _ in range(2):
         engine.step(lambda *news: heard.append(news))
     assert heard == [("stream", False), ("suspect", False), ("suspect", True), ("suspect", False)]

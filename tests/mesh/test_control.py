@@ -6,7 +6,6 @@ import re
 import shutil
 import stat
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -145,19 +144,14 @@ def test_the_store_is_listed_and_pruned_of_what_is_not_in_use(server, tmp_path):
     assert len(os.listdir(os.environ["QUANTMESH_STORE"])) == len(entries())
 
 
-def test_workers_run_as_their_user_would_run_them(server):
-    worker, home = server.worker, Path.home()
+def test_workers_run_as_their_user_would_run_them(server, tmp_path):
+    worker = server.worker
     assert worker.nice() == psutil.Process().nice()
     folder = Path(worker.environ()["QUANTMESH_EMBEDDED_RAY"])
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    with (
-        open_channel(server.grpc_address) as channel,
-        pytest.raises(grpc.RpcError, match="is not a GGUF file"),
-        tempfile.NamedTemporaryFile(suffix=".gguf") as file,
-    ):
-        file.write(b"some text")
-        file.flush()
-        from_home = f"~/{os.path.relpath(file.name, home)}"  # only a worker's side expands it
+    (tmp_path / "text.gguf").write_text("hello")
+    from_home = f"~/{os.path.relpath(tmp_path / 'text.gguf', Path.home())}"  # which Ray's processes have to expand
+    with open_channel(server.grpc_address) as channel, pytest.raises(grpc.RpcError, match="is not a GGUF file"):
         list(AdminStub(channel).Deploy(DeployRequest(options=json.dumps({"model": from_home}))))
 
 

@@ -20,55 +20,89 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Submit(_message.Message):
+class Group(_message.Message):
+    """What the outputs of one API request have in common."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
-    PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    PROMPTS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    ALONE_FIELD_NUMBER: _builtins.int
-    RESUMED_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
-    GROUP_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Unique within the stream."""
-    alone: _builtins.bool
-    """It may have crashed a worker, so until its first token it shares no step."""
-    resumed_tokens: _builtins.int
-    """How many of the last prompt tokens are output from before it was resumed. `max_tokens` leaves them out."""
     grammar: _builtins.str
     """For llguidance. The stream must have sent a `Vocabulary`."""
-    group: _builtins.int
     max_model_len: _builtins.int
     """The context that the gateway admitted it under. Zero: the worker's own."""
     @_builtins.property
-    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def prompts(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]: ...
     @_builtins.property
     def sampling(self) -> _inference_pb2.SamplingParams:
-        """`n`, `ignore_eos`, the stops and `structured_outputs` are the caller's business."""
+        """`n`, `seed`, `ignore_eos`, the stops and `structured_outputs` are the caller's business."""
 
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Any of these is the request's last token."""
+        """Any of these is an output's last token."""
 
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
-        prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        prompts: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         sampling: _inference_pb2.SamplingParams | None = ...,
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        alone: _builtins.bool = ...,
-        resumed_tokens: _builtins.int = ...,
         grammar: _builtins.str = ...,
-        group: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "group", b"group", "id", b"id", "max_model_len", b"max_model_len", "prompt_token_ids", b"prompt_token_ids", "resumed_tokens", b"resumed_tokens", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "max_model_len", b"max_model_len", "prompts", b"prompts", "sampling", b"sampling"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Group: _TypeAlias = Group  # noqa: Y015
+
+@_typing.final
+class Submit(_message.Message):
+    """One output, which the engine calls a request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    RESUMED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ALONE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Unique within the stream."""
+    group: _builtins.int
+    """The stream must have sent it, and not forgotten it."""
+    prompt: _builtins.int
+    """An index into the group's."""
+    seed: _builtins.int
+    alone: _builtins.bool
+    """It may have crashed a worker, so until its first token it shares no step."""
+    @_builtins.property
+    def resumed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its output from before it was resumed."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        group: _builtins.int = ...,
+        prompt: _builtins.int = ...,
+        seed: _builtins.int = ...,
+        resumed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        alone: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "group", b"group", "id", b"id", "prompt", b"prompt", "resumed_token_ids", b"resumed_token_ids", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -110,24 +144,32 @@ class Command(_message.Message):
     SUBMIT_FIELD_NUMBER: _builtins.int
     ABORT_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
     abort: _builtins.int
     """A request's id. One that has already ended is ignored."""
+    forget: _builtins.int
+    """The id of a group that has no more outputs to submit."""
     @_builtins.property
     def submit(self) -> Global___Submit: ...
     @_builtins.property
     def vocabulary(self) -> Global___Vocabulary: ...
+    @_builtins.property
+    def group(self) -> Global___Group: ...
     def __init__(
         self,
         *,
         submit: Global___Submit | None = ...,
         abort: _builtins.int = ...,
         vocabulary: Global___Vocabulary | None = ...,
+        group: Global___Group | None = ...,
+        forget: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "command", b"command", "submit", b"submit", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "command", b"command", "forget", b"forget", "group", b"group", "submit", b"submit", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "command", b"command", "submit", b"submit", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "command", b"command", "forget", b"forget", "group", b"group", "submit", b"submit", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["submit", "abort", "vocabulary"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["submit", "abort", "vocabulary", "group", "forget"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 

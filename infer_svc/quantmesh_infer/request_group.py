@@ -1,0 +1,59 @@
+"""What the outputs of one API request have in common, held and worked out once."""
+
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantmesh_kernels.ops import PAGE, Floats
+from quantmesh_protos import sampling
+from quantmesh_protos.prefixes import name_prefixes
+from quantmesh_protos.sampling import SamplingParams
+from quantmesh_protos.v1.worker_pb2 import Group, Submit
+
+
+class Prompt:
+    """Its lists are shared, so whoever extends one copies it first."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+
+    @functools.cached_property
+    def prefixes(self) -> list[bytes]:
+        return name_prefixes(self.tokens, PAGE, [])
+
+    @functools.cached_property
+    def distinct_tokens(self) -> NDArray[np.intp]:
+        return np.unique(np.array(self.tokens, np.intp))
+
+
+class RequestGroup:
+    """Whatever is wrong with the message is raised when it is used, so that it fails those outputs alone."""
+
+    def __init__(self, message: Group, vocab_size: int) -> None:
+        self.prompts = [Prompt(list(prompt.ids)) for prompt in message.prompts]
+        self.end_token_ids = [token for token in message.end_token_ids if token < vocab_size]
+        self.grammar, self.max_model_len = message.grammar, message.max_model_len
+        self._sampling, self._vocab_size = message.sampling, vocab_size
+
+    @functools.cached_property
+    def params(self) -> SamplingParams:
+        params = sampling.from_fields(sampling.given_fields(self._sampling))
+        sampling.check_params(params, self._vocab_size)
+        return params
+
+    @functools.cached_property
+    def logit_bias(self) -> tuple[NDArray[np.intp], Floats]:
+        """The token ids, and their values."""
+        bias = self.params.logit_bias or {}
+        return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
+
+    def tokens_of(self, submit: Submit) -> list[int]:
+        """The prompt, then any output so far."""
+        prompt = self.prompts[submit.prompt].tokens
+        return [*prompt, *submit.resumed_token_ids] if submit.resumed_token_ids else prompt
+
+    def length_limit(self, submit: Submit, max_model_len: int) -> int:
+        """The length at which an output ends, with its prompt."""
+        context = min(max_model_len, self.max_model_len or max_model_len)
+        return min(context, len(self.prompts[submit.prompt].tokens) + (self.params.max_tokens or context))
