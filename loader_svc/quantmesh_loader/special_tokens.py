@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, processors
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 # Many checkpoints name only the end of the document as EOS, while their chat turns end in one of these.
-_END_SPELLINGS = frozenset(
+END_SPELLINGS = frozenset(
     "<|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|end|> <|endoftext|> <end_of_turn> <eos> </s> <EOT> "
     "<\uff5cend▁of▁sentence\uff5c>".split()
 )
@@ -31,7 +31,7 @@ def add_tokenizer(
             tokenizer.post_processor = processors.TemplateProcessing([*before, "$A", *after], special_tokens=added)
 
     ends = {*spec.end_token_ids, *([] if eos_id is None else [eos_id])}
-    ends |= {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.content in _END_SPELLINGS}
+    ends |= {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.content in END_SPELLINGS}
     spec.tokenizer_json = tokenizer.to_str()
     spec.special_tokens.update(special_tokens)
     spec.end_token_ids[:] = sorted(ends)

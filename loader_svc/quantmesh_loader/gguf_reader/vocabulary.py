@@ -6,8 +6,10 @@ import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from quantmesh_loader.settings import Settings
+from quantmesh_loader.special_tokens import END_SPELLINGS
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_PHI3_KEEPS_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 # These patterns are part of each vocabulary's definition.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -51,14 +53,26 @@ def build_tokenizer(metadata: Settings) -> tuple[Tokenizer, bool]:
     types = _per_token(metadata, "tokenizer.ggml.token_type", len(tokens), _NORMAL)
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer, adds_bos = _BUILDERS[kind](metadata, tokens, vocabulary)
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, special=token_type != _USER_DEFINED, normalized=False)
-            for token, token_type in zip(tokens, types, strict=True)
-            if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-        ]
-    )
+    tokenizer.add_tokens(_added_tokens(metadata, tokens, types))
     return tokenizer, adds_bos
+
+
+def _added_tokens(metadata: Settings, tokens: list[str], types: list[float]) -> list[AddedToken]:
+    """The tokens that are matched whole, before any other splitting."""
+    # GGUF cannot say that a token swallows the whitespace after it, so llama.cpp knows Phi-3's by the model's name.
+    name = metadata.get("general.name", str, "").lower()
+    strips = "phi-3" in name or "phi3" in name
+    template = metadata.get("tokenizer.chat_template", str, "")
+    eos = metadata.count("tokenizer.ggml.eos_token_id", -1, least=-1, most=2**32)
+    added = []
+    for index, (token, token_type) in enumerate(zip(tokens, types, strict=True)):
+        # Converters have given end tokens the wrong type. But Qwen's "</s>", which ends nothing, is ordinary text.
+        ends = token in END_SPELLINGS and (token_type == _USER_DEFINED or index == eos or token in template)
+        special = ends or token_type in (_UNKNOWN, _CONTROL)
+        if special or token_type == _USER_DEFINED:
+            rstrip = strips and token not in _PHI3_KEEPS_WHITESPACE
+            added.append(AddedToken(token, special=special, normalized=False, rstrip=rstrip))
+    return added
 
 
 def _per_token(metadata: Settings, key: str, count: int, default: float) -> list[float]:
