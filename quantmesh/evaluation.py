@@ -1,6 +1,5 @@
 """`quantmesh eval`: how well a model predicts a text, and how far it is from another."""
 
-import json
 import math
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh import local
+from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 
@@ -18,7 +18,7 @@ def evaluate(
     options: ModelOptions, against: str | None, file: Path, window: int, store: str | None
 ) -> dict[str, float]:
     """The text is cut into windows, each read from an empty context. All but a window's first token are scored."""
-    text = _read(file)
+    text = read_text_file(file)
     models = [local.load(options, store)]
     if against is not None:  # as it is stored, and as exactly as the kernels can
         shared = options.model_dump(include={"tokenizer", "threads", "device", "trust_remote_code", "max_model_len"})
@@ -55,14 +55,6 @@ def evaluate(
             "top1_agreement": agreed / count,
         }
     return results
-
-
-def _read(file: Path) -> str:
-    data = file.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise InvalidArgumentError(f"{file} is not UTF-8 text: {error}") from None
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:

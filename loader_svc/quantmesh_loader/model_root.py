@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from quantmesh_loader import selection
-from quantmesh_loader.source import HUB_ID, small_files
+from quantmesh_loader.source import HUB_ID, small_files_in
 from quantmesh_protos.errors import PermissionDeniedError
 from quantmesh_protos.options import ModelOptions
 
@@ -32,7 +32,8 @@ def _read_beside(path: Path) -> Iterator[Path]:
     """The other files that may be opened for a path."""
     if os.path.isdir(path):
         yield from (file for file in path.iterdir() if not file.is_dir())
+        yield from small_files_in(path, code=True)
+    elif os.path.exists(path) and path.suffix == ".json":
+        yield from small_files_in(path.parent, code=True)
     elif os.path.exists(path):
-        names = os.listdir(path.parent)
-        beside = small_files(names, True) if path.suffix == ".json" else selection.parts_of(str(path), path.name, names)
-        yield from map(path.parent.joinpath, beside)
+        yield from map(path.parent.joinpath, selection.parts_of(str(path), path.name, os.listdir(path.parent)))

@@ -19,16 +19,10 @@ def choose(
     model: str, files: Sequence[str], tag: str | None, load_format: str, fetch: Callable[[str], Path]
 ) -> list[str]:
     """The weight files in order, then their index if they have one."""
-    if tag is None and load_format != "gguf" and "config.json" in files:
-        for kind, (usual, pattern) in _LAYOUTS.items():
-            if load_format not in ("auto", kind):
-                continue
-            if usual in files:
-                return [usual]
-            if (index := f"{usual}.index.json") in files:
-                return [*_indexed(model, files, Settings.from_json(fetch(index))), index]
-            if found := [file for file in files if re.fullmatch(pattern, file)]:
-                return found
+    may_be_folder = tag is None and load_format != "gguf" and "config.json" in files
+    if may_be_folder and (found := _choose_tensors(model, files, load_format, fetch)):
+        _refuse_adapter(model, files)
+        return found
     if load_format in ("auto", "gguf") and any(file.endswith(".gguf") for file in files):
         return parts_of(model, _choose_gguf(model, files, tag), files)
     if tag or load_format == "gguf":
@@ -37,6 +31,7 @@ def choose(
             if load_format in ("auto", "gguf")
             else f"load_format: {model} names a .gguf file"
         )
+    _refuse_adapter(model, files)
     if "config.json" not in files:
         raise InvalidArgumentError(f"{model} has no config.json; give a model's folder or a .gguf file")
     wanted = {"auto": ".safetensors or .bin", "safetensors": ".safetensors", "pt": ".bin"}[load_format]
@@ -52,6 +47,28 @@ def parts_of(model: str, file: str, files: Collection[str]) -> list[str]:
         if part not in files:
             raise NotFoundError(f"{model}: part {number + 1} of {len(parts)}, {part}, is missing; download it too")
     return parts
+
+
+def _choose_tensors(model: str, files: Sequence[str], load_format: str, fetch: Callable[[str], Path]) -> list[str]:
+    for kind, (usual, pattern) in _LAYOUTS.items():
+        if load_format not in ("auto", kind):
+            continue
+        if usual in files:
+            return [usual]
+        if (index := f"{usual}.index.json") in files:
+            return [*_indexed(model, files, Settings.from_json(fetch(index))), index]
+        if found := [file for file in files if re.fullmatch(pattern, file)]:
+            return found
+    return []
+
+
+def _refuse_adapter(model: str, files: Sequence[str]) -> None:
+    """transformers would apply it to the weights beside it."""
+    if "adapter_config.json" in files:
+        raise InvalidArgumentError(
+            f"{model} has an adapter, adapter_config.json, and adapters are not supported; merge it into the weights "
+            "with PEFT's merge_and_unload(), or to serve the weights without it, use a copy that lacks that file"
+        )
 
 
 def _indexed(model: str, files: Sequence[str], index: Settings) -> list[str]:

@@ -11,6 +11,12 @@ from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import ModelOptions
 
 QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")
+# The templates that a request can reach, with their names. A later file wins.
+TEMPLATE_FILES = {
+    "chat_template.jinja": "default",
+    "additional_chat_templates/default.jinja": "default",
+    "additional_chat_templates/tool_use.jinja": "tool_use",
+}
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -18,7 +24,8 @@ _SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    *TEMPLATE_FILES,
+    "chat_template.json",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
@@ -42,9 +49,7 @@ class Source:
 
     def side_files(self, code: bool) -> list[Path]:
         """The files beside the weights that a reader may open, with or without the checkpoint's Python code."""
-        if self.is_gguf:
-            return []
-        return [self.path / name for name in sorted(small_files(os.listdir(self.path), code))]
+        return [] if self.is_gguf else small_files_in(self.path, code)
 
     def identity(self) -> list[tuple[str, str, int, int, int, int]]:
         """Changes whenever any file that a reader may open does."""
@@ -57,6 +62,11 @@ class Source:
 
 def small_files(names: list[str], code: bool) -> list[str]:
     return [name for name in names if name in _SMALL_FILES or (code and name.endswith(".py") and "/" not in name)]
+
+
+def small_files_in(folder: Path, code: bool) -> list[Path]:
+    nested = [name for name in TEMPLATE_FILES if os.path.lexists(folder / name)]
+    return [folder / name for name in small_files(sorted({*os.listdir(folder), *nested}), code)]
 
 
 def find_model(options: ModelOptions, report: Report, scratch: Path | None = None) -> Source:

@@ -7,6 +7,7 @@ from quantmesh_loader import source
 from quantmesh_loader.gguf_reader import text as gguf_text
 from quantmesh_loader.hf_reader import text as hf_text
 from quantmesh_loader.progress import Report
+from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -47,7 +48,7 @@ def apply_overrides(own: TextSpec, options: ModelOptions, report: Report) -> Tex
 
 def _read_template(given: str) -> str:
     if os.path.isfile(path := os.path.expanduser(given)):
-        return Path(path).read_text("utf-8-sig", errors="replace")
+        return read_text_file(Path(path))
     if "{" not in given:
         raise NotFoundError(f"chat_template: {given!r:.200} is neither a file nor a Jinja template")
     return given

@@ -28,6 +28,7 @@ from quantmesh_loader.progress import Report
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.shard import Contents, Matrix, Plan, describe
 from quantmesh_loader.source import Source
+from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest, TextSpec
@@ -89,7 +90,7 @@ def _convert(
     # On a processor without AVX-512, vLLM has no kernel for packed integers.
     forced = wanted == _PLUGIN or (not wanted and device == "cpu" and "avx512" not in cpu.instruction_sets())
     if not forced and device == "cuda" and _suits_as_it_is(checkpoint, options):
-        own_config = (source.path / "config.json").read_text("utf-8-sig")
+        own_config = read_text_file(source.path / "config.json")
         return list_arrays(source.weights), own_config, ["vLLM gets the checkpoint's compressed-tensors as they are"]
 
     naming = Naming(checkpoint, tied=True)

@@ -1,5 +1,6 @@
-"""Reads the JSON and YAML that users write. A key that is given twice is an error, since one value would be lost."""
+"""Reads the text, JSON and YAML that users write. A key given twice is an error, since one value would be lost."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,19 @@ import yaml
 from quantmesh_protos.errors import InvalidArgumentError
 
 
-def read_document(path: Path) -> Any:
+def read_text_file(path: Path) -> str:
+    """The text without a byte order mark, and with "\\n" for every line ending."""
     try:
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
-        raise InvalidArgumentError(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except OSError as error:
+        raise InvalidArgumentError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeError as error:
+        raise InvalidArgumentError(f"{path} cannot be read: it is not UTF-8 text ({error}); save it as UTF-8") from None
+
+
+def read_document(path: Path) -> Any:
+    text = read_text_file(path)
     if not text.strip():
         raise InvalidArgumentError(f"{path} is empty")
     return parse_document(str(path), text, text.lstrip().startswith("{") and path.suffix not in (".yaml", ".yml"))

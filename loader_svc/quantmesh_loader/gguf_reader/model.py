@@ -20,6 +20,10 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec
 def read_checkpoint(source: Source) -> Checkpoint:
     headers = _read_parts(source.weights)
     metadata, origin = headers[0].metadata, str(source.path)
+    if metadata.values.get("general.type") == "adapter" or "adapter.type" in metadata:
+        raise metadata.error(
+            "this file is an adapter, and adapters are not supported; merge it into its model with llama-export-lora"
+        )
     architecture = find_architecture(metadata)
     if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:
         raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")

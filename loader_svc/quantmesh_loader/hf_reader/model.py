@@ -34,6 +34,7 @@ class Folder:
 
 
 def open_folder(source: Source, trust_remote_code: bool) -> Folder:
+    _refuse_other_files(source)
     architecture, config = read_config(source.path, trust_remote_code)
     arrays = {name: array for name, array in list_arrays(source.weights).items() if not _NOT_WEIGHTS.fullmatch(name)}
     if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
@@ -42,6 +43,19 @@ def open_folder(source: Source, trust_remote_code: bool) -> Folder:
     if source.headers_only:
         arrays = {name: array.blank() for name, array in arrays.items()}
     return Folder(str(source.path), architecture, config, quantization_files(source.path), arrays)
+
+
+def _refuse_other_files(source: Source) -> None:
+    """config.json can send transformers to other files than the usual ones."""
+    config = Settings.from_json(source.path / "config.json")
+    if config.values.get("configuration_files"):
+        raise config.error("configuration_files is not supported; save the config that is meant as config.json")
+    read = source.weights[0].name if len(source.weights) == 1 else "model.safetensors.index.json"
+    if (named := config.get("transformers_weights", str, read)) != read:
+        raise config.error(
+            f"transformers_weights names {named!r:.80}, which is not supported; "
+            "save those weights under the usual names, and remove the key"
+        )
 
 
 def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, Any]) -> Checkpoint:
