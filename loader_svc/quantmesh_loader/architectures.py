@@ -107,6 +107,7 @@ class Architecture:
     interleaved_rope: bool = False  # GGUF reorders the rows of queries and keys, to turn the pairs (2i, 2i + 1)
     # Safetensors hold each norm's weight less one, and embeddings are multiplied by the root of their width.
     gemma: bool = False
+    overflows_float16: bool = False  # its activations can, so `dtype="auto"` gives bfloat16 instead
 
 
 def _always(config: Settings, layer: int) -> bool:
@@ -214,6 +215,7 @@ ARCHITECTURES = {
             },
             slides=_between_global_layers,
             gemma=True,
+            overflows_float16=True,
         ),
         Architecture(
             "gemma3_text",
@@ -232,6 +234,7 @@ ARCHITECTURES = {
             },
             slides=_between_global_layers,
             gemma=True,
+            overflows_float16=True,
         ),
     )
 }

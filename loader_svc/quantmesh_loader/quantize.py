@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantmesh_kernels.weight import QuantWeight
-from quantmesh_loader import rounding
+from quantmesh_loader import config_keys, rounding
 from quantmesh_loader.checkpoint import Checkpoint, Tensor, group_label
 from quantmesh_loader.recipe import DEFAULT, Recipe
 from quantmesh_loader.settings import Settings
@@ -30,7 +30,7 @@ def quantize(
     checkpoint: Checkpoint, method: str, files: Sequence[Settings], overrides: Mapping[str, Any]
 ) -> Checkpoint:
     defaults, float_bits = METHODS[method]
-    recipe = Recipe(method, defaults | {"requantize": False}, files, overrides)
+    recipe = Recipe(method, defaults | {"requantize": False}, files, overrides, config_keys.LOAD_TIME)
     head = "embedding" if checkpoint.spec.tied_embedding else "head"
     tensors = dict(checkpoint.tensors)
     for name, tensor in tensors.items():

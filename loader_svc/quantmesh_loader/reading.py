@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from quantmesh_loader import quantize
 from quantmesh_loader.checkpoint import Checkpoint
+from quantmesh_loader.config_keys import WAIVER
 from quantmesh_loader.gguf_reader import model as gguf_model
 from quantmesh_loader.hf_reader import methods
 from quantmesh_loader.hf_reader import model as hf_model
@@ -29,17 +30,32 @@ def read_model(source: Source, options: ModelOptions) -> Checkpoint:
         )
 
     if folder:
-        checkpoint = hf_model.read_checkpoint(folder, stored, {} if wanted else overrides)
+        waivers = {key: value for key, value in overrides.items() if key == WAIVER}
+        checkpoint = hf_model.read_checkpoint(folder, stored, waivers if wanted else overrides)
     else:
         checkpoint = gguf_model.read_checkpoint(source)
     if wanted:
         own = [file for file in files if stored is None and file.values.get("quant_method", wanted) == wanted]
         checkpoint = quantize.quantize(checkpoint, wanted, own, overrides)
-    if options.dtype != "auto":
+    if options.dtype == "auto":
+        checkpoint = _with_auto_dtype(checkpoint, options)
+    else:
         checkpoint = quantize.cast(checkpoint, options.dtype)
     origin = "--quantization" if options.quantization and wanted else "the checkpoint"
     method = Settings(origin, {"quant_method": wanted or stored})
     return replace(checkpoint, quantization=method.over(checkpoint.quantization))
+
+
+def _with_auto_dtype(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
+    """The stored tensors keep their own types, and the native kernels of a CPU multiply those in float32."""
+    if checkpoint.dtype == "float16" and checkpoint.architecture.overflows_float16:
+        checkpoint = replace(checkpoint, dtype="bfloat16")
+    rounds_weights = options.device == "cuda" or options.engine == "vllm"
+    has_f16 = any(tensor.format == "F16" and len(tensor.shape) == 2 for tensor in checkpoint.tensors.values())
+    if checkpoint.dtype == "bfloat16" and rounds_weights and has_f16:
+        notice = "The model runs in bfloat16, which rounds its F16 weights; --dtype float32 keeps them exact"
+        checkpoint = replace(checkpoint, notices=(*checkpoint.notices, notice))
+    return checkpoint
 
 
 def _load_time_method(options: ModelOptions, stored: str | None, files: list[Settings]) -> str | None:

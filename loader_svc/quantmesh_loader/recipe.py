@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from quantmesh_loader.config_keys import WAIVER, OtherKeys, check_keys
 from quantmesh_loader.settings import Settings
 from quantmesh_protos.validation import suggest
 
@@ -17,6 +18,7 @@ DEFAULT = "default"
 _SPELLINGS = {
     "bits": "num_bits",
     "w_bit": "num_bits",
+    "wbits": "num_bits",
     "q_group_size": "group_size",
     "sym": "symmetric",
     "method": "quant_method",
@@ -37,7 +39,7 @@ def respell(settings: Settings) -> Settings:
 
 
 class Recipe:
-    """`defaults` names a method's options. Files may also hold the `inert` keys, which do not change the weights."""
+    """`defaults` names a method's options. `others` are the keys that its files may hold besides."""
 
     def __init__(
         self,
@@ -45,12 +47,13 @@ class Recipe:
         defaults: Mapping[str, Any],
         files: Sequence[Settings],
         overrides: Mapping[str, Any],
-        inert: Collection[str] = (),
+        others: OtherKeys,
     ) -> None:
         self.method = method
         self.notices: list[str] = []
-        user = _checked(method, Settings(USER, overrides), [*defaults, "ignore", "rules"])
-        self._ignore = _patterns(user)
+        user = _checked(method, Settings(USER, overrides), [*defaults, "ignore", "rules", WAIVER])
+        self._waived = _names(user, WAIVER)
+        self._ignore = _names(user, "ignore")
         self._rules = {
             pattern: _checked(method, user.section("rules").section(pattern), set(_PER_LAYER) & set(defaults))
             for pattern in user.get("rules", dict, {})
@@ -59,8 +62,7 @@ class Recipe:
 
         values, origins = dict(defaults), dict.fromkeys(defaults, DEFAULT)
         for file in files:
-            if unknown := [key for key in file.values if key not in (*defaults, *inert, "quant_method", "ignore")]:
-                self.notices.append(f"{file.origin}: ignoring unknown keys: {', '.join(unknown)}")
+            self.check_keys(file, (*defaults, "quant_method", "ignore"), others)
             for key in filter(file.values.__contains__, (*defaults, "ignore")):
                 if origins.get(key, DEFAULT) != DEFAULT and values[key] != file.values[key]:
                     self.notices.append(
@@ -70,6 +72,11 @@ class Recipe:
                 values[key], origins[key] = file.values[key], file.origin
         self.from_files = Settings(DEFAULT, values, origins)
         self.settings = user.over(self.from_files)
+
+    def check_keys(self, settings: Settings, read: Collection[str], others: OtherKeys) -> None:
+        """For a file's settings, or a section of them. `read` are the keys that the method's reader looks at."""
+        notices = check_keys(settings, read, others, self._waived)
+        self.notices += [notice for notice in notices if notice not in self.notices]
 
     def is_overridden(self, settings: Settings, key: str) -> bool:
         return key in settings and settings.origin_of(key).startswith(USER)
@@ -86,7 +93,7 @@ class Recipe:
         return (
             "ignore" in self.settings
             and not self.is_overridden(self.settings, "ignore")
-            and bool(self._matching(_patterns(self.from_files), modules))
+            and bool(self._matching(_names(self.from_files, "ignore"), modules))
         )
 
     def check_patterns(self, example: str) -> None:
@@ -113,12 +120,13 @@ def _checked(method: str, given: Settings, known: Collection[str]) -> Settings:
     return respell(given)
 
 
-def _patterns(settings: Settings) -> list[str]:
-    given = settings.values.get("ignore", [])
-    patterns = [given] if isinstance(given, str) else given
-    if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise settings.error(f"ignore should be a list of layer names, not {given!r:.60}", "ignore")
-    return patterns
+def _names(settings: Settings, key: str) -> list[str]:
+    given = settings.values.get(key, [])
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        kind = "layer names" if key == "ignore" else "keys"
+        raise settings.error(f"{key} should be a list of {kind}, not {given!r:.60}", key)
+    return names
 
 
 def _matches(pattern: str, modules: Sequence[str]) -> bool:

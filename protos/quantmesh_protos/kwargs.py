@@ -11,6 +11,7 @@ from quantmesh_protos.documents import parse_document, read_document
 from quantmesh_protos.errors import InvalidArgumentError
 
 _FORMS = "a mapping, a JSON object, key=value pairs, or a JSON or YAML file"
+_LISTS = ("ignore", "ignore_keys")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -43,16 +44,16 @@ def _read_file(name: str, path: Path) -> Any:
 
 
 def _pairs(name: str, text: str) -> dict[str, Any]:
-    """`ignore` gathers its names, whether they follow one `ignore=` or several."""
+    """A key that takes a list gathers its names, whether they follow one `key=` or several."""
     values: dict[str, Any] = {}
     key = ""
     for item in filter(None, map(str.strip, _split(text))):
         if pair := re.fullmatch(r"([\w-]+)\s*=\s*(.*)", item, re.DOTALL):
             key, item = pair[1].replace("-", "_"), pair[2]
-        elif key != "ignore":
+        elif key not in _LISTS:
             raise InvalidArgumentError(f"{name}: {item!r:.80} is not of the form key=value")
         value = _value(name, item)
-        if key == "ignore":
+        if key in _LISTS:
             values.setdefault(key, []).extend(value if isinstance(value, list) else [value])
         elif values.setdefault(key, value) != value:
             raise InvalidArgumentError(f"{name}: {key} is given twice")

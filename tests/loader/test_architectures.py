@@ -154,3 +154,14 @@ def test_a_nan_in_the_router_is_not_lost(tmp_path):
     router[7, 0] = torch.nan
     tiny.edit_tensors(folder, {"model.layers.1.mlp.gate.weight": router})
     assert np.isnan(loading.logits(folder)).all()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gemma2", "bfloat16"), ("gemma3", "bfloat16"), ("qwen2", "float16")])
+def test_gemma_defaults_to_bfloat16_and_its_f16_weights_are_not_rounded_in_silence(tmp_path, name, dtype):
+    file = export(tiny.save(tmp_path / "model", **MODELS[name]), tmp_path / "model.gguf", Type.F16)
+    with loading.entry(file) as entry:
+        assert (entry.manifest.dtype, entry.manifest.notices) == (dtype, [])
+    assert loading.stored(file, "layers.0.up").codes.dtype == np.float16
+    assert ("rounds its F16 weights" in loading.notices(file, device="cuda")) == (dtype == "bfloat16")
+    with loading.entry(file, dtype="float16") as entry:
+        assert entry.manifest.dtype == "float16"

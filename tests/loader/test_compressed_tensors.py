@@ -125,16 +125,21 @@ def test_q11_no_part_of_the_config_is_dropped_in_silence(llama, folder, key, val
             loading.entry(folder)
 
 
-def test_q12_unknown_keys_warn_and_the_older_place_is_read(llama, folder):
+def test_unknown_keys_pass_once_each_is_waived_and_the_older_place_is_read(llama, folder):
     reference = compressed.write(llama, folder, W4, outer_novelty=1)
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     settings["config_groups"]["group_0"]["group_novelty"] = settings["config_groups"]["group_0"]["weights"][
         "novelty"
     ] = 1
     tiny.edit_json(folder / "config.json", quantization_config=None, compression_config=settings)
-    assert_same_model(folder, reference)
-    keys = [line.rpartition("unknown keys: ")[2] for line in loading.notices(folder).splitlines()]
-    assert keys == ["outer_novelty", "group_novelty", "novelty"]
+    waived = []
+    for key in ("outer_novelty", "group_novelty", "novelty"):
+        with pytest.raises(QuantmeshError, match=f"set ignore_keys={key} in quant_kwargs"):
+            loading.entry(folder, quant_kwargs={"ignore_keys": waived})
+        waived.append(key)
+    assert_same_model(folder, reference, quant_kwargs={"ignore_keys": waived})
+    notices = loading.notices(folder, quant_kwargs={"ignore_keys": waived})
+    assert [line.rpartition("unknown keys: ")[2] for line in notices.splitlines()] == waived
 
 
 @pytest.mark.parametrize(

@@ -137,11 +137,11 @@ def test_q6_dynamic_rules_and_a_quantized_head(llama, folder):
     assert widths == [4, 0, 8, 4]
 
 
-def test_q12_unknown_keys_and_zero_biases_are_harmless(llama, folder):
-    reference = gptq.write(llama, folder, damp_percent=0.01, shiny_new_key=3)
+def test_zero_biases_are_harmless(llama, folder):
+    reference = gptq.write(llama, folder, damp_percent=0.01)
     tiny.edit_tensors(folder, {f"model.layers.{i}.mlp.up_proj.bias": torch.zeros(512) for i in range(2)})
     assert_same_model(folder, reference)
-    assert loading.notices(folder).endswith("ignoring unknown keys: shiny_new_key")
+    assert not loading.notices(folder)
 
 
 def test_naming_the_method_is_only_a_check(llama, folder):

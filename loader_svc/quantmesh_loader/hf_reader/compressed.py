@@ -12,6 +12,7 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 from compressed_tensors.utils.match import is_match, match_targets
 
 from quantmesh_kernels.weight import E4M3
+from quantmesh_loader import config_keys
 from quantmesh_loader.binding import Shape
 from quantmesh_loader.checkpoint import Tensor
 from quantmesh_loader.hf_reader.compressed_weights import READABLE, read_weight
@@ -24,7 +25,6 @@ _WEIGHT_KEYS = ("num_bits", "group_size", "symmetric")
 _OPTIONS = dict.fromkeys(
     ("config_groups", "format", "kv_cache_scheme", "sparsity_config", "transform_config", "moe_sparsity_config")
 )
-_INERT = ("global_compression_ratio", "quantization_status", "version")
 _ACTIVATION_PARTS = [
     f"{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point", "global_scale")
 ]
@@ -33,7 +33,8 @@ _LINEAR, _EMBEDDING = torch.nn.Linear(1, 1, device="meta"), torch.nn.Embedding(1
 
 
 def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
-    recipe = Recipe("compressed-tensors", _OPTIONS | dict.fromkeys(_WEIGHT_KEYS), files, overrides, _INERT)
+    options = _OPTIONS | dict.fromkeys(_WEIGHT_KEYS)
+    recipe = Recipe("compressed-tensors", options, files, overrides, config_keys.COMPRESSED_TENSORS)
     _check_extras(recipe)
     config = _parse(recipe)
     schemes = {target: scheme for scheme in config.config_groups.values() for target in scheme.targets}
@@ -70,7 +71,7 @@ def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> 
 
 def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
     """`quant_method: fp8` stores the same tensors as compressed-tensors does, under a shorter config."""
-    recipe = Recipe("fp8", {"weight_block_size": None}, files, overrides, ("activation_scheme", "fmt", "scale_fmt"))
+    recipe = Recipe("fp8", {"weight_block_size": None}, files, overrides, config_keys.FP8)
     block = recipe.settings.values["weight_block_size"]
     fields = {"type": "float", "strategy": "block" if block else "tensor", "block_structure": block}
     arguments = _validated(QuantizationArgs, fields, recipe.settings, "weight_block_size")
@@ -100,16 +101,30 @@ def _check_extras(recipe: Recipe) -> None:
     if sparsity := settings.section("sparsity_config").values:
         if (kind := sparsity.get("format")) != CompressionFormat.dense.value:
             raise settings.error(f"sparsity_config: the format {kind!r:.60} is not supported", "sparsity_config")
+        recipe.check_keys(settings.section("sparsity_config"), (), config_keys.SPARSITY)
         recipe.notices.append("sparsity_config is unused: the weights are stored with their zeros")
     if settings.values["moe_sparsity_config"]:
         raise settings.error("moe_sparsity_config is not supported", "moe_sparsity_config")
     if (transforms := settings.section("transform_config")).values:
-        groups = transforms.section("config_groups")
-        steps = [step for name in groups.values for step in groups.section(name).get("apply", list, [None])]
-        places = {str(step.get("location")) if isinstance(step, dict) else "" for step in steps}
-        if not places or not places <= {"weight_input", "weight_output"}:
-            raise transforms.error("transforms of the activations are not supported, and the weights need them")
-        recipe.notices.append("transform_config is unused: its transforms are already part of the weights")
+        _check_transforms(recipe, transforms)
+
+
+def _check_transforms(recipe: Recipe, transforms: Settings) -> None:
+    groups = transforms.section("config_groups")
+    schemes = [groups.section(name) for name in groups.values]
+    steps = [
+        Settings(scheme.origin, step if isinstance(step, dict) else {})
+        for scheme in schemes
+        for step in scheme.get("apply", list, [None])
+    ]
+    if not steps or any(step.values.get("location") not in ("weight_input", "weight_output") for step in steps):
+        raise transforms.error("transforms of the activations are not supported, and the weights need them")
+    recipe.check_keys(transforms, (), config_keys.TRANSFORMS)
+    for scheme in schemes:
+        recipe.check_keys(scheme, (), config_keys.TRANSFORM_SCHEME)
+    for step in steps:
+        recipe.check_keys(step, (), config_keys.TRANSFORM_STEP)
+    recipe.notices.append("transform_config is unused: its transforms are already part of the weights")
 
 
 def _parse(recipe: Recipe) -> QuantizationConfig:
@@ -120,13 +135,15 @@ def _parse(recipe: Recipe) -> QuantizationConfig:
         if unknown := [key for key in given.values if key not in model.model_fields]:
             if recipe.is_overridden(settings, "config_groups"):
                 raise given.error(f"there is no option {unknown[0]!r}; choose from {', '.join(model.model_fields)}")
-            recipe.notices.append(f"{given.origin}: ignoring unknown keys: {', '.join(unknown)}")
+            recipe.check_keys(given, model.model_fields, config_keys.OtherKeys())
         return {key: value for key, value in given.values.items() if key not in unknown}
 
     cleaned = dict(groups.values)
     for name in (name for name, group in groups.values.items() if isinstance(group, dict)):
         group = groups.section(name)
         cleaned[name] = known(QuantizationScheme, group)
+        if "output_activations" in group:
+            recipe.notices.append(f"{group.origin}: output_activations is unused: outputs are kept more precisely")
         for part in filter(group.__contains__, ("weights", "input_activations", "output_activations")):
             # The library refuses the older `actorder: group`. All that it changes is weight_g_idx, which is read.
             cleaned[name][part] = known(QuantizationArgs, group.section(part)) | {"actorder": None}

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from quantmesh_kernels.weight import Array, Grouped, QuantWeight
+from quantmesh_loader import config_keys
 from quantmesh_loader.binding import Shape
 from quantmesh_loader.bit_fields import unpack_stream
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight, group_label
@@ -32,34 +33,43 @@ _GPTQ = {
     "lm_head": False,
     "dynamic": {},
 }
-_AWQ = {"num_bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
-# How the weights were found, and which kernels the writer had in mind.
-_INERT = (
-    "act_group_aware backend batch_size block_name_to_quantize cache_block_outputs damp_auto_increment damp_percent "
-    "dataset desc_act do_fuse exllama_config format fuse_max_seq_len is_marlin_format lm_head max_input_length meta "
-    "model_file_base_name model_name_or_path model_seqlen module_name_preceding_first_block "
-    "modules_in_block_to_quantize modules_to_fuse mse pack_dtype pad_token_id static_groups symmetric tokenizer "
-    "true_sequential use_cuda_fp16 use_exllama disable_exllama"
-).split()
+_AWQ = {"num_bits": 4, "group_size": 128, "zero_point": True, "version": "gemm", "dynamic": {}}
+_RULE_KEYS = ("num_bits", "group_size", "symmetric", "desc_act")
 _WORDS = (np.dtype(np.int32), np.dtype(np.uint32))
 _AWQ_NIBBLES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # where each of eight outputs lies in its word
 
 
 def open_gptq(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
-    recipe = Recipe("gptq", _GPTQ, files, overrides, _INERT)
+    recipe = _open_recipe("gptq", _GPTQ, files, overrides)
     layout = "marlin" if any(file.values.get("is_marlin_format") for file in files) else None
     _check_layout(recipe.settings, "format", ("gptq", "gptq_v2"), layout)
     return recipe, functools.partial(_read, recipe, _gptq)
 
 
 def open_awq(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
-    recipe = Recipe("awq", _AWQ, files, overrides, _INERT)
+    recipe = _open_recipe("awq", _AWQ, files, overrides)
     _check_layout(recipe.settings, "version", ("gemm",))
     for file in files:
-        _check_layout(file.over({"format": "gemm"}), "format", ("gemm",))
+        _check_layout(
+            file.over({"format": "gemm"}),
+            "format",
+            ("gemm",),
+            "marlin" if file.values.get("is_marlin_format") else None,
+        )
         if str(file.values.get("backend")).replace("_", "-") == "llm-awq":
             _check_layout(file, "backend", ("gemm",))
     return recipe, functools.partial(_read, recipe, _awq)
+
+
+def _open_recipe(
+    method: str, defaults: Mapping[str, Any], files: Sequence[Settings], overrides: Mapping[str, Any]
+) -> Recipe:
+    recipe = Recipe(method, defaults, files, overrides, config_keys.GPTQ_AND_AWQ)
+    rules = recipe.settings.section("dynamic")
+    for rule in rules.values:
+        if not rule.startswith("-:"):
+            recipe.check_keys(respell(rules.section(rule)), _RULE_KEYS, config_keys.DYNAMIC_RULE)
+    return recipe
 
 
 def _check_layout(settings: Settings, key: str, known: Sequence[str], layout: str | None = None) -> None:
@@ -99,7 +109,9 @@ def _dynamic(settings: Settings, name: str) -> tuple[Settings, str]:
         if matches and rule.startswith("-:"):
             return settings, f"the rule {rule!r} in {rules.origin}"
         if matches:
-            return respell(rules.section(rule)).over(settings), ""
+            own = respell(rules.section(rule))
+            read = {key: value for key, value in own.values.items() if key in _RULE_KEYS}
+            return Settings(own.origin, read).over(settings), ""
     return settings, ""
 
 
