@@ -25,6 +25,8 @@ class Repository:
     """One commit. When the Hub cannot be reached, its files are those in the cache."""
 
     def __init__(self, repo: str, revision: str | None, report: Report) -> None:
+        # Named, because without one a mirror may give the Hub's latest commit, and not the one that it serves.
+        revision = revision or constants.DEFAULT_REVISION
         self._repo, self._revision, self._report = repo, revision, report
         self._cached: Path | None = None
         self._unreachable: UnavailableError | None = None
@@ -120,10 +122,9 @@ class Repository:
 
     def _remember_commit(self) -> None:
         """Notes in the cache which commit the revision stands for, as the client does when it resolves one itself."""
-        revision = self._revision or constants.DEFAULT_REVISION
-        if revision == self.commit or ".." in revision:
+        if self._revision == self.commit or ".." in self._revision:
             return
-        ref = self._cache_folder() / "refs" / revision.lstrip("/")
+        ref = self._cache_folder() / "refs" / self._revision.lstrip("/")
         with contextlib.suppress(OSError):  # the cache may be read-only
             ref.parent.mkdir(parents=True, exist_ok=True)
             draft = ref.with_name(f".{uuid.uuid4().hex}")

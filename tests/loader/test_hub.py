@@ -60,6 +60,12 @@ def test_what_the_hub_lacks_is_named(downloads, model, revision, message):
         LLM(model, revision=revision)
 
 
+def test_a_mirror_that_is_behind_the_hub_gives_the_commit_that_it_has(downloads, faults):
+    faults.add("mirror")
+    LLM("owner/tiny").close()
+    assert "model.safetensors" in downloads
+
+
 def test_a_gated_model_says_how_to_get_in(downloads, faults):
     faults.add("gated")
     with pytest.raises(QuantmeshError, match="is gated; accept its terms"):

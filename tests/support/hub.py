@@ -17,7 +17,8 @@ def mock_hub(repos, faults=()):
 
     In place of a folder there may be a mapping of commits to folders, whose last is the main branch.
 
-    While `faults` holds "gated", files are refused. While it holds "cut", weights end early.
+    While `faults` holds "gated", files are refused. While it holds "cut", weights end early. While it holds
+    "mirror", a request that names no revision is told of a commit that is not there.
     """
     downloads = []
 
@@ -38,6 +39,8 @@ def mock_hub(repos, faults=()):
             if action == "tree":
                 tree = [{"type": "file", "path": n, "size": len(data), "oid": digests[n]} for n, data in files.items()]
                 return self.reply(json.dumps(tree).encode())
+            if action is None and "mirror" in faults:
+                commit = "f" * 40
             if action != "resolve":
                 info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
                 return self.reply(json.dumps(info).encode())
