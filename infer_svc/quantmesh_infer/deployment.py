@@ -23,6 +23,7 @@ class Deployment:
     # The first load settles these, and every later one, on any node, must find the same.
     version: str = ""
     revision: str = ""  # the Hub's commit
+    passed_through: bool = False  # workers read the checkpoint itself, so each start needs a load to check it
     text: bytes = b""  # a `TextSpec`, until it is in Ray's store
     text_id: str = ""  # its digest, by which gateways ask for it
     entries: dict[str, str] = field(default_factory=dict)  # by node, so that a restart needs no loader or checkpoint
@@ -42,6 +43,7 @@ class Deployment:
     def accept(self, node_id: str, loaded: Loaded) -> None:
         if not self.version:
             self.version, self.revision = loaded.version, loaded.revision
+            self.passed_through = loaded.passed_through
             self.text = loaded.text.SerializeToString(deterministic=True)
             self.text_id = hashlib.sha256(self.text).hexdigest()
         elif loaded.version != self.version:

@@ -43,6 +43,10 @@ class UnusableGpuError(QuantmeshError):
     pass
 
 
+class _EntryGoneError(InternalError):
+    """The next attempt loads it again."""
+
+
 @dataclass(frozen=True)
 class Site:
     """What every replica needs of its controller."""
@@ -129,7 +133,8 @@ class Replica:
                 await tasks.first_of(self._watch(), self._keep_spares())
             except Exception as error:  # whatever it was, the replica is still wanted
                 failures += not self.started
-                if not self.first_start.done() and (isinstance(error, QuantmeshError) or failures == _FIRST_ATTEMPTS):
+                is_final = isinstance(error, QuantmeshError) and not isinstance(error, _EntryGoneError)
+                if not self.first_start.done() and (is_final or failures == _FIRST_ATTEMPTS):
                     self.first_start.set_exception(await self._final_error(error))
                     return
                 self._note_failure(error)
@@ -209,14 +214,14 @@ class Replica:
         if deployment.options.device == "cuda":
             await self._check_gpus(actors)
         async with contextlib.AsyncExitStack() as held:
-            for node in nodes - deployment.entries.keys():
+            for node in nodes if deployment.passed_through else nodes - deployment.entries.keys():
                 await self._load(node, held)
             try:
                 results = await self._start_ranks(actors)
             except NotFoundError:  # an entry was evicted or deleted
                 for node in nodes:
                     deployment.entries.pop(node, None)
-                raise _EntryGoneError("its entry has left the store, and is being loaded again") from None
+                raise _EntryGoneError("its entry has left the store") from None
         self.claims = {}
         for place, (_, claim) in zip(self.places, results, strict=True):
             if claim:
@@ -320,10 +325,6 @@ class Replica:
         for name in set(cluster.actor_names(f"{self.name}/")) - set(keep):
             if actor := cluster.find_actor(name):
                 ray.kill(actor)
-
-
-class _EntryGoneError(InternalError):
-    pass
 
 
 def _find(names: list[str]) -> list[Any]:

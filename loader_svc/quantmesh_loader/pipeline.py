@@ -50,6 +50,7 @@ def load(options: ModelOptions, store: Store, report: Report, version: str = "")
             notices=manifest.notices,
             version=manifest.version,
             revision=found.source.commit,
+            passed_through=manifest.passed_through,
         )
         on_failure.pop_all()
     return entry, loaded

@@ -11,6 +11,7 @@ END_SPELLINGS = frozenset(
     "<|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|end|> <|endoftext|> <end_of_turn> <eos> </s> <EOT> "
     "<\uff5cend▁of▁sentence\uff5c>".split()
 )
+_ODD_TEXT = "a \U0010fffd"  # no vocabulary has that character whole
 
 
 def add_tokenizer(
@@ -19,6 +20,11 @@ def add_tokenizer(
     """Completes `spec`. `add_bos` and `add_eos` add to what the tokenizer's own post-processor does."""
     tokenizer.no_truncation()  # a published tokenizer may be set to cut every text, without a word
     tokenizer.no_padding()
+    try:
+        tokenizer.encode(_ODD_TEXT)
+    except Exception as error:  # the library raises nothing narrower
+        spec.tokenizer_problem = f"the tokenizer cannot encode every text: {error!s:.300}"
+        return spec
     bos_id, eos_id = (
         tokenizer.token_to_id(special_tokens[name]) if name in special_tokens else None
         for name in ("bos_token", "eos_token")

@@ -83,6 +83,7 @@ class Loaded(_message.Message):
     NOTICES_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    PASSED_THROUGH_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The entry's folder."""
     reused: _builtins.bool
@@ -91,6 +92,8 @@ class Loaded(_message.Message):
     """The manifest's."""
     revision: _builtins.str
     """The Hub commit that was read, to be given as the `revision` option from now on. Empty for local files."""
+    passed_through: _builtins.bool
+    """The manifest's. Each worker then reads the checkpoint, so its version is checked before each start."""
     @_builtins.property
     def text(self) -> _model_pb2.TextSpec:
         """The entry's text, with the `tokenizer` and `chat_template` options applied. Empty if the request had a version."""
@@ -108,10 +111,11 @@ class Loaded(_message.Message):
         notices: _abc.Iterable[_builtins.str] | None = ...,
         version: _builtins.str = ...,
         revision: _builtins.str = ...,
+        passed_through: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices", "path", b"path", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices", "passed_through", b"passed_through", "path", b"path", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
