@@ -1,4 +1,15 @@
 cmake_minimum_required(VERSION 3.18)
+
+# Under pip, name the package to install before CMake fails at length. A compiler that is already chosen needs no check.
+if(SKBUILD AND NOT CMAKE_CXX_COMPILER)
+  execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/../../scripts/prerequisites.py
+    RESULT_VARIABLE failed ERROR_VARIABLE problems)
+  if(failed)
+    string(REPLACE "\n" "\n " problems " ${problems}") # CMake does not wrap an indented line
+    message(FATAL_ERROR "${problems}")
+  endif()
+endif()
+
 project(quantmesh_native LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -14,14 +25,39 @@ nanobind_add_module(_native NOMINSIZE
   bindings.cpp boundary.cpp collectives.cpp dispatch.cpp experts.cpp link.cpp ops.cpp pool.cpp program.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
+if(TARGET nanobind-static) # as one file, it parses its headers once
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
 
 set(QUANTMESH_KERNEL_FLAGS "" CACHE STRING "Flags that come last for the kernels")
-set(QUANTMESH_SETS ".*" CACHE STRING "A pattern of the instruction sets to build")
+set(QUANTMESH_SETS ".*" CACHE STRING "A pattern of the instruction sets to build, or `best` for this processor's")
 
-# Compiles math/ once more, over isa/HEADER, for processors that meet a condition of dispatch.cpp.
+# Sets `result` to whether the processor that is building meets a condition.
+function(processor_meets condition result)
+  set(CMAKE_CXX_FLAGS "") # a sanitizer could keep the probe from starting
+  set(probe ${CMAKE_CURRENT_BINARY_DIR}/probe)
+  file(WRITE ${probe}.cpp "#include \"${CMAKE_CURRENT_SOURCE_DIR}/processor.h\"\nint main() { return !(${condition}); }\n")
+  try_run(status compiled ${probe} ${probe}.cpp COMPILE_OUTPUT_VARIABLE output)
+  if(NOT compiled OR NOT status MATCHES "^[01]$")
+    message(FATAL_ERROR "Could not ask this processor whether ${condition}: ${status}\n${output}")
+  endif()
+  string(COMPARE EQUAL ${status} 0 meets)
+  set(${result} ${meets} PARENT_SCOPE)
+endfunction()
+
+# Compiles math/ once more, over isa/HEADER, for processors that meet a condition of processor.h.
 # Only these objects get instruction-set flags.
 function(add_instruction_set name header condition)
+  if(QUANTMESH_SETS STREQUAL "best")
+    processor_meets("${condition}" meets)
+    if(meets) # the sets come fastest first, so this is the one
+      set(QUANTMESH_SETS ${name})
+      set(QUANTMESH_SETS ${name} PARENT_SCOPE)
+    endif()
+  endif()
+  string(REPLACE _ - shown ${name})
   if(NOT name MATCHES "^(${QUANTMESH_SETS})$")
+    set(instruction_sets "${instruction_sets}QM_UNBUILT_SET(\"${shown}\", ${condition})\n" PARENT_SCOPE)
     return()
   endif()
   if(name IN_LIST emulated) # it cannot run here, and is only shown to compile
@@ -34,7 +70,6 @@ function(add_instruction_set name header condition)
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi ${ARGN}
     ${hurry} ${QUANTMESH_KERNEL_FLAGS})
   target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
-  string(REPLACE _ - shown ${name})
   set(instruction_sets "${instruction_sets}QM_SET(${name}, \"${shown}\", ${condition})\n" PARENT_SCOPE)
 endfunction()
 

@@ -71,13 +71,27 @@ void run(HeldProgram& program, Ids tokens, std::vector<std::tuple<int, int, Ids>
   program.run(std::move(batch), {result.data(), result.size()});
 }
 
+// A checkout compiles one set, and may later be run on another processor. Raises if it cannot run there, and warns if
+// it would be slower than it need be.
+std::vector<std::string> checked_instruction_sets() {
+  const std::vector<std::string> names = instruction_sets();
+  const std::string best = best_instruction_set();
+  if (!names.empty() && names.front() == best) return names;
+
+  const std::string message = "quantmesh's kernels were compiled for another processor, and this one's are " + best +
+                              ": run `make install KERNELS=all` in the checkout";
+  if (names.empty()) throw std::runtime_error(message);
+  if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) < 0) throw nb::python_error();
+  return names;
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
   using Self = HeldProgram;
   nb::set_leak_warnings(false);  // a daemon thread may still hold a program when the interpreter exits
 
-  module.def("instruction_sets", instruction_sets);
+  module.def("instruction_sets", checked_instruction_sets);
 
   nb::enum_<Type>(module, "Type")
       .value("float32", Type::kFloat32)
