@@ -1,11 +1,15 @@
 """What the split between loading and serving buys: start time, recovery time, the cost of replicas and of ranks."""
 
 import argparse
+import collections
 import contextlib
 import itertools
 import os
 import random
+import shutil
+import signal
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -20,6 +24,18 @@ from tests.support.server import launch, wait_until
 from tests.support.traffic import stream, text, traffic
 
 _SETTLE_SECONDS = 6  # for the spares to start
+_FREEZE_SECONDS = 40  # for the last frozen process to be replaced
+_FAULTS_IN_A_ROW = 4
+# With their weights.
+_FAULTS = {
+    "kill worker": 8,
+    "kill loader": 3,
+    "kill controller": 3,
+    "freeze worker": 2,
+    "freeze loader": 1,
+    "freeze controller": 1,
+    "delete entry": 1,
+}
 
 
 @contextlib.contextmanager
@@ -61,33 +77,59 @@ def decode_rate(server: Any, model: str) -> float:
     return 32 / (time.perf_counter() - start)
 
 
-def chaos(model: Path, store: str, kills: int) -> str:
-    chance, counts = random.Random(0), {"worker": 0, "loader": 0, "controller": 0}
-    with started(model, store, "--replicas", 2, "--threads", 1) as (server, _):
+def _fault(server: Any, store: str, kind: str, chance: random.Random) -> bool:
+    """False if there was nothing of that kind to hit."""
+    action, _, target = kind.partition(" ")
+    status = server.status()
+    workers = [rank for replica in status["models"][0]["replicas"] for rank in replica["ranks"]]
+    victims = {"loader": status["loaders"], "controller": [status["controller"]]}.get(target, workers)
+    entries = [entry for entry in Path(store).iterdir() if not entry.suffix]
+    if not victims or (action == "delete" and not entries):
+        return False
+    victim = psutil.Process(chance.choice(victims)["pid"])
+    if victim.status() == psutil.STATUS_STOPPED:
+        return False
+    if action == "delete":  # and a worker is killed, so that the entry is missed
+        shutil.rmtree(chance.choice(entries), ignore_errors=True)
+    victim.send_signal(signal.SIGSTOP if action == "freeze" else signal.SIGKILL)
+    return True
+
+
+def chaos(model: Path, faults: int) -> str:
+    """Faults come up to two seconds apart. After a few with no answer between them, the next waits for one."""
+    chance, counts = random.Random(0), collections.Counter[str]()
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as store,
+        started(model, store, "--replicas", 2, "--threads", 1) as (server, _),
+    ):
         expected = [text(server.url, 16, seed=seed) for seed in range(3)]
         time.sleep(_SETTLE_SECONDS)
-        before, entries = _actors(server), sorted(os.listdir(store))
+        actors, start = _actors(server), time.perf_counter()
         with traffic(server.url, len(expected), 16) as texts:
-            while sum(counts.values()) < kills:
+            answered = [0]  # at each fault
+            while counts.total() < faults:
                 time.sleep(chance.uniform(0, 2))
+                if len(answered) > _FAULTS_IN_A_ROW:
+                    wait_until(lambda: sum(map(len, texts)) > answered[-_FAULTS_IN_A_ROW])
+                [kind] = chance.choices(list(_FAULTS), list(_FAULTS.values()))
                 with contextlib.suppress(psutil.NoSuchProcess, grpc.RpcError):
-                    status = server.status()
-                    workers = [rank for replica in status["models"][0]["replicas"] for rank in replica["ranks"]]
-                    kind = chance.choice(["worker", "worker", "loader", "controller"])
-                    if victims := {
-                        "worker": workers,
-                        "loader": status["loaders"],
-                        "controller": [status["controller"]],
-                    }[kind]:
-                        psutil.Process(chance.choice(victims)["pid"]).kill()
+                    if _fault(server, store, kind, chance):
                         counts[kind] += 1
+                        answered.append(sum(map(len, texts)))
+        seconds = time.perf_counter() - start
+        time.sleep(_FREEZE_SECONDS)
         wait_until(lambda: [replica["state"] for replica in server.replicas()] == ["ready"] * 2)
         time.sleep(2 * _SETTLE_SECONDS)
         changed = sum(each != wanted for own, wanted in zip(texts, expected, strict=True) for each in own)
-        return (
-            f"Kills: {counts}; {sum(map(len, texts))} requests answered, none failed, {changed} changed; "
-            f"{_actors(server) - before} more actors, {len(set(os.listdir(store)) - set(entries))} more store entries"
+        frozen = sum(each.status() == psutil.STATUS_STOPPED for each in server.descendants())
+        report = (
+            f"{faults} faults in {seconds:.0f} s: {dict(sorted(counts.items()))}; {sum(map(len, texts))} requests "
+            f"answered, none failed, {changed} changed; {_actors(server) - actors} more actors, {frozen} still frozen, "
+            f"{len(os.listdir(store))} in the store"
         )
+        if changed or frozen:
+            sys.exit(report)
+        return report
 
 
 def _actors(server: Any) -> int:
@@ -100,12 +142,7 @@ def _spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--kills", type=int, default=50)
-    arguments = parser.parse_args()
-    model, rounds = peer.model_file("1.7B", "Q4_K_M"), range(arguments.rounds)
+def compare(model: Path, rounds: range) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
         with started(model, store) as (_, seconds):
             print(f"First token from the GGUF file: {seconds:.1f} s", flush=True)
@@ -124,10 +161,20 @@ def main() -> None:
 
             server.admin("deploy", model, "--served-model-name", "split", "--tensor-parallel-size", 2, "--threads", 1)
             time.sleep(_SETTLE_SECONDS)
-            ratios = [decode_rate(server, "split") / decode_rate(server, "m") for _ in range(3 * arguments.rounds)]
+            ratios = [decode_rate(server, "split") / decode_rate(server, "m") for _ in range(3 * len(rounds))]
             print(f"Two ranks of one thread against one rank of two: {_spread(ratios)}", flush=True)
-        if arguments.kills:
-            print(chaos(model, store, arguments.kills))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--faults", "--kills", type=int, default=200)
+    arguments = parser.parse_args()
+    model = peer.model_file("1.7B", "Q4_K_M")
+    if arguments.rounds:
+        compare(model, range(arguments.rounds))
+    if arguments.faults:
+        print(chaos(model, arguments.faults))
 
 
 if __name__ == "__main__":

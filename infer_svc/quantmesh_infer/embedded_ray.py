@@ -45,7 +45,6 @@ async def embedded_ray() -> AsyncIterator[Callable[[], Awaitable[None]]]:
         SPT_NOENV="1",  # or a process's title overwrites the environment that the sweeper knows it by
         RAY_worker_maximum_startup_concurrency=str(_READY_PROCESSES),
         RAY_gcs_server_port_wait_time_s=str(_PATIENCE_SECONDS),
-        RAY_raylet_start_wait_time_s=str(_PATIENCE_SECONDS),
         RAY_worker_register_timeout_seconds=str(_PATIENCE_SECONDS),
         RAY_agent_register_timeout_ms=str(1000 * _PATIENCE_SECONDS),
         RAY_AUTH_MODE="token",
@@ -122,7 +121,9 @@ def _start(folder: Path) -> None:
     variables = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase(), ray_sweeper.MARK: str(folder)}
     variables[process.HOME_VARIABLE] = os.path.expanduser("~")
     skipped: dict[str, Any] = {name: lambda *_, **__: None for name in _UNUSED_PROCESSES if hasattr(Node, name)}
-    with mock.patch.dict(os.environ, variables), mock.patch.multiple(Node, **skipped):
+    # Ray would print pages of its own state for each process that dies, where the mesh says one line.
+    unheard = mock.patch("ray._private.worker.listen_error_messages", create=True)
+    with mock.patch.dict(os.environ, variables), mock.patch.multiple(Node, **skipped), unheard:
         ray.init(
             address="local",
             num_cpus=_READY_PROCESSES,

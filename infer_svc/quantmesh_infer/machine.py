@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantmesh_kernels import cpu
 from quantmesh_protos import memory
-from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -22,10 +22,16 @@ def available_memory() -> int:
 
 
 def instruction_set() -> str:
-    usable = cpu.instruction_sets()
+    try:
+        usable = cpu.instruction_sets()
+    except RuntimeError as error:  # it was compiled for another processor, and says what to do
+        raise QuantmeshError(str(error)) from None
     wanted = os.environ.get("QUANTMESH_ISA") or usable[0]
     if wanted not in usable:
-        raise InvalidArgumentError(f"QUANTMESH_ISA: this processor cannot run {wanted!r}; it has {', '.join(usable)}")
+        raise InvalidArgumentError(
+            f"QUANTMESH_ISA: this installation cannot run {wanted!r}; it has {', '.join(usable)}. "
+            "In a checkout, `make install KERNELS=all` compiles every set"
+        )
     return wanted
 
 

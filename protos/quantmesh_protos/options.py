@@ -38,7 +38,7 @@ class ModelOptions(Checked):
     )
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto",
-        description="The type of dense weights and, by default, of the KV cache. auto: as stored; for Gemma, not float16.",
+        description="The type of dense weights, and the KV cache's default. auto: as stored, but no float16 in Gemma.",
     )
     activations: Literal["int8", "float"] = Field(
         default="int8", description="What quantized weights are multiplied by. float is more exact, and slower."

@@ -83,6 +83,7 @@ def test_the_death_of_ray_is_one_line_and_status_one(model, name):
         wait_until(lambda: not any(map(is_alive, processes)), seconds=60)
 
 
+@pytest.mark.slow
 def test_a_start_of_ray_that_fails_is_tried_again(model):
     with launch(model, "--served-model-name", "m") as server:
         wait_until(lambda: [each for each in server.descendants() if each.name() == "raylet"])[0].kill()
