@@ -120,9 +120,9 @@ def launch(model, *options):
 
 
 @contextlib.contextmanager
-def launch_command(*given):
+def launch_command(*given, wrapper=()):
     with tempfile.NamedTemporaryFile() as log:
-        arguments = command(*given, "--port", 0, "--grpc-port", 0)
+        arguments = [*wrapper, *command(*given, "--port", 0, "--grpc-port", 0)]
         with subprocess.Popen(arguments, stdout=log, stderr=log, start_new_session=True) as process:
             try:
                 yield Server(process, Path(log.name))
