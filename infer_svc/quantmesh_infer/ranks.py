@@ -6,8 +6,11 @@ from typing import Any
 
 import ray
 
+from quantmesh_infer import cluster
 from quantmesh_infer.process import Place, Remains
 from quantmesh_protos.tasks import within
+
+WATCH_SECONDS = 2  # between two looks at a worker
 
 
 class RankLostError(Exception):
@@ -48,3 +51,18 @@ def _cause_of_death(error: Exception) -> str:
     if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in text:
         return "was killed by Ray for lack of memory"
     return "was lost with its node" if "node has died" in text else ""
+
+
+def find(names: Sequence[str]) -> list[Any]:
+    """The actors of those names, by rank."""
+    actors = list(map(cluster.find_actor, names))
+    if None in actors:
+        raise RankLostError(actors.index(None))
+    return actors
+
+
+async def ping(actors: Sequence[Any], patience: int) -> None:
+    """Fails when one of them dies or stops answering."""
+    while True:
+        await ask_all(patience, [actor.locate.remote() for actor in actors])
+        await asyncio.sleep(WATCH_SECONDS)

@@ -9,15 +9,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from quantmesh_infer import cluster
-from quantmesh_infer.actor import Pulse, Started, WorkerActor
+from quantmesh_infer.actor import Pulse, Started
 from quantmesh_infer.deployment import Deployment
 from quantmesh_infer.loaders import Loaders
 from quantmesh_infer.node_memory import Claim
 from quantmesh_infer.process import Place, Remains
-from quantmesh_infer.ranks import RankLostError, ask, ask_all
+from quantmesh_infer.ranks import WATCH_SECONDS, RankLostError, ask, ask_all, find, ping
+from quantmesh_infer.spares import Spares
 from quantmesh_infer.watchdog import FROZEN_SECONDS, START_SECONDS
 from quantmesh_protos import tasks
 from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError, UnavailableError
@@ -26,12 +26,10 @@ from quantmesh_protos.v1.loader_pb2 import Progress
 
 logger = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 2
 _HANG_SECONDS = 20  # with work to do, and no task of any kernel done
 _OPAQUE_HANG_SECONDS = 300  # on a GPU and in vLLM, only whole steps can be seen, and one may have to compile
 _MEET_SECONDS = 300  # for ranks to map an entry and meet
 _COMPILE_SECONDS = 3600
-_SPARE_DELAY = 3  # so that a new process does not take a core from the requests that are resuming
 _DRAIN_SECONDS = 600
 _FIRST_ATTEMPTS = 3
 _LONGEST_PAUSE = 10
@@ -68,8 +66,6 @@ class Replica:
         saved = record or {}
         self.name: str = saved.get("name") or f"{deployment.id}/{uuid.uuid4().hex[:8]}"
         self._workers: list[str] = saved.get("workers", [])
-        self._spares: list[str] = []
-        self._spares_warm = False
         self.places = [Place(**place) for place in saved.get("places", ())]
         self.started = Started(**saved["started"]) if saved.get("started") else None
         self.claims = {node: Claim(**claim) for node, claim in saved.get("claims", {}).items()}
@@ -121,6 +117,7 @@ class Replica:
         ranks = options.tensor_parallel_size // options.workers  # of each worker
         bundle = {"CPU": cpus * ranks} | ({"GPU": ranks} if options.device == "cuda" else {})
         self._group = cluster.reserve(self.name, [bundle] * options.workers)
+        self._spares = Spares(f"{self.name}/", self._group)
         self._kill(keep=self._workers if self.started else [])
         while True:
             try:
@@ -130,7 +127,7 @@ class Replica:
                     self._site.changed()
                     if not self.first_start.done():
                         self.first_start.set_result(None)
-                await tasks.first_of(self._watch(), self._keep_spares())
+                await tasks.first_of(self._watch(), self._spares.keep(self._start_seconds))
             except Exception as error:  # whatever it was, the replica is still wanted
                 failures += not self.started
                 is_final = isinstance(error, QuantmeshError) and not isinstance(error, _EntryGoneError)
@@ -140,7 +137,7 @@ class Replica:
                 self._note_failure(error)
             self.started, self.places, self.touched_pages, self.state = None, [], 0, "restarting"
             self._site.changed()
-            self._kill(keep=self._spares)
+            self._kill(keep=self._spares.names)
             await asyncio.sleep(min(_LONGEST_PAUSE, 0.05 * (2 ** min(failures, 10) - 1)))
 
     async def _final_error(self, error: Exception) -> QuantmeshError:
@@ -158,7 +155,8 @@ class Replica:
         else:
             first_account = str(error) if isinstance(error, QuantmeshError) else repr(error)
         self.problem = first_account
-        self.blocked = isinstance(error, QuantmeshError) and not isinstance(error, InternalError | UnavailableError)
+        needs_user = isinstance(error, QuantmeshError) and not isinstance(error, InternalError | UnavailableError)
+        self.blocked = needs_user and first_account == before  # once may be a race with whoever changed the files
         if was_ready:
             self.restarts += 1
             self._deployment.restarts += 1
@@ -190,23 +188,26 @@ class Replica:
     def _compiles(self) -> bool:
         return self._deployment.options.device == "cuda" or self._deployment.options.engine == "vllm"
 
+    @property
+    def _start_seconds(self) -> int:
+        return _COMPILE_SECONDS if self._compiles else _MEET_SECONDS
+
     async def _start(self) -> None:
         await self._until_placed()
-        self._add_spares()
-        patience = FROZEN_SECONDS if self._spares_warm else START_SECONDS if self.restarts else _MEET_SECONDS
-        self._workers, self._spares, self._spares_warm = self._spares, [], False
-        actors = _find(self._workers)
+        patience = FROZEN_SECONDS if self._spares.warm else START_SECONDS if self.restarts else _MEET_SECONDS
+        self._workers = self._spares.take()
+        actors = find(self._workers)
         for node in self.nodes():
             self._site.loaders.on(node)  # starts while the workers do
         self.places = await ask_all(patience, [actor.locate.remote() for actor in actors])
-        await tasks.first_of(self._bring_up(actors), _ping(actors, _MEET_SECONDS if self._compiles else START_SECONDS))
+        await tasks.first_of(self._bring_up(actors), ping(actors, _MEET_SECONDS if self._compiles else START_SECONDS))
 
     async def _until_placed(self) -> None:
         if not self.first_start.done():
             return await cluster.until_placed(self._group, self._deployment.options.placement_timeout)
         while True:
             with contextlib.suppress(UnavailableError):
-                return await cluster.until_placed(self._group, _WATCH_SECONDS)
+                return await cluster.until_placed(self._group, WATCH_SECONDS)
             self.problem = f"it waits to be placed: {cluster.describe_demand(self._group)}"
 
     async def _bring_up(self, actors: list[Any]) -> None:
@@ -256,7 +257,7 @@ class Replica:
 
     async def _start_ranks(self, actors: list[Any]) -> list[tuple[Started, Claim | None]]:
         options, secret, meeting = self._deployment.model_options(), cluster.secret(), ""
-        entries, seconds = dict(self._deployment.entries), _COMPILE_SECONDS if self._compiles else _MEET_SECONDS
+        entries, seconds = dict(self._deployment.entries), self._start_seconds
         if self.nodes() - entries.keys():
             raise NotFoundError
         if len(actors) > 1:
@@ -274,7 +275,7 @@ class Replica:
 
     async def _watch(self) -> None:
         """Fails when any rank dies or stops answering, or a step hangs. Meanwhile it keeps them to their shares."""
-        actors, told, stuck = _find(self._workers), None, 0
+        actors, told, stuck = find(self._workers), None, 0
         patience = _OPAQUE_HANG_SECONDS if self._compiles else _HANG_SECONDS
         while True:
             shares = [(self._site.ranks_on(place.node_id), self.pages) for place in self.places]
@@ -282,8 +283,8 @@ class Replica:
                 calls = [actor.share.remote(*share) for actor, share in zip(actors, shares, strict=True)]
                 kernels, *_ = await ask_all(FROZEN_SECONDS, calls)
                 self.started, told = replace(self.started, kernels=kernels), shares
-            pulses = await self._take_pulse(actors, _WATCH_SECONDS)
-            stuck = stuck + _WATCH_SECONDS if pulses[0].busy and not any(each.progressed for each in pulses) else 0
+            pulses = await self._take_pulse(actors, WATCH_SECONDS)
+            stuck = stuck + WATCH_SECONDS if pulses[0].busy and not any(each.progressed for each in pulses) else 0
             if stuck >= patience:
                 raise RankLostError(0, f"made no progress in a step for {patience} s")
 
@@ -294,48 +295,7 @@ class Replica:
             self._site.measured(pulse.place.node_id, pulse.available_memory, starting)
         return pulses
 
-    async def _keep_spares(self) -> None:
-        """Replaces spares that die or freeze. It does not return."""
-        while True:
-            await asyncio.sleep(_SPARE_DELAY)
-            self._add_spares()
-            try:
-                spares = _find(self._spares)
-                await ask_all(
-                    _COMPILE_SECONDS if self._compiles else _MEET_SECONDS, [s.locate.remote() for s in spares]
-                )
-                self._spares_warm = True
-                await _ping(spares, FROZEN_SECONDS)
-            except RankLostError:
-                self._spares, self._spares_warm = [], False
-                self._kill(keep=self._workers)
-
-    def _add_spares(self) -> None:
-        """A spare lives in its worker's bundle, so it takes over without being placed."""
-        self._spares = self._spares or [f"{self.name}/{uuid.uuid4().hex[:8]}" for _ in self._group.bundle_specs]
-        for rank, name in enumerate(self._spares):
-            bundle = PlacementGroupSchedulingStrategy(self._group, rank)
-            gpus = self._group.bundle_specs[rank].get("GPU", 0)
-            # Ray halves one GPU between a worker and its spare, but not several: then the spare waits for its turn.
-            cluster.detached(
-                WorkerActor, name, scheduling_strategy=bundle, num_gpus=0.5 if gpus == 1 else gpus
-            ).remote()
-
     def _kill(self, keep: list[str]) -> None:
         for name in set(cluster.actor_names(f"{self.name}/")) - set(keep):
             if actor := cluster.find_actor(name):
                 ray.kill(actor)
-
-
-def _find(names: list[str]) -> list[Any]:
-    actors = list(map(cluster.find_actor, names))
-    if None in actors:
-        raise RankLostError(actors.index(None))
-    return actors
-
-
-async def _ping(actors: list[Any], patience: int) -> None:
-    """Fails when one of them dies or stops answering."""
-    while True:
-        await ask_all(patience, [actor.locate.remote() for actor in actors])
-        await asyncio.sleep(_WATCH_SECONDS)
