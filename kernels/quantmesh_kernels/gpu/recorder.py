@@ -28,9 +28,10 @@ _RUN_QUERIES = 64
 
 @dataclass(eq=False)
 class Value:
-    """Float32, except that what products read has the device's 16-bit type. Its rows may be strided."""
+    """Float32, except that what only products read may have the device's type. Its rows may be strided."""
 
     width: int
+    only_operand: bool = True  # whether products are all that read it
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Recorder:
     def project(self, x: Value, linears: Sequence[Linear]) -> list[Value]:
         tied = self._tables.get(linears[0].weight) if len(linears) == 1 and linears[0].bias is None else None
         run = functools.partial(project, self._device, [tied] if tied else upload(self._device, linears))
-        return self._record(run, [x], [Value(linear.weight.shape[0]) for linear in linears])
+        return self._record(run, [x], [Value(linear.weight.shape[0]) for linear in linears], operand=x)
 
     def activate(self, x: Value, first: Linear, second: Linear | None, activation: Activation) -> Value:
         [stack], device = upload(self._device, [first]), self._device
@@ -88,18 +89,23 @@ class Recorder:
         def run(x: Tensor, factors: Tensor | None = None) -> Tensor:
             return multiply(device, stack, x, device.empty(len(x), stack.rows, dtype=device.dtype), activation, factors)
 
-        return self._one(run, stack.rows, x, *(self.project(x, [second]) if second else ()))
+        return self._one(run, stack.rows, x, *(self.project(x, [second]) if second else ()), operand=x)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         device = self._device
         weight, bias = device.upload(norm.weight), None if norm.bias is None else device.upload(norm.bias)
+        normed = Value(x.width)
 
         def run(x: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            return rowwise.norm(device, x, addend, weight, bias, norm.epsilon, norm.centre)
+            # A product would round it anyway. What joins the residual can be far beyond the range of float16.
+            dtype = device.dtype if normed.only_operand else torch.float32
+            return rowwise.norm(device, x, addend, weight, bias, norm.epsilon, norm.centre, dtype)
 
         if self._ops[-1].run is _add and self._ops[-1].outputs == [x]:  # one launch does both
-            return self._record(run, self._ops.pop().inputs, [x, Value(x.width)])[1]
-        return self._one(lambda x: run(x)[1], x.width, x)
+            self._record(run, self._ops.pop().inputs, [x, normed])
+        else:
+            self._record(lambda x: run(x)[1], [x], [normed])
+        return normed
 
     def add(self, a: Value, b: Value) -> Value:
         return self._one(_add, a.width, a, b)
@@ -136,7 +142,7 @@ class Recorder:
         )
 
     def mix(self, x: Value, logits: Value, experts: Sequence[Mlp], active: int, renormalize: bool) -> Value:
-        return self._one(Experts(self._device, experts, active, renormalize), x.width, x, logits)
+        return self._one(Experts(self._device, experts, active, renormalize), x.width, x, logits, operand=x)
 
     def reduce(self, x: Value, link: "Link") -> Value:
         def run(x: Tensor) -> Tensor:
@@ -157,10 +163,16 @@ class Recorder:
 
         return self._one(run, sum(widths), x)
 
-    def _one(self, run: Callable[..., Tensor], width: int, *inputs: Value) -> Value:
-        return self._record(run, inputs, [Value(width)])[0]
+    def _one(self, run: Callable[..., Tensor], width: int, *inputs: Value, operand: Value | None = None) -> Value:
+        return self._record(run, inputs, [Value(width)], operand)[0]
 
-    def _record(self, run: Callable[..., Any], inputs: Sequence[Value], outputs: list[Value]) -> list[Value]:
-        self._last_reads |= dict.fromkeys(inputs, len(self._ops))
+    def _record(
+        self, run: Callable[..., Any], inputs: Sequence[Value], outputs: list[Value], operand: Value | None = None
+    ) -> list[Value]:
+        """Appends an op. `operand` is the input, if any, that the op only multiplies by a matrix."""
+        for value in inputs:
+            self._last_reads[value] = len(self._ops)
+            if value is not operand:
+                value.only_operand = False
         self._ops.append(_Op(run, inputs, outputs))
         return outputs

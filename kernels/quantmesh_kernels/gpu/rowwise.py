@@ -1,5 +1,6 @@
 """Kernels that take a token's row at a time."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -38,10 +39,10 @@ def _norm(
 
 
 def norm(
-    device: Device, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float, centre: bool
+    device: Device, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float, centre: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The sum of `x` and `addend`, and its norm."""
-    out, total = device.empty(*x.shape, dtype=device.dtype), x if addend is None else device.empty(*x.shape)
+    """The sum of `x` and `addend`, and its norm as `dtype`."""
+    out, total = device.empty(*x.shape, dtype=dtype), x if addend is None else device.empty(*x.shape)
     strides = x.stride(0), 0 if addend is None else addend.stride(0)
     if len(x):
         _norm[len(x), x.shape[1] // len(weight)](

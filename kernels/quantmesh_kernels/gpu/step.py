@@ -58,7 +58,9 @@ class _Step:
                 result = self._replays[shape]()
             else:
                 result = self._recorder.play(shape.view(self._device.upload(words)), self._result)
-            copied = torch.empty((wanted, result.shape[1]), pin_memory=self._on_gpu).copy_(result[:wanted])
+            # The type and device are named because the program around `LLM` may have changed torch's defaults.
+            copied = torch.empty((wanted, result.shape[1]), dtype=torch.float32, device="cpu", pin_memory=self._on_gpu)
+            copied.copy_(result[:wanted])
         rows: Floats = copied.numpy()
         return rows
 
