@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +20,7 @@ from quantmesh_kernels.weight import E4M3, E8M0, Array, minifloat_table
 _LEVELS = ("scale0", "scale1", "minimum0", "minimum1", "zero")
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(NamedTuple):
     """Of scales, zeros or minimums. An absent one has no groups."""
 
     groups: int = 0
@@ -29,8 +29,9 @@ class Level:
     exponent_bits: int = 0  # if its bytes are floats
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
+    """A tuple, because Triton writes a kernel's constants as JSON whenever a program has set one of its JIT hooks."""
+
     columns: int
     bits: int
     zero: int
