@@ -5,6 +5,7 @@ services:
       dockerfile: deploy/Dockerfile
     command: [serve, --config, /etc/quantmesh/mesh.yaml]
     init: true
+    # gpus: all # with NVIDIA's container toolkit
     shm_size: 8gb # the store is here, and a container's default is 64 MB
     stop_grace_period: 70s # open requests get a minute to finish
     ports:

@@ -44,7 +44,7 @@ spec:
               image: quantmesh
               env: *environment
               resources:
-                limits: {cpu: "8", memory: 32Gi} # the store counts against this
+                limits: {cpu: "8", memory: 32Gi} # the store counts against this; add nvidia.com/gpu for GPUs
               volumeMounts:
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:
