@@ -62,10 +62,9 @@ def gpu_index(rank: int) -> int:
 
 def gpu_problem(options: ModelOptions) -> str:
     """Why the model cannot run on this process's GPUs, or "" if it can. It blocks while a child process tries them."""
+    dtypes: list[str] = ["float16", "bfloat16"] if options.dtype == "auto" else [options.dtype]
     if options.engine == "vllm":
         dtypes = []  # it has kernels of its own, which also run on older cards
-    else:
-        dtypes = ["float16", "bfloat16"] if options.dtype == "auto" else [options.dtype]
     return gpu_probe.check(_own_gpus() or range(options.tensor_parallel_size), dtypes).problem
 
 

@@ -45,6 +45,7 @@ class Gpu:
 
     def compile(self, describe: Description, settings: Settings) -> Step:
         import torch
+        import triton
 
         from quantmesh_kernels.gpu.step import compile_step, warm_up
 
@@ -56,4 +57,8 @@ class Gpu:
         except torch.OutOfMemoryError:
             way_out = "lower --gpu-memory-utilization or --kv-cache-memory-bytes"
             raise QuantmeshError(f"the GPU ran out of memory while the model started; {way_out}") from None
+        except triton.TritonError as error:  # the self-check does not try every layout and head size
+            raise QuantmeshError(
+                f"this model's kernels do not compile for the GPU; give --device cpu. {error}"
+            ) from error
         return step

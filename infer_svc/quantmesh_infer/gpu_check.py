@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import sys
 import sysconfig
 import warnings
@@ -21,7 +22,7 @@ import psutil
 import torch
 
 import quantmesh_kernels
-from quantmesh_infer.gpu_probe import Answer
+from quantmesh_infer.gpu_probe import CHECK_SECONDS, Answer
 
 _AMPERE = (8, 0)
 _DRIVER_LIBRARIES = ("libcuda.so", "libamdhip64.so", "libhsa-runtime64.so")
@@ -124,5 +125,6 @@ def _summary(error: BaseException) -> str:
 
 
 if __name__ == "__main__":
+    signal.alarm(2 * CHECK_SECONDS)  # ends a hang that has outlived the parent
     answer = examine(**json.loads(sys.argv[1]))
     Path(sys.argv[2]).write_text(json.dumps(dataclasses.asdict(answer)))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _COUNT_SECONDS = 120
-_CHECK_SECONDS = 300
+CHECK_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def count() -> Answer:
 
 def check(indexes: Sequence[int], dtypes: Sequence[str]) -> Answer:
     """Opens each of these GPUs, and checks the kernels on it in each of these types."""
-    return _ask("the GPU's self-check", indexes, dtypes, _CHECK_SECONDS)
+    return _ask("the GPU's self-check", indexes, dtypes, CHECK_SECONDS)
 
 
 def _ask(job: str, indexes: Sequence[int], dtypes: Sequence[str], seconds: float) -> Answer:

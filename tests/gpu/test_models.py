@@ -1,7 +1,6 @@
 """Whole models on the Triton back end. They are very small, since the interpreter is slow."""
 
 import os
-import re
 import subprocess
 import sys
 
@@ -10,21 +9,15 @@ import torch
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
 from quantmesh_infer import devices
-from quantmesh_protos.options import ModelOptions
 from tests.support import gptq, loading, tiny
 from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.gpu import SMALL
 from tests.support.server import launch
 from tests.support.traffic import connect
 
-SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
 TOKENS = tiny.TOKENS[:18]
 GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
-
-
-@pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("small"), **SMALL)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "phi2", "gemma2", "qwen3"])
@@ -38,6 +31,14 @@ def test_a_quantized_model_in_16_bits_matches_the_cpu(small, dtype, bound):
     options = {"quantization": "int4", "dtype": dtype}
     expected = loading.logits(small, TOKENS, **EXACT, **options)
     assert relative_error(loading.logits(small, TOKENS, device="cuda", **options), expected) < bound
+
+
+def test_a_post_norm_beyond_the_range_of_float16_reaches_the_residual(tmp_path):
+    model = tiny.make(**MODELS["gemma2"] | SMALL | {"num_key_value_heads": 1})
+    for name in ("post_attention_layernorm", "post_feedforward_layernorm"):
+        getattr(model.model.layers[0], name).weight.data.fill_(4e4)
+    actual = loading.logits(tiny.save(tmp_path, model), TOKENS, device="cuda", dtype="float16")
+    assert relative_error(actual, tiny.logits(tmp_path, TOKENS)) < 4e-3
 
 
 def test_act_order_on_two_ranks_generates_what_the_cpu_does(small, tmp_path):
@@ -67,39 +68,6 @@ def test_ray_gives_a_replica_a_gpu_and_says_when_none_is_left(small):
 def test_too_small_a_share_of_the_gpu_is_refused(small):
     with pytest.raises(QuantmeshError, match="raise --gpu-memory-utilization"):
         loading.engine(small, device="cuda", gpu_memory_utilization=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("given", "gpus", "installed", "expected"),
-    [
-        ({}, 1, {"triton"}, "cuda"),
-        ({}, 0, {"triton"}, "cpu"),
-        ({}, 1, set(), r"cpu .*pip install 'quantmesh\[gpu\]'"),
-        ({"tensor_parallel_size": 2}, 1, {"triton"}, "cpu .*2 ranks"),
-        ({"kv_cache_dtype": "int8"}, 1, {"triton"}, "cpu .*no int8 KV cache"),
-        ({"kv_cache_dtype": "int8", "device": "cuda"}, 1, {"triton"}, "kv_cache_dtype: int8 needs"),
-        ({"device": "cuda"}, 1, set(), r"device: .*pip install 'quantmesh\[gpu\]'"),
-        ({"device": "cuda"}, 0, {"triton"}, "device: no GPU was found"),
-        ({"device": "cuda", "tensor_parallel_size": 2}, 1, {"triton"}, "tensor_parallel_size: each rank needs a GPU"),
-        ({"engine": "vllm"}, 1, {"triton"}, r"engine: .*pip install 'quantmesh\[vllm\]'"),
-        ({"engine_kwargs": "seed=1"}, 0, set(), "engine_kwargs: .*add --engine vllm"),
-        (
-            {"engine": "vllm", "engine_kwargs": "trust_remote_code=true"},
-            0,
-            {"vllm"},
-            "engine_kwargs: give trust_remote",
-        ),
-    ],
-)
-def test_the_device_is_chosen_or_what_is_missing_is_named(monkeypatch, given, gpus, installed, expected):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(devices, "find_spec", installed.__contains__)
-    try:
-        options, notices = devices.settle(ModelOptions(model="m", **given), gpus)
-        outcome = " ".join([options.device, *notices])
-    except QuantmeshError as error:
-        outcome = str(error)
-    assert re.match(expected, outcome), outcome
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run make bench-gpu itself")

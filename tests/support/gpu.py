@@ -1,10 +1,12 @@
 """The Triton back end: on a GPU if there is one, and otherwise in the interpreter."""
 
 import os
+import textwrap
 
 from quantmesh_kernels.gpu.device import open_device
 from quantmesh_kernels.gpu.step import compile_step
 
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
 # Relative errors of one op. Each rounding to 16 bits adds about a third of the type's last place.
 TOLERANCE = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
 
@@ -21,27 +23,52 @@ FAULTS = {
     "error": "raise RuntimeError('PTX assembly aborted')",
 }
 _FAULTY_TRITON = """
-import os, signal, sys
+import os, signal
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-if "quantmesh_infer.gpu_check" in sys.orig_argv:
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+dot = InterpreterBuilder.create_dot
 
-    dot = InterpreterBuilder.create_dot
+def faulty_dot(self, a, b, *rest):
+    {fault}
 
-    def faulty_dot(self, a, b, *rest):
-        {fault}
+InterpreterBuilder.create_dot = faulty_dot
+"""
+_FAKE_CARD = """
+import torch, warnings
 
-    InterpreterBuilder.create_dot = faulty_dot
+def is_available(warning={warning!r}):
+    if warning:
+        warnings.warn(warning)
+    return not warning
+
+torch.backends.cuda.is_built = lambda: True
+torch.cuda.is_available = is_available
+torch.cuda.device_count = lambda: 1
+torch.cuda.set_device = torch.cuda.current_device = lambda *_: 0
+torch.cuda.get_device_name = lambda _: {name!r}
+torch.cuda.get_device_capability = lambda _: {capability!r}
 """
 
 
+def _before_the_check(folder, program):
+    """Variables under which the process that examines the GPUs, and no other, first runs a program."""
+    guard = 'import sys\nif "quantmesh_infer.gpu_check" in sys.orig_argv:\n'
+    (folder / "sitecustomize.py").write_text(guard + textwrap.indent(program, "    "))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 def stand_in_gpus(folder, fault=None):
-    """Variables under which `--device auto` takes the interpreted GPUs, and no earlier self-check is remembered.
+    """Variables under which `--device auto` takes the interpreted GPUs, and self-checks are remembered in `folder`.
 
     With one of `FAULTS`, Triton's interpreter has that fault in the process that runs the self-check.
     """
     variables = {"TRITON_INTERPRET": "1", "QUANTMESH_TEST_AUTO_GPU": "1", "XDG_CACHE_HOME": str(folder / "cache")}
     if fault:
-        (folder / "sitecustomize.py").write_text(_FAULTY_TRITON.format(fault=FAULTS[fault]))
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+        variables |= _before_the_check(folder, _FAULTY_TRITON.format(fault=FAULTS[fault]))
     return variables
+
+
+def fake_card(folder, name, capability, driver_warning=""):
+    """Variables under which torch tells the check of this card. Nothing can run on it."""
+    program = _FAKE_CARD.format(name=name, capability=capability, warning=driver_warning)
+    return {"TRITON_INTERPRET": "0", **_before_the_check(folder, program)}

@@ -1,0 +1,194 @@
+"""The choice of a device, and what is said when a GPU cannot be used."""
+
+import os
+import re
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from quantmesh import LLM, QuantmeshError, SamplingParams, local
+from quantmesh_infer import devices, gpu_check, gpu_probe
+from quantmesh_kernels.gpu import self_check
+from quantmesh_kernels.gpu.device import open_device
+from quantmesh_protos.options import ModelOptions
+from tests.support.gpu import fake_card, stand_in_gpus
+
+FLOAT16 = ModelOptions(model="m", dtype="float16")
+GREEDY = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+# What torch warns of, in `c10/cuda/CUDAFunctions.cpp`.
+OLD_DRIVER = "CUDA initialization: The NVIDIA driver on your system is too old (found version 12020). Please update it."
+
+
+@pytest.fixture(autouse=True)
+def _forget_the_gpus():
+    with mock.patch.dict(os.environ):
+        yield
+    devices._find_gpus.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "installed", "expected"),
+    [
+        ({}, 1, {"triton"}, "cuda"),
+        ({}, 0, {"triton"}, "cpu"),
+        ({}, 1, set(), r"cpu .*pip install 'quantmesh\[gpu\]'"),
+        ({"tensor_parallel_size": 2}, 1, {"triton"}, "cpu .*2 ranks"),
+        ({"kv_cache_dtype": "int8"}, 1, {"triton"}, "cpu .*no int8 KV cache"),
+        ({"kv_cache_dtype": "int8", "device": "cuda"}, 1, {"triton"}, "kv_cache_dtype: int8 needs"),
+        ({"device": "cuda"}, 1, set(), r"device: .*pip install 'quantmesh\[gpu\]'"),
+        ({"device": "cuda"}, 0, {"triton"}, "device: no GPU was found"),
+        ({"device": "cuda", "tensor_parallel_size": 2}, 1, {"triton"}, "tensor_parallel_size: each rank needs a GPU"),
+        ({"engine": "vllm"}, 1, {"triton"}, r"engine: .*pip install 'quantmesh\[vllm\]'"),
+        ({"engine_kwargs": "seed=1"}, 0, set(), "engine_kwargs: .*add --engine vllm"),
+        (
+            {"engine": "vllm", "engine_kwargs": "trust_remote_code=true"},
+            0,
+            {"vllm"},
+            "engine_kwargs: give trust_remote",
+        ),
+    ],
+)
+def test_the_device_is_chosen_or_what_is_missing_is_named(monkeypatch, given, gpus, installed, expected):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(devices, "find_spec", installed.__contains__)
+    monkeypatch.setattr(devices, "_DRIVER_FILES", ())
+    try:
+        options, notices = devices.settle(ModelOptions(model="m", **given), gpus)
+        outcome = " ".join([options.device, *notices])
+    except QuantmeshError as error:
+        outcome = str(error)
+    assert re.match(expected, outcome), outcome
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_rounding_stays_well_within_the_bounds_of_the_self_check(dtype):
+    device = open_device(dtype)
+    errors = dict(self_check.relative_errors(device))
+    assert len(errors) == 6
+    assert max(errors.values()) < self_check.BOUNDS[device.dtype] / 5, errors
+
+
+def test_the_self_check_notices_attention_without_its_cap(monkeypatch):
+    from quantmesh_kernels.gpu import attention
+
+    monkeypatch.setattr(attention, "soft_cap", lambda scores, cap: scores)
+    assert self_check.find_mismatch(open_device("bfloat16")).startswith("attention in a prompt has a relative error")
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("crash", r"the GPU's self-check crashed \(Segmentation fault\)"),
+        ("error", "the kernels failed their float16 self-check on .*: RuntimeError: PTX assembly aborted"),
+    ],
+)
+def test_a_faulty_compiler_is_a_sentence_and_is_not_remembered(tmp_path, fault, expected):
+    os.environ.update(stand_in_gpus(tmp_path, fault))
+    assert re.fullmatch(expected, devices.gpu_problem(FLOAT16))
+    assert not list(tmp_path.glob("cache/quantmesh/gpu-checks/*"))
+
+
+def test_a_self_check_that_hangs_is_ended(tmp_path, monkeypatch):
+    os.environ.update(stand_in_gpus(tmp_path, "hang"))
+    monkeypatch.setattr(gpu_probe, "CHECK_SECONDS", 3)
+    before = set(psutil.Process().children())
+    assert devices.gpu_problem(FLOAT16) == "the GPU's self-check did not end within 3 seconds"
+    assert not psutil.wait_procs(set(psutil.Process().children()) - before, 60)[1]
+
+
+def test_a_pass_is_remembered_for_its_type_alone(tmp_path):
+    with mock.patch.dict(os.environ, stand_in_gpus(tmp_path)):
+        assert devices.gpu_problem(FLOAT16) == ""
+    os.environ.update(stand_in_gpus(tmp_path, "wrong"))
+    assert "failed their bfloat16 self-check" in devices.gpu_problem(ModelOptions(model="m"))  # float16 comes first
+
+
+def test_a_pass_does_not_stand_for_another_card_driver_or_version(tmp_path, monkeypatch):
+    import triton
+
+    def record(card="A100"):
+        return gpu_check._pass_record(card, "float16")
+
+    records = [record(), record("H100")]
+    assert record() == records[0]
+    for module in (torch, triton):
+        monkeypatch.setattr(module, "__version__", "99")
+        records.append(record())
+    for version in ("570.1", "580.2"):
+        library = tmp_path / f"libcuda.so.{version}"
+        library.touch()
+        monkeypatch.setattr(psutil.Process, "memory_maps", mock.Mock(return_value=[mock.Mock(path=library)]))
+        records.append(record())
+    monkeypatch.setattr(gpu_check.quantmesh_kernels, "__file__", tmp_path / "__init__.py")
+    for source in ("old", "new"):
+        (tmp_path / "product.py").write_text(source)
+        records.append(record())
+    assert len(set(records)) == len(records)
+
+
+def test_auto_takes_the_cpu_and_cuda_stops_when_the_gpu_computes_wrongly(small, tmp_path, caplog):
+    with LLM(small, device="cpu") as llm:
+        expected = llm.generate("The", GREEDY)[0].outputs[0].token_ids
+    os.environ.update(stand_in_gpus(tmp_path, "wrong"))
+    reason = "the kernels failed their float16 self-check .*: a product in a prompt has a relative error"
+    with LLM(small) as llm:
+        assert llm.generate("The", GREEDY)[0].outputs[0].token_ids == expected
+    assert re.search(f"The model runs on the CPU: {reason}", caplog.text)
+    with pytest.raises(QuantmeshError, match=f"device: {reason}.*--device cpu"):
+        LLM(small, device="cuda")
+
+
+def test_auto_takes_a_gpu_that_passes(small):
+    os.environ["QUANTMESH_TEST_AUTO_GPU"] = "1"
+    model = local.load(ModelOptions(model=small, dtype="float32"), None)
+    with model.held:
+        assert "Triton" in model.engine.kernels
+
+
+def test_a_card_before_ampere_is_named_unless_vllm_will_use_it(tmp_path):
+    os.environ.update(fake_card(tmp_path, "Tesla T4", (7, 5)))
+    assert devices.gpu_problem(FLOAT16).startswith("Tesla T4 is older than Ampere")
+    assert devices.gpu_problem(ModelOptions(model="m", engine="vllm")) == ""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton may have its C module already")
+def test_a_missing_c_compiler_is_named(tmp_path):
+    os.environ.update(fake_card(tmp_path, "A100", (8, 0)), PATH=str(tmp_path))
+    os.environ.pop("CC", None)
+    assert devices.gpu_problem(FLOAT16).startswith("Triton needs a C compiler, and gcc is not installed")
+
+
+def test_a_driver_too_old_to_show_its_cards_is_named(tmp_path, monkeypatch):
+    os.environ.update(fake_card(tmp_path, "A100", (8, 0), driver_warning=OLD_DRIVER))
+    monkeypatch.setattr(devices, "_DRIVER_FILES", [tmp_path])
+    assert devices.count_gpus() == 0
+    reason = r"the GPU's driver does not work with this torch.* too old \(found version 12020\)"
+    options, [notice] = devices.settle(ModelOptions(model="m"), 0)
+    assert options.device == "cpu"
+    assert re.fullmatch(f"The model runs on the CPU: {reason}", notice)
+    with pytest.raises(QuantmeshError, match=f"device: {reason}"):
+        devices.settle(ModelOptions(model="m", device="cuda"), 0)
+    assert devices.settle(ModelOptions(model="m", device="cpu"), 0)[1] == []
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_only_a_torch_that_could_use_none_gets_a_notice(tmp_path, monkeypatch):
+    os.environ["TRITON_INTERPRET"] = "0"
+    monkeypatch.setattr(devices, "_DRIVER_FILES", [tmp_path])
+    options, notices = devices.settle(ModelOptions(model="m"), devices.count_gpus())
+    assert options.device == "cpu"
+    assert ["built without CUDA" in notice for notice in notices] == ([] if torch.backends.cuda.is_built() else [True])
+
+
+def test_a_rank_sees_the_gpus_of_its_neighbours_and_takes_its_own(monkeypatch):
+    monkeypatch.setattr(gpu_probe, "check", check := mock.Mock())
+    two_ranks = ModelOptions(model="m", dtype="float16", tensor_parallel_size=2)
+    devices.gpu_problem(two_ranks)
+    assert (devices.gpu_index(1), list(check.call_args.args[0])) == (1, [0, 1])
+
+    devices.show_gpus(["2"], ["5", "7", "2"])
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == os.environ["HIP_VISIBLE_DEVICES"] == "5,7,2"
+    devices.gpu_problem(two_ranks)
+    assert (devices.gpu_index(6), list(check.call_args.args[0])) == (2, [2])
