@@ -1,91 +1,143 @@
-"""Compiles what a step launches for a GPU that is not here, and prints a line of JSON for each kernel.
+"""Runs the engine on GPUs that are not here: each launch is compiled, and none is executed.
 
-    python -m tests.gpu.compile_for TARGET
+    python -m tests.gpu.compile_for JOB
 
-The back end's own code makes each launch, so tiles, stages and alignments are those of a real run.
+JOB is JSON, with the arguments of `main`. It prints a line of JSON for each distinct kernel.
+
+Triton's own JIT specializes each launch, so the types, constants and alignments are those of a real run. The tensors
+are on torch's `meta` device. So a step also fails here if it hands a kernel a tensor from main memory, or if it reads
+a value back midway, which no CUDA graph could hold.
 """
 
+import contextlib
 import json
+import os
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
 
-import numpy as np
 import torch
 import triton
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from quantmesh_kernels.gpu.device import Device
-from quantmesh_kernels.gpu.step import compile_step
-from quantmesh_kernels.ops import Attention, Batch, Linear, Mlp, Norm, Segment, Settings
-from quantmesh_kernels.packing import pack
-from quantmesh_kernels.weight import BFLOAT16, E4M3, QuantWeight, minifloat_table
-from tests.support.weights import random_level, random_weight
+from quantmesh_infer import group
+from quantmesh_infer.engine import Engine
+from quantmesh_kernels.gpu import device, self_check, step
+from quantmesh_protos.entry import Entry
+from quantmesh_protos.options import ModelOptions
 
-# The shared memory that a block may ask for is from NVIDIA's and AMD's tables.
-TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 163 << 10, "float16"),
-    "sm_89": (GPUTarget("cuda", 89, 32), 99 << 10, "bfloat16"),
-    "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10, "bfloat16"),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10, "bfloat16"),
+
+class Card(NamedTuple):
+    target: GPUTarget
+    processors: int
+    shared_bytes: int  # that one thread block may ask for
+
+
+# An A100, an RTX 4090, an H100 and an MI300X.
+CARDS = {
+    "sm_80": Card(GPUTarget("cuda", 80, 32), 108, 163 << 10),
+    "sm_89": Card(GPUTarget("cuda", 89, 32), 128, 99 << 10),
+    "sm_90": Card(GPUTarget("cuda", 90, 32), 132, 227 << 10),
+    "gfx942": Card(GPUTarget("hip", "gfx942", 64), 304, 64 << 10),
 }
-WIDTH = 1024
+MEMORY = 24 << 30
 
 
-def compile_only(target, found):
-    """From now on, a launch compiles its kernel into `found`, and runs nothing."""
+@contextlib.contextmanager
+def absent_gpu(name):
+    """Stands in for the driver and for NCCL. Gives a dict, which gathers the kernels that are launched."""
+    card, kernels, lock = CARDS[name], {}, threading.Lock()
+    launch, copy = triton.JITFunction.run, torch.Tensor.copy_
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        assert all(each.is_meta for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)), function
+        assert min(grid) > 0, (function, grid)
+        with lock:
+            kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    def copy_or_clear(target, source):
+        return target.zero_() if source.is_meta else copy(target, source)
+
+    def open_device(dtype):
+        return device.Device(torch.device("meta"), getattr(torch, dtype), card.processors, card.shared_bytes)
+
+    # Triton keeps its kernels by device, so each card has an index of its own.
     driver = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+        get_current_target=lambda: card.target,
+        get_current_device=lambda: list(CARDS).index(name),
+        get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(driver)
-    launch = triton.JITFunction.run
-
-    def run(self, *arguments, grid, warmup, **options):
-        kernel = launch(self, *arguments, grid=grid, warmup=True, **options)
-        found[kernel.hash] = kernel
-
-    triton.JITFunction.run = run
-
-
-def describe(ops, head_size):
-    """Between them, these layouts take every branch of the kernels, and the most shared memory."""
-    rng, shape = np.random.default_rng(0), (WIDTH, WIDTH)
-
-    def level(size, dtype):
-        return random_level(rng, shape, size, dtype)
-
-    two = (level(32, np.uint8), level(256, np.float16))
-    k_quant, table, minifloat, dense = (
-        pack(weight, "cuda")
-        for weight in (
-            random_weight(5, shape, scale=two, minimum=two, zero=level(128, np.uint8)),
-            random_weight(4, shape, scale=(level(16, E4M3),), zero=0, table=np.arange(16, dtype=np.float32)),
-            random_weight(8, shape, zero=0, table=minifloat_table(4, 3)),
-            QuantWeight(np.zeros(shape, BFLOAT16)),
-        )
-    )
-    ones = np.ones(WIDTH, np.float32)
-    x = ops.embed(table)
-    x = ops.norm(ops.add(x, x), Norm(ones, ones, 1e-5, True))
-    [keys] = ops.project(x, [Linear(dense)])
-    queries = ops.rotate(x, ops.turns(ones[: head_size // 2], 1), head_size)
-    x = ops.attend(queries, keys, keys, Attention(0, head_size, 1, 100, 50))
-    x = ops.select(ops.mix(x, x, [Mlp(Linear(k_quant, ones), None, "silu", Linear(minifloat))], 1, True))
-    return ops.scale(x, 1)
+    cuda = {"set_device": mock.Mock(), "get_device_name": lambda _: name, "mem_get_info": lambda _: (MEMORY, MEMORY)}
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(torch.Tensor, "copy_", copy_or_clear),
+        mock.patch.object(device, "open_device", open_device),
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(group, "join_devices"),
+    ):
+        yield kernels
 
 
-def main(name, dtype=None, head_size=256):
-    target, shared_bytes, usual = TARGETS[name]
-    found, dtype = {}, dtype or usual
-    compile_only(target, found)
-    device = Device(torch.device("cpu"), getattr(torch, dtype), 100, shared_bytes)
-    step = compile_step(lambda ops: describe(ops, int(head_size)), Settings(256, 16, dtype), device)
-    for count in (1, 256):
-        step(Batch([0] * count, [Segment(0, count, range(16))], [0]))
-    for kernel in found.values():
-        code = kernel.asm["amdgcn" if target.backend == "hip" else "ptx"]
-        facts = {"name": kernel.name, "shared": kernel.metadata.shared, "limit": shared_bytes}
-        print(json.dumps(facts | {"bytes": len(kernel.kernel), "tensor_cores": "mma" in code or "mfma" in code}))
+def run_model(path, options, steps):
+    """Starts every rank, and runs a step of each of these lengths."""
+    descriptor, address = group.open_meeting(None)
+    ranks = options.tensor_parallel_size
+
+    def run_rank(rank):
+        with Entry(Path(path)) as entry:
+            link = group.join(address, rank, entry.manifest.spec, options) if ranks > 1 else None
+            try:
+                engine = Engine(entry, options, link)
+                for count in steps:
+                    if rank == 0:
+                        engine.logits([0] * count)
+                    else:
+                        engine._step(group.receive_batch(link))
+            except BaseException:
+                if link:
+                    link.abort()
+                raise
+
+    with ThreadPoolExecutor(ranks) as threads:
+        runs = [threads.submit(run_rank, rank) for rank in range(ranks)]
+    os.close(descriptor)
+    if errors := [run.exception() for run in runs if run.exception()]:
+        raise ExceptionGroup("a rank failed", errors)
+
+
+def describe(name, kernel):
+    code = kernel.asm["amdgcn" if CARDS[name].target.backend == "hip" else "ptx"]
+    return {
+        "target": name,
+        "name": kernel.name,
+        "constants": {kernel.src.fn.arg_names[path[0]]: str(value) for path, value in kernel.src.constants.items()},
+        "types": kernel.src.signature,
+        "bytes": len(kernel.kernel),
+        "shared": kernel.metadata.shared,
+        "limit": CARDS[name].shared_bytes,
+        "tensor_cores": "mma.sync" in code or "wgmma" in code or "v_mfma" in code,
+    }
+
+
+def main(targets, models=(), warm_up=False, self_check_dtype=None):
+    """A model is a store entry, options and steps. The warm-up launches every tile shape, and is slow to compile."""
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # vLLM sets one, and then constants must fit JSON
+    for name in targets:
+        with absent_gpu(name) as kernels, contextlib.nullcontext() if warm_up else mock.patch.object(step, "warm_up"):
+            for model in models:
+                run_model(model["entry"], ModelOptions(**model["options"]), model["steps"])
+            if self_check_dtype:
+                list(self_check.relative_errors(device.open_device(self_check_dtype)))
+        for kernel in kernels.values():
+            print(json.dumps(describe(name, kernel)))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(**json.loads(sys.argv[1]))

@@ -39,7 +39,14 @@ def _norm(
 
 
 def norm(
-    device: Device, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor | None, epsilon: float, centre: bool, dtype: torch.dtype
+    device: Device,
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    epsilon: float,
+    centre: bool,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The sum of `x` and `addend`, and its norm as `dtype`."""
     out, total = device.empty(*x.shape, dtype=dtype), x if addend is None else device.empty(*x.shape)
