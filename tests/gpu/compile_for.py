@@ -65,7 +65,8 @@ def absent_gpu(name):
         return target.zero_() if source.is_meta else copy(target, source)
 
     def open_device(dtype):
-        return device.Device(torch.device("meta"), getattr(torch, dtype), card.processors, card.shared_bytes)
+        amd = card.target.backend == "hip"
+        return device.Device(torch.device("meta"), getattr(torch, dtype), card.processors, card.shared_bytes, amd)
 
     # Triton keeps its kernels by device, so each card has an index of its own.
     driver = SimpleNamespace(

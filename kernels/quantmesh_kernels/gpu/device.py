@@ -15,8 +15,8 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 class Device:
     """`dtype` is that of products' operands; sums are float32. `shared_bytes` is what one thread block may have."""
 
-    def __init__(self, place: torch.device, dtype: torch.dtype, processors: int, shared_bytes: int) -> None:
-        self.place, self.dtype, self.shared_bytes = place, dtype, shared_bytes
+    def __init__(self, place: torch.device, dtype: torch.dtype, processors: int, shared_bytes: int, amd: bool) -> None:
+        self.place, self.dtype, self.shared_bytes, self.amd = place, dtype, shared_bytes, amd
         # For each tile of a split launch, how many of its parts are done. Zeros between launches.
         self.arrivals = torch.zeros(4 * processors, dtype=torch.int32, device=place)
 
@@ -39,11 +39,11 @@ class Device:
 def open_device(dtype: str) -> Device:
     """This thread's current one."""
     if INTERPRETED:
-        return Device(torch.device("cpu"), getattr(torch, dtype), 2, 1 << 16)
+        return Device(torch.device("cpu"), getattr(torch, dtype), 2, 1 << 16, amd=False)
     index = torch.cuda.current_device()
     facts = triton.runtime.driver.active.utils.get_device_properties(index)
-    place = torch.device("cuda", index)
-    return Device(place, getattr(torch, dtype), facts["multiprocessor_count"], facts["max_shared_mem"])
+    place, amd = torch.device("cuda", index), bool(torch.version.hip)
+    return Device(place, getattr(torch, dtype), facts["multiprocessor_count"], facts["max_shared_mem"], amd)
 
 
 @triton.jit

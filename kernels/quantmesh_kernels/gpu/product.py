@@ -136,6 +136,8 @@ def multiply(
     most = min(_MOST_SPLITS, layout.columns // BLOCK // _LEAST_BLOCKS) if tokens < 128 else 1
     splits = device.splits(grid[0] * grid[1], most)
     weight_bytes = layout.bits / 8 or stack.arrays[0].itemsize
+    if device.amd and layout.has_table and not layout.mantissa_bits:
+        weight_bytes += 4  # there each stage also holds the floats that were looked up
     _product[(*grid, splits)](
         stack.arrays,
         stack.bias,
