@@ -54,9 +54,12 @@ class WorkerActor:
     async def locate(self) -> Place:
         return process.here()
 
-    async def check_gpu(self, options: ModelOptions, on_node: list[str]) -> str:
-        """Why its GPU cannot be used, if it cannot. `on_node` lists the GPUs of the replica's ranks on this node."""
+    async def show_gpus(self, on_node: list[str]) -> None:
+        """Takes the GPUs of the replica's ranks on this node."""
         devices.show_gpus(process.here().gpus, on_node)
+
+    async def check_gpu(self, options: ModelOptions) -> str:
+        """Why its GPU cannot be used, if it cannot."""
         return await asyncio.to_thread(devices.gpu_problem, options)
 
     async def open_meeting(self, across_nodes: bool) -> str:

@@ -55,7 +55,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
 
     async def deploy(self, asked: DeployOptions, model_root: str, report: Report) -> None:
         gpus, free = cluster.count_gpus()
-        options, notices = devices.settle(asked, gpus, gpus - free, may_grow=self._site.reserves_cpus)
+        options, notices = await asyncio.to_thread(devices.settle, asked, gpus, gpus - free, self._site.reserves_cpus)
         for notice in notices:
             report(DeployEvent(notice=notice))
         async with self._lock(options.name):

@@ -13,7 +13,7 @@ from quantmesh_protos.options import ModelOptions
 Options = TypeVar("Options", bound=ModelOptions)
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's
-_GET_TRITON = "install Triton with: pip install 'quantmesh[gpu]'"
+_GET_TRITON = "install Triton with: pip install triton"
 _OWN_GPUS = "QUANTMESH_OWN_GPUS"  # which of the visible GPUs are this worker's, by index
 _INTERPRETED_GPUS = 2
 
@@ -78,7 +78,7 @@ def fall_back(options: Options, problem: str) -> tuple[Options, str]:
 def settle(options: Options, gpus: int, taken: int = 0, may_grow: bool = False) -> tuple[Options, list[str]]:
     """The options with a definite device, and notices. A cluster that `may_grow` can still get the GPUs it lacks."""
     if options.engine == "vllm" and not find_spec("vllm"):
-        raise invalid("engine", "vLLM is not installed; install it with: pip install 'quantmesh[vllm]'")
+        raise invalid("engine", "vLLM is not installed; in quantmesh's source folder, run: pip install '.[vllm]'")
     device, notices = options.device, []
     if device != "cpu" and not gpus and not (device == "cuda" and may_grow) and (problem := _find_gpus().problem):
         options, notice = fall_back(options, problem)

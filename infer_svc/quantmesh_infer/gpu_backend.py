@@ -62,3 +62,10 @@ class Gpu:
                 f"this model's kernels do not compile for the GPU; give --device cpu. {error}"
             ) from error
         return step
+
+    def take_progress(self) -> bool:
+        """Nothing can be seen within a step."""
+        return False
+
+    def trim_cache(self, first_page: int) -> None:
+        """The cache is allocated whole, and no other replica could use its memory."""

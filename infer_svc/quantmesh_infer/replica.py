@@ -81,6 +81,7 @@ class Replica:
             self.first_start.set_result(None)
         self._inquests: set[asyncio.Task[None]] = set()
         self._group: Any = None
+        self._checked_gpus: set[tuple[str, str]] = set()  # by node and id
         self._task = tasks.supervise(f"keeps a replica of {deployment.options.name!r}", self._run)
 
     def record(self) -> dict[str, Any]:
@@ -213,7 +214,7 @@ class Replica:
     async def _bring_up(self, actors: list[Any]) -> None:
         deployment, nodes = self._deployment, self.nodes()
         if deployment.options.device == "cuda":
-            await self._check_gpus(actors)
+            await self._prepare_gpus(actors)
         async with contextlib.AsyncExitStack() as held:
             for node in nodes if deployment.passed_through else nodes - deployment.entries.keys():
                 await self._load(node, held)
@@ -233,13 +234,18 @@ class Replica:
         for notice in self.started.notices:
             self._report(DeployEvent(notice=notice))
 
-    async def _check_gpus(self, actors: list[Any]) -> None:
-        options, calls = self._deployment.model_options(), []
+    async def _prepare_gpus(self, actors: list[Any]) -> None:
+        """A restart on the same GPUs does not wait for them to be checked again."""
+        calls = []
         for actor, own in zip(actors, self.places, strict=True):
             on_node = [gpu for place in self.places if place.node_id == own.node_id for gpu in place.gpus]
-            calls.append(actor.check_gpu.remote(options, on_node))
-        for problem in filter(None, await ask_all(_COMPILE_SECONDS, calls)):
-            raise UnusableGpuError(problem)
+            calls.append(actor.show_gpus.remote(on_node))
+        await ask_all(FROZEN_SECONDS, calls)
+        if (gpus := {(place.node_id, gpu) for place in self.places for gpu in place.gpus}) != self._checked_gpus:
+            options = self._deployment.model_options()
+            for problem in filter(None, await ask_all(_COMPILE_SECONDS, [a.check_gpu.remote(options) for a in actors])):
+                raise UnusableGpuError(problem)
+            self._checked_gpus = gpus
 
     async def _load(self, node: str, held: contextlib.AsyncExitStack) -> None:
         deployment = self._deployment

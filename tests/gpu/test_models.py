@@ -1,6 +1,7 @@
 """Whole models on the Triton back end. They are very small, since the interpreter is slow."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from quantmesh_infer import devices
 from tests.support import gptq, loading, tiny
 from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, relative_error
-from tests.support.gpu import SMALL
+from tests.support.gpu import SMALL, stand_in_gpus
 from tests.support.server import launch
 from tests.support.traffic import connect
 
@@ -63,6 +64,18 @@ def test_ray_gives_a_replica_a_gpu_and_says_when_none_is_left(small):
         with pytest.raises(subprocess.CalledProcessError) as caught:
             server.admin("scale", "m", "--replicas", devices.count_gpus() + 1, stderr=subprocess.STDOUT)
         assert "it wants 1 x 1 GPU" in caught.value.output
+
+
+def test_a_mesh_whose_gpu_fails_its_check_serves_on_the_cpu_unless_told_not_to(small, tmp_path, monkeypatch):
+    for name, value in stand_in_gpus(tmp_path, "wrong").items():
+        monkeypatch.setenv(name, value)
+    with launch(small, "--served-model-name", "m", "--dtype", "float16") as server:
+        assert re.search(r"The model runs on the CPU: .*self-check", server.wait().output)
+        assert "thread" in server.replicas()[0]["kernels"]
+        with pytest.raises(subprocess.CalledProcessError) as caught:
+            server.admin("deploy", small, "--device", "cuda", "--dtype", "float16", stderr=subprocess.STDOUT)
+        assert re.fullmatch(r"error: device: .*self-check.*\n", caught.value.output)
+        assert connect(server.url).completions.create(model="m", prompt="The").choices
 
 
 def test_too_small_a_share_of_the_gpu_is_refused(small):
