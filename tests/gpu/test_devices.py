@@ -33,14 +33,14 @@ def _forget_the_gpus():
     [
         ({}, 1, {"triton"}, "cuda"),
         ({}, 0, {"triton"}, "cpu"),
-        ({}, 1, set(), r"cpu .*pip install 'quantmesh\[gpu\]'"),
+        ({}, 1, set(), r"cpu .*pip install triton"),
         ({"tensor_parallel_size": 2}, 1, {"triton"}, "cpu .*2 ranks"),
         ({"kv_cache_dtype": "int8"}, 1, {"triton"}, "cpu .*no int8 KV cache"),
         ({"kv_cache_dtype": "int8", "device": "cuda"}, 1, {"triton"}, "kv_cache_dtype: int8 needs"),
-        ({"device": "cuda"}, 1, set(), r"device: .*pip install 'quantmesh\[gpu\]'"),
+        ({"device": "cuda"}, 1, set(), r"device: .*pip install triton"),
         ({"device": "cuda"}, 0, {"triton"}, "device: no GPU was found"),
         ({"device": "cuda", "tensor_parallel_size": 2}, 1, {"triton"}, "tensor_parallel_size: each rank needs a GPU"),
-        ({"engine": "vllm"}, 1, {"triton"}, r"engine: .*pip install 'quantmesh\[vllm\]'"),
+        ({"engine": "vllm"}, 1, {"triton"}, r"engine: .*pip install '\.\[vllm\]'"),
         ({"engine_kwargs": "seed=1"}, 0, set(), "engine_kwargs: .*add --engine vllm"),
         (
             {"engine": "vllm", "engine_kwargs": "trust_remote_code=true"},
