@@ -3,6 +3,7 @@
 A `ValueError` completes the sentence "the schema ...".
 """
 
+import functools
 import json
 import math
 import re
@@ -16,11 +17,8 @@ Json = dict[str, Any]
 _Keyword = tuple[Json, str, Any]  # a schema, one of its keys, and the value
 
 # Whitespace is bounded, or a small model may write nothing else. oneOf is taken as anyOf.
-_OPTIONS = {
-    "whitespace_pattern": r" |\n[ \t]{0,32}",
-    "coerce_one_of": True,
-    "json_allow_general_unicode_escapes": True,
-}
+_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "coerce_one_of": True}
+_ESCAPES = {"json_allow_general_unicode_escapes": True}
 _BYTES = LLTokenizer("byte")
 _NAMING = ("properties", "$defs", "definitions")  # these hold schemas by name
 _NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
@@ -52,7 +50,13 @@ def schema_rule(schema: Json, lenient: bool) -> str:
 
 
 def _rule(schema: Json, lenient: bool) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS | {'lenient': lenient}})}"
+    return f"%json {json.dumps(schema | {'x-guidance': _options() | {'lenient': lenient}})}"
+
+
+@functools.cache
+def _options() -> Json:
+    """vLLM requires an llguidance from before `_ESCAPES`, which refuses options that it does not know."""
+    return _OPTIONS if _problem(f"%json {json.dumps({'x-guidance': _ESCAPES})}") else _OPTIONS | _ESCAPES
 
 
 def _problem(rule: str) -> str:

@@ -90,10 +90,11 @@ class Scheduler:
         suspects_turn, self.solo = self.solo is None, None  # they take turns with the others
         if suspects_turn:
             self._plan_solo()
-        if not self._stops:
+        # A round that plans nothing has preempted every running request, so the first in priority runs in the next.
+        while self._arrivals and not self._stops:
             self._plan_shared()
-        if not self._stops:
-            self._plan_solo()
+            if not self._stops:
+                self._plan_solo()
         return self._assemble()
 
     def name_pages(self) -> None:

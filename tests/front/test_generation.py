@@ -306,7 +306,7 @@ def test_a_request_id_is_in_the_reply_and_the_log(server, client):
 
 
 def test_cors_is_off_and_the_api_is_described(server):
-    reply = httpx.get(f"{server.url}/docs", headers={"Origin": "https://page.example"})
+    reply = httpx.get(f"{server.url}/docs", headers={"Origin": "http://localhost:3000"})
     assert (reply.status_code, "access-control-allow-origin" in reply.headers) == (200, False)
     schemas = httpx.get(f"{server.url}/openapi.json").json()["components"]["schemas"]
     assert {"messages", "tools", "min_p"} <= schemas["ChatRequest"]["properties"].keys()
