@@ -31,7 +31,7 @@ class Replica:
         self._has_vocabulary = False
         self._retired = False
         self._ids = itertools.count()
-        self._commands: asyncio.Queue[Command] = asyncio.Queue()
+        self._commands: asyncio.Queue[Command | None] = asyncio.Queue()  # None ends the stream
         self._requests: dict[int, asyncio.Queue[Output | None]] = {}  # None: the stream has broken
         self._open_outputs: Counter[int] = Counter()  # by the id of each group that this stream has sent
         self._prefixes: dict[bytes, None] = {}  # the stalest first
@@ -110,8 +110,8 @@ class Replica:
         self._has_vocabulary, self._open_outputs = False, Counter()
 
         async def send() -> AsyncIterator[Command]:
-            while True:
-                yield await commands.get()
+            while (command := await commands.get()) is not None:
+                yield command
 
         call = worker.Run(send(), wait_for_ready=True, metadata=keys.bearing(self._secret))
         try:
@@ -126,5 +126,6 @@ class Replica:
             self.ready = False
             self._changed()
             call.cancel()
+            commands.put_nowait(None)  # or gRPC's task that reads them would be left waiting
             for outputs in self._requests.values():
                 outputs.put_nowait(None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -188,3 +189,7 @@ def test_a_loaders_last_words_reach_the_log(server):
     time.sleep(2)  # for its watchdog to have met it
     loader.send_signal(signal.SIGABRT)
     wait_until(lambda: f"The loader (pid {loader.pid}) crashed: Aborted, and was restarted. Its last" in server.output)
+
+
+def test_no_task_was_left_behind_or_failed(server):
+    assert [line for line in server.messages if re.match(r"Task |The task that", line)] == []
