@@ -80,7 +80,12 @@ def decode_rate(server: Any, model: str) -> float:
 def _fault(server: Any, store: str, kind: str, chance: random.Random) -> bool:
     """False if there was nothing of that kind to hit."""
     action, _, target = kind.partition(" ")
-    status = server.status()
+    try:
+        status = server.status()
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:  # a frozen controller was never replaced
+            raise
+        return False
     workers = [rank for replica in status["models"][0]["replicas"] for rank in replica["ranks"]]
     victims = {"loader": status["loaders"], "controller": [status["controller"]]}.get(target, workers)
     entries = [entry for entry in Path(store).iterdir() if not entry.suffix]
@@ -112,7 +117,7 @@ def chaos(model: Path, faults: int) -> str:
                 if len(answered) > _FAULTS_IN_A_ROW:
                     wait_until(lambda: sum(map(len, texts)) > answered[-_FAULTS_IN_A_ROW])
                 [kind] = chance.choices(list(_FAULTS), list(_FAULTS.values()))
-                with contextlib.suppress(psutil.NoSuchProcess, grpc.RpcError):
+                with contextlib.suppress(psutil.NoSuchProcess):
                     if _fault(server, store, kind, chance):
                         counts[kind] += 1
                         answered.append(sum(map(len, texts)))

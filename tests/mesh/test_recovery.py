@@ -184,6 +184,20 @@ def test_a_frozen_controller_loader_and_spare_are_replaced(server, whole):
     assert ranks(server) == before
 
 
+@pytest.mark.slow
+def test_a_controller_that_freezes_before_its_first_answer_is_replaced(server):
+    def controllers():
+        return {each for each in server.descendants() if is_alive(each) and each.name().startswith("ray::Control")}
+
+    [old] = controllers()
+    old.kill()
+    [new] = wait_until(lambda: controllers() - {old}, pause=0)
+    time.sleep(0.5)  # for Ray to count it as started
+    new.suspend()
+    wait_until(lambda: not is_alive(new))
+    wait_until(lambda: controllers() - {old, new})
+
+
 def test_a_loaders_last_words_reach_the_log(server):
     loader = psutil.Process(wait_until(lambda: server.status()["loaders"])[0]["pid"])
     time.sleep(2)  # for its watchdog to have met it

@@ -83,7 +83,7 @@ class Server:
     def status(self):
         """What `quantmesh status --json` prints, without the second that a process takes to start."""
         with open_channel(self.grpc_address, os.environ.get("QUANTMESH_SSL_CA_CERTS")) as channel:
-            found = AdminStub(channel).Status(StatusRequest())
+            found = AdminStub(channel).Status(StatusRequest(), timeout=120)
         return MessageToDict(found, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
 
     def replicas(self, name="m"):
