@@ -263,7 +263,8 @@ def test_the_client_raises_quantmesh_errors(server):
 def send_raw(server, body):
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
     data = json.dumps(body)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(data)}"
     connection.sendall(f"{head}\r\n\r\n{data}".encode())
     return connection
 
