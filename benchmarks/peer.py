@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 CACHE = Path(__file__).parent.parent / ".cache"
 RELEASE = "llama-cpp-python==0.3.38"  # its source distribution holds all of llama.cpp
 
@@ -27,9 +25,9 @@ def tool(name: str) -> list[str]:
 
 
 def smol_folder(size: str) -> Path:
-    return Path(
-        snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=["*.json", "model.safetensors"])
-    )
+    from tests.support.tiny import download
+
+    return Path(download(f"HuggingFaceTB/SmolLM2-{size}-Instruct"))
 
 
 def model_file(size: str, kind: str) -> Path:

@@ -39,6 +39,4 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """SmolLM2-135M-Instruct's folder."""
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(tiny.SMOL, allow_patterns=["*.json", "model.safetensors"])
+    return str(tiny.download(tiny.SMOL))

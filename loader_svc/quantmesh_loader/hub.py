@@ -1,10 +1,12 @@
 """Downloads from the Hugging Face Hub, into its usual cache."""
 
 import contextlib
-import glob
+import functools
 import io
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from quantmesh_loader.gguf_reader.header import TruncatedError, read_header
 from quantmesh_loader.progress import Report, following_writes
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 
+_DOWNLOADS = 8  # at a time
 _FIRST_BYTES = 1 << 18
 _MAX_HEADER = 1 << 27
 
@@ -53,25 +56,21 @@ class Repository:
         """The folder that then holds them."""
         if self._cached:
             return self._cached
-        report = self._report
+        report, totals = self._report, _Totals(self._report)
 
-        class Progress(tqdm):  # type: ignore[type-arg]
-            def __init__(self, *args: Any, **kwargs: Any) -> None:
-                kwargs.update(file=io.StringIO(), disable=False)
-                super().__init__(*args, **kwargs)
+        # File by file, since a snapshot needs the commit's tree, which a mirror may lack even where it has the files.
+        def fetch(file: str) -> None:
+            huggingface_hub.hf_hub_download(self._repo, file, revision=self.commit, tqdm_class=totals.bar_for(file))
 
-            def display(self, *_: Any, **__: Any) -> None:
-                if self.unit == "B" and self.total:
-                    report("download", int(self.n), int(self.total))
-
-        # The client is silent while it waits for another process that is downloading the same file.
-        with self._explained(), following_writes(self._cache_folder(), "blobs/*", report):
-            patterns = [glob.escape(file) for file in files]
-            folder = huggingface_hub.snapshot_download(
-                self._repo, revision=self.commit, allow_patterns=patterns, tqdm_class=Progress
-            )
+        pool = ThreadPoolExecutor(_DOWNLOADS)
+        try:
+            # The client is silent while it waits for another process that is downloading the same file.
+            with self._explained(), following_writes(self._cache_folder(), "blobs/*", report):
+                list(pool.map(fetch, files))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
         self._remember_commit()
-        return Path(folder)
+        return self._cache_folder() / "snapshots" / self.commit
 
     def download_one(self, file: str) -> Path:
         return self.download([file]) / file
@@ -162,6 +161,35 @@ class Repository:
                 f"{repo} is not a local path, and could not be downloaded from the Hub: {reason}; "
                 "run it again, and the files that are complete will be kept"
             ) from None
+
+
+class _Totals:
+    """Reports the sum of several downloads. The client may open two bars for a file, and the further one counts."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self._lock = report, threading.Lock()
+        self._done: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
+
+    def bar_for(self, file: str) -> Any:
+        note = functools.partial(self._note, file)
+
+        class Bar(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                kwargs.update(file=io.StringIO(), disable=False)
+                super().__init__(*args, **kwargs)
+
+            def display(self, *_: Any, **__: Any) -> None:
+                if self.total:
+                    note(int(self.n), int(self.total))
+
+        return Bar
+
+    def _note(self, file: str, done: int, size: int) -> None:
+        with self._lock:
+            size = self._sizes.setdefault(file, size)
+            self._done[file] = max(self._done.get(file, 0), min(done, size))
+            self._report("download", sum(self._done.values()), sum(self._sizes.values()))
 
 
 def _holds_header(path: Path, data: bytearray) -> bool:

@@ -18,7 +18,7 @@ def mock_hub(repos, faults=()):
     In place of a folder there may be a mapping of commits to folders, whose last is the main branch.
 
     While `faults` holds "gated", files are refused. While it holds "cut", weights end early. While it holds
-    "mirror", a request that names no revision is told of a commit that is not there.
+    "mirror", a request that names no revision is told of a commit that is not there, and no commit has a tree.
     """
     downloads = []
 
@@ -36,6 +36,8 @@ def mock_hub(repos, faults=()):
             folder = history[commit]
             files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
             digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+            if action == "tree" and "mirror" in faults:
+                return self.reply(b"", 404)
             if action == "tree":
                 tree = [{"type": "file", "path": n, "size": len(data), "oid": digests[n]} for n, data in files.items()]
                 return self.reply(json.dumps(tree).encode())

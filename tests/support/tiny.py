@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -45,6 +46,13 @@ def tokenizer_json():
     )
     tokenizer.train_from_iterator([PROSE], trainer)
     return tokenizer.to_str()
+
+
+def download(repo):
+    """The folder of a SmolLM2 model, from the Hub."""
+    names = ["config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map"]
+    paths = [hf_hub_download(repo, file) for file in (*(f"{name}.json" for name in names), "model.safetensors")]
+    return Path(paths[0]).parent
 
 
 def make(model_type="llama", seed=0, **settings):
