@@ -1,14 +1,11 @@
 """A client of `Admin`, at a gateway or at the controller of a Ray cluster."""
 
-import asyncio
 import contextlib
-import logging
 import os
-import socket
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -17,8 +14,6 @@ from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.options import DEFAULT_ADDRESS, DeployOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -77,61 +72,6 @@ async def connect(endpoint: Endpoint) -> AsyncIterator[MeshAdmin]:
                 )
             await channel.wait_for_state_change(state)
         yield MeshAdmin(channel, endpoint.key)
-
-
-def cluster_address(address: str | None, ray_address: str | None) -> str | None:
-    """The Ray cluster to find the mesh on, unless a gateway is named. Ray sets RAY_ADDRESS in its jobs."""
-    return None if address else ray_address or os.environ.get("RAY_ADDRESS")
-
-
-@contextlib.asynccontextmanager
-async def find_mesh(endpoint: Endpoint, ray_address: str | None) -> AsyncIterator[tuple[MeshAdmin, str | None]]:
-    """With the mesh's secret, if it was found through Ray."""
-    secret = None
-    if cluster := cluster_address(endpoint.address, ray_address):
-        async with ray_cluster(cluster):
-            from quantmesh import actors
-
-            endpoint = await actors.find_controller()
-            secret = endpoint.key
-    async with connect(endpoint) as mesh_admin:
-        yield mesh_admin, secret
-
-
-def call(endpoint: Endpoint, ray_address: str | None, method: Callable[[MeshAdmin], Awaitable[T]]) -> T:
-    async def run() -> T:
-        async with find_mesh(endpoint, ray_address) as (mesh_admin, _):
-            return await method(mesh_admin)
-
-    return asyncio.run(run())
-
-
-@contextlib.asynccontextmanager
-async def ray_cluster(address: str) -> AsyncIterator[None]:
-    """Joins a cluster that is already running, and never starts one."""
-    if address == "local" or "://" in address:
-        raise errors.InvalidArgumentError(f"ray_address: give a running head's HOST:PORT, or auto, not {address!r}")
-    if address != "auto":  # Ray itself would keep trying for many minutes
-        host, _, port = address.rpartition(":")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        except (OSError, ValueError, OverflowError) as error:
-            raise errors.UnavailableError(f"no Ray cluster answers at {address}: {error}") from None
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
-    import ray
-
-    from quantmesh_infer.cluster import NAMESPACE
-
-    try:  # in another thread, Ray leaves the signal handlers alone
-        await asyncio.to_thread(
-            ray.init, address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR
-        )
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise errors.UnavailableError(f"cannot join the Ray cluster at {address}: {error}") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
 async def _answer(call: Any) -> Any:

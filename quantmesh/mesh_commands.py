@@ -74,9 +74,9 @@ def deploy(
     context: typer.Context, model: ModelArgument, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any
 ) -> None:
     options, mesh = pick(DeployOptions, values, model=model), pick(MeshOptions, values)
-    from quantmesh import admin
+    from quantmesh import discovery
 
-    if cluster := admin.cluster_address(address, mesh.ray_address):
+    if cluster := discovery.cluster_address(address, mesh.ray_address):
         from quantmesh import on_cluster
 
         check_guards(mesh)
@@ -171,6 +171,6 @@ def loader(trust_remote_code: _Trust = False, **values: Any) -> None:
 def _call(
     address: str | None, ca_file: str | None, values: dict[str, Any], method: Callable[["MeshAdmin"], Awaitable[T]]
 ) -> T:
-    from quantmesh import admin
+    from quantmesh import admin, discovery
 
-    return admin.call(admin.Endpoint(address, values["admin_key"], ca_file), values["ray_address"], method)
+    return discovery.call(admin.Endpoint(address, values["admin_key"], ca_file), values["ray_address"], method)

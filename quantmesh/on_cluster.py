@@ -1,13 +1,13 @@
 """What `deploy` and `controller` start on a running Ray cluster. It outlives the command."""
 
-from quantmesh import admin
+from quantmesh import admin, discovery
 from quantmesh.serve import print_addresses
 from quantmesh_protos import keys
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
 
 async def deploy(cluster: str, options: DeployOptions, mesh: MeshOptions) -> None:
-    async with admin.ray_cluster(cluster):
+    async with discovery.ray_cluster(cluster):
         from quantmesh import actors  # after Ray's settings are made
 
         controller = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
@@ -20,7 +20,7 @@ async def deploy(cluster: str, options: DeployOptions, mesh: MeshOptions) -> Non
 
 
 async def start_controller(mesh: MeshOptions, allow_remote_code: bool) -> None:
-    async with admin.ray_cluster(admin.cluster_address(None, mesh.ray_address) or "auto"):
+    async with discovery.ray_cluster(discovery.cluster_address(None, mesh.ray_address) or "auto"):
         from quantmesh import actors
 
         started = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code)

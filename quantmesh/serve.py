@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 
-from quantmesh import admin
+from quantmesh import admin, discovery
 from quantmesh_gateway import journal
 from quantmesh_gateway.access import is_loopback
 from quantmesh_gateway.server import Gateway, serve_gateway
@@ -80,7 +80,7 @@ async def _start_controller(
 ) -> admin.Endpoint:
     allow_remote_code = any(model.trust_remote_code for model in models)
     if mesh.ray_address:
-        await stack.enter_async_context(admin.ray_cluster(mesh.ray_address))
+        await stack.enter_async_context(discovery.ray_cluster(mesh.ray_address))
     else:
         if mesh.store:
             os.environ["QUANTMESH_STORE"] = os.path.abspath(os.path.expanduser(mesh.store))
@@ -110,7 +110,7 @@ async def _start_controller(
 
 async def gateway(mesh: MeshOptions, endpoint: admin.Endpoint) -> None:
     async def start(stack: _Services) -> None:
-        async with admin.find_mesh(endpoint, mesh.ray_address) as (mesh_admin, secret):
+        async with discovery.find_mesh(endpoint, mesh.ray_address) as (mesh_admin, secret):
             controller = (await mesh_admin.status()).controller_address
         secret = secret or keys.mesh_secret()
         async with admin.connect(admin.Endpoint(controller, secret)) as mesh_admin:

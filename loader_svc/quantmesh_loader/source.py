@@ -125,12 +125,6 @@ def check_name(name: str) -> None:
         _hub_id(name)
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(23) == b"version https://git-lfs":
-            raise InvalidArgumentError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
-
-
 def _hub_id(name: str) -> tuple[str, str | None]:
     match = HUB_ID.fullmatch(name)
     if not match or match[1].endswith((".gguf", ".json", ".safetensors")):

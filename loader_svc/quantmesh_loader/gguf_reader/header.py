@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from quantmesh_loader.lfs import refuse_lfs_pointer
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.source import refuse_lfs_pointer
 from quantmesh_protos.errors import InvalidArgumentError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

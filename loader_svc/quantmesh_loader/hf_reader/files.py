@@ -11,7 +11,7 @@ import safetensors
 
 from quantmesh_kernels.weight import BFLOAT16, E4M3, E8M0
 from quantmesh_loader.checkpoint import StoredArray
-from quantmesh_loader.source import refuse_lfs_pointer
+from quantmesh_loader.lfs import refuse_lfs_pointer
 from quantmesh_protos.errors import InvalidArgumentError
 
 FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from quantmesh_loader.lfs import refuse_lfs_pointer
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.source import TEMPLATE_FILES, refuse_lfs_pointer
+from quantmesh_loader.source import TEMPLATE_FILES
 from quantmesh_protos.documents import read_text_file
 
 
