@@ -14,8 +14,8 @@ import numpy as np
 import torch
 import triton
 
-from quantmesh_infer.decoder import Decoder
-from quantmesh_infer.shard import Shard
+from quantmesh_infer.model.decoder import Decoder
+from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels import reference
 from quantmesh_kernels.gpu.device import INTERPRETED, Device, open_device
 from quantmesh_kernels.gpu.matrices import upload

@@ -22,7 +22,7 @@ from gguf.constants import GGMLQuantizationType
 
 from benchmarks import page
 from benchmarks.serving import Plan
-from quantmesh_infer.shard import map_shard
+from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels import cpu
 from quantmesh_kernels.ops import Batch, Linear, Ops, Segment, Settings
 from quantmesh_kernels.packing import PackedWeight, pack

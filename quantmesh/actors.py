@@ -10,8 +10,9 @@ from typing import Any
 import ray
 
 from quantmesh.admin import Endpoint
-from quantmesh_infer import cluster, process, watchdog
-from quantmesh_infer.process import Place, Remains, here
+from quantmesh_infer.control import cluster, watchdog
+from quantmesh_infer.worker import process
+from quantmesh_infer.worker.process import Place, Remains, here
 from quantmesh_protos import channels, guards, tasks
 from quantmesh_protos.errors import QuantmeshError, UnavailableError
 from quantmesh_protos.options import MeshOptions
@@ -76,9 +77,9 @@ class LoaderActor(_Service):
 
 class ControllerActor(_Service):
     async def _serve(self, *arguments: Any) -> str:
-        from quantmesh_infer.admin import Admin
-        from quantmesh_infer.controller import Controller
-        from quantmesh_infer.loaders import Loaders
+        from quantmesh_infer.control.admin_service import Admin
+        from quantmesh_infer.control.controller import Controller
+        from quantmesh_infer.control.loaders import Loaders
         from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, controller_pb2, controller_pb2_grpc
 
         mesh, allow_remote_code, reserves_cpus = arguments

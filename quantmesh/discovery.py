@@ -55,7 +55,7 @@ async def ray_cluster(address: str) -> AsyncIterator[None]:
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     import ray
 
-    from quantmesh_infer.cluster import NAMESPACE
+    from quantmesh_infer.control.cluster import NAMESPACE
 
     try:  # in another thread, Ray leaves the signal handlers alone
         await asyncio.to_thread(

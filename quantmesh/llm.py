@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from quantmesh import inputs, local
 from quantmesh.outputs import RequestOutput, collect
 from quantmesh_gateway.generation import Generation, Input, Order, plan
-from quantmesh_infer.engines import AnyEngine
-from quantmesh_infer.grammars import Grammars
-from quantmesh_infer.request_group import RequestGroup
+from quantmesh_infer.engine.grammars import Grammars
+from quantmesh_infer.engine.interface import AnyEngine
+from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.failures import check_output
 from quantmesh_protos.options import ModelOptions

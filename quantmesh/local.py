@@ -8,9 +8,9 @@ from pathlib import Path
 from quantmesh.progress import LoadProgress
 from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.generation import ModelText
-from quantmesh_infer import devices
-from quantmesh_infer.engines import AnyEngine
-from quantmesh_infer.followers import start_engine
+from quantmesh_infer.engine import devices
+from quantmesh_infer.engine.followers import start_engine
+from quantmesh_infer.engine.interface import AnyEngine
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions

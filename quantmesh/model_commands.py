@@ -18,7 +18,7 @@ _RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
 def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> None:
     options = pick(ModelOptions, values, model=model)
     from quantmesh import reports
-    from quantmesh_infer import machine, sizing
+    from quantmesh_infer.engine import machine, sizing
     from quantmesh_loader import inspection
 
     found, spec = inspection.inspect(options, lambda *_: None)

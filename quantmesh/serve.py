@@ -14,7 +14,7 @@ from quantmesh import admin, discovery
 from quantmesh_gateway import journal
 from quantmesh_gateway.access import is_loopback
 from quantmesh_gateway.server import Gateway, serve_gateway
-from quantmesh_infer.embedded_ray import embedded_ray
+from quantmesh_infer.control.embedded_ray import embedded_ray
 from quantmesh_loader.service import serve_loader
 from quantmesh_protos import keys, tasks
 from quantmesh_protos.errors import QuantmeshError, UnavailableError

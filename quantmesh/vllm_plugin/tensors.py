@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from quantmesh_infer.shard import Shard
+from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.packing import PackedWeight
 from quantmesh_kernels.panels import PANEL
 from quantmesh_kernels.tensors import to_torch

@@ -8,7 +8,7 @@ import torch
 
 from quantmesh.vllm_plugin.linear import Method
 from quantmesh.vllm_plugin.tensors import as_checkpoint, for_our_kernels
-from quantmesh_infer.shard import map_shard
+from quantmesh_infer.model.shard import map_shard
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 

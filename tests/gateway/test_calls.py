@@ -10,7 +10,7 @@ from quantmesh.outputs import collect
 from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.conversation import Conversation, plain_messages
 from quantmesh_gateway.generation import ModelText, Order, plan
-from quantmesh_infer.grammars import Grammars
+from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support import tiny

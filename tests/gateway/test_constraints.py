@@ -9,7 +9,7 @@ from quantmesh import QuantmeshError
 from quantmesh_gateway.codec import Codec
 from quantmesh_gateway.conversation import Conversation
 from quantmesh_gateway.generation import ModelText, Order, plan
-from quantmesh_infer.grammars import Grammars
+from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from tests.support import tiny
 

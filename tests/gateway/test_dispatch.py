@@ -7,7 +7,7 @@ from quantmesh_gateway.dispatch import Dispatcher
 from quantmesh_gateway.generation import Order
 from quantmesh_gateway.journal import Record
 from quantmesh_gateway.router import Router
-from quantmesh_infer.worker import serve_worker
+from quantmesh_infer.worker.service import serve_worker
 from quantmesh_protos import channels
 from quantmesh_protos.v1 import controller_pb2, controller_pb2_grpc
 from tests.support import loading, tiny

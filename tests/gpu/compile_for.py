@@ -25,8 +25,8 @@ import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from quantmesh_infer import group
-from quantmesh_infer.engine import Engine
+from quantmesh_infer.engine import group
+from quantmesh_infer.engine.native_engine import Engine
 from quantmesh_kernels.gpu import device, self_check, step
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer import devices
+from quantmesh_infer.engine import devices
 from tests.support import gptq, loading, tiny
 from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, relative_error

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from quantmesh_infer.shard import map_shard
+from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from quantmesh_loader.architectures import ARCHITECTURES
 from quantmesh_loader.binding import needs

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from quantmesh import QuantmeshError
-from quantmesh_infer.shard import map_shard
+from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from quantmesh_loader.gguf_reader import model as gguf_model
 from quantmesh_loader.gguf_reader.blocks import READERS

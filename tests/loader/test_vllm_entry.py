@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from quantmesh import QuantmeshError
 from quantmesh.vllm_plugin.tensors import as_checkpoint, for_our_kernels
-from quantmesh_infer.shard import map_shard
+from quantmesh_infer.model.shard import map_shard
 from tests.support import compressed, gptq, loading, tiny
 from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, relative_error

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from quantmesh_infer.shard import map_shard
+from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from tests.support import loading, tiny
 

@@ -3,8 +3,8 @@
 import os
 import re
 
-from quantmesh_infer.engine import Engine
-from quantmesh_infer.shard import map_shard
+from quantmesh_infer.engine.native_engine import Engine
+from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from quantmesh_loader import pipeline
 from quantmesh_loader.store import Store

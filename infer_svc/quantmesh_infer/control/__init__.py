@@ -1,0 +1,1 @@
+"""Places replicas with Ray, and keeps them running."""

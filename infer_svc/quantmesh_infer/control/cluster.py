@@ -1,0 +1,126 @@
+"""What the mesh keeps in Ray itself, so that it outlives any of its own processes: names, records and reservations."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+
+from quantmesh_infer.worker.process import NICENESS_VARIABLE
+from quantmesh_protos.errors import UnavailableError
+
+NAMESPACE = "quantmesh"
+_GROUP_PREFIX = f"{NAMESPACE}/"
+
+
+def put(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=NAMESPACE)
+
+
+def get(key: str) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=NAMESPACE)
+    return value
+
+
+def delete(key: str) -> None:
+    internal_kv._internal_kv_del(key, namespace=NAMESPACE)
+
+
+def put_json(key: str, value: Any) -> None:
+    put(key, json.dumps(value).encode())
+
+
+def get_json(key: str) -> Any:
+    return json.loads(get(key) or "{}")
+
+
+def share_secret(secret: str) -> None:
+    """The first one stays. Ray's own token guards it here."""
+    internal_kv._internal_kv_put("secret", secret.encode(), overwrite=False, namespace=NAMESPACE)
+
+
+def secret() -> str:
+    if not (value := get("secret")):
+        raise UnavailableError("the mesh on this Ray cluster is of an older release; restart the cluster")
+    return value.decode()
+
+
+def detached(kind: type, name: str, **options: Any) -> Any:
+    """Call `.remote(...)` on it for the actor of that name, which is made if there is none. It reserves nothing."""
+    if NICENESS_VARIABLE not in os.environ:
+        options["runtime_env"] = {"env_vars": {NICENESS_VARIABLE: "0"}}
+    named = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+    return _actor_class(kind).options(num_cpus=0, **named, **options)
+
+
+@functools.cache
+def _actor_class(kind: type) -> Any:
+    """Ray keeps every class that it is given, for good."""
+    return ray.remote(kind)
+
+
+def service(kind: type, name: str, node_id: str) -> Any:
+    """As `detached`, on one node, and restarted whenever it dies."""
+    place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return detached(kind, name, scheduling_strategy=place, max_restarts=-1, max_task_retries=-1)
+
+
+def find_actor(name: str) -> Any:
+    """None if there is no such actor."""
+    try:
+        return ray.get_actor(name, NAMESPACE)
+    except ValueError:
+        return None
+
+
+def actor_names(prefix: str) -> list[str]:
+    return [name for name in ray.util.list_named_actors() if str(name).startswith(prefix)]
+
+
+def count_gpus() -> tuple[int, int]:
+    """All, and the free ones."""
+    return int(ray.cluster_resources().get("GPU", 0)), int(ray.available_resources().get("GPU", 0))
+
+
+def reserve(name: str, bundles: list[dict[str, float]]) -> Any:
+    """The placement group of that name. Its bundles share a node where they can."""
+    with contextlib.suppress(ValueError):
+        return ray.util.get_placement_group(_GROUP_PREFIX + name)
+    return ray.util.placement_group(bundles, "PACK", _GROUP_PREFIX + name, "detached")
+
+
+def release(name: str) -> None:
+    """Also ends the group's actors."""
+    with contextlib.suppress(ValueError):
+        ray.util.remove_placement_group(ray.util.get_placement_group(_GROUP_PREFIX + name))
+
+
+def reservations() -> set[str]:
+    groups: Mapping[str, Any] = ray.util.placement_group_table()
+    live = (group["name"] for group in groups.values() if group["state"] != "REMOVED")
+    return {name.removeprefix(_GROUP_PREFIX) for name in live if name.startswith(_GROUP_PREFIX)}
+
+
+async def until_placed(group: Any, seconds: float) -> None:
+    """Meanwhile the group is pending, which is what Ray's autoscaler looks for."""
+    start = time.monotonic()
+    while ray.util.placement_group_table(group)["state"] != "CREATED":
+        if (waited := time.monotonic() - start) > seconds:
+            raise UnavailableError(
+                f"a replica could not be placed in {seconds:g} s: {describe_demand(group)}; "
+                "add nodes, or ask for fewer replicas, ranks or threads"
+            )
+        await asyncio.sleep(min(0.5, 0.01 + waited / 4))
+
+
+def describe_demand(group: Any) -> str:
+    bundles = group.bundle_specs
+    kind = "GPU" if bundles[0].get("GPU") else "CPU"
+    free, total = (each.get(kind, 0) for each in (ray.available_resources(), ray.cluster_resources()))
+    return f"it wants {len(bundles)} x {bundles[0][kind]:g} {kind}, and {free:g} of the cluster's {total:g} are free"

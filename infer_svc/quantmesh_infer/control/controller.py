@@ -1,0 +1,233 @@
+"""Holds which models are wanted, keeps their replicas, and tells gateways where they are.
+
+Every change is written to Ray's own store, from which the next controller takes over the running replicas.
+"""
+
+import asyncio
+import collections
+import logging
+import weakref
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from quantmesh_infer.control import cluster, shares
+from quantmesh_infer.control.deployment import Deployment
+from quantmesh_infer.control.loaders import Loaders
+from quantmesh_infer.control.supervisor import Replica, Report, Site, UnusableGpuError
+from quantmesh_infer.engine import devices
+from quantmesh_infer.worker import process
+from quantmesh_protos import tasks
+from quantmesh_protos.errors import NotFoundError
+from quantmesh_protos.options import DeployOptions
+from quantmesh_protos.v1 import controller_pb2_grpc
+from quantmesh_protos.v1.admin_pb2 import DeployEvent
+from quantmesh_protos.v1.controller_pb2 import (
+    Figures,
+    GetFiguresRequest,
+    GetTextRequest,
+    LogLine,
+    Route,
+    Routes,
+    WatchRoutesRequest,
+)
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+_STATE, _ROOMS = "models", "rooms"
+_KEPT_LOG_LINES = 32
+
+
+class Controller(controller_pb2_grpc.ControllerServicer):
+    def __init__(self, loaders: Loaders, reserves_cpus: bool) -> None:
+        self.loaders = loaders
+        self.serving: dict[str, Deployment] = {}
+        self.pending: dict[str, Deployment] = {}  # they take over their names once all their replicas are ready
+        self.leaving: dict[Replica, str] = {}  # with their models' names
+        self._site = Site(loaders, reserves_cpus, self._publish, self._ranks_on, self._measured)
+        self._shares = shares.Shares(cluster.get_json(_ROOMS))
+        self._own_node = process.here().node_id
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._removals: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+        self._log = _RecentLog(self._wake_gateways)
+        for package in ("quantmesh_infer", "quantmesh_protos"):
+            logging.getLogger(package).addHandler(self._log)
+        self._restore()
+
+    async def deploy(self, asked: DeployOptions, model_root: str, report: Report) -> None:
+        gpus, free = cluster.count_gpus()
+        options, notices = await asyncio.to_thread(devices.settle, asked, gpus, gpus - free, self._site.reserves_cpus)
+        for notice in notices:
+            report(DeployEvent(notice=notice))
+        async with self._lock(options.name):
+            try:
+                await self._replace(Deployment(options, model_root=model_root), report)
+            except UnusableGpuError as error:
+                on_cpu, notice = devices.fall_back(asked, str(error))
+                report(DeployEvent(notice=notice))
+                await self._replace(Deployment(on_cpu, model_root=model_root), report)
+
+    async def _replace(self, new: Deployment, report: Report) -> None:
+        """Gives it its name once all its replicas are ready."""
+        name = new.options.name
+        self.pending[name] = new
+        try:
+            self._publish()
+            await self._grow(new, new.options.replicas, report)
+            cluster.put(f"text/{new.id}", new.text)
+            old, self.serving[name], new.text = self.serving.get(name), new, b""
+            if old:
+                self._retire(old)
+        finally:
+            del self.pending[name]
+            self._publish()
+        for notice in filter(None, (shares.cut_notice(new), *self._shares.overdrawn.values())):
+            report(DeployEvent(notice=notice))
+
+    async def scale(self, name: str, count: int, placement_timeout: float | None) -> None:
+        async with self._lock(name):
+            deployment = self._find(name)
+            if placement_timeout is not None:
+                values: dict[str, Any] = deployment.options.model_dump() | {"placement_timeout": placement_timeout}
+                deployment.options = DeployOptions(**values)
+            await self._grow(deployment, count, lambda _: None)
+            deployment.replicas.sort(key=lambda replica: replica.state != "ready")
+            surplus, deployment.replicas = deployment.replicas[count:], deployment.replicas[:count]
+            removals = self._remove(name, surplus)
+        await asyncio.gather(*map(asyncio.shield, removals))
+
+    async def undeploy(self, name: str) -> None:
+        async with self._lock(name):
+            removals = self._retire(self.serving.pop(self._find(name).options.name))
+        await asyncio.gather(*map(asyncio.shield, removals))
+
+    def _lock(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
+
+    def _deployments(self) -> list[Deployment]:
+        return [*self.serving.values(), *self.pending.values()]
+
+    def _ranks_on(self, node_id: str) -> int:
+        return shares.cpu_ranks(self._deployments(), node_id)
+
+    def _measured(self, node_id: str, available: int, starting: bool) -> None:
+        replicas = [replica for deployment in self.serving.values() for replica in deployment.replicas]
+        if self._shares.measure(replicas, node_id, available, starting):
+            cluster.put_json(_ROOMS, self._shares.rooms)
+            self._publish()
+
+    def _find(self, name: str) -> Deployment:
+        if name not in self.serving:
+            raise NotFoundError(
+                f"the model {name!r:.200} is not deployed; these are: {', '.join(self.serving) or 'none'}"
+            )
+        return self.serving[name]
+
+    async def _grow(self, deployment: Deployment, count: int, report: Report) -> None:
+        """All of the missing replicas, or none."""
+        added = [Replica(self._site, deployment, report) for _ in range(count - len(deployment.replicas))]
+        deployment.replicas += added
+        try:
+            await asyncio.gather(*(replica.first_start for replica in added))
+        except BaseException:
+            deployment.replicas = [replica for replica in deployment.replicas if replica not in added]
+            self._remove(deployment.options.name, added)
+            raise
+
+    def _retire(self, deployment: Deployment) -> list[asyncio.Task[None]]:
+        removals = self._remove(deployment.options.name, deployment.replicas)
+        cluster.delete(f"text/{deployment.id}")
+        return removals
+
+    def _remove(self, name: str, replicas: list[Replica]) -> list[asyncio.Task[None]]:
+        def remove(replica: Replica) -> asyncio.Task[None]:
+            async def run() -> None:
+                await replica.remove()
+                self.leaving.pop(replica, None)
+                self._publish()
+
+            return tasks.supervise(f"removes a replica of {name!r}", run)
+
+        self.leaving |= dict.fromkeys(replicas, name)
+        self._publish()
+        removals = list(map(remove, replicas))
+        self._removals = {task for task in (*self._removals, *removals) if not task.done()}
+        return removals
+
+    def _publish(self) -> None:
+        """A replica that has yet to start for the first time is not recorded: whoever asked for it asks again."""
+        self._shares.divide(list(self.serving.values()))
+        state = {
+            name: {
+                "deployment": each.record(),
+                "replicas": [replica.record() for replica in each.replicas if replica.started or replica.restarts],
+            }
+            for name, each in self.serving.items()
+        }
+        cluster.put_json(_STATE, state)
+        self._wake_gateways()
+        replicas = [*(replica for each in self._deployments() for replica in each.replicas), *self.leaving]
+        self.loaders.keep_only({self._own_node}.union(*(replica.nodes() for replica in replicas)))
+
+    def _wake_gateways(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _restore(self) -> None:
+        for name, saved in cluster.get_json(_STATE).items():
+            deployment = self.serving[name] = Deployment.restore(saved["deployment"])
+            deployment.replicas = [Replica(self._site, deployment, lambda _: None, each) for each in saved["replicas"]]
+        wanted = {replica.name for deployment in self.serving.values() for replica in deployment.replicas}
+        for orphan in cluster.reservations() - wanted:  # gateways resume any requests that these had
+            cluster.release(orphan)
+        self._publish()
+
+    def _routes(self) -> list[Route]:
+        routes = {name: Route(name=name) for name in self.pending}
+        for name, each in self.serving.items():
+            routes[name] = Route(
+                name=name,
+                text_id=each.text_id,
+                vocab_size=each.vocab_size,
+                max_model_len=each.max_model_len,
+                replicas=[replica.started.address for replica in each.replicas if replica.started],
+                wanted=len(each.replicas),
+            )
+            if each.replicas and all(replica.blocked for replica in each.replicas):
+                routes[name].problem = each.replicas[0].problem
+        return list(routes.values())
+
+    async def WatchRoutes(
+        self, request: WatchRoutesRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[Routes]:
+        while True:
+            changed = self._changed
+            yield Routes(routes=self._routes(), log=self._log.lines)
+            await changed.wait()
+
+    async def GetFigures(self, request: GetFiguresRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Figures:
+        return Figures(
+            restarts={name: each.restarts for name, each in self.serving.items()},
+            store_bytes={place.host: size for place, size in await self.loaders.survey()},
+        )
+
+    async def GetText(self, request: GetTextRequest, context: grpc.aio.ServicerContext[Any, Any]) -> TextSpec:
+        for deployment in self.serving.values():
+            if deployment.text_id == request.text_id:
+                return TextSpec.FromString(cluster.get(f"text/{deployment.id}") or b"")
+        await context.abort(grpc.StatusCode.NOT_FOUND, f"no model has the text {request.text_id}")
+
+
+class _RecentLog(logging.Handler):
+    """Keeps the controller's latest warnings for the gateways, whose logs are the ones that an operator reads."""
+
+    def __init__(self, added: Callable[[], None]) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: collections.deque[LogLine] = collections.deque(maxlen=_KEPT_LOG_LINES)
+        self._added = added
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record).encode(errors="replace").decode()
+        self.lines.append(LogLine(time=record.created, text=text))
+        self._added()

@@ -1,0 +1,64 @@
+"""One version of one checkpoint, under one set of options."""
+
+import hashlib
+import uuid
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Self
+
+from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.options import DeployOptions, ModelOptions
+from quantmesh_protos.v1.loader_pb2 import Loaded, LoadRequest
+
+if TYPE_CHECKING:
+    from quantmesh_infer.control.supervisor import Replica
+
+_UNSAVED = ("options", "text", "replicas")
+
+
+@dataclass(eq=False)
+class Deployment:
+    options: DeployOptions
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    model_root: str = ""  # bounds the files that it may read
+    # The first load settles these, and every later one, on any node, must find the same.
+    version: str = ""
+    revision: str = ""  # the Hub's commit
+    passed_through: bool = False  # workers read the checkpoint itself, so each start needs a load to check it
+    text: bytes = b""  # a `TextSpec`, until it is in Ray's store
+    text_id: str = ""  # its digest, by which gateways ask for it
+    entries: dict[str, str] = field(default_factory=dict)  # by node, so that a restart needs no loader or checkpoint
+    vocab_size: int = 0
+    max_model_len: int = 0  # that the gateways admit
+    restarts: int = 0  # of all the replicas that it has had
+    replicas: list["Replica"] = field(default_factory=list)
+
+    def model_options(self) -> ModelOptions:
+        """For a loader or a worker."""
+        return self.options.for_model().model_copy(update={"revision": self.revision or self.options.revision})
+
+    def load_request(self) -> LoadRequest:
+        options = self.model_options().model_dump_json()
+        return LoadRequest(options=options, model_root=self.model_root, version=self.version)
+
+    def accept(self, node_id: str, loaded: Loaded) -> None:
+        if not self.version:
+            self.version, self.revision = loaded.version, loaded.revision
+            self.passed_through = loaded.passed_through
+            self.text = loaded.text.SerializeToString(deterministic=True)
+            self.text_id = hashlib.sha256(self.text).hexdigest()
+        elif loaded.version != self.version:
+            raise QuantmeshError(
+                f"{self.options.model} is not the same on every node, or changed while it was being deployed; "
+                "give every node the same files, and deploy it again"
+            )
+        self.entries[node_id] = loaded.path
+
+    def record(self) -> dict[str, Any]:
+        """Without its replicas."""
+        saved = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _UNSAVED}
+        return saved | {"options": self.options.model_dump()}
+
+    @classmethod
+    def restore(cls, record: dict[str, Any]) -> Self:
+        values: dict[str, Any] = record | {"options": DeployOptions(**record["options"])}
+        return cls(**values)

@@ -1,0 +1,307 @@
+"""Keeps one replica running: a placement group, a worker for each rank, and a warm spare beside each worker."""
+
+import asyncio
+import contextlib
+import logging
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import ray
+
+from quantmesh_infer.control import cluster
+from quantmesh_infer.control.deployment import Deployment
+from quantmesh_infer.control.loaders import Loaders
+from quantmesh_infer.control.node_memory import Claim
+from quantmesh_infer.control.ranks import WATCH_SECONDS, RankLostError, ask, ask_all, find, ping
+from quantmesh_infer.control.spares import Spares
+from quantmesh_infer.control.watchdog import FROZEN_SECONDS, START_SECONDS
+from quantmesh_infer.worker.actor import Pulse, Started
+from quantmesh_infer.worker.process import Place, Remains
+from quantmesh_protos import tasks
+from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError, UnavailableError
+from quantmesh_protos.v1.admin_pb2 import DeployEvent
+from quantmesh_protos.v1.loader_pb2 import Progress
+
+logger = logging.getLogger(__name__)
+
+_HANG_SECONDS = 20  # with work to do, and no task of any kernel done
+_OPAQUE_HANG_SECONDS = 300  # on a GPU and in vLLM, only whole steps can be seen, and one may have to compile
+_MEET_SECONDS = 300  # for ranks to map an entry and meet
+_COMPILE_SECONDS = 3600
+_DRAIN_SECONDS = 600
+_FIRST_ATTEMPTS = 3
+_LONGEST_PAUSE = 10
+
+Report = Callable[[DeployEvent], None]
+
+
+class UnusableGpuError(QuantmeshError):
+    pass
+
+
+class _EntryGoneError(InternalError):
+    """The next attempt loads it again."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """What every replica needs of its controller."""
+
+    loaders: Loaders
+    reserves_cpus: bool
+    changed: Callable[[], None]
+    ranks_on: Callable[[str], int]  # that compute on a node's cores
+    measured: Callable[[str, int, bool], None]  # a node, its available memory, and whether a worker has just started
+
+
+class Replica:
+    """With a `record`, it takes over the workers of an earlier controller."""
+
+    def __init__(
+        self, site: Site, deployment: Deployment, report: Report, record: dict[str, Any] | None = None
+    ) -> None:
+        self._site, self._deployment, self._report = site, deployment, report
+        saved = record or {}
+        self.name: str = saved.get("name") or f"{deployment.id}/{uuid.uuid4().hex[:8]}"
+        self._workers: list[str] = saved.get("workers", [])
+        self.places = [Place(**place) for place in saved.get("places", ())]
+        self.started = Started(**saved["started"]) if saved.get("started") else None
+        self.claims = {node: Claim(**claim) for node, claim in saved.get("claims", {}).items()}
+        self.pages = 0  # its KV cache's share, if it has claims
+        self.touched_pages = 0
+        self.state = "ready" if self.started else "restarting" if record else "starting"
+        self.restarts: int = saved.get("restarts", 0)
+        self.last_restart_cause: str = saved.get("last_restart_cause", "")
+        self.problem = ""  # why it is not ready
+        self.blocked = False  # by a problem that only the user can mend
+        self.first_start: asyncio.Future[None] = asyncio.Future()  # after it, no failure is final
+        if record:
+            self.first_start.set_result(None)
+        self._inquests: set[asyncio.Task[None]] = set()
+        self._group: Any = None
+        self._checked_gpus: set[tuple[str, str]] = set()  # by node and id
+        self._task = tasks.supervise(f"keeps a replica of {deployment.options.name!r}", self._run)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "workers": self._workers,
+            "places": [asdict(place) for place in self.places],
+            "started": self.started and asdict(self.started),
+            "claims": {node: asdict(claim) for node, claim in self.claims.items()},
+            "restarts": self.restarts,
+            "last_restart_cause": self.last_restart_cause,
+        }
+
+    def nodes(self) -> set[str]:
+        """Where its resources are reserved."""
+        if self.places or self._group is None:
+            return {place.node_id for place in self.places}
+        return set(filter(None, ray.util.placement_group_table(self._group)["bundles_to_node_id"].values()))
+
+    async def remove(self) -> None:
+        """Call it once the replica is out of the routes. Its requests finish first."""
+        self.state = "draining"
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        if self.started and (leader := cluster.find_actor(self._workers[0])):
+            with contextlib.suppress(RankLostError):
+                await tasks.first_of(ask(0, _DRAIN_SECONDS, leader.drain.remote()), self._watch())
+        self._kill(keep=[])
+        cluster.release(self.name)
+
+    async def _run(self) -> None:
+        options, failures = self._deployment.options, 0
+        cpus = (options.threads or 1) if self._site.reserves_cpus else 0.001
+        ranks = options.tensor_parallel_size // options.workers  # of each worker
+        bundle = {"CPU": cpus * ranks} | ({"GPU": ranks} if options.device == "cuda" else {})
+        self._group = cluster.reserve(self.name, [bundle] * options.workers)
+        self._spares = Spares(f"{self.name}/", self._group)
+        self._kill(keep=self._workers if self.started else [])
+        while True:
+            try:
+                if not self.started:
+                    await self._start()
+                    failures, self.state, self.problem, self.blocked = 0, "ready", "", False
+                    self._site.changed()
+                    if not self.first_start.done():
+                        self.first_start.set_result(None)
+                await tasks.first_of(self._watch(), self._spares.keep(self._start_seconds))
+            except Exception as error:  # whatever it was, the replica is still wanted
+                failures += not self.started
+                is_final = isinstance(error, QuantmeshError) and not isinstance(error, _EntryGoneError)
+                if not self.first_start.done() and (is_final or failures == _FIRST_ATTEMPTS):
+                    self.first_start.set_exception(await self._final_error(error))
+                    return
+                self._note_failure(error)
+            self.started, self.places, self.touched_pages, self.state = None, [], 0, "restarting"
+            self._site.changed()
+            self._kill(keep=self._spares.names)
+            await asyncio.sleep(min(_LONGEST_PAUSE, 0.05 * (2 ** min(failures, 10) - 1)))
+
+    async def _final_error(self, error: Exception) -> QuantmeshError:
+        if isinstance(error, RankLostError):
+            account, remains = await self._examine(error, self.places)
+            return InternalError(f"a replica could not start: {account}{remains.quoted()}")
+        return error if isinstance(error, QuantmeshError) else InternalError(f"a replica could not start: {error!r}")
+
+    def _note_failure(self, error: Exception) -> None:
+        """Keeps it for `status`, and logs it. The restart does not wait for a dead worker to be examined."""
+        was_ready, places, before = bool(self.started), self.places, self.problem
+        name = self._deployment.options.name
+        if isinstance(error, RankLostError):
+            first_account = error.describe(places[error.rank] if places else None, Remains())
+        else:
+            first_account = str(error) if isinstance(error, QuantmeshError) else repr(error)
+        self.problem = first_account
+        needs_user = isinstance(error, QuantmeshError) and not isinstance(error, InternalError | UnavailableError)
+        self.blocked = needs_user and first_account == before  # once may be a race with whoever changed the files
+        if was_ready:
+            self.restarts += 1
+            self._deployment.restarts += 1
+            self.last_restart_cause = first_account
+        event = "is restarting" if was_ready else "could not start"
+
+        async def inquire(loss: RankLostError) -> None:
+            account, remains = await self._examine(loss, places)
+            logger.warning("A replica of %r %s: %s%s", name, event, account, remains.quoted())
+            if self.problem == first_account:
+                self.problem = account
+            if self.last_restart_cause == first_account:
+                self.last_restart_cause = account
+                self._site.changed()
+
+        if isinstance(error, RankLostError):
+            self._inquests = {each for each in self._inquests if not each.done()}
+            self._inquests.add(tasks.supervise("examines a lost worker", lambda loss=error: inquire(loss)))  # type: ignore[misc]
+        elif first_account != before:
+            unexpected = None if isinstance(error, QuantmeshError) else error
+            logger.warning("A replica of %r %s: %s", name, event, first_account, exc_info=unexpected)
+
+    async def _examine(self, loss: RankLostError, places: list[Place]) -> tuple[str, Remains]:
+        place = places[loss.rank] if places else None
+        remains = await self._site.loaders.examine(place) if place else Remains()
+        return loss.describe(place, remains), remains
+
+    @property
+    def _compiles(self) -> bool:
+        return self._deployment.options.device == "cuda" or self._deployment.options.engine == "vllm"
+
+    @property
+    def _start_seconds(self) -> int:
+        return _COMPILE_SECONDS if self._compiles else _MEET_SECONDS
+
+    async def _start(self) -> None:
+        await self._until_placed()
+        patience = FROZEN_SECONDS if self._spares.warm else START_SECONDS if self.restarts else _MEET_SECONDS
+        self._workers = self._spares.take()
+        actors = find(self._workers)
+        for node in self.nodes():
+            self._site.loaders.on(node)  # starts while the workers do
+        self.places = await ask_all(patience, [actor.locate.remote() for actor in actors])
+        await tasks.first_of(self._bring_up(actors), ping(actors, _MEET_SECONDS if self._compiles else START_SECONDS))
+
+    async def _until_placed(self) -> None:
+        if not self.first_start.done():
+            return await cluster.until_placed(self._group, self._deployment.options.placement_timeout)
+        while True:
+            with contextlib.suppress(UnavailableError):
+                return await cluster.until_placed(self._group, WATCH_SECONDS)
+            self.problem = f"it waits to be placed: {cluster.describe_demand(self._group)}"
+
+    async def _bring_up(self, actors: list[Any]) -> None:
+        deployment, nodes = self._deployment, self.nodes()
+        if deployment.options.device == "cuda":
+            await self._prepare_gpus(actors)
+        async with contextlib.AsyncExitStack() as held:
+            for node in nodes if deployment.passed_through else nodes - deployment.entries.keys():
+                await self._load(node, held)
+            try:
+                results = await self._start_ranks(actors)
+            except NotFoundError:  # an entry was evicted or deleted
+                for node in nodes:
+                    deployment.entries.pop(node, None)
+                raise _EntryGoneError("its entry has left the store") from None
+        self.claims = {}
+        for place, (_, claim) in zip(self.places, results, strict=True):
+            if claim:
+                others = self.claims[place.node_id].page_bytes if place.node_id in self.claims else 0
+                self.claims[place.node_id] = replace(claim, page_bytes=claim.page_bytes + others)
+        await self._take_pulse(actors, 0, starting=True)
+        self.started = results[0][0]
+        for notice in self.started.notices:
+            self._report(DeployEvent(notice=notice))
+
+    async def _prepare_gpus(self, actors: list[Any]) -> None:
+        """A restart on the same GPUs does not wait for them to be checked again."""
+        calls = []
+        for actor, own in zip(actors, self.places, strict=True):
+            on_node = [gpu for place in self.places if place.node_id == own.node_id for gpu in place.gpus]
+            calls.append(actor.show_gpus.remote(on_node))
+        await ask_all(FROZEN_SECONDS, calls)
+        if (gpus := {(place.node_id, gpu) for place in self.places for gpu in place.gpus}) != self._checked_gpus:
+            options = self._deployment.model_options()
+            for problem in filter(None, await ask_all(_COMPILE_SECONDS, [a.check_gpu.remote(options) for a in actors])):
+                raise UnusableGpuError(problem)
+            self._checked_gpus = gpus
+
+    async def _load(self, node: str, held: contextlib.AsyncExitStack) -> None:
+        deployment = self._deployment
+
+        def report(progress: Progress) -> None:
+            self._report(
+                DeployEvent(stage=progress.stage, done_bytes=progress.done_bytes, total_bytes=progress.total_bytes)
+            )
+
+        loaded = await self._site.loaders.load(node, deployment.load_request(), report, held)
+        if node not in deployment.entries:  # another replica may have been quicker
+            for notice in (*loaded.notices, f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"):
+                self._report(DeployEvent(notice=notice))
+        deployment.accept(node, loaded)
+
+    async def _start_ranks(self, actors: list[Any]) -> list[tuple[Started, Claim | None]]:
+        options, secret, meeting = self._deployment.model_options(), cluster.secret(), ""
+        entries, seconds = dict(self._deployment.entries), self._start_seconds
+        if self.nodes() - entries.keys():
+            raise NotFoundError
+        if len(actors) > 1:
+            meeting = await ask(0, seconds, actors[0].open_meeting.remote(len(self.nodes()) > 1))
+
+        async def start(rank: int) -> Any:
+            node = self.places[rank].node_id
+            neighbours = self._site.ranks_on(node)
+            result = await actors[rank].start.remote(entries[node], options, rank, meeting, secret, neighbours)
+            if isinstance(result, QuantmeshError):  # at once, since the others would wait for this rank
+                raise result
+            return result
+
+        return await ask_all(seconds, [start(rank) for rank in range(len(actors))])
+
+    async def _watch(self) -> None:
+        """Fails when any rank dies or stops answering, or a step hangs. Meanwhile it keeps them to their shares."""
+        actors, told, stuck = find(self._workers), None, 0
+        patience = _OPAQUE_HANG_SECONDS if self._compiles else _HANG_SECONDS
+        while True:
+            shares = [(self._site.ranks_on(place.node_id), self.pages) for place in self.places]
+            if shares != told and self.started:
+                calls = [actor.share.remote(*share) for actor, share in zip(actors, shares, strict=True)]
+                kernels, *_ = await ask_all(FROZEN_SECONDS, calls)
+                self.started, told = replace(self.started, kernels=kernels), shares
+            pulses = await self._take_pulse(actors, WATCH_SECONDS)
+            stuck = stuck + WATCH_SECONDS if pulses[0].busy and not any(each.progressed for each in pulses) else 0
+            if stuck >= patience:
+                raise RankLostError(0, f"made no progress in a step for {patience} s")
+
+    async def _take_pulse(self, actors: list[Any], seconds: float, starting: bool = False) -> list[Pulse]:
+        pulses: list[Pulse] = await ask_all(FROZEN_SECONDS, [actor.watch.remote(seconds) for actor in actors])
+        self.places, self.touched_pages = [pulse.place for pulse in pulses], pulses[0].touched_pages
+        for pulse in pulses if self.claims else ():
+            self._site.measured(pulse.place.node_id, pulse.available_memory, starting)
+        return pulses
+
+    def _kill(self, keep: list[str]) -> None:
+        for name in set(cluster.actor_names(f"{self.name}/")) - set(keep):
+            if actor := cluster.find_actor(name):
+                ray.kill(actor)

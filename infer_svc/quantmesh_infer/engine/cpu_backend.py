@@ -1,0 +1,41 @@
+"""What the native engine needs of a processor: room for the KV cache, and a compiled step."""
+
+from dataclasses import replace
+
+from quantmesh_infer.engine import machine
+from quantmesh_infer.model.shard import Shard
+from quantmesh_kernels import cpu
+from quantmesh_kernels.link import Link
+from quantmesh_kernels.ops import Description, Settings, Step
+from quantmesh_protos.options import ModelOptions
+
+
+class Cpu:
+    def __init__(self, shard: Shard, options: ModelOptions, link: Link | None) -> None:
+        cores, neighbours = machine.usable_cores(), link.neighbours if link else 1
+        self._int8, self._instruction_set = options.activations == "int8", machine.instruction_set()
+        self._fixed, self._cores, self._pool = options.threads, cores, cpu.Pool(options.threads or cores)
+        self.cache_bytes = machine.available_memory() // 2
+        self.notices = []
+        if neighbours > cores:
+            self.notices.append(f"Warning: {neighbours} ranks share {cores} cores, which is slower than fewer ranks")
+        self.share(neighbours)
+
+    def share(self, ranks: int) -> None:
+        """Takes this rank's part of the cores from the next step on, given how many ranks the machine has."""
+        threads = self._fixed or max(1, self._cores // ranks)
+        self._pool.want(threads)
+        self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
+
+    def compile(self, describe: Description, settings: Settings) -> Step:
+        self._step = cpu.compile_step(
+            describe, replace(settings, int8_activations=self._int8), self._instruction_set, self._pool
+        )
+        return self._step
+
+    def take_progress(self) -> bool:
+        """Whether a step has moved on since the last call. Any thread may call it."""
+        return self._pool.take_progress()
+
+    def trim_cache(self, first_page: int) -> None:
+        self._step.trim_cache(first_page)

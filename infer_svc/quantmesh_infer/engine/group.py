@@ -1,0 +1,111 @@
+"""Links the ranks of one replica, and carries each batch from rank 0 to the others.
+
+On one machine they share memory that has no name, so a crash leaves nothing behind. Across machines, the same exchanges
+go through `torch.distributed`.
+"""
+
+import datetime
+import itertools
+import mmap
+import os
+import socket
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from quantmesh_infer.engine.sizing import MAX_PAGES, step_tokens
+from quantmesh_kernels.link import Link, Transfer, link_bytes
+from quantmesh_kernels.ops import Batch, Segment
+from quantmesh_kernels.weight import Array
+from quantmesh_protos.channels import join_address
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+_JOIN_TIME = datetime.timedelta(minutes=2)
+_FOREVER = datetime.timedelta(days=3650)  # an idle rank waits in an exchange; the controller ends a stuck one
+
+
+def open_meeting(host: str | None) -> tuple[int, str]:
+    """For rank 0: a descriptor to keep, and the address at which the others join. Without a host, all are local."""
+    if host is None:
+        descriptor = os.memfd_create("quantmesh-link")
+        return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    address = join_address(host, listener.getsockname()[1])
+    return listener.detach(), address
+
+
+def join(address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: str = "", descriptor: int = -1) -> Link:
+    """`host` is this rank's own address, and `descriptor` is what rank 0 got from `open_meeting`."""
+    ranks, tokens = options.tensor_parallel_size, step_tokens(options)
+    widest = max(spec.hidden_size, spec.heads * spec.head_size, spec.vocab_size)
+    size = link_bytes(ranks, max(tokens * widest, 5 * tokens + MAX_PAGES * min(options.max_num_seqs, 64)))
+    if not address.startswith("/"):
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))
+        link = Link(rank, ranks, memory, _connect(address, rank, ranks, host, descriptor))
+        machines = link.gather(np.array(zlib.crc32(host.encode()), np.uint32))
+        link.neighbours, link.host = int((machines == machines[rank]).sum()), host
+        return link
+    with open(address, "r+b") as file:
+        file.truncate(size)
+        return Link(rank, ranks, mmap.mmap(file.fileno(), size))
+
+
+def join_devices(link: Link, nccl: bool) -> Any:
+    """A process group for values that are on GPUs. Triton's interpreter has them in main memory, and takes Gloo."""
+    host = link.host or "127.0.0.1"
+    if not link.host:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    descriptor, own = open_meeting(host) if link.rank == 0 else (-1, "")
+    address = link.gather(np.frombuffer(own.encode().ljust(256), np.int32))[0].tobytes().decode().strip()
+    return _process_group(address, link.rank, link.ranks, host, descriptor, nccl)
+
+
+def _process_group(address: str, rank: int, ranks: int, host: str, descriptor: int, nccl: bool = False) -> Any:
+    import torch
+
+    distributed: Any = torch.distributed
+    leader, _, port = address.rpartition(":")
+    # Given a socket, the store does not listen on every interface.
+    listening = {"master_listen_fd": descriptor} if rank == 0 else {}
+    store = distributed.TCPStore(
+        leader.strip("[]"), int(port), ranks, rank == 0, _JOIN_TIME, use_libuv=False, **listening
+    )
+    if nccl:
+        return distributed.ProcessGroupNCCL(store, rank, ranks, distributed.ProcessGroupNCCL.Options())
+    settings = distributed.ProcessGroupGloo._Options()
+    settings._devices = [distributed.ProcessGroupGloo.create_device(hostname=host)]
+    settings._timeout = _FOREVER
+    return distributed.ProcessGroupGloo(store, rank, ranks, settings)
+
+
+def _connect(address: str, rank: int, ranks: int, host: str, descriptor: int) -> Transfer:
+    import torch
+
+    group = _process_group(address, rank, ranks, host, descriptor)
+
+    def transfer(slots: Array) -> None:
+        rows = [torch.from_numpy(row) for row in slots]
+        group.allgather([rows], [rows[rank].clone()]).wait()
+
+    return transfer
+
+
+def send_batch(link: Link, batch: Batch) -> None:
+    lists = [
+        batch.tokens,
+        batch.selected,
+        *([*segment.pages, segment.position, segment.tokens] for segment in batch.segments),
+    ]
+    words = np.fromiter(itertools.chain.from_iterable([len(each), *each] for each in lists), np.int32)
+    link.gather(np.array(len(words), np.int32))
+    link.gather(words)
+
+
+def receive_batch(link: Link) -> Batch:
+    length = link.gather(np.zeros((), np.int32))[0]
+    words: Iterator[int] = iter(link.gather(np.zeros(length, np.int32))[0].tolist())
+    tokens, selected, *rest = (list(itertools.islice(words, count)) for count in words)
+    return Batch(tokens, [Segment(each[-2], each[-1], each[:-2]) for each in rest], selected)

@@ -1,0 +1,1 @@
+"""Serves an engine over gRPC, inside a Ray actor."""

@@ -1,0 +1,157 @@
+import os
+import tracemalloc
+from collections import defaultdict
+
+import psutil
+import pytest
+import torch
+
+from quantmesh import QuantmeshError, SamplingParams
+from quantmesh_infer.engine import machine
+from quantmesh_infer.engine.request_group import RequestGroup
+from quantmesh_protos.sampling import to_message
+from quantmesh_protos.v1.worker_pb2 import Group, Submit
+from tests.support import loading, tiny
+
+PAGE_BYTES = 2 * 2 * 64 * 16 * 4  # keys and values, layers, KV width, positions, float32
+
+
+def add(engine, name, prompt, params=None, **fields):
+    params = params or SamplingParams(max_tokens=None)
+    shared = RequestGroup(Group(prompts=[{"ids": prompt}], sampling=to_message(params)), engine.vocab_size)
+    engine.add(name, shared, Submit(seed=params.seed, **fields))
+
+
+def generate(engine, requests):
+    for name, (prompt, params) in requests.items():
+        add(engine, name, prompt, params)
+    outputs = defaultdict(list)
+    while engine.busy:
+        for name, output in engine.step():
+            outputs[name].append(output.failure.message or output.token_id)
+    return outputs
+
+
+def test_greedy_output_after_a_chunked_prompt_equals_transformers(llama):
+    prompt = tiny.TOKENS * 9  # more than one step takes
+    expected = tiny.load(llama).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False, eos_token_id=None)
+    outputs = generate(loading.engine(llama), {0: (prompt, SamplingParams(temperature=0, max_tokens=20))})
+    assert outputs[0] == expected[0, len(prompt) :].tolist()
+
+
+def test_preempted_requests_give_what_they_give_alone(llama):
+    requests = {n: (tiny.TOKENS[n : 20 + 3 * n], SamplingParams(seed=n, max_tokens=50, top_p=0.9)) for n in range(6)}
+    engine = loading.engine(llama, kv_cache_memory_bytes=8 * PAGE_BYTES)
+    together = generate(engine, requests)
+    assert engine.scheduler.preemptions > 0
+    assert engine.scheduler.used_pages == 0
+    roomy = loading.engine(llama)
+    assert together == {name: generate(roomy, {name: request})[name] for name, request in requests.items()}
+
+
+def test_a_seed_decides_the_text(llama):
+    requests = {n: ([5], SamplingParams(seed=seed)) for n, seed in enumerate([0, 0, -1, 1])}
+    outputs = generate(loading.engine(llama), requests)
+    assert outputs[0] == outputs[1]
+    assert len({tuple(output) for output in outputs.values()}) == 3
+
+
+def test_what_a_requests_outputs_share_is_held_once(llama):
+    engine, params = loading.engine(llama), SamplingParams(logit_bias=dict.fromkeys(range(323), 1.0))
+    shared = RequestGroup(Group(prompts=[{"ids": [300] * 1000}], sampling=to_message(params)), engine.vocab_size)
+    sizes = []
+    tracemalloc.start()
+    for name in range(101):
+        engine.add(name, shared, Submit())
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert (sizes[-1] - sizes[0]) / 100 < 2500  # a copy of the bias would be 3,876 bytes, and of the prompt 8,000
+
+
+def test_an_abort_frees_the_pages_of_running_and_waiting_requests(llama):
+    engine = loading.engine(llama, max_num_seqs=1)
+    for name in "ab":
+        add(engine, name, tiny.TOKENS)
+    engine.step()
+    assert (engine.scheduler.used_pages, engine.scheduler.waiting) == (5, 1)
+    for name in "bac":
+        engine.abort(name)
+    assert (engine.busy, engine.scheduler.used_pages, engine.scheduler.waiting) == (False, 0, 0)
+
+
+def test_nan_logits_fail_one_request_and_do_not_reach_the_next(tmp_path):
+    model = tiny.make()
+    model.model.embed_tokens.weight.data[7] = torch.nan
+    engine = loading.engine(tiny.save(tmp_path, model))
+    good = ([5, 6], SamplingParams(temperature=0, max_tokens=4))
+    before = generate(engine, {"good": good})["good"]
+    mixed = generate(engine, {"bad": ([7] * 12, SamplingParams()), "good": good})
+    assert ["not finite" in each for each in mixed["bad"]] == [True]
+    assert mixed["good"] == generate(engine, {"good": good})["good"] == before
+
+
+def test_a_context_that_does_not_fit_shrinks_unless_it_was_asked_for(llama):
+    engine = loading.engine(llama, kv_cache_memory_bytes=3 * PAGE_BYTES)
+    assert engine.max_model_len == 48
+    assert "cut to 48 tokens" in engine.notices[0]
+    assert len(generate(engine, {0: ([5] * 40, SamplingParams(max_tokens=100))})[0]) == 8
+    with pytest.raises(QuantmeshError, match="lower --max-model-len"):
+        loading.engine(llama, kv_cache_memory_bytes=3 * PAGE_BYTES, max_model_len=49)
+    with pytest.raises(QuantmeshError, match="beyond the model's context of 1024"):
+        loading.engine(llama, max_model_len=1025)
+
+
+def test_the_instruction_set_can_be_overridden(llama, monkeypatch):
+    monkeypatch.setenv("QUANTMESH_ISA", "portable")
+    assert loading.engine(llama).kernels.endswith("portable")
+    monkeypatch.setenv("QUANTMESH_ISA", "mmx")
+    with pytest.raises(QuantmeshError, match=r"cannot run 'mmx'; it has .*portable"):
+        loading.engine(llama)
+
+
+def test_a_cached_prefix_changes_no_token_even_after_logits_borrowed_the_cache(llama):
+    requests = [{0: (tiny.TOKENS[:length], SamplingParams(seed=1, max_tokens=20))} for length in (70, 50, 64, 70)]
+    cached, plain = loading.engine(llama), loading.engine(llama, enable_prefix_caching=False)
+    assert [generate(cached, each) for each in requests] == [generate(plain, each) for each in requests]
+    cached.logits(tiny.TOKENS[::-1])
+    assert generate(cached, requests[0]) == generate(plain, requests[0])
+
+
+def test_a_smaller_share_of_the_cores_takes_effect_at_the_next_step(llama, monkeypatch):
+    monkeypatch.setattr(machine, "usable_cores", lambda: 6)
+    engine = loading.engine(llama)
+    expected, threads = engine.logits(tiny.TOKENS), set(os.listdir("/proc/self/task"))
+    engine.share(3)
+    assert (engine.logits(tiny.TOKENS) == expected).all()
+    now = set(os.listdir("/proc/self/task"))
+    assert (len(threads - now), len(now - threads), engine.kernels[:9]) == (5, 1, "2 threads")
+
+
+def test_a_smaller_cache_gives_its_memory_back_and_changes_no_token(llama):
+    requests = {n: ([5 + n] * 1000, SamplingParams(seed=n, max_tokens=8)) for n in range(16)}
+    engine = loading.engine(llama)
+    expected, before = generate(engine, requests), psutil.Process().memory_info().rss
+    touched = engine.touched_pages
+    engine.limit_cache(64)
+    assert touched > 200
+    assert before - psutil.Process().memory_info().rss > 0.9 * (touched - 64) * PAGE_BYTES
+    assert (generate(engine, requests), engine.touched_pages) == (expected, 64)
+
+
+def test_progress_shows_within_a_step_and_not_without_one(llama):
+    engine = loading.engine(llama)
+    assert not engine.take_progress()
+    add(engine, 0, [5] * 1000)
+    assert engine.step() == []
+    assert [engine.take_progress(), engine.take_progress()] == [True, False]
+
+
+def test_only_requests_that_run_are_announced(llama):
+    engine, heard = loading.engine(llama, max_num_seqs=2), []
+    add(engine, "stream", [5])
+    engine.step(lambda *news: heard.append(news))
+    add(engine, "suspect", [6] * 1000, alone=True)
+    add(engine, "queued", [7])
+    for _ in range(2):
+        engine.step(lambda *news: heard.append(news))
+    assert heard == [("stream", False), ("suspect", False), ("suspect", True), ("suspect", False)]

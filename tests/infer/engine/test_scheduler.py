@@ -1,0 +1,191 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quantmesh_infer.engine.scheduler import Request, Scheduler
+
+
+def request(name, prompt, output=100):
+    return Request(name, [name] * prompt, prompt + output)
+
+
+def step(scheduler):
+    batch, ready = scheduler.schedule()
+    scheduler.name_pages()
+    for each, _ in ready:
+        each.tokens.append(each.id)
+        each.alone = False
+        if len(each.tokens) == each.limit:
+            scheduler.remove(each)
+    return batch
+
+
+def test_a_long_prompt_is_chunked_while_others_keep_decoding():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=10)
+    scheduler.add(request(1, 3))
+    step(scheduler)
+    scheduler.add(request(2, 20))
+    batches = [step(scheduler) for _ in range(4)]
+    assert [batch.tokens for batch in batches] == [[1] + [2] * 9, [1] + [2] * 9, [1, 2, 2], [1, 2]]
+    assert [batch.selected for batch in batches] == [[0], [0], [0, 2], [0, 1]]
+
+
+def test_streams_wait_for_only_a_share_of_new_prompts():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=100)
+    scheduler.prompt_share = 8
+    scheduler.add(request(1, 50, output=3))
+    assert len(step(scheduler).tokens) == 50
+    scheduler.add(request(2, 10))
+    scheduler.add(request(3, 60))
+    assert [step(scheduler).tokens for _ in range(3)] == [[1] + [2] * 8, [1, 2, 2] + [3] * 6, [2] + [3] * 8]
+
+
+def test_a_full_cache_preempts_the_youngest_which_returns_first():
+    scheduler = Scheduler(pages=2, max_running=8, token_budget=100)
+    for name in (1, 2, 3):
+        scheduler.add(request(name, 16, output=2))
+    assert [step(scheduler).tokens for _ in range(3)] == [[1] * 16 + [2] * 16, [1], [2] * 17]
+    assert scheduler.preemptions == 1
+
+
+def test_a_known_prefix_is_not_computed_again():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=100, retained=3)
+    lengths = []
+    for name, prompt in [(1, 40), (1, 40), (1, 32), (2, 40), (1, 40)]:  # the fourth pushes out a page of the first
+        scheduler.add(request(name, prompt, output=1))
+        lengths.append(len(step(scheduler).tokens))
+    assert lengths == [40, 8, 16, 40, 24]
+
+
+def test_a_scored_prompt_gives_every_position_once_and_bypasses_the_prefix_cache():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=512, retained=50)
+    scheduler.add(request(1, 300, output=1))
+    step(scheduler)
+    scheduler.add(Request(1, [1] * 300, 301, unscored=range(299)))
+    steps = [[position for _, position in scheduler.schedule()[1]] for _ in range(3)]
+    assert steps == [list(range(128)), list(range(128, 256)), list(range(256, 300))]
+
+
+def test_a_suspect_has_steps_to_itself_in_turn_with_the_streams():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=10)
+    scheduler.prompt_share = 8
+    scheduler.add(request(1, 3))
+    step(scheduler)
+    scheduler.add(Request(2, [2] * 15, 16, alone=True))
+    assert [step(scheduler).tokens for _ in range(4)] == [[2] * 8, [1], [2] * 7, [1]]
+
+
+def steps_until_it_starts(scheduler, late):
+    scheduler.add(late)
+    prompt = len(late.tokens)
+    return next(count for count in range(1, 1000) if step(scheduler) and len(late.tokens) > prompt)
+
+
+@pytest.mark.parametrize(("pages", "slots"), [(1000, 8), (16, 64)], ids=["slots", "pages"])
+def test_a_request_with_many_outputs_makes_way_for_another(pages, slots):
+    scheduler = Scheduler(pages, slots, token_budget=100)
+    for _ in range(128):
+        scheduler.add(Request(1, [1] * 17, 200, group="many"))
+    for _ in range(5):
+        step(scheduler)
+    assert len(scheduler.running) == 8
+    assert steps_until_it_starts(scheduler, request(2, 20)) == 1
+
+
+def test_two_requests_with_many_outputs_share_the_slots_and_then_keep_them():
+    scheduler = Scheduler(pages=1000, max_running=8, token_budget=100)
+    for name in (1, 2):
+        for _ in range(20):
+            scheduler.add(Request(name, [name] * 3, 50, group=name))
+        batches = [sorted(step(scheduler).tokens) for _ in range(10)]
+    assert (batches[-1], scheduler.preemptions) == ([1] * 4 + [2] * 4, 4)
+
+
+@pytest.mark.parametrize("pages", [10_000, 130], ids=["roomy", "full"])
+def test_a_short_prompt_starts_at_once_behind_long_ones(pages):
+    scheduler = Scheduler(pages, max_running=64, token_budget=100)
+    for name in range(8):
+        scheduler.add(request(name, 2000, output=1))
+    step(scheduler)
+    assert steps_until_it_starts(scheduler, request(9, 40)) == 1
+
+
+def test_a_long_prompt_goes_on_under_a_flood_of_short_ones():
+    scheduler = Scheduler(pages=1000, max_running=64, token_budget=100)
+    scheduler.add(long := request(1, 500))
+    for _ in range(10):
+        for _ in range(10):
+            scheduler.add(request(2, 20, output=1))
+        step(scheduler)
+    assert len(long.tokens) == 501
+
+
+def test_outputs_of_one_prompt_compute_it_once_even_beside_a_longer_one():
+    scheduler = Scheduler(pages=1000, max_running=64, token_budget=64, retained=500)
+    scheduler.add(request(1, 5000))
+    outputs = [Request(2, [2] * 321, 322, group="both") for _ in range(2)]
+    for each in outputs:
+        scheduler.add(each)
+    computed = sum(step(scheduler).tokens.count(2) for _ in range(14))
+    assert ([len(each.tokens) for each in outputs], computed) == ([322, 322], 322)
+
+
+def test_a_queue_of_mixed_lengths_preempts_nobody_for_a_slot():
+    scheduler = Scheduler(pages=1000, max_running=4, token_budget=32)
+    for name in range(40):
+        scheduler.add(request(name, 1 + name * 37 % 90, output=1 + name % 7))
+    while scheduler.running or scheduler.waiting:
+        step(scheduler)
+    assert scheduler.preemptions == 0
+
+
+def test_a_lower_limit_empties_the_pages_beyond_it_once_their_requests_end():
+    scheduler = Scheduler(pages=100, max_running=8, token_budget=1000, retained=100)
+    scheduler.add(long := request(1, 160, output=20))
+    step(scheduler)
+    scheduler.pool.limit = 4
+    assert not scheduler.pool.shrink()
+    while scheduler.running:
+        step(scheduler)
+    assert (len(long.tokens), scheduler.pool.shrink(), scheduler.pool.touched) == (180, True, 4)
+    scheduler.add(request(1, 160, output=1))
+    assert len(step(scheduler).tokens) == 160 - 4 * 16
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 24), st.integers(0, 3)), min_size=1, max_size=12),
+    st.integers(1, 50),
+    st.integers(0, 4),
+    st.randoms(use_true_random=False),
+)
+def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, retained, chance):
+    scheduler = Scheduler(pages=4, max_running=3, token_budget=budget, retained=retained)
+    cache = {}
+
+    def checked_step():
+        scheduler.pool.limit = chance.choice([4, 4, 4, 2, 1])
+        if scheduler.pool.shrink():
+            for slot in [slot for slot in cache if slot[0] >= scheduler.pool.touched]:
+                del cache[slot]
+        batch = step(scheduler)
+        assert 1 <= len(batch.tokens) <= budget
+        assert len(batch.segments) <= 3
+        row = 0
+        for position, count, pages in batch.segments:
+            slots = [(pages[at // 16], at % 16) for at in range(position + count)]
+            cache.update({slots[at]: (batch.tokens[row], at) for at in range(position, position + count)})
+            assert [cache[slot] for slot in slots] == [(batch.tokens[row], at) for at in range(position + count)]
+            row += count
+
+    requests = [request(name % 2, prompt, output) for name, (prompt, output, _) in enumerate(arrivals)]
+    for each, (_, _, pause) in zip(requests, arrivals, strict=True):
+        each.group, each.alone = chance.randrange(3), budget > 3 and chance.random() < 0.2
+        scheduler.add(each)
+        for _ in range(pause):
+            if scheduler.running or scheduler.waiting:
+                checked_step()
+    while scheduler.running or scheduler.waiting:
+        checked_step()
+    assert all(len(each.tokens) == each.limit for each in requests)
+    assert scheduler.used_pages == 0

@@ -1,0 +1,79 @@
+import functools
+
+import numpy as np
+import pytest
+
+from quantmesh_infer.model.decoder import Decoder
+from quantmesh_infer.model.shard import map_shard
+from quantmesh_kernels import reference
+from quantmesh_kernels.ops import Batch, Segment, Settings
+from tests.support import llama_cpp, loading, tiny
+from tests.support.compare import MATCH, relative_error
+from tests.support.gguf_export import Type, export
+from tests.support.weights import INSTRUCTION_SETS, on
+
+PAGES = 40
+
+
+def compile_model(model, backend, **settings):
+    with loading.entry(model) as entry:
+        return backend(Decoder(entry.manifest.spec, map_shard(entry), 1024), Settings(256, PAGES, **settings))
+
+
+def run_mixed(step, sequences, seed):
+    """Feeds the sequences in random chunks, orders and pages. Gives the logits that were asked for, by position."""
+    rng = np.random.default_rng(seed)
+    pages = np.array_split(rng.permutation(PAGES), len(sequences))
+    done, logits = [0] * len(sequences), {}
+    while waiting := [i for i in rng.permutation(len(sequences)) if done[i] < len(sequences[i])]:
+        tokens, segments, places = [], [], []
+        for i in waiting[: rng.integers(1, 4)]:
+            chunk = sequences[i][done[i] : done[i] + rng.choice([1, 1, 2, 3, 5, 17, 55])]
+            segments.append(Segment(done[i], len(chunk), pages[i].tolist()))
+            places += [(i, done[i] + offset) for offset in range(len(chunk))]
+            tokens += chunk
+            done[i] += len(chunk)
+        selected = np.flatnonzero(rng.random(len(tokens)) < 0.7).tolist()
+        logits |= zip([places[row] for row in selected], step(Batch(tokens, segments, selected)), strict=True)
+    return logits
+
+
+SEQUENCES = [tiny.TOKENS, tiny.TOKENS[::-1] * 2, tiny.TOKENS[20:29]]
+
+
+@pytest.mark.parametrize("name", ["torch", *INSTRUCTION_SETS])
+def test_each_back_end_matches_transformers_in_mixed_batches(llama, name):
+    step = compile_model(llama, reference.compile_step if name == "torch" else on(name), kv_dtype="float32")
+    expected = list(map(functools.partial(tiny.logits, tiny.load(llama)), SEQUENCES))
+    for (index, position), row in run_mixed(step, SEQUENCES, 0).items():
+        assert relative_error(row, expected[index][position]) < MATCH
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("kind", "kv_dtype"), [("F16", "float16"), ("Q4_K_M", "float16"), ("Q8_0", "int8")])
+def test_logits_are_bit_identical_for_any_batch_chunking_and_thread_count(llama, tmp_path, isa, kind, kv_dtype):
+    file = llama_cpp.quantize(export(llama, tmp_path / "f16.gguf"), tmp_path / "model.gguf", kind)
+    step = compile_model(file, on(isa), kv_dtype=kv_dtype)
+    alone = [step(Batch(s, [Segment(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    for threads in (1, 2, 5):
+        step = compile_model(file, on(isa), threads=threads, kv_dtype=kv_dtype)
+        for seed in range(2):  # the second run finds stale keys and values in its pages
+            for (index, position), row in run_mixed(step, SEQUENCES, [threads, seed]).items():
+                assert row.tobytes() == alone[index][position].tobytes()
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_experts_give_the_same_bits_in_any_batch(tmp_path, isa):
+    folder = tiny.save(tmp_path, model_type="mixtral", intermediate_size=96)
+    file = export(folder, tmp_path / "model.gguf", Type.Q4_0)
+    step = compile_model(file, on(isa))
+    alone = [step(Batch(s, [Segment(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    for (index, position), row in run_mixed(compile_model(file, on(isa), threads=3), SEQUENCES, 0).items():
+        assert row.tobytes() == alone[index][position].tobytes()
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gemma2", "phi"])
+def test_the_reference_back_end_matches_transformers_in_other_architectures(tmp_path, model_type):
+    folder = tiny.save(tmp_path, model_type=model_type, intermediate_size=96)
+    step = compile_model(folder, reference.compile_step, kv_dtype="float32")
+    assert relative_error(step(Batch(tiny.TOKENS, [Segment(0, 70, range(5))], range(70))), tiny.logits(folder)) < MATCH
