@@ -106,8 +106,8 @@ class ControllerActor(_Service):
 
 class GatewayActor(_Service):
     async def _serve(self, *arguments: Any) -> tuple[str, str]:
-        from quantmesh_gateway import journal
-        from quantmesh_gateway.server import serve_gateway
+        from quantmesh_gateway.api.server import serve_gateway
+        from quantmesh_gateway.routing import journal
 
         self._mesh, controller_address = arguments
         logging.basicConfig(format="%(asctime)s %(message)s")

@@ -9,7 +9,7 @@ import grpc
 
 from quantmesh import inputs
 from quantmesh.outputs import RequestOutput, collect
-from quantmesh_gateway.conversation import SWITCHES, Conversation, plain_messages, plain_tools, tool_use
+from quantmesh_gateway.text.conversation import SWITCHES, Conversation, plain_messages, plain_tools, tool_use
 from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.options import DEFAULT_ADDRESS
 from quantmesh_protos.v1 import inference_pb2 as pb

@@ -23,7 +23,7 @@ _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\$[A-Z_][A-Z0-9_]*")
 
 def check_guards(mesh: MeshOptions, in_file: Mapping[str, Any] | None = None) -> None:
     """Warns of empty guards and unexpanded variables. An empty API key is refused unless the host is loopback."""
-    from quantmesh_gateway.access import is_loopback
+    from quantmesh_gateway.api.access import is_loopback
 
     for name, consequence in _WITHOUT.items():
         value, variable = getattr(mesh, name), f"QUANTMESH_{name.upper()}"

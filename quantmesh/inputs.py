@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
-from quantmesh_gateway.conversation import Conversation, Message
+from quantmesh_gateway.text.conversation import Conversation, Message
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.validation import suggest

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from quantmesh import inputs, local
 from quantmesh.outputs import RequestOutput, collect
-from quantmesh_gateway.generation import Generation, Input, Order, plan
+from quantmesh_gateway.text.generation import Generation, Input, Order, plan
 from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_infer.engine.interface import AnyEngine
 from quantmesh_infer.engine.request_group import RequestGroup

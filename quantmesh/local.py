@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantmesh.progress import LoadProgress
-from quantmesh_gateway.codec import Codec
-from quantmesh_gateway.generation import ModelText
+from quantmesh_gateway.text.generation import ModelText
+from quantmesh_gateway.text.prompt_encoder import Codec
 from quantmesh_infer.engine import devices
 from quantmesh_infer.engine.followers import start_engine
 from quantmesh_infer.engine.interface import AnyEngine

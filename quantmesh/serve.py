@@ -11,9 +11,9 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 
 from quantmesh import admin, discovery
-from quantmesh_gateway import journal
-from quantmesh_gateway.access import is_loopback
-from quantmesh_gateway.server import Gateway, serve_gateway
+from quantmesh_gateway.api.access import is_loopback
+from quantmesh_gateway.api.server import Gateway, serve_gateway
+from quantmesh_gateway.routing import journal
 from quantmesh_infer.control.embedded_ray import embedded_ray
 from quantmesh_loader.service import serve_loader
 from quantmesh_protos import keys, tasks

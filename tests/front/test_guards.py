@@ -16,7 +16,7 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quantmesh import Client, QuantmeshError
-from quantmesh_gateway.access import check_admin
+from quantmesh_gateway.api.access import check_admin
 from quantmesh_protos import keys
 from quantmesh_protos.channels import open_channel
 from quantmesh_protos.options import MeshOptions

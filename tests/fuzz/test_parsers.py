@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantmesh import QuantmeshError
-from quantmesh_gateway import call_formats
-from quantmesh_gateway.call_parser import CallParser
-from quantmesh_gateway.conversation import ToolUse
+from quantmesh_gateway.text import call_formats
+from quantmesh_gateway.text.call_parser import CallParser
+from quantmesh_gateway.text.conversation import ToolUse
 from quantmesh_loader import reading, source, text
 from quantmesh_protos.entry import MANIFEST_FILE, Entry
 from quantmesh_protos.options import ModelOptions

@@ -9,9 +9,10 @@ import typer
 
 import quantmesh
 from quantmesh import cli, inputs
-from quantmesh_gateway import openai_requests, rest_api
-from quantmesh_gateway.dispatch import Dispatcher
-from quantmesh_gateway.router import Router
+from quantmesh_gateway.api import rest_api
+from quantmesh_gateway.api.openai import requests as openai_requests
+from quantmesh_gateway.routing.dispatch import Dispatcher
+from quantmesh_gateway.routing.router import Router
 from quantmesh_protos.options import DeployOptions, MeshOptions
 from quantmesh_protos.v1 import admin_pb2, inference_pb2
 

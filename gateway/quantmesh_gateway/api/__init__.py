@@ -1,0 +1,1 @@
+"""The public ports: their server, their guards, gRPC and REST."""

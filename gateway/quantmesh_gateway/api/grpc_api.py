@@ -1,0 +1,110 @@
+"""The `Inference` gRPC service."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+
+from quantmesh_gateway.api import access, grpc_requests
+from quantmesh_gateway.routing import journal
+from quantmesh_gateway.routing.dispatch import Dispatcher
+from quantmesh_gateway.text.generation import Order
+from quantmesh_protos import channels, guards, limits
+from quantmesh_protos.errors import OverloadedError, QuantmeshError
+from quantmesh_protos.v1 import inference_pb2 as pb
+from quantmesh_protos.v1 import inference_pb2_grpc
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+_SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
+
+
+class Inference(inference_pb2_grpc.InferenceServicer):
+    """The streams are written, not yielded: gRPC would leave a cancelled generator for the garbage collector."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._router = dispatcher, dispatcher.router
+
+    async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
+        await self._stream("Generate", request, grpc_requests.generate_order, context)
+
+    async def Chat(self, request: pb.ChatRequest, context: _Context) -> None:  # type: ignore[override]
+        await self._stream("Chat", request, grpc_requests.chat_order, context)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
+        async with _recorded(self._dispatcher, "Tokenize", context):
+            codec = self._router.find(request.model or request.chat.model).text.codec
+
+            def tokenize() -> pb.TokenizeResponse:
+                given = grpc_requests.conversation(request.chat) if request.HasField("chat") else request.text
+                return pb.TokenizeResponse(token_ids=codec.prompt(given, grpc_requests.adds_special(request)).token_ids)
+
+            return await self._dispatcher.aside(request.ByteSize(), tokenize)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
+        async with _recorded(self._dispatcher, "Detokenize", context):
+            detokenize = self._router.find(request.model).text.detokenize
+            text = await self._dispatcher.aside(request.ByteSize(), detokenize, request.token_ids)
+            return pb.DetokenizeResponse(text=text)
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: _Context) -> pb.ListModelsResponse:
+        async with _recorded(self._dispatcher, "ListModels", context):
+            models = [pb.ModelInfo(name=m.name, max_model_len=m.text.max_model_len) for m in self._router.models]
+            return pb.ListModelsResponse(models=models)
+
+    async def _stream(
+        self, method: str, request: pb.GenerateRequest | pb.ChatRequest, read: Callable[[Any], Order], context: _Context
+    ) -> None:
+        async with _recorded(self._dispatcher, method, context) as record:
+            model, size = self._router.find(request.model), request.ByteSize()
+            with self._dispatcher.holding(size):
+                order = await self._dispatcher.aside(size, read, request)
+                async with self._dispatcher.generate(model, order, size, record) as pieces:
+                    async for piece in pieces:
+                        try:
+                            async with asyncio.timeout(limits.STALL_SECONDS):
+                                await context.write(piece)
+                        except TimeoutError:
+                            raise asyncio.CancelledError from None  # no status would reach it
+
+
+class InferenceGuard(guards.Guard):
+    """`Admin` checks its callers itself, since that depends on where they are."""
+
+    def __init__(self, dispatcher: Dispatcher, key: str | None) -> None:
+        super().__init__(functools.partial(_refusal, key))
+        self._dispatcher = dispatcher
+
+    async def refuse(self, context: _Context, method: str, error: QuantmeshError) -> None:
+        name = method.rpartition("/")[2]
+        async with _recorded(self._dispatcher, name if name in _SERVICE.methods_by_name else "other", context):
+            raise error
+
+
+def _refusal(key: str | None, method: str, authorization: str | bytes | None) -> QuantmeshError | None:
+    return None if method.startswith("/quantmesh.v1.Admin/") else access.api_refusal(key, authorization)
+
+
+@contextlib.asynccontextmanager
+async def _recorded(dispatcher: Dispatcher, method: str, context: _Context) -> AsyncIterator[journal.Record]:
+    offered = dict(context.invocation_metadata() or ()).get(journal.ID_HEADER)
+    record = journal.Record(journal.request_id(offered), method)
+    named = ((journal.ID_HEADER, record.id),)
+    async with channels.report_errors(context):
+        try:
+            context.set_trailing_metadata(named)
+            await context.send_initial_metadata(named)
+            yield record
+            record.status = "200"
+        except Exception as error:
+            if not isinstance(error, QuantmeshError) and context.done():
+                return  # a write to a client that has left
+            known = error if isinstance(error, QuantmeshError) else record.blame(error)
+            record.status = str(known.http_status)
+            if isinstance(known, OverloadedError):
+                context.set_trailing_metadata((*named, ("retry-after", "1")))
+            raise known from None
+        finally:
+            dispatcher.metrics.finish(record)

@@ -1,0 +1,52 @@
+"""gRPC's requests as orders."""
+
+from typing import Any
+
+from quantmesh_gateway.text.conversation import SWITCHES, Conversation, Json
+from quantmesh_gateway.text.generation import Input, Order
+from quantmesh_protos import limits
+from quantmesh_protos.errors import invalid
+from quantmesh_protos.request_json import parse_json
+from quantmesh_protos.sampling import given_fields
+from quantmesh_protos.v1 import inference_pb2 as pb
+
+
+def adds_special(request: pb.GenerateRequest | pb.TokenizeRequest) -> bool:
+    return request.add_special_tokens or not request.HasField("add_special_tokens")
+
+
+def generate_order(request: pb.GenerateRequest) -> Order:
+    if request.prompts and request.WhichOneof("prompt"):
+        raise invalid("prompts", "give either these or one prompt")
+    prompts: list[Any] = [*request.prompts[: limits.OUTPUTS + 1]] or [request]
+    inputs: list[Input] = [list(each.tokens.ids) if each.HasField("tokens") else each.text for each in prompts]
+    return Order(inputs, given_fields(request.sampling), adds_special(request))
+
+
+def chat_order(request: pb.ChatRequest) -> Order:
+    return Order([conversation(request)], given_fields(request.sampling))
+
+
+def conversation(request: pb.ChatRequest) -> Conversation:
+    given = given_fields(request)
+    for message in given.get("messages", ()):
+        calls = message.get("tool_calls", ())
+        message["tool_calls"] = [{"id": call.get("id"), "function": call} for call in calls]
+    for tool in given.get("tools", ()):
+        _parse(tool, "parameters")
+    _parse(given, "chat_template_kwargs")
+    choice = {"function": {"name": given["tool_name"]}} if "tool_name" in given else given.get("tool_choice")
+    if request.allowed_tools:
+        allowed = [{"function": {"name": name}} for name in request.allowed_tools]
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": choice or "auto", "tools": allowed}}
+    return Conversation(
+        given.get("messages", []),
+        tools=[{"function": tool} for tool in given.get("tools", ())],
+        tool_choice=choice,
+        **{name: given.get(name) for name in (*SWITCHES, "chat_template_kwargs")},
+    )
+
+
+def _parse(fields: Json, name: str) -> None:
+    if name in fields:
+        fields[name] = parse_json(name, fields[name])

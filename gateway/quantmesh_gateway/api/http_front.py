@@ -1,0 +1,121 @@
+"""What every HTTP request passes through: its id and its line of log, the guards, the body's limit, and errors."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from quantmesh_gateway.api import access
+from quantmesh_gateway.api.openai.replies import error_body
+from quantmesh_gateway.routing import journal
+from quantmesh_gateway.routing.dispatch import Dispatcher
+from quantmesh_protos import limits
+from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, TooLargeError
+from quantmesh_protos.options import MeshOptions
+
+_OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+_UNLOGGED_PATHS = ("/health", "/metrics")  # machines poll them
+_RETRY = {"retry-after": "1"}
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def error_response(error: QuantmeshError, headers: Mapping[str, str] | None = None) -> Response:
+    return json_response(error_body(error), error.http_status, headers or _ERROR_HEADERS.get(error.http_status))
+
+
+class Front:
+    """The app finds the request's `record` and its whole `body` in the scope, and is cancelled if the client leaves."""
+
+    def __init__(self, app: ASGIApp, paths: Collection[str], dispatcher: Dispatcher, options: MeshOptions) -> None:
+        self._app, self._paths, self._dispatcher, self._options = app, paths, dispatcher, options
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        headers, path = Headers(scope=scope), scope["path"]
+        route = path if path in self._paths else "other"
+        record = journal.Record(journal.request_id(headers.get(journal.ID_HEADER)), route)
+        status = 0
+
+        async def send_marked(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (journal.ID_HEADER.encode(), record.id.encode())]
+            elif not message.get("more_body") and record.status == journal.LEFT:
+                record.status = str(status)
+            try:
+                async with asyncio.timeout(limits.STALL_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise ConnectionAbortedError from None
+
+        try:
+            with contextlib.ExitStack() as held, contextlib.suppress(ConnectionError):
+                try:
+                    self._check_access(path, headers)
+                    body = await self._read(headers, receive, held)
+                    await self._run({**scope, "record": record, "body": body}, receive, send_marked)
+                except ConnectionError:
+                    raise
+                except Exception as error:
+                    known = error if isinstance(error, QuantmeshError) else record.blame(error)
+                    if not status:
+                        await error_response(known)(scope, receive, send_marked)
+        finally:
+            if path not in _UNLOGGED_PATHS:
+                self._dispatcher.metrics.finish(record)
+
+    def _check_access(self, path: str, headers: Headers) -> None:
+        refusal: QuantmeshError | None = access.site_refusal(self._options, headers.get("host"), headers.get("origin"))
+        if not refusal and path not in _OPEN_PATHS:
+            refusal = access.api_refusal(self._options.api_key, headers.get("authorization"))
+        if refusal:
+            raise refusal
+
+    async def _read(self, headers: Headers, receive: Receive, held: contextlib.ExitStack) -> bytes:
+        parts, size, more = [], 0, True
+        while more:
+            if max(size, int(headers.get("content-length", 0))) > limits.BODY_BYTES:
+                break
+            try:
+                async with asyncio.timeout(limits.STALL_SECONDS):
+                    message = await receive()
+            except TimeoutError:
+                raise InvalidArgumentError(f"no more of the body came for {limits.STALL_SECONDS} s") from None
+            if message["type"] == "http.disconnect":
+                raise ConnectionResetError
+            parts.append(message.get("body", b""))
+            size, more = size + len(parts[-1]), message.get("more_body", False)
+            held.close()
+            held.enter_context(self._dispatcher.holding(size))
+        if more or size > limits.BODY_BYTES:
+            raise TooLargeError(f"the body may have {limits.BODY_BYTES:,} bytes at most")
+        return b"".join(parts)
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_disconnected() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        working, leaving = (
+            asyncio.ensure_future(self._app(scope, receive, send)),
+            asyncio.create_task(until_disconnected()),
+        )
+        try:
+            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            working.cancel()
+            leaving.cancel()
+            await asyncio.wait([working])
+        if not working.cancelled():
+            working.result()

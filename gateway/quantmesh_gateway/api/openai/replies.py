@@ -1,0 +1,173 @@
+"""The bodies of OpenAI's replies, whole and as the chunks of a stream."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest
+from quantmesh_gateway.text.conversation import Json
+from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.text_offsets import Offsets, prompt_offsets
+from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "service_unavailable_error",
+}
+_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+
+
+def error_body(error: QuantmeshError) -> Json:
+    kind, code = _ERROR_TYPES.get(error.http_status, "invalid_request_error"), _ERROR_CODES.get(error.http_status)
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code or code}}
+
+
+class _Scored(NamedTuple):
+    """A token in a completion's `logprobs`."""
+
+    token: str
+    logprob: float | None
+    top: dict[str, float] | None
+    offset: int
+
+
+class _TextScores:
+    """The scored tokens of one completion. Each waits for the text before it, which a stop string may yet cut."""
+
+    def __init__(self, offsets: Offsets, echoed: Sequence[_Scored]) -> None:
+        self._offsets, self._waiting, self._length = offsets, list(echoed), 0
+
+    def push(self, text: str, scores: Sequence[TokenLogprobs], is_last: bool) -> Json:
+        self._length += len(text)
+        self._waiting += [_scored(each, self._offsets.push(each.chosen.token_id)) for each in scores]
+        count = sum(is_last or each.offset <= self._length for each in self._waiting)
+        ready, self._waiting = self._waiting[:count], self._waiting[count:]
+        return {
+            "tokens": [each.token for each in ready],
+            "token_logprobs": [each.logprob for each in ready],
+            "top_logprobs": [each.top for each in ready],
+            "text_offset": [min(each.offset, self._length) for each in ready],
+        }
+
+
+class Reply:
+    def __init__(self, request: CompletionRequest | ChatRequest, request_id: str, model: str, codec: Codec) -> None:
+        self._request, self._codec = request, codec
+        self._chat = isinstance(request, ChatRequest)
+        self._only_echoes = isinstance(request, CompletionRequest) and request.only_echoes
+        self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
+        prefix = "chatcmpl" if self._chat else "cmpl"
+        self._head = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model}
+        self._scores: dict[int, _TextScores] = {}  # by index
+        self._echoed: dict[int, list[_Scored]] = {}  # by prompt
+        self._usage: Counter[str] = Counter()
+
+    def whole(self, results: Sequence[Completion]) -> Json:
+        choices, kind = list(map(self._choice, results)), "chat.completion" if self._chat else "text_completion"
+        body = {**self._head, "object": kind, "choices": choices, "usage": self._total()}
+        if self._request.prompt_logprobs is not None:  # where vLLM puts them
+            for place, result in zip([body] if self._chat else choices, results, strict=False):
+                place["prompt_logprobs"] = [None, *map(_by_id, result.prompt_logprobs)]
+        return body
+
+    def chunk(self, piece: Completion) -> Json | None:
+        if piece.text or piece.finish_reason or piece.prompt_token_ids or piece.logprobs or piece.tool_calls:
+            return self._chunk([self._choice(piece)], None)
+        return None
+
+    def last_chunk(self) -> Json | None:
+        return self._chunk([], self._total()) if self._with_usage else None
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
+        kind = "chat.completion.chunk" if self._chat else "text_completion"
+        return {**self._head, "object": kind, "choices": choices, **({"usage": usage} if self._with_usage else {})}
+
+    def _total(self) -> Json:
+        prompt, output = self._usage["prompt"], self._usage["output"]
+        counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+        return {**counts, "prompt_tokens_details": {"cached_tokens": self._usage["cached"]}}
+
+    def _choice(self, piece: Completion) -> Json:
+        if piece.finish_reason:
+            self._usage["output"] += 0 if self._only_echoes else piece.usage.completion_tokens
+            if piece.index % (self._request.n or 1) == 0:  # a prompt counts once
+                self._usage.update(prompt=piece.usage.prompt_tokens, cached=piece.usage.cached_tokens)
+        request = self._request
+        content = self._text(piece, request) if isinstance(request, CompletionRequest) else self._message(piece)
+        return {
+            "index": piece.index,
+            **content,
+            "finish_reason": "length" if self._only_echoes else piece.finish_reason or None,
+        }
+
+    def _message(self, piece: Completion) -> Json:
+        stream = bool(self._request.stream)
+        message: Json = {"role": "assistant"} if piece.prompt_token_ids else {}
+        message["content"] = piece.text or (None if piece.tool_calls else "")
+        if piece.tool_calls:
+            message["tool_calls"] = [_call(call, stream) for call in piece.tool_calls]
+        scores = [
+            {**_chat_logprob(each.chosen), "top_logprobs": list(map(_chat_logprob, each.top))}
+            for each in piece.logprobs
+        ]
+        return {"delta" if stream else "message": message, "logprobs": {"content": scores} if scores else None}
+
+    def _text(self, piece: Completion, request: CompletionRequest) -> Json:
+        text, scores = ("", []) if self._only_echoes else (piece.text, list(piece.logprobs))
+        ids, echo = piece.prompt_token_ids, ""
+        if request.echo and ids:
+            echo = piece.prompt if piece.HasField("prompt") else self._codec.decode(ids)
+        if request.top_count is None:
+            return {"text": echo + text, "logprobs": None}
+        if ids:
+            offsets = Offsets(self._codec, ids, request.skip_special_tokens is not False, len(echo))
+            self._scores[piece.index] = _TextScores(offsets, self._score_echo(piece) if request.echo else [])
+        logprobs = self._scores[piece.index].push(echo + text, scores, bool(piece.finish_reason))
+        return {"text": echo + text, "logprobs": logprobs}
+
+    def _score_echo(self, piece: Completion) -> list[_Scored]:
+        """The prompt's tokens. The first has no score."""
+        if (prompt := piece.index // (self._request.n or 1)) not in self._echoed:
+            ids, text = piece.prompt_token_ids, piece.prompt if piece.HasField("prompt") else None
+            rest = map(_scored, piece.prompt_logprobs, prompt_offsets(self._codec, ids, text)[1:])
+            self._echoed[prompt] = [_Scored(self._codec.decode(ids[:1]), None, None, 0), *rest]
+        return self._echoed[prompt]
+
+
+def _scored(scores: TokenLogprobs, offset: int) -> _Scored:
+    return _Scored(_spelling(scores.chosen), scores.chosen.logprob, _by_spelling(scores), offset)
+
+
+def _spelling(logprob: Logprob) -> str:
+    return logprob.token.decode(errors="replace")
+
+
+def _chat_logprob(logprob: Logprob) -> Json:
+    return {"token": _spelling(logprob), "logprob": logprob.logprob, "bytes": list(logprob.token)}
+
+
+def _by_spelling(scores: TokenLogprobs) -> dict[str, float]:
+    """Parts of characters all read alike, and the likeliest of them stays."""
+    found: dict[str, float] = {}
+    for each in (*scores.top, scores.chosen):
+        found.setdefault(_spelling(each), each.logprob)
+    return found
+
+
+def _by_id(scores: TokenLogprobs) -> dict[int, Any]:
+    return {
+        each.token_id: {"logprob": each.logprob, "rank": each.rank, "decoded_token": _spelling(each)}
+        for each in (scores.chosen, *scores.top)
+    }
+
+
+def _call(call: ToolCall, stream: bool) -> Json:
+    place = {"index": call.index} if stream else {}
+    if not call.id:
+        return {**place, "function": {"arguments": call.arguments}}
+    return {**place, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

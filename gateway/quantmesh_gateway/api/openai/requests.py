@@ -1,0 +1,263 @@
+"""The bodies of REST requests: OpenAI's, with additions of vLLM and llama-server. See also `request_fields.py`."""
+
+import dataclasses
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WithJsonSchema
+
+from quantmesh_gateway.api.openai.request_fields import check_fields
+from quantmesh_gateway.text.conversation import Conversation, Json
+from quantmesh_gateway.text.generation import Input, Order
+from quantmesh_protos import limits
+from quantmesh_protos.errors import InvalidArgumentError, invalid
+from quantmesh_protos.request_json import parse_json
+from quantmesh_protos.sampling import SamplingParams
+
+_QUICKLY = Field(fail_fast=True)  # a million wrong items make one error, not a million
+_TokenIds = Annotated[list[StrictInt], _QUICKLY]
+_ANY_OBJECT = {"json_object": True}
+
+
+def _objects(**fields: Json) -> WithJsonSchema:
+    """For the API's description alone: `conversation.py` checks these, whichever way they come."""
+    item = {"type": "object", "properties": fields, "required": list(fields)[:1]}
+    return WithJsonSchema({"type": "array", "items": item})
+
+
+_TEXT = {"type": "string"}
+_FUNCTION = {"name": _TEXT, "description": _TEXT, "parameters": {"type": "object"}, "strict": {"type": "boolean"}}
+_TOOLS = _objects(function={"type": "object", "properties": _FUNCTION}, type={"const": "function"})
+_CALLS = _objects(function={"type": "object", "properties": {"name": _TEXT, "arguments": _TEXT}}, id=_TEXT)
+_MESSAGES = _objects(
+    role={"enum": ["user", "system", "developer", "assistant", "tool"]},
+    content={"anyOf": [_TEXT, _objects(type={"const": "text"}, text=_TEXT).json_schema, {"type": "null"}]},
+    tool_calls=_CALLS.json_schema or {},
+    tool_call_id=_TEXT,
+)
+_MessageList = Annotated[list[Json], _QUICKLY, _MESSAGES]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = Field(default=None, description="May be left out when one model is served.")
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        if not isinstance(values := parse_json("body", data), dict):
+            raise InvalidArgumentError("the body should be a JSON object")
+        try:
+            body = cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0])
+            wrong_prompt = name == "prompt" and first["type"] != "missing"
+            raise invalid(
+                name, "give a string, token ids, or a list of either" if wrong_prompt else first["msg"]
+            ) from None
+        check_fields(body.model_extra or {})
+        return body
+
+    def _agreed(self, *names: str) -> Any:
+        """The value of a field that has several names, or None."""
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        first = next(iter(given), "")
+        for name, value in given.items():
+            if value != given[first]:
+                raise invalid(name, f"it differs from {first}, which means the same; give one of them")
+        return given.get(first)
+
+
+class _Messages(BaseModel):
+    tools: Annotated[list[Json], _QUICKLY, _TOOLS] | None = None
+    tool_choice: str | Json | None = Field(
+        default=None, description="auto, none, required, a function, or allowed_tools."
+    )
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = Field(default=None, description="Passed to the chat template.")
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def conversation(self) -> Conversation:
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Conversation)}
+        if self.reasoning_effort:
+            effort = {"reasoning_effort": self.reasoning_effort}
+            given["chat_template_kwargs"] = effort | (self.chat_template_kwargs or {})
+        return Conversation(**given)
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class JsonSchema(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    definition: Json | None = Field(default=None, alias="schema", description="Left out: any object.")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    definition: Json | None = Field(default=None, alias="schema", description="Where llama-server takes the schema.")
+
+    def structure(self) -> Json | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_schema" and self.json_schema and self.json_schema.definition is not None:
+            return {"json": self.json_schema.definition}
+        if self.type == "json_schema" and self.definition is None:
+            misplaced = self.json_schema and {"type", "properties"} & (self.json_schema.model_extra or {}).keys()
+            if not self.json_schema or misplaced:
+                raise invalid("response_format", "give the schema as json_schema.schema")
+        return {"json": self.definition} if self.definition else _ANY_OBJECT
+
+
+class GenerationRequest(Body):
+    """`SamplingParams` checks the ranges."""
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    best_of: int | None = Field(default=None, description="Only the same as n.")
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(default=None, description="In place of max_tokens.")
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = Field(default=None, description="-1: a random one.")
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Json | None = Field(default=None, description="From -100 to 100, by token id.")
+    stop: str | Annotated[list[str], _QUICKLY] | None = None
+    stop_token_ids: _TokenIds | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: Json | None = Field(default=None, description="One of json, json_object, regex and choice.")
+    # The names of llama-server, and the older ones of vLLM.
+    n_predict: int | None = Field(default=None, ge=-1, description="As max_tokens; -1 is no limit.")
+    n_cmpl: int | None = Field(default=None, description="As n.")
+    repeat_penalty: float | None = Field(default=None, description="As repetition_penalty.")
+    json_schema: Json | None = Field(default=None, description="As structured_outputs.json.")
+    guided_json: Annotated[Json | str, Field(min_length=1)] | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], _QUICKLY] | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        """Puts what came under another name in the usual field."""
+        self.n = self._agreed("n", "n_cmpl")
+        self.repetition_penalty = self._agreed("repetition_penalty", "repeat_penalty")
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        if self.n_predict is not None and "max_tokens" not in self.model_fields_set:
+            self.max_tokens = None  # not the route's default
+        if self.n_predict != -1:
+            self.max_tokens = self._agreed("max_tokens", "n_predict")
+
+    def _order(self, inputs: list[Input], add_special_tokens: bool = True, **own: Any) -> Order:
+        if self.best_of not in (None, self.n or 1):
+            raise invalid("best_of", "it is not supported, unless it equals n")
+        if self.stream and self.prompt_logprobs is not None:
+            raise invalid("prompt_logprobs", "it is not supported in a stream; use echo with logprobs")
+        penalized = self.repetition_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
+        if penalized and (self.model_extra or {}).get("repeat_last_n") not in (None, -1):
+            raise invalid("repeat_last_n", "it is not supported, since penalties have no window; leave it out")
+        name, structure = self._structure()
+        given = {key: getattr(self, key) for key in SamplingParams.model_fields} | own
+        given["structured_outputs"] = structure
+        return Order(
+            inputs, {key: value for key, value in given.items() if value is not None}, add_special_tokens, name
+        )
+
+    def _structure(self) -> tuple[str, Json | None]:
+        """The one field that constrains the output, and its meaning as `structured_outputs`."""
+        forms = {
+            "structured_outputs": self.structured_outputs,
+            "response_format": self.response_format and self.response_format.structure(),
+            "json_schema": _ANY_OBJECT if self.json_schema == {} else self.json_schema and {"json": self.json_schema},
+            "guided_json": self.guided_json is not None and {"json": self.guided_json},
+            "guided_regex": self.guided_regex is not None and {"regex": self.guided_regex},
+            "guided_choice": self.guided_choice is not None and {"choice": self.guided_choice},
+        }
+        given = {name: form for name, form in forms.items() if isinstance(form, dict) and form}
+        if given.get("response_format") == _ANY_OBJECT and "json_schema" in given:  # llama-server takes the pair
+            del given["response_format"]
+        first, *others = given or ["structured_outputs"]
+        if others:
+            raise invalid(others[0], f"it cannot be combined with {first}")
+        return first, given.get(first)
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | _TokenIds | Annotated[list[str], _QUICKLY] | Annotated[list[_TokenIds], _QUICKLY]
+    max_tokens: int | None = Field(default=16, description="With echo it may be 0, to score the prompt alone.")
+    logprobs: StrictInt | StrictBool | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self.max_tokens == 0
+
+    @property
+    def top_count(self) -> int | None:
+        return None if self.logprobs is False or self.logprobs is None else int(self.logprobs)
+
+    def order(self) -> Order:
+        prompt: Any = self.prompt
+        single = isinstance(prompt, str) or (prompt and isinstance(prompt[0], int))
+        scored = [self.top_count if self.echo else None, self.prompt_logprobs]
+        return self._order(
+            [prompt] if single else prompt,
+            self.add_special_tokens is not False,
+            max_tokens=1 if self.only_echoes else self.max_tokens,
+            logprobs=self.top_count,
+            prompt_logprobs=next((count for count in scored if count is not None), None),
+        )
+
+
+class ChatRequest(GenerationRequest, _Messages):
+    messages: _MessageList = Field(examples=[[{"role": "user", "content": "Hello"}]])
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(default=None, ge=0, le=limits.LOGPROBS)
+
+    def order(self) -> Order:
+        for name in ("echo", "add_special_tokens"):
+            if (self.model_extra or {}).get(name):
+                raise invalid(name, "it is not supported in chat; leave it out")
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "it needs logprobs to be true")
+        return self._order(
+            [self.conversation()],
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+        )
+
+
+class TokenizeRequest(Body, _Messages):
+    """Either a prompt or messages."""
+
+    prompt: str | None = None
+    messages: _MessageList | None = None
+    add_special_tokens: bool | None = None
+    add_special: bool | None = Field(default=None, description="As add_special_tokens.")
+    return_token_strs: bool | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        self.add_special_tokens = self._agreed("add_special_tokens", "add_special")
+
+    def input(self) -> Input:
+        if (self.prompt is None) == (self.messages is None):
+            raise invalid("prompt", "give either this or messages")
+        return self.conversation() if self.prompt is None else self.prompt
+
+
+class DetokenizeRequest(Body):
+    tokens: _TokenIds

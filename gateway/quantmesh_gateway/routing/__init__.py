@@ -1,0 +1,1 @@
+"""Carries requests to replicas, and resumes them elsewhere when one is lost."""

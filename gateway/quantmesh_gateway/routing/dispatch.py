@@ -1,0 +1,177 @@
+"""Sends each request to a replica of its model, and to another if that one is lost."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from quantmesh_gateway.routing.connection import Replica, ReplicaLostError
+from quantmesh_gateway.routing.journal import Record
+from quantmesh_gateway.routing.metrics import Metrics
+from quantmesh_gateway.routing.router import Model, Router
+from quantmesh_gateway.text.generation import Generation, Order, plan
+from quantmesh_protos import limits
+from quantmesh_protos.errors import InternalError, OverloadedError, UnavailableError, invalid
+from quantmesh_protos.prefixes import name_prefixes
+from quantmesh_protos.v1.inference_pb2 import Completion
+
+T = TypeVar("T")
+Pieces = AsyncGenerator[Completion, None]
+
+_WAIT_SECONDS = 120  # for a replica to come back
+_PREFIX_TOKENS = 32
+_PREFIX_BIAS = 4  # the extra requests that a replica may have, and still be preferred for a prefix
+_FATAL_CRASHES = 2
+_SILENT_LOSSES = 3  # that make a suspect too, since a worker may die before it says what it runs
+_SMALL_BYTES, _LARGE_BYTES = 1 << 16, 1 << 20
+_PREPARING_THREADS = 8
+
+
+class Dispatcher:
+    def __init__(self, router: Router, max_queue_length: int) -> None:
+        self.router = router
+        self.metrics = Metrics()
+        self.open = 0  # outputs that are being prepared, waiting or running
+        self._max_open, self._held = max_queue_length, 0
+        self._usual, self._large = ThreadPoolExecutor(_PREPARING_THREADS), ThreadPoolExecutor(1)
+
+    async def aside(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+        """Works on a request of `size` bytes beside the event loop. Large ones queue apart, one at a time."""
+        lane = self._large if size > _LARGE_BYTES else self._usual
+        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Counts the bytes of a request for as long as they are kept. A small one is never refused for others' size."""
+        if self._held + size > limits.HELD_BYTES and size > _SMALL_BYTES:
+            raise OverloadedError("this server is holding too many large requests; try again shortly")
+        self._held += size
+        try:
+            yield
+        finally:
+            self._held -= size
+
+    @contextlib.asynccontextmanager
+    async def generate(self, model: Model, order: Order, size: int, record: Record) -> AsyncIterator[Pieces]:
+        """A bad request fails on entry, before any piece. Leaving aborts whatever has not finished."""
+        if self.router.stopping:
+            raise UnavailableError("this server is stopping")
+        record.model = _check_servable(model).name
+        self.metrics.keep_only(each.name for each in self.router.models)  # even if nothing scrapes them
+        if self.open + order.outputs > self._max_open:
+            if order.outputs > self._max_open:
+                raise invalid("n", f"this server takes {self._max_open} outputs at a time; see --max-queue-length")
+            raise OverloadedError(f"this server's queue of {self._max_open} is full; try again shortly")
+
+        def prepare() -> list[tuple[Generation, list[bytes]]]:
+            generations = plan(model.text, order)
+            prompts = {each.prompt_index: each.prompt.token_ids for each in generations}
+            prefixes = {index: name_prefixes(tokens, _PREFIX_TOKENS, []) for index, tokens in prompts.items()}
+            return [(each, prefixes[each.prompt_index]) for each in generations]
+
+        self.open += order.outputs
+        try:
+            streams = [self._generate(model, *each, record) for each in await self.aside(size, prepare)]
+            async with contextlib.aclosing(_merge(streams) if len(streams) > 1 else streams[0]) as pieces:
+                yield pieces
+        finally:
+            self.open -= order.outputs
+
+    async def drain(self) -> None:
+        """Refuses new requests, and returns when the open ones have finished."""
+        self.router.stop()
+        while True:
+            await asyncio.sleep(0.05)  # also for a reply that is still on its way out
+            if not self.open:
+                return
+
+    async def _generate(
+        self, model: Model, generation: Generation, prefixes: Sequence[bytes], record: Record
+    ) -> Pieces:
+        """A request that was running on a lost replica, and got no token from it, may have killed it.
+
+        It then runs alone, and only crashes in its own steps count against it.
+        """
+        suspect, meter = False, self.metrics.meter(record, len(generation.prompt.token_ids))
+        crashes = fruitless = 0
+        while crashes < _FATAL_CRASHES:
+            replica = await self._choose(model, prefixes)
+            submit, ran_alone = generation.remaining(alone=suspect), False
+            fruitless += 1
+            suspect = suspect or fruitless >= _SILENT_LOSSES
+            with contextlib.suppress(ReplicaLostError):
+                async with contextlib.aclosing(replica.run(generation.group, submit, model.text.vocabulary)) as outputs:
+                    async for output in outputs:
+                        suspect, ran_alone = output.running, output.alone
+                        if output.running:
+                            continue
+                        crashes = fruitless = 0
+                        meter.token(output.cached_tokens)
+                        if output.prompt_logprobs:
+                            yield (piece := await self.aside(output.ByteSize(), generation.advance, output))
+                        else:
+                            yield (piece := generation.advance(output))
+                        if piece.finish_reason:
+                            return
+            crashes += ran_alone
+        raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
+
+    async def _choose(self, began: Model, prefixes: Sequence[bytes]) -> Replica:
+        def ready() -> list[Replica]:
+            model = next((model for model in self.router.models if model.name == began.name), None)
+            if model is None or model.text.codec is not began.text.codec:
+                raise UnavailableError(
+                    f"the worker stopped, and {began.name!r} is no longer served as it was; try again"
+                )
+            return _check_servable(model).ready
+
+        try:
+            async with asyncio.timeout(_WAIT_SECONDS):
+                replicas = await self.router.until(ready)
+        except TimeoutError:
+            raise UnavailableError(f"the model {began.name!r} has no running worker; see quantmesh status") from None
+        lightest = min(replica.load for replica in replicas)
+        near = [replica for replica in replicas if replica.load <= lightest + _PREFIX_BIAS]
+        # Half of the prompt at least, or a shared system prompt would send everything to one replica.
+        chosen = min(near, key=lambda each: (-_most_of(each.held(prefixes), len(prefixes)), each.load))
+        chosen.remember(prefixes)
+        return chosen
+
+
+def _most_of(part: int, whole: int) -> int:
+    return part if 2 * part >= whole else 0
+
+
+def _check_servable(model: Model) -> Model:
+    if not model.wanted:
+        raise UnavailableError(f"the model {model.name!r} is scaled to zero replicas")
+    if model.problem:
+        raise UnavailableError(f"the model {model.name!r} cannot be restarted: {model.problem}")
+    return model
+
+
+async def _merge(streams: Sequence[Pieces]) -> Pieces:
+    """The pieces of all, as they come. The first failure ends them all."""
+    arrivals: asyncio.Queue[Completion | Exception | None] = asyncio.Queue(len(streams))
+
+    async def relay(stream: Pieces) -> None:
+        try:
+            async with contextlib.aclosing(stream):
+                async for piece in stream:
+                    await arrivals.put(piece)
+            await arrivals.put(None)
+        except Exception as error:
+            await arrivals.put(error)
+
+    tasks = [asyncio.create_task(relay(stream)) for stream in streams]
+    try:
+        for _ in streams:
+            while (arrival := await arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,0 +1,52 @@
+"""Does the sandbox's jobs: a line of JSON in, `[job, *arguments]`, and a line out, `[problem, result]`.
+
+python -m quantmesh_gateway.text.sandbox_child SECONDS BYTES
+"""
+
+import functools
+import json
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from quantmesh_gateway.text import template
+
+_STACK_BYTES = 1 << 20  # less than any thread of a worker has, so what compiles here compiles there
+
+
+def _in_schemas(name: str, *arguments: Any) -> Any:
+    from quantmesh_gateway.text import schemas  # most children only ever render
+
+    threading.stack_size(_STACK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(getattr(schemas, name), *arguments).result()
+
+
+_JOBS: dict[str, Callable[..., Any]] = {
+    "render": template.render,
+    "check_rule": functools.partial(_in_schemas, "check_rule"),
+    "schema_rule": functools.partial(_in_schemas, "schema_rule"),
+}
+
+
+def main(seconds: int, memory: int) -> None:
+    for kind, most in ((resource.RLIMIT_AS, memory), (resource.RLIMIT_CORE, 0)):
+        hard = resource.getrlimit(kind)[1]
+        resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    for line in sys.stdin.buffer:
+        job, *arguments = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even inside native code
+        try:
+            reply = [None, _JOBS[job](*arguments)]
+        except ValueError as error:
+            reply = [str(error)[:1000], None]
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

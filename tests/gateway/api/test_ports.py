@@ -1,0 +1,73 @@
+"""A gateway without a mesh, on real sockets."""
+
+import asyncio
+
+import grpc
+import httpx
+import pytest
+
+from quantmesh_gateway.api.server import serve_gateway
+from quantmesh_protos import channels, keys, limits
+from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.v1.admin_pb2 import StatusRequest
+from quantmesh_protos.v1.admin_pb2_grpc import AdminStub
+
+WHOLE = b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\n\r\n"
+
+
+def with_gateway(use, **options):
+    async def run():
+        async with asyncio.timeout(30), serve_gateway(MeshOptions(port=0, grpc_port=0, **options)) as gateway:
+            return await use(gateway)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("port", "parts"), [("url", []), ("url", [WHOLE[:30]]), ("url", [WHOLE, WHOLE[:30]]), ("grpc_address", [])]
+)
+def test_a_connection_that_never_finishes_a_header_is_dropped(monkeypatch, port, parts):
+    monkeypatch.setattr(limits, "STALL_SECONDS", 1)
+
+    async def stall(gateway):
+        reader, writer = await asyncio.open_connection("127.0.0.1", getattr(gateway, port).rpartition(":")[2])
+        for part in parts:
+            writer.write(part)
+            await asyncio.sleep(0.2)
+        received = await reader.read()  # to its end
+        writer.close()
+        return received
+
+    assert with_gateway(stall).count(b"200 OK") == parts.count(WHOLE)
+
+
+def test_the_admin_key_can_be_asked_for_on_loopback_too():
+    async def ask(gateway):
+        answers = []
+        async with channels.open_async_channel(gateway.grpc_address) as channel:
+            for key in (None, "k"):
+                with pytest.raises(grpc.RpcError) as caught:
+                    await AdminStub(channel).Status(StatusRequest(), metadata=keys.bearing(key))
+                answers.append(caught.value.code().name)
+        return answers
+
+    assert with_gateway(ask, admin_key="k") == ["UNAVAILABLE", "UNAVAILABLE"]  # let in, to no mesh
+    assert with_gateway(ask, admin_key="k", admin_key_on_loopback=True) == ["UNAUTHENTICATED", "UNAVAILABLE"]
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ({"allowed_origins": "https://other.example"}, 403),
+        ({"allowed_origins": "https://site.example"}, 200),
+        ({"allowed_origins": "*"}, 200),
+        ({"api_key": "k"}, 200),
+    ],
+)
+def test_a_listed_site_or_a_key_lets_a_proxys_name_in(options, status):
+    async def ask(gateway):
+        headers = {"Host": "site.example", "Origin": "https://site.example", "Authorization": "Bearer k"}
+        async with httpx.AsyncClient(headers=headers) as client:
+            return (await client.get(f"{gateway.url}/v1/models")).status_code
+
+    assert with_gateway(ask, **options) == status
