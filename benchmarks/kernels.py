@@ -28,8 +28,8 @@ from quantmesh_kernels.ops import Batch, Linear, Ops, Segment, Settings
 from quantmesh_kernels.packing import PackedWeight, pack
 from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader import inspection, pipeline
-from quantmesh_loader.gguf_reader.blocks import READERS
-from quantmesh_loader.store import Store
+from quantmesh_loader.entries.store import Store
+from quantmesh_loader.readers.gguf.blocks import READERS
 from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, gguf_export, gptq, tiny, weights
 

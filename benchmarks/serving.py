@@ -11,7 +11,7 @@ from benchmarks import models, page, peer, servers, turns
 from benchmarks.servers import Server
 from benchmarks.turns import Case, Outcome
 from quantmesh_kernels.cpu import instruction_sets
-from quantmesh_loader.gguf_reader.blocks import READERS
+from quantmesh_loader.readers.gguf.blocks import READERS
 
 COLUMNS = ("Decode", "Prefill, 512 tokens", f"{turns.CLIENTS} clients")
 _FILES = (("1.7B", "Q4_K_M"), ("1.7B", "Q4_0"), ("1.7B", "Q8_0"), ("135M", "Q8_0"))

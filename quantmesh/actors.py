@@ -67,7 +67,7 @@ class LoaderActor(_Service):
         return await self._held.enter_async_context(serving)
 
     async def survey(self) -> tuple[Place, int]:
-        from quantmesh_loader.store import Store
+        from quantmesh_loader.entries.store import Store
 
         place, _ = await self.locate()
         with contextlib.suppress(OSError, QuantmeshError):  # a load says what is wrong with the store

@@ -62,7 +62,7 @@ def serve(
     import uvloop
 
     from quantmesh import serve
-    from quantmesh_loader.source import check_name
+    from quantmesh_loader.sources.source import check_name
 
     for each in models:
         check_name(each.model)  # a typo should not wait for Ray to start

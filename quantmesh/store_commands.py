@@ -6,7 +6,7 @@ from typing import Any
 
 from quantmesh import reports
 from quantmesh.flags import JsonFlag, with_flags
-from quantmesh_loader.store import Store
+from quantmesh_loader.entries.store import Store
 from quantmesh_protos.options import MeshOptions
 
 

@@ -4,7 +4,7 @@ import os
 
 from tokenizers import Tokenizer
 
-from quantmesh_loader.text import find_text
+from quantmesh_loader.readers.text import find_text
 from quantmesh_protos.errors import QuantmeshError
 
 

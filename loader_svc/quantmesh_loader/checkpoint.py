@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh_kernels.weight import Array, QuantWeight
-from quantmesh_loader.architectures import Architecture
+from quantmesh_loader.families.architectures import Architecture
 from quantmesh_loader.settings import Settings
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 

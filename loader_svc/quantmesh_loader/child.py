@@ -18,7 +18,7 @@ import time
 from typing import NoReturn
 
 from quantmesh_loader import pipeline
-from quantmesh_loader.store import Store
+from quantmesh_loader.entries.store import Store
 from quantmesh_protos import errors
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import LoadEvent, LoadRequest, Progress

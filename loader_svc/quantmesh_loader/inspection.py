@@ -9,9 +9,10 @@ from typing import Any
 
 from quantmesh_kernels import cpu
 from quantmesh_kernels.packing import pack, stack_shapes
-from quantmesh_loader import reading, source, text
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
 from quantmesh_loader.progress import Report
+from quantmesh_loader.readers import reading, text
+from quantmesh_loader.sources import source
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 

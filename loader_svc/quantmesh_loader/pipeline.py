@@ -6,10 +6,10 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from quantmesh_loader.entries.store import KEY_LENGTH, Store
 from quantmesh_loader.progress import Report
-from quantmesh_loader.source import Source, find_model
-from quantmesh_loader.store import KEY_LENGTH, Store
-from quantmesh_loader.version import digesting
+from quantmesh_loader.sources.source import Source, find_model
+from quantmesh_loader.sources.version import digesting
 from quantmesh_protos.entry import LAYOUT_VERSION, Entry
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 from quantmesh_protos.options import ModelOptions
@@ -31,7 +31,7 @@ class _Found:
 
 def load(options: ModelOptions, store: Store, report: Report, version: str = "") -> tuple[Entry, Loaded]:
     """The model's entry, and what the caller is told of it. With a `version`, any other checkpoint is refused."""
-    from quantmesh_loader import text
+    from quantmesh_loader.readers import text
 
     try:
         found = _find(options, report)
@@ -65,7 +65,7 @@ def _find(options: ModelOptions, report: Report) -> _Found:
     source = find_model(options, report)
     if options.engine != "vllm":
         return _Found(source, source.identity(), [])
-    from quantmesh_loader import vllm_entry
+    from quantmesh_loader.entries import vllm_entry
 
     return _Found(source, source.identity(), vllm_entry.key_parts(options, report))
 
@@ -112,7 +112,8 @@ def _build(
     check_text: bool,
 ) -> Entry:
     # Imported here, so that finding an entry does not pay for the readers' libraries.
-    from quantmesh_loader import native_entry, shard, text, vllm_entry
+    from quantmesh_loader.entries import native_entry, shard, vllm_entry
+    from quantmesh_loader.readers import text
 
     source = found.source
     own_text = text.read_text(source.path, options.trust_remote_code)

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from quantmesh_loader.job import LoadJob
-from quantmesh_loader.model_root import check_within
+from quantmesh_loader.sources.model_root import check_within
 from quantmesh_protos import channels, guards
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions

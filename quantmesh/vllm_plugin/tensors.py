@@ -1,4 +1,4 @@
-"""The tensors of an entry for vLLM. `quantmesh_loader.vllm_entry` says how they are named."""
+"""The tensors of an entry for vLLM. `quantmesh_loader.entries.vllm_entry` says how they are named."""
 
 import json
 from collections import defaultdict

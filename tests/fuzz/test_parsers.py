@@ -15,7 +15,8 @@ from quantmesh import QuantmeshError
 from quantmesh_gateway.text import call_formats
 from quantmesh_gateway.text.call_parser import CallParser
 from quantmesh_gateway.text.conversation import ToolUse
-from quantmesh_loader import reading, source, text
+from quantmesh_loader.readers import reading, text
+from quantmesh_loader.sources import source
 from quantmesh_protos.entry import MANIFEST_FILE, Entry
 from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, gguf_export, gptq, loading, tiny

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import torch
 
-from quantmesh_loader.gguf_reader.blocks import READERS
+from quantmesh_loader.readers.gguf.blocks import READERS
 from tests.support import compressed, gguf_export, gptq, tiny
 from tests.support.weights import random_blocks
 

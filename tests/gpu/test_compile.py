@@ -12,7 +12,7 @@ import sys
 
 import pytest
 
-from quantmesh_loader.architectures import ARCHITECTURES
+from quantmesh_loader.families.architectures import ARCHITECTURES
 from tests.gpu import checkpoints
 from tests.support import gptq, loading
 

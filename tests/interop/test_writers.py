@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
-from quantmesh_loader.architectures import ARCHITECTURES
-from quantmesh_loader.binding import needs
+from quantmesh_loader.families.architectures import ARCHITECTURES
+from quantmesh_loader.readers.binding import needs
 from tests.support import loading, tiny
 from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error

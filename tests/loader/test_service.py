@@ -8,8 +8,8 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from quantmesh_loader.entries.store import Store
 from quantmesh_loader.service import serve_loader
-from quantmesh_loader.store import Store
 from quantmesh_protos.channels import open_async_channel
 from quantmesh_protos.entry import MANIFEST_FILE
 from quantmesh_protos.keys import bearing, mesh_secret

@@ -7,7 +7,7 @@ from quantmesh_infer.engine.native_engine import Engine
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from quantmesh_loader import pipeline
-from quantmesh_loader.store import Store
+from quantmesh_loader.entries.store import Store
 from quantmesh_protos.options import ModelOptions
 from tests.support import tiny
 

@@ -13,12 +13,13 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationSche
 from safetensors.torch import save_file
 
 from quantmesh_kernels.weight import QuantWeight
-from quantmesh_loader import reading, source, text
-from quantmesh_loader.binding import Need
 from quantmesh_loader.checkpoint import Checkpoint
 from quantmesh_loader.exporter import weights
 from quantmesh_loader.exporter.naming import Naming, as_json, text_files
 from quantmesh_loader.progress import Report
+from quantmesh_loader.readers import reading, text
+from quantmesh_loader.readers.binding import Need
+from quantmesh_loader.sources import source
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 

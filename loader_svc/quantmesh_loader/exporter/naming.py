@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantmesh_kernels.weight import QuantWeight
-from quantmesh_loader.architectures import ARCHITECTURES
-from quantmesh_loader.binding import Need, needs
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
-from quantmesh_loader.hf_reader.model import BIAS_FLAGS
+from quantmesh_loader.families.architectures import ARCHITECTURES
+from quantmesh_loader.readers.binding import Need, needs
+from quantmesh_loader.readers.hf.model import BIAS_FLAGS
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.sampling import write_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec

@@ -17,7 +17,7 @@ from quantmesh_gateway.text.generation import Generation, ModelText, Order, Shar
 from quantmesh_gateway.text.joiner import Joiner
 from quantmesh_gateway.text.prompt_encoder import Codec, Prompt
 from quantmesh_gateway.text.stops import StopFilter
-from quantmesh_loader.text import read_text
+from quantmesh_loader.readers.text import read_text
 from quantmesh_protos import failures, sampling
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Output

@@ -1,0 +1,1 @@
+"""Plans and writes the entries of the shard store."""

@@ -1,0 +1,1 @@
+"""Quantization settings, and rounding at load."""

@@ -1,0 +1,55 @@
+"""A GGUF file's tensors, checked against the file's size."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from quantmesh_kernels.weight import QuantWeight
+from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight
+from quantmesh_loader.readers.gguf.blocks import READERS
+from quantmesh_loader.sources.gguf_header import Header, TensorEntry
+
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+
+
+def list_tensors(headers: Sequence[Header], headers_only: bool) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for header in headers:
+        size, end = header.path.stat().st_size, 0
+        for entry in sorted(header.tensors, key=lambda entry: entry.offset):
+            stored = _locate(header, entry)
+            if entry.name in tensors or entry.offset < end:
+                raise header.metadata.error(f"the tensor {entry.name} repeats or overlaps another; the file is corrupt")
+            end = entry.offset + stored.nbytes
+            if end > size:
+                raise header.metadata.error(
+                    f"the file is truncated: {entry.name} ends at byte {end:,}, and there are {size:,}; "
+                    "download it again"
+                )
+            tensors[entry.name] = _tensor(entry, stored.blank() if headers_only else stored)
+    return tensors
+
+
+def _locate(header: Header, entry: TensorEntry) -> StoredArray:
+    kind = _TYPE_NAMES.get(entry.type_id, f"id {entry.type_id}")
+    if kind not in READERS:
+        raise header.metadata.error(
+            f"the tensor {entry.name} has type {kind}, which is not supported; these are: {', '.join(READERS)}"
+        )
+    block_size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(entry.type_id)]
+    *outer, columns = entry.shape if len(entry.shape) > 1 else (*entry.shape, 1)
+    if columns % block_size or not all(entry.shape):
+        raise header.metadata.error(f"the tensor {entry.name} cannot be {kind} with shape {list(entry.shape)}")
+    shape = (math.prod(outer), columns // block_size, block_bytes)
+    return StoredArray(np.dtype(np.uint8), shape, header.path, entry.offset)
+
+
+def _tensor(entry: TensorEntry, stored: StoredArray) -> Tensor:
+    kind = _TYPE_NAMES[entry.type_id]
+
+    def read(rows: Rows) -> QuantWeight:
+        return READERS[kind](stored.map()[rows])
+
+    return Tensor(entry.name, entry.shape, kind, read, bits_per_weight([stored], entry.shape))

@@ -1,0 +1,51 @@
+"""A GGUF file's tokenizer, special tokens and chat template."""
+
+from pathlib import Path
+
+from quantmesh_loader.readers.gguf.vocabulary import build_tokenizer
+from quantmesh_loader.readers.special_tokens import add_tokenizer
+from quantmesh_loader.sources.gguf_header import read_header
+from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.sampling import read_defaults
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+_TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_SAMPLING_NAMES = {
+    "temp": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+
+
+def read_text(path: Path) -> TextSpec:
+    metadata = read_header(path).metadata
+    tokens: list[str] = metadata.get("tokenizer.ggml.tokens", list, [])
+    defaults = _SENTENCEPIECE_IDS if metadata.get("tokenizer.ggml.model", str, "") == "llama" else {}
+    given = {
+        name: metadata.count(f"tokenizer.ggml.{name}_token_id", defaults.get(name, -1), least=-1, most=2**32)
+        for name in (*_TEMPLATE_NAMES, *_ENDS)
+    }
+    ids = {name: index for name, index in given.items() if 0 <= index < len(tokens)}
+    advice = {name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
+    spec = TextSpec(
+        chat_template=metadata.get("tokenizer.chat_template", str, ""),
+        tool_template=metadata.get("tokenizer.chat_template.tool_use", str, ""),
+        end_token_ids=[ids[name] for name in _ENDS if name in ids],
+        sampling_defaults=read_defaults(advice),
+    )
+    try:
+        tokenizer, adds_bos = build_tokenizer(metadata)
+    except InvalidArgumentError as error:
+        spec.tokenizer_problem = str(error)
+        return spec
+    return add_tokenizer(
+        spec,
+        tokenizer,
+        {known: tokens[ids[name]] for name, known in _TEMPLATE_NAMES.items() if name in ids},
+        add_bos=metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos),
+        add_eos=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
+    )

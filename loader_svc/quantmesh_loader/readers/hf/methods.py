@@ -1,0 +1,57 @@
+"""Tells which method a folder's weights were quantized with, and finds its reader."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from quantmesh_kernels.weight import E4M3
+from quantmesh_loader.checkpoint import StoredArray
+from quantmesh_loader.quant import quantize
+from quantmesh_loader.quant.recipe import Recipe
+from quantmesh_loader.readers.hf import gptq
+from quantmesh_loader.readers.hf.modules import Reader
+from quantmesh_loader.settings import Settings
+
+# vLLM names a method and its kernel in one word.
+ALIASES = {
+    **dict.fromkeys(["gptq", "gptq_marlin", "gptq_bitblas", "auto_gptq", "marlin"], "gptq"),
+    **dict.fromkeys(["awq", "awq_marlin", "auto_awq"], "awq"),
+    **dict.fromkeys(["compressed-tensors", "compressed_tensors", "sparseml"], "compressed-tensors"),
+    "fp8": "fp8",
+    "gguf": "gguf",
+}
+
+
+def declared(files: Sequence[Settings]) -> str | None:
+    names = [file.get("quant_method", str).lower() for file in files if "quant_method" in file]
+    return names[-1] if names else None
+
+
+def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str | None:
+    """None for dense weights, also where the config asks for a load-time method."""
+    name = declared(files)
+    if name == "fp8" and any(array.dtype == E4M3 for array in arrays.values()):
+        return name
+    if name in quantize.METHODS:
+        return None
+    if name is not None:
+        if ALIASES.get(name) in (None, "gguf"):
+            known = ", ".join(method for method in dict.fromkeys(ALIASES.values()) if method != "gguf")
+            raise files[-1].error(f"the method {name!r:.60} is not supported; these are: {known}")
+        return ALIASES[name]
+    if any("config_groups" in file for file in files):
+        return "compressed-tensors"
+    for tensor, packed in arrays.items():
+        if tensor.endswith(".qweight"):
+            scales = arrays.get(tensor.removesuffix("qweight") + "scales")
+            return "awq" if scales and scales.shape[-1:] != packed.shape[-1:] else "gptq"
+    return None
+
+
+def open_reader(method: str, files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
+    if method == "gptq":
+        return gptq.open_gptq(files, overrides)
+    if method == "awq":
+        return gptq.open_awq(files, overrides)
+    from quantmesh_loader.readers.hf import compressed  # its library imports torch and transformers
+
+    return (compressed.open_fp8 if method == "fp8" else compressed.open_compressed)(files, overrides)

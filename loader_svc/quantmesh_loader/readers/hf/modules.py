@@ -1,0 +1,74 @@
+"""Hands out a folder's arrays module by module, checking their types and shapes."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantmesh_kernels.weight import Array, QuantWeight
+from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor
+from quantmesh_loader.readers.binding import Shape, check_shape, pop_tensor
+from quantmesh_loader.readers.hf.files import FLOATS
+from quantmesh_protos.errors import InvalidArgumentError
+
+_FORMATS = {dtype: name for name, dtype in FLOATS.items()}
+
+
+@dataclass(frozen=True)
+class Module:
+    origin: str
+    name: str
+    unused: dict[str, StoredArray]  # of the whole checkpoint
+
+    def __contains__(self, part: str) -> bool:
+        return f"{self.name}.{part}" in self.unused
+
+    def peek(self, part: str) -> StoredArray | None:
+        return self.unused.get(f"{self.name}.{part}")
+
+    def drop(self, *parts: str) -> None:
+        for part in parts:
+            self.unused.pop(f"{self.name}.{part}", None)
+
+    def take(self, part: str, dtypes: Collection[Any], shapes: Collection[Shape], asked_by: str) -> StoredArray:
+        """`asked_by` names the settings that the first shape follows from."""
+        array = pop_tensor(self.origin, self.unused, f"{self.name}.{part}")
+        if array.dtype not in dtypes:
+            raise self.contradiction(asked_by, f"{part} has type {array.dtype}")
+        if array.shape not in shapes:
+            wanted = next(iter(shapes))
+            raise self.contradiction(asked_by, f"{part} has shape {list(array.shape)}, not {list(wanted)}")
+        return array
+
+    def contradiction(self, setting: str, fact: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{setting} contradicts the stored tensors: {self.name}.{fact}")
+
+    def order_by_group(self, part: str, owners: Array, group: int, asked_by: str) -> Array | None:
+        """The inputs sorted by the group that `part` gives each, or None if they are in order."""
+        regular = np.arange(len(owners)) // group
+        if np.array_equal(owners, regular):
+            return None
+        order = np.argsort(owners, kind="stable").astype(np.int32)
+        if not np.array_equal(owners[order], regular):
+            raise self.contradiction(asked_by, f"{part} does not make groups of {group}")
+        return order
+
+    def dense(self, part: str, shape: Shape) -> Tensor:
+        # Stacked experts are parameters of their parent, so their names have no last part.
+        name = self.name if self.name in self.unused else f"{self.name}.{part}"
+        array = pop_tensor(self.origin, self.unused, name)
+        check_shape(self.origin, name, array.shape, shape)
+        if array.dtype not in _FORMATS:
+            raise InvalidArgumentError(
+                f"{self.origin}: the tensor {name} has type {array.dtype}, and no quantization config explains that"
+            )
+
+        def read(rows: Rows) -> QuantWeight:
+            return QuantWeight(array.map()[np.unravel_index(rows, array.shape[:-1] or shape)].reshape(len(rows), -1))
+
+        return Tensor(name, shape, _FORMATS[array.dtype], read, 8 * array.dtype.itemsize)
+
+
+# Reads one module's weight, which may turn out to be dense.
+Reader = Callable[[Module, Shape], Tensor]

@@ -1,0 +1,54 @@
+"""A model's tokenizer and chat template, with the user's overrides."""
+
+import os
+from pathlib import Path
+
+from quantmesh_loader.progress import Report
+from quantmesh_loader.readers.gguf import text as gguf_text
+from quantmesh_loader.readers.hf import text as hf_text
+from quantmesh_loader.sources import source
+from quantmesh_protos.documents import read_text_file
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+
+def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
+    """From a folder, a tokenizer.json or a GGUF file. A tokenizer that cannot be built is noted, not raised."""
+    if path.is_dir():
+        return hf_text.read_text(path / "tokenizer.json", trust_remote_code)
+    return hf_text.read_text(path, trust_remote_code) if path.suffix == ".json" else gguf_text.read_text(path)
+
+
+def find_text(name: str, report: Report = lambda *_: None, trust_remote_code: bool = False) -> TextSpec:
+    text = read_text(source.find_text_files(name, report, trust_remote_code), trust_remote_code)
+    if text.tokenizer_problem:
+        raise InvalidArgumentError(text.tokenizer_problem)
+    return text
+
+
+def apply_overrides(own: TextSpec, options: ModelOptions, report: Report) -> TextSpec:
+    text = TextSpec()
+    text.CopyFrom(own)
+    if options.tokenizer is not None:
+        text = find_text(options.tokenizer, report, options.trust_remote_code)
+        if not text.chat_template:
+            text.chat_template, text.tool_template = own.chat_template, own.tool_template
+        text.sampling_defaults.MergeFrom(own.sampling_defaults)
+        text.end_token_ids[:] = sorted({*text.end_token_ids, *own.end_token_ids})
+        for name, token in own.special_tokens.items():
+            text.special_tokens.setdefault(name, token)
+    elif own.tokenizer_problem:
+        raise InvalidArgumentError(f"{own.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
+    if options.chat_template is not None:
+        text.chat_template, text.tool_template = _read_template(options.chat_template), ""
+    text.parse_special_tokens = options.parse_special_tokens
+    return text
+
+
+def _read_template(given: str) -> str:
+    if os.path.isfile(path := os.path.expanduser(given)):
+        return read_text_file(Path(path))
+    if "{" not in given:
+        raise NotFoundError(f"chat_template: {given!r:.200} is neither a file nor a Jinja template")
+    return given

@@ -1,0 +1,1 @@
+"""Finds a model's files, on disk or on the Hub."""

@@ -1,0 +1,134 @@
+"""Parses a GGUF header in time and memory that its counts cannot inflate.
+
+"GGUF" | version u32 | tensor count u64 | key count u64 | keys and values | tensor entries | padding | data
+"""
+
+import contextlib
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.sources.lfs import refuse_lfs_pointer
+from quantmesh_protos.errors import InvalidArgumentError
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+# Several times what the largest vocabularies and models need.
+_MAX_BYTES = 128 << 20
+_MAX_STRINGS = 3_000_000
+_MAX_ENTRIES = 100_000
+_MAX_NAME_BYTES = 1 << 16  # of a key, a tensor's name or a token
+
+
+class TruncatedError(InvalidArgumentError):
+    pass
+
+
+@dataclass(frozen=True)
+class TensorEntry:
+    name: str
+    shape: tuple[int, ...]  # outermost first
+    type_id: int
+    offset: int  # from the start of the file
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    metadata: Settings  # an array of strings is a list; any other is a NumPy array
+    tensors: list[TensorEntry]
+
+
+def read_header(path: Path) -> Header:
+    refuse_lfs_pointer(path)
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise InvalidArgumentError(f"{path} is not a GGUF file; for a safetensors model, give its folder")
+        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            return _Parser(path, data).header()
+
+
+class _Parser:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path = path
+        self._data = data
+        self._at = len(b"GGUF")
+        self._strings_left = _MAX_STRINGS
+
+    def header(self) -> Header:
+        version = self._scalar("I")
+        if version not in (2, 3):
+            what = "is big-endian" if version in (2 << 24, 3 << 24) else f"has GGUF version {version}"
+            raise InvalidArgumentError(f"{self._path} {what}; little-endian versions 2 and 3 are supported")
+        tensor_count, key_count = self._scalar("Q"), self._scalar("Q")
+        if max(tensor_count, key_count) > _MAX_ENTRIES:
+            raise self._corrupt(f"it claims {tensor_count} tensors and {key_count} keys")
+
+        values: dict[str, Any] = {}
+        for _ in range(key_count):
+            key = self._string()
+            if key in values:
+                raise self._corrupt(f"the key {key!r:.80} occurs twice")
+            values[key] = self._value(self._scalar("I"))
+        metadata = Settings(str(self._path), values)
+
+        entries = [self._tensor() for _ in range(tensor_count)]
+        alignment = metadata.count("general.alignment", 32)
+        start = self._at + -self._at % alignment
+        tensors = [TensorEntry(name, shape, type_id, start + offset) for name, shape, type_id, offset in entries]
+        return Header(self._path, metadata, tensors)
+
+    def _tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        name, dimensions = self._string(), self._scalar("I")
+        if not 1 <= dimensions <= 4:
+            raise self._corrupt(f"the tensor {name!r:.80} has {dimensions} dimensions")
+        shape = tuple(reversed([self._scalar("Q") for _ in range(dimensions)]))
+        return name, shape, self._scalar("I"), self._scalar("Q")
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string(longest=_MAX_BYTES)
+        if kind != _ARRAY:
+            return self._scalar(self._code(kind))
+        kind, count = self._scalar("I"), self._scalar("Q")
+        if kind != _STRING:
+            dtype = np.dtype(f"<{self._code(kind)}")
+            return np.frombuffer(self._take(count * dtype.itemsize), dtype)
+        self._strings_left -= count
+        if self._strings_left < 0:
+            raise self._corrupt(f"it claims an array of {count} strings")
+        return [self._string() for _ in range(count)]
+
+    def _code(self, kind: int) -> str:
+        if kind not in _SCALARS:
+            raise self._corrupt(f"a value has the unknown type {kind}")
+        return _SCALARS[kind]
+
+    def _scalar(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self._take(struct.calcsize(code)))[0]
+
+    def _string(self, longest: int = _MAX_NAME_BYTES) -> str:
+        (size,) = _LENGTH.unpack(self._take(8))
+        if size <= _MAX_NAME_BYTES:
+            return self._take(size).decode(errors="replace")
+        if size <= longest:
+            with contextlib.suppress(UnicodeDecodeError):  # a false length has run into the weights
+                return self._take(size).decode()
+        raise self._corrupt(f"it claims a string of {size} bytes")
+
+    def _take(self, size: int) -> bytes:
+        start, self._at = self._at, self._at + size
+        if self._at > _MAX_BYTES:
+            raise self._corrupt(f"it claims a header of over {_MAX_BYTES >> 20} MiB")
+        if self._at > len(self._data):
+            raise TruncatedError(f"{self._path} is truncated: it ends inside its header; download it again")
+        return self._data[start : self._at]
+
+    def _corrupt(self, problem: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self._path} is corrupt: {problem}; download it again")

@@ -1,0 +1,202 @@
+"""Downloads from the Hugging Face Hub, into its usual cache."""
+
+import contextlib
+import functools
+import io
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import constants, errors, file_download, get_session, hf_raise_for_status, utils
+from tqdm.auto import tqdm
+
+from quantmesh_loader.progress import Report, following_writes
+from quantmesh_loader.sources import selection
+from quantmesh_loader.sources.gguf_header import TruncatedError, read_header
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
+
+_DOWNLOADS = 8  # at a time
+_FIRST_BYTES = 1 << 18
+_MAX_HEADER = 1 << 27
+
+
+class Repository:
+    """One commit. When the Hub cannot be reached, its files are those in the cache."""
+
+    def __init__(self, repo: str, revision: str | None, report: Report) -> None:
+        # Named, because without one a mirror may give the Hub's latest commit, and not the one that it serves.
+        revision = revision or constants.DEFAULT_REVISION
+        self._repo, self._revision, self._report = repo, revision, report
+        self._cached: Path | None = None
+        self._unreachable: UnavailableError | None = None
+        try:
+            with self._explained():  # by default, the client waits for ever on a network that drops packets
+                info = huggingface_hub.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            self.commit: str = info.sha or ""
+            self.files = [file.rfilename for file in info.siblings or ()]
+        except UnavailableError as error:
+            self._cached, self._unreachable = self._find_cached(error), error
+            self.commit = self._cached.name
+            self.files = [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
+
+    def choose(self, name: str, tag: str | None, load_format: str) -> list[str]:
+        """The weight files. What the cache lacks of them is the network's fault, and not the repository's."""
+        try:
+            return selection.choose(name, self.files, tag, load_format, self.download_one)
+        except (NotFoundError, InvalidArgumentError) as error:
+            if self._unreachable:
+                raise UnavailableError(f"{self._unreachable}. In the cache: {error}") from None
+            raise
+
+    def download(self, files: Sequence[str]) -> Path:
+        """The folder that then holds them."""
+        if self._cached:
+            return self._cached
+        report, totals = self._report, _Totals(self._report)
+
+        # File by file, since a snapshot needs the commit's tree, which a mirror may lack even where it has the files.
+        def fetch(file: str) -> None:
+            huggingface_hub.hf_hub_download(self._repo, file, revision=self.commit, tqdm_class=totals.bar_for(file))
+
+        pool = ThreadPoolExecutor(_DOWNLOADS)
+        try:
+            # The client is silent while it waits for another process that is downloading the same file.
+            with self._explained(), following_writes(self._cache_folder(), "blobs/*", report):
+                list(pool.map(fetch, files))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._remember_commit()
+        return self._cache_folder() / "snapshots" / self.commit
+
+    def download_one(self, file: str) -> Path:
+        return self.download([file]) / file
+
+    def download_headers(self, whole: Sequence[str], weights: Sequence[str], folder: Path) -> Path:
+        """Fills a folder, with each weight file as its header and a hole. A pickle has no header, and comes whole."""
+        partial = [] if self._cached else [file for file in weights if file.endswith((".gguf", ".safetensors"))]
+        if rest := [file for file in (*whole, *weights) if file not in partial]:
+            cache = self.download(rest)
+        for file in (*whole, *weights):
+            path = folder / file
+            if not path.resolve().is_relative_to(folder.resolve()):
+                raise InvalidArgumentError(f"{self._repo} lists a file outside itself: {file}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if file in partial:
+                self._download_header(file, path)
+            else:
+                path.symlink_to(cache / file)
+        return folder
+
+    def _download_header(self, file: str, path: Path) -> None:
+        url = huggingface_hub.hf_hub_url(self._repo, file, revision=self.commit)
+        with self._explained():
+            size = huggingface_hub.get_hf_file_metadata(url).size or 0
+        length = _FIRST_BYTES
+        while True:
+            headers = utils.build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}  # type: ignore[attr-defined]
+            data = bytearray()
+            request = get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+            )
+            with self._explained(), request as reply:
+                hf_raise_for_status(reply)
+                for chunk in reply.iter_bytes():
+                    data += chunk
+                    if len(data) >= length:  # a mirror may ignore the range
+                        break
+            path.write_bytes(data)
+            if length >= min(size, _MAX_HEADER) or _holds_header(path, data):
+                break
+            length *= 4
+        with path.open("r+b") as opened:
+            opened.truncate(size)
+
+    def _cache_folder(self) -> Path:
+        name = file_download.repo_folder_name(repo_id=self._repo, repo_type="model")
+        return Path(constants.HF_HUB_CACHE).expanduser() / name
+
+    def _remember_commit(self) -> None:
+        """Notes in the cache which commit the revision stands for, as the client does when it resolves one itself."""
+        if self._revision == self.commit or ".." in self._revision:
+            return
+        ref = self._cache_folder() / "refs" / self._revision.lstrip("/")
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            draft = ref.with_name(f".{uuid.uuid4().hex}")
+            draft.write_text(self.commit)
+            draft.replace(ref)
+
+    def _find_cached(self, cause: UnavailableError) -> Path:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self._repo, revision=self._revision, allow_patterns=[], local_files_only=True
+                )
+            )
+        except OSError:
+            raise cause from None
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        repo = self._repo
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise QuantmeshError(f"{repo} is gated; accept its terms on the Hub, then run `hf auth login`") from None
+        except errors.RevisionNotFoundError:
+            raise NotFoundError(f"{repo} has no revision {self._revision!r}") from None
+        except errors.RepositoryNotFoundError:
+            raise NotFoundError(
+                f"{repo} is neither a local path nor a model on the Hub; if it is private, run `hf auth login`"
+            ) from None
+        except errors.HFValidationError as error:
+            raise InvalidArgumentError(f"{repo} is neither a local path nor a Hub id: {error}") from None
+        except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise UnavailableError(
+                f"{repo} is not a local path, and could not be downloaded from the Hub: {reason}; "
+                "run it again, and the files that are complete will be kept"
+            ) from None
+
+
+class _Totals:
+    """Reports the sum of several downloads. The client may open two bars for a file, and the further one counts."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self._lock = report, threading.Lock()
+        self._done: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
+
+    def bar_for(self, file: str) -> Any:
+        note = functools.partial(self._note, file)
+
+        class Bar(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                kwargs.update(file=io.StringIO(), disable=False)
+                super().__init__(*args, **kwargs)
+
+            def display(self, *_: Any, **__: Any) -> None:
+                if self.total:
+                    note(int(self.n), int(self.total))
+
+        return Bar
+
+    def _note(self, file: str, done: int, size: int) -> None:
+        with self._lock:
+            size = self._sizes.setdefault(file, size)
+            self._done[file] = max(self._done.get(file, 0), min(done, size))
+            self._report("download", sum(self._done.values()), sum(self._sizes.values()))
+
+
+def _holds_header(path: Path, data: bytearray) -> bool:
+    if path.suffix == ".safetensors":
+        return len(data) >= 8 + int.from_bytes(data[:8], "little")
+    try:
+        read_header(path)
+    except TruncatedError:
+        return False
+    return True

@@ -1,0 +1,53 @@
+"""A checkpoint's version: a digest of its files' content, which is the same on every machine.
+
+It tells apart checkpoints that were replaced or edited. It is no defence against a forgery, so each block gets only a
+CRC-32, which is several times faster than SHA-256.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from quantmesh_loader.progress import Report, heartbeat
+from quantmesh_loader.sources.source import Source
+
+_BLOCK_BYTES = 1 << 24
+_READ_BYTES = 1 << 20
+_THREADS = 2  # enough to keep ahead of a conversion
+
+
+@contextlib.contextmanager
+def digesting(source: Source, code: bool, extra: object, report: Report) -> Iterator[Callable[[], str]]:
+    """Reads the files in the background, and gives a function that waits for the version.
+
+    `code` says whether the checkpoint's Python files count. `extra` is any JSON value that should count too.
+    """
+    named = [("weights", file) for file in source.weights]
+    named += [(file.relative_to(source.path).as_posix(), file) for file in source.side_files(code)]
+    pool = ThreadPoolExecutor(_THREADS)
+
+    def check_block(file: Path, start: int) -> int:
+        checksum = 0
+        with file.open("rb", buffering=0) as opened:
+            for offset in range(start, start + _BLOCK_BYTES, _READ_BYTES):
+                checksum = zlib.crc32(os.pread(opened.fileno(), _READ_BYTES, offset), checksum)
+        heartbeat(report)
+        return checksum
+
+    def wait() -> str:
+        files = [(name, size, [block.result() for block in blocks]) for name, size, blocks in pending]
+        return hashlib.sha256(json.dumps([files, extra]).encode()).hexdigest()
+
+    try:
+        pending = []
+        for name, file in named:
+            size = file.stat().st_size
+            pending.append((name, size, [pool.submit(check_block, file, at) for at in range(0, size, _BLOCK_BYTES)]))
+        yield wait
+    finally:
+        pool.shutdown(cancel_futures=True)

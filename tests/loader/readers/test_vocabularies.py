@@ -1,0 +1,155 @@
+"""Tokenizers that are built from a GGUF file alone."""
+
+import io
+import itertools
+import json
+import os
+from pathlib import Path
+
+import gguf
+import pytest
+import sentencepiece
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from quantmesh import load_tokenizer
+from quantmesh_loader.readers.text import read_text
+from tests.support import llama_cpp, tiny
+from tests.support.gguf_export import export
+
+TEXTS = [tiny.PROSE, "", " ", "  two  spaces ", "Hello\n\tworld", "naïve 🙂 漢字", "12345 x=1", " leading"]
+
+
+def write(path, tokens, scores, types, prefix=True, name="tiny", template="{{ 1 }}"):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name(name)
+    writer.add_chat_template(template)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_scores(scores)
+    writer.add_token_types(types)
+    writer.add_add_space_prefix(prefix)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize("prefix", [True, False])
+def test_sentencepiece_equals_its_own_library_and_llama_cpp(tmp_path, prefix):
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(tiny.PROSE.splitlines()),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        add_dummy_prefix=prefix,
+        remove_extra_whitespaces=False,
+        normalization_rule_name="identity",
+        user_defined_symbols=["<think>"],
+        minloglevel=2,
+    )
+    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    tokens, scores = original.id_to_piece(list(range(600))), original.get_score(list(range(600)))
+    types = [2, 3, 3, 4] + [6 if original.is_byte(i) else 1 for i in range(4, 600)]
+    file = write(tmp_path / "vocabulary.gguf", tokens, scores, types, prefix)
+    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    for text in TEXTS:
+        assert ours.encode(text).ids == [1, *original.encode(text)]
+        assert ours.decode(ours.encode(text).ids) == text
+    marked = "<s>The tower<think>is</s> old"  # G7
+    assert ours.encode(marked, add_special_tokens=False).ids == theirs.tokenize(marked.encode(), False, True)
+    assert ours.decode([3, 2]) == "<think>"
+
+
+@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "dbrx", "qwen2", "smollm", "tekken", "gpt-4o"])
+def test_each_way_to_split_bpe_text_equals_llama_cpp(smol, llama, tmp_path, pre):
+    original = json.loads((Path(smol) / "tokenizer.json").read_text())["model"]
+    tokens = [*sorted(original["vocab"], key=original["vocab"].get), "<think>"]
+    metadata = {
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.merges": original["merges"],
+        "tokenizer.ggml.token_type": [3] * 17 + [1] * (len(tokens) - 18) + [4],
+    }
+    file = export(llama, tmp_path / "vocabulary.gguf", metadata=metadata)
+    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    marked = "<|im_start|>so<think>HTTPServer isn't camelCase, WE'VE 1234567 a/b//\n\n  c"
+    for text in [*TEXTS, marked]:
+        assert ours.encode(text, add_special_tokens=False).ids == theirs.tokenize(text.encode(), False, True)
+    assert ours.decode(ours.encode(marked).ids) == marked.removeprefix("<|im_start|>")  # G7
+
+
+def chats(marks):
+    """Conversations in the usual layouts, with each of `marks` before and after every kind of message."""
+    layouts = ["{0}\n{1}{0}\n", "{0}user\n{1}{0}\n{0}assistant\n", "{0} {1} {0}", "{0}\n\n{1}{0}{0}\t \r\nb"]
+    return [layout.format(mark, text) for mark in marks for layout in layouts for text in ["Hello", *TEXTS[1:]]]
+
+
+def write_chat_vocabulary(path, marks, **options):
+    """SentencePiece's bytes and a few pieces, then `marks`, which maps tokens to their types."""
+    pieces = ["▁", *"Helo", "▁H", "ll", "▁He", "llo", "▁Hello"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces, *marks]
+    types = [2, 3, 4] + [6] * 256 + [1] * len(pieces) + list(marks.values())
+    return write(path, tokens, [-float(i) for i in range(len(tokens))], types, **options)
+
+
+@pytest.mark.parametrize("name", ["Phi3", "phi-3-mini-4k-instruct", "Llama"])
+def test_phi3s_special_tokens_swallow_the_whitespace_after_them_as_in_llama_cpp(tmp_path, name):
+    marks = {"<|endoftext|>": 3, "<|user|>": 3, "<|end|>": 3, "<|assistant|>": 4}
+    file = write_chat_vocabulary(tmp_path / "vocabulary.gguf", marks, name=name)
+    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    for text in chats([*marks, "<s>", "</s>", "<unk>"]):
+        assert ours.encode(text, add_special_tokens=False).ids == theirs.tokenize(text.encode(), False, True)
+    assert (len(ours.encode("<|user|>\nHello<|end|>\n<|assistant|>\n").ids) == 1 + 4) == (name != "Llama")
+
+
+def test_an_end_token_of_the_wrong_type_is_special_as_in_llama_cpp(tmp_path):
+    marks = {"<end_of_turn>": 1, "<|im_end|>": 4}
+    file = write_chat_vocabulary(tmp_path / "vocabulary.gguf", marks, template="{{ '<end_of_turn>' }}")
+    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    for text in chats(marks):
+        ids = theirs.tokenize(text.encode(), False, True)
+        assert ours.encode(text, add_special_tokens=False).ids == ids
+    assert ours.decode([ours.token_to_id(mark) for mark in marks]) == ""
+
+
+@pytest.mark.timeout(120)  # a quadratic search for merges would take hours
+def test_g9_a_vocabulary_of_256000_pieces_converts(tmp_path):
+    pieces = ("".join(each) for length in range(1, 7) for each in itertools.product("▁abcdefgh", repeat=length))
+    tokens = ["<unk>", "<s>", "</s>", *itertools.islice(pieces, 255_997)]
+    file = write(tmp_path / "vocabulary.gguf", tokens, [-float(i) for i in range(256_000)], [2, 3, 3] + [1] * 255_997)
+    text = "a bad egg had a faded face"
+    assert load_tokenizer(file).encode(text).ids == llama_cpp.vocabulary(file).tokenize(text.encode())
+
+
+@pytest.fixture(scope="module")
+def real_vocabularies():
+    """Those of llama.cpp's files that quantmesh accepts."""
+    if not (folder := os.environ.get("GGML_VOCAB_DIR")):
+        pytest.skip("GGML_VOCAB_DIR does not name a folder with llama.cpp's ggml-vocab-*.gguf files")
+    files = [file for file in sorted(Path(folder).glob("*.gguf")) if not read_text(file).tokenizer_problem]
+    assert files
+    return files
+
+
+def test_whole_chats_equal_llama_cpp_in_real_vocabularies(real_vocabularies):
+    messages = [{"role": role, "content": text} for text in TEXTS for role in ("user", "assistant")]
+    for file in real_vocabularies:
+        spec, ours, theirs = read_text(file), load_tokenizer(file), llama_cpp.vocabulary(file)
+        marks = [token.content for _, token in sorted(ours.get_added_tokens_decoder().items())]
+        texts = chats(marks[:20])
+        if spec.chat_template:
+            texts += render_jinja_template([messages], chat_template=spec.chat_template, **spec.special_tokens)[0]
+        for text in texts:
+            assert ours.encode(text).ids == theirs.tokenize(text.encode(), True, True), (file.name, text)
+
+
+def test_llama_cpps_own_vocabulary_tests(real_vocabularies):
+    inputs = [cases for file in real_vocabularies if (cases := file.with_suffix(".gguf.inp")).exists()]
+    assert inputs
+    for file in inputs:
+        tokenizer = load_tokenizer(file.with_suffix(""))
+        texts = file.read_bytes().decode().split("\n__ggml_vocab_test__\n")
+        for text, line in zip(texts, file.with_suffix(".out").read_text().splitlines(), strict=False):
+            assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split())), file.name
