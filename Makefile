@@ -191,7 +191,7 @@ $(VENV)/built $(VENV)/built-for-$(PROCESSOR): $(VENV)/dependencies kernels/csrc/
 	@rm -f $(VENV)/built-for-*
 	@QUANTMESH_SETS='$(SETS)' $(INSTALL_ALOUD) --verbose --no-deps --no-build-isolation --editable .
 	@# This writes the bytecode of the slowest imports, for a later start that may not write it.
-	@$(BIN)/python -c 'import quantmesh.cli, quantmesh.serve, ray, torch'
+	@$(BIN)/python -c 'import quantmesh.cli.app, quantmesh.cli.serve, ray, torch'
 	@touch $@
 
 # The tests compare against llama.cpp. They need only its core library, which `make -j2` compiles beside the install.

@@ -11,7 +11,7 @@ import psutil
 from benchmarks import peer
 from benchmarks.models import gptq_folder
 from quantmesh import LLM, SamplingParams
-from quantmesh.evaluation import evaluate
+from quantmesh.cli.evaluation import evaluate
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.options import ModelOptions
 

@@ -1,3 +1,3 @@
-from quantmesh.cli import main
+from quantmesh.cli.app import main
 
 main()

@@ -11,7 +11,7 @@ import transformers
 from typer.testing import CliRunner
 
 from quantmesh import QuantmeshError, load_tokenizer
-from quantmesh.cli import make_app
+from quantmesh.cli.app import make_app
 from quantmesh_loader.exporter import folder as exporter
 from tests.support import compressed, gptq, llama_cpp, loading, tiny
 from tests.support.architectures import MODELS

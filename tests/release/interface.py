@@ -8,7 +8,8 @@ from pathlib import Path
 import typer
 
 import quantmesh
-from quantmesh import cli, inputs
+from quantmesh import inputs
+from quantmesh.cli import app as cli
 from quantmesh_gateway.api import rest_api
 from quantmesh_gateway.api.openai import requests as openai_requests
 from quantmesh_gateway.routing.dispatch import Dispatcher

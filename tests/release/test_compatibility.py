@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from quantmesh.mesh_file import read_mesh_file
+from quantmesh.cli.mesh_file import read_mesh_file
 from tests.release import interface
 
 

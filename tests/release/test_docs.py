@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import typer
 
-from quantmesh import LLM, cli
-from quantmesh.mesh_file import read_mesh_file
+from quantmesh import LLM
+from quantmesh.cli import app as cli
+from quantmesh.cli.mesh_file import read_mesh_file
 from tests.support import tiny
 from tests.support.server import command, launch
 

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from quantmesh import QuantmeshError, load_tokenizer
-from quantmesh.evaluation import evaluate
+from quantmesh.cli.evaluation import evaluate
 from quantmesh_loader.exporter.folder import export as export_folder
 from quantmesh_loader.job import LoadJob
 from quantmesh_loader.readers import text

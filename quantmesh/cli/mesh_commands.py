@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from quantmesh.flags import JsonFlag, ModelArgument, given_flags, pick, with_flags
-from quantmesh.guard_checks import check_guards
+from quantmesh.cli.flags import JsonFlag, ModelArgument, given_flags, pick, with_flags
+from quantmesh.cli.guard_checks import check_guards
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import DEFAULT_ADDRESS, MAX_REPLICAS, DeployOptions, MeshOptions, ModelOptions
 
 if TYPE_CHECKING:
-    from quantmesh.admin import MeshAdmin
+    from quantmesh.cli.admin import MeshAdmin
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def serve(
         models, mesh = [pick(DeployOptions, values, model=model)], pick(MeshOptions, values)
         check_guards(mesh)
     else:
-        from quantmesh.mesh_file import read_mesh_file
+        from quantmesh.cli.mesh_file import read_mesh_file
 
         flags = given_flags(context, values)
         for name in flags.keys() & DeployOptions.model_fields:
@@ -61,7 +61,7 @@ def serve(
         models, mesh = read_mesh_file(config, flags)
     import uvloop
 
-    from quantmesh import serve
+    from quantmesh.cli import serve
     from quantmesh_loader.sources.source import check_name
 
     for each in models:
@@ -74,10 +74,10 @@ def deploy(
     context: typer.Context, model: ModelArgument, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any
 ) -> None:
     options, mesh = pick(DeployOptions, values, model=model), pick(MeshOptions, values)
-    from quantmesh import discovery
+    from quantmesh.cli import discovery
 
     if cluster := discovery.cluster_address(address, mesh.ray_address):
-        from quantmesh import on_cluster
+        from quantmesh.cli import on_cluster
 
         check_guards(mesh)
         return asyncio.run(on_cluster.deploy(cluster, options, mesh))
@@ -115,7 +115,7 @@ def undeploy(name: _Name, address: _Address = None, ssl_ca_certs: _CaFile = None
 def status(address: _Address = None, ssl_ca_certs: _CaFile = None, as_json: JsonFlag = False, **values: Any) -> None:
     from google.protobuf.json_format import MessageToDict
 
-    from quantmesh import reports
+    from quantmesh.cli import reports
 
     response = _call(address, ssl_ca_certs, values, lambda running: running.status())
     found = MessageToDict(response, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
@@ -126,7 +126,7 @@ def status(address: _Address = None, ssl_ca_certs: _CaFile = None, as_json: Json
 def gateway(address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
     import uvloop
 
-    from quantmesh import admin, serve
+    from quantmesh.cli import admin, serve
 
     mesh = pick(MeshOptions, values)
     check_guards(mesh)
@@ -143,7 +143,7 @@ def chat(
     ssl_ca_certs: _CaFile = None,
     **values: Any,
 ) -> None:
-    from quantmesh.chat import converse
+    from quantmesh.cli.chat import converse
     from quantmesh_protos.v1 import inference_pb2 as pb
 
     request = pb.ChatRequest(model=model, sampling=pb.SamplingParams(temperature=temperature, max_tokens=max_tokens))
@@ -156,14 +156,14 @@ def chat(
 def controller(trust_remote_code: _Trust = False, **values: Any) -> None:
     mesh = pick(MeshOptions, values)
     check_guards(mesh)
-    from quantmesh import on_cluster
+    from quantmesh.cli import on_cluster
 
     asyncio.run(on_cluster.start_controller(mesh, trust_remote_code))
 
 
 @with_flags(MeshOptions, only=("host", "grpc_port", "store", "store_max_bytes"))
 def loader(trust_remote_code: _Trust = False, **values: Any) -> None:
-    from quantmesh import serve
+    from quantmesh.cli import serve
 
     asyncio.run(serve.loader(pick(MeshOptions, values), trust_remote_code))
 
@@ -171,6 +171,6 @@ def loader(trust_remote_code: _Trust = False, **values: Any) -> None:
 def _call(
     address: str | None, ca_file: str | None, values: dict[str, Any], method: Callable[["MeshAdmin"], Awaitable[T]]
 ) -> T:
-    from quantmesh import admin, discovery
+    from quantmesh.cli import admin, discovery
 
     return discovery.call(admin.Endpoint(address, values["admin_key"], ca_file), values["ray_address"], method)

@@ -41,7 +41,7 @@ def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
     )
     store = typer.Typer(help="List or clear this machine's shard store.", no_args_is_help=True)
     for name, (place, summary) in _COMMANDS.items():
-        function = pkgutil.resolve_name(f"quantmesh.{place}") if name in named else lambda: None
+        function = pkgutil.resolve_name(f"quantmesh.cli.{place}") if name in named else lambda: None
         (store if place.startswith("store") else app).command(name, help=summary, short_help=summary)(function)
     app.add_typer(store, name="store")
     return app

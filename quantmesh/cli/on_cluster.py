@@ -1,14 +1,14 @@
 """What `deploy` and `controller` start on a running Ray cluster. It outlives the command."""
 
-from quantmesh import admin, discovery
-from quantmesh.serve import print_addresses
+from quantmesh.cli import admin, discovery
+from quantmesh.cli.serve import print_addresses
 from quantmesh_protos import keys
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
 
 async def deploy(cluster: str, options: DeployOptions, mesh: MeshOptions) -> None:
     async with discovery.ray_cluster(cluster):
-        from quantmesh import actors  # after Ray's settings are made
+        from quantmesh.cli import actors  # after Ray's settings are made
 
         controller = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
         gateway, addresses = await actors.ensure_gateway(mesh, controller)
@@ -21,7 +21,7 @@ async def deploy(cluster: str, options: DeployOptions, mesh: MeshOptions) -> Non
 
 async def start_controller(mesh: MeshOptions, allow_remote_code: bool) -> None:
     async with discovery.ray_cluster(discovery.cluster_address(None, mesh.ray_address) or "auto"):
-        from quantmesh import actors
+        from quantmesh.cli import actors
 
         started = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code)
         print(f"Controller: {started.address}")

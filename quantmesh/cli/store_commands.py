@@ -4,8 +4,8 @@ import json
 import time
 from typing import Any
 
-from quantmesh import reports
-from quantmesh.flags import JsonFlag, with_flags
+from quantmesh.cli import reports
+from quantmesh.cli.flags import JsonFlag, with_flags
 from quantmesh_loader.entries.store import Store
 from quantmesh_protos.options import MeshOptions
 

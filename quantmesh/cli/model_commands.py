@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from quantmesh.flags import JsonFlag, ModelArgument, pick, with_flags
+from quantmesh.cli.flags import JsonFlag, ModelArgument, pick, with_flags
 from quantmesh_protos.options import MeshOptions, ModelOptions
 
 _READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
@@ -17,7 +17,7 @@ _RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
 @with_flags(ModelOptions, only=(*_READING, *_RUNNING))
 def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> None:
     options = pick(ModelOptions, values, model=model)
-    from quantmesh import reports
+    from quantmesh.cli import reports
     from quantmesh_infer.engine import machine, sizing
     from quantmesh_loader import inspection
 
@@ -42,7 +42,7 @@ def evaluate(
     **values: Any,
 ) -> None:
     options = pick(ModelOptions, values, model=model)
-    from quantmesh import evaluation, reports
+    from quantmesh.cli import evaluation, reports
 
     results = evaluation.evaluate(options, against, text, window, values["store"])
     print(json.dumps(results, indent=2)) if as_json else reports.print_evaluation(results)

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from quantmesh.admin import Endpoint
+from quantmesh.cli.admin import Endpoint
 from quantmesh_infer.control import cluster, watchdog
 from quantmesh_infer.worker import process
 from quantmesh_infer.worker.process import Place, Remains, here

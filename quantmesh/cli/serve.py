@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 
-from quantmesh import admin, discovery
+from quantmesh.cli import admin, discovery
 from quantmesh_gateway.api.access import is_loopback
 from quantmesh_gateway.api.server import Gateway, serve_gateway
 from quantmesh_gateway.routing import journal
@@ -85,7 +85,7 @@ async def _start_controller(
         if mesh.store:
             os.environ["QUANTMESH_STORE"] = os.path.abspath(os.path.expanduser(mesh.store))
         stack.depend_on(await stack.enter_async_context(embedded_ray()))
-    from quantmesh import actors  # after Ray's settings are made
+    from quantmesh.cli import actors  # after Ray's settings are made
 
     controller = await actors.ensure_controller(mesh, secret, allow_remote_code, reserves_cpus=bool(mesh.ray_address))
 

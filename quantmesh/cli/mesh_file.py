@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantmesh.guard_checks import check_guards
+from quantmesh.cli.guard_checks import check_guards
 from quantmesh_protos.documents import read_document
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import DeployOptions, MeshOptions

@@ -8,7 +8,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from quantmesh.admin import Endpoint, MeshAdmin, connect
+from quantmesh.cli.admin import Endpoint, MeshAdmin, connect
 from quantmesh_protos import errors
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ async def find_mesh(endpoint: Endpoint, ray_address: str | None) -> AsyncIterato
     secret = None
     if cluster := cluster_address(endpoint.address, ray_address):
         async with ray_cluster(cluster):
-            from quantmesh import actors
+            from quantmesh.cli import actors
 
             endpoint = await actors.find_controller()
             secret = endpoint.key
