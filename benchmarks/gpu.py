@@ -19,9 +19,9 @@ from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels import reference
 from quantmesh_kernels.gpu.device import INTERPRETED, Device, open_device
 from quantmesh_kernels.gpu.matrices import upload
-from quantmesh_kernels.gpu.product import project
+from quantmesh_kernels.gpu.product import multiply_each
 from quantmesh_kernels.gpu.step import compile_step
-from quantmesh_kernels.ops import Batch, Linear, Segment, Settings
+from quantmesh_kernels.ops import Batch, Linear, Segment, StepConfig
 from quantmesh_kernels.packing import PackedWeight, pack
 from quantmesh_kernels.weight import BFLOAT16, Grouped, QuantWeight, minifloat_table
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
@@ -111,9 +111,9 @@ def time_products(device: Device, kind: str, rows: int, columns: int, bandwidth:
     for batch in BATCHES:
         x = torch.randn(batch, columns, device=device.place).bfloat16()
         what, expected = f"{kind} | {rows} x {columns} | {batch}", x.float() @ exact.T
-        error = check(what, project(device, ours[0], x)[0], expected, PRODUCT_BOUND)
+        error = check(what, multiply_each(device, ours[0], x)[0], expected, PRODUCT_BOUND)
         rivals: list[list[Callable[[], object]]] = [
-            [functools.partial(project, device, stacks, x, torch.bfloat16) for stacks in ours],
+            [functools.partial(multiply_each, device, stacks, x, torch.bfloat16) for stacks in ours],
             [functools.partial(torch.matmul, x, matrix) for matrix in dense],
             [functools.partial(torch._weight_int4pack_mm, x, *each) for each in theirs],
         ]
@@ -164,7 +164,7 @@ def time_model(device: Device, bandwidth: float) -> None:
     matrices["down"] = pack(random_weight("int4", HIDDEN, MLP), "cuda")
     size = LAYERS * sum(each.nbytes for each in matrices.values()) - (LAYERS - 1) * matrices["embedding"].nbytes
     pages = np.arange(16 * (PROMPT // 16 + 1)).reshape(16, -1).tolist()
-    settings = Settings(PROMPT, 16 * len(pages[0]), "bfloat16")
+    settings = StepConfig(PROMPT, 16 * len(pages[0]), "bfloat16")
     step, exact = (
         compile_step(decoder(matrices, True), settings, device),
         reference.compile_step(decoder(matrices, False), settings),

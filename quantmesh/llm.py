@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from quantmesh import inputs, local
 from quantmesh.outputs import RequestOutput, collect
-from quantmesh_gateway.text.generation import Generation, Input, Order, plan
+from quantmesh_gateway.text.generation import Generation, GenerationRequest, Input, plan
 from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_infer.engine.interface import AnyEngine
 from quantmesh_infer.engine.request_group import RequestGroup
@@ -51,7 +51,7 @@ class LLM:
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`, through the serving kernels. Row i predicts the token after token i."""
-        with self._turn() as engine:
+        with self._locked() as engine:
             return engine.logits(inputs.token_ids(token_ids))
 
     def close(self) -> None:
@@ -67,17 +67,17 @@ class LLM:
         self.close()
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[AnyEngine]:
+    def _locked(self) -> Iterator[AnyEngine]:
         with self._lock:
             if self._engine is None:
                 raise QuantmeshError("this LLM is closed; make a new one")
             yield self._engine
 
     def _run(self, given: Sequence[Input], params: inputs.Params) -> list[RequestOutput]:
-        orders = [Order([one], fields) for one, fields in inputs.with_params(given, params)]
+        orders = [GenerationRequest([one], fields) for one, fields in inputs.with_params(given, params)]
         plans: list[tuple[list[Generation], list[Completion]]] = [(plan(self._text, order), []) for order in orders]
         pieces = {generation: own for generations, own in plans for generation in generations}
-        with self._turn() as engine:
+        with self._locked() as engine:
             try:
                 for generations, _ in plans:
                     shared = RequestGroup(generations[0].group, engine.vocab_size)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantmesh.progress import LoadProgress
 from quantmesh_gateway.text.generation import ModelText
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_infer.engine import devices
 from quantmesh_infer.engine.followers import start_engine
 from quantmesh_infer.engine.interface import AnyEngine
@@ -45,5 +45,5 @@ def load(options: ModelOptions, store: str | None) -> LocalModel:
         engine = start_engine(entry, options, held)
         for notice in (*notices, *event.loaded.notices, *engine.notices):
             logger.warning(notice)
-        text = ModelText(Codec(event.loaded.text), engine.vocab_size, engine.max_model_len)
+        text = ModelText(PromptEncoder(event.loaded.text), engine.vocab_size, engine.max_model_len)
         return LocalModel(engine, text, held.pop_all())

@@ -109,20 +109,20 @@ NB_MODULE(_native, module) {
       .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>>())
       .def_prop_ro("fits_int8", [](const HeldMatrix& matrix) { return matrix.fits_int8(); });
 
-  nb::class_<Link>(module, "Link")
+  nb::class_<Communicator>(module, "Communicator")
       .def(
           "__init__",
-          [](Link* self, int rank, int ranks, Floats<float> memory, Link::Transfer transfer) {
-            new (self) Link(rank, ranks, {memory.data(), memory.size()}, std::move(transfer));
+          [](Communicator* self, int rank, int ranks, Floats<float> memory, Communicator::Transfer transfer) {
+            new (self) Communicator(rank, ranks, {memory.data(), memory.size()}, std::move(transfer));
           },
           "rank"_a, "ranks"_a, "memory"_a.noconvert(), "transfer"_a.none(), nb::keep_alive<1, 4>())
       .def("exchange",
-           [](Link& self, Floats<const float> own) {
+           [](Communicator& self, Floats<const float> own) {
              const nb::gil_scoped_release released;
              self.exchange({own.data(), own.size()}, own.size());
              return self.set();
            })
-      .def("abort", &Link::abort);
+      .def("abort", &Communicator::abort);
 
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int>())
@@ -138,9 +138,9 @@ NB_MODULE(_native, module) {
           nb::keep_alive<1, 3>())
       .def("embed", [](Self& self, nb::object table, int first,
                        int vocabulary) { return self.embed(self.hold(table), first, vocabulary); })
-      .def("project", [](Self& self, const Ids& xs, Self::Projections all) { return self.project(xs, self.hold(all)); })
-      .def("activate", [](Self& self, const Ids& xs, Self::Projections all,
-                          Activation activation) { return self.activate(xs, self.hold(all), activation); })
+      .def("linear", [](Self& self, const Ids& xs, Self::Projections all) { return self.linear(xs, self.hold(all)); })
+      .def("gated_linear", [](Self& self, const Ids& xs, Self::Projections all,
+                              Activation activation) { return self.gated_linear(xs, self.hold(all), activation); })
       .def("input", &Self::input)
       .def("select", &Self::select)
       .def("permute", &Self::permute)
@@ -148,15 +148,15 @@ NB_MODULE(_native, module) {
       .def("norm", &Self::norm)
       .def("add", &Self::add)
       .def("scale", &Self::scale)
-      .def("turns", &Self::turns)
-      .def("rotate", &Self::rotate)
-      .def("attend", &Self::attend)
+      .def("rope_table", &Self::rope_table)
+      .def("rope", &Self::rope)
+      .def("attention", &Self::attention)
       .def("route", &Self::route)
       .def("gather", &Self::gather)
       .def("zeros_like", &Self::zeros_like)
       .def("scatter", &Self::scatter)
-      .def("reduce", &Self::reduce, nb::keep_alive<1, 3>())
-      .def("concatenate", &Self::concatenate, nb::keep_alive<1, 4>())
+      .def("all_reduce", &Self::all_reduce, nb::keep_alive<1, 3>())
+      .def("all_gather", &Self::all_gather, nb::keep_alive<1, 4>())
       .def("finish", &Self::finish)
       .def("result_width", &Self::result_width)
       .def("trim_cache", &Self::trim_cache, nb::call_guard<nb::gil_scoped_release>())

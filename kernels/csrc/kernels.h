@@ -62,8 +62,8 @@ struct Kernels {
   void (*activate)(const float* x, Activation activation, const float* factor, int n, float* out);
   // out = cap * tanh(x * factor / cap), or x * factor when `cap` is 0
   void (*scale)(const float* x, float factor, float cap, int n, float* out);
-  // `turn` holds `pairs` cosines, then as many sines
-  void (*rotate)(const float* x, const float* turn, int pairs, int head_size, int heads, float* out);
+  // `table` holds `pairs` cosines, then as many sines
+  void (*rope)(const float* x, const float* table, int pairs, int head_size, int heads, float* out);
 
   void (*store_kv)(const HeadCache& cache, int page, int slot, const float* key, const float* value);
   // `scores` has room for kMaxQueries rows of `scores_stride`: the context in whole pages

@@ -83,7 +83,7 @@ void Program::multiply(const Projection& projection, int panel, const Value& x, 
     kernels_.add(sums + row * kPanel, projection.bias.data() + panel * kPanel, count, sums + row * kPanel);
 }
 
-std::vector<Program::Id> Program::project(const std::vector<Id>& inputs, std::vector<Projection> projections) {
+std::vector<Program::Id> Program::linear(const std::vector<Id>& inputs, std::vector<Projection> projections) {
   const auto xs = read_inputs(inputs, projections);
   std::vector<Id> ids;
   std::vector<const Value*> outs;
@@ -107,8 +107,8 @@ std::vector<Program::Id> Program::project(const std::vector<Id>& inputs, std::ve
   return ids;
 }
 
-Program::Id Program::activate(const std::vector<Id>& inputs, std::vector<Projection> projections,
-                              Activation activation) {
+Program::Id Program::gated_linear(const std::vector<Id>& inputs, std::vector<Projection> projections,
+                                  Activation activation) {
   const auto xs = read_inputs(inputs, projections);
   require(xs.size() <= 2 && projections.front().matrix->rows == projections.back().matrix->rows,
           "a gate has as many rows as what it gates");
@@ -156,7 +156,7 @@ Program::Id Program::scale(Id id, float factor, float cap) {
       out, [this, &x, &out, factor, cap](int row) { kernels_.scale(x.row(row), factor, cap, x.width, out.row(row)); });
 }
 
-Program::Id Program::turns(std::vector<float> frequencies, float magnitude) {
+Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude) {
   const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), &every_);
   return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude](int row) {
     for (size_t i = 0; i < frequencies.size(); i++) {
@@ -167,17 +167,17 @@ Program::Id Program::turns(std::vector<float> frequencies, float magnitude) {
   });
 }
 
-Program::Id Program::rotate(Id id, Id turns_id, int head_size) {
-  const Value &x = read(id), &turns = read(turns_id);
-  require(head_size >= turns.width && x.width % head_size == 0 && x.rows == turns.rows,
+Program::Id Program::rope(Id id, Id table_id, int head_size) {
+  const Value &x = read(id), &table = read(table_id);
+  require(head_size >= table.width && x.width % head_size == 0 && x.rows == table.rows,
           "a rotation does not fit its input");
   const Value& out = create(x.width, x.rows);
-  return record_rowwise(out, [this, &x, &turns, &out, head_size](int row) {
-    kernels_.rotate(x.row(row), turns.row(row), turns.width / 2, head_size, x.width / head_size, out.row(row));
+  return record_rowwise(out, [this, &x, &table, &out, head_size](int row) {
+    kernels_.rope(x.row(row), table.row(row), table.width / 2, head_size, x.width / head_size, out.row(row));
   });
 }
 
-Program::Id Program::attend(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap) {
+Program::Id Program::attention(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap) {
   const Value &q = read(queries), &k = read(keys), &v = read(values);
   require(q.rows == &every_ && k.rows == &every_ && v.rows == &every_, "attention reads every token");
   require(head_size >= 1 && k.width % head_size == 0 && k.width == v.width && q.width % k.width == 0,

@@ -27,7 +27,7 @@ class Pool {
   // Whether any task has ended since the last call. Any thread may ask, to tell a long step from a stuck one.
   bool take_progress() { return progressed_.exchange(false); }
 
-  std::mutex turn;  // held by whoever calls `run`
+  std::mutex mutex;  // held by whoever calls `run`
 
   // Calls work(task, thread) for each task in [0, tasks), and returns when all are done. `work` must not throw.
   template <class Work>

@@ -129,7 +129,7 @@ void Program::begin(Batch batch) {
 }
 
 void Program::run(Batch batch, std::span<float> result) {
-  const std::lock_guard lock(pool_.turn);
+  const std::lock_guard lock(pool_.mutex);
   require(result.size() == batch.selected.size() * result_width(), "the result has the wrong size");
   begin(std::move(batch));
   pool_.resize();
@@ -138,7 +138,7 @@ void Program::run(Batch batch, std::span<float> result) {
 }
 
 void Program::trim_cache(int first_page) {
-  const std::lock_guard lock(pool_.turn);
+  const std::lock_guard lock(pool_.mutex);
   require(first_page >= 0 && first_page <= limits_.pages, "a page is out of range");
   for (const HeadCache& cache : caches_) {
     discard(cache.keys + cache.key_page_bytes * first_page, cache.keys + cache.key_page_bytes * limits_.pages);

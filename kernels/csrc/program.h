@@ -7,8 +7,8 @@
 #include <memory>
 
 #include "boundary.h"
+#include "communicator.h"
 #include "kernels.h"
-#include "link.h"
 #include "pool.h"
 
 namespace qm {
@@ -56,7 +56,7 @@ class Program {
  public:
   using Id = int;  // names a value: a matrix with a row for each token, or for some of them
 
-  // Programs may share a pool, and then take turns.
+  // Programs may share a pool, and then run one at a time.
   Program(const Kernels& kernels, Pool& pool, Limits limits);
   Program(const Program&) = delete;
 
@@ -68,16 +68,16 @@ class Program {
   // A column of -1 is zero.
   Id permute(Id x, std::vector<int32_t> columns);
   Id quantize(Id x);
-  // Each projection has an input of its own, quantized or not. They share one turn of the threads.
-  std::vector<Id> project(const std::vector<Id>& inputs, std::vector<Projection> projections);
+  // Each projection has an input of its own, quantized or not. They share one parallel loop.
+  std::vector<Id> linear(const std::vector<Id>& inputs, std::vector<Projection> projections);
   // activation(first projection), times the second if there is one
-  Id activate(const std::vector<Id>& inputs, std::vector<Projection> projections, Activation activation);
+  Id gated_linear(const std::vector<Id>& inputs, std::vector<Projection> projections, Activation activation);
   Id norm(Id x, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre);
   Id add(Id a, Id b);
   Id scale(Id x, float factor, float cap);
-  Id turns(std::vector<float> frequencies, float magnitude);
-  Id rotate(Id x, Id turns, int head_size);
-  Id attend(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap);
+  Id rope_table(std::vector<float> frequencies, float magnitude);
+  Id rope(Id x, Id rope_table, int head_size);
+  Id attention(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap);
 
   // Each token's weight for each expert: zero for all but the `active` likeliest.
   Id route(Id logits, int active, bool renormalize);
@@ -87,9 +87,9 @@ class Program {
   // Adds gathered rows, times their weights, to the rows of `total` that they came from.
   void scatter(Id x, Id total);
 
-  // The link must outlive the program.
-  Id reduce(Id x, Link& link);
-  Id concatenate(Id x, std::vector<int32_t> widths, Link& link);
+  // The communicator must outlive the program.
+  Id all_reduce(Id x, Communicator& comm);
+  Id all_gather(Id x, std::vector<int32_t> widths, Communicator& comm);
 
   // Ends the recording, and lets values that are never alive together share memory.
   void finish(Id result);

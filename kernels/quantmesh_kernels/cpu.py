@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh_kernels import _native
-from quantmesh_kernels.link import Link
+from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import (
     PAGE,
     Activation,
@@ -17,7 +17,7 @@ from quantmesh_kernels.ops import (
     Linear,
     Mlp,
     Norm,
-    Settings,
+    StepConfig,
 )
 from quantmesh_kernels.packing import PackedWeight, stored_layout
 from quantmesh_kernels.weight import Array
@@ -52,7 +52,7 @@ class NativeStep:
 
 
 def compile_step(
-    describe: Description, settings: Settings, instruction_set: str | None = None, pool: Pool | None = None
+    describe: Description, settings: StepConfig, instruction_set: str | None = None, pool: Pool | None = None
 ) -> NativeStep:
     """A `pool` takes the place of `settings.threads`, and its owner can resize it."""
     program = _native.Program(
@@ -77,7 +77,7 @@ class Products:
     def compile(self, weight: PackedWeight) -> Callable[[Floats], Floats]:
         (rows, columns), pages = weight.shape, range(self._TOKENS // PAGE)
         program = _native.Program(instruction_sets()[0], self._pool, self._TOKENS, len(pages), _native.Type.float32)
-        program.finish(_Recorder(program, True).project(program.select(program.input(columns)), [Linear(weight)])[0])
+        program.finish(_Recorder(program, True).linear(program.select(program.input(columns)), [Linear(weight)])[0])
 
         def multiply(x: Floats) -> Floats:
             result = np.empty((len(x), rows), np.float32)
@@ -123,12 +123,12 @@ class _Recorder:
     def select(self, x: int) -> int:
         return self._program.select(x)
 
-    def project(self, x: int, linears: Sequence[Linear]) -> list[int]:
-        return self._program.project(*self._operands(x, linears))
+    def linear(self, x: int, linears: Sequence[Linear]) -> list[int]:
+        return self._program.linear(*self._operands(x, linears))
 
-    def activate(self, x: int, first: Linear, second: Linear | None, activation: Activation) -> int:
+    def gated_linear(self, x: int, first: Linear, second: Linear | None, activation: Activation) -> int:
         operands = self._operands(x, [first, second] if second else [first])
-        return self._program.activate(*operands, _native.Activation[activation])
+        return self._program.gated_linear(*operands, _native.Activation[activation])
 
     def norm(self, x: int, norm: Norm) -> int:
         return self._program.norm(x, _listed(norm.weight), _listed(norm.bias), norm.epsilon, norm.centre)
@@ -139,28 +139,28 @@ class _Recorder:
     def scale(self, x: int, factor: float, cap: float = 0.0) -> int:
         return self._program.scale(x, factor, cap)
 
-    def turns(self, frequencies: Floats, magnitude: float) -> int:
-        return self._program.turns(_listed(frequencies), magnitude)
+    def rope_table(self, frequencies: Floats, magnitude: float) -> int:
+        return self._program.rope_table(_listed(frequencies), magnitude)
 
-    def rotate(self, x: int, turns: int, head_size: int) -> int:
-        return self._program.rotate(x, turns, head_size)
+    def rope(self, x: int, table: int, head_size: int) -> int:
+        return self._program.rope(x, table, head_size)
 
-    def attend(self, queries: int, keys: int, values: int, attention: Attention) -> int:
-        return self._program.attend(
+    def attention(self, queries: int, keys: int, values: int, attention: Attention) -> int:
+        return self._program.attention(
             queries, keys, values, attention.head_size, attention.window, attention.scale, attention.cap
         )
 
-    def mix(self, x: int, logits: int, experts: Sequence[Mlp], active: int, renormalize: bool) -> int:
+    def moe(self, x: int, logits: int, experts: Sequence[Mlp], active: int, renormalize: bool) -> int:
         weights, total = self._program.route(logits, active, renormalize), self._program.zeros_like(x)
         for index, expert in enumerate(experts):
             self._program.scatter(expert(self, self._program.gather(x, weights, index)), total)
         return total
 
-    def reduce(self, x: int, link: Link) -> int:
-        return self._program.reduce(x, link.native)
+    def all_reduce(self, x: int, comm: Communicator) -> int:
+        return self._program.all_reduce(x, comm.native)
 
-    def concatenate(self, x: int, widths: Sequence[int], link: Link) -> int:
-        return self._program.concatenate(x, widths, link.native)
+    def all_gather(self, x: int, widths: Sequence[int], comm: Communicator) -> int:
+        return self._program.all_gather(x, widths, comm.native)
 
     def _operands(
         self, x: int, linears: Sequence[Linear]

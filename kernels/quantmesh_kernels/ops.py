@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from quantmesh_kernels.packing import PackedWeight
 
 if TYPE_CHECKING:  # it needs the native extension
-    from quantmesh_kernels.link import Link
+    from quantmesh_kernels.communicator import Communicator
 
 PAGE = 16  # positions in a page of the KV cache
 
@@ -53,10 +53,10 @@ class Ops(Protocol[V]):
     def select(self, x: V) -> V:
         """Only the rows of the batch's selected tokens."""
 
-    def project(self, x: V, linears: Sequence[Linear]) -> list[V]:
+    def linear(self, x: V, linears: Sequence[Linear]) -> list[V]:
         """Several products of one input. Their formats may differ."""
 
-    def activate(self, x: V, first: Linear, second: Linear | None, activation: Activation) -> V:
+    def gated_linear(self, x: V, first: Linear, second: Linear | None, activation: Activation) -> V:
         """`activation(first(x))`, times `second(x)` if there is one."""
 
     def norm(self, x: V, norm: Norm) -> V: ...
@@ -66,22 +66,22 @@ class Ops(Protocol[V]):
     def scale(self, x: V, factor: float, cap: float = 0.0) -> V:
         """`x * factor`, then `cap * tanh(x / cap)` unless `cap` is zero."""
 
-    def turns(self, frequencies: Floats, magnitude: float) -> V:
+    def rope_table(self, frequencies: Floats, magnitude: float) -> V:
         """The cosines, then the sines, of each token's position times the frequencies."""
 
-    def rotate(self, x: V, turns: V, head_size: int) -> V:
+    def rope(self, x: V, table: V, head_size: int) -> V:
         """Turn the pairs (i, i + n) of each head, where n is the number of frequencies."""
 
-    def attend(self, queries: V, keys: V, values: V, attention: Attention) -> V:
+    def attention(self, queries: V, keys: V, values: V, attention: Attention) -> V:
         """Store the keys and values in the cache, then attend causally over what it holds."""
 
-    def mix(self, x: V, logits: V, experts: Sequence["Mlp"], active: int, renormalize: bool) -> V:
+    def moe(self, x: V, logits: V, experts: Sequence["Mlp"], active: int, renormalize: bool) -> V:
         """The sum of each token's `active` likeliest experts, by their softmax. `renormalize` makes that sum to one."""
 
-    def reduce(self, x: V, link: "Link") -> V:
+    def all_reduce(self, x: V, comm: "Communicator") -> V:
         """The sum over the ranks."""
 
-    def concatenate(self, x: V, widths: Sequence[int], link: "Link") -> V:
+    def all_gather(self, x: V, widths: Sequence[int], comm: "Communicator") -> V:
         """The ranks' values side by side."""
 
 
@@ -93,7 +93,7 @@ class Mlp:
     down: Linear
 
     def __call__(self, ops: Ops[V], x: V) -> V:
-        return ops.project(ops.activate(x, self.first, self.second, self.activation), [self.down])[0]
+        return ops.linear(ops.gated_linear(x, self.first, self.second, self.activation), [self.down])[0]
 
 
 class Segment(NamedTuple):
@@ -112,7 +112,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Settings:
+class StepConfig:
     max_tokens: int  # in one step
     pages: int
     kv_dtype: str = "float16"

@@ -17,16 +17,16 @@ from quantmesh_kernels.ops import (
     Linear,
     Mlp,
     Norm,
-    Settings,
     Step,
+    StepConfig,
 )
 from quantmesh_kernels.packing import PackedWeight, unpack
 
 if TYPE_CHECKING:
-    from quantmesh_kernels.link import Link
+    from quantmesh_kernels.communicator import Communicator
 
 
-def compile_step(describe: Description, settings: Settings) -> Step:
+def compile_step(describe: Description, settings: StepConfig) -> Step:
     ops = _Eager(settings)
 
     @torch.inference_mode()
@@ -45,7 +45,7 @@ def _soft_cap(x: Tensor, cap: float) -> Tensor:
 class _Eager:
     batch: Batch
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: StepConfig) -> None:
         self._settings = settings
         self._matrices: dict[PackedWeight, Tensor] = {}
         self._caches: dict[int, Tensor] = {}  # by layer: [slot, key or value, head, head_size]
@@ -58,10 +58,10 @@ class _Eager:
     def select(self, x: Tensor) -> Tensor:
         return x[list(self.batch.selected)]
 
-    def project(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
+    def linear(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
         return [self._linear(x, linear) for linear in linears]
 
-    def activate(self, x: Tensor, first: Linear, second: Linear | None, activation: Activation) -> Tensor:
+    def gated_linear(self, x: Tensor, first: Linear, second: Linear | None, activation: Activation) -> Tensor:
         y = self._linear(x, first)
         y = functional.silu(y) if activation == "silu" else functional.gelu(y, approximate="tanh")
         return y * self._linear(x, second) if second else y
@@ -78,18 +78,18 @@ class _Eager:
     def scale(self, x: Tensor, factor: float, cap: float = 0.0) -> Tensor:
         return _soft_cap(x * factor, cap)
 
-    def turns(self, frequencies: Floats, magnitude: float) -> Tensor:
+    def rope_table(self, frequencies: Floats, magnitude: float) -> Tensor:
         positions = torch.cat([torch.arange(s.position, s.position + s.tokens) for s in self.batch.segments])
         angles = torch.outer(positions.float(), torch.tensor(frequencies))
         return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
 
-    def rotate(self, x: Tensor, turns: Tensor, head_size: int) -> Tensor:
-        cos, sin = turns[:, None].chunk(2, dim=2)
+    def rope(self, x: Tensor, table: Tensor, head_size: int) -> Tensor:
+        cos, sin = table[:, None].chunk(2, dim=2)
         pairs = cos.shape[2]
         a, b, rest = x.unflatten(1, (-1, head_size)).tensor_split([pairs, 2 * pairs], dim=2)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         new = torch.stack([keys, values], dim=1).unflatten(2, (-1, attention.head_size))
         if self._settings.kv_dtype == "int8":  # with a scale for each head of each position
             largest = new.abs().amax(3, keepdim=True).clamp(1e-30)
@@ -113,7 +113,7 @@ class _Eager:
             results.append(torch.einsum("hgqk,khd->qhgd", weights, stored_values).flatten(1))
         return torch.cat(results)
 
-    def mix(self, x: Tensor, logits: Tensor, experts: Sequence[Mlp], active: int, renormalize: bool) -> Tensor:
+    def moe(self, x: Tensor, logits: Tensor, experts: Sequence[Mlp], active: int, renormalize: bool) -> Tensor:
         weights, chosen = logits.softmax(1).topk(active)
         weights = weights / weights.sum(1, True) if renormalize else weights
         total = torch.zeros_like(x)
@@ -122,11 +122,11 @@ class _Eager:
                 total[rows] += expert(self, x[rows]) * own[rows, None]
         return total
 
-    def reduce(self, x: Tensor, link: "Link") -> Tensor:
-        return torch.from_numpy(link.gather(x.numpy())).sum(0)
+    def all_reduce(self, x: Tensor, comm: "Communicator") -> Tensor:
+        return torch.from_numpy(comm.all_gather(x.numpy())).sum(0)
 
-    def concatenate(self, x: Tensor, widths: Sequence[int], link: "Link") -> Tensor:
-        parts = torch.from_numpy(link.gather(functional.pad(x, (0, max(widths) - x.shape[1])).numpy()))
+    def all_gather(self, x: Tensor, widths: Sequence[int], comm: "Communicator") -> Tensor:
+        parts = torch.from_numpy(comm.all_gather(functional.pad(x, (0, max(widths) - x.shape[1])).numpy()))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:

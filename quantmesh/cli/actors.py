@@ -77,14 +77,14 @@ class LoaderActor(_Service):
 
 class ControllerActor(_Service):
     async def _serve(self, *arguments: Any) -> str:
-        from quantmesh_infer.control.admin_service import Admin
+        from quantmesh_infer.control.admin_service import AdminService
         from quantmesh_infer.control.controller import Controller
         from quantmesh_infer.control.loaders import Loaders
         from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, controller_pb2, controller_pb2_grpc
 
         mesh, allow_remote_code, reserves_cpus = arguments
         controller = Controller(Loaders(LoaderActor, mesh, allow_remote_code), reserves_cpus)
-        admin = Admin(controller, mesh.model_root or "")
+        admin = AdminService(controller, mesh.model_root or "")
         services = {
             controller_pb2.DESCRIPTOR: functools.partial(
                 controller_pb2_grpc.add_ControllerServicer_to_server, controller
@@ -107,11 +107,11 @@ class ControllerActor(_Service):
 class GatewayActor(_Service):
     async def _serve(self, *arguments: Any) -> tuple[str, str]:
         from quantmesh_gateway.api.server import serve_gateway
-        from quantmesh_gateway.routing import journal
+        from quantmesh_gateway.routing import access_log
 
         self._mesh, controller_address = arguments
         logging.basicConfig(format="%(asctime)s %(message)s")
-        journal.logger.setLevel(logging.INFO)
+        access_log.logger.setLevel(logging.INFO)
         self._gateway = await self._held.enter_async_context(serve_gateway(self._mesh))
         self._gateway.router.follow(controller_address, cluster.secret())
         self._watching = tasks.supervise("watches the controller", watch_controller)

@@ -23,9 +23,9 @@ def evaluate(
     if against is not None:  # as it is stored, and as exactly as the kernels can
         shared = options.model_dump(include={"tokenizer", "threads", "device", "trust_remote_code", "max_model_len"})
         models.append(local.load(ModelOptions(model=against, activations="float", **shared), store))
-    codec = models[0].text.codec
-    tokens = codec.encode(text, add_special_tokens=False)
-    if models[-1].text.codec.encode(text, add_special_tokens=False) != tokens:
+    encoder = models[0].text.encoder
+    tokens = encoder.encode(text, add_special_tokens=False)
+    if models[-1].text.encoder.encode(text, add_special_tokens=False) != tokens:
         raise InvalidArgumentError(
             f"{options.model} and {against} tokenize the text differently, so they cannot be compared"
         )
@@ -33,8 +33,8 @@ def evaluate(
     vocabulary = min(model.engine.vocab_size for model in models)  # one may be padded
 
     count, losses, divergence, agreed = 0, np.zeros(len(models)), 0.0, 0
-    for start in range(0, len(tokens), window - len(codec.bos)):
-        piece = [*codec.bos, *tokens[start : start + window - len(codec.bos)]]
+    for start in range(0, len(tokens), window - len(encoder.bos)):
+        piece = [*encoder.bos, *tokens[start : start + window - len(encoder.bos)]]
         logits = [model.engine.logits(piece)[:-1, :vocabulary] for model in models]
         for row in range(0, len(piece) - 1, _ROWS):
             wanted = piece[row + 1 : row + 1 + _ROWS]

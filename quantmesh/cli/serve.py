@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from quantmesh.cli import admin, discovery
 from quantmesh_gateway.api.access import is_loopback
 from quantmesh_gateway.api.server import Gateway, serve_gateway
-from quantmesh_gateway.routing import journal
+from quantmesh_gateway.routing import access_log
 from quantmesh_infer.control.embedded_ray import embedded_ray
 from quantmesh_loader.service import serve_loader
 from quantmesh_protos import keys, tasks
@@ -146,7 +146,7 @@ def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOpt
 
 async def _until_signalled(start: Callable[[_Services], Awaitable[None]]) -> None:
     """A first SIGTERM lets open requests finish. Any other signal stops at once."""
-    journal.logger.setLevel(logging.INFO)
+    access_log.logger.setLevel(logging.INFO)
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup

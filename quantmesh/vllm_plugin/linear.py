@@ -82,7 +82,7 @@ def _on_cpu(parts: Sequence[PackedWeight]) -> Callable[[Tensor], list[Tensor]]:
 def _on_gpu(parts: Sequence[PackedWeight], dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
     from quantmesh_kernels.gpu.device import open_device
     from quantmesh_kernels.gpu.matrices import upload
-    from quantmesh_kernels.gpu.product import project
+    from quantmesh_kernels.gpu.product import multiply_each
 
     device = open_device(str(dtype).removeprefix("torch."))
-    return functools.partial(project, device, upload(device, list(map(Linear, parts))), dtype=dtype)
+    return functools.partial(multiply_each, device, upload(device, list(map(Linear, parts))), dtype=dtype)

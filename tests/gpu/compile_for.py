@@ -25,7 +25,7 @@ import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from quantmesh_infer.engine import group
+from quantmesh_infer.engine import rendezvous
 from quantmesh_infer.engine.native_engine import Engine
 from quantmesh_kernels.gpu import device, self_check, step
 from quantmesh_protos.entry import Entry
@@ -81,29 +81,29 @@ def absent_gpu(name):
         mock.patch.object(torch.Tensor, "copy_", copy_or_clear),
         mock.patch.object(device, "open_device", open_device),
         mock.patch.multiple(torch.cuda, **cuda),
-        mock.patch.object(group, "join_devices"),
+        mock.patch.object(rendezvous, "join_devices"),
     ):
         yield kernels
 
 
 def run_model(path, options, steps):
     """Starts every rank, and runs a step of each of these lengths."""
-    descriptor, address = group.open_meeting(None)
+    descriptor, address = rendezvous.open_rendezvous(None)
     ranks = options.tensor_parallel_size
 
     def run_rank(rank):
         with Entry(Path(path)) as entry:
-            link = group.join(address, rank, entry.manifest.spec, options) if ranks > 1 else None
+            comm = rendezvous.join(address, rank, entry.manifest.spec, options) if ranks > 1 else None
             try:
-                engine = Engine(entry, options, link)
+                engine = Engine(entry, options, comm)
                 for count in steps:
                     if rank == 0:
                         engine.logits([0] * count)
                     else:
-                        engine._step(group.receive_batch(link))
+                        engine._step(rendezvous.receive_batch(comm))
             except BaseException:
-                if link:
-                    link.abort()
+                if comm:
+                    comm.abort()
                 raise
 
     with ThreadPoolExecutor(ranks) as threads:

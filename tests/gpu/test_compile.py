@@ -18,8 +18,8 @@ from tests.support import gptq, loading
 
 TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
 PROMPT, DECODE = 512, 1  # tokens in a step
-KERNELS = {"_embed", "_norm", "_product", "_rotate", "_remember", "_attend"}
-OPERANDS = {"_product": "x", "_attend": "out"}  # the argument that has the type in which a kernel multiplies
+KERNELS = {"_embed", "_norm", "_product", "_rope", "_store_kv", "_paged_attention"}
+OPERANDS = {"_product": "x", "_paged_attention": "out"}  # the argument that has the type in which a kernel multiplies
 slow = pytest.mark.slow
 
 
@@ -121,7 +121,7 @@ def test_the_widest_heads_compile_with_a_cache_of_another_type(tmp_path):
     model = checkpoints.dense(tmp_path, "gemma2")
     pairs = [("bfloat16", "float32"), ("float16", "bfloat16")]
     kernels = compile_runs([run(model, [PROMPT], dtype=dtype, kv_cache_dtype=cache) for dtype, cache in pairs])
-    attention = [kernel["types"] for kernel in kernels if kernel["name"] == "_attend"]
+    attention = [kernel["types"] for kernel in kernels if kernel["name"] == "_paged_attention"]
     assert {(types["out"], types["keys"]) for types in attention} == {("*bf16", "*fp32"), ("*fp16", "*bf16")}
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantmesh_kernels import reference
-from quantmesh_kernels.ops import Attention, Batch, Linear, Mlp, Norm, Segment, Settings
+from quantmesh_kernels.ops import Attention, Batch, Linear, Mlp, Norm, Segment, StepConfig
 from quantmesh_kernels.packing import pack, unpack
 from quantmesh_kernels.weight import QuantWeight
 from tests.support.compare import relative_error
@@ -66,7 +66,7 @@ def test_each_tile_shape_and_split(tokens):
 def test_embedding_rows_equal_the_matrix(name):
     packed, matrix = pack(WEIGHTS[name], "cuda"), WEIGHTS[name].dequantize()
     np.testing.assert_array_equal(unpack(packed).dequantize(), matrix)
-    step = on_gpu("float16")(lambda ops: ops.select(ops.embed(packed, 10, 100)), Settings(3, 1))
+    step = on_gpu("float16")(lambda ops: ops.select(ops.embed(packed, 10, 100)), StepConfig(3, 1))
     actual = step(Batch([79, 80, 13], [Segment(0, 3, [0])], range(3)))
     np.testing.assert_allclose(actual, [matrix[69], 0 * matrix[0], matrix[3]], rtol=0, atol=2e-7 * np.abs(matrix).max())
 
@@ -75,14 +75,14 @@ def test_embedding_rows_equal_the_matrix(name):
 def test_a_projection_of_mixed_formats(part):
     weights = [random_weight(4, seed=1), random_weight(4, (10, 304)), random_weight(6), LAYOUTS["permuted inputs"]]
     linears = [linear(weight, bias=index != 0) for index, weight in enumerate(weights)]
-    check("float32", lambda ops, x: ops.project(x, linears)[part], normal(2, 304))
+    check("float32", lambda ops, x: ops.linear(x, linears)[part], normal(2, 304))
 
 
 @each_type
 @pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu_tanh", False)])
 def test_activation(dtype, activation, gated):
     first, second = (Linear(pack(QuantWeight(normal(75, 40, seed=n) / 4), "cuda"), normal(75, seed=n)) for n in (1, 2))
-    check(dtype, lambda ops, x: ops.activate(x, first, second if gated else None, activation), normal(4, 40))
+    check(dtype, lambda ops, x: ops.gated_linear(x, first, second if gated else None, activation), normal(4, 40))
 
 
 @each_type
@@ -100,7 +100,7 @@ def test_norm_alone_and_after_a_sum(dtype, centre, width):
 @pytest.mark.parametrize(("head_size", "pairs"), [(64, 32), (80, 16), (10, 5)])
 def test_rope(head_size, pairs):
     frequencies = np.logspace(0, -4, pairs, dtype=np.float32)
-    check("float32", lambda ops, x: ops.rotate(x, ops.turns(frequencies, 1.2), head_size), normal(5, 7 * head_size))
+    check("float32", lambda ops, x: ops.rope(x, ops.rope_table(frequencies, 1.2), head_size), normal(5, 7 * head_size))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_attention_in_a_prompt_and_in_decoding(dtype, heads, kv_heads, head_size
         Batch([2, 3, 4], [Segment(3, 1, [2]), Segment(68, 1, pages), Segment(0, 1, [5])], [2, 1]),
     ]
     ours, theirs = (
-        backend(lambda ops: ops.select(ops.attend(*map(ops.embed, tables), attention)), Settings(70, 7, dtype))
+        backend(lambda ops: ops.select(ops.attention(*map(ops.embed, tables), attention)), StepConfig(70, 7, dtype))
         for backend in (on_gpu(dtype), reference.compile_step)
     )
     for batch in batches:
@@ -140,7 +140,7 @@ def test_grouped_experts_of_mixed_formats(tokens, renormalize):
         return Mlp(linear(first), linear(second), "silu", linear(down))
 
     experts, logits = list(map(expert, range(5))), normal(tokens, 5) + np.float32([0, 4, -9, 0, 0])
-    check("float32", lambda ops, x, logits: ops.mix(x, logits, experts, 2, renormalize), normal(tokens, 64), logits)
+    check("float32", lambda ops, x, logits: ops.moe(x, logits, experts, 2, renormalize), normal(tokens, 64), logits)
 
 
 def test_a_weight_for_another_device_is_refused():

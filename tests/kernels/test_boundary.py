@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 from quantmesh_kernels import cpu
-from quantmesh_kernels.ops import Attention, Batch, Linear, Norm, Segment, Settings
+from quantmesh_kernels.ops import Attention, Batch, Linear, Norm, Segment, StepConfig
 from quantmesh_kernels.packing import pack
 from tests.support.weights import random_weight
 
 TABLE = pack(random_weight(4, (100, 64)))
-SETTINGS = Settings(max_tokens=20, pages=2, threads=2)
+SETTINGS = StepConfig(max_tokens=20, pages=2, threads=2)
 GOOD = Batch([1, 2], [Segment(0, 2, [0])], [1])
 
 
 def attend(ops):
     x = ops.embed(TABLE)
-    return ops.select(ops.attend(x, x, x, Attention(0, 32, 1)))
+    return ops.select(ops.attention(x, x, x, Attention(0, 32, 1)))
 
 
 @pytest.mark.parametrize(
@@ -78,22 +78,22 @@ def with_arrays(**changes):
 )
 def test_a_matrix_that_lies_is_refused(weight, message):
     with pytest.raises(ValueError, match=message):
-        cpu.compile_step(lambda ops: ops.project(attend(ops), [Linear(weight)])[0], SETTINGS)
+        cpu.compile_step(lambda ops: ops.linear(attend(ops), [Linear(weight)])[0], SETTINGS)
 
 
 @pytest.mark.parametrize(
     ("describe", "message"),
     [
-        (lambda ops, x: ops.project(x, [Linear(TABLE, np.zeros(99, np.float32))]), "bias"),
+        (lambda ops, x: ops.linear(x, [Linear(TABLE, np.zeros(99, np.float32))]), "bias"),
         (lambda ops, x: ops.norm(x, Norm(np.ones(48, np.float32), None, 0)), "weight does not fit"),
         (lambda ops, x: ops.add(x, ops.select(x)), "different shapes"),
         (lambda ops, x: ops.add(x, 99), "no such value"),
-        (lambda ops, x: ops.rotate(x, ops.turns(np.ones(17, np.float32), 1), 32), "rotation"),
-        (lambda ops, x: ops.attend(x, x, x, Attention(0, 48, 1)), "head size"),
-        (lambda ops, x: ops.activate(x, Linear(TABLE), Linear(pack(random_weight(4, (9, 64)))), "silu"), "gate"),
-        (lambda ops, x: ops.mix(x, x, [], 65, True), "active experts"),
-        (lambda ops, x: ops.mix(x, ops.select(x), [lambda ops, rows: rows], 1, True), "do not fit the expert"),
-        (lambda ops, x: ops.mix(x, x, [lambda ops, rows: x], 1, True), "not gathered"),
+        (lambda ops, x: ops.rope(x, ops.rope_table(np.ones(17, np.float32), 1), 32), "rotation"),
+        (lambda ops, x: ops.attention(x, x, x, Attention(0, 48, 1)), "head size"),
+        (lambda ops, x: ops.gated_linear(x, Linear(TABLE), Linear(pack(random_weight(4, (9, 64)))), "silu"), "gate"),
+        (lambda ops, x: ops.moe(x, x, [], 65, True), "active experts"),
+        (lambda ops, x: ops.moe(x, ops.select(x), [lambda ops, rows: rows], 1, True), "do not fit the expert"),
+        (lambda ops, x: ops.moe(x, x, [lambda ops, rows: x], 1, True), "not gathered"),
         (lambda ops, x: x, "selected token"),
     ],
 )

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantmesh_kernels import cpu
-from quantmesh_kernels.ops import Attention, Batch, Linear, Segment, Settings
+from quantmesh_kernels.ops import Attention, Batch, Linear, Segment, StepConfig
 from quantmesh_kernels.packing import pack
 from tests.support.fuzz import damaged, examples
 from tests.support.layouts import LAYOUTS
@@ -31,9 +31,9 @@ def test_a_layout(data, name, tokens, int8):
     ):
         weight = replace(PACKED[name], layout=json.dumps(layout | changed))
         with contextlib.suppress(ValueError, TypeError):
-            settings = Settings(5, 1, int8_activations=int8)
+            settings = StepConfig(5, 1, int8_activations=int8)
             step = cpu.compile_step(
-                lambda ops: ops.select(ops.project(ops.embed(weight), [Linear(weight)])[0]), settings
+                lambda ops: ops.select(ops.linear(ops.embed(weight), [Linear(weight)])[0]), settings
             )
             assert step(Batch([0] * tokens, [Segment(0, tokens, [0])], [0])).shape == (1, changed["shape"][0])
 
@@ -43,9 +43,9 @@ def test_a_layout(data, name, tokens, int8):
 def test_a_batch(data, kv_dtype):
     def describe(ops):
         x = ops.embed(TABLE)
-        return ops.select(ops.attend(x, x, x, Attention(0, 32, 1)))
+        return ops.select(ops.attention(x, x, x, Attention(0, 32, 1)))
 
-    step = cpu.compile_step(describe, Settings(20, 3, kv_dtype, threads=2))
+    step = cpu.compile_step(describe, StepConfig(20, 3, kv_dtype, threads=2))
     tokens, segments, selected = damaged(data, [[1, 2, 3], [[0, 2, [0]], [17, 1, [2, 1]]], [2, 1]], NUMBERS)
     with contextlib.suppress(ValueError, TypeError):
         assert step(Batch(tokens, segments, selected)).shape == (2, 64)

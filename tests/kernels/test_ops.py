@@ -35,7 +35,7 @@ def test_norm(isa, centre, width):
 @pytest.mark.parametrize("size", [0.1, 100])
 def test_activation(isa, activation, gated, size):
     first, second = (Linear(pack(QuantWeight(normal(75, 40, seed=seed))), normal(75, seed=seed)) for seed in (1, 2))
-    check(isa, lambda ops, x: ops.activate(x, first, second if gated else None, activation), normal(9, 40) * size)
+    check(isa, lambda ops, x: ops.gated_linear(x, first, second if gated else None, activation), normal(9, 40) * size)
 
 
 @pytest.mark.parametrize("cap", [0, 30])
@@ -46,7 +46,7 @@ def test_sum_scale_and_cap(isa, cap):
 @pytest.mark.parametrize(("head_size", "pairs"), [(64, 32), (80, 16), (10, 5)])
 def test_rope(isa, head_size, pairs):
     frequencies = np.logspace(0, -4, pairs, dtype=np.float32)
-    check(isa, lambda ops, x: ops.rotate(x, ops.turns(frequencies, 1.2), head_size), normal(300, 3 * head_size))
+    check(isa, lambda ops, x: ops.rope(x, ops.rope_table(frequencies, 1.2), head_size), normal(300, 3 * head_size))
 
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16", "int8"])
@@ -55,7 +55,7 @@ def test_rope(isa, head_size, pairs):
 def test_attention(isa, kv_dtype, heads, kv_heads, head_size, window, cap):
     attention = Attention(0, head_size, 2 * head_size**-0.5, window, cap)
     inputs = [normal(101, n * head_size, seed=seed) for seed, n in enumerate([heads, kv_heads, kv_heads])]
-    check(isa, lambda ops, q, k, v: ops.attend(q, k, v, attention), *inputs, kv_dtype=kv_dtype)
+    check(isa, lambda ops, q, k, v: ops.attention(q, k, v, attention), *inputs, kv_dtype=kv_dtype)
 
 
 @pytest.mark.parametrize("kv_dtype", ["float16", "bfloat16"])
@@ -64,7 +64,7 @@ def test_stored_values_round_as_in_torch(isa, kv_dtype):
     values = np.concatenate([normal(503) * np.logspace(-9, 6, 503), ties]).astype(np.float32)[None]
     zeros = np.zeros_like(values)
     stored = run_rows(
-        lambda ops, q, k, v: ops.attend(q, k, v, Attention(0, 64, 1)),
+        lambda ops, q, k, v: ops.attention(q, k, v, Attention(0, 64, 1)),
         [zeros, zeros, values],
         on(isa),
         kv_dtype=kv_dtype,
@@ -75,7 +75,7 @@ def test_stored_values_round_as_in_torch(isa, kv_dtype):
 def test_spare_threads_share_out_the_heads_of_one_group(isa):
     inputs = [normal(5, n * 16, seed=seed) for seed, n in enumerate([7, 1, 1])]
     one, several = (
-        run_rows(lambda ops, *x: ops.attend(*x, Attention(0, 16, 1)), inputs, on(isa), threads=threads)
+        run_rows(lambda ops, *x: ops.attention(*x, Attention(0, 16, 1)), inputs, on(isa), threads=threads)
         for threads in (1, 3)
     )
     np.testing.assert_array_equal(one, several)

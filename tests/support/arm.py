@@ -27,7 +27,7 @@ class Recorder:
         def record(*arguments):
             self.calls.append((op, arguments))
             call = len(self.calls) - 1
-            return [Value(call, part) for part in range(len(arguments[1]))] if op == "project" else Value(call)
+            return [Value(call, part) for part in range(len(arguments[1]))] if op == "linear" else Value(call)
 
         return record
 

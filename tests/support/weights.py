@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from quantmesh_kernels import cpu
-from quantmesh_kernels.ops import Batch, Linear, Segment, Settings
+from quantmesh_kernels.ops import Batch, Linear, Segment, StepConfig
 from quantmesh_kernels.packing import pack
 from quantmesh_kernels.weight import Grouped, QuantWeight
 from tests.support import arm
@@ -44,7 +44,7 @@ def run_rows(describe, inputs, backend=cpu.compile_step, device="cpu", **setting
     tables = [pack(QuantWeight(np.asarray(x, np.float32)), device) for x in inputs]
     count = len(inputs[0])
     pages = -(-count // 16)
-    step = backend(lambda ops: ops.select(describe(ops, *map(ops.embed, tables))), Settings(count, pages, **settings))
+    step = backend(lambda ops: ops.select(describe(ops, *map(ops.embed, tables))), StepConfig(count, pages, **settings))
     return step(Batch(range(count), [Segment(0, count, range(pages))], range(count)))
 
 
@@ -56,11 +56,11 @@ def on(instruction_set):
 
 def multiply(weight, x, instruction_set, bias=None, **settings):
     linear = Linear(pack(weight), bias)
-    return run_rows(lambda ops, x: ops.project(x, [linear])[0], [x], on(instruction_set), **settings)
+    return run_rows(lambda ops, x: ops.linear(x, [linear])[0], [x], on(instruction_set), **settings)
 
 
 def read_rows(weight, instruction_set):
     packed, rows = pack(weight), weight.shape[0]
     pages = -(-rows // 16)
-    step = on(instruction_set)(lambda ops: ops.select(ops.embed(packed)), Settings(rows, pages))
+    step = on(instruction_set)(lambda ops: ops.select(ops.embed(packed)), StepConfig(rows, pages))
     return step(Batch(range(rows), [Segment(0, rows, range(pages))], range(rows)))

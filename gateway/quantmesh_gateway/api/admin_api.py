@@ -19,7 +19,7 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 _RESTART_SECONDS = 30  # that a call waits for a controller to come back
 
 
-class Admin(admin_pb2_grpc.AdminServicer):
+class AdminProxy(admin_pb2_grpc.AdminServicer):
     def __init__(self, router: Router, options: MeshOptions) -> None:
         self._router, self._options = router, options
 

@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 
 from quantmesh_gateway.api import access, grpc_requests
-from quantmesh_gateway.routing import journal
+from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
-from quantmesh_gateway.text.generation import Order
+from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_protos import channels, guards, limits
 from quantmesh_protos.errors import OverloadedError, QuantmeshError
 from quantmesh_protos.v1 import inference_pb2 as pb
@@ -28,25 +28,27 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self._dispatcher, self._router = dispatcher, dispatcher.router
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
-        await self._stream("Generate", request, grpc_requests.generate_order, context)
+        await self._stream("Generate", request, grpc_requests.read_generate, context)
 
     async def Chat(self, request: pb.ChatRequest, context: _Context) -> None:  # type: ignore[override]
-        await self._stream("Chat", request, grpc_requests.chat_order, context)
+        await self._stream("Chat", request, grpc_requests.read_chat, context)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with _recorded(self._dispatcher, "Tokenize", context):
-            codec = self._router.find(request.model or request.chat.model).text.codec
+            encoder = self._router.find(request.model or request.chat.model).text.encoder
 
             def tokenize() -> pb.TokenizeResponse:
                 given = grpc_requests.conversation(request.chat) if request.HasField("chat") else request.text
-                return pb.TokenizeResponse(token_ids=codec.prompt(given, grpc_requests.adds_special(request)).token_ids)
+                return pb.TokenizeResponse(
+                    token_ids=encoder.prompt(given, grpc_requests.adds_special(request)).token_ids
+                )
 
-            return await self._dispatcher.aside(request.ByteSize(), tokenize)
+            return await self._dispatcher.offload(request.ByteSize(), tokenize)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
         async with _recorded(self._dispatcher, "Detokenize", context):
             detokenize = self._router.find(request.model).text.detokenize
-            text = await self._dispatcher.aside(request.ByteSize(), detokenize, request.token_ids)
+            text = await self._dispatcher.offload(request.ByteSize(), detokenize, request.token_ids)
             return pb.DetokenizeResponse(text=text)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: _Context) -> pb.ListModelsResponse:
@@ -55,13 +57,17 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             return pb.ListModelsResponse(models=models)
 
     async def _stream(
-        self, method: str, request: pb.GenerateRequest | pb.ChatRequest, read: Callable[[Any], Order], context: _Context
+        self,
+        method: str,
+        request: pb.GenerateRequest | pb.ChatRequest,
+        read: Callable[[Any], GenerationRequest],
+        context: _Context,
     ) -> None:
         async with _recorded(self._dispatcher, method, context) as record:
             model, size = self._router.find(request.model), request.ByteSize()
             with self._dispatcher.holding(size):
-                order = await self._dispatcher.aside(size, read, request)
-                async with self._dispatcher.generate(model, order, size, record) as pieces:
+                parsed = await self._dispatcher.offload(size, read, request)
+                async with self._dispatcher.generate(model, parsed, size, record) as pieces:
                     async for piece in pieces:
                         try:
                             async with asyncio.timeout(limits.STALL_SECONDS):
@@ -88,10 +94,10 @@ def _refusal(key: str | None, method: str, authorization: str | bytes | None) ->
 
 
 @contextlib.asynccontextmanager
-async def _recorded(dispatcher: Dispatcher, method: str, context: _Context) -> AsyncIterator[journal.Record]:
-    offered = dict(context.invocation_metadata() or ()).get(journal.ID_HEADER)
-    record = journal.Record(journal.request_id(offered), method)
-    named = ((journal.ID_HEADER, record.id),)
+async def _recorded(dispatcher: Dispatcher, method: str, context: _Context) -> AsyncIterator[access_log.Record]:
+    offered = dict(context.invocation_metadata() or ()).get(access_log.ID_HEADER)
+    record = access_log.Record(access_log.request_id(offered), method)
+    named = ((access_log.ID_HEADER, record.id),)
     async with channels.report_errors(context):
         try:
             context.set_trailing_metadata(named)

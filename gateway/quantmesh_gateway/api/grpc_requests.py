@@ -1,9 +1,9 @@
-"""gRPC's requests as orders."""
+"""Turns gRPC's messages into generation requests."""
 
 from typing import Any
 
 from quantmesh_gateway.text.conversation import SWITCHES, Conversation, Json
-from quantmesh_gateway.text.generation import Input, Order
+from quantmesh_gateway.text.generation import GenerationRequest, Input
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.request_json import parse_json
@@ -15,16 +15,16 @@ def adds_special(request: pb.GenerateRequest | pb.TokenizeRequest) -> bool:
     return request.add_special_tokens or not request.HasField("add_special_tokens")
 
 
-def generate_order(request: pb.GenerateRequest) -> Order:
+def read_generate(request: pb.GenerateRequest) -> GenerationRequest:
     if request.prompts and request.WhichOneof("prompt"):
         raise invalid("prompts", "give either these or one prompt")
     prompts: list[Any] = [*request.prompts[: limits.OUTPUTS + 1]] or [request]
     inputs: list[Input] = [list(each.tokens.ids) if each.HasField("tokens") else each.text for each in prompts]
-    return Order(inputs, given_fields(request.sampling), adds_special(request))
+    return GenerationRequest(inputs, given_fields(request.sampling), adds_special(request))
 
 
-def chat_order(request: pb.ChatRequest) -> Order:
-    return Order([conversation(request)], given_fields(request.sampling))
+def read_chat(request: pb.ChatRequest) -> GenerationRequest:
+    return GenerationRequest([conversation(request)], given_fields(request.sampling))
 
 
 def conversation(request: pb.ChatRequest) -> Conversation:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantmesh_gateway.api import access
 from quantmesh_gateway.api.openai.replies import error_body
-from quantmesh_gateway.routing import journal
+from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, TooLargeError
@@ -43,15 +43,15 @@ class Front:
             return
         headers, path = Headers(scope=scope), scope["path"]
         route = path if path in self._paths else "other"
-        record = journal.Record(journal.request_id(headers.get(journal.ID_HEADER)), route)
+        record = access_log.Record(access_log.request_id(headers.get(access_log.ID_HEADER)), route)
         status = 0
 
         async def send_marked(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (journal.ID_HEADER.encode(), record.id.encode())]
-            elif not message.get("more_body") and record.status == journal.LEFT:
+                message["headers"] = [*message["headers"], (access_log.ID_HEADER.encode(), record.id.encode())]
+            elif not message.get("more_body") and record.status == access_log.LEFT:
                 record.status = str(status)
             try:
                 async with asyncio.timeout(limits.STALL_SECONDS):

@@ -20,7 +20,7 @@ from quantmesh_gateway.api.openai.requests import (
     DetokenizeRequest,
     TokenizeRequest,
 )
-from quantmesh_gateway.routing import journal
+from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher, Pieces
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
@@ -50,7 +50,7 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
         )
         if not media_type.startswith("application/") or not media_type.endswith("json"):  # as a web form cannot be
             raise InvalidArgumentError("the body should be a JSON object, sent as application/json")
-        return await dispatcher.aside(len(data), kind.read, data), len(data)
+        return await dispatcher.offload(len(data), kind.read, data), len(data)
 
     def describe(model: Model) -> Json:
         common = {"object": "model", "created": created, "owned_by": "quantmesh"}
@@ -73,20 +73,20 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
         text = router.find(body.model).text
 
         def answer() -> Response:
-            ids = text.codec.prompt(body.input(), body.add_special_tokens is not False).token_ids
-            pieces = list(map(text.codec.tokenizer.id_to_token, ids)) if body.return_token_strs else None
+            ids = text.encoder.prompt(body.input(), body.add_special_tokens is not False).token_ids
+            pieces = list(map(text.encoder.tokenizer.id_to_token, ids)) if body.return_token_strs else None
             return json_response(
                 {"count": len(ids), "max_model_len": text.max_model_len, "tokens": ids, "token_strs": pieces}
             )
 
-        return await dispatcher.aside(size, answer)
+        return await dispatcher.offload(size, answer)
 
     @app.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
         """The text of token ids, with the special tokens."""
         body, size = await read(DetokenizeRequest, request)
         return json_response(
-            {"prompt": await dispatcher.aside(size, router.find(body.model).text.detokenize, body.tokens)}
+            {"prompt": await dispatcher.offload(size, router.find(body.model).text.detokenize, body.tokens)}
         )
 
     @app.get("/v1/models")
@@ -123,7 +123,7 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     front = Front(lambda scope, *io: inner({**scope, "app": app}, *io), paths, dispatcher, options)
     if not options.allowed_origins:
         return front
-    return CORSMiddleware(front, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=[journal.ID_HEADER])
+    return CORSMiddleware(front, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=[access_log.ID_HEADER])
 
 
 def _takes(body: type[Body]) -> Json:
@@ -151,18 +151,18 @@ class _Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         dispatcher, request, record = self._dispatcher, self._request, scope["record"]
         model = dispatcher.router.find(request.model)
-        reply, joiner = Reply(request, record.id, model.name, model.text.codec), Joiner()
-        async with dispatcher.generate(model, request.order(), self._size, record) as pieces:
+        reply, joiner = Reply(request, record.id, model.name, model.text.encoder), Joiner()
+        async with dispatcher.generate(model, request.generation_request(), self._size, record) as pieces:
             if request.stream:
                 return await self._stream(reply, pieces, record, send)
             size = 0
             async for piece in pieces:
                 joiner.add(piece)
                 size += piece.ByteSize()
-            response = await dispatcher.aside(size, lambda: json_response(reply.whole(joiner.finish())))
+            response = await dispatcher.offload(size, lambda: json_response(reply.whole(joiner.finish())))
             await response(scope, receive, send)
 
-    async def _stream(self, reply: Reply, pieces: Pieces, record: journal.Record, send: Send) -> None:
+    async def _stream(self, reply: Reply, pieces: Pieces, record: access_log.Record, send: Send) -> None:
         def encode(chunk: Json | None) -> bytes:
             return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode() if chunk else b""
 
@@ -174,7 +174,7 @@ class _Answer(Response):
         try:
             async for piece in pieces:
                 data = (
-                    await self._dispatcher.aside(piece.ByteSize(), event, piece)
+                    await self._dispatcher.offload(piece.ByteSize(), event, piece)
                     if piece.prompt_logprobs
                     else event(piece)
                 )

@@ -13,7 +13,7 @@ from typing import Any
 from grpc_health.v1 import health
 
 from quantmesh_gateway.api import access
-from quantmesh_gateway.api.admin_api import Admin
+from quantmesh_gateway.api.admin_api import AdminProxy
 from quantmesh_gateway.api.grpc_api import Inference, InferenceGuard
 from quantmesh_gateway.api.http_server import serve_http
 from quantmesh_gateway.api.rest_api import create_app
@@ -48,7 +48,9 @@ async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
         inference_pb2.DESCRIPTOR: functools.partial(
             inference_pb2_grpc.add_InferenceServicer_to_server, Inference(dispatcher)
         ),
-        admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, Admin(router, options)),
+        admin_pb2.DESCRIPTOR: functools.partial(
+            admin_pb2_grpc.add_AdminServicer_to_server, AdminProxy(router, options)
+        ),
     }
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(options.host, options.port, "--port"))

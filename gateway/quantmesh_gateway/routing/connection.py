@@ -21,7 +21,7 @@ class ReplicaLostError(Exception):
     pass
 
 
-class Replica:
+class ReplicaConnection:
     """`changed` is called whenever `ready` does."""
 
     def __init__(self, address: str, secret: str, changed: Callable[[], None]) -> None:
@@ -34,22 +34,22 @@ class Replica:
         self._commands: asyncio.Queue[Command | None] = asyncio.Queue()  # None ends the stream
         self._requests: dict[int, asyncio.Queue[Output | None]] = {}  # None: the stream has broken
         self._open_outputs: Counter[int] = Counter()  # by the id of each group that this stream has sent
-        self._prefixes: dict[bytes, None] = {}  # the stalest first
+        self._block_hashes: dict[bytes, None] = {}  # the stalest first
         self.task = tasks.supervise("carries requests to a replica", self._stay_connected)  # cancel it to hang up
 
     @property
     def load(self) -> int:
         return len(self._requests)
 
-    def held(self, prefixes: Sequence[bytes]) -> int:
-        """How many of a prompt's prefixes it was sent lately."""
-        return sum(1 for _ in itertools.takewhile(self._prefixes.__contains__, prefixes))
+    def held(self, block_hashes: Sequence[bytes]) -> int:
+        """How many of a prompt's blocks it was sent lately."""
+        return sum(1 for _ in itertools.takewhile(self._block_hashes.__contains__, block_hashes))
 
-    def remember(self, prefixes: Sequence[bytes]) -> None:
-        for prefix in reversed(prefixes):
-            self._prefixes[prefix] = self._prefixes.pop(prefix, None)
-        for stale in list(itertools.islice(self._prefixes, max(0, len(self._prefixes) - _REMEMBERED_PREFIXES))):
-            del self._prefixes[stale]
+    def remember(self, block_hashes: Sequence[bytes]) -> None:
+        for prefix in reversed(block_hashes):
+            self._block_hashes[prefix] = self._block_hashes.pop(prefix, None)
+        for stale in list(itertools.islice(self._block_hashes, max(0, len(self._block_hashes) - _REMEMBERED_PREFIXES))):
+            del self._block_hashes[stale]
 
     def retire(self) -> None:
         """Hang up once its requests have finished, which tells the replica that it is drained."""

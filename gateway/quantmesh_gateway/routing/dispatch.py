@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, S
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from quantmesh_gateway.routing.connection import Replica, ReplicaLostError
-from quantmesh_gateway.routing.journal import Record
+from quantmesh_gateway.routing.access_log import Record
+from quantmesh_gateway.routing.connection import ReplicaConnection, ReplicaLostError
 from quantmesh_gateway.routing.metrics import Metrics
 from quantmesh_gateway.routing.router import Model, Router
-from quantmesh_gateway.text.generation import Generation, Order, plan
+from quantmesh_gateway.text.generation import Generation, GenerationRequest, plan
 from quantmesh_protos import limits
+from quantmesh_protos.block_hashes import extend_block_hashes
 from quantmesh_protos.errors import InternalError, OverloadedError, UnavailableError, invalid
-from quantmesh_protos.prefixes import name_prefixes
 from quantmesh_protos.v1.inference_pb2 import Completion
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Dispatcher:
         self._max_open, self._held = max_queue_length, 0
         self._usual, self._large = ThreadPoolExecutor(_PREPARING_THREADS), ThreadPoolExecutor(1)
 
-    async def aside(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
+    async def offload(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
         """Works on a request of `size` bytes beside the event loop. Large ones queue apart, one at a time."""
         lane = self._large if size > _LARGE_BYTES else self._usual
         return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
@@ -53,30 +53,32 @@ class Dispatcher:
             self._held -= size
 
     @contextlib.asynccontextmanager
-    async def generate(self, model: Model, order: Order, size: int, record: Record) -> AsyncIterator[Pieces]:
+    async def generate(
+        self, model: Model, request: GenerationRequest, size: int, record: Record
+    ) -> AsyncIterator[Pieces]:
         """A bad request fails on entry, before any piece. Leaving aborts whatever has not finished."""
         if self.router.stopping:
             raise UnavailableError("this server is stopping")
         record.model = _check_servable(model).name
         self.metrics.keep_only(each.name for each in self.router.models)  # even if nothing scrapes them
-        if self.open + order.outputs > self._max_open:
-            if order.outputs > self._max_open:
+        if self.open + request.outputs > self._max_open:
+            if request.outputs > self._max_open:
                 raise invalid("n", f"this server takes {self._max_open} outputs at a time; see --max-queue-length")
             raise OverloadedError(f"this server's queue of {self._max_open} is full; try again shortly")
 
         def prepare() -> list[tuple[Generation, list[bytes]]]:
-            generations = plan(model.text, order)
+            generations = plan(model.text, request)
             prompts = {each.prompt_index: each.prompt.token_ids for each in generations}
-            prefixes = {index: name_prefixes(tokens, _PREFIX_TOKENS, []) for index, tokens in prompts.items()}
-            return [(each, prefixes[each.prompt_index]) for each in generations]
+            block_hashes = {index: extend_block_hashes([], tokens, _PREFIX_TOKENS) for index, tokens in prompts.items()}
+            return [(each, block_hashes[each.prompt_index]) for each in generations]
 
-        self.open += order.outputs
+        self.open += request.outputs
         try:
-            streams = [self._generate(model, *each, record) for each in await self.aside(size, prepare)]
+            streams = [self._generate(model, *each, record) for each in await self.offload(size, prepare)]
             async with contextlib.aclosing(_merge(streams) if len(streams) > 1 else streams[0]) as pieces:
                 yield pieces
         finally:
-            self.open -= order.outputs
+            self.open -= request.outputs
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have finished."""
@@ -87,7 +89,7 @@ class Dispatcher:
                 return
 
     async def _generate(
-        self, model: Model, generation: Generation, prefixes: Sequence[bytes], record: Record
+        self, model: Model, generation: Generation, block_hashes: Sequence[bytes], record: Record
     ) -> Pieces:
         """A request that was running on a lost replica, and got no token from it, may have killed it.
 
@@ -96,7 +98,7 @@ class Dispatcher:
         suspect, meter = False, self.metrics.meter(record, len(generation.prompt.token_ids))
         crashes = fruitless = 0
         while crashes < _FATAL_CRASHES:
-            replica = await self._choose(model, prefixes)
+            replica = await self._choose(model, block_hashes)
             submit, ran_alone = generation.remaining(alone=suspect), False
             fruitless += 1
             suspect = suspect or fruitless >= _SILENT_LOSSES
@@ -109,7 +111,7 @@ class Dispatcher:
                         crashes = fruitless = 0
                         meter.token(output.cached_tokens)
                         if output.prompt_logprobs:
-                            yield (piece := await self.aside(output.ByteSize(), generation.advance, output))
+                            yield (piece := await self.offload(output.ByteSize(), generation.advance, output))
                         else:
                             yield (piece := generation.advance(output))
                         if piece.finish_reason:
@@ -117,10 +119,10 @@ class Dispatcher:
             crashes += ran_alone
         raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
 
-    async def _choose(self, began: Model, prefixes: Sequence[bytes]) -> Replica:
-        def ready() -> list[Replica]:
+    async def _choose(self, began: Model, block_hashes: Sequence[bytes]) -> ReplicaConnection:
+        def ready() -> list[ReplicaConnection]:
             model = next((model for model in self.router.models if model.name == began.name), None)
-            if model is None or model.text.codec is not began.text.codec:
+            if model is None or model.text.encoder is not began.text.encoder:
                 raise UnavailableError(
                     f"the worker stopped, and {began.name!r} is no longer served as it was; try again"
                 )
@@ -134,8 +136,8 @@ class Dispatcher:
         lightest = min(replica.load for replica in replicas)
         near = [replica for replica in replicas if replica.load <= lightest + _PREFIX_BIAS]
         # Half of the prompt at least, or a shared system prompt would send everything to one replica.
-        chosen = min(near, key=lambda each: (-_most_of(each.held(prefixes), len(prefixes)), each.load))
-        chosen.remember(prefixes)
+        chosen = min(near, key=lambda each: (-_most_of(each.held(block_hashes), len(block_hashes)), each.load))
+        chosen.remember(block_hashes)
         return chosen
 
 

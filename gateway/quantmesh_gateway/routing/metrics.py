@@ -10,9 +10,9 @@ import grpc
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from quantmesh_gateway.routing.journal import Record
+from quantmesh_gateway.routing.access_log import Record
 from quantmesh_gateway.routing.router import Model, Router
-from quantmesh_protos.v1.controller_pb2 import Figures
+from quantmesh_protos.v1.controller_pb2 import Stats
 from quantmesh_protos.v1.worker_pb2 import Load
 
 _SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5))
@@ -63,16 +63,16 @@ class Metrics:
         self._models = kept
 
     async def scrape(self, router: Router, open_outputs: int) -> bytes:
-        models, figures = router.models, Figures()
+        models, stats = router.models, Stats()
         asking = asyncio.gather(*map(_loads, models))
-        with contextlib.suppress(grpc.RpcError):  # its figures are left out while it restarts
-            figures = await router.ask_figures(_ASK_SECONDS)
+        with contextlib.suppress(grpc.RpcError):  # its stats are left out while it restarts
+            stats = await router.ask_stats(_ASK_SECONDS)
         loads = {model.name: each for model, each in zip(models, await asking, strict=True)}
         self.keep_only(loads)
         for family in self._by_model:
             for name in loads:
                 family.labels(name)  # a series exists before its first event
-        return generate_latest(self._registry) + generate_latest(_Survey(loads, figures, open_outputs))
+        return generate_latest(self._registry) + generate_latest(_Survey(loads, stats, open_outputs))
 
 
 class Meter:
@@ -105,7 +105,7 @@ async def _loads(model: Model) -> list[Load]:
 @dataclass(frozen=True)
 class _Survey:
     loads: dict[str, list[Load]]
-    figures: Figures
+    stats: Stats
     open_outputs: int
 
     def collect(self) -> Iterable[Metric]:
@@ -119,9 +119,9 @@ class _Survey:
             (gauge, "num_requests_waiting", "Outputs in the workers' queues.", "model", total("waiting")),
             (gauge, "kv_cache_usage_ratio", "The share in use.", "model", {k: used[k] / (pages[k] or 1) for k in used}),
             (gauge, "replicas_ready", "Replicas that answer.", "model", ready),
-            (gauge, "store_bytes", "The size of the shard store.", "node", self.figures.store_bytes),
+            (gauge, "store_bytes", "The size of the shard store.", "node", self.stats.store_bytes),
             (counter, "preemptions", "Outputs that gave up their KV cache.", "model", total("preemptions")),
-            (counter, "replica_restarts", "Replicas that were lost and rebuilt.", "model", self.figures.restarts),
+            (counter, "replica_restarts", "Replicas that were lost and rebuilt.", "model", self.stats.restarts),
         ):
             family = kind(f"quantmesh_{name}", meaning, labels=[label])
             for key, value in values.items():

@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import grpc
 
-from quantmesh_gateway.routing.connection import Replica
+from quantmesh_gateway.routing.connection import ReplicaConnection
 from quantmesh_gateway.text.generation import ModelText
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_protos import channels, keys, tasks
 from quantmesh_protos.errors import InternalError, NotFoundError, UnavailableError
 from quantmesh_protos.v1 import controller_pb2_grpc
-from quantmesh_protos.v1.controller_pb2 import Figures, GetFiguresRequest, GetTextRequest, Routes, WatchRoutesRequest
+from quantmesh_protos.v1.controller_pb2 import GetStatsRequest, GetTextRequest, Routes, Stats, WatchRoutesRequest
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 logger = logging.getLogger(__name__)
@@ -30,12 +30,12 @@ _RETRY_SECONDS = 0.2
 class Model:
     name: str
     text: ModelText
-    replicas: list[Replica]
+    replicas: list[ReplicaConnection]
     wanted: int  # replicas
     problem: str  # why none can start, if waiting will not help
 
     @property
-    def ready(self) -> list[Replica]:
+    def ready(self) -> list[ReplicaConnection]:
         return [replica for replica in self.replicas if replica.ready]
 
 
@@ -47,10 +47,10 @@ class Router:
         self._expected: set[str] = set()
         self._models: dict[str, Model | None] = {}  # None while it loads
         self._unusable: dict[str, str] = {}  # by name: why a model's text cannot be used
-        self._codecs: dict[str, Codec | str] = {}  # by text id; a string is such a reason
+        self._codecs: dict[str, PromptEncoder | str] = {}  # by text id; a string is such a reason
         self._logged = 0.0  # the time of the controller's last line that is in this log
-        self._replicas: dict[str, Replica] = {}  # by address
-        self._retired: list[Replica] = []
+        self._replicas: dict[str, ReplicaConnection] = {}  # by address
+        self._retired: list[ReplicaConnection] = []
         self._watching: list[asyncio.Task[None]] = []
         self._change = asyncio.Event()
 
@@ -101,12 +101,12 @@ class Router:
         self.controller = channels.open_async_channel(controller_address)
         self._watching.append(tasks.supervise("follows the routes", functools.partial(self._watch, self.controller)))
 
-    async def ask_figures(self, seconds: float) -> Figures:
+    async def ask_stats(self, seconds: float) -> Stats:
         """Fails as gRPC does."""
         if self.controller is None:
-            return Figures()
+            return Stats()
         controller = controller_pb2_grpc.ControllerStub(self.controller)
-        return await controller.GetFigures(GetFiguresRequest(), timeout=seconds, metadata=keys.bearing(self.secret))
+        return await controller.GetStats(GetStatsRequest(), timeout=seconds, metadata=keys.bearing(self.secret))
 
     def expect(self, names: set[str]) -> None:
         """It is not healthy without these models."""
@@ -157,7 +157,7 @@ class Router:
         text_ids = {route.text_id for route in table.routes if route.text_id}
         for text_id in text_ids - self._codecs.keys():
             text = await controller.GetText(GetTextRequest(text_id=text_id), metadata=keys.bearing(self.secret))
-            self._codecs[text_id] = await asyncio.to_thread(_open_codec, text)
+            self._codecs[text_id] = await asyncio.to_thread(_open_encoder, text)
         self._codecs = {text_id: self._codecs[text_id] for text_id in text_ids}
 
         addresses = {address for route in table.routes for address in route.replicas}
@@ -165,24 +165,26 @@ class Router:
         for address in self._replicas.keys() - addresses:
             self._retired.append(self._replicas.pop(address))
             self._retired[-1].retire()
-        self._replicas |= {new: Replica(new, self.secret, self._changed) for new in addresses - self._replicas.keys()}
+        self._replicas |= {
+            new: ReplicaConnection(new, self.secret, self._changed) for new in addresses - self._replicas.keys()
+        }
 
         self._models = dict.fromkeys(route.name for route in table.routes)
         self._unusable = {}
         for route in table.routes:
-            if isinstance(codec := self._codecs.get(route.text_id), str):
-                self._unusable[route.name] = codec
-            elif codec:
-                text_of = ModelText(codec, route.vocab_size, route.max_model_len)
+            if isinstance(encoder := self._codecs.get(route.text_id), str):
+                self._unusable[route.name] = encoder
+            elif encoder:
+                text_of = ModelText(encoder, route.vocab_size, route.max_model_len)
                 replicas = [self._replicas[address] for address in route.replicas]
                 self._models[route.name] = Model(route.name, text_of, replicas, route.wanted, route.problem)
         self._changed()
 
 
-def _open_codec(text: TextSpec) -> Codec | str:
+def _open_encoder(text: TextSpec) -> PromptEncoder | str:
     """Or what is wrong with it: one model's text must not keep the routes of the others from changing."""
     try:
-        return Codec(text)
+        return PromptEncoder(text)
     except Exception as error:  # the tokenizer's library raises nothing narrower
         logger.warning("A model's tokenizer cannot be used: %.300r", error)
         return f"{error!s:.300}"

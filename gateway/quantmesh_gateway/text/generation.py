@@ -10,7 +10,7 @@ from quantmesh_gateway.text import grammar
 from quantmesh_gateway.text.call_parser import CallParser
 from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.detokenizer import Detokenizer
-from quantmesh_gateway.text.prompt_encoder import Codec, Prompt
+from quantmesh_gateway.text.prompt_encoder import Prompt, PromptEncoder
 from quantmesh_gateway.text.stops import StopFilter, StopStrings
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import invalid
@@ -27,7 +27,7 @@ _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 class ModelText:
     """What the gateway knows of a model."""
 
-    codec: Codec
+    encoder: PromptEncoder
     vocab_size: int
     max_model_len: int
 
@@ -35,16 +35,16 @@ class ModelText:
         if len(token_ids) > limits.TOKENIZED:
             raise invalid("tokens", f"give at most {limits.TOKENIZED}")
         sampling.check_token_ids(token_ids or [0], self.vocab_size)
-        return self.codec.decode(token_ids)
+        return self.encoder.decode(token_ids)
 
     def vocabulary(self) -> Vocabulary:
-        size = max(self.vocab_size, self.codec.tokenizer.get_vocab_size())
-        ends = [token for token in self.codec.end_token_ids if token < self.vocab_size]
-        return Vocabulary(tokenizer_json=self.codec.spec.tokenizer_json, end_token_ids=ends, size=size)
+        size = max(self.vocab_size, self.encoder.tokenizer.get_vocab_size())
+        ends = [token for token in self.encoder.end_token_ids if token < self.vocab_size]
+        return Vocabulary(tokenizer_json=self.encoder.spec.tokenizer_json, end_token_ids=ends, size=size)
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerationRequest:
     """A request, whichever way it came."""
 
     inputs: Sequence[Input]  # prompts, or one conversation
@@ -60,20 +60,20 @@ class Order:
         return len(self.inputs) * n
 
 
-def plan(model: ModelText, order: Order) -> list["Generation"]:
+def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
     """One for each output, by index. Everything that is wrong with the request fails here."""
-    params = sampling.from_fields({**model.codec.defaults, **order.sampling})
+    params = sampling.from_fields({**model.encoder.defaults, **request.sampling})
     sampling.check_params(params, model.vocab_size)
     if params.max_tokens and params.min_tokens > params.max_tokens:
         raise invalid("min_tokens", f"{params.min_tokens} is more than max_tokens, {params.max_tokens}")
     prompts = []
-    for given in order.inputs:
-        prompts.append(model.codec.prompt(given, order.add_special_tokens, model.max_model_len))
+    for given in request.inputs:
+        prompts.append(model.encoder.prompt(given, request.add_special_tokens, model.max_model_len))
         sampling.check_prompt(prompts[-1].token_ids, model.vocab_size, model.max_model_len)
-    rules = grammar.build(model.codec, params.structured_outputs, prompts[0].tools, order.structure_name)
+    rules = grammar.build(model.encoder, params.structured_outputs, prompts[0].tools, request.structure_name)
     if rules and params.ignore_eos:
         raise invalid("ignore_eos", "it cannot be combined with structured output or tools")
-    shared = Shared(model.codec, prompts, params, rules, model.max_model_len)
+    shared = Shared(model.encoder, prompts, params, rules, model.max_model_len)
     return [Generation(shared, index) for index in range(len(prompts) * params.n)]
 
 
@@ -81,15 +81,20 @@ class Shared:
     """What all the outputs of a request have in common, worked out once."""
 
     def __init__(
-        self, codec: Codec, prompts: Sequence[Prompt], params: SamplingParams, rules: str = "", max_model_len: int = 0
+        self,
+        encoder: PromptEncoder,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        rules: str = "",
+        max_model_len: int = 0,
     ) -> None:
-        self.codec, self.prompts, self.params = codec, prompts, params
-        self.stops = StopStrings(codec, params.stop, params.skip_special_tokens)
+        self.encoder, self.prompts, self.params = encoder, prompts, params
+        self.stops = StopStrings(encoder, params.stop, params.skip_special_tokens)
         self.group = Group(
             id=secrets.randbits(63),
             prompts=[TokenIds(ids=prompt.token_ids) for prompt in prompts],
             sampling=sampling.to_message(params.model_copy(update={"stop": (), "structured_outputs": None})),
-            end_token_ids=(*(() if params.ignore_eos else codec.end_token_ids), *params.stop_token_ids),
+            end_token_ids=(*(() if params.ignore_eos else encoder.end_token_ids), *params.stop_token_ids),
             grammar=rules,
             max_model_len=max_model_len,
         )
@@ -107,17 +112,17 @@ class Generation:
     """One output."""
 
     def __init__(self, shared: Shared, index: int = 0) -> None:
-        codec, params = shared.codec, shared.params
+        encoder, params = shared.encoder, shared.params
         self.group, self.prompt_index = shared.group, index // params.n
         self.prompt = prompt = shared.prompts[self.prompt_index]
-        self._shared, self._codec, self._params, self._index = shared, codec, params, index
+        self._shared, self._encoder, self._params, self._index = shared, encoder, params, index
         self._seed = _seed(params, index)
-        self._detokenizer = Detokenizer(codec.tokenizer, prompt.token_ids, params.skip_special_tokens)
+        self._detokenizer = Detokenizer(encoder.tokenizer, prompt.token_ids, params.skip_special_tokens)
         self._stops = StopFilter(self._shared.stops.strings)
         self._calls: CallParser | None = None
         self._markers: dict[int, str] = {}
         if prompt.tools.functions:
-            form, opaque = codec.call_format, codec.opaque_tokens
+            form, opaque = encoder.call_format, encoder.opaque_tokens
             self._calls = CallParser(form, prompt.tools, after_text=not params.structured_outputs)
             self._markers = {opaque[marker]: marker for marker in form.markers if marker in opaque}
         self._tokens: list[int] = []
@@ -142,7 +147,7 @@ class Generation:
             piece.prompt_logprobs.extend(output.prompt_logprobs)
         for position in (*piece.logprobs, *piece.prompt_logprobs):
             for each in (position.chosen, *position.top):
-                each.token = self._codec.token_bytes(each.token_id)
+                each.token = self._encoder.token_bytes(each.token_id)
         if piece.finish_reason:
             counts = {"prompt_tokens": len(self.prompt.token_ids), "completion_tokens": len(self._tokens)}
             piece.usage.CopyFrom(Usage(**counts, cached_tokens=self._cached))

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantmesh_gateway.text.call_formats import CallFormat, Marker, Parts
 from quantmesh_gateway.text.conversation import Json, ToolUse
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_gateway.text.sandbox import RefusedError
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
@@ -28,25 +28,25 @@ SURROGATES: /\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}/"""
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
 
 
-def build(codec: Codec, structure: Mapping[str, Any] | None, use: ToolUse, name: str) -> str:
+def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, use: ToolUse, name: str) -> str:
     """Empty when the reply is free. `name` is what the caller calls `structure`."""
-    answer = _structured(codec, structure, name) if structure else ""
+    answer = _structured(encoder, structure, name) if structure else ""
     if not use.functions:
         return f"start: {answer}" if answer else ""
-    form = codec.call_format
+    form = encoder.call_format
     if sum(len(json.dumps(each.get("parameters"))) for each in use.functions.values()) > limits.GRAMMAR_BYTES:
         raise invalid("tools", f"the schemas may have {limits.GRAMMAR_BYTES:,} bytes in all")
 
     def spell(parts: Parts, function: str = "") -> str:
         return " ".join(
-            _marker(codec, part) if isinstance(part, Marker) else _regex(part.replace("NAME", re.escape(function)))
+            _marker(encoder, part) if isinstance(part, Marker) else _regex(part.replace("NAME", re.escape(function)))
             for part in parts
         )
 
-    calls = [f"{spell(form.head, key)} {_arguments(codec, each)}" for key, each in use.functions.items()]
+    calls = [f"{spell(form.head, key)} {_arguments(encoder, each)}" for key, each in use.functions.items()]
     more = f"({spell(form.separator)} call)*" if use.parallel else ""
-    at_once = f"{_marker(codec, form.marker)}{'?' * form.marker_optional} calls"
-    start = at_once if use.required else f"answer | {at_once}" if answer else _after_text(codec, form, use)
+    at_once = f"{_marker(encoder, form.marker)}{'?' * form.marker_optional} calls"
+    start = at_once if use.required else f"answer | {at_once}" if answer else _after_text(encoder, form, use)
     return "\n".join(
         [
             f"start: {start}",
@@ -57,24 +57,24 @@ def build(codec: Codec, structure: Mapping[str, Any] | None, use: ToolUse, name:
     )
 
 
-def _after_text(codec: Codec, form: CallFormat, use: ToolUse) -> str:
+def _after_text(encoder: PromptEncoder, form: CallFormat, use: ToolUse) -> str:
     """The start rule for any text, which may end in calls, and the rules that it needs."""
-    marker_id = codec.opaque_tokens.get(form.marker)
-    others = sorted(set(codec.opaque_tokens.values()) - {marker_id, *codec.end_token_ids})
-    aside = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""  # such as <think>
+    marker_id = encoder.opaque_tokens.get(form.marker)
+    others = sorted(set(encoder.opaque_tokens.values()) - {marker_id, *encoder.end_token_ids})
+    tagged = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""  # such as <think>
     by_token = "" if marker_id is None else f"| TEXT? <[{marker_id}]> calls"
     text = _ANY_TEXT
     if form.marker_optional:
         head = form.head_pattern(f"(?:{'|'.join(map(re.escape, use.functions))})")
         text += f" & ~{_regex(head + '(?s:.*)')}"
     return (
-        f"{aside} (TEXT? | spelled calls {by_token}) {'| calls' * form.marker_optional}\n"
+        f"{tagged} (TEXT? | spelled calls {by_token}) {'| calls' * form.marker_optional}\n"
         f"TEXT: {text}\nspelled[lazy]: TEXT {json.dumps(form.marker)}"
     )
 
 
-def _marker(codec: Codec, marker: str) -> str:
-    return f"<[{codec.opaque_tokens[marker]}]>" if marker in codec.opaque_tokens else json.dumps(marker)
+def _marker(encoder: PromptEncoder, marker: str) -> str:
+    return f"<[{encoder.opaque_tokens[marker]}]>" if marker in encoder.opaque_tokens else json.dumps(marker)
 
 
 def _regex(pattern: str) -> str:
@@ -83,7 +83,7 @@ def _regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
-def _structured(codec: Codec, structure: Mapping[str, Any], name: str) -> str:
+def _structured(encoder: PromptEncoder, structure: Mapping[str, Any], name: str) -> str:
     """The body of a rule, and any further rules that it needs."""
     [(kind, value)] = structure.items()
     if kind == "json_object":
@@ -91,16 +91,16 @@ def _structured(codec: Codec, structure: Mapping[str, Any], name: str) -> str:
     if kind == "json":
         if not isinstance(schema := parse_json(name, value), dict):
             raise invalid(name, "a schema should be a JSON object")
-        return _schema_rule(codec, schema, name, "it")
+        return _schema_rule(encoder, schema, name, "it")
     if kind == "choice":  # as one terminal, since the parser can follow only so many alternatives
         rule = f"CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
     else:
         rule = _regex("".join(each if each.isprintable() else f"\\x{{{ord(each):x}}}" for each in value))
-    _compile(codec, name, "it", len(rule), "check_rule", rule)
+    _compile(encoder, name, "it", len(rule), "check_rule", rule)
     return rule
 
 
-def _arguments(codec: Codec, function: Json) -> str:
+def _arguments(encoder: PromptEncoder, function: Json) -> str:
     """Unless the function is strict, its schema is enforced as far as it can be."""
     schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
     declared, required = schema.get("properties"), schema.get("required", [])
@@ -109,22 +109,22 @@ def _arguments(codec: Codec, function: Json) -> str:
         schema["additionalProperties"] = False  # a function would not know what to do with others
     strict = bool(function.get("strict"))
     try:
-        return _schema_rule(codec, schema, "tools", f"{function['name']}'s schema", lenient=not strict)
+        return _schema_rule(encoder, schema, "tools", f"{function['name']}'s schema", lenient=not strict)
     except InvalidArgumentError:  # too large or slow to compile, whichever keyword is left out
         if strict:
             raise
-        return _schema_rule(codec, {"type": "object"}, "tools", "any object")
+        return _schema_rule(encoder, {"type": "object"}, "tools", "any object")
 
 
-def _schema_rule(codec: Codec, schema: Json, name: str, subject: str, lenient: bool = False) -> str:
-    return str(_compile(codec, name, subject, len(json.dumps(schema)), "schema_rule", schema, lenient))
+def _schema_rule(encoder: PromptEncoder, schema: Json, name: str, subject: str, lenient: bool = False) -> str:
+    return str(_compile(encoder, name, subject, len(json.dumps(schema)), "schema_rule", schema, lenient))
 
 
-def _compile(codec: Codec, name: str, subject: str, size: int, *job: Any) -> Any:
+def _compile(encoder: PromptEncoder, name: str, subject: str, size: int, *job: Any) -> Any:
     """Runs a job of `schemas.py`. An error names the request's field, and the subject within it."""
     if size > limits.GRAMMAR_BYTES:
         raise invalid(name, f"{subject} may have {limits.GRAMMAR_BYTES:,} bytes at most")
     try:
-        return codec.sandbox.run(*job)
+        return encoder.sandbox.run(*job)
     except RefusedError as error:
         raise invalid(name, f"{subject} {error}") from None

@@ -32,7 +32,7 @@ class Prompt:
     tools: ToolUse = field(default_factory=ToolUse)
 
 
-class Codec:
+class PromptEncoder:
     def __init__(self, spec: TextSpec) -> None:
         self.spec = spec
         self.tokenizer = Tokenizer.from_str(spec.tokenizer_json)

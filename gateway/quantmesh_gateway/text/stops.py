@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 
 _SURROGATES = range(0xD800, 0xE000)
 
@@ -14,11 +14,11 @@ class StopStrings:
     which no real text has.
     """
 
-    def __init__(self, codec: Codec, stops: Sequence[str], skip_special_tokens: bool) -> None:
-        pattern = codec.special_spellings
+    def __init__(self, encoder: PromptEncoder, stops: Sequence[str], skip_special_tokens: bool) -> None:
+        pattern = encoder.special_spellings
         spelled = {found for stop in stops for found in pattern.findall(stop)} if skip_special_tokens else set()
         stand_ins = dict(zip(sorted(spelled), map(chr, _SURROGATES), strict=False))
-        self.stand_ins = {codec.tokenizer.token_to_id(text): each for text, each in stand_ins.items()}  # by token id
+        self.stand_ins = {encoder.tokenizer.token_to_id(text): each for text, each in stand_ins.items()}  # by token id
         self._spellings = {ord(each): text for text, each in stand_ins.items()}
         with_tokens = [pattern.sub(lambda found: stand_ins.get(found[0], found[0]), stop) for stop in stops]
         self.strings = list(dict.fromkeys([*stops, *with_tokens]))  # a model may also write the spelling as text

@@ -3,15 +3,17 @@
 import codecs
 from collections.abc import Sequence
 
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 
 
 class Offsets:
     """Counts characters as tokens are decoded. The tokens of one character all begin where it does."""
 
-    def __init__(self, codec: Codec, before: Sequence[int], skip_special_tokens: bool, start: int = 0) -> None:
-        self._codec, self._length = codec, start
-        self._skipped = codec.special_tokens if skip_special_tokens else {}
+    def __init__(
+        self, encoder: PromptEncoder, before: Sequence[int], skip_special_tokens: bool, start: int = 0
+    ) -> None:
+        self._encoder, self._length = encoder, start
+        self._skipped = encoder.special_tokens if skip_special_tokens else {}
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._is_first = all(token_id in self._skipped for token_id in before)
 
@@ -19,8 +21,8 @@ class Offsets:
         start = self._length
         if token_id in self._skipped:
             return start
-        data = self._codec.token_bytes(token_id)
-        if self._is_first and not self._codec.decode([token_id]).startswith(" "):
+        data = self._encoder.token_bytes(token_id)
+        if self._is_first and not self._encoder.decode([token_id]).startswith(" "):
             data = data.removeprefix(b" ")  # the decoder drops it
         self._is_first = False
         self._length += len(self._decoder.decode(data))
@@ -28,11 +30,11 @@ class Offsets:
         return self._length - len(whole) if whole.encode() == data else start
 
 
-def prompt_offsets(codec: Codec, token_ids: Sequence[int], text: str | None) -> list[int]:
+def prompt_offsets(encoder: PromptEncoder, token_ids: Sequence[int], text: str | None) -> list[int]:
     """In the prompt's text, or if it came as ids, in theirs. A BOS that the tokenizer added takes no room."""
     if text is None:
-        return list(map(Offsets(codec, (), skip_special_tokens=False).push, token_ids))
-    [found] = codec.tokenizer.encode_batch([text])
+        return list(map(Offsets(encoder, (), skip_special_tokens=False).push, token_ids))
+    [found] = encoder.tokenizer.encode_batch([text])
     spans = found.offsets
     if found.ids != list(token_ids):  # nothing was added, or no second BOS
         spans = [span for span, added in zip(spans, found.special_tokens_mask, strict=True) if not added]

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from quantmesh_infer.control.controller import Controller
-from quantmesh_infer.control.supervisor import Replica
+from quantmesh_infer.control.supervisor import ReplicaSupervisor
 from quantmesh_infer.worker.process import Place, here
 from quantmesh_protos import channels, keys
 from quantmesh_protos.documents import parse_document
@@ -18,7 +18,7 @@ from quantmesh_protos.v1 import admin_pb2_grpc
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class Admin(admin_pb2_grpc.AdminServicer):
+class AdminService(admin_pb2_grpc.AdminServicer):
     def __init__(self, controller: Controller, model_root: str) -> None:
         self._model_root = model_root
         self._controller = controller
@@ -84,7 +84,7 @@ def _process(place: Place) -> pb.Process:
     return pb.Process(pid=place.pid, node=place.host)
 
 
-def _describe(replica: Replica) -> pb.ReplicaStatus:
+def _describe(replica: ReplicaSupervisor) -> pb.ReplicaStatus:
     return pb.ReplicaStatus(
         state=replica.state,
         ranks=map(_process, replica.places),

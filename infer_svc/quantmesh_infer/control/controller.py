@@ -15,7 +15,7 @@ import grpc
 from quantmesh_infer.control import cluster, shares
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loaders import Loaders
-from quantmesh_infer.control.supervisor import Replica, Report, Site, UnusableGpuError
+from quantmesh_infer.control.supervisor import ReplicaSupervisor, Report, Site, UnusableGpuError
 from quantmesh_infer.engine import devices
 from quantmesh_infer.worker import process
 from quantmesh_protos import tasks
@@ -24,12 +24,12 @@ from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1 import controller_pb2_grpc
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.controller_pb2 import (
-    Figures,
-    GetFiguresRequest,
+    GetStatsRequest,
     GetTextRequest,
     LogLine,
     Route,
     Routes,
+    Stats,
     WatchRoutesRequest,
 )
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -43,7 +43,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         self.loaders = loaders
         self.serving: dict[str, Deployment] = {}
         self.pending: dict[str, Deployment] = {}  # they take over their names once all their replicas are ready
-        self.leaving: dict[Replica, str] = {}  # with their models' names
+        self.leaving: dict[ReplicaSupervisor, str] = {}  # with their models' names
         self._site = Site(loaders, reserves_cpus, self._publish, self._ranks_on, self._measured)
         self._shares = shares.Shares(cluster.get_json(_ROOMS))
         self._own_node = process.here().node_id
@@ -126,7 +126,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
 
     async def _grow(self, deployment: Deployment, count: int, report: Report) -> None:
         """All of the missing replicas, or none."""
-        added = [Replica(self._site, deployment, report) for _ in range(count - len(deployment.replicas))]
+        added = [ReplicaSupervisor(self._site, deployment, report) for _ in range(count - len(deployment.replicas))]
         deployment.replicas += added
         try:
             await asyncio.gather(*(replica.first_start for replica in added))
@@ -140,8 +140,8 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         cluster.delete(f"text/{deployment.id}")
         return removals
 
-    def _remove(self, name: str, replicas: list[Replica]) -> list[asyncio.Task[None]]:
-        def remove(replica: Replica) -> asyncio.Task[None]:
+    def _remove(self, name: str, replicas: list[ReplicaSupervisor]) -> list[asyncio.Task[None]]:
+        def remove(replica: ReplicaSupervisor) -> asyncio.Task[None]:
             async def run() -> None:
                 await replica.remove()
                 self.leaving.pop(replica, None)
@@ -177,7 +177,9 @@ class Controller(controller_pb2_grpc.ControllerServicer):
     def _restore(self) -> None:
         for name, saved in cluster.get_json(_STATE).items():
             deployment = self.serving[name] = Deployment.restore(saved["deployment"])
-            deployment.replicas = [Replica(self._site, deployment, lambda _: None, each) for each in saved["replicas"]]
+            deployment.replicas = [
+                ReplicaSupervisor(self._site, deployment, lambda _: None, each) for each in saved["replicas"]
+            ]
         wanted = {replica.name for deployment in self.serving.values() for replica in deployment.replicas}
         for orphan in cluster.reservations() - wanted:  # gateways resume any requests that these had
             cluster.release(orphan)
@@ -206,8 +208,8 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             yield Routes(routes=self._routes(), log=self._log.lines)
             await changed.wait()
 
-    async def GetFigures(self, request: GetFiguresRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Figures:
-        return Figures(
+    async def GetStats(self, request: GetStatsRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Stats:
+        return Stats(
             restarts={name: each.restarts for name, each in self.serving.items()},
             store_bytes={place.host: size for place, size in await self.loaders.survey()},
         )

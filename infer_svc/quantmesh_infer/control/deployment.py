@@ -10,7 +10,7 @@ from quantmesh_protos.options import DeployOptions, ModelOptions
 from quantmesh_protos.v1.loader_pb2 import Loaded, LoadRequest
 
 if TYPE_CHECKING:
-    from quantmesh_infer.control.supervisor import Replica
+    from quantmesh_infer.control.supervisor import ReplicaSupervisor
 
 _UNSAVED = ("options", "text", "replicas")
 
@@ -30,7 +30,7 @@ class Deployment:
     vocab_size: int = 0
     max_model_len: int = 0  # that the gateways admit
     restarts: int = 0  # of all the replicas that it has had
-    replicas: list["Replica"] = field(default_factory=list)
+    replicas: list["ReplicaSupervisor"] = field(default_factory=list)
 
     def model_options(self) -> ModelOptions:
         """For a loader or a worker."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from quantmesh_infer.control import node_memory
 from quantmesh_infer.control.deployment import Deployment
-from quantmesh_infer.control.supervisor import Replica
+from quantmesh_infer.control.supervisor import ReplicaSupervisor
 from quantmesh_kernels.ops import PAGE
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ class Shares:
         self.rooms = rooms  # the bytes that each node has for KV caches
         self.overdrawn: dict[str, str] = {}  # by node: a warning that the user's own sizes exceed its room
 
-    def measure(self, replicas: Sequence[Replica], node_id: str, available: int, starting: bool) -> bool:
+    def measure(self, replicas: Sequence[ReplicaSupervisor], node_id: str, available: int, starting: bool) -> bool:
         """Takes a node's available memory, and tells whether its room has changed."""
         held = sum(each.touched_pages * each.claims[node_id].page_bytes for each in replicas if node_id in each.claims)
         before = self.rooms.get(node_id)
@@ -27,7 +27,7 @@ class Shares:
     def divide(self, deployments: Sequence[Deployment]) -> None:
         """Sets the pages of each replica. One that is restarting keeps its claim, so that the others do not swing."""
         replicas = [replica for deployment in deployments for replica in deployment.replicas]
-        offers: dict[Replica, list[int]] = collections.defaultdict(list)
+        offers: dict[ReplicaSupervisor, list[int]] = collections.defaultdict(list)
         warned, self.overdrawn = self.overdrawn, {}
         for node_id, room in self.rooms.items():
             claims = {replica: replica.claims[node_id] for replica in replicas if node_id in replica.claims}

@@ -56,7 +56,7 @@ class Site:
     measured: Callable[[str, int, bool], None]  # a node, its available memory, and whether a worker has just started
 
 
-class Replica:
+class ReplicaSupervisor:
     """With a `record`, it takes over the workers of an earlier controller."""
 
     def __init__(
@@ -262,17 +262,17 @@ class Replica:
         deployment.accept(node, loaded)
 
     async def _start_ranks(self, actors: list[Any]) -> list[tuple[Started, Claim | None]]:
-        options, secret, meeting = self._deployment.model_options(), cluster.secret(), ""
+        options, secret, address = self._deployment.model_options(), cluster.secret(), ""
         entries, seconds = dict(self._deployment.entries), self._start_seconds
         if self.nodes() - entries.keys():
             raise NotFoundError
         if len(actors) > 1:
-            meeting = await ask(0, seconds, actors[0].open_meeting.remote(len(self.nodes()) > 1))
+            address = await ask(0, seconds, actors[0].open_rendezvous.remote(len(self.nodes()) > 1))
 
         async def start(rank: int) -> Any:
             node = self.places[rank].node_id
             neighbours = self._site.ranks_on(node)
-            result = await actors[rank].start.remote(entries[node], options, rank, meeting, secret, neighbours)
+            result = await actors[rank].start.remote(entries[node], options, rank, address, secret, neighbours)
             if isinstance(result, QuantmeshError):  # at once, since the others would wait for this rank
                 raise result
             return result

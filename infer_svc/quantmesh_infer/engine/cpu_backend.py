@@ -5,14 +5,14 @@ from dataclasses import replace
 from quantmesh_infer.engine import machine
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels import cpu
-from quantmesh_kernels.link import Link
-from quantmesh_kernels.ops import Description, Settings, Step
+from quantmesh_kernels.communicator import Communicator
+from quantmesh_kernels.ops import Description, Step, StepConfig
 from quantmesh_protos.options import ModelOptions
 
 
 class Cpu:
-    def __init__(self, shard: Shard, options: ModelOptions, link: Link | None) -> None:
-        cores, neighbours = machine.usable_cores(), link.neighbours if link else 1
+    def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None) -> None:
+        cores, neighbours = machine.usable_cores(), comm.neighbours if comm else 1
         self._int8, self._instruction_set = options.activations == "int8", machine.instruction_set()
         self._fixed, self._cores, self._pool = options.threads, cores, cpu.Pool(options.threads or cores)
         self.cache_bytes = machine.available_memory() // 2
@@ -27,7 +27,7 @@ class Cpu:
         self._pool.want(threads)
         self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
 
-    def compile(self, describe: Description, settings: Settings) -> Step:
+    def compile(self, describe: Description, settings: StepConfig) -> Step:
         self._step = cpu.compile_step(
             describe, replace(settings, int8_activations=self._int8), self._instruction_set, self._pool
         )

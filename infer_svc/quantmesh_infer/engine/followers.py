@@ -13,7 +13,7 @@ import sys
 import threading
 from pathlib import Path
 
-from quantmesh_infer.engine import group
+from quantmesh_infer.engine import rendezvous
 from quantmesh_infer.engine.interface import AnyEngine, open_engine
 from quantmesh_infer.engine.native_engine import Engine
 from quantmesh_protos.entry import Entry
@@ -25,13 +25,13 @@ def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack
     """Rank 0. Closing `held` ends the others."""
     if options.workers == 1:
         return open_engine(entry, options)
-    descriptor, address = group.open_meeting(None)
+    descriptor, address = rendezvous.open_rendezvous(None)
     held.callback(os.close, descriptor)
-    link = group.join(address, 0, entry.manifest.spec, options)
+    comm = rendezvous.join(address, 0, entry.manifest.spec, options)
 
     def abort_after(child: subprocess.Popen[bytes]) -> None:
         child.wait()
-        link.abort()
+        comm.abort()
 
     for rank in range(1, options.tensor_parallel_size):
         command = [sys.executable, "-P", "-m", __name__, str(entry.path), address, str(rank)]
@@ -41,7 +41,7 @@ def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack
         child.stdin.write(options.model_dump_json().encode() + b"\n")
         child.stdin.flush()
         threading.Thread(target=abort_after, args=[child], daemon=True).start()
-    return Engine(entry, options, link)
+    return Engine(entry, options, comm)
 
 
 def _follow(path: str, address: str, rank: str) -> None:
@@ -54,7 +54,7 @@ def _follow(path: str, address: str, rank: str) -> None:
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
     with contextlib.suppress(RuntimeError, QuantmeshError):  # another rank has stopped, and rank 0 says so
-        Engine(entry, options, group.join(address, int(rank), entry.manifest.spec, options)).follow()
+        Engine(entry, options, rendezvous.join(address, int(rank), entry.manifest.spec, options)).follow()
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """What the native engine needs of a GPU: room for the KV cache, and a compiled step."""
 
-from quantmesh_infer.engine import devices, group, machine
+from quantmesh_infer.engine import devices, machine, rendezvous
 from quantmesh_infer.engine.sizing import step_tokens
 from quantmesh_infer.model.shard import Shard
-from quantmesh_kernels.link import Link
-from quantmesh_kernels.ops import Description, Settings, Step
+from quantmesh_kernels.communicator import Communicator
+from quantmesh_kernels.ops import Description, Step, StepConfig
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 
@@ -14,14 +14,14 @@ _GPU_RESERVE = 512 << 20  # for graphs, NCCL, and the allocator's gaps
 class Gpu:
     """One rank's GPU, which `devices.gpu_problem` has found to work."""
 
-    def __init__(self, shard: Shard, options: ModelOptions, link: Link | None) -> None:
+    def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None) -> None:
         import torch
 
         from quantmesh_kernels.gpu.device import INTERPRETED, open_device
 
-        self._options, self._link, self._real = options, link, not INTERPRETED
+        self._options, self._comm, self._real = options, comm, not INTERPRETED
         self.notices: list[str] = []
-        manifest, rank = shard.manifest, link.rank if link else 0
+        manifest, rank = shard.manifest, comm.rank if comm else 0
         index = devices.gpu_index(rank)
         if self._real:
             torch.cuda.set_device(index)
@@ -43,13 +43,13 @@ class Gpu:
     def share(self, ranks: int) -> None:
         """A GPU is this rank's alone."""
 
-    def compile(self, describe: Description, settings: Settings) -> Step:
+    def compile(self, describe: Description, settings: StepConfig) -> Step:
         import torch
         import triton
 
         from quantmesh_kernels.gpu.step import compile_step, warm_up
 
-        ranks = self._link and group.join_devices(self._link, nccl=self._real)
+        ranks = self._comm and rendezvous.join_devices(self._comm, nccl=self._real)
         try:
             step = compile_step(describe, settings, self._device, ranks)
             if self._real:

@@ -2,7 +2,7 @@
 
 from quantmesh_infer.engine.native_engine import Engine
 from quantmesh_infer.engine.vllm_engine import VllmEngine
-from quantmesh_kernels.link import Link
+from quantmesh_kernels.communicator import Communicator
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
 
@@ -10,6 +10,6 @@ AnyEngine = Engine | VllmEngine
 
 
 def open_engine(
-    entry: Entry, options: ModelOptions, link: Link | None = None, shares_memory: bool = False
+    entry: Entry, options: ModelOptions, comm: Communicator | None = None, shares_memory: bool = False
 ) -> AnyEngine:
-    return VllmEngine(entry, options) if options.engine == "vllm" else Engine(entry, options, link, shares_memory)
+    return VllmEngine(entry, options) if options.engine == "vllm" else Engine(entry, options, comm, shares_memory)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Chooser:
+class LogitsProcessor:
     def __init__(self, group: RequestGroup, submit: Submit, matcher: "LLMatcher | None") -> None:
         self.params = params = group.params
         if group.grammar and not matcher:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from quantmesh_infer.engine import group
+from quantmesh_infer.engine import rendezvous
 from quantmesh_infer.engine.cpu_backend import Cpu
 from quantmesh_infer.engine.gpu_backend import Gpu
-from quantmesh_infer.engine.logits_processor import Chooser
+from quantmesh_infer.engine.logits_processor import LogitsProcessor
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.scheduler import Request, Scheduler
 from quantmesh_infer.engine.sizing import (
@@ -24,8 +24,8 @@ from quantmesh_infer.engine.sizing import (
 )
 from quantmesh_infer.model.decoder import Decoder
 from quantmesh_infer.model.shard import map_shard
-from quantmesh_kernels.link import Link
-from quantmesh_kernels.ops import PAGE, Batch, Floats, Segment, Settings
+from quantmesh_kernels.communicator import Communicator
+from quantmesh_kernels.ops import PAGE, Batch, Floats, Segment, StepConfig
 from quantmesh_protos import memory, sampling
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError
@@ -51,25 +51,25 @@ class Result(NamedTuple):
 
 
 class Engine:
-    """With a `link`, it is one rank of several. Rank 0 takes the requests, and the others `follow`.
+    """With a communicator, it is one rank of several. Rank 0 takes the requests, and the others `follow`.
 
     If it `shares_memory`, a CPU's KV cache is laid out for the most that its machine could ever give it. Whoever
     divides that memory then answers its `claim` with `limit_cache`, and admits only requests that fit.
     """
 
     def __init__(
-        self, entry: Entry, options: ModelOptions, link: Link | None = None, shares_memory: bool = False
+        self, entry: Entry, options: ModelOptions, comm: Communicator | None = None, shares_memory: bool = False
     ) -> None:
-        shard = map_shard(entry, link.rank if link else 0)
-        backend = self._backend = (Gpu if options.device == "cuda" else Cpu)(shard, options, link)
+        shard = map_shard(entry, comm.rank if comm else 0)
+        backend = self._backend = (Gpu if options.device == "cuda" else Cpu)(shard, options, comm)
         claims = shares_memory and options.device != "cuda"
         cache = size_cache(entry.manifest, options, memory.measure().total // 2 if claims else backend.cache_bytes)
         self.notices = [*backend.notices, *filter(None, [cache.notice])]
         self.vocab_size = entry.manifest.spec.vocab_size
-        self._link, self._budget = link, step_tokens(options)
+        self._comm, self._budget = comm, step_tokens(options)
         with self._together():  # ranks may have different memory, and must agree
             sizes = np.array([cache.pages, cache.max_model_len], np.int32)
-            pages, self.max_model_len = (link.gather(sizes).min(axis=0) if link else sizes).tolist()
+            pages, self.max_model_len = (comm.all_gather(sizes).min(axis=0) if comm else sizes).tolist()
         self.claim = None
         if claims:
             spec = entry.manifest.spec
@@ -80,12 +80,12 @@ class Engine:
             )
         retained = pages_for(self.max_model_len) if options.enable_prefix_caching else 0
         self.scheduler = Scheduler(pages, options.max_num_seqs, self._budget, retained)
-        self.scheduler.prompt_share = LEAST_PROMPT_TOKENS
-        self._requests: dict[Hashable, tuple[Request, Chooser]] = {}
+        self.scheduler.prefill_budget = LEAST_PROMPT_TOKENS
+        self._requests: dict[Hashable, tuple[Request, LogitsProcessor]] = {}
         self._unannounced: set[Request] = set()
         self._progressed = False
-        decoder = Decoder(entry.manifest.spec, shard, self.max_model_len, link)
-        self._step = backend.compile(decoder, Settings(self._budget, pages, cache.dtype))
+        decoder = Decoder(entry.manifest.spec, shard, self.max_model_len, comm)
+        self._step = backend.compile(decoder, StepConfig(self._budget, pages, cache.dtype))
 
     @property
     def kernels(self) -> str:
@@ -109,9 +109,9 @@ class Engine:
         return self._backend.take_progress() or progressed
 
     def follow(self) -> None:
-        assert self._link
+        assert self._comm
         while True:
-            if (batch := group.receive_batch(self._link)).tokens:
+            if (batch := rendezvous.receive_batch(self._comm)).tokens:
                 self._step(batch)
             else:
                 self._backend.trim_cache(batch.selected[0])
@@ -120,15 +120,15 @@ class Engine:
         """The other ranks hear of it between two batches, as one without tokens that selects the first page to go."""
         pool = self.scheduler.pool
         if pool.shrink():
-            if self._link:
+            if self._comm:
                 with self._together():
-                    group.send_batch(self._link, Batch([], [], [pool.touched]))
+                    rendezvous.send_batch(self._comm, Batch([], [], [pool.touched]))
             self._backend.trim_cache(pool.touched)
 
     def _run(self, batch: Batch) -> Floats:
         with self._together():
-            if self._link:
-                group.send_batch(self._link, batch)
+            if self._comm:
+                rendezvous.send_batch(self._comm, batch)
             return self._step(batch)
 
     @contextlib.contextmanager
@@ -137,8 +137,8 @@ class Engine:
         try:
             yield
         except BaseException as error:
-            if self._link:
-                self._link.abort()
+            if self._comm:
+                self._comm.abort()
                 if isinstance(error, RuntimeError):
                     raise InternalError("one of the model's ranks has stopped; load the model again") from error
             raise
@@ -155,14 +155,14 @@ class Engine:
             raise InvalidArgumentError(f"the request id {submit.id} is in use")
         tokens, limit = shared.tokens_of(submit), shared.length_limit(submit, self.max_model_len)
         sampling.check_prompt(tokens, self.vocab_size, limit)
-        chooser = Chooser(shared, submit, matcher)
+        processor = LogitsProcessor(shared, submit, matcher)
         scored = shared.params.prompt_logprobs is not None and not submit.resumed_token_ids
-        prefixes = list(shared.prompts[submit.prompt].prefixes)
+        block_hashes = list(shared.prompts[submit.prompt].block_hashes)
         request = Request(
-            request_id, tokens, limit, range(len(tokens) - 1 if scored else 0), submit.alone, shared, prefixes
+            request_id, tokens, limit, range(len(tokens) - 1 if scored else 0), submit.alone, shared, block_hashes
         )
         self._unannounced.add(request)
-        self._requests[request_id] = request, chooser
+        self._requests[request_id] = request, processor
         self.scheduler.add(request)
 
     def abort(self, request_id: Hashable) -> None:
@@ -180,7 +180,7 @@ class Engine:
         logits = self._run(batch)
         if len(batch.tokens) >= LEAST_PROMPT_TOKENS:
             share = len(batch.tokens) * _PAUSE_SECONDS / (time.perf_counter() - start)
-            self.scheduler.prompt_share = max(LEAST_PROMPT_TOKENS, int(share) // PAGE * PAGE)
+            self.scheduler.prefill_budget = max(LEAST_PROMPT_TOKENS, int(share) // PAGE * PAGE)
         self.scheduler.name_pages()
         results = []
         for (request, position), row in zip(owners, logits, strict=True):
@@ -203,12 +203,12 @@ class Engine:
             announce(solo.id, True)
 
     def _read(self, request: Request, position: int, logits: Floats) -> Output | None:
-        chooser = self._requests[request.id][1]
+        processor = self._requests[request.id][1]
         try:
             if position < len(request.tokens) - 1:
-                chooser.score_prompt(logits, request.tokens[position + 1])
+                processor.score_prompt(logits, request.tokens[position + 1])
                 return None
-            output = chooser.choose(logits)
+            output = processor.choose(logits)
         except QuantmeshError as error:
             return failed(error)
         request.append(output.token_id)

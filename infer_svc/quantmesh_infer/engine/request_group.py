@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from quantmesh_kernels.ops import PAGE, Floats
 from quantmesh_protos import sampling
-from quantmesh_protos.prefixes import name_prefixes
+from quantmesh_protos.block_hashes import extend_block_hashes
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.worker_pb2 import Group, Submit
 
@@ -19,8 +19,8 @@ class Prompt:
         self.tokens = tokens
 
     @functools.cached_property
-    def prefixes(self) -> list[bytes]:
-        return name_prefixes(self.tokens, PAGE, [])
+    def block_hashes(self) -> list[bytes]:
+        return extend_block_hashes([], self.tokens, PAGE)
 
     @functools.cached_property
     def distinct_tokens(self) -> NDArray[np.intp]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from quantmesh_infer.engine.pages import PagePool
 from quantmesh_infer.engine.sizing import pages_for
 from quantmesh_kernels.ops import PAGE, Batch, Segment
-from quantmesh_protos.prefixes import name_prefixes
+from quantmesh_protos.block_hashes import extend_block_hashes
 
 _SCORED_TOKENS = 128  # in one step, since each takes a row of logits
 
@@ -27,7 +27,7 @@ class Request:
     unscored: range = range(0)  # positions before the last whose logits are still wanted
     alone: bool = False  # it may have crashed a worker: until its next token, it shares no step
     group: Hashable = field(default_factory=object)
-    prefixes: list[bytes] = field(default_factory=list)  # a name for each full page of `tokens`
+    block_hashes: list[bytes] = field(default_factory=list)  # a name for each full page of `tokens`
     computed: int = 0  # tokens whose keys and values are in `pages`
     pages: list[int] = field(default_factory=list)
     named: int = 0  # pages that the pool knows by those names
@@ -41,7 +41,7 @@ class Request:
         self.tokens.append(token)
 
     @property
-    def is_streaming(self) -> bool:
+    def is_decoding(self) -> bool:
         return 0 < self.computed == len(self.tokens) - 1 and not self.unscored
 
     @property
@@ -58,7 +58,7 @@ class Scheduler:
         self.solo: Request | None = None  # the request that has the last batch to itself
         self.running: dict[Request, None] = {}
         self.preemptions = 0
-        self.prompt_share = token_budget  # the most prompt tokens in a step that running streams wait for
+        self.prefill_budget = token_budget  # the most prompt tokens in a step that running streams wait for
         self._max_running = max_running
         self._token_budget, self._caching = token_budget, retained > 0
         self._arrivals: dict[Request, None] = {}  # running or waiting, the oldest first
@@ -76,7 +76,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         if self._caching:
-            name_prefixes(request.tokens, PAGE, request.prefixes)
+            extend_block_hashes(request.block_hashes, request.tokens, PAGE)
         self._arrivals[request], self._ranking = None, None
 
     def remove(self, request: Request) -> None:
@@ -101,7 +101,9 @@ class Scheduler:
         """Once the batch has run, later requests may share the pages that it filled."""
         for request in self.running if self._caching else ():
             for index in range(request.named, request.computed // PAGE):
-                self.pool.name(request.pages[index], name_prefixes(request.tokens, PAGE, request.prefixes)[index])
+                self.pool.name(
+                    request.pages[index], extend_block_hashes(request.block_hashes, request.tokens, PAGE)[index]
+                )
             request.named = request.computed // PAGE
 
     @property
@@ -117,8 +119,8 @@ class Scheduler:
         return self._ranking
 
     def _prompt_budget(self) -> int:
-        streams = sum(request.is_streaming and not request.alone for request in self.running)
-        return min(self.prompt_share, self._token_budget - streams) if streams else self._token_budget
+        streams = sum(request.is_decoding and not request.alone for request in self.running)
+        return min(self.prefill_budget, self._token_budget - streams) if streams else self._token_budget
 
     def _plan_solo(self) -> None:
         for request in self._priority:
@@ -129,7 +131,7 @@ class Scheduler:
     def _plan_shared(self) -> None:
         """Every stream gets its token. Prompts get half of the rest in order, and half by who is nearest to done."""
         for request in sorted(self.running, key=self._priority.__getitem__):
-            if request.is_streaming and not request.alone:
+            if request.is_decoding and not request.alone:
                 self._extend(request, 1)
         prompts = [each for each in self._priority if not each.alone and each not in self._stops]
         prompts = list(filter(self._can_have_slot, prompts))
@@ -151,7 +153,7 @@ class Scheduler:
     def _uncomputed(self, request: Request) -> int:
         if request in self.running:
             return len(request.tokens) - self._stops.get(request, request.computed)
-        return len(request.tokens) - PAGE * self.pool.count_known(request.prefixes, request.reusable_pages)
+        return len(request.tokens) - PAGE * self.pool.count_known(request.block_hashes, request.reusable_pages)
 
     def _extend(self, request: Request, count: int) -> int:
         """Plans up to that many more of its tokens, and says how many."""
@@ -178,7 +180,7 @@ class Scheduler:
         """Only if all of its tokens would fit, in the free pages and those of requests that it outranks."""
         if not self._can_have_slot(request):
             return False
-        shared = self.pool.share(request.prefixes[: request.reusable_pages])
+        shared = self.pool.share(request.block_hashes[: request.reusable_pages])
         lacking = pages_for(len(request.tokens)) - len(shared) - self.pool.free
         if lacking > 0 and self._priority[request]:
             freeable = self.pool.count_freed([page for each in self._outranked_by(request) for page in each.pages])

@@ -10,7 +10,7 @@ from quantmesh_kernels.ops import Activation, Attention, Linear, Mlp, Norm, Ops,
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 if TYPE_CHECKING:
-    from quantmesh_kernels.link import Link
+    from quantmesh_kernels.communicator import Communicator
 
 _ACTIVATIONS: dict[int, Activation] = {ModelSpec.SILU: "silu", ModelSpec.GELU_TANH: "gelu_tanh"}
 
@@ -20,12 +20,12 @@ class Decoder:
     spec: ModelSpec
     shard: Shard
     max_model_len: int
-    link: "Link | None" = None  # to the other ranks, if there are any
+    comm: "Communicator | None" = None  # to the other ranks, if there are any
 
     def __call__(self, ops: Ops[V]) -> V:
         """The logits of the selected tokens."""
         spec = self.spec
-        first = sum(self.shard.rows_by_rank("embedding")[: self.link.rank if self.link else 0])
+        first = sum(self.shard.rows_by_rank("embedding")[: self.comm.rank if self.comm else 0])
         x = self._reduce(ops, ops.embed(self.shard.matrices["embedding"], first, spec.vocab_size))
         if spec.embedding_scale != 1:
             x = ops.scale(x, spec.embedding_scale)
@@ -33,7 +33,7 @@ class Decoder:
         for index, layer in enumerate(spec.layers):
             x = self._layer(ops, x, index, turns[layer.rope])
         head = "embedding" if spec.tied_embedding else "head"
-        [logits] = ops.project(ops.norm(x, self._norm("final_norm")), [self._linear(head)])
+        [logits] = ops.linear(ops.norm(x, self._norm("final_norm")), [self._linear(head)])
         logits = self._concatenate(ops, logits, head)
         return ops.scale(logits, 1, spec.logit_cap) if spec.logit_cap else logits
 
@@ -52,29 +52,29 @@ class Decoder:
 
     def _attention(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
         spec, prefix = self.spec, f"layers.{index}."
-        queries, keys, values = ops.project(x, [self._linear(prefix + role) for role in ("query", "key", "value")])
+        queries, keys, values = ops.linear(x, [self._linear(prefix + role) for role in ("query", "key", "value")])
         if spec.qk_norm:
             queries = ops.norm(queries, self._norm(prefix + "query_norm"))
             keys = ops.norm(keys, self._norm(prefix + "key_norm"))
-        queries, keys = (ops.rotate(each, turns, spec.head_size) for each in (queries, keys))
+        queries, keys = (ops.rope(each, turns, spec.head_size) for each in (queries, keys))
         attention = Attention(
             index, spec.head_size, spec.attention_scale, spec.layers[index].window, spec.attention_cap
         )
-        return ops.attend(queries, keys, values, attention)
+        return ops.attention(queries, keys, values, attention)
 
     def _output(self, ops: Ops[V], x: V, prefix: str) -> V:
         output = self._linear(prefix + "output")
         if output.weight.shape[0] == self.spec.hidden_size:
-            return self._reduce(ops, ops.project(x, [output])[0])
-        [own] = ops.project(self._concatenate(ops, x, prefix + "query"), [output])  # it is split by rows, not by heads
+            return self._reduce(ops, ops.linear(x, [output])[0])
+        [own] = ops.linear(self._concatenate(ops, x, prefix + "query"), [output])  # it is split by rows, not by heads
         return self._concatenate(ops, own, prefix + "output")
 
     def _reduce(self, ops: Ops[V], x: V) -> V:
-        return ops.reduce(x, self.link) if self.link else x
+        return ops.all_reduce(x, self.comm) if self.comm else x
 
     def _concatenate(self, ops: Ops[V], x: V, matrix: str) -> V:
         """`x` is as wide as this rank's part of the matrix is tall."""
-        return ops.concatenate(x, self.shard.rows_by_rank(matrix), self.link) if self.link else x
+        return ops.all_gather(x, self.shard.rows_by_rank(matrix), self.comm) if self.comm else x
 
     def _mlp(self, prefix: str) -> Mlp:
         up = self._linear(prefix + "up")
@@ -83,16 +83,16 @@ class Decoder:
 
     def _experts(self, ops: Ops[V], x: V, prefix: str) -> V:
         experts = self.spec.experts
-        [logits] = ops.project(x, [self._linear(prefix + "router")])
+        [logits] = ops.linear(x, [self._linear(prefix + "router")])
         each = [self._mlp(f"{prefix}experts.{index}.") for index in range(experts.count)]
-        return ops.mix(x, logits, each, experts.active, experts.renormalize)
+        return ops.moe(x, logits, each, experts.active, experts.renormalize)
 
     def _join(self, ops: Ops[V], residual: V, update: V, norm: str) -> V:
         return ops.add(residual, ops.norm(update, self._norm(norm)) if self.spec.post_norms else update)
 
     def _turns(self, ops: Ops[V], rope: ModelSpec.Rope) -> V:
         long = rope.long_frequencies and self.max_model_len > rope.short_positions
-        return ops.turns(np.array(rope.long_frequencies if long else rope.frequencies, np.float32), rope.magnitude)
+        return ops.rope_table(np.array(rope.long_frequencies if long else rope.frequencies, np.float32), rope.magnitude)
 
     def _linear(self, name: str) -> Linear:
         return Linear(self.shard.matrices[name], self.shard.vectors.get(f"{name}.bias"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantmesh_infer.control.node_memory import Claim
-from quantmesh_infer.engine import devices, group
+from quantmesh_infer.engine import devices, rendezvous
 from quantmesh_infer.engine.interface import AnyEngine, open_engine
 from quantmesh_infer.engine.native_engine import Engine
 from quantmesh_infer.worker import process
@@ -63,34 +63,38 @@ class WorkerActor:
         """Why its GPU cannot be used, if it cannot."""
         return await asyncio.to_thread(devices.gpu_problem, options)
 
-    async def open_meeting(self, across_nodes: bool) -> str:
-        self._descriptor, address = group.open_meeting(process.here().host if across_nodes else None)
+    async def open_rendezvous(self, across_nodes: bool) -> str:
+        self._descriptor, address = rendezvous.open_rendezvous(process.here().host if across_nodes else None)
         return address
 
     async def start(
-        self, path: str, options: ModelOptions, rank: int, meeting: str, secret: str, neighbours: int
+        self, path: str, options: ModelOptions, rank: int, address: str, secret: str, neighbours: int
     ) -> tuple[Started, Claim | None] | QuantmeshError:
         """Also gives what its KV cache asks of the node's memory, unless that lies elsewhere or is vLLM's."""
         host = process.here().host
 
         def make_engine() -> AnyEngine:
             entry = self._held.enter_context(Entry(Path(path)))
-            link = group.join(meeting, rank, entry.manifest.spec, options, host, self._descriptor) if meeting else None
-            return open_engine(entry, options, link, shares_memory=True)
+            comm = (
+                rendezvous.join(address, rank, entry.manifest.spec, options, host, self._descriptor)
+                if address
+                else None
+            )
+            return open_engine(entry, options, comm, shares_memory=True)
 
         try:
             engine = await asyncio.to_thread(make_engine)
         except QuantmeshError as error:
             return error
-        self._engine, address = engine, ""
+        self._engine, served_at = engine, ""
         engine.share(neighbours)
         if rank == 0:
-            address, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
+            served_at, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
             self._running = self._worker.driving
         else:
             assert isinstance(engine, Engine)
             self._running = asyncio.ensure_future(asyncio.to_thread(engine.follow))
-        return Started(address, engine.vocab_size, engine.max_model_len, engine.kernels, engine.notices), engine.claim
+        return Started(served_at, engine.vocab_size, engine.max_model_len, engine.kernels, engine.notices), engine.claim
 
     async def share(self, neighbours: int, pages: int) -> str:
         """Takes the CPU ranks on this node, and the KV cache's pages or 0. Gives the new description of the kernels."""

@@ -20,7 +20,7 @@ from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_protos import channels, errors, guards
 from quantmesh_protos.failures import failed
 from quantmesh_protos.v1 import worker_pb2_grpc
-from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, Load, Output, Step, Submit
+from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, Load, Output, Outputs, Submit
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -34,7 +34,7 @@ _HOLD_SECONDS = 0.025
 
 @dataclass(eq=False)
 class _Stream:
-    steps: asyncio.Queue[Step | None] = field(default_factory=asyncio.Queue)  # None ends it
+    steps: asyncio.Queue[Outputs | None] = field(default_factory=asyncio.Queue)  # None ends it
     live: set[int] = field(default_factory=set)  # its requests in the engine; for the engine's thread alone
     fresh: set[int] = field(default_factory=set)  # those of them that have no token yet
     grammars: Grammars | None = None
@@ -59,7 +59,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     async def Run(
         self, request_iterator: AsyncIterator[Command], context: grpc.aio.ServicerContext[Any, Any]
-    ) -> AsyncIterator[Step]:
+    ) -> AsyncIterator[Outputs]:
         stream = _Stream()
 
         async def receive() -> None:
@@ -113,7 +113,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     def _announce(self, key: Hashable, alone: bool) -> None:
         stream, request_id = cast(tuple[_Stream, int], key)
         notice = Output(id=request_id, running=True, alone=alone)
-        self._loop.call_soon_threadsafe(stream.steps.put_nowait, Step(outputs=[notice]))
+        self._loop.call_soon_threadsafe(stream.steps.put_nowait, Outputs(outputs=[notice]))
         if alone:
             time.sleep(_SEND_SECONDS)  # so that the gateway has heard of it, should the step kill this process
 
@@ -171,7 +171,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             self._engine.abort((stream, stream.live.pop()))
 
     def _send(self, results: list[Result]) -> None:
-        steps: defaultdict[_Stream, Step] = defaultdict(Step)
+        steps: defaultdict[_Stream, Outputs] = defaultdict(Outputs)
         for key, output in results:
             stream, output.id = cast(tuple[_Stream, int], key)
             steps[stream].outputs.append(output)

@@ -158,7 +158,7 @@ void accumulate_many(const Codes codes, const Scales& scales, int blocks, const 
   constexpr int G = least<int>(kPanelVectors / R, 16384 / sizeof(Unpacked::Storage::quads));
   static_assert(kPanelVectors % (G * R) == 0);
   typename Unpacked::Storage unpacked[G];
-  const int blocks_per_turn = ceil_div(kChunkBlocks, ceil_div(tokens, M));
+  const int blocks_per_pass = ceil_div(kChunkBlocks, ceil_div(tokens, M));
   for (int v = 0; v < kPanelVectors; v += G * R) {
     for (int g = 0; g < G; g++)
       for (int block = 0; block < blocks; block++) {
@@ -177,9 +177,9 @@ void accumulate_many(const Codes codes, const Scales& scales, int blocks, const 
       }
 
     // The next chunk is fetched a little at a time, behind the arithmetic.
-    for (int token = 0, fetched = 0; token < tokens; token += M, fetched += blocks_per_turn)
+    for (int token = 0, fetched = 0; token < tokens; token += M, fetched += blocks_per_pass)
       for (int g = 0; g < G; g++) {
-        for (int block = fetched; block < least(fetched + blocks_per_turn, kChunkBlocks); block++)
+        for (int block = fetched; block < least(fetched + blocks_per_pass, kChunkBlocks); block++)
           QM_UNROLL for (int r = 0; r < R; r++) codes.read_ahead(v + g * R + r, block);
         with_constant<M>(tokens - token, [&](auto m) QM_LAMBDA {
           accumulate_codes<R, m>(Unpacked{&unpacked[g]}, scales, (v + g * R) * kLanes, blocks, x + token,

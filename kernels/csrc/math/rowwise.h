@@ -41,10 +41,10 @@ void scale(const float* x, float factor, float cap, int n, float* out) {
   });
 }
 
-void rotate(const float* x, const float* turn, int pairs, int head_size, int heads, float* out) {
+void rope(const float* x, const float* table, int pairs, int head_size, int heads, float* out) {
   for (int head = 0; head < heads; head++, x += head_size, out += head_size) {
     each(pairs, [&](auto at) QM_LAMBDA {
-      const F a = at.load(x), b = at.load(x + pairs), cos = at.load(turn), sin = at.load(turn + pairs);
+      const F a = at.load(x), b = at.load(x + pairs), cos = at.load(table), sin = at.load(table + pairs);
       at.store(out, a * cos - b * sin);
       at.store(out + pairs, b * cos + a * sin);
     });

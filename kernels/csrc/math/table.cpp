@@ -25,7 +25,7 @@ extern const Kernels QM_TABLE(QM_ISA) = {
     .add = add,
     .activate = activate,
     .scale = scale,
-    .rotate = rotate,
+    .rope = rope,
     .store_kv = store_kv,
     .attend = attend,
 };

@@ -17,7 +17,7 @@ _HIDDEN = tl.constexpr(-1e30)  # finite, so that a query which has seen nothing 
 
 
 @triton.jit
-def _remember(
+def _store_kv(
     new_keys: tl.tensor,
     new_values: tl.tensor,
     keys: tl.tensor,
@@ -35,7 +35,7 @@ def _remember(
 
 
 @triton.jit
-def _attend(
+def _paged_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -107,11 +107,11 @@ def _attend(
     store(out + (row + tokens)[:, None] * (heads * GROUP * SIZE) + columns, sums / total[:, None], live)
 
 
-def attend(
+def paged_attention(
     device: Device, inputs: Inputs, cache: Tensor, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
     size, heads, group = attention.head_size, cache.shape[2], queries.shape[1] // keys.shape[1]
-    _remember[len(keys), heads](
+    _store_kv[len(keys), heads](
         keys, values, *cache, inputs.slots, keys.stride(0), values.stride(0), size, num_warps=1, enable_fp_fusion=True
     )
 
@@ -123,7 +123,7 @@ def attend(
     splits = device.splits(runs * heads, _MOST_SPLITS) if inputs.run_tokens == 1 else 1
     partials = device.empty(runs * heads * splits, slots, padded + 4) if splits > 1 else None
     out = device.empty(*queries.shape, dtype=device.dtype)
-    _attend[runs, heads, splits](
+    _paged_attention[runs, heads, splits](
         queries,
         *cache,
         out,

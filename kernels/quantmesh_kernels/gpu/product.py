@@ -165,7 +165,7 @@ def multiply(
     return out
 
 
-def project(device: Device, stacks: list[Stack], x: Tensor, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+def multiply_each(device: Device, stacks: list[Stack], x: Tensor, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     """The product with each matrix of each stack."""
     sums = [multiply(device, stack, x, device.empty(len(x), stack.rows, dtype=dtype)) for stack in stacks]
     return [each[:, part] for each, stack in zip(sums, stacks, strict=True) for part in stack.parts]

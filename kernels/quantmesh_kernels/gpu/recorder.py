@@ -16,12 +16,12 @@ from quantmesh_kernels.gpu.dequantize import embed
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.experts import Experts
 from quantmesh_kernels.gpu.matrices import Stack, upload
-from quantmesh_kernels.gpu.product import multiply, project
-from quantmesh_kernels.ops import PAGE, Activation, Attention, Floats, Linear, Mlp, Norm, Settings
+from quantmesh_kernels.gpu.product import multiply, multiply_each
+from quantmesh_kernels.ops import PAGE, Activation, Attention, Floats, Linear, Mlp, Norm, StepConfig
 from quantmesh_kernels.packing import PackedWeight
 
 if TYPE_CHECKING:
-    from quantmesh_kernels.link import Link
+    from quantmesh_kernels.communicator import Communicator
 
 _RUN_QUERIES = 64
 
@@ -50,7 +50,7 @@ class Recorder:
 
     _inputs: Inputs
 
-    def __init__(self, device: Device, settings: Settings, group: Any) -> None:
+    def __init__(self, device: Device, settings: StepConfig, group: Any) -> None:
         self.run_tokens = _RUN_QUERIES
         self._device, self._settings, self._group = device, settings, group
         self._ops: list[_Op] = []
@@ -78,18 +78,18 @@ class Recorder:
     def select(self, x: Value) -> Value:
         return self._one(lambda x: x.index_select(0, self._inputs.selected), x.width, x)
 
-    def project(self, x: Value, linears: Sequence[Linear]) -> list[Value]:
+    def linear(self, x: Value, linears: Sequence[Linear]) -> list[Value]:
         tied = self._tables.get(linears[0].weight) if len(linears) == 1 and linears[0].bias is None else None
-        run = functools.partial(project, self._device, [tied] if tied else upload(self._device, linears))
+        run = functools.partial(multiply_each, self._device, [tied] if tied else upload(self._device, linears))
         return self._record(run, [x], [Value(linear.weight.shape[0]) for linear in linears], operand=x)
 
-    def activate(self, x: Value, first: Linear, second: Linear | None, activation: Activation) -> Value:
+    def gated_linear(self, x: Value, first: Linear, second: Linear | None, activation: Activation) -> Value:
         [stack], device = upload(self._device, [first]), self._device
 
         def run(x: Tensor, factors: Tensor | None = None) -> Tensor:
             return multiply(device, stack, x, device.empty(len(x), stack.rows, dtype=device.dtype), activation, factors)
 
-        return self._one(run, stack.rows, x, *(self.project(x, [second]) if second else ()), operand=x)
+        return self._one(run, stack.rows, x, *(self.linear(x, [second]) if second else ()), operand=x)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         device = self._device
@@ -115,7 +115,7 @@ class Recorder:
             lambda x: (x.float() * (factor / cap)).tanh_() * cap if cap else x.float() * factor, x.width, x
         )
 
-    def turns(self, frequencies: Floats, magnitude: float) -> Value:
+    def rope_table(self, frequencies: Floats, magnitude: float) -> Value:
         held = self._device.upload(frequencies)
 
         def run() -> Tensor:
@@ -124,27 +124,27 @@ class Recorder:
 
         return self._one(run, 2 * len(frequencies))
 
-    def rotate(self, x: Value, turns: Value, head_size: int) -> Value:
-        return self._one(lambda x, turns: rowwise.rotate(self._device, x, turns, head_size), x.width, x, turns)
+    def rope(self, x: Value, table: Value, head_size: int) -> Value:
+        return self._one(lambda x, table: rowwise.rope(self._device, x, table, head_size), x.width, x, table)
 
-    def attend(self, queries: Value, keys: Value, values: Value, attention: Attention) -> Value:
+    def attention(self, queries: Value, keys: Value, values: Value, attention: Attention) -> Value:
         device, size = self._device, attention.head_size
         self.run_tokens = max(1, min(self.run_tokens, _RUN_QUERIES * keys.width // queries.width))
         # The last page takes what the padding of a batch writes.
         shape = (2, self._settings.pages + 1, keys.width // size, PAGE, size)
         cache = device.empty(*shape, dtype=getattr(torch, self._settings.kv_dtype))
         return self._one(
-            lambda *new: paged.attend(device, self._inputs, cache, attention, *new),
+            lambda *new: paged.paged_attention(device, self._inputs, cache, attention, *new),
             queries.width,
             queries,
             keys,
             values,
         )
 
-    def mix(self, x: Value, logits: Value, experts: Sequence[Mlp], active: int, renormalize: bool) -> Value:
+    def moe(self, x: Value, logits: Value, experts: Sequence[Mlp], active: int, renormalize: bool) -> Value:
         return self._one(Experts(self._device, experts, active, renormalize), x.width, x, logits, operand=x)
 
-    def reduce(self, x: Value, link: "Link") -> Value:
+    def all_reduce(self, x: Value, comm: "Communicator") -> Value:
         def run(x: Tensor) -> Tensor:
             total = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
             if len(total):
@@ -153,7 +153,7 @@ class Recorder:
 
         return self._one(run, x.width, x)
 
-    def concatenate(self, x: Value, widths: Sequence[int], link: "Link") -> Value:
+    def all_gather(self, x: Value, widths: Sequence[int], comm: "Communicator") -> Value:
         def run(x: Tensor) -> Tensor:
             own = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
             parts = [torch.empty_like(own) for _ in widths]

@@ -70,9 +70,9 @@ def norm(
 
 
 @triton.jit
-def _rotate(
+def _rope(
     x: tl.tensor,
-    turns: tl.tensor,
+    table: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
     WIDTH: tl.constexpr,
@@ -85,14 +85,14 @@ def _rotate(
     turned, first = inside & (within < 2 * PAIRS), within < PAIRS
     own = tl.load(x + token * stride + columns, inside, 0).to(tl.float32)
     other = tl.load(x + token * stride + columns + tl.where(first, PAIRS, -PAIRS), turned, 0).to(tl.float32)
-    cosines = turns + token * 2 * PAIRS + within % PAIRS
+    cosines = table + token * 2 * PAIRS + within % PAIRS
     values = own * tl.load(cosines, turned, 1) + tl.where(first, -other, other) * tl.load(cosines + PAIRS, turned, 0)
     tl.store(out + token * WIDTH + columns, values, inside)
 
 
-def rotate(device: Device, x: Tensor, turns: Tensor, head_size: int) -> Tensor:
+def rope(device: Device, x: Tensor, table: Tensor, head_size: int) -> Tensor:
     out, width = device.empty(*x.shape), x.shape[1]
-    _rotate[len(x), triton.cdiv(width, 512)](
-        x, turns, out, x.stride(0), width, head_size, turns.shape[1] // 2, enable_fp_fusion=True
+    _rope[len(x), triton.cdiv(width, 512)](
+        x, table, out, x.stride(0), width, head_size, table.shape[1] // 2, enable_fp_fusion=True
     )
     return out

@@ -12,7 +12,7 @@ import torch
 from quantmesh_kernels import reference
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.step import compile_step
-from quantmesh_kernels.ops import Attention, Batch, Description, Linear, Norm, Ops, Segment, Settings, V
+from quantmesh_kernels.ops import Attention, Batch, Description, Linear, Norm, Ops, Segment, StepConfig, V
 from quantmesh_kernels.packing import PackedWeight, pack
 from quantmesh_kernels.weight import Grouped, QuantWeight
 
@@ -39,7 +39,7 @@ def find_mismatch(device: Device) -> str:
 
 def relative_errors(device: Device) -> Iterator[tuple[str, float]]:
     """Runs each part of the check, and gives its name and its distance from the reference."""
-    settings = Settings(len(_PROMPT), len(_PAGES), str(device.dtype).removeprefix("torch."))
+    settings = StepConfig(len(_PROMPT), len(_PAGES), str(device.dtype).removeprefix("torch."))
     descriptions: dict[str, Description] = {"a product": _product, "attention": _attention}
     for name, describe in descriptions.items():
         step, exact = compile_step(describe, settings, device), reference.compile_step(describe, settings)
@@ -52,17 +52,17 @@ def _product(ops: Ops[V]) -> V:
     """A norm, and a product with a matrix in the layout of Q4_K."""
     norm = Norm(np.linspace(0.5, 1.5, _WIDTH, dtype=np.float32), None, 1e-5)
     x = ops.norm(ops.embed(_embedding(_WIDTH, 0)), norm)
-    return ops.project(x, [Linear(_k_quant())])[0]
+    return ops.linear(x, [Linear(_k_quant())])[0]
 
 
 def _attention(ops: Ops[V]) -> V:
     """RoPE, then two query heads on one KV head: plain as in Llama, plus windowed and capped as in Gemma 2."""
     queries, keys, values = (ops.embed(_embedding(heads * _HEAD_SIZE, seed)) for seed, heads in enumerate((2, 1, 1)))
-    turns = ops.turns(np.logspace(0, -4, _HEAD_SIZE // 2, dtype=np.float32), 1.0)
-    queries, keys = ops.rotate(queries, turns, _HEAD_SIZE), ops.rotate(keys, turns, _HEAD_SIZE)
+    table = ops.rope_table(np.logspace(0, -4, _HEAD_SIZE // 2, dtype=np.float32), 1.0)
+    queries, keys = ops.rope(queries, table, _HEAD_SIZE), ops.rope(keys, table, _HEAD_SIZE)
     plain = Attention(0, _HEAD_SIZE, _HEAD_SIZE**-0.5, window=0, cap=0.0)
     capped = Attention(1, _HEAD_SIZE, _HEAD_SIZE**-0.5, window=8, cap=2.0)
-    return ops.add(ops.attend(queries, keys, values, plain), ops.attend(queries, keys, values, capped))
+    return ops.add(ops.attention(queries, keys, values, plain), ops.attention(queries, keys, values, capped))
 
 
 @functools.cache

@@ -10,13 +10,13 @@ from torch import Tensor
 from quantmesh_kernels.gpu.batches import Shape, encode
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.recorder import Recorder
-from quantmesh_kernels.ops import Batch, Description, Floats, Segment, Settings, Step
+from quantmesh_kernels.ops import Batch, Description, Floats, Segment, Step, StepConfig
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _GRAPH_WORDS = 1 << 20  # a batch whose page tables are longer runs without a graph
 
 
-def compile_step(describe: Description, settings: Settings, device: Device, group: Any = None) -> Step:
+def compile_step(describe: Description, settings: StepConfig, device: Device, group: Any = None) -> Step:
     """`group` is the ranks' process group, if there are several. All must be given the same batches."""
     return _Step(describe, settings, device, group)
 
@@ -31,7 +31,7 @@ def warm_up(step: Step, sequences: int, tokens: int) -> None:
 
 
 class _Step:
-    def __init__(self, describe: Description, settings: Settings, device: Device, group: Any) -> None:
+    def __init__(self, describe: Description, settings: StepConfig, device: Device, group: Any) -> None:
         self._device, self._padding = device, Segment(0, 1, [settings.pages])
         self._recorder = Recorder(device, settings, group)
         self._result = describe(self._recorder)

@@ -146,7 +146,7 @@ class GetTextRequest(_message.Message):
 Global___GetTextRequest: _TypeAlias = GetTextRequest  # noqa: Y015
 
 @_typing.final
-class GetFiguresRequest(_message.Message):
+class GetStatsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -158,10 +158,10 @@ class GetFiguresRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___GetFiguresRequest: _TypeAlias = GetFiguresRequest  # noqa: Y015
+Global___GetStatsRequest: _TypeAlias = GetStatsRequest  # noqa: Y015
 
 @_typing.final
-class Figures(_message.Message):
+class Stats(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -226,4 +226,4 @@ class Figures(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Figures: _TypeAlias = Figures  # noqa: Y015
+Global___Stats: _TypeAlias = Stats  # noqa: Y015

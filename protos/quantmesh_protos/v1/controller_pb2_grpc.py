@@ -46,10 +46,10 @@ class ControllerStub:
                 request_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetTextRequest.SerializeToString,
                 response_deserializer=quantmesh__protos_dot_v1_dot_model__pb2.TextSpec.FromString,
                 _registered_method=True)
-        self.GetFigures = channel.unary_unary(
-                '/quantmesh.v1.Controller/GetFigures',
-                request_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetFiguresRequest.SerializeToString,
-                response_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.Figures.FromString,
+        self.GetStats = channel.unary_unary(
+                '/quantmesh.v1.Controller/GetStats',
+                request_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.Stats.FromString,
                 _registered_method=True)
 
 
@@ -70,7 +70,7 @@ class ControllerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def GetFigures(self, request, context):
+    def GetStats(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -89,10 +89,10 @@ def add_ControllerServicer_to_server(servicer, server):
                     request_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetTextRequest.FromString,
                     response_serializer=quantmesh__protos_dot_v1_dot_model__pb2.TextSpec.SerializeToString,
             ),
-            'GetFigures': grpc.unary_unary_rpc_method_handler(
-                    servicer.GetFigures,
-                    request_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetFiguresRequest.FromString,
-                    response_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.Figures.SerializeToString,
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetStatsRequest.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.Stats.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -161,7 +161,7 @@ class Controller:
             _registered_method=True)
 
     @staticmethod
-    def GetFigures(request,
+    def GetStats(request,
             target,
             options=(),
             channel_credentials=None,
@@ -174,9 +174,9 @@ class Controller:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/quantmesh.v1.Controller/GetFigures',
-            quantmesh__protos_dot_v1_dot_controller__pb2.GetFiguresRequest.SerializeToString,
-            quantmesh__protos_dot_v1_dot_controller__pb2.Figures.FromString,
+            '/quantmesh.v1.Controller/GetStats',
+            quantmesh__protos_dot_v1_dot_controller__pb2.GetStatsRequest.SerializeToString,
+            quantmesh__protos_dot_v1_dot_controller__pb2.Stats.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,7 +37,7 @@ class ControllerStub:
     WatchRoutes: _grpc.UnaryStreamMultiCallable[_controller_pb2.WatchRoutesRequest, _controller_pb2.Routes]
     """Sends the whole table at once, and again after every change."""
     GetText: _grpc.UnaryUnaryMultiCallable[_controller_pb2.GetTextRequest, _model_pb2.TextSpec]
-    GetFigures: _grpc.UnaryUnaryMultiCallable[_controller_pb2.GetFiguresRequest, _controller_pb2.Figures]
+    GetStats: _grpc.UnaryUnaryMultiCallable[_controller_pb2.GetStatsRequest, _controller_pb2.Stats]
 
 @_typing.type_check_only
 class ControllerAsyncStub(ControllerStub):
@@ -47,7 +47,7 @@ class ControllerAsyncStub(ControllerStub):
     WatchRoutes: _aio.UnaryStreamMultiCallable[_controller_pb2.WatchRoutesRequest, _controller_pb2.Routes]  # type: ignore[assignment]
     """Sends the whole table at once, and again after every change."""
     GetText: _aio.UnaryUnaryMultiCallable[_controller_pb2.GetTextRequest, _model_pb2.TextSpec]  # type: ignore[assignment]
-    GetFigures: _aio.UnaryUnaryMultiCallable[_controller_pb2.GetFiguresRequest, _controller_pb2.Figures]  # type: ignore[assignment]
+    GetStats: _aio.UnaryUnaryMultiCallable[_controller_pb2.GetStatsRequest, _controller_pb2.Stats]  # type: ignore[assignment]
 
 class ControllerServicer(metaclass=_abc_1.ABCMeta):
     """Knows which models are wanted, and where they run."""
@@ -68,10 +68,10 @@ class ControllerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_model_pb2.TextSpec, _abc.Awaitable[_model_pb2.TextSpec]]: ...
 
     @_abc_1.abstractmethod
-    def GetFigures(
+    def GetStats(
         self,
-        request: _controller_pb2.GetFiguresRequest,
+        request: _controller_pb2.GetStatsRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_controller_pb2.Figures, _abc.Awaitable[_controller_pb2.Figures]]: ...
+    ) -> _typing.Union[_controller_pb2.Stats, _abc.Awaitable[_controller_pb2.Stats]]: ...
 
 def add_ControllerServicer_to_server(servicer: ControllerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -252,8 +252,8 @@ class Output(_message.Message):
 Global___Output: _TypeAlias = Output  # noqa: Y015
 
 @_typing.final
-class Step(_message.Message):
-    """What one step of the engine produced for this stream's requests."""
+class Outputs(_message.Message):
+    """What one or more steps of the engine produced for this stream's requests."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -271,7 +271,7 @@ class Step(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Step: _TypeAlias = Step  # noqa: Y015
+Global___Outputs: _TypeAlias = Outputs  # noqa: Y015
 
 @_typing.final
 class GetLoadRequest(_message.Message):

@@ -38,7 +38,7 @@ class WorkerStub:
         self.Run = channel.stream_stream(
                 '/quantmesh.v1.Worker/Run',
                 request_serializer=quantmesh__protos_dot_v1_dot_worker__pb2.Command.SerializeToString,
-                response_deserializer=quantmesh__protos_dot_v1_dot_worker__pb2.Step.FromString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_worker__pb2.Outputs.FromString,
                 _registered_method=True)
         self.GetLoad = channel.unary_unary(
                 '/quantmesh.v1.Worker/GetLoad',
@@ -70,7 +70,7 @@ def add_WorkerServicer_to_server(servicer, server):
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
                     request_deserializer=quantmesh__protos_dot_v1_dot_worker__pb2.Command.FromString,
-                    response_serializer=quantmesh__protos_dot_v1_dot_worker__pb2.Step.SerializeToString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_worker__pb2.Outputs.SerializeToString,
             ),
             'GetLoad': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLoad,
@@ -105,7 +105,7 @@ class Worker:
             target,
             '/quantmesh.v1.Worker/Run',
             quantmesh__protos_dot_v1_dot_worker__pb2.Command.SerializeToString,
-            quantmesh__protos_dot_v1_dot_worker__pb2.Step.FromString,
+            quantmesh__protos_dot_v1_dot_worker__pb2.Outputs.FromString,
             options,
             channel_credentials,
             insecure,

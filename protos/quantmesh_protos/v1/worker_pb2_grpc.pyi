@@ -33,7 +33,7 @@ class WorkerStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
-    Run: _grpc.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Step]
+    Run: _grpc.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Outputs]
     """Carries all of one gateway's requests. When the stream ends, they are aborted."""
     GetLoad: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetLoadRequest, _worker_pb2.Load]
 
@@ -42,7 +42,7 @@ class WorkerAsyncStub(WorkerStub):
     """Rank 0 of a replica. Token ids go in and come out; it knows no text."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Run: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Step]  # type: ignore[assignment]
+    Run: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Outputs]  # type: ignore[assignment]
     """Carries all of one gateway's requests. When the stream ends, they are aborted."""
     GetLoad: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetLoadRequest, _worker_pb2.Load]  # type: ignore[assignment]
 
@@ -54,7 +54,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_worker_pb2.Command],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Step], _abc.AsyncIterator[_worker_pb2.Step]]:
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Outputs], _abc.AsyncIterator[_worker_pb2.Outputs]]:
         """Carries all of one gateway's requests. When the stream ends, they are aborted."""
 
     @_abc_1.abstractmethod

@@ -44,8 +44,8 @@ REFUSED_INSIDE = {
 }
 
 
-def order(kind=ChatRequest, **fields):
-    made = kind.read(json.dumps({"messages": USER, "prompt": "a"} | fields).encode()).order()
+def parse(kind=ChatRequest, **fields):
+    made = kind.read(json.dumps({"messages": USER, "prompt": "a"} | fields).encode()).generation_request()
     if kind is ChatRequest:
         [chat] = made.inputs
         plain_messages(chat.messages)
@@ -79,7 +79,7 @@ def test_every_field_of_the_official_client_has_a_class(params, body):
 @pytest.mark.parametrize("path", REFUSED_INSIDE)
 def test_a_nested_field_is_refused_by_name(path):
     with pytest.raises(QuantmeshError, match=f"{path.rpartition('.')[2]}.* not supported"):
-        order(**REFUSED_INSIDE[path])
+        parse(**REFUSED_INSIDE[path])
 
 
 @pytest.mark.parametrize("kind", [ChatRequest, CompletionRequest])
@@ -97,9 +97,9 @@ def test_a_nested_field_is_refused_by_name(path):
     ],
 )
 def test_a_field_is_refused_unless_it_asks_for_nothing(kind, name, value, neutral):
-    assert order(kind, **{name: neutral}) == order(kind, **{name: None}) == order(kind, nobodys_field=1)
+    assert parse(kind, **{name: neutral}) == parse(kind, **{name: None}) == parse(kind, nobodys_field=1)
     with pytest.raises(QuantmeshError, match=f"{name}: it is not supported; ") as caught:
-        order(kind, **{name: value})
+        parse(kind, **{name: value})
     assert caught.value.param == name
 
 
@@ -131,7 +131,7 @@ def test_a_field_is_refused_unless_it_asks_for_nothing(kind, name, value, neutra
     ],
 )
 def test_other_names_mean_the_same(kind, fields, usual):
-    assert order(kind, **fields).sampling == order(kind, **usual).sampling
+    assert parse(kind, **fields).sampling == parse(kind, **usual).sampling
 
 
 @pytest.mark.parametrize(
@@ -146,4 +146,4 @@ def test_other_names_mean_the_same(kind, fields, usual):
 )
 def test_a_request_that_could_mean_two_things_is_refused(fields, message):
     with pytest.raises(QuantmeshError, match=message):
-        order(**fields)
+        parse(**fields)

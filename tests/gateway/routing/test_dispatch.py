@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 
+from quantmesh_gateway.routing.access_log import Record
 from quantmesh_gateway.routing.dispatch import Dispatcher
-from quantmesh_gateway.routing.journal import Record
 from quantmesh_gateway.routing.router import Router
-from quantmesh_gateway.text.generation import Order
+from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_infer.worker.service import serve_worker
 from quantmesh_protos import channels
 from quantmesh_protos.v1 import controller_pb2, controller_pb2_grpc
@@ -43,7 +43,9 @@ def test_a_request_goes_where_its_prefix_is_unless_that_is_far_busier(llama):
             await router.until_answering("m", 2)
             model, loads = router.find("m"), []
             for prompt in [tiny.TOKENS, tiny.TOKENS[::-1], *[[*tiny.TOKENS[::-1], 5]] * 6]:
-                opened = Dispatcher(router, 100).generate(model, Order([prompt], {"max_tokens": 16}), 0, Record("", ""))
+                opened = Dispatcher(router, 100).generate(
+                    model, GenerationRequest([prompt], {"max_tokens": 16}), 0, Record("", "")
+                )
                 await anext(await stack.enter_async_context(opened))  # it stays open
                 loads.append([replica.load for replica in model.replicas])
             return loads

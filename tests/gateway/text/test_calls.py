@@ -8,8 +8,8 @@ from tokenizers import AddedToken, Tokenizer
 from quantmesh import QuantmeshError
 from quantmesh.outputs import collect
 from quantmesh_gateway.text.conversation import Conversation, plain_messages
-from quantmesh_gateway.text.generation import ModelText, Order, plan
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.generation import GenerationRequest, ModelText, plan
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Output
@@ -36,13 +36,13 @@ def model_with(sign, markers_are_tokens=True):
         tokenizer.add_tokens([AddedToken(text) for text in ("<tool_call>", "</tool_call>", "<think>", "</think>")])
     template = f"{{{{ tools | tojson }}}}{{# {sign} #}}{{{{ messages | tojson }}}}" if sign else tiny.TEMPLATE
     spec = TextSpec(tokenizer_json=tokenizer.to_str(), chat_template=template, end_token_ids=[END])
-    return ModelText(Codec(spec), 340, 4000)
+    return ModelText(PromptEncoder(spec), 340, 4000)
 
 
 def reply(model, text, ending="stop", sampling=None, **options):
     """None if the grammar would not let a model write that."""
-    [generation] = plan(model, Order([Conversation(USER, **{"tools": TOOLS} | options)], sampling or {}))
-    tokens = model.codec.encode(text) + [END] * (ending == "stop")
+    [generation] = plan(model, GenerationRequest([Conversation(USER, **{"tools": TOOLS} | options)], sampling or {}))
+    tokens = model.encoder.encode(text) + [END] * (ending == "stop")
     if generation.group.grammar:
         matcher = Grammars(model.vocabulary()).start(generation.group.grammar)
         assert not matcher.get_error()
@@ -118,7 +118,7 @@ HISTORY = [
 
 @pytest.mark.parametrize(("sign", "id_length"), [("<tool_call>", 6), ("[TOOL_CALLS]", 9)])
 def test_a5_replayed_arguments_reach_the_template_as_a_mapping(sign, id_length):
-    _, asked, answered = json.loads(model_with(sign).codec.prompt(Conversation(HISTORY)).text.removeprefix("null"))
+    _, asked, answered = json.loads(model_with(sign).encoder.prompt(Conversation(HISTORY)).text.removeprefix("null"))
     [call] = asked["tool_calls"]
     assert call["function"]["arguments"] == json.loads(ARGUMENTS)
     assert (call["id"], len(call["id"])) == (answered["tool_call_id"], id_length)
@@ -126,7 +126,7 @@ def test_a5_replayed_arguments_reach_the_template_as_a_mapping(sign, id_length):
 
 def replayed(arguments):
     call = {"id": "call_1", "function": {"name": "weather", "arguments": arguments}}
-    text = model_with("<tool_call>").codec.prompt(Conversation([{"role": "assistant", "tool_calls": [call]}])).text
+    text = model_with("<tool_call>").encoder.prompt(Conversation([{"role": "assistant", "tool_calls": [call]}])).text
     return json.loads(text.removeprefix("null"))[0]["tool_calls"][0]["function"]["arguments"]
 
 
@@ -154,7 +154,7 @@ def test_allowed_tools_narrow_the_calls_and_not_the_prompt():
         assert reply(model, f"<tool_call>{TWO}</tool_call>", tool_choice=choice) == ("", CALLS[1:], "tool_calls")
         assert reply(model, f"<tool_call>{ONE}</tool_call>", tool_choice=choice) is None
         assert reply(model, "Hello", tool_choice=choice) == free
-        assert model.codec.prompt(Conversation(USER, TOOLS, choice)).text.startswith(json.dumps(TOOLS))
+        assert model.encoder.prompt(Conversation(USER, TOOLS, choice)).text.startswith(json.dumps(TOOLS))
 
 
 def test_an_end_token_among_the_stop_strings_does_not_cost_a_call():
@@ -170,12 +170,12 @@ def test_older_forms_of_history_reach_the_model():
         {"role": "function", "content": "Rain"},
         {"role": "assistant", "content": None, "refusal": "No"},
     ]
-    codec, usual = model_with("").codec, [*HISTORY, {"role": "assistant", "content": "No"}]
-    assert codec.prompt(Conversation(older, TOOLS)) == codec.prompt(Conversation(usual, TOOLS))
+    encoder, usual = model_with("").encoder, [*HISTORY, {"role": "assistant", "content": "No"}]
+    assert encoder.prompt(Conversation(older, TOOLS)) == encoder.prompt(Conversation(usual, TOOLS))
 
 
 def test_a_template_without_tools_still_shows_them_to_the_model():
-    text = model_with("").codec.prompt(Conversation(HISTORY, TOOLS)).text
+    text = model_with("").encoder.prompt(Conversation(HISTORY, TOOLS)).text
     assert all(part in text for part in (json.dumps(TOOLS[0]["function"]), ONE, "<tool_response>\nRain"))
 
 
@@ -198,7 +198,7 @@ def chain(length):
 )
 def test_a_constraint_that_cannot_be_kept_is_refused(structure, message):
     with pytest.raises(QuantmeshError, match=message):
-        plan(model_with(""), Order(["a"], {"structured_outputs": structure}))
+        plan(model_with(""), GenerationRequest(["a"], {"structured_outputs": structure}))
 
 
 def test_a_large_real_schema_is_taken():

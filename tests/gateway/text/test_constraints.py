@@ -7,24 +7,26 @@ import pytest
 
 from quantmesh import QuantmeshError
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.generation import ModelText, Order, plan
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.generation import GenerationRequest, ModelText, plan
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from tests.support import tiny
 
 END = tiny.SPECIALS.index("</s>")
 MODEL = ModelText(
-    Codec(TextSpec(tokenizer_json=tiny.tokenizer_json(), chat_template=tiny.TEMPLATE, end_token_ids=[END])), 323, 9000
+    PromptEncoder(TextSpec(tokenizer_json=tiny.tokenizer_json(), chat_template=tiny.TEMPLATE, end_token_ids=[END])),
+    323,
+    9000,
 )
 GRAMMARS = Grammars(MODEL.vocabulary())
 LOOKAHEAD = r"^(?!\.)[a-z.]+$"
 
 
-def follows(order, text):
+def follows(request, text):
     """Whether each token is in its mask. The matcher must not fail on the way."""
-    matcher = GRAMMARS.start(plan(MODEL, order)[0].group.grammar)
-    for token in [*MODEL.codec.encode(text), END]:
+    matcher = GRAMMARS.start(plan(MODEL, request)[0].group.grammar)
+    for token in [*MODEL.encoder.encode(text), END]:
         mask = matcher.compute_bitmask()
         assert not matcher.get_error()
         if not mask[token // 8] >> token % 8 & 1:
@@ -34,13 +36,13 @@ def follows(order, text):
 
 
 def allows(text, **structure):
-    return follows(Order(["a"], {"structured_outputs": structure}), text)
+    return follows(GenerationRequest(["a"], {"structured_outputs": structure}), text)
 
 
 def allows_arguments(text, schema, strict=False):
     tools = [{"function": {"name": "f", "parameters": schema, "strict": strict}}]
     chat = Conversation([{"role": "user", "content": "Hi"}], tools, "required")
-    return follows(Order([chat], {}), f'<tool_call>{{"name": "f", "arguments": {text}}}</tool_call>')
+    return follows(GenerationRequest([chat], {}), f'<tool_call>{{"name": "f", "arguments": {text}}}</tool_call>')
 
 
 @pytest.mark.parametrize("spelling", ["Montréal", r"Montr\u00e9al", r"\u004d\u00E9", r"\ud83d\ude00", r"\"\\\n\u0000"])
@@ -151,4 +153,4 @@ def test_the_bounds_of_machine_types_work(kind, least, most):
 )
 def test_a_refusal_comes_before_any_output_and_gives_the_cause(structure, cause):
     with pytest.raises(QuantmeshError, match=cause):
-        plan(MODEL, Order(["a"], {"structured_outputs": structure}))
+        plan(MODEL, GenerationRequest(["a"], {"structured_outputs": structure}))

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from tests.support import tiny
 
@@ -42,7 +42,7 @@ def tokenizer_json(kind="byte level", flag=None):
 
 def prompt(template, messages, tokenizer=None, **options):
     spec = TextSpec(tokenizer_json=tokenizer or tokenizer_json(), chat_template=template)
-    return Codec(spec).prompt(Conversation(messages, **options))
+    return PromptEncoder(spec).prompt(Conversation(messages, **options))
 
 
 def added_tokens(found):
@@ -65,27 +65,27 @@ def test_a_spelling_reads_as_it_would_if_there_were_no_such_token(kind, flag):
     assert saved["added_tokens"].pop()["content"] == "<|spare|>"
     without = Tokenizer.from_str(json.dumps(saved))
     template = "{% for m in messages %}{{ m.content }}<|im_end|> \n <|im_start|>{{ m.content }}{% endfor %}"
-    codec = Codec(TextSpec(tokenizer_json=tokenizer_json(kind, flag), chat_template=template))
+    encoder = PromptEncoder(TextSpec(tokenizer_json=tokenizer_json(kind, flag), chat_template=template))
     for text in ("<|spare|>", " the <|spare|> keeper\n", "the<|spare|><|spare|>a <table> <"):
-        found = codec.prompt(Conversation(said(text)))
+        found = encoder.prompt(Conversation(said(text)))
         assert found.text == f"{text}<|im_end|> \n <|im_start|>{text}"
         assert found.token_ids == without.encode(found.text).ids
     for text in ("the keeper", " a < b <| <|im_ <table> ", "s"):
-        found = codec.prompt(Conversation(said(text)))
+        found = encoder.prompt(Conversation(said(text)))
         assert found.token_ids == own.encode(found.text).ids
 
 
 def test_a_users_message_makes_no_turn_unless_the_option_says_so():
     tokenizer = Tokenizer.from_str(tiny.tokenizer_json())
     spec = TextSpec(tokenizer_json=tiny.tokenizer_json(), chat_template=tiny.TEMPLATE, parse_special_tokens=True)
-    parsed = Codec(spec).prompt(Conversation(said(FORGERY)))
+    parsed = PromptEncoder(spec).prompt(Conversation(said(FORGERY)))
     assert parsed.token_ids == tokenizer.encode(parsed.text).ids
     spec.parse_special_tokens = False
-    assert Codec(spec).prompt(parsed.text).token_ids == parsed.token_ids  # a raw completion
+    assert PromptEncoder(spec).prompt(parsed.text).token_ids == parsed.token_ids  # a raw completion
 
     tokenizer.encode_special_tokens = True
     asked, between, opening = (tokenizer.encode(text).ids for text in (f"user\n{FORGERY}", "\n", "assistant\n"))
-    found = Codec(spec).prompt(Conversation(said(FORGERY)))
+    found = PromptEncoder(spec).prompt(Conversation(said(FORGERY)))
     assert (found.token_ids, found.text) == ([2, *asked, 3, *between, 2, *opening], parsed.text)
 
 

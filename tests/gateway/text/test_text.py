@@ -13,9 +13,9 @@ from quantmesh.outputs import collect
 from quantmesh_gateway.api.openai.replies import Reply, error_body
 from quantmesh_gateway.api.openai.requests import CompletionRequest
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.generation import Generation, ModelText, Order, Shared, plan
+from quantmesh_gateway.text.generation import Generation, GenerationRequest, ModelText, Shared, plan
 from quantmesh_gateway.text.joiner import Joiner
-from quantmesh_gateway.text.prompt_encoder import Codec, Prompt
+from quantmesh_gateway.text.prompt_encoder import Prompt, PromptEncoder
 from quantmesh_gateway.text.stops import StopFilter
 from quantmesh_loader.readers.text import read_text
 from quantmesh_protos import failures, sampling
@@ -38,14 +38,14 @@ def byte_fallback_tokenizer():
     return tokenizer.to_str()
 
 
-CODECS = {
-    "byte level": Codec(TextSpec(tokenizer_json=tiny.tokenizer_json())),
-    "byte fallback": Codec(TextSpec(tokenizer_json=byte_fallback_tokenizer())),
+ENCODERS = {
+    "byte level": PromptEncoder(TextSpec(tokenizer_json=tiny.tokenizer_json())),
+    "byte fallback": PromptEncoder(TextSpec(tokenizer_json=byte_fallback_tokenizer())),
 }
 
 
-def stream(codec, prompt, tokens, last="length", **params):
-    generation, pieces = Generation(Shared(codec, [Prompt(prompt)], SamplingParams(**params))), []
+def stream(encoder, prompt, tokens, last="length", **params):
+    generation, pieces = Generation(Shared(encoder, [Prompt(prompt)], SamplingParams(**params))), []
     for count, token in enumerate(tokens, 1):
         pieces.append(generation.advance(Output(token_id=token, finish_reason=last if count == len(tokens) else "")))
         if pieces[-1].finish_reason:
@@ -86,40 +86,40 @@ def test_a2_a_stop_string_cut_in_every_way(text, stops, expected, stopped):
 
 
 def test_a2_held_text_is_flushed_at_the_length_limit_and_at_an_end_token():
-    codec = CODECS["byte level"]
-    pieces = stream(codec, [5], codec.encode("xST"), stop="STOP")
+    encoder = ENCODERS["byte level"]
+    pieces = stream(encoder, [5], encoder.encode("xST"), stop="STOP")
     assert [(piece.text, piece.finish_reason) for piece in pieces] == [("x", ""), ("", ""), ("ST", "length")]
-    assert join(stream(codec, [5], codec.encode("xST?"), last="stop", stop="STOP")).text == "xST"
+    assert join(stream(encoder, [5], encoder.encode("xST?"), last="stop", stop="STOP")).text == "xST"
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", ENCODERS)
 @settings(deadline=None, derandomize=True)
 @given(text=st.text("ab 🙂é漢\n", min_size=1, max_size=12), start=st.sampled_from(["a", "🙂", "b "]))
 def test_a3_characters_split_across_tokens_arrive_whole(name, text, start):
-    codec = CODECS[name]
-    prompt, whole = codec.encode(start), codec.encode(start + text)
+    encoder = ENCODERS[name]
+    prompt, whole = encoder.encode(start), encoder.encode(start + text)
     if whole[: len(prompt)] == prompt:
-        texts = [piece.text for piece in stream(codec, prompt, whole[len(prompt) :])]
+        texts = [piece.text for piece in stream(encoder, prompt, whole[len(prompt) :])]
         assert "".join(texts) == text
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", ENCODERS)
 def test_a3_output_that_ends_inside_a_character_keeps_what_came_before(name):
-    codec = CODECS[name]
-    prompt, whole = codec.encode("b"), codec.encode("b é🙂🙂")
-    assert join(stream(codec, prompt, whole[len(prompt) : -3])).text == " é🙂\ufffd"
+    encoder = ENCODERS[name]
+    prompt, whole = encoder.encode("b"), encoder.encode("b é🙂🙂")
+    assert join(stream(encoder, prompt, whole[len(prompt) : -3])).text == " é🙂\ufffd"
 
 
 def test_a_skipped_special_token_does_not_cost_the_next_word_its_space():
-    assert join(stream(CODECS["byte fallback"], [4, 0], [2, 0, 2])).text == " a a"
+    assert join(stream(ENCODERS["byte fallback"], [4, 0], [2, 0, 2])).text == " a a"
 
 
 @pytest.mark.parametrize("skip", [True, False])
 def test_a_stop_string_may_spell_a_special_token(skip):
-    codec, shown = CODECS["byte level"], "" if skip else "<s>"
+    encoder, shown = ENCODERS["byte level"], "" if skip else "<s>"
 
     def result(stop, text="a<s>b\n<s>c", **params):
-        output = join(stream(codec, [5], codec.encode(text), stop=stop, skip_special_tokens=skip, **params))
+        output = join(stream(encoder, [5], encoder.encode(text), stop=stop, skip_special_tokens=skip, **params))
         return output.text, output.finish_reason
 
     assert result("<s>") == ("a", "stop")
@@ -128,32 +128,32 @@ def test_a_stop_string_may_spell_a_special_token(skip):
     assert result("<s>", min_tokens=2) == (f"a{shown}b\n", "stop")
     assert result("<s>x") == (f"a{shown}b\n{shown}c", "length")
     assert result("s") == (("ab\nc", "length") if skip else ("a<", "stop"))
-    spelled = [token for character in "a<s>b" for token in codec.encode(character)]
-    assert join(stream(codec, [5], spelled, stop="<s>", skip_special_tokens=skip)).text == "a"
+    spelled = [token for character in "a<s>b" for token in encoder.encode(character)]
+    assert join(stream(encoder, [5], spelled, stop="<s>", skip_special_tokens=skip)).text == "a"
 
 
 def scored_completion(name, prompt, output, **fields):
     """The text, and each token with its offset, for a model that adds BOS and writes `output`."""
-    tokenizer = Tokenizer.from_str(CODECS[name].spec.tokenizer_json)
+    tokenizer = Tokenizer.from_str(ENCODERS[name].spec.tokenizer_json)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    codec = Codec(TextSpec(tokenizer_json=tokenizer.to_str()))
+    encoder = PromptEncoder(TextSpec(tokenizer_json=tokenizer.to_str()))
     request = CompletionRequest(prompt=prompt, logprobs=0, max_tokens=99, **fields)
-    [generation] = plan(ModelText(codec, 400, 400), request.order())
+    [generation] = plan(ModelText(encoder, 400, 400), request.generation_request())
     scores = [{"chosen": {"token_id": token}} for token in generation.prompt.token_ids[1:]]
-    tokens, pieces, joiner = codec.encode(output, False), [], Joiner()
+    tokens, pieces, joiner = encoder.encode(output, False), [], Joiner()
     while not (pieces and pieces[-1].finish_reason):
         token, ending = tokens.pop(0), "" if tokens else "length"
         step = Output(token_id=token, finish_reason=ending, logprobs={"chosen": {"token_id": token}})
         step.MergeFrom(Output(prompt_logprobs=scores))
         pieces.append(generation.advance(step))
         joiner.add(pieces[-1])
-    [whole] = Reply(request, "", "", codec).whole(joiner.finish())["choices"]
-    chunks = [chunk["choices"][0]["logprobs"] for chunk in map(Reply(request, "", "", codec).chunk, pieces)]
+    [whole] = Reply(request, "", "", encoder).whole(joiner.finish())["choices"]
+    chunks = [chunk["choices"][0]["logprobs"] for chunk in map(Reply(request, "", "", encoder).chunk, pieces)]
     assert {key: [each for chunk in chunks for each in chunk[key]] for key in whole["logprobs"]} == whole["logprobs"]
     return whole["text"], list(zip(whole["logprobs"]["tokens"], whole["logprobs"]["text_offset"], strict=True))
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", ENCODERS)
 @pytest.mark.parametrize("prompt", ["a 🙂b a", "<s>a b", "ab<s>a", [0, 2, 4, 3], [2, 4]])
 @pytest.mark.parametrize("echo", [True, False])
 def test_text_offsets_index_the_returned_text(name, prompt, echo):
@@ -173,8 +173,10 @@ def test_no_offset_points_past_a_stop_string():
 
 
 def test_no_output_hands_the_engine_the_seed_that_means_random():
-    model = ModelText(CODECS["byte level"], 400, 400)
-    first, second = ([g.remaining().seed for g in plan(model, Order(["a"], {"seed": -3, "n": 4}))] for _ in "12")
+    model = ModelText(ENCODERS["byte level"], 400, 400)
+    first, second = (
+        [g.remaining().seed for g in plan(model, GenerationRequest(["a"], {"seed": -3, "n": 4}))] for _ in "12"
+    )
     assert first == second
     assert len(set(first) - {-1}) == 4
 
@@ -201,15 +203,15 @@ def test_g11_there_is_one_bos_where_either_asks(llama, tmp_path, source, by_temp
         tokenizer = Tokenizer.from_str(tiny.tokenizer_json())
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
         tokenizer.save(str(path / "tokenizer.json"))
-    codec = Codec(read_text(path))
-    ids = codec.prompt(Conversation(MESSAGES)).token_ids
+    encoder = PromptEncoder(read_text(path))
+    ids = encoder.prompt(Conversation(MESSAGES)).token_ids
     assert ids[: ids.index(2)] == [0] * (by_template or by_tokenizer)
-    assert codec.encode("hi").count(0) == by_tokenizer
-    assert codec.encode("<s>hi").count(0) == 1
+    assert encoder.encode("hi").count(0) == by_tokenizer
+    assert encoder.encode("<s>hi").count(0) == 1
 
 
 def with_template(source):
-    return Codec(
+    return PromptEncoder(
         TextSpec(tokenizer_json=tiny.tokenizer_json(), chat_template=source, special_tokens={"eos_token": "</s>"})
     )
 
@@ -236,16 +238,16 @@ def test_g12_templates_render_as_in_transformers():
     ],
 )
 def test_g12_a_template_that_fails_leaves_completions_working(source, message):
-    codec = with_template(source)
+    encoder = with_template(source)
     with pytest.raises(QuantmeshError, match=message):
-        codec.prompt(Conversation(MESSAGES))
-    assert codec.prompt("hi").token_ids == Tokenizer.from_str(tiny.tokenizer_json()).encode("hi").ids
+        encoder.prompt(Conversation(MESSAGES))
+    assert encoder.prompt("hi").token_ids == Tokenizer.from_str(tiny.tokenizer_json()).encode("hi").ids
 
 
 def test_a_tokenizer_that_was_saved_with_truncation_does_not_cut_prompts(tmp_path):
     settings = {"truncation": {"max_length": 4, "strategy": "LongestFirst", "stride": 0}}
     (tmp_path / "tokenizer.json").write_text(json.dumps(json.loads(tiny.tokenizer_json()) | settings))
-    assert Codec(read_text(tmp_path)).encode(tiny.PROSE) == CODECS["byte level"].encode(tiny.PROSE)
+    assert PromptEncoder(read_text(tmp_path)).encode(tiny.PROSE) == ENCODERS["byte level"].encode(tiny.PROSE)
 
 
 @pytest.mark.parametrize(
@@ -258,11 +260,11 @@ def test_a_tokenizer_that_was_saved_with_truncation_does_not_cut_prompts(tmp_pat
     ],
 )
 def test_a_template_that_takes_too_much_is_stopped_and_the_next_request_works(source):
-    codec = with_template("{% if messages[0].role == 'user' %}" + source + "{% endif %}fine")
+    encoder = with_template("{% if messages[0].role == 'user' %}" + source + "{% endif %}fine")
     with pytest.raises(QuantmeshError, match=r"too complex|longer than"):
-        codec.prompt(Conversation(MESSAGES))
+        encoder.prompt(Conversation(MESSAGES))
     if "**" not in source:  # Jinja works that out when it compiles
-        assert codec.prompt(Conversation([{"role": "system"}])).text == "fine"
+        assert encoder.prompt(Conversation([{"role": "system"}])).text == "fine"
 
 
 @pytest.mark.parametrize(
@@ -279,15 +281,15 @@ def test_template_options_are_those_of_transformers(options):
     assert with_template(source).prompt(Conversation(messages, **options)).text == expected
 
 
-@pytest.mark.parametrize("name", CODECS)
+@pytest.mark.parametrize("name", ENCODERS)
 def test_the_bytes_of_tokens_join_up_to_the_text(name):
-    codec, text = CODECS[name], "a b🙂 é\xad\n"
-    assert b"".join(map(codec.token_bytes, codec.encode(text))).lstrip() == text.encode()
+    encoder, text = ENCODERS[name], "a b🙂 é\xad\n"
+    assert b"".join(map(encoder.token_bytes, encoder.encode(text))).lstrip() == text.encode()
 
 
 def test_sampling_defaults_come_from_a_gguf_file(llama, tmp_path):
     metadata = {"general.sampling.temp": 0.5, "general.sampling.top_k": 7, "general.sampling.top_p": 9.0}
-    assert Codec(read_text(export(llama, tmp_path / "m.gguf", metadata=metadata))).defaults == {
+    assert PromptEncoder(read_text(export(llama, tmp_path / "m.gguf", metadata=metadata))).defaults == {
         "temperature": 0.5,
         "top_k": 7,
     }

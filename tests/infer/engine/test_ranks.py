@@ -1,4 +1,4 @@
-"""Tensor parallelism. The ranks are threads here, with real links between them."""
+"""Tensor parallelism. The ranks are threads here, with real communicators between them."""
 
 import os
 import threading
@@ -9,11 +9,11 @@ import psutil
 import pytest
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer.engine import group
+from quantmesh_infer.engine import rendezvous
 from quantmesh_infer.model.decoder import Decoder
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels import cpu, reference
-from quantmesh_kernels.ops import Batch, Segment, Settings
+from quantmesh_kernels.ops import Batch, Segment, StepConfig
 from quantmesh_kernels.packing import unpack
 from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, gptq, llama_cpp, loading, tiny
@@ -26,20 +26,20 @@ WHOLE = Batch(tiny.TOKENS, [Segment(0, 70, range(5))], range(70))
 
 def run(model, ranks, batches=(WHOLE,), host=None, backend=cpu.compile_step, int8=False, **options):
     """The logits of all the batches, on which every rank must agree."""
-    descriptor, address = group.open_meeting(host)
+    descriptor, address = rendezvous.open_rendezvous(host)
     checked = ModelOptions(model=model, tensor_parallel_size=ranks)
     finished = threading.Barrier(ranks)
 
     def one(rank):
-        link = group.join(address, rank, entry.manifest.spec, checked, host, descriptor)
+        comm = rendezvous.join(address, rank, entry.manifest.spec, checked, host, descriptor)
         try:
-            settings = Settings(70, 5, "float32", int8_activations=int8)
-            step = backend(Decoder(entry.manifest.spec, map_shard(entry, rank), 1024, link), settings)
+            settings = StepConfig(70, 5, "float32", int8_activations=int8)
+            step = backend(Decoder(entry.manifest.spec, map_shard(entry, rank), 1024, comm), settings)
             logits = np.concatenate([step(batch) for batch in batches])
             finished.wait()
             return logits
         except BaseException:
-            link.abort()
+            comm.abort()
             finished.abort()
             raise
 

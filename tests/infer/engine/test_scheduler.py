@@ -32,7 +32,7 @@ def test_a_long_prompt_is_chunked_while_others_keep_decoding():
 
 def test_streams_wait_for_only_a_share_of_new_prompts():
     scheduler = Scheduler(pages=100, max_running=8, token_budget=100)
-    scheduler.prompt_share = 8
+    scheduler.prefill_budget = 8
     scheduler.add(request(1, 50, output=3))
     assert len(step(scheduler).tokens) == 50
     scheduler.add(request(2, 10))
@@ -68,7 +68,7 @@ def test_a_scored_prompt_gives_every_position_once_and_bypasses_the_prefix_cache
 
 def test_a_suspect_has_steps_to_itself_in_turn_with_the_streams():
     scheduler = Scheduler(pages=100, max_running=8, token_budget=10)
-    scheduler.prompt_share = 8
+    scheduler.prefill_budget = 8
     scheduler.add(request(1, 3))
     step(scheduler)
     scheduler.add(Request(2, [2] * 15, 16, alone=True))

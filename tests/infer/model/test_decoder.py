@@ -6,7 +6,7 @@ import pytest
 from quantmesh_infer.model.decoder import Decoder
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels import reference
-from quantmesh_kernels.ops import Batch, Segment, Settings
+from quantmesh_kernels.ops import Batch, Segment, StepConfig
 from tests.support import llama_cpp, loading, tiny
 from tests.support.compare import MATCH, relative_error
 from tests.support.gguf_export import Type, export
@@ -17,7 +17,7 @@ PAGES = 40
 
 def compile_model(model, backend, **settings):
     with loading.entry(model) as entry:
-        return backend(Decoder(entry.manifest.spec, map_shard(entry), 1024), Settings(256, PAGES, **settings))
+        return backend(Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(256, PAGES, **settings))
 
 
 def run_mixed(step, sequences, seed):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.prompt_encoder import Codec
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_gateway.text.text_offsets import Offsets, prompt_offsets
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall
@@ -56,8 +56,10 @@ class _TextScores:
 
 
 class Reply:
-    def __init__(self, request: CompletionRequest | ChatRequest, request_id: str, model: str, codec: Codec) -> None:
-        self._request, self._codec = request, codec
+    def __init__(
+        self, request: CompletionRequest | ChatRequest, request_id: str, model: str, encoder: PromptEncoder
+    ) -> None:
+        self._request, self._encoder = request, encoder
         self._chat = isinstance(request, ChatRequest)
         self._only_echoes = isinstance(request, CompletionRequest) and request.only_echoes
         self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
@@ -121,11 +123,11 @@ class Reply:
         text, scores = ("", []) if self._only_echoes else (piece.text, list(piece.logprobs))
         ids, echo = piece.prompt_token_ids, ""
         if request.echo and ids:
-            echo = piece.prompt if piece.HasField("prompt") else self._codec.decode(ids)
+            echo = piece.prompt if piece.HasField("prompt") else self._encoder.decode(ids)
         if request.top_count is None:
             return {"text": echo + text, "logprobs": None}
         if ids:
-            offsets = Offsets(self._codec, ids, request.skip_special_tokens is not False, len(echo))
+            offsets = Offsets(self._encoder, ids, request.skip_special_tokens is not False, len(echo))
             self._scores[piece.index] = _TextScores(offsets, self._score_echo(piece) if request.echo else [])
         logprobs = self._scores[piece.index].push(echo + text, scores, bool(piece.finish_reason))
         return {"text": echo + text, "logprobs": logprobs}
@@ -134,8 +136,8 @@ class Reply:
         """The prompt's tokens. The first has no score."""
         if (prompt := piece.index // (self._request.n or 1)) not in self._echoed:
             ids, text = piece.prompt_token_ids, piece.prompt if piece.HasField("prompt") else None
-            rest = map(_scored, piece.prompt_logprobs, prompt_offsets(self._codec, ids, text)[1:])
-            self._echoed[prompt] = [_Scored(self._codec.decode(ids[:1]), None, None, 0), *rest]
+            rest = map(_scored, piece.prompt_logprobs, prompt_offsets(self._encoder, ids, text)[1:])
+            self._echoed[prompt] = [_Scored(self._encoder.decode(ids[:1]), None, None, 0), *rest]
         return self._echoed[prompt]
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, WithJs
 
 from quantmesh_gateway.api.openai.request_fields import check_fields
 from quantmesh_gateway.text.conversation import Conversation, Json
-from quantmesh_gateway.text.generation import Input, Order
+from quantmesh_gateway.text.generation import GenerationRequest, Input
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_json
@@ -115,7 +115,7 @@ class ResponseFormat(BaseModel):
         return {"json": self.definition} if self.definition else _ANY_OBJECT
 
 
-class GenerationRequest(Body):
+class SamplingBody(Body):
     """`SamplingParams` checks the ranges."""
 
     stream: bool | None = None
@@ -162,7 +162,9 @@ class GenerationRequest(Body):
         if self.n_predict != -1:
             self.max_tokens = self._agreed("max_tokens", "n_predict")
 
-    def _order(self, inputs: list[Input], add_special_tokens: bool = True, **own: Any) -> Order:
+    def _generation_request(
+        self, inputs: list[Input], add_special_tokens: bool = True, **own: Any
+    ) -> GenerationRequest:
         if self.best_of not in (None, self.n or 1):
             raise invalid("best_of", "it is not supported, unless it equals n")
         if self.stream and self.prompt_logprobs is not None:
@@ -173,7 +175,7 @@ class GenerationRequest(Body):
         name, structure = self._structure()
         given = {key: getattr(self, key) for key in SamplingParams.model_fields} | own
         given["structured_outputs"] = structure
-        return Order(
+        return GenerationRequest(
             inputs, {key: value for key, value in given.items() if value is not None}, add_special_tokens, name
         )
 
@@ -196,7 +198,7 @@ class GenerationRequest(Body):
         return first, given.get(first)
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(SamplingBody):
     prompt: str | _TokenIds | Annotated[list[str], _QUICKLY] | Annotated[list[_TokenIds], _QUICKLY]
     max_tokens: int | None = Field(default=16, description="With echo it may be 0, to score the prompt alone.")
     logprobs: StrictInt | StrictBool | None = None
@@ -211,11 +213,11 @@ class CompletionRequest(GenerationRequest):
     def top_count(self) -> int | None:
         return None if self.logprobs is False or self.logprobs is None else int(self.logprobs)
 
-    def order(self) -> Order:
+    def generation_request(self) -> GenerationRequest:
         prompt: Any = self.prompt
         single = isinstance(prompt, str) or (prompt and isinstance(prompt[0], int))
         scored = [self.top_count if self.echo else None, self.prompt_logprobs]
-        return self._order(
+        return self._generation_request(
             [prompt] if single else prompt,
             self.add_special_tokens is not False,
             max_tokens=1 if self.only_echoes else self.max_tokens,
@@ -224,18 +226,18 @@ class CompletionRequest(GenerationRequest):
         )
 
 
-class ChatRequest(GenerationRequest, _Messages):
+class ChatRequest(SamplingBody, _Messages):
     messages: _MessageList = Field(examples=[[{"role": "user", "content": "Hello"}]])
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.LOGPROBS)
 
-    def order(self) -> Order:
+    def generation_request(self) -> GenerationRequest:
         for name in ("echo", "add_special_tokens"):
             if (self.model_extra or {}).get(name):
                 raise invalid(name, "it is not supported in chat; leave it out")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        return self._order(
+        return self._generation_request(
             [self.conversation()],
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )

@@ -1,4 +1,4 @@
-"""The memory through which the ranks of one replica exchange values. `csrc/link.h` has its layout."""
+"""The memory through which the ranks of one replica exchange values. `csrc/communicator.h` has its layout."""
 
 import mmap
 from collections.abc import Callable
@@ -14,12 +14,12 @@ _HEADER_FLOATS = 1024
 Transfer = Callable[[Array], None]
 
 
-def link_bytes(ranks: int, capacity: int) -> int:
+def communicator_bytes(ranks: int, capacity: int) -> int:
     """`capacity` is the most floats that one rank gives at once. Only what is used gets touched."""
     return 4 * (_HEADER_FLOATS + 2 * ranks * capacity)
 
 
-class Link:
+class Communicator:
     def __init__(self, rank: int, ranks: int, memory: mmap.mmap, transfer: Transfer | None = None) -> None:
         self.rank, self.ranks = rank, ranks
         self.neighbours = ranks  # on this machine, itself included
@@ -27,9 +27,9 @@ class Link:
         floats = np.frombuffer(memory, np.float32)
         slots = self._slots = floats[_HEADER_FLOATS:].reshape(2, ranks, -1)
         fill = (lambda which, count: transfer(slots[which, :, :count])) if transfer else None
-        self.native = _native.Link(rank, ranks, floats, fill)
+        self.native = _native.Communicator(rank, ranks, floats, fill)
 
-    def gather(self, own: Array) -> Array:
+    def all_gather(self, own: Array) -> Array:
         """Every rank's array, stacked. All have the same shape and a type of four bytes."""
         which = self.native.exchange(np.ascontiguousarray(own).reshape(-1).view(np.float32))
         return self._slots[which, :, : own.size].copy().view(own.dtype).reshape(self.ranks, *own.shape)

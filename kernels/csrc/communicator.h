@@ -10,14 +10,14 @@ namespace qm {
 
 // The memory is a header, then two sets of a slot for each rank. Exchanges use the sets in turn, so a rank may write
 // its next slot while a slower one still reads the last, and one barrier is enough.
-class Link {
+class Communicator {
  public:
   static constexpr size_t kHeaderFloats = 1024;
   // For ranks that share no memory: fills the first `count` floats of every other rank's slot in a set.
   using Transfer = std::function<void(int set, size_t count)>;
 
   // Without `transfer`, every rank has mapped the same memory, which began as zeros.
-  Link(int rank, int ranks, std::span<float> memory, Transfer transfer);
+  Communicator(int rank, int ranks, std::span<float> memory, Transfer transfer);
 
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from quantmesh_infer.engine.sizing import MAX_PAGES, step_tokens
-from quantmesh_kernels.link import Link, Transfer, link_bytes
+from quantmesh_kernels.communicator import Communicator, Transfer, communicator_bytes
 from quantmesh_kernels.ops import Batch, Segment
 from quantmesh_kernels.weight import Array
 from quantmesh_protos.channels import join_address
@@ -27,40 +27,42 @@ _JOIN_TIME = datetime.timedelta(minutes=2)
 _FOREVER = datetime.timedelta(days=3650)  # an idle rank waits in an exchange; the controller ends a stuck one
 
 
-def open_meeting(host: str | None) -> tuple[int, str]:
+def open_rendezvous(host: str | None) -> tuple[int, str]:
     """For rank 0: a descriptor to keep, and the address at which the others join. Without a host, all are local."""
     if host is None:
-        descriptor = os.memfd_create("quantmesh-link")
+        descriptor = os.memfd_create("quantmesh-ranks")
         return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     address = join_address(host, listener.getsockname()[1])
     return listener.detach(), address
 
 
-def join(address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: str = "", descriptor: int = -1) -> Link:
-    """`host` is this rank's own address, and `descriptor` is what rank 0 got from `open_meeting`."""
+def join(
+    address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: str = "", descriptor: int = -1
+) -> Communicator:
+    """`host` is this rank's own address, and `descriptor` is what rank 0 got from `open_rendezvous`."""
     ranks, tokens = options.tensor_parallel_size, step_tokens(options)
     widest = max(spec.hidden_size, spec.heads * spec.head_size, spec.vocab_size)
-    size = link_bytes(ranks, max(tokens * widest, 5 * tokens + MAX_PAGES * min(options.max_num_seqs, 64)))
+    size = communicator_bytes(ranks, max(tokens * widest, 5 * tokens + MAX_PAGES * min(options.max_num_seqs, 64)))
     if not address.startswith("/"):
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))
-        link = Link(rank, ranks, memory, _connect(address, rank, ranks, host, descriptor))
-        machines = link.gather(np.array(zlib.crc32(host.encode()), np.uint32))
-        link.neighbours, link.host = int((machines == machines[rank]).sum()), host
-        return link
+        comm = Communicator(rank, ranks, memory, _connect(address, rank, ranks, host, descriptor))
+        machines = comm.all_gather(np.array(zlib.crc32(host.encode()), np.uint32))
+        comm.neighbours, comm.host = int((machines == machines[rank]).sum()), host
+        return comm
     with open(address, "r+b") as file:
         file.truncate(size)
-        return Link(rank, ranks, mmap.mmap(file.fileno(), size))
+        return Communicator(rank, ranks, mmap.mmap(file.fileno(), size))
 
 
-def join_devices(link: Link, nccl: bool) -> Any:
+def join_devices(comm: Communicator, nccl: bool) -> Any:
     """A process group for values that are on GPUs. Triton's interpreter has them in main memory, and takes Gloo."""
-    host = link.host or "127.0.0.1"
-    if not link.host:
+    host = comm.host or "127.0.0.1"
+    if not comm.host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    descriptor, own = open_meeting(host) if link.rank == 0 else (-1, "")
-    address = link.gather(np.frombuffer(own.encode().ljust(256), np.int32))[0].tobytes().decode().strip()
-    return _process_group(address, link.rank, link.ranks, host, descriptor, nccl)
+    descriptor, own = open_rendezvous(host) if comm.rank == 0 else (-1, "")
+    address = comm.all_gather(np.frombuffer(own.encode().ljust(256), np.int32))[0].tobytes().decode().strip()
+    return _process_group(address, comm.rank, comm.ranks, host, descriptor, nccl)
 
 
 def _process_group(address: str, rank: int, ranks: int, host: str, descriptor: int, nccl: bool = False) -> Any:
@@ -93,19 +95,19 @@ def _connect(address: str, rank: int, ranks: int, host: str, descriptor: int) ->
     return transfer
 
 
-def send_batch(link: Link, batch: Batch) -> None:
+def send_batch(comm: Communicator, batch: Batch) -> None:
     lists = [
         batch.tokens,
         batch.selected,
         *([*segment.pages, segment.position, segment.tokens] for segment in batch.segments),
     ]
     words = np.fromiter(itertools.chain.from_iterable([len(each), *each] for each in lists), np.int32)
-    link.gather(np.array(len(words), np.int32))
-    link.gather(words)
+    comm.all_gather(np.array(len(words), np.int32))
+    comm.all_gather(words)
 
 
-def receive_batch(link: Link) -> Batch:
-    length = link.gather(np.zeros((), np.int32))[0]
-    words: Iterator[int] = iter(link.gather(np.zeros(length, np.int32))[0].tolist())
+def receive_batch(comm: Communicator) -> Batch:
+    length = comm.all_gather(np.zeros((), np.int32))[0]
+    words: Iterator[int] = iter(comm.all_gather(np.zeros(length, np.int32))[0].tolist())
     tokens, selected, *rest = (list(itertools.islice(words, count)) for count in words)
     return Batch(tokens, [Segment(each[-2], each[-1], each[:-2]) for each in rest], selected)

@@ -1,4 +1,4 @@
-#include "link.h"
+#include "communicator.h"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -12,23 +12,23 @@
 
 namespace qm {
 
-Link::Link(int rank, int ranks, std::span<float> memory, Transfer transfer)
+Communicator::Communicator(int rank, int ranks, std::span<float> memory, Transfer transfer)
     : rank_(rank), ranks_(ranks), transfer_(std::move(transfer)) {
   require(rank >= 0 && rank < ranks && ranks <= 1024, "a rank is out of range");
-  require(memory.size() > kHeaderFloats, "a link's memory is too small");
+  require(memory.size() > kHeaderFloats, "a communicator's memory is too small");
   capacity_ = (memory.size() - kHeaderFloats) / (2 * size_t(ranks));
   header_ = reinterpret_cast<Header*>(memory.data());
   slots_ = memory.data() + kHeaderFloats;
 }
 
-void Link::exchange(std::span<const float> own, size_t most) {
-  require(own.size() <= most && most <= capacity_, "an exchange is larger than the link");
+void Communicator::exchange(std::span<const float> own, size_t most) {
+  require(own.size() <= most && most <= capacity_, "an exchange is larger than the communicator");
   exchanges_++;
   std::ranges::copy(own, slot(rank_));
   transfer_ ? transfer_(set(), most) : barrier();
 }
 
-void Link::barrier() {
+void Communicator::barrier() {
   Header& header = *header_;
   const uint32_t all = exchanges_ * ranks_;  // it wraps, as the arrivals do
   const auto done = [&](uint32_t arrivals) { return int32_t(arrivals - all) >= 0 || header.aborted; };
@@ -41,7 +41,7 @@ void Link::barrier() {
   if (header.aborted) throw std::runtime_error("another rank has stopped");
 }
 
-void Link::abort() {
+void Communicator::abort() {
   header_->aborted = 1;
   header_->arrivals++;  // so that no rank goes to sleep on the old count
   syscall(SYS_futex, &header_->arrivals, FUTEX_WAKE, INT_MAX, 0, 0, 0);
