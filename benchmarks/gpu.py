@@ -17,11 +17,12 @@ import triton
 from quantmesh_infer.model.decoder import Decoder
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels import reference
+from quantmesh_kernels.batch import PageTable, Segment, make_batch
 from quantmesh_kernels.gpu.device import INTERPRETED, Device, open_device
 from quantmesh_kernels.gpu.matrices import upload
 from quantmesh_kernels.gpu.product import multiply_each
 from quantmesh_kernels.gpu.step import compile_step
-from quantmesh_kernels.ops import Batch, Linear, Segment, StepConfig
+from quantmesh_kernels.ops import Linear, StepConfig
 from quantmesh_kernels.packing import PackedWeight, pack
 from quantmesh_kernels.weight import BFLOAT16, Grouped, QuantWeight, minifloat_table
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
@@ -126,24 +127,24 @@ def time_products(device: Device, kind: str, rows: int, columns: int, bandwidth:
 
 def decoder(matrices: dict[str, PackedWeight], own_copies: bool) -> Decoder:
     """Every layer has the same values, so that the reference dequantizes them once."""
+    norm = ModelSpec.Norm(epsilon=1e-5)
+    attention = ModelSpec.Attention(head_size=HEAD, scale=HEAD**-0.5)
+    layer = ModelSpec.Layer(attention=attention, mlp=ModelSpec.Mlp(gated=True), mixer_norm=norm, mlp_norm=norm)
     spec = ModelSpec(
         vocab_size=VOCABULARY,
         hidden_size=HIDDEN,
-        head_size=HEAD,
-        layers=[ModelSpec.Layer()] * LAYERS,
-        norm_epsilon=1e-5,
-        gated_mlp=True,
+        layers=[layer] * LAYERS,
+        final_norm=norm,
         ropes=[ModelSpec.Rope(frequencies=5e5 ** -(np.arange(0, HEAD, 2) / HEAD), magnitude=1)],
         tied_embedding=True,
         embedding_scale=HIDDEN**0.5 * 4,
-        attention_scale=HEAD**-0.5,
     )
     named = {
         f"layers.{i}.{role}": replace(each) if own_copies else each
         for i in range(LAYERS)
         for role, each in matrices.items()
     }
-    norms = [f"layers.{i}.{role}_norm" for i in range(LAYERS) for role in ("attention", "mlp")]
+    norms = [f"layers.{i}.{role}_norm" for i in range(LAYERS) for role in ("mixer", "mlp")]
     vectors = dict.fromkeys([*norms, "final_norm"], np.ones(HIDDEN, np.float32))
     index = Manifest()
     index.shards.add().tensors["embedding"].layout = matrices["embedding"].layout
@@ -164,6 +165,7 @@ def time_model(device: Device, bandwidth: float) -> None:
     matrices["down"] = pack(random_weight("int4", HIDDEN, MLP), "cuda")
     size = LAYERS * sum(each.nbytes for each in matrices.values()) - (LAYERS - 1) * matrices["embedding"].nbytes
     pages = np.arange(16 * (PROMPT // 16 + 1)).reshape(16, -1).tolist()
+    tables = [[PageTable(own)] for own in pages]
     settings = StepConfig(PROMPT, 16 * len(pages[0]), "bfloat16")
     step, exact = (
         compile_step(decoder(matrices, True), settings, device),
@@ -172,28 +174,28 @@ def time_model(device: Device, bandwidth: float) -> None:
 
     tokens, short = rng.integers(VOCABULARY, size=PROMPT).tolist(), min(PROMPT, 40)
     errors = [
-        check("logits", torch.tensor(step(batch)), torch.tensor(exact(batch)), MODEL_BOUND)
+        check("logits", torch.tensor(step(batch)["logits"]), torch.tensor(exact(batch)["logits"]), MODEL_BOUND)
         for batch in (
-            Batch(tokens[:short], [Segment(0, short, pages[0])], range(short)),
-            Batch(
-                tokens[:3], [Segment(short, 1, pages[0]), Segment(0, 1, pages[1]), Segment(0, 1, pages[2])], range(3)
+            make_batch(tokens[:short], [Segment(0, short, tables[0])], range(short)),
+            make_batch(
+                tokens[:3], [Segment(short, 1, tables[0]), Segment(0, 1, tables[1]), Segment(0, 1, tables[2])], range(3)
             ),
         )
     ]
     print(
         f"\nLogits of the int4 model: a relative error of {errors[0]:.1e} in a prompt, and {errors[1]:.1e} in decoding"
     )
-    batches = {"Prefill": Batch(tokens, [Segment(0, PROMPT, pages[0])], [PROMPT - 1])}
+    batches = {"Prefill": make_batch(tokens, [Segment(0, PROMPT, tables[0])], [PROMPT - 1])}
     for count in BATCHES[:2]:
-        for own in pages[:count]:
-            step(Batch(tokens, [Segment(0, PROMPT, own)], [0]))
-        batches[f"Decode of {count}"] = Batch(
-            tokens[:count], [Segment(PROMPT, 1, own) for own in pages[:count]], range(count)
+        for own in tables[:count]:
+            step(make_batch(tokens, [Segment(0, PROMPT, own)], [0]))
+        batches[f"Decode of {count}"] = make_batch(
+            tokens[:count], [Segment(PROMPT, 1, own) for own in tables[:count]], range(count)
         )
     for (name, batch), took in zip(
         batches.items(), seconds(*(functools.partial(step, b) for b in batches.values())), strict=True
     ):
-        print(f"{name}: {len(batch.tokens) / took:.0f} tokens/s, {size / took / bandwidth:.0%} of a copy's rate")
+        print(f"{name}: {len(batch['tokens']) / took:.0f} tokens/s, {size / took / bandwidth:.0%} of a copy's rate")
 
 
 def main() -> None:

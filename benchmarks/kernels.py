@@ -24,7 +24,8 @@ from benchmarks import page
 from benchmarks.serving import Plan
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels import cpu
-from quantmesh_kernels.ops import Batch, Linear, Ops, Segment, StepConfig
+from quantmesh_kernels.batch import Segment, make_batch
+from quantmesh_kernels.ops import Linear, Ops, StepConfig
 from quantmesh_kernels.packing import PackedWeight, pack
 from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader import inspection, pipeline
@@ -77,10 +78,10 @@ def compile_copies(weight: PackedWeight, threads: int) -> list[Job]:
         def describe(ops: Ops[Any]) -> Any:
             x = ops.embed(inputs)
             products = [ops.linear(x, linears[start : start + TOGETHER]) for start in range(0, used, TOGETHER)]
-            return ops.select(products[-1][0])
+            return {"product": ops.select(products[-1][0])}
 
         step = cpu.compile_step(describe, StepConfig(tokens, 32, threads=threads))
-        batch = Batch([0] * tokens, [Segment(0, tokens, range(32))], [0])
+        batch = make_batch([0] * tokens, [Segment(0, tokens, [])], [0])
         return functools.partial(step, batch), used * (weight.nbytes if tokens == 1 else tokens * ROWS * COLUMNS)
 
     return [job(1, count), job(16, min(count, 6 * TOGETHER)), job(512, TOGETHER)]

@@ -15,7 +15,7 @@ from quantmesh import inputs, local
 from quantmesh.outputs import RequestOutput, collect
 from quantmesh_gateway.text.generation import Generation, GenerationRequest, Input, plan
 from quantmesh_infer.engine.grammars import Grammars
-from quantmesh_infer.engine.interface import AnyEngine
+from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.failures import check_output
@@ -33,7 +33,7 @@ class LLM:
         folder = os.fspath(store) if store else os.environ.get("QUANTMESH_STORE")
         loaded = local.load(checked, folder)
         self._text, self._release = loaded.text, weakref.finalize(self, loaded.held.close)
-        self._engine: AnyEngine | None = loaded.engine
+        self._engine: Engine | None = loaded.engine
         self._lock = threading.Lock()
 
     def generate(self, prompts: inputs.Prompts, sampling_params: inputs.Params = None) -> list[RequestOutput]:
@@ -52,7 +52,7 @@ class LLM:
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`, through the serving kernels. Row i predicts the token after token i."""
         with self._locked() as engine:
-            return engine.logits(inputs.token_ids(token_ids))
+            return engine.capabilities.require_logits()(inputs.token_ids(token_ids))
 
     def close(self) -> None:
         """Free the threads and the KV cache, and let the store evict the weights."""
@@ -67,34 +67,45 @@ class LLM:
         self.close()
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[AnyEngine]:
+    def _locked(self) -> Iterator[Engine]:
         with self._lock:
             if self._engine is None:
                 raise QuantmeshError("this LLM is closed; make a new one")
             yield self._engine
 
     def _run(self, given: Sequence[Input], params: inputs.Params) -> list[RequestOutput]:
-        orders = [GenerationRequest([one], fields) for one, fields in inputs.with_params(given, params)]
-        plans: list[tuple[list[Generation], list[Completion]]] = [(plan(self._text, order), []) for order in orders]
-        pieces = {generation: own for generations, own in plans for generation in generations}
+        requests = [GenerationRequest([one], fields) for one, fields in inputs.with_params(given, params)]
+        planned = [plan(self._text, request) for request in requests]
         with self._locked() as engine:
-            try:
-                for generations, _ in plans:
-                    shared = RequestGroup(generations[0].group, engine.vocab_size)
-                    for generation in generations:
-                        matcher = self._grammars.start(shared.grammar) if shared.grammar else None
-                        engine.add(generation, shared, generation.remaining(), matcher)
-                while engine.busy:
-                    for key, output in engine.step():
-                        generation = cast(Generation, key)
-                        pieces[generation].append(piece := generation.advance(check_output(output)))
-                        if piece.finish_reason:
-                            engine.abort(generation)
-            finally:
-                for generation in pieces:
-                    engine.abort(generation)
-        scored = (order.sampling.get("prompt_logprobs") is not None for order in orders)
-        return list(map(collect, (own for _, own in plans), scored))
+            pieces = self._generate(engine, planned)
+        results = []
+        for request, generations in zip(requests, planned, strict=True):
+            is_scored = request.sampling.get("prompt_logprobs") is not None
+            results.append(collect([piece for each in generations for piece in pieces[each]], is_scored))
+        return results
+
+    def _generate(self, engine: Engine, planned: list[list[Generation]]) -> dict[Generation, list[Completion]]:
+        """Runs every output to its end, and gives the pieces of each."""
+        pieces: dict[Generation, list[Completion]] = {each: [] for generations in planned for each in generations}
+        try:
+            for generations in planned:
+                shared = RequestGroup(generations[0].group, engine.vocab_size)
+                for generation in generations:
+                    matcher = self._grammars.start(shared.grammar) if shared.grammar else None
+                    engine.add(generation, shared, generation.remaining(), matcher)
+            while engine.busy:
+                for key, output in engine.step():
+                    generation = cast(Generation, key)
+                    own = pieces[generation]
+                    if own and own[-1].finish_reason:  # a stop string ended it earlier in this step
+                        continue
+                    own.append(generation.advance(check_output(output)))
+                    if own[-1].finish_reason:
+                        engine.abort(generation)
+        finally:
+            for generation in pieces:
+                engine.abort(generation)
+        return pieces
 
     @functools.cached_property
     def _grammars(self) -> Grammars:

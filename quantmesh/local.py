@@ -10,7 +10,7 @@ from quantmesh_gateway.text.generation import ModelText
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_infer.engine import devices
 from quantmesh_infer.engine.followers import start_engine
-from quantmesh_infer.engine.interface import AnyEngine
+from quantmesh_infer.engine.interface import Engine
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LocalModel:
-    engine: AnyEngine
+    engine: Engine
     text: ModelText
     held: contextlib.ExitStack  # closing it ends the other ranks, and lets the store evict the weights
 

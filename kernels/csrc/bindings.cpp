@@ -44,6 +44,7 @@ struct HeldMatrix : CheckedMatrix {
 struct HeldProgram : Program {
   using Program::Program;
   using Projections = std::vector<std::pair<nb::object, std::vector<float>>>;
+  using Experts = std::vector<std::vector<std::tuple<nb::object, std::vector<float>, std::vector<int32_t>, bool>>>;
 
   const Matrix& hold(nb::object matrix) {
     require(nb::isinstance<HeldMatrix>(matrix), "not a matrix");
@@ -54,6 +55,13 @@ struct HeldProgram : Program {
     for (auto& [matrix, bias] : from) projections.push_back({&hold(matrix), std::move(bias)});
     return projections;
   }
+  std::vector<Expert> hold(Experts from) {
+    std::vector<Expert> experts(from.size());
+    for (size_t i = 0; i < from.size(); i++)
+      for (auto& [matrix, bias, permutation, quantized] : from[i])
+        experts[i].push_back({{&hold(matrix), std::move(bias)}, std::move(permutation), quantized});
+    return experts;
+  }
 
   std::vector<nb::object> held;
 };
@@ -61,14 +69,25 @@ struct HeldProgram : Program {
 template <class T>
 using Floats = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int32_t>;
+using AnyArray = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
-void run(HeldProgram& program, Ids tokens, std::vector<std::tuple<int, int, Ids>> sequences, Ids selected,
-         nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> result, Floats<const float> input) {
-  Batch batch{std::move(tokens), {}, std::move(selected), {}};
-  if (input.is_valid()) batch.input = {input.data(), input.size()};
-  for (auto& [position, count, pages] : sequences) batch.sequences.push_back({position, count, std::move(pages)});
+void run(HeldProgram& program, const std::map<std::string, AnyArray>& batch,
+         const std::map<std::string, Output>& outputs) {
+  NamedArrays arrays;
+  for (const auto& [name, array] : batch) {
+    if (array.dtype() == nb::dtype<float>()) {
+      arrays.floats[name] = {static_cast<const float*>(array.data()), array.size()};
+    } else {
+      require(array.dtype() == nb::dtype<int32_t>(), "a batch's arrays are int32 or float32");
+      const auto* data = static_cast<const int32_t*>(array.data());
+      arrays.ints[name].assign(data, data + array.size());
+    }
+  }
+  std::map<std::string, std::span<float>> results;
+  for (const auto& [name, output] : outputs) results[name] = {output.data(), output.size()};
   const nb::gil_scoped_release released;
-  program.run(std::move(batch), {result.data(), result.size()});
+  program.run(std::move(arrays), results);
 }
 
 // A checkout compiles one set, and may later be run on another processor. Raises if it cannot run there, and warns if
@@ -150,17 +169,20 @@ NB_MODULE(_native, module) {
       .def("scale", &Self::scale)
       .def("rope_table", &Self::rope_table)
       .def("rope", &Self::rope)
+      .def("kv_cache", &Self::kv_cache)
       .def("attention", &Self::attention)
       .def("route", &Self::route)
-      .def("gather", &Self::gather)
-      .def("zeros_like", &Self::zeros_like)
-      .def("scatter", &Self::scatter)
+      .def("moe",
+           [](Self& self, int x, int chosen, int weights, Self::Experts experts, Activation activation) {
+             return self.moe(x, chosen, weights, self.hold(std::move(experts)), activation);
+           })
       .def("all_reduce", &Self::all_reduce, nb::keep_alive<1, 3>())
       .def("all_gather", &Self::all_gather, nb::keep_alive<1, 4>())
       .def("finish", &Self::finish)
-      .def("result_width", &Self::result_width)
+      .def("output_widths", &Self::output_widths)
+      .def("op_count", &Self::op_count)
       .def("trim_cache", &Self::trim_cache, nb::call_guard<nb::gil_scoped_release>())
-      .def("run", run, "tokens"_a, "sequences"_a, "selected"_a, "result"_a.noconvert(), "input"_a.none() = nb::none());
+      .def("run", run, "batch"_a, "outputs"_a.noconvert());
 }
 
 }  // namespace qm

@@ -1,62 +1,229 @@
-// The ops that send each token to its experts and back. In between, an expert is ordinary ops on fewer rows.
+// Routing, and all of a layer's experts as one op.
 #include <cmath>
+#include <utility>
 
 #include "program.h"
 
 namespace qm {
+namespace {
 
-Program::Id Program::route(Id id, int active, bool renormalize) {
+// Writes one token's `active` best experts, the best first, and their weights. Among equals, the lower index wins.
+void route_row(const float* scores, int count, int active, bool renormalize, float* chosen, float* weights) {
+  const float top = *std::max_element(scores, scores + count);
+  float all = 0, kept = 0;
+  for (int i = 0; i < count; i++) all += std::exp(scores[i] - top);
+  const auto precedes = [&](int a, int b) { return scores[a] > scores[b] || (scores[a] == scores[b] && a < b); };
+  for (int slot = 0, last = -1; slot < active; slot++) {
+    int best = -1;
+    for (int i = 0; i < count; i++)
+      if ((last < 0 || precedes(last, i)) && (best < 0 || scores[i] > scores[best])) best = i;
+    last = std::isnan(all) ? slot : best;  // a NaN anywhere leaves no order, and reaches every weight
+    chosen[slot] = float(last);
+    kept += weights[slot] = std::exp(scores[last] - top) / all;
+  }
+  for (int slot = 0; renormalize && slot < active; slot++) weights[slot] /= kept;
+}
+
+// The floats that one token's input to a part takes, in whole cache lines.
+size_t staged_floats(const ExpertPart& part) {
+  const int columns = part.projection.matrix->columns;
+  return part.quantized ? ceil_div(columns, kChunk) * sizeof(QuantizedChunk) / sizeof(float)
+                        : ceil_div(columns, kTile) * kTile;
+}
+
+void check_part(const ExpertPart& part, int rows, int inputs) {
+  const auto& [matrix, bias] = part.projection;
+  require(matrix->rows == rows, "the experts' matrices do not fit each other");
+  require(size_t(matrix->columns) == (part.permutation.empty() ? inputs : part.permutation.size()),
+          "a matrix does not fit its input");
+  require(std::ranges::all_of(part.permutation, [&](int column) { return column >= -1 && column < inputs; }),
+          "a permutation does not fit its input");
+  require(!part.quantized || matrix->fits_int8(), "this matrix needs a float input");
+  require(bias.empty() || bias.size() == size_t(rows), "a bias does not fit its matrix");
+}
+
+}  // namespace
+
+// A step sorts its (token, expert) pairs by expert. Then each stage is one parallel loop over the experts that have
+// any.
+class Program::GroupedExperts {
+ public:
+  GroupedExperts(Program& program, const Value& x, const Value& chosen, const Value& weights,
+                 std::vector<Expert> experts, Activation activation)
+      : program_(program),
+        x_(x),
+        chosen_(chosen),
+        weights_(weights),
+        experts_(std::move(experts)),
+        activation_(activation),
+        down_(int(experts_[0].size()) - 1),
+        height_(experts_[0][0].projection.matrix->rows) {
+    for (int part = 0; part <= down_; part++) {
+      size_t floats = 0;
+      for (const Expert& expert : experts_) {
+        require(expert.size() == experts_[0].size(), "the experts' matrices do not fit each other");
+        check_part(expert[part], part == down_ ? x.width : height_, part == down_ ? height_ : x.width);
+        floats = std::max(floats, staged_floats(expert[part]));
+        program.need_scratch(expert[part].permutation.size());
+      }
+      staged_.push_back(&for_each_pair(floats));
+    }
+    for (const Expert& expert : experts_)
+      shares_input_.push_back(
+          down_ == 1 || (expert[0].quantized == expert[1].quantized && expert[0].permutation == expert[1].permutation));
+    hidden_ = &for_each_pair(height_);
+    program.need_scratch(size_t(program.limits_.tokens) * chosen.width * 2 * kPanel);
+    out_ = &program.create(x.width, x.rows);
+  }
+
+  void run() {
+    sort_pairs();
+    program_.for_rows(int(pairs_.size()), x_.width, [&](int pair, int thread) {
+      const Group& group = groups_[pairs_[pair].group];
+      stage(group, 0, pair, x_.row(pairs_[pair].token), thread);
+      if (!shares_input_[group.expert]) stage(group, 1, pair, x_.row(pairs_[pair].token), thread);
+    });
+    activate();
+    program_.for_rows(int(pairs_.size()), height_, [&](int pair, int thread) {
+      stage(groups_[pairs_[pair].group], down_, pair, hidden(pair), thread);
+    });
+    project_down();
+  }
+
+ private:
+  struct Pair {
+    int token, group;
+    float weight;
+  };
+  // An expert that has tokens in this step, and where its pairs are.
+  struct Group {
+    int expert, first, count;
+  };
+
+  // Makes a buffer of that many floats for each pair.
+  const Value& for_each_pair(size_t floats) {
+    return program_.create(int(std::min<size_t>(floats * chosen_.width, kMaxExtent + 1)), x_.rows);
+  }
+  float* hidden(int pair) const { return hidden_->row(0) + size_t(pair) * height_; }
+  float* staged(const Group& group, int part) const {
+    return staged_[part]->row(0) + size_t(group.first) * (staged_[part]->width / chosen_.width);
+  }
+  Input input(const Group& group, int part) const {
+    const float* floats = staged(group, part);
+    const bool quantized = experts_[group.expert][part].quantized;
+    return {quantized ? reinterpret_cast<const QuantizedChunk*>(floats) : nullptr, floats, group.count};
+  }
+
+  template <class Use>
+  void each_route(Use use) const {
+    for (int token = 0; token < rows(x_); token++)
+      for (int slot = 0; slot < chosen_.width; slot++) {
+        const float expert = chosen_.row(token)[slot], weight = weights_.row(token)[slot];
+        if (weight != 0 && expert >= 0 && expert < float(experts_.size())) use(token, int(expert), weight);
+      }
+  }
+
+  void sort_pairs() {
+    by_expert_.assign(experts_.size(), 0);  // first each one's number of pairs, then its group
+    each_route([&](int, int expert, float) { by_expert_[expert]++; });
+    groups_.clear();
+    int total = 0;
+    for (int expert = 0; expert < int(experts_.size()); expert++) {
+      if (!by_expert_[expert]) continue;
+      groups_.push_back({expert, total, 0});
+      total += std::exchange(by_expert_[expert], int(groups_.size()) - 1);
+    }
+    pairs_.resize(total);
+    each_route([&](int token, int expert, float weight) {
+      Group& group = groups_[by_expert_[expert]];
+      pairs_[group.first + group.count++] = {token, by_expert_[expert], weight};
+    });
+  }
+
+  // Puts one pair's row among its group's, in the form that a part of the expert reads.
+  void stage(const Group& group, int index, int pair, const float* row, int thread) const {
+    const ExpertPart& part = experts_[group.expert][index];
+    const int columns = part.projection.matrix->columns, place = pair - group.first;
+    if (!part.permutation.empty()) {
+      permute_row(row, part.permutation, program_.scratch(thread));
+      row = program_.scratch(thread);
+    }
+    float* to = staged(group, index);
+    if (part.quantized)
+      program_.kernels_.quantize(row, columns, reinterpret_cast<QuantizedChunk*>(to) + place, group.count);
+    else
+      std::copy_n(row, columns, to + size_t(place) * columns);
+  }
+
+  void activate() const {
+    const int panels = ceil_div(height_, kPanel);
+    program_.pool_.run(int(groups_.size()) * panels, [&](int task, int thread) {
+      const Group& group = groups_[task / panels];
+      const Expert& expert = experts_[group.expert];
+      program_.multiply_gated(expert[0].projection, input(group, 0), down_ == 2 ? &expert[1].projection : nullptr,
+                              input(group, shares_input_[group.expert] ? 0 : 1), activation_, task % panels,
+                              program_.scratch(thread), hidden(group.first));
+    });
+  }
+
+  // A task owns some columns of the result, and adds the experts in order. So a token's sum is the same in any batch.
+  void project_down() const {
+    const int width = out_->width, panels = ceil_div(width, kPanel);
+    const int tasks = std::min(panels, 2 * program_.pool_.threads());  // few, so that each reads long runs of weights
+    program_.pool_.run(tasks, [&](int task, int thread) {
+      const int begin = panels * task / tasks, end = panels * (task + 1) / tasks;
+      for (int token = 0; token < rows(x_); token++)
+        std::fill(out_->row(token) + begin * kPanel, out_->row(token) + std::min(end * kPanel, width), 0.0f);
+      float* sums = program_.scratch(thread);
+      for (const Group& group : groups_)
+        for (int panel = begin; panel < end; panel++) {
+          program_.multiply(experts_[group.expert][down_].projection, panel, input(group, down_), sums);
+          const int count = std::min(kPanel, width - panel * kPanel);
+          for (int i = 0; i < group.count; i++) {
+            const Pair pair = pairs_[group.first + i];
+            float* __restrict to = out_->row(pair.token) + panel * kPanel;
+            for (int column = 0; column < count; column++) to[column] += pair.weight * sums[i * kPanel + column];
+          }
+        }
+    });
+  }
+
+  Program& program_;
+  const Value &x_, &chosen_, &weights_;
+  const std::vector<Expert> experts_;
+  const Activation activation_;
+  const int down_;                    // the index of the last part
+  const int height_;                  // of an expert's hidden layer
+  std::vector<bool> shares_input_;    // whether an expert's first parts read one form of it
+  std::vector<const Value*> staged_;  // the inputs of each part
+  const Value *hidden_, *out_;
+
+  std::vector<int> by_expert_;
+  std::vector<Group> groups_;
+  std::vector<Pair> pairs_;
+};
+
+std::pair<Program::Id, Program::Id> Program::route(Id id, int active, bool renormalize) {
   const Value& logits = read(id);
   require(active >= 1 && active <= logits.width, "the number of active experts is out of range");
-  const Value& out = create(logits.width, logits.rows);
-  return record_rowwise(out, [&logits, &out, active, renormalize](int row) {
-    const float* scores = logits.row(row);
-    float* weights = out.row(row);
-    const int count = out.width;
-    const float top = *std::max_element(scores, scores + count);
-    float all = 0, chosen = 0;
-    for (int i = 0; i < count; i++) all += std::exp(scores[i] - top);
-    std::fill_n(weights, count, -1.0f);  // not chosen
-    for (int turn = 0; turn < active; turn++) {
-      int best = -1;
-      for (int i = 0; i < count; i++)
-        if (weights[i] < 0 && (best < 0 || scores[i] > scores[best])) best = i;
-      chosen += weights[best] = std::exp(scores[best] - top) / all;  // a NaN anywhere reaches every chosen weight
-    }
-    for (int i = 0; i < count; i++) weights[i] = weights[i] < 0 ? 0 : renormalize ? weights[i] / chosen : weights[i];
+  const Value &chosen = create(active, logits.rows), &weights = create(active, logits.rows);
+  const Id last = record([=, this, &logits, &chosen, &weights] {
+    for_rows(rows(logits), std::min(logits.width, 4096) * std::min(active, 4096), [&](int row, int) {
+      route_row(logits.row(row), logits.width, active, renormalize, chosen.row(row), weights.row(row));
+    });
   });
+  return {last - 1, last};
 }
 
-Program::Id Program::gather(Id id, Id weights_id, int expert) {
-  const Value &x = read(id), &weights = read(weights_id);
-  require(x.rows == weights.rows && expert >= 0 && expert < weights.width, "the weights do not fit the expert or rows");
-  Rows& own = gathered_.emplace_back(Rows{0, x.rows, {}});
-  const Value& out = create(x.width, &own);
-  record([&weights, &own, expert] {
-    own.sources.clear();
-    for (int row = 0; row < rows(weights); row++)
-      if (const float weight = weights.row(row)[expert]; weight != 0) own.sources.emplace_back(row, weight);
-    own.count = int(own.sources.size());
-  });
-  read(id);  // by the second op
-  return record_rowwise(
-      out, [&x, &out, &own](int row) { std::copy_n(x.row(own.sources[row].first), x.width, out.row(row)); });
-}
-
-Program::Id Program::zeros_like(Id id) {
-  const Value &x = read(id), &out = create(x.width, x.rows);
-  return record_rowwise(out, [&out](int row) { std::fill_n(out.row(row), out.width, 0.0f); });
-}
-
-void Program::scatter(Id id, Id total_id) {
-  const Value &x = read(id), &total = read(total_id);
-  require(x.rows->parent == total.rows && x.width == total.width, "the rows were not gathered from these");
-  record_rowwise(x, [&x, &total](int row) {
-    const auto [source, weight] = x.rows->sources[row];
-    const float* from = x.row(row);
-    float* to = total.row(source);
-    for (int i = 0, width = x.width; i < width; i++) to[i] += weight * from[i];
-  });
+Program::Id Program::moe(Id x_id, Id chosen_id, Id weights_id, std::vector<Expert> experts, Activation activation) {
+  const Value &x = read(x_id), &chosen = read(chosen_id), &weights = read(weights_id);
+  require(chosen.rows == x.rows && weights.rows == x.rows && chosen.width == weights.width,
+          "the routes do not fit the rows");
+  require(size_t(limits_.tokens) * chosen.width <= kMaxExtent, "a step has too many pairs of a token and an expert");
+  require(!experts.empty() && (experts[0].size() == 2 || experts[0].size() == 3),
+          "an expert has two or three matrices");
+  const auto grouped = std::make_shared<GroupedExperts>(*this, x, chosen, weights, std::move(experts), activation);
+  return record([grouped] { grouped->run(); });
 }
 
 }  // namespace qm

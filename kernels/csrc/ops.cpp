@@ -16,30 +16,27 @@ Program::Id Program::embed(const Matrix& table, int first, int vocabulary) {
   require(first >= 0 && vocabulary >= table.rows && first <= vocabulary - table.rows,
           "a table does not fit the vocabulary");
   const Value& out = create(table.columns, &every_);
-  vocabulary_ = std::min(vocabulary_, vocabulary);
+  batch_limits_.vocabulary = std::min(batch_limits_.vocabulary, vocabulary);
   return record_rowwise(out, [this, &table, &out, first](int row) {
-    if (const int own = batch_.tokens[row] - first; own >= 0 && own < table.rows)
+    if (const int own = batch_->tokens[row] - first; own >= 0 && own < table.rows)
       kernels_.read_row(table, own, out.row(row));
     else
       std::fill_n(out.row(row), out.width, 0.0f);
   });
 }
 
-Program::Id Program::input(int width) {
-  require(!input_width_, "a program has one input");
+Program::Id Program::input(const std::string& name, int width) {
   const Value& out = create(width, &every_);
-  input_width_ = width;
-  return record_rowwise(out, [this, &out](int row) {
-    std::copy_n(batch_.input.data() + size_t(row) * out.width, out.width, out.row(row));
-  });
+  require(batch_limits_.input_widths.emplace(name, width).second, "an input is read twice");
+  return record([this, &out, name] { std::copy_n(batch_->input(name), size_t(rows(out)) * out.width, out.row(0)); });
 }
 
 Program::Id Program::select(Id id) {
   const Value& x = read(id);
   require(x.rows == &every_, "rows are selected from those of every token");
   const Value& out = create(x.width, &selected_);
-  return record_rowwise(out,
-                        [this, &x, &out](int row) { std::copy_n(x.row(batch_.selected[row]), x.width, out.row(row)); });
+  return record_rowwise(
+      out, [this, &x, &out](int row) { std::copy_n(x.row(batch_->selected[row]), x.width, out.row(row)); });
 }
 
 Program::Id Program::permute(Id id, std::vector<int32_t> columns) {
@@ -47,10 +44,8 @@ Program::Id Program::permute(Id id, std::vector<int32_t> columns) {
   require(std::ranges::all_of(columns, [&](int c) { return c >= -1 && c < x.width; }),
           "a permutation does not fit its input");
   const Value& out = create(int(std::min<size_t>(columns.size(), kMaxExtent + 1)), x.rows);
-  return record_rowwise(out, [&x, &out, columns = std::move(columns)](int row) {
-    std::ranges::transform(columns, out.row(row),
-                           [from = x.row(row)](int column) { return column < 0 ? 0 : from[column]; });
-  });
+  return record_rowwise(
+      out, [&x, &out, columns = std::move(columns)](int row) { permute_row(x.row(row), columns, out.row(row)); });
 }
 
 Program::Id Program::quantize(Id id) {
@@ -74,13 +69,24 @@ std::vector<const Program::Value*> Program::read_inputs(const std::vector<Id>& i
   return values;
 }
 
-void Program::multiply(const Projection& projection, int panel, const Value& x, float* sums) const {
-  const auto* quantized = x.quantized ? reinterpret_cast<const QuantizedChunk*>(x.data) : nullptr;
-  kernels_.multiply(*projection.matrix, panel, {quantized, x.row(0), rows(x)}, sums);
+void Program::multiply(const Projection& projection, int panel, const Input& x, float* sums) const {
+  kernels_.multiply(*projection.matrix, panel, x, sums);
   if (projection.bias.empty()) return;
   const int count = std::min(kPanel, projection.matrix->rows - panel * kPanel);
-  for (int row = 0; row < rows(x); row++)
+  for (int row = 0; row < x.tokens; row++)
     kernels_.add(sums + row * kPanel, projection.bias.data() + panel * kPanel, count, sums + row * kPanel);
+}
+
+// `out` is [token, all of the matrix's rows], and this fills the panel's part.
+void Program::multiply_gated(const Projection& first, const Input& x, const Projection* second, const Input& second_x,
+                             Activation activation, int panel, float* sums, float* out) const {
+  float* factors = sums + size_t(x.tokens) * kPanel;
+  multiply(first, panel, x, sums);
+  if (second) multiply(*second, panel, second_x, factors);
+  const int height = first.matrix->rows, start = panel * kPanel, width = std::min(kPanel, height - start);
+  for (size_t row = 0; row < size_t(x.tokens); row++)
+    kernels_.activate(sums + row * kPanel, activation, second ? factors + row * kPanel : nullptr, width,
+                      out + row * height + start);
 }
 
 std::vector<Program::Id> Program::linear(const std::vector<Id>& inputs, std::vector<Projection> projections) {
@@ -99,7 +105,7 @@ std::vector<Program::Id> Program::linear(const std::vector<Id>& inputs, std::vec
       size_t i = 0;
       while (panel >= panels_of(projections[i])) panel -= panels_of(projections[i++]);
       float* sums = scratch(thread);
-      multiply(projections[i], panel, *xs[i], sums);
+      multiply(projections[i], panel, input_of(*xs[i]), sums);
       const int first = panel * kPanel, width = std::min(kPanel, outs[i]->width - first);
       for (int row = 0; row < count; row++) std::copy_n(sums + row * kPanel, width, outs[i]->row(row) + first);
     });
@@ -114,16 +120,10 @@ Program::Id Program::gated_linear(const std::vector<Id>& inputs, std::vector<Pro
           "a gate has as many rows as what it gates");
   const Value& out = create(projections[0].matrix->rows, xs[0]->rows);
   return record([this, xs, &out, activation, projections = std::move(projections)] {
-    const int count = rows(out);
-    pool_.run(count ? panels_of(projections[0]) : 0, [&](int panel, int thread) {
-      float *sums = scratch(thread), *factors = sums + size_t(count) * kPanel;
-      const bool gated = xs.size() == 2;
-      multiply(projections[0], panel, *xs[0], sums);
-      if (gated) multiply(projections[1], panel, *xs[1], factors);
-      const int first = panel * kPanel, width = std::min(kPanel, out.width - first);
-      for (int row = 0; row < count; row++)
-        kernels_.activate(sums + row * kPanel, activation, gated ? factors + row * kPanel : nullptr, width,
-                          out.row(row) + first);
+    const Projection* second = xs.size() == 2 ? &projections[1] : nullptr;
+    pool_.run(rows(out) ? panels_of(projections[0]) : 0, [&](int panel, int thread) {
+      multiply_gated(projections[0], input_of(*xs.front()), second, input_of(*xs.back()), activation, panel,
+                     scratch(thread), out.row(0));
     });
   });
 }
@@ -160,7 +160,7 @@ Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude)
   const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), &every_);
   return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude](int row) {
     for (size_t i = 0; i < frequencies.size(); i++) {
-      const float angle = float(positions_[row]) * frequencies[i];
+      const float angle = float(batch_->positions[row]) * frequencies[i];
       out.row(row)[i] = std::cos(angle) * magnitude;
       out.row(row)[frequencies.size() + i] = std::sin(angle) * magnitude;
     }
@@ -170,54 +170,10 @@ Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude)
 Program::Id Program::rope(Id id, Id table_id, int head_size) {
   const Value &x = read(id), &table = read(table_id);
   require(head_size >= table.width && x.width % head_size == 0 && x.rows == table.rows,
-          "a rotation does not fit its input");
+          "a RoPE table does not fit its input");
   const Value& out = create(x.width, x.rows);
   return record_rowwise(out, [this, &x, &table, &out, head_size](int row) {
     kernels_.rope(x.row(row), table.row(row), table.width / 2, head_size, x.width / head_size, out.row(row));
-  });
-}
-
-Program::Id Program::attention(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap) {
-  const Value &q = read(queries), &k = read(keys), &v = read(values);
-  require(q.rows == &every_ && k.rows == &every_ && v.rows == &every_, "attention reads every token");
-  require(head_size >= 1 && k.width % head_size == 0 && k.width == v.width && q.width % k.width == 0,
-          "queries, keys and values do not fit the head size or each other");
-  require(window >= 0, "a window cannot be negative");
-  const int kv_heads = k.width / head_size, group = q.width / k.width;
-
-  // Head by head, so that a sequence whose pages are consecutive is read as one stream.
-  std::vector<HeadCache> caches;
-  const size_t scales = limits_.kv_type == Type::kInt8 ? kPage * sizeof(float) : 0;
-  const size_t key_page = size_t(head_size) * kPage * size_of(limits_.kv_type) + scales;
-  const size_t value_page = size_t(ceil_div(head_size, kTile)) * kTile * kPage * size_of(limits_.kv_type) + scales;
-  uint8_t* at = memory_.emplace_back((key_page + value_page) * limits_.pages * kv_heads).data();
-  for (int head = 0; head < kv_heads; head++, at += (key_page + value_page) * limits_.pages)
-    caches.push_back({limits_.kv_type, head_size, at, at + key_page * limits_.pages, key_page, value_page});
-  caches_.insert(caches_.end(), caches.begin(), caches.end());
-
-  const Value& out = create(q.width, &every_);
-  return record([=, this, &q, &k, &v, &out] {
-    const auto store = [&](const Run& run, int head) {
-      for (int i = 0; i < run.tokens; i++)
-        kernels_.store_kv(caches[head], run.sequence->pages[(run.position + i) / kPage], (run.position + i) % kPage,
-                          k.row(run.row + i) + head * head_size, v.row(run.row + i) + head * head_size);
-    };
-    const int runs = int(runs_.size());
-    // With more threads than tasks, the heads that share keys are dealt out too.
-    const int parts = std::clamp(pool_.threads() / (kv_heads * runs), 1, group);
-    // A run that is its sequence's only one can store and attend in one go, while the lines are still in its cache.
-    const bool alone = parts == 1 && runs_.size() == batch_.sequences.size();
-    if (!alone) pool_.run(kv_heads * runs, [&](int task, int) { store(runs_[task % runs], task / runs); });
-    pool_.run(kv_heads * runs * parts, [&](int task, int thread) {
-      const Run& run = runs_[task % runs];
-      const int head = task / runs / parts, part = task / runs % parts;
-      const int from = group * part / parts, heads = group * (part + 1) / parts - from;
-      const int first = (head * group + from) * head_size;
-      if (alone) store(run, head);
-      const Queries some{q.row(run.row) + first, out.row(run.row) + first,   size_t(q.width), run.tokens, heads,
-                         run.position,           run.sequence->pages.data(), window,          scale,      cap};
-      kernels_.attend(caches[head], some, scratch(thread), size_t(ceil_div(run.position + run.tokens, kPage)) * kPage);
-    });
   });
 }
 

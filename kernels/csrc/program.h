@@ -5,7 +5,9 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <set>
 
+#include "batch.h"
 #include "boundary.h"
 #include "communicator.h"
 #include "kernels.h"
@@ -33,24 +35,25 @@ struct Limits {
   Type kv_type;
 };
 
-// The tokens of one step, sequence after sequence.
-struct Batch {
-  struct Sequence {
-    int position;  // of its first token in this step
-    int tokens;
-    std::vector<int32_t> pages;
-  };
-  std::vector<int32_t> tokens;
-  std::vector<Sequence> sequences;
-  std::vector<int32_t> selected;  // the rows that `select` keeps
-  std::span<const float> input;
-};
-
 // A matrix and its bias, which may be empty.
 struct Projection {
   const Matrix* matrix;
   std::vector<float> bias;
 };
+
+// One matrix of an expert, and the form in which it reads its input.
+struct ExpertPart {
+  Projection projection;
+  std::vector<int32_t> permutation;  // as for `permute`; empty: none
+  bool quantized;
+};
+// The activated matrix, then any whose product is its factor, then the down projection.
+using Expert = std::vector<ExpertPart>;
+
+// Copies the columns of a row in another order. A column of -1 is zero.
+inline void permute_row(const float* from, const std::vector<int32_t>& columns, float* to) {
+  std::ranges::transform(columns, to, [from](int column) { return column < 0 ? 0 : from[column]; });
+}
 
 class Program {
  public:
@@ -62,10 +65,8 @@ class Program {
 
   // The ops; quantmesh_kernels/ops.py says what each computes. Matrices must outlive the program.
   Id embed(const Matrix& table, int first, int vocabulary);
-  // The batch's `input`, whose token ids then mean nothing.
-  Id input(int width);
+  Id input(const std::string& name, int width);
   Id select(Id x);
-  // A column of -1 is zero.
   Id permute(Id x, std::vector<int32_t> columns);
   Id quantize(Id x);
   // Each projection has an input of its own, quantized or not. They share one parallel loop.
@@ -76,36 +77,33 @@ class Program {
   Id add(Id a, Id b);
   Id scale(Id x, float factor, float cap);
   Id rope_table(std::vector<float> frequencies, float magnitude);
-  Id rope(Id x, Id rope_table, int head_size);
-  Id attention(Id queries, Id keys, Id values, int head_size, int window, float scale, float cap);
-
-  // Each token's weight for each expert: zero for all but the `active` likeliest.
-  Id route(Id logits, int active, bool renormalize);
-  // The rows whose weight for an expert is not zero.
-  Id gather(Id x, Id weights, int expert);
-  Id zeros_like(Id x);
-  // Adds gathered rows, times their weights, to the rows of `total` that they came from.
-  void scatter(Id x, Id total);
+  Id rope(Id x, Id table, int head_size);
+  // Gives a handle for `attention`.
+  int kv_cache(int heads, int head_size, int window, int group, int slab);
+  Id attention(Id queries, Id keys, Id values, int cache, float scale, float cap);
+  // Gives each token's experts, as floats, and their weights.
+  std::pair<Id, Id> route(Id logits, int active, bool renormalize);
+  Id moe(Id x, Id chosen, Id weights, std::vector<Expert> experts, Activation activation);
 
   // The communicator must outlive the program.
   Id all_reduce(Id x, Communicator& comm);
   Id all_gather(Id x, std::vector<int32_t> widths, Communicator& comm);
 
   // Ends the recording, and lets values that are never alive together share memory.
-  void finish(Id result);
-  int result_width() const;
-  // Writes a row of `result` for each selected token.
-  void run(Batch batch, std::span<float> result);
+  void finish(const std::map<std::string, Id>& outputs);
+  std::map<std::string, int> output_widths() const;
+  size_t op_count() const { return ops_.size(); }
+  // Writes a row of each output for each selected token.
+  void run(NamedArrays arrays, const std::map<std::string, std::span<float>>& outputs);
   // Gives the memory of the KV cache back to the system, from that page on. What those pages held is lost.
   void trim_cache(int first_page);
 
  private:
+  class GroupedExperts;
+
   // The tokens that a value has rows for in this step.
   struct Rows {
     int count = 0;
-    // Of gathered rows: where each came from, and its weight.
-    const Rows* parent = nullptr;
-    std::vector<std::pair<int, float>> sources;
   };
 
   struct Value {
@@ -118,47 +116,60 @@ class Program {
     float* row(int index) const { return reinterpret_cast<float*>(data) + size_t(index) * width; }
   };
 
-  // Tokens of one sequence that attend as one task.
-  struct Run {
-    const Batch::Sequence* sequence;
-    int row, position, tokens;
+  // The memory of one KV cache from each of several groups.
+  struct Slab {
+    std::vector<HeadCache> heads;
+    std::set<int> groups;
+  };
+  struct KvCache {
+    const Slab* slab;
+    int group, window;
   };
 
   const Value& read(Id id, bool may_be_quantized = false);
   const Value& create(int width, const Rows* rows, bool quantized = false);
   Id record(std::function<void()> op);
+  // Calls work(row, thread) for each of `count` rows.
+  template <class Work>
+  void for_rows(int count, int width, const Work& work) {
+    constexpr int kTaskFloats = 16384;  // fewer are done sooner than another thread can be told of them
+    const int step = ceil_div(kTaskFloats, width);
+    pool_.run(ceil_div(count, step), [&](int task, int thread) {
+      for (int row = task * step; row < std::min(count, (task + 1) * step); row++) work(row, thread);
+    });
+  }
   // Records an op that calls work(row) for each row of `out`.
   template <class Work>
   Id record_rowwise(const Value& out, Work work) {
-    constexpr int kTaskFloats = 16384;  // fewer are done sooner than another thread can be told of them
-    return record([this, &out, work = std::move(work)] {
-      const int count = rows(out), step = ceil_div(kTaskFloats, out.width);
-      pool_.run(ceil_div(count, step), [&](int task, int) {
-        for (int row = task * step; row < std::min(count, (task + 1) * step); row++) work(row);
-      });
-    });
+    return record(
+        [this, &out, work = std::move(work)] { for_rows(rows(out), out.width, [&](int row, int) { work(row); }); });
   }
   std::vector<const Value*> read_inputs(const std::vector<Id>& inputs, const std::vector<Projection>& projections);
-  void multiply(const Projection& projection, int panel, const Value& x, float* sums) const;
+  // The ops' steps on one panel. `sums` is [token, 64], and twice that for a gated product.
+  void multiply(const Projection& projection, int panel, const Input& x, float* sums) const;
+  void multiply_gated(const Projection& first, const Input& x, const Projection* second, const Input& second_x,
+                      Activation activation, int panel, float* sums, float* out) const;
 
-  void begin(Batch batch);
   static int rows(const Value& value) { return value.rows->count; }
+  static Input input_of(const Value& x) {
+    return {x.quantized ? reinterpret_cast<const QuantizedChunk*>(x.data) : nullptr, x.row(0), rows(x)};
+  }
+  void need_scratch(size_t floats) { scratch_floats_ = std::max(scratch_floats_, floats); }
   float* scratch(int thread) const { return reinterpret_cast<float*>(scratch_[thread].data()); }
 
   const Kernels& kernels_;
   const Limits limits_;
-  int vocabulary_ = kMaxExtent, input_width_ = 0;
+  BatchLimits batch_limits_;
   std::deque<Value> values_;
   std::vector<std::function<void()>> ops_;
-  Value* result_ = nullptr;
+  std::map<std::string, Value*> outputs_;  // empty until the program is finished
   std::deque<Memory> memory_, scratch_;
-  std::vector<HeadCache> caches_;  // of every layer
+  size_t scratch_floats_ = 0;  // of each thread
+  std::map<int, Slab> slabs_;
+  std::vector<KvCache> caches_;
 
-  Batch batch_;
+  const Batch* batch_ = nullptr;  // during a step
   Rows every_, selected_;
-  std::deque<Rows> gathered_;
-  std::vector<int> positions_;  // of each token
-  std::vector<Run> runs_;
   Pool& pool_;
 };
 

@@ -1,7 +1,8 @@
 """The memory through which the ranks of one replica exchange values. `csrc/communicator.h` has its layout."""
 
+import json
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -15,7 +16,7 @@ Transfer = Callable[[Array], None]
 
 
 def communicator_bytes(ranks: int, capacity: int) -> int:
-    """`capacity` is the most floats that one rank gives at once. Only what is used gets touched."""
+    """Sizes the memory for exchanges of up to `capacity` floats from each rank. Only what is used gets touched."""
     return 4 * (_HEADER_FLOATS + 2 * ranks * capacity)
 
 
@@ -30,9 +31,27 @@ class Communicator:
         self.native = _native.Communicator(rank, ranks, floats, fill)
 
     def all_gather(self, own: Array) -> Array:
-        """Every rank's array, stacked. All have the same shape and a type of four bytes."""
+        """Stacks every rank's array. All have the same shape and a type of four bytes."""
         which = self.native.exchange(np.ascontiguousarray(own).reshape(-1).view(np.float32))
         return self._slots[which, :, : own.size].copy().view(own.dtype).reshape(self.ranks, *own.shape)
+
+    def send_arrays(self, arrays: Mapping[str, Array]) -> None:
+        """Sends named flat arrays, each with a type of four bytes, from rank 0 to all the others."""
+        index = json.dumps([[name, array.dtype.str, len(array)] for name, array in arrays.items()]).encode()
+        index += b" " * (-len(index) % 4)
+        words = np.concatenate([np.frombuffer(index, np.int32), *(array.view(np.int32) for array in arrays.values())])
+        self.all_gather(np.array([len(index) // 4, len(words)], np.int32))
+        self.all_gather(words)
+
+    def receive_arrays(self) -> dict[str, Array]:
+        """Waits for rank 0's next `send_arrays`."""
+        start, total = self.all_gather(np.zeros(2, np.int32))[0].tolist()
+        words = self.all_gather(np.zeros(total, np.int32))[0]
+        arrays = {}
+        for name, dtype, length in json.loads(words[:start].tobytes()):
+            arrays[name] = words[start : start + length].view(dtype)
+            start += length
+        return arrays
 
     def abort(self) -> None:
         """Makes the waits of all ranks that share the memory raise `RuntimeError`."""

@@ -6,17 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh_kernels import _native
+from quantmesh_kernels.batch import Batch, Segment, make_batch
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import (
-    PAGE,
     Activation,
     Attention,
-    Batch,
     Description,
     Floats,
+    KvCache,
     Linear,
     Mlp,
     Norm,
+    Ops,
+    Routes,
     StepConfig,
 )
 from quantmesh_kernels.packing import PackedWeight, stored_layout
@@ -26,7 +28,7 @@ Pool = _native.Pool
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor can run, fastest first."""
+    """Lists the instruction sets that this processor can run, fastest first."""
     return _native.instruction_sets()
 
 
@@ -39,12 +41,14 @@ class NativeStep:
     """A `Step` that a native program runs."""
 
     def __init__(self, program: _native.Program) -> None:
-        self._program, self._width = program, program.result_width()
+        self._program, self._widths = program, program.output_widths()
+        self.op_count = program.op_count()
 
-    def __call__(self, batch: Batch) -> Floats:
-        result = np.empty((len(batch.selected), self._width), np.float32)
-        self._program.run(batch.tokens, batch.segments, batch.selected, result)
-        return result
+    def __call__(self, batch: Batch) -> dict[str, Floats]:
+        rows = len(batch["selected"])
+        outputs = {name: np.empty((rows, width), np.float32) for name, width in self._widths.items()}
+        self._program.run(batch, outputs)
+        return outputs
 
     def trim_cache(self, first_page: int) -> None:
         """Gives the memory of the KV cache back to the system, from that page on."""
@@ -52,17 +56,17 @@ class NativeStep:
 
 
 def compile_step(
-    describe: Description, settings: StepConfig, instruction_set: str | None = None, pool: Pool | None = None
+    describe: Description, config: StepConfig, instruction_set: str | None = None, pool: Pool | None = None
 ) -> NativeStep:
-    """A `pool` takes the place of `settings.threads`, and its owner can resize it."""
+    """Records a description. A `pool` takes the place of `config.threads`, and its owner can resize it."""
     program = _native.Program(
         instruction_set or instruction_sets()[0],
-        pool or Pool(settings.threads),
-        settings.max_tokens,
-        settings.pages,
-        _native.Type[settings.kv_dtype],
+        pool or Pool(config.threads),
+        config.max_tokens,
+        config.pages,
+        _native.Type[config.kv_dtype],
     )
-    program.finish(describe(_Recorder(program, settings.int8_activations)))
+    program.finish(describe(_Recorder(program, config)))
     return NativeStep(program)
 
 
@@ -75,15 +79,19 @@ class Products:
         self._pool = Pool(threads)
 
     def compile(self, weight: PackedWeight) -> Callable[[Floats], Floats]:
-        (rows, columns), pages = weight.shape, range(self._TOKENS // PAGE)
-        program = _native.Program(instruction_sets()[0], self._pool, self._TOKENS, len(pages), _native.Type.float32)
-        program.finish(_Recorder(program, True).linear(program.select(program.input(columns)), [Linear(weight)])[0])
+        rows, columns = weight.shape
+
+        def describe(ops: Ops[int]) -> dict[str, int]:
+            return {"y": ops.linear(ops.select(ops.input("x", columns)), [Linear(weight)])[0]}
+
+        step = compile_step(describe, StepConfig(self._TOKENS, pages=1), pool=self._pool)
 
         def multiply(x: Floats) -> Floats:
             result = np.empty((len(x), rows), np.float32)
             for start in range(0, len(x), self._TOKENS):
-                own, count = slice(start, start + self._TOKENS), min(self._TOKENS, len(x) - start)
-                program.run([0] * count, [(0, count, pages)], range(count), result[own], x[own].reshape(-1))
+                own = x[start : start + self._TOKENS]
+                batch = make_batch([0] * len(own), [Segment(0, len(own), [])], range(len(own)))
+                result[start : start + len(own)] = step(batch | {"x": own.reshape(-1)})["y"]
             return result
 
         return multiply
@@ -108,9 +116,8 @@ def _bind(weight: PackedWeight) -> _native.Matrix:
 class _Recorder:
     """`Ops` whose values are the ids of a native program's values."""
 
-    def __init__(self, program: _native.Program, int8_activations: bool) -> None:
-        self._program = program
-        self._int8_activations = int8_activations
+    def __init__(self, program: _native.Program, config: StepConfig) -> None:
+        self._program, self._config = program, config
         self._inputs: dict[tuple[int, bytes | None, bool], int] = {}
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> int:
@@ -119,6 +126,9 @@ class _Recorder:
         if permutation is None:
             return rows
         return self._program.permute(rows, np.argsort(permutation)[-table.shape[1] :].tolist())
+
+    def input(self, name: str, width: int) -> int:
+        return self._program.input(name, width)
 
     def select(self, x: int) -> int:
         return self._program.select(x)
@@ -145,16 +155,23 @@ class _Recorder:
     def rope(self, x: int, table: int, head_size: int) -> int:
         return self._program.rope(x, table, head_size)
 
-    def attention(self, queries: int, keys: int, values: int, attention: Attention) -> int:
-        return self._program.attention(
-            queries, keys, values, attention.head_size, attention.window, attention.scale, attention.cap
-        )
+    def kv_cache(self, cache: KvCache) -> int:
+        return self._program.kv_cache(cache.heads, cache.head_size, cache.window, *self._config.place(cache))
 
-    def moe(self, x: int, logits: int, experts: Sequence[Mlp], active: int, renormalize: bool) -> int:
-        weights, total = self._program.route(logits, active, renormalize), self._program.zeros_like(x)
-        for index, expert in enumerate(experts):
-            self._program.scatter(expert(self, self._program.gather(x, weights, index)), total)
-        return total
+    def attention(self, queries: int, keys: int, values: int, cache: int, attention: Attention) -> int:
+        return self._program.attention(queries, keys, values, cache, attention.scale, attention.cap)
+
+    def route(self, logits: int, active: int, renormalize: bool) -> Routes[int]:
+        return Routes(*self._program.route(logits, active, renormalize))
+
+    def moe(self, x: int, routes: Routes[int], experts: Sequence[Mlp]) -> int:
+        if len({expert.activation for expert in experts}) != 1:
+            raise ValueError("the experts have different activations, or there are none")
+        parts = [
+            [self._expert_part(linear) for linear in (expert.first, expert.second, expert.down) if linear]
+            for expert in experts
+        ]
+        return self._program.moe(x, *routes, parts, _native.Activation[experts[0].activation])
 
     def all_reduce(self, x: int, comm: Communicator) -> int:
         return self._program.all_reduce(x, comm.native)
@@ -162,13 +179,18 @@ class _Recorder:
     def all_gather(self, x: int, widths: Sequence[int], comm: Communicator) -> int:
         return self._program.all_gather(x, widths, comm.native)
 
+    def _expert_part(self, linear: Linear) -> tuple[_native.Matrix, list[float], list[int], bool]:
+        matrix, permutation = _bind(linear.weight), linear.weight.arrays.get("permutation")
+        quantized = self._config.int8_activations and matrix.fits_int8
+        return matrix, _listed(linear.bias), [] if permutation is None else permutation.tolist(), quantized
+
     def _operands(
         self, x: int, linears: Sequence[Linear]
     ) -> tuple[list[int], list[tuple[_native.Matrix, list[float]]]]:
         inputs, projections = [], []
         for linear in linears:
             matrix = _bind(linear.weight)
-            quantized = self._int8_activations and matrix.fits_int8
+            quantized = self._config.int8_activations and matrix.fits_int8
             inputs.append(self._input(x, linear.weight.arrays.get("permutation"), quantized))
             projections.append((matrix, _listed(linear.bias)))
         return inputs, projections

@@ -1,12 +1,13 @@
 """The ops that a model is described in, and what a back end makes of a description."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.packing import PackedWeight
 
 if TYPE_CHECKING:  # it needs the native extension
@@ -35,20 +36,63 @@ class Norm:
     centre: bool = False
 
 
+@dataclass(frozen=True, eq=False)
+class Mlp:
+    """`down(activation(first(x)) * second(x))`, or without `second` the same with no factor."""
+
+    first: Linear
+    second: Linear | None
+    activation: Activation
+    down: Linear
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """Declares the keys and values that one layer keeps."""
+
+    layer: int
+    heads: int
+    head_size: int
+    window: int = 0  # positions that a token sees, its own included; 0: all
+
+    def page_bytes(self, dtype: str) -> int:
+        """Gives the size of one page of it. An int8 head has a float32 scale."""
+        head = {"int8": self.head_size + 4, "float32": 4 * self.head_size}.get(dtype, 2 * self.head_size)
+        return 2 * PAGE * self.heads * head
+
+
+class Placement(NamedTuple):
+    """Where a KV cache lies. Caches of different groups may share a slab, since no page is in two groups at once."""
+
+    group: int  # whose page tables it uses
+    slab: int
+
+
 @dataclass(frozen=True)
 class Attention:
-    layer: int  # names its KV cache
-    head_size: int
     scale: float
-    window: int = 0  # positions that a token sees, its own included; 0: all
     cap: float = 0.0
 
 
+class Routes(NamedTuple, Generic[V]):
+    """Each token's experts and their weights, both `[token, active]`."""
+
+    experts: V
+    weights: V
+
+
+class UnsupportedOpError(Exception):
+    """A back end refuses an op while it records it. The message says why."""
+
+
 class Ops(Protocol[V]):
-    """A value `V` is a float32 matrix with a row for each token of the step."""
+    """What a back end provides. A value `V` is a float32 matrix with a row for each token of the step."""
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> V:
         """The table's row for each token. If it is a part of a vocabulary, from `first` on, other tokens get zeros."""
+
+    def input(self, name: str, width: int) -> V:
+        """The batch's array of that name."""
 
     def select(self, x: V) -> V:
         """Only the rows of the batch's selected tokens."""
@@ -70,13 +114,19 @@ class Ops(Protocol[V]):
         """The cosines, then the sines, of each token's position times the frequencies."""
 
     def rope(self, x: V, table: V, head_size: int) -> V:
-        """Turn the pairs (i, i + n) of each head, where n is the number of frequencies."""
+        """Rotates the pairs (i, i + n) of each head, where n is the number of frequencies."""
 
-    def attention(self, queries: V, keys: V, values: V, attention: Attention) -> V:
-        """Store the keys and values in the cache, then attend causally over what it holds."""
+    def kv_cache(self, cache: KvCache) -> Any:
+        """A handle to the cache, which the step keeps from batch to batch."""
 
-    def moe(self, x: V, logits: V, experts: Sequence["Mlp"], active: int, renormalize: bool) -> V:
-        """The sum of each token's `active` likeliest experts, by their softmax. `renormalize` makes that sum to one."""
+    def attention(self, queries: V, keys: V, values: V, cache: Any, attention: Attention) -> V:
+        """Stores the keys and values in the cache of that handle, then attends causally over what it holds."""
+
+    def route(self, logits: V, active: int, renormalize: bool) -> Routes[V]:
+        """Each token's `active` likeliest experts, weighted by their softmax. `renormalize` makes that sum to one."""
+
+    def moe(self, x: V, routes: Routes[V], experts: Sequence[Mlp]) -> V:
+        """The weighted sum of each token's experts. They have one shape and activation, and any formats."""
 
     def all_reduce(self, x: V, comm: "Communicator") -> V:
         """The sum over the ranks."""
@@ -85,42 +135,23 @@ class Ops(Protocol[V]):
         """The ranks' values side by side."""
 
 
-@dataclass(frozen=True, eq=False)
-class Mlp:
-    first: Linear
-    second: Linear | None
-    activation: Activation
-    down: Linear
-
-    def __call__(self, ops: Ops[V], x: V) -> V:
-        return ops.linear(ops.gated_linear(x, self.first, self.second, self.activation), [self.down])[0]
-
-
-class Segment(NamedTuple):
-    """The part of one sequence that a step computes."""
-
-    position: int  # of its first token
-    tokens: int
-    pages: Sequence[int]  # the whole sequence's, in order
-
-
-@dataclass(frozen=True)
-class Batch:
-    tokens: Sequence[int]  # segment after segment
-    segments: Sequence[Segment]
-    selected: Sequence[int]  # the indexes in `tokens` whose results are wanted
-
-
 @dataclass(frozen=True)
 class StepConfig:
+    """The limits and choices that a description is compiled under."""
+
     max_tokens: int  # in one step
     pages: int
     kv_dtype: str = "float16"
     int8_activations: bool = True
     threads: int = 1
+    placements: Mapping[int, Placement] = field(default_factory=dict)  # by layer
+
+    def place(self, cache: KvCache) -> Placement:
+        """Without `placements`, there is one group, and each cache has a slab of its own."""
+        return self.placements[cache.layer] if self.placements else Placement(0, cache.layer)
 
 
-# Describes a model, and returns its result for the selected tokens.
-Description = Callable[[Ops[Any]], Any]
-# Runs a description on one batch. It owns the KV cache.
-Step = Callable[[Batch], Floats]
+# Describes a model, and names its outputs. Each has a row for each selected token.
+Description = Callable[[Ops[Any]], Mapping[str, Any]]
+# Runs a description on one batch, and gives those outputs. It owns the caches.
+Step = Callable[[Batch], Mapping[str, Floats]]

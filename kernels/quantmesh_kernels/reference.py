@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quantmesh_kernels.batch import Batch, token_positions
 from quantmesh_kernels.ops import (
     PAGE,
     Activation,
     Attention,
-    Batch,
     Description,
     Floats,
+    KvCache,
     Linear,
     Mlp,
     Norm,
+    Routes,
     Step,
     StepConfig,
 )
@@ -26,14 +28,13 @@ if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
 
 
-def compile_step(describe: Description, settings: StepConfig) -> Step:
-    ops = _Eager(settings)
+def compile_step(describe: Description, config: StepConfig) -> Step:
+    ops = _Eager(config)
 
     @torch.inference_mode()
-    def step(batch: Batch) -> Floats:
+    def step(batch: Batch) -> dict[str, Floats]:
         ops.batch = batch
-        result: Floats = describe(ops).numpy()
-        return result
+        return {name: value.numpy() for name, value in describe(ops).items()}
 
     return step
 
@@ -45,18 +46,21 @@ def _soft_cap(x: Tensor, cap: float) -> Tensor:
 class _Eager:
     batch: Batch
 
-    def __init__(self, settings: StepConfig) -> None:
-        self._settings = settings
+    def __init__(self, config: StepConfig) -> None:
+        self._config = config
         self._matrices: dict[PackedWeight, Tensor] = {}
-        self._caches: dict[int, Tensor] = {}  # by layer: [slot, key or value, head, head_size]
+        self._slabs: dict[int, Tensor] = {}  # [slot, key or value, head, head_size]
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> Tensor:
-        rows = torch.tensor(self.batch.tokens) - first
+        rows = torch.tensor(self.batch["tokens"]) - first
         own = rows.clamp(0, table.shape[0] - 1)
         return self._matrix(table)[own].masked_fill((rows != own)[:, None], 0)
 
+    def input(self, name: str, width: int) -> Tensor:
+        return torch.tensor(self.batch[name]).reshape(-1, width)
+
     def select(self, x: Tensor) -> Tensor:
-        return x[list(self.batch.selected)]
+        return x[self.batch["selected"].tolist()]
 
     def linear(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
         return [self._linear(x, linear) for linear in linears]
@@ -79,7 +83,7 @@ class _Eager:
         return _soft_cap(x * factor, cap)
 
     def rope_table(self, frequencies: Floats, magnitude: float) -> Tensor:
-        positions = torch.cat([torch.arange(s.position, s.position + s.tokens) for s in self.batch.segments])
+        positions = torch.from_numpy(token_positions(self.batch))
         angles = torch.outer(positions.float(), torch.tensor(frequencies))
         return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
 
@@ -89,37 +93,46 @@ class _Eager:
         a, b, rest = x.unflatten(1, (-1, head_size)).tensor_split([pairs, 2 * pairs], dim=2)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-        new = torch.stack([keys, values], dim=1).unflatten(2, (-1, attention.head_size))
-        if self._settings.kv_dtype == "int8":  # with a scale for each head of each position
+    def kv_cache(self, cache: KvCache) -> KvCache:
+        if (slab := self._config.place(cache).slab) not in self._slabs:
+            dtype = getattr(torch, self._config.kv_dtype.replace("int8", "float32"))
+            self._slabs[slab] = torch.empty(self._config.pages * PAGE, 2, cache.heads, cache.head_size, dtype=dtype)
+        return cache
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, cache: KvCache, attention: Attention) -> Tensor:
+        new = torch.stack([keys, values], dim=1).unflatten(2, (cache.heads, cache.head_size))
+        if self._config.kv_dtype == "int8":  # with a scale for each head of each position
             largest = new.abs().amax(3, keepdim=True).clamp(1e-30)
             new = (new * (127 / largest)).round() * (largest / 127)
-        if attention.layer not in self._caches:
-            dtype = getattr(torch, self._settings.kv_dtype.replace("int8", "float32"))
-            self._caches[attention.layer] = torch.empty(self._settings.pages * PAGE, *new.shape[1:], dtype=dtype)
-        cache = self._caches[attention.layer]
-        grouped = queries.unflatten(1, (new.shape[2], -1, attention.head_size))
-        sizes = [segment.tokens for segment in self.batch.segments]
+        batch, place = self.batch, self._config.place(cache)
+        slab, lengths = self._slabs[place.slab], batch["lengths"].tolist()
+        tables = torch.tensor(batch[f"pages.{place.group}"]).split(batch[f"page_counts.{place.group}"].tolist())
+        starts = (batch["positions"] - PAGE * batch[f"skipped_pages.{place.group}"]).tolist()  # within each table
+        grouped = queries.unflatten(1, (cache.heads, -1, cache.head_size))
         results = []
-        for segment, own, added in zip(self.batch.segments, grouped.split(sizes), new.split(sizes), strict=True):
-            seen = torch.arange(segment.position + segment.tokens)
-            slots = torch.tensor(segment.pages)[seen // PAGE] * PAGE + seen % PAGE
-            cache[slots[segment.position :]] = added.to(cache.dtype)
-            stored_keys, stored_values = cache[slots].float().unbind(1)
+        for start, pages, own, added in zip(starts, tables, grouped.split(lengths), new.split(lengths), strict=True):
+            seen = torch.arange(start + len(own))
+            slots = pages[seen // PAGE] * PAGE + seen % PAGE
+            slab[slots[start:]] = added.to(slab.dtype)
+            stored_keys, stored_values = slab[slots].float().unbind(1)
             scores = _soft_cap(torch.einsum("qhgd,khd->hgqk", own, stored_keys) * attention.scale, attention.cap)
-            distance = seen[segment.position :, None] - seen
-            hidden = (distance < 0) | (distance >= (attention.window or len(seen)))
+            distance = seen[start:, None] - seen
+            hidden = (distance < 0) | (distance >= (cache.window or len(seen)))
             weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=3)
             results.append(torch.einsum("hgqk,khd->qhgd", weights, stored_values).flatten(1))
         return torch.cat(results)
 
-    def moe(self, x: Tensor, logits: Tensor, experts: Sequence[Mlp], active: int, renormalize: bool) -> Tensor:
+    def route(self, logits: Tensor, active: int, renormalize: bool) -> Routes[Tensor]:
         weights, chosen = logits.softmax(1).topk(active)
-        weights = weights / weights.sum(1, True) if renormalize else weights
+        return Routes(chosen, weights / weights.sum(1, True) if renormalize else weights)
+
+    def moe(self, x: Tensor, routes: Routes[Tensor], experts: Sequence[Mlp]) -> Tensor:
         total = torch.zeros_like(x)
-        for expert, own in zip(experts, torch.zeros_like(logits).scatter(1, chosen, weights).T, strict=True):
-            if (rows := own != 0).any():
-                total[rows] += expert(self, x[rows]) * own[rows, None]
+        for index, expert in enumerate(experts):
+            rows, slots = torch.where(routes.experts == index)
+            if len(rows):
+                hidden = self.gated_linear(x[rows], expert.first, expert.second, expert.activation)
+                total[rows] += self._linear(hidden, expert.down) * routes.weights[rows, slots, None]
         return total
 
     def all_reduce(self, x: Tensor, comm: "Communicator") -> Tensor:

@@ -1,5 +1,6 @@
 """What every reader makes of a checkpoint's headers. No weights are read until a tensor is asked for its rows."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh_kernels.weight import Array, QuantWeight
-from quantmesh_loader.families.architectures import Architecture
 from quantmesh_loader.settings import Settings
+from quantmesh_loader.spec.family import Family
+from quantmesh_loader.spec.tensors import TensorSpec, tensor_specs
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 Rows = NDArray[np.intp]
@@ -68,6 +70,9 @@ class Tensor:
     def map(self, change: Callable[[QuantWeight], QuantWeight]) -> Self:
         return replace(self, read=lambda rows: change(self.read(rows)))
 
+    def plus(self, addend: float) -> Self:
+        return self.map(lambda weight: QuantWeight(weight.dequantize() + addend))
+
     def sample(self) -> QuantWeight:
         """The first row, which shows the layout of all."""
         return self.read(np.arange(1))
@@ -78,13 +83,24 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    architecture: Architecture
+    family: Family
     config: Settings  # in the words of config.json
     spec: ModelSpec
     dtype: str  # what `dtype="auto"` means
     tensors: Mapping[str, Tensor]  # under the names of model.proto
     quantization: Settings  # the effective settings, with the origin of each
     notices: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def tensor_specs(self) -> list[TensorSpec]:
+        """Those of its weights. Any of them may also have a bias."""
+        return list(tensor_specs(self.spec))
+
+    @property
+    def example_module(self) -> str:
+        """A name to show a user who has mistyped one."""
+        first = next(each for each in self.tensor_specs if each.kind == "linear")
+        return self.tensors[first.name].modules[0]
 
 
 def bits_per_weight(arrays: Iterable[StoredArray], shape: tuple[int, ...]) -> float:

@@ -1,7 +1,6 @@
 """What loading a model would make of it, worked out from its headers."""
 
 import math
-import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,9 +57,9 @@ def inspect(options: ModelOptions, report: Report) -> tuple[dict[str, Any], Mode
         "architecture": spec.architecture,
         "layers": len(spec.layers),
         "hidden_size": spec.hidden_size,
-        "heads": spec.heads,
-        "kv_heads": spec.kv_heads,
-        "experts": spec.experts.count,
+        "heads": max(layer.attention.heads for layer in spec.layers),
+        "kv_heads": max(layer.attention.kv_heads for layer in spec.layers),
+        "experts": max(layer.experts.count for layer in spec.layers),
         "vocab_size": spec.vocab_size,
         "context": spec.max_positions,
         "dtype": checkpoint.dtype,
@@ -82,8 +81,9 @@ def _groups(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[Group]
     groups: dict[tuple[str, str], Group] = {}
     costs: dict[tuple[str, tuple[int, ...]], tuple[str, int]] = {}
     notices: dict[str, None] = {}
+    roles = {spec.name: spec.role.replace("expert_", "experts.") for spec in checkpoint.tensor_specs}
     for name, tensor in checkpoint.tensors.items():
-        role = re.sub(r"^layers\.\d+\.|\d+\.", "", name) if len(tensor.shape) == 2 else "norms and biases"
+        role = roles[name] if len(tensor.shape) == 2 else "norms and biases"
         if (tensor.format, tensor.shape) not in costs:
             costs[tensor.format, tensor.shape] = _cost(tensor, int8_activations)
         kernel, size = costs[tensor.format, tensor.shape]

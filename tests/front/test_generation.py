@@ -149,6 +149,14 @@ def test_min_tokens_outlasts_a_stop_string_which_may_be_kept(client):
     assert [client.completions.create(**request, extra_body=f).choices[0].text for f in forms] == ["", "xxx", "xx"]
 
 
+def test_only_requests_with_one_cache_salt_share_a_prefix(client):
+    replies = [
+        client.completions.create(**GREEDY | {"prompt": [9] * 40, "max_tokens": 1}, extra_body={"cache_salt": salt})
+        for salt in ("ours", "theirs", None, "ours")
+    ]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 0, 0, 32]
+
+
 def test_usage_and_metrics_count_cached_tokens(server, client):
     before = server.metrics()
     replies = [client.completions.create(**GREEDY | {"prompt": tiny.TOKENS[::-1], "max_tokens": 3}) for _ in range(2)]

@@ -14,8 +14,8 @@ from quantmesh import QuantmeshError, load_tokenizer
 from quantmesh.cli.app import make_app
 from quantmesh_loader.exporter import folder as exporter
 from tests.support import compressed, gptq, llama_cpp, loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, kl, relative_error
+from tests.support.families import MODELS
 from tests.support.gguf_export import Type, export
 
 

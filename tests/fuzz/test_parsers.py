@@ -20,7 +20,7 @@ from quantmesh_loader.sources import source
 from quantmesh_protos.entry import MANIFEST_FILE, Entry
 from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, gguf_export, gptq, loading, tiny
-from tests.support.architectures import MODELS
+from tests.support.families import MODELS
 from tests.support.fuzz import SCALARS, VALUES, damaged, examples
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}

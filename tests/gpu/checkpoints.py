@@ -9,34 +9,17 @@ import torch
 
 from quantmesh_loader.readers.gguf.blocks import READERS
 from tests.support import compressed, gguf_export, gptq, tiny
+from tests.support.families import FAMILIES, heads
 from tests.support.weights import random_blocks
 
 WIDTH = 1024  # the least at which decoding splits a product's sum
-
-
-def heads(count, kv_heads, size):
-    return {"num_attention_heads": count, "num_key_value_heads": kv_heads, "head_dim": size}
-
-
-FAMILIES = {
-    "llama": heads(8, 2, 128),
-    "mistral": heads(8, 2, 128) | {"sliding_window": 4096},
-    "mixtral": heads(8, 2, 128) | {"num_local_experts": 8, "num_experts_per_tok": 2},
-    "qwen2": heads(14, 2, 64),
-    "qwen3": heads(8, 4, 128),
-    "qwen3_moe": heads(8, 1, 128) | {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": WIDTH},
-    "phi": heads(4, 4, 80) | {"partial_rotary_factor": 0.4},
-    "phi3": heads(4, 4, 96) | {"sliding_window": 2047},
-    "gemma2": heads(4, 2, 256) | {"sliding_window": 4096, "attn_logit_softcapping": 50.0},
-    "gemma3_text": heads(4, 1, 256) | {"sliding_window": 512},
-}
 SMOLLM2 = heads(9, 3, 64) | {"hidden_size": 576, "intermediate_size": 1536, "tie_word_embeddings": True}
 LLAMA_8B = heads(32, 8, 128) | {"hidden_size": 4096, "intermediate_size": 4096}
 
 
 def dense(folder, family="llama", **settings):
     defaults = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1}
-    defaults |= {"max_position_embeddings": 8192, **FAMILIES[family]}
+    defaults |= {"max_position_embeddings": 8192, **FAMILIES[family].published}
     return tiny.save(folder, dtype=torch.bfloat16, model_type=family, **defaults | settings)
 
 

@@ -26,7 +26,8 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from quantmesh_infer.engine import rendezvous
-from quantmesh_infer.engine.native_engine import Engine
+from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.native_engine import NativeEngine
 from quantmesh_kernels.gpu import device, self_check, step
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
@@ -95,12 +96,12 @@ def run_model(path, options, steps):
         with Entry(Path(path)) as entry:
             comm = rendezvous.join(address, rank, entry.manifest.spec, options) if ranks > 1 else None
             try:
-                engine = Engine(entry, options, comm)
+                runner = ModelRunner(entry, options, comm)
                 for count in steps:
                     if rank == 0:
-                        engine.logits([0] * count)
+                        NativeEngine(runner, options).logits([0] * count)
                     else:
-                        engine._step(rendezvous.receive_batch(comm))
+                        runner.follow_once()
             except BaseException:
                 if comm:
                     comm.abort()

@@ -12,13 +12,14 @@ import sys
 
 import pytest
 
-from quantmesh_loader.families.architectures import ARCHITECTURES
 from tests.gpu import checkpoints
 from tests.support import gptq, loading
+from tests.support.families import FAMILIES
 
 TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
 PROMPT, DECODE = 512, 1  # tokens in a step
 KERNELS = {"_embed", "_norm", "_product", "_rope", "_store_kv", "_paged_attention"}
+ROUTING = {"_top_k", "_group"}
 OPERANDS = {"_product": "x", "_paged_attention": "out"}  # the argument that has the type in which a kernel multiplies
 slow = pytest.mark.slow
 
@@ -28,7 +29,7 @@ def compile_launches(targets=TARGETS, **job):
     command = [sys.executable, "-m", "tests.gpu.compile_for", json.dumps({"targets": targets, **job})]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = [json.loads(line) for line in printed.splitlines()]
-    assert {(each["target"], each["name"]) for each in kernels} == {(t, name) for t in targets for name in KERNELS}
+    assert {(each["target"], each["name"]) for each in kernels} >= {(t, name) for t in targets for name in KERNELS}
     too_large = [each for each in kernels if each["shared"] > each["limit"]]
     assert not too_large, "\n".join(map(str, too_large))
     for kernel in kernels:
@@ -66,12 +67,8 @@ def test_the_default_model_compiles(tmp_path):
     assert constants(kernels, "TOKENS") == {"16", "128"}
 
 
-def test_no_family_is_left_out():
-    assert checkpoints.FAMILIES.keys() == ARCHITECTURES.keys() - {"phi-msft"}  # phi, with other tensor names
-
-
 @slow
-@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_compiles_in_each_type_and_on_two_ranks(tmp_path, family):
     model = checkpoints.dense(tmp_path, family)
     kernels = compile_runs(
@@ -82,7 +79,7 @@ def test_each_family_compiles_in_each_type_and_on_two_ranks(tmp_path, family):
             run(model, [DECODE], dtype="bfloat16", tensor_parallel_size=2),
         ]
     )
-    assert constants(kernels, "SIZE") == {str(checkpoints.FAMILIES[family]["head_dim"])}
+    assert constants(kernels, "SIZE") == {str(FAMILIES[family].published["head_dim"])}
 
 
 @slow
@@ -113,7 +110,9 @@ def test_ranks_that_cut_groups_or_gather_heads_compile(dense_llama, tmp_path):
 @slow
 def test_many_quantized_experts_compile(tmp_path):
     model = checkpoints.dense(tmp_path, "qwen3_moe", num_experts=128, num_experts_per_tok=8, moe_intermediate_size=64)
-    assert "128" in constants(compile_runs([run(model, quantization="fp8")]), "EXPERTS")
+    kernels = compile_runs([run(model, quantization="fp8")])
+    assert "128" in constants(kernels, "EXPERTS")
+    assert {kernel["name"] for kernel in kernels} == KERNELS | ROUTING
 
 
 @slow

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from quantmesh_kernels import reference
-from quantmesh_kernels.ops import Attention, Batch, Linear, Mlp, Norm, Segment, StepConfig
+from quantmesh_kernels.ops import Linear, Mlp, Norm, StepConfig, UnsupportedOpError
 from quantmesh_kernels.packing import pack, unpack
 from quantmesh_kernels.weight import QuantWeight
 from tests.support.compare import relative_error
 from tests.support.gpu import TOLERANCE, on_gpu
 from tests.support.layouts import LAYOUTS, SHAPE
+from tests.support.steps import attend, batch_of, compile_value
 from tests.support.weights import random_level, random_weight, run_rows
 
 RAGGED = random_weight(4, group=24, zero=random_level(np.random.default_rng(0), SHAPE, 24, np.uint8, 0, 16))
@@ -66,8 +67,8 @@ def test_each_tile_shape_and_split(tokens):
 def test_embedding_rows_equal_the_matrix(name):
     packed, matrix = pack(WEIGHTS[name], "cuda"), WEIGHTS[name].dequantize()
     np.testing.assert_array_equal(unpack(packed).dequantize(), matrix)
-    step = on_gpu("float16")(lambda ops: ops.select(ops.embed(packed, 10, 100)), StepConfig(3, 1))
-    actual = step(Batch([79, 80, 13], [Segment(0, 3, [0])], range(3)))
+    step = compile_value(on_gpu("float16"), lambda ops: ops.select(ops.embed(packed, 10, 100)), StepConfig(3, 1))
+    actual = step(batch_of([79, 80, 13], [(0, 3, [0])], range(3)))
     np.testing.assert_allclose(actual, [matrix[69], 0 * matrix[0], matrix[3]], rtol=0, atol=2e-7 * np.abs(matrix).max())
 
 
@@ -113,18 +114,20 @@ def test_rope(head_size, pairs):
     ],
 )
 def test_attention_in_a_prompt_and_in_decoding(dtype, heads, kv_heads, head_size, window, cap):
-    attention = Attention(0, head_size, 2 * head_size**-0.5, window, cap)
+    shape = (kv_heads, head_size, 2 * head_size**-0.5, window, cap)
     tables = [
         pack(QuantWeight(normal(9, n * head_size, seed=i)), "cuda") for i, n in enumerate([heads, kv_heads, kv_heads])
     ]
     tokens, pages = np.random.default_rng(0).integers(9, size=70).tolist(), [4, 0, 3, 6, 1]
     batches = [
-        Batch(tokens, [Segment(0, 67, pages), Segment(0, 3, [2])], range(70)),
-        Batch([1], [Segment(67, 1, pages)], [0]),
-        Batch([2, 3, 4], [Segment(3, 1, [2]), Segment(68, 1, pages), Segment(0, 1, [5])], [2, 1]),
+        batch_of(tokens, [(0, 67, pages), (0, 3, [2])], range(70)),
+        batch_of([1], [(67, 1, pages)], [0]),
+        batch_of([2, 3, 4], [(3, 1, [2]), (68, 1, pages), (0, 1, [5])], [2, 1]),
     ]
     ours, theirs = (
-        backend(lambda ops: ops.select(ops.attention(*map(ops.embed, tables), attention)), StepConfig(70, 7, dtype))
+        compile_value(
+            backend, lambda ops: ops.select(attend(ops, *map(ops.embed, tables), *shape)), StepConfig(70, 7, dtype)
+        )
         for backend in (on_gpu(dtype), reference.compile_step)
     )
     for batch in batches:
@@ -140,7 +143,50 @@ def test_grouped_experts_of_mixed_formats(tokens, renormalize):
         return Mlp(linear(first), linear(second), "silu", linear(down))
 
     experts, logits = list(map(expert, range(5))), normal(tokens, 5) + np.float32([0, 4, -9, 0, 0])
-    check("float32", lambda ops, x, logits: ops.moe(x, logits, experts, 2, renormalize), normal(tokens, 64), logits)
+    check(
+        "float32",
+        lambda ops, x, logits: ops.moe(x, ops.route(logits, 2, renormalize), experts),
+        normal(tokens, 64),
+        logits,
+    )
+
+
+def test_routing_keeps_a_nan_and_sorts_more_pairs_than_one_block(monkeypatch):
+    monkeypatch.setattr("quantmesh_kernels.gpu.experts._PAIRS_AT_ONCE", 16)
+    experts = [
+        Mlp(linear(QuantWeight(normal(16, 16, seed=n))), None, "silu", linear(QuantWeight(normal(16, 16))))
+        for n in range(3)
+    ]
+    logits = normal(20, 3)
+
+    def describe(ops, x, logits):
+        return ops.moe(x, ops.route(logits, 2, True), experts)
+
+    check("float32", describe, normal(20, 16), logits)
+    logits[4, 2] = np.nan
+    result = run_rows(describe, [normal(20, 16), logits], on_gpu("float32"), "cuda")
+    assert np.flatnonzero(np.isnan(result).all(axis=1)).tolist() == [4]
+
+
+@pytest.mark.parametrize("segments", [[(0, 3, [])], [(0, 1, [])] * 3], ids=["a prompt", "padded decoding"])
+def test_a_step_reads_named_inputs_and_gives_named_outputs(segments):
+    def describe(ops):
+        a = ops.input("a", 7)
+        return {"same": ops.select(a), "double": ops.select(ops.scale(a, 2))}
+
+    a = normal(3, 7)
+    outputs = on_gpu("float32")(describe, StepConfig(4, 1))(batch_of([0] * 3, segments, [2, 0]) | {"a": a.ravel()})
+    assert {name: rows.tolist() for name, rows in outputs.items()} == {
+        "same": a[[2, 0]].tolist(),
+        "double": (2 * a)[[2, 0]].tolist(),
+    }
+
+
+def test_an_int8_cache_is_refused_with_its_reason():
+    with pytest.raises(UnsupportedOpError, match="no int8 KV cache"):
+        run_rows(
+            lambda ops, x: attend(ops, x, x, x, 1, 16), [normal(1, 16)], on_gpu("float16"), "cuda", kv_dtype="int8"
+        )
 
 
 def test_a_weight_for_another_device_is_refused():

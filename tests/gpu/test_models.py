@@ -11,8 +11,8 @@ import torch
 from quantmesh import LLM, QuantmeshError, SamplingParams
 from quantmesh_infer.engine import devices
 from tests.support import gptq, loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.families import MODELS
 from tests.support.gpu import SMALL, stand_in_gpus
 from tests.support.server import launch
 from tests.support.traffic import connect
@@ -32,6 +32,17 @@ def test_a_quantized_model_in_16_bits_matches_the_cpu(small, dtype, bound):
     options = {"quantization": "int4", "dtype": dtype}
     expected = loading.logits(small, TOKENS, **EXACT, **options)
     assert relative_error(loading.logits(small, TOKENS, device="cuda", **options), expected) < bound
+
+
+def test_sliding_layers_that_free_their_pages_generate_what_the_cpu_does(tmp_path):
+    sizes = SMALL | {"num_key_value_heads": 1, "num_hidden_layers": 2, "sliding_window": 8}
+    folder, prompts = tiny.save(tmp_path, **MODELS["gemma2"] | sizes), [tiny.TOKENS[:47], TOKENS[:2], TOKENS[5:6]]
+    pages = 6 * (2 * 16 * 64 * 4)  # the full layer's four, and two for the sliding one, where it would need four too
+    options = {"max_model_len": 64, "kv_cache_memory_bytes": pages}
+    with LLM(folder, device="cpu") as cpu, LLM(folder, device="cuda", **options) as gpu:
+        assert relative_error(gpu.logits(tiny.TOKENS[:64]), tiny.logits(folder, tiny.TOKENS[:64])) < MATCH
+        ours, expected = ([each.outputs[0].token_ids for each in llm.generate(prompts, GREEDY)] for llm in (gpu, cpu))
+    assert ours == expected
 
 
 def test_a_post_norm_beyond_the_range_of_float16_reaches_the_residual(tmp_path):

@@ -13,12 +13,12 @@ from safetensors.numpy import load_file
 
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
-from quantmesh_loader.families.architectures import ARCHITECTURES
-from quantmesh_loader.readers.binding import needs
+from quantmesh_loader.families import all_families
+from quantmesh_loader.spec.tensors import tensor_specs
 from tests.support import loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
 from tests.support.compressed import linear
+from tests.support.families import MODELS
 
 HERE = Path(__file__).parent
 ACT_ORDER = {"group_size": 128, "desc_act": True, "act_group_aware": False}
@@ -45,10 +45,10 @@ def assert_read_alike(folder, found):
     """The weights equal the tool's, and the logits equal those that transformers gets from these weights."""
     with loading.entry(folder) as entry:
         spec, matrices = entry.manifest.spec, map_shard(entry).matrices
-    names, modules = ARCHITECTURES[spec.architecture].names, {}
-    for need in needs(spec):
-        if need.name in matrices and (weight := unpack(matrices[need.name])).bits:
-            modules.setdefault(need.modules(names)[0], []).append(weight.dequantize())
+    names, modules = all_families()[spec.architecture].names, {}
+    for tensor in tensor_specs(spec):
+        if tensor.name in matrices and (weight := unpack(matrices[tensor.name])).bits:
+            modules.setdefault(tensor.modules(names)[0], []).append(weight.dequantize())
     ours = {name: np.concatenate(parts) for name, parts in modules.items()}
     theirs = {name: found[name] for name in found.keys() - {"logits"}}
     assert sum(each.size for each in ours.values()) == sum(each.size for each in theirs.values()) > 0

@@ -7,18 +7,26 @@ import numpy as np
 import pytest
 
 from quantmesh_kernels import cpu
-from quantmesh_kernels.ops import Attention, Batch, Linear, Norm, Segment, StepConfig
+from quantmesh_kernels.batch import PageTable, Segment, make_batch
+from quantmesh_kernels.ops import Attention, KvCache, Linear, Mlp, Norm, Placement, StepConfig
 from quantmesh_kernels.packing import pack
+from tests.support.steps import attend, batch_of, compile_value
 from tests.support.weights import random_weight
 
 TABLE = pack(random_weight(4, (100, 64)))
 SETTINGS = StepConfig(max_tokens=20, pages=2, threads=2)
-GOOD = Batch([1, 2], [Segment(0, 2, [0])], [1])
+GOOD = {"tokens": [1, 2], "segments": [(0, 2, [0])], "selected": [1]}
+SQUARE = Linear(pack(random_weight(4, (64, 64))))
+EXPERT = Mlp(SQUARE, None, "silu", SQUARE)
 
 
-def attend(ops):
+def self_attention(ops, window=0):
     x = ops.embed(TABLE)
-    return ops.select(ops.attention(x, x, x, Attention(0, 32, 1)))
+    return ops.select(attend(ops, x, x, x, 2, 32, window=window))
+
+
+def compile_cpu(describe, config=SETTINGS):
+    return compile_value(cpu.compile_step, describe, config)
 
 
 @pytest.mark.parametrize(
@@ -27,27 +35,58 @@ def attend(ops):
         ({"tokens": [1, 100]}, "token id"),
         ({"tokens": [-1, 2]}, "token id"),
         ({"tokens": [], "segments": [], "selected": []}, "none"),
-        ({"tokens": [1] * 21, "segments": [Segment(0, 21, [0, 1])]}, "too many tokens"),
+        ({"tokens": [1] * 21, "segments": [(0, 21, [0, 1])]}, "too many tokens"),
         ({"selected": [2]}, "selected row"),
         ({"selected": [0, 0, 0]}, "selected row"),
         ({"segments": []}, "add up"),
-        ({"segments": [Segment(0, 3, [0])]}, "add up"),
-        ({"segments": [Segment(0, -1, [0]), Segment(0, 3, [1])]}, "add up"),
-        ({"segments": [Segment(0, 2, [2])]}, "page is out of range"),
-        ({"segments": [Segment(0, 2, [-1])]}, "page is out of range"),
-        ({"segments": [Segment(40, 2, [0, 1, 0])]}, "page is out of range"),
-        ({"segments": [Segment(0, 1, [0]), Segment(16, 1, [0, 1])]}, "listed twice"),
-        ({"segments": [Segment(15, 2, [0])]}, "too few pages"),
-        ({"segments": [Segment(-1, 2, [0])]}, "too few pages"),
-        ({"segments": [Segment(2**31 - 1, 2, [0])]}, "too few pages"),
+        ({"segments": [(0, 3, [0])]}, "add up"),
+        ({"segments": [(0, -1, [0]), (0, 3, [1])]}, "add up"),
+        ({"segments": [(0, 2, [2])]}, "page is out of range"),
+        ({"segments": [(0, 2, [-1])]}, "page is out of range"),
+        ({"segments": [(40, 2, [0, 1, 0])]}, "page is out of range"),
+        ({"segments": [(0, 1, [0]), (16, 1, [0, 1])]}, "listed twice"),
+        ({"segments": [(15, 2, [0])]}, "too few pages"),
+        ({"segments": [(-1, 2, [0])]}, "position"),
+        ({"segments": [(2**31 - 1, 2, [0])]}, "position"),
     ],
 )
 def test_a_bad_batch_is_refused_and_the_program_goes_on(changes, message):
-    step = cpu.compile_step(attend, SETTINGS)
-    before = step(GOOD)
+    step = compile_cpu(self_attention)
+    before = step(batch_of(**GOOD))
     with pytest.raises(ValueError, match=message):
-        step(replace(GOOD, **changes))
-    np.testing.assert_array_equal(step(GOOD), before)
+        step(batch_of(**GOOD | changes))
+    np.testing.assert_array_equal(step(batch_of(**GOOD)), before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"skipped_pages.0": [2]}, "begins after a position that a token sees"),
+        ({"skipped_pages.0": [-1]}, "begins out of range"),
+        ({"page_counts.0": [1, 1]}, "one page table"),
+        ({"pages.0": [0]}, "too few pages"),
+        ({"pages.0": None}, "no int32 array pages.0"),
+    ],
+)
+def test_a_page_table_must_cover_the_window(changes, message):
+    step = compile_cpu(lambda ops: self_attention(ops, window=8))
+    good = make_batch([1], [Segment(33, 1, [PageTable([0, 1], skipped=1)])], [0])
+    assert step(good).shape == (1, 64)
+    with pytest.raises(ValueError, match=message):
+        step({name: np.int32(values) for name, values in (good | changes).items() if values is not None})
+
+
+def test_two_groups_may_not_write_one_page():
+    def describe(ops):
+        x = ops.embed(TABLE)
+        for layer in range(2):
+            x = ops.attention(x, x, x, ops.kv_cache(KvCache(layer, 2, 32)), Attention(1))
+        return ops.select(x)
+
+    step = compile_cpu(describe, replace(SETTINGS, placements={0: Placement(0, 0), 1: Placement(1, 0)}))
+    assert step(make_batch([1], [Segment(0, 1, [PageTable([0]), PageTable([1])])], [0])).shape == (1, 64)
+    with pytest.raises(ValueError, match="listed twice"):
+        step(make_batch([1], [Segment(0, 1, [PageTable([0]), PageTable([0])])], [0]))
 
 
 def with_layout(**changes):
@@ -78,7 +117,7 @@ def with_arrays(**changes):
 )
 def test_a_matrix_that_lies_is_refused(weight, message):
     with pytest.raises(ValueError, match=message):
-        cpu.compile_step(lambda ops: ops.linear(attend(ops), [Linear(weight)])[0], SETTINGS)
+        compile_cpu(lambda ops: ops.linear(self_attention(ops), [Linear(weight)])[0])
 
 
 @pytest.mark.parametrize(
@@ -88,15 +127,19 @@ def test_a_matrix_that_lies_is_refused(weight, message):
         (lambda ops, x: ops.norm(x, Norm(np.ones(48, np.float32), None, 0)), "weight does not fit"),
         (lambda ops, x: ops.add(x, ops.select(x)), "different shapes"),
         (lambda ops, x: ops.add(x, 99), "no such value"),
-        (lambda ops, x: ops.rope(x, ops.rope_table(np.ones(17, np.float32), 1), 32), "rotation"),
-        (lambda ops, x: ops.attention(x, x, x, Attention(0, 48, 1)), "head size"),
+        (lambda ops, x: ops.rope(x, ops.rope_table(np.ones(17, np.float32), 1), 32), "RoPE table"),
+        (lambda ops, x: attend(ops, x, x, x, 1, 48), "fit the cache"),
+        (lambda ops, x: ops.attention(x, x, x, 0, Attention(1)), "no such cache"),
+        (lambda ops, x: [ops.kv_cache(KvCache(0, 1, size)) for size in (16, 32)], "different shapes"),
+        (lambda ops, x: [ops.kv_cache(KvCache(0, 1, 16)) for _ in range(2)], "share a slab"),
         (lambda ops, x: ops.gated_linear(x, Linear(TABLE), Linear(pack(random_weight(4, (9, 64)))), "silu"), "gate"),
-        (lambda ops, x: ops.moe(x, x, [], 65, True), "active experts"),
-        (lambda ops, x: ops.moe(x, ops.select(x), [lambda ops, rows: rows], 1, True), "do not fit the expert"),
-        (lambda ops, x: ops.moe(x, x, [lambda ops, rows: x], 1, True), "not gathered"),
+        (lambda ops, x: ops.route(x, 65, True), "active experts"),
+        (lambda ops, x: ops.moe(x, ops.route(ops.select(x), 1, True), [EXPERT]), "routes do not fit"),
+        (lambda ops, x: ops.moe(x, ops.route(x, 1, True), [EXPERT, replace(EXPERT, second=SQUARE)]), "fit each other"),
+        (lambda ops, x: ops.moe(x, ops.route(x, 1, True), [replace(EXPERT, first=Linear(TABLE))]), "fit its input"),
         (lambda ops, x: x, "selected token"),
     ],
 )
 def test_operands_that_do_not_fit_are_refused(describe, message):
     with pytest.raises(ValueError, match=message):
-        cpu.compile_step(lambda ops: describe(ops, ops.embed(TABLE)), SETTINGS)
+        compile_cpu(lambda ops: describe(ops, ops.embed(TABLE)))

@@ -4,14 +4,16 @@ import contextlib
 import json
 from dataclasses import replace
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quantmesh_kernels import cpu
-from quantmesh_kernels.ops import Attention, Batch, Linear, Segment, StepConfig
+from quantmesh_kernels.ops import Linear, StepConfig
 from quantmesh_kernels.packing import pack
 from tests.support.fuzz import damaged, examples
 from tests.support.layouts import LAYOUTS
+from tests.support.steps import attend, batch_of, compile_value
 from tests.support.weights import random_weight
 
 NUMBERS = st.integers(-2, 320) | st.sampled_from([16, 32, 256, 2**24, 2**24 + 1, 2**31 - 1, -(2**31), 2**40])
@@ -32,10 +34,10 @@ def test_a_layout(data, name, tokens, int8):
         weight = replace(PACKED[name], layout=json.dumps(layout | changed))
         with contextlib.suppress(ValueError, TypeError):
             settings = StepConfig(5, 1, int8_activations=int8)
-            step = cpu.compile_step(
-                lambda ops: ops.select(ops.linear(ops.embed(weight), [Linear(weight)])[0]), settings
+            step = compile_value(
+                cpu.compile_step, lambda ops: ops.select(ops.linear(ops.embed(weight), [Linear(weight)])[0]), settings
             )
-            assert step(Batch([0] * tokens, [Segment(0, tokens, [0])], [0])).shape == (1, changed["shape"][0])
+            assert step(batch_of([0] * tokens, [(0, tokens, [0])], [0])).shape == (1, changed["shape"][0])
 
 
 @examples(500)
@@ -43,9 +45,12 @@ def test_a_layout(data, name, tokens, int8):
 def test_a_batch(data, kv_dtype):
     def describe(ops):
         x = ops.embed(TABLE)
-        return ops.select(ops.attention(x, x, x, Attention(0, 32, 1)))
+        return ops.select(attend(ops, x, x, x, 2, 32, window=9))
 
-    step = cpu.compile_step(describe, StepConfig(20, 3, kv_dtype, threads=2))
-    tokens, segments, selected = damaged(data, [[1, 2, 3], [[0, 2, [0]], [17, 1, [2, 1]]], [2, 1]], NUMBERS)
-    with contextlib.suppress(ValueError, TypeError):
-        assert step(Batch(tokens, segments, selected)).shape == (2, 64)
+    step = compile_value(cpu.compile_step, describe, StepConfig(20, 3, kv_dtype, threads=2))
+    good = {"tokens": [1, 2, 3], "selected": [2, 1], "positions": [0, 33], "lengths": [2, 1]}
+    good |= {"pages.0": [0, 2, 1], "page_counts.0": [1, 2], "skipped_pages.0": [0, 1]}
+    changed = damaged(data, good, NUMBERS)
+    with contextlib.suppress(ValueError, TypeError, OverflowError, KeyError):
+        batch = {name: np.array(values, np.int32) for name, values in changed.items()}
+        assert step(batch).shape == (len(batch["selected"]), 64)

@@ -1,15 +1,18 @@
 """Each native op against the torch back end, which test_decoder.py holds to transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from quantmesh_kernels import reference
-from quantmesh_kernels.ops import Attention, Linear, Norm
+from quantmesh_kernels.ops import Linear, Mlp, Norm, StepConfig
 from quantmesh_kernels.packing import pack
 from quantmesh_kernels.weight import QuantWeight
 from tests.support.compare import relative_error
-from tests.support.weights import INSTRUCTION_SETS, on, run_rows
+from tests.support.steps import attend, batch_of
+from tests.support.weights import INSTRUCTION_SETS, on, random_weight, run_rows
 
 pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 
@@ -53,9 +56,9 @@ def test_rope(isa, head_size, pairs):
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(2, 2, 64), (14, 2, 80), (3, 1, 10)])
 @pytest.mark.parametrize(("window", "cap"), [(0, 0), (21, 0), (0, 3)])
 def test_attention(isa, kv_dtype, heads, kv_heads, head_size, window, cap):
-    attention = Attention(0, head_size, 2 * head_size**-0.5, window, cap)
+    shape = (kv_heads, head_size, 2 * head_size**-0.5, window, cap)
     inputs = [normal(101, n * head_size, seed=seed) for seed, n in enumerate([heads, kv_heads, kv_heads])]
-    check(isa, lambda ops, q, k, v: ops.attention(q, k, v, attention), *inputs, kv_dtype=kv_dtype)
+    check(isa, lambda ops, q, k, v: attend(ops, q, k, v, *shape), *inputs, kv_dtype=kv_dtype)
 
 
 @pytest.mark.parametrize("kv_dtype", ["float16", "bfloat16"])
@@ -64,7 +67,7 @@ def test_stored_values_round_as_in_torch(isa, kv_dtype):
     values = np.concatenate([normal(503) * np.logspace(-9, 6, 503), ties]).astype(np.float32)[None]
     zeros = np.zeros_like(values)
     stored = run_rows(
-        lambda ops, q, k, v: ops.attention(q, k, v, Attention(0, 64, 1)),
+        lambda ops, q, k, v: attend(ops, q, k, v, 8, 64),
         [zeros, zeros, values],
         on(isa),
         kv_dtype=kv_dtype,
@@ -75,7 +78,68 @@ def test_stored_values_round_as_in_torch(isa, kv_dtype):
 def test_spare_threads_share_out_the_heads_of_one_group(isa):
     inputs = [normal(5, n * 16, seed=seed) for seed, n in enumerate([7, 1, 1])]
     one, several = (
-        run_rows(lambda ops, *x: ops.attention(*x, Attention(0, 16, 1)), inputs, on(isa), threads=threads)
-        for threads in (1, 3)
+        run_rows(lambda ops, *x: attend(ops, *x, 1, 16), inputs, on(isa), threads=threads) for threads in (1, 3)
     )
     np.testing.assert_array_equal(one, several)
+
+
+def mixed_experts(gated):
+    """They differ in width of codes, in kernel family, and in the order of their inputs."""
+
+    def part(index, role, shape):
+        weight = random_weight(4 + index % 3, shape, seed=[index, role])
+        if index == 3 and role == 0:
+            weight = QuantWeight(weight.dequantize())
+        if index == 1:
+            weight = replace(weight, permutation=np.random.default_rng(role).permutation(shape[1]).astype(np.int32))
+        return Linear(pack(weight), normal(shape[0], seed=index) * 20 if index % 2 else None)
+
+    return [
+        Mlp(part(index, 0, (70, 150)), part(index, 1, (70, 150)) if gated else None, "silu", part(index, 2, (150, 70)))
+        for index in range(6)
+    ]
+
+
+@pytest.mark.parametrize(("tokens", "gated", "renormalize"), [(1, True, True), (40, True, False), (40, False, True)])
+def test_routed_experts_of_mixed_formats(isa, tokens, gated, renormalize):
+    experts, logits = mixed_experts(gated), normal(tokens, 6) + np.float32([0, 3, -20, 1, 0, 0])
+
+    def describe(ops, x, logits):
+        return ops.moe(x, ops.route(logits, 3, renormalize), experts)
+
+    check(isa, describe, normal(tokens, 150), logits, int8_activations=False)
+
+
+def test_a_grouped_expert_gives_the_bits_of_the_same_mlp_alone(isa):
+    experts, x = mixed_experts(gated=True), normal(9, 150)
+    for index, expert in enumerate(experts):
+        logits = np.tile(np.eye(6, dtype=np.float32)[index], (9, 1))
+
+        def grouped(ops, x, logits):
+            return ops.moe(x, ops.route(logits, 1, True), experts)
+
+        def alone(ops, x, mlp=expert):
+            return ops.linear(ops.gated_linear(x, mlp.first, mlp.second, "silu"), [mlp.down])[0]
+
+        np.testing.assert_array_equal(run_rows(grouped, [x, logits], on(isa)), run_rows(alone, [x], on(isa)))
+
+
+def test_among_equal_scores_the_first_experts_win(isa):
+    logits = np.float32([[1, 5, 1, 1, 5], [0, 0, 0, 0, 0]])
+    chosen = run_rows(lambda ops, logits: ops.route(logits, 3, True).experts, [logits], on(isa))
+    assert chosen.tolist() == [[1, 4, 0], [0, 1, 2]]
+
+
+def test_a_step_reads_named_inputs_and_gives_named_outputs(isa):
+    def describe(ops):
+        a, b = ops.input("a", 7), ops.input("b", 7)
+        return {"sum": ops.select(ops.add(a, b)), "double": ops.select(ops.scale(a, 2))}
+
+    a, b = normal(3, 7), normal(3, 7, seed=1)
+    outputs = on(isa)(describe, StepConfig(3, 1))(
+        batch_of([0] * 3, [(0, 3, [])], [2, 0]) | {"a": a.ravel(), "b": b.ravel()}
+    )
+    assert {name: rows.tolist() for name, rows in outputs.items()} == {
+        "sum": (a + b)[[2, 0]].tolist(),
+        "double": (2 * a)[[2, 0]].tolist(),
+    }

@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from quantmesh_kernels.ops import Routes
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -27,6 +29,8 @@ class Recorder:
         def record(*arguments):
             self.calls.append((op, arguments))
             call = len(self.calls) - 1
+            if op == "route":
+                return Routes(Value(call, 0), Value(call, 1))
             return [Value(call, part) for part in range(len(arguments[1]))] if op == "linear" else Value(call)
 
         return record
@@ -57,11 +61,13 @@ def replay(calls, result, ops):
     made = []
 
     def own(x):
+        if isinstance(x, Routes):
+            return Routes(*map(own, x))
         return x if not isinstance(x, Value) else made[x.call] if x.part is None else made[x.call][x.part]
 
     for op, arguments in calls:
         made.append(getattr(ops, op)(*map(own, arguments)))
-    return own(result)
+    return {name: own(value) for name, value in result.items()}
 
 
 def serve():

@@ -1,6 +1,6 @@
 """Writes a Hugging Face folder as a GGUF file, with the `gguf` package and nothing of quantmesh.
 
-test_architectures.py and test_real_models.py have llama.cpp reproduce transformers' logits from such files,
+test_families.py and test_real_models.py have llama.cpp reproduce transformers' logits from such files,
 which proves this writer.
 """
 
@@ -15,20 +15,13 @@ from safetensors import safe_open
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from tests.support.families import FAMILIES
+
 Type = gguf.GGMLQuantizationType
 
 
-ARCHITECTURES = {
-    "mistral": "llama",
-    "mixtral": "llama",
-    "qwen3_moe": "qwen3moe",
-    "phi": "phi2",
-    "gemma3_text": "gemma3",
-}
-
-
 def architecture(config):
-    return ARCHITECTURES.get(config["model_type"], config["model_type"])
+    return FAMILIES[config["model_type"]].gguf
 
 
 def read_tensors(folder):

@@ -3,7 +3,7 @@
 import os
 import re
 
-from quantmesh_infer.engine.native_engine import Engine
+from quantmesh_infer.engine.factory import open_engine
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from quantmesh_loader import pipeline
@@ -24,7 +24,7 @@ def entry(model, store=None, **options):
 
 def engine(model, **options):
     with entry(model, **options) as held:
-        return Engine(held, ModelOptions(model=model, **options))
+        return open_engine(held, ModelOptions(model=model, **options))
 
 
 def stored(model, name, **options):

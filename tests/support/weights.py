@@ -6,10 +6,11 @@ import gguf
 import numpy as np
 
 from quantmesh_kernels import cpu
-from quantmesh_kernels.ops import Batch, Linear, Segment, StepConfig
+from quantmesh_kernels.ops import Linear, StepConfig
 from quantmesh_kernels.packing import pack
 from quantmesh_kernels.weight import Grouped, QuantWeight
 from tests.support import arm
+from tests.support.steps import batch_of, compile_value
 
 INSTRUCTION_SETS = cpu.instruction_sets() + ["neon-qemu"] * ("QUANTMESH_TEST_ARM" in os.environ)
 
@@ -44,8 +45,10 @@ def run_rows(describe, inputs, backend=cpu.compile_step, device="cpu", **setting
     tables = [pack(QuantWeight(np.asarray(x, np.float32)), device) for x in inputs]
     count = len(inputs[0])
     pages = -(-count // 16)
-    step = backend(lambda ops: ops.select(describe(ops, *map(ops.embed, tables))), StepConfig(count, pages, **settings))
-    return step(Batch(range(count), [Segment(0, count, range(pages))], range(count)))
+    step = compile_value(
+        backend, lambda ops: ops.select(describe(ops, *map(ops.embed, tables))), StepConfig(count, pages, **settings)
+    )
+    return step(batch_of(range(count), [(0, count, range(pages))], range(count)))
 
 
 def on(instruction_set):
@@ -62,5 +65,5 @@ def multiply(weight, x, instruction_set, bias=None, **settings):
 def read_rows(weight, instruction_set):
     packed, rows = pack(weight), weight.shape[0]
     pages = -(-rows // 16)
-    step = on(instruction_set)(lambda ops: ops.select(ops.embed(packed)), StepConfig(rows, pages))
-    return step(Batch(range(rows), [Segment(0, rows, range(pages))], range(rows)))
+    step = compile_value(on(instruction_set), lambda ops: ops.select(ops.embed(packed)), StepConfig(rows, pages))
+    return step(batch_of(range(rows), [(0, rows, range(pages))], range(rows)))

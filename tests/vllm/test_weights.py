@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tests.support import gptq, llama_cpp, loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT
+from tests.support.families import MODELS
 from tests.support.gguf_export import Type, export
 from tests.support.weights import INSTRUCTION_SETS
 

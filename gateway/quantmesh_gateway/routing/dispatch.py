@@ -68,8 +68,11 @@ class Dispatcher:
 
         def prepare() -> list[tuple[Generation, list[bytes]]]:
             generations = plan(model.text, request)
+            salt = request.cache_salt.encode()
             prompts = {each.prompt_index: each.prompt.token_ids for each in generations}
-            block_hashes = {index: extend_block_hashes([], tokens, _PREFIX_TOKENS) for index, tokens in prompts.items()}
+            block_hashes = {
+                index: extend_block_hashes([], tokens, _PREFIX_TOKENS, salt) for index, tokens in prompts.items()
+            }
             return [(each, block_hashes[each.prompt_index]) for each in generations]
 
         self.open += request.outputs

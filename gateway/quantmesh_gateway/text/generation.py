@@ -51,6 +51,7 @@ class GenerationRequest:
     sampling: Mapping[str, Any]  # the fields of `SamplingParams` that it gives; the model has defaults for the rest
     add_special_tokens: bool = True
     structure_name: str = "structured_outputs"  # for errors
+    cache_salt: str = ""  # only requests with the same one share cached prefixes
 
     @functools.cached_property
     def outputs(self) -> int:
@@ -73,7 +74,7 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
     rules = grammar.build(model.encoder, params.structured_outputs, prompts[0].tools, request.structure_name)
     if rules and params.ignore_eos:
         raise invalid("ignore_eos", "it cannot be combined with structured output or tools")
-    shared = Shared(model.encoder, prompts, params, rules, model.max_model_len)
+    shared = Shared(model.encoder, prompts, params, rules, model.max_model_len, request.cache_salt)
     return [Generation(shared, index) for index in range(len(prompts) * params.n)]
 
 
@@ -87,6 +88,7 @@ class Shared:
         params: SamplingParams,
         rules: str = "",
         max_model_len: int = 0,
+        cache_salt: str = "",
     ) -> None:
         self.encoder, self.prompts, self.params = encoder, prompts, params
         self.stops = StopStrings(encoder, params.stop, params.skip_special_tokens)
@@ -97,6 +99,7 @@ class Shared:
             end_token_ids=(*(() if params.ignore_eos else encoder.end_token_ids), *params.stop_token_ids),
             grammar=rules,
             max_model_len=max_model_len,
+            cache_salt=cache_salt,
         )
 
 

@@ -6,20 +6,10 @@ other programs count against it. Caches of a fixed size come first, and the othe
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from quantmesh_infer.engine.sizing import Claim
 
 _TOLERANCE = 0.1  # a smaller change in the room is noise, and moves no context
-
-
-@dataclass(frozen=True)
-class Claim:
-    """What a cache asks of one node, in pages."""
-
-    page_bytes: int
-    least: int  # it gets these whatever the room
-    context: int  # enough for its whole context
-    most: int
-    fixed: bool = False  # the user gave its size
 
 
 def settle_room(before: int | None, measured: int, starting: bool) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from quantmesh_infer.control import node_memory
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.supervisor import ReplicaSupervisor
-from quantmesh_kernels.ops import PAGE
+from quantmesh_infer.engine.cache_layout import longest_sequence
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +70,8 @@ def _fit_context(deployment: Deployment) -> None:
         if replica.started:
             deployment.vocab_size = replica.started.vocab_size
             lengths.append(replica.started.max_model_len)
-            if replica.pages:
-                lengths.append(replica.pages * PAGE)
+            for claim in replica.claims.values() if replica.pages else ():
+                lengths.append(longest_sequence(claim.windows, replica.pages, replica.started.max_model_len))
     before = deployment.max_model_len
     deployment.max_model_len = min(lengths, default=before)
     if before and deployment.max_model_len != before:

@@ -13,10 +13,10 @@ import ray
 from quantmesh_infer.control import cluster
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loaders import Loaders
-from quantmesh_infer.control.node_memory import Claim
 from quantmesh_infer.control.ranks import WATCH_SECONDS, RankLostError, ask, ask_all, find, ping
 from quantmesh_infer.control.spares import Spares
 from quantmesh_infer.control.watchdog import FROZEN_SECONDS, START_SECONDS
+from quantmesh_infer.engine.sizing import Claim
 from quantmesh_infer.worker.actor import Pulse, Started
 from quantmesh_infer.worker.process import Place, Remains
 from quantmesh_protos import tasks

@@ -1,4 +1,4 @@
-"""What the native engine needs of a processor: room for the KV cache, and a compiled step."""
+"""The `Backend` of a processor: its threads, and the native kernels."""
 
 from dataclasses import replace
 
@@ -10,13 +10,15 @@ from quantmesh_kernels.ops import Description, Step, StepConfig
 from quantmesh_protos.options import ModelOptions
 
 
-class Cpu:
+class CpuBackend:
+    owns_memory = False
+
     def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None) -> None:
         cores, neighbours = machine.usable_cores(), comm.neighbours if comm else 1
         self._int8, self._instruction_set = options.activations == "int8", machine.instruction_set()
         self._fixed, self._cores, self._pool = options.threads, cores, cpu.Pool(options.threads or cores)
         self.cache_bytes = machine.available_memory() // 2
-        self.notices = []
+        self.notices: list[str] = []
         if neighbours > cores:
             self.notices.append(f"Warning: {neighbours} ranks share {cores} cores, which is slower than fewer ranks")
         self.share(neighbours)
@@ -27,14 +29,13 @@ class Cpu:
         self._pool.want(threads)
         self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
 
-    def compile(self, describe: Description, settings: StepConfig) -> Step:
+    def compile(self, describe: Description, config: StepConfig) -> Step:
         self._step = cpu.compile_step(
-            describe, replace(settings, int8_activations=self._int8), self._instruction_set, self._pool
+            describe, replace(config, int8_activations=self._int8), self._instruction_set, self._pool
         )
         return self._step
 
     def take_progress(self) -> bool:
-        """Whether a step has moved on since the last call. Any thread may call it."""
         return self._pool.take_progress()
 
     def trim_cache(self, first_page: int) -> None:

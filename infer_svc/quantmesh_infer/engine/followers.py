@@ -14,15 +14,16 @@ import threading
 from pathlib import Path
 
 from quantmesh_infer.engine import rendezvous
-from quantmesh_infer.engine.interface import AnyEngine, open_engine
-from quantmesh_infer.engine.native_engine import Engine
+from quantmesh_infer.engine.factory import open_engine
+from quantmesh_infer.engine.interface import Engine
+from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 
 
-def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack) -> AnyEngine:
-    """Rank 0. Closing `held` ends the others."""
+def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack) -> Engine:
+    """Starts every rank, and gives rank 0. Closing `held` ends the others."""
     if options.workers == 1:
         return open_engine(entry, options)
     descriptor, address = rendezvous.open_rendezvous(None)
@@ -41,7 +42,7 @@ def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack
         child.stdin.write(options.model_dump_json().encode() + b"\n")
         child.stdin.flush()
         threading.Thread(target=abort_after, args=[child], daemon=True).start()
-    return Engine(entry, options, comm)
+    return open_engine(entry, options, comm)
 
 
 def _follow(path: str, address: str, rank: str) -> None:
@@ -54,7 +55,7 @@ def _follow(path: str, address: str, rank: str) -> None:
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
     with contextlib.suppress(RuntimeError, QuantmeshError):  # another rank has stopped, and rank 0 says so
-        Engine(entry, options, rendezvous.join(address, int(rank), entry.manifest.spec, options)).follow()
+        ModelRunner(entry, options, rendezvous.join(address, int(rank), entry.manifest.spec, options)).follow()
 
 
 if __name__ == "__main__":

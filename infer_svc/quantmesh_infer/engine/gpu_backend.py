@@ -1,4 +1,4 @@
-"""What the native engine needs of a GPU: room for the KV cache, and a compiled step."""
+"""The `Backend` of a GPU: its memory, and the Triton kernels."""
 
 from quantmesh_infer.engine import devices, machine, rendezvous
 from quantmesh_infer.engine.sizing import step_tokens
@@ -7,12 +7,15 @@ from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import Description, Step, StepConfig
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 _GPU_RESERVE = 512 << 20  # for graphs, NCCL, and the allocator's gaps
 
 
-class Gpu:
+class GpuBackend:
     """One rank's GPU, which `devices.gpu_problem` has found to work."""
+
+    owns_memory = True
 
     def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None) -> None:
         import torch
@@ -30,20 +33,19 @@ class Gpu:
 
         free, total = torch.cuda.mem_get_info(index) if self._real else (machine.available_memory(),) * 2
         allowed, spec = free - round(total * (1 - options.gpu_memory_utilization)), manifest.spec
-        widths = 2 * spec.vocab_size + 3 * max(1, spec.experts.active) * (spec.mlp_size + spec.hidden_size)
+        widths = 2 * spec.vocab_size + 3 * max(_feed_forward_width(spec, layer) for layer in spec.layers)
         needed = manifest.shards[rank].size + 4 * step_tokens(options) * widths + _GPU_RESERVE
         if needed > allowed:
             raise QuantmeshError(
                 f"the model needs {needed:,} bytes of the GPU before any KV cache, and may use {max(0, allowed):,}; "
                 "raise --gpu-memory-utilization or --tensor-parallel-size, or give --device cpu"
             )
-        own_heads = shard.matrices["layers.0.key"].shape[0] // spec.head_size
-        self.cache_bytes = (allowed - needed) * spec.kv_heads // own_heads
+        self.cache_bytes = allowed - needed
 
     def share(self, ranks: int) -> None:
-        """A GPU is this rank's alone."""
+        """Does nothing, since a GPU is this rank's alone."""
 
-    def compile(self, describe: Description, settings: StepConfig) -> Step:
+    def compile(self, describe: Description, config: StepConfig) -> Step:
         import torch
         import triton
 
@@ -51,9 +53,10 @@ class Gpu:
 
         ranks = self._comm and rendezvous.join_devices(self._comm, nccl=self._real)
         try:
-            step = compile_step(describe, settings, self._device, ranks)
+            step = compile_step(describe, config, self._device, ranks)
             if self._real:
-                warm_up(step, self._options.max_num_seqs, settings.max_tokens)
+                groups = len({place.group for place in config.placements.values()})
+                warm_up(step, self._options.max_num_seqs, config.max_tokens, groups)
         except torch.OutOfMemoryError:
             way_out = "lower --gpu-memory-utilization or --kv-cache-memory-bytes"
             raise QuantmeshError(f"the GPU ran out of memory while the model started; {way_out}") from None
@@ -64,8 +67,14 @@ class Gpu:
         return step
 
     def take_progress(self) -> bool:
-        """Nothing can be seen within a step."""
+        """Reports none, since nothing can be seen within a step."""
         return False
 
     def trim_cache(self, first_page: int) -> None:
-        """The cache is allocated whole, and no other replica could use its memory."""
+        """Does nothing: the cache is allocated whole, and no other replica could use its memory."""
+
+
+def _feed_forward_width(spec: ModelSpec, layer: ModelSpec.Layer) -> int:
+    """Counts the values that one token has at once in a layer's MLP and experts."""
+    dense = layer.mlp.size + spec.hidden_size if layer.HasField("mlp") else 0
+    return dense + layer.experts.active * (layer.experts.mlp.size + spec.hidden_size)

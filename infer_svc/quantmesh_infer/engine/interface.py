@@ -1,15 +1,105 @@
-"""The two engines. They have the same methods, so that a worker and `LLM` need not know which they hold."""
+"""What engines, and back ends, have in common. Their callers know nothing more of them."""
 
-from quantmesh_infer.engine.native_engine import Engine
-from quantmesh_infer.engine.vllm_engine import VllmEngine
-from quantmesh_kernels.communicator import Communicator
-from quantmesh_protos.entry import Entry
-from quantmesh_protos.options import ModelOptions
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-AnyEngine = Engine | VllmEngine
+from quantmesh_infer.engine.request_group import RequestGroup
+from quantmesh_infer.engine.sizing import Claim
+from quantmesh_kernels.ops import Description, Floats, Step, StepConfig
+from quantmesh_protos.errors import invalid
+from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# Told, before a step, of a request that begins to run or goes in or out of a step of its own, and whether it is in one.
+Announce = Callable[[Hashable, bool], None]
+# Gives a row of logits for every position of a sequence.
+Logits = Callable[[Sequence[int]], Floats]
 
 
-def open_engine(
-    entry: Entry, options: ModelOptions, comm: Communicator | None = None, shares_memory: bool = False
-) -> AnyEngine:
-    return VllmEngine(entry, options) if options.engine == "vllm" else Engine(entry, options, comm, shares_memory)
+class Result(NamedTuple):
+    """One token of a request, or its failure. A step may give a request several."""
+
+    id: Hashable
+    output: Output
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What an engine may lack. Each is None where it does."""
+
+    logits: Logits | None = None  # it borrows the cache, so no request may be running
+    limit_cache: Callable[[int], None] | None = None  # answers its `claim`, in pages
+
+    def require_logits(self) -> Logits:
+        if self.logits is None:
+            raise invalid("engine", "this engine gives no logits; ask for prompt_logprobs, or use the native engine")
+        return self.logits
+
+
+class Rank(Protocol):
+    """One process's part of a running model, as the controller sees it."""
+
+    vocab_size: int
+    max_model_len: int
+    notices: list[str]
+    claim: Claim | None  # on its node's memory, if it shares that
+
+    @property
+    def kernels(self) -> str:
+        """What it computes with, for people."""
+
+    def share(self, ranks: int) -> None:
+        """Tells it how many ranks compute on this machine's cores. Any thread may call it."""
+
+    def take_progress(self) -> bool:
+        """Tells whether a step has moved on since the last call. Any thread may call it."""
+
+
+class Engine(Rank, Protocol):
+    """Rank 0: it takes the requests, and generates their tokens. One thread at a time may use it."""
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    @property
+    def busy(self) -> bool:
+        """Whether it has any request."""
+
+    @property
+    def touched_pages(self) -> int:
+        """The pages of its `claim` that take memory now."""
+
+    def add(
+        self, request_id: Hashable, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
+    ) -> None:
+        """Queues a request. `matcher` is for its grammar, if it has one."""
+
+    def abort(self, request_id: Hashable) -> None:
+        """Ends a request, unless it has ended."""
+
+    def step(self, announce: Announce = ...) -> list[Result]:
+        """Runs the model once. A request ends with a result that has a finish reason or a failure."""
+
+    def load(self) -> Load: ...
+
+
+class Backend(Protocol):
+    """What the native engine needs of a processor or a GPU."""
+
+    kernels: str
+    notices: list[str]
+    cache_bytes: int  # that the KV cache may have by default
+    owns_memory: bool  # whether those are this rank's alone, and not its machine's
+
+    def compile(self, describe: Description, config: StepConfig) -> Step:
+        """Records a description. It raises `UnsupportedOpError` for an op that it cannot run."""
+
+    def share(self, ranks: int) -> None: ...
+
+    def take_progress(self) -> bool: ...
+
+    def trim_cache(self, first_page: int) -> None:
+        """Gives back the memory of the KV cache from that page on, if anything else could use it."""

@@ -1,34 +1,23 @@
-"""A model that generates: schedule, run, sample. One thread at a time may use it."""
+"""The native engine's step: schedule, run, sample, commit."""
 
-import contextlib
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from quantmesh_infer.engine import rendezvous
-from quantmesh_infer.engine.cpu_backend import Cpu
-from quantmesh_infer.engine.gpu_backend import Gpu
+from quantmesh_infer.engine.cache_layout import pages_for
+from quantmesh_infer.engine.cache_manager import CacheManager
+from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.logits_processor import LogitsProcessor
+from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.engine.scheduler import Request, Scheduler
-from quantmesh_infer.engine.sizing import (
-    LEAST_PROMPT_TOKENS,
-    claim_memory,
-    pages_for,
-    size_cache,
-    step_tokens,
-    token_bytes,
-)
-from quantmesh_infer.model.decoder import Decoder
-from quantmesh_infer.model.shard import map_shard
-from quantmesh_kernels.communicator import Communicator
-from quantmesh_kernels.ops import PAGE, Batch, Floats, Segment, StepConfig
-from quantmesh_protos import memory, sampling
-from quantmesh_protos.entry import Entry
-from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError
+from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
+from quantmesh_infer.engine.sizing import LEAST_PROMPT_TOKENS
+from quantmesh_kernels.batch import Segment, make_batch
+from quantmesh_kernels.ops import PAGE, Floats
+from quantmesh_protos import sampling
+from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 from quantmesh_protos.failures import failed
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
@@ -36,130 +25,74 @@ from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# While streams are running, a step takes as much of new prompts as fits this time, but enough to be efficient.
+# While requests are decoding, a step takes as much of new prompts as fits this time, but enough to be efficient.
 _PAUSE_SECONDS = 0.25
 
-# Told, before a step, of a request that begins to run or goes in or out of a step of its own, and whether it is in one.
-Announce = Callable[[Hashable, bool], None]
 
+class NativeEngine:
+    """An `Engine` on quantmesh's own scheduler and kernels."""
 
-class Result(NamedTuple):
-    """One request's share of a step."""
-
-    id: Hashable
-    output: Output
-
-
-class Engine:
-    """With a communicator, it is one rank of several. Rank 0 takes the requests, and the others `follow`.
-
-    If it `shares_memory`, a CPU's KV cache is laid out for the most that its machine could ever give it. Whoever
-    divides that memory then answers its `claim` with `limit_cache`, and admits only requests that fit.
-    """
-
-    def __init__(
-        self, entry: Entry, options: ModelOptions, comm: Communicator | None = None, shares_memory: bool = False
-    ) -> None:
-        shard = map_shard(entry, comm.rank if comm else 0)
-        backend = self._backend = (Gpu if options.device == "cuda" else Cpu)(shard, options, comm)
-        claims = shares_memory and options.device != "cuda"
-        cache = size_cache(entry.manifest, options, memory.measure().total // 2 if claims else backend.cache_bytes)
-        self.notices = [*backend.notices, *filter(None, [cache.notice])]
-        self.vocab_size = entry.manifest.spec.vocab_size
-        self._comm, self._budget = comm, step_tokens(options)
-        with self._together():  # ranks may have different memory, and must agree
-            sizes = np.array([cache.pages, cache.max_model_len], np.int32)
-            pages, self.max_model_len = (comm.all_gather(sizes).min(axis=0) if comm else sizes).tolist()
-        self.claim = None
-        if claims:
-            spec = entry.manifest.spec
-            own_heads = shard.matrices["layers.0.key"].shape[0] // spec.head_size
-            page_bytes = PAGE * token_bytes(spec, cache.dtype) // spec.kv_heads * own_heads
-            self.claim = claim_memory(
-                options, replace(cache, pages=pages, max_model_len=self.max_model_len), page_bytes
-            )
-        retained = pages_for(self.max_model_len) if options.enable_prefix_caching else 0
-        self.scheduler = Scheduler(pages, options.max_num_seqs, self._budget, retained)
+    def __init__(self, runner: ModelRunner, options: ModelOptions) -> None:
+        self._runner = runner
+        self.vocab_size, self.max_model_len = runner.vocab_size, runner.max_model_len
+        self.notices, self.claim = runner.notices, runner.claim
+        one_context = pages_for(self.max_model_len) * len(runner.windows)
+        self.cache = CacheManager(runner.pages, runner.windows, one_context if options.enable_prefix_caching else 0)
+        self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens)
         self.scheduler.prefill_budget = LEAST_PROMPT_TOKENS
         self._requests: dict[Hashable, tuple[Request, LogitsProcessor]] = {}
         self._unannounced: set[Request] = set()
         self._progressed = False
-        decoder = Decoder(entry.manifest.spec, shard, self.max_model_len, comm)
-        self._step = backend.compile(decoder, StepConfig(self._budget, pages, cache.dtype))
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(self.logits, self.limit_cache)
 
     @property
     def kernels(self) -> str:
-        return self._backend.kernels
-
-    def share(self, ranks: int) -> None:
-        """How many ranks compute on this machine's cores. Any thread may call it."""
-        self._backend.share(ranks)
-
-    @property
-    def touched_pages(self) -> int:
-        return self.scheduler.pool.touched
-
-    def limit_cache(self, pages: int) -> None:
-        self.scheduler.pool.limit = min(pages, self.scheduler.pool.total)
-        self._trim_cache()
-
-    def take_progress(self) -> bool:
-        """Whether a step has moved on since the last call. Any thread may call it."""
-        progressed, self._progressed = self._progressed, False
-        return self._backend.take_progress() or progressed
-
-    def follow(self) -> None:
-        assert self._comm
-        while True:
-            if (batch := rendezvous.receive_batch(self._comm)).tokens:
-                self._step(batch)
-            else:
-                self._backend.trim_cache(batch.selected[0])
-
-    def _trim_cache(self) -> None:
-        """The other ranks hear of it between two batches, as one without tokens that selects the first page to go."""
-        pool = self.scheduler.pool
-        if pool.shrink():
-            if self._comm:
-                with self._together():
-                    rendezvous.send_batch(self._comm, Batch([], [], [pool.touched]))
-            self._backend.trim_cache(pool.touched)
-
-    def _run(self, batch: Batch) -> Floats:
-        with self._together():
-            if self._comm:
-                rendezvous.send_batch(self._comm, batch)
-            return self._step(batch)
-
-    @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
-        """Once one rank has left an exchange early, the ranks can never be in step again."""
-        try:
-            yield
-        except BaseException as error:
-            if self._comm:
-                self._comm.abort()
-                if isinstance(error, RuntimeError):
-                    raise InternalError("one of the model's ranks has stopped; load the model again") from error
-            raise
+        return self._runner.kernels
 
     @property
     def busy(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def touched_pages(self) -> int:
+        return self.cache.pool.touched
+
+    def share(self, ranks: int) -> None:
+        self._runner.share(ranks)
+
+    def take_progress(self) -> bool:
+        progressed, self._progressed = self._progressed, False
+        return self._runner.take_progress() or progressed
+
+    def load(self) -> Load:
+        return Load(
+            running=len(self.scheduler.running),
+            waiting=self.scheduler.waiting,
+            used_pages=self.cache.pool.used,
+            total_pages=self.cache.pool.limit,
+            preemptions=self.scheduler.preemptions,
+        )
+
     def add(
         self, request_id: Hashable, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
     ) -> None:
-        """`matcher` is for the request's grammar, if it has one."""
         if request_id in self._requests:
             raise InvalidArgumentError(f"the request id {submit.id} is in use")
-        tokens, limit = shared.tokens_of(submit), shared.length_limit(submit, self.max_model_len)
-        sampling.check_prompt(tokens, self.vocab_size, limit)
+        tokens, limit = shared.check_output(submit, self.max_model_len)
         processor = LogitsProcessor(shared, submit, matcher)
-        scored = shared.params.prompt_logprobs is not None and not submit.resumed_token_ids
-        block_hashes = list(shared.prompts[submit.prompt].block_hashes)
+        is_scored = shared.params.prompt_logprobs is not None and not submit.resumed_token_ids
         request = Request(
-            request_id, tokens, limit, range(len(tokens) - 1 if scored else 0), submit.alone, shared, block_hashes
+            request_id,
+            tokens,
+            limit,
+            unscored=range(len(tokens) - 1 if is_scored else 0),
+            alone=submit.alone,
+            group=shared,
+            block_hashes=list(shared.prompts[submit.prompt].block_hashes) if self.cache.reuses_prefixes else [],
+            salt=shared.salt,
         )
         self._unannounced.add(request)
         self._requests[request_id] = request, processor
@@ -174,25 +107,70 @@ class Engine:
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
         last_solo = self.scheduler.solo
-        batch, owners = self.scheduler.schedule()
+        chunks = self.scheduler.schedule()
         self._announce(announce, last_solo)
-        start = time.perf_counter()
-        logits = self._run(batch)
-        if len(batch.tokens) >= LEAST_PROMPT_TOKENS:
-            share = len(batch.tokens) * _PAUSE_SECONDS / (time.perf_counter() - start)
-            self.scheduler.prefill_budget = max(LEAST_PROMPT_TOKENS, int(share) // PAGE * PAGE)
-        self.scheduler.name_pages()
-        results = []
-        for (request, position), row in zip(owners, logits, strict=True):
-            self._progressed = True
-            if request.id in self._requests and (output := self._read(request, position, row)):
-                results.append(Result(request.id, output))
-                if output.finish_reason or output.HasField("failure"):
-                    self.abort(request.id)
+        logits = self._run(chunks)
+        results, row = [], 0
+        for chunk in chunks:
+            request = chunk.request
+            outputs = self._sample(chunk, logits[row : row + len(chunk.wanted)])
+            row += len(chunk.wanted)
+            self.scheduler.commit(request, chunk.stop)
+            results += [Result(request.id, output) for output in outputs]
+            if outputs and (outputs[-1].finish_reason or outputs[-1].HasField("failure")):
+                self.abort(request.id)
         return results
 
+    def limit_cache(self, pages: int) -> None:
+        self.cache.pool.limit = min(pages, self.cache.pool.total)
+        self._trim_cache()
+
+    def logits(self, tokens: Sequence[int]) -> Floats:
+        assert not self.busy
+        if not 1 <= len(tokens) <= self.max_model_len:
+            raise InvalidArgumentError(f"logits takes 1 to {self.max_model_len} tokens, not {len(tokens)}")
+        sampling.check_token_ids(tokens, self.vocab_size)
+        logits = np.empty((len(tokens), self.vocab_size), np.float32)
+        own = self.cache.match([], 0, len(tokens))
+        try:
+            while (start := own.length) < len(tokens):
+                stop = min(start + self._runner.step_tokens, self.cache.longest_step(own, len(tokens)))
+                self.cache.reserve(own, stop)
+                batch = make_batch(tokens[start:stop], [Segment(start, stop - start, own.tables)], range(stop - start))
+                logits[start:stop] = self._runner.run(batch)["logits"]
+                self.cache.commit(own, stop)
+        finally:
+            self.cache.free(own)
+        return logits
+
+    def _run(self, chunks: Sequence[Chunk]) -> Floats:
+        """Runs the step, and fits the next steps' prefill budget to the time that it took."""
+        batch = self.scheduler.batch(chunks)
+        began = time.perf_counter()
+        logits = self._runner.run(batch)["logits"]
+        if (count := len(batch["tokens"])) >= LEAST_PROMPT_TOKENS:
+            fitting = int(count * _PAUSE_SECONDS / (time.perf_counter() - began))
+            self.scheduler.prefill_budget = max(LEAST_PROMPT_TOKENS, fitting // PAGE * PAGE)
+        return logits
+
+    def _sample(self, chunk: Chunk, logits: Floats) -> list[Output]:
+        """Scores a chunk's prompt tokens, and samples the tokens that follow it."""
+        request = chunk.request
+        _, processor = self._requests[request.id]
+        outputs = []
+        try:
+            for position, row in zip(chunk.wanted, logits, strict=True):
+                self._progressed = True
+                if position < len(request.tokens) - 1:
+                    processor.score_prompt(row, request.tokens[position + 1])
+                else:
+                    outputs.append(_accept(request, processor.choose(row)))
+        except QuantmeshError as error:
+            outputs.append(failed(error))
+        return outputs
+
     def _announce(self, announce: Announce, last_solo: Request | None) -> None:
-        """So that a crash is blamed only on requests that were running, and counted only against one that ran alone."""
+        """Says who runs, so that a crash is blamed only on them, and counted only against one that ran alone."""
         solo = self.scheduler.solo
         if last_solo and last_solo is not solo and last_solo.alone and last_solo.id in self._requests:
             announce(last_solo.id, False)
@@ -202,42 +180,17 @@ class Engine:
         if solo and solo is not last_solo:
             announce(solo.id, True)
 
-    def _read(self, request: Request, position: int, logits: Floats) -> Output | None:
-        processor = self._requests[request.id][1]
-        try:
-            if position < len(request.tokens) - 1:
-                processor.score_prompt(logits, request.tokens[position + 1])
-                return None
-            output = processor.choose(logits)
-        except QuantmeshError as error:
-            return failed(error)
-        request.append(output.token_id)
-        output.cached_tokens, request.cached, request.alone = request.cached or 0, 0, False
-        if not output.finish_reason and len(request.tokens) == request.limit:
-            output.finish_reason = "length"
-        return output
+    def _trim_cache(self) -> None:
+        if self.cache.pool.shrink():
+            self._runner.trim_cache(self.cache.pool.touched)
 
-    def load(self) -> Load:
-        scheduler = self.scheduler
-        return Load(
-            running=len(scheduler.running),
-            waiting=scheduler.waiting,
-            used_pages=scheduler.used_pages,
-            total_pages=scheduler.pool.limit,
-            preemptions=scheduler.preemptions,
-        )
 
-    def logits(self, tokens: Sequence[int]) -> Floats:
-        """For every position. It borrows the cache, so no request may be running."""
-        assert not self.busy
-        if not 1 <= len(tokens) <= self.max_model_len:
-            raise InvalidArgumentError(f"logits takes 1 to {self.max_model_len} tokens, not {len(tokens)}")
-        sampling.check_token_ids(tokens, self.vocab_size)
-        self.scheduler.pool.forget()
-        logits = np.empty((len(tokens), self.vocab_size), np.float32)
-        pages = range(pages_for(len(tokens)))
-        for start in range(0, len(tokens), self._budget):
-            chunk = tokens[start : start + self._budget]
-            batch = Batch(chunk, [Segment(start, len(chunk), pages)], range(len(chunk)))
-            logits[start : start + len(chunk)] = self._run(batch)
-        return logits
+def _accept(request: Request, output: Output) -> Output:
+    """Adds a sampled token to its request, and completes its output."""
+    request.append(output.token_id)
+    request.alone = False
+    output.cached_tokens = request.cached_tokens or 0
+    request.cached_tokens = 0  # they are reported once
+    if not output.finish_reason and len(request.tokens) == request.limit:
+        output.finish_reason = "length"
+    return output

@@ -1,23 +1,20 @@
-"""Links the ranks of one replica, and carries each batch from rank 0 to the others.
+"""Brings the ranks of one replica together, and gives each its communicator.
 
 On one machine they share memory that has no name, so a crash leaves nothing behind. Across machines, the same exchanges
 go through `torch.distributed`.
 """
 
 import datetime
-import itertools
 import mmap
 import os
 import socket
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from quantmesh_infer.engine.sizing import MAX_PAGES, step_tokens
 from quantmesh_kernels.communicator import Communicator, Transfer, communicator_bytes
-from quantmesh_kernels.ops import Batch, Segment
 from quantmesh_kernels.weight import Array
 from quantmesh_protos.channels import join_address
 from quantmesh_protos.options import ModelOptions
@@ -28,7 +25,7 @@ _FOREVER = datetime.timedelta(days=3650)  # an idle rank waits in an exchange; t
 
 
 def open_rendezvous(host: str | None) -> tuple[int, str]:
-    """For rank 0: a descriptor to keep, and the address at which the others join. Without a host, all are local."""
+    """Gives rank 0 a descriptor to keep, and the address at which the others join. Without a host, all are local."""
     if host is None:
         descriptor = os.memfd_create("quantmesh-ranks")
         return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -40,10 +37,13 @@ def open_rendezvous(host: str | None) -> tuple[int, str]:
 def join(
     address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: str = "", descriptor: int = -1
 ) -> Communicator:
-    """`host` is this rank's own address, and `descriptor` is what rank 0 got from `open_rendezvous`."""
+    """Joins as one rank. `host` is its own address, and `descriptor` is what rank 0 got from `open_rendezvous`."""
     ranks, tokens = options.tensor_parallel_size, step_tokens(options)
-    widest = max(spec.hidden_size, spec.heads * spec.head_size, spec.vocab_size)
-    size = communicator_bytes(ranks, max(tokens * widest, 5 * tokens + MAX_PAGES * min(options.max_num_seqs, 64)))
+    widest = max(
+        spec.hidden_size, spec.vocab_size, *(layer.attention.heads * layer.attention.head_size for layer in spec.layers)
+    )
+    page_tables = MAX_PAGES * (1 + min(options.max_num_seqs, 64))  # they are nearly all of a large batch
+    size = communicator_bytes(ranks, tokens * widest + page_tables)
     if not address.startswith("/"):
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))
         comm = Communicator(rank, ranks, memory, _connect(address, rank, ranks, host, descriptor))
@@ -56,7 +56,7 @@ def join(
 
 
 def join_devices(comm: Communicator, nccl: bool) -> Any:
-    """A process group for values that are on GPUs. Triton's interpreter has them in main memory, and takes Gloo."""
+    """Makes a process group for values on GPUs. Triton's interpreter has them in main memory, and takes Gloo."""
     host = comm.host or "127.0.0.1"
     if not comm.host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -93,21 +93,3 @@ def _connect(address: str, rank: int, ranks: int, host: str, descriptor: int) ->
         group.allgather([rows], [rows[rank].clone()]).wait()
 
     return transfer
-
-
-def send_batch(comm: Communicator, batch: Batch) -> None:
-    lists = [
-        batch.tokens,
-        batch.selected,
-        *([*segment.pages, segment.position, segment.tokens] for segment in batch.segments),
-    ]
-    words = np.fromiter(itertools.chain.from_iterable([len(each), *each] for each in lists), np.int32)
-    comm.all_gather(np.array(len(words), np.int32))
-    comm.all_gather(words)
-
-
-def receive_batch(comm: Communicator) -> Batch:
-    length = comm.all_gather(np.zeros((), np.int32))[0]
-    words: Iterator[int] = iter(comm.all_gather(np.zeros(length, np.int32))[0].tolist())
-    tokens, selected, *rest = (list(itertools.islice(words, count)) for count in words)
-    return Batch(tokens, [Segment(each[-2], each[-1], each[:-2]) for each in rest], selected)

@@ -13,14 +13,14 @@ from quantmesh_protos.v1.worker_pb2 import Group, Submit
 
 
 class Prompt:
-    """Its lists are shared, so whoever extends one copies it first."""
+    """One prompt of a request. Its lists are shared, so whoever extends one copies it first."""
 
-    def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: list[int], salt: bytes) -> None:
+        self.tokens, self._salt = tokens, salt
 
     @functools.cached_property
     def block_hashes(self) -> list[bytes]:
-        return extend_block_hashes([], self.tokens, PAGE)
+        return extend_block_hashes([], self.tokens, PAGE, self._salt)
 
     @functools.cached_property
     def distinct_tokens(self) -> NDArray[np.intp]:
@@ -28,10 +28,11 @@ class Prompt:
 
 
 class RequestGroup:
-    """Whatever is wrong with the message is raised when it is used, so that it fails those outputs alone."""
+    """A `Group` message, read. What is wrong with it is raised when it is used, and fails those outputs alone."""
 
     def __init__(self, message: Group, vocab_size: int) -> None:
-        self.prompts = [Prompt(list(prompt.ids)) for prompt in message.prompts]
+        self.salt = message.cache_salt.encode()
+        self.prompts = [Prompt(list(prompt.ids), self.salt) for prompt in message.prompts]
         self.end_token_ids = [token for token in message.end_token_ids if token < vocab_size]
         self.grammar, self.max_model_len = message.grammar, message.max_model_len
         self._sampling, self._vocab_size = message.sampling, vocab_size
@@ -53,7 +54,9 @@ class RequestGroup:
         prompt = self.prompts[submit.prompt].tokens
         return [*prompt, *submit.resumed_token_ids] if submit.resumed_token_ids else prompt
 
-    def length_limit(self, submit: Submit, max_model_len: int) -> int:
-        """The length at which an output ends, with its prompt."""
-        context = min(max_model_len, self.max_model_len or max_model_len)
-        return min(context, len(self.prompts[submit.prompt].tokens) + (self.params.max_tokens or context))
+    def check_output(self, submit: Submit, max_model_len: int) -> tuple[list[int], int]:
+        """Refuses an output that cannot run. Otherwise gives its tokens so far, and the length at which it ends."""
+        tokens, context = self.tokens_of(submit), min(max_model_len, self.max_model_len or max_model_len)
+        limit = min(context, len(self.prompts[submit.prompt].tokens) + (self.params.max_tokens or context))
+        sampling.check_prompt(tokens, self._vocab_size, limit)
+        return tokens, limit

@@ -1,19 +1,20 @@
-"""Decides which tokens each step computes, and in which pages of the KV cache. It does no tensor work.
+"""Decides which tokens each step computes. It does no tensor work, and leaves pages to the cache manager.
 
 There are no phases. A request has tokens that it knows and tokens that are computed, and a step closes the gap as far
-as its budget goes.
+as its budget goes. `schedule` only plans and reserves: nothing counts as computed until `commit`.
 
 The outputs of one API request are a group. Every group's first output has priority over any group's second, and so on;
 among equals, the older one has. So a group takes slots and pages only as far as other groups leave them.
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from quantmesh_infer.engine.pages import PagePool
-from quantmesh_infer.engine.sizing import pages_for
-from quantmesh_kernels.ops import PAGE, Batch, Segment
+from quantmesh_infer.engine.cache_manager import CacheManager, SequenceCache
+from quantmesh_kernels.batch import Batch, Segment, make_batch
+from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.block_hashes import extend_block_hashes
 
 _SCORED_TOKENS = 128  # in one step, since each takes a row of logits
@@ -21,121 +22,162 @@ _SCORED_TOKENS = 128  # in one step, since each takes a row of logits
 
 @dataclass(eq=False)
 class Request:
+    """One output, from its arrival to its last token."""
+
     id: Hashable
     tokens: list[int]  # the prompt, then the output so far
     limit: int  # the length at which it ends
     unscored: range = range(0)  # positions before the last whose logits are still wanted
     alone: bool = False  # it may have crashed a worker: until its next token, it shares no step
     group: Hashable = field(default_factory=object)
-    block_hashes: list[bytes] = field(default_factory=list)  # a name for each full page of `tokens`
-    computed: int = 0  # tokens whose keys and values are in `pages`
-    pages: list[int] = field(default_factory=list)
-    named: int = 0  # pages that the pool knows by those names
-    cached: int | None = None  # tokens that the prefix cache had when it first ran
+    block_hashes: list[bytes] = field(default_factory=list)  # of the whole blocks of `tokens`
+    salt: bytes = b""  # of those hashes
+    cached_tokens: int | None = None  # that the prefix cache had when it first ran
     _owns_tokens: bool = False
 
     def append(self, token: int) -> None:
-        """Until its first token, it shares its list with the other outputs of its prompt."""
+        """Adds a sampled token. Until the first, it shares its list with the other outputs of its prompt."""
         if not self._owns_tokens:
-            self.tokens, self._owns_tokens = list(self.tokens), True
+            self.tokens = list(self.tokens)
+            self._owns_tokens = True
         self.tokens.append(token)
 
     @property
-    def is_decoding(self) -> bool:
-        return 0 < self.computed == len(self.tokens) - 1 and not self.unscored
+    def reusable_blocks(self) -> int:
+        """The blocks that may come from the prefix cache: those before any token whose logits are wanted."""
+        first_wanted = self.unscored[0] if self.unscored else len(self.tokens) - 1
+        return first_wanted // PAGE
 
-    @property
-    def reusable_pages(self) -> int:
-        """A token whose logits are wanted is computed again, and the last one's always are."""
-        return (self.unscored[0] if self.unscored else len(self.tokens) - 1) // PAGE
+    def unscored_before(self, stop: int) -> range:
+        return range(self.unscored.start, min(self.unscored.stop, stop))
+
+
+class Chunk(NamedTuple):
+    """One request's part of a step."""
+
+    request: Request
+    start: int
+    stop: int
+    wanted: list[int]  # the positions whose logits are wanted
 
 
 class Scheduler:
-    """The pool's total must be enough for any one request, so that the first in priority can always go on."""
+    """Shares each step among the requests. The cache must have room for any one of them, so the first can go on."""
 
-    def __init__(self, pages: int, max_running: int, token_budget: int, retained: int = 0) -> None:
-        self.pool = PagePool(pages, retained)
-        self.solo: Request | None = None  # the request that has the last batch to itself
-        self.running: dict[Request, None] = {}
+    def __init__(self, cache: CacheManager, max_running: int, token_budget: int) -> None:
+        self.cache = cache
+        self.running: dict[Request, SequenceCache] = {}
+        self.solo: Request | None = None  # the request that has the last step to itself
         self.preemptions = 0
-        self.prefill_budget = token_budget  # the most prompt tokens in a step that running streams wait for
+        self.prefill_budget = token_budget  # the most prompt tokens in a step that decoding requests wait for
         self._max_running = max_running
-        self._token_budget, self._caching = token_budget, retained > 0
+        self._token_budget = token_budget
         self._arrivals: dict[Request, None] = {}  # running or waiting, the oldest first
         self._ranking: dict[Request, int] | None = None
         self._slots: Counter[Hashable] = Counter()  # the running requests of each group
         self._stops: dict[Request, int] = {}  # the step being planned: how far each request gets
 
     @property
-    def used_pages(self) -> int:
-        return self.pool.used
-
-    @property
     def waiting(self) -> int:
         return len(self._arrivals) - len(self.running)
 
     def add(self, request: Request) -> None:
-        if self._caching:
-            extend_block_hashes(request.block_hashes, request.tokens, PAGE)
-        self._arrivals[request], self._ranking = None, None
+        self._hash_blocks(request)
+        self._arrivals[request] = None
+        self._ranking = None
 
     def remove(self, request: Request) -> None:
         self._release(request)
         del self._arrivals[request]
         self._ranking = None
 
-    def schedule(self) -> tuple[Batch, list[tuple[Request, int]]]:
-        """The next batch, counted as computed, and the request and position of each of its selected tokens."""
+    def schedule(self) -> list[Chunk]:
+        """Plans the next step, and reserves its pages."""
         self._stops = {}
-        suspects_turn, self.solo = self.solo is None, None  # they take turns with the others
-        if suspects_turn:
+        last_was_shared = self.solo is None
+        self.solo = None
+        if last_was_shared:  # suspects get every other step
             self._plan_solo()
         # A round that plans nothing has preempted every running request, so the first in priority runs in the next.
         while self._arrivals and not self._stops:
             self._plan_shared()
             if not self._stops:
                 self._plan_solo()
-        return self._assemble()
+        return [self._chunk(request, stop) for request, stop in self._stops.items()]
 
-    def name_pages(self) -> None:
-        """Once the batch has run, later requests may share the pages that it filled."""
-        for request in self.running if self._caching else ():
-            for index in range(request.named, request.computed // PAGE):
-                self.pool.name(
-                    request.pages[index], extend_block_hashes(request.block_hashes, request.tokens, PAGE)[index]
-                )
-            request.named = request.computed // PAGE
+    def batch(self, chunks: Sequence[Chunk]) -> Batch:
+        """Lays a step out for the model. Its rows of logits are those that the chunks want, in order."""
+        tokens: list[int] = []
+        selected: list[int] = []
+        segments = []
+        for request, start, stop, wanted in chunks:
+            selected += (len(tokens) + position - start for position in wanted)
+            segments.append(Segment(start, stop - start, self.running[request].tables))
+            tokens += request.tokens[start:stop]
+        return make_batch(tokens, segments, selected)
+
+    def commit(self, request: Request, computed: int) -> None:
+        """Counts a request's tokens as computed up to there, once they are sampled from. Any after that run again."""
+        request.unscored = request.unscored[len(request.unscored_before(computed)) :]
+        self._hash_blocks(request)
+        self.cache.commit(self.running[request], computed, request.block_hashes)
+
+    def _hash_blocks(self, request: Request) -> None:
+        if self.cache.reuses_prefixes:
+            extend_block_hashes(request.block_hashes, request.tokens, PAGE, request.salt)
 
     @property
     def _priority(self) -> dict[Request, int]:
         """Every request with its place in the order, the first first."""
         if self._ranking is None:
             seen: Counter[Hashable] = Counter()
-            turns = {}
+            index_in_group = {}
             for request in self._arrivals:
-                turns[request] = seen[request.group]
+                index_in_group[request] = seen[request.group]
                 seen[request.group] += 1
-            self._ranking = {request: place for place, request in enumerate(sorted(turns, key=turns.__getitem__))}
+            ordered = sorted(self._arrivals, key=lambda request: index_in_group[request])
+            self._ranking = {request: place for place, request in enumerate(ordered)}
         return self._ranking
 
-    def _prompt_budget(self) -> int:
-        streams = sum(request.is_decoding and not request.alone for request in self.running)
-        return min(self.prefill_budget, self._token_budget - streams) if streams else self._token_budget
+    def _is_first(self, request: Request) -> bool:
+        return self._priority[request] == 0
+
+    def _last_of(self, requests: Sequence[Request]) -> Request:
+        return max(requests, key=lambda request: self._priority[request])
+
+    def _outranked_by(self, request: Request) -> list[Request]:
+        return [other for other in self.running if self._priority[other] > self._priority[request]]
+
+    def _is_decoding(self, request: Request) -> bool:
+        """Tells whether it runs, shares its steps, and lacks only its last token."""
+        if request not in self.running or request.alone or request.unscored:
+            return False
+        return 0 < self.running[request].length == len(request.tokens) - 1
+
+    def _prompt_tokens(self) -> int:
+        """Counts the tokens of this step that prompts may have."""
+        decoding = sum(map(self._is_decoding, self.running))
+        if not decoding:
+            return self._token_budget
+        return min(self.prefill_budget, self._token_budget - decoding)
 
     def _plan_solo(self) -> None:
         for request in self._priority:
-            if request.alone and self._extend(request, max(1, self._prompt_budget())):
+            if request.alone and self._extend(request, max(1, self._prompt_tokens())):
                 self.solo = request
                 return
 
     def _plan_shared(self) -> None:
-        """Every stream gets its token. Prompts get half of the rest in order, and half by who is nearest to done."""
-        for request in sorted(self.running, key=self._priority.__getitem__):
-            if request.is_decoding and not request.alone:
+        """Gives each decoding request its token. Prompts get half of the rest in order, and half shortest first."""
+        for request in sorted(self.running, key=lambda request: self._priority[request]):
+            if self._is_decoding(request):
                 self._extend(request, 1)
-        prompts = [each for each in self._priority if not each.alone and each not in self._stops]
-        prompts = list(filter(self._can_have_slot, prompts))
-        budget = self._prompt_budget()
+        prompts = [
+            request
+            for request in self._priority
+            if not request.alone and request not in self._stops and self._can_have_slot(request)
+        ]
+        budget = self._prompt_tokens()
         budget -= self._give(prompts, budget - budget // 2)
         self._give(sorted(prompts, key=self._uncomputed), budget)
 
@@ -147,71 +189,75 @@ class Scheduler:
                 break
             if request in self.running or (admitting and self._can_have_slot(request)):
                 left -= self._extend(request, left)
-                admitting = admitting and request in self.running
+                if request not in self.running:
+                    admitting = False
         return budget - left
+
+    def _planned(self, request: Request) -> int:
+        """Says how far a running request gets in the step so far."""
+        return self._stops.get(request, self.running[request].length)
 
     def _uncomputed(self, request: Request) -> int:
         if request in self.running:
-            return len(request.tokens) - self._stops.get(request, request.computed)
-        return len(request.tokens) - PAGE * self.pool.count_known(request.block_hashes, request.reusable_pages)
+            return len(request.tokens) - self._planned(request)
+        return len(request.tokens) - self.cache.estimate_match(request.block_hashes, request.reusable_blocks)
 
     def _extend(self, request: Request, count: int) -> int:
         """Plans up to that many more of its tokens, and says how many."""
         if request not in self.running and not self._admit(request):
             return 0
-        start = self._stops.get(request, request.computed)
-        stop = min(len(request.tokens), start + count)
+        start = self._planned(request)
+        stop = min(start + count, self.cache.longest_step(self.running[request], len(request.tokens)))
         if request.unscored:
-            scorable = _SCORED_TOKENS - sum(_scored(each, end) for each, end in self._stops.items() if each != request)
-            if len(request.unscored) > scorable:
-                stop = min(stop, request.unscored[scorable])
+            taken = sum(len(other.unscored_before(end)) for other, end in self._stops.items() if other is not request)
+            if len(request.unscored) > _SCORED_TOKENS - taken:
+                stop = min(stop, request.unscored[_SCORED_TOKENS - taken])
         if stop <= start or not self._reserve(request, stop):
             return 0
         self._stops[request] = stop
         return stop - start
 
     def _can_have_slot(self, request: Request) -> bool:
-        """A free one, or one from a group that would still have as many as this request's."""
+        """Looks for a free slot, or one from a group that would still have as many as this request's."""
         if request in self.running or len(self.running) < self._max_running:
             return True
-        return len(self._slots) < self._max_running and max(self._slots.values()) >= self._slots[request.group] + 2
+        if len(self._slots) == self._max_running:  # each group has just one
+            return False
+        return max(self._slots.values()) >= self._slots[request.group] + 2
 
     def _admit(self, request: Request) -> bool:
-        """Only if all of its tokens would fit, in the free pages and those of requests that it outranks."""
+        """Starts it if all of its tokens would fit, in the free pages and those of requests that it outranks."""
         if not self._can_have_slot(request):
             return False
-        shared = self.pool.share(request.block_hashes[: request.reusable_pages])
-        lacking = pages_for(len(request.tokens)) - len(shared) - self.pool.free
-        if lacking > 0 and self._priority[request]:
-            freeable = self.pool.count_freed([page for each in self._outranked_by(request) for page in each.pages])
+        own = self.cache.match(request.block_hashes, request.reusable_blocks, len(request.tokens))
+        lacking = self.cache.pages_to_reach(own, len(request.tokens)) - self.cache.pool.free
+        if lacking > 0 and not self._is_first(request):
+            freeable = self.cache.count_freed(self.running[other] for other in self._outranked_by(request))
             if lacking > freeable:
-                self.pool.release(shared)
+                self.cache.free(own)
                 return False
         if len(self.running) == self._max_running:
             [(largest, _)] = self._slots.most_common(1)
-            self._preempt(max((each for each in self.running if each.group == largest), key=self._priority.__getitem__))
-        request.pages, request.named, request.computed = shared, len(shared), len(shared) * PAGE
-        request.cached = request.computed if request.cached is None else request.cached
-        self.running[request] = None
+            self._preempt(self._last_of([other for other in self.running if other.group == largest]))
+        if request.cached_tokens is None:
+            request.cached_tokens = own.length
+        self.running[request] = own
         self._slots[request.group] += 1
         return True
 
-    def _reserve(self, request: Request, tokens: int) -> bool:
-        """When pages run out, the last in priority gives up its own, and is computed again later."""
-        count = pages_for(tokens) - len(request.pages)
-        while count > self.pool.free:
+    def _reserve(self, request: Request, stop: int) -> bool:
+        """Gets its pages. When they run out, the last in priority gives up its own, and is computed again later."""
+        own = self.running[request]
+        while self.cache.pages_to_reserve(own, stop) > self.cache.pool.free:
             if weaker := self._outranked_by(request):
-                self._preempt(max(weaker, key=self._priority.__getitem__))
-            elif self._priority[request]:
+                self._preempt(self._last_of(weaker))
+            elif self._is_first(request):
+                break  # it runs alone, and was admitted before the pool's limit fell
+            else:
                 self._preempt(request)
                 return False
-            else:
-                break  # it is alone, and was admitted before the pool's limit fell
-        request.pages += self.pool.take(count)
+        self.cache.reserve(own, stop)
         return True
-
-    def _outranked_by(self, request: Request) -> list[Request]:
-        return [each for each in self.running if self._priority[each] > self._priority[request]]
 
     def _preempt(self, request: Request) -> None:
         self._release(request)
@@ -220,28 +266,11 @@ class Scheduler:
 
     def _release(self, request: Request) -> None:
         if request in self.running:
-            del self.running[request]
+            self.cache.free(self.running.pop(request))
             self._slots -= Counter([request.group])
-            self.pool.release(request.pages)
-            request.pages, request.computed, request.named = [], 0, 0
 
-    def _assemble(self) -> tuple[Batch, list[tuple[Request, int]]]:
-        tokens: list[int] = []
-        selected: list[int] = []
-        segments, owners = [], []
-        for request, stop in self._stops.items():
-            start, scored = request.computed, _scored(request, stop)
-            wanted, request.unscored = list(request.unscored[:scored]), request.unscored[scored:]
-            if stop == len(request.tokens):
-                wanted.append(stop - 1)
-            selected += (len(tokens) + position - start for position in wanted)
-            owners += [(request, position) for position in wanted]
-            segments.append(Segment(start, stop - start, request.pages))
-            tokens += request.tokens[start:stop]
-            request.computed = stop
-        return Batch(tokens, segments, selected), owners
-
-
-def _scored(request: Request, stop: int) -> int:
-    """How many of its unscored positions lie before `stop`."""
-    return len(range(request.unscored.start, min(request.unscored.stop, stop)))
+    def _chunk(self, request: Request, stop: int) -> Chunk:
+        wanted = list(request.unscored_before(stop))
+        if stop == len(request.tokens):
+            wanted.append(stop - 1)
+        return Chunk(request, self.running[request].length, stop, wanted)

@@ -1,33 +1,42 @@
 """Settles the context length and the size of the KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantmesh_infer.control.node_memory import Claim
+from quantmesh_infer.engine.cache_layout import longest_sequence, pages_for, pages_needed, window_pages
+from quantmesh_infer.model.decoder import declare_caches
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
+from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 MAX_PAGES = (1 << 24) // PAGE  # the kernels' limit
-LEAST_PROMPT_TOKENS = 32  # that a step has room for, beside the running streams
+LEAST_PROMPT_TOKENS = 32  # that a step has room for, beside the requests that decode
 _STEP_TOKENS = 512  # enough to spread the cost of unpacking weights
 _LEAST_CONTEXT = 256  # that lack of memory leaves a model
 
 
 @dataclass(frozen=True)
 class CacheSize:
-    dtype: str
     pages: int
     max_model_len: int
     notice: str = ""  # for the user, when a default had to give way
 
 
+@dataclass(frozen=True)
+class Claim:
+    """What a cache asks of one node, in pages."""
+
+    page_bytes: int
+    least: int  # it gets these whatever the room
+    context: int  # enough for its whole context
+    most: int
+    fixed: bool = False  # the user gave its size
+    windows: Sequence[int] = (0,)  # of its groups, which say how long a sequence its pages hold
+
+
 def step_tokens(options: ModelOptions) -> int:
     return max(_STEP_TOKENS, options.max_num_seqs + LEAST_PROMPT_TOKENS)
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
 
 
 def cache_dtype(model_dtype: str, options: ModelOptions) -> str:
@@ -35,8 +44,8 @@ def cache_dtype(model_dtype: str, options: ModelOptions) -> str:
 
 
 def token_bytes(spec: ModelSpec, dtype: str) -> int:
-    head = {"int8": spec.head_size + 4, "float32": 4 * spec.head_size}.get(dtype, 2 * spec.head_size)
-    return 2 * len(spec.layers) * spec.kv_heads * head
+    """Gives what one token takes in all layers, for as long as every window sees it."""
+    return sum(cache.page_bytes(dtype) for cache in declare_caches(spec)) // PAGE
 
 
 def context_length(spec: ModelSpec, options: ModelOptions) -> int:
@@ -46,29 +55,34 @@ def context_length(spec: ModelSpec, options: ModelOptions) -> int:
     return length
 
 
-def size_cache(manifest: Manifest, options: ModelOptions, default_bytes: int) -> CacheSize:
-    """Sizes in bytes are those of the whole replica."""
-    dtype, length = cache_dtype(manifest.dtype, options), context_length(manifest.spec, options)
-    page_bytes = PAGE * token_bytes(manifest.spec, dtype)
+def size_cache(
+    options: ModelOptions, length: int, windows: Sequence[int], page_bytes: int, default_bytes: int
+) -> CacheSize:
+    """Fits a cache for a context of `length` into its budget. Sizes in bytes are those of the whole replica."""
     budget = options.kv_cache_memory_bytes or max(0, default_bytes)
-    pages = min(budget // page_bytes, options.max_num_seqs * pages_for(length), MAX_PAGES)
-    if pages >= pages_for(length):
-        return CacheSize(dtype, pages, length)
-    shortfall = (
-        f"{length:,} tokens need a KV cache of {pages_for(length) * page_bytes:,} bytes, and it may use {budget:,}"
-    )
+    needed = pages_needed(windows, length)
+    pages = min(budget // page_bytes, _useful_pages(options, length, windows), MAX_PAGES)
+    if pages >= needed:
+        return CacheSize(pages, length)
+    shortfall = f"{length:,} tokens need a KV cache of {needed * page_bytes:,} bytes, and it may use {budget:,}"
     on_gpu = options.device == "cuda" and not options.kv_cache_memory_bytes
     flag = "--gpu-memory-utilization" if on_gpu else "--kv-cache-memory-bytes"
-    if options.max_model_len or not pages:
+    fitting = longest_sequence(windows, pages, length)
+    if options.max_model_len or not fitting:
         raise InvalidArgumentError(f"{shortfall}; lower --max-model-len or raise {flag}")
-    notice = f"The context is cut to {pages * PAGE:,} tokens: {shortfall}. {flag} gives it more."
-    return CacheSize(dtype, pages, pages * PAGE, notice)
+    return CacheSize(pages, fitting, f"The context is cut to {fitting:,} tokens: {shortfall}. {flag} gives it more.")
 
 
-def claim_memory(options: ModelOptions, cache: CacheSize, page_bytes: int) -> Claim:
-    """A size or a context that the user gave is never cut."""
-    context = pages_for(cache.max_model_len)
+def claim_memory(options: ModelOptions, cache: CacheSize, windows: Sequence[int], page_bytes: int) -> Claim:
+    """Says what a cache asks of its node. A size or a context that the user gave is never cut."""
     if options.kv_cache_memory_bytes:
-        return Claim(page_bytes, cache.pages, cache.pages, cache.pages, fixed=True)
-    least = context if options.max_model_len else min(context, pages_for(_LEAST_CONTEXT))
-    return Claim(page_bytes, least, context, cache.pages)
+        return Claim(page_bytes, cache.pages, cache.pages, cache.pages, True, windows)
+    context = pages_needed(windows, cache.max_model_len)
+    least = context if options.max_model_len else min(context, pages_needed(windows, _LEAST_CONTEXT))
+    return Claim(page_bytes, least, context, cache.pages, False, windows)
+
+
+def _useful_pages(options: ModelOptions, length: int, windows: Sequence[int]) -> int:
+    """Counts a context for every slot, and in each window group room for a whole step and for two idle windows."""
+    spare = sum(pages_for(step_tokens(options)) + 2 * window_pages(window) for window in windows if window)
+    return options.max_num_seqs * pages_needed(windows, length) + spare

@@ -3,16 +3,16 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.logits_processor import LEAST_LOGPROB
-from quantmesh_infer.engine.native_engine import Announce, Result
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_kernels.ops import Floats
-from quantmesh_protos import limits, sampling
+from quantmesh_infer.engine.sizing import Claim
+from quantmesh_protos import limits
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError, invalid
 from quantmesh_protos.failures import failed
@@ -82,7 +82,11 @@ def _start(entry: Entry, options: ModelOptions) -> Any:
 
 
 class VllmEngine:
-    claim, touched_pages = None, 0  # vLLM sizes its own KV cache
+    """An `Engine` over vLLM's own, which schedules, samples and sizes its KV cache by itself."""
+
+    capabilities = Capabilities()
+    claim: Claim | None = None
+    touched_pages = 0
 
     def __init__(self, entry: Entry, options: ModelOptions) -> None:
         self._engine = _start(entry, options)
@@ -109,22 +113,21 @@ class VllmEngine:
         return bool(self._requests)
 
     def share(self, ranks: int) -> None:
-        """vLLM settles its threads when it starts."""
+        """Does nothing, since vLLM settles its threads when it starts."""
 
     def take_progress(self) -> bool:
-        """Nothing can be seen within one of vLLM's steps."""
+        """Reports none, since nothing can be seen within one of vLLM's steps."""
         return False
 
     def add(
         self, request_id: Hashable, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
     ) -> None:
-        """vLLM makes a matcher of its own from the grammar."""
+        """Queues a request. vLLM makes a matcher of its own from the grammar."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
         if request_id in self._names:
             raise InvalidArgumentError(f"the request id {submit.id} is in use")
-        tokens, limit = shared.tokens_of(submit), shared.length_limit(submit, self.max_model_len)
-        sampling.check_prompt(tokens, self.vocab_size, limit)
+        tokens, limit = shared.check_output(submit, self.max_model_len)
         name, params, resumed = str(next(self._counter)), shared.params, list(submit.resumed_token_ids)
         try:
             theirs = SamplingParams(
@@ -139,7 +142,8 @@ class VllmEngine:
                 detokenize=False,
                 output_kind=RequestOutputKind.DELTA,
             )
-            inner = self._engine.add_request(name, {"type": "token", "prompt_token_ids": list(tokens)}, theirs)
+            salted = {"cache_salt": shared.salt.hex()} if shared.salt else {}
+            inner = self._engine.add_request(name, {"type": "token", "prompt_token_ids": list(tokens)} | salted, theirs)
         except Exception as error:  # its errors for a bad request have no common class
             raise InvalidArgumentError(f"vLLM refuses the request: {error!s:.300}") from None
         self._names[request_id], self._requests[name] = name, (request_id, shared, submit)
@@ -158,7 +162,7 @@ class VllmEngine:
             self._engine.abort_request([name])
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
-        """vLLM gives no request a step to itself, so one that may have crashed a worker is announced all the same."""
+        """Runs vLLM's step. No request gets one to itself, so a suspect is announced as alone all the same."""
         while self._unannounced:
             if (name := self._unannounced.pop()) in self._requests:
                 request_id, _, submit = self._requests[name]
@@ -193,9 +197,6 @@ class VllmEngine:
         pages = self._engine.vllm_config.cache_config.num_gpu_blocks
         used = round(self._scheduler.get_kv_cache_usage() * pages)
         return Load(running=running, waiting=waiting, used_pages=used, total_pages=pages)
-
-    def logits(self, tokens: Sequence[int]) -> Floats:
-        raise invalid("engine", "vLLM gives no logits; ask for prompt_logprobs, or use the native engine")
 
 
 def _score(choices: Mapping[int, Any], token: int, count: int) -> TokenLogprobs:

@@ -1,102 +1,90 @@
-"""The one decoder. A `ModelSpec` says which of its parts a model has."""
+"""The one decoder: it joins the blocks that a `ModelSpec` names for each layer."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from quantmesh_infer.model import blocks
+from quantmesh_infer.model.blocks import Scope
 from quantmesh_infer.model.shard import Shard
-from quantmesh_kernels.ops import Activation, Attention, Linear, Mlp, Norm, Ops, V
+from quantmesh_kernels.ops import KvCache, Ops, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
 
-_ACTIVATIONS: dict[int, Activation] = {ModelSpec.SILU: "silu", ModelSpec.GELU_TANH: "gelu_tanh"}
+
+def declare_caches(spec: ModelSpec, shard: Shard | None = None) -> list[KvCache]:
+    """Lists the caches that the decoder asks for, on a shard's rank or in all. Every size follows from these."""
+    return [blocks.declare_kv_cache(index, layer.attention, shard) for index, layer in enumerate(spec.layers)]
 
 
 @dataclass(frozen=True)
 class Decoder:
+    """A `Description` of one rank's part of a model."""
+
     spec: ModelSpec
     shard: Shard
     max_model_len: int
-    comm: "Communicator | None" = None  # to the other ranks, if there are any
+    comm: "Communicator | None" = None
 
-    def __call__(self, ops: Ops[V]) -> V:
-        """The logits of the selected tokens."""
-        spec = self.spec
-        first = sum(self.shard.rows_by_rank("embedding")[: self.comm.rank if self.comm else 0])
-        x = self._reduce(ops, ops.embed(self.shard.matrices["embedding"], first, spec.vocab_size))
-        if spec.embedding_scale != 1:
-            x = ops.scale(x, spec.embedding_scale)
-        turns = [self._turns(ops, rope) for rope in spec.ropes]
-        for index, layer in enumerate(spec.layers):
-            x = self._layer(ops, x, index, turns[layer.rope])
+    def __call__(self, ops: Ops[V]) -> dict[str, V]:
+        """Gives the logits of the selected tokens."""
+        spec, scope = self.spec, Scope(ops, self.shard, self.comm)
+        x = self._embed(scope)
+        rope_tables = [self._rope_table(ops, rope) for rope in spec.ropes]
+        for index in range(len(spec.layers)):
+            x = self._layer(scope.under(f"layers.{index}."), x, index, rope_tables)
         head = "embedding" if spec.tied_embedding else "head"
-        [logits] = ops.linear(ops.norm(x, self._norm("final_norm")), [self._linear(head)])
-        logits = self._concatenate(ops, logits, head)
-        return ops.scale(logits, 1, spec.logit_cap) if spec.logit_cap else logits
+        [logits] = scope.linear(scope.norm(x, "final_norm", spec.final_norm), head)
+        logits = scope.all_gather(logits, head)
+        return {"logits": ops.scale(logits, 1, spec.logit_cap) if spec.logit_cap else logits}
 
-    def _layer(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
-        spec, prefix = self.spec, f"layers.{index}."
-        normed = ops.norm(x, self._norm(prefix + "attention_norm"))
-        mixed = self._attention(ops, normed, index, turns)
-        if index == len(spec.layers) - 1:  # the cache is now complete, so the other tokens have nothing left to do
+    def _embed(self, scope: Scope[V]) -> V:
+        rank = self.comm.rank if self.comm else 0
+        first_row = sum(self.shard.rows_by_rank("embedding")[:rank])
+        x = scope.all_reduce(scope.ops.embed(self.shard.matrices["embedding"], first_row, self.spec.vocab_size))
+        return x if self.spec.embedding_scale == 1 else scope.ops.scale(x, self.spec.embedding_scale)
+
+    def _layer(self, scope: Scope[V], x: V, index: int, rope_tables: Sequence[V]) -> V:
+        ops, layer = scope.ops, self.spec.layers[index]
+        is_parallel = not layer.HasField("mlp_norm")
+        normed = scope.norm(x, "mixer_norm", layer.mixer_norm)
+        mixed = self._mixer(scope, normed, index, rope_tables)
+        if index == len(self.spec.layers) - 1:  # the caches are now complete, so other tokens have nothing left to do
             x, mixed = ops.select(x), ops.select(mixed)
-            normed = ops.select(normed) if spec.parallel_block else normed
-        x = self._join(ops, x, self._output(ops, mixed, prefix), prefix + "post_attention_norm")
-        if not spec.parallel_block:
-            normed = ops.norm(x, self._norm(prefix + "mlp_norm"))
-        update = self._experts(ops, normed, prefix) if spec.experts.count else self._mlp(prefix)(ops, normed)
-        return self._join(ops, x, self._reduce(ops, update), prefix + "post_mlp_norm")
+            if is_parallel:
+                normed = ops.select(normed)
 
-    def _attention(self, ops: Ops[V], x: V, index: int, turns: V) -> V:
-        spec, prefix = self.spec, f"layers.{index}."
-        queries, keys, values = ops.linear(x, [self._linear(prefix + role) for role in ("query", "key", "value")])
-        if spec.qk_norm:
-            queries = ops.norm(queries, self._norm(prefix + "query_norm"))
-            keys = ops.norm(keys, self._norm(prefix + "key_norm"))
-        queries, keys = (ops.rope(each, turns, spec.head_size) for each in (queries, keys))
-        attention = Attention(
-            index, spec.head_size, spec.attention_scale, spec.layers[index].window, spec.attention_cap
-        )
-        return ops.attention(queries, keys, values, attention)
+        update = blocks.output_projection(scope, mixed, self.spec.hidden_size)
+        if layer.HasField("post_mixer_norm"):
+            update = scope.norm(update, "post_mixer_norm", layer.post_mixer_norm)
+        x = ops.add(x, update)
 
-    def _output(self, ops: Ops[V], x: V, prefix: str) -> V:
-        output = self._linear(prefix + "output")
-        if output.weight.shape[0] == self.spec.hidden_size:
-            return self._reduce(ops, ops.linear(x, [output])[0])
-        [own] = ops.linear(self._concatenate(ops, x, prefix + "query"), [output])  # it is split by rows, not by heads
-        return self._concatenate(ops, own, prefix + "output")
+        if not is_parallel:
+            normed = scope.norm(x, "mlp_norm", layer.mlp_norm)
+        update = self._feed_forward(scope, normed, layer)
+        if layer.HasField("post_mlp_norm"):
+            update = scope.norm(update, "post_mlp_norm", layer.post_mlp_norm)
+        return ops.add(x, update)
 
-    def _reduce(self, ops: Ops[V], x: V) -> V:
-        return ops.all_reduce(x, self.comm) if self.comm else x
+    def _mixer(self, scope: Scope[V], x: V, index: int, rope_tables: Sequence[V]) -> V:
+        attention = self.spec.layers[index].attention
+        cache = blocks.declare_kv_cache(index, attention, self.shard)
+        return blocks.attention(scope, x, attention, cache, rope_tables[attention.rope])
 
-    def _concatenate(self, ops: Ops[V], x: V, matrix: str) -> V:
-        """`x` is as wide as this rank's part of the matrix is tall."""
-        return ops.all_gather(x, self.shard.rows_by_rank(matrix), self.comm) if self.comm else x
+    def _feed_forward(self, scope: Scope[V], x: V, layer: ModelSpec.Layer) -> V:
+        terms = []
+        if layer.HasField("mlp"):
+            terms.append(blocks.mlp(scope, x, layer.mlp))
+        if layer.HasField("experts"):
+            terms.append(blocks.experts(scope, x, layer.experts))
+        return scope.all_reduce(functools.reduce(scope.ops.add, terms))
 
-    def _mlp(self, prefix: str) -> Mlp:
-        up = self._linear(prefix + "up")
-        first, second = (self._linear(prefix + "gate"), up) if self.spec.gated_mlp else (up, None)
-        return Mlp(first, second, _ACTIVATIONS[self.spec.activation], self._linear(prefix + "down"))
-
-    def _experts(self, ops: Ops[V], x: V, prefix: str) -> V:
-        experts = self.spec.experts
-        [logits] = ops.linear(x, [self._linear(prefix + "router")])
-        each = [self._mlp(f"{prefix}experts.{index}.") for index in range(experts.count)]
-        return ops.moe(x, logits, each, experts.active, experts.renormalize)
-
-    def _join(self, ops: Ops[V], residual: V, update: V, norm: str) -> V:
-        return ops.add(residual, ops.norm(update, self._norm(norm)) if self.spec.post_norms else update)
-
-    def _turns(self, ops: Ops[V], rope: ModelSpec.Rope) -> V:
-        long = rope.long_frequencies and self.max_model_len > rope.short_positions
-        return ops.rope_table(np.array(rope.long_frequencies if long else rope.frequencies, np.float32), rope.magnitude)
-
-    def _linear(self, name: str) -> Linear:
-        return Linear(self.shard.matrices[name], self.shard.vectors.get(f"{name}.bias"))
-
-    def _norm(self, name: str) -> Norm:
-        vectors, spec = self.shard.vectors, self.spec
-        return Norm(vectors[name], vectors.get(f"{name}.bias"), spec.norm_epsilon, spec.norm == ModelSpec.LAYER)
+    def _rope_table(self, ops: Ops[V], rope: ModelSpec.Rope) -> V:
+        is_long = rope.long_frequencies and self.max_model_len > rope.short_positions
+        frequencies = rope.long_frequencies if is_long else rope.frequencies
+        return ops.rope_table(np.array(frequencies, np.float32), rope.magnitude)

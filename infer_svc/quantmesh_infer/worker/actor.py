@@ -4,22 +4,28 @@ import asyncio
 import contextlib
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from quantmesh_infer.control.node_memory import Claim
 from quantmesh_infer.engine import devices, rendezvous
-from quantmesh_infer.engine.interface import AnyEngine, open_engine
-from quantmesh_infer.engine.native_engine import Engine
+from quantmesh_infer.engine.factory import open_engine
+from quantmesh_infer.engine.interface import Rank
+from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.sizing import Claim
 from quantmesh_infer.worker import process
 from quantmesh_infer.worker.process import Place
 from quantmesh_infer.worker.service import Worker, serve_worker
+from quantmesh_kernels.communicator import Communicator
 from quantmesh_protos import memory
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 
 logger = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Rank)
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,13 @@ class Pulse:
 
 
 class WorkerActor:
-    """Until `start`, it is a warm spare. Errors are returned, since Ray would wrap a raised one in a traceback."""
+    """Holds a rank, and until `start` is a warm spare. It returns errors, which Ray would wrap in a traceback."""
 
     def __init__(self) -> None:
         process.prepare()
         self._held = contextlib.AsyncExitStack()  # until the process ends
         self._descriptor = -1
-        self._worker: Worker | None = None
+        self._worker: Worker | None = None  # on rank 0
 
     async def locate(self) -> Place:
         return process.here()
@@ -60,7 +66,7 @@ class WorkerActor:
         devices.show_gpus(process.here().gpus, on_node)
 
     async def check_gpu(self, options: ModelOptions) -> str:
-        """Why its GPU cannot be used, if it cannot."""
+        """Says why its GPU cannot be used, if it cannot."""
         return await asyncio.to_thread(devices.gpu_problem, options)
 
     async def open_rendezvous(self, across_nodes: bool) -> str:
@@ -70,49 +76,49 @@ class WorkerActor:
     async def start(
         self, path: str, options: ModelOptions, rank: int, address: str, secret: str, neighbours: int
     ) -> tuple[Started, Claim | None] | QuantmeshError:
-        """Also gives what its KV cache asks of the node's memory, unless that lies elsewhere or is vLLM's."""
+        """Starts the rank. It also gives what its KV cache asks of the node's memory, if it uses that."""
         host = process.here().host
 
-        def make_engine() -> AnyEngine:
-            entry = self._held.enter_context(Entry(Path(path)))
-            comm = (
-                rendezvous.join(address, rank, entry.manifest.spec, options, host, self._descriptor)
-                if address
-                else None
-            )
-            return open_engine(entry, options, comm, shares_memory=True)
+        def open_rank(kind: Callable[[Entry, ModelOptions, Communicator | None, bool], R]) -> R:
+            entry, comm = self._held.enter_context(Entry(Path(path))), None
+            if address:
+                comm = rendezvous.join(address, rank, entry.manifest.spec, options, host, self._descriptor)
+            opened = kind(entry, options, comm, True)
+            opened.share(neighbours)
+            return opened
 
+        own: Rank
+        served_at = ""
         try:
-            engine = await asyncio.to_thread(make_engine)
+            if rank == 0:
+                own = engine = await asyncio.to_thread(open_rank, open_engine)
+                served_at, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
+                self._running = self._worker.driving
+            else:
+                own = runner = await asyncio.to_thread(open_rank, ModelRunner)
+                self._running = asyncio.ensure_future(asyncio.to_thread(runner.follow))
         except QuantmeshError as error:
             return error
-        self._engine, served_at = engine, ""
-        engine.share(neighbours)
-        if rank == 0:
-            served_at, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
-            self._running = self._worker.driving
-        else:
-            assert isinstance(engine, Engine)
-            self._running = asyncio.ensure_future(asyncio.to_thread(engine.follow))
-        return Started(served_at, engine.vocab_size, engine.max_model_len, engine.kernels, engine.notices), engine.claim
+        self._rank = own
+        return Started(served_at, own.vocab_size, own.max_model_len, own.kernels, own.notices), own.claim
 
     async def share(self, neighbours: int, pages: int) -> str:
         """Takes the CPU ranks on this node, and the KV cache's pages or 0. Gives the new description of the kernels."""
-        self._engine.share(neighbours)
-        if self._worker and pages:
-            assert isinstance(self._engine, Engine)
-            self._worker.inbox.put(functools.partial(self._engine.limit_cache, pages))
-        return self._engine.kernels
+        self._rank.share(neighbours)
+        if self._worker and pages and (limit_cache := self._worker.engine.capabilities.limit_cache):
+            self._worker.inbox.put(functools.partial(limit_cache, pages))
+        return self._rank.kernels
 
     async def watch(self, seconds: float) -> Pulse:
         """Returns after that long, and fails as soon as the engine or its process does."""
         if (await asyncio.wait([self._running], timeout=seconds))[0]:
             logger.error("The engine has stopped", exc_info=self._running.exception())
             self._running.result()
-        worker, engine = self._worker, self._engine
-        progressed = [engine.take_progress(), bool(worker and worker.take_progress())]
-        busy = bool(worker and worker.busy)
-        return Pulse(process.here(), memory.measure().available, any(progressed), busy, engine.touched_pages)
+        progressed, busy, touched_pages = self._rank.take_progress(), False, 0
+        if worker := self._worker:
+            progressed |= worker.take_progress()
+            busy, touched_pages = worker.busy, worker.engine.touched_pages
+        return Pulse(process.here(), memory.measure().available, progressed, busy, touched_pages)
 
     async def drain(self) -> None:
         """Returns once every gateway has hung up."""

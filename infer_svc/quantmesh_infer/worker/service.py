@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 import grpc
 
 from quantmesh_infer.engine.grammars import Grammars
-from quantmesh_infer.engine.interface import AnyEngine
-from quantmesh_infer.engine.native_engine import Result
+from quantmesh_infer.engine.interface import Engine, Result
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_protos import channels, errors, guards
 from quantmesh_protos.failures import failed
@@ -49,8 +48,8 @@ def _is_awaited(result: Result) -> bool:
 
 
 class Worker(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, engine: AnyEngine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self._loop = asyncio.get_running_loop()
         self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.streams = 0
@@ -85,7 +84,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             yield step
 
     async def GetLoad(self, request: GetLoadRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Load:
-        return self._engine.load()
+        return self.engine.load()
 
     def take_progress(self) -> bool:
         """Whether the engine's thread has finished a step or a command since the last call."""
@@ -97,14 +96,14 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         held: list[Result] = []
         sent = 0.0
         while True:
-            while not (self._engine.busy and self.inbox.empty()):
+            while not (self.engine.busy and self.inbox.empty()):
                 self._send(held)
                 held, self.busy = [], False
                 if (work := self.inbox.get()) is None:
                     return
                 self.busy = self._progressed = True
                 work()
-            held += (results := self._engine.step(self._announce))
+            held += (results := self.engine.step(self._announce))
             self._progressed = True
             if time.monotonic() > sent + _HOLD_SECONDS or any(map(_is_awaited, results)):
                 self._send(held)
@@ -136,7 +135,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             case "vocabulary":
                 stream.grammars = Grammars(command.vocabulary)
             case "group":
-                stream.groups[command.group.id] = RequestGroup(command.group, self._engine.vocab_size)
+                stream.groups[command.group.id] = RequestGroup(command.group, self.engine.vocab_size)
             case "forget":
                 del stream.groups[command.forget]
             case "submit":
@@ -154,7 +153,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     def _add(self, stream: _Stream, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None") -> None:
         try:
-            self._engine.add((stream, submit.id), shared, submit, matcher)
+            self.engine.add((stream, submit.id), shared, submit, matcher)
             stream.live.add(submit.id)
             stream.fresh.add(submit.id)
         except errors.QuantmeshError as error:
@@ -164,11 +163,11 @@ class Worker(worker_pb2_grpc.WorkerServicer):
     def _abort(self, stream: _Stream, request_id: int) -> None:
         stream.live.discard(request_id)
         stream.fresh.discard(request_id)
-        self._engine.abort((stream, request_id))
+        self.engine.abort((stream, request_id))
 
     def _abort_all(self, stream: _Stream) -> None:
         while stream.live:
-            self._engine.abort((stream, stream.live.pop()))
+            self.engine.abort((stream, stream.live.pop()))
 
     def _send(self, results: list[Result]) -> None:
         steps: defaultdict[_Stream, Outputs] = defaultdict(Outputs)
@@ -183,7 +182,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
 
 @contextlib.asynccontextmanager
-async def serve_worker(engine: AnyEngine, host: str, secret: str) -> AsyncIterator[tuple[str, Worker]]:
+async def serve_worker(engine: Engine, host: str, secret: str) -> AsyncIterator[tuple[str, Worker]]:
     """Serves on a free port, and gives its address."""
     worker = Worker(engine)
     try:

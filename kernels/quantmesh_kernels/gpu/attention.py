@@ -4,6 +4,8 @@ A program takes a *run* of one sequence's tokens, and all the query heads that s
 programs, as in decoding, the context is split among several.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +16,12 @@ from quantmesh_kernels.ops import Attention
 
 _MOST_SPLITS = 16
 _HIDDEN = tl.constexpr(-1e30)  # finite, so that a query which has seen nothing yet gets no NaN
+
+
+class PagedCache(NamedTuple):
+    slab: Tensor  # the keys, then the values
+    group: int
+    window: int
 
 
 @triton.jit
@@ -108,15 +116,23 @@ def _paged_attention(
 
 
 def paged_attention(
-    device: Device, inputs: Inputs, cache: Tensor, attention: Attention, queries: Tensor, keys: Tensor, values: Tensor
+    device: Device,
+    inputs: Inputs,
+    cache: PagedCache,
+    attention: Attention,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
 ) -> Tensor:
-    size, heads, group = attention.head_size, cache.shape[2], queries.shape[1] // keys.shape[1]
+    slab, group = cache.slab, queries.shape[1] // keys.shape[1]
+    heads, size = slab.shape[2], slab.shape[4]
+    new_slots, run_table = inputs.arrays[f"slots.{cache.group}"], inputs.arrays[f"runs.{cache.group}"]
     _store_kv[len(keys), heads](
-        keys, values, *cache, inputs.slots, keys.stride(0), values.stride(0), size, num_warps=1, enable_fp_fusion=True
+        keys, values, *slab, new_slots, keys.stride(0), values.stride(0), size, num_warps=1, enable_fp_fusion=True
     )
 
-    padded, runs = max(16, triton.next_power_of_2(size)), len(inputs.runs)
-    head_bytes = padded * max(cache.itemsize, device.dtype.itemsize)
+    padded, runs = max(16, triton.next_power_of_2(size)), len(run_table) // 4
+    head_bytes = padded * max(slab.itemsize, device.dtype.itemsize)
     at_once = max(16, min(64, device.shared_bytes // (6 * head_bytes)))
     at_once = 1 << at_once.bit_length() - 1
     slots = max(16, triton.next_power_of_2(inputs.run_tokens * group))
@@ -125,15 +141,15 @@ def paged_attention(
     out = device.empty(*queries.shape, dtype=device.dtype)
     _paged_attention[runs, heads, splits](
         queries,
-        *cache,
+        *slab,
         out,
-        inputs.runs,
-        inputs.pages,
+        run_table,
+        inputs.arrays["pages"],
         partials,
         device.arrivals,
         queries.stride(0),
         attention.scale,
-        attention.window,
+        cache.window,
         attention.cap,
         size,
         group,

@@ -1,56 +1,91 @@
-"""A batch as one array of integers, which one copy takes to the device."""
+"""Turns a batch into the arrays that the kernels read, in one buffer that one copy takes to the device."""
 
-import itertools
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from quantmesh_kernels.ops import PAGE, Batch
+from quantmesh_kernels.batch import Batch, token_positions
+from quantmesh_kernels.ops import PAGE
+from quantmesh_kernels.weight import Array
 
 
-@dataclass(frozen=True)
-class Inputs:
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor  # of each token in the cache: 16 * page + position within it
-    selected: Tensor
-    runs: Tensor  # [run, 4]: its first row, its tokens, its first position, and where its sequence's pages begin
-    pages: Tensor
+class Inputs(NamedTuple):
+    """A batch on the device. Its arrays are int32, and those of `Ops.input` hold the bits of floats.
+
+    tokens, positions   [token]
+    selected            [row]
+    slots.G             [token]    where it goes in cache group G: 16 * page + position within the page
+    runs.G              [run, 4]   its first row, its tokens, its first position in its table, and where that begins
+    pages                          the page tables of all groups
+    """
+
+    arrays: Mapping[str, Tensor]
     run_tokens: int  # the most in a run
 
 
 class Shape(NamedTuple):
     """Batches of one shape launch the same kernels on the same addresses."""
 
-    tokens: int
-    selected: int
-    runs: int
+    sizes: tuple[tuple[str, int], ...]  # of the arrays before "pages", which is last since its length varies
     run_tokens: int
 
     def view(self, words: Tensor) -> Inputs:
-        sizes = (self.tokens, self.tokens, self.tokens, self.selected, 4 * self.runs)
-        starts = [0, *itertools.accumulate(size + -size % 4 for size in sizes)]
-        tokens, positions, slots, selected, runs = (words[at : at + n] for at, n in zip(starts, sizes, strict=False))
-        return Inputs(tokens, positions, slots, selected, runs.view(-1, 4), words[starts[-1] :], self.run_tokens)
+        arrays, start = {}, 0
+        for name, size in self.sizes:
+            arrays[name] = words[start : start + size]
+            start += _padded(size)
+        return Inputs(arrays | {"pages": words[start:]}, self.run_tokens)
 
 
-def encode(batch: Batch, run_tokens: int) -> tuple[Shape, NDArray[np.int32]]:
-    """Each list begins on 16 bytes, since Triton compiles a kernel anew for each alignment of its arguments."""
-    if len(batch.segments) == len(batch.tokens):
+def pad_decoding(batch: Batch, size: int, groups: Collection[int], spare_page: int) -> Batch:
+    """Fills a batch of one token for each sequence up to `size` tokens. The new ones write to a spare page."""
+    count = len(batch["tokens"])
+    fills = {"lengths": 1}
+    for group in groups:
+        fills |= {f"pages.{group}": spare_page, f"page_counts.{group}": 1}
+    padded = {}
+    for name, array in batch.items():
+        if name == "selected":
+            extra = size - len(array)
+        else:
+            extra = (size - count) * (1 if name in fills else len(array) // count)
+        padded[name] = np.concatenate([array, np.full(extra, fills.get(name, 0), array.dtype)])
+    return padded
+
+
+def encode(batch: Batch, groups: Collection[int], inputs: Collection[str], run_tokens: int) -> tuple[Shape, Array]:
+    """Makes the buffer for a program that uses these cache groups and inputs."""
+    lengths, positions = batch["lengths"], token_positions(batch)
+    if len(lengths) == len(positions):
         run_tokens = 1
-    positions: list[int] = []
-    slots: list[int] = []
-    runs: list[int] = []
-    pages: list[int] = []
-    for first, count, own in batch.segments:
-        for at in range(0, count, run_tokens):
-            runs += (len(positions) + at, min(run_tokens, count - at), first + at, len(pages))
-        positions += range(first, first + count)
-        slots += (own[position // PAGE] * PAGE + position % PAGE for position in range(first, first + count))
-        pages += own
-    lists = (batch.tokens, positions, slots, batch.selected, runs, pages)
-    words = np.array(list(itertools.chain.from_iterable((*each, *[0] * (-len(each) % 4)) for each in lists)), np.int32)
-    return Shape(len(batch.tokens), len(batch.selected), len(runs) // 4, run_tokens), words
+    segment = np.repeat(np.arange(len(lengths)), lengths)  # of each token
+    within = positions - batch["positions"][segment]
+    rows = np.flatnonzero(within % run_tokens == 0)  # the first of each run
+    run_lengths = np.minimum(run_tokens, lengths[segment[rows]] - within[rows])
+
+    arrays = {"tokens": batch["tokens"], "positions": positions, "selected": batch["selected"]}
+    arrays |= {name: batch[name].view(np.int32) for name in inputs}
+    pages: NDArray[np.int32] = np.empty(0, np.int32)
+    for group in groups:
+        counts = batch[f"page_counts.{group}"]
+        table_starts = (len(pages) + np.cumsum(counts) - counts)[segment]
+        pages = np.concatenate([pages, batch[f"pages.{group}"]])
+        in_table = positions - PAGE * batch[f"skipped_pages.{group}"][segment]
+        arrays[f"slots.{group}"] = pages[table_starts + in_table // PAGE] * PAGE + in_table % PAGE
+        arrays[f"runs.{group}"] = np.stack([rows, run_lengths, in_table[rows], table_starts[rows]], 1).ravel()
+
+    shape = Shape(tuple((name, len(array)) for name, array in arrays.items()), run_tokens)
+    words = np.zeros(sum(_padded(len(array)) for array in (*arrays.values(), pages)), np.int32)
+    start = 0
+    for array in (*arrays.values(), pages):
+        words[start : start + len(array)] = array
+        start += _padded(len(array))
+    return shape, words
+
+
+def _padded(size: int) -> int:
+    """Each array begins on 16 bytes, since Triton compiles a kernel anew for each alignment of its arguments."""
+    return size + -size % 4

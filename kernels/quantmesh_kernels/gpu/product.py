@@ -22,7 +22,7 @@ _MOST_SPLITS = 8
 
 
 @dataclass(frozen=True)
-class Routes:
+class Grouping:
     """Which expert of a stack each row of the result comes from."""
 
     order: Tensor  # the rows, sorted by expert
@@ -118,7 +118,7 @@ def multiply(
     out: Tensor,
     activation: Activation | None = None,
     factors: Tensor | None = None,
-    routes: Routes | None = None,
+    grouping: Grouping | None = None,
 ) -> Tensor:
     """`out = activation(stack(x)) * factors`. Both are contiguous."""
     count, height = out.shape
@@ -129,7 +129,7 @@ def multiply(
         x = torch.nn.functional.pad(x, (0, 1))[:, stack.permutation]
     x = x if x.stride(1) == 1 else x.contiguous()
 
-    experts = len(stack.parts) if routes else 1
+    experts = len(stack.parts) if grouping else 1
     tokens = 16 if count <= 32 * experts or x.itemsize == 4 else 64 if count <= 128 * experts else 128
     rows = 128 if tokens == 128 else 64
     grid = min(count, triton.cdiv(count, tokens) + experts - 1), triton.cdiv(height, rows)
@@ -146,10 +146,10 @@ def multiply(
         out,
         device.empty(splits, count, height) if splits > 1 else None,
         device.arrivals,
-        routes and routes.order,
-        routes and routes.bounds,
+        grouping and grouping.order,
+        grouping and grouping.bounds,
         count,
-        routes.repeat if routes else 1,
+        grouping.repeat if grouping else 1,
         height,
         x.stride(0),
         layout,

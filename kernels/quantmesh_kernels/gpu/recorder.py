@@ -1,7 +1,7 @@
 """Records a description as a list of launches, and uploads its weights."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,22 @@ from quantmesh_kernels.gpu import rowwise
 from quantmesh_kernels.gpu.batches import Inputs
 from quantmesh_kernels.gpu.dequantize import embed
 from quantmesh_kernels.gpu.device import Device
-from quantmesh_kernels.gpu.experts import Experts
+from quantmesh_kernels.gpu.experts import Experts, route
 from quantmesh_kernels.gpu.matrices import Stack, upload
 from quantmesh_kernels.gpu.product import multiply, multiply_each
-from quantmesh_kernels.ops import PAGE, Activation, Attention, Floats, Linear, Mlp, Norm, StepConfig
+from quantmesh_kernels.ops import (
+    PAGE,
+    Activation,
+    Attention,
+    Floats,
+    KvCache,
+    Linear,
+    Mlp,
+    Norm,
+    Routes,
+    StepConfig,
+    UnsupportedOpError,
+)
 from quantmesh_kernels.packing import PackedWeight
 
 if TYPE_CHECKING:
@@ -50,33 +62,41 @@ class Recorder:
 
     _inputs: Inputs
 
-    def __init__(self, device: Device, settings: StepConfig, group: Any) -> None:
+    def __init__(self, device: Device, config: StepConfig, group: Any) -> None:
+        # What a batch must be encoded for.
         self.run_tokens = _RUN_QUERIES
-        self._device, self._settings, self._group = device, settings, group
+        self.cache_groups: list[int] = []
+        self.input_names: list[str] = []
+        self._device, self._config, self._group = device, config, group
         self._ops: list[_Op] = []
         self._last_reads: dict[Value, int] = {}
         self._tables: dict[PackedWeight, Stack] = {}
+        self._slabs: dict[int, Tensor] = {}
 
-    def play(self, inputs: Inputs, result: Value) -> Tensor:
+    def play(self, inputs: Inputs, outputs: Mapping[str, Value]) -> dict[str, Tensor]:
         self._inputs = inputs
         tensors: dict[Value, Tensor] = {}
         for index, op in enumerate(self._ops):
             made = op.run(*(tensors[value] for value in op.inputs))
             tensors |= zip(op.outputs, [made] if isinstance(made, Tensor) else made, strict=True)
             for value in op.inputs:
-                if self._last_reads[value] == index and value is not result:
+                if self._last_reads[value] == index and value not in outputs.values():
                     tensors.pop(value, None)
-        return tensors[result]
+        return {name: tensors[value] for name, value in outputs.items()}
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> Value:
         [stack] = upload(self._device, [Linear(table)])
         self._tables[table] = stack
         width, order = table.shape[1], table.arrays.get("permutation")
         columns = slice(None) if order is None else self._device.upload(np.argsort(order)[-width:])
-        return self._one(lambda: embed(self._device, stack, self._inputs.tokens, first)[:, columns], width)
+        return self._one(lambda: embed(self._device, stack, self._inputs.arrays["tokens"], first)[:, columns], width)
+
+    def input(self, name: str, width: int) -> Value:
+        self.input_names.append(name)
+        return self._one(lambda: self._inputs.arrays[name].view(torch.float32).view(-1, width), width)
 
     def select(self, x: Value) -> Value:
-        return self._one(lambda x: x.index_select(0, self._inputs.selected), x.width, x)
+        return self._one(lambda x: x.index_select(0, self._inputs.arrays["selected"]), x.width, x)
 
     def linear(self, x: Value, linears: Sequence[Linear]) -> list[Value]:
         tied = self._tables.get(linears[0].weight) if len(linears) == 1 and linears[0].bias is None else None
@@ -119,7 +139,7 @@ class Recorder:
         held = self._device.upload(frequencies)
 
         def run() -> Tensor:
-            angles = self._inputs.positions[:, None] * held
+            angles = self._inputs.arrays["positions"][:, None] * held
             return torch.cat([angles.cos(), angles.sin()], 1) * magnitude
 
         return self._one(run, 2 * len(frequencies))
@@ -127,22 +147,33 @@ class Recorder:
     def rope(self, x: Value, table: Value, head_size: int) -> Value:
         return self._one(lambda x, table: rowwise.rope(self._device, x, table, head_size), x.width, x, table)
 
-    def attention(self, queries: Value, keys: Value, values: Value, attention: Attention) -> Value:
-        device, size = self._device, attention.head_size
-        self.run_tokens = max(1, min(self.run_tokens, _RUN_QUERIES * keys.width // queries.width))
-        # The last page takes what the padding of a batch writes.
-        shape = (2, self._settings.pages + 1, keys.width // size, PAGE, size)
-        cache = device.empty(*shape, dtype=getattr(torch, self._settings.kv_dtype))
-        return self._one(
-            lambda *new: paged.paged_attention(device, self._inputs, cache, attention, *new),
-            queries.width,
-            queries,
-            keys,
-            values,
-        )
+    def kv_cache(self, cache: KvCache) -> paged.PagedCache:
+        if self._config.kv_dtype == "int8":
+            raise UnsupportedOpError("the GPU back end has no int8 KV cache")
+        group, slab = self._config.place(cache)
+        if group not in self.cache_groups:
+            self.cache_groups.append(group)
+        if slab not in self._slabs:  # its last page takes what the padding of a batch writes
+            shape = (2, self._config.pages + 1, cache.heads, PAGE, cache.head_size)
+            self._slabs[slab] = self._device.empty(*shape, dtype=getattr(torch, self._config.kv_dtype))
+        return paged.PagedCache(self._slabs[slab], group, cache.window)
 
-    def moe(self, x: Value, logits: Value, experts: Sequence[Mlp], active: int, renormalize: bool) -> Value:
-        return self._one(Experts(self._device, experts, active, renormalize), x.width, x, logits, operand=x)
+    def attention(
+        self, queries: Value, keys: Value, values: Value, cache: paged.PagedCache, attention: Attention
+    ) -> Value:
+        self.run_tokens = max(1, min(self.run_tokens, _RUN_QUERIES * keys.width // queries.width))
+
+        def run(*new: Tensor) -> Tensor:
+            return paged.paged_attention(self._device, self._inputs, cache, attention, *new)
+
+        return self._one(run, queries.width, queries, keys, values)
+
+    def route(self, logits: Value, active: int, renormalize: bool) -> Routes[Value]:
+        run = functools.partial(route, self._device, active, renormalize)
+        return Routes(*self._record(run, [logits], [Value(active), Value(active)]))
+
+    def moe(self, x: Value, routes: Routes[Value], experts: Sequence[Mlp]) -> Value:
+        return self._one(Experts(self._device, experts), x.width, x, *routes, operand=x)
 
     def all_reduce(self, x: Value, comm: "Communicator") -> Value:
         def run(x: Tensor) -> Tensor:

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from quantmesh_kernels import reference
+from quantmesh_kernels.batch import PageTable, Segment, make_batch
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.step import compile_step
-from quantmesh_kernels.ops import Attention, Batch, Description, Linear, Norm, Ops, Segment, StepConfig, V
+from quantmesh_kernels.ops import Attention, Description, KvCache, Linear, Norm, Ops, StepConfig, V
 from quantmesh_kernels.packing import PackedWeight, pack
 from quantmesh_kernels.weight import Grouped, QuantWeight
 
@@ -21,10 +22,13 @@ BOUNDS = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 _VOCABULARY, _WIDTH, _HEAD_SIZE = 8, 1024, 128
 _PROMPT = [1, 5, 2, 7, 3, 0, 6, 4] * 2 + [2]  # ends on the second page
 _PAGES = [1, 0]
+_TABLES = [PageTable(_PAGES)]
 _BATCHES = {
-    "a prompt": Batch(_PROMPT, [Segment(0, len(_PROMPT), _PAGES)], range(len(_PROMPT))),
-    "decoding": Batch([3], [Segment(len(_PROMPT), 1, _PAGES)], [0]),
-    "further decoding": Batch([6], [Segment(len(_PROMPT) + 1, 1, _PAGES)], [0]),  # replays the graph on new inputs
+    "a prompt": make_batch(_PROMPT, [Segment(0, len(_PROMPT), _TABLES)], range(len(_PROMPT))),
+    "decoding": make_batch([3], [Segment(len(_PROMPT), 1, _TABLES)], [0]),
+    "further decoding": make_batch(
+        [6], [Segment(len(_PROMPT) + 1, 1, _TABLES)], [0]
+    ),  # replays the graph on new inputs
 }
 
 
@@ -39,30 +43,34 @@ def find_mismatch(device: Device) -> str:
 
 def relative_errors(device: Device) -> Iterator[tuple[str, float]]:
     """Runs each part of the check, and gives its name and its distance from the reference."""
-    settings = StepConfig(len(_PROMPT), len(_PAGES), str(device.dtype).removeprefix("torch."))
+    config = StepConfig(len(_PROMPT), len(_PAGES), str(device.dtype).removeprefix("torch."))
     descriptions: dict[str, Description] = {"a product": _product, "attention": _attention}
     for name, describe in descriptions.items():
-        step, exact = compile_step(describe, settings, device), reference.compile_step(describe, settings)
+        step, exact = compile_step(describe, config, device), reference.compile_step(describe, config)
         for phase, batch in _BATCHES.items():
-            expected = exact(batch)
-            yield f"{name} in {phase}", float(np.linalg.norm(step(batch) - expected) / np.linalg.norm(expected))
+            expected = exact(batch)["result"]
+            yield (
+                f"{name} in {phase}",
+                float(np.linalg.norm(step(batch)["result"] - expected) / np.linalg.norm(expected)),
+            )
 
 
-def _product(ops: Ops[V]) -> V:
+def _product(ops: Ops[V]) -> dict[str, V]:
     """A norm, and a product with a matrix in the layout of Q4_K."""
     norm = Norm(np.linspace(0.5, 1.5, _WIDTH, dtype=np.float32), None, 1e-5)
     x = ops.norm(ops.embed(_embedding(_WIDTH, 0)), norm)
-    return ops.linear(x, [Linear(_k_quant())])[0]
+    return {"result": ops.linear(x, [Linear(_k_quant())])[0]}
 
 
-def _attention(ops: Ops[V]) -> V:
+def _attention(ops: Ops[V]) -> dict[str, V]:
     """RoPE, then two query heads on one KV head: plain as in Llama, plus windowed and capped as in Gemma 2."""
     queries, keys, values = (ops.embed(_embedding(heads * _HEAD_SIZE, seed)) for seed, heads in enumerate((2, 1, 1)))
     table = ops.rope_table(np.logspace(0, -4, _HEAD_SIZE // 2, dtype=np.float32), 1.0)
     queries, keys = ops.rope(queries, table, _HEAD_SIZE), ops.rope(keys, table, _HEAD_SIZE)
-    plain = Attention(0, _HEAD_SIZE, _HEAD_SIZE**-0.5, window=0, cap=0.0)
-    capped = Attention(1, _HEAD_SIZE, _HEAD_SIZE**-0.5, window=8, cap=2.0)
-    return ops.add(ops.attention(queries, keys, values, plain), ops.attention(queries, keys, values, capped))
+    full, windowed = ops.kv_cache(KvCache(0, 1, _HEAD_SIZE)), ops.kv_cache(KvCache(1, 1, _HEAD_SIZE, window=8))
+    plain = ops.attention(queries, keys, values, full, Attention(_HEAD_SIZE**-0.5, cap=0.0))
+    capped = ops.attention(queries, keys, values, windowed, Attention(_HEAD_SIZE**-0.5, cap=2.0))
+    return {"result": ops.add(plain, capped)}
 
 
 @functools.cache

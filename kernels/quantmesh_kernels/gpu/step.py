@@ -7,66 +7,73 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantmesh_kernels.gpu.batches import Shape, encode
+from quantmesh_kernels.batch import Batch, PageTable, Segment, make_batch
+from quantmesh_kernels.gpu.batches import Shape, encode, pad_decoding
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.recorder import Recorder
-from quantmesh_kernels.ops import Batch, Description, Floats, Segment, Step, StepConfig
+from quantmesh_kernels.ops import Description, Floats, Step, StepConfig
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _GRAPH_WORDS = 1 << 20  # a batch whose page tables are longer runs without a graph
 
 
-def compile_step(describe: Description, settings: StepConfig, device: Device, group: Any = None) -> Step:
-    """`group` is the ranks' process group, if there are several. All must be given the same batches."""
-    return _Step(describe, settings, device, group)
+def compile_step(describe: Description, config: StepConfig, device: Device, group: Any = None) -> Step:
+    """Records a description. `group` is the process group of several ranks, which must all get the same batches."""
+    return _Step(describe, config, device, group)
 
 
-def warm_up(step: Step, sequences: int, tokens: int) -> None:
+def warm_up(step: Step, sequences: int, tokens: int, cache_groups: int) -> None:
     """Compiles the usual kernels and captures the graphs, so that no request waits for that. It writes to page 0."""
+
+    def prompt(length: int) -> Segment:
+        return Segment(0, length, [PageTable([0] * length)] * cache_groups)
+
     sizes = [size for size, below in zip(_GRAPH_SIZES, (0, *_GRAPH_SIZES), strict=False) if below < sequences]
     for size in reversed(sizes):  # the smaller graphs then fit the memory of the larger
-        step(Batch([0] * size, [Segment(0, 1, [0])] * size, range(size)))
+        step(make_batch([0] * size, [prompt(1)] * size, range(size)))
     for count in {min(tokens, each) for each in (16, 64, 128, 256, 512)}:
-        step(Batch([0] * count, [Segment(0, count, [0] * count)], [0]))
+        step(make_batch([0] * count, [prompt(count)], [0]))
 
 
 class _Step:
-    def __init__(self, describe: Description, settings: StepConfig, device: Device, group: Any) -> None:
-        self._device, self._padding = device, Segment(0, 1, [settings.pages])
-        self._recorder = Recorder(device, settings, group)
-        self._result = describe(self._recorder)
+    def __init__(self, describe: Description, config: StepConfig, device: Device, group: Any) -> None:
+        self._device, self._spare_page = device, config.pages
+        self._recorder = Recorder(device, config, group)
+        self._outputs = describe(self._recorder)
         self._words = device.empty(_GRAPH_WORDS, dtype=torch.int32)
-        self._replays: dict[Shape, Callable[[], Tensor]] = {}
+        self._replays: dict[Shape, Callable[[], dict[str, Tensor]]] = {}
         self._on_gpu = device.place.type == "cuda"
         self._pool = torch.cuda.graph_pool_handle() if self._on_gpu else None
 
     @torch.inference_mode()
-    def __call__(self, batch: Batch) -> Floats:
-        wanted, count = len(batch.selected), len(batch.tokens)
-        decoding = len(batch.segments) == count <= _GRAPH_SIZES[-1]
+    def __call__(self, batch: Batch) -> dict[str, Floats]:
+        recorder, wanted, count = self._recorder, len(batch["selected"]), len(batch["tokens"])
+        decoding = len(batch["lengths"]) == count <= _GRAPH_SIZES[-1]
         if decoding:
-            extra = min(size for size in _GRAPH_SIZES if size >= count) - count
-            selected = [*batch.selected, *[0] * (count + extra - wanted)]
-            batch = Batch([*batch.tokens, *[0] * extra], [*batch.segments, *[self._padding] * extra], selected)
-        shape, words = encode(batch, self._recorder.run_tokens)
+            size = min(size for size in _GRAPH_SIZES if size >= count)
+            batch = pad_decoding(batch, size, recorder.cache_groups, self._spare_page)
+        shape, words = encode(batch, recorder.cache_groups, recorder.input_names, recorder.run_tokens)
         # Each thread has a current device of its own.
         with torch.cuda.device(self._device.place) if self._on_gpu else contextlib.nullcontext():
             if decoding and len(words) <= _GRAPH_WORDS:
                 self._words[: len(words)].copy_(torch.from_numpy(words))
                 if shape not in self._replays:
                     self._replays[shape] = self._capture(shape)
-                result = self._replays[shape]()
+                outputs = self._replays[shape]()
             else:
-                result = self._recorder.play(shape.view(self._device.upload(words)), self._result)
-            # The type and device are named because the program around `LLM` may have changed torch's defaults.
-            copied = torch.empty((wanted, result.shape[1]), dtype=torch.float32, device="cpu", pin_memory=self._on_gpu)
-            copied.copy_(result[:wanted])
+                outputs = recorder.play(shape.view(self._device.upload(words)), self._outputs)
+            return {name: self._download(output[:wanted]) for name, output in outputs.items()}
+
+    def _download(self, tensor: Tensor) -> Floats:
+        # The type and device are named because the program around `LLM` may have changed torch's defaults.
+        copied = torch.empty(tensor.shape, dtype=torch.float32, device="cpu", pin_memory=self._on_gpu)
+        copied.copy_(tensor)
         rows: Floats = copied.numpy()
         return rows
 
-    def _capture(self, shape: Shape) -> Callable[[], Tensor]:
-        def play() -> Tensor:
-            return self._recorder.play(shape.view(self._words), self._result)
+    def _capture(self, shape: Shape) -> Callable[[], dict[str, Tensor]]:
+        def play() -> dict[str, Tensor]:
+            return self._recorder.play(shape.view(self._words), self._outputs)
 
         if not self._on_gpu:
             return play
@@ -75,7 +82,7 @@ class _Step:
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
             result = play()
 
-        def replay() -> Tensor:
+        def replay() -> dict[str, Tensor]:
             graph.replay()
             return result
 

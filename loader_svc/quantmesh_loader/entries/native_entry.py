@@ -15,6 +15,6 @@ def plan(source: Source, options: ModelOptions, device: str, own_text: TextSpec)
     checkpoint, packer = reading.read_model(source, options), functools.partial(pack, device=device)
     ranks: list[Contents] = [
         {name: Matrix(tensor, packer) if len(tensor.shape) == 2 else tensor for name, tensor in tensors.items()}
-        for tensors in sharding.split(checkpoint.spec, checkpoint.tensors, options.tensor_parallel_size)
+        for tensors in sharding.split(checkpoint, options.tensor_parallel_size)
     ]
     return Plan(describe(checkpoint), ranks, {})

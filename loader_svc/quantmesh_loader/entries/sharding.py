@@ -1,85 +1,68 @@
-"""Splits a checkpoint among ranks, before packing, so that no format needs code of its own.
+"""Splits a checkpoint among ranks, as each tensor's spec says. It comes before packing, so no format needs its own."""
 
-Attention is split by heads, the MLP by its hidden units, and the embedding and head by vocabulary. The ranks' outputs
-of "output" and "down" are then summed. Everything else is copied to every rank.
-"""
-
-import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from quantmesh_kernels.cpu_codes import TILE
-from quantmesh_kernels.panels import PANEL
-from quantmesh_loader.checkpoint import Tensor
-from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.v1.model_pb2 import ModelSpec
-
-Range = tuple[int, int]
+from quantmesh_loader.checkpoint import Checkpoint, Tensor
+from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Split, Units
+from quantmesh_loader.spec.tensors import TensorSpec
+from quantmesh_protos.errors import invalid
 
 
-def split(spec: ModelSpec, tensors: Mapping[str, Tensor], ranks: int) -> list[Mapping[str, Tensor]]:
+def split(checkpoint: Checkpoint, ranks: int) -> Sequence[Mapping[str, Tensor]]:
+    """Gives each rank's tensors, by name."""
     if ranks == 1:
-        return [tensors]
-    if ranks > (most := min(spec.heads, spec.mlp_size // TILE, spec.hidden_size // TILE, spec.vocab_size // TILE)):
-        raise InvalidArgumentError(
-            f"tensor_parallel_size: this model can be split among at most {most} ranks, not {ranks}"
-        )
-    tensors = _fold_permutations(tensors)
-    queries, keys = ([(a * spec.head_size, b * spec.head_size) for a, b in each] for each in _heads(spec, ranks))
-    vocabulary, units, hidden = (_aligned(size, ranks) for size in (spec.vocab_size, spec.mlp_size, spec.hidden_size))
-    by_rows = {"embedding": vocabulary, "head": vocabulary, "query": queries, "key": keys, "value": keys}
-    by_rows |= {"gate": units, "up": units}
-    by_columns = {"output": queries, "down": units}
-
+        return [checkpoint.tensors]
+    axes = [spec.split.axis for spec in checkpoint.tensor_specs if not isinstance(spec.split, Copied)]
+    if ranks > (most := min(axis.most_ranks for axis in (*axes, Units(checkpoint.spec.hidden_size)))):
+        raise invalid("tensor_parallel_size", f"this model can be split among at most {most} ranks, not {ranks}")
+    tensors = _fold_permutations(checkpoint)
     shards: list[dict[str, Tensor]] = [{} for _ in range(ranks)]
-    for name, tensor in tensors.items():
-        weight = name.removesuffix(".bias")
-        role = weight.rpartition(".")[2]
-        # Heads would cut an act-order projection into ragged groups, so it reads all heads and is split by rows.
-        gathers = role == "output" and tensors[weight].sample().permutation is not None
-        for rank, shard in enumerate(shards):
-            if gathers or role in by_rows:
-                shard[name] = tensor.slice_rows(*(hidden if gathers else by_rows[role])[rank])
-            elif role not in by_columns:
-                shard[name] = tensor
-            elif name == weight:
-                shard[name] = _slice_columns(tensor, *by_columns[role][rank])
-            elif rank == 0:  # a bias joins the sum once
-                shard[name] = tensor
-    return list(shards)
+    for spec in checkpoint.tensor_specs:
+        weight, bias = tensors[spec.name], tensors.get(spec.bias_name)
+        way = _usable_split(spec, weight)
+        for shard, part in zip(shards, _parts(weight, way, ranks), strict=True):
+            shard[spec.name] = part
+        if bias and isinstance(way, ByColumns):  # it joins the sum once
+            shards[0][spec.bias_name] = bias
+        elif bias:
+            for shard, part in zip(shards, _parts(bias, way, ranks), strict=True):
+                shard[spec.bias_name] = part
+    return shards
 
 
-def _even(count: int, parts: int) -> list[Range]:
-    return list(itertools.pairwise(-(-count * part // parts) for part in range(parts + 1)))
+def _usable_split(spec: TensorSpec, weight: Tensor) -> Split:
+    """Splits an act-order matrix by rows, since a split by its inputs would leave ragged groups."""
+    if isinstance(spec.split, ByColumns) and weight.sample().permutation is not None:
+        return ByRows(Units(spec.shape[0]))
+    return spec.split
 
 
-def _aligned(size: int, ranks: int) -> list[Range]:
-    unit = PANEL if size >= PANEL * ranks else TILE
-    return [(start * unit, min(stop * unit, size)) for start, stop in _even(-(-size // unit), ranks)]
-
-
-def _heads(spec: ModelSpec, ranks: int) -> tuple[list[Range], list[Range]]:
-    """Each rank's query heads and KV heads. With fewer KV heads than ranks, several ranks hold a copy of one."""
-    group = spec.heads // spec.kv_heads
-    if ranks <= spec.kv_heads:
-        keys = _even(spec.kv_heads, ranks)
-        return [(start * group, stop * group) for start, stop in keys], keys
-    sharers = [stop - start for start, stop in _even(ranks, spec.kv_heads)]
-    parts = [(head, part) for head, count in enumerate(sharers) for part in _even(group, count)]
-    return [(head * group + a, head * group + b) for head, (a, b) in parts], [(head, head + 1) for head, _ in parts]
+def _parts(tensor: Tensor, way: Split, ranks: int) -> list[Tensor]:
+    match way:
+        case Copied():
+            return [tensor] * ranks
+        case ByRows(axis):
+            return [tensor.slice_rows(start, stop) for start, stop in axis.ranges(ranks)]
+        case ByColumns(axis):
+            return [_slice_columns(tensor, start, stop) for start, stop in axis.ranges(ranks)]
 
 
 def _slice_columns(tensor: Tensor, start: int, stop: int) -> Tensor:
     return replace(tensor.map(lambda weight: weight.slice_columns(start, stop)), shape=(tensor.shape[0], stop - start))
 
 
-def _fold_permutations(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Puts the rows of gate and up in the order in which an act-order down projection reads them."""
-    folded = dict(tensors)
-    for name, tensor in tensors.items():
-        if name.endswith(".down") and (order := tensor.sample().permutation) is not None:
-            folded[name] = tensor.map(lambda weight: replace(weight, permutation=None))
-            for source in (name.removesuffix("down") + part for part in ("gate", "up", "gate.bias", "up.bias")):
-                if source in tensors:
-                    folded[source] = tensors[source].take_rows(order.astype("intp"))
-    return folded
+def _fold_permutations(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Puts the rows of an act-order matrix's sources in the order in which it reads them, so it needs no order."""
+    tensors = dict(checkpoint.tensors)
+    for spec in checkpoint.tensor_specs:
+        if not isinstance(spec.split, ByColumns) or not spec.split.sources:
+            continue
+        if (order := tensors[spec.name].sample().permutation) is None:
+            continue
+        tensors[spec.name] = tensors[spec.name].map(lambda weight: replace(weight, permutation=None))
+        for source in map(spec.sibling, spec.split.sources):
+            for name in (source, f"{source}.bias"):
+                if name in tensors:
+                    tensors[name] = tensors[name].take_rows(order.astype("intp"))
+    return tensors

@@ -19,16 +19,17 @@ from quantmesh_kernels.weight import BFLOAT16, E4M3, Array, Grouped, QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
 from quantmesh_loader.entries.shard import Contents, Matrix, Plan, describe
 from quantmesh_loader.exporter.naming import Naming, as_json, text_files
-from quantmesh_loader.families.architectures import ARCHITECTURES
+from quantmesh_loader.families import find_family
 from quantmesh_loader.progress import Report
 from quantmesh_loader.quant import quantize
 from quantmesh_loader.readers import reading, text
-from quantmesh_loader.readers.binding import Need
 from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf.config import quantization_files
 from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
+from quantmesh_loader.spec.splits import ByColumns
+from quantmesh_loader.spec.tensors import TensorSpec
 from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions
@@ -36,7 +37,6 @@ from quantmesh_protos.v1.model_pb2 import Manifest, TextSpec
 
 _PLUGIN = "quantmesh"
 _FUSED = {"key": "query", "value": "query", "up": "gate"}  # vLLM runs these as one matrix
-_PROJECTIONS = ("query", "key", "value", "output", "gate", "up", "down")
 
 
 class _Scheme(NamedTuple):
@@ -75,7 +75,7 @@ def _passing_reason(source: Source, options: ModelOptions) -> str | None:
     model_type = Settings.from_json(source.path / "config.json").get("model_type", str)
     named = (options.quantization and options.quantization.lower(), methods.declared(quantization_files(source.path)))
     unknown = [name for name in named if name and name not in (*quantize.METHODS, *methods.ALIASES)]
-    if model_type in (*ARCHITECTURES, "gemma3") and not unknown:
+    if find_family(model_type) and not unknown:
         return None
     what = f"quantization method {unknown[0]!r:.60}" if unknown else f"architecture {model_type!r:.60}"
     if options.quant_kwargs or named[0] in set(quantize.METHODS) - methods.ALIASES.keys():
@@ -95,25 +95,25 @@ def _convert(
         return list_arrays(source.weights), own_config, ["vLLM gets the checkpoint's compressed-tensors as they are"]
 
     naming = Naming(checkpoint, tied=True)
-    quantized = {need.name: need for need in naming.needs if len(need.shape) == 2}
-    quantized = {name: need for name, need in quantized.items() if not naming.tensors[name].sample().is_dense}
+    quantized = {spec.name: spec for spec in naming.specs if len(spec.shape) == 2}
+    quantized = {name: spec for name, spec in quantized.items() if not naming.tensors[name].sample().is_dense}
     schemes = {
-        name: _scheme(naming.tensors[name], need, checkpoint.dtype, options, device) for name, need in quantized.items()
+        name: _scheme(naming.tensors[name], spec, checkpoint.dtype, options, device) for name, spec in quantized.items()
     }
     plugin = (
         wanted == _PLUGIN
         or bool(quantized and forced)
-        or not _fit(schemes, [need for need in naming.needs if need.role in _PROJECTIONS])
+        or not _fit(schemes, [spec for spec in naming.specs if _is_projection(spec)])
     )
-    experts = [need for need in naming.needs if need.expert is not None]
-    keeps_experts = not plugin and _fit(schemes, experts) and len({schemes.get(need.name) for need in experts}) == 1
+    experts = [spec for spec in naming.specs if spec.expert is not None]
+    keeps_experts = not plugin and _fit(schemes, experts) and len({schemes.get(spec.name) for spec in experts}) == 1
 
     contents: dict[str, Matrix | Tensor | StoredArray] = {}
     targets: dict[_Scheme | None, list[str]] = defaultdict(list)
     for module, parts in naming.modules.items():
         stored: dict[str, list[Any]] = {f"{module}.{name}": own for name, own in naming.vectors(module).items()}
         if len(parts[0].shape) == 2:
-            kept = parts[0].role in _PROJECTIONS or (keeps_experts and parts[0].expert is not None)
+            kept = _is_projection(parts[0]) or (keeps_experts and parts[0].expert is not None)
             scheme = schemes.get(parts[0].name) if kept and not plugin else None
             convert = functools.partial(_compressed, scheme=scheme, dtype=checkpoint.dtype)
             own = functools.partial(pack, device=device) if kept and plugin else convert
@@ -129,11 +129,15 @@ def _convert(
     elif any(targets):
         config["quantization_config"] = _quantization_config(targets)
         notices.append("vLLM gets the weights as compressed-tensors")
-    if not keeps_experts and any(need.name in quantized for need in experts):
+    if not keeps_experts and any(spec.name in quantized for spec in experts):
         notices.append(
             f"Warning: for vLLM the experts are expanded to {checkpoint.dtype}; the native engine keeps them small"
         )
     return contents, as_json(config), notices
+
+
+def _is_projection(spec: TensorSpec) -> bool:
+    return spec.kind == "linear" and spec.expert is None
 
 
 def _suits_as_it_is(checkpoint: Checkpoint, options: ModelOptions) -> bool:
@@ -143,7 +147,7 @@ def _suits_as_it_is(checkpoint: Checkpoint, options: ModelOptions) -> bool:
     return own and all(tensor.sample().permutation is None for tensor in matrices)
 
 
-def _scheme(tensor: Tensor, need: Need, dtype: str, options: ModelOptions, device: str) -> _Scheme | None:
+def _scheme(tensor: Tensor, spec: TensorSpec, dtype: str, options: ModelOptions, device: str) -> _Scheme | None:
     """None unless vLLM has a kernel that holds the weights exactly. It keeps scales in the model's 16-bit type."""
     weight = tensor.sample()
     scale, zero, columns = weight.scale[0], weight.zero, tensor.shape[1]
@@ -154,7 +158,7 @@ def _scheme(tensor: Tensor, need: Need, dtype: str, options: ModelOptions, devic
     if weight.table is not None:
         is_fp8 = np.array_equal(weight.table, minifloat_table(4, 3))
         return _Scheme("float", 8, True, strategy, None) if is_fp8 and not group and device == "cuda" else None
-    ranks = options.tensor_parallel_size if need.role.endswith(("output", "down")) else 1
+    ranks = options.tensor_parallel_size if isinstance(spec.split, ByColumns) else 1
     symmetric = not isinstance(zero, Grouped) and zero == 1 << weight.bits - 1
     fits = (
         scale.values.dtype in (BFLOAT16, np.dtype(dtype))
@@ -168,11 +172,11 @@ def _scheme(tensor: Tensor, need: Need, dtype: str, options: ModelOptions, devic
     return _Scheme("int", weight.bits, symmetric, strategy, group) if fits else None
 
 
-def _fit(schemes: Mapping[str, _Scheme | None], needs: list[Need]) -> bool:
+def _fit(schemes: Mapping[str, _Scheme | None], specs: list[TensorSpec]) -> bool:
     """Whether each is dense or has a scheme, and those that vLLM fuses agree."""
     fused = defaultdict(set)
-    for need in needs:
-        fused[need.layer, _FUSED.get(need.role, need.role)].add(schemes.get(need.name, "dense"))
+    for spec in specs:
+        fused[spec.layer, _FUSED.get(spec.role, spec.role)].add(schemes.get(spec.name, "dense"))
     return all(len(own) == 1 and None not in own for own in fused.values())
 
 

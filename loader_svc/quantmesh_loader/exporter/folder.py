@@ -18,8 +18,8 @@ from quantmesh_loader.exporter import weights
 from quantmesh_loader.exporter.naming import Naming, as_json, text_files
 from quantmesh_loader.progress import Report
 from quantmesh_loader.readers import reading, text
-from quantmesh_loader.readers.binding import Need
 from quantmesh_loader.sources import source
+from quantmesh_loader.spec.tensors import TensorSpec
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 
@@ -62,9 +62,9 @@ class _Writer:
 
     def modules(self) -> Iterator[dict[str, torch.Tensor]]:
         sizes = {
-            need.name: round(need.shape[0] * need.shape[-1] * self._tensors[need.name].file_bits / 8)
-            for need in self._naming.needs
-            if len(need.shape) == 2
+            spec.name: round(spec.shape[0] * spec.shape[-1] * self._tensors[spec.name].file_bits / 8)
+            for spec in self._naming.specs
+            if len(spec.shape) == 2
         }
         done, total = 0, sum(sizes.values())
         for module, parts in self._naming.modules.items():
@@ -88,14 +88,14 @@ class _Writer:
             ).model_dump(mode="json")
         return config
 
-    def _matrix(self, module: str, parts: list[Need]) -> dict[str, torch.Tensor]:
+    def _matrix(self, module: str, parts: list[TensorSpec]) -> dict[str, torch.Tensor]:
         """Within what transformers loads: a dense router, an unpacked embedding, and one scheme for all experts."""
-        role, own = parts[0].role, [self._tensors[part.name] for part in parts]
-        if role == "router" and not own[0].sample().is_dense:
+        kind, own = parts[0].kind, [self._tensors[part.name] for part in parts]
+        if kind == "router" and not own[0].sample().is_dense:
             own = [own[0].map(lambda weight: QuantWeight(weight.dequantize()))]
-        tensors, scheme = weights.convert(own, packed=role != "embedding")
+        tensors, scheme = weights.convert(own, packed=kind != "embedding")
         key = scheme.model_dump_json() if scheme else ""
-        if role.startswith("expert_"):
+        if parts[0].expert is not None:
             self._expert_schemes.add(key)
             if len(self._expert_schemes) > 1 or "weight_zero_point" in tensors:
                 raise weights.InexactError(own[0], "transformers loads experts only if all share one symmetric scheme")

@@ -5,11 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
-from quantmesh_loader.families.architectures import ARCHITECTURES
-from quantmesh_loader.readers.binding import Need, needs
 from quantmesh_loader.readers.hf.model import BIAS_FLAGS
+from quantmesh_loader.spec.tensors import TensorSpec, head_spec
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.sampling import write_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -18,54 +16,51 @@ _DROPPED_KEYS = ("auto_map", "quantization_config", "compression_config", "torch
 
 
 class Naming:
-    """Unless `tied`, a tied embedding is also written as the head."""
+    """Gathers a checkpoint's tensors into modules. Unless `tied`, a tied embedding is also written as the head."""
 
     def __init__(self, checkpoint: Checkpoint, tied: bool) -> None:
-        self.checkpoint, own = checkpoint, checkpoint.architecture
-        self.architecture = ARCHITECTURES["phi"] if own.model_type == "phi-msft" else own
-        self.tensors, self.needs = dict(checkpoint.tensors), list(needs(checkpoint.spec))
+        self.checkpoint = checkpoint
+        self.family = checkpoint.family.exported_as or checkpoint.family
+        self.tensors, self.specs = dict(checkpoint.tensors), list(checkpoint.tensor_specs)
         self._tied = tied and checkpoint.spec.tied_embedding
         if checkpoint.spec.tied_embedding and not tied:
             self.tensors["head"] = self.tensors["embedding"]
-            self.needs.append(Need("head", self.tensors["head"].shape))
+            self.specs.append(head_spec(checkpoint.spec))
         self._bias_flags, self._biased = self._plan_biases()
-        self.modules: dict[str, list[Need]] = defaultdict(list)  # with the parts that make up the rows of each
-        for need in self.needs:
-            self.modules[need.modules(self.architecture.names)[0]].append(need)
+        self.modules: dict[str, list[TensorSpec]] = defaultdict(list)  # with the parts that make up the rows of each
+        for spec in self.specs:
+            self.modules[spec.modules(self.family.names)[0]].append(spec)
 
     def vectors(self, module: str) -> dict[str, list[Tensor]]:
         """The parts of a module's bias, and of a norm's weight."""
         parts, found = self.modules[module], {}
-        if len(parts[0].shape) == 1:
-            less = float(self.architecture.gemma)
-            found["weight"] = [self.tensors[parts[0].name].map(lambda weight: QuantWeight(weight.dequantize() - less))]
+        if parts[0].kind == "norm":
+            found["weight"] = [self.tensors[parts[0].name].plus(-self.family.norm_offset)]
         if parts[0].role in self._biased:
-            found["bias"] = [self.tensors[f"{part.name}.bias"] for part in parts]
+            found["bias"] = [self.tensors[part.bias_name] for part in parts]
         return found
 
     def config(self) -> dict[str, Any]:
         config = {key: value for key, value in self.checkpoint.config.values.items() if key not in _DROPPED_KEYS}
         return {"pad_token_id": None, **config, **self._bias_flags} | {
-            "model_type": self.architecture.model_type,
-            "architectures": [self.architecture.class_name],
+            "model_type": self.family.model_type,
+            "architectures": [self.family.class_name],
             "dtype": self.checkpoint.dtype,
             "tie_word_embeddings": self._tied,
         }
 
     def _plan_biases(self) -> tuple[dict[str, bool], set[str]]:
         """Biases of all zeros, which GPTQ's writers add, are left out."""
-        stored = {need.role for need in self.needs if f"{need.name}.bias" in self.tensors}
-        wanted = {n.role for n in self.needs if n.role in stored and self.tensors[f"{n.name}.bias"].read_vector().any()}
+        stored = {spec.role for spec in self.specs if spec.bias_name in self.tensors}
+        wanted = {n.role for n in self.specs if n.role in stored and self.tensors[n.bias_name].read_vector().any()}
         flags = {
             flag: bool(wanted & set(roles) or self.checkpoint.config.values.get(flag)) and stored >= set(roles)
             for flag, roles in BIAS_FLAGS.items()
-            if self.architecture.model_type == "llama" or self.checkpoint.config.values.get(flag)
+            if self.family.has_bias_flags or self.checkpoint.config.values.get(flag)
         }
-        biased = {*self.architecture.biased, *(role for flag in flags if flags[flag] for role in BIAS_FLAGS[flag])}
+        biased = {*self.family.biased, *(role for flag in flags if flags[flag] for role in BIAS_FLAGS[flag])}
         if extra := wanted - biased:
-            raise QuantmeshError(
-                f"{self.architecture.class_name} has no place for the biases of {', '.join(sorted(extra))}"
-            )
+            raise QuantmeshError(f"{self.family.class_name} has no place for the biases of {', '.join(sorted(extra))}")
         return flags, biased
 
 

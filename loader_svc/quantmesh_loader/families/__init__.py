@@ -1,1 +1,19 @@
-"""The families of models, one module each, and what they have in common."""
+"""The families of models. Each module here is one, and defines `FAMILY`; nothing else has to list it."""
+
+import functools
+import importlib
+import pkgutil
+
+from quantmesh_loader.spec.family import Family
+
+
+@functools.cache
+def all_families() -> dict[str, Family]:
+    """Finds every family, by its model type."""
+    modules = (importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
+    return {module.FAMILY.model_type: module.FAMILY for module in modules}
+
+
+def find_family(model_type: str) -> Family | None:
+    """Finds the family of a config's model type, which may be that of a multimodal checkpoint around it."""
+    return next((each for each in all_families().values() if model_type in (each.model_type, *each.wrappers)), None)

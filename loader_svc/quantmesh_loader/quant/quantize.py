@@ -11,6 +11,7 @@ from quantmesh_loader.checkpoint import Checkpoint, Tensor, group_label
 from quantmesh_loader.quant import config_keys, rounding
 from quantmesh_loader.quant.recipe import DEFAULT, Recipe
 from quantmesh_loader.settings import Settings
+from quantmesh_loader.spec.tensors import Rounding
 from quantmesh_protos.errors import InvalidArgumentError
 
 _INTEGER_BITS = range(2, 9)
@@ -22,7 +23,7 @@ METHODS: Mapping[str, tuple[dict[str, Any], Sequence[int]]] = {
     "fp8": ({"num_bits": 8, "group_size": -1}, (8,)),
     "deepspeedfp": ({"num_bits": 8, "group_size": 512}, (6, 8)),
 }
-_LEAST_HEAD_BITS = 6  # the head's errors reach the logits undiluted
+_LEAST_HEAD_BITS = 6
 _HEAD_GROUP = 32
 
 
@@ -31,19 +32,19 @@ def quantize(
 ) -> Checkpoint:
     defaults, float_bits = METHODS[method]
     recipe = Recipe(method, defaults | {"requantize": False}, files, overrides, config_keys.LOAD_TIME)
-    head = "embedding" if checkpoint.spec.tied_embedding else "head"
     tensors = dict(checkpoint.tensors)
-    for name, tensor in tensors.items():
-        if len(tensor.shape) == 1:
+    for spec in checkpoint.tensor_specs:
+        if spec.rounding is Rounding.NEVER:
             continue
+        tensor = tensors[spec.name]
         settings, ignored = recipe.for_layer(tensor.modules), recipe.ignores(tensor.modules)
         widths = float_bits
         if ignored or recipe.files_ignore(tensor.modules):
             continue
         if settings is recipe.settings:  # no rule names it
-            if name.endswith(".router"):  # tiny, and a rounding there changes which experts run
+            if spec.rounding is Rounding.ONLY_BY_RULE:
                 continue
-            if name == head:
+            if spec.rounding is Rounding.FINER:
                 bits = max(_LEAST_HEAD_BITS, _bits(method, settings, float_bits))
                 settings, widths = Settings(DEFAULT, {"num_bits": bits, "group_size": _HEAD_GROUP}), ()
         if not tensor.sample().is_dense and not recipe.settings.get("requantize", bool):
@@ -51,8 +52,8 @@ def quantize(
                 f"quantization: {tensor.name} is already {tensor.format}, and a second rounding loses accuracy; "
                 "leave the option out, or set requantize=true in quant_kwargs"
             )
-        tensors[name] = _rounded(tensor, method, settings, widths)
-    recipe.check_patterns(tensors["layers.0.output"].modules[0])
+        tensors[spec.name] = _rounded(tensor, method, settings, widths)
+    recipe.check_patterns(checkpoint.example_module)
     notices = (*checkpoint.notices, *recipe.notices)
     return replace(checkpoint, tensors=tensors, quantization=recipe.settings, notices=notices)
 

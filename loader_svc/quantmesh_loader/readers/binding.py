@@ -3,80 +3,29 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import TypeVar
 
 from quantmesh_loader.checkpoint import Tensor
-from quantmesh_loader.families.architectures import Names
+from quantmesh_loader.spec.names import Names
+from quantmesh_loader.spec.tensors import Shape, TensorSpec, head_spec, tensor_specs
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 T = TypeVar("T")
-Shape = tuple[int, ...]
 # Takes a module's "weight" or "bias", of a given shape, out of a checkpoint's unused tensors.
 Take = Callable[[str, str, Shape], Tensor]
-
-_LINEAR = ("query", "key", "value", "output", "gate", "up", "down", "head")
-
-
-@dataclass(frozen=True)
-class Need:
-    """A tensor of model.proto."""
-
-    role: str
-    shape: Shape
-    layer: int | None = None
-    expert: int | None = None
-
-    @property
-    def name(self) -> str:
-        own = self.role.replace("expert_", f"experts.{self.expert}.")
-        return own if self.layer is None else f"layers.{self.layer}.{own}"
-
-    def modules(self, names: Names) -> tuple[str, ...]:
-        return tuple(name.format(layer=self.layer, expert=self.expert) for name in names[self.role])
-
-
-def needs(spec: ModelSpec) -> Iterator[Need]:
-    """In the order that a step reads them."""
-    hidden, queries, keys = spec.hidden_size, spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-    mlp = {"gate": (spec.mlp_size, hidden)} if spec.gated_mlp else {}
-    mlp |= {"up": (spec.mlp_size, hidden), "down": (hidden, spec.mlp_size)}
-    yield Need("embedding", (spec.vocab_size, hidden))
-    for layer in range(len(spec.layers)):
-        shapes: dict[str, Shape | None] = {
-            "attention_norm": (hidden,),
-            "query": (queries, hidden),
-            "key": (keys, hidden),
-            "value": (keys, hidden),
-            **dict.fromkeys(["query_norm", "key_norm"], (spec.head_size,) if spec.qk_norm else None),
-            "output": (hidden, queries),
-            **dict.fromkeys(["post_attention_norm", "post_mlp_norm"], (hidden,) if spec.post_norms else None),
-            "mlp_norm": None if spec.parallel_block else (hidden,),
-            **({"router": (spec.experts.count, hidden)} if spec.experts.count else mlp),
-        }
-        yield from (Need(role, shape, layer) for role, shape in shapes.items() if shape)
-        for expert in range(spec.experts.count):
-            yield from (Need(f"expert_{role}", shape, layer, expert) for role, shape in mlp.items())
-    yield Need("final_norm", (hidden,))
-    if not spec.tied_embedding:
-        yield Need("head", (spec.vocab_size, hidden))
 
 
 def modules_of(tensor_names: Collection[str]) -> set[str]:
     return {*tensor_names, *(name.rpartition(".")[0] for name in tensor_names)}
 
 
-def biased_roles(spec: ModelSpec, names: Names, stored: Collection[str]) -> list[str]:
-    """The projections that have a bias in any layer, for checkpoints whose config does not say."""
-    return [
-        role
-        for role in _LINEAR
-        if any(
-            f"{name.format(layer=i)}.bias" in stored for name in names.get(role, ()) for i in range(len(spec.layers))
-        )
-    ]
+def biased_roles(spec: ModelSpec, names: Names, stored: Collection[str]) -> set[str]:
+    """Finds the projections that have a bias in any layer, for checkpoints whose config does not say."""
+    projections = (each for each in tensor_specs(spec) if each.kind in ("linear", "head") and each.expert is None)
+    return {each.role for each in projections if any(f"{module}.bias" in stored for module in each.modules(names))}
 
 
 def bind(
@@ -88,14 +37,14 @@ def bind(
     unused: Collection[str],
     take: Take,
 ) -> dict[str, Tensor]:
-    """The tensors under the names of model.proto. A user's patterns may also know them by `other_names`."""
+    """Gives the tensors under the names of model.proto. A user's patterns may also know them by `other_names`."""
     present = modules_of(unused)
-    sharing: dict[str, list[Need]] = defaultdict(list)
-    for need in needs(spec):
-        modules = need.modules(names)
+    sharing: dict[str, list[TensorSpec]] = defaultdict(list)
+    for wanted in tensor_specs(spec):
+        modules = wanted.modules(names)
         if not (module := next(filter(present.__contains__, modules), None)):
             raise InvalidArgumentError(f"{origin}: the tensor {modules[0]}.weight is missing")
-        sharing[module].append(need)
+        sharing[module].append(wanted)
 
     bound: dict[str, Tensor] = {}
     for module, parts in sharing.items():
@@ -103,11 +52,11 @@ def bind(
         weight = take(module, "weight", (ends[-1], *parts[0].shape[1:]))
         bias = take(module, "bias", (ends[-1],)) if parts[0].role in biased else None
         for part, end in zip(parts, ends, strict=True):
-            alike = [part, replace(part, role="head")] if part.role == "embedding" and spec.tied_embedding else [part]
+            alike = [part, head_spec(spec)] if part.kind == "embedding" and spec.tied_embedding else [part]
             known = (name for each in alike for table in (names, other_names) for name in each.modules(table))
             bound[part.name] = replace(weight.slice_rows(end - part.shape[0], end), modules=tuple(dict.fromkeys(known)))
             if bias:
-                bound[f"{part.name}.bias"] = bias.slice_rows(end - part.shape[0], end)
+                bound[part.bias_name] = bias.slice_rows(end - part.shape[0], end)
     if unused:
         others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
         raise InvalidArgumentError(

@@ -48,7 +48,7 @@ def read_model(source: Source, options: ModelOptions) -> Checkpoint:
 
 def _with_auto_dtype(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
     """The stored tensors keep their own types, and the native kernels of a CPU multiply those in float32."""
-    if checkpoint.dtype == "float16" and checkpoint.architecture.overflows_float16:
+    if checkpoint.dtype == "float16" and checkpoint.family.overflows_float16:
         checkpoint = replace(checkpoint, dtype="bfloat16")
     rounds_weights = options.device == "cuda" or options.engine == "vllm"
     has_f16 = any(tensor.format == "F16" and len(tensor.shape) == 2 for tensor in checkpoint.tensors.values())

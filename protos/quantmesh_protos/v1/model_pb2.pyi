@@ -22,63 +22,214 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ModelSpec(_message.Message):
-    """An architecture, as data for the one decoder.
+    """An architecture, as data for the one decoder. Each layer names its own blocks, with their own sizes.
 
-    Tensors are named "embedding", "final_norm", "head" (absent when tied) and "layers.N." followed by
-    "attention_norm", "query", "key", "value", "query_norm", "key_norm", "output", "post_attention_norm",
-    "mlp_norm", "gate", "up", "down", "post_mlp_norm", "router" or "experts.E.{gate,up,down}".
-    A bias is its weight's name plus ".bias", and is applied wherever a shard holds one.
+    Tensors are named "embedding", "final_norm", "head" (absent when tied), and "layers.N." followed by a norm's
+    field name or a name that a block lists below. A bias is its weight's name plus ".bias", and is applied wherever
+    a shard holds one.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    class _Norm:
-        ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
+    @_typing.final
+    class Norm(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-    class _NormEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelSpec._Norm.ValueType], _builtins.type):
-        DESCRIPTOR: _descriptor.EnumDescriptor
-        RMS: ModelSpec._Norm.ValueType  # 0
-        LAYER: ModelSpec._Norm.ValueType  # 1
+        class _Kind:
+            ValueType = _typing.NewType("ValueType", _builtins.int)
+            V: _TypeAlias = ValueType  # noqa: Y015
 
-    class Norm(_Norm, metaclass=_NormEnumTypeWrapper): ...
-    RMS: ModelSpec.Norm.ValueType  # 0
-    LAYER: ModelSpec.Norm.ValueType  # 1
+        class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelSpec.Norm._Kind.ValueType], _builtins.type):
+            DESCRIPTOR: _descriptor.EnumDescriptor
+            RMS: ModelSpec.Norm._Kind.ValueType  # 0
+            LAYER: ModelSpec.Norm._Kind.ValueType  # 1
 
-    class _Activation:
-        ValueType = _typing.NewType("ValueType", _builtins.int)
-        V: _TypeAlias = ValueType  # noqa: Y015
+        class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+        RMS: ModelSpec.Norm.Kind.ValueType  # 0
+        LAYER: ModelSpec.Norm.Kind.ValueType  # 1
 
-    class _ActivationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelSpec._Activation.ValueType], _builtins.type):
-        DESCRIPTOR: _descriptor.EnumDescriptor
-        SILU: ModelSpec._Activation.ValueType  # 0
-        GELU_TANH: ModelSpec._Activation.ValueType  # 1
+        KIND_FIELD_NUMBER: _builtins.int
+        EPSILON_FIELD_NUMBER: _builtins.int
+        kind: Global___ModelSpec.Norm.Kind.ValueType
+        epsilon: _builtins.float
+        def __init__(
+            self,
+            *,
+            kind: Global___ModelSpec.Norm.Kind.ValueType = ...,
+            epsilon: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", b"epsilon", "kind", b"kind"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
-    SILU: ModelSpec.Activation.ValueType  # 0
-    GELU_TANH: ModelSpec.Activation.ValueType  # 1
+    @_typing.final
+    class Attention(_message.Message):
+        """Tensors: "query", "key", "value" and "output"; with `qk_norm` also "query_norm" and "key_norm"."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        HEADS_FIELD_NUMBER: _builtins.int
+        KV_HEADS_FIELD_NUMBER: _builtins.int
+        HEAD_SIZE_FIELD_NUMBER: _builtins.int
+        SCALE_FIELD_NUMBER: _builtins.int
+        SOFT_CAP_FIELD_NUMBER: _builtins.int
+        WINDOW_FIELD_NUMBER: _builtins.int
+        ROPE_FIELD_NUMBER: _builtins.int
+        QK_NORM_FIELD_NUMBER: _builtins.int
+        heads: _builtins.int
+        kv_heads: _builtins.int
+        head_size: _builtins.int
+        scale: _builtins.float
+        """Multiplies the scores."""
+        soft_cap: _builtins.float
+        """A score x becomes cap * tanh(x / cap). Zero: none."""
+        window: _builtins.int
+        """A token attends to this many positions, its own included. Zero: all."""
+        rope: _builtins.int
+        """An index into `ropes`."""
+        @_builtins.property
+        def qk_norm(self) -> Global___ModelSpec.Norm:
+            """Of each query and key head, before RoPE."""
+
+        def __init__(
+            self,
+            *,
+            heads: _builtins.int = ...,
+            kv_heads: _builtins.int = ...,
+            head_size: _builtins.int = ...,
+            scale: _builtins.float = ...,
+            soft_cap: _builtins.float = ...,
+            window: _builtins.int = ...,
+            rope: _builtins.int = ...,
+            qk_norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["qk_norm", b"qk_norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "qk_norm", b"qk_norm", "rope", b"rope", "scale", b"scale", "soft_cap", b"soft_cap", "window", b"window"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Mlp(_message.Message):
+        """Tensors: "up" and "down"; if it is gated, also "gate"."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        class _Activation:
+            ValueType = _typing.NewType("ValueType", _builtins.int)
+            V: _TypeAlias = ValueType  # noqa: Y015
+
+        class _ActivationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelSpec.Mlp._Activation.ValueType], _builtins.type):
+            DESCRIPTOR: _descriptor.EnumDescriptor
+            SILU: ModelSpec.Mlp._Activation.ValueType  # 0
+            GELU_TANH: ModelSpec.Mlp._Activation.ValueType  # 1
+
+        class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
+        SILU: ModelSpec.Mlp.Activation.ValueType  # 0
+        GELU_TANH: ModelSpec.Mlp.Activation.ValueType  # 1
+
+        SIZE_FIELD_NUMBER: _builtins.int
+        ACTIVATION_FIELD_NUMBER: _builtins.int
+        GATED_FIELD_NUMBER: _builtins.int
+        size: _builtins.int
+        activation: Global___ModelSpec.Mlp.Activation.ValueType
+        gated: _builtins.bool
+        def __init__(
+            self,
+            *,
+            size: _builtins.int = ...,
+            activation: Global___ModelSpec.Mlp.Activation.ValueType = ...,
+            gated: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "gated", b"gated", "size", b"size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Experts(_message.Message):
+        """Tensors: "router", and "experts.E." followed by those of an MLP."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        COUNT_FIELD_NUMBER: _builtins.int
+        ACTIVE_FIELD_NUMBER: _builtins.int
+        RENORMALIZE_FIELD_NUMBER: _builtins.int
+        MLP_FIELD_NUMBER: _builtins.int
+        count: _builtins.int
+        active: _builtins.int
+        renormalize: _builtins.bool
+        """Whether the active experts' weights are scaled to sum to one."""
+        @_builtins.property
+        def mlp(self) -> Global___ModelSpec.Mlp:
+            """The shape of each."""
+
+        def __init__(
+            self,
+            *,
+            count: _builtins.int = ...,
+            active: _builtins.int = ...,
+            renormalize: _builtins.bool = ...,
+            mlp: Global___ModelSpec.Mlp | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["mlp", b"mlp"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "count", b"count", "mlp", b"mlp", "renormalize", b"renormalize"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Layer(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
-        WINDOW_FIELD_NUMBER: _builtins.int
-        ROPE_FIELD_NUMBER: _builtins.int
-        window: _builtins.int
-        """A token attends to this many positions, its own included. Zero: all."""
-        rope: _builtins.int
-        """An index into `ropes`."""
+        ATTENTION_FIELD_NUMBER: _builtins.int
+        MLP_FIELD_NUMBER: _builtins.int
+        EXPERTS_FIELD_NUMBER: _builtins.int
+        MIXER_NORM_FIELD_NUMBER: _builtins.int
+        MLP_NORM_FIELD_NUMBER: _builtins.int
+        POST_MIXER_NORM_FIELD_NUMBER: _builtins.int
+        POST_MLP_NORM_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def attention(self) -> Global___ModelSpec.Attention: ...
+        @_builtins.property
+        def mlp(self) -> Global___ModelSpec.Mlp:
+            """The feed-forward part is the sum of those that are set."""
+
+        @_builtins.property
+        def experts(self) -> Global___ModelSpec.Experts: ...
+        @_builtins.property
+        def mixer_norm(self) -> Global___ModelSpec.Norm: ...
+        @_builtins.property
+        def mlp_norm(self) -> Global___ModelSpec.Norm:
+            """Without it, the feed-forward part also reads the output of `mixer_norm`."""
+
+        @_builtins.property
+        def post_mixer_norm(self) -> Global___ModelSpec.Norm:
+            """Where they are set, they apply to a part's output before it joins the residual."""
+
+        @_builtins.property
+        def post_mlp_norm(self) -> Global___ModelSpec.Norm: ...
         def __init__(
             self,
             *,
-            window: _builtins.int = ...,
-            rope: _builtins.int = ...,
+            attention: Global___ModelSpec.Attention | None = ...,
+            mlp: Global___ModelSpec.Mlp | None = ...,
+            experts: Global___ModelSpec.Experts | None = ...,
+            mixer_norm: Global___ModelSpec.Norm | None = ...,
+            mlp_norm: Global___ModelSpec.Norm | None = ...,
+            post_mixer_norm: Global___ModelSpec.Norm | None = ...,
+            post_mlp_norm: Global___ModelSpec.Norm | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["rope", b"rope", "window", b"window"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType_mixer: _TypeAlias = _typing.Literal["attention"]  # noqa: Y015
+        _WhichOneofArgType_mixer: _TypeAlias = _typing.Literal["mixer", b"mixer"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType_mixer) -> _WhichOneofReturnType_mixer | None: ...
 
     @_typing.final
     class Rope(_message.Message):
@@ -115,115 +266,48 @@ class ModelSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @_typing.final
-    class Experts(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        COUNT_FIELD_NUMBER: _builtins.int
-        ACTIVE_FIELD_NUMBER: _builtins.int
-        RENORMALIZE_FIELD_NUMBER: _builtins.int
-        count: _builtins.int
-        active: _builtins.int
-        renormalize: _builtins.bool
-        """Whether the active experts' weights are scaled to sum to one."""
-        def __init__(
-            self,
-            *,
-            count: _builtins.int = ...,
-            active: _builtins.int = ...,
-            renormalize: _builtins.bool = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "count", b"count", "renormalize", b"renormalize"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
-    MLP_SIZE_FIELD_NUMBER: _builtins.int
-    HEADS_FIELD_NUMBER: _builtins.int
-    KV_HEADS_FIELD_NUMBER: _builtins.int
-    HEAD_SIZE_FIELD_NUMBER: _builtins.int
     MAX_POSITIONS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     ROPES_FIELD_NUMBER: _builtins.int
-    NORM_FIELD_NUMBER: _builtins.int
-    NORM_EPSILON_FIELD_NUMBER: _builtins.int
-    ACTIVATION_FIELD_NUMBER: _builtins.int
-    GATED_MLP_FIELD_NUMBER: _builtins.int
-    PARALLEL_BLOCK_FIELD_NUMBER: _builtins.int
-    QK_NORM_FIELD_NUMBER: _builtins.int
-    POST_NORMS_FIELD_NUMBER: _builtins.int
+    FINAL_NORM_FIELD_NUMBER: _builtins.int
     TIED_EMBEDDING_FIELD_NUMBER: _builtins.int
     EMBEDDING_SCALE_FIELD_NUMBER: _builtins.int
-    ATTENTION_SCALE_FIELD_NUMBER: _builtins.int
-    ATTENTION_CAP_FIELD_NUMBER: _builtins.int
     LOGIT_CAP_FIELD_NUMBER: _builtins.int
-    EXPERTS_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     """For messages only; nothing branches on it."""
     vocab_size: _builtins.int
     hidden_size: _builtins.int
-    mlp_size: _builtins.int
-    """Of one expert, where there are experts."""
-    heads: _builtins.int
-    kv_heads: _builtins.int
-    head_size: _builtins.int
     max_positions: _builtins.int
-    norm: Global___ModelSpec.Norm.ValueType
-    norm_epsilon: _builtins.float
-    activation: Global___ModelSpec.Activation.ValueType
-    gated_mlp: _builtins.bool
-    parallel_block: _builtins.bool
-    """Attention and MLP both read the output of "attention_norm"."""
-    qk_norm: _builtins.bool
-    """Each query and key head is normalized before RoPE."""
-    post_norms: _builtins.bool
-    """The outputs of attention and MLP are normalized before they join the residual."""
     tied_embedding: _builtins.bool
     embedding_scale: _builtins.float
-    attention_scale: _builtins.float
-    attention_cap: _builtins.float
-    """Soft caps: x becomes cap * tanh(x / cap). Zero: none."""
     logit_cap: _builtins.float
+    """As `Attention.soft_cap`."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSpec.Layer]: ...
     @_builtins.property
     def ropes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSpec.Rope]: ...
     @_builtins.property
-    def experts(self) -> Global___ModelSpec.Experts: ...
+    def final_norm(self) -> Global___ModelSpec.Norm: ...
     def __init__(
         self,
         *,
         architecture: _builtins.str = ...,
         vocab_size: _builtins.int = ...,
         hidden_size: _builtins.int = ...,
-        mlp_size: _builtins.int = ...,
-        heads: _builtins.int = ...,
-        kv_heads: _builtins.int = ...,
-        head_size: _builtins.int = ...,
         max_positions: _builtins.int = ...,
         layers: _abc.Iterable[Global___ModelSpec.Layer] | None = ...,
         ropes: _abc.Iterable[Global___ModelSpec.Rope] | None = ...,
-        norm: Global___ModelSpec.Norm.ValueType = ...,
-        norm_epsilon: _builtins.float = ...,
-        activation: Global___ModelSpec.Activation.ValueType = ...,
-        gated_mlp: _builtins.bool = ...,
-        parallel_block: _builtins.bool = ...,
-        qk_norm: _builtins.bool = ...,
-        post_norms: _builtins.bool = ...,
+        final_norm: Global___ModelSpec.Norm | None = ...,
         tied_embedding: _builtins.bool = ...,
         embedding_scale: _builtins.float = ...,
-        attention_scale: _builtins.float = ...,
-        attention_cap: _builtins.float = ...,
         logit_cap: _builtins.float = ...,
-        experts: Global___ModelSpec.Experts | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["experts", b"experts"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["final_norm", b"final_norm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "architecture", b"architecture", "attention_cap", b"attention_cap", "attention_scale", b"attention_scale", "embedding_scale", b"embedding_scale", "experts", b"experts", "gated_mlp", b"gated_mlp", "head_size", b"head_size", "heads", b"heads", "hidden_size", b"hidden_size", "kv_heads", b"kv_heads", "layers", b"layers", "logit_cap", b"logit_cap", "max_positions", b"max_positions", "mlp_size", b"mlp_size", "norm", b"norm", "norm_epsilon", b"norm_epsilon", "parallel_block", b"parallel_block", "post_norms", b"post_norms", "qk_norm", b"qk_norm", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "embedding_scale", b"embedding_scale", "final_norm", b"final_norm", "hidden_size", b"hidden_size", "layers", b"layers", "logit_cap", b"logit_cap", "max_positions", b"max_positions", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,12 +31,15 @@ class Group(_message.Message):
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Unique within the stream."""
     grammar: _builtins.str
     """For llguidance. The stream must have sent a `Vocabulary`."""
     max_model_len: _builtins.int
     """The context that the gateway admitted it under. Zero: the worker's own."""
+    cache_salt: _builtins.str
+    """Only requests with the same salt share cached prefixes."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]: ...
     @_builtins.property
@@ -56,10 +59,11 @@ class Group(_message.Message):
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         grammar: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "max_model_len", b"max_model_len", "prompts", b"prompts", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "max_model_len", b"max_model_len", "prompts", b"prompts", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

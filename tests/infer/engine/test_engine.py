@@ -44,7 +44,7 @@ def test_preempted_requests_give_what_they_give_alone(llama):
     engine = loading.engine(llama, kv_cache_memory_bytes=8 * PAGE_BYTES)
     together = generate(engine, requests)
     assert engine.scheduler.preemptions > 0
-    assert engine.scheduler.used_pages == 0
+    assert engine.cache.pool.used == 0
     roomy = loading.engine(llama)
     assert together == {name: generate(roomy, {name: request})[name] for name, request in requests.items()}
 
@@ -73,10 +73,10 @@ def test_an_abort_frees_the_pages_of_running_and_waiting_requests(llama):
     for name in "ab":
         add(engine, name, tiny.TOKENS)
     engine.step()
-    assert (engine.scheduler.used_pages, engine.scheduler.waiting) == (5, 1)
+    assert (engine.cache.pool.used, engine.scheduler.waiting) == (5, 1)
     for name in "bac":
         engine.abort(name)
-    assert (engine.busy, engine.scheduler.used_pages, engine.scheduler.waiting) == (False, 0, 0)
+    assert (engine.busy, engine.cache.pool.used, engine.scheduler.waiting) == (False, 0, 0)
 
 
 def test_nan_logits_fail_one_request_and_do_not_reach_the_next(tmp_path):

@@ -13,15 +13,16 @@ from quantmesh_infer.engine import rendezvous
 from quantmesh_infer.model.decoder import Decoder
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels import cpu, reference
-from quantmesh_kernels.ops import Batch, Segment, StepConfig
+from quantmesh_kernels.ops import StepConfig
 from quantmesh_kernels.packing import unpack
 from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, gptq, llama_cpp, loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
+from tests.support.families import MODELS
 from tests.support.gguf_export import Type, export
+from tests.support.steps import batch_of
 
-WHOLE = Batch(tiny.TOKENS, [Segment(0, 70, range(5))], range(70))
+WHOLE = batch_of(tiny.TOKENS, [(0, 70, range(5))], range(70))
 
 
 def run(model, ranks, batches=(WHOLE,), host=None, backend=cpu.compile_step, int8=False, **options):
@@ -35,7 +36,7 @@ def run(model, ranks, batches=(WHOLE,), host=None, backend=cpu.compile_step, int
         try:
             settings = StepConfig(70, 5, "float32", int8_activations=int8)
             step = backend(Decoder(entry.manifest.spec, map_shard(entry, rank), 1024, comm), settings)
-            logits = np.concatenate([step(batch) for batch in batches])
+            logits = np.concatenate([step(batch)["logits"] for batch in batches])
             finished.wait()
             return logits
         except BaseException:
@@ -117,9 +118,7 @@ def test_more_ranks_than_heads_is_refused(llama):
 
 
 def test_logits_are_bit_identical_for_any_chunking_and_either_transport(llama):
-    pieces = [
-        Batch(tiny.TOKENS[a:b], [Segment(a, b - a, range(5))], range(b - a)) for a, b in ((0, 1), (1, 9), (9, 70))
-    ]
+    pieces = [batch_of(tiny.TOKENS[a:b], [(a, b - a, range(5))], range(b - a)) for a, b in ((0, 1), (1, 9), (9, 70))]
     options = {"int8": True, "quantization": "int4"}
     whole = run(llama, 3, **options).tobytes()
     assert run(llama, 3, pieces, **options).tobytes() == whole

@@ -5,11 +5,12 @@ import pytest
 
 from quantmesh_infer.model.decoder import Decoder
 from quantmesh_infer.model.shard import map_shard
-from quantmesh_kernels import reference
-from quantmesh_kernels.ops import Batch, Segment, StepConfig
+from quantmesh_kernels import cpu, reference
+from quantmesh_kernels.ops import StepConfig
 from tests.support import llama_cpp, loading, tiny
 from tests.support.compare import MATCH, relative_error
 from tests.support.gguf_export import Type, export
+from tests.support.steps import batch_of
 from tests.support.weights import INSTRUCTION_SETS, on
 
 PAGES = 40
@@ -17,7 +18,8 @@ PAGES = 40
 
 def compile_model(model, backend, **settings):
     with loading.entry(model) as entry:
-        return backend(Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(256, PAGES, **settings))
+        step = backend(Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(256, PAGES, **settings))
+    return lambda batch: step(batch)["logits"]
 
 
 def run_mixed(step, sequences, seed):
@@ -29,12 +31,12 @@ def run_mixed(step, sequences, seed):
         tokens, segments, places = [], [], []
         for i in waiting[: rng.integers(1, 4)]:
             chunk = sequences[i][done[i] : done[i] + rng.choice([1, 1, 2, 3, 5, 17, 55])]
-            segments.append(Segment(done[i], len(chunk), pages[i].tolist()))
+            segments.append((done[i], len(chunk), pages[i].tolist()))
             places += [(i, done[i] + offset) for offset in range(len(chunk))]
             tokens += chunk
             done[i] += len(chunk)
         selected = np.flatnonzero(rng.random(len(tokens)) < 0.7).tolist()
-        logits |= zip([places[row] for row in selected], step(Batch(tokens, segments, selected)), strict=True)
+        logits |= zip([places[row] for row in selected], step(batch_of(tokens, segments, selected)), strict=True)
     return logits
 
 
@@ -54,7 +56,7 @@ def test_each_back_end_matches_transformers_in_mixed_batches(llama, name):
 def test_logits_are_bit_identical_for_any_batch_chunking_and_thread_count(llama, tmp_path, isa, kind, kv_dtype):
     file = llama_cpp.quantize(export(llama, tmp_path / "f16.gguf"), tmp_path / "model.gguf", kind)
     step = compile_model(file, on(isa), kv_dtype=kv_dtype)
-    alone = [step(Batch(s, [Segment(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
     for threads in (1, 2, 5):
         step = compile_model(file, on(isa), threads=threads, kv_dtype=kv_dtype)
         for seed in range(2):  # the second run finds stale keys and values in its pages
@@ -67,7 +69,7 @@ def test_experts_give_the_same_bits_in_any_batch(tmp_path, isa):
     folder = tiny.save(tmp_path, model_type="mixtral", intermediate_size=96)
     file = export(folder, tmp_path / "model.gguf", Type.Q4_0)
     step = compile_model(file, on(isa))
-    alone = [step(Batch(s, [Segment(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
     for (index, position), row in run_mixed(compile_model(file, on(isa), threads=3), SEQUENCES, 0).items():
         assert row.tobytes() == alone[index][position].tobytes()
 
@@ -76,4 +78,17 @@ def test_experts_give_the_same_bits_in_any_batch(tmp_path, isa):
 def test_the_reference_back_end_matches_transformers_in_other_architectures(tmp_path, model_type):
     folder = tiny.save(tmp_path, model_type=model_type, intermediate_size=96)
     step = compile_model(folder, reference.compile_step, kv_dtype="float32")
-    assert relative_error(step(Batch(tiny.TOKENS, [Segment(0, 70, range(5))], range(70))), tiny.logits(folder)) < MATCH
+    assert relative_error(step(batch_of(tiny.TOKENS, [(0, 70, range(5))], range(70))), tiny.logits(folder)) < MATCH
+
+
+def test_the_recorded_program_does_not_grow_with_the_experts(tmp_path):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "moe_intermediate_size": 16, "num_hidden_layers": 48}
+    counts = []
+    for experts in (8, 128):
+        folder = tiny.save(tmp_path / str(experts), model_type="qwen3_moe", num_experts=experts, **sizes)
+        with loading.entry(folder) as entry:
+            step = cpu.compile_step(Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(8, 1, "float32"))
+        counts.append(step.op_count)
+    assert counts[0] == counts[1] < 20 * 48
+    logits = step(batch_of(tiny.TOKENS[:8], [(0, 8, [0])], range(8)))["logits"]
+    assert relative_error(logits, tiny.logits(folder, tiny.TOKENS[:8])) < MATCH

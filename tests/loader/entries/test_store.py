@@ -173,10 +173,10 @@ def test_finding_an_entry_and_running_it_imports_nothing_heavy(llama, tmp_path):
     script = f"""
 import sys
 import quantmesh_infer.worker.actor, quantmesh_loader.child
-from quantmesh_infer.engine.native_engine import Engine
+from quantmesh_infer.engine.factory import open_engine
 from quantmesh_loader.pipeline import ModelOptions, Store, ensure_entry
 options = ModelOptions(model={str(llama)!r})
-Engine(ensure_entry(options, Store({str(tmp_path)!r}), print)[0], options).logits([1])
+open_engine(ensure_entry(options, Store({str(tmp_path)!r}), print)[0], options).logits([1])
 print(sorted({{"torch", "transformers", "gguf", "compressed_tensors", "ray"}} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

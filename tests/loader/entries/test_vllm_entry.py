@@ -12,8 +12,8 @@ from quantmesh import QuantmeshError
 from quantmesh.vllm_plugin.tensors import as_checkpoint, for_our_kernels
 from quantmesh_infer.model.shard import map_shard
 from tests.support import compressed, gptq, loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.families import MODELS
 from tests.support.gguf_export import Type, export
 
 FOR_VLLM = {"engine": "vllm", "device": "cuda"}

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from quantmesh import QuantmeshError
 from quantmesh_kernels.packing import pack
 from tests.support import gptq, loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.families import MODELS
 from tests.support.gguf_export import Type, export
 
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from quantmesh import QuantmeshError
 from quantmesh_kernels.packing import pack
 from tests.support import compressed, loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, assert_same_model, relative_error
 from tests.support.compressed import linear
+from tests.support.families import MODELS
 from tests.support.gptq import edit_config
 
 W4 = linear(num_bits=4, group_size=64)

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from quantmesh import LLM, QuantmeshError, SamplingParams
 from quantmesh_kernels.packing import pack
 from tests.support import gptq, loading, tiny
-from tests.support.architectures import MODELS
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, assert_same_model, relative_error
+from tests.support.families import MODELS
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ INERT = {
         response_format.json_schema.name response_format.json_schema.description
     """.split(),
     "scheduling, caching and speed": """
-        backend_sampling cache_prompt cache_salt guided_decoding_backend id_slot n_cache_reuse prediction priority
+        backend_sampling cache_prompt guided_decoding_backend id_slot n_cache_reuse prediction priority
         prompt_cache_key prompt_cache_options prompt_cache_retention service_tier
         messages.content.prompt_cache_breakpoint
         speculative.n_max speculative.n_min speculative.p_min speculative.type

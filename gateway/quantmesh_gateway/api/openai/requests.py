@@ -142,6 +142,7 @@ class SamplingBody(Body):
     prompt_logprobs: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: Json | None = Field(default=None, description="One of json, json_object, regex and choice.")
+    cache_salt: str | None = Field(default=None, description="Only requests with the same one share cached prefixes.")
     # The names of llama-server, and the older ones of vLLM.
     n_predict: int | None = Field(default=None, ge=-1, description="As max_tokens; -1 is no limit.")
     n_cmpl: int | None = Field(default=None, description="As n.")
@@ -175,9 +176,8 @@ class SamplingBody(Body):
         name, structure = self._structure()
         given = {key: getattr(self, key) for key in SamplingParams.model_fields} | own
         given["structured_outputs"] = structure
-        return GenerationRequest(
-            inputs, {key: value for key, value in given.items() if value is not None}, add_special_tokens, name
-        )
+        sampling = {key: value for key, value in given.items() if value is not None}
+        return GenerationRequest(inputs, sampling, add_special_tokens, name, self.cache_salt or "")
 
     def _structure(self) -> tuple[str, Json | None]:
         """The one field that constrains the output, and its meaning as `structured_outputs`."""

@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from quantmesh_loader.checkpoint import Checkpoint, Tensor, infer_dtype
-from quantmesh_loader.families.spec import make_spec
-from quantmesh_loader.readers.binding import Shape, biased_roles, bind, check_shape, pop_tensor
-from quantmesh_loader.readers.gguf.metadata import find_architecture, make_config
+from quantmesh_loader.readers.binding import biased_roles, bind, check_shape, pop_tensor
+from quantmesh_loader.readers.gguf.metadata import find_gguf_family, make_config
 from quantmesh_loader.readers.gguf.tensors import list_tensors
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.gguf_header import Header, read_header
 from quantmesh_loader.sources.source import Source
-from quantmesh_protos.v1.model_pb2 import ModelSpec
+from quantmesh_loader.spec.tensors import Shape, tensor_specs
 
 
 def read_checkpoint(source: Source) -> Checkpoint:
@@ -24,12 +23,12 @@ def read_checkpoint(source: Source) -> Checkpoint:
         raise metadata.error(
             "this file is an adapter, and adapters are not supported; merge it into its model with llama-export-lora"
         )
-    architecture = find_architecture(metadata)
+    family, form = find_gguf_family(metadata)
     if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:
         raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")
     unused = list_tensors(headers, source.headers_only)
-    config = make_config(architecture, metadata, unused)
-    spec = make_spec(architecture, config)
+    config = make_config(form, metadata, unused)
+    spec = family.make_spec(config)
 
     def take(module: str, part: str, shape: Shape) -> Tensor:
         tensor = pop_tensor(origin, unused, f"{module}.{part}")
@@ -41,14 +40,13 @@ def read_checkpoint(source: Source) -> Checkpoint:
                 tensor = _scaled(tensor, factors)
         return replace(tensor, shape=shape)
 
-    names = architecture.gguf_names
-    biased = [*architecture.biased, *biased_roles(spec, names, unused)]
-    tensors = bind(origin, spec, names, architecture.names, biased, unused, take)
-    if architecture.interleaved_rope:
-        for name, tensor in tensors.items():
-            if name.removesuffix(".bias").endswith((".query", ".key")):
-                tensors[name] = _separate_pairs(tensor, spec)
-    return Checkpoint(architecture, config, spec, infer_dtype(tensors), tensors, Settings("", {}))
+    biased = {*family.biased, *biased_roles(spec, form.names, unused)}
+    tensors = bind(origin, spec, form.names, family.names, biased, unused, take)
+    for each in tensor_specs(spec) if form.interleaved_rope else ():
+        for name in (each.name, each.bias_name):
+            if each.rotary and name in tensors:
+                tensors[name] = _separate_pairs(tensors[name], *each.rotary)
+    return Checkpoint(family, config, spec, infer_dtype(tensors), tensors, Settings("", {}))
 
 
 def _read_parts(paths: Sequence[Path]) -> list[Header]:
@@ -70,8 +68,7 @@ def _scaled(tensor: Tensor, factors: Tensor) -> Tensor:
     )
 
 
-def _separate_pairs(tensor: Tensor, spec: ModelSpec) -> Tensor:
-    """Move the turned pairs of each head from rows (2i, 2i + 1) to rows (i, i + n)."""
-    turned = 2 * len(spec.ropes[0].frequencies)
-    order = np.r_[0:turned:2, 1:turned:2, turned : spec.head_size]
-    return tensor.take_rows(np.arange(tensor.shape[0]).reshape(-1, spec.head_size)[:, order].ravel())
+def _separate_pairs(tensor: Tensor, head_size: int, rotated: int) -> Tensor:
+    """Moves the rotated pairs of each head from rows (2i, 2i + 1) to rows (i, i + n)."""
+    order = np.r_[0:rotated:2, 1:rotated:2, rotated:head_size]
+    return tensor.take_rows(np.arange(tensor.shape[0]).reshape(-1, head_size)[:, order].ravel())

@@ -17,10 +17,10 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationStrate
 
 from quantmesh_kernels.weight import E4M3, E8M0, Array, Grouped, QuantWeight, minifloat_table
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight, group_label
-from quantmesh_loader.readers.binding import Shape
 from quantmesh_loader.readers.bit_fields import DOUBLED_FP4, unpack_stream, unpack_words
 from quantmesh_loader.readers.hf.files import FLOATS
 from quantmesh_loader.readers.hf.modules import Module
+from quantmesh_loader.spec.tensors import Shape
 from quantmesh_protos.errors import InvalidArgumentError
 
 # "dense" is for groups without weights; a module that is stored unrounded beside its scales is refused below.

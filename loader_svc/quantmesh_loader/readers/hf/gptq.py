@@ -18,11 +18,11 @@ from quantmesh_kernels.weight import Array, Grouped, QuantWeight
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight, group_label
 from quantmesh_loader.quant import config_keys
 from quantmesh_loader.quant.recipe import DEFAULT, USER, Recipe, respell
-from quantmesh_loader.readers.binding import Shape
 from quantmesh_loader.readers.bit_fields import unpack_stream
 from quantmesh_loader.readers.hf.files import FLOATS
 from quantmesh_loader.readers.hf.modules import Module, Reader
 from quantmesh_loader.settings import Settings
+from quantmesh_loader.spec.tensors import Shape
 
 _GPTQ = {
     "num_bits": 4,

@@ -5,17 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor, infer_dtype
-from quantmesh_loader.families.architectures import Architecture
-from quantmesh_loader.families.spec import make_spec
-from quantmesh_loader.readers.binding import Shape, biased_roles, bind, modules_of
+from quantmesh_loader.readers.binding import biased_roles, bind, modules_of
 from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf.config import quantization_files, read_config
 from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.readers.hf.modules import Module
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
+from quantmesh_loader.spec.family import Family
+from quantmesh_loader.spec.tensors import Shape, tensor_specs
 
 BIAS_FLAGS = {"attention_bias": ("query", "key", "value", "output"), "mlp_bias": ("gate", "up", "down")}
 # RoPE's frequencies follow from the config. The KV cache and attention are not quantized, so their scales are not used.
@@ -27,7 +26,7 @@ _TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
 @dataclass(frozen=True)
 class Folder:
     origin: str
-    architecture: Architecture
+    family: Family
     config: Settings
     quantization_files: list[Settings]
     arrays: Mapping[str, StoredArray]
@@ -35,14 +34,14 @@ class Folder:
 
 def open_folder(source: Source, trust_remote_code: bool) -> Folder:
     _refuse_other_files(source)
-    architecture, config = read_config(source.path, trust_remote_code)
+    family, config = read_config(source.path, trust_remote_code)
     arrays = {name: array for name, array in list_arrays(source.weights).items() if not _NOT_WEIGHTS.fullmatch(name)}
     if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
         del arrays["lm_head.weight"]  # a pickle gives a tied tensor both its names
         config = Settings(config.origin, {"tie_word_embeddings": True}).over(config)
     if source.headers_only:
         arrays = {name: array.blank() for name, array in arrays.items()}
-    return Folder(str(source.path), architecture, config, quantization_files(source.path), arrays)
+    return Folder(str(source.path), family, config, quantization_files(source.path), arrays)
 
 
 def _refuse_other_files(source: Source) -> None:
@@ -60,9 +59,9 @@ def _refuse_other_files(source: Source) -> None:
 
 def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, Any]) -> Checkpoint:
     """`method` is the one that the weights are stored in."""
-    architecture, config = folder.architecture, folder.config
-    spec = make_spec(architecture, config)
-    unused, names, notices = dict(folder.arrays), architecture.names, []
+    family, config = folder.family, folder.config
+    spec = family.make_spec(config)
+    unused, names, notices = dict(folder.arrays), family.names, []
     if prefix := next((p for p in _TEXT_PREFIXES if f"{p}embed_tokens" in modules_of(unused)), None):
         unused = {name: array for name, array in unused.items() if not _VISION.match(name)}
         names = {role: tuple(re.sub(r"^model\.", prefix, name) for name in own) for role, own in names.items()}
@@ -70,7 +69,7 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
         notices.append("The vision tower is not loaded: this model takes text only")
     spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
 
-    biased = [*architecture.biased, *(r for key, roles in BIAS_FLAGS.items() if config.values.get(key) for r in roles)]
+    biased = [*family.biased, *(r for key, roles in BIAS_FLAGS.items() if config.values.get(key) for r in roles)]
     if method in ("gptq", "awq"):  # their writers may give every projection a bias
         biased += biased_roles(spec, names, unused)
     recipe, read = methods.open_reader(method, folder.quantization_files, overrides) if method else (None, None)
@@ -79,17 +78,14 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
         module = Module(folder.origin, name, unused)
         return read(module, shape) if read and len(shape) == 2 else module.dense(part, shape)
 
-    tensors = bind(folder.origin, spec, names, architecture.names, biased, unused, take)
-    if architecture.gemma:
-        tensors |= {name: tensor.map(_plus_one) for name, tensor in tensors.items() if name.endswith("norm")}
+    tensors = bind(folder.origin, spec, names, family.names, biased, unused, take)
+    if family.norm_offset:
+        norms = (each.name for each in tensor_specs(spec) if each.kind == "norm")
+        tensors |= {name: tensors[name].plus(family.norm_offset) for name in norms}
     declared = config.values.get("dtype") or config.values.get("torch_dtype")
     dtype = "bfloat16" if method and declared == "bfloat16" else infer_dtype(tensors)
-    checkpoint = Checkpoint(architecture, config, spec, dtype, tensors, Settings("", {}), tuple(notices))
+    checkpoint = Checkpoint(family, config, spec, dtype, tensors, Settings("", {}), tuple(notices))
     if recipe is None:
         return checkpoint
-    recipe.check_patterns(tensors["layers.0.output"].modules[0])
+    recipe.check_patterns(checkpoint.example_module)
     return replace(checkpoint, quantization=recipe.settings, notices=(*notices, *recipe.notices))
-
-
-def _plus_one(weight: QuantWeight) -> QuantWeight:
-    return QuantWeight(weight.dequantize() + 1)

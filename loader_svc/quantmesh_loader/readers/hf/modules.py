@@ -8,8 +8,9 @@ import numpy as np
 
 from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor
-from quantmesh_loader.readers.binding import Shape, check_shape, pop_tensor
+from quantmesh_loader.readers.binding import check_shape, pop_tensor
 from quantmesh_loader.readers.hf.files import FLOATS
+from quantmesh_loader.spec.tensors import Shape
 from quantmesh_protos.errors import InvalidArgumentError
 
 _FORMATS = {dtype: name for name, dtype in FLOATS.items()}

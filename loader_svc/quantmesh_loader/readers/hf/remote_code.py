@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from quantmesh_loader.families.architectures import ARCHITECTURES
+from quantmesh_loader.families import all_families
 from quantmesh_loader.settings import Settings
 
 
@@ -17,7 +17,7 @@ def load_config(folder: Path, plain: Settings) -> Settings:
     except Exception as error:  # the checkpoint's code can raise anything
         raise plain.error(f"its own config class failed: {error!s:.300}") from None
     lineage = [getattr(kind, "model_type", None) for kind in type(config).__mro__]
-    name = next((name for name in lineage if name in ARCHITECTURES), config.model_type)
+    name = next((name for name in lineage if name in all_families()), config.model_type)
     if name != config.model_type and "AutoModelForCausalLM" in plain.section("auto_map"):
         raise plain.error(f"{config.model_type!r} has modelling code of its own, which quantmesh cannot run")
     aliases = {alias: getattr(config, alias, None) for alias in config.attribute_map}

@@ -1,4 +1,4 @@
-"""Every architecture against transformers, from safetensors and from GGUF."""
+"""Every family against transformers, from safetensors and from GGUF."""
 
 import json
 import re
@@ -10,10 +10,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from quantmesh import QuantmeshError
+from quantmesh_loader.families import all_families
 from tests.support import llama_cpp, loading, tiny
-from tests.support.architectures import FACTORS, GEMMA, MODELS, rope
 from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.families import FACTORS, FAMILIES, GEMMA, MODELS, rope
 from tests.support.gguf_export import Type, export, read_tensors
 
 
@@ -143,9 +143,13 @@ def test_gemma3_with_a_vision_tower_serves_text(tmp_path):
     assert "vision tower is not loaded" in loading.notices(folder)
 
 
-def test_experts_in_only_some_layers_are_refused(tmp_path):
-    with pytest.raises(QuantmeshError, match="experts in only some"):
-        loading.entry(tiny.save(tmp_path, **MODELS["qwen3_moe"], mlp_only_layers=[0]))
+@pytest.mark.parametrize("settings", [{"mlp_only_layers": [1]}, {"decoder_sparse_step": 2}], ids=str)
+def test_experts_may_be_in_only_some_layers(tmp_path, settings):
+    assert error(tiny.save(tmp_path, **MODELS["qwen3_moe"], **settings), tiny.logits(tmp_path)) < MATCH
+
+
+def test_every_family_has_a_test_entry():
+    assert FAMILIES.keys() == all_families().keys() - {"phi-msft"}  # transformers has no class for it
 
 
 def test_a_nan_in_the_router_is_not_lost(tmp_path):

@@ -1,6 +1,7 @@
 """RoPE's frequencies under each kind of scaling. The settings have the names of transformers' `rope_parameters`."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ Frequencies = NDArray[np.float64]
 def make_rope(settings: Settings, head_size: int) -> ModelSpec.Rope:
     dimensions = int(head_size * settings.number("partial_rotary_factor", 1) + 1e-6)
     if dimensions % 2 or not 0 < dimensions <= head_size:
-        raise settings.error(f"RoPE cannot turn {dimensions} dimensions of a head of {head_size}")
+        raise settings.error(f"RoPE cannot rotate {dimensions} dimensions of a head of {head_size}")
     base = settings.number("rope_theta", 10000)
     if base <= 1:
         raise settings.error(f"the RoPE base should be above 1, not {base}")
@@ -111,3 +112,15 @@ def _factors(settings: Settings, key: str, count: int) -> Frequencies:
     if len(values) != count or not all(type(value) in (int, float) and 0 < value < 1e38 for value in values):
         raise settings.error(f"RoPE's {key} should be {count} positive numbers")
     return np.array(values, np.float64)
+
+
+def rope_settings(config: Settings) -> Settings:
+    """Gathers a config's RoPE settings, from `rope_parameters` or from the older `rope_scaling`."""
+    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    return (scaling if scaling.values else parameters).over(shared_rope_settings(config))
+
+
+def shared_rope_settings(config: Settings) -> dict[str, Any]:
+    """Picks the settings that older configs keep at their top level."""
+    keys = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings")
+    return {key: config.values[key] for key in keys if key in config}

@@ -1,0 +1,119 @@
+"""Runs one rank's part of a model: it maps the shard, sizes the cache, compiles the decoder, and runs batches."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from quantmesh_infer.engine import sizing
+from quantmesh_infer.engine.cache_layout import plan_layout
+from quantmesh_infer.engine.cpu_backend import CpuBackend
+from quantmesh_infer.engine.gpu_backend import GpuBackend
+from quantmesh_infer.engine.interface import Backend
+from quantmesh_infer.model.decoder import Decoder, declare_caches
+from quantmesh_infer.model.shard import map_shard
+from quantmesh_kernels.batch import Batch
+from quantmesh_kernels.communicator import Communicator
+from quantmesh_kernels.ops import Floats, StepConfig, UnsupportedOpError
+from quantmesh_protos import memory
+from quantmesh_protos.entry import Entry
+from quantmesh_protos.errors import InternalError, invalid
+from quantmesh_protos.options import ModelOptions
+
+_TRIM_CACHE = "trim_cache"  # a message between two batches; its one value is the first page to go
+
+
+class ModelRunner:
+    """A `Rank`. With a communicator it is one of several: rank 0 calls `run`, and the others `follow`.
+
+    If it `shares_memory`, a CPU's KV cache is laid out for the most that its machine could ever give it. Whoever
+    divides that memory then answers its `claim` with a limit, and admits only requests that fit.
+    """
+
+    def __init__(
+        self, entry: Entry, options: ModelOptions, comm: Communicator | None = None, shares_memory: bool = False
+    ) -> None:
+        spec, shard = entry.manifest.spec, map_shard(entry, comm.rank if comm else 0)
+        backend: Backend = (GpuBackend if options.device == "cuda" else CpuBackend)(shard, options, comm)
+        self._backend, self._comm = backend, comm
+        self.vocab_size = spec.vocab_size
+        self.step_tokens = sizing.step_tokens(options)
+
+        dtype, length = sizing.cache_dtype(entry.manifest.dtype, options), sizing.context_length(spec, options)
+        layout = plan_layout(declare_caches(spec), length, dtype)
+        page_bytes = layout.page_bytes(declare_caches(spec), dtype)
+        own_page_bytes = layout.page_bytes(declare_caches(spec, shard), dtype)
+        if backend.owns_memory:
+            default_bytes = backend.cache_bytes * page_bytes // own_page_bytes
+        else:
+            default_bytes = memory.measure().total // 2 if shares_memory else backend.cache_bytes
+        size = self._agree(sizing.size_cache(options, length, layout.windows, page_bytes, default_bytes))
+        self.windows, self.pages, self.max_model_len = layout.windows, size.pages, size.max_model_len
+        self.notices = [*backend.notices, size.notice] if size.notice else backend.notices
+        self.claim = None
+        if shares_memory and not backend.owns_memory:
+            self.claim = sizing.claim_memory(options, size, layout.windows, own_page_bytes)
+
+        config = StepConfig(self.step_tokens, size.pages, dtype, placements=layout.placements)
+        try:
+            self._step = backend.compile(Decoder(spec, shard, self.max_model_len, comm), config)
+        except UnsupportedOpError as error:
+            raise invalid("device", f"{error}; choose another device") from None
+
+    @property
+    def kernels(self) -> str:
+        return self._backend.kernels
+
+    def share(self, ranks: int) -> None:
+        self._backend.share(ranks)
+
+    def take_progress(self) -> bool:
+        return self._backend.take_progress()
+
+    def run(self, batch: Batch) -> Mapping[str, Floats]:
+        """Runs a batch on every rank."""
+        with self._together():
+            if self._comm:
+                self._comm.send_arrays(batch)
+            return self._step(batch)
+
+    def trim_cache(self, first_page: int) -> None:
+        """Has every rank give back its KV cache's memory from that page on."""
+        if self._comm:
+            with self._together():
+                self._comm.send_arrays({_TRIM_CACHE: np.array([first_page], np.int32)})
+        self._backend.trim_cache(first_page)
+
+    def follow(self) -> None:
+        """Does what rank 0 does, until the communicator fails."""
+        while True:
+            self.follow_once()
+
+    def follow_once(self) -> None:
+        assert self._comm
+        message = self._comm.receive_arrays()
+        if _TRIM_CACHE in message:
+            self._backend.trim_cache(int(message[_TRIM_CACHE][0]))
+        else:
+            self._step(message)
+
+    def _agree(self, own: sizing.CacheSize) -> sizing.CacheSize:
+        """Takes the least of the ranks' sizes, since they may have different memory."""
+        if not self._comm:
+            return own
+        with self._together():
+            sizes = self._comm.all_gather(np.array([own.pages, own.max_model_len], np.int32))
+        pages, max_model_len = sizes.min(axis=0).tolist()
+        return sizing.CacheSize(pages, max_model_len, own.notice)
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """Ends every rank's wait if this one fails. Once one has left an exchange, they can never be in step again."""
+        try:
+            yield
+        except BaseException as error:
+            if self._comm:
+                self._comm.abort()
+                if isinstance(error, RuntimeError):
+                    raise InternalError("one of the model's ranks has stopped; load the model again") from error
+            raise

@@ -1,0 +1,92 @@
+#include "batch.h"
+
+#include <algorithm>
+
+#include "boundary.h"
+#include "kernels.h"
+
+namespace qm {
+namespace {
+
+constexpr int kRunTokens = 48;  // whole passes of kMaxQueries, and whole pages
+
+bool all_below(std::span<const int32_t> indexes, int limit) {
+  return std::ranges::all_of(indexes, [&](int32_t index) { return index >= 0 && index < limit; });
+}
+
+}  // namespace
+
+Batch::Batch(NamedArrays arrays, const BatchLimits& limits) : arrays_(std::move(arrays)) {
+  tokens = ints("tokens");
+  selected = ints("selected");
+  require(!tokens.empty() && tokens.size() <= size_t(limits.tokens), "a step has too many tokens, or none");
+  require(all_below(tokens, limits.vocabulary), "a token id is out of range");
+  require(selected.size() <= tokens.size() && all_below(selected, int(tokens.size())),
+          "a selected row is out of range");
+  for (const auto& [name, width] : limits.input_widths) {
+    const auto found = arrays_.floats.find(name);
+    if (found == arrays_.floats.end() || found->second.size() != tokens.size() * width)
+      throw std::invalid_argument("the input " + name + " is missing, or has the wrong size");
+  }
+  read_segments();
+  for (const auto& [group, window] : limits.windows) read_tables(group, window, limits.pages);
+  check_sharing();
+}
+
+std::span<const int32_t> Batch::ints(const std::string& name) const {
+  const auto found = arrays_.ints.find(name);
+  if (found == arrays_.ints.end()) throw std::invalid_argument("the batch has no int32 array " + name);
+  return found->second;
+}
+
+void Batch::read_segments() {
+  starts_ = ints("positions");
+  lengths_ = ints("lengths");
+  require(starts_.size() == lengths_.size() && lengths_.size() <= tokens.size(),
+          "the segments do not add up to the tokens");
+  segments = int(lengths_.size());
+  for (int segment = 0; segment < segments; segment++) {
+    const int row = int(positions.size()), start = starts_[segment], length = lengths_[segment];
+    require(length >= 1 && length <= int(tokens.size()) - row, "the segments do not add up to the tokens");
+    require(start >= 0 && start <= kMaxExtent - length, "a position is out of range");
+    for (int i = 0; i < length; i++) positions.push_back(start + i);
+    for (int i = 0; i < length; i += kRunTokens)
+      runs.push_back({segment, row + i, start + i, std::min(kRunTokens, length - i)});
+  }
+  require(positions.size() == tokens.size(), "the segments do not add up to the tokens");
+}
+
+void Batch::read_tables(int group, int window, int page_limit) {
+  const std::string suffix = std::to_string(group);
+  auto pages = ints("pages." + suffix);
+  const auto counts = ints("page_counts." + suffix), skipped = ints("skipped_pages." + suffix);
+  require(counts.size() == lengths_.size() && skipped.size() == lengths_.size(), "each segment has one page table");
+  require(all_below(pages, page_limit) && all_below(counts, page_limit + 1), "a page is out of range");
+  require(all_below(skipped, kMaxExtent / kPage), "a page table begins out of range");
+  for (int segment = 0; segment < segments; segment++) {
+    const int start = starts_[segment], first = skipped[segment] * kPage;
+    require(first <= std::max(0, start + 1 - window), "a page table begins after a position that a token sees");
+    const int needed = ceil_div(start + lengths_[segment] - first, kPage);
+    require(needed <= counts[segment] && size_t(counts[segment]) <= pages.size(), "a sequence has too few pages");
+    tables[group].push_back({pages.first(needed), first});
+    pages = pages.subspan(counts[segment]);
+  }
+}
+
+// Segments may share the pages that they only read. Their threads would race over any other, and so would two groups.
+void Batch::check_sharing() const {
+  std::map<int32_t, const int32_t*> written;  // with the place where each page is listed
+  for (const auto& [group, own] : tables)
+    for (int segment = 0; segment < segments; segment++) {
+      const auto& [pages, first] = own[segment];
+      for (const int32_t& page : pages.subspan((starts_[segment] - first) / kPage)) written[page] = &page;
+    }
+  for (const auto& [group, own] : tables)
+    for (const PageTable& table : own)
+      for (const int32_t& page : table.pages) {
+        const auto found = written.find(page);
+        require(found == written.end() || found->second == &page, "a page that the step writes is listed twice");
+      }
+}
+
+}  // namespace qm

@@ -1,0 +1,59 @@
+// The input of one step, checked. quantmesh_kernels/batch.py lists its arrays.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace qm {
+
+struct NamedArrays {
+  std::map<std::string, std::vector<int32_t>> ints;  // copied, so that they cannot change after their checks
+  std::map<std::string, std::span<const float>> floats;
+};
+
+// What a program's ops need of every batch.
+struct BatchLimits {
+  int tokens, pages, vocabulary;
+  std::map<std::string, int> input_widths;
+  std::map<int, int> windows;  // of each cache group: the most positions that a token sees
+};
+
+// Consecutive tokens of one segment, which attend as one task.
+struct Run {
+  int segment, row, position, tokens;
+};
+
+// A segment's pages in one cache group.
+struct PageTable {
+  std::span<const int32_t> pages;
+  int first_position;  // that they hold
+};
+
+class Batch {
+ public:
+  // Throws unless every index in the arrays is within the limits.
+  Batch(NamedArrays arrays, const BatchLimits& limits);
+  Batch(const Batch&) = delete;
+
+  const float* input(const std::string& name) const { return arrays_.floats.at(name).data(); }
+
+  std::span<const int32_t> tokens, selected;
+  std::vector<int> positions;  // of each token
+  int segments;
+  std::vector<Run> runs;
+  std::map<int, std::vector<PageTable>> tables;  // by cache group, then by segment
+
+ private:
+  std::span<const int32_t> ints(const std::string& name) const;
+  void read_segments();
+  void read_tables(int group, int window, int page_limit);
+  void check_sharing() const;
+
+  NamedArrays arrays_;
+  std::span<const int32_t> starts_, lengths_;  // of each segment
+};
+
+}  // namespace qm

@@ -1,0 +1,59 @@
+"""What a step is given: named flat arrays. Back ends and ranks pass them on without knowing them all.
+
+    tokens            [token]     segment after segment
+    positions         [segment]   of its first token
+    lengths           [segment]   its number of tokens
+    selected          [row]       the indexes in `tokens` whose results are wanted
+    pages.G           [page]      the page tables of cache group G, segment after segment
+    page_counts.G     [segment]   the length of its table
+    skipped_pages.G   [segment]   how many of the sequence's pages come before its table, and are gone
+
+Those are int32. A description may read further arrays, of float32, through `Ops.input`.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quantmesh_kernels.weight import Array
+
+Batch = Mapping[str, Array]
+
+
+class PageTable(NamedTuple):
+    """A sequence's pages in one cache group, in order. A sliding window may have left the first ones behind."""
+
+    pages: Sequence[int]
+    skipped: int = 0
+
+
+class Segment(NamedTuple):
+    """The part of one sequence that a step computes."""
+
+    position: int  # of its first token
+    length: int
+    tables: Sequence[PageTable]  # by cache group
+
+
+def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Iterable[int]) -> dict[str, Array]:
+    columns: dict[str, Iterable[int]] = {
+        "tokens": tokens,
+        "positions": [segment.position for segment in segments],
+        "lengths": [segment.length for segment in segments],
+        "selected": selected,
+    }
+    for group, tables in enumerate(zip(*(segment.tables for segment in segments), strict=True)):
+        columns[f"pages.{group}"] = itertools.chain.from_iterable(table.pages for table in tables)
+        columns[f"page_counts.{group}"] = [len(table.pages) for table in tables]
+        columns[f"skipped_pages.{group}"] = [table.skipped for table in tables]
+    return {name: np.fromiter(values, np.int32) for name, values in columns.items()}
+
+
+def token_positions(batch: Batch) -> Array:
+    """Gives each token's position in its sequence."""
+    lengths = batch["lengths"]
+    first_rows = np.cumsum(lengths) - lengths
+    positions: Array = np.arange(len(batch["tokens"])) + np.repeat(batch["positions"] - first_rows, lengths)
+    return positions.astype(np.int32)

@@ -1,0 +1,50 @@
+"""What a module in `families/` says of its family."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.spec.names import GGUF_NAMES, HF_NAMES, Names
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """How a GGUF file holds a family. Its functions get the metadata under the architecture's name."""
+
+    architecture: str  # general.architecture
+    # Gives the keys of config.json that are this family's own. The reader has the usual sizes and RoPE.
+    read_config: Callable[[Settings], Mapping[str, Any]] = lambda _: {}
+    # Where several families share an architecture, one that recognizes the file goes before one that has no test.
+    recognizes: Callable[[Settings], bool] | None = None
+    names: Names = field(default_factory=lambda: GGUF_NAMES)
+    epsilon_keys: tuple[str, str] = ("attention.layer_norm_rms_epsilon", "rms_norm_eps")  # here, and in config.json
+    interleaved_rope: bool = False  # the rows of queries and keys are reordered, to rotate the pairs (2i, 2i + 1)
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family of models: its config, its tensors' names, and its form in GGUF."""
+
+    model_type: str  # in config.json
+    class_name: str  # in transformers
+    describe: Callable[[Settings], ModelSpec]  # from a config that has the defaults under it
+    gguf: Gguf | None
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # what config.json may leave out
+    names: Names = field(default_factory=lambda: HF_NAMES)  # in safetensors
+    biased: tuple[str, ...] = ()  # the roles that always have a bias
+    has_bias_flags: bool = False  # its class in transformers obeys `attention_bias` and `mlp_bias`
+    norm_offset: float = 0  # added to each norm's weight as safetensors hold it
+    overflows_float16: bool = False  # its activations can, so `dtype="auto"` gives bfloat16 instead
+    wrappers: tuple[str, ...] = ()  # the model types of multimodal checkpoints that have it as their `text_config`
+    adapt_config: Callable[[Settings], Settings] = lambda config: config  # from config.json, if its keys are unusual
+    exported_as: "Family | None" = None  # if transformers has no class for this one
+
+    def make_spec(self, config: Settings) -> ModelSpec:
+        """Reads a config, which is in the words of config.json even if it came from GGUF."""
+        if config.get("use_bidirectional_attention", bool, False):
+            raise config.error("this is an encoder with bidirectional attention, which cannot generate text")
+        spec = self.describe(config.over(self.defaults))
+        spec.architecture = self.model_type
+        return spec

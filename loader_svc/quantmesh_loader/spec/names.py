@@ -1,0 +1,55 @@
+"""Where checkpoints keep each tensor. These are the usual places, and a family changes the ones that differ."""
+
+from collections.abc import Mapping
+
+# For each role, the modules in which a checkpoint may keep it; the first that it has counts. Roles that name the same
+# module take its rows one after another, which covers fused projections and stacked experts.
+Names = Mapping[str, tuple[str, ...]]
+
+HF_LAYER, GGUF_LAYER = "model.layers.{layer}.", "blk.{layer}."
+
+
+def under(prefix: str, **modules: str) -> dict[str, tuple[str, ...]]:
+    """Builds `Names` from each role's modules, which have spaces between them."""
+    return {role: tuple(prefix + name for name in names.split()) for role, names in modules.items()}
+
+
+HF_NAMES = under("", embedding="model.embed_tokens", final_norm="model.norm", head="lm_head") | under(
+    HF_LAYER,
+    mixer_norm="input_layernorm",
+    query="self_attn.q_proj self_attn.qkv_proj",
+    key="self_attn.k_proj self_attn.qkv_proj",
+    value="self_attn.v_proj self_attn.qkv_proj",
+    query_norm="self_attn.q_norm",
+    key_norm="self_attn.k_norm",
+    output="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    gate="mlp.gate_proj mlp.gate_up_proj",
+    up="mlp.up_proj mlp.gate_up_proj",
+    down="mlp.down_proj",
+    router="mlp.gate",
+    expert_gate="mlp.experts.{expert}.gate_proj mlp.experts.gate_up_proj",
+    expert_up="mlp.experts.{expert}.up_proj mlp.experts.gate_up_proj",
+    expert_down="mlp.experts.{expert}.down_proj mlp.experts.down_proj",
+)
+
+GGUF_NAMES = under("", embedding="token_embd", final_norm="output_norm", head="output") | under(
+    GGUF_LAYER,
+    mixer_norm="attn_norm",
+    query="attn_q attn_qkv",
+    key="attn_k attn_qkv",
+    value="attn_v attn_qkv",
+    query_norm="attn_q_norm",
+    key_norm="attn_k_norm",
+    output="attn_output",
+    post_mixer_norm="post_attention_norm",
+    mlp_norm="ffn_norm",
+    gate="ffn_gate",
+    up="ffn_up",
+    down="ffn_down",
+    post_mlp_norm="post_ffw_norm",
+    router="ffn_gate_inp",
+    expert_gate="ffn_gate_exps ffn_gate_up_exps ffn_gate.{expert}",
+    expert_up="ffn_up_exps ffn_gate_up_exps ffn_up.{expert}",
+    expert_down="ffn_down_exps ffn_down.{expert}",
+)

@@ -1,0 +1,107 @@
+"""The test entry of each family. Every test that goes through the families takes them from here."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+FACTORS = {"short_factor": np.linspace(1, 2, 16).tolist(), "long_factor": np.linspace(1, 30, 16).tolist()}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": 16, "tie_word_embeddings": True}
+
+
+def rope(kind, theta=10000.0, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
+
+
+def heads(count, kv_heads, size):
+    return {"num_attention_heads": count, "num_key_value_heads": kv_heads, "head_dim": size}
+
+
+class Entry(NamedTuple):
+    gguf: str  # its architecture in llama.cpp
+    published: dict  # the heads and windows of a real model, which the GPU kernels are compiled for
+    tiny: dict  # by name, the settings of models that have every feature in play within 70 tokens
+
+
+FAMILIES = {
+    "llama": Entry(
+        "llama",
+        heads(8, 2, 128),
+        {
+            "llama2": {"num_key_value_heads": 8},
+            "llama3": rope("llama3", 500000.0, **LLAMA3),
+            "linear": rope("linear", factor=4.0),
+        },
+    ),
+    "mistral": Entry("llama", heads(8, 2, 128) | {"sliding_window": 4096}, {"mistral": {"sliding_window": 16}}),
+    "mixtral": Entry(
+        "llama",
+        heads(8, 2, 128) | {"num_local_experts": 8, "num_experts_per_tok": 2},
+        {"mixtral": {"num_local_experts": 4, "intermediate_size": 256}},
+    ),
+    "qwen2": Entry(
+        "qwen2",
+        heads(14, 2, 64),
+        {
+            "qwen2": {"tie_word_embeddings": True},
+            "yarn": rope("yarn", factor=16.0, original_max_position_embeddings=64),
+        },
+    ),
+    "qwen3": Entry("qwen3", heads(8, 4, 128), {"qwen3": {"head_dim": 64}}),
+    "qwen3_moe": Entry(
+        "qwen3moe",
+        heads(8, 1, 128) | {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 1024},
+        {
+            "qwen3_moe": {
+                "num_experts": 12,
+                "num_experts_per_tok": 3,
+                "moe_intermediate_size": 96,
+                "norm_topk_prob": True,
+            }
+        },
+    ),
+    "phi": Entry(
+        "phi2",
+        heads(4, 4, 80) | {"partial_rotary_factor": 0.4},
+        {
+            "phi2": {
+                "hidden_size": 320,
+                "num_attention_heads": 4,
+                "num_key_value_heads": 4,
+                "partial_rotary_factor": 0.4,
+            }
+        },
+    ),
+    "phi3": Entry(
+        "phi3",
+        heads(4, 4, 96) | {"sliding_window": 2047},
+        {
+            "phi3": {"sliding_window": 16},
+            "phi3_128k": {"original_max_position_embeddings": 32, **rope("longrope", **FACTORS)},
+        },
+    ),
+    "gemma2": Entry(
+        "gemma2",
+        heads(4, 2, 256) | {"sliding_window": 4096, "attn_logit_softcapping": 50.0},
+        {"gemma2": {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0, **GEMMA}},
+    ),
+    "gemma3_text": Entry(
+        "gemma3",
+        heads(4, 1, 256) | {"sliding_window": 512},
+        {
+            "gemma3": {
+                "num_hidden_layers": 6,
+                "rope_parameters": {
+                    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+                },
+                **GEMMA,
+            }
+        },
+    ),
+}
+MODELS = {
+    name: {"model_type": model_type, **settings}
+    for model_type, entry in FAMILIES.items()
+    for name, settings in entry.tiny.items()
+}
