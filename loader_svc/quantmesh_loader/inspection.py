@@ -9,6 +9,7 @@ from typing import Any
 from quantmesh_kernels import cpu
 from quantmesh_kernels.packing import pack, stack_shapes
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
+from quantmesh_loader.load_options import resolve
 from quantmesh_loader.progress import Report
 from quantmesh_loader.readers import reading, text
 from quantmesh_loader.sources import source
@@ -36,24 +37,24 @@ class Group:
         }
 
 
-def inspect(options: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelSpec]:
-    """The description is plain JSON data."""
+def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelSpec]:
+    """Describes a model as plain JSON data, and gives its spec."""
+    options = resolve(given)
     with tempfile.TemporaryDirectory() as scratch:
-        found = source.find_model(options, report, Path(scratch))
-        checkpoint = reading.read_model(found, options)
-        groups, notices = _groups(checkpoint, options.activations == "int8")
-        if (
-            problem := options.tokenizer is None
-            and text.read_text(found.path, options.trust_remote_code).tokenizer_problem
+        found = source.find_model(options.source, report, Path(scratch))
+        checkpoint = reading.read_model(found, options.weights)
+        groups, notices = _groups(checkpoint, given.activations == "int8")
+        if options.text.tokenizer is None and (
+            problem := text.read_text(found.path, found.trust_remote_code).tokenizer_problem
         ):
             notices.append(f"{problem}; name the original model's tokenizer with --tokenizer")
     spec, settings = checkpoint.spec, checkpoint.quantization
 
     def shown(line: str) -> str:
-        return line.replace(scratch, options.model)
+        return line.replace(scratch, found.name)
 
     description = {
-        "model": options.model,
+        "model": found.name,
         "architecture": spec.architecture,
         "layers": len(spec.layers),
         "hidden_size": spec.hidden_size,

@@ -1,23 +1,26 @@
 """Resolve, read, quantize, pack, publish: from a model's name to its entry in the store."""
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
 
 from quantmesh_loader.entries.store import KEY_LENGTH, Store
+from quantmesh_loader.load_options import LoadOptions, Target, resolve
 from quantmesh_loader.progress import Report
 from quantmesh_loader.sources.source import Source, find_model
 from quantmesh_loader.sources.version import digesting
 from quantmesh_protos.entry import LAYOUT_VERSION, Entry
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, WeightOptions
 from quantmesh_protos.v1.loader_pb2 import Loaded
 from quantmesh_protos.v1.model_pb2 import Manifest
 
-# The options that change what is stored.
-_KEYED_OPTIONS = {"quantization", "quant_kwargs", "dtype", "tensor_parallel_size", "trust_remote_code"}
+if TYPE_CHECKING:
+    from quantmesh_loader.entries.shard import Plan
 
 
 @dataclass(frozen=True)
@@ -29,24 +32,25 @@ class _Found:
     engine_parts: list[str | None]  # whatever else goes into this engine's entry
 
 
-def load(options: ModelOptions, store: Store, report: Report, version: str = "") -> tuple[Entry, Loaded]:
-    """The model's entry, and what the caller is told of it. With a `version`, any other checkpoint is refused."""
+def load(given: ModelOptions, store: Store, report: Report, version: str = "") -> tuple[Entry, Loaded]:
+    """Gives the model's entry, and what the caller is told of it. With a `version`, any other checkpoint is refused."""
     from quantmesh_loader.readers import text
 
+    options = resolve(given)
     try:
         found = _find(options, report)
     except (NotFoundError, InvalidArgumentError, FileNotFoundError) as error:
         if version:
-            raise _changed(options, str(error)) from None
+            raise _changed(options.source.model, str(error)) from None
         raise
     entry, reused = _open_or_build(found, options, store, report, version)
     with contextlib.ExitStack() as on_failure:
         manifest = on_failure.enter_context(entry).manifest
-        _check_version(manifest.version, version, options)
+        _check_version(manifest.version, version, found.source)
         loaded = Loaded(
             path=str(entry.path),
             reused=reused,
-            text=None if version else text.apply_overrides(manifest.text, options, report),
+            text=None if version else text.apply_overrides(manifest.text, options.text, report),
             notices=manifest.notices,
             version=manifest.version,
             revision=found.source.commit,
@@ -56,71 +60,83 @@ def load(options: ModelOptions, store: Store, report: Report, version: str = "")
     return entry, loaded
 
 
-def ensure_entry(options: ModelOptions, store: Store, report: Report) -> tuple[Entry, bool]:
-    """The model's entry, and whether the store already had it."""
+def ensure_entry(given: ModelOptions, store: Store, report: Report) -> tuple[Entry, bool]:
+    """Gives the model's entry, and whether the store already had it."""
+    options = resolve(given)
     return _open_or_build(_find(options, report), options, store, report, version="")
 
 
-def _find(options: ModelOptions, report: Report) -> _Found:
-    source = find_model(options, report)
-    if options.engine != "vllm":
+def _find(options: LoadOptions, report: Report) -> _Found:
+    source = find_model(options.source, report)
+    if options.target.engine != "vllm":
         return _Found(source, source.identity(), [])
     from quantmesh_loader.entries import vllm_entry
 
-    return _Found(source, source.identity(), vllm_entry.key_parts(options, report))
+    return _Found(source, source.identity(), vllm_entry.key_parts(options.text, options.target, report))
+
+
+def _key(found: _Found, weights: WeightOptions, target: Target) -> str:
+    """Hashes everything that changes what is stored."""
+    files = [found.identity, found.source.trust_remote_code, *found.engine_parts]
+    parts = [LAYOUT_VERSION, files, weights.model_dump(), asdict(target)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
 
 
 def _open_or_build(
-    found: _Found, options: ModelOptions, store: Store, report: Report, version: str
+    found: _Found, options: LoadOptions, store: Store, report: Report, version: str
 ) -> tuple[Entry, bool]:
-    parts = [LAYOUT_VERSION, found.identity, options.model_dump(include=_KEYED_OPTIONS), _device(options)]
-    key = hashlib.sha256(json.dumps([*parts, *found.engine_parts]).encode()).hexdigest()[:KEY_LENGTH]
+    key = _key(found, options.weights, options.target)
     if entry := store.open(key):
         return entry, True
-    with digesting(found.source, options.trust_remote_code, found.engine_parts, report) as own_version:
+    with digesting(found.source, found.engine_parts, report) as own_version:
         if version:
-            _check_version(own_version(), version, options)
+            _check_version(own_version(), version, found.source)
         with store.locked(report):
             if entry := store.open(key):  # built by whoever held the lock
                 return entry, True
-            return _build(found, options, key, store, report, own_version, check_text=not version), False
+            plan = _plan(found.source, options, report, check_text=not version)
+            return _publish(found, plan, key, store, report, own_version), False
 
 
-def _check_version(found: str, wanted: str, options: ModelOptions) -> None:
+def _check_version(found: str, wanted: str, source: Source) -> None:
     if wanted and found != wanted:
-        raise _changed(options, "its weights, config, tokenizer or template differ")
+        raise _changed(source.name, "its weights, config, tokenizer or template differ")
 
 
-def _changed(options: ModelOptions, cause: str) -> QuantmeshError:
+def _changed(name: str, cause: str) -> QuantmeshError:
     return QuantmeshError(
-        f"the checkpoint {options.model} has changed since it was deployed ({cause}); restore it, or deploy it again"
+        f"the checkpoint {name} has changed since it was deployed ({cause}); restore it, or deploy it again"
     )
 
 
-def _device(options: ModelOptions) -> str:
-    """Whoever places the model settles "auto"."""
-    return "cuda" if options.device == "cuda" else "cpu"
-
-
-def _build(
-    found: _Found,
-    options: ModelOptions,
-    key: str,
-    store: Store,
-    report: Report,
-    own_version: Callable[[], str],
-    check_text: bool,
-) -> Entry:
+def _plan(source: Source, options: LoadOptions, report: Report, check_text: bool) -> "Plan":
+    """Reads the checkpoint's headers, and works out what its entry will hold."""
     # Imported here, so that finding an entry does not pay for the readers' libraries.
-    from quantmesh_loader.entries import native_entry, shard, vllm_entry
-    from quantmesh_loader.readers import text
+    from quantmesh_loader.entries import native_entry, vllm_entry
+    from quantmesh_loader.readers import reading, text
+
+    own_text = text.read_text(source.path, source.trust_remote_code)
+    if options.target.engine == "vllm":
+        # --chat-template is the gateway's alone: another deployment, or a user's own vLLM, may share this entry.
+        shared = options.text.model_copy(update={"chat_template": None})
+        read_text = functools.partial(text.apply_overrides, own_text, shared, lambda *_: None)
+        plan = vllm_entry.plan(source, options.weights, options.target, read_text)
+    else:
+        plan = native_entry.plan(reading.read_model(source, options.weights), options.target)
+    if check_text:
+        text.apply_overrides(own_text, options.text, report)  # fails now, rather than after the conversion
+    plan.manifest.text.CopyFrom(own_text)
+    return plan
+
+
+def _publish(
+    found: _Found, plan: "Plan", key: str, store: Store, report: Report, own_version: Callable[[], str]
+) -> Entry:
+    """Converts the weights into a new entry."""
+    from quantmesh_loader.entries import shard
 
     source = found.source
-    own_text = text.read_text(source.path, options.trust_remote_code)
-    plan = (vllm_entry if options.engine == "vllm" else native_entry).plan(source, options, _device(options), own_text)
-    if check_text:
-        text.apply_overrides(own_text, options, report)  # fails now, rather than after the conversion
-    manifest = Manifest(layout_version=LAYOUT_VERSION, source=options.model, text=own_text)
+    manifest = Manifest(layout_version=LAYOUT_VERSION, source=source.name)
     manifest.MergeFrom(plan.manifest)
     manifest.shards.extend(shard.plan_shard(f"rank-{rank}.bin", contents) for rank, contents in enumerate(plan.ranks))
 

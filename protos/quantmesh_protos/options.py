@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
@@ -15,18 +15,27 @@ MAX_REPLICAS = 1024
 # Arguments of vLLM that the loader or the controller must know of too.
 _OWN_ARGUMENTS = {"model", "revision", "tokenizer", "dtype", "load_format", "tensor_parallel_size", "trust_remote_code"}
 
+_Group = TypeVar("_Group", bound=Checked)
 _Source = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 
 
-class ModelOptions(Checked):
+class _Trusting(Checked):
+    trust_remote_code: bool = Field(default=False, description="Run the checkpoint's own config and tokenizer classes.")
+
+
+class SourceOptions(_Trusting):
+    """Which files a model is read from."""
+
     model: _Source = Field(min_length=1, description="A .gguf file, a folder or a Hugging Face Hub id.")
-    served_model_name: str | None = Field(
-        default=None, min_length=1, description="The name that requests use. Default: MODEL as typed."
-    )
     revision: str | None = Field(default=None, description="A branch, tag or commit of a Hub model.")
     load_format: Literal["auto", "gguf", "safetensors", "pt"] = Field(
         default="auto", description="Which files to read, where a model has several kinds."
     )
+
+
+class WeightOptions(Checked):
+    """What is done to the weights on the way in. All of these are in the key of a store entry."""
+
     quantization: str | None = Field(
         default=None,
         description="Quantize at load: int8, int4, rtn, fp8 or deepspeedfp. A checkpoint's own method is detected.",
@@ -39,6 +48,27 @@ class ModelOptions(Checked):
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto",
         description="The type of dense weights, and the KV cache's default. auto: as stored, but no float16 in Gemma.",
+    )
+
+
+class TextOptions(_Trusting):
+    """What replaces a model's own tokenizer and template."""
+
+    tokenizer: _Source | None = Field(
+        default=None,
+        description="A tokenizer.json, folder, .gguf file or Hub id to use in place of the model's tokenizer.",
+    )
+    chat_template: _Source | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
+    parse_special_tokens: bool = Field(
+        default=False, description="Read the spelling of a special token in a chat's messages as that token."
+    )
+
+
+class ModelOptions(TextOptions, WeightOptions, SourceOptions):
+    """The options of each stage of a load, and those that say how the model runs."""
+
+    served_model_name: str | None = Field(
+        default=None, min_length=1, description="The name that requests use. Default: MODEL as typed."
     )
     activations: Literal["int8", "float"] = Field(
         default="int8", description="What quantized weights are multiplied by. float is more exact, and slower."
@@ -73,15 +103,6 @@ class ModelOptions(Checked):
     threads: int | None = Field(
         default=None, ge=1, le=1024, description="Compute threads of each rank. Default: its share of the node's cores."
     )
-    tokenizer: _Source | None = Field(
-        default=None,
-        description="A tokenizer.json, folder, .gguf file or Hub id to use in place of the model's tokenizer.",
-    )
-    chat_template: _Source | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
-    parse_special_tokens: bool = Field(
-        default=False, description="Read the spelling of a special token in a chat's messages as that token."
-    )
-    trust_remote_code: bool = Field(default=False, description="Run the checkpoint's own config and tokenizer classes.")
 
     def model_post_init(self, _: Any) -> None:
         for name, value in self:  # they go to the loader as JSON
@@ -93,6 +114,10 @@ class ModelOptions(Checked):
             raise invalid("engine_kwargs", "these are vLLM's arguments; add --engine vllm")
         for key in _OWN_ARGUMENTS & (self.engine_kwargs or {}).keys():
             raise invalid("engine_kwargs", f"give {key} as an option of its own")
+
+    def only(self, group: type[_Group]) -> _Group:
+        """Picks the options of one class that this one extends."""
+        return group(**self.model_dump(include=set(group.model_fields)))
 
     @property
     def workers(self) -> int:
@@ -113,7 +138,7 @@ class DeployOptions(ModelOptions):
     )
 
     def for_model(self) -> ModelOptions:
-        return ModelOptions(**self.model_dump(include=set(ModelOptions.model_fields)))
+        return self.only(ModelOptions)
 
 
 def _as_origins(value: Any) -> Any:

@@ -13,6 +13,7 @@ from quantmesh_kernels.packing import WHOLE_ARRAYS, PackedWeight, stack_shapes
 from quantmesh_kernels.panels import PANEL
 from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
+from quantmesh_loader.load_options import Target
 from quantmesh_protos.entry import ALIGNMENT
 from quantmesh_protos.v1.model_pb2 import Manifest
 
@@ -39,9 +40,17 @@ class Plan:
     files: Mapping[str, str]  # small ones, by name
 
 
-def describe(checkpoint: Checkpoint, *notices: str) -> Manifest:
-    settings, said = json.dumps(checkpoint.quantization.values), (*checkpoint.notices, *notices)
-    return Manifest(spec=checkpoint.spec, dtype=checkpoint.dtype, quantization=settings, notices=said)
+def describe(checkpoint: Checkpoint, target: Target, *own_notices: str) -> Manifest:
+    """Starts an entry's manifest."""
+    notices = list(checkpoint.notices)
+    rounds_weights = target.device == "cuda" or target.engine == "vllm"  # a CPU's native kernels work in float32
+    has_f16 = any(tensor.format == "F16" and len(tensor.shape) == 2 for tensor in checkpoint.tensors.values())
+    if checkpoint.dtype == "bfloat16" and rounds_weights and has_f16:
+        notices.append("The model runs in bfloat16, which rounds its F16 weights; --dtype float32 keeps them exact")
+    settings = json.dumps(checkpoint.quantization.values)
+    return Manifest(
+        spec=checkpoint.spec, dtype=checkpoint.dtype, quantization=settings, notices=[*notices, *own_notices]
+    )
 
 
 def plan_shard(file: str, contents: Contents) -> Manifest.Shard:

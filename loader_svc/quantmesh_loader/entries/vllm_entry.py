@@ -7,7 +7,7 @@ one, their names end in "#0", "#1" and so on.
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
 from quantmesh_loader.entries.shard import Contents, Matrix, Plan, describe
 from quantmesh_loader.exporter.naming import Naming, as_json, text_files
 from quantmesh_loader.families import find_family
+from quantmesh_loader.load_options import Target
 from quantmesh_loader.progress import Report
 from quantmesh_loader.quant import quantize
 from quantmesh_loader.readers import reading, text
@@ -32,7 +33,7 @@ from quantmesh_loader.spec.splits import ByColumns
 from quantmesh_loader.spec.tensors import TensorSpec
 from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import invalid
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import TextOptions, WeightOptions
 from quantmesh_protos.v1.model_pb2 import Manifest, TextSpec
 
 _PLUGIN = "quantmesh"
@@ -49,26 +50,24 @@ class _Scheme(NamedTuple):
     group_size: int | None
 
 
-def key_parts(options: ModelOptions, report: Report) -> list[str | None]:
-    """What changes this entry, and not a native one."""
+def key_parts(options: TextOptions, target: Target, report: Report) -> list[str | None]:
+    """Lists what changes this entry, and not a native one."""
     tokenizer = options.tokenizer and text.find_text(options.tokenizer, report, options.trust_remote_code)
-    files = as_json(text_files(tokenizer)) if tokenizer else None
-    return [files, (options.engine_kwargs or {}).get("quantization")]
+    return [as_json(text_files(tokenizer)) if tokenizer else None, target.vllm_quantization]
 
 
-def plan(source: Source, options: ModelOptions, device: str, own_text: TextSpec) -> Plan:
-    if reason := _passing_reason(source, options):
-        method = json.dumps({"quant_method": options.quantization})
+def plan(source: Source, weights: WeightOptions, target: Target, read_text: Callable[[], TextSpec]) -> Plan:
+    """`read_text` gives the tokenizer and template that go beside the weights."""
+    if reason := _passing_reason(source, weights):
+        method = json.dumps({"quant_method": weights.quantization})
         notice = f"vLLM reads the checkpoint itself: {reason}"
         return Plan(Manifest(passed_through=True, quantization=method, notices=[notice]), [{}], {})
-    checkpoint = reading.read_model(source, options)
-    # --chat-template is the gateway's alone: another deployment, or a user's own vLLM, may share this entry.
-    words = text.apply_overrides(own_text, options.model_copy(update={"chat_template": None}), lambda *_: None)
-    contents, config, notices = _convert(source, checkpoint, options, device)
-    return Plan(describe(checkpoint, *notices), [contents], {"config.json": config, **text_files(words)})
+    checkpoint = reading.read_model(source, weights)
+    contents, config, notices = _convert(source, checkpoint, weights, target)
+    return Plan(describe(checkpoint, target, *notices), [contents], {"config.json": config, **text_files(read_text())})
 
 
-def _passing_reason(source: Source, options: ModelOptions) -> str | None:
+def _passing_reason(source: Source, options: WeightOptions) -> str | None:
     """Why the loader cannot read a model that vLLM may be able to."""
     if source.is_gguf:
         return None
@@ -84,10 +83,10 @@ def _passing_reason(source: Source, options: ModelOptions) -> str | None:
 
 
 def _convert(
-    source: Source, checkpoint: Checkpoint, options: ModelOptions, device: str
+    source: Source, checkpoint: Checkpoint, options: WeightOptions, target: Target
 ) -> tuple[Contents, str, list[str]]:
     """The shard's contents, config.json, and notices."""
-    wanted = (options.engine_kwargs or {}).get("quantization")
+    wanted, device = target.vllm_quantization, target.device
     # On a processor without AVX-512, vLLM has no kernel for packed integers.
     forced = wanted == _PLUGIN or (not wanted and device == "cpu" and "avx512" not in cpu.instruction_sets())
     if not forced and device == "cuda" and _suits_as_it_is(checkpoint, options):
@@ -98,7 +97,7 @@ def _convert(
     quantized = {spec.name: spec for spec in naming.specs if len(spec.shape) == 2}
     quantized = {name: spec for name, spec in quantized.items() if not naming.tensors[name].sample().is_dense}
     schemes = {
-        name: _scheme(naming.tensors[name], spec, checkpoint.dtype, options, device) for name, spec in quantized.items()
+        name: _scheme(naming.tensors[name], spec, checkpoint.dtype, options, target) for name, spec in quantized.items()
     }
     plugin = (
         wanted == _PLUGIN
@@ -140,14 +139,14 @@ def _is_projection(spec: TensorSpec) -> bool:
     return spec.kind == "linear" and spec.expert is None
 
 
-def _suits_as_it_is(checkpoint: Checkpoint, options: ModelOptions) -> bool:
+def _suits_as_it_is(checkpoint: Checkpoint, options: WeightOptions) -> bool:
     """This keeps schemes that quantize activations too, which have vLLM's fastest kernels."""
     own = checkpoint.quantization.values.get("quant_method") == "compressed-tensors" and not options.quant_kwargs
     matrices = (tensor for tensor in checkpoint.tensors.values() if len(tensor.shape) == 2)
     return own and all(tensor.sample().permutation is None for tensor in matrices)
 
 
-def _scheme(tensor: Tensor, spec: TensorSpec, dtype: str, options: ModelOptions, device: str) -> _Scheme | None:
+def _scheme(tensor: Tensor, spec: TensorSpec, dtype: str, options: WeightOptions, target: Target) -> _Scheme | None:
     """None unless vLLM has a kernel that holds the weights exactly. It keeps scales in the model's 16-bit type."""
     weight = tensor.sample()
     scale, zero, columns = weight.scale[0], weight.zero, tensor.shape[1]
@@ -157,8 +156,8 @@ def _scheme(tensor: Tensor, spec: TensorSpec, dtype: str, options: ModelOptions,
     strategy = "group" if group else "channel"
     if weight.table is not None:
         is_fp8 = np.array_equal(weight.table, minifloat_table(4, 3))
-        return _Scheme("float", 8, True, strategy, None) if is_fp8 and not group and device == "cuda" else None
-    ranks = options.tensor_parallel_size if isinstance(spec.split, ByColumns) else 1
+        return _Scheme("float", 8, True, strategy, None) if is_fp8 and not group and target.device == "cuda" else None
+    ranks = target.ranks if isinstance(spec.split, ByColumns) else 1
     symmetric = not isinstance(zero, Grouped) and zero == 1 << weight.bits - 1
     fits = (
         scale.values.dtype in (BFLOAT16, np.dtype(dtype))
@@ -166,7 +165,7 @@ def _scheme(tensor: Tensor, spec: TensorSpec, dtype: str, options: ModelOptions,
         and group in (None, 32, 64, 128)
         and not columns % (ranks * max(group or 0, 64))
         and not tensor.shape[0] % 64
-        and (weight.bits == 4 or (weight.bits == 8 and symmetric and device == "cuda"))
+        and (weight.bits == 4 or (weight.bits == 8 and symmetric and target.device == "cuda"))
         and (symmetric or (isinstance(zero, Grouped) and zero.size == scale.size))
     )
     return _Scheme("int", weight.bits, symmetric, strategy, group) if fits else None

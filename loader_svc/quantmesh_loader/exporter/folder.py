@@ -16,6 +16,7 @@ from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint
 from quantmesh_loader.exporter import weights
 from quantmesh_loader.exporter.naming import Naming, as_json, text_files
+from quantmesh_loader.load_options import resolve
 from quantmesh_loader.progress import Report
 from quantmesh_loader.readers import reading, text
 from quantmesh_loader.sources import source
@@ -26,14 +27,14 @@ from quantmesh_protos.options import ModelOptions
 _SHARD_BYTES = 2 << 30
 
 
-def export(options: ModelOptions, target: Path, report: Report) -> tuple[str, ...]:
-    """Gives the notices."""
-    target = target.resolve()
+def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]:
+    """Writes a model into a new folder, and gives the notices."""
+    options, target = resolve(given), target.resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InvalidArgumentError(f"{target} exists and is not an empty folder; name a new one")
-    found = source.find_model(options, report)
-    checkpoint = reading.read_model(found, options)
-    words = text.apply_overrides(text.read_text(found.path, options.trust_remote_code), options, report)
+    found = source.find_model(options.source, report)
+    checkpoint = reading.read_model(found, options.weights)
+    words = text.apply_overrides(text.read_text(found.path, found.trust_remote_code), options.text, report)
     for tensor in checkpoint.tensors.values():
         weights.check(tensor)
 

@@ -12,20 +12,20 @@ from quantmesh_loader.readers.hf import model as hf_model
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import WeightOptions
 
 _LOAD_TIME = ", ".join(quantize.METHODS)
 
 
-def read_model(source: Source, options: ModelOptions) -> Checkpoint:
-    folder = None if source.is_gguf else hf_model.open_folder(source, options.trust_remote_code)
+def read_model(source: Source, options: WeightOptions) -> Checkpoint:
+    folder = None if source.is_gguf else hf_model.open_folder(source)
     files = folder.quantization_files if folder else []
     stored = methods.detect(files, folder.arrays) if folder else "gguf"
-    wanted = _load_time_method(options, stored, files)
+    wanted = _load_time_method(source, options, stored, files)
     overrides = options.quant_kwargs or {}
     if overrides and not wanted and stored in (None, "gguf"):
         raise InvalidArgumentError(
-            f"{USER}: {options.model} has no quantization settings to override; "
+            f"{USER}: {source.name} has no quantization settings to override; "
             f"name a load-time method with --quantization: {_LOAD_TIME}"
         )
 
@@ -37,28 +37,16 @@ def read_model(source: Source, options: ModelOptions) -> Checkpoint:
     if wanted:
         own = [file for file in files if stored is None and file.values.get("quant_method", wanted) == wanted]
         checkpoint = quantize.quantize(checkpoint, wanted, own, overrides)
-    if options.dtype == "auto":
-        checkpoint = _with_auto_dtype(checkpoint, options)
-    else:
+    if options.dtype != "auto":
         checkpoint = quantize.cast(checkpoint, options.dtype)
+    elif checkpoint.dtype == "float16" and checkpoint.family.overflows_float16:
+        checkpoint = replace(checkpoint, dtype="bfloat16")  # the stored tensors keep their own types
     origin = "--quantization" if options.quantization and wanted else "the checkpoint"
     method = Settings(origin, {"quant_method": wanted or stored})
     return replace(checkpoint, quantization=method.over(checkpoint.quantization))
 
 
-def _with_auto_dtype(checkpoint: Checkpoint, options: ModelOptions) -> Checkpoint:
-    """The stored tensors keep their own types, and the native kernels of a CPU multiply those in float32."""
-    if checkpoint.dtype == "float16" and checkpoint.family.overflows_float16:
-        checkpoint = replace(checkpoint, dtype="bfloat16")
-    rounds_weights = options.device == "cuda" or options.engine == "vllm"
-    has_f16 = any(tensor.format == "F16" and len(tensor.shape) == 2 for tensor in checkpoint.tensors.values())
-    if checkpoint.dtype == "bfloat16" and rounds_weights and has_f16:
-        notice = "The model runs in bfloat16, which rounds its F16 weights; --dtype float32 keeps them exact"
-        checkpoint = replace(checkpoint, notices=(*checkpoint.notices, notice))
-    return checkpoint
-
-
-def _load_time_method(options: ModelOptions, stored: str | None, files: list[Settings]) -> str | None:
+def _load_time_method(source: Source, options: WeightOptions, stored: str | None, files: list[Settings]) -> str | None:
     """Naming the method that a checkpoint was made with is only a check."""
     if options.quantization is None:
         declared = methods.declared(files)
@@ -76,6 +64,6 @@ def _load_time_method(options: ModelOptions, stored: str | None, files: list[Set
     if methods.ALIASES[named] == stored:
         raise InvalidArgumentError(f"{USER}: requantize needs a load-time method: {_LOAD_TIME}")
     raise InvalidArgumentError(
-        f"quantization: {options.model} is {f'a {stored} checkpoint' if stored else 'dense'}, and {named} cannot be "
+        f"quantization: {source.name} is {f'a {stored} checkpoint' if stored else 'dense'}, and {named} cannot be "
         f"applied at load; leave the option out, or choose a load-time method: {_LOAD_TIME}"
     )

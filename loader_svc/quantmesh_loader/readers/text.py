@@ -9,7 +9,7 @@ from quantmesh_loader.readers.hf import text as hf_text
 from quantmesh_loader.sources import source
 from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import TextOptions
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 
@@ -27,7 +27,7 @@ def find_text(name: str, report: Report = lambda *_: None, trust_remote_code: bo
     return text
 
 
-def apply_overrides(own: TextSpec, options: ModelOptions, report: Report) -> TextSpec:
+def apply_overrides(own: TextSpec, options: TextOptions, report: Report) -> TextSpec:
     text = TextSpec()
     text.CopyFrom(own)
     if options.tokenizer is not None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from quantmesh_loader.progress import Report
 from quantmesh_loader.sources import selection
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import SourceOptions
 
 QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")
 # The templates that a request can reach, with their names. A later file wins.
@@ -42,6 +42,8 @@ class Source:
     weights: tuple[Path, ...]
     headers_only: bool = False  # the weights' values are not to be read, and may not be there
     commit: str = ""  # of a Hub model
+    name: str = ""  # as the user gave it
+    trust_remote_code: bool = False
 
     @property
     def is_gguf(self) -> bool:
@@ -69,7 +71,7 @@ def small_files_in(folder: Path, code: bool) -> list[Path]:
     return [folder / name for name in small_files(sorted({*os.listdir(folder), *nested}), code)]
 
 
-def find_model(options: ModelOptions, report: Report, scratch: Path | None = None) -> Source:
+def find_model(options: SourceOptions, report: Report, scratch: Path | None = None) -> Source:
     """With a `scratch` folder, only the headers of a Hub model's weights are downloaded, into that."""
     name, revision, load_format = options.model, options.revision, options.load_format
     commit = ""
@@ -89,9 +91,10 @@ def find_model(options: ModelOptions, report: Report, scratch: Path | None = Non
         raise InvalidArgumentError(f"load_format: {load_format} needs a folder, and {name} is a file")
     else:
         weights = tuple(path.parent / part for part in selection.parts_of(name, path.name, os.listdir(path.parent)))
-        return Source(weights[0], weights, scratch is not None)
+        return Source(weights[0], weights, scratch is not None, commit, name, options.trust_remote_code)
     weights = tuple(folder / file for file in files if not file.endswith(".json"))
-    return Source(weights[0] if files[0].endswith(".gguf") else folder, weights, scratch is not None, commit)
+    path = weights[0] if files[0].endswith(".gguf") else folder
+    return Source(path, weights, scratch is not None, commit, name, options.trust_remote_code)
 
 
 def find_text_files(name: str, report: Report, code: bool) -> Path:

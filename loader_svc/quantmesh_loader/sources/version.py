@@ -22,13 +22,13 @@ _THREADS = 2  # enough to keep ahead of a conversion
 
 
 @contextlib.contextmanager
-def digesting(source: Source, code: bool, extra: object, report: Report) -> Iterator[Callable[[], str]]:
+def digesting(source: Source, extra: object, report: Report) -> Iterator[Callable[[], str]]:
     """Reads the files in the background, and gives a function that waits for the version.
 
-    `code` says whether the checkpoint's Python files count. `extra` is any JSON value that should count too.
+    The checkpoint's Python files count if they may be run. `extra` is any JSON value that should count too.
     """
     named = [("weights", file) for file in source.weights]
-    named += [(file.relative_to(source.path).as_posix(), file) for file in source.side_files(code)]
+    named += [(file.relative_to(source.path).as_posix(), file) for file in source.side_files(source.trust_remote_code)]
     pool = ThreadPoolExecutor(_THREADS)
 
     def check_block(file: Path, start: int) -> int:

@@ -32,9 +32,9 @@ class Folder:
     arrays: Mapping[str, StoredArray]
 
 
-def open_folder(source: Source, trust_remote_code: bool) -> Folder:
+def open_folder(source: Source) -> Folder:
     _refuse_other_files(source)
-    family, config = read_config(source.path, trust_remote_code)
+    family, config = read_config(source.path, source.trust_remote_code)
     arrays = {name: array for name, array in list_arrays(source.weights).items() if not _NOT_WEIGHTS.fullmatch(name)}
     if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
         del arrays["lm_head.weight"]  # a pickle gives a tied tensor both its names
