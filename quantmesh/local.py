@@ -14,6 +14,7 @@ from quantmesh_infer.engine.interface import Engine
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.loader_pb2 import Loaded
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class LocalModel:
 
 
 def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
-    """The options with a device that works, and notices. The weights are packed for it, so this comes first."""
+    """Settles on a device that works, and gives notices. The weights are packed for it, so this comes first."""
     settled, notices = devices.settle(options, 0 if options.device == "cpu" else devices.count_gpus())
     if settled.device == "cuda" and (problem := devices.gpu_problem(settled)):
         settled, notice = devices.fall_back(options, problem)
@@ -34,16 +35,31 @@ def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
     return settled, notices
 
 
+def _open_entry(options: ModelOptions, store: str | None, max_bytes: int | None = None) -> tuple[Entry, Loaded]:
+    """Runs the loader, and shows its progress."""
+    with LoadJob(options, store, max_bytes) as job, LoadProgress() as show:
+        for event in job.events():
+            if event.HasField("progress"):
+                show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
+        return Entry(Path(event.loaded.path)), event.loaded
+
+
+def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tuple[int, bool]:
+    """Fills the store for the device that the model would run on. Gives the entry's size, and whether it was there."""
+    options, notices = _choose_device(options)
+    entry, loaded = _open_entry(options, store, max_bytes)
+    with entry:
+        for notice in (*notices, *loaded.notices):
+            logger.warning(notice)
+        return sum(shard.size for shard in entry.manifest.shards), loaded.reused
+
+
 def load(options: ModelOptions, store: str | None) -> LocalModel:
     options, notices = _choose_device(options)
+    entry, loaded = _open_entry(options, store)
     with contextlib.ExitStack() as held:
-        with LoadJob(options, store) as job, LoadProgress() as show:
-            for event in job.events():
-                if event.HasField("progress"):
-                    show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
-            entry = held.enter_context(Entry(Path(event.loaded.path)))
-        engine = start_engine(entry, options, held)
-        for notice in (*notices, *event.loaded.notices, *engine.notices):
+        engine = start_engine(held.enter_context(entry), options, held)
+        for notice in (*notices, *loaded.notices, *engine.notices):
             logger.warning(notice)
-        text = ModelText(PromptEncoder(event.loaded.text), engine.vocab_size, engine.max_model_len)
+        text = ModelText(PromptEncoder(loaded.text), engine.vocab_size, engine.max_model_len)
         return LocalModel(engine, text, held.pop_all())

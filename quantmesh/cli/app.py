@@ -18,6 +18,7 @@ _COMMANDS = {
     "scale": ("mesh_commands:scale", "Change a model's number of replicas. Surplus ones finish their requests."),
     "undeploy": ("mesh_commands:undeploy", "Remove a model, once its requests have finished."),
     "status": ("mesh_commands:status", "Show each model's replicas and their ranks."),
+    "pull": ("model_commands:pull", "Download and convert a model now, so that serve finds it in the store."),
     "inspect": ("model_commands:inspect", "Show a model's formats, kernels, memory and settings, from its headers."),
     "eval": ("model_commands:evaluate", "Measure perplexity, and with --against also KL and top-1 agreement."),
     "export": ("model_commands:export", "Write the same weights as compressed-tensors, if that can be exact."),

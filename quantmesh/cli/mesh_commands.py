@@ -1,4 +1,4 @@
-"""The subcommands that start a mesh or change it. `cli.py` says what each is for."""
+"""The subcommands that start a mesh or change it. `app.py` says what each is for."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""The subcommands that work on a model, without a mesh. `cli.py` says what each is for."""
+"""The subcommands that work on a model, without a mesh. `app.py` says what each is for."""
 
 import json
 import logging
@@ -12,6 +12,15 @@ from quantmesh_protos.options import MeshOptions, ModelOptions
 
 _READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
 _RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
+
+
+@with_flags(ModelOptions, MeshOptions, only=(*ModelOptions.model_fields, "store", "store_max_bytes"))
+def pull(model: ModelArgument, **values: Any) -> None:
+    options, mesh = pick(ModelOptions, values, model=model), pick(MeshOptions, values)
+    from quantmesh import local
+
+    size, reused = local.pull(options, mesh.store, mesh.store_max_bytes)
+    print(f"{model} is {'already' if reused else 'now'} in the store: {size / 1e6:,.1f} MB")
 
 
 @with_flags(ModelOptions, only=(*_READING, *_RUNNING))
