@@ -59,7 +59,10 @@ def list_conversations(messages: Any, options: ChatOptions) -> list[Conversation
 
 
 def with_params(requests: Sequence[T], params: Params) -> list[tuple[T, dict[str, Any]]]:
-    """As in vLLM, the model's own defaults count only where there is no `SamplingParams` at all."""
+    """Pairs each input with its sampling fields.
+
+    As in vLLM, the model's own defaults count only where there is no `SamplingParams` at all.
+    """
     if params is None:
         return [(request, {"max_tokens": SamplingParams().max_tokens}) for request in requests]
     each = params if isinstance(params, Sequence) else [params] * len(requests)

@@ -36,7 +36,7 @@ class RequestOutput:
 
 
 def collect(pieces: Iterable[Completion], scores_prompt: bool) -> RequestOutput:
-    """From the pieces of one prompt's outputs."""
+    """Builds a result from the pieces of one prompt's outputs."""
     joiner = Joiner()
     for piece in pieces:
         joiner.add(piece)

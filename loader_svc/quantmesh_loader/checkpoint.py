@@ -41,7 +41,7 @@ class StoredArray:
         return replace(self, path=None, opened=None)
 
     def map(self) -> Array:
-        """A mapping of its own, so that its pages leave the process's memory once it is dropped."""
+        """Maps the array anew, so that its pages leave the process's memory once it is dropped."""
         if self.opened is not None:
             return self.opened
         if self.path is None or not self.nbytes:

@@ -44,7 +44,10 @@ class _Events:
         self.write(base64.b64encode(event.SerializeToString()).decode())
 
     def report(self, stage: str, done: int, total: int) -> None:
-        """Drops what a stopped parent has no room for, since waiting for it would hold up the store's other loads."""
+        """Sends progress.
+
+        Drops what a stopped parent has no room for, since waiting for it would hold up the store's other loads.
+        """
         since = time.monotonic() - self._reported
         is_due = (done == total or since > _REPORT_SECONDS) if stage else since > _HEARTBEAT_SECONDS
         if is_due and select.select([], [self._pipe], [], 0)[1]:

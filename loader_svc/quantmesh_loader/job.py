@@ -25,7 +25,10 @@ _STDERR_LINES = 8
 
 
 class LoadJob:
-    """Closing it cancels the load, or lets go of the loaded entry. `version` is `LoadRequest`'s."""
+    """One load in a child process.
+
+    Closing it cancels the load, or lets go of the loaded entry. `version` is `LoadRequest`'s.
+    """
 
     def __init__(
         self, options: ModelOptions, store: str | None, max_bytes: int | None = None, version: str = ""
@@ -53,7 +56,7 @@ class LoadJob:
             self._input.flush()
 
     def events(self) -> Iterator[LoadEvent]:
-        """Progress, then one `loaded`."""
+        """Yields progress, then one `loaded`."""
         while not (event := self.poll()).HasField("loaded"):
             if event.HasField("progress"):
                 yield event

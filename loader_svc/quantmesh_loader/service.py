@@ -59,7 +59,7 @@ def serve_loader(
     host: str = "127.0.0.1",
     port: int = 0,
 ) -> AbstractAsyncContextManager[str]:
-    """Gives its address."""
+    """Serves the loader, and gives its address."""
     register = functools.partial(
         loader_pb2_grpc.add_LoaderServicer_to_server, _Loader(store, allow_remote_code, max_bytes)
     )

@@ -17,7 +17,7 @@ _KINDS = {bool: "true or false", str: "a string", list: "a list", dict: "an obje
 
 @dataclass(frozen=True)
 class Settings:
-    """A null counts as absent. A key without a default is required."""
+    """The keys of a config, with where each came from. A null counts as absent. A key without a default is required."""
 
     origin: str
     values: Mapping[str, Any]
@@ -26,7 +26,7 @@ class Settings:
 
     @classmethod
     def from_json(cls, path: Path) -> Self:
-        """Empty if there is no such file."""
+        """Reads a JSON file. If there is none, the settings are empty."""
         try:
             values = json.loads(path.read_bytes()) if path.exists() else {}
             json.dumps(values, ensure_ascii=False).encode()  # an escape can spell half of a character
@@ -79,7 +79,7 @@ class Settings:
         return float(value)
 
     def group_size(self, columns: int) -> int:
-        """-1 stands for a whole row."""
+        """Reads `group_size`, in which -1 stands for a whole row."""
         size = self._value("group_size", None)
         if type(size) is not int or (size < 1 and size != -1):
             raise self._wrong("group_size", "a positive whole number, or -1 for a whole row", size)

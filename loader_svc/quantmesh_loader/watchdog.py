@@ -11,7 +11,7 @@ _LONGEST_STEP_SECONDS = 2  # after a longer gap, it was the watcher that stood s
 
 
 class Watchdog:
-    """Call `check` about once a second."""
+    """Follows one load's process. Call `check` about once a second."""
 
     def __init__(self, pid: int) -> None:
         self._process = psutil.Process(pid)

@@ -46,7 +46,10 @@ def join_address(host: str, port: int) -> str:
 
 
 def open_channel(address: str, ca_file: str | None = None) -> grpc.Channel:
-    """With TLS if the address begins with https://, or if there is a file of certificates to trust."""
+    """Opens a blocking channel.
+
+    With TLS if the address begins with https://, or if there is a file of certificates to trust.
+    """
     if tls := _credentials(address, ca_file):
         return grpc.secure_channel(address.removeprefix(_TLS_SCHEME), tls, _CHANNEL_OPTIONS)
     return grpc.insecure_channel(address, _CHANNEL_OPTIONS)

@@ -30,7 +30,7 @@ def _checksum(data: bytes) -> bytes:
 
 
 def seal(manifest: Manifest) -> bytes:
-    """The content of its file."""
+    """Gives the content of a manifest's file."""
     data = manifest.SerializeToString()
     return data + _checksum(data)
 

@@ -28,7 +28,10 @@ def matches(authorization: str | bytes | None, key: str) -> bool:
 
 
 def mesh_secret() -> str:
-    """From the environment, or from a file that only this user can read, which is made when it is first needed."""
+    """Gets the secret that the mesh's services share.
+
+    From the environment, or from a file that only this user can read, which is made when it is first needed.
+    """
     if given := os.environ.get(SECRET_VARIABLE, "").strip():
         return given
     path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "quantmesh", "mesh-secret")

@@ -44,7 +44,7 @@ def _read_file(name: str, path: Path) -> Any:
 
 
 def _pairs(name: str, text: str) -> dict[str, Any]:
-    """A key that takes a list gathers its names, whether they follow one `key=` or several."""
+    """Parses key=value pairs. A key that takes a list gathers its names, whether they follow one `key=` or several."""
     values: dict[str, Any] = {}
     key = ""
     for item in filter(None, map(str.strip, _split(text))):
@@ -61,7 +61,7 @@ def _pairs(name: str, text: str) -> dict[str, Any]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside brackets."""
+    """Splits at the commas outside brackets."""
     items, depth = [""], 0
     for character in text:
         depth += (character in "([{") - (character in ")]}")

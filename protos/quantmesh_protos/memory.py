@@ -13,7 +13,7 @@ _KERNEL_COUNTS = Path("/proc/vmstat")
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes. Shared memory, such as the store's, is not available; file cache is."""
+    """The total and the available memory, in bytes. Shared memory is not available; file cache is."""
 
     total: int
     available: int
@@ -36,7 +36,7 @@ _V2 = _Names("memory.max", "memory.current", ("active_file", "inactive_file"), "
 
 
 def measure() -> Memory:
-    """The machine's, or that of the tightest control group."""
+    """Measures the machine's memory, or that of the tightest control group."""
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for folder, names in _groups():

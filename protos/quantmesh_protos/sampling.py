@@ -25,7 +25,7 @@ def _as_many(value: Any) -> Any:
 
 
 def _one_constraint(given: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A schema becomes JSON text."""
+    """Checks that there is one constraint. A schema becomes JSON text."""
     asked = [(kind, value) for kind, value in (given or {}).items() if value is not None and value is not False]
     for kind, _ in asked:
         if kind not in _CONSTRAINTS:
@@ -83,7 +83,7 @@ def to_message(params: SamplingParams) -> inference_pb2.SamplingParams:
 
 
 def from_fields(given: Mapping[str, Any]) -> SamplingParams:
-    """On the wire, output has no limit unless one is given."""
+    """Builds parameters from a message's fields. On the wire, output has no limit unless one is given."""
     fields: dict[str, Any] = {"max_tokens": None, **given}
     return SamplingParams(**fields)
 
@@ -101,7 +101,7 @@ def given_fields(message: Any) -> dict[str, Any]:
 
 
 def read_defaults(config: Mapping[str, Any]) -> inference_pb2.SamplingParams:
-    """From a generation config. It is only advice, so a value out of range is passed over."""
+    """Reads a generation config's defaults. They are only advice, so one out of range is passed over."""
     defaults = {}
     for key in _DEFAULTED:
         name = key.replace("_new", "")
@@ -112,7 +112,7 @@ def read_defaults(config: Mapping[str, Any]) -> inference_pb2.SamplingParams:
 
 
 def write_defaults(defaults: inference_pb2.SamplingParams) -> dict[str, Any]:
-    """As the keys of a generation config."""
+    """Writes sampling defaults as the keys of a generation config."""
     given = given_fields(defaults)
     config = {key: given[name] for key in _DEFAULTED if (name := key.replace("_new", "")) in given}
     # transformers refuses to save sampling settings without `do_sample`.

@@ -35,14 +35,14 @@ class _Service:
         raise NotImplementedError
 
     async def locate(self) -> tuple[Place, Any]:
-        """An error is returned: Ray would wrap a raised one in a traceback."""
+        """Gives its place and its address. An error is returned: Ray would wrap a raised one in a traceback."""
         try:
             return here(), await asyncio.shield(self._serving)
         except QuantmeshError as error:
             return here(), error
 
     async def where(self) -> Place:
-        """For its watchdog. A service that failed to start is of no use, and ends so that Ray starts another."""
+        """Answers its watchdog. A service that failed to start is of no use, and ends so that Ray starts another."""
         if self._serving.done() and self._serving.exception():
             os._exit(1)
         return here()
@@ -129,7 +129,7 @@ class GatewayActor(_Service):
 
 
 async def watch_controller() -> None:
-    """Has it replaced when it stops answering. Returns if it is gone for good."""
+    """Has the controller replaced when it stops answering. Returns if it is gone for good."""
     await watchdog.watch_service(_CONTROLLER)
 
 
@@ -142,7 +142,7 @@ async def _watch_gateway() -> None:
 async def ensure_controller(
     mesh: MeshOptions, secret: str, allow_remote_code: bool, reserves_cpus: bool = True
 ) -> Endpoint:
-    """The arguments count only if there is no controller yet."""
+    """Finds or starts the controller. The arguments count only if there is no controller yet."""
     if cluster.find_actor(_CONTROLLER) is None:
         cluster.share_secret(secret)
     actor = cluster.service(ControllerActor, _CONTROLLER, _lasting_node()).remote(
@@ -165,7 +165,7 @@ async def find_controller() -> Endpoint:
 
 
 async def ensure_gateway(mesh: MeshOptions, controller: Endpoint) -> tuple[Any, tuple[str, str]]:
-    """The actor, with its URL and its gRPC address. The options count only if there is no gateway yet."""
+    """Finds or starts the gateway, and gives its addresses too. The options count only if it starts one."""
     actor = cluster.service(GatewayActor, _GATEWAY, _lasting_node()).remote(mesh, controller.address)
     if isinstance(result := (await actor.locate.remote())[1], QuantmeshError):
         ray.kill(actor)
@@ -177,6 +177,6 @@ async def ensure_gateway(mesh: MeshOptions, controller: Endpoint) -> tuple[Any, 
 
 
 def _lasting_node() -> str:
-    """The head: the cluster does not outlive it."""
+    """Picks the node for a service: the head, since the cluster does not outlive that."""
     heads = [node["NodeID"] for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"]]
     return str(heads[0] if heads else here().node_id)

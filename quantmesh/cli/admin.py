@@ -18,7 +18,7 @@ from quantmesh_protos.v1 import admin_pb2_grpc
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Without an address, it is the mesh of this Ray job, or the one on this machine."""
+    """Where `Admin` is reached. Without an address, it is the mesh of this Ray job, or the one on this machine."""
 
     address: str | None
     key: str | None = None
@@ -82,7 +82,10 @@ async def _answer(call: Any) -> Any:
 
 
 def _with_whole_paths(options: DeployOptions) -> DeployOptions:
-    """The loader has another working folder. The model keeps the name that it was typed with."""
+    """Makes local paths absolute.
+
+    The loader has another working folder. The model keeps the name that it was typed with.
+    """
     given = {key: os.path.expanduser(getattr(options, key) or "") for key in ("model", "tokenizer", "chat_template")}
     paths = {key: os.path.abspath(path) for key, path in given.items() if os.path.exists(path)}
     return options.model_copy(update=paths | {"served_model_name": options.name})

@@ -31,7 +31,7 @@ _COMMANDS = {
 
 
 def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
-    """Subcommands that are not `named` are only listed."""
+    """Builds the command line. Subcommands that are not `named` are only listed."""
     app = typer.Typer(
         help="Serve quantized language models over the OpenAI API and gRPC.",
         add_completion=False,
@@ -49,7 +49,7 @@ def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
 
 
 def hyphenate(arguments: list[str]) -> list[str]:
-    """vLLM also takes `--max_model_len`."""
+    """Turns underscores in flags into hyphens, since vLLM also takes `--max_model_len`."""
     split = (argument.partition("=") for argument in arguments)
     return [(flag.replace("_", "-") if flag.startswith("--") else flag) + sign + value for flag, sign, value in split]
 

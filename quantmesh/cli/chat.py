@@ -16,7 +16,10 @@ from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
 
 def converse(address: str, ca_file: str | None, key: str | None, request: pb.ChatRequest) -> None:
-    """`request` has the model, the sampling and any system message. Ctrl-C cuts a reply short."""
+    """Chats until the input ends.
+
+    `request` has the model, the sampling and any system message. Ctrl-C cuts a reply short.
+    """
     with channels.open_channel(address, ca_file) as channel:
         stub, metadata, opening = InferenceStub(channel), keys.bearing(key), len(request.messages)
         try:

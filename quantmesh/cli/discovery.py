@@ -21,7 +21,7 @@ def cluster_address(address: str | None, ray_address: str | None) -> str | None:
 
 @contextlib.asynccontextmanager
 async def find_mesh(endpoint: Endpoint, ray_address: str | None) -> AsyncIterator[tuple[MeshAdmin, str | None]]:
-    """With the mesh's secret, if it was found through Ray."""
+    """Connects to a mesh. It also gives the mesh's secret, if it was found through Ray."""
     secret = None
     if cluster := cluster_address(endpoint.address, ray_address):
         async with ray_cluster(cluster):

@@ -17,7 +17,10 @@ _ROWS = 32  # of logits in float64 at a time
 def evaluate(
     options: ModelOptions, against: str | None, file: Path, window: int, store: str | None
 ) -> dict[str, float]:
-    """The text is cut into windows, each read from an empty context. All but a window's first token are scored."""
+    """Measures how well a model predicts a file.
+
+    The text is cut into windows, each read from an empty context. All but a window's first token are scored.
+    """
     text = read_text_file(file)
     models = [local.load(options, store)]
     if against is not None:  # as it is stored, and as exactly as the kernels can

@@ -37,7 +37,7 @@ def pick(options: type[C], values: Mapping[str, Any], **more: Any) -> C:
 
 
 def given_flags(context: typer.Context, values: Mapping[str, Any], variables: bool = True) -> dict[str, Any]:
-    """Those from the command line, and with `variables` also those from the environment."""
+    """Picks the values from the command line, and with `variables` also those from the environment."""
     wanted = ("COMMANDLINE", "ENVIRONMENT") if variables else ("COMMANDLINE",)
     sources = {name: context.get_parameter_source(name) for name in values}
     return {name: values[name] for name, source in sources.items() if source and source.name in wanted}

@@ -12,7 +12,7 @@ from quantmesh_protos.validation import suggest
 
 
 def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[DeployOptions], MeshOptions]:
-    """`flags` are mesh options that override the file's."""
+    """Reads a mesh file. `flags` are mesh options that override the file's."""
     document = read_document(path)
     place = str(path)
     try:
@@ -41,7 +41,7 @@ def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[DeployOpt
 
 
 def _options(given: Any) -> dict[str, Any]:
-    """Names may have hyphens, as flags do."""
+    """Checks one section of options. Names may have hyphens, as flags do."""
     if not isinstance(given, dict):
         raise InvalidArgumentError(f"expected options with their values, not {given!r:.60}")
     options = {

@@ -93,7 +93,7 @@ def print_store(entries: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _print_rows(titles: Sequence[str], rows: Sequence[Sequence[Any]], if_none: str) -> None:
-    """One line each, however narrow the terminal, so that they can be searched."""
+    """Prints a table with one line for each row, however narrow the terminal, so that it can be searched."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(titles, *rows, strict=True)]
     lines = (
         "  ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()

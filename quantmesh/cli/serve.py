@@ -34,7 +34,7 @@ class _Services(contextlib.AsyncExitStack):
         self.failure: asyncio.Future[None] = asyncio.Future()
 
     def depend_on(self, watch: _Watch) -> None:
-        """The command ends with the error of the first watch that fails."""
+        """Keeps a watch running. The command ends with the error of the first watch that fails."""
 
         async def run() -> None:
             try:
@@ -145,7 +145,10 @@ def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOpt
 
 
 async def _until_signalled(start: Callable[[_Services], Awaitable[None]]) -> None:
-    """A first SIGTERM lets open requests finish. Any other signal stops at once."""
+    """Runs the services until a signal comes.
+
+    A first SIGTERM lets open requests finish. Any other signal stops at once.
+    """
     access_log.logger.setLevel(logging.INFO)
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -12,7 +12,7 @@ from quantmesh.vllm_plugin import NAME
 
 class Loader(BaseModelLoader):
     def download_model(self, model_config: Any) -> None:
-        """The entry was made with the engine's config."""
+        """Does nothing, since the entry was made with the engine's config."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         from quantmesh.vllm_plugin.weights import load_weights

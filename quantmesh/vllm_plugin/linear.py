@@ -34,7 +34,7 @@ class Method(LinearMethodBase):
     def create_weights(
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
     ) -> None:
-        """There is no parameter to fill: `bind` brings the weights."""
+        """Notes the layer's shape. There is no parameter to fill: `bind` brings the weights."""
         self._columns, self._heights = input_size_per_partition, output_partition_sizes
         self._inputs: Tensor | None = None
 
@@ -51,7 +51,7 @@ class Method(LinearMethodBase):
         return y if bias is None else y + bias
 
     def _share(self, layer: Any, whole: PackedWeight, rows: int, device: str) -> PackedWeight:
-        """This rank's part. Act-order columns are split as they are stored, and read any rank's inputs."""
+        """Cuts out this rank's part. Act-order columns are split as they are stored, and read any rank's inputs."""
         if whole.shape == (rows, self._columns):
             return whole
         weight = unpack(whole)

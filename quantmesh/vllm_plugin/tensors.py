@@ -23,7 +23,7 @@ def for_our_kernels(shard: Shard) -> dict[str, list[PackedWeight]]:
 
 
 def as_checkpoint(shard: Shard) -> Iterator[tuple[str, torch.Tensor]]:
-    """All the others."""
+    """Gives the tensors that vLLM loads itself, as a checkpoint would."""
     for name, arrays in _by_owner(shard.vectors).items():
         yield name, _joined(arrays)
     ours = for_our_kernels(shard)

@@ -82,7 +82,7 @@ def _is_address(name: str) -> bool:
 
 
 def check_admin(options: MeshOptions, peer: str, authorization: str | bytes | None) -> None:
-    """A peer is "ipv4:HOST:PORT" or "ipv6:[HOST]:PORT"."""
+    """Refuses an Admin call that has no right. A peer is "ipv4:HOST:PORT" or "ipv6:[HOST]:PORT"."""
     key, host = options.admin_key, unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
     if is_loopback(host) and not options.admin_key_on_loopback:
         return

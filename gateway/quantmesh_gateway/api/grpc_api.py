@@ -22,7 +22,10 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 
 class Inference(inference_pb2_grpc.InferenceServicer):
-    """The streams are written, not yielded: gRPC would leave a cancelled generator for the garbage collector."""
+    """Answers the `Inference` calls.
+
+    The streams are written, not yielded: gRPC would leave a cancelled generator for the garbage collector.
+    """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._router = dispatcher, dispatcher.router
@@ -77,7 +80,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
 
 class InferenceGuard(guards.Guard):
-    """`Admin` checks its callers itself, since that depends on where they are."""
+    """Checks the API key of gRPC calls. `Admin` checks its callers itself, since that depends on where they are."""
 
     def __init__(self, dispatcher: Dispatcher, key: str | None) -> None:
         super().__init__(functools.partial(_refusal, key))

@@ -33,7 +33,10 @@ def error_response(error: QuantmeshError, headers: Mapping[str, str] | None = No
 
 
 class Front:
-    """The app finds the request's `record` and its whole `body` in the scope, and is cancelled if the client leaves."""
+    """Wraps the app in what every request passes through.
+
+    The app finds the request's `record` and its whole `body` in the scope, and is cancelled if the client leaves.
+    """
 
     def __init__(self, app: ASGIApp, paths: Collection[str], dispatcher: Dispatcher, options: MeshOptions) -> None:
         self._app, self._paths, self._dispatcher, self._options = app, paths, dispatcher, options

@@ -53,7 +53,7 @@ class _Connection(HttpToolsProtocol):
 async def serve_http(
     app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None
 ) -> AsyncIterator[asyncio.Task[None]]:
-    """Gives the server's task, which ends early only if the server fails."""
+    """Serves the app. Gives the server's task, which ends early only if the server fails."""
     config = uvicorn.Config(
         app, http=_Connection, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=2
     )

@@ -43,7 +43,10 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     app = FastAPI(title="quantmesh", version="1", redoc_url=None, responses=_REFUSALS)
 
     async def read(kind: type[B], request: Request) -> tuple[B, int]:
-        """Bodies are parsed here, not by FastAPI, so that a large one does not hold up the event loop."""
+        """Reads a request's body.
+
+        Bodies are parsed here, not by FastAPI, so that a large one does not hold up the event loop.
+        """
         media_type, data = (
             request.headers.get("content-type", "").partition(";")[0].strip().lower(),
             request.scope["body"],
@@ -142,7 +145,7 @@ def _complete_description(description: Json, has_key: bool) -> None:
 
 
 class _Answer(Response):
-    """Generates while it is being sent."""
+    """A response that generates while it is being sent."""
 
     def __init__(self, dispatcher: Dispatcher, request: CompletionRequest | ChatRequest, size: int) -> None:
         super().__init__()

@@ -41,7 +41,7 @@ class Gateway:
 
 @contextlib.asynccontextmanager
 async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
-    """It serves no model until its router is told to follow a controller."""
+    """Opens both public ports. It serves no model until its router is told to follow a controller."""
     router, checks, tls = Router(), health.aio.HealthServicer(), access.read_tls(options)
     dispatcher = Dispatcher(router, options.max_queue_length)
     services = {

@@ -38,6 +38,6 @@ class Record:
 
 
 def request_id(offered: str | bytes | None) -> str:
-    """The client's own, if it is fit for a log."""
+    """Picks a request's id: the client's own, if that is fit for a log."""
     text = offered.decode("latin-1") if isinstance(offered, bytes) else offered or ""
     return text if re.fullmatch(r"[\w.:-]{1,128}", text, re.ASCII) else uuid.uuid4().hex

@@ -22,7 +22,7 @@ class ReplicaLostError(Exception):
 
 
 class ReplicaConnection:
-    """`changed` is called whenever `ready` does."""
+    """Keeps one stream open to a replica. `changed` is called whenever `ready` does."""
 
     def __init__(self, address: str, secret: str, changed: Callable[[], None]) -> None:
         self.ready = False
@@ -42,7 +42,7 @@ class ReplicaConnection:
         return len(self._requests)
 
     def held(self, block_hashes: Sequence[bytes]) -> int:
-        """How many of a prompt's blocks it was sent lately."""
+        """Counts how many of a prompt's blocks it was sent lately."""
         return sum(1 for _ in itertools.takewhile(self._block_hashes.__contains__, block_hashes))
 
     def remember(self, block_hashes: Sequence[bytes]) -> None:
@@ -60,7 +60,10 @@ class ReplicaConnection:
     async def run(
         self, group: Group, submit: Submit, vocabulary: Callable[[], Vocabulary]
     ) -> AsyncGenerator[Output, None]:
-        """Closing the generator aborts the request. Its group is sent once, for all of its outputs that are open."""
+        """Submits one output, and yields its tokens.
+
+        Closing the generator aborts the request. Its group is sent once, for all of its outputs that are open.
+        """
         request_id = submit.id = next(self._ids)
         outputs = self._requests[request_id] = asyncio.Queue()
         commands, open_outputs = self._commands, self._open_outputs

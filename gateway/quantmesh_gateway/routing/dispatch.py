@@ -29,6 +29,8 @@ _PREPARING_THREADS = 8
 
 
 class Dispatcher:
+    """Admits requests, and runs each output on a replica."""
+
     def __init__(self, router: Router, max_queue_length: int) -> None:
         self.router = router
         self.metrics = Metrics()
@@ -56,7 +58,10 @@ class Dispatcher:
     async def generate(
         self, model: Model, request: GenerationRequest, size: int, record: Record
     ) -> AsyncIterator[Pieces]:
-        """A bad request fails on entry, before any piece. Leaving aborts whatever has not finished."""
+        """Starts a request, and gives its pieces.
+
+        A bad request fails on entry, before any piece. Leaving aborts whatever has not finished.
+        """
         if self.router.stopping:
             raise UnavailableError("this server is stopping")
         record.model = _check_servable(model).name
@@ -94,7 +99,9 @@ class Dispatcher:
     async def _generate(
         self, model: Model, generation: Generation, block_hashes: Sequence[bytes], record: Record
     ) -> Pieces:
-        """A request that was running on a lost replica, and got no token from it, may have killed it.
+        """Runs one output, on another replica whenever one is lost.
+
+        A request that was running on a lost replica, and got no token from it, may have killed it.
 
         It then runs alone, and only crashes in its own steps count against it.
         """
@@ -157,7 +164,7 @@ def _check_servable(model: Model) -> Model:
 
 
 async def _merge(streams: Sequence[Pieces]) -> Pieces:
-    """The pieces of all, as they come. The first failure ends them all."""
+    """Yields the pieces of several outputs as they come. The first failure ends them all."""
     arrivals: asyncio.Queue[Completion | Exception | None] = asyncio.Queue(len(streams))
 
     async def relay(stream: Pieces) -> None:

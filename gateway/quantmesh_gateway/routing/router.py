@@ -40,6 +40,8 @@ class Model:
 
 
 class Router:
+    """Knows which models are served, and by which replicas."""
+
     def __init__(self) -> None:
         self.secret = ""
         self.controller: grpc.aio.Channel | None = None
@@ -56,7 +58,10 @@ class Router:
 
     @property
     def healthy(self) -> bool:
-        """A model's first load does not count while others are serving, and nor does one that is scaled to zero."""
+        """Tells whether the models can answer.
+
+        A model's first load does not count while others are serving, and nor does one that is scaled to zero.
+        """
         wanted = [model for model in self.models if model.wanted]
         complete = wanted and self._expected <= {model.name for model in wanted}
         return bool(complete) and all(model.ready for model in wanted) and not self.stopping and not self._unusable
@@ -66,7 +71,7 @@ class Router:
         return [model for model in self._models.values() if model]
 
     def find(self, name: str | None) -> Model:
-        """The name may be left out when there is one model."""
+        """Finds a model by name. The name may be left out when there is one model."""
         if not self._models:
             raise UnavailableError("no model is being served yet; try again shortly")
         if not name and len(self._models) == 1:
@@ -79,7 +84,7 @@ class Router:
         return model
 
     async def until(self, condition: Callable[[], T | None]) -> T:
-        """It is asked again after each change in the routes or a replica's stream."""
+        """Waits for a condition, which is asked again after each change in the routes or a replica's stream."""
         while not (result := condition()):
             await self._change.wait()
         return result
@@ -102,24 +107,24 @@ class Router:
         self._watching.append(tasks.supervise("follows the routes", functools.partial(self._watch, self.controller)))
 
     async def ask_stats(self, seconds: float) -> Stats:
-        """Fails as gRPC does."""
+        """Asks the controller for its stats. Errors are gRPC's."""
         if self.controller is None:
             return Stats()
         controller = controller_pb2_grpc.ControllerStub(self.controller)
         return await controller.GetStats(GetStatsRequest(), timeout=seconds, metadata=keys.bearing(self.secret))
 
     def expect(self, names: set[str]) -> None:
-        """It is not healthy without these models."""
+        """Names the models without which it is not healthy."""
         self._expected = names
         self._changed()
 
     def stop(self) -> None:
-        """It is no longer healthy, and takes no new request."""
+        """Stops taking requests, and so is no longer healthy."""
         self.stopping = True
         self._changed()
 
     async def close(self) -> None:
-        """Open requests end with an error that their clients can read."""
+        """Hangs up on the controller and the replicas. Open requests end with an error that their clients can read."""
         self._models = {}
         self.stop()
         running = [*self._watching, *(replica.task for replica in (*self._replicas.values(), *self._retired))]
@@ -134,7 +139,7 @@ class Router:
         self._change = asyncio.Event()
 
     async def _watch(self, channel: grpc.aio.Channel) -> None:
-        """While the controller is away, the last routes stay."""
+        """Follows the controller's routes. While the controller is away, the last routes stay."""
         controller = controller_pb2_grpc.ControllerStub(channel)
         while True:
             call = controller.WatchRoutes(WatchRoutesRequest(), wait_for_ready=True, metadata=keys.bearing(self.secret))
@@ -182,7 +187,7 @@ class Router:
 
 
 def _open_encoder(text: TextSpec) -> PromptEncoder | str:
-    """Or what is wrong with it: one model's text must not keep the routes of the others from changing."""
+    """Builds a model's encoder, or says what is wrong: one model's text must not hold up the others' routes."""
     try:
         return PromptEncoder(text)
     except Exception as error:  # the tokenizer's library raises nothing narrower

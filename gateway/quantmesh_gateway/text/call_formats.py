@@ -107,7 +107,7 @@ def format_of(template: str) -> CallFormat:
 
 
 def shorten_ids(messages: Sequence[Json]) -> None:
-    """A history may have been made with another model."""
+    """Gives tool calls ids that the template accepts. A history may have been made with another model."""
     for message in messages:
         for owner, key in ((message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))):
             if key in owner and not re.fullmatch(_SHORT_ID, given := str(owner[key])):

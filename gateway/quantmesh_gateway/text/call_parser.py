@@ -11,7 +11,10 @@ from quantmesh_protos.v1.inference_pb2 import ToolCall
 
 
 class CallParser:
-    """The result is the same however the text is cut. Unless `after_text`, calls can only begin the reply."""
+    """Parses a reply as it streams.
+
+    The result is the same however the text is cut. Unless `after_text`, calls can only begin the reply.
+    """
 
     def __init__(self, form: CallFormat, use: ToolUse, after_text: bool) -> None:
         self.calls = 0
@@ -37,7 +40,7 @@ class CallParser:
         return content, parts
 
     def flush(self) -> str:
-        """Content that was held back, or the start of a first call that never got its name."""
+        """Ends the reply. Gives content that was held back, or the start of a first call that never got its name."""
         return "" if self.calls else self._held
 
     def _content(self) -> str:

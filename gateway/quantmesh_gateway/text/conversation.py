@@ -20,7 +20,7 @@ _CALL_KEYS = ("tool_calls", "function_call")
 
 @dataclass(frozen=True)
 class Conversation:
-    """As the caller gave it, in OpenAI's forms. None stands for a default."""
+    """A chat as the caller gave it, in OpenAI's forms. None stands for a default."""
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -41,7 +41,10 @@ class ToolUse:
 
 
 def plain_messages(messages: Sequence[Message]) -> list[Json]:
-    """Each has a role and a string, and the arguments of its tool calls are a mapping."""
+    """Checks the messages, and puts them in one form.
+
+    Each has a role and a string, and the arguments of its tool calls are a mapping.
+    """
     if not messages or isinstance(messages, str | Mapping):
         raise invalid("messages", "give a list of at least one message")
     plain = []
@@ -98,7 +101,7 @@ def _function(item: Any, name: str) -> Json:
 
 
 def plain_tools(tools: Any) -> dict[str, Json]:
-    """The functions, by name."""
+    """Checks the tools, and gives the functions by name."""
     if not isinstance(tools or [], list | tuple) or len(tools or []) > limits.TOOLS:
         raise invalid("tools", f"give a list of at most {limits.TOOLS}")
     functions: dict[str, Json] = {}

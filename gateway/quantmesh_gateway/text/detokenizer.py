@@ -10,7 +10,10 @@ _MAX_CONTEXT = 8
 
 
 class Detokenizer:
-    """A token's text depends on the one before (a leading space, shared bytes), so a short window is decoded."""
+    """Decodes one output token by token.
+
+    A token's text depends on the one before (a leading space, shared bytes), so a short window is decoded.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._decode = functools.partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
@@ -35,7 +38,7 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """What was held back for a character that never ended."""
+        """Gives what was held back for a character that never ended."""
         text, self._pending, self._sent = self._pending_text()[self._sent :], [], 0
         return text
 

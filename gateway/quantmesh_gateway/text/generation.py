@@ -62,7 +62,7 @@ class GenerationRequest:
 
 
 def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
-    """One for each output, by index. Everything that is wrong with the request fails here."""
+    """Makes a `Generation` for each output. Everything that is wrong with the request fails here."""
     params = sampling.from_fields({**model.encoder.defaults, **request.sampling})
     sampling.check_params(params, model.vocab_size)
     if params.max_tokens and params.min_tokens > params.max_tokens:
@@ -104,7 +104,7 @@ class Shared:
 
 
 def _seed(params: SamplingParams, index: int) -> int:
-    """An output's seed is chosen in the gateway, so that any worker continues the same text."""
+    """Chooses an output's seed. The gateway does that, so that any worker continues the same text."""
     if params.seed is None or params.seed == _RANDOM_SEED:
         return secrets.randbits(63)
     seed = (params.seed + index % params.n + 2**63) % 2**64 - 2**63
@@ -112,7 +112,7 @@ def _seed(params: SamplingParams, index: int) -> int:
 
 
 class Generation:
-    """One output."""
+    """Turns one output's tokens into pieces of text, and can submit it again from where it is."""
 
     def __init__(self, shared: Shared, index: int = 0) -> None:
         encoder, params = shared.encoder, shared.params
@@ -132,7 +132,7 @@ class Generation:
         self._cached = 0
 
     def remaining(self, alone: bool = False) -> Submit:
-        """The output, from the tokens that it already has."""
+        """Makes the message that runs the output, from the tokens that it already has."""
         return Submit(
             group=self.group.id, prompt=self.prompt_index, seed=self._seed, resumed_token_ids=self._tokens, alone=alone
         )
@@ -157,7 +157,10 @@ class Generation:
         return piece
 
     def _write(self, piece: Completion, token_id: int) -> None:
-        """Stop strings count in the content alone, so that they never cut a tool call."""
+        """Adds a token's text and tool calls to a piece.
+
+        Stop strings count in the content alone, so that they never cut a tool call.
+        """
         ended, text, stops = piece.finish_reason, "", self._shared.stops
         if token_id in self._markers:
             text = self._detokenizer.flush() + self._markers[token_id]

@@ -29,7 +29,7 @@ _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProper
 
 
 def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, use: ToolUse, name: str) -> str:
-    """Empty when the reply is free. `name` is what the caller calls `structure`."""
+    """Writes the reply's grammar, or "" if it is free. `name` is what the caller calls `structure`."""
     answer = _structured(encoder, structure, name) if structure else ""
     if not use.functions:
         return f"start: {answer}" if answer else ""
@@ -45,8 +45,14 @@ def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, use: Tool
 
     calls = [f"{spell(form.head, key)} {_arguments(encoder, each)}" for key, each in use.functions.items()]
     more = f"({spell(form.separator)} call)*" if use.parallel else ""
-    at_once = f"{_marker(encoder, form.marker)}{'?' * form.marker_optional} calls"
-    start = at_once if use.required else f"answer | {at_once}" if answer else _after_text(encoder, form, use)
+    optional = "?" if form.marker_optional else ""
+    at_once = f"{_marker(encoder, form.marker)}{optional} calls"
+    if use.required:
+        start = at_once
+    elif answer:
+        start = f"answer | {at_once}"
+    else:
+        start = _after_text(encoder, form, use)
     return "\n".join(
         [
             f"start: {start}",
@@ -63,12 +69,13 @@ def _after_text(encoder: PromptEncoder, form: CallFormat, use: ToolUse) -> str:
     others = sorted(set(encoder.opaque_tokens.values()) - {marker_id, *encoder.end_token_ids})
     tagged = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""  # such as <think>
     by_token = "" if marker_id is None else f"| TEXT? <[{marker_id}]> calls"
-    text = _ANY_TEXT
+    text, unmarked = _ANY_TEXT, ""
     if form.marker_optional:
+        unmarked = "| calls"
         head = form.head_pattern(f"(?:{'|'.join(map(re.escape, use.functions))})")
         text += f" & ~{_regex(head + '(?s:.*)')}"
     return (
-        f"{tagged} (TEXT? | spelled calls {by_token}) {'| calls' * form.marker_optional}\n"
+        f"{tagged} (TEXT? | spelled calls {by_token}) {unmarked}\n"
         f"TEXT: {text}\nspelled[lazy]: TEXT {json.dumps(form.marker)}"
     )
 
@@ -101,7 +108,10 @@ def _structured(encoder: PromptEncoder, structure: Mapping[str, Any], name: str)
 
 
 def _arguments(encoder: PromptEncoder, function: Json) -> str:
-    """Unless the function is strict, its schema is enforced as far as it can be."""
+    """Writes the rule for a function's arguments.
+
+    Unless the function is strict, its schema is enforced as far as it can be.
+    """
     schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
     declared, required = schema.get("properties"), schema.get("required", [])
     plain = isinstance(required, list) and not _COMBINING & schema.keys()

@@ -13,7 +13,7 @@ class Joiner:
         texts.append(piece.text)
 
     def finish(self) -> list[Completion]:
-        """By index."""
+        """Gives the whole outputs, by index."""
         for whole, texts in self._wholes.values():
             whole.text, parts = "".join(texts), list(whole.tool_calls)
             calls = [part for part in parts if part.id]

@@ -33,6 +33,8 @@ class Prompt:
 
 
 class PromptEncoder:
+    """One model's tokenizer and chat template."""
+
     def __init__(self, spec: TextSpec) -> None:
         self.spec = spec
         self.tokenizer = Tokenizer.from_str(spec.tokenizer_json)
@@ -57,7 +59,10 @@ class PromptEncoder:
         self.token_bytes = functools.cache(functools.partial(_token_bytes, self.tokenizer, self.encode("a", False)))
 
     def encode(self, text: str, add_special_tokens: bool = True, max_model_len: int | None = None) -> list[int]:
-        """A text that begins with BOS does not get a second. One far beyond the context is refused unread."""
+        """Tokenizes a text.
+
+        A text that begins with BOS does not get a second. One far beyond the context is refused unread.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -86,7 +91,7 @@ class PromptEncoder:
         add_special_tokens: bool = True,
         max_model_len: int | None = None,
     ) -> Prompt:
-        """A conversation has one BOS if the template or the tokenizer asks for it."""
+        """Makes a prompt of any input. A conversation has one BOS if the template or the tokenizer asks for it."""
         if isinstance(given, str):
             return Prompt(self.encode(given, add_special_tokens, max_model_len), given)
         if not isinstance(given, Conversation):
@@ -99,7 +104,10 @@ class PromptEncoder:
         return Prompt(ids if ids[:1] == self.bos else self.bos + ids, text, tools)
 
     def _render(self, chat: Conversation) -> tuple[str, ToolUse]:
-        """The text has marks where the request spells a control token; see `special_tokens.py`."""
+        """Renders a conversation.
+
+        The text has marks where the request spells a control token; see `special_tokens.py`.
+        """
         messages, functions = plain_messages(chat.messages), plain_tools(chat.tools)
         tools, extra = tool_use(chat, functions), chat.chat_template_kwargs or {}
         source = (functions and self.spec.tool_template) or self.spec.chat_template
@@ -167,7 +175,7 @@ class PromptEncoder:
 
 
 def _cut_after(text: str, last: str) -> str:
-    """A template may have trimmed the message."""
+    """Cuts a rendered chat after its last message. A template may have trimmed the message."""
     kept = next((each for each in (last.lstrip(), last.strip()) if each and each in text), None)
     if kept is None:
         raise invalid("continue_final_message", "the last message is empty, or the chat template leaves it out")
@@ -176,7 +184,7 @@ def _cut_after(text: str, last: str) -> str:
 
 
 def _token_bytes(tokenizer: Tokenizer, before: list[int], token_id: int) -> bytes:
-    """As it reads after other text: a decoder may drop the space at the very start."""
+    """Gives a token's bytes as they read after other text: a decoder may drop the space at the very start."""
     text: str = tokenizer.decode([*before, token_id], skip_special_tokens=False)[len(tokenizer.decode(before)) :]
     if "\N{REPLACEMENT CHARACTER}" in text:
         piece = tokenizer.id_to_token(token_id) or ""

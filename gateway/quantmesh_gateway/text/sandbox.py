@@ -22,7 +22,7 @@ class RefusedError(Exception):
 
 
 class Sandbox:
-    """Children start when they are needed, and stay for the next job."""
+    """Runs jobs in child processes. Children start when they are needed, and stay for the next job."""
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[bytes]] = []

@@ -27,7 +27,7 @@ _LARGEST_BOUND = 2**63 - 1024  # the last float in the range of an int64
 
 
 def check_rule(rule: str) -> None:
-    """`rule` is the body of a Lark rule, and any further rules that it needs."""
+    """Refuses a rule that does not compile. `rule` is the body of a Lark rule, and any further rules that it needs."""
     if problem := _problem(rule):
         raise ValueError(f"cannot be enforced: {problem}")
     if _is_stuck(rule):
@@ -55,7 +55,10 @@ def _rule(schema: Json, lenient: bool) -> str:
 
 @functools.cache
 def _options() -> Json:
-    """vLLM requires an llguidance from before `_ESCAPES`, which refuses options that it does not know."""
+    """Picks the options for llguidance's JSON rules.
+
+    vLLM requires an llguidance from before `_ESCAPES`, which refuses options that it does not know.
+    """
     return _OPTIONS if _problem(f"%json {json.dumps({'x-guidance': _ESCAPES})}") else _OPTIONS | _ESCAPES
 
 
@@ -93,7 +96,10 @@ def _subschemas(schema: Any) -> Iterator[Json]:
 
 
 def _narrow_bounds(node: Json) -> None:
-    """llguidance reads a bound as a float in the range of an int64. One that is not moves inwards until it is."""
+    """Fits numeric bounds to llguidance.
+
+    llguidance reads a bound as a float in the range of an int64. One that is not moves inwards until it is.
+    """
     for key, outward in (("minimum", -1), ("exclusiveMinimum", -1), ("maximum", 1), ("exclusiveMaximum", 1)):
         if not isinstance(bound := node.get(key), int | float):
             continue
@@ -105,7 +111,10 @@ def _narrow_bounds(node: Json) -> None:
 
 
 def _check_constants(node: Json, lenient: bool) -> None:
-    """llguidance would round a long integer to a float, and force the wrong number."""
+    """Refuses constants that cannot be forced exactly.
+
+    llguidance would round a long integer to a float, and force the wrong number.
+    """
     for key, values in (("const", [node.get("const")]), ("enum", node.get("enum"))):
         for value in values if isinstance(values, list) else ():
             if isinstance(value, int) and value != 2**63 - 1 and (abs(value) >= 2**63 or float(value) != value):
@@ -115,7 +124,10 @@ def _check_constants(node: Json, lenient: bool) -> None:
 
 
 def _close_properties(node: Json) -> None:
-    """Where `patternProperties` leave no key but the named ones, llguidance would allow a comma and then be stuck."""
+    """Closes an object that can have no other keys.
+
+    Where `patternProperties` leave no key but the named ones, llguidance would allow a comma and then be stuck.
+    """
     patterns, declared, required = node.get("patternProperties"), node.get("properties", {}), node.get("required", [])
     if not (patterns and isinstance(patterns, dict) and isinstance(declared, dict) and isinstance(required, list)):
         return

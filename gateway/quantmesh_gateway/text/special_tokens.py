@@ -77,7 +77,10 @@ class ControlTokens:
         return text
 
     def mark_message(self, message: Mapping[str, Any], mark: Callable[[str], str]) -> dict[str, Any]:
-        """The tags in an assistant's text go back as the model wrote them."""
+        """Marks the control tokens that a message spells.
+
+        The tags in an assistant's text go back as the model wrote them.
+        """
         marked: dict[str, Any] = mark_values(message, mark)
         if message["role"].isidentifier():
             marked["role"] = message["role"]
@@ -92,7 +95,7 @@ class ControlTokens:
         return _MARK in marked and self._spelled.findall(marked) != self._spelled.findall(unmark(marked))
 
     def encode(self, marked: str) -> list[int]:
-        """A spelling with a mark in it is read as text."""
+        """Tokenizes a marked text. A spelling with a mark in it is read as text."""
         [found] = self._tokenizer.encode_batch([marked], add_special_tokens=False)
         parts, done = [], 0
         for token_id, (start, end) in zip(found.ids, found.offsets, strict=True):
@@ -139,5 +142,5 @@ def mark_values(value: Any, mark: Callable[[str], str]) -> Any:
 
 
 def restore_marks(rendered: str) -> str:
-    """A template that writes JSON in ASCII has escaped them."""
+    """Brings back the marks in a rendered text. A template that writes JSON in ASCII has escaped them."""
     return rendered.replace(json.dumps(_MARK)[1:-1], _MARK)

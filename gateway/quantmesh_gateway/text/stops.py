@@ -40,7 +40,7 @@ class StopFilter:
         self._held = ""
 
     def push(self, text: str, armed: bool = True) -> str:
-        """Unless it is `armed`, no stop string ends in this text."""
+        """Takes more text, and gives what may be sent. Unless it is `armed`, no stop string ends in this text."""
         old, text, self._held = len(self._held), self._held + text, ""
         found = ((text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in self._stops if armed)
         if matches := [(start + length, start) for start, length in found if start >= 0]:

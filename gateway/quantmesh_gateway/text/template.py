@@ -12,7 +12,7 @@ from jinja2 import ext, nodes, parser, sandbox
 
 
 class _GenerationTag(ext.Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only has to be accepted."""
+    """Accepts `{% generation %}`, which marks the assistant's text for training, and does nothing with it."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -43,7 +43,7 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def render(source: str, variables: Mapping[str, Any], max_length: int) -> str:
-    """A `ValueError` completes the sentence "the chat template ..."."""
+    """Renders a template. A `ValueError` completes the sentence "the chat template ..."."""
     template, text = _compile(source), io.StringIO()
     try:
         for part in template.generate(variables):

@@ -31,7 +31,7 @@ class Offsets:
 
 
 def prompt_offsets(encoder: PromptEncoder, token_ids: Sequence[int], text: str | None) -> list[int]:
-    """In the prompt's text, or if it came as ids, in theirs. A BOS that the tokenizer added takes no room."""
+    """Finds each token in the prompt's text, or in the text of its ids. A BOS that was added takes no room."""
     if text is None:
         return list(map(Offsets(encoder, (), skip_special_tokens=False).push, token_ids))
     [found] = encoder.tokenizer.encode_batch([text])

@@ -41,7 +41,7 @@ def get_json(key: str) -> Any:
 
 
 def share_secret(secret: str) -> None:
-    """The first one stays. Ray's own token guards it here."""
+    """Stores the mesh's secret in Ray, whose own token guards it, unless one is already there."""
     internal_kv._internal_kv_put("secret", secret.encode(), overwrite=False, namespace=NAMESPACE)
 
 
@@ -52,7 +52,7 @@ def secret() -> str:
 
 
 def detached(kind: type, name: str, **options: Any) -> Any:
-    """Call `.remote(...)` on it for the actor of that name, which is made if there is none. It reserves nothing."""
+    """Prepares a named actor that reserves nothing. `.remote(...)` then finds it, or makes it."""
     if NICENESS_VARIABLE not in os.environ:
         options["runtime_env"] = {"env_vars": {NICENESS_VARIABLE: "0"}}
     named = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
@@ -61,7 +61,7 @@ def detached(kind: type, name: str, **options: Any) -> Any:
 
 @functools.cache
 def _actor_class(kind: type) -> Any:
-    """Ray keeps every class that it is given, for good."""
+    """Wraps a class for Ray once, since Ray keeps every class that it is given, for good."""
     return ray.remote(kind)
 
 
@@ -72,7 +72,7 @@ def service(kind: type, name: str, node_id: str) -> Any:
 
 
 def find_actor(name: str) -> Any:
-    """None if there is no such actor."""
+    """Finds a named actor, or gives None."""
     try:
         return ray.get_actor(name, NAMESPACE)
     except ValueError:
@@ -84,7 +84,7 @@ def actor_names(prefix: str) -> list[str]:
 
 
 def count_gpus() -> tuple[int, int]:
-    """All, and the free ones."""
+    """Counts the cluster's GPUs: all, and the free ones."""
     return int(ray.cluster_resources().get("GPU", 0)), int(ray.available_resources().get("GPU", 0))
 
 
@@ -96,7 +96,7 @@ def reserve(name: str, bundles: list[dict[str, float]]) -> Any:
 
 
 def release(name: str) -> None:
-    """Also ends the group's actors."""
+    """Removes a placement group, which also ends its actors."""
     with contextlib.suppress(ValueError):
         ray.util.remove_placement_group(ray.util.get_placement_group(_GROUP_PREFIX + name))
 
@@ -108,7 +108,10 @@ def reservations() -> set[str]:
 
 
 async def until_placed(group: Any, seconds: float) -> None:
-    """Meanwhile the group is pending, which is what Ray's autoscaler looks for."""
+    """Waits until a group has its resources.
+
+    Meanwhile the group is pending, which is what Ray's autoscaler looks for.
+    """
     start = time.monotonic()
     while ray.util.placement_group_table(group)["state"] != "CREATED":
         if (waited := time.monotonic() - start) > seconds:

@@ -69,7 +69,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
                 await self._replace(Deployment(on_cpu, model_root=model_root), report)
 
     async def _replace(self, new: Deployment, report: Report) -> None:
-        """Gives it its name once all its replicas are ready."""
+        """Starts a deployment, and gives it its model's name once all its replicas are ready."""
         name = new.options.name
         self.pending[name] = new
         try:
@@ -125,7 +125,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         return self.serving[name]
 
     async def _grow(self, deployment: Deployment, count: int, report: Report) -> None:
-        """All of the missing replicas, or none."""
+        """Starts all of the missing replicas, or none."""
         added = [ReplicaSupervisor(self._site, deployment, report) for _ in range(count - len(deployment.replicas))]
         deployment.replicas += added
         try:
@@ -156,7 +156,10 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         return removals
 
     def _publish(self) -> None:
-        """A replica that has yet to start for the first time is not recorded: whoever asked for it asks again."""
+        """Records the wanted state, and tells the gateways.
+
+        A replica that has yet to start for the first time is not recorded: whoever asked for it asks again.
+        """
         self._shares.divide(list(self.serving.values()))
         state = {
             name: {

@@ -33,7 +33,7 @@ class Deployment:
     replicas: list["ReplicaSupervisor"] = field(default_factory=list)
 
     def model_options(self) -> ModelOptions:
-        """For a loader or a worker."""
+        """Gives the options that a loader or a worker gets."""
         return self.options.for_model().model_copy(update={"revision": self.revision or self.options.revision})
 
     def load_request(self) -> LoadRequest:
@@ -54,7 +54,7 @@ class Deployment:
         self.entries[node_id] = loaded.path
 
     def record(self) -> dict[str, Any]:
-        """Without its replicas."""
+        """Describes it for Ray's store, without its replicas."""
         saved = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _UNSAVED}
         return saved | {"options": self.options.model_dump()}
 

@@ -36,7 +36,10 @@ _MAX_TEMP_PATH = 18  # Ray puts sockets deep below its folder, and a socket's wh
 
 @contextlib.asynccontextmanager
 async def embedded_ray() -> AsyncIterator[Callable[[], Awaitable[None]]]:
-    """Gives a watch on it, which fails if it stops. Nothing may have imported Ray, which reads its settings then."""
+    """Starts a private Ray.
+
+    Gives a watch on it, which fails if it stops. Nothing may have imported Ray, which reads its settings then.
+    """
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its settings were made")
     os.environ.update(
@@ -95,7 +98,7 @@ def _state(child: psutil.Process) -> str:
 
 
 def _start_patiently(folder: Path) -> None:
-    """Some of Ray's waits cannot be set, and run out on a busy machine."""
+    """Starts Ray, and tries again if it fails. Some of Ray's waits cannot be set, and run out on a busy machine."""
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             return _start(folder)

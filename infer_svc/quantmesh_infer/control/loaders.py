@@ -24,7 +24,10 @@ _SILENT_SECONDS = 20  # in a load, which reports every two
 
 
 class Loaders:
-    """`kind(*arguments)` is the loader's actor, whose `locate` gives its place and its address."""
+    """Keeps a loader on each node that needs one.
+
+    `kind(*arguments)` is the loader's actor, whose `locate` gives its place and its address.
+    """
 
     def __init__(self, kind: type, *arguments: Any) -> None:
         self._kind, self._arguments = kind, arguments
@@ -41,7 +44,7 @@ class Loaders:
         return self._watched[node_id][0]
 
     def keep_only(self, node_ids: Collection[str]) -> None:
-        """Ends the others, since any actor keeps an autoscaler from removing its node."""
+        """Ends the loaders of other nodes, since any actor keeps an autoscaler from removing its node."""
         for node_id in self._watched.keys() - set(node_ids):
             actor, watching = self._watched.pop(node_id)
             watching.cancel()
@@ -50,7 +53,10 @@ class Loaders:
     async def load(
         self, node_id: str, request: LoadRequest, report: Callable[[Progress], None], held: contextlib.AsyncExitStack
     ) -> Loaded:
-        """The entry cannot be evicted until `held` closes. If the loader or its child is lost, it tries again."""
+        """Loads a model on a node.
+
+        The entry cannot be evicted until `held` closes. If the loader or its child is lost, it tries again.
+        """
         for _ in range(_ATTEMPTS - 1):
             try:
                 return await self._load_once(node_id, request, report, held)

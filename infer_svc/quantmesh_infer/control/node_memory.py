@@ -13,20 +13,23 @@ _TOLERANCE = 0.1  # a smaller change in the room is noise, and moves no context
 
 
 def settle_room(before: int | None, measured: int, starting: bool) -> int:
-    """Room shrinks only when a worker starts: another program's passing need must not cut a running model's context."""
+    """Decides a node's room from a new measurement.
+
+    Room shrinks only when a worker starts: another program's passing need must not cut a running model's context.
+    """
     if before is None or measured > before * (1 + _TOLERANCE) or (starting and measured < before * (1 - _TOLERANCE)):
         return measured
     return before
 
 
 def divide(room: int, claims: Sequence[Claim]) -> list[int]:
-    """The pages of each. Whole contexts are served before any cache gets more."""
+    """Gives each claim its pages. Whole contexts are served before any cache gets more."""
     fixed = sum(claim.most * claim.page_bytes for claim in claims if claim.fixed)
     budget = fixed + max(0, room - fixed) // 2
     contexts_fit = sum(max(claim.least, claim.context) * claim.page_bytes for claim in claims) <= budget
 
     def pages_at(share: int) -> list[int]:
-        """When each cache may have that many bytes."""
+        """Gives each cache's pages when it may have that many bytes."""
         pages = []
         for claim in claims:
             low, high = (claim.context, claim.most) if contexts_fit else (claim.least, claim.context)

@@ -14,7 +14,10 @@ WATCH_SECONDS = 2  # between two looks at a worker
 
 
 class RankLostError(Exception):
-    """`cause` completes a sentence about the rank's worker. It is empty for a death, whose cause is on the node."""
+    """A rank has died or stopped answering.
+
+    `cause` completes a sentence about the rank's worker. It is empty for a death, whose cause is on the node.
+    """
 
     def __init__(self, rank: int, cause: str = "") -> None:
         self.rank, self.cause = rank, cause
@@ -46,7 +49,7 @@ async def ask(rank: int, seconds: int, call: Awaitable[Any]) -> Any:
 
 
 def _cause_of_death(error: Exception) -> str:
-    """As far as Ray knows it."""
+    """Says why an actor died, as far as Ray knows."""
     text = str(error)
     if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in text:
         return "was killed by Ray for lack of memory"
@@ -62,7 +65,7 @@ def find(names: Sequence[str]) -> list[Any]:
 
 
 async def ping(actors: Sequence[Any], patience: int) -> None:
-    """Fails when one of them dies or stops answering."""
+    """Asks each actor for a sign of life, and fails when one dies or stops answering."""
     while True:
         await ask_all(patience, [actor.locate.remote() for actor in actors])
         await asyncio.sleep(WATCH_SECONDS)

@@ -53,7 +53,7 @@ def cpu_ranks(deployments: Sequence[Deployment], node_id: str) -> int:
 
 
 def cut_notice(deployment: Deployment) -> str:
-    """Empty unless the context is shorter than the workers can hold."""
+    """Words the notice that a context is shorter than the workers can hold, or gives ""."""
     whole = max((each.started.max_model_len for each in deployment.replicas if each.started), default=0)
     if deployment.max_model_len >= whole:
         return ""
@@ -64,14 +64,18 @@ def cut_notice(deployment: Deployment) -> str:
 
 
 def _fit_context(deployment: Deployment) -> None:
-    """Any replica may have to go on with any request, so the least of them counts."""
+    """Sets a model's context to what its replicas hold.
+
+    Any replica may have to go on with any request, so the least of them counts.
+    """
     lengths = []
     for replica in deployment.replicas:
         if replica.started:
             deployment.vocab_size = replica.started.vocab_size
             lengths.append(replica.started.max_model_len)
-            for claim in replica.claims.values() if replica.pages else ():
-                lengths.append(longest_sequence(claim.windows, replica.pages, replica.started.max_model_len))
+            if replica.pages:
+                most = replica.started.max_model_len
+                lengths += (longest_sequence(claim.windows, replica.pages, most) for claim in replica.claims.values())
     before = deployment.max_model_len
     deployment.max_model_len = min(lengths, default=before)
     if before and deployment.max_model_len != before:

@@ -15,7 +15,10 @@ _DELAY_SECONDS = 3  # so that a new process does not take a core from the reques
 
 
 class Spares:
-    """`group` is the replica's placement group, and the actors' names begin with `prefix`."""
+    """The spares of one replica.
+
+    `group` is the replica's placement group, and the actors' names begin with `prefix`.
+    """
 
     def __init__(self, prefix: str, group: Any) -> None:
         self.names: list[str] = []
@@ -29,7 +32,7 @@ class Spares:
         return taken
 
     async def keep(self, start_seconds: int) -> None:
-        """Starts them, and replaces them if one dies or freezes. It does not return."""
+        """Starts the spares, and replaces them if one dies or freezes. It does not return."""
         while True:
             await asyncio.sleep(_DELAY_SECONDS)
             self._add()

@@ -42,7 +42,7 @@ class UnusableGpuError(QuantmeshError):
 
 
 class _EntryGoneError(InternalError):
-    """The next attempt loads it again."""
+    """The replica's entry has left the store. The next attempt loads it again."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,10 @@ class Site:
 
 
 class ReplicaSupervisor:
-    """With a `record`, it takes over the workers of an earlier controller."""
+    """Starts a replica, watches it and restarts it.
+
+    With a `record`, it takes over the workers of an earlier controller.
+    """
 
     def __init__(
         self, site: Site, deployment: Deployment, report: Report, record: dict[str, Any] | None = None
@@ -102,7 +105,10 @@ class ReplicaSupervisor:
         return set(filter(None, ray.util.placement_group_table(self._group)["bundles_to_node_id"].values()))
 
     async def remove(self) -> None:
-        """Call it once the replica is out of the routes. Its requests finish first."""
+        """Drains the replica, and frees its resources.
+
+        Call it once the replica is out of the routes. Its requests finish first.
+        """
         self.state = "draining"
         self._task.cancel()
         await asyncio.wait([self._task])
@@ -148,7 +154,7 @@ class ReplicaSupervisor:
         return error if isinstance(error, QuantmeshError) else InternalError(f"a replica could not start: {error!r}")
 
     def _note_failure(self, error: Exception) -> None:
-        """Keeps it for `status`, and logs it. The restart does not wait for a dead worker to be examined."""
+        """Records a failure for `status` and the log. The restart does not wait for the worker to be examined."""
         was_ready, places, before = bool(self.started), self.places, self.problem
         name = self._deployment.options.name
         if isinstance(error, RankLostError):
@@ -235,7 +241,10 @@ class ReplicaSupervisor:
             self._report(DeployEvent(notice=notice))
 
     async def _prepare_gpus(self, actors: list[Any]) -> None:
-        """A restart on the same GPUs does not wait for them to be checked again."""
+        """Shows the workers their GPUs, and checks those.
+
+        A restart on the same GPUs does not wait for them to be checked again.
+        """
         calls = []
         for actor, own in zip(actors, self.places, strict=True):
             on_node = [gpu for place in self.places if place.node_id == own.node_id for gpu in place.gpus]
@@ -297,8 +306,9 @@ class ReplicaSupervisor:
     async def _take_pulse(self, actors: list[Any], seconds: float, starting: bool = False) -> list[Pulse]:
         pulses: list[Pulse] = await ask_all(FROZEN_SECONDS, [actor.watch.remote(seconds) for actor in actors])
         self.places, self.touched_pages = [pulse.place for pulse in pulses], pulses[0].touched_pages
-        for pulse in pulses if self.claims else ():
-            self._site.measured(pulse.place.node_id, pulse.available_memory, starting)
+        if self.claims:
+            for pulse in pulses:
+                self._site.measured(pulse.place.node_id, pulse.available_memory, starting)
         return pulses
 
     def _kill(self, keep: list[str]) -> None:

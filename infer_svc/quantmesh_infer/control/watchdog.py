@@ -55,7 +55,10 @@ async def _ask_place(actor: Any) -> Place | None:
 
 
 async def _until_reached(actor: Any, name: str) -> Place | None:
-    """None if it is gone for good. Calls fail alike during a restart, and if it froze before the first connection."""
+    """Waits until a service answers.
+
+    None if it is gone for good. Calls fail alike during a restart, and if it froze before the first connection.
+    """
     while await asyncio.to_thread(cluster.find_actor, name):
         with contextlib.suppress(ray.exceptions.RayError):
             return await _ask_place(actor)

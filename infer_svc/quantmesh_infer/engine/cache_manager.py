@@ -125,6 +125,8 @@ class CacheManager:
         near_the_end = cache.prompt_blocks - max(1, window // 2 // PAGE)
         useful = [range(_first_seen(window, end), end) for end in cache.branches]
         useful.append(range(_first_seen(window, near_the_end), cache.prompt_blocks))
+        if all(self._windows):  # only a full group can show where requests branch off
+            useful.append(range(first))
         for block in range(skipped, first):
             self.pool.release([pages[block - skipped]], retain=any(block in each for each in useful))
         cache.tables[group] = PageTable(pages[first - skipped :], first)

@@ -15,7 +15,7 @@ _KEPT_GRAMMARS = 8
 
 
 class Grammars:
-    """Costs nothing until it is used."""
+    """Compiles grammars, and keeps the latest. It costs nothing until it is used."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

@@ -22,6 +22,8 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class LogitsProcessor:
+    """Adjusts one output's logits, and chooses its tokens."""
+
     def __init__(self, group: RequestGroup, submit: Submit, matcher: "LLMatcher | None") -> None:
         self.params = params = group.params
         if group.grammar and not matcher:

@@ -41,7 +41,10 @@ def sample(logits: Floats, params: SamplingParams, seed: int, position: int) -> 
 
 
 def _draw(weights: Floats, uniform: float) -> int:
-    """A block first, and then an index within it: a running sum of a whole vocabulary is slow."""
+    """Draws an index in proportion to its weight.
+
+    A block first, and then an index within it: a running sum of a whole vocabulary is slow.
+    """
     totals = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), dtype=np.float64)
     block = int(np.searchsorted(totals, uniform * totals[-1], side="right"))
     before = totals[block - 1] if block else 0.0

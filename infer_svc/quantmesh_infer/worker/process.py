@@ -33,19 +33,19 @@ class Remains:
 
     @property
     def cause(self) -> str:
-        """Completes a sentence about the process."""
+        """Says how the process died, as the end of a sentence about it."""
         if self.out_of_memory:
             return "was killed for lack of memory"
         fatal = [line for line in self.last_words if line.startswith("Fatal Python error: ")]
         return f"crashed: {fatal[-1].partition(': ')[2]}" if fatal else "died"
 
     def quoted(self) -> str:
-        """To follow that sentence in a log."""
+        """Gives its last words, to follow that sentence in a log."""
         return "".join([". Its last words:", *(f"\n  | {line}" for line in self.last_words)]) if self.last_words else ""
 
 
 def prepare() -> None:
-    """Call it first in an actor."""
+    """Sets up an actor's process. Call it first."""
     if home := os.environ.get(HOME_VARIABLE):  # compile caches live there, and users' paths may begin with ~
         os.environ["HOME"] = home
     faulthandler.enable(2, all_threads=False)
@@ -60,7 +60,7 @@ def here() -> Place:
 
 
 def examine(last_seen: Place) -> Remains:
-    """Call it on the node where the process ran."""
+    """Finds what a dead process has left. Call it on the node where that ran."""
     tail, path = "", Path(last_seen.stderr)
     with contextlib.suppress(OSError):
         if path.is_file():

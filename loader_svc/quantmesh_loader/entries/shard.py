@@ -54,7 +54,7 @@ def describe(checkpoint: Checkpoint, target: Target, *own_notices: str) -> Manif
 
 
 def plan_shard(file: str, contents: Contents) -> Manifest.Shard:
-    """Reads one row of each matrix, which shows its layout."""
+    """Lays out a shard's file. Reads one row of each matrix, which shows its layout."""
     shard = Manifest.Shard(file=file, size=0 if contents else ALIGNMENT)
     for name, item in contents.items():
         planned = shard.tensors[name]

@@ -148,7 +148,7 @@ class Store:
             return [path for path in self.path.iterdir() if _OURS.fullmatch(path.name)]
 
     def _entries(self) -> list[Path]:
-        """The least recently used first."""
+        """Lists the entries, the least recently used first."""
         times = {}
         for folder in self._folders():
             with contextlib.suppress(FileNotFoundError):

@@ -140,14 +140,20 @@ def _is_projection(spec: TensorSpec) -> bool:
 
 
 def _suits_as_it_is(checkpoint: Checkpoint, options: WeightOptions) -> bool:
-    """This keeps schemes that quantize activations too, which have vLLM's fastest kernels."""
+    """Tells whether vLLM can have the checkpoint's own tensors.
+
+    This keeps schemes that quantize activations too, which have vLLM's fastest kernels.
+    """
     own = checkpoint.quantization.values.get("quant_method") == "compressed-tensors" and not options.quant_kwargs
     matrices = (tensor for tensor in checkpoint.tensors.values() if len(tensor.shape) == 2)
     return own and all(tensor.sample().permutation is None for tensor in matrices)
 
 
 def _scheme(tensor: Tensor, spec: TensorSpec, dtype: str, options: WeightOptions, target: Target) -> _Scheme | None:
-    """None unless vLLM has a kernel that holds the weights exactly. It keeps scales in the model's 16-bit type."""
+    """Finds the compressed-tensors scheme for a matrix.
+
+    None unless vLLM has a kernel that holds the weights exactly. It keeps scales in the model's 16-bit type.
+    """
     weight = tensor.sample()
     scale, zero, columns = weight.scale[0], weight.zero, tensor.shape[1]
     if weight.minimum or weight.permutation is not None or len(weight.scale) > 1 or options.dtype == "float32":
@@ -180,7 +186,7 @@ def _fit(schemes: Mapping[str, _Scheme | None], specs: list[TensorSpec]) -> bool
 
 
 def _compressed(weight: QuantWeight, scheme: _Scheme | None, dtype: str) -> PackedWeight:
-    """As the parameters of a compressed-tensors module, or without a scheme as a dense one's."""
+    """Packs a weight as the parameters of a compressed-tensors module, or without a scheme as a dense one's."""
 
     def words(codes: Array) -> Array:
         own = codes[:, ::2] | codes[:, 1::2] << 4 if weight.bits == 4 else codes
@@ -214,7 +220,7 @@ def _quantization_config(targets: Mapping[_Scheme | None, list[str]]) -> dict[st
 
 
 def _with_rope_magnitude(config: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    """vLLM's LongRoPE ignores `attention_factor`, and has keys of its own for it."""
+    """Adds RoPE's magnitude to a config. vLLM's LongRoPE ignores `attention_factor`, and has keys of its own for it."""
     for key in ("rope_scaling", "rope_parameters"):
         if "long_factor" in (config.get(key) or {}):
             config[key] = config[key] | dict.fromkeys(

@@ -77,7 +77,7 @@ class _Writer:
             self._report("convert", done, total)
 
     def config(self) -> dict[str, Any]:
-        """Once the modules are written."""
+        """Builds config.json. Call it once the modules are written."""
         config = self._naming.config()
         if self._schemes:
             formats = {CompressionFormat(scheme.format) for scheme in self._schemes.values()}
@@ -90,7 +90,10 @@ class _Writer:
         return config
 
     def _matrix(self, module: str, parts: list[TensorSpec]) -> dict[str, torch.Tensor]:
-        """Within what transformers loads: a dense router, an unpacked embedding, and one scheme for all experts."""
+        """Converts one module's matrix.
+
+        Within what transformers loads: a dense router, an unpacked embedding, and one scheme for all experts.
+        """
         kind, own = parts[0].kind, [self._tensors[part.name] for part in parts]
         if kind == "router" and not own[0].sample().is_dense:
             own = [own[0].map(lambda weight: QuantWeight(weight.dequantize()))]

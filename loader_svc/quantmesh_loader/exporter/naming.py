@@ -50,7 +50,10 @@ class Naming:
         }
 
     def _plan_biases(self) -> tuple[dict[str, bool], set[str]]:
-        """Biases of all zeros, which GPTQ's writers add, are left out."""
+        """Decides which biases are written, and the config's flags for them.
+
+        Biases of all zeros, which GPTQ's writers add, are left out.
+        """
         stored = {spec.role for spec in self.specs if spec.bias_name in self.tensors}
         wanted = {n.role for n in self.specs if n.role in stored and self.tensors[n.bias_name].read_vector().any()}
         flags = {

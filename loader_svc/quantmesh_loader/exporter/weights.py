@@ -35,7 +35,10 @@ def check(tensor: Tensor) -> None:
 
 
 def convert(parts: Sequence[Tensor], packed: bool) -> tuple[dict[str, torch.Tensor], QuantizationScheme | None]:
-    """`parts` are the module's rows. Integers that are not `packed` take a byte each. The scheme has no targets yet."""
+    """Turns a matrix into a module's tensors and its scheme.
+
+    `parts` are the module's rows. Integers that are not `packed` take a byte each. The scheme has no targets yet.
+    """
     if len({part.format for part in parts}) > 1:
         raise InexactError(parts[0], "transformers fuses it with a tensor of another format")
     columns = parts[0].shape[1]
@@ -80,7 +83,7 @@ def convert(parts: Sequence[Tensor], packed: bool) -> tuple[dict[str, torch.Tens
 
 
 def _without_integer_table(weight: QuantWeight) -> QuantWeight:
-    """Its entries become the codes, at the least width that holds them."""
+    """Replaces a table by making its entries the codes, at the least width that holds them."""
     if weight.table is None or weight.bits > 4:
         return weight
     bits = int(max(weight.table.max(), -1 - weight.table.min())).bit_length() + 1

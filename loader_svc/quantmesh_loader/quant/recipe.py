@@ -39,7 +39,10 @@ def respell(settings: Settings) -> Settings:
 
 
 class Recipe:
-    """`defaults` names a method's options. `others` are the keys that its files may hold besides."""
+    """Layers one method's settings, and answers for each layer.
+
+    `defaults` names a method's options. `others` are the keys that its files may hold besides.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,10 @@ class Recipe:
         self.settings = user.over(self.from_files)
 
     def check_keys(self, settings: Settings, read: Collection[str], others: OtherKeys) -> None:
-        """For a file's settings, or a section of them. `read` are the keys that the method's reader looks at."""
+        """Refuses unknown keys.
+
+        For a file's settings, or a section of them. `read` are the keys that the method's reader looks at.
+        """
         notices = check_keys(settings, read, others, self._waived)
         self.notices += [notice for notice in notices if notice not in self.notices]
 
@@ -86,7 +92,7 @@ class Recipe:
         return rules[0].over(base or self.settings) if rules else base or self.settings
 
     def ignores(self, modules: Sequence[str]) -> bool:
-        """By the user's list."""
+        """Tells whether the user's `ignore` list names a layer."""
         return bool(self._matching(self._ignore, modules))
 
     def files_ignore(self, modules: Sequence[str]) -> bool:
@@ -97,7 +103,7 @@ class Recipe:
         )
 
     def check_patterns(self, example: str) -> None:
-        """Once every layer has been asked about."""
+        """Refuses a pattern that matched nothing. Call it once every layer has been asked about."""
         for pattern in self._unmatched:
             raise Settings(USER, {}).error(
                 f"the pattern {pattern!r} matches no layer; give a name such as {example!r}, its last parts, "
@@ -130,7 +136,10 @@ def _names(settings: Settings, key: str) -> list[str]:
 
 
 def _matches(pattern: str, modules: Sequence[str]) -> bool:
-    """As compressed-tensors matches. A plain name is also tried against the last parts of a module's."""
+    """Tells whether a pattern names any of the modules.
+
+    As compressed-tensors matches. A plain name is also tried against the last parts of a module's.
+    """
     from compressed_tensors.utils.match import match_name  # slow to import, and most loads have no patterns
 
     if not pattern.startswith("re:"):

@@ -27,7 +27,10 @@ def to_floats(values: Array, bits: int, group: int) -> QuantWeight:
 
 
 def to_integers(values: Array, bits: int, group: int, symmetric: bool) -> QuantWeight:
-    """Scales are bfloat16: it has the range of any checkpoint, and the codes are chosen after it has been rounded."""
+    """Rounds a matrix to integers.
+
+    Scales are bfloat16: it has the range of any checkpoint, and the codes are chosen after it has been rounded.
+    """
     groups = _grouped(values, group)
     flat = groups.reshape(-1, group)
     codes, scale, zero = np.empty(flat.shape, np.uint8), np.empty(len(flat), BFLOAT16), np.empty(len(flat), np.uint8)
@@ -88,7 +91,10 @@ def _inverse(x: Any) -> Array:
 
 
 def _grouped(values: Array, group: int) -> Array:
-    """`[row, group, column]`. A last group that is short is filled with zeros, which every scale holds exactly."""
+    """Cuts rows into groups.
+
+    `[row, group, column]`. A last group that is short is filled with zeros, which every scale holds exactly.
+    """
     if not np.isfinite(values).all():
         raise FloatingPointError
     if short := -values.shape[1] % group:

@@ -73,7 +73,7 @@ def pop_tensor(origin: str, unused: dict[str, T], name: str) -> T:
 
 
 def check_shape(origin: str, name: str, found: Shape, wanted: Shape) -> None:
-    """Stacked experts, `[expert, out, in]`, count as one matrix."""
+    """Refuses a tensor of the wrong shape. Stacked experts, `[expert, out, in]`, count as one matrix."""
     if wanted != ((math.prod(found[:2]), found[2]) if len(found) == 3 else found):
         raise InvalidArgumentError(
             f"{origin}: the tensor {name} has shape {list(found)}, and the config asks for {list(wanted)}"

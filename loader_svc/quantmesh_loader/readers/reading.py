@@ -47,7 +47,10 @@ def read_model(source: Source, options: WeightOptions) -> Checkpoint:
 
 
 def _load_time_method(source: Source, options: WeightOptions, stored: str | None, files: list[Settings]) -> str | None:
-    """Naming the method that a checkpoint was made with is only a check."""
+    """Finds the method to quantize with at load, if there is one.
+
+    Naming the method that a checkpoint was made with is only a check.
+    """
     if options.quantization is None:
         declared = methods.declared(files)
         return declared if stored is None and declared in quantize.METHODS else None

@@ -14,7 +14,10 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 
 
 def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
-    """From a folder, a tokenizer.json or a GGUF file. A tokenizer that cannot be built is noted, not raised."""
+    """Reads a model's tokenizer and template.
+
+    From a folder, a tokenizer.json or a GGUF file. A tokenizer that cannot be built is noted, not raised.
+    """
     if path.is_dir():
         return hf_text.read_text(path / "tokenizer.json", trust_remote_code)
     return hf_text.read_text(path, trust_remote_code) if path.suffix == ".json" else gguf_text.read_text(path)

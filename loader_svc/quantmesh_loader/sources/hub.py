@@ -44,7 +44,7 @@ class Repository:
             self.files = [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
 
     def choose(self, name: str, tag: str | None, load_format: str) -> list[str]:
-        """The weight files. What the cache lacks of them is the network's fault, and not the repository's."""
+        """Chooses the weight files. What the cache lacks of them is the network's fault, not the repository's."""
         try:
             return selection.choose(name, self.files, tag, load_format, self.download_one)
         except (NotFoundError, InvalidArgumentError) as error:
@@ -53,7 +53,7 @@ class Repository:
             raise
 
     def download(self, files: Sequence[str]) -> Path:
-        """The folder that then holds them."""
+        """Downloads files, and gives the folder that then holds them."""
         if self._cached:
             return self._cached
         report, totals = self._report, _Totals(self._report)

@@ -63,7 +63,7 @@ def _choose_tensors(model: str, files: Sequence[str], load_format: str, fetch: C
 
 
 def _refuse_adapter(model: str, files: Sequence[str]) -> None:
-    """transformers would apply it to the weights beside it."""
+    """Refuses an adapter, which transformers would apply to the weights beside it."""
     if "adapter_config.json" in files:
         raise InvalidArgumentError(
             f"{model} has an adapter, adapter_config.json, and adapters are not supported; merge it into the weights "

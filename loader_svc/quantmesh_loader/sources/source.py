@@ -54,7 +54,7 @@ class Source:
         return [] if self.is_gguf else small_files_in(self.path, code)
 
     def identity(self) -> list[tuple[str, str, int, int, int, int]]:
-        """Changes whenever any file that a reader may open does."""
+        """Describes the files in a way that changes whenever any that a reader may open does."""
         return [
             (file.name, str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             for file in (*self.weights, *self.side_files(code=True))
@@ -72,7 +72,10 @@ def small_files_in(folder: Path, code: bool) -> list[Path]:
 
 
 def find_model(options: SourceOptions, report: Report, scratch: Path | None = None) -> Source:
-    """With a `scratch` folder, only the headers of a Hub model's weights are downloaded, into that."""
+    """Finds a model's files, and downloads them if need be.
+
+    With a `scratch` folder, only the headers of a Hub model's weights are downloaded, into that.
+    """
     name, revision, load_format = options.model, options.revision, options.load_format
     commit = ""
     if (path := _local_path(name, revision)) is None:
@@ -98,7 +101,10 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
 
 
 def find_text_files(name: str, report: Report, code: bool) -> Path:
-    """A local path as it is. From the Hub, a folder without the weights, or a GGUF file."""
+    """Finds the files of a tokenizer.
+
+    A local path as it is. From the Hub, a folder without the weights, or a GGUF file.
+    """
     if path := _local_path(name, None):
         return path
     from quantmesh_loader.sources import hub

@@ -25,7 +25,10 @@ def make_rope(settings: Settings, head_size: int) -> ModelSpec.Rope:
 
 
 def stretched_context(settings: Settings) -> int:
-    """YaRN is usually added to a config whose `max_position_embeddings` stays as it was."""
+    """Gives the context that YaRN stretches a model to, or 0.
+
+    YaRN is usually added to a config whose `max_position_embeddings` stays as it was.
+    """
     if _kind(settings) != "yarn" or "factor" not in settings:
         return 0
     return int(min(_original_context(settings) * settings.number("factor"), 1 << 24))
@@ -51,7 +54,10 @@ def _llama3(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
 
 
 def _yarn(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
-    """Pairs that turn often within the original context keep their frequency, and slow ones are stretched."""
+    """Applies YaRN.
+
+    Pairs that turn often within the original context keep their frequency, and slow ones are stretched.
+    """
     factor, pairs = _stretch(settings), len(frequencies)
 
     def pair_that_turns(times: float) -> float:

@@ -207,10 +207,11 @@ def test_windows_keep_what_a_repeat_a_next_turn_and_an_edit_near_the_end_need(wi
     assert run_alone(scheduler, [*prompt[:770], 7, 7]) == 768
 
 
-def test_a_shared_beginning_far_from_any_end_is_kept_once_a_second_request_has_branched_there():
-    scheduler = make_scheduler(pages=1000, max_running=8, token_budget=100, retained=1000, windows=(0, 64))
+@pytest.mark.parametrize(("windows", "second"), [((0, 64), 0), ((64,), 400)], ids=["hybrid", "all sliding"])
+def test_a_shared_beginning_far_from_any_end_is_reused_by_the_third_request(windows, second):
+    scheduler = make_scheduler(pages=1000, max_running=8, token_budget=100, retained=1000, windows=windows)
     cached = [run_alone(scheduler, [*range(1, 401), *[question] * 400]) for question in (1, 2, 3)]
-    assert cached == [0, 0, 400]
+    assert cached == [0, second, 400]
 
 
 @settings(deadline=None, derandomize=True, max_examples=600)

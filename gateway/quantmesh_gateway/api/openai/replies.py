@@ -133,7 +133,7 @@ class Reply:
         return {"text": echo + text, "logprobs": logprobs}
 
     def _score_echo(self, piece: Completion) -> list[_Scored]:
-        """The prompt's tokens. The first has no score."""
+        """Scores the prompt's tokens for `echo`. The first has no score."""
         if (prompt := piece.index // (self._request.n or 1)) not in self._echoed:
             ids, text = piece.prompt_token_ids, piece.prompt if piece.HasField("prompt") else None
             rest = map(_scored, piece.prompt_logprobs, prompt_offsets(self._encoder, ids, text)[1:])
@@ -154,7 +154,10 @@ def _chat_logprob(logprob: Logprob) -> Json:
 
 
 def _by_spelling(scores: TokenLogprobs) -> dict[str, float]:
-    """Parts of characters all read alike, and the likeliest of them stays."""
+    """Keys log-probabilities by their tokens' text.
+
+    Parts of characters all read alike, and the likeliest of them stays.
+    """
     found: dict[str, float] = {}
     for each in (*scores.top, scores.chosen):
         found.setdefault(_spelling(each), each.logprob)

@@ -1,6 +1,6 @@
 """The request fields of OpenAI, vLLM and llama-server that have no effect here: refused, or safe to ignore.
 
-Those that are honoured are declared in `openai_requests.py`. A field that none of the three defines is ignored.
+Those that are honoured are declared in `requests.py`. A field that none of the three defines is ignored.
 """
 
 from collections.abc import Mapping

@@ -20,7 +20,10 @@ _ANY_OBJECT = {"json_object": True}
 
 
 def _objects(**fields: Json) -> WithJsonSchema:
-    """For the API's description alone: `conversation.py` checks these, whichever way they come."""
+    """Gives the type of a list of objects.
+
+    For the API's description alone: `conversation.py` checks these, whichever way they come.
+    """
     item = {"type": "object", "properties": fields, "required": list(fields)[:1]}
     return WithJsonSchema({"type": "array", "items": item})
 
@@ -116,7 +119,7 @@ class ResponseFormat(BaseModel):
 
 
 class SamplingBody(Body):
-    """`SamplingParams` checks the ranges."""
+    """The fields that completions and chats share. `SamplingParams` checks the ranges."""
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -244,7 +247,7 @@ class ChatRequest(SamplingBody, _Messages):
 
 
 class TokenizeRequest(Body, _Messages):
-    """Either a prompt or messages."""
+    """The body of /tokenize: either a prompt or messages."""
 
     prompt: str | None = None
     messages: _MessageList | None = None

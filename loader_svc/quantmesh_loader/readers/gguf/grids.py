@@ -25,14 +25,14 @@ def _grid(kind: str) -> tuple[Array, Array]:
 
 
 def _scales(fine: Array, coarse: Grouped, fraction: float) -> tuple[Grouped, Grouped]:
-    """The stored n stands for 2n + 1, times the block's scale, times a fraction."""
+    """Decodes the scales. The stored n stands for 2n + 1, times the block's scale, times a fraction."""
     fine = flat(2 * fine + 1).astype(np.uint8)
     size = 256 * coarse.values.shape[1] // fine.shape[1]
     return Grouped(fine, size), Grouped(coarse.values.astype(np.float32) * np.float32(fraction), 256)
 
 
 def _signed(kind: str, indexes: Array, signs: Array, scales: tuple[Grouped, Grouped]) -> QuantWeight:
-    """`signs` has a bit for each weight. It becomes the code's high bit."""
+    """Joins magnitudes and signs. `signs` has a bit for each weight. It becomes the code's high bit."""
     magnitudes, vectors = _grid(kind)
     low_bits = (len(magnitudes) - 1).bit_length()
     codes = flat(vectors[indexes]) | np.unpackbits(flat(signs), axis=1, bitorder="little") << low_bits
@@ -41,7 +41,7 @@ def _signed(kind: str, indexes: Array, signs: Array, scales: tuple[Grouped, Grou
 
 
 def _with_parity(seven_signs: Array) -> Array:
-    """The eighth sign makes the number of negative weights even."""
+    """Completes seven signs. The eighth sign makes the number of negative weights even."""
     signs = seven_signs.astype(np.uint8)
     return np.asarray(signs | np.bitwise_count(signs) << 7, np.uint8)
 

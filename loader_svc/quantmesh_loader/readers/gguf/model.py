@@ -42,10 +42,11 @@ def read_checkpoint(source: Source) -> Checkpoint:
 
     biased = {*family.biased, *biased_roles(spec, form.names, unused)}
     tensors = bind(origin, spec, form.names, family.names, biased, unused, take)
-    for each in tensor_specs(spec) if form.interleaved_rope else ():
-        for name in (each.name, each.bias_name):
-            if each.rotary and name in tensors:
-                tensors[name] = _separate_pairs(tensors[name], *each.rotary)
+    if form.interleaved_rope:
+        for each in tensor_specs(spec):
+            for name in (each.name, each.bias_name):
+                if each.rotary and name in tensors:
+                    tensors[name] = _separate_pairs(tensors[name], *each.rotary)
     return Checkpoint(family, config, spec, infer_dtype(tensors), tensors, Settings("", {}))
 
 
@@ -62,7 +63,7 @@ def _read_parts(paths: Sequence[Path]) -> list[Header]:
 
 
 def _scaled(tensor: Tensor, factors: Tensor) -> Tensor:
-    """There is a factor for each expert, or just one."""
+    """Multiplies a tensor by its stored factors. There is a factor for each expert, or just one."""
     return replace(
         tensor, read=lambda rows: tensor.read(rows).scale_rows(factors.read_vector()[rows // tensor.shape[-2]])
     )

@@ -11,7 +11,10 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def add_listed_tokens(tokenizer: Tokenizer, folder: Path, config: Settings, special: Collection[str]) -> None:
-    """`config` is tokenizer_config.json, and `special` the tokens that the folder calls special."""
+    """Adds the listed tokens to a tokenizer.
+
+    `config` is tokenizer_config.json, and `special` the tokens that the folder calls special.
+    """
     own = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     if "added_tokens_decoder" in config:
         listed = config.section("added_tokens_decoder")

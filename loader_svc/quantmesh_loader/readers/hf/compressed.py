@@ -70,7 +70,10 @@ def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> 
 
 
 def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
-    """`quant_method: fp8` stores the same tensors as compressed-tensors does, under a shorter config."""
+    """Opens an FP8 checkpoint.
+
+    `quant_method: fp8` stores the same tensors as compressed-tensors does, under a shorter config.
+    """
     recipe = Recipe("fp8", {"weight_block_size": None}, files, overrides, config_keys.FP8)
     block = recipe.settings.values["weight_block_size"]
     fields = {"type": "float", "strategy": "block" if block else "tensor", "block_structure": block}
@@ -92,7 +95,7 @@ def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[R
 
 
 def _check_extras(recipe: Recipe) -> None:
-    """The library's parser drops most of these in silence."""
+    """Refuses the settings that are not supported. The library's parser drops most of these in silence."""
     settings = recipe.settings
     if settings.values["kv_cache_scheme"]:
         recipe.notices.append(

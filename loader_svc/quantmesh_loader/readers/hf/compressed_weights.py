@@ -113,7 +113,10 @@ def _tile(arguments: QuantizationArgs, shape: Shape) -> Shape:
 
 
 def _word_counts(fields: int, bits: int) -> tuple[int, int]:
-    """As one stream, and as older releases wrote them, with no field across two words."""
+    """Gives the numbers of words that may hold a row.
+
+    As one stream, and as older releases wrote them, with no field across two words.
+    """
     return math.ceil(fields * bits / 32), math.ceil(fields / (32 // bits))
 
 
@@ -142,5 +145,5 @@ def _order(module: Module, index: StoredArray | None, group: int, asked_by: str)
 
 
 def _has_nan(values: Array | None) -> bool:
-    """Of the one-byte floats, whose NaN the kernels would read as a number."""
+    """Looks for a NaN among one-byte floats, which the kernels would read as a number."""
     return values is not None and values.dtype == E4M3 and bool((values.view(np.uint8) & 0x7F == 0x7F).any())

@@ -32,7 +32,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> tuple[Family, Settings
 
 
 def quantization_files(folder: Path) -> list[Settings]:
-    """Those that have settings, in rising order of precedence."""
+    """Reads the files that have quantization settings, in rising order of precedence."""
     config = Settings.from_json(folder / "config.json")
     files = [
         *(Settings.from_json(folder / name) for name in QUANTIZATION_FILES),

@@ -160,7 +160,10 @@ def _gptq(recipe: Recipe, settings: Settings, module: Module, shape: Shape) -> T
 
 
 def _check_symmetry(recipe: Recipe, settings: Settings, module: Module, zero: Array, middle: int) -> None:
-    """The stored zeros are used as they are. But if all are off by one, they were written in the other version."""
+    """Checks the zeros of a symmetric layer.
+
+    The stored zeros are used as they are. But if all are off by one, they were written in the other version.
+    """
     low, high = int(zero.min()), int(zero.max())
     if low == high and abs(low - middle) == 1 and settings.origin_of("symmetric") != DEFAULT:
         raise module.contradiction(

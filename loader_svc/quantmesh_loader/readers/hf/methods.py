@@ -27,7 +27,10 @@ def declared(files: Sequence[Settings]) -> str | None:
 
 
 def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str | None:
-    """None for dense weights, also where the config asks for a load-time method."""
+    """Names the method that the weights are stored in.
+
+    None for dense weights, also where the config asks for a load-time method.
+    """
     name = declared(files)
     if name == "fp8" and any(array.dtype == E4M3 for array in arrays.values()):
         return name

@@ -45,7 +45,7 @@ def open_folder(source: Source) -> Folder:
 
 
 def _refuse_other_files(source: Source) -> None:
-    """config.json can send transformers to other files than the usual ones."""
+    """Refuses a config.json that sends transformers to other files than the usual ones."""
     config = Settings.from_json(source.path / "config.json")
     if config.values.get("configuration_files"):
         raise config.error("configuration_files is not supported; save the config that is meant as config.json")
@@ -58,7 +58,7 @@ def _refuse_other_files(source: Source) -> None:
 
 
 def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, Any]) -> Checkpoint:
-    """`method` is the one that the weights are stored in."""
+    """Binds a folder's arrays to its model. `method` is the one that the weights are stored in."""
     family, config = folder.family, folder.config
     spec = family.make_spec(config)
     unused, names, notices = dict(folder.arrays), family.names, []

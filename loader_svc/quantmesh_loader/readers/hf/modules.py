@@ -33,7 +33,10 @@ class Module:
             self.unused.pop(f"{self.name}.{part}", None)
 
     def take(self, part: str, dtypes: Collection[Any], shapes: Collection[Shape], asked_by: str) -> StoredArray:
-        """`asked_by` names the settings that the first shape follows from."""
+        """Takes one of the module's arrays, and checks it.
+
+        `asked_by` names the settings that the first shape follows from.
+        """
         array = pop_tensor(self.origin, self.unused, f"{self.name}.{part}")
         if array.dtype not in dtypes:
             raise self.contradiction(asked_by, f"{part} has type {array.dtype}")

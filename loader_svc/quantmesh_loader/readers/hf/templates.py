@@ -9,7 +9,10 @@ from quantmesh_protos.documents import read_text_file
 
 
 def read_templates(folder: Path, tokenizer_config: Settings) -> dict[str, str]:
-    """By name, such as "default" or "tool_use". They all come from the first place that has any."""
+    """Reads a folder's chat templates.
+
+    By name, such as "default" or "tool_use". They all come from the first place that has any.
+    """
     return (
         _from_files(folder)
         or _from_config(tokenizer_config)

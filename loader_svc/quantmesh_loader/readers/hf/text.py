@@ -16,7 +16,7 @@ _OLDER_FILES = ("tokenizer.model", "vocab.json")
 
 
 def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
-    """From a tokenizer.json and the files beside it."""
+    """Reads the text spec from a tokenizer.json and the files beside it."""
     folder = tokenizer_file.parent
     config = Settings.from_json(folder / "tokenizer_config.json")
     templates = read_templates(folder, config)
@@ -55,7 +55,7 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
 
 
 def _special_tokens(folder: Path, config: Settings) -> tuple[dict[str, str], list[str]]:
-    """Those with a name such as "bos_token", and the others."""
+    """Lists the special tokens: those with a name such as "bos_token", and the others."""
     named, others = {}, []
     for settings in (Settings.from_json(folder / "special_tokens_map.json"), config):
         for name, given in settings.values.items():
