@@ -12,6 +12,8 @@ _CMAKE_ARGS = (
     "-DLLAVA_BUILD=OFF -DLLAMA_BUILD_TOOLS=ON -DLLAMA_TOOLS_INSTALL=ON -DLLAMA_BUILD_SERVER=ON "
     "-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DGGML_NATIVE=ON"
 )
+# GCC 12 takes the stores that configure AMX's tiles for dead ones, and llama.cpp then dies of an illegal instruction.
+_AMX_ARGS = " '-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse'"
 
 
 def tool(name: str) -> list[str]:
@@ -20,7 +22,8 @@ def tool(name: str) -> list[str]:
     if not (folder / "bin" / name).exists():
         print("Building llama.cpp, which takes about ten minutes on two cores", flush=True)
         install = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--no-deps", "--upgrade", "--target"]
-        subprocess.run([*install, str(folder), RELEASE], env=os.environ | {"CMAKE_ARGS": _CMAKE_ARGS}, check=True)
+        arguments = _CMAKE_ARGS + (_AMX_ARGS if "amx_int8" in Path("/proc/cpuinfo").read_text() else "")
+        subprocess.run([*install, str(folder), RELEASE], env=os.environ | {"CMAKE_ARGS": arguments}, check=True)
     return ["env", f"LD_LIBRARY_PATH={folder / 'lib'}", str(folder / "bin" / name)]
 
 
