@@ -31,10 +31,12 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> N
     from quantmesh_loader import inspection
 
     found, spec = inspection.inspect(options, lambda *_: None)
+    context, dtype = sizing.context_length(spec, options), sizing.cache_dtype(found["dtype"], options)
     found |= {
-        "context": sizing.context_length(spec, options),
+        "context": context,
         "instruction_set": machine.instruction_set(),
-        "kv_bytes_per_token": sizing.token_bytes(spec, sizing.cache_dtype(found["dtype"], options)),
+        "kv_bytes_per_token": sizing.token_bytes(spec, dtype),
+        "kv_bytes_per_context": sizing.context_bytes(spec, dtype, context),
     }
     print(json.dumps(found, indent=2)) if as_json else reports.print_inspection(found)
 

@@ -47,7 +47,7 @@ def print_inspection(found: Mapping[str, Any]) -> None:
     )
     console.print(
         f"KV cache: {_size(found['kv_bytes_per_token'])} for each token, "
-        f"{_size(found['kv_bytes_per_token'] * found['context'])} for one full context"
+        f"{_size(found['kv_bytes_per_context'])} for one full context"
     )
     if found["config"]:
         console.print("\nQuantization settings:")

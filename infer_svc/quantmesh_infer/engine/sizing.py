@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantmesh_infer.engine.cache_layout import longest_sequence, pages_for, pages_needed, window_pages
+from quantmesh_infer.engine.cache_layout import longest_sequence, pages_for, pages_needed, plan_layout, window_pages
 from quantmesh_infer.model.decoder import declare_caches
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.errors import InvalidArgumentError
@@ -46,6 +46,12 @@ def cache_dtype(model_dtype: str, options: ModelOptions) -> str:
 def token_bytes(spec: ModelSpec, dtype: str) -> int:
     """Gives what one token takes in all layers, for as long as every window sees it."""
     return sum(cache.page_bytes(dtype) for cache in declare_caches(spec)) // PAGE
+
+
+def context_bytes(spec: ModelSpec, dtype: str, length: int) -> int:
+    """Gives the least KV cache that holds one sequence of that length."""
+    layout = plan_layout(declare_caches(spec), length, dtype)
+    return pages_needed(layout.windows, length) * layout.page_bytes(declare_caches(spec), dtype)
 
 
 def context_length(spec: ModelSpec, options: ModelOptions) -> int:

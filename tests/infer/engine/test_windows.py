@@ -1,5 +1,8 @@
 """Sliding-window layers free their old pages, on a model with Gemma 3's five sliding layers in six."""
 
+import json
+import subprocess
+
 import psutil
 import pytest
 
@@ -10,6 +13,7 @@ from quantmesh_kernels.ops import KvCache, Placement
 from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS
+from tests.support.server import command
 
 WINDOW = 32
 TOKENS = (tiny.TOKENS * 8)[: 16 * WINDOW]
@@ -44,6 +48,11 @@ def test_a_context_near_the_window_pays_for_no_padding(context):
 
 def test_the_longest_sequence_is_the_inverse_of_the_pages_needed():
     assert [longest_sequence((0, 32), pages, 1000) for pages in (1, 2, 6, 7, 500)] == [0, 16, 48, 64, 1000]
+
+
+def test_inspect_gives_the_least_memory_for_a_context(gemma):
+    found = json.loads(subprocess.check_output(command("inspect", gemma, "--max-model-len", 512, "--json")))
+    assert loading.engine(gemma, kv_cache_memory_bytes=found["kv_bytes_per_context"]).max_model_len == 512
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
