@@ -118,8 +118,10 @@ class Scheduler:
 
     def commit(self, request: Request, computed: int) -> None:
         """Counts a request's tokens as computed up to there, once they are sampled from. Any after that run again."""
-        request.unscored = request.unscored[len(request.unscored_before(computed)) :]
-        self._hash_blocks(request)
+        if request.unscored:
+            request.unscored = request.unscored[len(request.unscored_before(computed)) :]
+        if len(request.block_hashes) < computed // PAGE:
+            self._hash_blocks(request)
         self.cache.commit(self.running[request], computed, request.block_hashes)
 
     def _hash_blocks(self, request: Request) -> None:
@@ -170,7 +172,11 @@ class Scheduler:
     def _plan_shared(self) -> None:
         """Gives each decoding request its token. Prompts get half of the rest in order, and half shortest first."""
         for request in sorted(self.running, key=lambda request: self._priority[request]):
-            if self._is_decoding(request):
+            if not self._is_decoding(request):
+                continue
+            if self.running[request].length % PAGE:  # the usual case: its last page has room
+                self._stops[request] = len(request.tokens)
+            else:
                 self._extend(request, 1)
         prompts = [
             request
