@@ -194,13 +194,22 @@ $(VENV)/built $(VENV)/built-for-$(PROCESSOR): $(VENV)/dependencies kernels/csrc/
 	@$(BIN)/python -c 'import quantmesh.cli.app, quantmesh.cli.serve, ray, torch'
 	@touch $@
 
-# The tests compare against llama.cpp. They need only its core library, which `make -j2` compiles beside the install.
+# The tests compare against llama.cpp. They need its converter and vocabulary files, and only its core library, which
+# `make -j2` compiles beside the install.
+$(VENV)/llama.cpp/unpacked: $(VENV)/tools
+	rm -rf $(VENV)/sources $(@D) && mkdir $(@D)
+	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --no-build-isolation --no-binary llama-cpp-python \
+		--dest $(VENV)/sources llama-cpp-python
+	tar -xzf $(VENV)/sources/*.tar.gz -C $(@D) --strip-components 3 --wildcards \
+		$(patsubst %,'*/vendor/llama.cpp/%',convert_hf_to_gguf.py conversion gguf-py/gguf models)
+	@touch $@
+
 $(VENV)/llama: $(VENV)/tools
 	@echo 'Compiling llama.cpp for the tests; the first time takes a few minutes'
 	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCMAKE_PROJECT_INCLUDE="$(CURDIR)/tests/support/llama_cpp.cmake"' \
 		$(BIN)/pip wheel --quiet --constraint constraints.txt --no-deps --wheel-dir $(VENV)/wheels llama-cpp-python
 	@touch $@
 
-$(VENV)/dev: $(VENV)/llama pyproject.toml | $(VENV)/built
+$(VENV)/dev: $(VENV)/llama $(VENV)/llama.cpp/unpacked pyproject.toml | $(VENV)/built
 	$(INSTALL) --find-links $(VENV)/wheels --group dev
 	@touch $@

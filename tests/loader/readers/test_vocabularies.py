@@ -3,7 +3,6 @@
 import io
 import itertools
 import json
-import os
 from pathlib import Path
 
 import gguf
@@ -12,8 +11,9 @@ import sentencepiece
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from quantmesh import load_tokenizer
+from quantmesh_loader.readers.gguf.splittings import SPLITTINGS
 from quantmesh_loader.readers.text import read_text
-from tests.support import llama_cpp, tiny
+from tests.support import converter, llama_cpp, tiny
 from tests.support.gguf_export import export
 
 TEXTS = [tiny.PROSE, "", " ", "  two  spaces ", "Hello\n\tworld", "naïve 🙂 漢字", "12345 x=1", " leading"]
@@ -62,7 +62,7 @@ def test_sentencepiece_equals_its_own_library_and_llama_cpp(tmp_path, prefix):
     assert ours.decode([3, 2]) == "<think>"
 
 
-@pytest.mark.parametrize("pre", ["gpt-2", "llama-bpe", "dbrx", "qwen2", "smollm", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("pre", SPLITTINGS)
 def test_each_way_to_split_bpe_text_equals_llama_cpp(smol, llama, tmp_path, pre):
     original = json.loads((Path(smol) / "tokenizer.json").read_text())["model"]
     tokens = [*sorted(original["vocab"], key=original["vocab"].get), "<think>"]
@@ -75,8 +75,9 @@ def test_each_way_to_split_bpe_text_equals_llama_cpp(smol, llama, tmp_path, pre)
     file = export(llama, tmp_path / "vocabulary.gguf", metadata=metadata)
     ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
     marked = "<|im_start|>so<think>HTTPServer isn't camelCase, WE'VE 1234567 a/b//\n\n  c"
-    for text in [*TEXTS, marked]:
+    for text in [*TEXTS, marked, "e\u0301te\u0301 ひらがな 한글 Привет! $x^2|y+=1; 2024-01\r\n"]:
         assert ours.encode(text, add_special_tokens=False).ids == theirs.tokenize(text.encode(), False, True)
+    assert ours.encode("a").ids == theirs.tokenize(b"a")
     assert ours.decode(ours.encode(marked).ids) == marked.removeprefix("<|im_start|>")  # G7
 
 
@@ -123,33 +124,30 @@ def test_g9_a_vocabulary_of_256000_pieces_converts(tmp_path):
     assert load_tokenizer(file).encode(text).ids == llama_cpp.vocabulary(file).tokenize(text.encode())
 
 
-@pytest.fixture(scope="module")
-def real_vocabularies():
-    """Those of llama.cpp's files that quantmesh accepts."""
-    if not (folder := os.environ.get("GGML_VOCAB_DIR")):
-        pytest.skip("GGML_VOCAB_DIR does not name a folder with llama.cpp's ggml-vocab-*.gguf files")
-    files = [file for file in sorted(Path(folder).glob("*.gguf")) if not read_text(file).tokenizer_problem]
-    assert files
-    return files
+# llama.cpp's own vocabulary files that come with expected ids.
+VOCABULARIES = (
+    "bert-bge command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3".split()
+)
+VOCABULARIES += ["qwen2", "qwen35", "refact", "starcoder"]
 
 
-def test_whole_chats_equal_llama_cpp_in_real_vocabularies(real_vocabularies):
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_llama_cpps_own_vocabulary_tests(name):
+    file = converter.SOURCE / f"models/ggml-vocab-{name}.gguf"
+    tokenizer = load_tokenizer(file)
+    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    for text, line in zip(texts, Path(f"{file}.out").read_text().splitlines(), strict=True):
+        assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split())), text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in VOCABULARIES if name != "bert-bge"])
+def test_whole_chats_equal_llama_cpp_in_real_vocabularies(name):
+    file = converter.SOURCE / f"models/ggml-vocab-{name}.gguf"
     messages = [{"role": role, "content": text} for text in TEXTS for role in ("user", "assistant")]
-    for file in real_vocabularies:
-        spec, ours, theirs = read_text(file), load_tokenizer(file), llama_cpp.vocabulary(file)
-        marks = [token.content for _, token in sorted(ours.get_added_tokens_decoder().items())]
-        texts = chats(marks[:20])
-        if spec.chat_template:
-            texts += render_jinja_template([messages], chat_template=spec.chat_template, **spec.special_tokens)[0]
-        for text in texts:
-            assert ours.encode(text).ids == theirs.tokenize(text.encode(), True, True), (file.name, text)
-
-
-def test_llama_cpps_own_vocabulary_tests(real_vocabularies):
-    inputs = [cases for file in real_vocabularies if (cases := file.with_suffix(".gguf.inp")).exists()]
-    assert inputs
-    for file in inputs:
-        tokenizer = load_tokenizer(file.with_suffix(""))
-        texts = file.read_bytes().decode().split("\n__ggml_vocab_test__\n")
-        for text, line in zip(texts, file.with_suffix(".out").read_text().splitlines(), strict=False):
-            assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split())), file.name
+    spec, ours, theirs = read_text(file), load_tokenizer(file), llama_cpp.vocabulary(file)
+    texts = chats([token.content for _, token in sorted(ours.get_added_tokens_decoder().items())][:20])
+    if spec.chat_template:
+        texts += render_jinja_template([messages], chat_template=spec.chat_template, **spec.special_tokens)[0]
+    for text in texts:
+        assert ours.encode(text).ids == theirs.tokenize(text.encode(), True, True), text

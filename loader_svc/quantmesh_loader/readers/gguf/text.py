@@ -42,10 +42,12 @@ def read_text(path: Path) -> TextSpec:
     except InvalidArgumentError as error:
         spec.tokenizer_problem = str(error)
         return spec
+    if metadata.values["tokenizer.ggml.model"] != "gemma4":  # its first files say no, and it writes nonsense without
+        adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
     return add_tokenizer(
         spec,
         tokenizer,
         {known: tokens[ids[name]] for name, known in _TEMPLATE_NAMES.items() if name in ids},
-        add_bos=metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos),
+        add_bos=adds_bos,
         add_eos=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
     )

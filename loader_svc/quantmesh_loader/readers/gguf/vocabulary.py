@@ -1,47 +1,16 @@
 """Builds a `tokenizers.Tokenizer` from a GGUF file's metadata."""
 
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from quantmesh_loader.readers.gguf.splittings import SPLITTINGS
 from quantmesh_loader.readers.special_tokens import END_SPELLINGS
 from quantmesh_loader.settings import Settings
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _PHI3_KEEPS_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
-
-# These patterns are part of each vocabulary's definition.
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-_QWEN2 = _LLAMA3.replace("{1,3}", "")
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-_GPT4O = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|\p{{N}}{{1,3}}"
-    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-)
-
-
-@dataclass(frozen=True)
-class _Splitting:
-    patterns: tuple[str, ...]  # applied in turn
-    whole_words: bool = False  # a word that is in the vocabulary skips the merges
-    adds_bos: bool = False  # unless the file says otherwise
-
-
-# By the value of tokenizer.ggml.pre.
-_SPLITTINGS = {
-    **dict.fromkeys(["gpt-2", "phi-2"], _Splitting((_GPT2,))),
-    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _Splitting((_LLAMA3,), whole_words=True, adds_bos=True)),
-    **dict.fromkeys(["dbrx", "smaug-bpe"], _Splitting((_LLAMA3,))),
-    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _Splitting((_QWEN2,))),
-    "gpt-4o": _Splitting((_GPT4O,)),
-    "smollm": _Splitting((r"\p{N}", _GPT2)),
-    "tekken": _Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
-}
 
 
 def build_tokenizer(metadata: Settings) -> tuple[Tokenizer, bool]:
@@ -82,19 +51,25 @@ def _per_token(metadata: Settings, key: str, count: int, default: float) -> list
     return list(values.tolist())
 
 
+def _merges(metadata: Settings, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ") for merge in metadata.get("tokenizer.ggml.merges", list))
+    return [(a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+
+
 def _byte_level(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
     pre = metadata.get("tokenizer.ggml.pre", str, "")
-    if pre not in _SPLITTINGS:
-        problem = f"{pre!r:.60}, which is not one of {', '.join(_SPLITTINGS)}" if pre else "missing"
+    if pre not in SPLITTINGS:
+        problem = f"{pre!r:.60}, which is not one of {', '.join(SPLITTINGS)}" if pre else "missing"
         raise metadata.error(f"tokenizer.ggml.pre is {problem}, so how to split text is unknown")
-    splitting = _SPLITTINGS[pre]
-    pairs = (merge.partition(" ") for merge in metadata.get("tokenizer.ggml.merges", list))
-    merges = [(a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
+    splitting = SPLITTINGS[pre]
+    merges = _merges(metadata, vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
+    if metadata.get("tokenizer.ggml.normalizer.nfc", bool, False):
+        tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer, splitting.adds_bos
 
@@ -112,11 +87,42 @@ def _sentencepiece(metadata: Settings, tokens: list[str], vocabulary: dict[str, 
     unknown = "<unk>" if "<unk>" in vocabulary else None
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True))
     prefixed = metadata.get("tokenizer.ggml.add_space_prefix", bool, True)
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()] + [decoders.Strip(" ", 1, 0)] * prefixed
-    )
+    return _with_marked_spaces(tokenizer, prefixed), True
+
+
+def _gemma4(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+    """Builds a BPE that has SentencePiece's spaces and bytes, but merges by rank."""
+    unknown = "<unk>" if "<unk>" in vocabulary else None
+    model = models.BPE(vocabulary, _merges(metadata, vocabulary), unk_token=unknown, byte_fallback=True, fuse_unk=True)
+    return _with_marked_spaces(Tokenizer(model), prefixed=False), True
+
+
+def _with_marked_spaces(tokenizer: Tokenizer, prefixed: bool) -> Tokenizer:
+    """Makes a tokenizer write spaces as "▁", and if it is `prefixed` put one before the text."""
+    before: list[Any] = [normalizers.Replace(" ", "▁")]
+    after = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if prefixed:
+        before.insert(0, normalizers.Prepend("▁"))
+        after.append(decoders.Strip(" ", 1, 0))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+    return tokenizer
+
+
+def _wordpiece(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+    """Builds BERT's tokenizer. GGUF marks the pieces that begin a word with "▁", where BERT marks the others."""
+    types = _per_token(metadata, "tokenizer.ggml.token_type", len(tokens), _NORMAL)
+    pieces = {}
+    for index, (token, token_type) in enumerate(zip(tokens, types, strict=True)):
+        if token_type != _NORMAL:
+            pieces[token] = index
+        else:
+            pieces[token[1:] if token.startswith("▁") else f"##{token}"] = index
+    tokenizer = Tokenizer(models.WordPiece(pieces, unk_token="[UNK]"))
+    lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+    strip_accents = metadata.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     return tokenizer, True
 
 
-_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece}
+_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, "bert": _wordpiece}
