@@ -128,7 +128,7 @@ def time_products(device: Device, kind: str, rows: int, columns: int, bandwidth:
 def decoder(matrices: dict[str, PackedWeight], own_copies: bool) -> Decoder:
     """Every layer has the same values, so that the reference dequantizes them once."""
     norm = ModelSpec.Norm(epsilon=1e-5)
-    attention = ModelSpec.Attention(head_size=HEAD, scale=HEAD**-0.5)
+    attention = ModelSpec.Attention(head_size=HEAD, scale=HEAD**-0.5, rope=0)
     layer = ModelSpec.Layer(attention=attention, mlp=ModelSpec.Mlp(gated=True), mixer_norm=norm, mlp_norm=norm)
     spec = ModelSpec(
         vocab_size=VOCABULARY,

@@ -156,6 +156,16 @@ Program::Id Program::scale(Id id, float factor, float cap) {
       out, [this, &x, &out, factor, cap](int row) { kernels_.scale(x.row(row), factor, cap, x.width, out.row(row)); });
 }
 
+Program::Id Program::scale_by_position(Id id, float growth, int period) {
+  const Value& x = read(id);
+  require(x.rows == &every_ && period >= 1, "a scale by position needs every token, and a period");
+  const Value& out = create(x.width, x.rows);
+  return record_rowwise(out, [this, &x, &out, growth, period](int row) {
+    const float factor = 1 + growth * std::log1p(float(batch_->positions[row] / period));
+    kernels_.scale(x.row(row), factor, 0, x.width, out.row(row));
+  });
+}
+
 Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude) {
   const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), &every_);
   return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude](int row) {

@@ -76,6 +76,7 @@ class Program {
   Id norm(Id x, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre);
   Id add(Id a, Id b);
   Id scale(Id x, float factor, float cap);
+  Id scale_by_position(Id x, float growth, int period);
   Id rope_table(std::vector<float> frequencies, float magnitude);
   Id rope(Id x, Id table, int head_size);
   // Gives a handle for `attention`.

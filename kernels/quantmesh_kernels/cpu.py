@@ -149,6 +149,9 @@ class _Recorder:
     def scale(self, x: int, factor: float, cap: float = 0.0) -> int:
         return self._program.scale(x, factor, cap)
 
+    def scale_by_position(self, x: int, growth: float, period: int) -> int:
+        return self._program.scale_by_position(x, growth, period)
+
     def rope_table(self, frequencies: Floats, magnitude: float) -> int:
         return self._program.rope_table(_listed(frequencies), magnitude)
 

@@ -110,6 +110,9 @@ class Ops(Protocol[V]):
     def scale(self, x: V, factor: float, cap: float = 0.0) -> V:
         """`x * factor`, then `cap * tanh(x / cap)` unless `cap` is zero."""
 
+    def scale_by_position(self, x: V, growth: float, period: int) -> V:
+        """`x * (1 + growth * ln(1 + position // period))`."""
+
     def rope_table(self, frequencies: Floats, magnitude: float) -> V:
         """The cosines, then the sines, of each token's position times the frequencies."""
 

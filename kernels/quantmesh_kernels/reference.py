@@ -82,6 +82,10 @@ class _Eager:
     def scale(self, x: Tensor, factor: float, cap: float = 0.0) -> Tensor:
         return _soft_cap(x * factor, cap)
 
+    def scale_by_position(self, x: Tensor, growth: float, period: int) -> Tensor:
+        periods = torch.from_numpy(token_positions(self.batch) // period)
+        return x * (1 + growth * periods.float().log1p())[:, None]
+
     def rope_table(self, frequencies: Floats, magnitude: float) -> Tensor:
         positions = torch.from_numpy(token_positions(self.batch))
         angles = torch.outer(positions.float(), torch.tensor(frequencies))

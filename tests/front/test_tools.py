@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 from quantmesh import QuantmeshError, load_tokenizer
 from quantmesh.cli.app import make_app
 from quantmesh_loader.exporter import folder as exporter
-from tests.support import compressed, gptq, llama_cpp, loading, tiny
+from tests.support import compressed, converter, gptq, llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, kl, relative_error
-from tests.support.families import MODELS
+from tests.support.families import FAMILIES, MODELS
 from tests.support.gguf_export import Type, export
 
 
@@ -114,11 +114,12 @@ def test_export_from_gguf_loads_in_transformers(f32, tmp_path, kind):
     assert_exports(source, tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("mixtral", "qwen3_moe")])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("mixtral", "qwen3_moe", "qwen3_vl_moe")])
 def test_export_of_each_architecture(tmp_path, name):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
     assert_exports(folder, tmp_path / "first", quantization="int4")
-    assert_exports(export(folder, tmp_path / "model.gguf", Type.Q8_0), tmp_path / "second")
+    if FAMILIES[MODELS[name]["model_type"]].converts:
+        assert_exports(converter.convert(folder, tmp_path / "model.gguf", "q8_0"), tmp_path / "second")
 
 
 @pytest.mark.parametrize(

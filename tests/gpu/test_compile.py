@@ -18,7 +18,7 @@ from tests.support.families import FAMILIES
 
 TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
 PROMPT, DECODE = 512, 1  # tokens in a step
-KERNELS = {"_embed", "_norm", "_product", "_rope", "_store_kv", "_paged_attention"}
+KERNELS = {"_embed", "_norm", "_product", "_store_kv", "_paged_attention"}
 ROUTING = {"_top_k", "_group"}
 OPERANDS = {"_product": "x", "_paged_attention": "out"}  # the argument that has the type in which a kernel multiplies
 slow = pytest.mark.slow
@@ -112,7 +112,7 @@ def test_many_quantized_experts_compile(tmp_path):
     model = checkpoints.dense(tmp_path, "qwen3_moe", num_experts=128, num_experts_per_tok=8, moe_intermediate_size=64)
     kernels = compile_runs([run(model, quantization="fp8")])
     assert "128" in constants(kernels, "EXPERTS")
-    assert {kernel["name"] for kernel in kernels} == KERNELS | ROUTING
+    assert {kernel["name"] for kernel in kernels} == KERNELS | ROUTING | {"_rope"}
 
 
 @slow

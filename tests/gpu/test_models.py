@@ -21,9 +21,15 @@ TOKENS = tiny.TOKENS[:18]
 GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "phi2", "gemma2", "qwen3"])
+@pytest.mark.parametrize("name", ["mixtral", "phi2", "gemma2", "qwen3", "granite"])
 def test_logits_match_transformers(tmp_path, name):
     tiny.save(tmp_path, **MODELS[name] | SMALL | {"num_key_value_heads": 1, "partial_rotary_factor": 1.0})
+    assert relative_error(loading.logits(tmp_path, TOKENS, device="cuda"), tiny.logits(tmp_path, TOKENS)) < MATCH
+
+
+def test_queries_that_grow_with_the_position(tmp_path):
+    rope = MODELS["ministral3"]["rope_parameters"] | {"original_max_position_embeddings": 8, "factor": 128.0}
+    tiny.save(tmp_path, **MODELS["ministral3"] | SMALL | {"num_key_value_heads": 1, "rope_parameters": rope})
     assert relative_error(loading.logits(tmp_path, TOKENS, device="cuda"), tiny.logits(tmp_path, TOKENS)) < MATCH
 
 

@@ -46,6 +46,10 @@ def test_sum_scale_and_cap(isa, cap):
     check(isa, lambda ops, a, b: ops.scale(ops.add(a, b), 25, cap), normal(4, 77), normal(4, 77, seed=1))
 
 
+def test_scale_by_position(isa):
+    check(isa, lambda ops, x: ops.scale_by_position(x, 0.3, 7), normal(40, 21))
+
+
 @pytest.mark.parametrize(("head_size", "pairs"), [(64, 32), (80, 16), (10, 5)])
 def test_rope(isa, head_size, pairs):
     frequencies = np.logspace(0, -4, pairs, dtype=np.float32)

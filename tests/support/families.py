@@ -18,14 +18,16 @@ def heads(count, kv_heads, size):
 
 
 class Entry(NamedTuple):
-    gguf: str  # its architecture in llama.cpp
     published: dict  # the heads and windows of a real model, which the GPU kernels are compiled for
     tiny: dict  # by name, the settings of models that have every feature in play within 70 tokens
+    wrapper: str = ""  # the model type of the multimodal checkpoints that it is published in
+    converts: bool = True  # llama.cpp's converter takes it
 
 
+YARN = rope("yarn", 1e6, factor=32.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=1.0)
+M_ROPE = rope("default", 5e6, mrope_section=[6, 5, 5], mrope_interleaved=True)
 FAMILIES = {
     "llama": Entry(
-        "llama",
         heads(8, 2, 128),
         {
             "llama2": {"num_key_value_heads": 8},
@@ -33,23 +35,20 @@ FAMILIES = {
             "linear": rope("linear", factor=4.0),
         },
     ),
-    "mistral": Entry("llama", heads(8, 2, 128) | {"sliding_window": 4096}, {"mistral": {"sliding_window": 16}}),
+    "mistral": Entry(heads(8, 2, 128) | {"sliding_window": 4096}, {"mistral": {"sliding_window": 16}}),
     "mixtral": Entry(
-        "llama",
         heads(8, 2, 128) | {"num_local_experts": 8, "num_experts_per_tok": 2},
         {"mixtral": {"num_local_experts": 4, "intermediate_size": 256}},
     ),
     "qwen2": Entry(
-        "qwen2",
         heads(14, 2, 64),
         {
             "qwen2": {"tie_word_embeddings": True},
             "yarn": rope("yarn", factor=16.0, original_max_position_embeddings=64),
         },
     ),
-    "qwen3": Entry("qwen3", heads(8, 4, 128), {"qwen3": {"head_dim": 64}}),
+    "qwen3": Entry(heads(8, 4, 128), {"qwen3": {"head_dim": 64}}),
     "qwen3_moe": Entry(
-        "qwen3moe",
         heads(8, 1, 128) | {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 1024},
         {
             "qwen3_moe": {
@@ -61,7 +60,6 @@ FAMILIES = {
         },
     ),
     "phi": Entry(
-        "phi2",
         heads(4, 4, 80) | {"partial_rotary_factor": 0.4},
         {
             "phi2": {
@@ -73,7 +71,6 @@ FAMILIES = {
         },
     ),
     "phi3": Entry(
-        "phi3",
         heads(4, 4, 96) | {"sliding_window": 2047},
         {
             "phi3": {"sliding_window": 16},
@@ -81,12 +78,10 @@ FAMILIES = {
         },
     ),
     "gemma2": Entry(
-        "gemma2",
         heads(4, 2, 256) | {"sliding_window": 4096, "attn_logit_softcapping": 50.0},
         {"gemma2": {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0, **GEMMA}},
     ),
     "gemma3_text": Entry(
-        "gemma3",
         heads(4, 1, 256) | {"sliding_window": 512},
         {
             "gemma3": {
@@ -98,6 +93,42 @@ FAMILIES = {
                 **GEMMA,
             }
         },
+    ),
+    "smollm3": Entry(heads(8, 2, 128) | {"no_rope_layer_interval": 1}, {"smollm3": {"num_hidden_layers": 5}}),
+    "ministral": Entry(
+        heads(8, 2, 128) | {"sliding_window": 32768},
+        {"ministral": {"head_dim": 32, "sliding_window": 16, "layer_types": ["full_attention", "sliding_attention"]}},
+        converts=False,
+    ),
+    "ministral3": Entry(
+        heads(8, 2, 128),
+        {"ministral3": {"head_dim": 32, "rope_parameters": YARN["rope_parameters"] | {"llama_4_scaling_beta": 0.5}}},
+        wrapper="mistral3",
+    ),
+    "granite": Entry(
+        heads(16, 4, 64) | {"residual_multiplier": 0.22, "logits_scaling": 8.0},
+        {
+            "granite": {
+                "attention_multiplier": 0.1,
+                "embedding_multiplier": 12.0,
+                "residual_multiplier": 0.3,
+                "logits_scaling": 4.0,
+            }
+        },
+    ),
+    "qwen3_vl_text": Entry(heads(8, 4, 128), {"qwen3_vl": {"head_dim": 32, **M_ROPE}}, wrapper="qwen3_vl"),
+    "qwen3_vl_moe_text": Entry(
+        heads(8, 1, 128) | {"num_experts": 12, "num_experts_per_tok": 4, "moe_intermediate_size": 768},
+        {
+            "qwen3_vl_moe": {
+                "head_dim": 32,
+                "num_experts": 6,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 96,
+                **M_ROPE,
+            }
+        },
+        wrapper="qwen3_vl_moe",
     ),
 }
 MODELS = {

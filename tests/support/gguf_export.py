@@ -15,13 +15,21 @@ from safetensors import safe_open
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from tests.support.families import FAMILIES
-
 Type = gguf.GGMLQuantizationType
 
 
+# It writes only the first families. Tests take files from it where they change metadata or tensors.
+ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "phi": "phi2",
+    "gemma3_text": "gemma3",
+}
+
+
 def architecture(config):
-    return FAMILIES[config["model_type"]].gguf
+    return ARCHITECTURES.get(config["model_type"], config["model_type"])
 
 
 def read_tensors(folder):

@@ -11,6 +11,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tests.support.families import FAMILIES
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIALS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 323  # no multiple of any tile
@@ -30,6 +32,11 @@ PROSE = (
     "temperature on a mountain because the air presses less heavily on its surface, so cooking there takes longer. "
     "A train that leaves at nine and covers 240 kilometres at 80 kilometres an hour will arrive at noon."
 )
+# A vision tower of next to no size, under the keys of each family that has one.
+VISION = dict.fromkeys(
+    ["hidden_size", "intermediate_size", "out_hidden_size", "head_dim", "num_position_embeddings"], 16
+)
+VISION |= {"num_hidden_layers": 1, "depth": 1, "num_attention_heads": 1, "num_heads": 1, "deepstack_visual_indexes": []}
 TOKENS = np.random.default_rng(0).integers(len(SPECIALS), VOCABULARY, 70).tolist()
 
 transformers.logging.disable_progress_bar()
@@ -55,6 +62,11 @@ def download(repo):
     return Path(paths[0]).parent
 
 
+def _auto_class(config):
+    is_wrapper = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+
+
 def make(model_type="llama", seed=0, **settings):
     """With sharp attention and random norms and biases: a fresh model would hide faults in RoPE and windows."""
     defaults = {
@@ -72,7 +84,12 @@ def make(model_type="llama", seed=0, **settings):
     }
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    if wrapper := model_type in FAMILIES and FAMILIES[model_type].wrapper:
+        tied = config.tie_word_embeddings
+        config = transformers.AutoConfig.for_model(
+            wrapper, text_config=config.to_dict(), vision_config=dict(VISION), tie_word_embeddings=tied
+        )
+    model = _auto_class(config).from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
             parameter.data.normal_(0 if name.endswith("bias") or model_type.startswith("gemma") else 1, 0.2)
@@ -111,9 +128,9 @@ def edit_tensors(folder, changes):
 
 
 def load(folder, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", **options
-    )
+    return _auto_class(
+        transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.get("trust_remote_code"))
+    ).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **options)
 
 
 def logits(model, tokens=TOKENS):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from quantmesh_loader.families import all_families
 from tests.support import gptq, llama_cpp, loading, tiny
 from tests.support.compare import EXACT
 from tests.support.families import MODELS
@@ -87,7 +88,11 @@ def test_two_ranks_split_act_order(score, act_order):
 
 def test_every_architecture_from_a_gguf_file(score, tmp_path):
     """In float32, since rounding can send a token to another expert."""
-    folders = {name: tiny.save(tmp_path / name, **settings) for name, settings in MODELS.items()}
+    folders = {
+        name: tiny.save(tmp_path / name, **settings)
+        for name, settings in MODELS.items()
+        if all_families()[settings["model_type"]].converts_for_vllm
+    }
     files = [export(folder, tmp_path / f"{name}.gguf", Type.F32) for name, folder in folders.items()]
     exact = SMALL | {"dtype": "float32", "engine_kwargs": {"enforce_eager": True, "quantization": "quantmesh"}}
     scores, _ = score("engine", *(exact | {"model": file} for file in files))

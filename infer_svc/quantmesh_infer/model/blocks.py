@@ -1,5 +1,6 @@
 """Each kind of block, described in `Ops`. The loader has a function for each that lists its tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Generic, Self
 
@@ -49,15 +50,18 @@ def declare_kv_cache(layer: int, spec: ModelSpec.Attention, shard: Shard | None)
     return KvCache(layer, heads, spec.head_size, spec.window)
 
 
-def attention(scope: Scope[V], x: V, spec: ModelSpec.Attention, cache: KvCache, rope_table: V) -> V:
+def attention(scope: Scope[V], x: V, spec: ModelSpec.Attention, cache: KvCache, rope_tables: Sequence[V]) -> V:
     """Gives this rank's heads, before the output projection."""
     ops = scope.ops
     queries, keys, values = scope.linear(x, "query", "key", "value")
     if spec.HasField("qk_norm"):
         queries = scope.norm(queries, "query_norm", spec.qk_norm)
         keys = scope.norm(keys, "key_norm", spec.qk_norm)
-    queries = ops.rope(queries, rope_table, spec.head_size)
-    keys = ops.rope(keys, rope_table, spec.head_size)
+    if spec.HasField("rope"):
+        queries = ops.rope(queries, rope_tables[spec.rope], spec.head_size)
+        keys = ops.rope(keys, rope_tables[spec.rope], spec.head_size)
+    if spec.query_growth:
+        queries = ops.scale_by_position(queries, spec.query_growth, spec.query_growth_period)
     return ops.attention(queries, keys, values, ops.kv_cache(cache), Attention(spec.scale, spec.soft_cap))
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -41,7 +41,9 @@ class Decoder:
         head = "embedding" if spec.tied_embedding else "head"
         [logits] = scope.linear(scope.norm(x, "final_norm", spec.final_norm), head)
         logits = scope.all_gather(logits, head)
-        return {"logits": ops.scale(logits, 1, spec.logit_cap) if spec.logit_cap else logits}
+        if spec.logit_cap or spec.HasField("logit_scale"):
+            logits = ops.scale(logits, spec.logit_scale if spec.HasField("logit_scale") else 1, spec.logit_cap)
+        return {"logits": logits}
 
     def _embed(self, scope: Scope[V]) -> V:
         rank = self.comm.rank if self.comm else 0
@@ -60,21 +62,16 @@ class Decoder:
                 normed = ops.select(normed)
 
         update = blocks.output_projection(scope, mixed, self.spec.hidden_size)
-        if layer.HasField("post_mixer_norm"):
-            update = scope.norm(update, "post_mixer_norm", layer.post_mixer_norm)
-        x = ops.add(x, update)
+        x = _add_update(scope, x, update, layer, "post_mixer_norm")
 
         if not is_parallel:
             normed = scope.norm(x, "mlp_norm", layer.mlp_norm)
-        update = self._feed_forward(scope, normed, layer)
-        if layer.HasField("post_mlp_norm"):
-            update = scope.norm(update, "post_mlp_norm", layer.post_mlp_norm)
-        return ops.add(x, update)
+        return _add_update(scope, x, self._feed_forward(scope, normed, layer), layer, "post_mlp_norm")
 
     def _mixer(self, scope: Scope[V], x: V, index: int, rope_tables: Sequence[V]) -> V:
         attention = self.spec.layers[index].attention
         cache = blocks.declare_kv_cache(index, attention, self.shard)
-        return blocks.attention(scope, x, attention, cache, rope_tables[attention.rope])
+        return blocks.attention(scope, x, attention, cache, rope_tables)
 
     def _feed_forward(self, scope: Scope[V], x: V, layer: ModelSpec.Layer) -> V:
         terms = []
@@ -88,3 +85,13 @@ class Decoder:
         is_long = rope.long_frequencies and self.max_model_len > rope.short_positions
         frequencies = rope.long_frequencies if is_long else rope.frequencies
         return ops.rope_table(np.array(frequencies, np.float32), rope.magnitude)
+
+
+def _add_update(
+    scope: Scope[V], residual: V, update: V, layer: ModelSpec.Layer, norm: Literal["post_mixer_norm", "post_mlp_norm"]
+) -> V:
+    if layer.HasField(norm):
+        update = scope.norm(update, norm, getattr(layer, norm))
+    if layer.HasField("update_scale"):
+        update = scope.ops.scale(update, layer.update_scale)
+    return scope.ops.add(residual, update)

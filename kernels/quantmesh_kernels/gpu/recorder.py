@@ -135,6 +135,13 @@ class Recorder:
             lambda x: (x.float() * (factor / cap)).tanh_() * cap if cap else x.float() * factor, x.width, x
         )
 
+    def scale_by_position(self, x: Value, growth: float, period: int) -> Value:
+        def run(x: Tensor) -> Tensor:
+            periods = self._inputs.arrays["positions"] // period
+            return x.float() * (1 + growth * periods.float().log1p())[:, None]
+
+        return self._one(run, x.width, x)
+
     def rope_table(self, frequencies: Floats, magnitude: float) -> Value:
         held = self._device.upload(frequencies)
 

@@ -63,23 +63,32 @@ def plan(source: Source, weights: WeightOptions, target: Target, read_text: Call
         notice = f"vLLM reads the checkpoint itself: {reason}"
         return Plan(Manifest(passed_through=True, quantization=method, notices=[notice]), [{}], {})
     checkpoint = reading.read_model(source, weights)
+    if not checkpoint.family.converts_for_vllm:
+        kind = checkpoint.family.model_type
+        raise invalid("engine", f"a GGUF file of a {kind!r} model needs the native engine; vLLM needs its safetensors")
     contents, config, notices = _convert(source, checkpoint, weights, target)
     return Plan(describe(checkpoint, target, *notices), [contents], {"config.json": config, **text_files(read_text())})
 
 
 def _passing_reason(source: Source, options: WeightOptions) -> str | None:
-    """Why the loader cannot read a model that vLLM may be able to."""
+    """Says why vLLM has to read a model itself, if it has to."""
     if source.is_gguf:
         return None
     model_type = Settings.from_json(source.path / "config.json").get("model_type", str)
     named = (options.quantization and options.quantization.lower(), methods.declared(quantization_files(source.path)))
     unknown = [name for name in named if name and name not in (*quantize.METHODS, *methods.ALIASES)]
-    if find_family(model_type) and not unknown:
+    family = find_family(model_type)
+    if unknown:
+        reason = f"quantmesh does not know the quantization method {unknown[0]!r:.60}"
+    elif family is None:
+        reason = f"quantmesh does not know the architecture {model_type!r:.60}"
+    elif not family.converts_for_vllm:
+        reason = f"only the native engine takes {model_type!r} models from the loader"
+    else:
         return None
-    what = f"quantization method {unknown[0]!r:.60}" if unknown else f"architecture {model_type!r:.60}"
     if options.quant_kwargs or named[0] in set(quantize.METHODS) - methods.ALIASES.keys():
-        raise invalid("quantization", f"quantmesh does not know the {what}, so it cannot quantize or override it")
-    return f"quantmesh does not know the {what}"
+        raise invalid("quantization", f"{reason}, so it cannot be quantized or overridden for vLLM")
+    return reason
 
 
 def _convert(

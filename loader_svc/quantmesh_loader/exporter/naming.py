@@ -41,7 +41,10 @@ class Naming:
         return found
 
     def config(self) -> dict[str, Any]:
-        config = {key: value for key, value in self.checkpoint.config.values.items() if key not in _DROPPED_KEYS}
+        given, family = self.checkpoint.config, self.checkpoint.family
+        if family.exported_as:  # whose defaults may differ
+            given = given.over(family.defaults)
+        config = {key: value for key, value in given.values.items() if key not in _DROPPED_KEYS}
         return {"pad_token_id": None, **config, **self._bias_flags} | {
             "model_type": self.family.model_type,
             "architectures": [self.family.class_name],

@@ -79,4 +79,5 @@ FAMILY = Family(
     ),
     norm_offset=1,
     overflows_float16=True,
+    converts_for_vllm=True,
 )

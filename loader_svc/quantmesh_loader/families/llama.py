@@ -11,4 +11,11 @@ def describe(config: Settings) -> ModelSpec:
     return read.model(config, [layer] * read.layer_count(config))
 
 
-FAMILY = Family("llama", "LlamaForCausalLM", describe, Gguf("llama", interleaved_rope=True), has_bias_flags=True)
+FAMILY = Family(
+    "llama",
+    "LlamaForCausalLM",
+    describe,
+    Gguf("llama", interleaved_rope=True),
+    has_bias_flags=True,
+    converts_for_vllm=True,
+)

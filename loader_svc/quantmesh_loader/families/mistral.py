@@ -26,4 +26,5 @@ FAMILY = Family(
     describe,
     Gguf("llama", gguf_keys.sliding_window, _recognizes, interleaved_rope=True),
     defaults={"sliding_window": 4096, "max_position_embeddings": 131072},
+    converts_for_vllm=True,
 )

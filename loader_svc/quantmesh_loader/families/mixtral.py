@@ -42,4 +42,5 @@ FAMILY = Family(
     Gguf("llama", _from_gguf, _recognizes, interleaved_rope=True),
     defaults={"num_local_experts": 8, "num_experts_per_tok": 2, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
     names=HF_NAMES | {role: (*names, *HF_NAMES[role]) for role, names in _FIRST_NAMES.items()},
+    converts_for_vllm=True,
 )

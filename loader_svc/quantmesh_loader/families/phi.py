@@ -23,4 +23,5 @@ FAMILY = Family(
     | under("", final_norm="model.final_layernorm")
     | under(HF_LAYER, output="self_attn.dense", up="mlp.fc1", down="mlp.fc2"),
     biased=("mixer_norm", "query", "key", "value", "output", "up", "down", "final_norm", "head"),
+    converts_for_vllm=True,
 )

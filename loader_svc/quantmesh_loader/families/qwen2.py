@@ -17,4 +17,12 @@ def describe(config: Settings, qk_norm: ModelSpec.Norm | None = None) -> ModelSp
     return read.model(config, layers)
 
 
-FAMILY = Family("qwen2", "Qwen2ForCausalLM", describe, Gguf("qwen2"), DEFAULTS, biased=("query", "key", "value"))
+FAMILY = Family(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    describe,
+    Gguf("qwen2"),
+    DEFAULTS,
+    biased=("query", "key", "value"),
+    converts_for_vllm=True,
+)

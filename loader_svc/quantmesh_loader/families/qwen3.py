@@ -11,4 +11,6 @@ def describe(config: Settings) -> ModelSpec:
     return qwen2.describe(config, qk_norm=read.rms_norm(config))
 
 
-FAMILY = Family("qwen3", "Qwen3ForCausalLM", describe, Gguf("qwen3"), qwen2.DEFAULTS | {"head_dim": 128})
+FAMILY = Family(
+    "qwen3", "Qwen3ForCausalLM", describe, Gguf("qwen3"), qwen2.DEFAULTS | {"head_dim": 128}, converts_for_vllm=True
+)

@@ -31,11 +31,13 @@ def describe(config: Settings) -> ModelSpec:
     return read.model(config, layers)
 
 
-def _from_gguf(metadata: Settings) -> dict[str, Any]:
+def from_gguf(metadata: Settings) -> dict[str, Any]:
     return gguf_keys.expert_counts(metadata) | {
         "moe_intermediate_size": metadata.count("expert_feed_forward_length"),
         "norm_topk_prob": metadata.get("expert_weights_norm", bool, True),
     }
 
 
-FAMILY = Family("qwen3_moe", "Qwen3MoeForCausalLM", describe, Gguf("qwen3moe", _from_gguf), _DEFAULTS)
+FAMILY = Family(
+    "qwen3_moe", "Qwen3MoeForCausalLM", describe, Gguf("qwen3moe", from_gguf), _DEFAULTS, converts_for_vllm=True
+)

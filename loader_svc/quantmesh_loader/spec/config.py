@@ -56,7 +56,7 @@ def attention(config: Settings, **fields: Any) -> ModelSpec.Attention:
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.error(f"{heads} heads cannot share {kv_heads} KV heads evenly")
-    usual: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "scale": size**-0.5}
+    usual: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "scale": size**-0.5, "rope": 0}
     return ModelSpec.Attention(**usual | fields)
 
 

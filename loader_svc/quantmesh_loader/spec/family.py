@@ -39,11 +39,13 @@ class Family:
     overflows_float16: bool = False  # its activations can, so `dtype="auto"` gives bfloat16 instead
     wrappers: tuple[str, ...] = ()  # the model types of multimodal checkpoints that have it as their `text_config`
     adapt_config: Callable[[Settings], Settings] = lambda config: config  # from config.json, if its keys are unusual
-    exported_as: "Family | None" = None  # if transformers has no class for this one
+    exported_as: "Family | None" = None  # if transformers has no class that generates text for this one
+    transposed_experts: bool = False  # its stacked experts were published as `[expert, in, out]`
+    converts_for_vllm: bool = False  # otherwise vLLM reads its checkpoints itself
 
     def make_spec(self, config: Settings) -> ModelSpec:
         """Reads a config, which is in the words of config.json even if it came from GGUF."""
-        if config.get("use_bidirectional_attention", bool, False):
+        if config.get("use_bidirectional_attention", bool, False) or not config.get("is_causal", bool, True):
             raise config.error("this is an encoder with bidirectional attention, which cannot generate text")
         spec = self.describe(config.over(self.defaults))
         spec.architecture = self.model_type

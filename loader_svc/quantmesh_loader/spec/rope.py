@@ -126,6 +126,15 @@ def rope_settings(config: Settings) -> Settings:
     return (scaling if scaling.values else parameters).over(shared_rope_settings(config))
 
 
+def without_sections(config: Settings) -> Settings:
+    """Drops M-RoPE's keys. For text, all of its sections have the same position, which makes it plain RoPE."""
+    plain = {}
+    for key in ("rope_parameters", "rope_scaling"):
+        if key in config:
+            plain[key] = {name: value for name, value in config.get(key, dict).items() if not name.startswith("mrope_")}
+    return Settings(config.origin, plain).over(config)
+
+
 def shared_rope_settings(config: Settings) -> dict[str, Any]:
     """Picks the settings that older configs keep at their top level."""
     keys = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings")

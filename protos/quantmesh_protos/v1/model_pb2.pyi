@@ -78,6 +78,8 @@ class ModelSpec(_message.Message):
         WINDOW_FIELD_NUMBER: _builtins.int
         ROPE_FIELD_NUMBER: _builtins.int
         QK_NORM_FIELD_NUMBER: _builtins.int
+        QUERY_GROWTH_FIELD_NUMBER: _builtins.int
+        QUERY_GROWTH_PERIOD_FIELD_NUMBER: _builtins.int
         heads: _builtins.int
         kv_heads: _builtins.int
         head_size: _builtins.int
@@ -88,7 +90,10 @@ class ModelSpec(_message.Message):
         window: _builtins.int
         """A token attends to this many positions, its own included. Zero: all."""
         rope: _builtins.int
-        """An index into `ropes`."""
+        """An index into `ropes`. Absent: it has no positions."""
+        query_growth: _builtins.float
+        """A query at position p is multiplied by 1 + query_growth * ln(1 + floor(p / query_growth_period))."""
+        query_growth_period: _builtins.int
         @_builtins.property
         def qk_norm(self) -> Global___ModelSpec.Norm:
             """Of each query and key head, before RoPE."""
@@ -102,14 +107,18 @@ class ModelSpec(_message.Message):
             scale: _builtins.float = ...,
             soft_cap: _builtins.float = ...,
             window: _builtins.int = ...,
-            rope: _builtins.int = ...,
+            rope: _builtins.int | None = ...,
             qk_norm: Global___ModelSpec.Norm | None = ...,
+            query_growth: _builtins.float = ...,
+            query_growth_period: _builtins.int = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["qk_norm", b"qk_norm"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_rope", b"_rope", "qk_norm", b"qk_norm", "rope", b"rope"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "qk_norm", b"qk_norm", "rope", b"rope", "scale", b"scale", "soft_cap", b"soft_cap", "window", b"window"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_rope", b"_rope", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "qk_norm", b"qk_norm", "query_growth", b"query_growth", "query_growth_period", b"query_growth_period", "rope", b"rope", "scale", b"scale", "soft_cap", b"soft_cap", "window", b"window"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__rope: _TypeAlias = _typing.Literal["rope"]  # noqa: Y015
+        _WhichOneofArgType__rope: _TypeAlias = _typing.Literal["_rope", b"_rope"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__rope) -> _WhichOneofReturnType__rope | None: ...
 
     @_typing.final
     class Mlp(_message.Message):
@@ -192,6 +201,9 @@ class ModelSpec(_message.Message):
         MLP_NORM_FIELD_NUMBER: _builtins.int
         POST_MIXER_NORM_FIELD_NUMBER: _builtins.int
         POST_MLP_NORM_FIELD_NUMBER: _builtins.int
+        UPDATE_SCALE_FIELD_NUMBER: _builtins.int
+        update_scale: _builtins.float
+        """Multiplies each part's output as it joins the residual."""
         @_builtins.property
         def attention(self) -> Global___ModelSpec.Attention: ...
         @_builtins.property
@@ -222,13 +234,19 @@ class ModelSpec(_message.Message):
             mlp_norm: Global___ModelSpec.Norm | None = ...,
             post_mixer_norm: Global___ModelSpec.Norm | None = ...,
             post_mlp_norm: Global___ModelSpec.Norm | None = ...,
+            update_scale: _builtins.float | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "update_scale", b"update_scale"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["attention", b"attention", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "update_scale", b"update_scale"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__update_scale: _TypeAlias = _typing.Literal["update_scale"]  # noqa: Y015
+        _WhichOneofArgType__update_scale: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale"]  # noqa: Y015
         _WhichOneofReturnType_mixer: _TypeAlias = _typing.Literal["attention"]  # noqa: Y015
         _WhichOneofArgType_mixer: _TypeAlias = _typing.Literal["mixer", b"mixer"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__update_scale) -> _WhichOneofReturnType__update_scale | None: ...
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType_mixer) -> _WhichOneofReturnType_mixer | None: ...
 
     @_typing.final
@@ -276,6 +294,7 @@ class ModelSpec(_message.Message):
     TIED_EMBEDDING_FIELD_NUMBER: _builtins.int
     EMBEDDING_SCALE_FIELD_NUMBER: _builtins.int
     LOGIT_CAP_FIELD_NUMBER: _builtins.int
+    LOGIT_SCALE_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     """For messages only; nothing branches on it."""
     vocab_size: _builtins.int
@@ -285,6 +304,8 @@ class ModelSpec(_message.Message):
     embedding_scale: _builtins.float
     logit_cap: _builtins.float
     """As `Attention.soft_cap`."""
+    logit_scale: _builtins.float
+    """Multiplies the logits, before the cap."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSpec.Layer]: ...
     @_builtins.property
@@ -304,12 +325,15 @@ class ModelSpec(_message.Message):
         tied_embedding: _builtins.bool = ...,
         embedding_scale: _builtins.float = ...,
         logit_cap: _builtins.float = ...,
+        logit_scale: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["final_norm", b"final_norm"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "final_norm", b"final_norm", "logit_scale", b"logit_scale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "embedding_scale", b"embedding_scale", "final_norm", b"final_norm", "hidden_size", b"hidden_size", "layers", b"layers", "logit_cap", b"logit_cap", "max_positions", b"max_positions", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "embedding_scale", b"embedding_scale", "final_norm", b"final_norm", "hidden_size", b"hidden_size", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__logit_scale: _TypeAlias = _typing.Literal["logit_scale"]  # noqa: Y015
+    _WhichOneofArgType__logit_scale: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logit_scale) -> _WhichOneofReturnType__logit_scale | None: ...
 
 Global___ModelSpec: _TypeAlias = ModelSpec  # noqa: Y015
 

@@ -74,10 +74,11 @@ def test_what_vllm_cannot_hold_exactly_goes_to_the_plugin(llama, tmp_path):
     assert method(q4_0, engine_kwargs="quantization=quantmesh") == "quantmesh"
 
 
-def test_an_unknown_architecture_is_passed_through_but_not_quantized(tmp_path):
-    tiny.save(tmp_path, model_type="granite")
+@pytest.mark.parametrize("model_type", ["olmo2", "granite"], ids=["unknown", "only for the native engine"])
+def test_other_architectures_are_passed_through_but_not_quantized(tmp_path, model_type):
+    tiny.save(tmp_path, model_type=model_type)
     assert "vLLM reads the checkpoint itself" in loading.notices(tmp_path, **FOR_VLLM)
-    with pytest.raises(QuantmeshError, match="does not know the architecture 'granite', so it cannot quantize"):
+    with pytest.raises(QuantmeshError, match=f"'{model_type}'.*, so it cannot be quantized"):
         loading.entry(tmp_path, quantization="int4", **FOR_VLLM)
 
 

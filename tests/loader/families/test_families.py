@@ -10,8 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from quantmesh import QuantmeshError
 from quantmesh_loader.families import all_families
-from tests.support import llama_cpp, loading, tiny
+from tests.support import converter, llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import FACTORS, FAMILIES, GEMMA, MODELS, rope
 from tests.support.gguf_export import Type, export, read_tensors
@@ -26,10 +27,23 @@ def test_safetensors_and_gguf_match_transformers(tmp_path, name):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
     expected = tiny.logits(folder)
     assert error(folder, expected) < MATCH
-    file = export(folder, tmp_path / "model.gguf", Type.F32)
+    entry = FAMILIES[MODELS[name]["model_type"]]
+    assert ("vision tower is not loaded" in loading.notices(folder)) == bool(entry.wrapper)
+    if entry.converts:
+        # The converter leaves the window out of a Mistral's file.
+        seen = 16 if name == "mistral" else len(tiny.TOKENS)
+        file = converter.convert(folder, tmp_path / "model.gguf")
+        assert error(file, expected[:seen], tiny.TOKENS[:seen]) < MATCH
+
+
+@pytest.mark.parametrize(
+    "name", ["llama3", "yarn", "mistral", "mixtral", "qwen3_moe", "phi2", "phi3_128k", "gemma2", "gemma3"]
+)
+def test_llama_cpp_reads_the_same_model_in_the_files_that_tests_write(tmp_path, name):
+    folder = tiny.save(tmp_path / "model", **MODELS[name])
+    expected, file = tiny.logits(folder), export(folder, tmp_path / "model.gguf", Type.F32)
     assert error(file, expected) < MATCH
-    # llama.cpp reads the same model in the file, within the windows that it ignores in these two.
-    seen = 16 if name in ("mistral", "phi3") else len(tiny.TOKENS)
+    seen = 16 if name == "mistral" else len(tiny.TOKENS)  # llama.cpp ignores its window
     assert relative_error(llama_cpp.logits(file, tiny.TOKENS[:seen]), expected[:seen]) < 0.02
 
 
@@ -65,6 +79,9 @@ def test_g5_gemma_norms_in_gguf_already_have_their_one(tmp_path):
         {"model_type": "phi3", "partial_rotary_factor": 0.75},
         rope("yarn", factor=4.0, original_max_position_embeddings=256, beta_fast=8.0, attention_factor=1.3),
         rope("dynamic", factor=2.0),
+        {"model_type": "smollm3", "no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 16},
+        {"model_type": "granite", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        MODELS["qwen3_vl"] | {"tie_word_embeddings": True},
     ],
     ids=lambda settings: settings.get("model_type", "rope"),
 )
@@ -146,6 +163,18 @@ def test_gemma3_with_a_vision_tower_serves_text(tmp_path):
 @pytest.mark.parametrize("settings", [{"mlp_only_layers": [1]}, {"decoder_sparse_step": 2}], ids=str)
 def test_experts_may_be_in_only_some_layers(tmp_path, settings):
     assert error(tiny.save(tmp_path, **MODELS["qwen3_moe"], **settings), tiny.logits(tmp_path)) < MATCH
+
+
+def test_mistral_small_3_is_a_plain_mistral_inside_its_wrapper(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "mistral", FAMILIES["mistral"]._replace(wrapper="mistral3"))
+    folder = tiny.save(tmp_path / "model", model_type="mistral", sliding_window=None, head_dim=32)
+    assert error(folder, tiny.logits(folder)) < MATCH
+    assert error(converter.convert(folder, tmp_path / "model.gguf"), tiny.logits(folder)) < MATCH
+
+
+def test_an_unknown_architecture_is_refused_in_one_line_that_names_the_other_engine(tmp_path):
+    with pytest.raises(QuantmeshError, match=r"^[^\n]*'olmo2' is not supported[^\n]*--engine vllm[^\n]*$"):
+        loading.entry(tiny.save(tmp_path, model_type="olmo2"))
 
 
 def test_every_family_has_a_test_entry():

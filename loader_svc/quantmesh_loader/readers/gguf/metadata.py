@@ -18,7 +18,9 @@ def find_gguf_family(metadata: Settings) -> tuple[Family, Gguf]:
         if form.architecture == name and (form.recognizes is None or form.recognizes(metadata.under(name))):
             return family, form
     known = ", ".join(sorted({form.architecture for _, form in forms}))
-    raise metadata.error(f"the architecture {name!r:.60} is not supported; these are: {known}")
+    raise metadata.error(
+        f"the architecture {name!r:.60} is not supported; these are: {known}; --engine vllm may run its safetensors"
+    )
 
 
 def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Settings:
@@ -42,11 +44,12 @@ def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Se
         "tie_word_embeddings": "output.weight" not in stored,
         "partial_rotary_factor": own.count("rope.dimension_count", head_size) / head_size,
         "rope_theta": own.number("rope.freq_base", 10000),
-        "rope_scaling": _rope_scaling(own, stored) or None,
     }
-    if original := (config["rope_scaling"] or {}).get("original_max_position_embeddings"):
+    family_keys = dict(form.read_config(own))
+    scaling = {**family_keys.pop("rope_scaling", {}), **_rope_scaling(own, stored)}
+    if original := scaling.get("original_max_position_embeddings"):
         config["original_max_position_embeddings"] = original
-    return Settings(metadata.origin, {**config, **form.read_config(own)})
+    return Settings(metadata.origin, {**config, "rope_scaling": scaling or None, **family_keys})
 
 
 def _rope_scaling(own: Settings, stored: dict[str, Tensor]) -> dict[str, Any]:
@@ -67,11 +70,12 @@ def _rope_scaling(own: Settings, stored: dict[str, Tensor]) -> dict[str, Any]:
             "attention_factor": magnitude,
             "original_max_position_embeddings": original,
         }
-    if divisors or "rope.scaling.yarn_log_multiplier" in own or (magnitude != 1 and kind != "yarn"):
+    if divisors or (magnitude != 1 and kind != "yarn"):
         raise own.error(f"this form of {kind!r:.60} RoPE scaling is not supported")
     if kind != "yarn":
         return {} if factor == 1 and kind in ("none", "linear") else {"rope_type": kind, "factor": factor}
-    usual = 1 + 0.1 * math.log(max(factor, 1))
+    gain = 0.1 * math.log(max(factor, 1))
+    usual = (1 + gain) / (1 + gain * own.number("rope.scaling.yarn_log_multiplier", 0))
     return {
         "rope_type": "yarn",
         "factor": factor,

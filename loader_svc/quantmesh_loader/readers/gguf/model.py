@@ -27,6 +27,11 @@ def read_checkpoint(source: Source) -> Checkpoint:
     if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:
         raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")
     unused = list_tensors(headers, source.headers_only)
+    if any(name.startswith(("v.", "mm.")) for name in unused):
+        raise metadata.error(
+            "this file has its vision tower inside, as Ollama's own do, and their metadata differs from llama.cpp's; "
+            "use a GGUF file from the Hub"
+        )
     config = make_config(form, metadata, unused)
     spec = family.make_spec(config)
 

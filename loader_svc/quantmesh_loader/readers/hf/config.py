@@ -23,12 +23,21 @@ def read_config(folder: Path, trust_remote_code: bool) -> tuple[Family, Settings
             else ""
         )
         raise config.error(
-            f"the architecture {name!r:.60} is not supported; these are: {', '.join(sorted(all_families()))}{hint}"
+            f"the architecture {name!r:.60} is not supported; these are: {', '.join(sorted(all_families()))}; "
+            f"--engine vllm may run it{hint}"
         )
     if name in family.wrappers:  # with a vision tower, which text does not pass through
-        kept = {key: config.values.get(key) for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in config}
-        config = config.section("text_config").over(kept)
+        config = _text_config(config)
+        family = all_families().get(config.get("model_type", str, ""), family)
     return family, family.adapt_config(config)
+
+
+def _text_config(wrapper: Settings) -> Settings:
+    """Takes a multimodal config's text model. Either may say that its head is tied, as most wrappers assume."""
+    text = wrapper.section("text_config")
+    tied = text.get("tie_word_embeddings", bool, False) or wrapper.get("tie_word_embeddings", bool, True)
+    kept = {key: wrapper.values[key] for key in ("dtype", "torch_dtype") if key in wrapper}
+    return Settings(text.origin, {"tie_word_embeddings": tied}).over(text.over(kept))
 
 
 def quantization_files(folder: Path) -> list[Settings]:

@@ -19,7 +19,7 @@ from quantmesh_loader.spec.tensors import Shape, tensor_specs
 BIAS_FLAGS = {"attention_bias": ("query", "key", "value", "output"), "mlp_bias": ("gate", "up", "down")}
 # RoPE's frequencies follow from the config. The KV cache and attention are not quantized, so their scales are not used.
 _NOT_WEIGHTS = re.compile(r".*(rotary_emb\.inv_freq|self_attn\.(\w+\.)?([qkv]|kv)_(scale|zero_point))")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
 _TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
 
 
@@ -63,10 +63,11 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
     spec = family.make_spec(config)
     unused, names, notices = dict(folder.arrays), family.names, []
     if prefix := next((p for p in _TEXT_PREFIXES if f"{p}embed_tokens" in modules_of(unused)), None):
-        unused = {name: array for name, array in unused.items() if not _VISION.match(name)}
         names = {role: tuple(re.sub(r"^model\.", prefix, name) for name in own) for role, own in names.items()}
         names["head"] = ("lm_head", "language_model.lm_head")
-        notices.append("The vision tower is not loaded: this model takes text only")
+        if any(map(_VISION.match, unused)):
+            unused = {name: array for name, array in unused.items() if not _VISION.match(name)}
+            notices.append("The vision tower is not loaded: this model takes text only")
     spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
 
     biased = [*family.biased, *(r for key, roles in BIAS_FLAGS.items() if config.values.get(key) for r in roles)]
@@ -75,7 +76,7 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
     recipe, read = methods.open_reader(method, folder.quantization_files, overrides) if method else (None, None)
 
     def take(name: str, part: str, shape: Shape) -> Tensor:
-        module = Module(folder.origin, name, unused)
+        module = Module(folder.origin, name, unused, family.transposed_experts)
         return read(module, shape) if read and len(shape) == 2 else module.dense(part, shape)
 
     tensors = bind(folder.origin, spec, names, family.names, biased, unused, take)

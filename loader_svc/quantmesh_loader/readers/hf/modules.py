@@ -21,6 +21,7 @@ class Module:
     origin: str
     name: str
     unused: dict[str, StoredArray]  # of the whole checkpoint
+    may_be_transposed: bool = False  # if it is a stack of experts, as `[expert, in, out]`
 
     def __contains__(self, part: str) -> bool:
         return f"{self.name}.{part}" in self.unused
@@ -62,16 +63,26 @@ class Module:
         # Stacked experts are parameters of their parent, so their names have no last part.
         name = self.name if self.name in self.unused else f"{self.name}.{part}"
         array = pop_tensor(self.origin, self.unused, name)
-        check_shape(self.origin, name, array.shape, shape)
+        transposed = self._is_transposed(name, array.shape, shape)
+        stored = (array.shape[0], array.shape[2], array.shape[1]) if transposed else array.shape
+        check_shape(self.origin, name, stored, shape)
         if array.dtype not in _FORMATS:
             raise InvalidArgumentError(
                 f"{self.origin}: the tensor {name} has type {array.dtype}, and no quantization config explains that"
             )
 
         def read(rows: Rows) -> QuantWeight:
-            return QuantWeight(array.map()[np.unravel_index(rows, array.shape[:-1] or shape)].reshape(len(rows), -1))
+            values = array.map().swapaxes(1, 2) if transposed else array.map()
+            return QuantWeight(values[np.unravel_index(rows, stored[:-1] or shape)].reshape(len(rows), -1))
 
         return Tensor(name, shape, _FORMATS[array.dtype], read, 8 * array.dtype.itemsize)
+
+    def _is_transposed(self, name: str, found: Shape, wanted: Shape) -> bool:
+        if not self.may_be_transposed or len(found) != 3:
+            return False
+        if found[1] == found[2]:
+            raise InvalidArgumentError(f"{self.origin}: {name} is square, so whether it is transposed cannot be told")
+        return found[1] == wanted[-1]
 
 
 # Reads one module's weight, which may turn out to be dense.

@@ -1,0 +1,35 @@
+"""Dense Granite 3 and 4: Llama, with multipliers on the embedding, the scores, the updates and the logits."""
+
+from typing import Any
+
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.spec import config as read
+from quantmesh_loader.spec.family import Family, Gguf
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+
+def describe(config: Settings) -> ModelSpec:
+    if not (divisor := config.number("logits_scaling", 1)):
+        raise config.error("logits_scaling cannot be zero")
+    attention = read.attention(config, scale=config.number("attention_multiplier", 1))
+    update_scale = config.number("residual_multiplier", 1)
+    layer = read.layer(config, attention=attention, mlp=read.mlp(config), update_scale=update_scale)
+    layers, embedding_scale = [layer] * read.layer_count(config), config.number("embedding_multiplier", 1)
+    return read.model(config, layers, embedding_scale=embedding_scale, logit_scale=1 / divisor)
+
+
+def _from_gguf(metadata: Settings) -> dict[str, Any]:
+    if not metadata.get("rope.scaling.finetuned", bool, True):
+        raise metadata.error("granite.rope.scaling.finetuned turns RoPE off, which is not supported")
+    head_size = metadata.count("embedding_length") // metadata.count("attention.head_count")
+    return {  # a zero stands for no multiplier
+        "attention_multiplier": metadata.number("attention.scale", 0) or max(head_size, 1) ** -0.5,
+        "embedding_multiplier": metadata.number("embedding_scale", 0) or 1,
+        "residual_multiplier": metadata.number("residual_scale", 0) or 1,
+        "logits_scaling": metadata.number("logit_scale"),
+    }
+
+
+FAMILY = Family(
+    "granite", "GraniteForCausalLM", describe, Gguf("granite", _from_gguf, interleaved_rope=True), has_bias_flags=True
+)
