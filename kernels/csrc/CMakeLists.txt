@@ -23,7 +23,7 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
   batch.cpp bindings.cpp boundary.cpp collectives.cpp communicator.cpp dispatch.cpp experts.cpp kv_cache.cpp ops.cpp
-  pool.cpp program.cpp)
+  pool.cpp program.cpp recurrent.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 if(TARGET nanobind-static) # as one file, it parses its headers once

@@ -1,6 +1,7 @@
 #include "batch.h"
 
 #include <algorithm>
+#include <set>
 
 #include "boundary.h"
 #include "kernels.h"
@@ -31,6 +32,7 @@ Batch::Batch(NamedArrays arrays, const BatchLimits& limits) : arrays_(std::move(
   read_segments();
   for (const auto& [group, window] : limits.windows) read_tables(group, window, limits.pages);
   check_sharing();
+  if (limits.state_slots) read_states(limits.state_slots);
 }
 
 std::span<const int32_t> Batch::ints(const std::string& name) const {
@@ -70,6 +72,21 @@ void Batch::read_tables(int group, int window, int page_limit) {
     require(needed <= counts[segment] && size_t(counts[segment]) <= pages.size(), "a sequence has too few pages");
     tables[group].push_back({pages.first(needed), first});
     pages = pages.subspan(counts[segment]);
+  }
+}
+
+void Batch::read_states(int slot_limit) {
+  const auto sources = ints("state_sources"), slots = ints("state_slots");
+  require(sources.size() == lengths_.size() && slots.size() == lengths_.size(), "each segment has one state");
+  require(all_below(slots, slot_limit), "a state slot is out of range");
+  const std::set<int32_t> written(slots.begin(), slots.end());
+  require(written.size() == slots.size(), "a state slot that the step writes is listed twice");
+  for (int segment = 0, row = 0; segment < segments; row += lengths_[segment++]) {
+    const int source = sources[segment];
+    require(source >= -1 && source < slot_limit, "a state slot is out of range");
+    require((source < 0) == (starts_[segment] == 0), "only a sequence's first segment has no state");
+    require(source == slots[segment] || !written.contains(source), "a state slot that the step writes is listed twice");
+    states.push_back({row, lengths_[segment], source, slots[segment]});
   }
 }
 

@@ -19,6 +19,12 @@ struct BatchLimits {
   int tokens, pages, vocabulary;
   std::map<std::string, int> input_widths;
   std::map<int, int> windows;  // of each cache group: the most positions that a token sees
+  int state_slots = 0;         // none if the program has no state
+};
+
+// The tokens of one sequence, and where its recurrent state comes from and goes.
+struct StateSegment {
+  int row, length, source, slot;
 };
 
 // Consecutive tokens of one segment, which attend as one task.
@@ -45,11 +51,13 @@ class Batch {
   int segments;
   std::vector<Run> runs;
   std::map<int, std::vector<PageTable>> tables;  // by cache group, then by segment
+  std::vector<StateSegment> states;
 
  private:
   std::span<const int32_t> ints(const std::string& name) const;
   void read_segments();
   void read_tables(int group, int window, int page_limit);
+  void read_states(int slot_limit);
   void check_sharing() const;
 
   NamedArrays arrays_;

@@ -122,7 +122,8 @@ NB_MODULE(_native, module) {
       .value("float8_e8m0fnu", Type::kE8M0);
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::kSilu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("sigmoid", Activation::kSigmoid);
 
   nb::class_<HeldMatrix>(module, "Matrix")
       .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>>())
@@ -151,8 +152,9 @@ NB_MODULE(_native, module) {
   nb::class_<Self>(module, "Program")
       .def(
           "__init__",
-          [](Self* self, const std::string& instruction_set, Pool& pool, int tokens, int pages, Type kv_type) {
-            new (self) Self(kernels_for(instruction_set), pool, {tokens, pages, kv_type});
+          [](Self* self, const std::string& instruction_set, Pool& pool, int tokens, int pages, int state_slots,
+             Type kv_type) {
+            new (self) Self(kernels_for(instruction_set), pool, {tokens, pages, state_slots, kv_type});
           },
           nb::keep_alive<1, 3>())
       .def("embed", [](Self& self, nb::object table, int first,
@@ -172,6 +174,10 @@ NB_MODULE(_native, module) {
       .def("rope", &Self::rope)
       .def("kv_cache", &Self::kv_cache)
       .def("attention", &Self::attention)
+      .def("state_cache", &Self::state_cache)
+      .def("causal_conv", &Self::causal_conv)
+      .def("delta_rule", &Self::delta_rule)
+      .def("gate", &Self::gate)
       .def("route", &Self::route)
       .def("moe",
            [](Self& self, int x, int chosen, int weights, Self::Experts experts, Activation activation) {

@@ -18,7 +18,7 @@ struct alignas(kLine) QuantizedChunk {
   int32_t start16[kChunk / 16];
 };
 
-enum class Activation { kNone, kSilu, kGeluTanh };
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid };
 
 // The input of a product: `quantized` selects the integer family, `floats` the float family.
 struct Input {
@@ -49,6 +49,16 @@ struct Queries {
   float scale, cap;      // cap 0: none
 };
 
+// Some tokens of one sequence, for one value head of a gated delta rule.
+struct DeltaScan {
+  const float *queries, *keys;  // [token, key_stride], at the head
+  const float* values;          // [token, value_stride], likewise
+  float* out;                   // as the values
+  size_t key_stride, value_stride;
+  const float *kept, *rate;  // [token]: the factors of the old state and of the correction
+  int tokens, key_size, value_size;
+};
+
 struct Kernels {
   void (*quantize)(const float* x, int columns, QuantizedChunk* out, size_t chunk_stride);
   // sums[token, 64] = one panel of `matrix` times the input
@@ -68,6 +78,11 @@ struct Kernels {
   void (*store_kv)(const HeadCache& cache, int page, int slot, const float* key, const float* value);
   // `scores` has room for kMaxQueries rows of `scores_stride`: the context in whole pages
   void (*attend)(const HeadCache& cache, const Queries& queries, float* scores, size_t scores_stride);
+
+  // out = the sum over the taps of inputs[tap] * weights[tap, stride], column by column
+  void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, int n, float* out);
+  // `state` has key_size * value_size floats, in an order of the kernel's own
+  void (*delta_rule)(const DeltaScan& scan, float* state);
 };
 
 }  // namespace qm

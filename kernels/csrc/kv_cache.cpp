@@ -91,9 +91,13 @@ Program::Id Program::attention(Id queries, Id keys, Id values, int handle, float
   });
 }
 
-void Program::trim_cache(int first_page) {
+void Program::trim_cache(int first_page, int first_slot) {
   const std::lock_guard lock(pool_.mutex);
   require(first_page >= 0 && first_page <= limits_.pages, "a page is out of range");
+  require(first_slot >= 0 && first_slot <= limits_.state_slots, "a state slot is out of range");
+  for (const StateCache& state : states_)
+    discard(reinterpret_cast<uint8_t*>(state.slots + state.slot_floats() * first_slot),
+            reinterpret_cast<uint8_t*>(state.slots + state.slot_floats() * limits_.state_slots));
   for (const auto& [id, slab] : slabs_)
     for (const HeadCache& head : slab.heads) {
       discard(head.keys + head.key_page_bytes * first_page, head.keys + head.key_page_bytes * limits_.pages);

@@ -156,6 +156,18 @@ Program::Id Program::scale(Id id, float factor, float cap) {
       out, [this, &x, &out, factor, cap](int row) { kernels_.scale(x.row(row), factor, cap, x.width, out.row(row)); });
 }
 
+Program::Id Program::gate(Id id, Id gates_id, Activation activation) {
+  const Value &x = read(id), &gates = read(gates_id);
+  require(gates.rows == x.rows && (gates.width == x.width || gates.width == 1), "the gates do not fit their input");
+  const Value& out = create(x.width, x.rows);
+  return record_rowwise(out, [this, &x, &gates, &out, activation](int row) {
+    if (gates.width == x.width) return kernels_.activate(gates.row(row), activation, x.row(row), x.width, out.row(row));
+    float factor;
+    kernels_.activate(gates.row(row), activation, nullptr, 1, &factor);
+    kernels_.scale(x.row(row), factor, 0, x.width, out.row(row));
+  });
+}
+
 Program::Id Program::scale_by_position(Id id, float growth, int period) {
   const Value& x = read(id);
   require(x.rows == &every_ && period >= 1, "a scale by position needs every token, and a period");

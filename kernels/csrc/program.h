@@ -32,6 +32,7 @@ class Memory {
 struct Limits {
   int tokens;  // in one step
   int pages;   // in the KV cache
+  int state_slots;
   Type kv_type;
 };
 
@@ -82,6 +83,14 @@ class Program {
   // Gives a handle for `attention`.
   int kv_cache(int heads, int head_size, int window, int group, int slab);
   Id attention(Id queries, Id keys, Id values, int cache, float scale, float cap);
+  // Gives a handle for the two ops after it.
+  int state_cache(int rows, int columns);
+  // `taps` is [tap, column].
+  Id causal_conv(Id x, std::vector<float> taps, int state);
+  // The inputs are the queries, keys, values, alpha and beta.
+  Id delta_rule(const std::vector<Id>& inputs, std::vector<float> decay, std::vector<float> time_bias, int key_size,
+                int state);
+  Id gate(Id x, Id gates, Activation activation);
   // Gives each token's experts, as floats, and their weights.
   std::pair<Id, Id> route(Id logits, int active, bool renormalize);
   Id moe(Id x, Id chosen, Id weights, std::vector<Expert> experts, Activation activation);
@@ -96,8 +105,8 @@ class Program {
   size_t op_count() const { return ops_.size(); }
   // Writes a row of each output for each selected token.
   void run(NamedArrays arrays, const std::map<std::string, std::span<float>>& outputs);
-  // Gives the memory of the KV cache back to the system, from that page on. What those pages held is lost.
-  void trim_cache(int first_page);
+  // Gives the memory of the caches back to the system, from that page and that state slot on. What they held is lost.
+  void trim_cache(int first_page, int first_slot);
 
  private:
   class GroupedExperts;
@@ -127,6 +136,16 @@ class Program {
     int group, window;
   };
 
+  struct StateCache {
+    int rows, columns;
+    float* slots;
+
+    size_t slot_floats() const { return size_t(rows) * columns; }
+    // Gives a part of a segment's slot, which first gets the state that the segment starts from.
+    float* begin(const StateSegment& segment, size_t offset, size_t count) const;
+  };
+
+  StateCache state_of(int handle) const;
   const Value& read(Id id, bool may_be_quantized = false);
   const Value& create(int width, const Rows* rows, bool quantized = false);
   Id record(std::function<void()> op);
@@ -168,6 +187,7 @@ class Program {
   size_t scratch_floats_ = 0;  // of each thread
   std::map<int, Slab> slabs_;
   std::vector<KvCache> caches_;
+  std::vector<StateCache> states_;
 
   const Batch* batch_ = nullptr;  // during a step
   Rows every_, selected_;

@@ -7,6 +7,8 @@
     pages.G           [page]      the page tables of cache group G, segment after segment
     page_counts.G     [segment]   the length of its table
     skipped_pages.G   [segment]   how many of the sequence's pages come before its table, and are gone
+    state_sources     [segment]   the slot that holds its recurrent state, or -1 at its start
+    state_slots       [segment]   the slot for its state after the step, which may be the same
 
 Those are int32. A description may read further arrays, of float32, through `Ops.input`.
 """
@@ -35,6 +37,7 @@ class Segment(NamedTuple):
     position: int  # of its first token
     length: int
     tables: Sequence[PageTable]  # by cache group
+    state: tuple[int, int] | None = None  # its source and its slot, if the model has a recurrent state
 
 
 def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Iterable[int]) -> dict[str, Array]:
@@ -48,6 +51,8 @@ def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Ite
         columns[f"pages.{group}"] = itertools.chain.from_iterable(table.pages for table in tables)
         columns[f"page_counts.{group}"] = [len(table.pages) for table in tables]
         columns[f"skipped_pages.{group}"] = [table.skipped for table in tables]
+    if states := [segment.state for segment in segments if segment.state]:
+        columns["state_sources"], columns["state_slots"] = zip(*states, strict=True)
     return {name: np.fromiter(values, np.int32) for name, values in columns.items()}
 
 

@@ -1,6 +1,7 @@
 """The `cpu` back end: records a description once, then runs each step in one native call, without the GIL."""
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import (
     Activation,
     Attention,
+    DeltaRule,
     Description,
     Floats,
     KvCache,
@@ -19,6 +21,7 @@ from quantmesh_kernels.ops import (
     Norm,
     Ops,
     Routes,
+    StateCache,
     StepConfig,
 )
 from quantmesh_kernels.packing import PackedWeight, stored_layout
@@ -50,9 +53,9 @@ class NativeStep:
         self._program.run(batch, outputs)
         return outputs
 
-    def trim_cache(self, first_page: int) -> None:
-        """Gives the memory of the KV cache back to the system, from that page on."""
-        self._program.trim_cache(first_page)
+    def trim_cache(self, first_page: int, first_slot: int) -> None:
+        """Gives the memory of the caches back to the system, from that page and that state slot on."""
+        self._program.trim_cache(first_page, first_slot)
 
 
 def compile_step(
@@ -64,6 +67,7 @@ def compile_step(
         pool or Pool(config.threads),
         config.max_tokens,
         config.pages,
+        config.state_slots,
         _native.Type[config.kv_dtype],
     )
     program.finish(describe(_Recorder(program, config)))
@@ -163,6 +167,21 @@ class _Recorder:
 
     def attention(self, queries: int, keys: int, values: int, cache: int, attention: Attention) -> int:
         return self._program.attention(queries, keys, values, cache, attention.scale, attention.cap)
+
+    def state_cache(self, cache: StateCache) -> int:
+        return self._program.state_cache(cache.rows, cache.columns)
+
+    def causal_conv(self, x: int, taps: Floats, state: int) -> int:
+        return self._program.causal_conv(x, _listed(taps.T.ravel()), state)
+
+    def delta_rule(
+        self, queries: int, keys: int, values: int, alpha: int, beta: int, rule: DeltaRule, state: int
+    ) -> int:
+        constants = _listed(rule.decay), _listed(rule.time_bias), rule.key_size
+        return self._program.delta_rule([queries, keys, values, alpha, beta], *constants, state)
+
+    def gate(self, x: int, gates: int, activation: Literal["silu", "sigmoid"]) -> int:
+        return self._program.gate(x, gates, _native.Activation[activation])
 
     def route(self, logits: int, active: int, renormalize: bool) -> Routes[int]:
         return Routes(*self._program.route(logits, active, renormalize))

@@ -61,6 +61,29 @@ class KvCache:
         return 2 * PAGE * self.heads * head
 
 
+@dataclass(frozen=True)
+class StateCache:
+    """Declares a float32 matrix that a recurrent layer keeps for each sequence. It begins as zeros."""
+
+    layer: int
+    name: str
+    rows: int
+    columns: int
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * self.rows * self.columns
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """The constants of a gated delta rule, with an entry for each value head."""
+
+    decay: Floats  # negative
+    time_bias: Floats
+    key_size: int
+
+
 class Placement(NamedTuple):
     """Where a KV cache lies. Caches of different groups may share a slab, since no page is in two groups at once."""
 
@@ -125,6 +148,28 @@ class Ops(Protocol[V]):
     def attention(self, queries: V, keys: V, values: V, cache: Any, attention: Attention) -> V:
         """Stores the keys and values in the cache of that handle, then attends causally over what it holds."""
 
+    def state_cache(self, cache: StateCache) -> Any:
+        """A handle to the state, which the step keeps in each of the batch's state slots."""
+
+    def causal_conv(self, x: V, taps: Floats, state: Any) -> V:
+        """The SiLU of a convolution of each column over the positions. `taps` is `[column, tap]`, the oldest first.
+
+        The state is the last inputs, `[taps - 1, column]`.
+        """
+
+    def delta_rule(self, queries: V, keys: V, values: V, alpha: V, beta: V, rule: DeltaRule, state: Any) -> V:
+        """For each value head, token by token, with the state `S`, which is `[heads * key size, value size]`:
+
+            S *= exp(decay * softplus(alpha + time_bias))
+            S += key (x) (sigmoid(beta) * (value - S' key))
+            result = S' query
+
+        Neighbouring value heads share a head of the queries and keys.
+        """
+
+    def gate(self, x: V, gates: V, activation: Literal["silu", "sigmoid"]) -> V:
+        """`x * activation(gates)`. The gates are as wide as `x`, or one for each token."""
+
     def route(self, logits: V, active: int, renormalize: bool) -> Routes[V]:
         """Each token's `active` likeliest experts, weighted by their softmax. `renormalize` makes that sum to one."""
 
@@ -148,6 +193,7 @@ class StepConfig:
     int8_activations: bool = True
     threads: int = 1
     placements: Mapping[int, Placement] = field(default_factory=dict)  # by layer
+    state_slots: int = 1
 
     def place(self, cache: KvCache) -> Placement:
         """Without `placements`, there is one group, and each cache has a slab of its own."""

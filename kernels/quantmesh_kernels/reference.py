@@ -1,7 +1,7 @@
 """The `torch` back end: runs a description eagerly in float32, on dequantized weights. It is the reference."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from quantmesh_kernels.ops import (
     PAGE,
     Activation,
     Attention,
+    DeltaRule,
     Description,
     Floats,
     KvCache,
@@ -19,6 +20,7 @@ from quantmesh_kernels.ops import (
     Mlp,
     Norm,
     Routes,
+    StateCache,
     Step,
     StepConfig,
 )
@@ -49,6 +51,7 @@ class _Eager:
     def __init__(self, config: StepConfig) -> None:
         self._config = config
         self._matrices: dict[PackedWeight, Tensor] = {}
+        self._states: dict[StateCache, Tensor] = {}  # [slot, rows, columns]
         self._slabs: dict[int, Tensor] = {}  # [slot, key or value, head, head_size]
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> Tensor:
@@ -126,6 +129,42 @@ class _Eager:
             results.append(torch.einsum("hgqk,khd->qhgd", weights, stored_values).flatten(1))
         return torch.cat(results)
 
+    def state_cache(self, cache: StateCache) -> Tensor:
+        if cache not in self._states:
+            self._states[cache] = torch.empty(self._config.state_slots, cache.rows, cache.columns)
+        return self._states[cache]
+
+    def causal_conv(self, x: Tensor, taps: Floats, state: Tensor) -> Tensor:
+        results = []
+        for rows, own in self._each_state(state):
+            inputs = torch.cat([own, x[rows]])
+            results.append((inputs.unfold(0, taps.shape[1], 1) * torch.tensor(taps)).sum(2))
+            own.copy_(inputs[-len(own) :])
+        return functional.silu(torch.cat(results))
+
+    def delta_rule(
+        self, queries: Tensor, keys: Tensor, values: Tensor, alpha: Tensor, beta: Tensor, rule: DeltaRule, state: Tensor
+    ) -> Tensor:
+        heads = len(rule.decay)
+        queries, keys = (
+            each.unflatten(1, (-1, rule.key_size)).repeat_interleave(heads * rule.key_size // each.shape[1], 1)
+            for each in (queries, keys)
+        )
+        values = values.unflatten(1, (heads, -1))
+        kept = torch.exp(torch.tensor(rule.decay) * functional.softplus(alpha + torch.tensor(rule.time_bias)))
+        results = torch.empty_like(values)
+        for rows, flat in self._each_state(state):
+            own = flat.view(heads, rule.key_size, -1)
+            for row in range(rows.start, rows.stop):
+                own *= kept[row, :, None, None]
+                change = beta[row, :, None].sigmoid() * (values[row] - torch.einsum("hkv,hk->hv", own, keys[row]))
+                own += keys[row, :, :, None] * change[:, None]
+                results[row] = torch.einsum("hkv,hk->hv", own, queries[row])
+        return results.flatten(1)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Literal["silu", "sigmoid"]) -> Tensor:
+        return x * (functional.silu(gates) if activation == "silu" else gates.sigmoid())
+
     def route(self, logits: Tensor, active: int, renormalize: bool) -> Routes[Tensor]:
         weights, chosen = logits.softmax(1).topk(active)
         return Routes(chosen, weights / weights.sum(1, True) if renormalize else weights)
@@ -145,6 +184,14 @@ class _Eager:
     def all_gather(self, x: Tensor, widths: Sequence[int], comm: "Communicator") -> Tensor:
         parts = torch.from_numpy(comm.all_gather(functional.pad(x, (0, max(widths) - x.shape[1])).numpy()))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def _each_state(self, slots: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yields each segment's rows, and its slot once that holds the state which it starts from."""
+        row, batch = 0, self.batch
+        for length, source, slot in zip(batch["lengths"], batch["state_sources"], batch["state_slots"], strict=True):
+            slots[slot] = slots[source].clone() if source >= 0 else 0
+            yield slice(row, row + length), slots[slot]
+            row += length
 
     def _linear(self, x: Tensor, linear: Linear) -> Tensor:
         bias = None if linear.bias is None else torch.tensor(linear.bias)

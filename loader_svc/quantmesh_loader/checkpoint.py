@@ -77,6 +77,9 @@ class Tensor:
         """The first row, which shows the layout of all."""
         return self.read(np.arange(1))
 
+    def read_floats(self) -> NDArray[np.float32]:
+        return self.read(np.arange(self.shape[0])).dequantize().reshape(self.shape)
+
     def read_vector(self) -> NDArray[np.float32]:
         return self.read(np.arange(self.shape[0])).dequantize()[:, 0]
 
@@ -95,6 +98,11 @@ class Checkpoint:
     def tensor_specs(self) -> list[TensorSpec]:
         """Those of its weights. Any of them may also have a bias."""
         return list(tensor_specs(self.spec))
+
+    @functools.cached_property
+    def matrices(self) -> set[str]:
+        """The names of the tensors that are packed for the kernels."""
+        return {each.name for each in self.tensor_specs if each.is_matrix}
 
     @property
     def example_module(self) -> str:

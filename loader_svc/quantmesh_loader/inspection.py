@@ -84,9 +84,9 @@ def _groups(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[Group]
     notices: dict[str, None] = {}
     roles = {spec.name: spec.role.replace("expert_", "experts.") for spec in checkpoint.tensor_specs}
     for name, tensor in checkpoint.tensors.items():
-        role = roles[name] if len(tensor.shape) == 2 else "norms and biases"
+        role = roles[name] if name in checkpoint.matrices else "norms and biases"
         if (tensor.format, tensor.shape) not in costs:
-            costs[tensor.format, tensor.shape] = _cost(tensor, int8_activations)
+            costs[tensor.format, tensor.shape] = _cost(tensor, name in checkpoint.matrices, int8_activations)
         kernel, size = costs[tensor.format, tensor.shape]
         group = groups.setdefault((role, tensor.format), Group(role, tensor.format, kernel))
         group.tensors += 1
@@ -101,10 +101,10 @@ def _groups(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[Group]
     return sorted(groups.values(), key=lambda group: group.role == "norms and biases"), list(notices)
 
 
-def _cost(tensor: Tensor, int8_activations: bool) -> tuple[str, int]:
+def _cost(tensor: Tensor, is_matrix: bool, int8_activations: bool) -> tuple[str, int]:
     """The kernel family, and the bytes in memory."""
-    if len(tensor.shape) == 1:
-        return "float", 4 * tensor.shape[0]
+    if not is_matrix:
+        return "float", 4 * math.prod(tensor.shape)
     sample = pack(tensor.sample())
     shapes = stack_shapes(sample, tensor.shape[0])[1]
     size = sum(math.prod(shape) * sample.arrays[name].itemsize for name, shape in shapes.items())

@@ -28,6 +28,7 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> N
     options = pick(ModelOptions, values, model=model)
     from quantmesh.cli import reports
     from quantmesh_infer.engine import machine, sizing
+    from quantmesh_infer.model.decoder import declare_states
     from quantmesh_loader import inspection
 
     found, spec = inspection.inspect(options, lambda *_: None)
@@ -37,6 +38,7 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> N
         "instruction_set": machine.instruction_set(),
         "kv_bytes_per_token": sizing.token_bytes(spec, dtype),
         "kv_bytes_per_context": sizing.context_bytes(spec, dtype, context),
+        "state_bytes_per_sequence": sizing.slot_bytes(declare_states(spec)),
     }
     print(json.dumps(found, indent=2)) if as_json else reports.print_inspection(found)
 

@@ -49,6 +49,8 @@ def print_inspection(found: Mapping[str, Any]) -> None:
         f"KV cache: {_size(found['kv_bytes_per_token'])} for each token, "
         f"{_size(found['kv_bytes_per_context'])} for one full context"
     )
+    if state := found["state_bytes_per_sequence"]:
+        console.print(f"Recurrent state: {_size(state)} for each running request, and for each snapshot")
     if found["config"]:
         console.print("\nQuantization settings:")
     for key, setting in found["config"].items():

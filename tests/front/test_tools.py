@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 from quantmesh import QuantmeshError, load_tokenizer
 from quantmesh.cli.app import make_app
 from quantmesh_loader.exporter import folder as exporter
+from quantmesh_loader.families import all_families
+from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, converter, gptq, llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, kl, relative_error
 from tests.support.families import FAMILIES, MODELS
@@ -114,7 +116,21 @@ def test_export_from_gguf_loads_in_transformers(f32, tmp_path, kind):
     assert_exports(source, tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("mixtral", "qwen3_moe", "qwen3_vl_moe")])
+# Models with experts are exported further down.
+EXPORTED = [
+    name
+    for name, settings in MODELS.items()
+    if all_families()[settings["model_type"]].exports and not any("experts" in key for key in settings)
+]
+
+
+def test_a_family_that_export_cannot_write_is_refused_by_name(tmp_path):
+    options = ModelOptions(model=tiny.save(tmp_path / "model", **MODELS["qwen3_5"]))
+    with pytest.raises(QuantmeshError, match="cannot write a qwen3_5_text model"):
+        exporter.export(options, tmp_path / "out", print)
+
+
+@pytest.mark.parametrize("name", EXPORTED)
 def test_export_of_each_architecture(tmp_path, name):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
     assert_exports(folder, tmp_path / "first", quantization="int4")

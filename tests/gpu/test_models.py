@@ -51,6 +51,24 @@ def test_sliding_layers_that_free_their_pages_generate_what_the_cpu_does(tmp_pat
     assert ours == expected
 
 
+def test_delta_nets_generate_what_the_cpu_does(tmp_path):
+    sizes = SMALL | {
+        "num_key_value_heads": 1,
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+    }
+    sizes |= {"linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 20, "num_experts": 3}
+    folder = tiny.save(tmp_path, **MODELS["qwen3_5_moe"] | sizes)
+    prompts = [tiny.TOKENS[:25], TOKENS[:2], TOKENS[5:6]]  # the first takes a snapshot, and the others are padded
+    with LLM(folder, device="cpu") as cpu, LLM(folder, device="cuda") as gpu:
+        assert relative_error(gpu.logits(TOKENS[:6]), tiny.logits(folder, TOKENS[:6])) < MATCH
+        scored = GREEDY.model_copy(update={"logprobs": 0})
+        ours, theirs = (
+            [each.outputs[0].cumulative_logprob for each in llm.generate(prompts, scored)] for llm in (gpu, cpu)
+        )
+    assert ours == pytest.approx(theirs, abs=1e-3)
+
+
 def test_a_post_norm_beyond_the_range_of_float16_reaches_the_residual(tmp_path):
     model = tiny.make(**MODELS["gemma2"] | SMALL | {"num_key_value_heads": 1})
     for name in ("post_attention_layernorm", "post_feedforward_layernorm"):

@@ -8,7 +8,7 @@ import pytest
 
 from quantmesh_kernels import cpu
 from quantmesh_kernels.batch import PageTable, Segment, make_batch
-from quantmesh_kernels.ops import Attention, KvCache, Linear, Mlp, Norm, Placement, StepConfig
+from quantmesh_kernels.ops import Attention, KvCache, Linear, Mlp, Norm, Placement, StateCache, StepConfig
 from quantmesh_kernels.packing import pack
 from tests.support.steps import attend, batch_of, compile_value
 from tests.support.weights import random_weight
@@ -143,3 +143,26 @@ def test_a_matrix_that_lies_is_refused(weight, message):
 def test_operands_that_do_not_fit_are_refused(describe, message):
     with pytest.raises(ValueError, match=message):
         compile_cpu(lambda ops: describe(ops, ops.embed(TABLE)))
+
+
+@pytest.mark.parametrize(
+    ("sources", "slots", "message"),
+    [
+        ([-1, 1], [0, 3], "out of range"),
+        ([-1, 3], [0, 1], "out of range"),
+        ([-1, 1], [0, 0], "listed twice"),
+        ([-1, 0], [0, 1], "listed twice"),
+        ([-1, -1], [0, 1], "first segment"),
+        ([-1], [0], "one state"),
+    ],
+)
+def test_bad_state_slots_are_refused(sources, slots, message):
+    def describe(ops):
+        state = ops.state_cache(StateCache(0, "inputs", 1, 64))
+        return ops.select(ops.causal_conv(ops.embed(TABLE), np.ones((64, 2), np.float32), state))
+
+    step = compile_cpu(describe, replace(SETTINGS, state_slots=3))
+    good = make_batch([1, 2], [Segment(0, 1, [], (-1, 0)), Segment(5, 1, [], (1, 2))], [0])
+    assert step(good).shape == (1, 64)
+    with pytest.raises(ValueError, match=message):
+        step(good | {"state_sources": np.int32(sources), "state_slots": np.int32(slots)})

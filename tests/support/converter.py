@@ -4,6 +4,7 @@ It runs in one child process, since it brings its own release of the gguf packag
 """
 
 import atexit
+import contextlib
 import functools
 import json
 import os
@@ -11,14 +12,18 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 SOURCE = Path(sys.prefix) / "llama.cpp"
 
 
-def convert(folder, path, outtype="f32"):
-    """What `convert_hf_to_gguf.py FOLDER --outfile PATH --outtype TYPE` writes."""
+def convert(folder, path, outtype="f32", merged=True):
+    """What `convert_hf_to_gguf.py FOLDER --outfile PATH --outtype TYPE` writes.
+
+    Unless `merged`, it keeps projections of one input apart, as its earlier releases did.
+    """
     child = _child()
-    print(json.dumps([str(folder), str(path), outtype]), file=child.stdin, flush=True)
+    print(json.dumps([str(folder), str(path), outtype, merged]), file=child.stdin, flush=True)
     problem = json.loads(child.stdout.readline())
     assert not problem, problem
     return path
@@ -41,12 +46,14 @@ def _serve():
 
     import conversion
     import convert_hf_to_gguf
+    import transformers
 
     logging.disable(logging.WARNING)
     # It knows a tokenizer by its family or by a hash, and the tests' one is a small byte-level BPE in every family.
     conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
     for line in sys.stdin:
-        folder, path, outtype = json.loads(line)
+        folder, path, outtype, merged = json.loads(line)
         try:
             config = json.loads(Path(folder, "config.json").read_text())
             kind = conversion.get_model_class(config["architectures"][0])
@@ -54,7 +61,8 @@ def _serve():
                 each.set_vocab = lambda self: getattr(self, "impl", self)._set_vocab_gpt2()
             flags = ["--no-mtp"] if kind.supports_mtp_export else []
             sys.argv = ["convert", folder, "--outfile", path, "--outtype", outtype, *flags]
-            convert_hf_to_gguf.main()
+            with contextlib.nullcontext() if merged else mock.patch.object(kind, "_SHARED_INPUT_MERGES", ()):
+                convert_hf_to_gguf.main()
             problem = ""
         except BaseException:
             problem = traceback.format_exc()

@@ -26,6 +26,24 @@ class Entry(NamedTuple):
 
 YARN = rope("yarn", 1e6, factor=32.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=1.0)
 M_ROPE = rope("default", 5e6, mrope_section=[6, 5, 5], mrope_interleaved=True)
+PARTIAL_M_ROPE = rope("default", 1e4, partial_rotary_factor=0.25, mrope_section=[3, 3, 2], mrope_interleaved=True)
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+DELTA_PUBLISHED = heads(4, 1, 256) | {"num_hidden_layers": 2, "layer_types": DELTA["layer_types"][:2]}
+DELTA_PUBLISHED |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 160,
+}
 FAMILIES = {
     "llama": Entry(
         heads(8, 2, 128),
@@ -64,6 +82,7 @@ FAMILIES = {
         {
             "phi2": {
                 "hidden_size": 320,
+                "intermediate_size": 1280,
                 "num_attention_heads": 4,
                 "num_key_value_heads": 4,
                 "partial_rotary_factor": 0.4,
@@ -129,6 +148,16 @@ FAMILIES = {
             }
         },
         wrapper="qwen3_vl_moe",
+    ),
+    "qwen3_5_text": Entry(DELTA_PUBLISHED, {"qwen3_5": DELTA | PARTIAL_M_ROPE}, wrapper="qwen3_5"),
+    "qwen3_5_moe_text": Entry(
+        DELTA_PUBLISHED | SHARED_EXPERT | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+        {"qwen3_5_moe": DELTA | PARTIAL_M_ROPE | SHARED_EXPERT},
+        wrapper="qwen3_5_moe",
+    ),
+    "qwen3_next": Entry(
+        DELTA_PUBLISHED | SHARED_EXPERT | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+        {"qwen3_next": DELTA | SHARED_EXPERT},
     ),
 }
 MODELS = {

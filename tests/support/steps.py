@@ -5,8 +5,13 @@ from quantmesh_kernels.ops import Attention, KvCache
 
 
 def batch_of(tokens, segments, selected):
-    """A segment is its position, its length and its pages."""
-    return make_batch(tokens, [Segment(at, length, [PageTable(pages)]) for at, length, pages in segments], selected)
+    """A segment is its position, its length and its pages. Its state's slot has the number of its first page."""
+
+    def segment(position, length, pages):
+        state = (pages[0] if position else -1, pages[0]) if len(pages) else None
+        return Segment(position, length, [PageTable(pages)], state)
+
+    return make_batch(tokens, [segment(*each) for each in segments], selected)
 
 
 def compile_value(backend, describe, config):

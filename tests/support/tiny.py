@@ -91,7 +91,9 @@ def make(model_type="llama", seed=0, **settings):
         )
     model = _auto_class(config).from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:
+        if name.endswith("A_log"):  # a slow decay, or a state would forget its faults
+            parameter.data.normal_(-2.5, 1)
+        elif parameter.ndim == 1:
             parameter.data.normal_(0 if name.endswith("bias") or model_type.startswith("gemma") else 1, 0.2)
         else:
             sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj"))

@@ -38,5 +38,5 @@ class CpuBackend:
     def take_progress(self) -> bool:
         return self._pool.take_progress()
 
-    def trim_cache(self, first_page: int) -> None:
-        self._step.trim_cache(first_page)
+    def trim_cache(self, first_page: int, first_slot: int) -> None:
+        self._step.trim_cache(first_page, first_slot)

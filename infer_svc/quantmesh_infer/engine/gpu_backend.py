@@ -2,6 +2,7 @@
 
 from quantmesh_infer.engine import devices, machine, rendezvous
 from quantmesh_infer.engine.sizing import step_tokens
+from quantmesh_infer.model.decoder import declare_states
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import Description, Step, StepConfig
@@ -24,6 +25,7 @@ class GpuBackend:
 
         self._options, self._comm, self._real = options, comm, not INTERPRETED
         self.notices: list[str] = []
+        self._has_state = bool(declare_states(shard.manifest.spec))
         manifest, rank = shard.manifest, comm.rank if comm else 0
         index = devices.gpu_index(rank)
         if self._real:
@@ -56,7 +58,7 @@ class GpuBackend:
             step = compile_step(describe, config, self._device, ranks)
             if self._real:
                 groups = len({place.group for place in config.placements.values()})
-                warm_up(step, self._options.max_num_seqs, config.max_tokens, groups)
+                warm_up(step, self._options.max_num_seqs, config.max_tokens, groups, self._has_state)
         except torch.OutOfMemoryError:
             way_out = "lower --gpu-memory-utilization or --kv-cache-memory-bytes"
             raise QuantmeshError(f"the GPU ran out of memory while the model started; {way_out}") from None
@@ -70,7 +72,7 @@ class GpuBackend:
         """Reports none, since nothing can be seen within a step."""
         return False
 
-    def trim_cache(self, first_page: int) -> None:
+    def trim_cache(self, first_page: int, first_slot: int) -> None:
         """Does nothing: the cache is allocated whole, and no other replica could use its memory."""
 
 

@@ -101,5 +101,5 @@ class Backend(Protocol):
 
     def take_progress(self) -> bool: ...
 
-    def trim_cache(self, first_page: int) -> None:
-        """Gives back the memory of the KV cache from that page on, if anything else could use it."""
+    def trim_cache(self, first_page: int, first_slot: int) -> None:
+        """Gives back the memory of the caches from that page and that state slot on, if anything else could use it."""

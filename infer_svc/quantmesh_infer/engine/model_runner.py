@@ -10,7 +10,7 @@ from quantmesh_infer.engine.cache_layout import plan_layout
 from quantmesh_infer.engine.cpu_backend import CpuBackend
 from quantmesh_infer.engine.gpu_backend import GpuBackend
 from quantmesh_infer.engine.interface import Backend
-from quantmesh_infer.model.decoder import Decoder, declare_caches
+from quantmesh_infer.model.decoder import Decoder, declare_caches, declare_states
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
@@ -20,7 +20,7 @@ from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError, invalid
 from quantmesh_protos.options import ModelOptions
 
-_TRIM_CACHE = "trim_cache"  # a message between two batches; its one value is the first page to go
+_TRIM_CACHE = "trim_cache"  # a message between two batches; its values are the first page and state slot to go
 
 
 class ModelRunner:
@@ -47,14 +47,19 @@ class ModelRunner:
             default_bytes = backend.cache_bytes * page_bytes // own_page_bytes
         else:
             default_bytes = memory.measure().total // 2 if shares_memory else backend.cache_bytes
-        size = self._agree(sizing.size_cache(options, length, layout.windows, page_bytes, default_bytes))
+        slot_bytes = sizing.slot_bytes(declare_states(spec))
+        size = self._agree(sizing.size_cache(options, length, layout.windows, page_bytes, slot_bytes, default_bytes))
+        self.state_slots = size.state_slots
         self.windows, self.pages, self.max_model_len = layout.windows, size.pages, size.max_model_len
         self.notices = [*backend.notices, size.notice] if size.notice else backend.notices
         self.claim = None
         if shares_memory and not backend.owns_memory:
-            self.claim = sizing.claim_memory(options, size, layout.windows, own_page_bytes)
+            states = size.state_slots * sizing.slot_bytes(declare_states(spec, shard))  # they shrink with the pages
+            self.claim = sizing.claim_memory(options, size, layout.windows, own_page_bytes + states // size.pages)
 
-        config = StepConfig(self.step_tokens, size.pages, dtype, placements=layout.placements)
+        config = StepConfig(
+            self.step_tokens, size.pages, dtype, placements=layout.placements, state_slots=max(1, size.state_slots)
+        )
         try:
             self._step = backend.compile(Decoder(spec, shard, self.max_model_len, comm), config)
         except UnsupportedOpError as error:
@@ -77,12 +82,12 @@ class ModelRunner:
                 self._comm.send_arrays(batch)
             return self._step(batch)
 
-    def trim_cache(self, first_page: int) -> None:
-        """Has every rank give back its KV cache's memory from that page on."""
+    def trim_cache(self, first_page: int, first_slot: int) -> None:
+        """Has every rank give back its caches' memory from that page and that state slot on."""
         if self._comm:
             with self._together():
-                self._comm.send_arrays({_TRIM_CACHE: np.array([first_page], np.int32)})
-        self._backend.trim_cache(first_page)
+                self._comm.send_arrays({_TRIM_CACHE: np.array([first_page, first_slot], np.int32)})
+        self._backend.trim_cache(first_page, first_slot)
 
     def follow(self) -> None:
         """Does what rank 0 does, until the communicator fails."""
@@ -93,7 +98,7 @@ class ModelRunner:
         assert self._comm
         message = self._comm.receive_arrays()
         if _TRIM_CACHE in message:
-            self._backend.trim_cache(int(message[_TRIM_CACHE][0]))
+            self._backend.trim_cache(*message[_TRIM_CACHE].tolist())
         else:
             self._step(message)
 
@@ -102,9 +107,9 @@ class ModelRunner:
         if not self._comm:
             return own
         with self._together():
-            sizes = self._comm.all_gather(np.array([own.pages, own.max_model_len], np.int32))
-        pages, max_model_len = sizes.min(axis=0).tolist()
-        return sizing.CacheSize(pages, max_model_len, own.notice)
+            sizes = self._comm.all_gather(np.array([own.pages, own.max_model_len, own.state_slots], np.int32))
+        pages, max_model_len, state_slots = sizes.min(axis=0).tolist()
+        return sizing.CacheSize(pages, max_model_len, state_slots, own.notice)
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
 from quantmesh_infer.engine.sizing import LEAST_PROMPT_TOKENS
-from quantmesh_kernels.batch import Segment, make_batch
+from quantmesh_kernels.batch import make_batch
 from quantmesh_kernels.ops import PAGE, Floats
 from quantmesh_protos import sampling
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
@@ -37,7 +37,8 @@ class NativeEngine:
         self.vocab_size, self.max_model_len = runner.vocab_size, runner.max_model_len
         self.notices, self.claim = runner.notices, runner.claim
         one_context = pages_for(self.max_model_len) * len(runner.windows)
-        self.cache = CacheManager(runner.pages, runner.windows, one_context if options.enable_prefix_caching else 0)
+        retained = one_context if options.enable_prefix_caching else 0
+        self.cache = CacheManager(runner.pages, runner.windows, retained, runner.state_slots)
         self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens)
         self.scheduler.prefill_budget = LEAST_PROMPT_TOKENS
         self._requests: dict[Hashable, tuple[Request, LogitsProcessor]] = {}
@@ -122,7 +123,7 @@ class NativeEngine:
         return results
 
     def limit_cache(self, pages: int) -> None:
-        self.cache.pool.limit = min(pages, self.cache.pool.total)
+        self.cache.limit(pages)
         self._trim_cache()
 
     def logits(self, tokens: Sequence[int]) -> Floats:
@@ -136,7 +137,7 @@ class NativeEngine:
             while (start := own.length) < len(tokens):
                 stop = min(start + self._runner.step_tokens, self.cache.longest_step(own, len(tokens)))
                 self.cache.reserve(own, stop)
-                batch = make_batch(tokens[start:stop], [Segment(start, stop - start, own.tables)], range(stop - start))
+                batch = make_batch(tokens[start:stop], [own.segment(stop)], range(stop - start))
                 logits[start:stop] = self._runner.run(batch)["logits"]
                 self.cache.commit(own, stop)
         finally:
@@ -181,8 +182,8 @@ class NativeEngine:
             announce(solo.id, True)
 
     def _trim_cache(self) -> None:
-        if self.cache.pool.shrink():
-            self._runner.trim_cache(self.cache.pool.touched)
+        if firsts := self.cache.shrink():
+            self._runner.trim_cache(*firsts)
 
 
 def _accept(request: Request, output: Output) -> Output:

@@ -69,6 +69,11 @@ class PagePool:
                 self._empty(page)
         self._evict_down_to(self.retained)
 
+    def evict(self, key: Hashable) -> None:
+        """Empties the page that has a key, unless it is in use."""
+        if self._by_key.get(key) in self._idle:
+            self._empty(self._by_key[key])
+
     def shrink(self) -> bool:
         """Empties the pages beyond the limit, as far as no request uses them. Tells whether `touched` has fallen."""
         if self.touched <= self.limit:

@@ -39,9 +39,11 @@ def join(
 ) -> Communicator:
     """Joins as one rank. `host` is its own address, and `descriptor` is what rank 0 got from `open_rendezvous`."""
     ranks, tokens = options.tensor_parallel_size, step_tokens(options)
-    widest = max(
-        spec.hidden_size, spec.vocab_size, *(layer.attention.heads * layer.attention.head_size for layer in spec.layers)
-    )
+    heads = [
+        max(each.attention.heads * each.attention.head_size, each.delta_net.value_heads * each.delta_net.value_size)
+        for each in spec.layers
+    ]
+    widest = max(spec.hidden_size, spec.vocab_size, *heads)
     page_tables = MAX_PAGES * (1 + min(options.max_num_seqs, 64))  # they are nearly all of a large batch
     size = communicator_bytes(ranks, tokens * widest + page_tables)
     if not address.startswith("/"):

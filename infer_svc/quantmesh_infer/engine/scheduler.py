@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quantmesh_infer.engine.cache_manager import CacheManager, SequenceCache
-from quantmesh_kernels.batch import Batch, Segment, make_batch
+from quantmesh_kernels.batch import Batch, make_batch
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.block_hashes import extend_block_hashes
 
@@ -70,7 +70,7 @@ class Scheduler:
         self.solo: Request | None = None  # the request that has the last step to itself
         self.preemptions = 0
         self.prefill_budget = token_budget  # the most prompt tokens in a step that decoding requests wait for
-        self._max_running = max_running
+        self._max_num_seqs = max_running
         self._token_budget = token_budget
         self._arrivals: dict[Request, None] = {}  # running or waiting, the oldest first
         self._ranking: dict[Request, int] | None = None
@@ -112,7 +112,7 @@ class Scheduler:
         segments = []
         for request, start, stop, wanted in chunks:
             selected += (len(tokens) + position - start for position in wanted)
-            segments.append(Segment(start, stop - start, self.running[request].tables))
+            segments.append(self.running[request].segment(stop))
             tokens += request.tokens[start:stop]
         return make_batch(tokens, segments, selected)
 
@@ -123,6 +123,10 @@ class Scheduler:
         if len(request.block_hashes) < computed // PAGE:
             self._hash_blocks(request)
         self.cache.commit(self.running[request], computed, request.block_hashes)
+
+    @property
+    def _max_running(self) -> int:
+        return min(self._max_num_seqs, self.cache.most_sequences or self._max_num_seqs)
 
     def _hash_blocks(self, request: Request) -> None:
         if self.cache.reuses_prefixes:
@@ -227,13 +231,13 @@ class Scheduler:
         """Looks for a free slot, or one from a group that would still have as many as this request's."""
         if request in self.running or len(self.running) < self._max_running:
             return True
-        if len(self._slots) == self._max_running:  # each group has just one
+        if len(self._slots) == len(self.running):  # each group has just one
             return False
         return max(self._slots.values()) >= self._slots[request.group] + 2
 
     def _admit(self, request: Request) -> bool:
         """Starts it if all of its tokens would fit, in the free pages and those of requests that it outranks."""
-        if not self._can_have_slot(request):
+        if not self._can_have_slot(request) or not self.cache.can_start:
             return False
         own = self.cache.match(request.block_hashes, request.reusable_blocks, len(request.tokens))
         lacking = self.cache.pages_to_reach(own, len(request.tokens)) - self.cache.pool.free
@@ -242,11 +246,12 @@ class Scheduler:
             if lacking > freeable:
                 self.cache.free(own)
                 return False
-        if len(self.running) == self._max_running:
+        if len(self.running) >= self._max_running:
             [(largest, _)] = self._slots.most_common(1)
             self._preempt(self._last_of([other for other in self.running if other.group == largest]))
         if request.cached_tokens is None:
             request.cached_tokens = own.length
+        self.cache.reserve(own, own.length)  # its state slot
         self.running[request] = own
         self._slots[request.group] += 1
         return True

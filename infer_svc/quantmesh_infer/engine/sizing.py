@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantmesh_infer.engine.cache_layout import longest_sequence, pages_for, pages_needed, plan_layout, window_pages
+from quantmesh_infer.engine.state_slots import SNAPSHOTS
 from quantmesh_infer.model.decoder import declare_caches
-from quantmesh_kernels.ops import PAGE
+from quantmesh_kernels.ops import PAGE, StateCache
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec
@@ -20,6 +21,7 @@ _LEAST_CONTEXT = 256  # that lack of memory leaves a model
 class CacheSize:
     pages: int
     max_model_len: int
+    state_slots: int
     notice: str = ""  # for the user, when a default had to give way
 
 
@@ -54,6 +56,11 @@ def context_bytes(spec: ModelSpec, dtype: str, length: int) -> int:
     return pages_needed(layout.windows, length) * layout.page_bytes(declare_caches(spec), dtype)
 
 
+def slot_bytes(states: Sequence[StateCache]) -> int:
+    """Gives what one sequence's recurrent states take."""
+    return sum(state.slot_bytes for state in states)
+
+
 def context_length(spec: ModelSpec, options: ModelOptions) -> int:
     length = options.max_model_len or spec.max_positions
     if length > spec.max_positions:
@@ -62,21 +69,30 @@ def context_length(spec: ModelSpec, options: ModelOptions) -> int:
 
 
 def size_cache(
-    options: ModelOptions, length: int, windows: Sequence[int], page_bytes: int, default_bytes: int
+    options: ModelOptions, length: int, windows: Sequence[int], page_bytes: int, slot_bytes: int, default_bytes: int
 ) -> CacheSize:
     """Fits a cache for a context of `length` into its budget. Sizes in bytes are those of the whole replica."""
     budget = options.kv_cache_memory_bytes or max(0, default_bytes)
     needed = pages_needed(windows, length)
-    pages = min(budget // page_bytes, _useful_pages(options, length, windows), MAX_PAGES)
+    useful = min(_useful_pages(options, length, windows), MAX_PAGES)
+    slots = 0
+    if slot_bytes:  # the states get a quarter, or all that the pages cannot use, but not what a given context needs
+        room = max(budget // 4, budget - useful * page_bytes)
+        if options.max_model_len:
+            room = min(room, budget - needed * page_bytes)
+        slots = max(1, min(room // slot_bytes, options.max_num_seqs + SNAPSHOTS))
+    pages = min(max(0, budget - slots * slot_bytes) // page_bytes, useful)
     if pages >= needed:
-        return CacheSize(pages, length)
-    shortfall = f"{length:,} tokens need a KV cache of {needed * page_bytes:,} bytes, and it may use {budget:,}"
+        return CacheSize(pages, length, slots)
+    least = needed * page_bytes + slots * slot_bytes
+    shortfall = f"{length:,} tokens need a KV cache of {least:,} bytes, and it may use {budget:,}"
     on_gpu = options.device == "cuda" and not options.kv_cache_memory_bytes
     flag = "--gpu-memory-utilization" if on_gpu else "--kv-cache-memory-bytes"
     fitting = longest_sequence(windows, pages, length)
     if options.max_model_len or not fitting:
         raise InvalidArgumentError(f"{shortfall}; lower --max-model-len or raise {flag}")
-    return CacheSize(pages, fitting, f"The context is cut to {fitting:,} tokens: {shortfall}. {flag} gives it more.")
+    notice = f"The context is cut to {fitting:,} tokens: {shortfall}. {flag} gives it more."
+    return CacheSize(pages, fitting, slots, notice)
 
 
 def claim_memory(options: ModelOptions, cache: CacheSize, windows: Sequence[int], page_bytes: int) -> Claim:

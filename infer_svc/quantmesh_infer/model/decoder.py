@@ -10,16 +10,29 @@ import numpy as np
 from quantmesh_infer.model import blocks
 from quantmesh_infer.model.blocks import Scope
 from quantmesh_infer.model.shard import Shard
-from quantmesh_kernels.ops import KvCache, Ops, V
+from quantmesh_kernels.ops import KvCache, Ops, StateCache, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
 
+# Each mixer's output projection, and a matrix whose rows are split among the ranks as its input is.
+_OUTPUTS: dict[str | None, tuple[str, str]] = {
+    "attention": ("output", "query"),
+    "delta_net": ("delta_output", "delta_value"),
+}
+
 
 def declare_caches(spec: ModelSpec, shard: Shard | None = None) -> list[KvCache]:
-    """Lists the caches that the decoder asks for, on a shard's rank or in all. Every size follows from these."""
-    return [blocks.declare_kv_cache(index, layer.attention, shard) for index, layer in enumerate(spec.layers)]
+    """Lists the KV caches that the decoder asks for, on a shard's rank or in all. Every size follows from these."""
+    layers = [(index, layer) for index, layer in enumerate(spec.layers) if layer.HasField("attention")]
+    return [blocks.declare_kv_cache(index, layer.attention, shard) for index, layer in layers]
+
+
+def declare_states(spec: ModelSpec, shard: Shard | None = None) -> list[StateCache]:
+    """Lists the recurrent states likewise."""
+    layers = [(index, layer) for index, layer in enumerate(spec.layers) if layer.HasField("delta_net")]
+    return [each for index, layer in layers for each in blocks.declare_delta_states(index, layer.delta_net, shard)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +74,7 @@ class Decoder:
             if is_parallel:
                 normed = ops.select(normed)
 
-        update = blocks.output_projection(scope, mixed, self.spec.hidden_size)
+        update = blocks.output_projection(scope, mixed, self.spec.hidden_size, *_OUTPUTS[layer.WhichOneof("mixer")])
         x = _add_update(scope, x, update, layer, "post_mixer_norm")
 
         if not is_parallel:
@@ -69,9 +82,12 @@ class Decoder:
         return _add_update(scope, x, self._feed_forward(scope, normed, layer), layer, "post_mlp_norm")
 
     def _mixer(self, scope: Scope[V], x: V, index: int, rope_tables: Sequence[V]) -> V:
-        attention = self.spec.layers[index].attention
-        cache = blocks.declare_kv_cache(index, attention, self.shard)
-        return blocks.attention(scope, x, attention, cache, rope_tables)
+        layer = self.spec.layers[index]
+        if layer.HasField("delta_net"):
+            states = blocks.declare_delta_states(index, layer.delta_net, self.shard)
+            return blocks.delta_net(scope, x, layer.delta_net, states)
+        cache = blocks.declare_kv_cache(index, layer.attention, self.shard)
+        return blocks.attention(scope, x, layer.attention, cache, rope_tables)
 
     def _feed_forward(self, scope: Scope[V], x: V, layer: ModelSpec.Layer) -> V:
         terms = []

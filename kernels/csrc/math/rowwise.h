@@ -28,6 +28,7 @@ void activate(const float* x, Activation activation, const float* factor, int n,
   each(n, [&](auto at) QM_LAMBDA {
     F y = at.load(x);
     if (activation == Activation::kSilu) y /= exp(-y) + 1.0f;
+    if (activation == Activation::kSigmoid) y = 1.0f / (exp(-y) + 1.0f);
     // (1 + tanh u) / 2 is the logistic function of 2u
     if (activation == Activation::kGeluTanh) y /= exp(-1.59576912f * (y + 0.044715f * y * y * y)) + 1.0f;
     at.store(out, factor ? y * at.load(factor) : y);

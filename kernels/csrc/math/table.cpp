@@ -2,6 +2,7 @@
 #include "math/attention.h"
 #include "math/float_product.h"
 #include "math/integer_product.h"
+#include "math/recurrent.h"
 #include "math/rowwise.h"
 
 namespace qm {
@@ -28,6 +29,8 @@ extern const Kernels QM_TABLE(QM_ISA) = {
     .rope = rope,
     .store_kv = store_kv,
     .attend = attend,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
 };
 
 }  // namespace qm

@@ -19,6 +19,7 @@ class Inputs(NamedTuple):
     selected            [row]
     slots.G             [token]    where it goes in cache group G: 16 * page + position within the page
     runs.G              [run, 4]   its first row, its tokens, its first position in its table, and where that begins
+    states              [segment, 4]   its first row, its length, and its state's source and slot
     pages                          the page tables of all groups
     """
 
@@ -40,10 +41,10 @@ class Shape(NamedTuple):
         return Inputs(arrays | {"pages": words[start:]}, self.run_tokens)
 
 
-def pad_decoding(batch: Batch, size: int, groups: Collection[int], spare_page: int) -> Batch:
-    """Fills a batch of one token for each sequence up to `size` tokens. The new ones write to a spare page."""
+def pad_decoding(batch: Batch, size: int, groups: Collection[int], spare_page: int, spare_slot: int) -> Batch:
+    """Fills a batch of one token for each sequence up to `size` tokens. The new ones write to a spare page and slot."""
     count = len(batch["tokens"])
-    fills = {"lengths": 1}
+    fills = {"lengths": 1, "state_sources": -1, "state_slots": spare_slot}
     for group in groups:
         fills |= {f"pages.{group}": spare_page, f"page_counts.{group}": 1}
     padded = {}
@@ -68,6 +69,9 @@ def encode(batch: Batch, groups: Collection[int], inputs: Collection[str], run_t
 
     arrays = {"tokens": batch["tokens"], "positions": positions, "selected": batch["selected"]}
     arrays |= {name: batch[name].view(np.int32) for name in inputs}
+    if "state_slots" in batch:
+        columns = [np.cumsum(lengths) - lengths, lengths, batch["state_sources"], batch["state_slots"]]
+        arrays["states"] = np.stack(columns, 1).ravel()
     pages: NDArray[np.int32] = np.empty(0, np.int32)
     for group in groups:
         counts = batch[f"page_counts.{group}"]

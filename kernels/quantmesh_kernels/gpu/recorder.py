@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quantmesh_kernels.gpu import attention as paged
-from quantmesh_kernels.gpu import rowwise
+from quantmesh_kernels.gpu import recurrent, rowwise
 from quantmesh_kernels.gpu.batches import Inputs
 from quantmesh_kernels.gpu.dequantize import embed
 from quantmesh_kernels.gpu.device import Device
@@ -21,12 +21,14 @@ from quantmesh_kernels.ops import (
     PAGE,
     Activation,
     Attention,
+    DeltaRule,
     Floats,
     KvCache,
     Linear,
     Mlp,
     Norm,
     Routes,
+    StateCache,
     StepConfig,
     UnsupportedOpError,
 )
@@ -174,6 +176,33 @@ class Recorder:
             return paged.paged_attention(self._device, self._inputs, cache, attention, *new)
 
         return self._one(run, queries.width, queries, keys, values)
+
+    def state_cache(self, cache: StateCache) -> Tensor:
+        return self._device.empty(self._config.state_slots + 1, cache.rows, cache.columns)  # the last is for padding
+
+    def causal_conv(self, x: Value, taps: Floats, state: Tensor) -> Value:
+        held = self._device.upload(taps)
+
+        def run(x: Tensor) -> Tensor:
+            return recurrent.causal_conv(self._device, self._inputs.arrays["states"], held, state, x)
+
+        return self._one(run, x.width, x)
+
+    def delta_rule(
+        self, queries: Value, keys: Value, values: Value, alpha: Value, beta: Value, rule: DeltaRule, state: Tensor
+    ) -> Value:
+        decay, time_bias = self._device.upload(rule.decay), self._device.upload(rule.time_bias)
+
+        def run(alpha: Tensor, beta: Tensor, *inputs: Tensor) -> Tensor:
+            kept = torch.exp(decay * torch.nn.functional.softplus(alpha + time_bias))
+            segments = self._inputs.arrays["states"]
+            return recurrent.delta_rule(self._device, segments, state, inputs, kept, beta.sigmoid())
+
+        return self._one(run, values.width, alpha, beta, queries, keys, values)
+
+    def gate(self, x: Value, gates: Value, activation: Literal["silu", "sigmoid"]) -> Value:
+        function = torch.nn.functional.silu if activation == "silu" else torch.sigmoid
+        return self._one(lambda x, gates: x.float() * function(gates.float()), x.width, x, gates)
 
     def route(self, logits: Value, active: int, renormalize: bool) -> Routes[Value]:
         run = functools.partial(route, self._device, active, renormalize)

@@ -22,11 +22,11 @@ def compile_step(describe: Description, config: StepConfig, device: Device, grou
     return _Step(describe, config, device, group)
 
 
-def warm_up(step: Step, sequences: int, tokens: int, cache_groups: int) -> None:
-    """Compiles the usual kernels and captures the graphs, so that no request waits for that. It writes to page 0."""
+def warm_up(step: Step, sequences: int, tokens: int, cache_groups: int, has_state: bool) -> None:
+    """Compiles the usual kernels and captures the graphs, so that no request waits. It writes to page and slot 0."""
 
     def prompt(length: int) -> Segment:
-        return Segment(0, length, [PageTable([0] * length)] * cache_groups)
+        return Segment(0, length, [PageTable([0] * length)] * cache_groups, (-1, 0) if has_state else None)
 
     sizes = [size for size, below in zip(_GRAPH_SIZES, (0, *_GRAPH_SIZES), strict=False) if below < sequences]
     for size in reversed(sizes):  # the smaller graphs then fit the memory of the larger
@@ -37,7 +37,7 @@ def warm_up(step: Step, sequences: int, tokens: int, cache_groups: int) -> None:
 
 class _Step:
     def __init__(self, describe: Description, config: StepConfig, device: Device, group: Any) -> None:
-        self._device, self._spare_page = device, config.pages
+        self._device, self._spare_page, self._spare_slot = device, config.pages, config.state_slots
         self._recorder = Recorder(device, config, group)
         self._outputs = describe(self._recorder)
         self._words = device.empty(_GRAPH_WORDS, dtype=torch.int32)
@@ -51,7 +51,7 @@ class _Step:
         decoding = len(batch["lengths"]) == count <= _GRAPH_SIZES[-1]
         if decoding:
             size = min(size for size in _GRAPH_SIZES if size >= count)
-            batch = pad_decoding(batch, size, recorder.cache_groups, self._spare_page)
+            batch = pad_decoding(batch, size, recorder.cache_groups, self._spare_page, self._spare_slot)
         shape, words = encode(batch, recorder.cache_groups, recorder.input_names, recorder.run_tokens)
         # Each thread has a current device of its own.
         with torch.cuda.device(self._device.place) if self._on_gpu else contextlib.nullcontext():
@@ -75,9 +75,15 @@ class _Step:
         def play() -> dict[str, Tensor]:
             return self._recorder.play(shape.view(self._words), self._outputs)
 
+        # A first run compiles and connects, which cannot be captured. Storing the same keys twice does no harm, but
+        # a state must not advance twice, so that run's states go to the spare slot.
+        rehearsal = shape.view(self._words.clone())
+        if "states" in rehearsal.arrays:
+            rehearsal.arrays["states"][3::4] = self._spare_slot
+        if self._on_gpu or "states" in rehearsal.arrays:  # so that the interpreter tests that too
+            self._recorder.play(rehearsal, self._outputs)
         if not self._on_gpu:
             return play
-        play()  # compiles and connects, which cannot be captured; storing the same keys twice does no harm
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # NCCL has threads of its own
             result = play()

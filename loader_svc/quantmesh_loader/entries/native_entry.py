@@ -12,7 +12,7 @@ from quantmesh_loader.load_options import Target
 def plan(checkpoint: Checkpoint, target: Target) -> Plan:
     packer = functools.partial(pack, device=target.device)
     ranks: list[Contents] = [
-        {name: Matrix(tensor, packer) if len(tensor.shape) == 2 else tensor for name, tensor in tensors.items()}
+        {name: Matrix(tensor, packer) if name in checkpoint.matrices else tensor for name, tensor in tensors.items()}
         for tensors in sharding.split(checkpoint, target.ranks)
     ]
     return Plan(describe(checkpoint, target), ranks, {})

@@ -27,7 +27,7 @@ class Matrix:
     pack: Callable[[QuantWeight], PackedWeight]
 
 
-# A `Tensor` here is a vector, and a `StoredArray` is copied as it is.
+# A `Tensor` here becomes plain floats, and a `StoredArray` is copied as it is.
 Contents = Mapping[str, Matrix | Tensor | StoredArray]
 
 
@@ -80,7 +80,7 @@ def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, repo
         name, start, stop = band
         item, places = contents[name], shard.tensors[name].arrays
         if not isinstance(item, Matrix):
-            values = item.read_vector() if isinstance(item, Tensor) else item.map()
+            values = item.read_floats() if isinstance(item, Tensor) else item.map()
             return _write_all(descriptor, values, places["values"].offset)
         written, panels = 0, -(-item.tensor.shape[0] // PANEL)
         for key, array in item.pack(item.tensor.read(np.arange(start, stop))).arrays.items():

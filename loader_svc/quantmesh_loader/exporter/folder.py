@@ -34,6 +34,8 @@ def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]
         raise InvalidArgumentError(f"{target} exists and is not an empty folder; name a new one")
     found = source.find_model(options.source, report)
     checkpoint = reading.read_model(found, options.weights)
+    if not checkpoint.family.exports:
+        raise InvalidArgumentError(f"export cannot write a {checkpoint.family.model_type} model; serve it as it is")
     words = text.apply_overrides(text.read_text(found.path, found.trust_remote_code), options.text, report)
     for tensor in checkpoint.tensors.values():
         weights.check(tensor)

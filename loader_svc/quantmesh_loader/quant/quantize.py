@@ -62,7 +62,7 @@ def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     tensors = {
         name: _converted(tensor, dtype, lambda weight: QuantWeight(weight.dequantize().astype(dtype)))
         for name, tensor in checkpoint.tensors.items()
-        if len(tensor.shape) == 2 and tensor.sample().is_dense
+        if name in checkpoint.matrices and tensor.sample().is_dense
     }
     return replace(checkpoint, tensors={**checkpoint.tensors, **tensors}, dtype=dtype)
 

@@ -2,11 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.names import GGUF_NAMES, HF_NAMES, Names
+from quantmesh_loader.spec.tensors import TensorSpec
 from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+if TYPE_CHECKING:
+    from quantmesh_loader.checkpoint import Tensor
+
+# Runs of roles whose rows a module holds group by group, and not role by role. Each says how many groups a layer has.
+Interleaving = Mapping[tuple[str, ...], Callable[[ModelSpec.Layer], int]]
+# Turns a stored tensor into the one that model.proto means.
+Adjust = Callable[[ModelSpec, TensorSpec, "Tensor"], "Tensor"]
+
+
+def _as_stored(model: ModelSpec, spec: TensorSpec, tensor: "Tensor") -> "Tensor":
+    return tensor
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,8 @@ class Gguf:
     names: Names = field(default_factory=lambda: GGUF_NAMES)
     epsilon_keys: tuple[str, str] = ("attention.layer_norm_rms_epsilon", "rms_norm_eps")  # here, and in config.json
     interleaved_rope: bool = False  # the rows of queries and keys are reordered, to rotate the pairs (2i, 2i + 1)
+    interleaving: Interleaving = field(default_factory=dict)
+    adjust: Adjust = _as_stored
 
 
 @dataclass(frozen=True)
@@ -41,6 +56,10 @@ class Family:
     adapt_config: Callable[[Settings], Settings] = lambda config: config  # from config.json, if its keys are unusual
     exported_as: "Family | None" = None  # if transformers has no class that generates text for this one
     transposed_experts: bool = False  # its stacked experts were published as `[expert, in, out]`
+    interleaving: Interleaving = field(default_factory=dict)  # in safetensors
+    adjust: Adjust = _as_stored  # likewise
+    unused_prefixes: tuple[str, ...] = ()  # of tensors that cannot change an answer, such as a draft head's
+    exports: bool = True  # `quantmesh export` can write it in the layout of transformers
     converts_for_vllm: bool = False  # otherwise vLLM reads its checkpoints itself
 
     def make_spec(self, config: Settings) -> ModelSpec:

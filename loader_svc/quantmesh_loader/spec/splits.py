@@ -35,6 +35,10 @@ class Heads:
     of_queries: bool
 
     @property
+    def size(self) -> int:
+        return (self.heads if self.of_queries else self.kv_heads) * self.head_size
+
+    @property
     def most_ranks(self) -> int:
         return self.heads
 

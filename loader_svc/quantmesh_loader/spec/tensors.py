@@ -1,9 +1,9 @@
 """The tensors that a `ModelSpec` needs. Each kind of block has one function here, and one in the decoder."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from quantmesh_loader.spec.names import Names
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Heads, Split, Units
@@ -26,7 +26,7 @@ class TensorSpec:
     """One tensor of model.proto: what it is, how it is split among ranks, and whether it may be quantized."""
 
     role: str  # its key in a family's `Names`
-    kind: Literal["embedding", "linear", "router", "norm", "head"]
+    kind: Literal["embedding", "linear", "router", "head", "norm", "plain"]
     shape: Shape
     split: Split
     rounding: Rounding = Rounding.USUAL
@@ -38,6 +38,11 @@ class TensorSpec:
     def name(self) -> str:
         """Its name in a shard."""
         return self.sibling(self.role.removeprefix("expert_"))
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is packed for the kernels. Any other tensor is stored as plain floats."""
+        return self.kind not in ("norm", "plain")
 
     @property
     def bias_name(self) -> str:
@@ -95,6 +100,8 @@ def _attention(model: ModelSpec, attention: ModelSpec.Attention) -> Iterator[Ten
     keys = replace(queries, of_queries=False)
     rotary = (size, 2 * len(model.ropes[attention.rope].frequencies))
     yield TensorSpec("query", "linear", (attention.heads * size, hidden), ByRows(queries), rotary=rotary)
+    if attention.output_gate:
+        yield TensorSpec("query_gate", "linear", (attention.heads * size, hidden), ByRows(queries))
     yield TensorSpec("key", "linear", (attention.kv_heads * size, hidden), ByRows(keys), rotary=rotary)
     yield TensorSpec("value", "linear", (attention.kv_heads * size, hidden), ByRows(keys))
     if attention.HasField("qk_norm"):
@@ -103,11 +110,31 @@ def _attention(model: ModelSpec, attention: ModelSpec.Attention) -> Iterator[Ten
     yield TensorSpec("output", "linear", (hidden, attention.heads * size), ByColumns(queries))
 
 
+def _delta_net(model: ModelSpec, net: ModelSpec.DeltaNet) -> Iterator[TensorSpec]:
+    hidden = model.hidden_size
+    keys = Heads(net.value_heads, net.key_heads, net.key_size, of_queries=False)
+    values = Heads(net.value_heads, net.key_heads, net.value_size, of_queries=True)
+    heads = replace(values, head_size=1)
+    convolved = {"query": keys, "key": keys, "value": values}
+    for role, axis in (convolved | {"gate": values}).items():
+        yield TensorSpec(f"delta_{role}", "linear", (axis.size, hidden), ByRows(axis))
+    for role in ("beta", "alpha"):  # tiny, and their errors add up in the state
+        yield TensorSpec(f"delta_{role}", "linear", (heads.size, hidden), ByRows(heads), Rounding.ONLY_BY_RULE)
+    for role, axis in convolved.items():
+        yield TensorSpec(f"delta_{role}_filter", "plain", (axis.size, net.taps), ByRows(axis), Rounding.NEVER)
+    for role in ("decay", "time_bias"):
+        yield TensorSpec(f"delta_{role}", "plain", (heads.size,), ByRows(heads), Rounding.NEVER)
+    yield TensorSpec("delta_norm", "plain", (net.value_size,), Copied(), Rounding.NEVER)
+    yield TensorSpec("delta_output", "linear", (hidden, values.size), ByColumns(values))
+
+
 def _mlp(model: ModelSpec, mlp: ModelSpec.Mlp) -> Iterator[TensorSpec]:
     inputs = ("gate", "up") if mlp.gated else ("up",)
     for role in inputs:
         yield TensorSpec(role, "linear", (mlp.size, model.hidden_size), ByRows(Units(mlp.size)))
     yield TensorSpec("down", "linear", (model.hidden_size, mlp.size), ByColumns(Units(mlp.size), inputs))
+    if mlp.output_gate:
+        yield TensorSpec("mlp_gate", "router", (1, model.hidden_size), Copied(), Rounding.ONLY_BY_RULE)
 
 
 def _experts(model: ModelSpec, experts: ModelSpec.Experts) -> Iterator[TensorSpec]:
@@ -118,4 +145,8 @@ def _experts(model: ModelSpec, experts: ModelSpec.Experts) -> Iterator[TensorSpe
         yield from (replace(part, role=f"expert_{part.role}", expert=expert) for part in parts)
 
 
-_MIXERS = {"attention": _attention}  # by their fields in `ModelSpec.Layer`
+# By their fields in `ModelSpec.Layer`.
+_MIXERS: dict[str, Callable[[ModelSpec, Any], Iterator[TensorSpec]]] = {
+    "attention": _attention,
+    "delta_net": _delta_net,
+}

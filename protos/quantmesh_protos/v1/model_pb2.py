@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from quantmesh_protos.v1 import inference_pb2 as quantmesh__protos_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fquantmesh_protos/v1/model.proto\x12\x0cquantmesh.v1\x1a#quantmesh_protos/v1/inference.proto\"\xa9\x0b\n\tModelSpec\x12\x14\n\x0c\x61rchitecture\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\x15\n\rmax_positions\x18\x04 \x01(\r\x12-\n\x06layers\x18\x05 \x03(\x0b\x32\x1d.quantmesh.v1.ModelSpec.Layer\x12+\n\x05ropes\x18\x06 \x03(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Rope\x12\x30\n\nfinal_norm\x18\x07 \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x16\n\x0etied_embedding\x18\x08 \x01(\x08\x12\x17\n\x0f\x65mbedding_scale\x18\t \x01(\x02\x12\x11\n\tlogit_cap\x18\n \x01(\x02\x12\x18\n\x0blogit_scale\x18\x0b \x01(\x02H\x00\x88\x01\x01\x1a\x64\n\x04Norm\x12/\n\x04kind\x18\x01 \x01(\x0e\x32!.quantmesh.v1.ModelSpec.Norm.Kind\x12\x0f\n\x07\x65psilon\x18\x02 \x01(\x02\"\x1a\n\x04Kind\x12\x07\n\x03RMS\x10\x00\x12\t\n\x05LAYER\x10\x01\x1a\xee\x01\n\tAttention\x12\r\n\x05heads\x18\x01 \x01(\r\x12\x10\n\x08kv_heads\x18\x02 \x01(\r\x12\x11\n\thead_size\x18\x03 \x01(\r\x12\r\n\x05scale\x18\x04 \x01(\x02\x12\x10\n\x08soft_cap\x18\x05 \x01(\x02\x12\x0e\n\x06window\x18\x06 \x01(\r\x12\x11\n\x04rope\x18\x07 \x01(\rH\x00\x88\x01\x01\x12-\n\x07qk_norm\x18\x08 \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x14\n\x0cquery_growth\x18\t \x01(\x02\x12\x1b\n\x13query_growth_period\x18\n \x01(\rB\x07\n\x05_rope\x1a\x85\x01\n\x03Mlp\x12\x0c\n\x04size\x18\x01 \x01(\r\x12:\n\nactivation\x18\x02 \x01(\x0e\x32&.quantmesh.v1.ModelSpec.Mlp.Activation\x12\r\n\x05gated\x18\x03 \x01(\x08\"%\n\nActivation\x12\x08\n\x04SILU\x10\x00\x12\r\n\tGELU_TANH\x10\x01\x1ag\n\x07\x45xperts\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06\x61\x63tive\x18\x02 \x01(\r\x12\x13\n\x0brenormalize\x18\x03 \x01(\x08\x12(\n\x03mlp\x18\x04 \x01(\x0b\x32\x1b.quantmesh.v1.ModelSpec.Mlp\x1a\x9e\x03\n\x05Layer\x12\x36\n\tattention\x18\x01 \x01(\x0b\x32!.quantmesh.v1.ModelSpec.AttentionH\x00\x12(\n\x03mlp\x18\x08 \x01(\x0b\x32\x1b.quantmesh.v1.ModelSpec.Mlp\x12\x30\n\x07\x65xperts\x18\t \x01(\x0b\x32\x1f.quantmesh.v1.ModelSpec.Experts\x12\x30\n\nmixer_norm\x18\x0c \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12.\n\x08mlp_norm\x18\r \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x35\n\x0fpost_mixer_norm\x18\x0e \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x33\n\rpost_mlp_norm\x18\x0f \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x19\n\x0cupdate_scale\x18\x10 \x01(\x02H\x01\x88\x01\x01\x42\x07\n\x05mixerB\x0f\n\r_update_scale\x1a\x61\n\x04Rope\x12\x13\n\x0b\x66requencies\x18\x01 \x03(\x02\x12\x11\n\tmagnitude\x18\x02 \x01(\x02\x12\x18\n\x10long_frequencies\x18\x03 \x03(\x02\x12\x17\n\x0fshort_positions\x18\x04 \x01(\rB\x0e\n\x0c_logit_scale\"\xd2\x02\n\x08TextSpec\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x19\n\x11tokenizer_problem\x18\x02 \x01(\t\x12\x15\n\rchat_template\x18\x03 \x01(\t\x12\x41\n\x0especial_tokens\x18\x04 \x03(\x0b\x32).quantmesh.v1.TextSpec.SpecialTokensEntry\x12\x15\n\rend_token_ids\x18\x05 \x03(\r\x12\x15\n\rtool_template\x18\x06 \x01(\t\x12\x37\n\x11sampling_defaults\x18\x07 \x01(\x0b\x32\x1c.quantmesh.v1.SamplingParams\x12\x1c\n\x14parse_special_tokens\x18\x08 \x01(\x08\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x97\x05\n\x08Manifest\x12\x16\n\x0elayout_version\x18\x01 \x01(\r\x12\x0e\n\x06source\x18\x02 \x01(\t\x12%\n\x04spec\x18\x03 \x01(\x0b\x32\x17.quantmesh.v1.ModelSpec\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x14\n\x0cquantization\x18\x05 \x01(\t\x12$\n\x04text\x18\x06 \x01(\x0b\x32\x16.quantmesh.v1.TextSpec\x12,\n\x06shards\x18\x07 \x03(\x0b\x32\x1c.quantmesh.v1.Manifest.Shard\x12\x0f\n\x07notices\x18\x08 \x03(\t\x12\x16\n\x0epassed_through\x18\t \x01(\x08\x12\x0f\n\x07version\x18\n \x01(\t\x1a\x35\n\x05\x41rray\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x1a\xa0\x01\n\x06Tensor\x12\x0e\n\x06layout\x18\x01 \x01(\t\x12\x39\n\x06\x61rrays\x18\x02 \x03(\x0b\x32).quantmesh.v1.Manifest.Tensor.ArraysEntry\x1aK\n\x0b\x41rraysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.quantmesh.v1.Manifest.Array:\x02\x38\x01\x1a\xae\x01\n\x05Shard\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12:\n\x07tensors\x18\x03 \x03(\x0b\x32).quantmesh.v1.Manifest.Shard.TensorsEntry\x1aM\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.quantmesh.v1.Manifest.Tensor:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fquantmesh_protos/v1/model.proto\x12\x0cquantmesh.v1\x1a#quantmesh_protos/v1/inference.proto\"\x9f\r\n\tModelSpec\x12\x14\n\x0c\x61rchitecture\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x13\n\x0bhidden_size\x18\x03 \x01(\r\x12\x15\n\rmax_positions\x18\x04 \x01(\r\x12-\n\x06layers\x18\x05 \x03(\x0b\x32\x1d.quantmesh.v1.ModelSpec.Layer\x12+\n\x05ropes\x18\x06 \x03(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Rope\x12\x30\n\nfinal_norm\x18\x07 \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x16\n\x0etied_embedding\x18\x08 \x01(\x08\x12\x17\n\x0f\x65mbedding_scale\x18\t \x01(\x02\x12\x11\n\tlogit_cap\x18\n \x01(\x02\x12\x18\n\x0blogit_scale\x18\x0b \x01(\x02H\x00\x88\x01\x01\x1a\x64\n\x04Norm\x12/\n\x04kind\x18\x01 \x01(\x0e\x32!.quantmesh.v1.ModelSpec.Norm.Kind\x12\x0f\n\x07\x65psilon\x18\x02 \x01(\x02\"\x1a\n\x04Kind\x12\x07\n\x03RMS\x10\x00\x12\t\n\x05LAYER\x10\x01\x1a\x83\x02\n\tAttention\x12\r\n\x05heads\x18\x01 \x01(\r\x12\x10\n\x08kv_heads\x18\x02 \x01(\r\x12\x11\n\thead_size\x18\x03 \x01(\r\x12\r\n\x05scale\x18\x04 \x01(\x02\x12\x10\n\x08soft_cap\x18\x05 \x01(\x02\x12\x0e\n\x06window\x18\x06 \x01(\r\x12\x11\n\x04rope\x18\x07 \x01(\rH\x00\x88\x01\x01\x12-\n\x07qk_norm\x18\x08 \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x14\n\x0cquery_growth\x18\t \x01(\x02\x12\x1b\n\x13query_growth_period\x18\n \x01(\r\x12\x13\n\x0boutput_gate\x18\x0b \x01(\x08\x42\x07\n\x05_rope\x1a\x92\x01\n\x08\x44\x65ltaNet\x12\x11\n\tkey_heads\x18\x01 \x01(\r\x12\x13\n\x0bvalue_heads\x18\x02 \x01(\r\x12\x10\n\x08key_size\x18\x03 \x01(\r\x12\x12\n\nvalue_size\x18\x04 \x01(\r\x12\x0c\n\x04taps\x18\x05 \x01(\r\x12*\n\x04norm\x18\x06 \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x1a\x9a\x01\n\x03Mlp\x12\x0c\n\x04size\x18\x01 \x01(\r\x12:\n\nactivation\x18\x02 \x01(\x0e\x32&.quantmesh.v1.ModelSpec.Mlp.Activation\x12\r\n\x05gated\x18\x03 \x01(\x08\x12\x13\n\x0boutput_gate\x18\x04 \x01(\x08\"%\n\nActivation\x12\x08\n\x04SILU\x10\x00\x12\r\n\tGELU_TANH\x10\x01\x1ag\n\x07\x45xperts\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06\x61\x63tive\x18\x02 \x01(\r\x12\x13\n\x0brenormalize\x18\x03 \x01(\x08\x12(\n\x03mlp\x18\x04 \x01(\x0b\x32\x1b.quantmesh.v1.ModelSpec.Mlp\x1a\xd5\x03\n\x05Layer\x12\x36\n\tattention\x18\x01 \x01(\x0b\x32!.quantmesh.v1.ModelSpec.AttentionH\x00\x12\x35\n\tdelta_net\x18\x02 \x01(\x0b\x32 .quantmesh.v1.ModelSpec.DeltaNetH\x00\x12(\n\x03mlp\x18\x08 \x01(\x0b\x32\x1b.quantmesh.v1.ModelSpec.Mlp\x12\x30\n\x07\x65xperts\x18\t \x01(\x0b\x32\x1f.quantmesh.v1.ModelSpec.Experts\x12\x30\n\nmixer_norm\x18\x0c \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12.\n\x08mlp_norm\x18\r \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x35\n\x0fpost_mixer_norm\x18\x0e \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x33\n\rpost_mlp_norm\x18\x0f \x01(\x0b\x32\x1c.quantmesh.v1.ModelSpec.Norm\x12\x19\n\x0cupdate_scale\x18\x10 \x01(\x02H\x01\x88\x01\x01\x42\x07\n\x05mixerB\x0f\n\r_update_scale\x1a\x61\n\x04Rope\x12\x13\n\x0b\x66requencies\x18\x01 \x03(\x02\x12\x11\n\tmagnitude\x18\x02 \x01(\x02\x12\x18\n\x10long_frequencies\x18\x03 \x03(\x02\x12\x17\n\x0fshort_positions\x18\x04 \x01(\rB\x0e\n\x0c_logit_scale\"\xd2\x02\n\x08TextSpec\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x19\n\x11tokenizer_problem\x18\x02 \x01(\t\x12\x15\n\rchat_template\x18\x03 \x01(\t\x12\x41\n\x0especial_tokens\x18\x04 \x03(\x0b\x32).quantmesh.v1.TextSpec.SpecialTokensEntry\x12\x15\n\rend_token_ids\x18\x05 \x03(\r\x12\x15\n\rtool_template\x18\x06 \x01(\t\x12\x37\n\x11sampling_defaults\x18\x07 \x01(\x0b\x32\x1c.quantmesh.v1.SamplingParams\x12\x1c\n\x14parse_special_tokens\x18\x08 \x01(\x08\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x97\x05\n\x08Manifest\x12\x16\n\x0elayout_version\x18\x01 \x01(\r\x12\x0e\n\x06source\x18\x02 \x01(\t\x12%\n\x04spec\x18\x03 \x01(\x0b\x32\x17.quantmesh.v1.ModelSpec\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x14\n\x0cquantization\x18\x05 \x01(\t\x12$\n\x04text\x18\x06 \x01(\x0b\x32\x16.quantmesh.v1.TextSpec\x12,\n\x06shards\x18\x07 \x03(\x0b\x32\x1c.quantmesh.v1.Manifest.Shard\x12\x0f\n\x07notices\x18\x08 \x03(\t\x12\x16\n\x0epassed_through\x18\t \x01(\x08\x12\x0f\n\x07version\x18\n \x01(\t\x1a\x35\n\x05\x41rray\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x1a\xa0\x01\n\x06Tensor\x12\x0e\n\x06layout\x18\x01 \x01(\t\x12\x39\n\x06\x61rrays\x18\x02 \x03(\x0b\x32).quantmesh.v1.Manifest.Tensor.ArraysEntry\x1aK\n\x0b\x41rraysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.quantmesh.v1.Manifest.Array:\x02\x38\x01\x1a\xae\x01\n\x05Shard\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12:\n\x07tensors\x18\x03 \x03(\x0b\x32).quantmesh.v1.Manifest.Shard.TensorsEntry\x1aM\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.quantmesh.v1.Manifest.Tensor:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,37 +39,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MANIFEST_SHARD_TENSORSENTRY']._loaded_options = None
   _globals['_MANIFEST_SHARD_TENSORSENTRY']._serialized_options = b'8\001'
   _globals['_MODELSPEC']._serialized_start=87
-  _globals['_MODELSPEC']._serialized_end=1536
+  _globals['_MODELSPEC']._serialized_end=1782
   _globals['_MODELSPEC_NORM']._serialized_start=422
   _globals['_MODELSPEC_NORM']._serialized_end=522
   _globals['_MODELSPEC_NORM_KIND']._serialized_start=496
   _globals['_MODELSPEC_NORM_KIND']._serialized_end=522
   _globals['_MODELSPEC_ATTENTION']._serialized_start=525
-  _globals['_MODELSPEC_ATTENTION']._serialized_end=763
-  _globals['_MODELSPEC_MLP']._serialized_start=766
-  _globals['_MODELSPEC_MLP']._serialized_end=899
-  _globals['_MODELSPEC_MLP_ACTIVATION']._serialized_start=862
-  _globals['_MODELSPEC_MLP_ACTIVATION']._serialized_end=899
-  _globals['_MODELSPEC_EXPERTS']._serialized_start=901
-  _globals['_MODELSPEC_EXPERTS']._serialized_end=1004
-  _globals['_MODELSPEC_LAYER']._serialized_start=1007
-  _globals['_MODELSPEC_LAYER']._serialized_end=1421
-  _globals['_MODELSPEC_ROPE']._serialized_start=1423
-  _globals['_MODELSPEC_ROPE']._serialized_end=1520
-  _globals['_TEXTSPEC']._serialized_start=1539
-  _globals['_TEXTSPEC']._serialized_end=1877
-  _globals['_TEXTSPEC_SPECIALTOKENSENTRY']._serialized_start=1825
-  _globals['_TEXTSPEC_SPECIALTOKENSENTRY']._serialized_end=1877
-  _globals['_MANIFEST']._serialized_start=1880
-  _globals['_MANIFEST']._serialized_end=2543
-  _globals['_MANIFEST_ARRAY']._serialized_start=2150
-  _globals['_MANIFEST_ARRAY']._serialized_end=2203
-  _globals['_MANIFEST_TENSOR']._serialized_start=2206
-  _globals['_MANIFEST_TENSOR']._serialized_end=2366
-  _globals['_MANIFEST_TENSOR_ARRAYSENTRY']._serialized_start=2291
-  _globals['_MANIFEST_TENSOR_ARRAYSENTRY']._serialized_end=2366
-  _globals['_MANIFEST_SHARD']._serialized_start=2369
-  _globals['_MANIFEST_SHARD']._serialized_end=2543
-  _globals['_MANIFEST_SHARD_TENSORSENTRY']._serialized_start=2466
-  _globals['_MANIFEST_SHARD_TENSORSENTRY']._serialized_end=2543
+  _globals['_MODELSPEC_ATTENTION']._serialized_end=784
+  _globals['_MODELSPEC_DELTANET']._serialized_start=787
+  _globals['_MODELSPEC_DELTANET']._serialized_end=933
+  _globals['_MODELSPEC_MLP']._serialized_start=936
+  _globals['_MODELSPEC_MLP']._serialized_end=1090
+  _globals['_MODELSPEC_MLP_ACTIVATION']._serialized_start=1053
+  _globals['_MODELSPEC_MLP_ACTIVATION']._serialized_end=1090
+  _globals['_MODELSPEC_EXPERTS']._serialized_start=1092
+  _globals['_MODELSPEC_EXPERTS']._serialized_end=1195
+  _globals['_MODELSPEC_LAYER']._serialized_start=1198
+  _globals['_MODELSPEC_LAYER']._serialized_end=1667
+  _globals['_MODELSPEC_ROPE']._serialized_start=1669
+  _globals['_MODELSPEC_ROPE']._serialized_end=1766
+  _globals['_TEXTSPEC']._serialized_start=1785
+  _globals['_TEXTSPEC']._serialized_end=2123
+  _globals['_TEXTSPEC_SPECIALTOKENSENTRY']._serialized_start=2071
+  _globals['_TEXTSPEC_SPECIALTOKENSENTRY']._serialized_end=2123
+  _globals['_MANIFEST']._serialized_start=2126
+  _globals['_MANIFEST']._serialized_end=2789
+  _globals['_MANIFEST_ARRAY']._serialized_start=2396
+  _globals['_MANIFEST_ARRAY']._serialized_end=2449
+  _globals['_MANIFEST_TENSOR']._serialized_start=2452
+  _globals['_MANIFEST_TENSOR']._serialized_end=2612
+  _globals['_MANIFEST_TENSOR_ARRAYSENTRY']._serialized_start=2537
+  _globals['_MANIFEST_TENSOR_ARRAYSENTRY']._serialized_end=2612
+  _globals['_MANIFEST_SHARD']._serialized_start=2615
+  _globals['_MANIFEST_SHARD']._serialized_end=2789
+  _globals['_MANIFEST_SHARD_TENSORSENTRY']._serialized_start=2712
+  _globals['_MANIFEST_SHARD_TENSORSENTRY']._serialized_end=2789
 # @@protoc_insertion_point(module_scope)

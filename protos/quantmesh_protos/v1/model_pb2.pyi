@@ -80,6 +80,7 @@ class ModelSpec(_message.Message):
         QK_NORM_FIELD_NUMBER: _builtins.int
         QUERY_GROWTH_FIELD_NUMBER: _builtins.int
         QUERY_GROWTH_PERIOD_FIELD_NUMBER: _builtins.int
+        OUTPUT_GATE_FIELD_NUMBER: _builtins.int
         heads: _builtins.int
         kv_heads: _builtins.int
         head_size: _builtins.int
@@ -94,6 +95,8 @@ class ModelSpec(_message.Message):
         query_growth: _builtins.float
         """A query at position p is multiplied by 1 + query_growth * ln(1 + floor(p / query_growth_period))."""
         query_growth_period: _builtins.int
+        output_gate: _builtins.bool
+        """The heads are multiplied by the sigmoid of "query_gate"."""
         @_builtins.property
         def qk_norm(self) -> Global___ModelSpec.Norm:
             """Of each query and key head, before RoPE."""
@@ -111,14 +114,57 @@ class ModelSpec(_message.Message):
             qk_norm: Global___ModelSpec.Norm | None = ...,
             query_growth: _builtins.float = ...,
             query_growth_period: _builtins.int = ...,
+            output_gate: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_rope", b"_rope", "qk_norm", b"qk_norm", "rope", b"rope"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_rope", b"_rope", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "qk_norm", b"qk_norm", "query_growth", b"query_growth", "query_growth_period", b"query_growth_period", "rope", b"rope", "scale", b"scale", "soft_cap", b"soft_cap", "window", b"window"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_rope", b"_rope", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "output_gate", b"output_gate", "qk_norm", b"qk_norm", "query_growth", b"query_growth", "query_growth_period", b"query_growth_period", "rope", b"rope", "scale", b"scale", "soft_cap", b"soft_cap", "window", b"window"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__rope: _TypeAlias = _typing.Literal["rope"]  # noqa: Y015
         _WhichOneofArgType__rope: _TypeAlias = _typing.Literal["_rope", b"_rope"]  # noqa: Y015
         def WhichOneof(self, oneof_group: _WhichOneofArgType__rope) -> _WhichOneofReturnType__rope | None: ...
+
+    @_typing.final
+    class DeltaNet(_message.Message):
+        """A gated delta net. Value head j reads key head j / (value_heads / key_heads).
+
+        Tensors: "delta_" followed by "query", "key", "value", "gate", "beta", "alpha" and "output", which are matrices;
+        "query_filter", "key_filter" and "value_filter", each [channel, tap]; and "decay", "time_bias" and "norm".
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_HEADS_FIELD_NUMBER: _builtins.int
+        VALUE_HEADS_FIELD_NUMBER: _builtins.int
+        KEY_SIZE_FIELD_NUMBER: _builtins.int
+        VALUE_SIZE_FIELD_NUMBER: _builtins.int
+        TAPS_FIELD_NUMBER: _builtins.int
+        NORM_FIELD_NUMBER: _builtins.int
+        key_heads: _builtins.int
+        value_heads: _builtins.int
+        key_size: _builtins.int
+        value_size: _builtins.int
+        taps: _builtins.int
+        """Of the causal convolution."""
+        @_builtins.property
+        def norm(self) -> Global___ModelSpec.Norm:
+            """Of each value head, before the gate."""
+
+        def __init__(
+            self,
+            *,
+            key_heads: _builtins.int = ...,
+            value_heads: _builtins.int = ...,
+            key_size: _builtins.int = ...,
+            value_size: _builtins.int = ...,
+            taps: _builtins.int = ...,
+            norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key_heads", b"key_heads", "key_size", b"key_size", "norm", b"norm", "taps", b"taps", "value_heads", b"value_heads", "value_size", b"value_size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Mlp(_message.Message):
@@ -142,19 +188,23 @@ class ModelSpec(_message.Message):
         SIZE_FIELD_NUMBER: _builtins.int
         ACTIVATION_FIELD_NUMBER: _builtins.int
         GATED_FIELD_NUMBER: _builtins.int
+        OUTPUT_GATE_FIELD_NUMBER: _builtins.int
         size: _builtins.int
         activation: Global___ModelSpec.Mlp.Activation.ValueType
         gated: _builtins.bool
+        output_gate: _builtins.bool
+        """Its output is multiplied by the sigmoid of "mlp_gate", which has one row. Not for a routed expert."""
         def __init__(
             self,
             *,
             size: _builtins.int = ...,
             activation: Global___ModelSpec.Mlp.Activation.ValueType = ...,
             gated: _builtins.bool = ...,
+            output_gate: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "gated", b"gated", "size", b"size"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "gated", b"gated", "output_gate", b"output_gate", "size", b"size"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -195,6 +245,7 @@ class ModelSpec(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         ATTENTION_FIELD_NUMBER: _builtins.int
+        DELTA_NET_FIELD_NUMBER: _builtins.int
         MLP_FIELD_NUMBER: _builtins.int
         EXPERTS_FIELD_NUMBER: _builtins.int
         MIXER_NORM_FIELD_NUMBER: _builtins.int
@@ -206,6 +257,8 @@ class ModelSpec(_message.Message):
         """Multiplies each part's output as it joins the residual."""
         @_builtins.property
         def attention(self) -> Global___ModelSpec.Attention: ...
+        @_builtins.property
+        def delta_net(self) -> Global___ModelSpec.DeltaNet: ...
         @_builtins.property
         def mlp(self) -> Global___ModelSpec.Mlp:
             """The feed-forward part is the sum of those that are set."""
@@ -228,6 +281,7 @@ class ModelSpec(_message.Message):
             self,
             *,
             attention: Global___ModelSpec.Attention | None = ...,
+            delta_net: Global___ModelSpec.DeltaNet | None = ...,
             mlp: Global___ModelSpec.Mlp | None = ...,
             experts: Global___ModelSpec.Experts | None = ...,
             mixer_norm: Global___ModelSpec.Norm | None = ...,
@@ -236,13 +290,13 @@ class ModelSpec(_message.Message):
             post_mlp_norm: Global___ModelSpec.Norm | None = ...,
             update_scale: _builtins.float | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "update_scale", b"update_scale"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "update_scale", b"update_scale"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "update_scale", b"update_scale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "update_scale", b"update_scale"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__update_scale: _TypeAlias = _typing.Literal["update_scale"]  # noqa: Y015
         _WhichOneofArgType__update_scale: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale"]  # noqa: Y015
-        _WhichOneofReturnType_mixer: _TypeAlias = _typing.Literal["attention"]  # noqa: Y015
+        _WhichOneofReturnType_mixer: _TypeAlias = _typing.Literal["attention", "delta_net"]  # noqa: Y015
         _WhichOneofArgType_mixer: _TypeAlias = _typing.Literal["mixer", b"mixer"]  # noqa: Y015
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__update_scale) -> _WhichOneofReturnType__update_scale | None: ...

@@ -13,8 +13,8 @@ def request(name, prompt, output=100):
     return Request(name, [name] * prompt, prompt + output)
 
 
-def make_scheduler(pages, max_running, token_budget, retained=0, windows=(0,)):
-    return Scheduler(CacheManager(pages, windows, retained), max_running, token_budget)
+def make_scheduler(pages, max_running, token_budget, retained=0, windows=(0,), slots=0):
+    return Scheduler(CacheManager(pages, windows, retained, slots), max_running, token_budget)
 
 
 def step(scheduler):
@@ -221,21 +221,33 @@ def test_a_shared_beginning_far_from_any_end_is_reused_by_the_third_request(wind
     st.sampled_from([0, 1, 4, 30]),
     st.sampled_from([(0,), (0,), (20,), (0, 1), (0, 16, 16), (0, 17, 40)]),
     st.integers(0, 6),
+    st.sampled_from([0, 0, 1, 2, 3, 8]),
     st.randoms(use_true_random=False),
 )
-def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, retained, windows, spare, chance):
+def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, retained, windows, spare, slots, chance):
     total = pages_needed(windows, 128) + spare
-    scheduler = make_scheduler(total, max_running=3, token_budget=budget, retained=retained, windows=windows)
-    pool, stored = scheduler.cache.pool, {}
+    scheduler = make_scheduler(
+        total, max_running=3, token_budget=budget, retained=retained, windows=windows, slots=slots
+    )
+    pool, stored, states = scheduler.cache.pool, {}, {-1: []}
 
     def checked_step():
-        pool.limit = chance.choice([total, total, total, total // 2, 1])
-        if pool.shrink():
+        scheduler.cache.limit(chance.choice([total, total, total, total // 2, 1]))
+        if firsts := scheduler.cache.shrink():
+            for slot in [slot for slot in states if slot >= firsts[1]]:
+                del states[slot]
             for slot in [slot for slot in stored if slot[0] >= pool.touched]:
                 del stored[slot]
         batch = step(scheduler)
         assert 1 <= len(batch.tokens) <= budget
         assert len(batch.chunks) <= 3
+        if slots:
+            sources, written = batch.arrays["state_sources"].tolist(), batch.arrays["state_slots"].tolist()
+            assert len(set(written)) == len(written)
+            for (each, start, stop, _), source, slot in zip(batch.chunks, sources, written, strict=True):
+                assert states[source] == each.tokens[:start]
+                assert source == slot or source not in written
+                states[slot] = each.tokens[:stop]
         for group, window in enumerate(windows):
             pages = batch.arrays[f"pages.{group}"].tolist()
             tables = zip(batch.arrays[f"page_counts.{group}"], batch.arrays[f"skipped_pages.{group}"], strict=True)
@@ -260,3 +272,4 @@ def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, reta
         checked_step()
     assert all(len(each.tokens) == each.limit for each in requests)
     assert pool.used == 0
+    assert not slots or scheduler.cache.states.pool.used == 0

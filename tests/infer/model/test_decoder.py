@@ -7,8 +7,9 @@ from quantmesh_infer.model.decoder import Decoder
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels import cpu, reference
 from quantmesh_kernels.ops import StepConfig
-from tests.support import llama_cpp, loading, tiny
+from tests.support import converter, llama_cpp, loading, tiny
 from tests.support.compare import MATCH, relative_error
+from tests.support.families import MODELS
 from tests.support.gguf_export import Type, export
 from tests.support.steps import batch_of
 from tests.support.weights import INSTRUCTION_SETS, on
@@ -18,7 +19,9 @@ PAGES = 40
 
 def compile_model(model, backend, **settings):
     with loading.entry(model) as entry:
-        step = backend(Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(256, PAGES, **settings))
+        step = backend(
+            Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(256, PAGES, state_slots=PAGES, **settings)
+        )
     return lambda batch: step(batch)["logits"]
 
 
@@ -92,3 +95,24 @@ def test_the_recorded_program_does_not_grow_with_the_experts(tmp_path):
     assert counts[0] == counts[1] < 20 * 48
     logits = step(batch_of(tiny.TOKENS[:8], [(0, 8, [0])], range(8)))["logits"]
     assert relative_error(logits, tiny.logits(folder, tiny.TOKENS[:8])) < MATCH
+
+
+@pytest.mark.parametrize("name", ["torch", *INSTRUCTION_SETS])
+def test_delta_nets_match_transformers_in_mixed_batches(tmp_path, name):
+    sizes = {"linear_key_head_dim": 20, "linear_value_head_dim": 87}  # whole tiles of the state, and a ragged end
+    folder = tiny.save(tmp_path, **MODELS["qwen3_5"] | sizes)
+    step = compile_model(folder, reference.compile_step if name == "torch" else on(name), kv_dtype="float32")
+    expected = list(map(functools.partial(tiny.logits, tiny.load(folder)), SEQUENCES))
+    for (index, position), row in run_mixed(step, SEQUENCES, 0).items():
+        assert relative_error(row, expected[index][position]) < MATCH
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_delta_nets_give_the_same_bits_in_any_batch(tmp_path, isa):
+    file = converter.convert(tiny.save(tmp_path, **MODELS["qwen3_5_moe"]), tmp_path / "model.gguf", "q8_0")
+    step = compile_model(file, on(isa))
+    alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    step = compile_model(file, on(isa), threads=3)
+    for seed in range(2):  # the second run finds stale states in its slots
+        for (index, position), row in run_mixed(step, SEQUENCES, seed).items():
+            assert row.tobytes() == alone[index][position].tobytes()

@@ -29,6 +29,12 @@ def test_safetensors_and_gguf_match_transformers(tmp_path, name):
     assert error(folder, expected) < MATCH
     entry = FAMILIES[MODELS[name]["model_type"]]
     assert ("vision tower is not loaded" in loading.notices(folder)) == bool(entry.wrapper)
+    if all_families()[
+        MODELS[name]["model_type"]
+    ].transposed_experts:  # as published, and not as transformers saves them
+        stacks = {key: each for key, each in load_file(folder / "model.safetensors").items() if ".experts." in key}
+        tiny.edit_tensors(folder, {key: each.transpose(1, 2) for key, each in stacks.items()})
+        assert error(folder, expected) < MATCH
     if entry.converts:
         # The converter leaves the window out of a Mistral's file.
         seen = 16 if name == "mistral" else len(tiny.TOKENS)
@@ -112,7 +118,7 @@ def test_configs_in_the_form_that_was_published(tmp_path, name, older):
 
 
 def test_phi2_in_its_first_layout_needs_no_remote_code(tmp_path):
-    expected = tiny.logits(tiny.save(tmp_path, **MODELS["phi2"] | {"intermediate_size": 1280}))
+    expected = tiny.logits(tiny.save(tmp_path, **MODELS["phi2"]))
     renames = {
         "model.embed_tokens": "transformer.embd.wte",
         "model.layers": "transformer.h",

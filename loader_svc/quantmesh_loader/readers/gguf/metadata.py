@@ -24,9 +24,13 @@ def find_gguf_family(metadata: Settings) -> tuple[Family, Gguf]:
 
 
 def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Settings:
-    """Makes the config that the model would have in transformers. RoPE's tensors are taken out of `stored`."""
+    """Makes the config that the model would have in transformers. It takes what that covers out of `stored`."""
     own = metadata.under(form.architecture)
     hidden, heads, layers = own.count("embedding_length"), own.count("attention.head_count"), own.count("block_count")
+    drafting = own.count("nextn_predict_layers", 0, least=0, most=min(layers - 1, 64))  # they change no answer
+    prefixes = tuple(f"blk.{layer}." for layer in range(layers - drafting, layers))
+    for name in [name for name in stored if name.startswith(prefixes)]:
+        del stored[name]
     head_size = own.count("attention.key_length", hidden // heads, most=4096)
     if "token_embd.weight" not in stored:
         raise metadata.error("the tensor token_embd.weight is missing")
@@ -34,8 +38,8 @@ def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Se
     config: dict[str, Any] = {
         "vocab_size": stored["token_embd.weight"].shape[0],
         "hidden_size": hidden,
-        "intermediate_size": own.count("feed_forward_length"),
-        "num_hidden_layers": layers,
+        "intermediate_size": own.count("feed_forward_length", 0, least=0) or None,
+        "num_hidden_layers": layers - drafting,
         "num_attention_heads": heads,
         "num_key_value_heads": own.count("attention.head_count_kv", heads),
         "head_dim": head_size,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Tensor, infer_dtype
 from quantmesh_loader.readers.binding import biased_roles, bind, check_shape, pop_tensor
 from quantmesh_loader.readers.gguf.metadata import find_gguf_family, make_config
@@ -27,16 +28,18 @@ def read_checkpoint(source: Source) -> Checkpoint:
     if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:
         raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")
     unused = list_tensors(headers, source.headers_only)
-    if any(name.startswith(("v.", "mm.")) for name in unused):
+    if any(name.startswith(("v.", "mm.")) or name.endswith(".ssm_dt") for name in unused):
         raise metadata.error(
-            "this file has its vision tower inside, as Ollama's own do, and their metadata differs from llama.cpp's; "
+            "this file is in Ollama's own dialect of GGUF, whose metadata does not say all that is needed; "
             "use a GGUF file from the Hub"
         )
     config = make_config(form, metadata, unused)
     spec = family.make_spec(config)
 
-    def take(module: str, part: str, shape: Shape) -> Tensor:
-        tensor = pop_tensor(origin, unused, f"{module}.{part}")
+    def take(module: str, part: str, shape: Shape, is_matrix: bool) -> Tensor:
+        tensor = pop_tensor(origin, unused, module if module in unused else f"{module}.{part}")
+        if is_matrix and (1, *tensor.shape) == shape:
+            return _as_row(tensor)
         check_shape(origin, tensor.name, tensor.shape, shape)
         if tensor.format == "NVFP4":
             unused.pop(f"{module}.input_scale", None)  # for 4-bit activations
@@ -46,7 +49,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
         return replace(tensor, shape=shape)
 
     biased = {*family.biased, *biased_roles(spec, form.names, unused)}
-    tensors = bind(origin, spec, form.names, family.names, biased, unused, take)
+    tensors = bind(origin, spec, form, family.names, biased, unused, take)
     if form.interleaved_rope:
         for each in tensor_specs(spec):
             for name in (each.name, each.bias_name):
@@ -65,6 +68,11 @@ def _read_parts(paths: Sequence[Path]) -> list[Header]:
                 f"as in NAME-{own[0]:05}-of-{own[1]:05}.gguf"
             )
     return headers
+
+
+def _as_row(vector: Tensor) -> Tensor:
+    """Reads a vector as a matrix of one row, which is how GGUF stores such a matrix."""
+    return replace(vector, shape=(1, *vector.shape), read=lambda rows: QuantWeight(vector.read_vector()[None][rows]))
 
 
 def _scaled(tensor: Tensor, factors: Tensor) -> Tensor:

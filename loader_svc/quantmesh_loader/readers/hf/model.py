@@ -61,7 +61,8 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
     """Binds a folder's arrays to its model. `method` is the one that the weights are stored in."""
     family, config = folder.family, folder.config
     spec = family.make_spec(config)
-    unused, names, notices = dict(folder.arrays), family.names, []
+    unused = {name: array for name, array in folder.arrays.items() if not name.startswith(family.unused_prefixes)}
+    names, notices = family.names, []
     if prefix := next((p for p in _TEXT_PREFIXES if f"{p}embed_tokens" in modules_of(unused)), None):
         names = {role: tuple(re.sub(r"^model\.", prefix, name) for name in own) for role, own in names.items()}
         names["head"] = ("lm_head", "language_model.lm_head")
@@ -75,11 +76,11 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
         biased += biased_roles(spec, names, unused)
     recipe, read = methods.open_reader(method, folder.quantization_files, overrides) if method else (None, None)
 
-    def take(name: str, part: str, shape: Shape) -> Tensor:
+    def take(name: str, part: str, shape: Shape, is_matrix: bool) -> Tensor:
         module = Module(folder.origin, name, unused, family.transposed_experts)
-        return read(module, shape) if read and len(shape) == 2 else module.dense(part, shape)
+        return read(module, shape) if read and is_matrix else module.dense(part, shape)
 
-    tensors = bind(folder.origin, spec, names, family.names, biased, unused, take)
+    tensors = bind(folder.origin, spec, replace(family, names=names), family.names, biased, unused, take)
     if family.norm_offset:
         norms = (each.name for each in tensor_specs(spec) if each.kind == "norm")
         tensors |= {name: tensors[name].plus(family.norm_offset) for name in norms}

@@ -1,0 +1,114 @@
+"""Recurrent layers. A row of `segments` is a sequence's first row, its length, its state's source and its slot."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantmesh_kernels.gpu.device import Device
+
+_CONV_COLUMNS = 256
+_SCAN_COLUMNS = 16  # of a head's state, which one program holds in registers
+
+
+@triton.jit
+def _causal_conv(
+    x: tl.tensor,
+    taps: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    segments: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    PAST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    own = segments + 4 * tl.program_id(0)
+    row, length, source, slot = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    old, new = (
+        states + source.to(tl.int64) * PAST * WIDTH + columns,
+        states + slot.to(tl.int64) * PAST * WIDTH + columns,
+    )
+    inputs = x + row.to(tl.int64) * stride + columns
+    for token in range(length):
+        total = tl.zeros((COLUMNS,), tl.float32)
+        for tap in tl.static_range(PAST + 1):
+            at = token - PAST + tap
+            value = tl.load(inputs + at * stride, inside & (at >= 0), 0).to(tl.float32)
+            value += tl.load(old + (PAST + at) * WIDTH, inside & (at < 0) & (source >= 0), 0)
+            total += value * tl.load(taps + columns * (PAST + 1) + tap, inside, 0)
+        tl.store(out + (row + token) * WIDTH + columns, total * tl.sigmoid(total), inside)
+    for kept in tl.static_range(PAST):  # oldest first, so a slot that is its own source is read before it is written
+        back = length - PAST + kept
+        last = tl.load(inputs + back * stride, inside & (back >= 0), 0).to(tl.float32)
+        last += tl.load(old + (PAST + back) * WIDTH, inside & (back < 0) & (source >= 0), 0)
+        tl.debug_barrier()
+        tl.store(new + kept * WIDTH, last, inside)
+
+
+def causal_conv(device: Device, segments: Tensor, taps: Tensor, states: Tensor, x: Tensor) -> Tensor:
+    out, (_, past, width) = device.empty(*x.shape), states.shape
+    _causal_conv[len(segments) // 4, triton.cdiv(width, _CONV_COLUMNS)](
+        x, taps, states, out, segments, x.stride(0), width, past, _CONV_COLUMNS, enable_fp_fusion=True
+    )
+    return out
+
+
+@triton.jit
+def _delta_rule(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    kept: tl.tensor,
+    rates: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    segments: tl.tensor,
+    HEADS: tl.constexpr,
+    SHARERS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    own, head = segments + 4 * tl.program_id(0), tl.program_id(1)
+    row, length, source, slot = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    within, columns = tl.arange(0, triton.next_power_of_2(KEY)), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (within < KEY)[:, None] & (columns < VALUE)[None, :]
+    places = (head * KEY + within[:, None]) * VALUE + columns[None, :]
+    state = tl.load(states + source.to(tl.int64) * HEADS * KEY * VALUE + places, inside & (source >= 0), 0)
+    for token in range(row, row + length):
+        at = (token * (HEADS // SHARERS) + head // SHARERS) * KEY + within
+        key, query = tl.load(keys + at, within < KEY, 0)[:, None], tl.load(queries + at, within < KEY, 0)[:, None]
+        outputs = (token * HEADS + head) * VALUE + columns
+        state *= tl.load(kept + token * HEADS + head)
+        error = tl.load(values + outputs, columns < VALUE, 0) - tl.sum(state * key, 0)
+        state += key * (error * tl.load(rates + token * HEADS + head))[None, :]
+        tl.store(out + outputs, tl.sum(state * query, 0), columns < VALUE)
+    tl.store(states + slot.to(tl.int64) * HEADS * KEY * VALUE + places, state, inside)
+
+
+def delta_rule(
+    device: Device, segments: Tensor, states: Tensor, inputs: tuple[Tensor, ...], kept: Tensor, rates: Tensor
+) -> Tensor:
+    """`inputs` are the queries, keys and values. `kept` and `rates` are each head's two factors for each token."""
+    queries, keys, values = (each.float().contiguous() for each in inputs)
+    heads, value_size = kept.shape[1], states.shape[2]
+    key_size, out = states.shape[1] // heads, device.empty(*values.shape)
+    _delta_rule[len(segments) // 4, heads, triton.cdiv(value_size, _SCAN_COLUMNS)](
+        queries,
+        keys,
+        values,
+        kept.contiguous(),
+        rates.contiguous(),
+        states,
+        out,
+        segments,
+        heads,
+        heads * key_size // keys.shape[1],
+        key_size,
+        value_size,
+        _SCAN_COLUMNS,
+        enable_fp_fusion=True,
+    )
+    return out

@@ -1,0 +1,159 @@
+"""Qwen3.5 and later, dense: three gated delta nets for each attention layer, which has an output gate."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from quantmesh_kernels.weight import QuantWeight
+from quantmesh_loader.checkpoint import Tensor
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.spec import config as read
+from quantmesh_loader.spec.family import Family, Gguf, Interleaving
+from quantmesh_loader.spec.names import GGUF_LAYER, GGUF_NAMES, HF_LAYER, HF_NAMES, under
+from quantmesh_loader.spec.rope import without_sections
+from quantmesh_loader.spec.splits import ByRows, Copied, Heads
+from quantmesh_loader.spec.tensors import TensorSpec
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+_LAYER_TYPES = ("linear_attention", "full_attention")
+DEFAULTS = {
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 4,
+    "partial_rotary_factor": 0.25,
+}
+_FILTERS = ("delta_query_filter", "delta_key_filter", "delta_value_filter")
+_CONVOLVED = ("delta_query", "delta_key", "delta_value")
+NAMES = (
+    HF_NAMES
+    | under(HF_LAYER, query_gate="self_attn.q_proj")
+    | under(
+        HF_LAYER + "linear_attn.",
+        **dict.fromkeys(_CONVOLVED, "in_proj_qkv"),
+        **dict.fromkeys(_FILTERS, "conv1d"),
+        delta_gate="in_proj_z",
+        delta_beta="in_proj_b",
+        delta_alpha="in_proj_a",
+        delta_decay="A_log",
+        delta_time_bias="dt_bias",
+        delta_norm="norm",
+        delta_output="out_proj",
+    )
+)
+NAMES_IN_GGUF = GGUF_NAMES | under(
+    GGUF_LAYER,
+    **dict.fromkeys(_CONVOLVED, "attn_qkv_gate attn_qkv"),
+    **dict.fromkeys(_FILTERS, "ssm_conv1d"),
+    query_gate="attn_q attn_qkv",
+    mlp_norm="post_attention_norm",
+    delta_gate="attn_qkv_gate attn_gate",
+    delta_beta="ssm_beta_alpha ssm_beta",
+    delta_alpha="ssm_beta_alpha ssm_alpha",
+    delta_decay="ssm_a",
+    delta_time_bias="ssm_dt.bias",
+    delta_norm="ssm_norm",
+    delta_output="ssm_out",
+)
+GATE_BY_HEAD: Interleaving = {("query", "query_gate"): lambda layer: layer.attention.heads}
+
+
+def make_model(config: Settings, feed_forward: Callable[[int], dict[str, Any]]) -> ModelSpec:
+    """Builds what the family shares with its relatives. `feed_forward` gives each layer's fields for that part."""
+    count, interval = read.layer_count(config), config.count("full_attention_interval")
+    usual = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)]
+    kinds = config.get("layer_types", list, usual)
+    if len(kinds) != count or any(kind not in _LAYER_TYPES for kind in kinds) or "full_attention" not in kinds:
+        raise config.error(
+            f"layer_types should give each of {count} layers one of {' and '.join(_LAYER_TYPES)}, and use the last"
+        )
+    if config.get("hidden_act", str, "silu") not in ("silu", "swish"):
+        raise config.error("hidden_act should be silu in a model with delta nets")
+    attention = read.attention(config, qk_norm=read.rms_norm(config), output_gate=True)
+    mixers: dict[str, dict[str, Any]] = {
+        "linear_attention": {"delta_net": _delta_net(config)},
+        "full_attention": {"attention": attention},
+    }
+    return read.model(config, [read.layer(config, **mixers[kind], **feed_forward(i)) for i, kind in enumerate(kinds)])
+
+
+def describe(config: Settings) -> ModelSpec:
+    return make_model(config, lambda _: {"mlp": read.mlp(config)})
+
+
+def _delta_net(config: Settings) -> ModelSpec.DeltaNet:
+    net = ModelSpec.DeltaNet(
+        key_heads=config.count("linear_num_key_heads", most=4096),
+        value_heads=config.count("linear_num_value_heads", most=4096),
+        key_size=config.count("linear_key_head_dim", most=4096),
+        value_size=config.count("linear_value_head_dim", most=4096),
+        taps=config.count("linear_conv_kernel_dim", least=2, most=16),
+        norm=read.rms_norm(config),
+    )
+    if net.value_heads % net.key_heads:
+        raise config.error(f"{net.value_heads} value heads cannot share {net.key_heads} key heads evenly")
+    return net
+
+
+def adjust(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
+    """Turns `A_log` into the decay's rate."""
+    if spec.role != "delta_decay":
+        return tensor
+    return tensor.map(lambda weight: QuantWeight(-np.exp(weight.dequantize())))
+
+
+def from_gguf(metadata: Settings) -> dict[str, Any]:
+    value_heads = metadata.count("ssm.time_step_rank")
+    config: dict[str, Any] = {
+        "full_attention_interval": metadata.count("full_attention_interval", 4),
+        "linear_conv_kernel_dim": metadata.count("ssm.conv_kernel"),
+        "linear_key_head_dim": metadata.count("ssm.state_size"),
+        "linear_num_key_heads": metadata.count("ssm.group_count"),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": metadata.count("ssm.inner_size") // value_heads,
+    }
+    if "attention.recurrent_layers" in metadata:
+        count = metadata.count("block_count") - metadata.count("nextn_predict_layers", 0, least=0)
+        recurrent = metadata.get("attention.recurrent_layers", np.ndarray)[: min(count, 4097)]
+        config["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent]
+    return config
+
+
+def group_value_heads(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
+    """Undoes GGUF's order of value heads, in which head j reads key head j mod `key_heads`.
+
+    A block of the output's columns may span two heads, so those stay as they are, and its input is permuted instead.
+    """
+    if isinstance(spec.split, Copied) or not spec.role.startswith("delta_"):
+        return tensor
+    axis = spec.split.axis
+    if not isinstance(axis, Heads) or not axis.of_queries or axis.kv_heads in (1, axis.heads):
+        return tensor
+    stored = np.arange(axis.size).reshape(-1, axis.kv_heads, axis.head_size).swapaxes(0, 1).ravel()
+    if isinstance(spec.split, ByRows):
+        return tensor.take_rows(stored)
+    return tensor.map(lambda weight: replace(weight, permutation=np.argsort(stored).astype(np.int32)))
+
+
+FAMILY = Family(
+    "qwen3_5_text",
+    "Qwen3_5ForCausalLM",
+    describe,
+    Gguf("qwen35", from_gguf, names=NAMES_IN_GGUF, interleaving=GATE_BY_HEAD, adjust=group_value_heads),
+    DEFAULTS,
+    NAMES,
+    norm_offset=1,
+    wrappers=("qwen3_5",),
+    adapt_config=without_sections,
+    interleaving=GATE_BY_HEAD,
+    adjust=adjust,
+    unused_prefixes=("mtp.",),
+    exports=False,
+)
