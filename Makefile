@@ -17,7 +17,7 @@ INSTALL := $(INSTALL_ALOUD) --quiet
 unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find kernels/csrc -name '*.h' -o -name '*.cpp')
 WRITERS := llmcompressor gptqmodel
-NATIVE_TESTS := tests/kernels/test_products.py tests/kernels/test_ops.py tests/infer/test_decoder.py
+NATIVE_TESTS := tests/kernels/test_products.py tests/kernels/test_ops.py tests/infer/model/test_decoder.py
 PROTOS := $(wildcard protos/quantmesh_protos/v1/*.proto)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 

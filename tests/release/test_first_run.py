@@ -96,7 +96,7 @@ def test_pip_and_make_take_the_same_pythons():
 
 def compiles(checkout, *arguments, **variables):
     """The patterns of instruction sets that make would compile. Its stamps are then left as if it had."""
-    (checkout / ".venv").mkdir(exist_ok=True)
+    (checkout / ".venv/llama.cpp").mkdir(parents=True, exist_ok=True)
     plan = make(checkout, "--dry-run", *arguments, **variables)
     assert plan.returncode == 0, plan.stderr
     lines = plan.stdout.splitlines()

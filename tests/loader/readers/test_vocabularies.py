@@ -134,8 +134,8 @@ VOCABULARIES += ["qwen2", "qwen35", "refact", "starcoder"]
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_llama_cpps_own_vocabulary_tests(name):
     file = converter.SOURCE / f"models/ggml-vocab-{name}.gguf"
-    tokenizer = load_tokenizer(file)
-    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    tokenizer, separator = load_tokenizer(file), "\n__ggml_vocab_test__\n"
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     for text, line in zip(texts, Path(f"{file}.out").read_text().splitlines(), strict=True):
         assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split())), text
 
