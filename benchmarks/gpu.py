@@ -146,7 +146,7 @@ def decoder(matrices: dict[str, PackedWeight], own_copies: bool) -> Decoder:
     }
     norms = [f"layers.{i}.{role}_norm" for i in range(LAYERS) for role in ("mixer", "mlp")]
     vectors = dict.fromkeys([*norms, "final_norm"], np.ones(HIDDEN, np.float32))
-    index = Manifest()
+    index = Manifest(spec=spec)
     index.shards.add().tensors["embedding"].layout = matrices["embedding"].layout
     return Decoder(spec, Shard(named | {"embedding": matrices["embedding"]}, vectors, index), 8192)
 

@@ -30,6 +30,7 @@ Batch::Batch(NamedArrays arrays, const BatchLimits& limits) : arrays_(std::move(
       throw std::invalid_argument("the input " + name + " is missing, or has the wrong size");
   }
   read_segments();
+  read_selected();
   for (const auto& [group, window] : limits.windows) read_tables(group, window, limits.pages);
   check_sharing();
   if (limits.state_slots) read_states(limits.state_slots);
@@ -56,6 +57,17 @@ void Batch::read_segments() {
       runs.push_back({segment, row + i, start + i, std::min(kRunTokens, length - i)});
   }
   require(positions.size() == tokens.size(), "the segments do not add up to the tokens");
+}
+
+void Batch::read_selected() {
+  for (int row = 0; row < int(selected.size()); row++) {
+    const int token = selected[row];
+    const Run& within = *std::prev(std::ranges::upper_bound(runs, token, {}, &Run::row));
+    if (row && token == selected[row - 1] + 1 && token != within.row)
+      selected_runs.back().tokens++;
+    else
+      selected_runs.push_back({within.segment, row, positions[token], 1});
+  }
 }
 
 void Batch::read_tables(int group, int window, int page_limit) {

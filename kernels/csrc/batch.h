@@ -50,12 +50,14 @@ class Batch {
   std::vector<int> positions;  // of each token
   int segments;
   std::vector<Run> runs;
+  std::vector<Run> selected_runs;                // whose rows count the selected tokens
   std::map<int, std::vector<PageTable>> tables;  // by cache group, then by segment
   std::vector<StateSegment> states;
 
  private:
   std::span<const int32_t> ints(const std::string& name) const;
   void read_segments();
+  void read_selected();
   void read_tables(int group, int window, int page_limit);
   void read_states(int slot_limit);
   void check_sharing() const;

@@ -44,7 +44,8 @@ struct HeldMatrix : CheckedMatrix {
 struct HeldProgram : Program {
   using Program::Program;
   using Projections = std::vector<std::pair<nb::object, std::vector<float>>>;
-  using Experts = std::vector<std::vector<std::tuple<nb::object, std::vector<float>, std::vector<int32_t>, bool>>>;
+  using Staged = std::tuple<nb::object, std::vector<float>, std::vector<int32_t>, bool>;
+  using Experts = std::vector<std::vector<Staged>>;
 
   const Matrix& hold(nb::object matrix) {
     require(nb::isinstance<HeldMatrix>(matrix), "not a matrix");
@@ -55,11 +56,14 @@ struct HeldProgram : Program {
     for (auto& [matrix, bias] : from) projections.push_back({&hold(matrix), std::move(bias)});
     return projections;
   }
+  StagedProjection hold(Staged from) {
+    auto& [matrix, bias, permutation, quantized] = from;
+    return {{&hold(matrix), std::move(bias)}, std::move(permutation), quantized};
+  }
   std::vector<Expert> hold(Experts from) {
     std::vector<Expert> experts(from.size());
     for (size_t i = 0; i < from.size(); i++)
-      for (auto& [matrix, bias, permutation, quantized] : from[i])
-        experts[i].push_back({{&hold(matrix), std::move(bias)}, std::move(permutation), quantized});
+      for (Staged& part : from[i]) experts[i].push_back(hold(std::move(part)));
     return experts;
   }
 
@@ -121,9 +125,18 @@ NB_MODULE(_native, module) {
       .value("float8_e4m3fn", Type::kE4M3)
       .value("float8_e8m0fnu", Type::kE8M0);
   nb::enum_<Activation>(module, "Activation")
+      .value("identity", Activation::kNone)
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
-      .value("sigmoid", Activation::kSigmoid);
+      .value("sigmoid", Activation::kSigmoid)
+      .value("relu_squared", Activation::kReluSquared)
+      .value("clamped_swiglu", Activation::kClampedSwiglu);
+
+  using Vector = std::vector<float>;
+  nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Vector>());
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<int, bool, float, bool, Vector, int, int, Vector>(), "active"_a, "renormalize"_a, "epsilon"_a,
+           "sigmoid"_a, "bias"_a, "groups"_a, "active_groups"_a, "scales"_a);
 
   nb::class_<HeldMatrix>(module, "Matrix")
       .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>>())
@@ -162,6 +175,9 @@ NB_MODULE(_native, module) {
       .def("linear", [](Self& self, const Ids& xs, Self::Projections all) { return self.linear(xs, self.hold(all)); })
       .def("gated_linear", [](Self& self, const Ids& xs, Self::Projections all,
                               Activation activation) { return self.gated_linear(xs, self.hold(all), activation); })
+      .def("linear_by_head", [](Self& self, int x, Self::Staged part,
+                                int heads) { return self.linear_by_head(x, self.hold(std::move(part)), heads); })
+      .def("concat", &Self::concat)
       .def("input", &Self::input)
       .def("select", &Self::select)
       .def("permute", &Self::permute)
@@ -174,9 +190,10 @@ NB_MODULE(_native, module) {
       .def("rope", &Self::rope)
       .def("kv_cache", &Self::kv_cache)
       .def("attention", &Self::attention)
+      .def("attend_selected", &Self::attend_selected)
       .def("state_cache", &Self::state_cache)
       .def("causal_conv", &Self::causal_conv)
-      .def("delta_rule", &Self::delta_rule)
+      .def("scan", &Self::scan)
       .def("gate", &Self::gate)
       .def("route", &Self::route)
       .def("moe",

@@ -92,10 +92,16 @@ void CheckedMatrix::bind_table(const std::vector<float>& table) {
       return;
     }
   }
+  if (bits == 4) {
+    table_ = table;
+    float_table = table_.data();
+    return;
+  }
   for (int mantissa_bits = 1; mantissa_bits < bits - 1; mantissa_bits++)
     if ((bits == 6 || bits == 8) && is_minifloat(table, mantissa_bits))
       minifloat = {bits - 1 - mantissa_bits, table[1 << mantissa_bits]};
-  require(minifloat.exponent_bits, "a table holds 8 or 16 integers that fit int8, or a float type of 6 or 8 bits");
+  require(minifloat.exponent_bits,
+          "a table holds 8 integers that fit int8, any 16 values, or a float type of 6 or 8 bits");
 }
 
 }  // namespace qm

@@ -42,6 +42,7 @@ class CheckedMatrix : public Matrix {
   void bind_table(const std::vector<float>& table);
 
   std::vector<std::vector<int32_t>> groups_;
+  std::vector<float> table_;
 };
 
 }  // namespace qm

@@ -18,7 +18,7 @@ struct alignas(kLine) QuantizedChunk {
   int32_t start16[kChunk / 16];
 };
 
-enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid };
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kReluSquared, kClampedSwiglu };
 
 // The input of a product: `quantized` selects the integer family, `floats` the float family.
 struct Input {
@@ -47,16 +47,19 @@ struct Queries {
   const int32_t* pages;  // the sequence's
   int window;            // 0: none
   float scale, cap;      // cap 0: none
+  const float* sinks;    // [heads], or null
 };
 
-// Some tokens of one sequence, for one value head of a gated delta rule.
-struct DeltaScan {
+// Some tokens of one sequence, for one value head of a recurrent layer.
+struct Scan {
   const float *queries, *keys;  // [token, key_stride], at the head
   const float* values;          // [token, value_stride], likewise
   float* out;                   // as the values
   size_t key_stride, value_stride;
-  const float *kept, *rate;  // [token]: the factors of the old state and of the correction
+  const float *kept, *rate;  // [token]: the factors of the old state and of the change
   int tokens, key_size, value_size;
+  bool corrects;  // the change is what the state lacks of the value, as in the delta rule, and not the value itself
+  float skip;     // otherwise, this much of the value joins the result
 };
 
 struct Kernels {
@@ -82,7 +85,7 @@ struct Kernels {
   // out = the sum over the taps of inputs[tap] * weights[tap, stride], column by column
   void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, int n, float* out);
   // `state` has key_size * value_size floats, in an order of the kernel's own
-  void (*delta_rule)(const DeltaScan& scan, float* state);
+  void (*scan)(const Scan& scan, float* state);
 };
 
 }  // namespace qm

@@ -48,6 +48,15 @@ Program::Id Program::permute(Id id, std::vector<int32_t> columns) {
       out, [&x, &out, columns = std::move(columns)](int row) { permute_row(x.row(row), columns, out.row(row)); });
 }
 
+Program::Id Program::concat(Id first, Id second) {
+  const Value &a = read(first), &b = read(second);
+  require(a.rows == b.rows, "values side by side have different rows");
+  const Value& out = create(a.width + b.width, a.rows);
+  return record_rowwise(out, [&a, &b, &out](int row) {
+    std::copy_n(b.row(row), b.width, std::copy_n(a.row(row), a.width, out.row(row)));
+  });
+}
+
 Program::Id Program::quantize(Id id) {
   const Value &x = read(id), &out = create(x.width, x.rows, true);
   return record_rowwise(out, [this, &x, &out](int row) {
@@ -128,18 +137,20 @@ Program::Id Program::gated_linear(const std::vector<Id>& inputs, std::vector<Pro
   });
 }
 
-Program::Id Program::norm(Id id, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre) {
+Program::Id Program::norm(Id id, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre,
+                          int groups) {
   const Value& x = read(id);
   require(!weight.empty() && x.width % weight.size() == 0, "a norm's weight does not fit its input");
+  require(groups >= 1 && weight.size() % groups == 0, "a norm's groups do not fit its weight");
   require(bias.empty() || bias.size() == weight.size(), "a norm's bias does not fit its weight");
   const Value& out = create(x.width, x.rows);
-  return record_rowwise(out,
-                        [this, &x, &out, weight = std::move(weight), bias = std::move(bias), epsilon, centre](int row) {
-                          const int n = int(weight.size());
-                          for (int at = 0; at < x.width; at += n)
-                            kernels_.norm(x.row(row) + at, weight.data(), bias.empty() ? nullptr : bias.data(), epsilon,
-                                          centre, n, out.row(row) + at);
-                        });
+  return record_rowwise(out, [=, this, &x, &out, weight = std::move(weight), bias = std::move(bias)](int row) {
+    const int n = int(weight.size()) / groups;
+    for (int at = 0, group = 0; at < x.width; at += n, group = group + 1 < groups ? group + 1 : 0) {
+      const float* own_bias = bias.empty() ? nullptr : bias.data() + group * n;
+      kernels_.norm(x.row(row) + at, weight.data() + group * n, own_bias, epsilon, centre, n, out.row(row) + at);
+    }
+  });
 }
 
 Program::Id Program::add(Id first, Id second) {

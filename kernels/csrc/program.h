@@ -42,14 +42,30 @@ struct Projection {
   std::vector<float> bias;
 };
 
-// One matrix of an expert, and the form in which it reads its input.
-struct ExpertPart {
+// A projection whose op puts the input into the form that it reads.
+struct StagedProjection {
   Projection projection;
   std::vector<int32_t> permutation;  // as for `permute`; empty: none
   bool quantized;
 };
 // The activated matrix, then any whose product is its factor, then the down projection.
-using Expert = std::vector<ExpertPart>;
+using Expert = std::vector<StagedProjection>;
+
+// These two are `Attention` and `Routing` of quantmesh_kernels/ops.py. An empty vector stands for none.
+struct Scoring {
+  float scale, cap;
+  std::vector<float> sinks;
+};
+
+struct Routing {
+  int active;
+  bool renormalize;
+  float epsilon;
+  bool sigmoid;
+  std::vector<float> bias;
+  int groups, active_groups;
+  std::vector<float> scales;
+};
 
 // Copies the columns of a row in another order. A column of -1 is zero.
 inline void permute_row(const float* from, const std::vector<int32_t>& columns, float* to) {
@@ -69,12 +85,14 @@ class Program {
   Id input(const std::string& name, int width);
   Id select(Id x);
   Id permute(Id x, std::vector<int32_t> columns);
+  Id concat(Id a, Id b);
   Id quantize(Id x);
   // Each projection has an input of its own, quantized or not. They share one parallel loop.
   std::vector<Id> linear(const std::vector<Id>& inputs, std::vector<Projection> projections);
+  Id linear_by_head(Id x, StagedProjection projection, int heads);
   // activation(first projection), times the second if there is one
   Id gated_linear(const std::vector<Id>& inputs, std::vector<Projection> projections, Activation activation);
-  Id norm(Id x, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre);
+  Id norm(Id x, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre, int groups);
   Id add(Id a, Id b);
   Id scale(Id x, float factor, float cap);
   Id scale_by_position(Id x, float growth, int period);
@@ -82,17 +100,18 @@ class Program {
   Id rope(Id x, Id table, int head_size);
   // Gives a handle for `attention`.
   int kv_cache(int heads, int head_size, int window, int group, int slab);
-  Id attention(Id queries, Id keys, Id values, int cache, float scale, float cap);
+  Id attention(Id queries, Id keys, Id values, int cache, Scoring scoring);
+  Id attend_selected(Id queries, int cache, Scoring scoring);
   // Gives a handle for the two ops after it.
   int state_cache(int rows, int columns);
   // `taps` is [tap, column].
-  Id causal_conv(Id x, std::vector<float> taps, int state);
-  // The inputs are the queries, keys, values, alpha and beta.
-  Id delta_rule(const std::vector<Id>& inputs, std::vector<float> decay, std::vector<float> time_bias, int key_size,
-                int state);
+  Id causal_conv(Id x, std::vector<float> taps, std::vector<float> bias, Activation activation, int state);
+  // The inputs are the queries, keys, values and times. A delta rule also has beta, and a selective scan has `skip`.
+  Id scan(const std::vector<Id>& inputs, std::vector<float> decay, std::vector<float> time_bias,
+          std::vector<float> skip, int key_size, int state);
   Id gate(Id x, Id gates, Activation activation);
   // Gives each token's experts, as floats, and their weights.
-  std::pair<Id, Id> route(Id logits, int active, bool renormalize);
+  std::pair<Id, Id> route(Id logits, Routing routing);
   Id moe(Id x, Id chosen, Id weights, std::vector<Expert> experts, Activation activation);
 
   // The communicator must outlive the program.
@@ -145,6 +164,14 @@ class Program {
     float* begin(const StateSegment& segment, size_t offset, size_t count) const;
   };
 
+  KvCache cache_for(int handle, const Value& queries, const Scoring& scoring) const;
+  // With more threads than tasks, the query heads that share keys are dealt out too, in this many parts.
+  int head_parts(const KvCache& cache, const Value& queries, int runs) const;
+  // Attends with one part of the query heads of one KV head.
+  void attend(const KvCache& cache, const Scoring& scoring, const Value& queries, const Value& out, const Run& run,
+              int head, int part, int parts, int thread) const;
+  // Puts a row at `place` among `count`, in the form that the projection reads. It may use the start of the scratch.
+  void stage(const StagedProjection& part, const float* row, float* rows, int place, int count, int thread) const;
   StateCache state_of(int handle) const;
   const Value& read(Id id, bool may_be_quantized = false);
   const Value& create(int width, const Rows* rows, bool quantized = false);

@@ -36,15 +36,17 @@ float* Program::StateCache::begin(const StateSegment& segment, size_t offset, si
   return own;
 }
 
-Program::Id Program::causal_conv(Id id, std::vector<float> weights, int handle) {
+Program::Id Program::causal_conv(Id id, std::vector<float> weights, std::vector<float> bias, Activation activation,
+                                 int handle) {
   const StateCache state = state_of(handle);
   const Value& x = read(id);
   const int past = state.rows;
   require(
       x.rows == &every_ && x.width == state.columns && past < kMostTaps && weights.size() == size_t(past + 1) * x.width,
       "a convolution does not fit its input or its state");
+  require(bias.empty() || bias.size() == size_t(x.width), "a convolution's bias does not fit its input");
   const Value& out = create(x.width, &every_);
-  return record([=, this, &x, &out, weights = std::move(weights)] {
+  return record([=, this, &x, &out, weights = std::move(weights), bias = std::move(bias)] {
     const int parts = ceil_div(x.width, kConvColumns);
     pool_.run(batch_->segments * parts, [&](int task, int) {
       const StateSegment& segment = batch_->states[task / parts];
@@ -58,51 +60,58 @@ Program::Id Program::causal_conv(Id id, std::vector<float> weights, int handle) 
         for (int tap = 0; tap <= past; tap++) inputs[tap] = input(token - past + tap);
         float* result = out.row(segment.row + token) + column;
         kernels_.convolve(inputs, weights.data() + column, x.width, past + 1, n, result);
-        kernels_.activate(result, Activation::kSilu, nullptr, n, result);
+        if (!bias.empty()) kernels_.add(result, bias.data() + column, n, result);
+        kernels_.activate(result, activation, nullptr, n, result);
       }
       for (int row = 0; row < past; row++) std::copy_n(input(segment.length - past + row), n, kept + row * n);
     });
   });
 }
 
-Program::Id Program::delta_rule(const std::vector<Id>& inputs, std::vector<float> decay, std::vector<float> time_bias,
-                                int key_size, int handle) {
+Program::Id Program::scan(const std::vector<Id>& inputs, std::vector<float> decay, std::vector<float> time_bias,
+                          std::vector<float> skip, int key_size, int handle) {
   const StateCache state = state_of(handle);
-  require(inputs.size() == 5, "a delta rule has five inputs");
-  for (const Id id : inputs) require(read(id).rows == &every_, "a delta rule reads every token");
+  const bool corrects = skip.empty();
+  require(inputs.size() == (corrects ? 5 : 4), "a scan has either beta or a skip");
+  for (const Id id : inputs) require(read(id).rows == &every_, "a scan reads every token");
   const Value &q = read(inputs[0]), &k = read(inputs[1]), &v = read(inputs[2]);
-  const Value &alpha = read(inputs[3]), &beta = read(inputs[4]);
-  const int heads = alpha.width, value_size = state.columns;
-  require(beta.width == heads && decay.size() == size_t(heads) && time_bias.size() == size_t(heads),
-          "a delta rule's constants do not fit its heads");
+  const Value &times = read(inputs[3]), &beta = read(inputs.back());
+  const int heads = times.width, value_size = state.columns;
+  require(beta.width == heads && decay.size() == size_t(heads) && time_bias.size() == size_t(heads) &&
+              (corrects || skip.size() == size_t(heads)),
+          "a scan's constants do not fit its heads");
   require(key_size >= 1 && k.width == q.width && k.width % key_size == 0 && heads % (k.width / key_size) == 0 &&
               size_t(heads) * value_size == size_t(v.width) && size_t(heads) * key_size == size_t(state.rows),
-          "a delta rule's inputs do not fit each other or its state");
+          "a scan's inputs do not fit each other or its state");
   const int sharers = heads / (k.width / key_size);
   const Value& out = create(v.width, &every_);
-  return record([=, this, &q, &k, &v, &alpha, &beta, &out, decay = std::move(decay), time_bias = std::move(time_bias)] {
+  return record([=, this, &q, &k, &v, &times, &beta, &out, decay = std::move(decay), time_bias = std::move(time_bias),
+                 skip = std::move(skip)] {
     pool_.run(batch_->segments * heads, [&](int task, int thread) {
       const StateSegment& segment = batch_->states[task / heads];
       const int head = task % heads, row = segment.row;
       float *kept = scratch(thread), *rate = kept + segment.length;
       for (int token = 0; token < segment.length; token++) {
-        kept[token] = std::exp(decay[head] * softplus(alpha.row(row + token)[head] + time_bias[head]));
+        const float step = softplus(times.row(row + token)[head] + time_bias[head]);
+        kept[token] = std::exp(decay[head] * step);
         if (kept[token] < 1e-20f) kept[token] = 0;  // or the products would be slow subnormals
-        rate[token] = 1 / (1 + std::exp(-beta.row(row + token)[head]));
+        rate[token] = corrects ? 1 / (1 + std::exp(-beta.row(row + token)[head])) : step;
       }
-      const DeltaScan scan{.queries = q.row(row) + head / sharers * key_size,
-                           .keys = k.row(row) + head / sharers * key_size,
-                           .values = v.row(row) + head * value_size,
-                           .out = out.row(row) + head * value_size,
-                           .key_stride = size_t(k.width),
-                           .value_stride = size_t(v.width),
-                           .kept = kept,
-                           .rate = rate,
-                           .tokens = segment.length,
-                           .key_size = key_size,
-                           .value_size = value_size};
+      const Scan scan{.queries = q.row(row) + head / sharers * key_size,
+                      .keys = k.row(row) + head / sharers * key_size,
+                      .values = v.row(row) + head * value_size,
+                      .out = out.row(row) + head * value_size,
+                      .key_stride = size_t(k.width),
+                      .value_stride = size_t(v.width),
+                      .kept = kept,
+                      .rate = rate,
+                      .tokens = segment.length,
+                      .key_size = key_size,
+                      .value_size = value_size,
+                      .corrects = corrects,
+                      .skip = corrects ? 0 : skip[head]};
       const size_t floats = size_t(key_size) * value_size;
-      kernels_.delta_rule(scan, state.begin(segment, head * floats, floats));
+      kernels_.scan(scan, state.begin(segment, head * floats, floats));
     });
   });
 }

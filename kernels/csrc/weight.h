@@ -57,13 +57,16 @@ struct Matrix {
   size_t tile_bytes = 0;
   Level scale[2], minimum[2], zero;
   float constant_zero = 0;
-  // A table holds either small integers or the values of a minifloat.
+  // A table holds small integers, or the values of a minifloat, or any 16 floats.
   int table_bits = 0;           // 5 or 8 for integers
   uint8_t byte_table[16] = {};  // the integers plus 2^(table_bits - 1)
   Minifloat minifloat;
+  const float* float_table = nullptr;
 
   bool has_one_zero(int code) const { return !zero.data && !minimum[0].data && constant_zero == float(code); }
-  bool fits_int8() const { return bits && !minifloat.exponent_bits && (!table_bits || has_one_zero(0)); }
+  bool fits_int8() const {
+    return bits && !minifloat.exponent_bits && !float_table && (!table_bits || has_one_zero(0));
+  }
 };
 
 }  // namespace qm

@@ -1,7 +1,6 @@
 """The `cpu` back end: records a description once, then runs each step in one native call, without the GIL."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import (
     Activation,
     Attention,
-    DeltaRule,
+    Convolution,
     Description,
     Floats,
     KvCache,
@@ -20,7 +19,9 @@ from quantmesh_kernels.ops import (
     Mlp,
     Norm,
     Ops,
+    Recurrence,
     Routes,
+    Routing,
     StateCache,
     StepConfig,
 )
@@ -117,11 +118,16 @@ def _bind(weight: PackedWeight) -> _native.Matrix:
     return _native.Matrix(rows, columns, layout["bits"], codes, levels, layout["zero"], table)
 
 
+def _scoring(attention: Attention) -> _native.Scoring:
+    return _native.Scoring(attention.scale, attention.cap, _listed(attention.sinks))
+
+
 class _Recorder:
     """`Ops` whose values are the ids of a native program's values."""
 
     def __init__(self, program: _native.Program, config: StepConfig) -> None:
         self._program, self._config = program, config
+        self._caches: dict[KvCache, int] = {}
         self._inputs: dict[tuple[int, bytes | None, bool], int] = {}
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> int:
@@ -137,6 +143,15 @@ class _Recorder:
     def select(self, x: int) -> int:
         return self._program.select(x)
 
+    def columns(self, x: int, indexes: Sequence[int]) -> int:
+        return self._program.permute(x, list(indexes))
+
+    def concat(self, a: int, b: int) -> int:
+        return self._program.concat(a, b)
+
+    def linear_by_head(self, x: int, weight: PackedWeight, heads: int) -> int:
+        return self._program.linear_by_head(x, self._staged(Linear(weight)), heads)
+
     def linear(self, x: int, linears: Sequence[Linear]) -> list[int]:
         return self._program.linear(*self._operands(x, linears))
 
@@ -145,7 +160,7 @@ class _Recorder:
         return self._program.gated_linear(*operands, _native.Activation[activation])
 
     def norm(self, x: int, norm: Norm) -> int:
-        return self._program.norm(x, _listed(norm.weight), _listed(norm.bias), norm.epsilon, norm.centre)
+        return self._program.norm(x, _listed(norm.weight), _listed(norm.bias), norm.epsilon, norm.centre, norm.groups)
 
     def add(self, a: int, b: int) -> int:
         return self._program.add(a, b)
@@ -163,34 +178,48 @@ class _Recorder:
         return self._program.rope(x, table, head_size)
 
     def kv_cache(self, cache: KvCache) -> int:
-        return self._program.kv_cache(cache.heads, cache.head_size, cache.window, *self._config.place(cache))
+        if cache not in self._caches:
+            shape = cache.heads, cache.head_size, cache.window
+            self._caches[cache] = self._program.kv_cache(*shape, *self._config.place(cache))
+        return self._caches[cache]
 
     def attention(self, queries: int, keys: int, values: int, cache: int, attention: Attention) -> int:
-        return self._program.attention(queries, keys, values, cache, attention.scale, attention.cap)
+        return self._program.attention(queries, keys, values, cache, _scoring(attention))
+
+    def attend_selected(self, queries: int, cache: int, attention: Attention) -> int:
+        return self._program.attend_selected(queries, cache, _scoring(attention))
 
     def state_cache(self, cache: StateCache) -> int:
         return self._program.state_cache(cache.rows, cache.columns)
 
-    def causal_conv(self, x: int, taps: Floats, state: int) -> int:
-        return self._program.causal_conv(x, _listed(taps.T.ravel()), state)
+    def causal_conv(self, x: int, convolution: Convolution, state: int) -> int:
+        taps, bias = _listed(convolution.taps.T.ravel()), _listed(convolution.bias)
+        return self._program.causal_conv(x, taps, bias, _native.Activation[convolution.activation], state)
 
     def delta_rule(
-        self, queries: int, keys: int, values: int, alpha: int, beta: int, rule: DeltaRule, state: int
+        self, queries: int, keys: int, values: int, alpha: int, beta: int, rule: Recurrence, state: int
     ) -> int:
-        constants = _listed(rule.decay), _listed(rule.time_bias), rule.key_size
-        return self._program.delta_rule([queries, keys, values, alpha, beta], *constants, state)
+        constants = _listed(rule.decay), _listed(rule.time_bias), _listed(None), rule.key_size
+        return self._program.scan([queries, keys, values, alpha, beta], *constants, state)
 
-    def gate(self, x: int, gates: int, activation: Literal["silu", "sigmoid"]) -> int:
+    def selective_scan(
+        self, queries: int, keys: int, values: int, times: int, rule: Recurrence, skip: Floats, state: int
+    ) -> int:
+        constants = _listed(rule.decay), _listed(rule.time_bias), _listed(skip), rule.key_size
+        return self._program.scan([queries, keys, values, times], *constants, state)
+
+    def gate(self, x: int, gates: int, activation: Activation) -> int:
         return self._program.gate(x, gates, _native.Activation[activation])
 
-    def route(self, logits: int, active: int, renormalize: bool) -> Routes[int]:
-        return Routes(*self._program.route(logits, active, renormalize))
+    def route(self, logits: int, routing: Routing) -> Routes[int]:
+        fields = {**vars(routing), "bias": _listed(routing.bias), "scales": _listed(routing.scales)}
+        return Routes(*self._program.route(logits, _native.Routing(**fields)))
 
     def moe(self, x: int, routes: Routes[int], experts: Sequence[Mlp]) -> int:
         if len({expert.activation for expert in experts}) != 1:
             raise ValueError("the experts have different activations, or there are none")
         parts = [
-            [self._expert_part(linear) for linear in (expert.first, expert.second, expert.down) if linear]
+            [self._staged(linear) for linear in (expert.first, expert.second, expert.down) if linear]
             for expert in experts
         ]
         return self._program.moe(x, *routes, parts, _native.Activation[experts[0].activation])
@@ -201,7 +230,7 @@ class _Recorder:
     def all_gather(self, x: int, widths: Sequence[int], comm: Communicator) -> int:
         return self._program.all_gather(x, widths, comm.native)
 
-    def _expert_part(self, linear: Linear) -> tuple[_native.Matrix, list[float], list[int], bool]:
+    def _staged(self, linear: Linear) -> tuple[_native.Matrix, list[float], list[int], bool]:
         matrix, permutation = _bind(linear.weight), linear.weight.arrays.get("permutation")
         quantized = self._config.int8_activations and matrix.fits_int8
         return matrix, _listed(linear.bias), [] if permutation is None else permutation.tolist(), quantized

@@ -16,7 +16,9 @@ if TYPE_CHECKING:  # it needs the native extension
 PAGE = 16  # positions in a page of the KV cache
 
 Floats = NDArray[np.float32]
-Activation = Literal["silu", "gelu_tanh"]
+# "clamped_swiglu" of x, with a factor y, is x' * sigmoid(1.702 * x') * (clamp(y, -7, 7) + 1), where x' is min(x, 7).
+Activation = Literal["identity", "silu", "gelu_tanh", "sigmoid", "relu_squared", "clamped_swiglu"]
+SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
 V = TypeVar("V")
 
 
@@ -34,6 +36,7 @@ class Norm:
     bias: Floats | None
     epsilon: float
     centre: bool = False
+    groups: int = 1  # equal parts of the weight, each of which is normalized alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +79,17 @@ class StateCache:
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaRule:
-    """The constants of a gated delta rule, with an entry for each value head."""
+class Convolution:
+    """A filter for each column, over the positions."""
+
+    taps: Floats  # [column, tap], the oldest first
+    bias: Floats | None = None
+    activation: Activation = "silu"
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """The constants of a recurrent layer's scan, with an entry for each value head."""
 
     decay: Floats  # negative
     time_bias: Floats
@@ -91,10 +103,26 @@ class Placement(NamedTuple):
     slab: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attention:
     scale: float
     cap: float = 0.0
+    sinks: Floats | None = None  # for each query head, one more score, which counts only in the softmax's sum
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """How a token's experts are chosen, and weighted, from the router's logits."""
+
+    active: int
+    renormalize: bool  # the chosen scores are divided by their sum plus `epsilon`
+    epsilon: float = 0.0
+    sigmoid: bool = False  # gives the scores, in place of a softmax
+    bias: Floats | None = None  # added to sigmoid scores for the choice, and not for the weights
+    # With sigmoid scores, only the experts of the best groups can be chosen. A group counts as its best two.
+    groups: int = 1
+    active_groups: int = 1
+    scales: Floats | None = None  # multiply each expert's weight, last
 
 
 class Routes(NamedTuple, Generic[V]):
@@ -120,8 +148,17 @@ class Ops(Protocol[V]):
     def select(self, x: V) -> V:
         """Only the rows of the batch's selected tokens."""
 
+    def columns(self, x: V, indexes: Sequence[int]) -> V:
+        """Those columns, in that order."""
+
+    def concat(self, a: V, b: V) -> V:
+        """The columns of `a`, then those of `b`."""
+
     def linear(self, x: V, linears: Sequence[Linear]) -> list[V]:
         """Several products of one input. Their formats may differ."""
+
+    def linear_by_head(self, x: V, weight: PackedWeight, heads: int) -> V:
+        """Each head of `x` times its own equal share of the rows, which is a whole number of panels."""
 
     def gated_linear(self, x: V, first: Linear, second: Linear | None, activation: Activation) -> V:
         """`activation(first(x))`, times `second(x)` if there is one."""
@@ -148,16 +185,16 @@ class Ops(Protocol[V]):
     def attention(self, queries: V, keys: V, values: V, cache: Any, attention: Attention) -> V:
         """Stores the keys and values in the cache of that handle, then attends causally over what it holds."""
 
+    def attend_selected(self, queries: V, cache: Any, attention: Attention) -> V:
+        """The selected tokens' attention, over a cache that an earlier `attention` has stored this step in."""
+
     def state_cache(self, cache: StateCache) -> Any:
         """A handle to the state, which the step keeps in each of the batch's state slots."""
 
-    def causal_conv(self, x: V, taps: Floats, state: Any) -> V:
-        """The SiLU of a convolution of each column over the positions. `taps` is `[column, tap]`, the oldest first.
+    def causal_conv(self, x: V, convolution: Convolution, state: Any) -> V:
+        """The state is the last inputs, `[taps - 1, column]`."""
 
-        The state is the last inputs, `[taps - 1, column]`.
-        """
-
-    def delta_rule(self, queries: V, keys: V, values: V, alpha: V, beta: V, rule: DeltaRule, state: Any) -> V:
+    def delta_rule(self, queries: V, keys: V, values: V, alpha: V, beta: V, rule: Recurrence, state: Any) -> V:
         """For each value head, token by token, with the state `S`, which is `[heads * key size, value size]`:
 
             S *= exp(decay * softplus(alpha + time_bias))
@@ -167,11 +204,17 @@ class Ops(Protocol[V]):
         Neighbouring value heads share a head of the queries and keys.
         """
 
-    def gate(self, x: V, gates: V, activation: Literal["silu", "sigmoid"]) -> V:
+    def selective_scan(self, queries: V, keys: V, values: V, times: V, rule: Recurrence, skip: Floats, state: Any) -> V:
+        """Mamba2's scan, laid out as `delta_rule`. With `step = softplus(times + time_bias)`:
+
+        S = S * exp(decay * step) + key (x) (step * value)
+        result = S' query + skip * value
+        """
+
+    def gate(self, x: V, gates: V, activation: Activation) -> V:
         """`x * activation(gates)`. The gates are as wide as `x`, or one for each token."""
 
-    def route(self, logits: V, active: int, renormalize: bool) -> Routes[V]:
-        """Each token's `active` likeliest experts, weighted by their softmax. `renormalize` makes that sum to one."""
+    def route(self, logits: V, routing: Routing) -> Routes[V]: ...
 
     def moe(self, x: V, routes: Routes[V], experts: Sequence[Mlp]) -> V:
         """The weighted sum of each token's experts. They have one shape and activation, and any formats."""

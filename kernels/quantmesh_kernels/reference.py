@@ -1,7 +1,7 @@
 """The `torch` back end: runs a description eagerly in float32, on dequantized weights. It is the reference."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,16 +10,20 @@ from torch.nn import functional
 from quantmesh_kernels.batch import Batch, token_positions
 from quantmesh_kernels.ops import (
     PAGE,
+    SWIGLU_LIMIT,
+    SWIGLU_SLOPE,
     Activation,
     Attention,
-    DeltaRule,
+    Convolution,
     Description,
     Floats,
     KvCache,
     Linear,
     Mlp,
     Norm,
+    Recurrence,
     Routes,
+    Routing,
     StateCache,
     Step,
     StepConfig,
@@ -45,6 +49,32 @@ def _soft_cap(x: Tensor, cap: float) -> Tensor:
     return cap * torch.tanh(x / cap) if cap else x
 
 
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "relu_squared": lambda x: x.relu().square(),
+}
+
+
+def activate(x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+    """`activation(x)`, times any factor."""
+    if activation == "clamped_swiglu":
+        x = x.clamp(max=SWIGLU_LIMIT)
+        y = x * torch.sigmoid(SWIGLU_SLOPE * x)
+        return y if factor is None else y * (factor.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    return _ACTIVATIONS[activation](x) if factor is None else _ACTIVATIONS[activation](x) * factor
+
+
+def keep_best_groups(merits: Tensor, routing: Routing) -> Tensor:
+    """Puts the experts outside each token's best groups out of reach."""
+    grouped = merits.unflatten(1, (routing.groups, -1))
+    best = grouped.topk(2).values.sum(2).topk(routing.active_groups).indices
+    penalty = grouped.new_full(grouped.shape[:2], -torch.inf).scatter(1, best, 0)
+    return torch.flatten(grouped + penalty[:, :, None], 1)
+
+
 class _Eager:
     batch: Batch
 
@@ -65,18 +95,26 @@ class _Eager:
     def select(self, x: Tensor) -> Tensor:
         return x[self.batch["selected"].tolist()]
 
+    def columns(self, x: Tensor, indexes: Sequence[int]) -> Tensor:
+        return x[:, list(indexes)]
+
+    def concat(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b], dim=1)
+
+    def linear_by_head(self, x: Tensor, weight: PackedWeight, heads: int) -> Tensor:
+        matrices = self._matrix(weight).unflatten(0, (heads, -1))
+        return torch.einsum("thi,hoi->tho", x.unflatten(1, (heads, -1)), matrices).flatten(1)
+
     def linear(self, x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
         return [self._linear(x, linear) for linear in linears]
 
     def gated_linear(self, x: Tensor, first: Linear, second: Linear | None, activation: Activation) -> Tensor:
-        y = self._linear(x, first)
-        y = functional.silu(y) if activation == "silu" else functional.gelu(y, approximate="tanh")
-        return y * self._linear(x, second) if second else y
+        return activate(self._linear(x, first), activation, self._linear(x, second) if second else None)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        heads = x.unflatten(1, (-1, len(norm.weight)))
+        groups = x.unflatten(1, (-1, norm.groups, len(norm.weight) // norm.groups))
         normalize = functional.layer_norm if norm.centre else functional.rms_norm
-        y: Tensor = normalize(heads, list(norm.weight.shape), torch.tensor(norm.weight), eps=norm.epsilon)
+        y: Tensor = normalize(groups, [groups.shape[3]], eps=norm.epsilon).flatten(2) * torch.tensor(norm.weight)
         return (y if norm.bias is None else y + torch.tensor(norm.bias)).flatten(1)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
@@ -111,63 +149,68 @@ class _Eager:
         if self._config.kv_dtype == "int8":  # with a scale for each head of each position
             largest = new.abs().amax(3, keepdim=True).clamp(1e-30)
             new = (new * (127 / largest)).round() * (largest / 127)
-        batch, place = self.batch, self._config.place(cache)
-        slab, lengths = self._slabs[place.slab], batch["lengths"].tolist()
-        tables = torch.tensor(batch[f"pages.{place.group}"]).split(batch[f"page_counts.{place.group}"].tolist())
-        starts = (batch["positions"] - PAGE * batch[f"skipped_pages.{place.group}"]).tolist()  # within each table
-        grouped = queries.unflatten(1, (cache.heads, -1, cache.head_size))
-        results = []
-        for start, pages, own, added in zip(starts, tables, grouped.split(lengths), new.split(lengths), strict=True):
-            seen = torch.arange(start + len(own))
-            slots = pages[seen // PAGE] * PAGE + seen % PAGE
-            slab[slots[start:]] = added.to(slab.dtype)
-            stored_keys, stored_values = slab[slots].float().unbind(1)
-            scores = _soft_cap(torch.einsum("qhgd,khd->hgqk", own, stored_keys) * attention.scale, attention.cap)
-            distance = seen[start:, None] - seen
-            hidden = (distance < 0) | (distance >= (cache.window or len(seen)))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=3)
-            results.append(torch.einsum("hgqk,khd->qhgd", weights, stored_values).flatten(1))
-        return torch.cat(results)
+        slab, slots = self._slabs[self._config.place(cache).slab], self._slots(cache)
+        added = [own[-length:] for own, length in zip(slots, self.batch["lengths"], strict=True)]
+        slab[torch.cat(added)] = new.to(slab.dtype)
+        return self._attend(queries, cache, attention)
+
+    def attend_selected(self, queries: Tensor, cache: KvCache, attention: Attention) -> Tensor:
+        every = torch.zeros(len(self.batch["tokens"]), queries.shape[1])
+        every[self.batch["selected"].tolist()] = queries
+        return self.select(self._attend(every, cache, attention))
 
     def state_cache(self, cache: StateCache) -> Tensor:
         if cache not in self._states:
             self._states[cache] = torch.empty(self._config.state_slots, cache.rows, cache.columns)
         return self._states[cache]
 
-    def causal_conv(self, x: Tensor, taps: Floats, state: Tensor) -> Tensor:
-        results = []
+    def causal_conv(self, x: Tensor, convolution: Convolution, state: Tensor) -> Tensor:
+        results, taps = [], torch.tensor(convolution.taps)
         for rows, own in self._each_state(state):
             inputs = torch.cat([own, x[rows]])
-            results.append((inputs.unfold(0, taps.shape[1], 1) * torch.tensor(taps)).sum(2))
+            results.append((inputs.unfold(0, taps.shape[1], 1) * taps).sum(2))
             own.copy_(inputs[-len(own) :])
-        return functional.silu(torch.cat(results))
+        bias = 0 if convolution.bias is None else torch.tensor(convolution.bias)
+        return activate(torch.cat(results) + bias, convolution.activation)
 
     def delta_rule(
-        self, queries: Tensor, keys: Tensor, values: Tensor, alpha: Tensor, beta: Tensor, rule: DeltaRule, state: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        alpha: Tensor,
+        beta: Tensor,
+        rule: Recurrence,
+        state: Tensor,
     ) -> Tensor:
-        heads = len(rule.decay)
-        queries, keys = (
-            each.unflatten(1, (-1, rule.key_size)).repeat_interleave(heads * rule.key_size // each.shape[1], 1)
-            for each in (queries, keys)
-        )
-        values = values.unflatten(1, (heads, -1))
-        kept = torch.exp(torch.tensor(rule.decay) * functional.softplus(alpha + torch.tensor(rule.time_bias)))
-        results = torch.empty_like(values)
-        for rows, flat in self._each_state(state):
-            own = flat.view(heads, rule.key_size, -1)
-            for row in range(rows.start, rows.stop):
-                own *= kept[row, :, None, None]
-                change = beta[row, :, None].sigmoid() * (values[row] - torch.einsum("hkv,hk->hv", own, keys[row]))
-                own += keys[row, :, :, None] * change[:, None]
-                results[row] = torch.einsum("hkv,hk->hv", own, queries[row])
-        return results.flatten(1)
+        return self._scan(queries, keys, values, alpha, beta, rule, state)
 
-    def gate(self, x: Tensor, gates: Tensor, activation: Literal["silu", "sigmoid"]) -> Tensor:
-        return x * (functional.silu(gates) if activation == "silu" else gates.sigmoid())
+    def selective_scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        times: Tensor,
+        rule: Recurrence,
+        skip: Floats,
+        state: Tensor,
+    ) -> Tensor:
+        skipped = values * torch.tensor(skip).repeat_interleave(state.shape[2])
+        return self._scan(queries, keys, values, times, None, rule, state) + skipped
 
-    def route(self, logits: Tensor, active: int, renormalize: bool) -> Routes[Tensor]:
-        weights, chosen = logits.softmax(1).topk(active)
-        return Routes(chosen, weights / weights.sum(1, True) if renormalize else weights)
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return activate(gates, activation, x)
+
+    def route(self, logits: Tensor, routing: Routing) -> Routes[Tensor]:
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        merits = scores if routing.bias is None else scores + torch.tensor(routing.bias)
+        if routing.groups > 1:
+            merits = keep_best_groups(merits, routing)
+        chosen = merits.topk(routing.active).indices
+        weights = scores.gather(1, chosen)
+        if routing.renormalize:
+            weights = weights / (weights.sum(1, True) + routing.epsilon)
+        return Routes(chosen, weights if routing.scales is None else weights * torch.tensor(routing.scales)[chosen])
 
     def moe(self, x: Tensor, routes: Routes[Tensor], experts: Sequence[Mlp]) -> Tensor:
         total = torch.zeros_like(x)
@@ -184,6 +227,59 @@ class _Eager:
     def all_gather(self, x: Tensor, widths: Sequence[int], comm: "Communicator") -> Tensor:
         parts = torch.from_numpy(comm.all_gather(functional.pad(x, (0, max(widths) - x.shape[1])).numpy()))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def _slots(self, cache: KvCache) -> list[Tensor]:
+        """Gives each segment's places in the slab, from the start of its page table to its last token."""
+        batch, group = self.batch, self._config.place(cache).group
+        tables = torch.tensor(batch[f"pages.{group}"]).split(batch[f"page_counts.{group}"].tolist())
+        ends = (batch["positions"] + batch["lengths"] - PAGE * batch[f"skipped_pages.{group}"]).tolist()
+        seen = map(torch.arange, ends)
+        return [pages[own // PAGE] * PAGE + own % PAGE for pages, own in zip(tables, seen, strict=True)]
+
+    def _attend(self, queries: Tensor, cache: KvCache, attention: Attention) -> Tensor:
+        slab, results = self._slabs[self._config.place(cache).slab], []
+        grouped = queries.unflatten(1, (cache.heads, -1, cache.head_size))
+        sinks = torch.full(grouped.shape[1:3], -torch.inf) if attention.sinks is None else torch.tensor(attention.sinks)
+        for slots, own in zip(self._slots(cache), grouped.split(self.batch["lengths"].tolist()), strict=True):
+            keys, values = slab[slots].float().unbind(1)
+            scores = _soft_cap(torch.einsum("qhgd,khd->hgqk", own, keys) * attention.scale, attention.cap)
+            seen = torch.arange(len(slots))
+            distance = seen[-len(own) :, None] - seen
+            hidden = (distance < 0) | (distance >= (cache.window or len(seen)))
+            extra = sinks.view(cache.heads, -1, 1, 1).expand(-1, -1, len(own), 1)
+            weights = torch.cat([scores.masked_fill(hidden, -torch.inf), extra], dim=3).softmax(dim=3)
+            results.append(torch.einsum("hgqk,khd->qhgd", weights[..., :-1], values).flatten(1))
+        return torch.cat(results)
+
+    def _scan(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        times: Tensor,
+        beta: Tensor | None,
+        rule: Recurrence,
+        state: Tensor,
+    ) -> Tensor:
+        """The delta rule, or without `beta` Mamba2's."""
+        heads = len(rule.decay)
+        queries, keys = (
+            each.unflatten(1, (-1, rule.key_size)).repeat_interleave(heads * rule.key_size // each.shape[1], 1)
+            for each in (queries, keys)
+        )
+        values, steps = values.unflatten(1, (heads, -1)), functional.softplus(times + torch.tensor(rule.time_bias))
+        kept, results = torch.exp(torch.tensor(rule.decay) * steps), torch.empty_like(values)
+        for rows, flat in self._each_state(state):
+            own = flat.view(heads, rule.key_size, -1)
+            for row in range(rows.start, rows.stop):
+                own *= kept[row, :, None, None]
+                if beta is None:
+                    change = steps[row, :, None] * values[row]
+                else:
+                    change = beta[row, :, None].sigmoid() * (values[row] - torch.einsum("hkv,hk->hv", own, keys[row]))
+                own += keys[row, :, :, None] * change[:, None]
+                results[row] = torch.einsum("hkv,hk->hv", own, queries[row])
+        return results.flatten(1)
 
     def _each_state(self, slots: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Yields each segment's rows, and its slot once that holds the state which it starts from."""

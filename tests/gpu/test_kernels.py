@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantmesh_kernels import reference
-from quantmesh_kernels.ops import Linear, Mlp, Norm, StepConfig, UnsupportedOpError
+from quantmesh_kernels.ops import Linear, Mlp, Norm, Routing, StepConfig, UnsupportedOpError
 from quantmesh_kernels.packing import pack, unpack
 from quantmesh_kernels.weight import QuantWeight
 from tests.support.compare import relative_error
@@ -145,7 +145,7 @@ def test_grouped_experts_of_mixed_formats(tokens, renormalize):
     experts, logits = list(map(expert, range(5))), normal(tokens, 5) + np.float32([0, 4, -9, 0, 0])
     check(
         "float32",
-        lambda ops, x, logits: ops.moe(x, ops.route(logits, 2, renormalize), experts),
+        lambda ops, x, logits: ops.moe(x, ops.route(logits, Routing(2, renormalize)), experts),
         normal(tokens, 64),
         logits,
     )
@@ -160,7 +160,7 @@ def test_routing_keeps_a_nan_and_sorts_more_pairs_than_one_block(monkeypatch):
     logits = normal(20, 3)
 
     def describe(ops, x, logits):
-        return ops.moe(x, ops.route(logits, 2, True), experts)
+        return ops.moe(x, ops.route(logits, Routing(2, True)), experts)
 
     check("float32", describe, normal(20, 16), logits)
     logits[4, 2] = np.nan

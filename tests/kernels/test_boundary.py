@@ -8,7 +8,18 @@ import pytest
 
 from quantmesh_kernels import cpu
 from quantmesh_kernels.batch import PageTable, Segment, make_batch
-from quantmesh_kernels.ops import Attention, KvCache, Linear, Mlp, Norm, Placement, StateCache, StepConfig
+from quantmesh_kernels.ops import (
+    Attention,
+    Convolution,
+    KvCache,
+    Linear,
+    Mlp,
+    Norm,
+    Placement,
+    Routing,
+    StateCache,
+    StepConfig,
+)
 from quantmesh_kernels.packing import pack
 from tests.support.steps import attend, batch_of, compile_value
 from tests.support.weights import random_weight
@@ -108,7 +119,7 @@ def with_arrays(**changes):
         (with_layout(groups={"scale0": [0, 0]}), "out of range"),
         (with_layout(groups={"scale0": [16, 0]}), "size does not fit"),
         (with_layout(groups={"scale0": [40, 0]}), "size does not fit"),
-        (with_arrays(table=np.full(16, 0.5, np.float32)), "a table holds"),
+        (pack(random_weight(3, (100, 64), table=np.full(8, 0.5, np.float32))), "a table holds"),
         (with_arrays(codes=TABLE.arrays["codes"][1:]), "size does not fit"),
         (with_arrays(table=np.zeros(15, np.float32)), "entry for each code"),
         (with_arrays(permutation=np.full(64, 64, np.int32)), "permutation"),
@@ -131,12 +142,27 @@ def test_a_matrix_that_lies_is_refused(weight, message):
         (lambda ops, x: attend(ops, x, x, x, 1, 48), "fit the cache"),
         (lambda ops, x: ops.attention(x, x, x, 0, Attention(1)), "no such cache"),
         (lambda ops, x: [ops.kv_cache(KvCache(0, 1, size)) for size in (16, 32)], "different shapes"),
-        (lambda ops, x: [ops.kv_cache(KvCache(0, 1, 16)) for _ in range(2)], "share a slab"),
+        (lambda ops, x: [ops.kv_cache(KvCache(0, 1, 16, window)) for window in range(2)], "share a slab"),
         (lambda ops, x: ops.gated_linear(x, Linear(TABLE), Linear(pack(random_weight(4, (9, 64)))), "silu"), "gate"),
-        (lambda ops, x: ops.route(x, 65, True), "active experts"),
-        (lambda ops, x: ops.moe(x, ops.route(ops.select(x), 1, True), [EXPERT]), "routes do not fit"),
-        (lambda ops, x: ops.moe(x, ops.route(x, 1, True), [EXPERT, replace(EXPERT, second=SQUARE)]), "fit each other"),
-        (lambda ops, x: ops.moe(x, ops.route(x, 1, True), [replace(EXPERT, first=Linear(TABLE))]), "fit its input"),
+        (lambda ops, x: ops.route(x, Routing(65, True)), "active experts"),
+        (lambda ops, x: ops.moe(x, ops.route(ops.select(x), Routing(1, True)), [EXPERT]), "routes do not fit"),
+        (
+            lambda ops, x: ops.moe(x, ops.route(x, Routing(1, True)), [EXPERT, replace(EXPERT, second=SQUARE)]),
+            "fit each other",
+        ),
+        (
+            lambda ops, x: ops.moe(x, ops.route(x, Routing(1, True)), [replace(EXPERT, first=Linear(TABLE))]),
+            "fit its input",
+        ),
+        (lambda ops, x: ops.route(x, Routing(1, True, sigmoid=True, groups=5)), "groups do not fit"),
+        (lambda ops, x: ops.route(x, Routing(5, True, sigmoid=True, groups=32, active_groups=2)), "active experts"),
+        (lambda ops, x: ops.route(x, Routing(1, True, scales=np.ones(63))), "scales do not fit"),
+        (lambda ops, x: ops.route(x, Routing(1, True, sigmoid=True, bias=np.full(64, np.nan))), "not finite"),
+        (lambda ops, x: ops.attention(x, x, x, ops.kv_cache(KvCache(0, 2, 32)), Attention(1, 0, np.ones(3))), "sinks"),
+        (lambda ops, x: ops.attend_selected(x, ops.kv_cache(KvCache(0, 2, 32)), Attention(1)), "reads the selected"),
+        (lambda ops, x: ops.linear_by_head(x, TABLE, 1), "whole panels"),
+        (lambda ops, x: ops.concat(x, ops.select(x)), "different rows"),
+        (lambda ops, x: ops.norm(x, Norm(np.ones(64, np.float32), None, 0, groups=3)), "groups do not fit"),
         (lambda ops, x: x, "selected token"),
     ],
 )
@@ -159,7 +185,7 @@ def test_operands_that_do_not_fit_are_refused(describe, message):
 def test_bad_state_slots_are_refused(sources, slots, message):
     def describe(ops):
         state = ops.state_cache(StateCache(0, "inputs", 1, 64))
-        return ops.select(ops.causal_conv(ops.embed(TABLE), np.ones((64, 2), np.float32), state))
+        return ops.select(ops.causal_conv(ops.embed(TABLE), Convolution(np.ones((64, 2), np.float32)), state))
 
     step = compile_cpu(describe, replace(SETTINGS, state_slots=3))
     good = make_batch([1, 2], [Segment(0, 1, [], (-1, 0)), Segment(5, 1, [], (1, 2))], [0])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quantmesh_kernels import reference
-from quantmesh_kernels.ops import Linear, Mlp, Norm, StepConfig
+from quantmesh_kernels.ops import Linear, Mlp, Norm, Routing, StepConfig
 from quantmesh_kernels.packing import pack
 from quantmesh_kernels.weight import QuantWeight
 from tests.support.compare import relative_error
@@ -109,7 +109,7 @@ def test_routed_experts_of_mixed_formats(isa, tokens, gated, renormalize):
     experts, logits = mixed_experts(gated), normal(tokens, 6) + np.float32([0, 3, -20, 1, 0, 0])
 
     def describe(ops, x, logits):
-        return ops.moe(x, ops.route(logits, 3, renormalize), experts)
+        return ops.moe(x, ops.route(logits, Routing(3, renormalize)), experts)
 
     check(isa, describe, normal(tokens, 150), logits, int8_activations=False)
 
@@ -120,7 +120,7 @@ def test_a_grouped_expert_gives_the_bits_of_the_same_mlp_alone(isa):
         logits = np.tile(np.eye(6, dtype=np.float32)[index], (9, 1))
 
         def grouped(ops, x, logits):
-            return ops.moe(x, ops.route(logits, 1, True), experts)
+            return ops.moe(x, ops.route(logits, Routing(1, True)), experts)
 
         def alone(ops, x, mlp=expert):
             return ops.linear(ops.gated_linear(x, mlp.first, mlp.second, "silu"), [mlp.down])[0]
@@ -130,7 +130,7 @@ def test_a_grouped_expert_gives_the_bits_of_the_same_mlp_alone(isa):
 
 def test_among_equal_scores_the_first_experts_win(isa):
     logits = np.float32([[1, 5, 1, 1, 5], [0, 0, 0, 0, 0]])
-    chosen = run_rows(lambda ops, logits: ops.route(logits, 3, True).experts, [logits], on(isa))
+    chosen = run_rows(lambda ops, logits: ops.route(logits, Routing(3, True)).experts, [logits], on(isa))
     assert chosen.tolist() == [[1, 4, 0], [0, 1, 2]]
 
 

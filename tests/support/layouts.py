@@ -40,6 +40,7 @@ def layouts():
         "a zero and a minimum": random_weight(8, zero=level(64, np.uint8, 0, 256), minimum=(level(32, np.float16),)),
         "a scale for each row": random_weight(8, group=304, scale_type=np.float32),
         "a table of bytes": random_weight(4, zero=0, table=np.linspace(-128, 127, 16).round().astype(np.float32)),
+        "a table of floats": random_weight(4, zero=0, table=np.tanh(np.linspace(-1, 2, 16, dtype=np.float32))),
         "a table of small integers": random_weight(3, zero=0, table=np.float32([-16, 15, 0, 3, -3, 7, 1, -9])),
         **{f"E{e}M{m}": random_weight(1 + e + m, zero=0, table=minifloat_table(e, m)) for e, m in MINIFLOATS},
         "E4M3 scales": random_weight(4, scale=(level(16, E4M3, 0, 0.1),)),

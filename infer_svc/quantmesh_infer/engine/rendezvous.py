@@ -9,6 +9,7 @@ import mmap
 import os
 import socket
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -39,11 +40,7 @@ def join(
 ) -> Communicator:
     """Joins as one rank. `host` is its own address, and `descriptor` is what rank 0 got from `open_rendezvous`."""
     ranks, tokens = options.tensor_parallel_size, step_tokens(options)
-    heads = [
-        max(each.attention.heads * each.attention.head_size, each.delta_net.value_heads * each.delta_net.value_size)
-        for each in spec.layers
-    ]
-    widest = max(spec.hidden_size, spec.vocab_size, *heads)
+    widest = max(_exchanged_widths(spec))
     page_tables = MAX_PAGES * (1 + min(options.max_num_seqs, 64))  # they are nearly all of a large batch
     size = communicator_bytes(ranks, tokens * widest + page_tables)
     if not address.startswith("/"):
@@ -55,6 +52,16 @@ def join(
     with open(address, "r+b") as file:
         file.truncate(size)
         return Communicator(rank, ranks, mmap.mmap(file.fileno(), size))
+
+
+def _exchanged_widths(spec: ModelSpec) -> Iterator[int]:
+    yield from (spec.hidden_size, spec.vocab_size, len(spec.layers) * spec.layer_inputs.size)
+    for layer in spec.layers:
+        yield layer.attention.heads * layer.attention.head_size
+        yield layer.latent_attention.heads * layer.latent_attention.value_size
+        yield layer.delta_net.value_heads * layer.delta_net.value_size
+        yield layer.mamba.heads * layer.mamba.head_size
+        yield layer.experts.latent_size
 
 
 def join_devices(comm: Communicator, nccl: bool) -> Any:

@@ -1,14 +1,14 @@
 """The one decoder: it joins the blocks that a `ModelSpec` names for each layer."""
 
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from quantmesh_infer.model import blocks
-from quantmesh_infer.model.blocks import Scope
+from quantmesh_infer.model.blocks import attention, recurrent
+from quantmesh_infer.model.blocks.feed_forward import feed_forward, join_layer_inputs, layer_input
+from quantmesh_infer.model.blocks.scope import Mixer, Scope
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.ops import KvCache, Ops, StateCache, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
@@ -16,23 +16,36 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
 
-# Each mixer's output projection, and a matrix whose rows are split among the ranks as its input is.
-_OUTPUTS: dict[str | None, tuple[str, str]] = {
-    "attention": ("output", "query"),
-    "delta_net": ("delta_output", "delta_value"),
+# By their fields in `ModelSpec.Layer`.
+_MIXERS = {
+    "attention": attention.ATTENTION,
+    "latent_attention": attention.LATENT_ATTENTION,
+    "delta_net": recurrent.DELTA_NET,
+    "mamba": recurrent.MAMBA,
+    "short_conv": recurrent.SHORT_CONV,
 }
 
 
 def declare_caches(spec: ModelSpec, shard: Shard | None = None) -> list[KvCache]:
     """Lists the KV caches that the decoder asks for, on a shard's rank or in all. Every size follows from these."""
-    layers = [(index, layer) for index, layer in enumerate(spec.layers) if layer.HasField("attention")]
-    return [blocks.declare_kv_cache(index, layer.attention, shard) for index, layer in layers]
+    return [each for each in _declare(spec, shard) if isinstance(each, KvCache)]
 
 
 def declare_states(spec: ModelSpec, shard: Shard | None = None) -> list[StateCache]:
     """Lists the recurrent states likewise."""
-    layers = [(index, layer) for index, layer in enumerate(spec.layers) if layer.HasField("delta_net")]
-    return [each for index, layer in layers for each in blocks.declare_delta_states(index, layer.delta_net, shard)]
+    return [each for each in _declare(spec, shard) if isinstance(each, StateCache)]
+
+
+def _declare(spec: ModelSpec, shard: Shard | None) -> Iterator[KvCache | StateCache]:
+    for index, layer in enumerate(spec.layers):
+        if found := _mixer_of(layer):
+            mixer, own = found
+            yield from mixer.declare(spec, index, shard, own)
+
+
+def _mixer_of(layer: ModelSpec.Layer) -> tuple[Mixer, Any] | None:
+    kind = layer.WhichOneof("mixer")
+    return (_MIXERS[kind], getattr(layer, kind)) if kind else None
 
 
 @dataclass(frozen=True)
@@ -47,60 +60,71 @@ class Decoder:
     def __call__(self, ops: Ops[V]) -> dict[str, V]:
         """Gives the logits of the selected tokens."""
         spec, scope = self.spec, Scope(ops, self.shard, self.comm)
-        x = self._embed(scope)
-        rope_tables = [self._rope_table(ops, rope) for rope in spec.ropes]
-        for index in range(len(spec.layers)):
-            x = self._layer(scope.under(f"layers.{index}."), x, index, rope_tables)
-        head = "embedding" if spec.tied_embedding else "head"
-        [logits] = scope.linear(scope.norm(x, "final_norm", spec.final_norm), head)
-        logits = scope.all_gather(logits, head)
-        if spec.logit_cap or spec.HasField("logit_scale"):
-            logits = ops.scale(logits, spec.logit_scale if spec.HasField("logit_scale") else 1, spec.logit_cap)
-        return {"logits": logits}
+        x, inputs = self._embed(scope)
+        scope = replace(
+            scope, rope_tables={index: self._rope_table(ops, rope) for index, rope in enumerate(spec.ropes)}
+        )
+        # Once the last cache or state is written, the tokens that are not selected have nothing left to do.
+        last_writer = max(each.layer for each in _declare(spec, None))
+        for index, layer in enumerate(spec.layers):
+            own = scope.in_layer(index)
+            x = _layer(own, x, layer, selects=index == last_writer)
+            if index == last_writer:
+                scope = replace(scope, rope_tables={key: ops.select(each) for key, each in scope.rope_tables.items()})
+                inputs = None if inputs is None else ops.select(inputs)
+            if inputs is not None:
+                x = ops.add(x, layer_input(own, x, inputs, spec.layer_inputs))
+            if layer.scales_output:
+                x = ops.scale(x, float(own.floats("output_scale")[0]))
+        return {"logits": self._logits(scope, x)}
 
-    def _embed(self, scope: Scope[V]) -> V:
-        rank = self.comm.rank if self.comm else 0
-        first_row = sum(self.shard.rows_by_rank("embedding")[:rank])
-        x = scope.all_reduce(scope.ops.embed(self.shard.matrices["embedding"], first_row, self.spec.vocab_size))
-        return x if self.spec.embedding_scale == 1 else scope.ops.scale(x, self.spec.embedding_scale)
+    def _embed(self, scope: Scope[V]) -> tuple[V, V | None]:
+        """Gives the first residual, and the layers' own inputs if they have any."""
+        spec, x = self.spec, self._look_up(scope, "embedding")
+        if spec.HasField("embedding_norm"):
+            x = scope.norm(x, "embedding_norm", spec.embedding_norm, spec.hidden_size)
+        if spec.embedding_scale != 1:
+            x = scope.ops.scale(x, spec.embedding_scale)
+        if not spec.HasField("layer_inputs"):
+            return x, None
+        return x, join_layer_inputs(scope, x, self._look_up(scope, "layer_embedding"), spec)
 
-    def _layer(self, scope: Scope[V], x: V, index: int, rope_tables: Sequence[V]) -> V:
-        ops, layer = scope.ops, self.spec.layers[index]
-        is_parallel = not layer.HasField("mlp_norm")
-        normed = scope.norm(x, "mixer_norm", layer.mixer_norm)
-        mixed = self._mixer(scope, normed, index, rope_tables)
-        if index == len(self.spec.layers) - 1:  # the caches are now complete, so other tokens have nothing left to do
-            x, mixed = ops.select(x), ops.select(mixed)
-            if is_parallel:
-                normed = ops.select(normed)
-
-        update = blocks.output_projection(scope, mixed, self.spec.hidden_size, *_OUTPUTS[layer.WhichOneof("mixer")])
-        x = _add_update(scope, x, update, layer, "post_mixer_norm")
-
-        if not is_parallel:
-            normed = scope.norm(x, "mlp_norm", layer.mlp_norm)
-        return _add_update(scope, x, self._feed_forward(scope, normed, layer), layer, "post_mlp_norm")
-
-    def _mixer(self, scope: Scope[V], x: V, index: int, rope_tables: Sequence[V]) -> V:
-        layer = self.spec.layers[index]
-        if layer.HasField("delta_net"):
-            states = blocks.declare_delta_states(index, layer.delta_net, self.shard)
-            return blocks.delta_net(scope, x, layer.delta_net, states)
-        cache = blocks.declare_kv_cache(index, layer.attention, self.shard)
-        return blocks.attention(scope, x, layer.attention, cache, rope_tables)
-
-    def _feed_forward(self, scope: Scope[V], x: V, layer: ModelSpec.Layer) -> V:
-        terms = []
-        if layer.HasField("mlp"):
-            terms.append(blocks.mlp(scope, x, layer.mlp))
-        if layer.HasField("experts"):
-            terms.append(blocks.experts(scope, x, layer.experts))
-        return scope.all_reduce(functools.reduce(scope.ops.add, terms))
+    def _look_up(self, scope: Scope[V], table: str) -> V:
+        first_row = sum(self.shard.rows_by_rank(table)[: self.comm.rank if self.comm else 0])
+        return scope.all_reduce(scope.ops.embed(self.shard.matrices[table], first_row, self.spec.vocab_size))
 
     def _rope_table(self, ops: Ops[V], rope: ModelSpec.Rope) -> V:
         is_long = rope.long_frequencies and self.max_model_len > rope.short_positions
         frequencies = rope.long_frequencies if is_long else rope.frequencies
         return ops.rope_table(np.array(frequencies, np.float32), rope.magnitude)
+
+    def _logits(self, scope: Scope[V], x: V) -> V:
+        spec = self.spec
+        head = "embedding" if spec.tied_embedding else "head"
+        [logits] = scope.linear(scope.norm(x, "final_norm", spec.final_norm), head)
+        logits = scope.all_gather(logits, head)
+        if spec.logit_cap or spec.HasField("logit_scale"):
+            logits = scope.ops.scale(logits, spec.logit_scale if spec.HasField("logit_scale") else 1, spec.logit_cap)
+        return logits
+
+
+def _layer(scope: Scope[V], x: V, layer: ModelSpec.Layer, selects: bool) -> V:
+    """Runs a layer's two parts. If it `selects`, only the selected tokens go on after its mixer."""
+    ops, has_feed_forward = scope.ops, layer.HasField("mlp") or layer.HasField("experts")
+    if found := _mixer_of(layer):
+        mixer, own = found
+        normed = scope.norm(x, "mixer_norm", layer.mixer_norm)
+        heads = mixer.mix(scope, normed, own)
+        if selects:
+            x, heads = ops.select(x), ops.select(heads)
+            if has_feed_forward and not layer.HasField("mlp_norm"):
+                normed = ops.select(normed)
+        x = _add_update(scope, x, mixer.project(scope, heads, own), layer, "post_mixer_norm")
+    if not has_feed_forward:
+        return x
+    if layer.HasField("mlp_norm"):
+        normed = scope.norm(x, "mlp_norm", layer.mlp_norm)
+    return _add_update(scope, x, feed_forward(scope, x, normed, layer), layer, "post_mlp_norm")
 
 
 def _add_update(

@@ -87,8 +87,8 @@ void score_keys(const HeadCache& cache, const Pass<M>& pass) {
   }
 }
 
-// Turns scores[begin, end) into weights that are zero outside [first, last], and returns their sum.
-float weigh(float* scores, int begin, int end, int first, int last, float scale, float cap) {
+// Turns scores[begin, end) into weights that are zero outside [first, last], and returns their sum with any sink's.
+float weigh(float* scores, int begin, int end, int first, int last, float scale, float cap, const float* sink) {
   I lane;
   for (int i = 0; i < kLanes; i++) lane[i] = i;
   const F hidden = splat(-__builtin_inff());
@@ -106,7 +106,7 @@ float weigh(float* scores, int begin, int end, int first, int last, float scale,
     total += weight;
     store(scores + at, weight);
   }
-  return fold(total, plus);
+  return fold(total, plus) + (sink ? exp(splat(*sink - largest))[0] : 0);
 }
 
 template <class T, int M>
@@ -158,7 +158,8 @@ void attend_some(const HeadCache& cache, const Queries& queries, int from, float
   if constexpr (sizeof(T) == 1) apply_scales(pass, cache.keys, cache.key_page_bytes);
   float totals[M];
   for (int m = 0; m < M; m++)
-    totals[m] = weigh(pass.scores[m], pass.begin, pass.end, first_seen(m), last_seen(m), queries.scale, queries.cap);
+    totals[m] = weigh(pass.scores[m], pass.begin, pass.end, first_seen(m), last_seen(m), queries.scale, queries.cap,
+                      queries.sinks ? queries.sinks + (from + m) % queries.heads : nullptr);
   if constexpr (sizeof(T) == 1) apply_scales(pass, cache.values, cache.value_page_bytes);
   mix_values<T>(cache, pass, totals, out);
 }

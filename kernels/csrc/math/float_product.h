@@ -46,8 +46,10 @@ void accumulate_panel(const T* panel, size_t tile_size, int count, const float* 
     });
 }
 
+enum class Codes { kIntegers, kMinifloats, kFloatTable };
+
 // One block of vector `v` of a panel, as out[column * 16]. `scales` are those of the block's chunk.
-template <int Bits, bool Mini>
+template <int Bits, Codes Kind>
 void dequantize_block(const Matrix& matrix, int panel, int v, int block, const Scales& scales, float* out) {
   const uint8_t* codes = codes_of(matrix, panel) + vector_offset(v, matrix.tile_bytes, 4) + block * Bits * kLine;
   prefetch(codes + kChunkBlocks * Bits * kLine, Bits * kLine);
@@ -60,8 +62,10 @@ void dequantize_block(const Matrix& matrix, int panel, int v, int block, const S
     U quad = unpack<Bits>(codes, q);
     if (Bits <= 4 && table) quad = look_up(matrix.byte_table, quad);
     QM_UNROLL for (int i = 0; i < 4; i++) {
-      const F value =
-          Mini ? decode(type, quad << (32 - 8 * i - Bits), Bits) : to_float((I)(quad >> 8 * i & 0xff) - centre);
+      F value;
+      if constexpr (Kind == Codes::kIntegers) value = to_float((I)(quad >> 8 * i & 0xff) - centre);
+      if constexpr (Kind == Codes::kMinifloats) value = decode(type, quad << (32 - 8 * i - Bits), Bits);
+      if constexpr (Kind == Codes::kFloatTable) value = look_up_floats(matrix.float_table, quad >> 8 * i);
       store(out + (4 * q + i) * kTile, fma(value, scale, -offset));
     }
   }
@@ -73,9 +77,12 @@ constexpr int kStep = 2 * kBlock;
 
 template <class Use>
 QM_INLINE void each_dequantized(const Matrix& matrix, int panel, int first, int last, Use use) {
-  auto* dequantize = matrix.bits == 6 ? dequantize_block<6, true> : dequantize_block<8, true>;
-  if (!matrix.minifloat.exponent_bits)
-    with_constant<8>(matrix.bits, [&](auto bits) { dequantize = dequantize_block<bits, false>; });
+  auto* dequantize =
+      matrix.bits == 6 ? dequantize_block<6, Codes::kMinifloats> : dequantize_block<8, Codes::kMinifloats>;
+  if (matrix.float_table)
+    dequantize = dequantize_block<4, Codes::kFloatTable>;
+  else if (!matrix.minifloat.exponent_bits)
+    with_constant<8>(matrix.bits, [&](auto bits) { dequantize = dequantize_block<bits, Codes::kIntegers>; });
   Scales scales;
   alignas(kLine) float values[kPanel * kStep];
   for (int column = 0; column < matrix.columns; column += kStep) {

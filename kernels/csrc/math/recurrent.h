@@ -16,16 +16,19 @@ void convolve(const float* const* inputs, const float* weights, size_t stride, i
 
 // Scans R vectors of the state's columns, which depend on no others. `tile` is [key_size, width], and stays in cache.
 template <int R, bool Whole>
-void scan_columns(const DeltaScan& scan, int column, int width, float* __restrict tile) {
+void scan_columns(const Scan& scan, int column, int width, float* __restrict tile) {
   const auto lanes = [width](int r) QM_LAMBDA { return Lanes<Whole>{r * kLanes, Whole ? kLanes : width}; };
   for (int token = 0; token < scan.tokens; token++) {
     const float *key = scan.keys + token * scan.key_stride, *query = scan.queries + token * scan.key_stride;
     const F kept = splat(scan.kept[token]);
     F change[R] = {}, result[R] = {};
-    for (int i = 0; i < scan.key_size; i++)
+    for (int i = 0; scan.corrects && i < scan.key_size; i++)
       QM_UNROLL for (int r = 0; r < R; r++) change[r] = fma(lanes(r).load(tile + i * width), splat(key[i]), change[r]);
-    QM_UNROLL for (int r = 0; r < R; r++) change[r] =
-        (lanes(r).load(scan.values + token * scan.value_stride + column) - change[r] * kept) * scan.rate[token];
+    QM_UNROLL for (int r = 0; r < R; r++) {
+      const F value = lanes(r).load(scan.values + token * scan.value_stride + column);
+      change[r] = (value - change[r] * kept) * scan.rate[token];
+      if (!scan.corrects) result[r] = value * scan.skip;
+    }
     for (int i = 0; i < scan.key_size; i++) QM_UNROLL for (int r = 0; r < R; r++) {
         const F updated = fma(change[r], splat(key[i]), lanes(r).load(tile + i * width) * kept);
         lanes(r).store(tile + i * width, updated);
@@ -35,7 +38,7 @@ void scan_columns(const DeltaScan& scan, int column, int width, float* __restric
   }
 }
 
-void delta_rule(const DeltaScan& scan, float* state) {
+void scan_head(const Scan& scan, float* state) {
   constexpr int kVectors = 4;
   for (int column = 0; column < scan.value_size;) {
     const int left = scan.value_size - column,

@@ -31,7 +31,15 @@ void activate(const float* x, Activation activation, const float* factor, int n,
     if (activation == Activation::kSigmoid) y = 1.0f / (exp(-y) + 1.0f);
     // (1 + tanh u) / 2 is the logistic function of 2u
     if (activation == Activation::kGeluTanh) y /= exp(-1.59576912f * (y + 0.044715f * y * y * y)) + 1.0f;
-    at.store(out, factor ? y * at.load(factor) : y);
+    if (activation == Activation::kReluSquared) y = y < 0.0f ? F{} : y * y;
+    F other = factor ? at.load(factor) : splat(1.0f);
+    if (activation == Activation::kClampedSwiglu) {  // a NaN passes each comparison
+      const F limit = splat(7.0f);
+      y = y > limit ? limit : y;
+      y /= exp(-1.702f * y) + 1.0f;
+      if (factor) other = (other > limit ? limit : other < -limit ? -limit : other) + 1.0f;
+    }
+    at.store(out, y * other);
   });
 }
 

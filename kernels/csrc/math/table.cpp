@@ -30,7 +30,7 @@ extern const Kernels QM_TABLE(QM_ISA) = {
     .store_kv = store_kv,
     .attend = attend,
     .convolve = convolve,
-    .delta_rule = delta_rule,
+    .scan = scan_head,
 };
 
 }  // namespace qm

@@ -37,6 +37,19 @@ QM_INLINE F decode(Minifloat type, U top, int bits) {
   return (F)((U)(subnormal < normal ? subnormal : normal) | (top & 0x80000000));
 }
 
+// Each lane's entry of a table of 16.
+QM_INLINE F look_up_floats(const float* table, U codes) {
+#if QM_LANES == 16 && !defined(__clang__)
+  return __builtin_shuffle(load(table), codes);
+#elif QM_LANES == 8 && !defined(__clang__)
+  return __builtin_shuffle(load(table), load(table + 8), codes);
+#else
+  F values;
+  QM_UNROLL for (int i = 0; i < kLanes; i++) values[i] = table[codes[i] & 15];
+  return values;
+#endif
+}
+
 QM_INLINE F load(const E4M3* p) { return decode({4, 0x1p-6f}, (U)widen(&p->bits) << 24, 8); }
 QM_INLINE F load(const E8M0* p) { return (F)((U)widen(&p->bits) << 23); }
 

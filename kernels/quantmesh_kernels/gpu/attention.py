@@ -1,7 +1,8 @@
 """Causal attention over a paged cache, `[page, KV head, 16 positions, head size]`, with a running softmax.
 
 A program takes a *run* of one sequence's tokens, and all the query heads that share one KV head. When that makes few
-programs, as in decoding, the context is split among several.
+programs, as in decoding, the context is split among several. So that any shape fits a program's memory, very many query
+heads are dealt out in parts, and a very wide head's result in slices, each of which computes the whole scores.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from quantmesh_kernels.gpu.batches import Inputs
 from quantmesh_kernels.gpu.device import Device, arrives_last, operand, soft_cap, store
 from quantmesh_kernels.ops import Attention
 
+RUN_QUERIES = 64  # that a program takes at once
+_WIDEST, _SLICE = 256, 128  # a head beyond the first is cut into slices of the second
 _MOST_SPLITS = 16
 _HIDDEN = tl.constexpr(-1e30)  # finite, so that a query which has seen nothing yet gets no NaN
 
@@ -47,6 +50,7 @@ def _paged_attention(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     runs: tl.tensor,
     pages: tl.tensor,
@@ -57,21 +61,26 @@ def _paged_attention(
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
     SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
     GROUP: tl.constexpr,
+    PARTS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     TYPE: tl.constexpr = out.dtype.element_ty
-    PADDED: tl.constexpr = max(16, triton.next_power_of_2(SIZE))
-    run, head, part, heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
+    SLICES: tl.constexpr = (SIZE + PADDED - 1) // PADDED
+    run, unit, part, units = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
+    kv_head, kv_heads, first_column = unit // (SLICES * PARTS), units // (SLICES * PARTS), unit % SLICES * PADDED
     row, count = tl.load(runs + 4 * run), tl.load(runs + 4 * run + 1)
     position, table = tl.load(runs + 4 * run + 2), pages + tl.load(runs + 4 * run + 3)
 
     slots, within = tl.arange(0, QUERIES), tl.arange(0, PADDED)
-    tokens, columns = slots // GROUP, (head * GROUP + slots % GROUP)[:, None] * SIZE + within[None, :]
-    live = (tokens < count)[:, None] & (within < SIZE)[None, :]
-    own = operand(tl.load(queries + (row + tokens)[:, None] * stride + columns, live, 0), TYPE)
+    tokens, heads = slots // GROUP, unit // SLICES * GROUP + slots % GROUP
+    columns, inside = heads[:, None] * SIZE + within[None, :], (first_column + within < SIZE)[None, :]
+    live, own_queries = (tokens < count)[:, None] & inside, queries + (row + tokens)[:, None] * stride + columns
+    if SLICES == 1:
+        own = operand(tl.load(own_queries, live, 0), TYPE)
 
     end = position + count
     begin = tl.maximum(0, position + 1 - WINDOW) // KEYS * KEYS if WINDOW else 0
@@ -81,9 +90,18 @@ def _paged_attention(
     for start in range(begin + part * share, tl.minimum(end, begin + (part + 1) * share), KEYS):
         seen = start + tl.arange(0, KEYS)
         page = tl.load(table + seen // 16, seen < end, 0).to(tl.int64)
-        places = ((page * heads + head) * 16 + seen % 16)[:, None] * SIZE + within[None, :]
-        stored = (seen < end)[:, None] & (within < SIZE)[None, :]
-        scores = tl.dot(own, tl.trans(operand(tl.load(keys + places, stored, 0), TYPE)), input_precision="ieee") * scale
+        places = ((page * kv_heads + kv_head) * 16 + seen % 16)[:, None] * SIZE + within[None, :]
+        stored = (seen < end)[:, None] & inside
+        if SLICES == 1:
+            scores = tl.dot(own, tl.trans(operand(tl.load(keys + places, stored, 0), TYPE)), input_precision="ieee")
+        else:
+            scores = tl.zeros((QUERIES, KEYS), tl.float32)
+            for at in range(0, SIZE, PADDED):
+                fits = (at + within < SIZE)[None, :]
+                some_queries = operand(tl.load(own_queries + at, (tokens < count)[:, None] & fits, 0), TYPE)
+                some_keys = operand(tl.load(keys + places + at, (seen < end)[:, None] & fits, 0), TYPE)
+                scores = tl.dot(some_queries, tl.trans(some_keys), scores, input_precision="ieee")
+        scores *= scale
         if CAP > 0:  # the compiler takes no float as a condition, though the interpreter does
             scores = soft_cap(scores, CAP)
         distance = (position + tokens)[:, None] - seen[None, :]
@@ -91,16 +109,16 @@ def _paged_attention(
         higher = tl.maximum(top, tl.max(tl.where(visible, scores, _HIDDEN), 1))
         weights, fade = tl.where(visible, tl.exp(scores - higher[:, None]), 0), tl.exp(top - higher)
         top, total = higher, total * fade + tl.sum(weights, 1)
-        mixed = operand(tl.load(values + places, stored, 0), TYPE)
+        mixed = operand(tl.load(values + places + first_column, stored, 0), TYPE)
         sums = tl.dot(operand(weights, TYPE), mixed, sums * fade[:, None], input_precision="ieee")
 
     if SPLITS > 1:  # each query's share is its sums, then its top score and its total
         PART: tl.constexpr = QUERIES * (PADDED + 4)
-        shares = partials + (run * heads + head) * SPLITS * PART + slots * (PADDED + 4)
+        shares = partials + (run * units + unit) * SPLITS * PART + slots * (PADDED + 4)
         tl.store(shares[:, None] + part * PART + within[None, :], sums, live)
         tl.store(shares + part * PART + PADDED, top)
         tl.store(shares + part * PART + PADDED + 1, total)
-        if not arrives_last(arrivals + run * heads + head, SPLITS):
+        if not arrives_last(arrivals + run * units + unit, SPLITS):
             return
         top, total = tl.full((QUERIES,), _HIDDEN, tl.float32), tl.zeros((QUERIES,), tl.float32)
         sums = tl.zeros((QUERIES, PADDED), tl.float32)
@@ -112,36 +130,43 @@ def _paged_attention(
             top, total = best, total * old + tl.load(theirs + PADDED + 1, cache_modifier=".cg") * new
             their_sums = tl.load(theirs[:, None] + within[None, :], live, 0, cache_modifier=".cg")
             sums = sums * old[:, None] + their_sums * new[:, None]
-    store(out + (row + tokens)[:, None] * (heads * GROUP * SIZE) + columns, sums / total[:, None], live)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + heads) - top)
+    results = out + (row + tokens)[:, None] * (units // SLICES * GROUP * SIZE) + columns + first_column
+    store(results, sums / total[:, None], live)
+
+
+def heads_at_once(sharers: int) -> int:
+    """Counts the query heads that one program takes, out of those that share a KV head."""
+    return max(count for count in range(1, RUN_QUERIES + 1) if sharers % count == 0)
+
+
+def store_kv(inputs: Inputs, cache: PagedCache, keys: Tensor, values: Tensor) -> None:
+    slab, slots = cache.slab, inputs.arrays[f"slots.{cache.group}"]
+    _store_kv[len(keys), slab.shape[2]](
+        keys, values, *slab, slots, keys.stride(0), values.stride(0), slab.shape[4], num_warps=1, enable_fp_fusion=True
+    )
 
 
 def paged_attention(
-    device: Device,
-    inputs: Inputs,
-    cache: PagedCache,
-    attention: Attention,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    device: Device, inputs: Inputs, cache: PagedCache, attention: Attention, sinks: Tensor | None, queries: Tensor
 ) -> Tensor:
-    slab, group = cache.slab, queries.shape[1] // keys.shape[1]
-    heads, size = slab.shape[2], slab.shape[4]
-    new_slots, run_table = inputs.arrays[f"slots.{cache.group}"], inputs.arrays[f"runs.{cache.group}"]
-    _store_kv[len(keys), heads](
-        keys, values, *slab, new_slots, keys.stride(0), values.stride(0), size, num_warps=1, enable_fp_fusion=True
-    )
-
-    padded, runs = max(16, triton.next_power_of_2(size)), len(run_table) // 4
+    slab, run_table = cache.slab, inputs.arrays[f"runs.{cache.group}"]
+    kv_heads, size = slab.shape[2], slab.shape[4]
+    sharers = queries.shape[1] // (kv_heads * size)
+    group, padded = heads_at_once(sharers), max(16, triton.next_power_of_2(size)) if size <= _WIDEST else _SLICE
+    runs, units = len(run_table) // 4, kv_heads * sharers // group * triton.cdiv(size, padded)
     head_bytes = padded * max(slab.itemsize, device.dtype.itemsize)
     at_once = max(16, min(64, device.shared_bytes // (6 * head_bytes)))
     at_once = 1 << at_once.bit_length() - 1
     slots = max(16, triton.next_power_of_2(inputs.run_tokens * group))
-    splits = device.splits(runs * heads, _MOST_SPLITS) if inputs.run_tokens == 1 else 1
-    partials = device.empty(runs * heads * splits, slots, padded + 4) if splits > 1 else None
+    splits = device.splits(runs * units, _MOST_SPLITS) if inputs.run_tokens == 1 else 1
+    partials = device.empty(runs * units * splits, slots, padded + 4) if splits > 1 else None
     out = device.empty(*queries.shape, dtype=device.dtype)
-    _paged_attention[runs, heads, splits](
+    _paged_attention[runs, units, splits](
         queries,
         *slab,
+        sinks,
         out,
         run_table,
         inputs.arrays["pages"],
@@ -152,11 +177,13 @@ def paged_attention(
         cache.window,
         attention.cap,
         size,
+        padded,
         group,
+        sharers // group,
         slots,
         at_once,
         splits,
         enable_fp_fusion=True,
-        num_stages=3 if device.shared_bytes >= (slots + 5 * at_once) * head_bytes else 1,
+        num_stages=3 if size <= padded and device.shared_bytes >= (slots + 5 * at_once) * head_bytes else 1,
     )
     return out

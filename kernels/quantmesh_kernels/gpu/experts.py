@@ -1,6 +1,7 @@
 """Routing, and the experts as grouped products. No shape depends on the routing, so a CUDA graph can hold both."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -10,24 +11,29 @@ from torch import Tensor
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.matrices import Stack, upload
 from quantmesh_kernels.gpu.product import Grouping, multiply
-from quantmesh_kernels.ops import Activation, Mlp
+from quantmesh_kernels.ops import Activation, Mlp, Routing
+from quantmesh_kernels.reference import keep_best_groups
 
 _PAIRS_AT_ONCE = 1024
 
 
 @triton.jit
 def _top_k(
-    scores: tl.tensor, chosen: tl.tensor, weights: tl.tensor, EXPERTS: tl.constexpr, ACTIVE: tl.constexpr
+    merits: tl.tensor,
+    scores: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ACTIVE: tl.constexpr,
 ) -> None:
     token, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
-    own = scores + token * EXPERTS
-    left = tl.load(own + experts, experts < EXPERTS, -1.0)
-    left = tl.where(left != left, 2.0, left)  # a NaN is chosen first, so that it reaches the result
+    left = tl.load(merits + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
+    left = tl.where(left != left, float("inf"), left)  # a NaN is chosen first, so that it reaches the result
     for slot in tl.static_range(ACTIVE):
         best = tl.argmax(left, 0)
         tl.store(chosen + token * ACTIVE + slot, best)
-        tl.store(weights + token * ACTIVE + slot, tl.load(own + best))
-        left = tl.where(experts == best, -1.0, left)
+        tl.store(weights + token * ACTIVE + slot, tl.load(scores + token * EXPERTS + best))
+        left = tl.where(experts == best, float("-inf"), left)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -47,13 +53,38 @@ def _group(chosen: tl.tensor, order: tl.tensor, bounds: tl.tensor, count: tl.ten
         place += tl.sum(own)
 
 
-def route(device: Device, active: int, renormalize: bool, logits: Tensor) -> tuple[Tensor, Tensor]:
+class Router:
     """Gives each token's experts, as int32, and their weights."""
-    chosen, weights = device.empty(len(logits), active, dtype=torch.int32), device.empty(len(logits), active)
-    if len(logits):
-        scores = logits.float().softmax(1).contiguous()
-        _top_k[len(logits),](scores, chosen, weights, logits.shape[1], active, num_warps=1)
-    return chosen, weights / weights.sum(1, True) if renormalize else weights
+
+    def __init__(self, device: Device, routing: Routing) -> None:
+        self._device, self._routing = device, routing
+        self._bias = None if routing.bias is None else device.upload(routing.bias)
+        self._scales = None if routing.scales is None else device.upload(routing.scales)
+
+    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        routing, shape = self._routing, (len(logits), self._routing.active)
+        chosen, weights = self._device.empty(*shape, dtype=torch.int32), self._device.empty(*shape)
+        if not len(logits):
+            return chosen, weights
+        scores = (logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)).contiguous()
+        merits = scores if self._bias is None else scores + self._bias
+        if routing.groups > 1:
+            merits = keep_best_groups(merits, routing)
+        _top_k[len(logits),](merits, scores, chosen, weights, logits.shape[1], routing.active, num_warps=1)
+        if routing.renormalize:
+            weights /= weights.sum(1, True) + routing.epsilon
+        return chosen, weights if self._scales is None else weights * self._scales[chosen]
+
+
+def multiply_by_head(device: Device, stack: Stack, heads: int, x: Tensor) -> Tensor:
+    """Treats each head's rows of a matrix as an expert, which that head of every token is routed to."""
+    tokens, height = len(x), stack.rows // heads
+    parts = tuple(slice(head * height, (head + 1) * height) for head in range(heads))
+    order = torch.arange(tokens * heads, dtype=torch.int32, device=x.device).view(tokens, heads).T.flatten()
+    bounds = torch.arange(heads + 1, dtype=torch.int32, device=x.device) * tokens
+    by_head, out = x.reshape(tokens * heads, x.shape[1] // heads), device.empty(tokens * heads, height)
+    multiply(device, replace(stack, parts=parts), by_head, out, grouping=Grouping(order, bounds, 1))
+    return out.view(tokens, stack.rows)
 
 
 class Experts:

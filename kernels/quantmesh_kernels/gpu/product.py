@@ -15,10 +15,11 @@ from quantmesh_kernels.gpu.dequantize import dequantize
 from quantmesh_kernels.gpu.device import Device, arrives_last, operand, store
 from quantmesh_kernels.gpu.matrices import Stack
 from quantmesh_kernels.gpu_codes import BLOCK
-from quantmesh_kernels.ops import Activation
+from quantmesh_kernels.ops import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
 
 _LEAST_BLOCKS = 4  # in one part of a split sum, so that its loads have a pipeline to fill
 _MOST_SPLITS = 8
+_LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,18 @@ def _product(
         sums *= tl.sigmoid(sums)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the logistic function of 2u
         sums *= tl.sigmoid(1.59576912 * (sums + 0.044715 * sums * sums * sums))
+    elif ACTIVATION == "sigmoid":
+        sums = tl.sigmoid(sums)
+    elif ACTIVATION == "relu_squared":
+        sums = tl.where(sums < 0, 0, sums * sums)
+    elif ACTIVATION == "clamped_swiglu":  # a NaN passes each comparison
+        sums = tl.where(sums > _LIMIT, _LIMIT, sums)
+        sums *= tl.sigmoid(sums * _SLOPE)
     if factors is not None:
-        sums *= tl.load(factors + places, wanted, 0)
+        factor = tl.load(factors + places, wanted, 0)
+        if ACTIVATION == "clamped_swiglu":
+            factor = tl.where(factor > _LIMIT, _LIMIT, tl.where(factor < -_LIMIT, -_LIMIT, factor)) + 1
+        sums *= factor
     store(out + places, sums, wanted)
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,30 +14,31 @@ from quantmesh_kernels.gpu import recurrent, rowwise
 from quantmesh_kernels.gpu.batches import Inputs
 from quantmesh_kernels.gpu.dequantize import embed
 from quantmesh_kernels.gpu.device import Device
-from quantmesh_kernels.gpu.experts import Experts, route
+from quantmesh_kernels.gpu.experts import Experts, Router, multiply_by_head
 from quantmesh_kernels.gpu.matrices import Stack, upload
 from quantmesh_kernels.gpu.product import multiply, multiply_each
 from quantmesh_kernels.ops import (
     PAGE,
     Activation,
     Attention,
-    DeltaRule,
+    Convolution,
     Floats,
     KvCache,
     Linear,
     Mlp,
     Norm,
+    Recurrence,
     Routes,
+    Routing,
     StateCache,
     StepConfig,
     UnsupportedOpError,
 )
 from quantmesh_kernels.packing import PackedWeight
+from quantmesh_kernels.reference import activate
 
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
-
-_RUN_QUERIES = 64
 
 
 @dataclass(eq=False)
@@ -66,7 +67,7 @@ class Recorder:
 
     def __init__(self, device: Device, config: StepConfig, group: Any) -> None:
         # What a batch must be encoded for.
-        self.run_tokens = _RUN_QUERIES
+        self.run_tokens = paged.RUN_QUERIES
         self.cache_groups: list[int] = []
         self.input_names: list[str] = []
         self._device, self._config, self._group = device, config, group
@@ -100,6 +101,17 @@ class Recorder:
     def select(self, x: Value) -> Value:
         return self._one(lambda x: x.index_select(0, self._inputs.arrays["selected"]), x.width, x)
 
+    def columns(self, x: Value, indexes: Sequence[int]) -> Value:
+        held = self._device.upload(np.array(indexes, np.int32))
+        return self._one(lambda x: x.index_select(1, held), len(indexes), x)
+
+    def concat(self, a: Value, b: Value) -> Value:
+        return self._one(lambda a, b: torch.cat([a.float(), b.float()], 1), a.width + b.width, a, b)
+
+    def linear_by_head(self, x: Value, weight: PackedWeight, heads: int) -> Value:
+        [stack] = upload(self._device, [Linear(weight)])
+        return self._one(functools.partial(multiply_by_head, self._device, stack, heads), stack.rows, x, operand=x)
+
     def linear(self, x: Value, linears: Sequence[Linear]) -> list[Value]:
         tied = self._tables.get(linears[0].weight) if len(linears) == 1 and linears[0].bias is None else None
         run = functools.partial(multiply_each, self._device, [tied] if tied else upload(self._device, linears))
@@ -115,13 +127,13 @@ class Recorder:
 
     def norm(self, x: Value, norm: Norm) -> Value:
         device = self._device
-        weight, bias = device.upload(norm.weight), None if norm.bias is None else device.upload(norm.bias)
+        weight, bias = device.upload(norm.weight), self._upload_any(norm.bias)
         normed = Value(x.width)
 
         def run(x: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
             # A product would round it anyway. What joins the residual can be far beyond the range of float16.
             dtype = device.dtype if normed.only_operand else torch.float32
-            return rowwise.norm(device, x, addend, weight, bias, norm.epsilon, norm.centre, dtype)
+            return rowwise.norm(device, x, addend, weight, bias, norm, dtype)
 
         if self._ops[-1].run is _add and self._ops[-1].outputs == [x]:  # one launch does both
             self._record(run, self._ops.pop().inputs, [x, normed])
@@ -170,43 +182,63 @@ class Recorder:
     def attention(
         self, queries: Value, keys: Value, values: Value, cache: paged.PagedCache, attention: Attention
     ) -> Value:
-        self.run_tokens = max(1, min(self.run_tokens, _RUN_QUERIES * keys.width // queries.width))
+        attend = self._attender(queries, cache, attention)
 
-        def run(*new: Tensor) -> Tensor:
-            return paged.paged_attention(self._device, self._inputs, cache, attention, *new)
+        def run(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            paged.store_kv(self._inputs, cache, keys, values)
+            return attend(queries)
 
         return self._one(run, queries.width, queries, keys, values)
+
+    def attend_selected(self, queries: Value, cache: paged.PagedCache, attention: Attention) -> Value:
+        attend = self._attender(queries, cache, attention)
+
+        def run(queries: Tensor) -> Tensor:  # a batch's runs cover every token, so the others get zeros
+            selected, tokens = self._inputs.arrays["selected"].long(), len(self._inputs.arrays["tokens"])
+            return attend(queries.new_zeros(tokens, queries.shape[1]).index_copy_(0, selected, queries))[selected]
+
+        return self._one(run, queries.width, queries)
 
     def state_cache(self, cache: StateCache) -> Tensor:
         return self._device.empty(self._config.state_slots + 1, cache.rows, cache.columns)  # the last is for padding
 
-    def causal_conv(self, x: Value, taps: Floats, state: Tensor) -> Value:
-        held = self._device.upload(taps)
+    def causal_conv(self, x: Value, convolution: Convolution, state: Tensor) -> Value:
+        taps, bias = self._device.upload(convolution.taps), self._upload_any(convolution.bias)
 
         def run(x: Tensor) -> Tensor:
-            return recurrent.causal_conv(self._device, self._inputs.arrays["states"], held, state, x)
+            sums = recurrent.causal_conv(self._inputs.arrays["states"], taps, bias, state, x)
+            return activate(sums, convolution.activation)
 
         return self._one(run, x.width, x)
 
     def delta_rule(
-        self, queries: Value, keys: Value, values: Value, alpha: Value, beta: Value, rule: DeltaRule, state: Tensor
+        self, queries: Value, keys: Value, values: Value, alpha: Value, beta: Value, rule: Recurrence, state: Tensor
     ) -> Value:
         decay, time_bias = self._device.upload(rule.decay), self._device.upload(rule.time_bias)
 
         def run(alpha: Tensor, beta: Tensor, *inputs: Tensor) -> Tensor:
             kept = torch.exp(decay * torch.nn.functional.softplus(alpha + time_bias))
-            segments = self._inputs.arrays["states"]
-            return recurrent.delta_rule(self._device, segments, state, inputs, kept, beta.sigmoid())
+            return recurrent.scan(self._inputs.arrays["states"], state, inputs, kept, beta.sigmoid(), None)
 
         return self._one(run, values.width, alpha, beta, queries, keys, values)
 
-    def gate(self, x: Value, gates: Value, activation: Literal["silu", "sigmoid"]) -> Value:
-        function = torch.nn.functional.silu if activation == "silu" else torch.sigmoid
-        return self._one(lambda x, gates: x.float() * function(gates.float()), x.width, x, gates)
+    def selective_scan(
+        self, queries: Value, keys: Value, values: Value, times: Value, rule: Recurrence, skip: Floats, state: Tensor
+    ) -> Value:
+        decay, time_bias, held_skip = map(self._device.upload, (rule.decay, rule.time_bias, skip))
 
-    def route(self, logits: Value, active: int, renormalize: bool) -> Routes[Value]:
-        run = functools.partial(route, self._device, active, renormalize)
-        return Routes(*self._record(run, [logits], [Value(active), Value(active)]))
+        def run(times: Tensor, *inputs: Tensor) -> Tensor:
+            steps = torch.nn.functional.softplus(times + time_bias)
+            return recurrent.scan(self._inputs.arrays["states"], state, inputs, (decay * steps).exp(), steps, held_skip)
+
+        return self._one(run, values.width, times, queries, keys, values)
+
+    def gate(self, x: Value, gates: Value, activation: Activation) -> Value:
+        return self._one(lambda x, gates: activate(gates.float(), activation, x.float()), x.width, x, gates)
+
+    def route(self, logits: Value, routing: Routing) -> Routes[Value]:
+        outputs = [Value(routing.active), Value(routing.active)]
+        return Routes(*self._record(Router(self._device, routing), [logits], outputs))
 
     def moe(self, x: Value, routes: Routes[Value], experts: Sequence[Mlp]) -> Value:
         return self._one(Experts(self._device, experts), x.width, x, *routes, operand=x)
@@ -229,6 +261,15 @@ class Recorder:
             return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
         return self._one(run, sum(widths), x)
+
+    def _upload_any(self, values: Floats | None) -> Tensor | None:
+        return None if values is None else self._device.upload(values)
+
+    def _attender(self, queries: Value, cache: paged.PagedCache, attention: Attention) -> Callable[[Tensor], Tensor]:
+        sharers = queries.width // (cache.slab.shape[2] * cache.slab.shape[4])
+        self.run_tokens = min(self.run_tokens, paged.RUN_QUERIES // paged.heads_at_once(sharers))
+        sinks = self._upload_any(attention.sinks)
+        return lambda queries: paged.paged_attention(self._device, self._inputs, cache, attention, sinks, queries)
 
     def _one(self, run: Callable[..., Tensor], width: int, *inputs: Value, operand: Value | None = None) -> Value:
         return self._record(run, inputs, [Value(width)], operand)[0]

@@ -1,10 +1,9 @@
 """Recurrent layers. A row of `segments` is a sequence's first row, its length, its state's source and its slot."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-from quantmesh_kernels.gpu.device import Device
 
 _CONV_COLUMNS = 256
 _SCAN_COLUMNS = 16  # of a head's state, which one program holds in registers
@@ -14,6 +13,7 @@ _SCAN_COLUMNS = 16  # of a head's state, which one program holds in registers
 def _causal_conv(
     x: tl.tensor,
     taps: tl.tensor,
+    bias: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
     segments: tl.tensor,
@@ -38,7 +38,9 @@ def _causal_conv(
             value = tl.load(inputs + at * stride, inside & (at >= 0), 0).to(tl.float32)
             value += tl.load(old + (PAST + at) * WIDTH, inside & (at < 0) & (source >= 0), 0)
             total += value * tl.load(taps + columns * (PAST + 1) + tap, inside, 0)
-        tl.store(out + (row + token) * WIDTH + columns, total * tl.sigmoid(total), inside)
+        if bias is not None:
+            total += tl.load(bias + columns, inside, 0)
+        tl.store(out + (row + token) * WIDTH + columns, total, inside)
     for kept in tl.static_range(PAST):  # oldest first, so a slot that is its own source is read before it is written
         back = length - PAST + kept
         last = tl.load(inputs + back * stride, inside & (back >= 0), 0).to(tl.float32)
@@ -47,21 +49,22 @@ def _causal_conv(
         tl.store(new + kept * WIDTH, last, inside)
 
 
-def causal_conv(device: Device, segments: Tensor, taps: Tensor, states: Tensor, x: Tensor) -> Tensor:
-    out, (_, past, width) = device.empty(*x.shape), states.shape
+def causal_conv(segments: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, x: Tensor) -> Tensor:
+    out, (_, past, width) = states.new_empty(x.shape), states.shape
     _causal_conv[len(segments) // 4, triton.cdiv(width, _CONV_COLUMNS)](
-        x, taps, states, out, segments, x.stride(0), width, past, _CONV_COLUMNS, enable_fp_fusion=True
+        x, taps, bias, states, out, segments, x.stride(0), width, past, _CONV_COLUMNS, enable_fp_fusion=True
     )
     return out
 
 
 @triton.jit
-def _delta_rule(
+def _scan(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     kept: tl.tensor,
     rates: tl.tensor,
+    skip: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
     segments: tl.tensor,
@@ -82,25 +85,33 @@ def _delta_rule(
         key, query = tl.load(keys + at, within < KEY, 0)[:, None], tl.load(queries + at, within < KEY, 0)[:, None]
         outputs = (token * HEADS + head) * VALUE + columns
         state *= tl.load(kept + token * HEADS + head)
-        error = tl.load(values + outputs, columns < VALUE, 0) - tl.sum(state * key, 0)
-        state += key * (error * tl.load(rates + token * HEADS + head))[None, :]
-        tl.store(out + outputs, tl.sum(state * query, 0), columns < VALUE)
+        value = tl.load(values + outputs, columns < VALUE, 0)
+        change = value - tl.sum(state * key, 0) if skip is None else value
+        state += key * (change * tl.load(rates + token * HEADS + head))[None, :]
+        result = tl.sum(state * query, 0)
+        if skip is not None:
+            result += value * tl.load(skip + head)
+        tl.store(out + outputs, result, columns < VALUE)
     tl.store(states + slot.to(tl.int64) * HEADS * KEY * VALUE + places, state, inside)
 
 
-def delta_rule(
-    device: Device, segments: Tensor, states: Tensor, inputs: tuple[Tensor, ...], kept: Tensor, rates: Tensor
+def scan(
+    segments: Tensor, states: Tensor, inputs: tuple[Tensor, ...], kept: Tensor, rates: Tensor, skip: Tensor | None
 ) -> Tensor:
-    """`inputs` are the queries, keys and values. `kept` and `rates` are each head's two factors for each token."""
+    """Runs the delta rule, or with `skip` the selective scan.
+
+    `inputs` are the queries, keys and values. `kept` and `rates` are each head's two factors for each token.
+    """
     queries, keys, values = (each.float().contiguous() for each in inputs)
     heads, value_size = kept.shape[1], states.shape[2]
-    key_size, out = states.shape[1] // heads, device.empty(*values.shape)
-    _delta_rule[len(segments) // 4, heads, triton.cdiv(value_size, _SCAN_COLUMNS)](
+    key_size, out = states.shape[1] // heads, torch.empty_like(values)
+    _scan[len(segments) // 4, heads, triton.cdiv(value_size, _SCAN_COLUMNS)](
         queries,
         keys,
         values,
         kept.contiguous(),
         rates.contiguous(),
+        skip,
         states,
         out,
         segments,

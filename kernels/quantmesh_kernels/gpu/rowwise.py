@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quantmesh_kernels.gpu.device import Device, store
+from quantmesh_kernels.ops import Norm
 
 
 @triton.jit
@@ -21,6 +22,7 @@ def _norm(
     epsilon: tl.tensor,
     WIDTH: tl.constexpr,
     CENTRE: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0), tl.program_id(1)
     within = tl.arange(0, triton.next_power_of_2(WIDTH))
@@ -32,9 +34,10 @@ def _norm(
         tl.store(total + places, values, inside)
     if CENTRE:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0)
-    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * tl.load(weight + within, inside, 0)
+    own = head % GROUPS * WIDTH + within
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * tl.load(weight + own, inside, 0)
     if bias is not None:
-        values += tl.load(bias + within, inside, 0)
+        values += tl.load(bias + own, inside, 0)
     store(out + places, values, inside)
 
 
@@ -44,15 +47,15 @@ def norm(
     addend: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
-    epsilon: float,
-    centre: bool,
+    settings: Norm,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The sum of `x` and `addend`, and its norm as `dtype`."""
     out, total = device.empty(*x.shape, dtype=dtype), x if addend is None else device.empty(*x.shape)
     strides = x.stride(0), 0 if addend is None else addend.stride(0)
+    width = len(weight) // settings.groups
     if len(x):
-        _norm[len(x), x.shape[1] // len(weight)](
+        _norm[len(x), x.shape[1] // width](
             x,
             addend,
             total,
@@ -60,11 +63,12 @@ def norm(
             bias,
             out,
             *strides,
-            epsilon,
-            len(weight),
-            centre,
+            settings.epsilon,
+            width,
+            settings.centre,
+            settings.groups,
             enable_fp_fusion=True,
-            num_warps=min(8, triton.next_power_of_2(triton.cdiv(len(weight), 512))),
+            num_warps=min(8, triton.next_power_of_2(triton.cdiv(width, 512))),
         )
     return total, out
 
@@ -92,7 +96,8 @@ def _rope(
 
 def rope(device: Device, x: Tensor, table: Tensor, head_size: int) -> Tensor:
     out, width = device.empty(*x.shape), x.shape[1]
-    _rope[len(x), triton.cdiv(width, 512)](
-        x, table, out, x.stride(0), width, head_size, table.shape[1] // 2, enable_fp_fusion=True
-    )
+    if len(x):
+        _rope[len(x), triton.cdiv(width, 512)](
+            x, table, out, x.stride(0), width, head_size, table.shape[1] // 2, enable_fp_fusion=True
+        )
     return out

@@ -25,7 +25,7 @@ class ModelSpec(_message.Message):
     """An architecture, as data for the one decoder. Each layer names its own blocks, with their own sizes.
 
     Tensors are named "embedding", "final_norm", "head" (absent when tied), and "layers.N." followed by a norm's
-    field name or a name that a block lists below. A bias is its weight's name plus ".bias", and is applied wherever
+    field name or a name that is given below. A bias is its weight's name plus ".bias", and is applied wherever
     a shard holds one.
     """
 
@@ -50,17 +50,21 @@ class ModelSpec(_message.Message):
 
         KIND_FIELD_NUMBER: _builtins.int
         EPSILON_FIELD_NUMBER: _builtins.int
+        WEIGHTLESS_FIELD_NUMBER: _builtins.int
         kind: Global___ModelSpec.Norm.Kind.ValueType
         epsilon: _builtins.float
+        weightless: _builtins.bool
+        """It has no tensor."""
         def __init__(
             self,
             *,
             kind: Global___ModelSpec.Norm.Kind.ValueType = ...,
             epsilon: _builtins.float = ...,
+            weightless: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", b"epsilon", "kind", b"kind"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["epsilon", b"epsilon", "kind", b"kind", "weightless", b"weightless"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -81,6 +85,10 @@ class ModelSpec(_message.Message):
         QUERY_GROWTH_FIELD_NUMBER: _builtins.int
         QUERY_GROWTH_PERIOD_FIELD_NUMBER: _builtins.int
         OUTPUT_GATE_FIELD_NUMBER: _builtins.int
+        SINKS_FIELD_NUMBER: _builtins.int
+        VALUE_NORM_FIELD_NUMBER: _builtins.int
+        VALUES_ARE_KEYS_FIELD_NUMBER: _builtins.int
+        CACHE_OF_FIELD_NUMBER: _builtins.int
         heads: _builtins.int
         kv_heads: _builtins.int
         head_size: _builtins.int
@@ -97,9 +105,19 @@ class ModelSpec(_message.Message):
         query_growth_period: _builtins.int
         output_gate: _builtins.bool
         """The heads are multiplied by the sigmoid of "query_gate"."""
+        sinks: _builtins.bool
+        """"sinks" has one more score for each head, which counts only in the softmax's sum."""
+        values_are_keys: _builtins.bool
+        """There is no "value": the values are the keys before their norm and RoPE."""
+        cache_of: _builtins.int
+        """It has only queries, and reads the cache of that earlier layer. No later layer may keep a cache or a state."""
         @_builtins.property
         def qk_norm(self) -> Global___ModelSpec.Norm:
             """Of each query and key head, before RoPE."""
+
+        @_builtins.property
+        def value_norm(self) -> Global___ModelSpec.Norm:
+            """Of each value head. It is weightless."""
 
         def __init__(
             self,
@@ -115,14 +133,72 @@ class ModelSpec(_message.Message):
             query_growth: _builtins.float = ...,
             query_growth_period: _builtins.int = ...,
             output_gate: _builtins.bool = ...,
+            sinks: _builtins.bool = ...,
+            value_norm: Global___ModelSpec.Norm | None = ...,
+            values_are_keys: _builtins.bool = ...,
+            cache_of: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_rope", b"_rope", "qk_norm", b"qk_norm", "rope", b"rope"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_of", b"_cache_of", "_rope", b"_rope", "cache_of", b"cache_of", "qk_norm", b"qk_norm", "rope", b"rope", "value_norm", b"value_norm"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_rope", b"_rope", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "output_gate", b"output_gate", "qk_norm", b"qk_norm", "query_growth", b"query_growth", "query_growth_period", b"query_growth_period", "rope", b"rope", "scale", b"scale", "soft_cap", b"soft_cap", "window", b"window"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_of", b"_cache_of", "_rope", b"_rope", "cache_of", b"cache_of", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "output_gate", b"output_gate", "qk_norm", b"qk_norm", "query_growth", b"query_growth", "query_growth_period", b"query_growth_period", "rope", b"rope", "scale", b"scale", "sinks", b"sinks", "soft_cap", b"soft_cap", "value_norm", b"value_norm", "values_are_keys", b"values_are_keys", "window", b"window"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__cache_of: _TypeAlias = _typing.Literal["cache_of"]  # noqa: Y015
+        _WhichOneofArgType__cache_of: _TypeAlias = _typing.Literal["_cache_of", b"_cache_of"]  # noqa: Y015
         _WhichOneofReturnType__rope: _TypeAlias = _typing.Literal["rope"]  # noqa: Y015
         _WhichOneofArgType__rope: _TypeAlias = _typing.Literal["_rope", b"_rope"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_of) -> _WhichOneofReturnType__cache_of | None: ...
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__rope) -> _WhichOneofReturnType__rope | None: ...
+
+    @_typing.final
+    class LatentAttention(_message.Message):
+        """Attention whose cache holds one latent vector and one rotary key for all heads (MLA).
+
+        Tensors: "query" and "rotary_query"; "latent", "latent_norm" and "rotary_key"; "latent_key", which is
+        [head * latent, key]; "latent_value", which is [head * value, latent]; and "output". With a `query_rank`, the
+        queries are projected from "query_latent" and "query_latent_norm".
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        HEADS_FIELD_NUMBER: _builtins.int
+        LATENT_SIZE_FIELD_NUMBER: _builtins.int
+        KEY_SIZE_FIELD_NUMBER: _builtins.int
+        ROTARY_SIZE_FIELD_NUMBER: _builtins.int
+        VALUE_SIZE_FIELD_NUMBER: _builtins.int
+        QUERY_RANK_FIELD_NUMBER: _builtins.int
+        SCALE_FIELD_NUMBER: _builtins.int
+        NORM_FIELD_NUMBER: _builtins.int
+        heads: _builtins.int
+        latent_size: _builtins.int
+        key_size: _builtins.int
+        """The part of a query or key head that has no positions, and the part that the first RoPE turns."""
+        rotary_size: _builtins.int
+        value_size: _builtins.int
+        query_rank: _builtins.int
+        scale: _builtins.float
+        @_builtins.property
+        def norm(self) -> Global___ModelSpec.Norm:
+            """Of both latents."""
+
+        def __init__(
+            self,
+            *,
+            heads: _builtins.int = ...,
+            latent_size: _builtins.int = ...,
+            key_size: _builtins.int = ...,
+            rotary_size: _builtins.int = ...,
+            value_size: _builtins.int = ...,
+            query_rank: _builtins.int = ...,
+            scale: _builtins.float = ...,
+            norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "key_size", b"key_size", "latent_size", b"latent_size", "norm", b"norm", "query_rank", b"query_rank", "rotary_size", b"rotary_size", "scale", b"scale", "value_size", b"value_size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class DeltaNet(_message.Message):
@@ -167,6 +243,69 @@ class ModelSpec(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Mamba(_message.Message):
+        """Mamba2. Its C, B and x are called queries, keys and values, and neighbouring heads share a group's.
+
+        Tensors: "mamba_" followed by "gate", "value", "key", "query", "time" and "output", which are matrices;
+        "value_filter", "key_filter" and "query_filter"; and "decay", "time_bias", "skip" and "norm".
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        GROUPS_FIELD_NUMBER: _builtins.int
+        HEADS_FIELD_NUMBER: _builtins.int
+        STATE_SIZE_FIELD_NUMBER: _builtins.int
+        HEAD_SIZE_FIELD_NUMBER: _builtins.int
+        TAPS_FIELD_NUMBER: _builtins.int
+        NORM_FIELD_NUMBER: _builtins.int
+        groups: _builtins.int
+        heads: _builtins.int
+        state_size: _builtins.int
+        head_size: _builtins.int
+        taps: _builtins.int
+        @_builtins.property
+        def norm(self) -> Global___ModelSpec.Norm:
+            """Of each group, after the gate."""
+
+        def __init__(
+            self,
+            *,
+            groups: _builtins.int = ...,
+            heads: _builtins.int = ...,
+            state_size: _builtins.int = ...,
+            head_size: _builtins.int = ...,
+            taps: _builtins.int = ...,
+            norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "head_size", b"head_size", "heads", b"heads", "norm", b"norm", "state_size", b"state_size", "taps", b"taps"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ShortConv(_message.Message):
+        """output_gate * convolution(input_gate * value).
+
+        Tensors: "conv_" followed by "input_gate", "output_gate", "value", "filter" and "output".
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TAPS_FIELD_NUMBER: _builtins.int
+        taps: _builtins.int
+        def __init__(
+            self,
+            *,
+            taps: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["taps", b"taps"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Mlp(_message.Message):
         """Tensors: "up" and "down"; if it is gated, also "gate"."""
 
@@ -180,10 +319,16 @@ class ModelSpec(_message.Message):
             DESCRIPTOR: _descriptor.EnumDescriptor
             SILU: ModelSpec.Mlp._Activation.ValueType  # 0
             GELU_TANH: ModelSpec.Mlp._Activation.ValueType  # 1
+            RELU_SQUARED: ModelSpec.Mlp._Activation.ValueType  # 2
+            CLAMPED_SWIGLU: ModelSpec.Mlp._Activation.ValueType  # 3
+            """gpt-oss's."""
 
         class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
         SILU: ModelSpec.Mlp.Activation.ValueType  # 0
         GELU_TANH: ModelSpec.Mlp.Activation.ValueType  # 1
+        RELU_SQUARED: ModelSpec.Mlp.Activation.ValueType  # 2
+        CLAMPED_SWIGLU: ModelSpec.Mlp.Activation.ValueType  # 3
+        """gpt-oss's."""
 
         SIZE_FIELD_NUMBER: _builtins.int
         ACTIVATION_FIELD_NUMBER: _builtins.int
@@ -218,10 +363,33 @@ class ModelSpec(_message.Message):
         ACTIVE_FIELD_NUMBER: _builtins.int
         RENORMALIZE_FIELD_NUMBER: _builtins.int
         MLP_FIELD_NUMBER: _builtins.int
+        EPSILON_FIELD_NUMBER: _builtins.int
+        SIGMOID_FIELD_NUMBER: _builtins.int
+        BIASED_CHOICE_FIELD_NUMBER: _builtins.int
+        GROUPS_FIELD_NUMBER: _builtins.int
+        ACTIVE_GROUPS_FIELD_NUMBER: _builtins.int
+        SCALE_FIELD_NUMBER: _builtins.int
+        SCALED_BY_EXPERT_FIELD_NUMBER: _builtins.int
+        LATENT_SIZE_FIELD_NUMBER: _builtins.int
         count: _builtins.int
         active: _builtins.int
         renormalize: _builtins.bool
         """Whether the active experts' weights are scaled to sum to one."""
+        epsilon: _builtins.float
+        """Added to that sum."""
+        sigmoid: _builtins.bool
+        """The scores are sigmoids, and not a softmax."""
+        biased_choice: _builtins.bool
+        """"route_bias" is added to the scores for the choice, and not for the weights."""
+        groups: _builtins.int
+        """Only the experts of the best groups can be chosen. Zero: there are no groups."""
+        active_groups: _builtins.int
+        scale: _builtins.float
+        """Multiplies the weights."""
+        scaled_by_expert: _builtins.bool
+        """So does each expert's entry of "route_scales"."""
+        latent_size: _builtins.int
+        """The experts work in this width, between "experts_input" and "experts_output". Zero: in the model's."""
         @_builtins.property
         def mlp(self) -> Global___ModelSpec.Mlp:
             """The shape of each."""
@@ -233,12 +401,22 @@ class ModelSpec(_message.Message):
             active: _builtins.int = ...,
             renormalize: _builtins.bool = ...,
             mlp: Global___ModelSpec.Mlp | None = ...,
+            epsilon: _builtins.float = ...,
+            sigmoid: _builtins.bool = ...,
+            biased_choice: _builtins.bool = ...,
+            groups: _builtins.int = ...,
+            active_groups: _builtins.int = ...,
+            scale: _builtins.float | None = ...,
+            scaled_by_expert: _builtins.bool = ...,
+            latent_size: _builtins.int = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["mlp", b"mlp"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "mlp", b"mlp", "scale", b"scale"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "count", b"count", "mlp", b"mlp", "renormalize", b"renormalize"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "active", b"active", "active_groups", b"active_groups", "biased_choice", b"biased_choice", "count", b"count", "epsilon", b"epsilon", "groups", b"groups", "latent_size", b"latent_size", "mlp", b"mlp", "renormalize", b"renormalize", "scale", b"scale", "scaled_by_expert", b"scaled_by_expert", "sigmoid", b"sigmoid"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
+        _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
 
     @_typing.final
     class Layer(_message.Message):
@@ -246,6 +424,9 @@ class ModelSpec(_message.Message):
 
         ATTENTION_FIELD_NUMBER: _builtins.int
         DELTA_NET_FIELD_NUMBER: _builtins.int
+        LATENT_ATTENTION_FIELD_NUMBER: _builtins.int
+        MAMBA_FIELD_NUMBER: _builtins.int
+        SHORT_CONV_FIELD_NUMBER: _builtins.int
         MLP_FIELD_NUMBER: _builtins.int
         EXPERTS_FIELD_NUMBER: _builtins.int
         MIXER_NORM_FIELD_NUMBER: _builtins.int
@@ -253,12 +434,25 @@ class ModelSpec(_message.Message):
         POST_MIXER_NORM_FIELD_NUMBER: _builtins.int
         POST_MLP_NORM_FIELD_NUMBER: _builtins.int
         UPDATE_SCALE_FIELD_NUMBER: _builtins.int
+        ROUTER_NORM_FIELD_NUMBER: _builtins.int
+        EXPERTS_NORM_FIELD_NUMBER: _builtins.int
+        POST_DENSE_NORM_FIELD_NUMBER: _builtins.int
+        POST_EXPERTS_NORM_FIELD_NUMBER: _builtins.int
+        SCALES_OUTPUT_FIELD_NUMBER: _builtins.int
         update_scale: _builtins.float
         """Multiplies each part's output as it joins the residual."""
+        scales_output: _builtins.bool
+        """The one value of "output_scale" multiplies the whole residual, last."""
         @_builtins.property
         def attention(self) -> Global___ModelSpec.Attention: ...
         @_builtins.property
         def delta_net(self) -> Global___ModelSpec.DeltaNet: ...
+        @_builtins.property
+        def latent_attention(self) -> Global___ModelSpec.LatentAttention: ...
+        @_builtins.property
+        def mamba(self) -> Global___ModelSpec.Mamba: ...
+        @_builtins.property
+        def short_conv(self) -> Global___ModelSpec.ShortConv: ...
         @_builtins.property
         def mlp(self) -> Global___ModelSpec.Mlp:
             """The feed-forward part is the sum of those that are set."""
@@ -277,11 +471,26 @@ class ModelSpec(_message.Message):
 
         @_builtins.property
         def post_mlp_norm(self) -> Global___ModelSpec.Norm: ...
+        @_builtins.property
+        def router_norm(self) -> Global___ModelSpec.Norm:
+            """Where they are set, the router and the experts each read the residual through a norm of their own."""
+
+        @_builtins.property
+        def experts_norm(self) -> Global___ModelSpec.Norm: ...
+        @_builtins.property
+        def post_dense_norm(self) -> Global___ModelSpec.Norm:
+            """Where they are set, they apply to the MLP's output and to the experts', before those are added."""
+
+        @_builtins.property
+        def post_experts_norm(self) -> Global___ModelSpec.Norm: ...
         def __init__(
             self,
             *,
             attention: Global___ModelSpec.Attention | None = ...,
             delta_net: Global___ModelSpec.DeltaNet | None = ...,
+            latent_attention: Global___ModelSpec.LatentAttention | None = ...,
+            mamba: Global___ModelSpec.Mamba | None = ...,
+            short_conv: Global___ModelSpec.ShortConv | None = ...,
             mlp: Global___ModelSpec.Mlp | None = ...,
             experts: Global___ModelSpec.Experts | None = ...,
             mixer_norm: Global___ModelSpec.Norm | None = ...,
@@ -289,19 +498,55 @@ class ModelSpec(_message.Message):
             post_mixer_norm: Global___ModelSpec.Norm | None = ...,
             post_mlp_norm: Global___ModelSpec.Norm | None = ...,
             update_scale: _builtins.float | None = ...,
+            router_norm: Global___ModelSpec.Norm | None = ...,
+            experts_norm: Global___ModelSpec.Norm | None = ...,
+            post_dense_norm: Global___ModelSpec.Norm | None = ...,
+            post_experts_norm: Global___ModelSpec.Norm | None = ...,
+            scales_output: _builtins.bool = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "update_scale", b"update_scale"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "router_norm", b"router_norm", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "update_scale", b"update_scale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "router_norm", b"router_norm", "scales_output", b"scales_output", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__update_scale: _TypeAlias = _typing.Literal["update_scale"]  # noqa: Y015
         _WhichOneofArgType__update_scale: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale"]  # noqa: Y015
-        _WhichOneofReturnType_mixer: _TypeAlias = _typing.Literal["attention", "delta_net"]  # noqa: Y015
+        _WhichOneofReturnType_mixer: _TypeAlias = _typing.Literal["attention", "delta_net", "latent_attention", "mamba", "short_conv"]  # noqa: Y015
         _WhichOneofArgType_mixer: _TypeAlias = _typing.Literal["mixer", b"mixer"]  # noqa: Y015
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__update_scale) -> _WhichOneofReturnType__update_scale | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType_mixer) -> _WhichOneofReturnType_mixer | None: ...
+
+    @_typing.final
+    class LayerInputs(_message.Message):
+        """Each layer gets an input of its own: its part of the token's row of "layer_embedding", joined with its part of the
+        normalized "layer_projection" of the embedding. After the feed-forward part, the layer gates that with
+        "input_gate" of the residual, and adds "post_input_norm" of its "input_projection".
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SIZE_FIELD_NUMBER: _builtins.int
+        ACTIVATION_FIELD_NUMBER: _builtins.int
+        NORM_FIELD_NUMBER: _builtins.int
+        size: _builtins.int
+        activation: Global___ModelSpec.Mlp.Activation.ValueType
+        @_builtins.property
+        def norm(self) -> Global___ModelSpec.Norm:
+            """For "layer_projection_norm" and "post_input_norm"."""
+
+        def __init__(
+            self,
+            *,
+            size: _builtins.int = ...,
+            activation: Global___ModelSpec.Mlp.Activation.ValueType = ...,
+            norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["activation", b"activation", "norm", b"norm", "size", b"size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Rope(_message.Message):
@@ -349,6 +594,8 @@ class ModelSpec(_message.Message):
     EMBEDDING_SCALE_FIELD_NUMBER: _builtins.int
     LOGIT_CAP_FIELD_NUMBER: _builtins.int
     LOGIT_SCALE_FIELD_NUMBER: _builtins.int
+    EMBEDDING_NORM_FIELD_NUMBER: _builtins.int
+    LAYER_INPUTS_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     """For messages only; nothing branches on it."""
     vocab_size: _builtins.int
@@ -366,6 +613,12 @@ class ModelSpec(_message.Message):
     def ropes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSpec.Rope]: ...
     @_builtins.property
     def final_norm(self) -> Global___ModelSpec.Norm: ...
+    @_builtins.property
+    def embedding_norm(self) -> Global___ModelSpec.Norm:
+        """It is weightless."""
+
+    @_builtins.property
+    def layer_inputs(self) -> Global___ModelSpec.LayerInputs: ...
     def __init__(
         self,
         *,
@@ -380,10 +633,12 @@ class ModelSpec(_message.Message):
         embedding_scale: _builtins.float = ...,
         logit_cap: _builtins.float = ...,
         logit_scale: _builtins.float | None = ...,
+        embedding_norm: Global___ModelSpec.Norm | None = ...,
+        layer_inputs: Global___ModelSpec.LayerInputs | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "final_norm", b"final_norm", "logit_scale", b"logit_scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "embedding_norm", b"embedding_norm", "final_norm", b"final_norm", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "embedding_scale", b"embedding_scale", "final_norm", b"final_norm", "hidden_size", b"hidden_size", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "final_norm", b"final_norm", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logit_scale: _TypeAlias = _typing.Literal["logit_scale"]  # noqa: Y015
     _WhichOneofArgType__logit_scale: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale"]  # noqa: Y015
@@ -425,6 +680,7 @@ class TextSpec(_message.Message):
     TOOL_TEMPLATE_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     PARSE_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    SUPPRESSED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     tokenizer_json: _builtins.str
     """A serialized `tokenizers.Tokenizer`. Its post-processor adds BOS where the checkpoint asks for that."""
     tokenizer_problem: _builtins.str
@@ -447,6 +703,10 @@ class TextSpec(_message.Message):
     def sampling_defaults(self) -> _inference_pb2.SamplingParams:
         """From the checkpoint's generation config."""
 
+    @_builtins.property
+    def suppressed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The checkpoint asks that these are never sampled."""
+
     def __init__(
         self,
         *,
@@ -458,10 +718,11 @@ class TextSpec(_message.Message):
         tool_template: _builtins.str = ...,
         sampling_defaults: _inference_pb2.SamplingParams | None = ...,
         parse_special_tokens: _builtins.bool = ...,
+        suppressed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "parse_special_tokens", b"parse_special_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_template", b"tool_template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "parse_special_tokens", b"parse_special_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_template", b"tool_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

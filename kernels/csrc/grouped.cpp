@@ -1,5 +1,4 @@
-// Routing, and all of a layer's experts as one op.
-#include <cmath>
+// Grouped products, in which each matrix reads rows of its own: a layer's experts, and a matrix for each head.
 #include <utility>
 
 #include "program.h"
@@ -7,31 +6,14 @@
 namespace qm {
 namespace {
 
-// Writes one token's `active` best experts, the best first, and their weights. Among equals, the lower index wins.
-void route_row(const float* scores, int count, int active, bool renormalize, float* chosen, float* weights) {
-  const float top = *std::max_element(scores, scores + count);
-  float all = 0, kept = 0;
-  for (int i = 0; i < count; i++) all += std::exp(scores[i] - top);
-  const auto precedes = [&](int a, int b) { return scores[a] > scores[b] || (scores[a] == scores[b] && a < b); };
-  for (int slot = 0, last = -1; slot < active; slot++) {
-    int best = -1;
-    for (int i = 0; i < count; i++)
-      if ((last < 0 || precedes(last, i)) && (best < 0 || scores[i] > scores[best])) best = i;
-    last = std::isnan(all) ? slot : best;  // a NaN anywhere leaves no order, and reaches every weight
-    chosen[slot] = float(last);
-    kept += weights[slot] = std::exp(scores[last] - top) / all;
-  }
-  for (int slot = 0; renormalize && slot < active; slot++) weights[slot] /= kept;
-}
-
 // The floats that one token's input to a part takes, in whole cache lines.
-size_t staged_floats(const ExpertPart& part) {
+size_t staged_floats(const StagedProjection& part) {
   const int columns = part.projection.matrix->columns;
   return part.quantized ? ceil_div(columns, kChunk) * sizeof(QuantizedChunk) / sizeof(float)
                         : ceil_div(columns, kTile) * kTile;
 }
 
-void check_part(const ExpertPart& part, int rows, int inputs) {
+void check_part(const StagedProjection& part, int rows, int inputs) {
   const auto& [matrix, bias] = part.projection;
   require(matrix->rows == rows, "the experts' matrices do not fit each other");
   require(size_t(matrix->columns) == (part.permutation.empty() ? inputs : part.permutation.size()),
@@ -42,7 +24,24 @@ void check_part(const ExpertPart& part, int rows, int inputs) {
   require(bias.empty() || bias.size() == size_t(rows), "a bias does not fit its matrix");
 }
 
+Input staged_input(const StagedProjection& part, const float* rows, int count) {
+  return {part.quantized ? reinterpret_cast<const QuantizedChunk*>(rows) : nullptr, rows, count};
+}
+
 }  // namespace
+
+void Program::stage(const StagedProjection& part, const float* row, float* rows, int place, int count,
+                    int thread) const {
+  const int columns = part.projection.matrix->columns;
+  if (!part.permutation.empty()) {
+    permute_row(row, part.permutation, scratch(thread));
+    row = scratch(thread);
+  }
+  if (part.quantized)
+    kernels_.quantize(row, columns, reinterpret_cast<QuantizedChunk*>(rows) + place, count);
+  else
+    std::copy_n(row, columns, rows + size_t(place) * columns);
+}
 
 // A step sorts its (token, expert) pairs by expert. Then each stage is one parallel loop over the experts that have
 // any.
@@ -109,9 +108,7 @@ class Program::GroupedExperts {
     return staged_[part]->row(0) + size_t(group.first) * (staged_[part]->width / chosen_.width);
   }
   Input input(const Group& group, int part) const {
-    const float* floats = staged(group, part);
-    const bool quantized = experts_[group.expert][part].quantized;
-    return {quantized ? reinterpret_cast<const QuantizedChunk*>(floats) : nullptr, floats, group.count};
+    return staged_input(experts_[group.expert][part], staged(group, part), group.count);
   }
 
   template <class Use>
@@ -142,17 +139,7 @@ class Program::GroupedExperts {
 
   // Puts one pair's row among its group's, in the form that a part of the expert reads.
   void stage(const Group& group, int index, int pair, const float* row, int thread) const {
-    const ExpertPart& part = experts_[group.expert][index];
-    const int columns = part.projection.matrix->columns, place = pair - group.first;
-    if (!part.permutation.empty()) {
-      permute_row(row, part.permutation, program_.scratch(thread));
-      row = program_.scratch(thread);
-    }
-    float* to = staged(group, index);
-    if (part.quantized)
-      program_.kernels_.quantize(row, columns, reinterpret_cast<QuantizedChunk*>(to) + place, group.count);
-    else
-      std::copy_n(row, columns, to + size_t(place) * columns);
+    program_.stage(experts_[group.expert][index], row, staged(group, index), pair - group.first, group.count, thread);
   }
 
   void activate() const {
@@ -203,16 +190,29 @@ class Program::GroupedExperts {
   std::vector<Pair> pairs_;
 };
 
-std::pair<Program::Id, Program::Id> Program::route(Id id, int active, bool renormalize) {
-  const Value& logits = read(id);
-  require(active >= 1 && active <= logits.width, "the number of active experts is out of range");
-  const Value &chosen = create(active, logits.rows), &weights = create(active, logits.rows);
-  const Id last = record([=, this, &logits, &chosen, &weights] {
-    for_rows(rows(logits), std::min(logits.width, 4096) * std::min(active, 4096), [&](int row, int) {
-      route_row(logits.row(row), logits.width, active, renormalize, chosen.row(row), weights.row(row));
+// A task is one head, for every token. Its scratch holds a permuted row, then the staged rows, then a panel's sums.
+Program::Id Program::linear_by_head(Id id, StagedProjection part, int heads) {
+  const Value& x = read(id);
+  const int all_rows = part.projection.matrix->rows;
+  require(heads >= 1 && heads <= all_rows / kPanel && x.width % heads == 0 && all_rows % (heads * kPanel) == 0,
+          "the heads do not fit their input, or are not whole panels");
+  const int inputs = x.width / heads, panels = all_rows / heads / kPanel;
+  check_part(part, all_rows, inputs);
+  const size_t staged_at = ceil_div(int(part.permutation.size()), kTile) * kTile;
+  const size_t sums_at = staged_at + staged_floats(part) * limits_.tokens;
+  need_scratch(sums_at + size_t(limits_.tokens) * kPanel);
+  const Value& out = create(all_rows, x.rows);
+  return record([=, this, &x, &out, part = std::move(part)] {
+    const int count = rows(x);
+    pool_.run(count ? heads : 0, [&](int head, int thread) {
+      float *staged = scratch(thread) + staged_at, *sums = scratch(thread) + sums_at;
+      for (int row = 0; row < count; row++) stage(part, x.row(row) + head * inputs, staged, row, count, thread);
+      for (int panel = head * panels; panel < (head + 1) * panels; panel++) {
+        multiply(part.projection, panel, staged_input(part, staged, count), sums);
+        for (int row = 0; row < count; row++) std::copy_n(sums + row * kPanel, kPanel, out.row(row) + panel * kPanel);
+      }
     });
   });
-  return {last - 1, last};
 }
 
 Program::Id Program::moe(Id x_id, Id chosen_id, Id weights_id, std::vector<Expert> experts, Activation activation) {

@@ -1,0 +1,88 @@
+"""The mixers that keep a KV cache."""
+
+import numpy as np
+
+from quantmesh_infer.model.blocks.scope import Mixer, Scope
+from quantmesh_infer.model.shard import Shard
+from quantmesh_kernels.ops import Attention, KvCache, V
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+
+def _declare(model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.Attention) -> list[KvCache]:
+    return [] if spec.HasField("cache_of") else [_cache(layer, shard, spec)]
+
+
+def _cache(layer: int, shard: Shard | None, spec: ModelSpec.Attention) -> KvCache:
+    heads = shard.matrices[f"layers.{layer}.key"].shape[0] // spec.head_size if shard else spec.kv_heads
+    return KvCache(layer, heads, spec.head_size, spec.window)
+
+
+def _attend(scope: Scope[V], x: V, spec: ModelSpec.Attention) -> V:
+    ops, shares_cache = scope.ops, spec.HasField("cache_of")
+    present = {
+        "query": True,
+        "query_gate": spec.output_gate,
+        "key": not shares_cache,
+        "value": not shares_cache and not spec.values_are_keys,
+    }
+    roles = [role for role in present if present[role]]
+    projected = dict(zip(roles, scope.linear(x, *roles), strict=True))
+
+    def placed(role: str) -> V:
+        heads = projected[role]
+        if spec.HasField("qk_norm"):
+            heads = scope.norm(heads, f"{role}_norm", spec.qk_norm, spec.head_size)
+        return ops.rope(heads, scope.rope_tables[spec.rope], spec.head_size) if spec.HasField("rope") else heads
+
+    queries = placed("query")
+    if spec.query_growth:
+        queries = ops.scale_by_position(queries, spec.query_growth, spec.query_growth_period)
+    cache = ops.kv_cache(_cache(spec.cache_of if shares_cache else scope.layer, scope.shard, spec))
+    scoring = Attention(spec.scale, spec.soft_cap, scope.floats("sinks") if spec.sinks else None)
+    if shares_cache:
+        heads = ops.attend_selected(queries, cache, scoring)
+    else:
+        values = projected["key" if spec.values_are_keys else "value"]
+        if spec.HasField("value_norm"):
+            values = scope.norm(values, "value_norm", spec.value_norm, spec.head_size)
+        heads = ops.attention(queries, placed("key"), values, cache, scoring)
+    return ops.gate(heads, projected["query_gate"], "sigmoid") if spec.output_gate else heads
+
+
+def _declare_latent(
+    model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.LatentAttention
+) -> list[KvCache]:
+    return [_latent_cache(layer, spec)]
+
+
+def _latent_cache(layer: int, spec: ModelSpec.LatentAttention) -> KvCache:
+    return KvCache(layer, 1, spec.latent_size + spec.rotary_size)
+
+
+def _attend_latent(scope: Scope[V], x: V, spec: ModelSpec.LatentAttention) -> V:
+    """Takes the queries into the latent's space and the results out of it, so no head's keys or values are formed."""
+    ops, table = scope.ops, scope.rope_tables[0]
+    if spec.query_rank:
+        reduced, latent, rotary_key = scope.linear(x, "query_latent", "latent", "rotary_key")
+        reduced = scope.norm(reduced, "query_latent_norm", spec.norm)
+        queries, rotary_queries = scope.linear(reduced, "query", "rotary_query")
+    else:
+        queries, rotary_queries, latent, rotary_key = scope.linear(x, "query", "rotary_query", "latent", "rotary_key")
+    heads = scope.weights("query").weight.shape[0] // spec.key_size
+    queries = ops.linear_by_head(queries, scope.weights("latent_key").weight, heads)
+    queries = ops.concat(queries, ops.rope(rotary_queries, table, spec.rotary_size))
+    latent_columns = np.arange(heads * spec.latent_size).reshape(heads, -1)
+    rotary_columns = np.arange(heads * spec.rotary_size).reshape(heads, -1) + latent_columns.size
+    queries = ops.columns(queries, np.hstack([latent_columns, rotary_columns]).ravel().tolist())
+
+    cache = _latent_cache(scope.layer, spec)
+    keys = ops.concat(scope.norm(latent, "latent_norm", spec.norm), ops.rope(rotary_key, table, spec.rotary_size))
+    mixed = ops.attention(queries, keys, keys, ops.kv_cache(cache), Attention(spec.scale))
+    latents = np.arange(heads * cache.head_size).reshape(heads, -1)[:, : spec.latent_size]
+    return ops.linear_by_head(ops.columns(mixed, latents.ravel().tolist()), scope.weights("latent_value").weight, heads)
+
+
+ATTENTION = Mixer(_declare, _attend, lambda scope, heads, _: scope.project(heads, "output", "query"))
+LATENT_ATTENTION = Mixer(
+    _declare_latent, _attend_latent, lambda scope, heads, _: scope.project(heads, "output", "latent_value")
+)

@@ -1,0 +1,74 @@
+"""What a block works with, and what the decoder needs of a mixer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Generic, Self
+
+import numpy as np
+
+from quantmesh_infer.model.shard import Shard
+from quantmesh_kernels.ops import Floats, KvCache, Linear, Norm, Ops, StateCache, V
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+if TYPE_CHECKING:
+    from quantmesh_kernels.communicator import Communicator
+
+
+@dataclass(frozen=True)
+class Scope(Generic[V]):
+    """The ops, this rank's tensors under a prefix, and the other ranks if there are any."""
+
+    ops: Ops[V]
+    shard: Shard
+    comm: "Communicator | None"
+    rope_tables: Mapping[int, V] = field(default_factory=dict)  # with the rows that the layer works on
+    layer: int = 0
+    prefix: str = ""
+
+    def in_layer(self, layer: int) -> Self:
+        return replace(self, layer=layer, prefix=f"layers.{layer}.")
+
+    def under(self, prefix: str) -> Self:
+        return replace(self, prefix=self.prefix + prefix)
+
+    def weights(self, name: str) -> Linear:
+        return Linear(self.shard.matrices[self.prefix + name], self.bias(name))
+
+    def floats(self, name: str) -> Floats:
+        return self.shard.vectors[self.prefix + name]
+
+    def bias(self, name: str) -> Floats | None:
+        return self.shard.vectors.get(f"{self.prefix}{name}.bias")
+
+    def linear(self, x: V, *names: str) -> list[V]:
+        return self.ops.linear(x, [self.weights(name) for name in names])
+
+    def norm(self, x: V, name: str, spec: ModelSpec.Norm, width: int = 0, groups: int = 1) -> V:
+        """Applies a norm. Only a weightless one needs the `width`."""
+        weight = np.ones(width, np.float32) if spec.weightless else self.floats(name)
+        return self.ops.norm(x, Norm(weight, self.bias(name), spec.epsilon, spec.kind == ModelSpec.Norm.LAYER, groups))
+
+    def all_reduce(self, x: V) -> V:
+        return self.ops.all_reduce(x, self.comm) if self.comm else x
+
+    def all_gather(self, x: V, matrix: str) -> V:
+        """Joins the ranks' outputs of a matrix that is split by rows."""
+        return self.ops.all_gather(x, self.shard.rows_by_rank(self.prefix + matrix), self.comm) if self.comm else x
+
+    def project(self, heads: V, output: str, by_heads: str) -> V:
+        """Projects the ranks' heads to one update of the residual. `by_heads` names a matrix that is split alike."""
+        if self.weights(output).weight.shape[0] == self.shard.manifest.spec.hidden_size:
+            [partial] = self.linear(heads, output)
+            return self.all_reduce(partial)
+        [own_rows] = self.linear(self.all_gather(heads, by_heads), output)  # its input is permuted: it is split by rows
+        return self.all_gather(own_rows, output)
+
+
+@dataclass(frozen=True)
+class Mixer:
+    """One kind of mixer. Each function's last argument is its message of `ModelSpec`."""
+
+    # Declares what a layer keeps between steps: on a shard's rank, or without a shard in all.
+    declare: Callable[[ModelSpec, int, Shard | None, Any], Sequence[KvCache | StateCache]]
+    mix: Callable[[Scope[Any], Any, Any], Any]  # gives this rank's heads
+    project: Callable[[Scope[Any], Any, Any], Any]  # gives the update of the residual
