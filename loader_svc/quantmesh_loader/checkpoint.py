@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.family import Family
-from quantmesh_loader.spec.tensors import TensorSpec, tensor_specs
+from quantmesh_loader.spec.tensor_spec import TensorSpec
+from quantmesh_loader.spec.tensors import tensor_specs
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 Rows = NDArray[np.intp]
@@ -39,6 +40,9 @@ class StoredArray:
 
     def blank(self) -> Self:
         return replace(self, path=None, opened=None)
+
+    def reshape(self, *shape: int) -> Self:
+        return replace(self, shape=shape, opened=None if self.opened is None else self.opened.reshape(shape))
 
     def map(self) -> Array:
         """Maps the array anew, so that its pages leave the process's memory once it is dropped."""

@@ -3,7 +3,9 @@ import pytest
 import torch
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from tests.support import tiny
+from tests.support import converter, tiny
+from tests.support.compare import EXACT
+from tests.support.families import MODELS
 from tests.support.gguf_export import export
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -102,3 +104,13 @@ def test_a_chat_template_can_be_given_as_a_file(llama, tmp_path):
     (tmp_path / "chat.jinja").write_text("Q: {{ messages[0].content }}")
     with LLM(llama, chat_template=tmp_path / "chat.jinja") as llm:
         assert llm.chat(HELLO)[0].prompt == "Q: Hello"
+
+
+def test_tokens_that_the_checkpoint_suppresses_are_not_sampled(tmp_path):
+    folder = tiny.save(tmp_path / "model", **MODELS["gemma4_12b"])
+    likeliest = np.argsort(-tiny.logits(folder)[-1])[:3].tolist()
+    tiny.edit_json(folder / "generation_config.json", suppress_tokens=likeliest[:2])
+    for model in (folder, converter.convert(folder, tmp_path / "model.gguf")):
+        with LLM(model, **EXACT) as llm:
+            [result] = llm.generate([tiny.TOKENS], SamplingParams(temperature=0, max_tokens=1))
+        assert result.outputs[0].token_ids == likeliest[2:]

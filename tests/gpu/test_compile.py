@@ -79,7 +79,7 @@ def test_each_family_compiles_in_each_type_and_on_two_ranks(tmp_path, family):
             run(model, [DECODE], dtype="bfloat16", tensor_parallel_size=2),
         ]
     )
-    assert constants(kernels, "SIZE") == {str(FAMILIES[family].published["head_dim"])}
+    assert str(FAMILIES[family].published.get("head_dim", 512 + 64)) in constants(kernels, "SIZE")  # or a latent's
 
 
 @slow

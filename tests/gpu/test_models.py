@@ -27,6 +27,22 @@ def test_logits_match_transformers(tmp_path, name):
     assert relative_error(loading.logits(tmp_path, TOKENS, device="cuda"), tiny.logits(tmp_path, TOKENS)) < MATCH
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("gemma4_e2b", {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}),
+        ("gemma4_a4b", {"layer_types": ["full_attention"], "num_experts": 3, "global_head_dim": 288}),
+        ("gpt_oss", {"num_local_experts": 3, "sliding_window": 4}),
+        ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}),
+        ("deepseek_v3", {"num_key_value_heads": 2}),
+        ("nemotron3", {"hybrid_override_pattern": "M*E", "mamba_num_heads": 4, "mamba_head_dim": 12}),
+    ],
+)
+def test_each_further_block_matches_transformers(tmp_path, name, sizes):
+    folder, tokens = tiny.save(tmp_path, **MODELS[name] | SMALL | {"num_key_value_heads": 1} | sizes), TOKENS[:6]
+    assert relative_error(loading.logits(folder, tokens, device="cuda"), tiny.logits(folder, tokens)) < MATCH
+
+
 def test_queries_that_grow_with_the_position(tmp_path):
     rope = MODELS["ministral3"]["rope_parameters"] | {"original_max_position_embeddings": 8, "factor": 128.0}
     tiny.save(tmp_path, **MODELS["ministral3"] | SMALL | {"num_key_value_heads": 1, "rope_parameters": rope})

@@ -44,6 +44,40 @@ SHARED_EXPERT = {
     "moe_intermediate_size": 96,
     "shared_expert_intermediate_size": 160,
 }
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 16,
+    "tie_word_embeddings": True,
+    "final_logit_softcapping": 3.0,
+    "pad_token_id": 0,
+}
+PER_LAYER = {"vocab_size_per_layer_input": 323, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 96}
+GEMMA4_PUBLISHED = heads(8, 1, 256) | {"num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"]}
+CONV = {"tie_word_embeddings": True, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+CONV_PUBLISHED = heads(16, 4, 64) | {"num_hidden_layers": 2, "layer_types": CONV["layer_types"][:2]}
+SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 96, "routed_scaling_factor": 1.8}
+GROUPED = SIGMOID | {"n_group": 4, "topk_group": 2}
+LATENT = {
+    "num_key_value_heads": 8,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+}
+NEMOTRON = {"head_dim": 32, "mamba_num_heads": 12, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
+HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+HYBRID |= {"mamba_n_heads": 8, "mamba_d_state": 16, "intermediate_size": 96, "shared_intermediate_size": 160}
+MULTIPLIERS = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 4.0,
+}
 FAMILIES = {
     "llama": Entry(
         heads(8, 2, 128),
@@ -126,14 +160,7 @@ FAMILIES = {
     ),
     "granite": Entry(
         heads(16, 4, 64) | {"residual_multiplier": 0.22, "logits_scaling": 8.0},
-        {
-            "granite": {
-                "attention_multiplier": 0.1,
-                "embedding_multiplier": 12.0,
-                "residual_multiplier": 0.3,
-                "logits_scaling": 4.0,
-            }
-        },
+        {"granite": MULTIPLIERS},
     ),
     "qwen3_vl_text": Entry(heads(8, 4, 128), {"qwen3_vl": {"head_dim": 32, **M_ROPE}}, wrapper="qwen3_vl"),
     "qwen3_vl_moe_text": Entry(
@@ -158,6 +185,76 @@ FAMILIES = {
     "qwen3_next": Entry(
         DELTA_PUBLISHED | SHARED_EXPERT | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
         {"qwen3_next": DELTA | SHARED_EXPERT},
+    ),
+    "gemma4_text": Entry(
+        GEMMA4_PUBLISHED | PER_LAYER,
+        {
+            "gemma4_e2b": GEMMA4 | PER_LAYER | {"hidden_size_per_layer_input": 32},
+            "gemma4_a4b": GEMMA4 | KEYS_AS_VALUES | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0},
+        },
+        wrapper="gemma4",
+    ),
+    "gemma4_unified_text": Entry(
+        heads(16, 8, 256) | KEYS_AS_VALUES | {"num_hidden_layers": 2},
+        {"gemma4_12b": GEMMA4 | KEYS_AS_VALUES},
+        wrapper="gemma4_unified",
+    ),
+    "gpt_oss": Entry(
+        heads(16, 2, 64) | {"num_local_experts": 8},
+        {
+            "gpt_oss": {
+                "head_dim": 32,
+                "intermediate_size": 256,  # square experts, as published
+                "num_local_experts": 6,
+                "num_experts_per_tok": 2,
+                "sliding_window": 16,
+                **rope("yarn", 15e4, factor=32.0, original_max_position_embeddings=32, truncate=False),
+            }
+        },
+    ),
+    "lfm2": Entry(CONV_PUBLISHED, {"lfm2": CONV | {"block_multiple_of": 64}}),
+    "lfm2_moe": Entry(
+        CONV_PUBLISHED | {"num_dense_layers": 1, "num_experts": 8, "moe_intermediate_size": 1024},
+        {"lfm2_moe": CONV | {"num_dense_layers": 1, "num_experts": 6, "moe_intermediate_size": 96}},
+    ),
+    "muse_glimmer_text": Entry(
+        heads(16, 1, 128) | {"num_hidden_layers": 2},
+        {
+            "muse_glimmer": {
+                "head_dim": 32,
+                "sliding_window": 16,
+                "final_logit_softcapping": 0.5,
+                "qk_scale_factor": 2.0,
+            }
+        },
+        wrapper="muse_glimmer",
+    ),
+    "glm4_moe": Entry(
+        heads(12, 1, 128) | SIGMOID | {"first_k_dense_replace": 0, "moe_intermediate_size": 1024},
+        {"glm4_moe": SIGMOID | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "n_shared_experts": 2}},
+    ),
+    "deepseek_v3": Entry(
+        {"num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1024, "first_k_dense_replace": 1},
+        {"deepseek_v3": LATENT | GROUPED | YARN | {"q_lora_rank": 96, "first_k_dense_replace": 1}},
+    ),
+    "glm4_moe_lite": Entry(
+        {"num_attention_heads": 20, "num_key_value_heads": 20},
+        {"glm4_moe_lite": LATENT | SIGMOID | {"q_lora_rank": None, "first_k_dense_replace": 1}},
+    ),
+    "nemotron_h": Entry(
+        heads(16, 1, 128) | {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "mamba_num_heads": 16},
+        {
+            "nemotron3": NEMOTRON
+            | GROUPED
+            | {"hybrid_override_pattern": "M*EME", "num_hidden_layers": 5}
+            | {"moe_shared_expert_intermediate_size": 160, "moe_latent_size": 128}
+        },
+    ),
+    "granitemoehybrid": Entry(
+        heads(8, 4, 128)
+        | HYBRID
+        | {"mamba_n_heads": 32, "mamba_d_state": 128, "intermediate_size": 512, "shared_intermediate_size": 1024},
+        {"granite_hybrid": HYBRID | MULTIPLIERS | {"num_local_experts": 6}},
     ),
 }
 MODELS = {

@@ -36,7 +36,15 @@ PROSE = (
 VISION = dict.fromkeys(
     ["hidden_size", "intermediate_size", "out_hidden_size", "head_dim", "num_position_embeddings"], 16
 )
-VISION |= {"num_hidden_layers": 1, "depth": 1, "num_attention_heads": 1, "num_heads": 1, "deepstack_visual_indexes": []}
+VISION |= dict.fromkeys(["mm_embed_dim", "mm_posemb_size", "output_proj_dims", "position_embedding_size"], 16)
+VISION |= {
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 1,
+    "depth": 1,
+    "num_attention_heads": 1,
+    "num_heads": 1,
+    "deepstack_visual_indexes": [],
+}
 TOKENS = np.random.default_rng(0).integers(len(SPECIALS), VOCABULARY, 70).tolist()
 
 transformers.logging.disable_progress_bar()
@@ -55,10 +63,14 @@ def tokenizer_json():
     return tokenizer.to_str()
 
 
-def download(repo):
-    """The folder of a SmolLM2 model, from the Hub."""
+def download(repo, shards=1):
+    """The folder of a SmolLM model, from the Hub."""
     names = ["config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map"]
-    paths = [hf_hub_download(repo, file) for file in (*(f"{name}.json" for name in names), "model.safetensors")]
+    weights = ["model.safetensors"]
+    if shards > 1:
+        names.append("model.safetensors.index")
+        weights = [f"model-{index + 1:05}-of-{shards:05}.safetensors" for index in range(shards)]
+    paths = [hf_hub_download(repo, file) for file in (*(f"{name}.json" for name in names), *weights)]
     return Path(paths[0]).parent
 
 
@@ -94,10 +106,18 @@ def make(model_type="llama", seed=0, **settings):
         if name.endswith("A_log"):  # a slow decay, or a state would forget its faults
             parameter.data.normal_(-2.5, 1)
         elif parameter.ndim == 1:
-            parameter.data.normal_(0 if name.endswith("bias") or model_type.startswith("gemma") else 1, 0.2)
+            centred = name.endswith("bias") or model_type.startswith(("gemma2", "gemma3"))
+            parameter.data.normal_(0 if centred else 1, 0.2)
+            if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):  # its scores have no other scale
+                parameter.data *= 0.3
         else:
             sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj"))
             parameter.data.normal_(0, (1.5 if sharp else 1) * parameter.shape[-1] ** -0.5)
+            if model_type == "gpt_oss" and name.endswith("gate_up_proj"):  # so that some values are clamped
+                parameter.data *= 5
+    for name, buffer in model.named_buffers():
+        if name.endswith(("_bias", "layer_scalar")):
+            buffer.normal_(name.endswith("layer_scalar"), 0.2)
     return model
 
 
@@ -105,6 +125,9 @@ def save(folder, model=None, dtype=torch.float32, **settings):
     folder = Path(folder)
     (make(**settings) if model is None else model).to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
+    if settings.get("model_type") == "granitemoehybrid":  # with the published names, which llama.cpp's converter needs
+        kinds = ["attention" if kind == "full_attention" else "mamba" for kind in settings["layer_types"]]
+        edit_json(folder / "config.json", layer_types=kinds)
     return folder
 
 

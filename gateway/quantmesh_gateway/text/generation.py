@@ -65,6 +65,8 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
     """Makes a `Generation` for each output. Everything that is wrong with the request fails here."""
     params = sampling.from_fields({**model.encoder.defaults, **request.sampling})
     sampling.check_params(params, model.vocab_size)
+    if suppressed := [token for token in model.encoder.spec.suppressed_token_ids if token < model.vocab_size]:
+        params = params.model_copy(update={"logit_bias": dict.fromkeys(suppressed, -100.0) | (params.logit_bias or {})})
     if params.max_tokens and params.min_tokens > params.max_tokens:
         raise invalid("min_tokens", f"{params.min_tokens} is more than max_tokens, {params.max_tokens}")
     prompts = []

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Split, Units
-from quantmesh_loader.spec.tensors import TensorSpec
+from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.errors import invalid
 
 

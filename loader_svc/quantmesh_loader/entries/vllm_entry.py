@@ -30,12 +30,13 @@ from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.splits import ByColumns
-from quantmesh_loader.spec.tensors import TensorSpec
+from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import TextOptions, WeightOptions
 from quantmesh_protos.v1.model_pb2 import Manifest, TextSpec
 
+_CONVERTED = ("gptq", "awq", "compressed-tensors", "fp8", "gguf")  # the stored methods that vLLM gets from the loader
 _PLUGIN = "quantmesh"
 _FUSED = {"key": "query", "value": "query", "up": "gate"}  # vLLM runs these as one matrix
 
@@ -76,10 +77,12 @@ def _passing_reason(source: Source, options: WeightOptions) -> str | None:
         return None
     model_type = Settings.from_json(source.path / "config.json").get("model_type", str)
     named = (options.quantization and options.quantization.lower(), methods.declared(quantization_files(source.path)))
-    unknown = [name for name in named if name and name not in (*quantize.METHODS, *methods.ALIASES)]
+    unknown = [
+        name for name in named if name and name not in quantize.METHODS and methods.ALIASES.get(name) not in _CONVERTED
+    ]
     family = find_family(model_type)
     if unknown:
-        reason = f"quantmesh does not know the quantization method {unknown[0]!r:.60}"
+        reason = f"quantmesh does not convert the quantization method {unknown[0]!r:.60} for it"
     elif family is None:
         reason = f"quantmesh does not know the architecture {model_type!r:.60}"
     elif not family.converts_for_vllm:

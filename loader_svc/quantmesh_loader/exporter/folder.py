@@ -20,7 +20,7 @@ from quantmesh_loader.load_options import resolve
 from quantmesh_loader.progress import Report
 from quantmesh_loader.readers import reading, text
 from quantmesh_loader.sources import source
-from quantmesh_loader.spec.tensors import TensorSpec
+from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
-from quantmesh_loader.readers.hf.model import BIAS_FLAGS
-from quantmesh_loader.spec.tensors import TensorSpec, head_spec
+from quantmesh_loader.spec.family import BIAS_FLAGS
+from quantmesh_loader.spec.tensor_spec import TensorSpec
+from quantmesh_loader.spec.tensors import head_spec
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.sampling import write_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -77,6 +78,8 @@ def text_files(words: TextSpec) -> dict[str, str]:
         template = {"chat_template": [{"name": name, "template": text} for name, text in named.items() if text]}
     config = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(sorted(words.special_tokens.items())), **template}
     generation = {"eos_token_id": list(words.end_token_ids) or None} | write_defaults(words.sampling_defaults)
+    if words.suppressed_token_ids:
+        generation["suppress_tokens"] = list(words.suppressed_token_ids)
     return {
         "tokenizer.json": words.tokenizer_json,
         "tokenizer_config.json": as_json(config),

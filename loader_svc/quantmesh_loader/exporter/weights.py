@@ -30,6 +30,8 @@ def check(tensor: Tensor) -> None:
     sample = tensor.sample()
     if sample.minimum:
         raise InexactError(tensor, "each group has a minimum, and compressed-tensors has only whole zero points")
+    if sample.bits == 4 and sample.table is not None and (sample.table % 1).any():
+        raise InexactError(tensor, "its codes stand for values that are no multiples of one step")
     if sample.permutation is not None:
         raise InexactError(tensor, "its groups are in activation order, which compressed-tensors does not read")
 

@@ -1,4 +1,4 @@
-"""The families of models. Each module here is one, and defines `FAMILY`; nothing else has to list it."""
+"""The families of models. Each public module here is one, and defines `FAMILY`; nothing else has to list it."""
 
 import functools
 import importlib
@@ -10,7 +10,8 @@ from quantmesh_loader.spec.family import Family
 @functools.cache
 def all_families() -> dict[str, Family]:
     """Finds every family, by its model type."""
-    modules = (importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
+    names = [each.name for each in pkgutil.iter_modules(__path__) if not each.name.startswith("_")]
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
     return {module.FAMILY.model_type: module.FAMILY for module in modules}
 
 

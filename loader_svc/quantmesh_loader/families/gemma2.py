@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import config as read
 from quantmesh_loader.spec import gguf_keys
@@ -24,9 +22,7 @@ DEFAULTS = {
 }
 
 
-def make_model(
-    config: Settings, attention_fields: Callable[[int], dict[str, Any]], ropes: tuple[Settings, ...] = ()
-) -> ModelSpec:
+def make_model(config: Settings, attention_fields: Callable[[int], dict[str, Any]], **fields: Any) -> ModelSpec:
     """Builds what Gemma 2 and 3 share. `attention_fields` is given each layer's window."""
     norm, mlp = read.rms_norm(config), read.mlp(config, activation_key="hidden_activation")
     scale = (config.number("query_pre_attn_scalar") or read.head_size(config)) ** -0.5
@@ -35,7 +31,7 @@ def make_model(
         attention = read.attention(config, window=window, scale=scale, **attention_fields(window))
         layers.append(read.layer(config, attention=attention, mlp=mlp, post_mixer_norm=norm, post_mlp_norm=norm))
     embedding_scale, logit_cap = math.sqrt(config.count("hidden_size")), config.number("final_logit_softcapping", 0)
-    return read.model(config, layers, ropes, embedding_scale=embedding_scale, logit_cap=logit_cap)
+    return read.model(config, layers, embedding_scale=embedding_scale, logit_cap=logit_cap, **fields)
 
 
 def describe(config: Settings) -> ModelSpec:
@@ -51,11 +47,7 @@ def from_gguf(metadata: Settings, layers_of_27b: int = 46, default_window: int =
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
         if key in metadata:
             config[key] = metadata.number(key) or None
-    if isinstance(pattern := metadata.values.get("attention.sliding_window_pattern"), np.ndarray):
-        config["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern[:4097]]
-    elif pattern is not None:
-        config["sliding_window_pattern"] = metadata.count("attention.sliding_window_pattern")
-    return config
+    return config | gguf_keys.window_pattern(metadata)
 
 
 FAMILY = Family(

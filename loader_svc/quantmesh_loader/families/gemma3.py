@@ -7,21 +7,21 @@ from quantmesh_loader.families import gemma2
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import config as read
 from quantmesh_loader.spec.family import Gguf
-from quantmesh_loader.spec.rope import shared_rope_settings
+from quantmesh_loader.spec.rope import full_and_sliding, make_rope, stretched_context
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 _GLOBAL_ROPE, _LOCAL_ROPE = range(2)
 
 
 def describe(config: Settings) -> ModelSpec:
-    shared, parameters = shared_rope_settings(config), config.section("rope_parameters")
-    full = config.section("rope_scaling").over(parameters.section("full_attention").values).over(shared)
-    local = parameters.section("sliding_attention").over(shared | {"rope_theta": config.number("rope_local_base_freq")})
+    full, local = full_and_sliding(config, config.number("rope_local_base_freq"))
+    ropes = [make_rope(each, read.head_size(config)) for each in (full, local)]
+    context = max(config.count("max_position_embeddings"), stretched_context(full))
 
     def attention_fields(window: int) -> dict[str, Any]:
         return {"qk_norm": read.rms_norm(config), "rope": _LOCAL_ROPE if window else _GLOBAL_ROPE}
 
-    return gemma2.make_model(config, attention_fields, (full, local))
+    return gemma2.make_model(config, attention_fields, ropes=ropes, max_positions=context)
 
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Dense Granite 3 and 4: Llama, with multipliers on the embedding, the scores, the updates and the logits."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quantmesh_loader.settings import Settings
@@ -8,19 +9,26 @@ from quantmesh_loader.spec.family import Family, Gguf
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 
-def describe(config: Settings) -> ModelSpec:
+def make_model(config: Settings, parts: Sequence[Mapping[str, Any]]) -> ModelSpec:
+    """Puts the multipliers around each layer's parts."""
     if not (divisor := config.number("logits_scaling", 1)):
         raise config.error("logits_scaling cannot be zero")
+    layers = [read.layer(config, update_scale=config.number("residual_multiplier", 1), **own) for own in parts]
+    return read.model(config, layers, embedding_scale=config.number("embedding_multiplier", 1), logit_scale=1 / divisor)
+
+
+def describe(config: Settings) -> ModelSpec:
     attention = read.attention(config, scale=config.number("attention_multiplier", 1))
-    update_scale = config.number("residual_multiplier", 1)
-    layer = read.layer(config, attention=attention, mlp=read.mlp(config), update_scale=update_scale)
-    layers, embedding_scale = [layer] * read.layer_count(config), config.number("embedding_multiplier", 1)
-    return read.model(config, layers, embedding_scale=embedding_scale, logit_scale=1 / divisor)
+    return make_model(config, [{"attention": attention, "mlp": read.mlp(config)}] * read.layer_count(config))
 
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:
     if not metadata.get("rope.scaling.finetuned", bool, True):
         raise metadata.error("granite.rope.scaling.finetuned turns RoPE off, which is not supported")
+    return multipliers(metadata)
+
+
+def multipliers(metadata: Settings) -> dict[str, Any]:
     head_size = metadata.count("embedding_length") // metadata.count("attention.head_count")
     return {  # a zero stands for no multiplier
         "attention_multiplier": metadata.number("attention.scale", 0) or max(head_size, 1) ** -0.5,

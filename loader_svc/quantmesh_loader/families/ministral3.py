@@ -27,7 +27,7 @@ def describe(config: Settings) -> ModelSpec:
 def _from_gguf(metadata: Settings) -> dict[str, Any]:
     period = metadata.count("rope.scaling.original_context_length", metadata.count("context_length"))
     growth = metadata.number("attention.temperature_scale", 0)
-    rope = {"rope_type": "default", "llama_4_scaling_beta": growth, "original_max_position_embeddings": period}
+    rope = {"llama_4_scaling_beta": growth, "original_max_position_embeddings": period}
     return gguf_keys.sliding_window(metadata) | {"rope_scaling": rope}
 
 

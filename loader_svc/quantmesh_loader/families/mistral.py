@@ -24,7 +24,7 @@ FAMILY = Family(
     "mistral",
     "MistralForCausalLM",
     describe,
-    Gguf("llama", gguf_keys.sliding_window, _recognizes, interleaved_rope=True),
+    Gguf("llama", gguf_keys.sliding_window, recognizes=_recognizes, interleaved_rope=True),
     defaults={"sliding_window": 4096, "max_position_embeddings": 131072},
     converts_for_vllm=True,
 )

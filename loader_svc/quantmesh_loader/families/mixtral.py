@@ -6,15 +6,15 @@ from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import config as read
 from quantmesh_loader.spec import gguf_keys
 from quantmesh_loader.spec.family import Family, Gguf
-from quantmesh_loader.spec.names import HF_LAYER, HF_NAMES, under
+from quantmesh_loader.spec.names import HF_LAYER, HF_NAMES, either, under
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 _FIRST_NAMES = under(
     HF_LAYER + "block_sparse_moe.",
     router="gate",
-    expert_gate="experts.{expert}.w1",
-    expert_up="experts.{expert}.w3",
-    expert_down="experts.{expert}.w2",
+    expert_gate="experts.{expert}.w1 switch_mlp.gate_proj",
+    expert_up="experts.{expert}.w3 switch_mlp.up_proj",
+    expert_down="experts.{expert}.w2 switch_mlp.down_proj",
 )
 
 
@@ -39,8 +39,8 @@ FAMILY = Family(
     "mixtral",
     "MixtralForCausalLM",
     describe,
-    Gguf("llama", _from_gguf, _recognizes, interleaved_rope=True),
+    Gguf("llama", _from_gguf, recognizes=_recognizes, interleaved_rope=True),
     defaults={"num_local_experts": 8, "num_experts_per_tok": 2, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
-    names=HF_NAMES | {role: (*names, *HF_NAMES[role]) for role, names in _FIRST_NAMES.items()},
+    names=either(_FIRST_NAMES, HF_NAMES),
     converts_for_vllm=True,
 )

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Tensor
+from quantmesh_loader.families._mamba import decay_from_log
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import config as read
+from quantmesh_loader.spec import gguf_keys
 from quantmesh_loader.spec.family import Family, Gguf, Interleaving
 from quantmesh_loader.spec.names import GGUF_LAYER, GGUF_NAMES, HF_LAYER, HF_NAMES, under
 from quantmesh_loader.spec.rope import without_sections
 from quantmesh_loader.spec.splits import ByRows, Copied, Heads
-from quantmesh_loader.spec.tensors import TensorSpec
+from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
-_LAYER_TYPES = ("linear_attention", "full_attention")
 DEFAULTS = {
     "full_attention_interval": 4,
     "head_dim": 256,
@@ -69,11 +69,6 @@ def make_model(config: Settings, feed_forward: Callable[[int], dict[str, Any]]) 
     """Builds what the family shares with its relatives. `feed_forward` gives each layer's fields for that part."""
     count, interval = read.layer_count(config), config.count("full_attention_interval")
     usual = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)]
-    kinds = config.get("layer_types", list, usual)
-    if len(kinds) != count or any(kind not in _LAYER_TYPES for kind in kinds) or "full_attention" not in kinds:
-        raise config.error(
-            f"layer_types should give each of {count} layers one of {' and '.join(_LAYER_TYPES)}, and use the last"
-        )
     if config.get("hidden_act", str, "silu") not in ("silu", "swish"):
         raise config.error("hidden_act should be silu in a model with delta nets")
     attention = read.attention(config, qk_norm=read.rms_norm(config), output_gate=True)
@@ -81,7 +76,11 @@ def make_model(config: Settings, feed_forward: Callable[[int], dict[str, Any]]) 
         "linear_attention": {"delta_net": _delta_net(config)},
         "full_attention": {"attention": attention},
     }
-    return read.model(config, [read.layer(config, **mixers[kind], **feed_forward(i)) for i, kind in enumerate(kinds)])
+    layers = [
+        read.layer(config, **mixer, **feed_forward(index))
+        for index, mixer in enumerate(read.by_layer(config, "layer_types", mixers, usual))
+    ]
+    return read.model(config, layers)
 
 
 def describe(config: Settings) -> ModelSpec:
@@ -102,13 +101,6 @@ def _delta_net(config: Settings) -> ModelSpec.DeltaNet:
     return net
 
 
-def adjust(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
-    """Turns `A_log` into the decay's rate."""
-    if spec.role != "delta_decay":
-        return tensor
-    return tensor.map(lambda weight: QuantWeight(-np.exp(weight.dequantize())))
-
-
 def from_gguf(metadata: Settings) -> dict[str, Any]:
     value_heads = metadata.count("ssm.time_step_rank")
     config: dict[str, Any] = {
@@ -120,8 +112,7 @@ def from_gguf(metadata: Settings) -> dict[str, Any]:
         "linear_value_head_dim": metadata.count("ssm.inner_size") // value_heads,
     }
     if "attention.recurrent_layers" in metadata:
-        count = metadata.count("block_count") - metadata.count("nextn_predict_layers", 0, least=0)
-        recurrent = metadata.get("attention.recurrent_layers", np.ndarray)[: min(count, 4097)]
+        recurrent = metadata.get("attention.recurrent_layers", np.ndarray)[: gguf_keys.layer_count(metadata)]
         config["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent]
     return config
 
@@ -153,7 +144,7 @@ FAMILY = Family(
     wrappers=("qwen3_5",),
     adapt_config=without_sections,
     interleaving=GATE_BY_HEAD,
-    adjust=adjust,
-    unused_prefixes=("mtp.",),
+    adjust=decay_from_log,
+    unused_tensors=lambda _: r"mtp\.",
     exports=False,
 )

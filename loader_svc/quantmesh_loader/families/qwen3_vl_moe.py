@@ -20,5 +20,5 @@ FAMILY = Family(
     wrappers=("qwen3_vl_moe",),
     adapt_config=_adapt_config,
     exported_as=qwen3_moe.FAMILY,
-    transposed_experts=True,
+    transposed_experts="sometimes",
 )

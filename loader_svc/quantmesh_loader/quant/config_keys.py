@@ -36,7 +36,8 @@ _UNUSED = {
         "activations are kept at least as precisely",
     ),
     **dict.fromkeys(
-        ["kv_cache_scheme", "static_kv_dtype"], "the KV cache is kept in at least 16 bits, which is more exact"
+        ["kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype"],
+        "the KV cache is kept in at least 16 bits, which is more exact",
     ),
 }
 
@@ -75,7 +76,7 @@ GPTQ_AND_AWQ = OtherKeys(
     },
 )
 # In one of GPTQModel's `dynamic` rules.
-DYNAMIC_RULE = OtherKeys((*_CALIBRATION, *_SHOWN), GPTQ_AND_AWQ.checked)
+DYNAMIC_RULE = OtherKeys((*_CALIBRATION, *_SHOWN, "scale_dtype"), GPTQ_AND_AWQ.checked)
 COMPRESSED_TENSORS = OtherKeys(
     (
         *("global_compression_ratio", "quantization_status", "version"),
@@ -96,6 +97,20 @@ FP8 = OtherKeys(
         *("data_type", "group_size", "packing_format", "symmetric", *_AUTO_ROUND),
     ),
     {"fmt": ("e4m3",), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8",), "num_bits": (8,)},
+)
+MXFP4 = OtherKeys(("dequantize",))
+MLX = OtherKeys(("num_bits", "group_size"), {"mode": ("affine",), "rope_traditional": (False,)})
+MODELOPT = OtherKeys(
+    ("config_groups", "exclude_modules", "group_size", "producer", "quantized_layers"),
+    {"quant_algo": ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION")},
+)
+BITSANDBYTES = OtherKeys(
+    (
+        *("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
+        *("llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight", "llm_int8_skip_modules"),
+        *("llm_int8_threshold", "load_in_4bit", "_load_in_4bit", "_load_in_8bit"),
+    ),
+    {"load_in_8bit": (False,)},
 )
 # In the config of dense weights that names a load-time method. Only the method's own options say how they are rounded.
 LOAD_TIME = OtherKeys(("activation_scheme", "dequantize", "is_checkpoint_fp8_serialized"), FP8.checked)

@@ -11,7 +11,7 @@ from quantmesh_loader.checkpoint import Checkpoint, Tensor, group_label
 from quantmesh_loader.quant import config_keys, rounding
 from quantmesh_loader.quant.recipe import DEFAULT, Recipe
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.spec.tensors import Rounding
+from quantmesh_loader.spec.tensor_spec import Rounding
 from quantmesh_protos.errors import InvalidArgumentError
 
 _INTEGER_BITS = range(2, 9)

@@ -12,7 +12,8 @@ import numpy as np
 from quantmesh_loader.checkpoint import Rows, Tensor
 from quantmesh_loader.spec.family import Family, Gguf, Interleaving
 from quantmesh_loader.spec.names import Names
-from quantmesh_loader.spec.tensors import Shape, TensorSpec, head_spec, tensor_specs
+from quantmesh_loader.spec.tensor_spec import Shape, TensorSpec
+from quantmesh_loader.spec.tensors import head_spec, tensor_specs
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
@@ -27,8 +28,9 @@ def modules_of(tensor_names: Collection[str]) -> set[str]:
 
 
 def biased_roles(spec: ModelSpec, names: Names, stored: Collection[str]) -> set[str]:
-    """Finds the projections that have a bias in any layer, for checkpoints whose config does not say."""
-    projections = (each for each in tensor_specs(spec) if each.kind in ("linear", "head") and each.expert is None)
+    """Finds the projections and filters that have a bias in any layer, for checkpoints whose config does not say."""
+    kinds = ("linear", "head", "filter")
+    projections = (each for each in tensor_specs(spec) if each.kind in kinds and each.expert is None)
     return {each.role for each in projections if any(f"{module}.bias" in stored for module in each.modules(names))}
 
 
@@ -52,18 +54,20 @@ def bind(
 
     bound: dict[str, Tensor] = {}
     for module, parts in sharing.items():
-        ends = list(itertools.accumulate(part.shape[0] for part in parts))
-        weight = take(module, "weight", (ends[-1], *parts[0].shape[1:]), parts[0].is_matrix)
+        shapes = [form.stored_shape(spec, part) for part in parts]
+        heights = [shape[0] for shape in shapes]
+        ends = list(itertools.accumulate(heights))
+        weight = take(module, "weight", (ends[-1], *shapes[0][1:]), parts[0].is_matrix)
         bias = take(module, "bias", (ends[-1],), False) if parts[0].role in biased else None
-        if (order := _role_by_role(spec, parts, form.interleaving)) is not None:
+        if (order := _role_by_role(spec, parts, heights, form.interleaving)) is not None:
             weight, bias = weight.take_rows(order), bias and bias.take_rows(order)
-        for part, end in zip(parts, ends, strict=True):
-            alike = [part, head_spec(spec)] if part.kind == "embedding" and spec.tied_embedding else [part]
+        for part, height, end in zip(parts, heights, ends, strict=True):
+            alike = [part, head_spec(spec)] if part.role == "embedding" and spec.tied_embedding else [part]
             known = (name for each in alike for table in (names, other_names) for name in each.modules(table))
-            own = form.adjust(spec, part, weight.slice_rows(end - part.shape[0], end))
+            own = form.adjust(spec, part, weight.slice_rows(end - height, end))
             bound[part.name] = replace(own, modules=tuple(dict.fromkeys(known)))
             if bias:
-                bound[part.bias_name] = bias.slice_rows(end - part.shape[0], end)
+                bound[part.bias_name] = bias.slice_rows(end - height, end)
     if unused:
         others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
         raise InvalidArgumentError(
@@ -73,20 +77,31 @@ def bind(
     return bound
 
 
-def _role_by_role(spec: ModelSpec, parts: list[TensorSpec], interleaving: Interleaving) -> Rows | None:
-    """Orders a module's rows so that each role's are together, or gives None if they already are."""
-    roles, order = [part.role for part in parts], None
-    for run, count_groups in interleaving.items():
-        if not set(run) <= set(roles):
+def separate_pairs(spec: ModelSpec, tensors: dict[str, Tensor]) -> None:
+    """Moves the pairs that RoPE rotates from rows (2i, 2i + 1) of each head to rows (i, i + n)."""
+    for each in tensor_specs(spec):
+        if not each.rotary:
             continue
-        first = roles.index(run[0])
-        heights = [part.shape[0] for part in parts]
-        start, own = sum(heights[:first]), heights[first : first + len(run)]
+        head_size, rotated = each.rotary
+        order = np.arange(each.shape[0]).reshape(-1, head_size)[:, np.r_[0:rotated:2, 1:rotated:2, rotated:head_size]]
+        for name in tensors.keys() & {each.name, each.bias_name}:
+            tensors[name] = tensors[name].take_rows(order.ravel())
+
+
+def _role_by_role(
+    spec: ModelSpec, parts: list[TensorSpec], heights: list[int], interleaving: Interleaving
+) -> Rows | None:
+    """Orders a module's rows so that each role's are together, or gives None if they already are."""
+    roles, starts, order = tuple(part.role for part in parts), [0, *itertools.accumulate(heights)], None
+    for (run, count_groups), first in itertools.product(interleaving.items(), range(len(parts))):
+        last = first + len(run)
+        if roles[first:last] != run:
+            continue
         groups = count_groups(spec.layers[parts[first].layer or 0])
-        stored = np.arange(start, start + sum(own)).reshape(groups, -1)
-        shares = np.split(stored, np.cumsum(own)[:-1] // groups, axis=1)
-        order = np.arange(sum(heights)) if order is None else order
-        order[start : start + sum(own)] = np.concatenate([share.ravel() for share in shares])
+        stored = np.arange(starts[first], starts[last]).reshape(groups, -1)
+        shares = np.split(stored, np.cumsum(heights[first : last - 1]) // groups, axis=1)
+        order = np.arange(starts[-1]) if order is None else order
+        order[starts[first] : starts[last]] = np.concatenate([share.ravel() for share in shares])
     return order
 
 
@@ -97,8 +112,8 @@ def pop_tensor(origin: str, unused: dict[str, T], name: str) -> T:
 
 
 def check_shape(origin: str, name: str, found: Shape, wanted: Shape) -> None:
-    """Refuses a tensor of the wrong shape. Stacked experts, `[expert, out, in]`, count as one matrix."""
-    if wanted != ((math.prod(found[:2]), found[2]) if len(found) == 3 else found):
+    """Refuses a tensor of the wrong shape. A stack of matrices counts as one matrix, and a stack of vectors as one."""
+    if wanted not in (found, (math.prod(found[:2]), *found[2:])):
         raise InvalidArgumentError(
             f"{origin}: the tensor {name} has shape {list(found)}, and the config asks for {list(wanted)}"
         )

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from quantmesh_kernels.weight import Array, minifloat_table
+from quantmesh_kernels.weight import E4M3, Array, minifloat_table
 
 # Twice the values of FP4 (E2M1), which makes them integers. Adding zero turns -0 into 0.
 DOUBLED_FP4 = 2 * minifloat_table(2, 1) + np.float32(0)
@@ -25,6 +25,11 @@ def unpack_stream(packed: Array, bits: int, count: int) -> Array:
 def unpack_words(packed: Array, bits: int, count: int) -> Array:
     """The same where no field crosses from one 32-bit word into the next."""
     return _fields(np.ascontiguousarray(packed).view(np.uint32)[..., None], bits, 32 // bits)[:, :count]
+
+
+def has_nan(values: Array | None) -> bool:
+    """Looks for a NaN among one-byte floats, which the kernels would read as a number."""
+    return values is not None and values.dtype == E4M3 and bool((values.view(np.uint8) & 0x7F == 0x7F).any())
 
 
 def _fields(words: Array, bits: int, count: int) -> Array:

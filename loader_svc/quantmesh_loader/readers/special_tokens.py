@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 from tokenizers import Tokenizer, processors
 
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -9,9 +10,15 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 # Many checkpoints name only the end of the document as EOS, while their chat turns end in one of these.
 END_SPELLINGS = frozenset(
     "<|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|end|> <|endoftext|> <end_of_turn> <eos> </s> <EOT> "
-    "<\uff5cend▁of▁sentence\uff5c>".split()
+    "<turn|> <|tool_response> <|return|> <|call|> <|eot|> <\uff5cend▁of▁sentence\uff5c>".split()
 )
 _ODD_TEXT = "a \U0010fffd"  # no vocabulary has that character whole
+
+
+def token_ids(given: object) -> list[int]:
+    """Picks the ids out of a setting that is one id, or a list."""
+    listed = given.tolist() if isinstance(given, np.ndarray) else given if isinstance(given, list) else [given]
+    return [each for each in listed if type(each) is int and 0 <= each < 2**31]
 
 
 def add_tokenizer(
@@ -37,7 +44,10 @@ def add_tokenizer(
             tokenizer.post_processor = processors.TemplateProcessing([*before, "$A", *after], special_tokens=added)
 
     ends = {*spec.end_token_ids, *([] if eos_id is None else [eos_id])}
-    ends |= {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.content in END_SPELLINGS}
+    added_ids = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
+    ends |= {added_ids[spelling] for spelling in END_SPELLINGS & added_ids.keys()}
+    if added_ids.keys() >= {"<|return|>", "<|call|>", "<|end|>"}:  # in gpt-oss, that only ends one channel's message
+        ends.remove(added_ids["<|end|>"])
     spec.tokenizer_json = tokenizer.to_str()
     spec.special_tokens.update(special_tokens)
     spec.end_token_ids[:] = sorted(ends)

@@ -39,6 +39,7 @@ def apply_overrides(own: TextSpec, options: TextOptions, report: Report) -> Text
             text.chat_template, text.tool_template = own.chat_template, own.tool_template
         text.sampling_defaults.MergeFrom(own.sampling_defaults)
         text.end_token_ids[:] = sorted({*text.end_token_ids, *own.end_token_ids})
+        text.suppressed_token_ids[:] = sorted({*text.suppressed_token_ids, *own.suppressed_token_ids})
         for name, token in own.special_tokens.items():
             text.special_tokens.setdefault(name, token)
     elif own.tokenizer_problem:

@@ -11,6 +11,7 @@ from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import SourceOptions
 
 QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")
+MODELOPT_FILE = "hf_quant_config.json"
 # The templates that a request can reach, with their names. A later file wins.
 TEMPLATE_FILES = {
     "chat_template.jinja": "default",
@@ -21,6 +22,7 @@ _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     *QUANTIZATION_FILES,
+    MODELOPT_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -3,30 +3,34 @@
 Keyword arguments are further fields of the block, and win over what the config says.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.rope import make_rope, rope_settings, stretched_context
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
+T = TypeVar("T")
+
 _ACTIVATIONS = {
     **dict.fromkeys(["silu", "swish"], ModelSpec.Mlp.SILU),
     **dict.fromkeys(["gelu_new", "gelu_pytorch_tanh", "gelu_fast"], ModelSpec.Mlp.GELU_TANH),
+    "relu2": ModelSpec.Mlp.RELU_SQUARED,
 }
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+_WINDOW_TYPES = {"full_attention": False, "sliding_attention": True}
 
 
-def model(
-    config: Settings, layers: Sequence[ModelSpec.Layer], ropes: Sequence[Settings] = (), **fields: Any
-) -> ModelSpec:
+def model(config: Settings, layers: Sequence[ModelSpec.Layer], **fields: Any) -> ModelSpec:
     """Puts the layers between an embedding and a head. Without `ropes`, there is the config's one."""
-    ropes = ropes or [rope_settings(config)]
+    if not any(each.HasField("attention") or each.HasField("latent_attention") for each in layers):
+        raise config.error("a model with no attention layer is not supported")
+    rope = rope_settings(config)
+    if "ropes" not in fields:
+        fields["ropes"] = [make_rope(rope, head_size(config))]
     usual: dict[str, Any] = {
         "vocab_size": config.count("vocab_size"),
         "hidden_size": config.count("hidden_size"),
-        "max_positions": max(config.count("max_position_embeddings", 2048), stretched_context(ropes[0])),
-        "ropes": [make_rope(rope, head_size(config)) for rope in ropes],
+        "max_positions": max(config.count("max_position_embeddings", 2048), stretched_context(rope)),
         "final_norm": layers[-1].mixer_norm,
         "tied_embedding": config.get("tie_word_embeddings", bool, False),
         "embedding_scale": 1,
@@ -66,12 +70,22 @@ def windows(config: Settings, slides: Callable[[int], bool] = lambda _: True) ->
     if not config.get("use_sliding_window", bool, True):
         return [0] * layers
     window = config.count("sliding_window", 0, least=0)
-    if "layer_types" not in config:
-        return [window if slides(index) else 0 for index in range(layers)]
-    kinds = config.get("layer_types", list)
-    if len(kinds) != layers or any(kind not in _LAYER_TYPES for kind in kinds):
-        raise config.error(f"layer_types should give each of {layers} layers one of {', '.join(_LAYER_TYPES)}")
-    return [window if kind == "sliding_attention" else 0 for kind in kinds]
+    usual = ["sliding_attention" if slides(index) else "full_attention" for index in range(layers)]
+    return [window if each else 0 for each in by_layer(config, "layer_types", _WINDOW_TYPES, usual)]
+
+
+def by_layer(config: Settings, key: str, meanings: Mapping[str, T], default: list[str] | None = None) -> list[T]:
+    """Reads a list that names each layer's kind, and gives what each name means."""
+    kinds, count = config.get(key, list, default), layer_count(config)
+    if len(kinds) != count or not all(isinstance(kind, str) and kind in meanings for kind in kinds):
+        raise config.error(f"{key} should give each of {count} layers one of {', '.join(meanings)}")
+    return [meanings[kind] for kind in kinds]
+
+
+def require(config: Settings, key: str, *supported: object) -> None:
+    """Refuses a key that has any other value."""
+    if key in config and config.values[key] not in supported:
+        raise config.error(f"{key}={config.values[key]!r:.60} is not supported; only {supported[0]!r} is")
 
 
 def mlp(
@@ -83,8 +97,31 @@ def mlp(
     return ModelSpec.Mlp(size=config.count(size_key), activation=_ACTIVATIONS[activation], gated=gated)
 
 
-def experts(config: Settings, each: ModelSpec.Mlp) -> ModelSpec.Experts:
-    count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts", most=4096)
-    active = config.count("num_experts_per_tok", most=count)
-    renormalize = config.get("norm_topk_prob", bool, True)
-    return ModelSpec.Experts(count=count, active=active, renormalize=renormalize, mlp=each)
+def experts(config: Settings, each: ModelSpec.Mlp, **fields: Any) -> ModelSpec.Experts:
+    key = next((key for key in ("num_local_experts", "n_routed_experts") if key in config), "num_experts")
+    count = config.count(key, most=4096)
+    usual: dict[str, Any] = {
+        "active": config.count("num_experts_per_tok", most=count),
+        "renormalize": config.get("norm_topk_prob", bool, True),
+    }
+    return ModelSpec.Experts(count=count, mlp=each, **usual | fields)
+
+
+def sigmoid_experts(config: Settings, each: ModelSpec.Mlp, **fields: Any) -> ModelSpec.Experts:
+    """Reads DeepSeek V3's routing: sigmoid scores, a bias for the choice, groups and a scale."""
+    require(config, "scoring_func", "sigmoid")
+    require(config, "topk_method", "noaux_tc")
+    usual = {
+        "sigmoid": True,
+        "biased_choice": True,
+        "epsilon": 1e-20,
+        "scale": config.number("routed_scaling_factor", 1),
+    }
+    found = experts(config, each, **usual | fields)
+    groups = config.count("n_group", 1)
+    if (active := config.count("topk_group", 1, most=groups)) < groups:
+        size, left = divmod(found.count, groups)
+        if left or size < 2 or active * size < found.active:
+            raise config.error(f"{found.active} of {found.count} experts cannot come from {active} of {groups} groups")
+        found.groups, found.active_groups = groups, active
+    return found

@@ -28,9 +28,10 @@ HF_NAMES = under("", embedding="model.embed_tokens", final_norm="model.norm", he
     up="mlp.up_proj mlp.gate_up_proj",
     down="mlp.down_proj",
     router="mlp.gate",
-    expert_gate="mlp.experts.{expert}.gate_proj mlp.experts.gate_up_proj",
-    expert_up="mlp.experts.{expert}.up_proj mlp.experts.gate_up_proj",
-    expert_down="mlp.experts.{expert}.down_proj mlp.experts.down_proj",
+    route_bias="mlp.gate.e_score_correction_bias",
+    expert_gate="mlp.experts.{expert}.gate_proj mlp.experts.gate_up_proj mlp.switch_mlp.gate_proj",
+    expert_up="mlp.experts.{expert}.up_proj mlp.experts.gate_up_proj mlp.switch_mlp.up_proj",
+    expert_down="mlp.experts.{expert}.down_proj mlp.experts.down_proj mlp.switch_mlp.down_proj",
 )
 
 GGUF_NAMES = under("", embedding="token_embd", final_norm="output_norm", head="output") | under(
@@ -49,7 +50,14 @@ GGUF_NAMES = under("", embedding="token_embd", final_norm="output_norm", head="o
     down="ffn_down",
     post_mlp_norm="post_ffw_norm",
     router="ffn_gate_inp",
+    route_bias="exp_probs_b.bias",
     expert_gate="ffn_gate_exps ffn_gate_up_exps ffn_gate.{expert}",
     expert_up="ffn_up_exps ffn_gate_up_exps ffn_up.{expert}",
     expert_down="ffn_down_exps ffn_down.{expert}",
 )
+
+
+def either(*tables: Names) -> dict[str, tuple[str, ...]]:
+    """Joins tables, so that a role may be in the modules of any."""
+    roles = dict.fromkeys(role for table in tables for role in table)
+    return {role: tuple(name for table in tables for name in table.get(role, ())) for role in roles}

@@ -21,6 +21,9 @@ def make_rope(settings: Settings, head_size: int) -> ModelSpec.Rope:
         raise settings.error(f"the RoPE base should be above 1, not {base}")
     if (kind := _kind(settings)) not in _SCALINGS:
         raise settings.error(f"RoPE scaling {kind!r:.60} is not supported; these are: {', '.join(_SCALINGS)}")
+    if kind == "proportional":  # the pairs span the whole head, and the slow ones stand still
+        turning = base ** -(np.arange(0, dimensions, 2) / head_size) / _positive(settings, "factor", 1)
+        return _plain(settings, np.pad(turning, (0, (head_size - dimensions) // 2)))
     return _SCALINGS[kind](settings, base ** -(np.arange(0, dimensions, 2) / dimensions))
 
 
@@ -92,6 +95,7 @@ def _longrope(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
 _SCALINGS = {
     "default": _plain,
     "dynamic": _plain,
+    "proportional": _plain,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
@@ -124,6 +128,13 @@ def rope_settings(config: Settings) -> Settings:
     """Gathers a config's RoPE settings, from `rope_parameters` or from the older `rope_scaling`."""
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
     return (scaling if scaling.values else parameters).over(shared_rope_settings(config))
+
+
+def full_and_sliding(config: Settings, sliding_theta: float) -> tuple[Settings, Settings]:
+    """Gathers the settings of a config that has one RoPE for its full layers and one for its sliding layers."""
+    shared, parameters = shared_rope_settings(config), config.section("rope_parameters")
+    full = config.section("rope_scaling").over(parameters.section("full_attention").values).over(shared)
+    return full, parameters.section("sliding_attention").over(shared | {"rope_theta": sliding_theta})
 
 
 def without_sections(config: Settings) -> Settings:

@@ -1,62 +1,12 @@
-"""The tensors that a `ModelSpec` needs. Each kind of block has one function here, and one in the decoder."""
+"""The tensors that a `ModelSpec` needs. Each kind of block has one function here or in `mixers.py`."""
 
-import enum
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import replace
 
-from quantmesh_loader.spec.names import Names
-from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Heads, Split, Units
+from quantmesh_loader.spec.mixers import MIXERS
+from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Units
+from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec, norm_spec, plain_spec
 from quantmesh_protos.v1.model_pb2 import ModelSpec
-
-Shape = tuple[int, ...]
-
-
-class Rounding(enum.Enum):
-    """What quantization at load does to a tensor that none of the user's rules names."""
-
-    USUAL = enum.auto()
-    FINER = enum.auto()  # its errors reach the logits undiluted
-    ONLY_BY_RULE = enum.auto()
-    NEVER = enum.auto()
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """One tensor of model.proto: what it is, how it is split among ranks, and whether it may be quantized."""
-
-    role: str  # its key in a family's `Names`
-    kind: Literal["embedding", "linear", "router", "head", "norm", "plain"]
-    shape: Shape
-    split: Split
-    rounding: Rounding = Rounding.USUAL
-    rotary: tuple[int, int] | None = None  # if RoPE rotates its outputs: a head's size, and how much of that
-    layer: int | None = None
-    expert: int | None = None
-
-    @property
-    def name(self) -> str:
-        """Its name in a shard."""
-        return self.sibling(self.role.removeprefix("expert_"))
-
-    @property
-    def is_matrix(self) -> bool:
-        """Whether it is packed for the kernels. Any other tensor is stored as plain floats."""
-        return self.kind not in ("norm", "plain")
-
-    @property
-    def bias_name(self) -> str:
-        return f"{self.name}.bias"
-
-    def sibling(self, role: str) -> str:
-        """Names another tensor of the same layer or expert."""
-        layer = "" if self.layer is None else f"layers.{self.layer}."
-        expert = "" if self.expert is None else f"experts.{self.expert}."
-        return layer + expert + role
-
-    def modules(self, names: Names) -> tuple[str, ...]:
-        """Names the modules of a checkpoint that may hold it."""
-        return tuple(name.format(layer=self.layer, expert=self.expert) for name in names[self.role])
 
 
 def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
@@ -64,9 +14,14 @@ def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
     head = head_spec(model)
     rounding = head.rounding if model.tied_embedding else Rounding.USUAL
     yield replace(head, role="embedding", kind="embedding", rounding=rounding)
+    if model.HasField("layer_inputs"):
+        width = len(model.layers) * model.layer_inputs.size
+        yield TensorSpec("layer_embedding", "embedding", (model.vocab_size, width), head.split)
+        yield TensorSpec("layer_projection", "linear", (width, model.hidden_size), Copied())
+        yield norm_spec("layer_projection_norm", model.layer_inputs.size)
     for index, layer in enumerate(model.layers):
         yield from (replace(each, layer=index) for each in _layer(model, layer))
-    yield _norm("final_norm", model.hidden_size)
+    yield norm_spec("final_norm", model.hidden_size)
     if not model.tied_embedding:
         yield head
 
@@ -77,76 +32,52 @@ def head_spec(model: ModelSpec) -> TensorSpec:
 
 
 def _layer(model: ModelSpec, layer: ModelSpec.Layer) -> Iterator[TensorSpec]:
-    yield _norm("mixer_norm", model.hidden_size)
-    mixer = layer.WhichOneof("mixer")
-    assert mixer
-    yield from _MIXERS[mixer](model, getattr(layer, mixer))
-    for role in ("post_mixer_norm", "post_mlp_norm", "mlp_norm"):
-        if layer.HasField(role):
-            yield _norm(role, model.hidden_size)
-    if layer.HasField("mlp"):
-        yield from _mlp(model, layer.mlp)
-    if layer.HasField("experts"):
-        yield from _experts(model, layer.experts)
-
-
-def _norm(role: str, width: int) -> TensorSpec:
-    return TensorSpec(role, "norm", (width,), Copied(), Rounding.NEVER)
-
-
-def _attention(model: ModelSpec, attention: ModelSpec.Attention) -> Iterator[TensorSpec]:
-    hidden, size = model.hidden_size, attention.head_size
-    queries = Heads(attention.heads, attention.kv_heads, size, of_queries=True)
-    keys = replace(queries, of_queries=False)
-    rotary = (size, 2 * len(model.ropes[attention.rope].frequencies))
-    yield TensorSpec("query", "linear", (attention.heads * size, hidden), ByRows(queries), rotary=rotary)
-    if attention.output_gate:
-        yield TensorSpec("query_gate", "linear", (attention.heads * size, hidden), ByRows(queries))
-    yield TensorSpec("key", "linear", (attention.kv_heads * size, hidden), ByRows(keys), rotary=rotary)
-    yield TensorSpec("value", "linear", (attention.kv_heads * size, hidden), ByRows(keys))
-    if attention.HasField("qk_norm"):
-        yield _norm("query_norm", size)
-        yield _norm("key_norm", size)
-    yield TensorSpec("output", "linear", (hidden, attention.heads * size), ByColumns(queries))
-
-
-def _delta_net(model: ModelSpec, net: ModelSpec.DeltaNet) -> Iterator[TensorSpec]:
     hidden = model.hidden_size
-    keys = Heads(net.value_heads, net.key_heads, net.key_size, of_queries=False)
-    values = Heads(net.value_heads, net.key_heads, net.value_size, of_queries=True)
-    heads = replace(values, head_size=1)
-    convolved = {"query": keys, "key": keys, "value": values}
-    for role, axis in (convolved | {"gate": values}).items():
-        yield TensorSpec(f"delta_{role}", "linear", (axis.size, hidden), ByRows(axis))
-    for role in ("beta", "alpha"):  # tiny, and their errors add up in the state
-        yield TensorSpec(f"delta_{role}", "linear", (heads.size, hidden), ByRows(heads), Rounding.ONLY_BY_RULE)
-    for role, axis in convolved.items():
-        yield TensorSpec(f"delta_{role}_filter", "plain", (axis.size, net.taps), ByRows(axis), Rounding.NEVER)
-    for role in ("decay", "time_bias"):
-        yield TensorSpec(f"delta_{role}", "plain", (heads.size,), ByRows(heads), Rounding.NEVER)
-    yield TensorSpec("delta_norm", "plain", (net.value_size,), Copied(), Rounding.NEVER)
-    yield TensorSpec("delta_output", "linear", (hidden, values.size), ByColumns(values))
+    if mixer := layer.WhichOneof("mixer"):
+        yield norm_spec("mixer_norm", hidden)
+        yield from MIXERS[mixer](model, getattr(layer, mixer))
+    for role in (
+        "post_mixer_norm",
+        "post_mlp_norm",
+        "mlp_norm",
+        "router_norm",
+        "experts_norm",
+        "post_dense_norm",
+        "post_experts_norm",
+    ):
+        if layer.HasField(role):
+            yield norm_spec(role, hidden)
+    if layer.HasField("mlp"):
+        yield from _mlp(hidden, layer.mlp)
+    if layer.HasField("experts"):
+        yield from _experts(hidden, layer.experts)
+    if model.HasField("layer_inputs"):
+        yield TensorSpec("input_gate", "linear", (model.layer_inputs.size, hidden), Copied())
+        yield TensorSpec("input_projection", "linear", (hidden, model.layer_inputs.size), Copied())
+        yield norm_spec("post_input_norm", hidden)
+    if layer.scales_output:
+        yield plain_spec("output_scale", 1)
 
 
-def _mlp(model: ModelSpec, mlp: ModelSpec.Mlp) -> Iterator[TensorSpec]:
+def _mlp(width: int, mlp: ModelSpec.Mlp) -> Iterator[TensorSpec]:
     inputs = ("gate", "up") if mlp.gated else ("up",)
     for role in inputs:
-        yield TensorSpec(role, "linear", (mlp.size, model.hidden_size), ByRows(Units(mlp.size)))
-    yield TensorSpec("down", "linear", (model.hidden_size, mlp.size), ByColumns(Units(mlp.size), inputs))
+        yield TensorSpec(role, "linear", (mlp.size, width), ByRows(Units(mlp.size)))
+    yield TensorSpec("down", "linear", (width, mlp.size), ByColumns(Units(mlp.size), inputs))
     if mlp.output_gate:
-        yield TensorSpec("mlp_gate", "router", (1, model.hidden_size), Copied(), Rounding.ONLY_BY_RULE)
+        yield TensorSpec("mlp_gate", "router", (1, width), Copied(), Rounding.ONLY_BY_RULE)
 
 
-def _experts(model: ModelSpec, experts: ModelSpec.Experts) -> Iterator[TensorSpec]:
+def _experts(width: int, experts: ModelSpec.Experts) -> Iterator[TensorSpec]:
     # A router is tiny, and a rounding there changes which experts run.
-    yield TensorSpec("router", "router", (experts.count, model.hidden_size), Copied(), Rounding.ONLY_BY_RULE)
-    parts = list(_mlp(model, experts.mlp))
+    yield TensorSpec("router", "router", (experts.count, width), Copied(), Rounding.ONLY_BY_RULE)
+    if experts.biased_choice:
+        yield plain_spec("route_bias", experts.count)
+    if experts.scaled_by_expert:
+        yield plain_spec("route_scales", experts.count)
+    if experts.latent_size:
+        yield TensorSpec("experts_input", "linear", (experts.latent_size, width), Copied())
+        yield TensorSpec("experts_output", "linear", (width, experts.latent_size), Copied())
+    parts = list(_mlp(experts.latent_size or width, experts.mlp))
     for expert in range(experts.count):
         yield from (replace(part, role=f"expert_{part.role}", expert=expert) for part in parts)
-
-
-# By their fields in `ModelSpec.Layer`.
-_MIXERS: dict[str, Callable[[ModelSpec, Any], Iterator[TensorSpec]]] = {
-    "attention": _attention,
-    "delta_net": _delta_net,
-}

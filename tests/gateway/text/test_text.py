@@ -287,6 +287,16 @@ def test_the_bytes_of_tokens_join_up_to_the_text(name):
     assert b"".join(map(encoder.token_bytes, encoder.encode(text))).lstrip() == text.encode()
 
 
+@pytest.mark.parametrize(
+    ("added", "ends"), [([], ["<|end|>"]), (["<|return|>", "<|call|>"], ["<|return|>", "<|call|>"])]
+)
+def test_the_end_of_a_channel_does_not_end_gpt_oss(tmp_path, added, ends):
+    tokenizer = Tokenizer.from_str(tiny.tokenizer_json())
+    tokenizer.add_special_tokens(["<|end|>", *added])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert list(map(tokenizer.id_to_token, read_text(tmp_path).end_token_ids)) == ["</s>", "<|im_end|>", *ends]
+
+
 def test_sampling_defaults_come_from_a_gguf_file(llama, tmp_path):
     metadata = {"general.sampling.temp": 0.5, "general.sampling.top_k": 7, "general.sampling.top_p": 9.0}
     assert PromptEncoder(read_text(export(llama, tmp_path / "m.gguf", metadata=metadata))).defaults == {

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
+from quantmesh_infer.engine import sizing
+from quantmesh_infer.model.decoder import declare_states
 from tests.support import converter, llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
 from tests.support.families import MODELS
@@ -54,6 +56,19 @@ def test_a_prefix_is_reused_from_a_snapshot_and_changes_no_logprob(qwen, ranks):
         results = [llm.generate([prompt], PARAMS)[0] for prompt in later]
         assert texts(results) == texts(plain.generate(later, PARAMS))
     assert [each.num_cached_tokens for each in results] == [336, 288, 0, 144]
+
+
+@pytest.mark.parametrize("name", ["lfm2", "granite_hybrid", "gemma4_e2b", "glm4_moe_lite"])
+def test_other_families_reuse_prefixes_and_are_preempted_without_a_change(tmp_path, name):
+    folder, prompts = tiny.save(tmp_path, **MODELS[name]), [TOKENS[: 50 + 9 * n] for n in range(4)]
+    spec = loading.entry(folder).manifest.spec
+    memory = sizing.context_bytes(spec, "float32", 160) + 3 * sizing.slot_bytes(declare_states(spec))
+    with LLM(folder, max_model_len=128, kv_cache_memory_bytes=memory) as tight, LLM(folder) as roomy:
+        expected = texts(roomy.generate(prompts, PARAMS))
+        assert texts(tight.generate(prompts, PARAMS)) == expected
+        again = roomy.generate(prompts, PARAMS)
+    assert texts(again) == expected
+    assert all(each.num_cached_tokens >= 32 for each in again)
 
 
 def test_the_next_turn_reuses_its_prefix_although_the_template_drops_the_reasoning(qwen):

@@ -15,6 +15,8 @@ from tests.support.steps import batch_of
 from tests.support.weights import INSTRUCTION_SETS, on
 
 PAGES = 40
+# Between them, these have every block that a Llama and a Qwen3.5 lack.
+BLOCKS = ["gemma4_e2b", "gemma4_a4b", "gpt_oss", "lfm2_moe", "deepseek_v3", "nemotron3"]
 
 
 def compile_model(model, backend, **settings):
@@ -77,11 +79,15 @@ def test_experts_give_the_same_bits_in_any_batch(tmp_path, isa):
         assert row.tobytes() == alone[index][position].tobytes()
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "gemma2", "phi"])
-def test_the_reference_back_end_matches_transformers_in_other_architectures(tmp_path, model_type):
-    folder = tiny.save(tmp_path, model_type=model_type, intermediate_size=96)
-    step = compile_model(folder, reference.compile_step, kv_dtype="float32")
-    assert relative_error(step(batch_of(tiny.TOKENS, [(0, 70, range(5))], range(70))), tiny.logits(folder)) < MATCH
+@pytest.mark.parametrize("name", ["mixtral", "gemma2", "phi2", *BLOCKS])
+def test_each_back_end_matches_transformers_in_other_architectures(tmp_path, name):
+    folder = tiny.save(tmp_path, **MODELS[name])
+    expected = list(map(functools.partial(tiny.logits, tiny.load(folder)), SEQUENCES))
+    for backend in (reference.compile_step, *map(on, INSTRUCTION_SETS)):
+        for (index, position), row in run_mixed(
+            compile_model(folder, backend, kv_dtype="float32"), SEQUENCES, 0
+        ).items():
+            assert relative_error(row, expected[index][position]) < MATCH
 
 
 def test_the_recorded_program_does_not_grow_with_the_experts(tmp_path):
@@ -107,12 +113,13 @@ def test_delta_nets_match_transformers_in_mixed_batches(tmp_path, name):
         assert relative_error(row, expected[index][position]) < MATCH
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
-def test_delta_nets_give_the_same_bits_in_any_batch(tmp_path, isa):
-    file = converter.convert(tiny.save(tmp_path, **MODELS["qwen3_5_moe"]), tmp_path / "model.gguf", "q8_0")
-    step = compile_model(file, on(isa))
-    alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
-    step = compile_model(file, on(isa), threads=3)
-    for seed in range(2):  # the second run finds stale states in its slots
-        for (index, position), row in run_mixed(step, SEQUENCES, seed).items():
-            assert row.tobytes() == alone[index][position].tobytes()
+@pytest.mark.parametrize("name", ["qwen3_5_moe", *BLOCKS])
+def test_every_block_gives_the_same_bits_in_any_batch(tmp_path, name):
+    file = converter.convert(tiny.save(tmp_path, **MODELS[name]), tmp_path / "model.gguf", "q8_0")
+    for isa in INSTRUCTION_SETS:
+        step = compile_model(file, on(isa))
+        alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+        step = compile_model(file, on(isa), threads=3)
+        for seed in range(2):  # the second run finds stale states in its slots
+            for (index, position), row in run_mixed(step, SEQUENCES, seed).items():
+                assert row.tobytes() == alone[index][position].tobytes()

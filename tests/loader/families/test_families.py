@@ -1,6 +1,7 @@
 """Every family against transformers, from safetensors and from GGUF."""
 
 import json
+import math
 import re
 import shutil
 
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from quantmesh import QuantmeshError
 from quantmesh_loader.families import all_families
 from tests.support import converter, llama_cpp, loading, tiny
-from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
 from tests.support.families import FACTORS, FAMILIES, GEMMA, MODELS, rope
 from tests.support.gguf_export import Type, export, read_tensors
 
@@ -27,11 +28,11 @@ def test_safetensors_and_gguf_match_transformers(tmp_path, name):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
     expected = tiny.logits(folder)
     assert error(folder, expected) < MATCH
+    rounded = loading.logits(folder, quantization="int8", **EXACT)  # a rounding may change one token's experts
+    assert np.median(list(map(relative_error, rounded, expected))) < 2 * MATCH_INT8
     entry = FAMILIES[MODELS[name]["model_type"]]
     assert ("vision tower is not loaded" in loading.notices(folder)) == bool(entry.wrapper)
-    if all_families()[
-        MODELS[name]["model_type"]
-    ].transposed_experts:  # as published, and not as transformers saves them
+    if name == "qwen3_vl_moe":  # as published, and not as transformers saves its experts
         stacks = {key: each for key, each in load_file(folder / "model.safetensors").items() if ".experts." in key}
         tiny.edit_tensors(folder, {key: each.transpose(1, 2) for key, each in stacks.items()})
         assert error(folder, expected) < MATCH
@@ -88,6 +89,11 @@ def test_g5_gemma_norms_in_gguf_already_have_their_one(tmp_path):
         {"model_type": "smollm3", "no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 16},
         {"model_type": "granite", "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
         MODELS["qwen3_vl"] | {"tie_word_embeddings": True},
+        MODELS["lfm2"] | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
+        MODELS["deepseek_v3"] | {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False},
+        MODELS["nemotron3"] | {"hybrid_override_pattern": "M-*M-", "use_bias": True, "mlp_bias": True},
+        MODELS["granite_hybrid"]
+        | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_conv_bias": False},
     ],
     ids=lambda settings: settings.get("model_type", "rope"),
 )
@@ -115,6 +121,62 @@ def test_configs_in_the_form_that_was_published(tmp_path, name, older):
     expected = tiny.logits(tiny.save(tmp_path, **MODELS[name]))
     tiny.edit_json(tmp_path / "config.json", rope_parameters=None, layer_types=None, **older)
     assert error(tmp_path, expected) < MATCH
+
+
+def test_gemma4_as_published_has_other_keys_and_unread_tensors(tmp_path):
+    folder = tiny.save(tmp_path / "model", **MODELS["gemma4_e2b"])
+    expected, config = tiny.logits(folder), json.loads((folder / "config.json").read_text())["text_config"]
+    del config["per_layer_config"]
+    tiny.edit_json(
+        folder / "config.json", text_config=config | {"global_head_dim": 64, "use_bidirectional_attention": "vision"}
+    )
+    stored = load_file(folder / "model.safetensors")
+    kept = {
+        name.replace(".0.", ".2."): stored[name]
+        for name in stored
+        if re.search(r"model.layers.0.self_attn.[kv]_", name)
+    }
+    assert len(kept) == 3
+    tiny.edit_tensors(folder, kept)
+    assert error(folder, expected) < MATCH
+    assert error(converter.convert(folder, tmp_path / "model.gguf"), expected) < MATCH
+
+
+def test_dense_nemotron_as_published(tmp_path):
+    folder = tiny.save(tmp_path / "model", **MODELS["nemotron3"] | {"hybrid_override_pattern": "M-*M-"})
+    expected, config = tiny.logits(folder), json.loads((folder / "config.json").read_text())
+    config = {key: value for key, value in config.items() if not re.search("moe|expert|block_type|^n_group$|topk", key)}
+    config |= {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5, "time_step_limit": [0.0, math.inf]}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert error(folder, expected) < MATCH
+    tiny.edit_json(folder / "config.json", model_type="unknown")  # or the converter adds transformers' default experts
+    assert error(converter.convert(folder, tmp_path / "model.gguf"), expected) < MATCH
+
+
+def test_a_further_layer_is_left_out_only_as_a_declared_draft_head(tmp_path):
+    expected = tiny.logits(tiny.save(tmp_path, **MODELS["glm4_moe"]))
+    tiny.edit_tensors(tmp_path, {"model.layers.2.eh_proj.weight": torch.zeros(256, 512)})
+    tiny.edit_json(tmp_path / "config.json", num_nextn_predict_layers=1)
+    assert error(tmp_path, expected) < MATCH
+    tiny.edit_json(tmp_path / "config.json", num_nextn_predict_layers=0)
+    with pytest.raises(QuantmeshError, match=r"uses the tensor model\.layers\.2\.eh_proj"):
+        loading.entry(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gpt_oss", "swiglu_limit", 10.0),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "topk_method", "greedy"),
+        ("granite_hybrid", "time_step_limit", [0.0, 0.1]),
+        ("lfm2", "layer_types", ["conv", "sliding_attention", "full_attention"]),
+    ],
+)
+def test_a_setting_that_is_not_computed_is_refused_by_name(tmp_path, name, key, value):
+    tiny.edit_json(tiny.save(tmp_path, **MODELS[name]) / "config.json", **{key: value})
+    with pytest.raises(QuantmeshError, match=key):
+        loading.entry(tmp_path)
 
 
 def test_phi2_in_its_first_layout_needs_no_remote_code(tmp_path):

@@ -33,7 +33,7 @@ def test_g2_eight_heads_on_two_kv_heads_match_transformers(llama, file):
 
 
 def test_g2_fails_without_the_permutation(llama, file, monkeypatch, tmp_path):
-    monkeypatch.setattr(gguf_model, "_separate_pairs", lambda tensor, *_: tensor)
+    monkeypatch.setattr(gguf_model, "separate_pairs", lambda *_: None)
     assert relative_error(loading.logits(shutil.copy(file, tmp_path), **EXACT), tiny.logits(llama)) > 0.3
 
 

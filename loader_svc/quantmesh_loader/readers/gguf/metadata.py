@@ -1,6 +1,8 @@
 """Puts a GGUF file's metadata into the words of transformers' config.json."""
 
 import math
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,16 +10,27 @@ import numpy as np
 from quantmesh_loader.checkpoint import Tensor
 from quantmesh_loader.families import all_families
 from quantmesh_loader.settings import Settings
+from quantmesh_loader.spec import gguf_keys
 from quantmesh_loader.spec.family import Family, Gguf
+
+OLLAMA_DIALECT = (
+    "this file is in Ollama's own dialect of GGUF, whose metadata does not say all that is needed; "
+    "use a GGUF file from the Hub"
+)
+_OLLAMA_ARCHITECTURES = ("gptoss", "glm4moelite")
 
 
 def find_gguf_family(metadata: Settings) -> tuple[Family, Gguf]:
     name = metadata.get("general.architecture", str)
     forms = [(family, family.gguf) for family in all_families().values() if family.gguf]
     for family, form in sorted(forms, key=lambda pair: pair[1].recognizes is None):
-        if form.architecture == name and (form.recognizes is None or form.recognizes(metadata.under(name))):
-            return family, form
-    known = ", ".join(sorted({form.architecture for _, form in forms}))
+        if name in (form.architecture, *form.also_named) and (
+            form.recognizes is None or form.recognizes(metadata.under(name))
+        ):
+            return family, replace(form, architecture=name)
+    if name in _OLLAMA_ARCHITECTURES:
+        raise metadata.error(OLLAMA_DIALECT)
+    known = ", ".join(sorted({each for _, form in forms for each in (form.architecture, *form.also_named)}))
     raise metadata.error(
         f"the architecture {name!r:.60} is not supported; these are: {known}; --engine vllm may run its safetensors"
     )
@@ -26,9 +39,9 @@ def find_gguf_family(metadata: Settings) -> tuple[Family, Gguf]:
 def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Settings:
     """Makes the config that the model would have in transformers. It takes what that covers out of `stored`."""
     own = metadata.under(form.architecture)
-    hidden, heads, layers = own.count("embedding_length"), own.count("attention.head_count"), own.count("block_count")
-    drafting = own.count("nextn_predict_layers", 0, least=0, most=min(layers - 1, 64))  # they change no answer
-    prefixes = tuple(f"blk.{layer}." for layer in range(layers - drafting, layers))
+    hidden, layers = own.count("embedding_length"), gguf_keys.layer_count(own)
+    heads = own.count("attention.head_count")
+    prefixes = tuple(f"blk.{layer}." for layer in range(layers, own.count("block_count")))
     for name in [name for name in stored if name.startswith(prefixes)]:
         del stored[name]
     head_size = own.count("attention.key_length", hidden // heads, most=4096)
@@ -38,10 +51,10 @@ def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Se
     config: dict[str, Any] = {
         "vocab_size": stored["token_embd.weight"].shape[0],
         "hidden_size": hidden,
-        "intermediate_size": own.count("feed_forward_length", 0, least=0) or None,
-        "num_hidden_layers": layers - drafting,
+        "intermediate_size": max(gguf_keys.by_layer(own, "feed_forward_length", 0)) or None,
+        "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": own.count("attention.head_count_kv", heads),
+        "num_key_value_heads": max(gguf_keys.by_layer(own, "attention.head_count_kv", heads)),
         "head_dim": head_size,
         "max_position_embeddings": own.count("context_length"),
         epsilon: own.number(stored_epsilon),
@@ -49,8 +62,12 @@ def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Se
         "partial_rotary_factor": own.count("rope.dimension_count", head_size) / head_size,
         "rope_theta": own.number("rope.freq_base", 10000),
     }
-    family_keys = dict(form.read_config(own))
-    scaling = {**family_keys.pop("rope_scaling", {}), **_rope_scaling(own, stored)}
+    if not own.get("attention.causal", bool, True):
+        config["is_causal"] = False
+    family_keys = {**form.read_config(own), **form.read_tensors(Counter(name.split(".", 2)[-1] for name in stored))}
+    scaling = _rope_scaling(own, stored) | family_keys.pop("rope_scaling", {})
+    if scaling:
+        scaling.setdefault("rope_type", "default")
     if original := scaling.get("original_max_position_embeddings"):
         config["original_max_position_embeddings"] = original
     return Settings(metadata.origin, {**config, "rope_scaling": scaling or None, **family_keys})
@@ -87,6 +104,7 @@ def _rope_scaling(own: Settings, stored: dict[str, Tensor]) -> dict[str, Any]:
         "attention_factor": magnitude * own.number("rope.scaling.yarn_attn_factor", usual),
         "beta_fast": own.number("rope.scaling.yarn_beta_fast", 32),
         "beta_slow": own.number("rope.scaling.yarn_beta_slow", 1),
+        "truncate": own.get("rope.scaling.yarn_truncate", bool, True),
     }
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from quantmesh_loader.readers.gguf.vocabulary import build_tokenizer
-from quantmesh_loader.readers.special_tokens import add_tokenizer
+from quantmesh_loader.readers.special_tokens import add_tokenizer, token_ids
 from quantmesh_loader.sources.gguf_header import read_header
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.sampling import read_defaults
@@ -36,6 +36,7 @@ def read_text(path: Path) -> TextSpec:
         tool_template=metadata.get("tokenizer.chat_template.tool_use", str, ""),
         end_token_ids=[ids[name] for name in _ENDS if name in ids],
         sampling_defaults=read_defaults(advice),
+        suppressed_token_ids=token_ids(metadata.values.get("tokenizer.ggml.suppress_tokens")),
     )
     try:
         tokenizer, adds_bos = build_tokenizer(metadata)

@@ -18,7 +18,7 @@ from quantmesh_loader.quant.recipe import USER, Recipe
 from quantmesh_loader.readers.hf.compressed_weights import READABLE, read_weight
 from quantmesh_loader.readers.hf.modules import Module, Reader
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.spec.tensors import Shape
+from quantmesh_loader.spec.tensor_spec import Shape
 
 # These replace the value in every group's `weights`.
 _WEIGHT_KEYS = ("num_bits", "group_size", "symmetric")

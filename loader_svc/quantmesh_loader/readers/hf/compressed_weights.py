@@ -17,10 +17,10 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationStrate
 
 from quantmesh_kernels.weight import E4M3, E8M0, Array, Grouped, QuantWeight, minifloat_table
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight, group_label
-from quantmesh_loader.readers.bit_fields import DOUBLED_FP4, unpack_stream, unpack_words
+from quantmesh_loader.readers.bit_fields import DOUBLED_FP4, has_nan, unpack_stream, unpack_words
 from quantmesh_loader.readers.hf.files import FLOATS
 from quantmesh_loader.readers.hf.modules import Module
-from quantmesh_loader.spec.tensors import Shape
+from quantmesh_loader.spec.tensor_spec import Shape
 from quantmesh_protos.errors import InvalidArgumentError
 
 # "dense" is for groups without weights; a module that is stored unrounded beside its scales is refused below.
@@ -79,7 +79,7 @@ def read_weight(module: Module, shape: Shape, arguments: QuantizationArgs, asked
     def read(rows: Rows) -> QuantWeight:
         codes, permutation = unpack(stored.map()[rows], bits, inputs), _order(module, index, wide, asked_by)
         scale = per_row(scales.map().view(E8M0) if scales.dtype == _UINT8 else scales.map(), rows)
-        if any(_has_nan(each) for each in (scale.values, codes.view(E4M3) if stored.dtype == E4M3 else None)):
+        if any(has_nan(each) for each in (scale.values, codes.view(E4M3) if stored.dtype == E4M3 else None)):
             raise InvalidArgumentError(f"{module.origin}: {module.name} holds a NaN; the checkpoint is damaged")
         if stored.dtype == _INT8 and int(codes.max()) >> bits and not stored.is_blank:
             raise module.contradiction(asked_by, f"weight has values beyond {bits} bits")
@@ -142,8 +142,3 @@ def _order(module: Module, index: StoredArray | None, group: int, asked_by: str)
     if index is None or index.is_blank or ((owners := index.map()) == -1).all():
         return None
     return module.order_by_group("weight_g_idx", owners, group, asked_by)
-
-
-def _has_nan(values: Array | None) -> bool:
-    """Looks for a NaN among one-byte floats, which the kernels would read as a number."""
-    return values is not None and values.dtype == E4M3 and bool((values.view(np.uint8) & 0x7F == 0x7F).any())

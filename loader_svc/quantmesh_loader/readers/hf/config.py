@@ -6,7 +6,7 @@ from quantmesh_loader.families import all_families, find_family
 from quantmesh_loader.quant.recipe import respell
 from quantmesh_loader.readers.hf import remote_code
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.sources.source import QUANTIZATION_FILES
+from quantmesh_loader.sources.source import MODELOPT_FILE, QUANTIZATION_FILES
 from quantmesh_loader.spec.family import Family
 
 
@@ -43,7 +43,13 @@ def _text_config(wrapper: Settings) -> Settings:
 def quantization_files(folder: Path) -> list[Settings]:
     """Reads the files that have quantization settings, in rising order of precedence."""
     config = Settings.from_json(folder / "config.json")
+    if "group_size" in (mlx := config.section("quantization")):  # it names no method, and repeats itself below
+        shared = {key: value for key, value in mlx.values.items() if not isinstance(value, dict | bool)}  # not by layer
+        own = {"quant_method": "mlx", "rope_traditional": config.values.get("rope_traditional")}
+        return [respell(Settings(mlx.origin, shared | own))]
+    modelopt = Settings.from_json(folder / MODELOPT_FILE).section("quantization")
     files = [
+        modelopt.over({"quant_method": "modelopt"} if modelopt.values else {}),
         *(Settings.from_json(folder / name) for name in QUANTIZATION_FILES),
         config.section("compression_config"),
         config.section("text_config").section("quantization_config"),

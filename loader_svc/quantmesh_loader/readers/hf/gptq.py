@@ -22,7 +22,7 @@ from quantmesh_loader.readers.bit_fields import unpack_stream
 from quantmesh_loader.readers.hf.files import FLOATS
 from quantmesh_loader.readers.hf.modules import Module, Reader
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.spec.tensors import Shape
+from quantmesh_loader.spec.tensor_spec import Shape
 
 _GPTQ = {
     "num_bits": 4,

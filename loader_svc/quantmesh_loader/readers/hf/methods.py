@@ -7,7 +7,7 @@ from quantmesh_kernels.weight import E4M3
 from quantmesh_loader.checkpoint import StoredArray
 from quantmesh_loader.quant import quantize
 from quantmesh_loader.quant.recipe import Recipe
-from quantmesh_loader.readers.hf import gptq
+from quantmesh_loader.readers.hf import auto_round, bitsandbytes, gptq, mlx, modelopt, mxfp4
 from quantmesh_loader.readers.hf.modules import Reader
 from quantmesh_loader.settings import Settings
 
@@ -17,7 +17,18 @@ ALIASES = {
     **dict.fromkeys(["awq", "awq_marlin", "auto_awq"], "awq"),
     **dict.fromkeys(["compressed-tensors", "compressed_tensors", "sparseml"], "compressed-tensors"),
     "fp8": "fp8",
-    "gguf": "gguf",
+    **dict.fromkeys(["auto-round", "auto_round", "intel/auto-round"], "auto-round"),
+    **dict.fromkeys(["modelopt", "modelopt_fp4", "modelopt_mixed"], "modelopt"),
+    **{name: name for name in ("bitsandbytes", "mlx", "mxfp4", "gguf")},
+}
+_OPENERS = {
+    "gptq": gptq.open_gptq,
+    "awq": gptq.open_awq,
+    "auto-round": auto_round.open_auto_round,
+    "bitsandbytes": bitsandbytes.open_bitsandbytes,
+    "mlx": mlx.open_mlx,
+    "modelopt": modelopt.open_modelopt,
+    "mxfp4": mxfp4.open_mxfp4,
 }
 
 
@@ -51,10 +62,8 @@ def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str 
 
 
 def open_reader(method: str, files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
-    if method == "gptq":
-        return gptq.open_gptq(files, overrides)
-    if method == "awq":
-        return gptq.open_awq(files, overrides)
+    if method in _OPENERS:
+        return _OPENERS[method](files, overrides)
     from quantmesh_loader.readers.hf import compressed  # its library imports torch and transformers
 
     return (compressed.open_fp8 if method == "fp8" else compressed.open_compressed)(files, overrides)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor, infer_dtype
-from quantmesh_loader.readers.binding import biased_roles, bind, modules_of
+from quantmesh_loader.readers.binding import biased_roles, bind, modules_of, separate_pairs
 from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf.config import quantization_files, read_config
 from quantmesh_loader.readers.hf.files import list_arrays
@@ -14,12 +14,14 @@ from quantmesh_loader.readers.hf.modules import Module
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.family import Family
-from quantmesh_loader.spec.tensors import Shape, tensor_specs
+from quantmesh_loader.spec.tensor_spec import Shape
+from quantmesh_loader.spec.tensors import tensor_specs
 
-BIAS_FLAGS = {"attention_bias": ("query", "key", "value", "output"), "mlp_bias": ("gate", "up", "down")}
 # RoPE's frequencies follow from the config. The KV cache and attention are not quantized, so their scales are not used.
-_NOT_WEIGHTS = re.compile(r".*(rotary_emb\.inv_freq|self_attn\.(\w+\.)?([qkv]|kv)_(scale|zero_point))")
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+_NOT_WEIGHTS = re.compile(r".*(rotary_emb\.inv_freq|(self_attn|mixer)\.(\w+\.)?([qkv]|kv)_(scale|zero_point))")
+_VISION = re.compile(r"(model\.)?(vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|visual)\.")
+# Stacked experts are no modules, so the names of their parts are joined on with an underscore.
+_STACK_PART = re.compile(r"(?:(?<=\.experts\.gate_up_proj)|(?<=\.experts\.down_proj))_(?=[a-z_]+$)")
 _TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
 
 
@@ -35,7 +37,8 @@ class Folder:
 def open_folder(source: Source) -> Folder:
     _refuse_other_files(source)
     family, config = read_config(source.path, source.trust_remote_code)
-    arrays = {name: array for name, array in list_arrays(source.weights).items() if not _NOT_WEIGHTS.fullmatch(name)}
+    stored = list_arrays(source.weights).items()
+    arrays = {_STACK_PART.sub(".", name): array for name, array in stored if not _NOT_WEIGHTS.fullmatch(name)}
     if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
         del arrays["lm_head.weight"]  # a pickle gives a tied tensor both its names
         config = Settings(config.origin, {"tie_word_embeddings": True}).over(config)
@@ -61,7 +64,7 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
     """Binds a folder's arrays to its model. `method` is the one that the weights are stored in."""
     family, config = folder.family, folder.config
     spec = family.make_spec(config)
-    unused = {name: array for name, array in folder.arrays.items() if not name.startswith(family.unused_prefixes)}
+    unused = family.used(config, folder.arrays)
     names, notices = family.names, []
     if prefix := next((p for p in _TEXT_PREFIXES if f"{p}embed_tokens" in modules_of(unused)), None):
         names = {role: tuple(re.sub(r"^model\.", prefix, name) for name in own) for role, own in names.items()}
@@ -71,8 +74,9 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
             notices.append("The vision tower is not loaded: this model takes text only")
     spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
 
-    biased = [*family.biased, *(r for key, roles in BIAS_FLAGS.items() if config.values.get(key) for r in roles)]
-    if method in ("gptq", "awq"):  # their writers may give every projection a bias
+    flags = config.over(family.defaults).values
+    biased = [*family.biased, *(role for key, roles in family.bias_flags.items() if flags.get(key) for role in roles)]
+    if method in ("gptq", "awq", "auto-round"):  # their writers may give every projection a bias
         biased += biased_roles(spec, names, unused)
     recipe, read = methods.open_reader(method, folder.quantization_files, overrides) if method else (None, None)
 
@@ -81,6 +85,8 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
         return read(module, shape) if read and is_matrix else module.dense(part, shape)
 
     tensors = bind(folder.origin, spec, replace(family, names=names), family.names, biased, unused, take)
+    if family.interleaved_rope(config):
+        separate_pairs(spec, tensors)
     if family.norm_offset:
         norms = (each.name for each in tensor_specs(spec) if each.kind == "norm")
         tensors |= {name: tensors[name].plus(family.norm_offset) for name in norms}

@@ -1,5 +1,6 @@
 """Hands out a folder's arrays module by module, checking their types and shapes."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 
 from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor
+from quantmesh_loader.quant.recipe import USER, Recipe
 from quantmesh_loader.readers.binding import check_shape, pop_tensor
 from quantmesh_loader.readers.hf.files import FLOATS
-from quantmesh_loader.spec.tensors import Shape
+from quantmesh_loader.spec.family import Transposed
+from quantmesh_loader.spec.tensor_spec import Shape
 from quantmesh_protos.errors import InvalidArgumentError
 
 _FORMATS = {dtype: name for name, dtype in FLOATS.items()}
@@ -21,7 +24,7 @@ class Module:
     origin: str
     name: str
     unused: dict[str, StoredArray]  # of the whole checkpoint
-    may_be_transposed: bool = False  # if it is a stack of experts, as `[expert, in, out]`
+    transposed: Transposed = "never"  # if it is a stack of experts, as `[expert, in, out]`
 
     def __contains__(self, part: str) -> bool:
         return f"{self.name}.{part}" in self.unused
@@ -45,6 +48,15 @@ class Module:
             wanted = next(iter(shapes))
             raise self.contradiction(asked_by, f"{part} has shape {list(array.shape)}, not {list(wanted)}")
         return array
+
+    def take_rows(self, part: str, dtypes: Collection[Any], rows: int) -> StoredArray:
+        """Takes an array as a matrix of that many rows. Its first axes may be those of a stack of experts."""
+        array = pop_tensor(self.origin, self.unused, f"{self.name}.{part}")
+        if array.dtype not in dtypes:
+            raise self.contradiction("the config", f"{part} has type {array.dtype}")
+        if rows not in (math.prod(array.shape[:1]), math.prod(array.shape[:2])) or not array.nbytes:
+            raise self.contradiction("the config", f"{part} has shape {list(array.shape)}, and not {rows} rows")
+        return array.reshape(rows, math.prod(array.shape) // rows)
 
     def contradiction(self, setting: str, fact: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{setting} contradicts the stored tensors: {self.name}.{fact}")
@@ -73,13 +85,17 @@ class Module:
 
         def read(rows: Rows) -> QuantWeight:
             values = array.map().swapaxes(1, 2) if transposed else array.map()
-            return QuantWeight(values[np.unravel_index(rows, stored[:-1] or shape)].reshape(len(rows), -1))
+            return QuantWeight(
+                values[np.unravel_index(rows, stored[:-1] if len(shape) > 1 else stored)].reshape(len(rows), -1)
+            )
 
         return Tensor(name, shape, _FORMATS[array.dtype], read, 8 * array.dtype.itemsize)
 
     def _is_transposed(self, name: str, found: Shape, wanted: Shape) -> bool:
-        if not self.may_be_transposed or len(found) != 3:
+        if self.transposed == "never" or len(found) != 3:
             return False
+        if self.transposed == "always":
+            return True
         if found[1] == found[2]:
             raise InvalidArgumentError(f"{self.origin}: {name} is square, so whether it is transposed cannot be told")
         return found[1] == wanted[-1]
@@ -87,3 +103,18 @@ class Module:
 
 # Reads one module's weight, which may turn out to be dense.
 Reader = Callable[[Module, Shape], Tensor]
+
+
+def fixed_reader(recipe: Recipe, marker: str, decode: Reader) -> Reader:
+    """Makes the reader of a method whose tensors say all about themselves. A quantized module has the part `marker`."""
+
+    def read(module: Module, shape: Shape) -> Tensor:
+        ignored = recipe.ignores([module.name])
+        recipe.for_layer([module.name])  # so that its rules count as matched
+        if marker not in module:
+            return module.dense("weight", shape)
+        if ignored:
+            raise module.contradiction(f"ignore in {USER}", f"{marker} shows that it is quantized")
+        return decode(module, shape)
+
+    return read

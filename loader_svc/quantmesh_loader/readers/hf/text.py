@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from quantmesh_loader.readers.hf import remote_code
 from quantmesh_loader.readers.hf.added_tokens import add_listed_tokens
 from quantmesh_loader.readers.hf.templates import read_templates
-from quantmesh_loader.readers.special_tokens import add_tokenizer
+from quantmesh_loader.readers.special_tokens import add_tokenizer, token_ids
 from quantmesh_loader.settings import Settings
 from quantmesh_protos.sampling import read_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -21,11 +21,13 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
     config = Settings.from_json(folder / "tokenizer_config.json")
     templates = read_templates(folder, config)
     special_tokens, unnamed_special_tokens = _special_tokens(folder, config)
+    generation = Settings.from_json(folder / "generation_config.json").values
     spec = TextSpec(
         chat_template=templates.get("default", ""),
         end_token_ids=_end_token_ids(folder),
         tool_template=templates.get("tool_use", ""),
-        sampling_defaults=read_defaults(Settings.from_json(folder / "generation_config.json").values),
+        sampling_defaults=read_defaults(generation),
+        suppressed_token_ids=token_ids(generation.get("suppress_tokens")),
     )
     if config.values.get("fast_tokenizer_files"):
         spec.tokenizer_problem = f"{config.origin}: fast_tokenizer_files, which names other files, is not supported"
@@ -72,8 +74,5 @@ def _content(token: object) -> str | None:
 
 
 def _end_token_ids(folder: Path) -> list[int]:
-    ids: list[object] = []
-    for name in ("config.json", "generation_config.json"):
-        given = Settings.from_json(folder / name).values.get("eos_token_id")
-        ids += given if isinstance(given, list) else [given]
-    return [index for index in ids if type(index) is int and 0 <= index < 2**32]
+    files = (Settings.from_json(folder / name) for name in ("config.json", "generation_config.json"))
+    return [each for file in files for each in token_ids(file.values.get("eos_token_id"))]

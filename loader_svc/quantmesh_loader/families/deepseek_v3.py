@@ -1,0 +1,147 @@
+"""DeepSeek V3 and R1: GLM-4.5's experts, with latent attention."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from quantmesh_kernels.panels import PANEL
+from quantmesh_kernels.weight import QuantWeight
+from quantmesh_loader.checkpoint import Rows, Tensor
+from quantmesh_loader.families import glm4_moe
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.spec import config as read
+from quantmesh_loader.spec.family import Family, Gguf
+from quantmesh_loader.spec.names import GGUF_LAYER, HF_LAYER, under
+from quantmesh_loader.spec.rope import make_rope, rope_settings
+from quantmesh_loader.spec.tensor_spec import Shape, TensorSpec
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+_LATENT_NORM = ModelSpec.Norm(epsilon=1e-6)  # whatever the config says
+_QUERIES, _LATENTS, _HEADS = ("query", "rotary_query"), ("latent", "rotary_key"), ("latent_key", "latent_value")
+_DEFAULTS = {
+    "first_k_dense_replace": 3,
+    "kv_lora_rank": 512,
+    "max_position_embeddings": 4096,
+    "n_group": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "rope_interleave": True,
+    "routed_scaling_factor": 2.5,
+    "topk_group": 4,
+    "v_head_dim": 128,
+}
+_NAMES = glm4_moe.NAMES | under(
+    HF_LAYER + "self_attn.",
+    **dict.fromkeys(_QUERIES, "q_b_proj q_proj"),
+    **dict.fromkeys(_LATENTS, "kv_a_proj_with_mqa"),
+    **dict.fromkeys(_HEADS, "kv_b_proj"),
+    query_latent="q_a_proj",
+    query_latent_norm="q_a_layernorm",
+    latent_norm="kv_a_layernorm",
+)
+_NAMES_IN_GGUF = glm4_moe.NAMES_IN_GGUF | under(
+    GGUF_LAYER,
+    **dict.fromkeys(_QUERIES, "attn_q_b attn_q"),
+    **dict.fromkeys(_LATENTS, "attn_kv_a_mqa"),
+    latent_key="attn_k_b",
+    latent_value="attn_v_b",
+    query_latent="attn_q_a",
+    query_latent_norm="attn_q_a_norm",
+    latent_norm="attn_kv_a_norm",
+)
+
+
+def describe(config: Settings) -> ModelSpec:
+    attention = ModelSpec.LatentAttention(
+        heads=config.count("num_attention_heads", most=4096),
+        latent_size=config.count("kv_lora_rank", most=4096),
+        key_size=config.count("qk_nope_head_dim", most=4096),
+        rotary_size=config.count("qk_rope_head_dim", most=4096),
+        value_size=config.count("v_head_dim", most=4096),
+        query_rank=config.count("q_lora_rank", 0, least=0),
+        norm=_LATENT_NORM,
+    )
+    if attention.latent_size % PANEL or attention.value_size % PANEL:
+        raise config.error(f"kv_lora_rank and v_head_dim should be multiples of {PANEL}")
+    rope = rope_settings(config)
+    attention.scale = (attention.key_size + attention.rotary_size) ** -0.5 * _yarn_gain(rope) ** 2
+    layers = glm4_moe.make_layers(config, latent_attention=attention)
+    return read.model(config, layers, ropes=[make_rope(rope, attention.rotary_size)])
+
+
+def _yarn_gain(rope: Settings) -> float:
+    if rope.get("rope_type", str, rope.get("type", str, "default")) == "default":
+        return 1
+    return 1 + 0.1 * rope.number("mscale_all_dim", 0) * math.log(max(rope.number("factor", 1), 1))
+
+
+def _heads(layer: ModelSpec.Layer) -> int:
+    return layer.latent_attention.heads
+
+
+def _stored_shape(model: ModelSpec, spec: TensorSpec) -> Shape:
+    if spec.role != "latent_key":
+        return spec.shape
+    attention = model.layers[spec.layer or 0].latent_attention
+    return attention.heads * attention.key_size, attention.latent_size
+
+
+def _transpose_keys(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
+    """Transposes each head's key projection. Groups of codes cannot follow, so quantized ones become floats."""
+    if spec.role != "latent_key":
+        return tensor
+    (key_rows, latent), key_size = tensor.shape, spec.shape[1]
+
+    def read_rows(rows: Rows) -> QuantWeight:
+        heads, places = np.unique(rows // latent, return_inverse=True)
+        stored = tensor.read(np.arange(key_rows).reshape(-1, key_size)[heads].ravel())
+        values = stored.codes if stored.is_dense else stored.dequantize()
+        return QuantWeight(values.reshape(len(heads), key_size, latent)[places, :, rows % latent])
+
+    return replace(
+        tensor, shape=spec.shape, read=read_rows, format=tensor.format if tensor.sample().is_dense else "F32"
+    )
+
+
+def _from_gguf(metadata: Settings) -> dict[str, Any]:
+    if "attention.key_length_mla" not in metadata:
+        raise metadata.error(
+            "deepseek2.attention.key_length_mla is missing, as in files from before April 2025; use a newer one"
+        )
+    if metadata.number("attention.temperature_scale", 0):
+        raise metadata.error("deepseek2.attention.temperature_scale is not supported")
+    rotary = metadata.count("rope.dimension_count")
+    config = glm4_moe.from_gguf(metadata) | {
+        "kv_lora_rank": metadata.count("attention.kv_lora_rank"),
+        "partial_rotary_factor": 1,
+        "q_lora_rank": metadata.count("attention.q_lora_rank", 0, least=0),
+        "qk_nope_head_dim": metadata.count("attention.key_length_mla") - rotary,
+        "qk_rope_head_dim": rotary,
+        "v_head_dim": metadata.count("attention.value_length_mla"),
+    }
+    if weight := 10 * metadata.number("rope.scaling.yarn_log_multiplier", 0):
+        magnitude = metadata.number("rope.scaling.yarn_attn_factor", 1)
+        config["rope_scaling"] = {"mscale_all_dim": weight, "attention_factor": magnitude}
+    return config
+
+
+FAMILY = Family(
+    "deepseek_v3",
+    "DeepseekV3ForCausalLM",
+    describe,
+    Gguf("deepseek2", _from_gguf, names=_NAMES_IN_GGUF, interleaved_rope=True, interleaving={_QUERIES: _heads}),
+    _DEFAULTS,
+    _NAMES,
+    bias_flags={"attention_bias": ("query_latent", *_LATENTS, "output")},
+    interleaving={_QUERIES: _heads, _HEADS: _heads},
+    adjust=_transpose_keys,
+    stored_shape=_stored_shape,
+    interleaved_rope=lambda config: config.over(_DEFAULTS).get("rope_interleave", bool, False),
+    unused_tensors=glm4_moe.prediction_layers,
+    exports=False,
+)

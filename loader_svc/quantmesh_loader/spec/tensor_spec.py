@@ -1,0 +1,65 @@
+"""What is known of one tensor before any checkpoint is read."""
+
+import enum
+from dataclasses import dataclass
+from typing import Literal
+
+from quantmesh_loader.spec.names import Names
+from quantmesh_loader.spec.splits import Copied, Split
+
+Shape = tuple[int, ...]
+
+
+class Rounding(enum.Enum):
+    """What quantization at load does to a tensor that none of the user's rules names."""
+
+    USUAL = enum.auto()
+    FINER = enum.auto()  # its errors reach the logits undiluted
+    ONLY_BY_RULE = enum.auto()
+    NEVER = enum.auto()
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One tensor of model.proto: what it is, how it is split among ranks, and whether it may be quantized."""
+
+    role: str  # its key in a family's `Names`
+    kind: Literal["embedding", "linear", "by_head", "router", "head", "norm", "filter", "plain"]
+    shape: Shape
+    split: Split
+    rounding: Rounding = Rounding.USUAL
+    rotary: tuple[int, int] | None = None  # if RoPE rotates its outputs: a head's size, and how much of that
+    layer: int | None = None
+    expert: int | None = None
+
+    @property
+    def name(self) -> str:
+        """Its name in a shard."""
+        return self.sibling(self.role.removeprefix("expert_"))
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is packed for the kernels. Any other tensor is stored as plain floats."""
+        return self.kind not in ("norm", "filter", "plain")
+
+    @property
+    def bias_name(self) -> str:
+        return f"{self.name}.bias"
+
+    def sibling(self, role: str) -> str:
+        """Names another tensor of the same layer or expert."""
+        layer = "" if self.layer is None else f"layers.{self.layer}."
+        expert = "" if self.expert is None else f"experts.{self.expert}."
+        return layer + expert + role
+
+    def modules(self, names: Names) -> tuple[str, ...]:
+        """Names the modules of a checkpoint that may hold it."""
+        return tuple(name.format(layer=self.layer, expert=self.expert) for name in names[self.role])
+
+
+def norm_spec(role: str, width: int) -> TensorSpec:
+    return TensorSpec(role, "norm", (width,), Copied(), Rounding.NEVER)
+
+
+def plain_spec(role: str, width: int, split: Split | None = None) -> TensorSpec:
+    return TensorSpec(role, "plain", (width,), split or Copied(), Rounding.NEVER)
