@@ -16,7 +16,8 @@ INSTALL_ALOUD := $(BIN)/pip install --no-compile --constraint constraints.txt
 INSTALL := $(INSTALL_ALOUD) --quiet
 unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find kernels/csrc -name '*.h' -o -name '*.cpp')
-WRITERS := llmcompressor gptqmodel
+WRITERS := llmcompressor gptqmodel others
+OTHER_WRITERS := accelerate auto-round bitsandbytes 'mlx[cpu]' mlx-lm nvidia-modelopt
 NATIVE_TESTS := tests/kernels/test_products.py tests/kernels/test_ops.py tests/infer/model/test_decoder.py
 PROTOS := $(wildcard protos/quantmesh_protos/v1/*.proto)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -57,7 +58,7 @@ test-interop: test-clients test-writers
 test-clients: $(VENV)/built $(VENV)/dev .cache/clients/installed
 	$(BIN)/pytest tests/interop/test_clients.py $(ARGS)
 
-# Each quantizer pins its own versions, so each has a virtual environment.
+# Quantizers that pin their own versions each have a virtual environment, and the others share one.
 test-writers: $(VENV)/built $(VENV)/dev $(WRITERS:%=.cache/%/installed)
 	$(BIN)/pytest tests/interop/test_writers.py $(ARGS)
 
@@ -166,7 +167,7 @@ bench-gpu:
 	$(PYTHON) -m venv .cache/$*
 	$(call cpu_torch,.cache/$*/bin/pip,$<)
 	.cache/$*/bin/pip install --quiet --constraint $< torch
-	.cache/$*/bin/pip install --quiet --constraint $< $*
+	.cache/$*/bin/pip install --quiet --constraint $< $(if $(filter others,$*),$(OTHER_WRITERS),$*)
 	@touch $@
 
 $(VENV)/tools: constraints.txt

@@ -9,6 +9,7 @@ from benchmarks import behaviour, kernels, page, serving
 PARTS = {
     "files": serving.files,
     "others": serving.others,
+    "families": serving.by_family,
     "types": serving.types,
     "vllm": serving.vllm,
     "behaviour": behaviour.behaviour,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import models, page, peer, servers, turns
+from benchmarks import families, models, page, peer, servers, turns
 from benchmarks.servers import Server
 from benchmarks.turns import Case, Outcome
 from quantmesh_kernels.cpu import instruction_sets
@@ -68,6 +68,15 @@ def others(plan: Plan) -> str:
         name = f"Experts, {experts.stat().st_size / 1e9:.1f} GB of Q4_K"
         rows.append((name, *measure(experts, plan, _cases()[:2], 1)))
     return page.table(("Model", *COLUMNS[:2]), rows)
+
+
+def by_family(plan: Plan) -> str:
+    rows = []
+    for name, shape in families.SHAPES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            file = families.write(shape, Path(folder) / f"{shape.architecture}.gguf")
+            rows.append((name, f"{file.stat().st_size / 1e9:.1f} GB", *measure(file, plan, _cases()[:2], 1)))
+    return page.table(("Shape", "File", *COLUMNS[:2]), rows)
 
 
 def types(plan: Plan) -> str:

@@ -1,4 +1,4 @@
-"""SmolLM2-135M against transformers and llama.cpp."""
+"""SmolLM2-135M and SmolLM3-3B against transformers and llama.cpp."""
 
 from functools import partial
 from pydoc_data.topics import topics
@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from quantmesh import LLM, SamplingParams, load_tokenizer
-from tests.support import llama_cpp, loading, tiny
+from tests.support import converter, llama_cpp, loading, tiny
 from tests.support.compare import kl
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -97,3 +97,22 @@ def test_chat_from_a_gguf_file_equals_transformers(smol, smol_gguf, tokenizer):
     assert (result.prompt_token_ids, result.outputs[0].token_ids) == (expected[:length], expected[length:])
     assert result.outputs[0].text == tokenizer.decode(expected[length:], skip_special_tokens=True)
     assert result.outputs[0].finish_reason == "stop"
+
+
+@pytest.mark.slow
+def test_smollm3_from_safetensors_and_as_q4_k_m(tmp_path):
+    """It downloads 6 GB, and needs 16 GB of memory."""
+    folder = tiny.download("HuggingFaceTB/SmolLM3-3B", shards=2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    passages = [tokenizer.encode(text)[:300] for text in (tiny.PROSE, topics["execmodel"], topics["objects"])]
+    [dense] = mean_kls(
+        passages[:1], partial(tiny.logits, folder), lambda tokens: loading.logits(folder, tokens, max_model_len=512)
+    )
+    file = llama_cpp.quantize(converter.convert(folder, tmp_path / "bf16.gguf", "bf16"), tmp_path / "q4.gguf", "Q4_K_M")
+    exact = partial(tiny.logits, llama_cpp.dequantized_model(folder, file))
+    ours, theirs = mean_kls(
+        passages, exact, loading.engine(file, max_model_len=512).logits, partial(llama_cpp.logits, file)
+    )
+    print(f"SmolLM3-3B: dense {dense:.6f}; Q4_K_M {ours:.5f} against {theirs:.5f}")
+    assert dense < 1e-3
+    assert ours <= 1.1 * theirs

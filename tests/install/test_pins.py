@@ -68,10 +68,16 @@ def test_each_extra_has_wheels(resolve, python, processor, extra):
 
 @each_python
 @pytest.mark.parametrize(
-    "wanted", ["torch gptqmodel", "torch llmcompressor", "grpcio-tools langchain-openai schemathesis"]
+    "wanted",
+    [
+        "torch gptqmodel",
+        "torch llmcompressor",
+        "torch accelerate auto-round bitsandbytes mlx mlx-lm nvidia-modelopt",
+        "grpcio-tools langchain-openai schemathesis",
+    ],
 )
 def test_the_environments_of_other_projects_resolve(resolve, python, wanted):
-    found = resolve(python, "--constraints", "tests/interop/constraints.txt", wanted=wanted.split())
+    found = resolve(python, "--constraints", "tests/interop/constraints.txt", wanted=wanted.split(), glibc="2_35")
     pins = versions((ROOT / "tests/interop/constraints.txt").read_text())
     assert all(found[name] == pins[name] for name in wanted.split())
 

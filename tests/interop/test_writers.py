@@ -1,4 +1,4 @@
-"""Checkpoints that gptqmodel and llmcompressor really wrote, against what those tools read back from them."""
+"""Checkpoints that other quantizers really wrote, against what those tools read back from them."""
 
 import json
 import os
@@ -50,6 +50,8 @@ def assert_read_alike(folder, found):
         if tensor.name in matrices and (weight := unpack(matrices[tensor.name])).bits:
             modules.setdefault(tensor.modules(names)[0], []).append(weight.dequantize())
     ours = {name: np.concatenate(parts) for name, parts in modules.items()}
+    for name in [name for name in found if "switch_mlp" in name]:  # MLX's stacks
+        found |= {name.replace("switch_mlp", f"experts.{index}"): each for index, each in enumerate(found.pop(name))}
     theirs = {name: found[name] for name in found.keys() - {"logits"}}
     assert sum(each.size for each in ours.values()) == sum(each.size for each in theirs.values()) > 0
     for name, weight in ours.items():
@@ -107,3 +109,27 @@ def test_gptqmodel(tmp_path, architecture, settings):
 )
 def test_llmcompressor(tmp_path, settings):
     assert_read_alike(*write("llmcompressor", tmp_path, "llama3", settings))
+
+
+MIXED = {"model.layers.0.mlp.up_proj": {"bits": 8, "group_size": 32}, "model.layers.1.mlp.up_proj": {"bits": 16}}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama3", {"tool": "bitsandbytes", "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}),
+        ("phi2", {"tool": "bitsandbytes", "bnb_4bit_quant_type": "fp4", "bnb_4bit_quant_storage": "bfloat16"}),
+        ("llama3", {"tool": "mlx", "quant_predicate": "mixed_3_6"}),
+        ("qwen3_moe", {"tool": "mlx", "q_bits": 5, "q_group_size": 32}),
+        ("gemma3", {"tool": "mlx", "q_bits": 4}),
+        ("llama3", {"tool": "modelopt", "recipe": "NVFP4_DEFAULT_CFG"}),
+        ("llama3", {"tool": "modelopt", "recipe": "FP8_DEFAULT_CFG"}),
+        ("llama3", {"tool": "modelopt", "recipe": "FP8_PER_CHANNEL_PER_TOKEN_CFG"}),
+        ("llama3", {"tool": "auto_round", "scheme": "W4A16", "layer_config": MIXED}),
+        ("llama3", {"tool": "auto_round", "scheme": "W4A16", "sym": False, "format": "auto_round:auto_awq"}),
+        ("llama3", {"tool": "auto_round", "scheme": "W2A16", "sym": False}),
+    ],
+    ids=str,
+)
+def test_other_tools(tmp_path, architecture, settings):
+    assert_read_alike(*write("others", tmp_path, architecture, settings))

@@ -56,7 +56,7 @@ def read_tensors(folder):
 
 
 def rope_heads(config, name):
-    if architecture(config) != "llama":
+    if architecture(config) not in ("llama", "smollm3"):
         return 0
     return (
         config["num_attention_heads"] if "q_proj" in name else config["num_key_value_heads"] if "k_proj" in name else 0
