@@ -47,7 +47,7 @@ class WeightOptions(Checked):
     )
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto",
-        description="The type of dense weights, and the KV cache's default. auto: as stored, but no float16 in Gemma.",
+        description="The type of dense weights, and the KV cache's default. auto: as stored, unless float16 overflows.",
     )
 
 

@@ -1,5 +1,6 @@
 """Recurrent states: their snapshots, preemption and memory, on a tiny Qwen3.5."""
 
+import gguf
 import pytest
 import torch
 
@@ -115,6 +116,31 @@ def test_the_older_gguf_layout_with_separate_projections(qwen, tmp_path):
     file = converter.convert(qwen, tmp_path / "model.gguf", merged=False)
     assert b"ssm_alpha.weight" in file.read_bytes()
     assert relative_error(loading.logits(file, **EXACT), tiny.logits(qwen)) < MATCH
+
+
+@pytest.mark.parametrize("says_its_order", [True, False])
+def test_ollamas_dialect_is_read_if_it_says_how_the_value_heads_lie(qwen, tmp_path, says_its_order):
+    reader = gguf.GGUFReader(converter.convert(qwen, tmp_path / "usual.gguf", merged=False))
+    writer = gguf.GGUFWriter(file := tmp_path / "blob.gguf", "qwen35")
+    for key, field in reader.fields.items():
+        if key.startswith(("qwen35.", "tokenizer.")) and key != "qwen35.attention.head_count_kv":
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    writer.add_array("qwen35.attention.head_count_kv", [0, 2, 0])
+    if says_its_order:
+        writer.add_bool("qwen35.ssm.v_head_reordered", True)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name.replace("ssm_dt.bias", "ssm_dt"), tensor.data)
+    for name in ("v.patch_embed.weight", "mtp.fc.weight"):
+        writer.add_tensor(name, reader.tensors[0].data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    if says_its_order:
+        assert relative_error(loading.logits(file, **EXACT), tiny.logits(qwen)) < MATCH
+    else:
+        with pytest.raises(QuantmeshError, match="Ollama's own dialect"):
+            loading.entry(file)
 
 
 def test_quantization_at_load_leaves_the_small_tensors_alone(qwen):

@@ -12,7 +12,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from quantmesh import QuantmeshError
+from quantmesh_loader import inspection
 from quantmesh_loader.families import all_families
+from quantmesh_protos.options import ModelOptions
 from tests.support import converter, llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
 from tests.support.families import FACTORS, FAMILIES, GEMMA, MODELS, rope
@@ -28,6 +30,9 @@ def test_safetensors_and_gguf_match_transformers(tmp_path, name):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
     expected = tiny.logits(folder)
     assert error(folder, expected) < MATCH
+    described, _ = inspection.inspect(ModelOptions(model=folder), print)
+    with loading.entry(folder) as stored:
+        assert described["memory_bytes"] == pytest.approx(stored.manifest.shards[0].size, rel=0.01)
     rounded = loading.logits(folder, quantization="int8", **EXACT)  # a rounding may change one token's experts
     assert np.median(list(map(relative_error, rounded, expected))) < 2 * MATCH_INT8
     entry = FAMILIES[MODELS[name]["model_type"]]

@@ -13,12 +13,6 @@ from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import gguf_keys
 from quantmesh_loader.spec.family import Family, Gguf
 
-OLLAMA_DIALECT = (
-    "this file is in Ollama's own dialect of GGUF, whose metadata does not say all that is needed; "
-    "use a GGUF file from the Hub"
-)
-_OLLAMA_ARCHITECTURES = ("gptoss", "glm4moelite")
-
 
 def find_gguf_family(metadata: Settings) -> tuple[Family, Gguf]:
     name = metadata.get("general.architecture", str)
@@ -28,8 +22,6 @@ def find_gguf_family(metadata: Settings) -> tuple[Family, Gguf]:
             form.recognizes is None or form.recognizes(metadata.under(name))
         ):
             return family, replace(form, architecture=name)
-    if name in _OLLAMA_ARCHITECTURES:
-        raise metadata.error(OLLAMA_DIALECT)
     known = ", ".join(sorted({each for _, form in forms for each in (form.architecture, *form.also_named)}))
     raise metadata.error(
         f"the architecture {name!r:.60} is not supported; these are: {known}; --engine vllm may run its safetensors"

@@ -8,7 +8,8 @@ from pathlib import Path
 from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Tensor, infer_dtype
 from quantmesh_loader.readers.binding import biased_roles, bind, check_shape, pop_tensor, separate_pairs
-from quantmesh_loader.readers.gguf.metadata import OLLAMA_DIALECT, find_gguf_family, make_config
+from quantmesh_loader.readers.gguf import ollama
+from quantmesh_loader.readers.gguf.metadata import find_gguf_family, make_config
 from quantmesh_loader.readers.gguf.tensors import list_tensors
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.gguf_header import Header, read_header
@@ -24,12 +25,12 @@ def read_checkpoint(source: Source) -> Checkpoint:
         raise metadata.error(
             "this file is an adapter, and adapters are not supported; merge it into its model with llama-export-lora"
         )
+    ollama.check_architecture(metadata)
     family, form = find_gguf_family(metadata)
     if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:
         raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")
     unused = list_tensors(headers, source.headers_only)
-    if any(name.startswith(("v.", "a.", "mm.")) or name.endswith(".ssm_dt") for name in unused):
-        raise metadata.error(OLLAMA_DIALECT)
+    notices = ollama.translate(metadata, form, unused)
     config = make_config(form, metadata, unused)
     spec, unused = family.make_spec(config), family.used(config, unused)
 
@@ -53,7 +54,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
     tensors = bind(origin, spec, form, family.names, biased, unused, take)
     if form.interleaved_rope:
         separate_pairs(spec, tensors)
-    return Checkpoint(family, config, spec, infer_dtype(tensors), tensors, Settings("", {}))
+    return Checkpoint(family, config, spec, infer_dtype(tensors), tensors, Settings("", {}), notices)
 
 
 def _read_parts(paths: Sequence[Path]) -> list[Header]:
