@@ -56,6 +56,7 @@ def test_a_quantized_model_in_16_bits_matches_the_cpu(small, dtype, bound):
     assert relative_error(loading.logits(small, TOKENS, device="cuda", **options), expected) < bound
 
 
+@pytest.mark.slow
 def test_sliding_layers_that_free_their_pages_generate_what_the_cpu_does(tmp_path):
     sizes = SMALL | {"num_key_value_heads": 1, "num_hidden_layers": 2, "sliding_window": 8}
     folder, prompts = tiny.save(tmp_path, **MODELS["gemma2"] | sizes), [tiny.TOKENS[:47], TOKENS[:2], TOKENS[5:6]]
@@ -105,6 +106,7 @@ def test_act_order_on_two_ranks_generates_what_the_cpu_does(small, tmp_path):
         assert relative_error(llm.logits(TOKENS[:4]), tiny.logits(reference, TOKENS[:4])) < MATCH
 
 
+@pytest.mark.slow
 def test_ray_gives_a_replica_a_gpu_and_says_when_none_is_left(small):
     with LLM(small, device="cpu") as llm:
         expected = llm.generate("The", GREEDY)[0].outputs[0].text
@@ -117,6 +119,7 @@ def test_ray_gives_a_replica_a_gpu_and_says_when_none_is_left(small):
         assert "it wants 1 x 1 GPU" in caught.value.output
 
 
+@pytest.mark.slow
 def test_a_mesh_whose_gpu_fails_its_check_serves_on_the_cpu_unless_told_not_to(small, tmp_path, monkeypatch):
     for name, value in stand_in_gpus(tmp_path, "wrong").items():
         monkeypatch.setenv(name, value)

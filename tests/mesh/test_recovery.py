@@ -155,6 +155,7 @@ def test_a_request_fails_only_after_two_crashes_alone_and_others_survive(server)
     assert begun + "".join(innocent) == text(server.url, 2 * LONG)
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_in_a_living_process_is_noticed(server, whole):
     text(server.url, LONG)
     follower = ranks(server)[1]
@@ -172,6 +173,7 @@ def test_a_crash_is_named_in_status_and_its_last_words_reach_the_log(server, who
     assert cause in server.admin("status")
 
 
+@pytest.mark.slow
 def test_a_frozen_controller_loader_and_spare_are_replaced(server, whole):
     status, before = server.status(), ranks(server)
     wait_until(lambda: len(spares(server)) == 2)

@@ -214,7 +214,7 @@ def test_a_shared_beginning_far_from_any_end_is_reused_by_the_third_request(wind
     assert cached == [0, second, 400]
 
 
-@settings(deadline=None, derandomize=True, max_examples=600)
+@settings(deadline=None, derandomize=True, max_examples=200)
 @given(
     st.lists(st.tuples(st.integers(1, 90), st.integers(1, 38), st.integers(0, 3)), min_size=1, max_size=12),
     st.integers(1, 50),

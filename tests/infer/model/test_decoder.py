@@ -90,15 +90,16 @@ def test_each_back_end_matches_transformers_in_other_architectures(tmp_path, nam
             assert relative_error(row, expected[index][position]) < MATCH
 
 
-def test_the_recorded_program_does_not_grow_with_the_experts(tmp_path):
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "moe_intermediate_size": 16, "num_hidden_layers": 48}
+@pytest.mark.parametrize("layers", [3, pytest.param(48, marks=pytest.mark.slow)])
+def test_the_recorded_program_does_not_grow_with_the_experts(tmp_path, layers):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "moe_intermediate_size": 16, "num_hidden_layers": layers}
     counts = []
     for experts in (8, 128):
         folder = tiny.save(tmp_path / str(experts), model_type="qwen3_moe", num_experts=experts, **sizes)
         with loading.entry(folder) as entry:
             step = cpu.compile_step(Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(8, 1, "float32"))
         counts.append(step.op_count)
-    assert counts[0] == counts[1] < 20 * 48
+    assert counts[0] == counts[1] < 20 * layers
     logits = step(batch_of(tiny.TOKENS[:8], [(0, 8, [0])], range(8)))["logits"]
     assert relative_error(logits, tiny.logits(folder, tiny.TOKENS[:8])) < MATCH
 
