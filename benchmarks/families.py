@@ -99,6 +99,7 @@ SHAPES = {
         tied=False,
     ),
 }
+_VALUE_TYPES = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32, list: gguf.GGUFValueType.ARRAY}
 
 
 def write(shape: Shape, path: Path) -> Path:
@@ -107,8 +108,7 @@ def write(shape: Shape, path: Path) -> Path:
     metadata = {f"{shape.architecture}.{key}": value for key, value in given.items()}
     writer = gguf.GGUFWriter(path, shape.architecture)
     for key, value in metadata.items():
-        add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
-        add(key, value)
+        writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
     _add_vocabulary(writer, shape.vocabulary)
 
     as_read = {key: np.array(value) if isinstance(value, list) else value for key, value in metadata.items()}
@@ -123,7 +123,7 @@ def write(shape: Shape, path: Path) -> Path:
     for module, parts in modules.items():
         _add_module(writer, shape, module, parts, parts[0].role in biased)
     if shape.architecture == "gemma4":
-        writer.add_tensor("rope_freqs.weight", np.repeat(np.float32([1, 1e30]), [64, 192]))
+        writer.add_tensor("rope_freqs.weight", np.repeat(np.array([1, 1e30], np.float32), [64, 192]))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
