@@ -56,7 +56,7 @@ test: $(VENV)/built $(VENV)/dev
 test-interop: test-clients test-writers
 
 test-clients: $(VENV)/built $(VENV)/dev .cache/clients/installed
-	$(BIN)/pytest tests/interop/test_clients.py $(ARGS)
+	$(BIN)/pytest tests/interop/test_clients.py tests/interop/test_agents.py $(ARGS)
 
 # Quantizers that pin their own versions each have a virtual environment, and the others share one.
 test-writers: $(VENV)/built $(VENV)/dev $(WRITERS:%=.cache/%/installed)
@@ -160,7 +160,7 @@ bench-gpu:
 
 .cache/clients/installed: tests/interop/constraints.txt
 	$(PYTHON) -m venv .cache/clients
-	.cache/clients/bin/pip install --quiet --constraint $< grpcio-tools langchain-openai schemathesis
+	.cache/clients/bin/pip install --quiet --constraint $< grpcio-tools langchain-openai openai-agents playwright schemathesis
 	@touch $@
 
 .cache/%/installed: tests/interop/constraints.txt

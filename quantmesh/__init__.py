@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from quantmesh.async_client import AsyncClient
     from quantmesh.client import Client
     from quantmesh.llm import LLM
     from quantmesh.outputs import CompletionOutput, Logprob, RequestOutput
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "AsyncClient",
     "Client",
     "CompletionOutput",
     "Logprob",
@@ -25,6 +27,7 @@ __all__ = [
 # Imported on first use, so that the command line and a client do not pay for the engine.
 _MODULES = {
     "LLM": "quantmesh.llm",
+    "AsyncClient": "quantmesh.async_client",
     "Client": "quantmesh.client",
     "CompletionOutput": "quantmesh.outputs",
     "Logprob": "quantmesh.outputs",

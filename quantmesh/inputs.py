@@ -28,6 +28,7 @@ class ChatOptions(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
+    reasoning_effort: str | None
 
 
 def token_ids(values: Any) -> list[int]:
@@ -56,6 +57,16 @@ def list_conversations(messages: Any, options: ChatOptions) -> list[Conversation
         raise InvalidArgumentError(f"chat has no option {name!r}; {suggest(name, ChatOptions.__optional_keys__)}")
     many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
     return [Conversation(each, **options) for each in (messages if many else [messages])]
+
+
+def for_stream(given: Sequence[T], params: Params) -> tuple[T, dict[str, Any]]:
+    """Pairs a stream's input with its sampling fields."""
+    if len(given) != 1:
+        raise InvalidArgumentError("a stream takes one prompt or conversation; open a stream for each")
+    [(one, fields)] = with_params(given, params)
+    if fields.get("prompt_logprobs") is not None:
+        raise invalid("prompt_logprobs", "it is not supported in a stream")
+    return one, fields
 
 
 def with_params(requests: Sequence[T], params: Params) -> list[tuple[T, dict[str, Any]]]:

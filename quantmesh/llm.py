@@ -1,30 +1,30 @@
 """`LLM`, the interface to a model in this process."""
 
 import contextlib
-import functools
+import logging
 import os
-import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, Self, Unpack, cast
+from collections.abc import Generator, Sequence
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh import inputs, local
-from quantmesh.outputs import RequestOutput, collect
-from quantmesh_gateway.text.generation import Generation, GenerationRequest, Input, plan
-from quantmesh_infer.engine.grammars import Grammars
-from quantmesh_infer.engine.interface import Engine
-from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.failures import check_output
+from quantmesh.driver import Driver
+from quantmesh.outputs import CompletionOutput, RequestOutput, collect, delta
+from quantmesh_gateway.text.conversation import Message
+from quantmesh_gateway.text.generation import Generation, GenerationRequest, plan
+from quantmesh_gateway.text.prompt_encoder import Input
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion
+
+logger = logging.getLogger(__name__)
 
 
 class LLM:
-    """`options` are the model options of `quantmesh serve`, with underscores. Calls from several threads take turns."""
+    """`options` are the model options of `quantmesh serve`, with underscores. Threads may share it."""
 
     def __init__(
         self, model: str | os.PathLike[str], *, store: str | os.PathLike[str] | None = None, **options: Any
@@ -33,8 +33,8 @@ class LLM:
         folder = os.fspath(store) if store else os.environ.get("QUANTMESH_STORE")
         loaded = local.load(checked, folder)
         self._text, self._release = loaded.text, weakref.finalize(self, loaded.held.close)
-        self._engine: Engine | None = loaded.engine
-        self._lock = threading.Lock()
+        self._driver = Driver(loaded.engine, loaded.text)
+        self._has_chatted = False
 
     def generate(self, prompts: inputs.Prompts, sampling_params: inputs.Params = None) -> list[RequestOutput]:
         """Continue one prompt or many, each as text or token ids. The results are in the same order."""
@@ -47,17 +47,33 @@ class LLM:
         **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation or many."""
+        self._before_chat()
         return self._run(inputs.list_conversations(messages, options), sampling_params)
+
+    def generate_stream(
+        self, prompt: inputs.PromptInput, sampling_params: SamplingParams | None = None
+    ) -> Generator[CompletionOutput, None, None]:
+        """Continue one prompt, and yield what is new as it comes. Leaving the stream aborts the request."""
+        return self._stream(inputs.list_prompts(prompt), sampling_params)
+
+    def chat_stream(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        **options: Unpack[inputs.ChatOptions],
+    ) -> Generator[CompletionOutput, None, None]:
+        """Answer one conversation, as `generate_stream` continues a prompt."""
+        self._before_chat()
+        return self._stream(inputs.list_conversations(messages, options), sampling_params)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """`[tokens, vocabulary]`, through the serving kernels. Row i predicts the token after token i."""
-        with self._locked() as engine:
+        with self._driver.idle_engine() as engine:
             return engine.capabilities.require_logits()(inputs.token_ids(token_ids))
 
     def close(self) -> None:
         """Free the threads and the KV cache, and let the store evict the weights."""
-        with self._lock:
-            self._engine = None
+        with self._driver.closing():
             self._release()
 
     def __enter__(self) -> Self:
@@ -66,47 +82,32 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[Engine]:
-        with self._lock:
-            if self._engine is None:
-                raise QuantmeshError("this LLM is closed; make a new one")
-            yield self._engine
+    def _before_chat(self) -> None:
+        """Logs the chat template's notices, once. A program that never chats does not pay for probing it."""
+        if not self._has_chatted:
+            self._has_chatted = True
+            for notice in self._text.encoder.chat_template.notices():
+                logger.warning(notice)
 
     def _run(self, given: Sequence[Input], params: inputs.Params) -> list[RequestOutput]:
         requests = [GenerationRequest([one], fields) for one, fields in inputs.with_params(given, params)]
         planned = [plan(self._text, request) for request in requests]
-        with self._locked() as engine:
-            pieces = self._generate(engine, planned)
+        pieces: dict[Generation, list[Completion]] = {each: [] for generations in planned for each in generations}
+        with contextlib.closing(self._driver.run(planned)) as running:
+            for generation, piece in running:
+                pieces[generation].append(piece)
         results = []
         for request, generations in zip(requests, planned, strict=True):
             is_scored = request.sampling.get("prompt_logprobs") is not None
             results.append(collect([piece for each in generations for piece in pieces[each]], is_scored))
         return results
 
-    def _generate(self, engine: Engine, planned: list[list[Generation]]) -> dict[Generation, list[Completion]]:
-        """Runs every output to its end, and gives the pieces of each."""
-        pieces: dict[Generation, list[Completion]] = {each: [] for generations in planned for each in generations}
-        try:
-            for generations in planned:
-                shared = RequestGroup(generations[0].group, engine.vocab_size)
-                for generation in generations:
-                    matcher = self._grammars.start(shared.grammar) if shared.grammar else None
-                    engine.add(generation, shared, generation.remaining(), matcher)
-            while engine.busy:
-                for key, output in engine.step():
-                    generation = cast(Generation, key)
-                    own = pieces[generation]
-                    if own and own[-1].finish_reason:  # a stop string ended it earlier in this step
-                        continue
-                    own.append(generation.advance(check_output(output)))
-                    if own[-1].finish_reason:
-                        engine.abort(generation)
-        finally:
-            for generation in pieces:
-                engine.abort(generation)
-        return pieces
+    def _stream(self, given: Sequence[Input], params: inputs.Params) -> Generator[CompletionOutput, None, None]:
+        one, fields = inputs.for_stream(given, params)
+        generations = plan(self._text, GenerationRequest([one], fields))  # a bad request fails before the first piece
 
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._text.vocabulary())
+        def deltas() -> Generator[CompletionOutput, None, None]:
+            with contextlib.closing(self._driver.run([generations])) as running:
+                yield from (delta(piece) for _, piece in running)
+
+        return deltas()

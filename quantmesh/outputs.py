@@ -1,11 +1,11 @@
 """What `LLM` and `Client` return. The fields are vLLM's."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quantmesh_gateway.text.joiner import Joiner
-from quantmesh_protos.v1.inference_pb2 import Completion, TokenLogprobs
+from quantmesh_protos.v1.inference_pb2 import Completion, TokenLogprobs, ToolCall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,8 @@ class Logprob:
 
 @dataclass(frozen=True, kw_only=True)
 class CompletionOutput:
+    """An output. In a stream it is what is new in one, and only the last has a finish reason."""
+
     index: int
     text: str
     token_ids: list[int]  # with the end token, if the model gave one
@@ -24,6 +26,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself, then the likeliest, by id
     cumulative_logprob: float | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as an assistant's message holds them
+    reasoning_content: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +62,22 @@ def _output(whole: Completion) -> CompletionOutput:
         finish_reason=whole.finish_reason,
         logprobs=list(map(_by_id, whole.logprobs)) or None,
         cumulative_logprob=sum(each.chosen.logprob for each in whole.logprobs) if whole.logprobs else None,
-        tool_calls=[
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in whole.tool_calls
-        ],
+        tool_calls=list(map(_call, whole.tool_calls)),
+        reasoning_content=whole.reasoning_content or None,
     )
+
+
+def delta(piece: Completion) -> CompletionOutput:
+    """As in OpenAI's streams, the parts of a call have its index, and only the first has its id and name."""
+    calls = [
+        {"index": call.index} | (_call(call) if call.id else {"function": {"arguments": call.arguments}})
+        for call in piece.tool_calls
+    ]
+    return replace(_output(piece), tool_calls=calls)
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _by_id(scores: TokenLogprobs) -> dict[int, Logprob]:

@@ -14,7 +14,7 @@ from quantmesh_loader.progress import Report
 from quantmesh_loader.readers import reading, text
 from quantmesh_loader.sources import source
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1.model_pb2 import ModelSpec
+from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 
 
 @dataclass
@@ -37,17 +37,18 @@ class Group:
         }
 
 
-def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelSpec]:
-    """Describes a model as plain JSON data, and gives its spec."""
+def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelSpec, TextSpec | None]:
+    """Describes a model as plain JSON data, and gives its spec and its text."""
     options = resolve(given)
     with tempfile.TemporaryDirectory() as scratch:
         found = source.find_model(options.source, report, Path(scratch))
         checkpoint = reading.read_model(found, options.weights)
         groups, notices = _groups(checkpoint, given.activations == "int8")
-        if options.text.tokenizer is None and (
-            problem := text.read_text(found.path, found.trust_remote_code).tokenizer_problem
-        ):
-            notices.append(f"{problem}; name the original model's tokenizer with --tokenizer")
+        own, served = text.read_text(found.path, found.trust_remote_code), None
+        if options.text.tokenizer is None and own.tokenizer_problem:
+            notices.append(f"{own.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
+        else:
+            served = text.for_serving(own, options, checkpoint.spec.architecture, report)
     spec, settings = checkpoint.spec, checkpoint.quantization
 
     def shown(line: str) -> str:
@@ -75,7 +76,7 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
         },
         "notices": [shown(notice) for notice in (*checkpoint.notices, *notices)],
     }
-    return description, spec
+    return description, spec, served
 
 
 def _groups(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[Group], list[str]]:

@@ -17,7 +17,7 @@ from quantmesh_protos.entry import LAYOUT_VERSION, Entry
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 from quantmesh_protos.options import ModelOptions, WeightOptions
 from quantmesh_protos.v1.loader_pb2 import Loaded
-from quantmesh_protos.v1.model_pb2 import Manifest
+from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 
 if TYPE_CHECKING:
     from quantmesh_loader.entries.shard import Plan
@@ -50,7 +50,8 @@ def load(given: ModelOptions, store: Store, report: Report, version: str = "") -
         loaded = Loaded(
             path=str(entry.path),
             reused=reused,
-            text=None if version else text.apply_overrides(manifest.text, options.text, report),
+            text=None if version else text.for_serving(manifest.text, options, manifest.spec.architecture, report),
+            weights=WeightSummary(bytes=sum(shard.size for shard in manifest.shards), layers=manifest.layers),
             notices=manifest.notices,
             version=manifest.version,
             revision=found.source.commit,

@@ -10,6 +10,7 @@ STOPS, STOP_LENGTH = 256, 1024
 LOGPROBS = 20
 TOOLS = 512
 TOKENIZED = 1 << 20  # tokens that are tokenized or detokenized without generating
+MARKDOWN_BYTES = 64 << 10  # of a reply that the page formats; a longer one is shown plain
 SANDBOX_SECONDS = 2  # of processor time, to render a template or check a schema
 SANDBOX_BYTES = 1 << 30
 STALL_SECONDS = 60  # for a client to send or take the next bytes

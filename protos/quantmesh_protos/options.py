@@ -2,12 +2,14 @@
 
 import json
 import os
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.kwargs import parse_kwargs
+from quantmesh_protos.reply_formats import CALL_FORMATS, THOUGHT_FORMATS, CallFormat, ThoughtFormat
 from quantmesh_protos.validation import Checked
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"  # of gRPC, under the default `MeshOptions`
@@ -17,6 +19,15 @@ _OWN_ARGUMENTS = {"model", "revision", "tokenizer", "dtype", "load_format", "ten
 
 _Group = TypeVar("_Group", bound=Checked)
 _Source = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+
+
+def _naming(formats: Sequence[CallFormat | ThoughtFormat]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in (names := ["auto", "none", *sorted({each for row in formats for each in row.names})]):
+            raise ValueError(f"give one of {', '.join(names)}")
+        return name
+
+    return AfterValidator(check)
 
 
 class _Trusting(Checked):
@@ -52,7 +63,7 @@ class WeightOptions(Checked):
 
 
 class TextOptions(_Trusting):
-    """What replaces a model's own tokenizer and template."""
+    """What replaces a model's own tokenizer and template, and how its replies are read."""
 
     tokenizer: _Source | None = Field(
         default=None,
@@ -61,6 +72,14 @@ class TextOptions(_Trusting):
     chat_template: _Source | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
     parse_special_tokens: bool = Field(
         default=False, description="Read the spelling of a special token in a chat's messages as that token."
+    )
+    reasoning_parser: Annotated[str, _naming(THOUGHT_FORMATS)] | None = Field(
+        default=None,
+        description="Moves thoughts to reasoning_content: auto, none or a format's name. "
+        "Default: auto, except for the families of version 0.1.",
+    )
+    tool_call_parser: Annotated[str, _naming(CALL_FORMATS)] = Field(
+        default="auto", description="The format of tool calls: auto, none or a format's name."
     )
 
 

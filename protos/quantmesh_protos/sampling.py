@@ -13,7 +13,7 @@ from quantmesh_protos.request_json import check_depth
 from quantmesh_protos.v1 import inference_pb2
 from quantmesh_protos.validation import Checked
 
-_CONSTRAINTS = ("json", "json_object", "regex", "choice")
+_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
 _DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -38,7 +38,7 @@ def _one_constraint(given: dict[str, Any] | None) -> dict[str, Any] | None:
                 return {"json": json.dumps(check_depth("structured_outputs", schema))}
             except TypeError as error:
                 raise ValueError(str(error)) from None
-        case [("json" | "regex" as kind, str() as value)] | [("json_object" as kind, True as value)]:
+        case [("json" | "regex" | "grammar" as kind, str() as value)] | [("json_object" as kind, True as value)]:
             return {kind: value}
         case [("choice", [_, *_] as choices)] if all(isinstance(each, str) for each in choices):
             return {"choice": list(choices)}
@@ -72,10 +72,13 @@ class SamplingParams(Checked):
     logprobs: int | None = Field(default=None, ge=0, le=limits.LOGPROBS)
     prompt_logprobs: int | None = Field(default=None, ge=0, le=limits.LOGPROBS)
     structured_outputs: Annotated[dict[str, Any] | None, AfterValidator(_one_constraint)] = Field(
-        default=None, description="One of json (a schema), json_object, regex and choice."
+        default=None, description="One of json (a schema), json_object, regex, choice and grammar (GBNF or Lark)."
     )
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    thinking_token_budget: Annotated[
+        Annotated[int, Field(ge=0, lt=2**31)] | None, BeforeValidator(lambda value: None if value == -1 else value)
+    ] = Field(default=None, description="In a chat, a thought is closed after this many tokens. None or -1: no limit.")
 
 
 def to_message(params: SamplingParams) -> inference_pb2.SamplingParams:

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from quantmesh.client import explain
+from quantmesh.rpc_requests import explain
 from quantmesh_protos import channels, keys
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.v1 import inference_pb2 as pb
@@ -61,6 +61,7 @@ def _show(call: Any) -> str:
         for piece in call:
             times.append(time.monotonic())
             texts.append(piece.text)
+            print(piece.reasoning_content, end="", file=sys.stderr, flush=True)
             print(piece.text, end="", flush=True)
     except KeyboardInterrupt:
         call.cancel()

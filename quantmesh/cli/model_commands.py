@@ -23,15 +23,16 @@ def pull(model: ModelArgument, **values: Any) -> None:
     print(f"{model} is {'already' if reused else 'now'} in the store: {size / 1e6:,.1f} MB")
 
 
-@with_flags(ModelOptions, only=(*_READING, *_RUNNING))
+@with_flags(ModelOptions, only=(*_READING, *_RUNNING, "chat_template", "reasoning_parser", "tool_call_parser"))
 def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> None:
     options = pick(ModelOptions, values, model=model)
     from quantmesh.cli import reports
+    from quantmesh_gateway.text.prompt_encoder import PromptEncoder
     from quantmesh_infer.engine import machine, sizing
     from quantmesh_infer.model.decoder import declare_states
     from quantmesh_loader import inspection
 
-    found, spec = inspection.inspect(options, lambda *_: None)
+    found, spec, text = inspection.inspect(options, lambda *_: None)
     context, dtype = sizing.context_length(spec, options), sizing.cache_dtype(found["dtype"], options)
     found |= {
         "context": context,
@@ -40,6 +41,11 @@ def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> N
         "kv_bytes_per_context": sizing.context_bytes(spec, dtype, context),
         "state_bytes_per_sequence": sizing.slot_bytes(declare_states(spec)),
     }
+    found["chat"] = None
+    if text and text.chat_template:
+        template = PromptEncoder(text).chat_template
+        found["notices"] += template.notices()
+        found["chat"] = template.describe()
     print(json.dumps(found, indent=2)) if as_json else reports.print_inspection(found)
 
 

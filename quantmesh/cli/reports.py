@@ -51,6 +51,11 @@ def print_inspection(found: Mapping[str, Any]) -> None:
     )
     if state := found["state_bytes_per_sequence"]:
         console.print(f"Recurrent state: {_size(state)} for each running request, and for each snapshot")
+    if chat := found["chat"]:
+        taught = "" if chat["template_takes_tools"] else ", described in the first message"
+        switches = "".join(f", switched by {name}" for name in chat["thinking_switches"])
+        console.print(f"Tool calls: {chat['tool_call_format'] or 'not parsed'}{taught}")
+        console.print(f"Reasoning: {chat['reasoning_format'] or 'none'}{switches}")
     if found["config"]:
         console.print("\nQuantization settings:")
     for key, setting in found["config"].items():

@@ -137,7 +137,7 @@ async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
 def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOptions) -> None:
     if not mesh.api_key and not is_loopback(mesh.host):
         print(f"Warning: whoever reaches {mesh.host} can use the API; guard it with --api-key", file=sys.stderr)
-    print(f"  OpenAI API:  {url}/v1\n  gRPC:        {grpc_address}")
+    print(f"  Chat page:   {url}/\n  OpenAI API:  {url}/v1\n  gRPC:        {grpc_address}")
     body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     chat = [f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
     key = ' -H "Authorization: Bearer $QUANTMESH_API_KEY"' if mesh.api_key else ""

@@ -12,13 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantmesh import QuantmeshError
-from quantmesh_gateway.text import call_formats
-from quantmesh_gateway.text.call_parser import CallParser
 from quantmesh_gateway.text.conversation import ToolUse
+from quantmesh_gateway.text.replies.parser import ReplyParser
+from quantmesh_gateway.text.replies.patterns import GEMMA_QUOTE, example
+from quantmesh_gateway.text.replies.shape import ReplyShape
+from quantmesh_gateway.text.replies.writer import write_calls
 from quantmesh_loader.readers import reading, text
 from quantmesh_loader.sources import source
 from quantmesh_protos.entry import MANIFEST_FILE, Entry
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.reply_formats import CALL_FORMATS, THOUGHT_FORMATS
 from tests.support import compressed, gguf_export, gptq, loading, tiny
 from tests.support.families import MODELS
 from tests.support.fuzz import SCALARS, VALUES, damaged, examples
@@ -26,7 +29,6 @@ from tests.support.fuzz import SCALARS, VALUES, damaged, examples
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
 KEYS = ["num_bits", "group_size", "symmetric", "ignore", "rules", "requantize", "desc_act", "format", "dynamic"]
 KEYS += ["lm_head", "version", "zero_point", "config_groups", "kv_cache_scheme", "sparsity_config", "transform_config"]
-FORMATS = [each for each in vars(call_formats).values() if isinstance(each, call_formats.CallFormat)]
 
 
 def read(model, **options):
@@ -107,21 +109,24 @@ def test_the_text_of_quant_kwargs(parts):
         assert ModelOptions(**json.loads(options.model_dump_json())) == options
 
 
-@examples(500)
-@given(data=st.data(), form=st.sampled_from(FORMATS), after_text=st.booleans())
-def test_any_text_gives_the_same_tool_calls_however_it_is_cut(data, form, after_text):
-    heads = ['{"name": "f", "arguments": ', '{"name": "f", "parameters": ', "f[ARGS]", "f[CALL_ID]abcdefghi[ARGS]"]
-    words = st.sampled_from([*sorted(form.markers), *heads, *'{}[]"\\ \n;,f', "{}"])
-    whole = "".join(data.draw(st.lists(words, max_size=12)))
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)), max_size=6)))
+@examples(150)
+@given(data=st.data(), calls=st.sampled_from(CALL_FORMATS), thoughts=st.sampled_from(THOUGHT_FORMATS))
+def test_any_reply_is_parsed_the_same_however_it_is_cut(data, calls, thoughts):
+    call = write_calls(calls, [{"name": "f", "arguments": {"a": " x\n", "b": [1.5, {"c": None}]}}])
+    tags = [thoughts.opening, thoughts.closing, example(thoughts.answer_opening), thoughts.joint, calls.marker]
+    words = st.sampled_from([*tags, call, call[: len(call) // 2], GEMMA_QUOTE, *'{}[]"\\ \n;,f'])
+    whole = "".join(data.draw(st.lists(words, max_size=10)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)), max_size=20)))
+    shape = ReplyShape(thoughts=thoughts, calls=calls, tools=ToolUse({"f": {}}))
+    switches = data.draw(st.tuples(st.booleans(), st.booleans()))
 
     def parse(pieces):
-        parser, content, calls = CallParser(form, ToolUse({"f": {}}), after_text), "", {}
-        for said, parts in map(parser.push, pieces):
-            content += said
-            for part in parts:
-                calls[part.index] = calls.get(part.index, part.name) + part.arguments
-        return content + parser.flush(), calls
+        parser, thought, content, found = ReplyParser(shape, {"f": {"a": ["string"]}}, *switches), "", "", {}
+        for parts in [*map(parser.push, pieces), parser.push("", ended=True)]:
+            thought, content = thought + parts.reasoning, content + parts.content
+            for part in parts.calls:
+                found[part.index] = found.get(part.index, part.name) + part.arguments
+        return thought, content, found
 
     assert parse(whole[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)) == parse([whole])
 

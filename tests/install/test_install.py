@@ -40,6 +40,7 @@ def pip(place, *arguments):
 def test_the_wheel_has_the_protos_the_type_markers_and_the_licence(place):
     names = zipfile.ZipFile(next(place.glob("*.whl"))).namelist()
     assert {"quantmesh_protos/v1/inference.proto", "quantmesh_protos/v1/admin.proto"} <= set(names)
+    assert {f"quantmesh_gateway/api/page/{name}" for name in ("index.html", "app.js", "style.css")} <= set(names)
     assert {f"{package}/py.typed" for package in PACKAGES} <= set(names)
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == set(PACKAGES)
     assert any(name.endswith("/LICENSE") for name in names)

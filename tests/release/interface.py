@@ -11,14 +11,12 @@ import quantmesh
 from quantmesh import inputs
 from quantmesh.cli import app as cli
 from quantmesh_gateway.api import rest_api
-from quantmesh_gateway.api.openai import requests as openai_requests
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.routing.router import Router
 from quantmesh_protos.options import DeployOptions, MeshOptions
 from quantmesh_protos.v1 import admin_pb2, inference_pb2
 
 RECORD = Path(__file__).with_name("interface.txt")
-BODIES = [getattr(openai_requests, f"{name}Request") for name in ("Chat", "Completion", "Tokenize", "Detokenize")]
 
 
 def messages(descriptors):
@@ -82,12 +80,14 @@ def names():
 
 def routes():
     front = rest_api.create_app(Dispatcher(Router(), 1), MeshOptions())
-    return (f"route {path}" for path in front._paths)
+    return (f"route {path}" for path in front._paths if not path.startswith("/page/"))  # those are the page's own
 
 
 def describe():
     options = (
-        line for model in (DeployOptions, MeshOptions, quantmesh.SamplingParams, *BODIES) for line in fields(model)
+        line
+        for model in (DeployOptions, MeshOptions, quantmesh.SamplingParams, *rest_api.BODIES)
+        for line in fields(model)
     )
     return {*protos(), *flags(typer.main.get_command(cli.make_app())), *options, *names(), *routes()}
 

@@ -1,9 +1,12 @@
 """Turns gRPC's messages into generation requests."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from quantmesh_gateway.text.conversation import SWITCHES, Conversation, Json
-from quantmesh_gateway.text.generation import GenerationRequest, Input
+from quantmesh_gateway.text.generation import GenerationRequest
+from quantmesh_gateway.text.infill import before_suffix
+from quantmesh_gateway.text.prompt_encoder import Input
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.request_json import parse_json
@@ -19,7 +22,9 @@ def read_generate(request: pb.GenerateRequest) -> GenerationRequest:
     if request.prompts and request.WhichOneof("prompt"):
         raise invalid("prompts", "give either these or one prompt")
     prompts: list[Any] = [*request.prompts[: limits.OUTPUTS + 1]] or [request]
-    inputs: list[Input] = [list(each.tokens.ids) if each.HasField("tokens") else each.text for each in prompts]
+    inputs: Sequence[Input] = [list(each.tokens.ids) if each.HasField("tokens") else each.text for each in prompts]
+    if request.HasField("suffix"):
+        inputs = before_suffix(inputs, request.suffix)
     return GenerationRequest(inputs, given_fields(request.sampling), adds_special(request))
 
 

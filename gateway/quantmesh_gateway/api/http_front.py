@@ -11,15 +11,25 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from quantmesh_gateway.api import access
-from quantmesh_gateway.api.openai.replies import error_body
+from quantmesh_gateway.api.anthropic import replies as anthropic
+from quantmesh_gateway.api.openai import replies as openai
 from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, TooLargeError
 from quantmesh_protos.options import MeshOptions
 
-_OPEN_PATHS = ("/health", "/docs", "/openapi.json")
-_UNLOGGED_PATHS = ("/health", "/metrics")  # machines poll them
+_OPEN_PATHS = (
+    "/health",
+    "/docs",
+    "/openapi.json",
+    "/",
+    "/page/app.js",
+    "/page/chat.js",
+    "/page/mesh.js",
+    "/page/style.css",
+)
+_UNLOGGED_PATHS = ("/health", "/metrics", "/page/mesh", "/page/markdown")  # machines poll them
 _RETRY = {"retry-after": "1"}
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
@@ -28,8 +38,13 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def error_response(error: QuantmeshError, headers: Mapping[str, str] | None = None) -> Response:
-    return json_response(error_body(error), error.http_status, headers or _ERROR_HEADERS.get(error.http_status))
+def speaks_anthropic(scope: Scope) -> bool:
+    return scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+
+
+def error_response(scope: Scope, error: QuantmeshError, headers: Mapping[str, str] | None = None) -> Response:
+    body = anthropic.error_body(error) if speaks_anthropic(scope) else openai.error_body(error)
+    return json_response(body, error.http_status, headers or _ERROR_HEADERS.get(error.http_status))
 
 
 class Front:
@@ -53,7 +68,8 @@ class Front:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (access_log.ID_HEADER.encode(), record.id.encode())]
+                names = [access_log.ID_HEADER, *["request-id"] * speaks_anthropic(scope)]
+                message["headers"] = [*message["headers"], *((name.encode(), record.id.encode()) for name in names)]
             elif not message.get("more_body") and record.status == access_log.LEFT:
                 record.status = str(status)
             try:
@@ -73,7 +89,7 @@ class Front:
                 except Exception as error:
                     known = error if isinstance(error, QuantmeshError) else record.blame(error)
                     if not status:
-                        await error_response(known)(scope, receive, send_marked)
+                        await error_response(scope, known)(scope, receive, send_marked)
         finally:
             if path not in _UNLOGGED_PATHS:
                 self._dispatcher.metrics.finish(record)
@@ -81,7 +97,8 @@ class Front:
     def _check_access(self, path: str, headers: Headers) -> None:
         refusal: QuantmeshError | None = access.site_refusal(self._options, headers.get("host"), headers.get("origin"))
         if not refusal and path not in _OPEN_PATHS:
-            refusal = access.api_refusal(self._options.api_key, headers.get("authorization"))
+            key, as_anthropic = self._options.api_key, f"Bearer {headers.get('x-api-key', '')}"
+            refusal = access.api_refusal(key, as_anthropic) and access.api_refusal(key, headers.get("authorization"))
         if refusal:
             raise refusal
 

@@ -1,7 +1,7 @@
-"""The routes of the OpenAI API, and their description at /docs."""
+"""The REST routes, and their description at /docs."""
 
-import json
 import time
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -9,10 +9,14 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
-from quantmesh_gateway.api.http_front import Front, error_response, json_response
-from quantmesh_gateway.api.openai.replies import Reply, error_body
+from quantmesh_gateway.api.answer import Answer
+from quantmesh_gateway.api.anthropic.replies import MessagesReply
+from quantmesh_gateway.api.anthropic.requests import CountRequest, MessagesRequest
+from quantmesh_gateway.api.http_front import Front, error_response, json_response, speaks_anthropic
+from quantmesh_gateway.api.infill import InfillReply, InfillRequest
+from quantmesh_gateway.api.openai.replies import Reply
 from quantmesh_gateway.api.openai.requests import (
     Body,
     ChatRequest,
@@ -20,20 +24,31 @@ from quantmesh_gateway.api.openai.requests import (
     DetokenizeRequest,
     TokenizeRequest,
 )
+from quantmesh_gateway.api.page.routes import add_page
+from quantmesh_gateway.api.responses.replies import ResponsesReply
+from quantmesh_gateway.api.responses.requests import ResponsesRequest
 from quantmesh_gateway.routing import access_log
-from quantmesh_gateway.routing.dispatch import Dispatcher, Pieces
+from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.joiner import Joiner
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, UnavailableError
 from quantmesh_protos.options import MeshOptions
-from quantmesh_protos.v1.inference_pb2 import Completion
 
 B = TypeVar("B", bound=Body)
 
+BODIES = (
+    ChatRequest,
+    CompletionRequest,
+    ResponsesRequest,
+    MessagesRequest,
+    CountRequest,
+    InfillRequest,
+    TokenizeRequest,
+    DetokenizeRequest,
+)
 _SCHEMAS = "#/components/schemas/{model}"
 _REFUSALS: dict[int | str, Json] = {
-    "4XX": {"description": "The request is at fault, or the queue is full. The body has OpenAI's `error` object."},
+    "4XX": {"description": "The request is at fault, or the queue is full. The body has the dialect's `error` object."},
     503: {"description": "The model is loading or has no worker, or the server is stopping."},
 }
 
@@ -55,19 +70,51 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
             raise InvalidArgumentError("the body should be a JSON object, sent as application/json")
         return await dispatcher.offload(len(data), kind.read, data), len(data)
 
-    def describe(model: Model) -> Json:
+    def describe(model: Model, request: Request) -> Json:
+        if speaks_anthropic(request.scope):
+            when, context = datetime.fromtimestamp(created, UTC).isoformat(), model.text.max_model_len
+            return {
+                "id": model.name,
+                "type": "model",
+                "display_name": model.name,
+                "created_at": when,
+                "max_input_tokens": context,
+            }
         common = {"object": "model", "created": created, "owned_by": "quantmesh"}
         return {"id": model.name, **common, "max_model_len": model.text.max_model_len}
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
     async def chat(request: Request) -> Response:
         """Answer a conversation."""
-        return _Answer(dispatcher, *await read(ChatRequest, request))
+        return Answer(dispatcher, *await read(ChatRequest, request), Reply)
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
     async def complete(request: Request) -> Response:
         """Continue one prompt or several."""
-        return _Answer(dispatcher, *await read(CompletionRequest, request))
+        return Answer(dispatcher, *await read(CompletionRequest, request), Reply)
+
+    @app.post("/v1/responses", openapi_extra=_takes(ResponsesRequest))
+    async def respond(request: Request) -> Response:
+        """Answer a conversation, in OpenAI's Responses dialect. Nothing is stored."""
+        return Answer(dispatcher, *await read(ResponsesRequest, request), ResponsesReply)
+
+    @app.post("/v1/messages", openapi_extra=_takes(MessagesRequest))
+    async def message(request: Request) -> Response:
+        """Answer a conversation, in Anthropic's dialect."""
+        return Answer(dispatcher, *await read(MessagesRequest, request), MessagesReply)
+
+    @app.post("/v1/messages/count_tokens", openapi_extra=_takes(CountRequest))
+    async def count_tokens(request: Request) -> Response:
+        """The tokens that the model would read for those messages."""
+        body, size = await read(CountRequest, request)
+        encoder = router.find(body.model).text.encoder
+        prompt = await dispatcher.offload(size, lambda: encoder.prompt(body.conversation()))
+        return json_response({"input_tokens": len(prompt.token_ids)})
+
+    @app.post("/infill", openapi_extra=_takes(InfillRequest))
+    async def infill(request: Request) -> Response:
+        """Fill the gap between a prefix and a suffix, as llama-server does."""
+        return Answer(dispatcher, *await read(InfillRequest, request), InfillReply)
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
@@ -93,12 +140,13 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
         )
 
     @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(describe, router.models))})
+    async def list_models(request: Request) -> Response:
+        kind = {"has_more": False} if speaks_anthropic(request.scope) else {"object": "list"}
+        return json_response({**kind, "data": [describe(model, request) for model in router.models]})
 
     @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        return json_response(describe(router.find(name)))
+    async def get_model(name: str, request: Request) -> Response:
+        return json_response(describe(router.find(name), request))
 
     @app.get("/health")
     async def health() -> Response:
@@ -113,11 +161,12 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
         return Response(await dispatcher.metrics.scrape(router, dispatcher.open), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.exception_handler(HTTPException)
-    async def misdirected(_: Request, problem: HTTPException) -> Response:
+    async def misdirected(request: Request, problem: HTTPException) -> Response:
         error = QuantmeshError(problem.detail)
         error.http_status = problem.status_code
-        return error_response(error, problem.headers)
+        return error_response(request.scope, error, problem.headers)
 
+    add_page(app, dispatcher)
     _complete_description(app.openapi(), bool(options.api_key))
     # Starlette's outermost layer would answer a fault in plain text, and `Front` takes its place.
     inner = app.build_middleware_stack().app  # type: ignore[attr-defined]
@@ -135,55 +184,8 @@ def _takes(body: type[Body]) -> Json:
 
 
 def _complete_description(description: Json, has_key: bool) -> None:
-    bodies: list[Any] = [
-        (b, "validation") for b in (ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
-    ]
+    bodies: list[Any] = [(body, "validation") for body in BODIES]
     description["components"] = {"schemas": models_json_schema(bodies, ref_template=_SCHEMAS)[1]["$defs"]}
     if has_key:
         description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         description["security"] = [{"key": []}]
-
-
-class _Answer(Response):
-    """A response that generates while it is being sent."""
-
-    def __init__(self, dispatcher: Dispatcher, request: CompletionRequest | ChatRequest, size: int) -> None:
-        super().__init__()
-        self._dispatcher, self._request, self._size = dispatcher, request, size
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dispatcher, request, record = self._dispatcher, self._request, scope["record"]
-        model = dispatcher.router.find(request.model)
-        reply, joiner = Reply(request, record.id, model.name, model.text.encoder), Joiner()
-        async with dispatcher.generate(model, request.generation_request(), self._size, record) as pieces:
-            if request.stream:
-                return await self._stream(reply, pieces, record, send)
-            size = 0
-            async for piece in pieces:
-                joiner.add(piece)
-                size += piece.ByteSize()
-            response = await dispatcher.offload(size, lambda: json_response(reply.whole(joiner.finish())))
-            await response(scope, receive, send)
-
-    async def _stream(self, reply: Reply, pieces: Pieces, record: access_log.Record, send: Send) -> None:
-        def encode(chunk: Json | None) -> bytes:
-            return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode() if chunk else b""
-
-        def event(piece: Completion) -> bytes:
-            return encode(reply.chunk(piece))
-
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        try:
-            async for piece in pieces:
-                data = (
-                    await self._dispatcher.offload(piece.ByteSize(), event, piece)
-                    if piece.prompt_logprobs
-                    else event(piece)
-                )
-                if data:
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-            last = reply.last_chunk()
-        except QuantmeshError as error:
-            last, record.status = error_body(error), str(error.http_status)
-        await send({"type": "http.response.body", "body": encode(last) + b"data: [DONE]\n\n"})

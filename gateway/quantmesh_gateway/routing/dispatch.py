@@ -126,6 +126,8 @@ class Dispatcher:
                             yield (piece := generation.advance(output))
                         if piece.finish_reason:
                             return
+                        if generation.diverted:
+                            break
             crashes += ran_alone
         raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
 

@@ -5,8 +5,10 @@ import contextlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
+from google.protobuf.json_format import MessageToDict
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -62,12 +64,31 @@ class Metrics:
                 family.remove_by_labels({"model": name})
         self._models = kept
 
+    async def overview(self, router: Router) -> dict[str, Any]:
+        """Describes the mesh for the page, which works out rates from two such descriptions."""
+        models = router.models
+        loads, stats = await _ask(router, models)
+
+        def count(name: str, model: Model) -> float:
+            return self._registry.get_sample_value(f"quantmesh_{name}_total", {"model": model.name}) or 0
+
+        described = [
+            {
+                "name": model.name,
+                "context": model.text.max_model_len,
+                "wanted": model.wanted,
+                "problem": model.problem,
+                "restarts": stats.restarts[model.name],
+                "replicas": [MessageToDict(load, True, True) for load in loads[model.name]],
+                "weights": MessageToDict(stats.weights[model.name], True),
+                **{name: count(name, model) for name in ("prompt_tokens", "generation_tokens", "prefix_cache_hits")},
+            }
+            for model in models
+        ]
+        return {"time": time.monotonic(), "models": described, "store_bytes": dict(stats.store_bytes)}
+
     async def scrape(self, router: Router, open_outputs: int) -> bytes:
-        models, stats = router.models, Stats()
-        asking = asyncio.gather(*map(_loads, models))
-        with contextlib.suppress(grpc.RpcError):  # its stats are left out while it restarts
-            stats = await router.ask_stats(_ASK_SECONDS)
-        loads = {model.name: each for model, each in zip(models, await asking, strict=True)}
+        loads, stats = await _ask(router, router.models)
         self.keep_only(loads)
         for family in self._by_model:
             for name in loads:
@@ -96,6 +117,14 @@ class Meter:
         self._last = now
         self._tokens.inc()
         record.output_tokens += 1
+
+
+async def _ask(router: Router, models: list[Model]) -> tuple[dict[str, list[Load]], Stats]:
+    """Asks each model's workers for their loads, and the controller for its stats."""
+    asking, stats = asyncio.gather(*map(_loads, models)), Stats()
+    with contextlib.suppress(grpc.RpcError):  # its stats are left out while it restarts
+        stats = await router.ask_stats(_ASK_SECONDS)
+    return {model.name: each for model, each in zip(models, await asking, strict=True)}, stats
 
 
 async def _loads(model: Model) -> list[Load]:

@@ -49,7 +49,7 @@ class Router:
         self._expected: set[str] = set()
         self._models: dict[str, Model | None] = {}  # None while it loads
         self._unusable: dict[str, str] = {}  # by name: why a model's text cannot be used
-        self._codecs: dict[str, PromptEncoder | str] = {}  # by text id; a string is such a reason
+        self._encoders: dict[str, PromptEncoder | str] = {}  # by text id; a string is such a reason
         self._logged = 0.0  # the time of the controller's last line that is in this log
         self._replicas: dict[str, ReplicaConnection] = {}  # by address
         self._retired: list[ReplicaConnection] = []
@@ -159,11 +159,11 @@ class Router:
                 logger.warning("%s", line.text)
 
     async def _update(self, controller: "controller_pb2_grpc.ControllerAsyncStub", table: Routes) -> None:
-        text_ids = {route.text_id for route in table.routes if route.text_id}
-        for text_id in text_ids - self._codecs.keys():
+        text_ids = {route.text_id: route.name for route in table.routes if route.text_id}
+        for text_id in text_ids.keys() - self._encoders.keys():
             text = await controller.GetText(GetTextRequest(text_id=text_id), metadata=keys.bearing(self.secret))
-            self._codecs[text_id] = await asyncio.to_thread(_open_encoder, text)
-        self._codecs = {text_id: self._codecs[text_id] for text_id in text_ids}
+            self._encoders[text_id] = await asyncio.to_thread(_open_encoder, text_ids[text_id], text)
+        self._encoders = {text_id: self._encoders[text_id] for text_id in text_ids}
 
         addresses = {address for route in table.routes for address in route.replicas}
         self._retired = [replica for replica in self._retired if not replica.task.done()]
@@ -177,7 +177,7 @@ class Router:
         self._models = dict.fromkeys(route.name for route in table.routes)
         self._unusable = {}
         for route in table.routes:
-            if isinstance(encoder := self._codecs.get(route.text_id), str):
+            if isinstance(encoder := self._encoders.get(route.text_id), str):
                 self._unusable[route.name] = encoder
             elif encoder:
                 text_of = ModelText(encoder, route.vocab_size, route.max_model_len)
@@ -186,10 +186,13 @@ class Router:
         self._changed()
 
 
-def _open_encoder(text: TextSpec) -> PromptEncoder | str:
+def _open_encoder(name: str, text: TextSpec) -> PromptEncoder | str:
     """Builds a model's encoder, or says what is wrong: one model's text must not hold up the others' routes."""
     try:
-        return PromptEncoder(text)
+        encoder = PromptEncoder(text)
+        for notice in encoder.chat_template.notices():
+            logger.warning("%s: %s", name, notice)
+        return encoder
     except Exception as error:  # the tokenizer's library raises nothing narrower
         logger.warning("A model's tokenizer cannot be used: %.300r", error)
         return f"{error!s:.300}"

@@ -12,7 +12,12 @@ from quantmesh_protos.request_json import parse_written_object
 Message = Mapping[str, Any]
 Json = dict[str, Any]
 
-SWITCHES = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message")  # fields of `Conversation`
+SWITCHES = (
+    "parallel_tool_calls",
+    "add_generation_prompt",
+    "continue_final_message",
+    "reasoning_effort",
+)  # fields of `Conversation`
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _ROLES = {"developer": "system", "function": "tool"}
 _CALL_KEYS = ("tool_calls", "function_call")
@@ -29,6 +34,7 @@ class Conversation:
     chat_template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,10 @@ class Detokenizer:
                 self._context, self._context_text = list(prompt[-size:]), text
                 break
 
+    @property
+    def in_character(self) -> bool:
+        return bool(self._pending) and self._pending_text().endswith(_UNFINISHED)
+
     def push(self, token_id: int) -> str:
         self._pending.append(token_id)
         text = self._pending_text()

@@ -7,18 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantmesh_gateway.text import grammar
-from quantmesh_gateway.text.call_parser import CallParser
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.detokenizer import Detokenizer
-from quantmesh_gateway.text.prompt_encoder import Prompt, PromptEncoder
-from quantmesh_gateway.text.stops import StopFilter, StopStrings
+from quantmesh_gateway.text.prompt_encoder import Input, Prompt, PromptEncoder
+from quantmesh_gateway.text.replies.parser import ReplyParser
+from quantmesh_gateway.text.replies.patterns import example
+from quantmesh_gateway.text.reply_text import ReplyText
+from quantmesh_gateway.text.stops import StopStrings
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.sampling import SamplingParams
-from quantmesh_protos.v1.inference_pb2 import Completion, TokenIds, ToolCall, Usage
+from quantmesh_protos.v1.inference_pb2 import Completion, TokenIds, Usage
 from quantmesh_protos.v1.worker_pb2 import Group, Output, Submit, Vocabulary
-
-Input = str | Sequence[int] | Conversation
 
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
 
@@ -52,6 +51,7 @@ class GenerationRequest:
     add_special_tokens: bool = True
     structure_name: str = "structured_outputs"  # for errors
     cache_salt: str = ""  # only requests with the same one share cached prefixes
+    split_reasoning: bool | None = None  # whether thoughts leave the content. None: as --reasoning-parser says
 
     @functools.cached_property
     def outputs(self) -> int:
@@ -69,15 +69,36 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
         params = params.model_copy(update={"logit_bias": dict.fromkeys(suppressed, -100.0) | (params.logit_bias or {})})
     if params.max_tokens and params.min_tokens > params.max_tokens:
         raise invalid("min_tokens", f"{params.min_tokens} is more than max_tokens, {params.max_tokens}")
-    prompts = []
+    budget, prompts = _thinking_budget(model, request, params), []
     for given in request.inputs:
-        prompts.append(model.encoder.prompt(given, request.add_special_tokens, model.max_model_len))
+        prompts.append(model.encoder.prompt(given, request.add_special_tokens, model.max_model_len, budget == 0))
         sampling.check_prompt(prompts[-1].token_ids, model.vocab_size, model.max_model_len)
-    rules = grammar.build(model.encoder, params.structured_outputs, prompts[0].tools, request.structure_name)
-    if rules and params.ignore_eos:
+    constraint = grammar.build(model.encoder, params.structured_outputs, prompts[0].reply, request.structure_name)
+    if constraint.grammar and params.ignore_eos:
         raise invalid("ignore_eos", "it cannot be combined with structured output or tools")
-    shared = Shared(model.encoder, prompts, params, rules, model.max_model_len, request.cache_salt)
+    shared = Shared(model.encoder, prompts, params, constraint, model.max_model_len, request.cache_salt)
+    split = request.split_reasoning
+    if split is None:
+        split = model.encoder.spec.reasoning_parser not in ("", "none")
+    # Content that is held to a schema is that and nothing else.
+    shared.splits_reasoning = split or bool(params.structured_outputs) or prompts[0].reply.tools.required
+    if not prompts[0].reply.channels or params.thinking_token_budget is not None:  # some models need their channel
+        shared.thinking_budget = budget
     return [Generation(shared, index) for index in range(len(prompts) * params.n)]
+
+
+def _thinking_budget(model: ModelText, request: GenerationRequest, params: SamplingParams) -> int | None:
+    chat, budget = request.inputs[0], params.thinking_token_budget
+    if budget is None:
+        declines = isinstance(chat, Conversation) and chat.reasoning_effort == "none"
+        return 0 if declines and params.logprobs is None else None
+    if not isinstance(chat, Conversation) or model.encoder.spec.reasoning_parser == "none":
+        raise invalid("thinking_token_budget", "it needs a chat, and a --reasoning-parser other than none")
+    if params.logprobs is not None:
+        raise invalid(
+            "thinking_token_budget", "it cannot be combined with logprobs, since no model scores the forced tokens"
+        )
+    return budget
 
 
 class Shared:
@@ -88,18 +109,22 @@ class Shared:
         encoder: PromptEncoder,
         prompts: Sequence[Prompt],
         params: SamplingParams,
-        rules: str = "",
+        constraint: grammar.Constraint = grammar.FREE,
         max_model_len: int = 0,
         cache_salt: str = "",
     ) -> None:
         self.encoder, self.prompts, self.params = encoder, prompts, params
+        self.types, self.splits_reasoning = constraint.types, False
+        self.thinking_budget: int | None = None
+        ends = () if params.ignore_eos else (*encoder.end_token_ids, *prompts[0].end_token_ids)
+        own = {"stop": (), "structured_outputs": None, "thinking_token_budget": None}  # no worker needs these
         self.stops = StopStrings(encoder, params.stop, params.skip_special_tokens)
         self.group = Group(
             id=secrets.randbits(63),
             prompts=[TokenIds(ids=prompt.token_ids) for prompt in prompts],
-            sampling=sampling.to_message(params.model_copy(update={"stop": (), "structured_outputs": None})),
-            end_token_ids=(*(() if params.ignore_eos else encoder.end_token_ids), *params.stop_token_ids),
-            grammar=rules,
+            sampling=sampling.to_message(params.model_copy(update=own)),
+            end_token_ids=(*ends, *params.stop_token_ids),
+            grammar=constraint.grammar,
             max_model_len=max_model_len,
             cache_salt=cache_salt,
         )
@@ -120,33 +145,36 @@ class Generation:
         encoder, params = shared.encoder, shared.params
         self.group, self.prompt_index = shared.group, index // params.n
         self.prompt = prompt = shared.prompts[self.prompt_index]
+        self.diverted = False  # it has added tokens of its own, so it must be aborted and submitted again
         self._shared, self._encoder, self._params, self._index = shared, encoder, params, index
         self._seed = _seed(params, index)
-        self._detokenizer = Detokenizer(encoder.tokenizer, prompt.token_ids, params.skip_special_tokens)
-        self._stops = StopFilter(self._shared.stops.strings)
-        self._calls: CallParser | None = None
-        self._markers: dict[int, str] = {}
-        if prompt.tools.functions:
-            form, opaque = encoder.call_format, encoder.opaque_tokens
-            self._calls = CallParser(form, prompt.tools, after_text=not params.structured_outputs)
-            self._markers = {opaque[marker]: marker for marker in form.markers if marker in opaque}
+        self._parser: ReplyParser | None = None
+        watches_thought = shared.splits_reasoning or shared.thinking_budget is not None
+        if prompt.reply.calls or (prompt.reply.thoughts and watches_thought):
+            self._parser = ReplyParser(
+                prompt.reply, shared.types, not shared.splits_reasoning, not params.structured_outputs
+            )
+        self._text = ReplyText(encoder, prompt, params, shared.stops, self._parser)
         self._tokens: list[int] = []
-        self._cached = 0
+        self._cached = self._reasoning_tokens = self._spent = 0  # the last is without the thought's opening
 
     def remaining(self, alone: bool = False) -> Submit:
         """Makes the message that runs the output, from the tokens that it already has."""
+        self.diverted = False
         return Submit(
             group=self.group.id, prompt=self.prompt_index, seed=self._seed, resumed_token_ids=self._tokens, alone=alone
         )
 
     def advance(self, output: Output) -> Completion:
         """Take the engine's next token. A stop string may finish the result while the engine still goes on."""
-        self._tokens.append(output.token_id)
-        piece = Completion(index=self._index, token_ids=[output.token_id], finish_reason=output.finish_reason)
-        self._write(piece, output.token_id)
+        piece, is_first = Completion(index=self._index, finish_reason=output.finish_reason), not self._tokens
+        self._add(piece, [output.token_id])
+        if not piece.finish_reason and (closing := self._forced_closing()):
+            self._add(piece, closing)
+            self.diverted = True
         if output.HasField("logprobs"):
             piece.logprobs.append(output.logprobs)
-        if len(self._tokens) == 1:
+        if is_first:
             self._cached = output.cached_tokens
             piece.MergeFrom(Completion(prompt_token_ids=self.prompt.token_ids, prompt=self.prompt.text))
             piece.prompt_logprobs.extend(output.prompt_logprobs)
@@ -155,32 +183,34 @@ class Generation:
                 each.token = self._encoder.token_bytes(each.token_id)
         if piece.finish_reason:
             counts = {"prompt_tokens": len(self.prompt.token_ids), "completion_tokens": len(self._tokens)}
-            piece.usage.CopyFrom(Usage(**counts, cached_tokens=self._cached))
+            piece.usage.CopyFrom(Usage(**counts, cached_tokens=self._cached, reasoning_tokens=self._reasoning_tokens))
         return piece
 
-    def _write(self, piece: Completion, token_id: int) -> None:
-        """Adds a token's text and tool calls to a piece.
+    @property
+    def _thinking(self) -> bool:
+        return bool(self._parser and self._parser.thinking)
 
-        Stop strings count in the content alone, so that they never cut a tool call.
-        """
-        ended, text, stops = piece.finish_reason, "", self._shared.stops
-        if token_id in self._markers:
-            text = self._detokenizer.flush() + self._markers[token_id]
-        elif token_id in stops.stand_ins:
-            text = self._detokenizer.flush() + stops.stand_ins[token_id]
-        elif ended != "stop" or self._params.include_stop_str_in_output:
-            text = self._detokenizer.push(token_id)
-        text += self._detokenizer.flush() if ended else ""
-        calls: list[ToolCall] = []
-        if self._calls:
-            text, calls = self._calls.push(text)
-            text += self._calls.flush() if ended else ""
-            piece.finish_reason = "tool_calls" if ended == "stop" and self._calls.calls else ended
-        text = self._stops.push(text, armed=len(self._tokens) > self._params.min_tokens)
-        if self._stops.stopped:
-            piece.finish_reason = "stop"
-            text += stops.spell(self._stops.match) if self._params.include_stop_str_in_output else ""
-        else:
-            text += self._stops.flush() if ended or calls else ""
-            piece.tool_calls.extend(calls)
-        piece.text = stops.hide(text)
+    def _add(self, piece: Completion, token_ids: list[int]) -> None:
+        was_thinking = self._thinking
+        self._tokens += token_ids
+        piece.token_ids.extend(token_ids)
+        self._text.write(piece, token_ids)
+        self._spent += was_thinking
+        if self._shared.splits_reasoning and (was_thinking or self._thinking):
+            self._reasoning_tokens += len(token_ids)
+
+    def _forced_closing(self) -> list[int]:
+        """The tokens that end a thought which has spent its budget, if the output has room for them and one more."""
+        budget, shape = self._shared.thinking_budget, self.prompt.reply
+        if (
+            budget is None
+            or not shape.thoughts
+            or not self._thinking
+            or self._spent < budget
+            or self._text.in_character
+        ):
+            return []
+        answer = "" if shape.calls else example(shape.thoughts.answer_opening)
+        closing = self._encoder.encode(shape.thoughts.closing + shape.thoughts.joint + answer, False)
+        room = self.group.max_model_len - len(self.prompt.token_ids)
+        return closing if len(self._tokens) + len(closing) < min(room, self._params.max_tokens or room) else []

@@ -1,19 +1,20 @@
 """Writes what a reply may be, structured output and tool calls, as a grammar in llguidance's dialect of Lark."""
 
+import dataclasses
 import json
-import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from quantmesh_gateway.text.call_formats import CallFormat, Marker, Parts
-from quantmesh_gateway.text.conversation import Json, ToolUse
+from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.replies.arguments import Types
+from quantmesh_gateway.text.replies.layout import reply_rules
+from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.sandbox import RefusedError
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_json
 
-_ANY_TEXT = "/(?s:.*)/"
 # Written out, because llguidance's own JSON has no \/ in its strings.
 _ANY_OBJECT = r"""object
 object: "{" GAP? (member ("," GAP? member)*)? "}"
@@ -28,60 +29,27 @@ SURROGATES: /\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}/"""
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
 
 
-def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, use: ToolUse, name: str) -> str:
-    """Writes the reply's grammar, or "" if it is free. `name` is what the caller calls `structure`."""
-    answer = _structured(encoder, structure, name) if structure else ""
-    if not use.functions:
-        return f"start: {answer}" if answer else ""
-    form = encoder.call_format
-    if sum(len(json.dumps(each.get("parameters"))) for each in use.functions.values()) > limits.GRAMMAR_BYTES:
+class Constraint(NamedTuple):
+    grammar: str  # empty if the reply is free
+    types: Mapping[str, Types]  # by function, where its arguments are not JSON
+
+
+FREE = Constraint("", {})
+
+
+def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, shape: ReplyShape, name: str) -> Constraint:
+    """Writes the reply's grammar. `name` is what the caller calls `structure`."""
+    answer, functions = _structured(encoder, structure, name) if structure else "", shape.tools.functions
+    if not functions and not (answer and shape.thoughts):
+        return Constraint(f"start: {answer}" if answer else "", {})
+    if sum(len(json.dumps(each.get("parameters"))) for each in functions.values()) > limits.GRAMMAR_BYTES:
         raise invalid("tools", f"the schemas may have {limits.GRAMMAR_BYTES:,} bytes in all")
-
-    def spell(parts: Parts, function: str = "") -> str:
-        return " ".join(
-            _marker(encoder, part) if isinstance(part, Marker) else _regex(part.replace("NAME", re.escape(function)))
-            for part in parts
-        )
-
-    calls = [f"{spell(form.head, key)} {_arguments(encoder, each)}" for key, each in use.functions.items()]
-    more = f"({spell(form.separator)} call)*" if use.parallel else ""
-    optional = "?" if form.marker_optional else ""
-    at_once = f"{_marker(encoder, form.marker)}{optional} calls"
-    if use.required:
-        start = at_once
-    elif answer:
-        start = f"answer | {at_once}"
-    else:
-        start = _after_text(encoder, form, use)
-    return "\n".join(
-        [
-            f"start: {start}",
-            f"calls: {spell(form.opening)} call {more} {spell(form.closing)}",
-            f"call: ({' | '.join(calls)}) {spell(form.tail)}",
-            f"answer: {answer}" if answer else "",
-        ]
-    )
-
-
-def _after_text(encoder: PromptEncoder, form: CallFormat, use: ToolUse) -> str:
-    """The start rule for any text, which may end in calls, and the rules that it needs."""
-    marker_id = encoder.opaque_tokens.get(form.marker)
-    others = sorted(set(encoder.opaque_tokens.values()) - {marker_id, *encoder.end_token_ids})
-    tagged = f"(TEXT? <[{','.join(map(str, others))}]>)*" if others else ""  # such as <think>
-    by_token = "" if marker_id is None else f"| TEXT? <[{marker_id}]> calls"
-    text, unmarked = _ANY_TEXT, ""
-    if form.marker_optional:
-        unmarked = "| calls"
-        head = form.head_pattern(f"(?:{'|'.join(map(re.escape, use.functions))})")
-        text += f" & ~{_regex(head + '(?s:.*)')}"
-    return (
-        f"{tagged} (TEXT? | spelled calls {by_token}) {unmarked}\n"
-        f"TEXT: {text}\nspelled[lazy]: TEXT {json.dumps(form.marker)}"
-    )
-
-
-def _marker(encoder: PromptEncoder, marker: str) -> str:
-    return f"<[{encoder.opaque_tokens[marker]}]>" if marker in encoder.opaque_tokens else json.dumps(marker)
+    names = {function: f"arguments_{at}" for at, function in enumerate(functions)}
+    written = {function: _arguments(encoder, shape, functions[function], rule) for function, rule in names.items()}
+    tags = set(encoder.opaque_tokens.values()) - set(encoder.end_token_ids)
+    lines = [reply_rules(shape, answer and "answer", names, tags), answer and f"answer: {answer}"]
+    lines += [rules for rules, _ in written.values()]
+    return Constraint("\n".join(lines), {function: types for function, (_, types) in written.items()})
 
 
 def _regex(pattern: str) -> str:
@@ -99,6 +67,8 @@ def _structured(encoder: PromptEncoder, structure: Mapping[str, Any], name: str)
         if not isinstance(schema := parse_json(name, value), dict):
             raise invalid(name, "a schema should be a JSON object")
         return _schema_rule(encoder, schema, name, "it")
+    if kind == "grammar":
+        return str(_compile(encoder, name, "it", len(value), "grammar_rule", value))
     if kind == "choice":  # as one terminal, since the parser can follow only so many alternatives
         rule = f"CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
     else:
@@ -107,8 +77,8 @@ def _structured(encoder: PromptEncoder, structure: Mapping[str, Any], name: str)
     return rule
 
 
-def _arguments(encoder: PromptEncoder, function: Json) -> str:
-    """Writes the rule for a function's arguments.
+def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: str) -> tuple[str, Types]:
+    """Defines the rule for a function's arguments.
 
     Unless the function is strict, its schema is enforced as far as it can be.
     """
@@ -117,13 +87,26 @@ def _arguments(encoder: PromptEncoder, function: Json) -> str:
     plain = isinstance(required, list) and not _COMBINING & schema.keys()
     if plain and isinstance(declared, dict) and all(str(key) in declared for key in required):
         schema["additionalProperties"] = False  # a function would not know what to do with others
-    strict = bool(function.get("strict"))
+    if shape.calls and shape.calls.sorts_keys:
+        schema = json.loads(json.dumps(schema, sort_keys=True))
+    strict, subject = bool(function.get("strict")), f"{function['name']}'s schema"
+
+    def write(schema: Json) -> tuple[str, Types]:
+        if not (form := shape.calls and shape.calls.parameters):
+            return f"{rule}: {_schema_rule(encoder, schema, 'tools', subject, lenient=not strict)}", {}
+        # A string may hold ordinary added tokens, such as <table>.
+        barred = {*encoder.special_tokens, *encoder.end_token_ids, *shape.speller.stand_ins}
+        tags = [token for token in encoder.opaque_tokens.values() if token not in barred]
+        job = ("parameter_rules", dataclasses.asdict(form), shape.speller.tokens, tags, rule, schema, not strict)
+        rules, types = _compile(encoder, "tools", subject, 0, *job)
+        return rules, types
+
     try:
-        return _schema_rule(encoder, schema, "tools", f"{function['name']}'s schema", lenient=not strict)
+        return write(schema)
     except InvalidArgumentError:  # too large or slow to compile, whichever keyword is left out
         if strict:
             raise
-        return _schema_rule(encoder, {"type": "object"}, "tools", "any object")
+        return write({"type": "object"})
 
 
 def _schema_rule(encoder: PromptEncoder, schema: Json, name: str, subject: str, lenient: bool = False) -> str:

@@ -1,21 +1,24 @@
 """Turns a prompt or a conversation into a model's token ids, and ids back into text."""
 
-import contextlib
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from tokenizers import Tokenizer
 
-from quantmesh_gateway.text import call_formats
-from quantmesh_gateway.text.conversation import Conversation, Json, ToolUse, plain_messages, plain_tools, tool_use
-from quantmesh_gateway.text.sandbox import RefusedError, Sandbox
-from quantmesh_gateway.text.special_tokens import ControlTokens, any_of, mark_values, restore_marks, unmark
+from quantmesh_gateway.text import infill
+from quantmesh_gateway.text.chat_template import ChatTemplate
+from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.infill import Infill
+from quantmesh_gateway.text.replies.shape import ReplyShape
+from quantmesh_gateway.text.sandbox import Sandbox
+from quantmesh_gateway.text.special_tokens import ControlTokens, any_of, unmark
 from quantmesh_protos import limits, sampling
-from quantmesh_protos.errors import InvalidArgumentError, invalid, too_long
+from quantmesh_protos.errors import InvalidArgumentError, too_long
 from quantmesh_protos.v1.model_pb2 import TextSpec
+
+Input = str | Sequence[int] | Conversation | Infill
 
 _CHUNK = 1 << 16  # characters
 # Byte-level vocabularies spell a printable byte as itself, and the others with the characters from U+0100 on.
@@ -29,30 +32,30 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Prompt:
     token_ids: Sequence[int]
     text: str | None = None  # None when it came as ids
-    tools: ToolUse = field(default_factory=ToolUse)
+    reply: ReplyShape = field(default_factory=ReplyShape)
+    end_token_ids: Sequence[int] = ()  # besides the model's own
 
 
 class PromptEncoder:
     """One model's tokenizer and chat template."""
 
-    def __init__(self, spec: TextSpec) -> None:
+    def __init__(self, spec: TextSpec, sandbox: Sandbox | None = None) -> None:
         self.spec = spec
         self.tokenizer = Tokenizer.from_str(spec.tokenizer_json)
         self.end_token_ids = tuple(spec.end_token_ids)
         self.defaults = sampling.given_fields(spec.sampling_defaults)
-        self.call_format = call_formats.format_of(spec.tool_template or spec.chat_template)
-        self.sandbox = Sandbox()
+        self.sandbox = sandbox or Sandbox()
         added = self.tokenizer.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
         self.special_spellings = any_of(self.special_tokens.values())
-        templates = "".join([spec.chat_template, spec.tool_template, *call_formats.SPELLED_TAGS])
-        self._controls = ControlTokens(self.tokenizer, templates, self.call_format.markers)
+        self._infill_tokens = {token.content: index for index, token in added.items() if token.content in infill.TOKENS}
         # Tokens that llguidance matches by their id, and never as text.
         self.opaque_tokens: dict[str, int] = {
             token.content: index
             for index, token in added.items()
             if token.special or (token.content.startswith("<") and token.content.endswith(">"))
         }
+        self.chat_template = ChatTemplate(spec, self.tokenizer, self.opaque_tokens, self.sandbox)
         probe = self.tokenizer.encode("a")
         # The BOS that the tokenizer puts before a text, if it does.
         self.bos: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
@@ -87,100 +90,34 @@ class PromptEncoder:
 
     def prompt(
         self,
-        given: str | Sequence[int] | Conversation,
+        given: Input,
         add_special_tokens: bool = True,
         max_model_len: int | None = None,
+        skip_thought: bool = False,
     ) -> Prompt:
         """Makes a prompt of any input. A conversation has one BOS if the template or the tokenizer asks for it."""
         if isinstance(given, str):
             return Prompt(self.encode(given, add_special_tokens, max_model_len), given)
-        if not isinstance(given, Conversation):
-            return Prompt(given)
-        marked, tools = self._render(given)
-        text = marked if self.spec.parse_special_tokens else unmark(marked)
-        ids = self.encode(text, False, max_model_len)
-        if text != marked and self._controls.breaks_any(marked):
-            ids = self._controls.encode(marked)
-        return Prompt(ids if ids[:1] == self.bos else self.bos + ids, text, tools)
-
-    def _render(self, chat: Conversation) -> tuple[str, ToolUse]:
-        """Renders a conversation.
-
-        The text has marks where the request spells a control token; see `special_tokens.py`.
-        """
-        messages, functions = plain_messages(chat.messages), plain_tools(chat.tools)
-        tools, extra = tool_use(chat, functions), chat.chat_template_kwargs or {}
-        source = (functions and self.spec.tool_template) or self.spec.chat_template
-        if not source:
-            raise InvalidArgumentError(
-                "this model has no chat template; give one with --chat-template, or use completions"
+        if isinstance(given, Conversation):
+            marked, reply = self.chat_template.render(given, skip_thought)
+            text = marked if self.spec.parse_special_tokens else unmark(marked)
+            ids = self._encode_marked(text, marked, self.chat_template.controls, max_model_len)
+            return Prompt(ids if ids[:1] == self.bos else self.bos + ids, text, reply)
+        if isinstance(given, Infill):
+            marked = given.render(self._infill_tokens, self._infill_controls.mark_spellings)
+            ids = self._encode_marked(unmark(marked), marked, self._infill_controls, max_model_len)
+            return Prompt(
+                self.bos * add_special_tokens + ids, unmark(marked), end_token_ids=[*self._infill_tokens.values()]
             )
-        if chat.continue_final_message and chat.add_generation_prompt:
-            raise invalid("continue_final_message", "it cannot be combined with add_generation_prompt")
-        if not isinstance(extra, dict) or {"messages", "tools"} & extra.keys():
-            raise invalid("chat_template_kwargs", "give an object, without messages or tools")
-        if self.call_format.short_ids:
-            call_formats.shorten_ids(messages)
-        spelled_out = not call_formats.shows_tools(source) and bool(functions or "tool" not in source)
-        given = messages, tools.functions if spelled_out else functions, extra
-        fill = functools.partial(self._fill, chat, source, spelled_out)
-        if self.spec.parse_special_tokens:
-            return fill(*given), tools
-        lightly, fully = (self._mark(m, *given) for m in (self._controls.mark_spellings, self._controls.mark_fragments))
-        text = fill(*lightly)
-        if fully != lightly:
-            # A template that looks for a tag in a message may miss it among so many marks, and write something else.
-            with contextlib.suppress(InvalidArgumentError):
-                if unmark(safer := fill(*fully)) == unmark(text):
-                    text = safer
-        return text, tools
+        return Prompt(given)
 
-    def _mark(
-        self, mark: Callable[[str], str], messages: list[Json], functions: Mapping[str, Json], extra: Mapping[str, Any]
-    ) -> tuple[list[Json], Json, Json]:
-        try:
-            return (
-                [self._controls.mark_message(message, mark) for message in messages],
-                {name: mark_values(function, mark) for name, function in functions.items()},
-                {name: mark_values(value, mark) for name, value in extra.items()},
-            )
-        except RecursionError:
-            raise InvalidArgumentError("the conversation is nested too deep, or contains itself") from None
+    def _encode_marked(self, text: str, marked: str, controls: ControlTokens, max_model_len: int | None) -> list[int]:
+        ids = self.encode(text, False, max_model_len)  # which also refuses what is too long, or not Unicode
+        return controls.encode(marked) if text != marked and controls.breaks_any(marked) else ids
 
-    def _fill(
-        self,
-        chat: Conversation,
-        source: str,
-        spelled_out: bool,
-        messages: list[Json],
-        functions: Mapping[str, Json],
-        extra: Mapping[str, Any],
-    ) -> str:
-        """Runs the template. `spelled_out`: it knows nothing of tools, so they go into the messages."""
-        if spelled_out:
-            messages, functions = call_formats.spell_out_tools(messages, functions), {}
-        variables = {
-            **self.spec.special_tokens,
-            "add_generation_prompt": chat.add_generation_prompt is not False and not chat.continue_final_message,
-            "documents": None,
-            **extra,
-            "messages": messages,
-            "tools": [{"type": "function", "function": each} for each in functions.values()] or None,
-        }
-        try:
-            text = restore_marks(self.sandbox.run("render", source, variables, 2 * limits.BODY_BYTES))
-        except RefusedError as error:
-            raise InvalidArgumentError(f"the chat template {unmark(str(error))}") from None
-        return _cut_after(text, messages[-1]["content"]) if chat.continue_final_message else text
-
-
-def _cut_after(text: str, last: str) -> str:
-    """Cuts a rendered chat after its last message. A template may have trimmed the message."""
-    kept = next((each for each in (last.lstrip(), last.strip()) if each and each in text), None)
-    if kept is None:
-        raise invalid("continue_final_message", "the last message is empty, or the chat template leaves it out")
-    start = text.rindex(last.strip())
-    return text[: start + len(kept if text.startswith(kept, start) else last.strip())]
+    @functools.cached_property
+    def _infill_controls(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer, "".join(self._infill_tokens), ())
 
 
 def _token_bytes(tokenizer: Tokenizer, before: list[int], token_id: int) -> bytes:

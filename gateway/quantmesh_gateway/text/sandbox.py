@@ -21,6 +21,10 @@ class RefusedError(Exception):
     pass
 
 
+class TooComplexError(RefusedError):
+    pass
+
+
 class Sandbox:
     """Runs jobs in child processes. Children start when they are needed, and stay for the next job."""
 
@@ -46,7 +50,7 @@ class Sandbox:
             finally:
                 self._idle.append(child) if reply.endswith(b"\n") else _end([child])
         if not reply.endswith(b"\n"):
-            raise RefusedError(
+            raise TooComplexError(
                 f"is too complex: it may take {limits.SANDBOX_SECONDS} s and {limits.SANDBOX_BYTES >> 20} MiB"
             )
         problem, result = json.loads(reply)

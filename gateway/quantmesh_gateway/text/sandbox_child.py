@@ -4,6 +4,7 @@ python -m quantmesh_gateway.text.sandbox_child SECONDS BYTES
 """
 
 import functools
+import importlib
 import json
 import resource
 import signal
@@ -18,18 +19,19 @@ from quantmesh_gateway.text import template
 _STACK_BYTES = 1 << 20  # less than any thread of a worker has, so what compiles here compiles there
 
 
-def _in_schemas(name: str, *arguments: Any) -> Any:
-    from quantmesh_gateway.text import schemas  # most children only ever render
-
+def _on_small_stack(module: str, name: str, *arguments: Any) -> Any:
+    job = getattr(importlib.import_module(f"quantmesh_gateway.text.{module}"), name)  # most children only ever render
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(getattr(schemas, name), *arguments).result()
+        return thread.submit(job, *arguments).result()
 
 
 _JOBS: dict[str, Callable[..., Any]] = {
     "render": template.render,
-    "check_rule": functools.partial(_in_schemas, "check_rule"),
-    "schema_rule": functools.partial(_in_schemas, "schema_rule"),
+    "check_rule": functools.partial(_on_small_stack, "schemas", "check_rule"),
+    "schema_rule": functools.partial(_on_small_stack, "schemas", "schema_rule"),
+    "grammar_rule": functools.partial(_on_small_stack, "schemas", "grammar_rule"),
+    "parameter_rules": functools.partial(_on_small_stack, "replies.parameters", "parameter_rules"),
 }
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import regex
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
 
 Json = dict[str, Any]
 _Keyword = tuple[Json, str, Any]  # a schema, one of its keys, and the value
@@ -32,6 +32,16 @@ def check_rule(rule: str) -> None:
         raise ValueError(f"cannot be enforced: {problem}")
     if _is_stuck(rule):
         raise ValueError("cannot be enforced: no text matches it")
+
+
+def grammar_rule(text: str) -> str:
+    """The body of a rule for a grammar in GBNF or in Lark."""
+    try:
+        lark = text if gbnf_to_lark.is_lark_syntax(text) else gbnf_to_lark.gbnf_to_lark(text + "\n")
+    except Exception as error:  # the converter raises nothing narrower
+        raise ValueError(f"is neither Lark with a start rule nor GBNF with a root rule: {error}") from None
+    check_rule(rule := f"%lark {{\n{lark}\n}}")
+    return rule
 
 
 def schema_rule(schema: Json, lenient: bool) -> str:

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
+from google.protobuf.json_format import ParseDict
 
 from quantmesh_infer.control import cluster, shares
 from quantmesh_infer.control.deployment import Deployment
@@ -32,7 +33,7 @@ from quantmesh_protos.v1.controller_pb2 import (
     Stats,
     WatchRoutesRequest,
 )
-from quantmesh_protos.v1.model_pb2 import TextSpec
+from quantmesh_protos.v1.model_pb2 import TextSpec, WeightSummary
 
 _STATE, _ROOMS = "models", "rooms"
 _KEPT_LOG_LINES = 32
@@ -214,6 +215,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
     async def GetStats(self, request: GetStatsRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Stats:
         return Stats(
             restarts={name: each.restarts for name, each in self.serving.items()},
+            weights={name: ParseDict(each.weights, WeightSummary()) for name, each in self.serving.items()},
             store_bytes={place.host: size for place, size in await self.loaders.survey()},
         )
 

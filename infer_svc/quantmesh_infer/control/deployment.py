@@ -5,6 +5,8 @@ import uuid
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self
 
+from google.protobuf.json_format import MessageToDict
+
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions, ModelOptions
 from quantmesh_protos.v1.loader_pb2 import Loaded, LoadRequest
@@ -26,6 +28,7 @@ class Deployment:
     passed_through: bool = False  # workers read the checkpoint itself, so each start needs a load to check it
     text: bytes = b""  # a `TextSpec`, until it is in Ray's store
     text_id: str = ""  # its digest, by which gateways ask for it
+    weights: dict[str, Any] = field(default_factory=dict)  # a `WeightSummary`
     entries: dict[str, str] = field(default_factory=dict)  # by node, so that a restart needs no loader or checkpoint
     vocab_size: int = 0
     max_model_len: int = 0  # that the gateways admit
@@ -44,6 +47,7 @@ class Deployment:
         if not self.version:
             self.version, self.revision = loaded.version, loaded.revision
             self.passed_through = loaded.passed_through
+            self.weights = MessageToDict(loaded.weights)
             self.text = loaded.text.SerializeToString(deterministic=True)
             self.text_id = hashlib.sha256(self.text).hexdigest()
         elif loaded.version != self.version:

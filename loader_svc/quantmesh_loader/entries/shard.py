@@ -15,7 +15,7 @@ from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
 from quantmesh_loader.load_options import Target
 from quantmesh_protos.entry import ALIGNMENT
-from quantmesh_protos.v1.model_pb2 import Manifest
+from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 
 _BAND_WEIGHTS = 1 << 20  # bounds the memory that a thread needs, and keeps its temporaries in cache
 _MAX_THREADS = 8
@@ -49,8 +49,26 @@ def describe(checkpoint: Checkpoint, target: Target, *own_notices: str) -> Manif
         notices.append("The model runs in bfloat16, which rounds its F16 weights; --dtype float32 keeps them exact")
     settings = json.dumps(checkpoint.quantization.values)
     return Manifest(
-        spec=checkpoint.spec, dtype=checkpoint.dtype, quantization=settings, notices=[*notices, *own_notices]
+        spec=checkpoint.spec,
+        dtype=checkpoint.dtype,
+        quantization=settings,
+        notices=[*notices, *own_notices],
+        layers=_layers(checkpoint),
     )
+
+
+def _layers(checkpoint: Checkpoint) -> list[WeightSummary.Layer]:
+    formats: dict[int | None, dict[str, set[str]]] = {}
+    for spec in checkpoint.tensor_specs:
+        if spec.name in checkpoint.matrices and spec.name in checkpoint.tensors:
+            formats.setdefault(spec.layer, {}).setdefault(spec.role, set()).add(checkpoint.tensors[spec.name].format)
+    return [
+        WeightSummary.Layer(
+            name="" if layer is None else str(layer),
+            formats={role: ", ".join(sorted(each)) for role, each in roles.items()},
+        )
+        for layer, roles in formats.items()
+    ]
 
 
 def plan_shard(file: str, contents: Contents) -> Manifest.Shard:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from quantmesh_loader.load_options import LoadOptions
 from quantmesh_loader.progress import Report
 from quantmesh_loader.readers.gguf import text as gguf_text
 from quantmesh_loader.readers.hf import text as hf_text
@@ -11,6 +12,9 @@ from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import TextOptions
 from quantmesh_protos.v1.model_pb2 import TextSpec
+
+# Programs that were written for these find a model's thoughts in the content. With vLLM, it served any architecture.
+_SERVED_BY_FIRST_RELEASE = "llama mistral mixtral qwen2 qwen3 qwen3_moe phi phi-msft phi3 gemma2 gemma3_text".split()
 
 
 def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
@@ -47,6 +51,15 @@ def apply_overrides(own: TextSpec, options: TextOptions, report: Report) -> Text
     if options.chat_template is not None:
         text.chat_template, text.tool_template = _read_template(options.chat_template), ""
     text.parse_special_tokens = options.parse_special_tokens
+    return text
+
+
+def for_serving(own: TextSpec, options: LoadOptions, architecture: str, report: Report) -> TextSpec:
+    """Applies the overrides, and settles how replies are parsed."""
+    text = apply_overrides(own, options.text, report)
+    is_older = architecture in _SERVED_BY_FIRST_RELEASE or options.target.engine == "vllm"
+    text.reasoning_parser = options.text.reasoning_parser or ("" if is_older else "auto")
+    text.tool_call_parser = options.text.tool_call_parser
     return text
 
 

@@ -84,6 +84,7 @@ class Loaded(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     PASSED_THROUGH_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The entry's folder."""
     reused: _builtins.bool
@@ -102,6 +103,8 @@ class Loaded(_message.Message):
     def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The manifest's."""
 
+    @_builtins.property
+    def weights(self) -> _model_pb2.WeightSummary: ...
     def __init__(
         self,
         *,
@@ -112,10 +115,11 @@ class Loaded(_message.Message):
         version: _builtins.str = ...,
         revision: _builtins.str = ...,
         passed_through: _builtins.bool = ...,
+        weights: _model_pb2.WeightSummary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices", "passed_through", b"passed_through", "path", b"path", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices", "passed_through", b"passed_through", "path", b"path", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -681,6 +681,8 @@ class TextSpec(_message.Message):
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     PARSE_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     SUPPRESSED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    REASONING_PARSER_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
     tokenizer_json: _builtins.str
     """A serialized `tokenizers.Tokenizer`. Its post-processor adds BOS where the checkpoint asks for that."""
     tokenizer_problem: _builtins.str
@@ -691,6 +693,10 @@ class TextSpec(_message.Message):
     """For requests with tools, where the checkpoint has a separate template for them."""
     parse_special_tokens: _builtins.bool
     """The option of that name."""
+    reasoning_parser: _builtins.str
+    """The option of that name. Empty: thoughts are recognized, and stay in the content unless a request says otherwise."""
+    tool_call_parser: _builtins.str
+    """The option of that name. Empty: "auto"."""
     @_builtins.property
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What a template may name: "bos_token", "eos_token" and the like, each with its text."""
@@ -719,14 +725,86 @@ class TextSpec(_message.Message):
         sampling_defaults: _inference_pb2.SamplingParams | None = ...,
         parse_special_tokens: _builtins.bool = ...,
         suppressed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        reasoning_parser: _builtins.str = ...,
+        tool_call_parser: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "parse_special_tokens", b"parse_special_tokens", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_template", b"tool_template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "parse_special_tokens", b"parse_special_tokens", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_call_parser", b"tool_call_parser", "tool_template", b"tool_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TextSpec: _TypeAlias = TextSpec  # noqa: Y015
+
+@_typing.final
+class WeightSummary(_message.Message):
+    """How a model's weights are stored, for people."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Layer(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class FormatsEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.str
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.str = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        NAME_FIELD_NUMBER: _builtins.int
+        FORMATS_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        """Its number, or empty for what is outside the layers."""
+        @_builtins.property
+        def formats(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+            """Of its matrices, by role."""
+
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            formats: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["formats", b"formats", "name", b"name"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BYTES_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    bytes: _builtins.int
+    """Of all ranks together."""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WeightSummary.Layer]: ...
+    def __init__(
+        self,
+        *,
+        bytes: _builtins.int = ...,
+        layers: _abc.Iterable[Global___WeightSummary.Layer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "layers", b"layers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightSummary: _TypeAlias = WeightSummary  # noqa: Y015
 
 @_typing.final
 class Manifest(_message.Message):
@@ -859,6 +937,7 @@ class Manifest(_message.Message):
     NOTICES_FIELD_NUMBER: _builtins.int
     PASSED_THROUGH_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
     layout_version: _builtins.int
     source: _builtins.str
     """The model as the user named it."""
@@ -886,6 +965,8 @@ class Manifest(_message.Message):
     def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the user should know about how the checkpoint was read."""
 
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WeightSummary.Layer]: ...
     def __init__(
         self,
         *,
@@ -899,10 +980,11 @@ class Manifest(_message.Message):
         notices: _abc.Iterable[_builtins.str] | None = ...,
         passed_through: _builtins.bool = ...,
         version: _builtins.str = ...,
+        layers: _abc.Iterable[Global___WeightSummary.Layer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layout_version", b"layout_version", "notices", b"notices", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

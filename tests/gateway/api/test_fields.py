@@ -70,8 +70,9 @@ def unknown_fields(annotation, honoured, path=""):
     ("params", "body"), [(chat_create_params, ChatRequest), (completion_create_params, CompletionRequest)]
 )
 def test_every_field_of_the_official_client_has_a_class(params, body):
-    assert unknown_fields(params.CompletionCreateParamsStreaming, body.model_fields) == []
-    assert unknown_fields(params.CompletionCreateParamsStreaming, body.model_fields.keys() - {"seed"}) == ["seed"]
+    honoured = set(body.model_fields)
+    assert unknown_fields(params.CompletionCreateParamsStreaming, honoured) == []
+    assert unknown_fields(params.CompletionCreateParamsStreaming, honoured - {"seed"}) == ["seed"]
     assert not IGNORED & REFUSED.keys()
     assert not body.model_fields.keys() & (IGNORED | REFUSED.keys())
 
@@ -86,13 +87,11 @@ def test_a_nested_field_is_refused_by_name(path):
 @pytest.mark.parametrize(
     ("name", "value", "neutral"),
     [
-        ("grammar", 'root ::= "a"', ""),
         ("mirostat", 2, 0),
         ("typical_p", 0.9, 1.0),
         ("dry_multiplier", 0.8, 0.0),
         ("t_max_predict_ms", 100, -1),
         ("lora", [{"id": 0, "scale": 1}], []),
-        ("thinking_token_budget", 0, -1),
         ("verbosity", "low", "medium"),
     ],
 )
@@ -113,6 +112,9 @@ def test_a_field_is_refused_unless_it_asks_for_nothing(kind, name, value, neutra
         ({"n_predict": -1}, {"max_tokens": None}),
         ({"n_predict": -1, "max_completion_tokens": 40}, {"max_tokens": 40}),
         ({"max_completion_tokens": 40}, {"max_tokens": 40}),
+        ({"grammar": 'root ::= "a"'}, {"structured_outputs": {"grammar": 'root ::= "a"'}}),
+        ({"grammar": "", "thinking_token_budget": -1}, {}),
+        ({"reasoning_budget_tokens": 5}, {"thinking_token_budget": 5}),
         ({"n_cmpl": 2}, {"n": 2}),
         ({"repeat_penalty": 1.1, "repeat_last_n": -1}, {"repetition_penalty": 1.1}),
         ({"repeat_last_n": 64}, {}),

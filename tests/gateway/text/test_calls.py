@@ -3,17 +3,12 @@
 import json
 
 import pytest
-from tokenizers import AddedToken, Tokenizer
 
 from quantmesh import QuantmeshError
-from quantmesh.outputs import collect
 from quantmesh_gateway.text.conversation import Conversation, plain_messages
-from quantmesh_gateway.text.generation import GenerationRequest, ModelText, plan
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
-from quantmesh_infer.engine.grammars import Grammars
-from quantmesh_protos.v1.model_pb2 import TextSpec
-from quantmesh_protos.v1.worker_pb2 import Output
+from quantmesh_gateway.text.generation import GenerationRequest, plan
 from tests.support import tiny
+from tests.support.replies import USER, model_of, template, written
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [
@@ -25,52 +20,41 @@ CALLS = [("weather", ARGUMENTS), ("weather.now", "{}")]
 ONE, TWO = (f'{{"name": "{name}", "arguments": {arguments}}}' for name, arguments in CALLS)
 HERMES = f"<tool_call>\n{ONE}\n</tool_call>\n<tool_call>\n{TWO}\n</tool_call>"
 LLAMA = f"{ONE}; {TWO}".replace("arguments", "parameters")
-USER = [{"role": "user", "content": "Hi"}]
-END = tiny.SPECIALS.index("</s>")
+REAL = {"[ARGS]": "unsloth-mistral-Devstral-Small-2507", "[CALL_ID]": "Mistral-Small-3.2-24B-Instruct-2506"}
 
 
-def model_with(sign, markers_are_tokens=True):
-    tokenizer = Tokenizer.from_str(tiny.tokenizer_json())
-    if markers_are_tokens:
-        tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"])
-        tokenizer.add_tokens([AddedToken(text) for text in ("<tool_call>", "</tool_call>", "<think>", "</think>")])
-    template = f"{{{{ tools | tojson }}}}{{# {sign} #}}{{{{ messages | tojson }}}}" if sign else tiny.TEMPLATE
-    spec = TextSpec(tokenizer_json=tokenizer.to_str(), chat_template=template, end_token_ids=[END])
-    return ModelText(PromptEncoder(spec), 340, 4000)
+def model_with(parser, markers_are_tokens=True):
+    """Unless it is a real one, its template shows everything as JSON."""
+    if parser in REAL:
+        return model_of(template(REAL[parser]), None if markers_are_tokens else "")
+    tags = "[TOOL_CALLS][ARGS][CALL_ID]<|python_tag|><tool_call></tool_call><think></think>"
+    source = "{{ tools | tojson }}{{ messages | tojson }}" if parser else tiny.TEMPLATE
+    return model_of(source, tags if markers_are_tokens else "", reasoning_parser="", tool_call_parser=parser)
 
 
-def reply(model, text, ending="stop", sampling=None, **options):
+def reply(model, text, ending="stop", **options):
     """None if the grammar would not let a model write that."""
-    [generation] = plan(model, GenerationRequest([Conversation(USER, **{"tools": TOOLS} | options)], sampling or {}))
-    tokens = model.encoder.encode(text) + [END] * (ending == "stop")
-    if generation.group.grammar:
-        matcher = Grammars(model.vocabulary()).start(generation.group.grammar)
-        assert not matcher.get_error()
-        if matcher.validate_tokens(tokens) < len(tokens):
-            return None
-    endings = [""] * (len(tokens) - 1) + [ending]
-    pieces = [generation.advance(Output(token_id=t, finish_reason=e)) for t, e in zip(tokens, endings, strict=True)]
-    [output] = collect(pieces, False).outputs
-    assert len({call["id"] for call in output.tool_calls}) == len(output.tool_calls)
-    return output.text, [tuple(call["function"].values()) for call in output.tool_calls], output.finish_reason
+    if output := written(model, text, ending, **{"tools": TOOLS} | options):
+        return output.text, [tuple(call["function"].values()) for call in output.tool_calls], output.finish_reason
+    return None
 
 
 @pytest.mark.parametrize("tokens", [True, False])
 @pytest.mark.parametrize(
-    ("sign", "text"),
+    ("parser", "text"),
     [
-        ("<tool_call>", HERMES),
-        ("<tool_call>", HERMES.replace("\n", "")),
+        ("hermes", HERMES),
+        ("hermes", HERMES.replace("\n", "")),
         ("", HERMES),
-        ("<|start_header_id|>", LLAMA),
-        ("<|python_tag|>", f"<|python_tag|>{LLAMA}"),
-        ("[TOOL_CALLS]", f'[TOOL_CALLS] [{ONE[:-1]}, "id": "abcDEF123"}}, {TWO}]'),
+        ("llama3_json", LLAMA),
+        ("llama3_json", f"<|python_tag|>{LLAMA}"),
+        ("mistral", f'[TOOL_CALLS] [{ONE[:-1]}, "id": "abcDEF123"}}, {TWO}]'),
         ("[ARGS]", f"[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]weather.now[ARGS]{{}}"),
         ("[CALL_ID]", "".join(f"[TOOL_CALLS]{name}[CALL_ID]abcDEF123[ARGS]{given}" for name, given in CALLS)),
     ],
 )
-def test_each_format_gives_its_calls(sign, text, tokens):
-    model = model_with(sign, tokens)
+def test_each_format_gives_its_calls(parser, text, tokens):
+    model = model_with(parser, tokens)
     for choice in ("auto", "required"):
         assert reply(model, text, tool_choice=choice) == ("", CALLS, "tool_calls")
     if text != LLAMA:
@@ -84,18 +68,18 @@ def test_each_format_gives_its_calls(sign, text, tokens):
 
 def test_json_that_is_no_call_stays_content():
     for text in ('{"name": "Bob", "parameters": {}}', '{"name": "weather"}', f"Like so: {LLAMA}"):
-        assert reply(model_with("<|python_tag|>"), text) == (text, [], "stop")
+        assert reply(model_with("llama3_json"), text) == (text, [], "stop")
 
 
 def test_tool_choice_none_and_named():
-    model, named = model_with("<tool_call>"), {"type": "function", "function": {"name": "weather.now"}}
+    model, named = model_with("hermes"), {"type": "function", "function": {"name": "weather.now"}}
     assert reply(model, HERMES, tool_choice="none") == (HERMES, [], "stop")
     assert reply(model, f"<tool_call>{TWO}</tool_call>", tool_choice=named) == ("", CALLS[1:], "tool_calls")
     assert reply(model, f"<tool_call>{ONE}</tool_call>", tool_choice=named) is None
 
 
 def test_thoughts_stops_and_limits_around_calls():
-    model = model_with("<tool_call>")
+    model = model_with("hermes")
     assert reply(model, f"<think>Hm</think>\n{HERMES}") == ("<think>Hm</think>", CALLS, "tool_calls")
     assert reply(model, f"a ci{HERMES}", sampling={"stop": "city"}) == ("a ci", CALLS, "tool_calls")
     assert reply(model, HERMES[:52], "length") == ("", [("weather", '{"city"')], "length")
@@ -103,7 +87,7 @@ def test_thoughts_stops_and_limits_around_calls():
 
 
 def test_with_a_response_format_a_reply_is_either_that_or_calls():
-    model, sampling = model_with("<tool_call>", False), {"structured_outputs": {"json": CITY}}
+    model, sampling = model_with("hermes", False), {"structured_outputs": {"json": CITY}}
     assert reply(model, '{"city": "<tool_call>"}', sampling=sampling) == ('{"city": "<tool_call>"}', [], "stop")
     assert reply(model, HERMES, sampling=sampling) == ("", CALLS, "tool_calls")
     assert reply(model, "Hello", sampling=sampling) is None
@@ -116,9 +100,9 @@ HISTORY = [
 ]
 
 
-@pytest.mark.parametrize(("sign", "id_length"), [("<tool_call>", 6), ("[TOOL_CALLS]", 9)])
-def test_a5_replayed_arguments_reach_the_template_as_a_mapping(sign, id_length):
-    _, asked, answered = json.loads(model_with(sign).encoder.prompt(Conversation(HISTORY)).text.removeprefix("null"))
+@pytest.mark.parametrize(("parser", "id_length"), [("hermes", 6), ("mistral", 9)])
+def test_a5_replayed_arguments_reach_the_template_as_a_mapping(parser, id_length):
+    _, asked, answered = json.loads(model_with(parser).encoder.prompt(Conversation(HISTORY)).text.removeprefix("null"))
     [call] = asked["tool_calls"]
     assert call["function"]["arguments"] == json.loads(ARGUMENTS)
     assert (call["id"], len(call["id"])) == (answered["tool_call_id"], id_length)
@@ -126,7 +110,7 @@ def test_a5_replayed_arguments_reach_the_template_as_a_mapping(sign, id_length):
 
 def replayed(arguments):
     call = {"id": "call_1", "function": {"name": "weather", "arguments": arguments}}
-    text = model_with("<tool_call>").encoder.prompt(Conversation([{"role": "assistant", "tool_calls": [call]}])).text
+    text = model_with("hermes").encoder.prompt(Conversation([{"role": "assistant", "tool_calls": [call]}])).text
     return json.loads(text.removeprefix("null"))[0]["tool_calls"][0]["function"]["arguments"]
 
 
@@ -148,7 +132,7 @@ def test_arguments_that_no_model_here_wrote_are_refused(arguments):
 
 
 def test_allowed_tools_narrow_the_calls_and_not_the_prompt():
-    model = model_with("<tool_call>")
+    model = model_with("hermes")
     for mode, free in (("auto", ("Hello", [], "stop")), ("required", None)):
         choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
         assert reply(model, f"<tool_call>{TWO}</tool_call>", tool_choice=choice) == ("", CALLS[1:], "tool_calls")
@@ -158,7 +142,7 @@ def test_allowed_tools_narrow_the_calls_and_not_the_prompt():
 
 
 def test_an_end_token_among_the_stop_strings_does_not_cost_a_call():
-    model, sampling = model_with("<tool_call>"), {"stop": ["</s>"]}
+    model, sampling = model_with("hermes"), {"stop": ["</s>"]}
     assert reply(model, HERMES, sampling=sampling) == ("", CALLS, "tool_calls")
     assert reply(model, "Hi <tool ", sampling=sampling) == ("Hi <tool ", [], "stop")
 

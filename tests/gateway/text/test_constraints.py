@@ -148,7 +148,8 @@ def test_the_bounds_of_machine_types_work(kind, least, most):
         ({"regex": "a{2,1}"}, "invalid repetition count range"),
         ({"regex": r"a[^\s\S]"}, "no text matches it"),
         ({"json": {"enum": [2**53 + 1]}}, "9007199254740993 in enum has too many digits"),
-        ({"grammar": 'root ::= "a"'}, "grammar is not supported"),
+        ({"grammar": "root ::= other"}, "neither Lark.*nor GBNF"),
+        ({"structural_tag": "a"}, "structural_tag is not supported"),
     ],
 )
 def test_a_refusal_comes_before_any_output_and_gives_the_cause(structure, cause):

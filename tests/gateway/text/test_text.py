@@ -12,6 +12,7 @@ from quantmesh import QuantmeshError, SamplingParams
 from quantmesh.outputs import collect
 from quantmesh_gateway.api.openai.replies import Reply, error_body
 from quantmesh_gateway.api.openai.requests import CompletionRequest
+from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.generation import Generation, GenerationRequest, ModelText, Shared, plan
 from quantmesh_gateway.text.joiner import Joiner
@@ -147,8 +148,10 @@ def scored_completion(name, prompt, output, **fields):
         step.MergeFrom(Output(prompt_logprobs=scores))
         pieces.append(generation.advance(step))
         joiner.add(pieces[-1])
-    [whole] = Reply(request, "", "", encoder).whole(joiner.finish())["choices"]
-    chunks = [chunk["choices"][0]["logprobs"] for chunk in map(Reply(request, "", "", encoder).chunk, pieces)]
+    model = Model("", ModelText(encoder, 1000, 100), [], 1, "")
+    [whole] = Reply(request, "", model).whole(joiner.finish())["choices"]
+    events = map(Reply(request, "", model).events, pieces)
+    chunks = [json.loads(event.removeprefix("data:"))["choices"][0]["logprobs"] for event in events]
     assert {key: [each for chunk in chunks for each in chunk[key]] for key in whole["logprobs"]} == whole["logprobs"]
     return whole["text"], list(zip(whole["logprobs"]["tokens"], whole["logprobs"]["text_offset"], strict=True))
 
@@ -234,7 +237,7 @@ def test_g12_templates_render_as_in_transformers():
         ("", "no chat template"),
         ("{% for %}", "template is broken"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.__class__.mro() }}", "unsafe"),
     ],
 )
 def test_g12_a_template_that_fails_leaves_completions_working(source, message):

@@ -30,7 +30,7 @@ def test_safetensors_and_gguf_match_transformers(tmp_path, name):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
     expected = tiny.logits(folder)
     assert error(folder, expected) < MATCH
-    described, _ = inspection.inspect(ModelOptions(model=folder), print)
+    described, *_ = inspection.inspect(ModelOptions(model=folder), print)
     with loading.entry(folder) as stored:
         assert described["memory_bytes"] == pytest.approx(stored.manifest.shards[0].size, rel=0.01)
     rounded = loading.logits(folder, quantization="int8", **EXACT)  # a rounding may change one token's experts

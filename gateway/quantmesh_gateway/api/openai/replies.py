@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from quantmesh_gateway.api.answer import event
 from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest
+from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_gateway.text.text_offsets import Offsets, prompt_offsets
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall
@@ -56,15 +57,14 @@ class _TextScores:
 
 
 class Reply:
-    def __init__(
-        self, request: CompletionRequest | ChatRequest, request_id: str, model: str, encoder: PromptEncoder
-    ) -> None:
-        self._request, self._encoder = request, encoder
+    def __init__(self, request: CompletionRequest | ChatRequest, request_id: str, model: Model) -> None:
+        self._request, self._encoder = request, model.text.encoder
+        self._with_reasoning = not isinstance(request, ChatRequest) or request.include_reasoning is not False
         self._chat = isinstance(request, ChatRequest)
         self._only_echoes = isinstance(request, CompletionRequest) and request.only_echoes
         self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
         prefix = "chatcmpl" if self._chat else "cmpl"
-        self._head = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model.name}
         self._scores: dict[int, _TextScores] = {}  # by index
         self._echoed: dict[int, list[_Scored]] = {}  # by prompt
         self._usage: Counter[str] = Counter()
@@ -77,13 +77,15 @@ class Reply:
                 place["prompt_logprobs"] = [None, *map(_by_id, result.prompt_logprobs)]
         return body
 
-    def chunk(self, piece: Completion) -> Json | None:
-        if piece.text or piece.finish_reason or piece.prompt_token_ids or piece.logprobs or piece.tool_calls:
-            return self._chunk([self._choice(piece)], None)
-        return None
+    def events(self, piece: Completion) -> str:
+        said = piece.text or piece.tool_calls or (piece.reasoning_content and self._with_reasoning)
+        if said or piece.finish_reason or piece.prompt_token_ids or piece.logprobs:
+            return event(self._chunk([self._choice(piece)], None))
+        return ""
 
-    def last_chunk(self) -> Json | None:
-        return self._chunk([], self._total()) if self._with_usage else None
+    def last_events(self, error: QuantmeshError | None) -> str:
+        last = error_body(error) if error else self._chunk([], self._total()) if self._with_usage else None
+        return f"{event(last) if last else ''}data: [DONE]\n\n"
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
         kind = "chat.completion.chunk" if self._chat else "text_completion"
@@ -92,11 +94,13 @@ class Reply:
     def _total(self) -> Json:
         prompt, output = self._usage["prompt"], self._usage["output"]
         counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
-        return {**counts, "prompt_tokens_details": {"cached_tokens": self._usage["cached"]}}
+        details = {"completion_tokens_details": {"reasoning_tokens": self._usage["reasoning"]}} if self._chat else {}
+        return {**counts, **details, "prompt_tokens_details": {"cached_tokens": self._usage["cached"]}}
 
     def _choice(self, piece: Completion) -> Json:
         if piece.finish_reason:
             self._usage["output"] += 0 if self._only_echoes else piece.usage.completion_tokens
+            self._usage["reasoning"] += piece.usage.reasoning_tokens
             if piece.index % (self._request.n or 1) == 0:  # a prompt counts once
                 self._usage.update(prompt=piece.usage.prompt_tokens, cached=piece.usage.cached_tokens)
         request = self._request
@@ -111,6 +115,8 @@ class Reply:
         stream = bool(self._request.stream)
         message: Json = {"role": "assistant"} if piece.prompt_token_ids else {}
         message["content"] = piece.text or (None if piece.tool_calls else "")
+        if piece.reasoning_content and self._with_reasoning:
+            message["reasoning_content"] = message["reasoning"] = piece.reasoning_content
         if piece.tool_calls:
             message["tool_calls"] = [_call(call, stream) for call in piece.tool_calls]
         scores = [

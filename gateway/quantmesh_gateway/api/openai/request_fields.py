@@ -17,10 +17,8 @@ class Refusal(NamedTuple):
 _LEAVE_OUT = "leave it out"
 _CUT_OFF = "use temperature, top_p, top_k or min_p"
 _PENALIZE = "use repetition_penalty, presence_penalty or frequency_penalty"
-_CONSTRAIN = "use response_format with a JSON schema, or structured_outputs with a regex or a choice"
 _LIMIT = "use max_tokens or stop"
-_THINK_LESS = "use max_tokens, or chat_template_kwargs to turn thinking off"
-_THINKING_STAYS = "a model's thinking stays in the content"
+_THINK_LESS = "use thinking_token_budget or reasoning_effort"
 _TOKEN_IDS = "gRPC and the Python client return token ids"
 _SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 
@@ -31,7 +29,6 @@ REFUSED = {
     "functions": Refusal("use tools", ([],)),
     "modalities": Refusal("only text is generated", (["text"],)),
     "moderation": Refusal(_LEAVE_OUT),
-    "suffix": Refusal("write the model's fill-in-the-middle tokens in the prompt", ("",)),
     "verbosity": Refusal("ask for the length in a message", ("medium",)),
     "web_search_options": Refusal("offer a search function in tools"),
     # vLLM
@@ -40,9 +37,7 @@ REFUSED = {
     "chat_template": Refusal("start the server with --chat-template"),
     "documents": Refusal("give them in chat_template_kwargs", ([],)),
     "ec_transfer_params": Refusal(_LEAVE_OUT, ({},)),
-    "guided_grammar": Refusal(_CONSTRAIN),
     "guided_whitespace_pattern": Refusal(_LEAVE_OUT),
-    "include_reasoning": Refusal(_THINKING_STAYS, (True,)),
     "kv_transfer_params": Refusal(_LEAVE_OUT, ({},)),
     "length_penalty": Refusal("there is no beam search", (1,)),
     "logits_processors": Refusal("use logit_bias or structured_outputs", ([],)),
@@ -54,7 +49,6 @@ REFUSED = {
     "return_token_offsets": Refusal("use echo with logprobs", (False,)),
     "return_tokens_as_token_ids": Refusal(_TOKEN_IDS, (False,)),
     "structural_tag": Refusal("use tools or response_format"),
-    "thinking_token_budget": Refusal(_THINK_LESS, (-1,)),
     "truncate_prompt_tokens": Refusal("shorten the prompt; /tokenize counts its tokens"),
     "use_beam_search": Refusal("use n for several outputs", (False,)),
     "vllm_xargs": Refusal(_LEAVE_OUT, ({},)),
@@ -63,7 +57,6 @@ REFUSED = {
     "adaptive_target": Refusal(_CUT_OFF, (-1,)),
     "dry_multiplier": Refusal(_PENALIZE, (0,)),
     "dynatemp_range": Refusal(_CUT_OFF, (0,)),
-    "grammar": Refusal(_CONSTRAIN, ("",)),
     "grammar_lazy": Refusal("a constraint holds from the first token, and tools need no trigger", (False,)),
     "lora": Refusal("merge the adapter into the model", ([],)),
     "min_keep": Refusal(_CUT_OFF, (0, 1)),
@@ -73,15 +66,13 @@ REFUSED = {
     "parse_special": Refusal("a prompt's special tokens are always read; give messages for plain text", (True,)),
     "post_sampling_probs": Refusal("logprobs are the model's own, before sampling", (False,)),
     "preserved_tokens": Refusal("set skip_special_tokens to false", ([],)),
-    "reasoning_budget_tokens": Refusal(_THINK_LESS, (-1,)),
+    "reasoning_budget_message": Refusal(_LEAVE_OUT, ("",)),
     "reasoning_control": Refusal(_THINK_LESS, (False,)),
-    "reasoning_format": Refusal(_THINKING_STAYS, ("none", "auto")),
     "response_fields": Refusal(_LEAVE_OUT, ([],)),
     "return_tokens": Refusal(_TOKEN_IDS, (False,)),
     "samplers": Refusal("their order is fixed; leave it out", (_SAMPLERS, "edskypmxt")),  # its default
     "t_max_predict_ms": Refusal(_LIMIT, (-1, 0)),
     "tfs_z": Refusal(_CUT_OFF, (1,)),
-    "thinking_budget_tokens": Refusal(_THINK_LESS, (-1,)),
     "top_n_sigma": Refusal(_CUT_OFF, (-1, 0)),
     "typical_p": Refusal(_CUT_OFF, (1,)),
     "with_pieces": Refusal("use return_token_strs", (False,)),
@@ -108,8 +99,10 @@ INERT = {
     "they only tune something that is refused": """
         adaptive_decay dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers dynatemp_exponent
         grammar_triggers media_io_kwargs mirostat_eta mirostat_tau mm_payload mm_processor_kwargs
-        reasoning_budget_end_tag reasoning_budget_end_tags reasoning_budget_message reasoning_budget_start_tag
         return_mm_kwargs routed_experts_prompt_start truncation_side xtc_threshold
+    """.split(),
+    "the tags of a thought come from its format": """
+        reasoning_budget_end_tag reasoning_budget_end_tags reasoning_budget_start_tag
     """.split(),
     "the context never shifts": ["n_discard", "n_keep"],
     "decoding adds no spaces": ["spaces_between_special_tokens"],
@@ -117,7 +110,7 @@ INERT = {
 }
 
 
-def check_fields(undeclared: Mapping[str, Any]) -> None:
+def check_fields(undeclared: Mapping[str, Any], refused: Mapping[str, Refusal], prefix: str = "") -> None:
     for name, value in undeclared.items():
-        if name in REFUSED and value is not None and value not in REFUSED[name].neutral:
-            raise invalid(name, f"it is not supported; {REFUSED[name].advice}")
+        if name in refused and value is not None and value not in refused[name].neutral:
+            raise invalid(prefix + name, f"it is not supported; {refused[name].advice}")

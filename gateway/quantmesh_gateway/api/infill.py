@@ -1,0 +1,62 @@
+"""llama-server's /infill."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from quantmesh_gateway.api.answer import event
+from quantmesh_gateway.api.openai.replies import error_body
+from quantmesh_gateway.api.openai.requests import SingleOutputBody
+from quantmesh_gateway.routing.router import Model
+from quantmesh_gateway.text.conversation import Json
+from quantmesh_gateway.text.generation import GenerationRequest
+from quantmesh_gateway.text.infill import Infill
+from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.v1.inference_pb2 import Completion
+
+
+class ExtraFile(BaseModel):
+    filename: str = "tmp"
+    text: str
+
+
+class InfillRequest(SingleOutputBody):
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[list[ExtraFile], Field(fail_fast=True)] | None = None
+    prompt: str | None = Field(default=None, description="Follows the prefix.")
+    n_predict: int | None = Field(
+        default=None, ge=-1, description="As max_tokens; -1 is no limit, and 0 only fills the cache."
+    )
+
+    def generation_request(self) -> GenerationRequest:
+        files = [(each.filename, each.text) for each in self.input_extra or ()]
+        gap = Infill(self.input_prefix + (self.prompt or ""), self.input_suffix, files, "input_suffix")
+        return self._single_request(gap, max_tokens=1 if self.max_tokens == 0 else self.max_tokens)
+
+
+class InfillReply:
+    def __init__(self, request: InfillRequest, _: str, model: Model) -> None:
+        self._model, self._is_silent = model.name, request.max_tokens == 0
+
+    def whole(self, results: Sequence[Completion]) -> Json:
+        [piece] = results
+        body = {"index": 0, "content": "" if self._is_silent else piece.text, "stop": bool(piece.finish_reason)}
+        if not piece.finish_reason:
+            return body
+        return body | {
+            "model": self._model,
+            "stop_type": "word" if piece.stop_string else "limit" if piece.finish_reason == "length" else "eos",
+            "stopping_word": piece.stop_string,
+            "tokens_predicted": 0 if self._is_silent else piece.usage.completion_tokens,
+            "tokens_evaluated": piece.usage.prompt_tokens,
+            "tokens_cached": piece.usage.cached_tokens,
+            "truncated": False,
+        }
+
+    def events(self, piece: Completion) -> str:
+        return event(self.whole([piece])) if piece.text or piece.finish_reason else ""
+
+    def last_events(self, error: QuantmeshError | None) -> str:
+        return event(error_body(error)) if error else ""

@@ -1,0 +1,1 @@
+"""The page at /: a chat, and a view of the mesh."""

@@ -1,0 +1,1 @@
+"""OpenAI's Responses dialect. Nothing is stored between requests."""

@@ -1,0 +1,182 @@
+"""The body of a request to /v1/responses, and its meaning as a conversation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from quantmesh_gateway.api.openai.request_fields import Refusal, check_fields
+from quantmesh_gateway.api.openai.requests import SingleOutputBody
+from quantmesh_gateway.text.conversation import Conversation, Json
+from quantmesh_gateway.text.generation import GenerationRequest
+from quantmesh_protos.errors import invalid
+
+_Objects = Annotated[list[Json], Field(fail_fast=True)]
+_STATELESS = "nothing is stored here, so send the whole conversation as input"
+_REFUSED_REASONING = {
+    "mode": Refusal("use reasoning.effort", ("standard",)),
+    "context": Refusal("the chat template decides which earlier thoughts the model sees", ("auto",)),
+}
+_TEXT_PARTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
+_THOUGHT_PARTS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}
+
+
+class Reasoning(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    effort: str | None = None
+    summary: str | None = Field(default=None, description="There are no summaries: the whole thought is returned.")
+
+
+class TextFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    definition: Json | None = Field(default=None, alias="schema")
+
+
+class Text(BaseModel):
+    format: TextFormat | None = None
+    verbosity: str | None = Field(default=None, description="Only medium.")
+
+
+class ResponsesRequest(SingleOutputBody):
+    refused = {  # noqa: RUF012
+        **SingleOutputBody.refused,
+        "previous_response_id": Refusal(_STATELESS),
+        "conversation": Refusal(_STATELESS),
+        "prompt": Refusal(_STATELESS),
+        "background": Refusal("use stream", (False,)),
+        "context_management": Refusal("shorten the input yourself", ([],)),
+        "image": Refusal("only text is generated"),
+        "truncation": Refusal("shorten the input yourself", ("disabled",)),
+        "top_logprobs": Refusal("use /v1/chat/completions", (0,)),
+    }
+
+    input: str | _Objects = Field(examples=["Hello"])
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: _Objects | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+    include: Annotated[list[str], Field(fail_fast=True)] | None = None
+    metadata: dict[str, str] | None = None
+    chat_template_kwargs: Json | None = None
+
+    def generation_request(self) -> GenerationRequest:
+        if "message.output_text.logprobs" in (self.include or ()):
+            raise invalid("include", "logprobs are not supported; use /v1/chat/completions")
+        check_fields((self.reasoning and self.reasoning.model_extra) or {}, _REFUSED_REASONING, "reasoning.")
+        if self.text and self.text.verbosity not in (None, "medium"):
+            raise invalid("text.verbosity", "it is not supported; ask for the length in a message")
+        return self._single_request(self._conversation(), max_tokens=self._agreed("max_output_tokens", "max_tokens"))
+
+    def functions(self) -> dict[str, tuple[str | None, Json]]:
+        """Each function's namespace and definition, by the name that the model knows it by."""
+        found: dict[str, tuple[str | None, Json]] = {}
+        for tool in self.tools or ():
+            is_group = tool.get("type") == "namespace" and isinstance(tool.get("tools"), list)
+            namespace = tool.get("name") if is_group else None
+            for each in tool["tools"] if is_group else [tool]:
+                if not isinstance(each, dict) or each.get("type") != "function":
+                    kind = each.get("type") if isinstance(each, dict) else each
+                    raise invalid("tools", f"the type {kind!r:.40} is not supported; only function is")
+                if (name := _full_name(each.get("name"), namespace, "tools")) in found:
+                    raise invalid("tools", f"two are named {name:.130}")
+                descriptions: list[Any] = [tool.get("description") if is_group else None, each.get("description")]
+                if all(isinstance(text, str) for text in descriptions):  # templates know nothing of namespaces
+                    found[name] = namespace, each | {"description": "\n".join(descriptions)}
+                else:
+                    found[name] = namespace, each
+        return found
+
+    def _own_structure(self) -> dict[str, Json]:
+        form = self.text and self.text.format
+        if not form or form.type == "text":
+            return {}
+        if form.type == "json_schema" and form.definition is None:
+            raise invalid("text.format", "json_schema needs a schema")
+        return {"text.format": {"json": form.definition} if form.type == "json_schema" else {"json_object": True}}
+
+    def _conversation(self) -> Conversation:
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        for at, item in enumerate(items):
+            _add_item(messages, item, f"input[{at}]")
+        if not messages:
+            raise invalid("input", "give a string, or a list of at least one item")
+        tools = [
+            {"function": {"name": name} | {key: each.get(key) for key in ("description", "parameters", "strict")}}
+            for name, (_, each) in self.functions().items()
+        ]
+        effort = self.reasoning.effort if self.reasoning else None
+        choice = _choice(self.tool_choice)
+        return Conversation(
+            messages, tools, choice, self.parallel_tool_calls, self.chat_template_kwargs, reasoning_effort=effort
+        )
+
+
+def _full_name(name: Any, namespace: Any, field: str) -> str:
+    if not isinstance(name, str):
+        raise invalid(field, "a function has no name")
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _choice(given: Any) -> Any:
+    """Puts a `tool_choice` in the form that a chat has."""
+    if not isinstance(given, dict):
+        return given
+    if given.get("type") == "allowed_tools" and isinstance(tools := given.get("tools"), list):
+        return {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": given.get("mode"), "tools": list(map(_choice, tools))},
+        }
+    if given.get("type") != "function":
+        raise invalid("tool_choice", f"the type {given.get('type')!r:.40} is not supported; only function is")
+    return {"function": {"name": _full_name(given.get("name"), given.get("namespace"), "tool_choice")}}
+
+
+def _add_item(messages: list[Json], item: Json, field: str) -> None:
+    """Adds an input item. The items of one reply, its thought, its text and its calls, make one message."""
+
+    def reply(*unless: str) -> Json:
+        if not messages or messages[-1]["role"] != "assistant" or any(messages[-1].get(key) for key in unless):
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    match item.get("type") or "message":
+        case "message" if not isinstance(item.get("role"), str):
+            raise invalid(field, "a message has no role")
+        case "message" if item["role"] == "assistant":
+            reply("content", "tool_calls")["content"] = _text(item.get("content"), _TEXT_PARTS, field)
+        case "message":
+            messages.append({"role": item["role"], "content": _text(item.get("content"), _TEXT_PARTS, field)})
+        case "reasoning":  # another server's may be encrypted, and then only its summary can be read
+            if thought := _text(item.get("content") or item.get("summary"), _THOUGHT_PARTS, field):
+                reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+        case "function_call":
+            function = {
+                "name": _full_name(item.get("name"), item.get("namespace"), field),
+                "arguments": item.get("arguments"),
+            }
+            reply().setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": function})
+        case "function_call_output":
+            output = _text(item.get("output"), _TEXT_PARTS, field)
+            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
+        case kind:
+            raise invalid(field, f"an item of type {kind!r:.40} is not supported")
+
+
+def _text(content: Any, keys: dict[str, str], field: str) -> str:
+    """Joins a content's parts. `keys` has the key of the text, by a part's type."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content if isinstance(content, list) else [{}]:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if not isinstance(kind, str) or kind not in keys:
+            raise invalid(field, f"a part of type {kind!r:.40} is not supported; only text is")
+        if not isinstance(text := part.get(keys[kind]), str):
+            raise invalid(field, f"a part has no {keys[kind]}")
+        texts.append(text)
+    return "\n".join(texts)

@@ -1,0 +1,128 @@
+"""Drives an engine in this process, for any number of callers."""
+
+import collections
+import contextlib
+import functools
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from quantmesh_gateway.text.generation import Generation, ModelText
+from quantmesh_infer.engine.grammars import Grammars
+from quantmesh_infer.engine.interface import Engine
+from quantmesh_infer.engine.request_group import RequestGroup
+from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.failures import check_output
+from quantmesh_protos.v1.inference_pb2 import Completion
+from quantmesh_protos.v1.worker_pb2 import Output
+
+_Inbox = collections.deque[tuple[Generation, Output]]
+
+
+@dataclass(frozen=True)
+class _Running:
+    group: RequestGroup
+    inbox: _Inbox  # of its caller
+
+
+class Driver:
+    """Whoever waits for a token runs the next step, and leaves the others' tokens in their inboxes.
+
+    No lock is held between two pieces, so a stream that is left unread holds up nothing.
+    """
+
+    def __init__(self, engine: Engine, text: ModelText) -> None:
+        self._engine: Engine | None = engine
+        self._text = text
+        self._lock = threading.Lock()
+        self._running: dict[Generation, _Running] = {}
+        self._left: list[Generation] = []  # a stream may be collected while the lock is held, so it only notes them
+        self._unsubmitted: dict[Generation, None] = {}
+
+    def run(self, requests: Sequence[Sequence[Generation]]) -> Generator[tuple[Generation, Completion], None, None]:
+        """Yields the pieces of all outputs, as they come. Closing it aborts those that have not finished."""
+        inbox: _Inbox = collections.deque()
+        unfinished = {generation for generations in requests for generation in generations}
+        try:
+            with self._locked() as engine:
+                for generations in requests:
+                    running = _Running(RequestGroup(generations[0].group, engine.vocab_size), inbox)
+                    self._running |= dict.fromkeys(generations, running)
+                    self._unsubmitted |= dict.fromkeys(generations)
+            while unfinished:
+                with self._locked() as engine:
+                    generation, piece = self._next_piece(engine, inbox)
+                if piece.finish_reason:
+                    unfinished.remove(generation)
+                yield generation, piece
+        finally:
+            self._left += unfinished
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._drop_left()
+                finally:
+                    self._lock.release()
+
+    @contextlib.contextmanager
+    def idle_engine(self) -> Iterator[Engine]:
+        """Gives the engine with no request in it. Open streams go on afterwards, from where they are."""
+        with self._locked() as engine:
+            for generation in list(self._running):
+                self._withdraw(engine, generation)
+                self._unsubmitted[generation] = None
+            yield engine
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        with self._lock:
+            self._engine = None
+            yield
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[Engine]:
+        with self._lock:
+            if self._engine is None:
+                raise QuantmeshError("this LLM is closed; make a new one")
+            self._drop_left()
+            yield self._engine
+
+    def _drop_left(self) -> None:
+        while self._left:
+            generation = self._left.pop()
+            self._running.pop(generation, None)
+            self._unsubmitted.pop(generation, None)
+            if self._engine:
+                self._engine.abort(generation)
+
+    def _next_piece(self, engine: Engine, inbox: _Inbox) -> tuple[Generation, Completion]:
+        while not inbox:
+            for generation in [each for each in self._unsubmitted if self._running[each].inbox is inbox]:
+                del self._unsubmitted[generation]
+                group, submit = self._running[generation].group, generation.remaining()
+                matcher = self._grammars.start(group.grammar, submit.resumed_token_ids) if group.grammar else None
+                engine.add(generation, group, submit, matcher)
+            for key, output in engine.step():
+                generation = cast(Generation, key)
+                self._running[generation].inbox.append((generation, output))
+        generation, output = inbox.popleft()
+        piece = generation.advance(check_output(output))
+        if piece.finish_reason or generation.diverted:
+            self._withdraw(engine, generation)
+        if piece.finish_reason:
+            del self._running[generation]
+        elif generation.diverted:
+            self._unsubmitted[generation] = None
+        return generation, piece
+
+    def _withdraw(self, engine: Engine, generation: Generation) -> None:
+        """Takes an output out of the engine, with the tokens that it has not yet read."""
+        engine.abort(generation)
+        inbox = self._running[generation].inbox
+        for _ in range(len(inbox)):
+            if (waiting := inbox.popleft())[0] is not generation:
+                inbox.append(waiting)
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._text.vocabulary())

@@ -1,0 +1,67 @@
+"""Chats with a model that writes what a test tells it to, if the grammar lets it."""
+
+import functools
+import re
+
+from tokenizers import AddedToken, Tokenizer
+
+from quantmesh.outputs import collect
+from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.generation import GenerationRequest, ModelText, plan
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.sandbox import Sandbox
+from quantmesh_infer.engine.grammars import Grammars
+from quantmesh_protos.v1.model_pb2 import TextSpec
+from quantmesh_protos.v1.worker_pb2 import Output
+from tests.support import converter, tiny
+
+TEMPLATES = converter.SOURCE / "models/templates"
+END = tiny.SPECIALS.index("</s>")
+USER = [{"role": "user", "content": "Hi"}]
+# What real vocabularies have as single tokens: barred tags are special, and most others are plain added tokens.
+_SPECIAL = re.compile(r"<[|\uff5c][^<>\s{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\uff5cDSML\uff5c")
+_ADDED = re.compile(r"</?(?:\w+[:|])?(?:think|tool_calls?|tool_response|arg_key|arg_value)(?::\w+)?>")
+_SANDBOX = Sandbox()  # shared, since a child takes a while to start
+
+
+def template(name):
+    return (TEMPLATES / f"{name}.jinja").read_text()
+
+
+def model_of(source, tags=None, **spec):
+    """Its vocabulary has a token for each tag in `tags`, or else in the template."""
+    tokenizer, tags = Tokenizer.from_str(tiny.tokenizer_json()), source if tags is None else tags
+    tokenizer.add_special_tokens(sorted(set(_SPECIAL.findall(tags))))
+    tokenizer.add_tokens([AddedToken(tag) for tag in sorted(set(_ADDED.findall(tags)))])
+    spec = {"reasoning_parser": "auto", "special_tokens": {"bos_token": "<s>", "eos_token": "</s>"}} | spec
+    text = TextSpec(tokenizer_json=tokenizer.to_str(), chat_template=source, end_token_ids=[END], **spec)
+    return ModelText(PromptEncoder(text, _SANDBOX), tokenizer.get_vocab_size(), 20_000)
+
+
+@functools.cache
+def real_model(name, **spec):
+    return model_of(template(name), **spec)
+
+
+def start(model, messages=USER, sampling=None, split=None, **options):
+    [generation] = plan(
+        model, GenerationRequest([Conversation(messages, **options)], sampling or {}, split_reasoning=split)
+    )
+    return generation
+
+
+def written(model, text, ending="stop", **options):
+    """The output for a text. None if the grammar would not let a model write that."""
+    generation = start(model, **options)
+    tokens = model.encoder.encode(text) + [END] * (ending == "stop")
+    if generation.group.grammar:
+        matcher = Grammars(model.vocabulary()).start(generation.group.grammar)
+        assert not matcher.get_error()
+        said = tokens[: -1 if ending == "stop" else None]
+        if matcher.try_consume_tokens(said) < len(said) or (ending == "stop" and not matcher.is_accepting()):
+            return None
+    endings = [""] * (len(tokens) - 1) + [ending]
+    pieces = [generation.advance(Output(token_id=t, finish_reason=e)) for t, e in zip(tokens, endings, strict=True)]
+    [output] = collect(pieces, False).outputs
+    assert len({call["id"] for call in output.tool_calls}) == len(output.tool_calls)
+    return output
