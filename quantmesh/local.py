@@ -35,20 +35,24 @@ def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
     return settled, notices
 
 
-def _open_entry(options: ModelOptions, store: str | None, max_bytes: int | None = None) -> tuple[Entry, Loaded]:
-    """Runs the loader, and shows its progress."""
+def _open_entries(
+    options: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack
+) -> tuple[Entry, Entry | None, Loaded]:
+    """Runs the loader, and shows its progress. Gives the model's entry, and any draft model's."""
     with LoadJob(options, store, max_bytes) as job, LoadProgress() as show:
         for event in job.events():
             if event.HasField("progress"):
                 show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
-        return Entry(Path(event.loaded.path)), event.loaded
+        loaded = event.loaded
+        draft = held.enter_context(Entry(Path(loaded.draft_path))) if loaded.draft_path else None
+        return held.enter_context(Entry(Path(loaded.path))), draft, loaded
 
 
 def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tuple[int, bool]:
     """Fills the store for the device that the model would run on. Gives the entry's size, and whether it was there."""
     options, notices = _choose_device(options)
-    entry, loaded = _open_entry(options, store, max_bytes)
-    with entry:
+    with contextlib.ExitStack() as held:
+        entry, _, loaded = _open_entries(options, store, max_bytes, held)
         for notice in (*notices, *loaded.notices):
             logger.warning(notice)
         return sum(shard.size for shard in entry.manifest.shards), loaded.reused
@@ -56,9 +60,9 @@ def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tup
 
 def load(options: ModelOptions, store: str | None) -> LocalModel:
     options, notices = _choose_device(options)
-    entry, loaded = _open_entry(options, store)
     with contextlib.ExitStack() as held:
-        engine = start_engine(held.enter_context(entry), options, held)
+        entry, draft, loaded = _open_entries(options, store, None, held)
+        engine = start_engine(entry, options, held, draft)
         for notice in (*notices, *loaded.notices, *engine.notices):
             logger.warning(notice)
         text = ModelText(PromptEncoder(loaded.text), engine.vocab_size, engine.max_model_len)

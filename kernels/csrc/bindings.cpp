@@ -203,7 +203,7 @@ NB_MODULE(_native, module) {
       .def("all_reduce", &Self::all_reduce, nb::keep_alive<1, 3>())
       .def("all_gather", &Self::all_gather, nb::keep_alive<1, 4>())
       .def("finish", &Self::finish)
-      .def("output_widths", &Self::output_widths)
+      .def("output_shapes", &Self::output_shapes)
       .def("op_count", &Self::op_count)
       .def("trim_cache", &Self::trim_cache, nb::call_guard<nb::gil_scoped_release>())
       .def("run", run, "batch"_a, "outputs"_a.noconvert());

@@ -52,7 +52,7 @@ void Program::finish(const std::map<std::string, Id>& outputs) {
   require(!outputs.empty(), "a program has at least one output");
   std::set<const Value*> given;  // the caller brings their memory
   for (const auto& [name, id] : outputs) {
-    require(read(id).rows == &selected_, "an output has a row for each selected token");
+    read(id);
     require(given.insert(&values_[id]).second, "two outputs are one value");
   }
   for (const auto& [name, id] : outputs) outputs_[name] = &values_[id];
@@ -75,25 +75,26 @@ void Program::finish(const std::map<std::string, Id>& outputs) {
   }
 }
 
-std::map<std::string, int> Program::output_widths() const {
-  std::map<std::string, int> widths;
-  for (const auto& [name, value] : outputs_) widths[name] = value->width;
-  return widths;
+std::map<std::string, std::pair<std::string, int>> Program::output_shapes() const {
+  std::map<std::string, std::pair<std::string, int>> shapes;
+  for (const auto& [name, value] : outputs_)
+    shapes[name] = {value->rows == &every_ ? "tokens" : "selected", value->width};
+  return shapes;
 }
 
 void Program::run(NamedArrays arrays, const std::map<std::string, std::span<float>>& outputs) {
   const std::lock_guard lock(pool_.mutex);
   require(!outputs_.empty(), "the program is not finished");
   const Batch batch(std::move(arrays), batch_limits_);
+  every_.count = int(batch.tokens.size());
+  selected_.count = int(batch.selected.size());
   for (const auto& [name, value] : outputs_) {
     const auto found = outputs.find(name);
-    require(found != outputs.end() && found->second.size() == batch.selected.size() * value->width,
+    require(found != outputs.end() && found->second.size() == size_t(rows(*value)) * value->width,
             "an output is missing, or has the wrong size");
     value->data = reinterpret_cast<uint8_t*>(found->second.data());
   }
   batch_ = &batch;
-  every_.count = int(batch.tokens.size());
-  selected_.count = int(batch.selected.size());
   pool_.resize();
   for (const auto& op : ops_) op();
 }

@@ -120,9 +120,9 @@ class Program {
 
   // Ends the recording, and lets values that are never alive together share memory.
   void finish(const std::map<std::string, Id>& outputs);
-  std::map<std::string, int> output_widths() const;
+  // Of each output: the batch's array that it has a row for each entry of, and its width.
+  std::map<std::string, std::pair<std::string, int>> output_shapes() const;
   size_t op_count() const { return ops_.size(); }
-  // Writes a row of each output for each selected token.
   void run(NamedArrays arrays, const std::map<std::string, std::span<float>>& outputs);
   // Gives the memory of the caches back to the system, from that page and that state slot on. What they held is lost.
   void trim_cache(int first_page, int first_slot);

@@ -45,12 +45,13 @@ class NativeStep:
     """A `Step` that a native program runs."""
 
     def __init__(self, program: _native.Program) -> None:
-        self._program, self._widths = program, program.output_widths()
+        self._program, self._shapes = program, program.output_shapes()
         self.op_count = program.op_count()
 
     def __call__(self, batch: Batch) -> dict[str, Floats]:
-        rows = len(batch["selected"])
-        outputs = {name: np.empty((rows, width), np.float32) for name, width in self._widths.items()}
+        outputs = {
+            name: np.empty((len(batch[rows]), width), np.float32) for name, (rows, width) in self._shapes.items()
+        }
         self._program.run(batch, outputs)
         return outputs
 

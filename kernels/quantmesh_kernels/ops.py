@@ -243,7 +243,20 @@ class StepConfig:
         return self.placements[cache.layer] if self.placements else Placement(0, cache.layer)
 
 
-# Describes a model, and names its outputs. Each has a row for each selected token.
+# Describes a model, and names its outputs. Each has a row for each selected token, or on a CPU for every token.
 Description = Callable[[Ops[Any]], Mapping[str, Any]]
 # Runs a description on one batch, and gives those outputs. It owns the caches.
 Step = Callable[[Batch], Mapping[str, Floats]]
+# For each row: the logits' factor (0 takes the likeliest), top_k, top_p, min_p and the noise. None: the host samples.
+Draws = Sequence[tuple[float, ...] | None]
+# For each row, its token, or its logits if the host must sample.
+Sampled = list[int | Floats]
+
+
+class SamplingStep(Protocol):
+    """A `Step` whose device can also sample, so that the logits stay there."""
+
+    def __call__(self, batch: Batch) -> Mapping[str, Floats]: ...
+
+    def launch(self, batch: Batch, draws: Draws) -> Callable[[], Sampled]:
+        """Starts a batch, and gives what waits for it. That must be called before the next batch."""

@@ -7,6 +7,7 @@ It reads a `LoadRequest` as one line of base64, and writes a line for each event
 """
 
 import base64
+import contextlib
 import ctypes
 import json
 import os
@@ -64,11 +65,17 @@ def _exit_with_parent() -> NoReturn:
     os._exit(0)
 
 
-def _load(request: LoadRequest, store: str, max_bytes: int, events: _Events) -> None:
+def _load(request: LoadRequest, folder: str, max_bytes: int, events: _Events) -> None:
     options = ModelOptions(**json.loads(request.options))
     try:
-        entry, loaded = pipeline.load(options, Store(store, max_bytes), events.report, request.version)
-        with entry:
+        store = Store(folder, max_bytes)
+        entry, loaded = pipeline.load(options, store, events.report, request.version)
+        with entry, contextlib.ExitStack() as held:
+            if options.speculation.model:
+                from quantmesh_loader.draft import ensure_draft
+
+                draft = held.enter_context(ensure_draft(options, entry.manifest.text, store, events.report))
+                loaded.draft_path = str(draft.path)
             events.send(LoadEvent(loaded=loaded))
             threading.Event().wait()
     except BrokenPipeError:

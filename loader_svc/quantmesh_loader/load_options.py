@@ -14,6 +14,7 @@ class Target:
     device: Literal["cpu", "cuda"]
     ranks: int
     vllm_quantization: str | None  # the method that vLLM is told to use, if the user names one
+    prediction_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,5 +32,6 @@ def resolve(options: ModelOptions) -> LoadOptions:
         "cuda" if options.device == "cuda" else "cpu",
         options.tensor_parallel_size,
         (options.engine_kwargs or {}).get("quantization"),
+        options.speculation.method == "mtp",
     )
     return LoadOptions(options.only(SourceOptions), options.only(WeightOptions), options.only(TextOptions), target)

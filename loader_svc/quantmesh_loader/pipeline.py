@@ -123,7 +123,8 @@ def _plan(source: Source, options: LoadOptions, report: Report, check_text: bool
         read_text = functools.partial(text.apply_overrides, own_text, shared, lambda *_: None)
         plan = vllm_entry.plan(source, options.weights, options.target, read_text)
     else:
-        plan = native_entry.plan(reading.read_model(source, options.weights), options.target)
+        checkpoint = reading.read_model(source, options.weights, options.target.prediction_head)
+        plan = native_entry.plan(checkpoint, options.target)
     if check_text:
         text.apply_overrides(own_text, options.text, report)  # fails now, rather than after the conversion
     plan.manifest.text.CopyFrom(own_text)

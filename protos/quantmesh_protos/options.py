@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.kwargs import parse_kwargs
 from quantmesh_protos.reply_formats import CALL_FORMATS, THOUGHT_FORMATS, CallFormat, ThoughtFormat
+from quantmesh_protos.speculation import SpeculativeConfig, parse_speculative_config
 from quantmesh_protos.validation import Checked
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"  # of gRPC, under the default `MeshOptions`
@@ -122,6 +123,11 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
     threads: int | None = Field(
         default=None, ge=1, le=1024, description="Compute threads of each rank. Default: its share of the node's cores."
     )
+    speculative_config: Annotated[dict[str, Any] | None, BeforeValidator(parse_speculative_config)] = Field(
+        default=None,
+        description="How tokens are guessed ahead, in the forms that --quant-kwargs takes. "
+        "method: auto, none, ngram, draft_model or mtp; model; num_speculative_tokens.",
+    )
 
     def model_post_init(self, _: Any) -> None:
         for name, value in self:  # they go to the loader as JSON
@@ -133,6 +139,8 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
             raise invalid("engine_kwargs", "these are vLLM's arguments; add --engine vllm")
         for key in _OWN_ARGUMENTS & (self.engine_kwargs or {}).keys():
             raise invalid("engine_kwargs", f"give {key} as an option of its own")
+        if self.speculation.is_demanded and self.engine == "vllm":
+            raise invalid("speculative_config", "this is the native engine's; give vLLM's in --engine-kwargs")
 
     def only(self, group: type[_Group]) -> _Group:
         """Picks the options of one class that this one extends."""
@@ -142,6 +150,10 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
     def workers(self) -> int:
         """The processes that quantmesh starts for a replica. vLLM starts its further ranks itself."""
         return 1 if self.engine == "vllm" else self.tensor_parallel_size
+
+    @property
+    def speculation(self) -> SpeculativeConfig:
+        return SpeculativeConfig(**self.speculative_config or {})
 
     @property
     def name(self) -> str:

@@ -14,6 +14,8 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import safetensors
+
 SOURCE = Path(sys.prefix) / "llama.cpp"
 
 
@@ -39,6 +41,11 @@ def _child():
     return child
 
 
+def _has_head(folder):
+    with safetensors.safe_open(Path(folder, "model.safetensors"), "numpy") as file:
+        return "mtp.fc.weight" in file.keys()  # noqa: SIM118 (it is no mapping)
+
+
 def _serve():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -59,7 +66,7 @@ def _serve():
             kind = conversion.get_model_class(config["architectures"][0])
             for each in (kind, *(inner for inner in vars(kind).values() if isinstance(inner, type))):
                 each.set_vocab = lambda self: getattr(self, "impl", self)._set_vocab_gpt2()
-            flags = ["--no-mtp"] if kind.supports_mtp_export else []
+            flags = ["--no-mtp"] if kind.supports_mtp_export and not _has_head(folder) else []
             sys.argv = ["convert", folder, "--outfile", path, "--outtype", outtype, *flags]
             with contextlib.nullcontext() if merged else mock.patch.object(kind, "_SHARED_INPUT_MERGES", ()):
                 convert_hf_to_gguf.main()

@@ -150,6 +150,8 @@ class _Survey:
             (gauge, "replicas_ready", "Replicas that answer.", "model", ready),
             (gauge, "store_bytes", "The size of the shard store.", "node", self.stats.store_bytes),
             (counter, "preemptions", "Outputs that gave up their KV cache.", "model", total("preemptions")),
+            (counter, "spec_decode_num_draft_tokens", "Tokens guessed ahead.", "model", total("draft_tokens")),
+            (counter, "spec_decode_num_accepted_tokens", "Guesses that were right.", "model", total("accepted_tokens")),
             (counter, "replica_restarts", "Replicas that were lost and rebuilt.", "model", self.stats.restarts),
         ):
             family = kind(f"quantmesh_{name}", meaning, labels=[label])

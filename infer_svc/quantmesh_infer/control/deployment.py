@@ -30,6 +30,7 @@ class Deployment:
     text_id: str = ""  # its digest, by which gateways ask for it
     weights: dict[str, Any] = field(default_factory=dict)  # a `WeightSummary`
     entries: dict[str, str] = field(default_factory=dict)  # by node, so that a restart needs no loader or checkpoint
+    draft_entries: dict[str, str] = field(default_factory=dict)  # likewise; empty without a draft model
     vocab_size: int = 0
     max_model_len: int = 0  # that the gateways admit
     restarts: int = 0  # of all the replicas that it has had
@@ -55,7 +56,7 @@ class Deployment:
                 f"{self.options.model} is not the same on every node, or changed while it was being deployed; "
                 "give every node the same files, and deploy it again"
             )
-        self.entries[node_id] = loaded.path
+        self.entries[node_id], self.draft_entries[node_id] = loaded.path, loaded.draft_path
 
     def record(self) -> dict[str, Any]:
         """Describes it for Ray's store, without its replicas."""

@@ -136,6 +136,16 @@ class CacheManager:
             cache.tables = [PageTable([*pages, *self.pool.take(count)], skipped) for pages, skipped in cache.tables]
             cache.blocks += count
 
+    def reserve_draft(self, cache: SequenceCache, length: int, count: int) -> int:
+        """Reserves up to `count` positions after a length, which may be rolled back. Says how many fit."""
+        count = min(count, (cache.blocks + self.pool.free // len(self._windows)) * PAGE - length)
+        if self.states and cache.state:
+            count = min(count, -length % PAGE)  # a snapshot needs a step that ends with its block
+            if count <= 0 or not self.states.keep_source(cache.state):
+                return 0
+        self.reserve(cache, length + count)
+        return max(0, count)
+
     def commit(self, cache: SequenceCache, length: int, hashes: Sequence[bytes] = ()) -> None:
         """Accepts the step's tokens up to a length, and rolls back the rest. Others may now share its full blocks.
 

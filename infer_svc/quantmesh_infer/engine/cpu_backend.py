@@ -1,10 +1,12 @@
 """The `Backend` of a processor: its threads, and the native kernels."""
 
 from dataclasses import replace
+from typing import cast
 
 from quantmesh_infer.engine import machine
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels import cpu
+from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import Description, Step, StepConfig
 from quantmesh_protos.options import ModelOptions
@@ -25,18 +27,20 @@ class CpuBackend:
 
     def share(self, ranks: int) -> None:
         """Takes this rank's part of the cores from the next step on, given how many ranks the machine has."""
-        threads = self._fixed or max(1, self._cores // ranks)
+        self.threads = threads = self._fixed or max(1, self._cores // ranks)
         self._pool.want(threads)
         self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
 
     def compile(self, describe: Description, config: StepConfig) -> Step:
-        self._step = cpu.compile_step(
+        return cpu.compile_step(
             describe, replace(config, int8_activations=self._int8), self._instruction_set, self._pool
         )
-        return self._step
+
+    def follow(self, step: Step, batch: Batch) -> None:
+        step(batch)
 
     def take_progress(self) -> bool:
         return self._pool.take_progress()
 
-    def trim_cache(self, first_page: int, first_slot: int) -> None:
-        self._step.trim_cache(first_page, first_slot)
+    def trim_cache(self, step: Step, first_page: int, first_slot: int) -> None:
+        cast(cpu.NativeStep, step).trim_cache(first_page, first_slot)

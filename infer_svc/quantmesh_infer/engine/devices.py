@@ -14,6 +14,7 @@ Options = TypeVar("Options", bound=ModelOptions)
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's
 _GET_TRITON = "install Triton with: pip install triton"
+_NO_SPECULATION = "a GPU's logits depend on the batch, so speculation there could change the text"
 _OWN_GPUS = "QUANTMESH_OWN_GPUS"  # which of the visible GPUs are this worker's, by index
 _INTERPRETED_GPUS = 2
 
@@ -85,6 +86,8 @@ def settle(options: Options, gpus: int, taken: int = 0, may_grow: bool = False) 
         device, notices = "cpu", [notice]
     elif device == "auto" and options.kv_cache_dtype == "int8":
         device, notices = "cpu", ["The model runs on the CPU, since a GPU has no int8 KV cache"] if gpus else []
+    elif device == "auto" and options.speculation.is_demanded:
+        device, notices = "cpu", [f"The model runs on the CPU, since {_NO_SPECULATION}"] if gpus else []
     elif device == "auto":
         wanted = options.tensor_parallel_size * getattr(options, "replicas", 1)
         device = "cuda" if gpus - taken >= wanted and _auto_takes_gpus() else "cpu"
@@ -103,4 +106,6 @@ def settle(options: Options, gpus: int, taken: int = 0, may_grow: bool = False) 
             raise invalid("tensor_parallel_size", f"each rank needs a GPU of its own, and there are {gpus}")
     if options.kv_cache_dtype == "int8" and (device == "cuda" or options.engine == "vllm"):
         raise invalid("kv_cache_dtype", "int8 needs the native engine on a CPU; leave it out, or give --device cpu")
+    if options.speculation.is_demanded and device == "cuda":
+        raise invalid("speculative_config", f"{_NO_SPECULATION}; leave it out, or give --device cpu")
     return options.model_copy(update={"device": device}), notices

@@ -1,5 +1,6 @@
 """Opens the engine that a model's options ask for."""
 
+from quantmesh_infer.engine.gpu_engine import GpuEngine
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.native_engine import NativeEngine
@@ -10,9 +11,17 @@ from quantmesh_protos.options import ModelOptions
 
 
 def open_engine(
-    entry: Entry, options: ModelOptions, comm: Communicator | None = None, shares_memory: bool = False
+    entry: Entry,
+    options: ModelOptions,
+    comm: Communicator | None = None,
+    shares_memory: bool = False,
+    draft: Entry | None = None,
 ) -> Engine:
-    """Opens rank 0. `ModelRunner` says what the last two arguments are for."""
+    """Opens rank 0. `ModelRunner` says what `comm` and `shares_memory` are for. `draft` holds the draft model."""
     if options.engine == "vllm":
         return VllmEngine(entry, options)
-    return NativeEngine(ModelRunner(entry, options, comm, shares_memory), options)
+    runner = ModelRunner(entry, options, comm, shares_memory)
+    if options.device == "cuda":
+        return GpuEngine(runner, options)
+    draft_options = ModelOptions(model=options.model, max_num_seqs=1, device="cpu")
+    return NativeEngine(runner, options, draft and ModelRunner(draft, draft_options, beside=runner))

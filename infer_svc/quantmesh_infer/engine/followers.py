@@ -22,10 +22,10 @@ from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 
 
-def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack) -> Engine:
+def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack, draft: Entry | None) -> Engine:
     """Starts every rank, and gives rank 0. Closing `held` ends the others."""
     if options.workers == 1:
-        return open_engine(entry, options)
+        return open_engine(entry, options, draft=draft)
     descriptor, address = rendezvous.open_rendezvous(None)
     held.callback(os.close, descriptor)
     comm = rendezvous.join(address, 0, entry.manifest.spec, options)
@@ -42,7 +42,7 @@ def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack
         child.stdin.write(options.model_dump_json().encode() + b"\n")
         child.stdin.flush()
         threading.Thread(target=abort_after, args=[child], daemon=True).start()
-    return open_engine(entry, options, comm)
+    return open_engine(entry, options, comm, draft=draft)
 
 
 def _follow(path: str, address: str, rank: str) -> None:

@@ -1,11 +1,14 @@
 """The `Backend` of a GPU: its memory, and the Triton kernels."""
 
+from typing import cast
+
 from quantmesh_infer.engine import devices, machine, rendezvous
 from quantmesh_infer.engine.sizing import step_tokens
 from quantmesh_infer.model.decoder import declare_states
 from quantmesh_infer.model.shard import Shard
+from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
-from quantmesh_kernels.ops import Description, Step, StepConfig
+from quantmesh_kernels.ops import Description, SamplingStep, Step, StepConfig
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec
@@ -17,6 +20,7 @@ class GpuBackend:
     """One rank's GPU, which `devices.gpu_problem` has found to work."""
 
     owns_memory = True
+    threads = 1
 
     def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None) -> None:
         import torch
@@ -72,7 +76,10 @@ class GpuBackend:
         """Reports none, since nothing can be seen within a step."""
         return False
 
-    def trim_cache(self, first_page: int, first_slot: int) -> None:
+    def follow(self, step: Step, batch: Batch) -> None:
+        cast(SamplingStep, step).launch(batch, [])()
+
+    def trim_cache(self, step: Step, first_page: int, first_slot: int) -> None:
         """Does nothing: the cache is allocated whole, and no other replica could use its memory."""
 
 

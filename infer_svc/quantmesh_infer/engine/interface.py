@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.sizing import Claim
+from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.ops import Description, Floats, Step, StepConfig
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
@@ -90,6 +91,7 @@ class Backend(Protocol):
     """What the native engine needs of a processor or a GPU."""
 
     kernels: str
+    threads: int  # of the processor, that it computes with
     notices: list[str]
     cache_bytes: int  # that the KV cache may have by default
     owns_memory: bool  # whether those are this rank's alone, and not its machine's
@@ -101,5 +103,8 @@ class Backend(Protocol):
 
     def take_progress(self) -> bool: ...
 
-    def trim_cache(self, first_page: int, first_slot: int) -> None:
-        """Gives back the memory of the caches from that page and that state slot on, if anything else could use it."""
+    def follow(self, step: Step, batch: Batch) -> None:
+        """Runs a batch whose results only rank 0 needs."""
+
+    def trim_cache(self, step: Step, first_page: int, first_slot: int) -> None:
+        """Gives back the memory of a step's caches from that page and state slot on, if others could use it."""

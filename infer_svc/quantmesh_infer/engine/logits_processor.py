@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.engine.sampler import largest, likeliest, sample
+from quantmesh_infer.engine.sampler import largest, likeliest, sample, sampler_settings, uniform
 from quantmesh_kernels.ops import Floats
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.v1.inference_pb2 import Logprob, TokenLogprobs
@@ -39,16 +39,36 @@ class LogitsProcessor:
         self._prompt_logprobs: list[TokenLogprobs] = []
         penalized = params.presence_penalty or params.frequency_penalty or len(self._seen)
         self._plain = not (penalized or params.logit_bias or params.min_tokens or matcher)
+        self._settings = sampler_settings(params) if self._plain and params.logprobs is None else None
 
     def score_prompt(self, logits: Floats, token: int) -> None:
         self._prompt_logprobs.append(score(logits, token, self.params.prompt_logprobs or 0))
 
     def choose(self, logits: Floats) -> Output:
         token = sample(logits if self._plain else self._adjust(logits), self.params, self._seed, self._position)
-        output = Output(token_id=token, prompt_logprobs=self._prompt_logprobs)
+        output = self.accept(token)
         if self.params.logprobs is not None:
             output.logprobs.CopyFrom(score(logits, token, self.params.logprobs))
-        self._prompt_logprobs = []
+        return output
+
+    def guess(self, logits: Floats, ahead: int) -> int:
+        """Samples from a draft's logits, with the noise that the token so many after the next will get."""
+        return sample(logits, self.params, self._seed, self._position + ahead)
+
+    def forced_tokens(self) -> list[int]:
+        """Lists the next tokens, as far as the grammar leaves no choice of text."""
+        return self._matcher.compute_ff_tokens() if self._matcher else []
+
+    def draw(self) -> tuple[float, ...] | None:
+        """Gives a device what it needs to sample the next token, unless that takes more than the sampler."""
+        return self._settings and (*self._settings, uniform(self._seed, self._position))
+
+    def accept(self, token: int) -> Output:
+        """Goes on from a sampled token."""
+        output = Output(token_id=token)
+        if self._prompt_logprobs:
+            output.prompt_logprobs.extend(self._prompt_logprobs)
+            self._prompt_logprobs = []
         self._position += 1
         self._counts[token] += 1
         if len(self._seen) and token not in self._seen:

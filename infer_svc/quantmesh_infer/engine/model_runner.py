@@ -1,7 +1,8 @@
 """Runs one rank's part of a model: it maps the shard, sizes the cache, compiles the decoder, and runs batches."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import cast
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from quantmesh_infer.model.decoder import Decoder, declare_caches, declare_state
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
-from quantmesh_kernels.ops import Floats, StepConfig, UnsupportedOpError
+from quantmesh_kernels.ops import Draws, Floats, Sampled, SamplingStep, StepConfig, UnsupportedOpError
 from quantmesh_protos import memory
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError, invalid
 from quantmesh_protos.options import ModelOptions
 
 _TRIM_CACHE = "trim_cache"  # a message between two batches; its values are the first page and state slot to go
+_PREDICT = "predict"  # marks a batch for the prediction head
 
 
 class ModelRunner:
@@ -28,14 +30,21 @@ class ModelRunner:
 
     If it `shares_memory`, a CPU's KV cache is laid out for the most that its machine could ever give it. Whoever
     divides that memory then answers its `claim` with a limit, and admits only requests that fit.
+    If it runs `beside` another, the two take turns on that one's threads.
     """
 
     def __init__(
-        self, entry: Entry, options: ModelOptions, comm: Communicator | None = None, shares_memory: bool = False
+        self,
+        entry: Entry,
+        options: ModelOptions,
+        comm: Communicator | None = None,
+        shares_memory: bool = False,
+        beside: "ModelRunner | None" = None,
     ) -> None:
         spec, shard = entry.manifest.spec, map_shard(entry, comm.rank if comm else 0)
-        backend: Backend = (GpuBackend if options.device == "cuda" else CpuBackend)(shard, options, comm)
-        self._backend, self._comm = backend, comm
+        kind = GpuBackend if options.device == "cuda" else CpuBackend
+        self._backend: Backend = beside._backend if beside else kind(shard, options, comm)
+        self._comm, backend = comm, self._backend
         self.vocab_size = spec.vocab_size
         self.step_tokens = sizing.step_tokens(options)
 
@@ -60,14 +69,20 @@ class ModelRunner:
         config = StepConfig(
             self.step_tokens, size.pages, dtype, placements=layout.placements, state_slots=max(1, size.state_slots)
         )
+        decoder = Decoder(spec, shard, self.max_model_len, comm)
         try:
-            self._step = backend.compile(Decoder(spec, shard, self.max_model_len, comm), config)
+            self._step = backend.compile(decoder, config)
+            self._head = backend.compile(decoder.predict, config) if decoder.has_prediction_head else None
         except UnsupportedOpError as error:
             raise invalid("device", f"{error}; choose another device") from None
 
     @property
     def kernels(self) -> str:
         return self._backend.kernels
+
+    @property
+    def threads(self) -> int:
+        return self._backend.threads
 
     def share(self, ranks: int) -> None:
         self._backend.share(ranks)
@@ -78,16 +93,27 @@ class ModelRunner:
     def run(self, batch: Batch) -> Mapping[str, Floats]:
         """Runs a batch on every rank."""
         with self._together():
-            if self._comm:
-                self._comm.send_arrays(batch)
+            self._send(batch)
             return self._step(batch)
+
+    def predict(self, batch: Batch) -> Mapping[str, Floats]:
+        """Runs a batch through the prediction head, on every rank."""
+        assert self._head
+        with self._together():
+            self._send({**batch, _PREDICT: np.empty(0, np.int32)})
+            return self._head(batch)
+
+    def launch(self, batch: Batch, draws: Draws) -> Callable[[], Sampled]:
+        """Starts a batch on every rank's GPU, and gives what waits for its tokens."""
+        with self._together():
+            self._send(batch)
+            return cast(SamplingStep, self._step).launch(batch, draws)
 
     def trim_cache(self, first_page: int, first_slot: int) -> None:
         """Has every rank give back its caches' memory from that page and that state slot on."""
-        if self._comm:
-            with self._together():
-                self._comm.send_arrays({_TRIM_CACHE: np.array([first_page, first_slot], np.int32)})
-        self._backend.trim_cache(first_page, first_slot)
+        with self._together():
+            self._send({_TRIM_CACHE: np.array([first_page, first_slot], np.int32)})
+        self._trim_own(first_page, first_slot)
 
     def follow(self) -> None:
         """Does what rank 0 does, until the communicator fails."""
@@ -98,9 +124,19 @@ class ModelRunner:
         assert self._comm
         message = self._comm.receive_arrays()
         if _TRIM_CACHE in message:
-            self._backend.trim_cache(*message[_TRIM_CACHE].tolist())
+            self._trim_own(*message[_TRIM_CACHE].tolist())
+        elif self._head and _PREDICT in message:
+            self._head(message)
         else:
-            self._step(message)
+            self._backend.follow(self._step, message)
+
+    def _send(self, message: Batch) -> None:
+        if self._comm:
+            self._comm.send_arrays(message)
+
+    def _trim_own(self, first_page: int, first_slot: int) -> None:
+        for step in filter(None, (self._step, self._head)):
+            self._backend.trim_cache(step, first_page, first_slot)
 
     def _agree(self, own: sizing.CacheSize) -> sizing.CacheSize:
         """Takes the least of the ranks' sizes, since they may have different memory."""

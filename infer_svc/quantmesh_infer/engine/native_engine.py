@@ -1,7 +1,9 @@
 """The native engine's step: schedule, run, sample, commit."""
 
+import itertools
 import time
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,8 +16,9 @@ from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
 from quantmesh_infer.engine.sizing import LEAST_PROMPT_TOKENS
-from quantmesh_kernels.batch import make_batch
-from quantmesh_kernels.ops import PAGE, Floats
+from quantmesh_infer.engine.speculation.speculator import Speculator
+from quantmesh_kernels.batch import Batch, make_batch
+from quantmesh_kernels.ops import PAGE, Floats, Sampled
 from quantmesh_protos import sampling
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 from quantmesh_protos.failures import failed
@@ -27,12 +30,15 @@ if TYPE_CHECKING:
 
 # While requests are decoding, a step takes as much of new prompts as fits this time, but enough to be efficient.
 _PAUSE_SECONDS = 0.25
+# NumPy lets go of the GIL over a row of logits. With fewer logits in a step, handing rows out costs more than it saves.
+_PARALLEL_LOGITS = 1 << 19
+_MOST_SAMPLERS = 8
 
 
 class NativeEngine:
     """An `Engine` on quantmesh's own scheduler and kernels."""
 
-    def __init__(self, runner: ModelRunner, options: ModelOptions) -> None:
+    def __init__(self, runner: ModelRunner, options: ModelOptions, draft: ModelRunner | None = None) -> None:
         self._runner = runner
         self.vocab_size, self.max_model_len = runner.vocab_size, runner.max_model_len
         self.notices, self.claim = runner.notices, runner.claim
@@ -41,7 +47,11 @@ class NativeEngine:
         self.cache = CacheManager(runner.pages, runner.windows, retained, runner.state_slots)
         self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens)
         self.scheduler.prefill_budget = LEAST_PROMPT_TOKENS
-        self._requests: dict[Hashable, tuple[Request, LogitsProcessor]] = {}
+        self._requests: dict[Hashable, Request] = {}
+        self._processors: dict[Request, LogitsProcessor] = {}
+        speculates = options.speculation.method != "none" and options.device != "cuda"
+        self._speculator = Speculator(options.speculation, runner, self.scheduler, draft) if speculates else None
+        self._samplers = ThreadPoolExecutor(min(runner.threads, _MOST_SAMPLERS))
         self._unannounced: set[Request] = set()
         self._progressed = False
 
@@ -75,6 +85,8 @@ class NativeEngine:
             used_pages=self.cache.pool.used,
             total_pages=self.cache.pool.limit,
             preemptions=self.scheduler.preemptions,
+            draft_tokens=self._speculator.draft_tokens if self._speculator else 0,
+            accepted_tokens=self._speculator.accepted_tokens if self._speculator else 0,
         )
 
     def add(
@@ -96,31 +108,31 @@ class NativeEngine:
             salt=shared.salt,
         )
         self._unannounced.add(request)
-        self._requests[request_id] = request, processor
+        self._requests[request_id], self._processors[request] = request, processor
         self.scheduler.add(request)
 
     def abort(self, request_id: Hashable) -> None:
         if request_id in self._requests:
-            request, _ = self._requests.pop(request_id)
+            request = self._requests.pop(request_id)
+            del self._processors[request]
+            if self._speculator:
+                self._speculator.forget(request)
             self._unannounced.discard(request)
             self.scheduler.remove(request)
             self._trim_cache()
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
-        last_solo = self.scheduler.solo
-        chunks = self.scheduler.schedule()
-        self._announce(announce, last_solo)
-        logits = self._run(chunks)
-        results, row = [], 0
-        for chunk in chunks:
-            request = chunk.request
-            outputs = self._sample(chunk, logits[row : row + len(chunk.wanted)])
-            row += len(chunk.wanted)
-            self.scheduler.commit(request, chunk.stop)
-            results += [Result(request.id, output) for output in outputs]
-            if outputs and (outputs[-1].finish_reason or outputs[-1].HasField("failure")):
-                self.abort(request.id)
-        return results
+        chunks = self._schedule(announce)
+        if self._speculator:
+            chunks = self._speculator.extend(chunks, self._processors)
+        batch, began = self.scheduler.batch(chunks), time.perf_counter()
+        outputs = self._runner.run(batch)
+        seconds = time.perf_counter() - began
+        self._fit_prefill_budget(batch, seconds)
+        sampled = self._sample_all(chunks, list(outputs["logits"]))
+        if self._speculator:
+            self._speculator.observe(chunks, outputs, seconds)
+        return self._commit(chunks, sampled)
 
     def limit_cache(self, pages: int) -> None:
         self.cache.limit(pages)
@@ -144,31 +156,54 @@ class NativeEngine:
             self.cache.free(own)
         return logits
 
-    def _run(self, chunks: Sequence[Chunk]) -> Floats:
-        """Runs the step, and fits the next steps' prefill budget to the time that it took."""
-        batch = self.scheduler.batch(chunks)
-        began = time.perf_counter()
-        logits = self._runner.run(batch)["logits"]
-        if (count := len(batch["tokens"])) >= LEAST_PROMPT_TOKENS:
-            fitting = int(count * _PAUSE_SECONDS / (time.perf_counter() - began))
-            self.scheduler.prefill_budget = max(LEAST_PROMPT_TOKENS, fitting // PAGE * PAGE)
-        return logits
+    def _schedule(self, announce: Announce) -> list[Chunk]:
+        last_solo = self.scheduler.solo
+        chunks = self.scheduler.schedule()
+        self._announce(announce, last_solo)
+        return chunks
 
-    def _sample(self, chunk: Chunk, logits: Floats) -> list[Output]:
-        """Scores a chunk's prompt tokens, and samples the tokens that follow it."""
-        request = chunk.request
-        _, processor = self._requests[request.id]
-        outputs = []
+    def _fit_prefill_budget(self, batch: Batch, seconds: float) -> None:
+        if (count := len(batch["tokens"])) >= LEAST_PROMPT_TOKENS:
+            self.scheduler.prefill_budget = max(
+                LEAST_PROMPT_TOKENS, int(count * _PAUSE_SECONDS / seconds) // PAGE * PAGE
+            )
+
+    def _sample_all(self, chunks: Sequence[Chunk], rows: Sampled) -> list[list[Output]]:
+        ends = itertools.accumulate(len(chunk.wanted) for chunk in chunks)
+        own_rows = [rows[end - len(chunk.wanted) : end] for chunk, end in zip(chunks, ends, strict=True)]
+        is_shared = self._runner.threads > 1 and len(chunks) * self.vocab_size >= _PARALLEL_LOGITS
+        return list(
+            self._samplers.map(self._sample, chunks, own_rows) if is_shared else map(self._sample, chunks, own_rows)
+        )
+
+    def _sample(self, chunk: Chunk, rows: Sampled) -> list[Output]:
+        """Scores a chunk's prompt tokens, and samples what follows it, for as long as that equals its draft."""
+        request, processor = chunk.request, self._processors[chunk.request]
+        outputs: list[Output] = []
         try:
-            for position, row in zip(chunk.wanted, logits, strict=True):
+            for position, row in zip(chunk.wanted, rows, strict=True):
                 self._progressed = True
-                if position < len(request.tokens) - 1:
+                if outputs and (outputs[-1].finish_reason or outputs[-1].token_id != chunk.draft[len(outputs) - 1]):
+                    break
+                if isinstance(row, int):
+                    outputs.append(_accept(request, processor.accept(row)))
+                elif position < len(request.tokens) - 1:
                     processor.score_prompt(row, request.tokens[position + 1])
                 else:
                     outputs.append(_accept(request, processor.choose(row)))
         except QuantmeshError as error:
             outputs.append(failed(error))
         return outputs
+
+    def _commit(self, chunks: Sequence[Chunk], sampled: Sequence[Sequence[Output]]) -> list[Result]:
+        results = []
+        for chunk, outputs in zip(chunks, sampled, strict=True):
+            accepted = max(0, len(outputs) - 1)
+            self.scheduler.commit(chunk.request, chunk.stop + accepted, is_whole=accepted == len(chunk.draft))
+            results += [Result(chunk.request.id, output) for output in outputs]
+            if outputs and is_last(outputs[-1]):
+                self.abort(chunk.request.id)
+        return results
 
     def _announce(self, announce: Announce, last_solo: Request | None) -> None:
         """Says who runs, so that a crash is blamed only on them, and counted only against one that ran alone."""
@@ -186,12 +221,16 @@ class NativeEngine:
             self._runner.trim_cache(*firsts)
 
 
+def is_last(output: Output) -> bool:
+    return bool(output.finish_reason) or output.HasField("failure")
+
+
 def _accept(request: Request, output: Output) -> Output:
     """Adds a sampled token to its request, and completes its output."""
     request.append(output.token_id)
     request.alone = False
-    output.cached_tokens = request.cached_tokens or 0
-    request.cached_tokens = 0  # they are reported once
+    if request.cached_tokens:
+        output.cached_tokens, request.cached_tokens = request.cached_tokens, 0  # they are reported once
     if not output.finish_reason and len(request.tokens) == request.limit:
         output.finish_reason = "length"
     return output

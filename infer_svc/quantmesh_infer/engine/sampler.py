@@ -15,40 +15,52 @@ _BLOCK = 256
 _FIRST_GUESS = 256  # tokens that usually hold all of top_p, so that the rest need no sorting
 
 
+class NonFiniteLogitsError(InternalError):
+    pass
+
+
 def likeliest(logits: Floats) -> int:
     best = int(logits.argmax())  # a NaN counts as the largest
     if not np.isfinite(logits[best]):
-        raise InternalError("the model's logits are not finite; if it overflows float16, try --dtype bfloat16")
+        raise NonFiniteLogitsError("the model's logits are not finite; if it overflows float16, try --dtype bfloat16")
     return best
 
 
 def sample(logits: Floats, params: SamplingParams, seed: int, position: int) -> int:
     best = likeliest(logits)
-    if params.temperature < _GREEDY_BELOW or params.top_k == 1:
+    factor, *_ = sampler_settings(params)
+    if not factor:
         return best
 
     tokens = largest(logits, params.top_k) if 0 < params.top_k < len(logits) else None
     weights = (logits if tokens is None else logits[tokens]) - logits[best]
-    weights *= np.float32(1 / min(params.temperature, _FLAT_ABOVE))
+    weights *= np.float32(factor)
     np.exp(weights, out=weights)
     if params.min_p:  # the likeliest token's weight is 1
         weights[weights < params.min_p] = 0
     if params.top_p < 1:
         kept = _nucleus(weights, params.top_p)
         tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
-    index = _draw(weights, _uniform(seed, position))
+    index = _draw(weights, uniform(seed, position))
     return index if tokens is None else int(tokens[index])
 
 
-def _draw(weights: Floats, uniform: float) -> int:
+def sampler_settings(params: SamplingParams) -> tuple[float, ...]:
+    """Gives the factor of the logits, which is 0 for the likeliest token, and then top_k, top_p and min_p."""
+    is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
+    factor = 0 if is_greedy else 1 / min(params.temperature, _FLAT_ABOVE)
+    return factor, max(0, params.top_k), params.top_p, params.min_p
+
+
+def _draw(weights: Floats, noise: float) -> int:
     """Draws an index in proportion to its weight.
 
     A block first, and then an index within it: a running sum of a whole vocabulary is slow.
     """
     totals = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), dtype=np.float64)
-    block = int(np.searchsorted(totals, uniform * totals[-1], side="right"))
+    block = int(np.searchsorted(totals, noise * totals[-1], side="right"))
     before = totals[block - 1] if block else 0.0
-    share = min((uniform * totals[-1] - before) / (totals[block] - before), 1 - 2**-52)
+    share = min((noise * totals[-1] - before) / (totals[block] - before), 1 - 2**-52)
     within = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=np.float64)
     return block * _BLOCK + int(np.searchsorted(within, share * within[-1], side="right"))
 
@@ -70,6 +82,6 @@ def _nucleus(weights: Floats, share: float) -> NDArray[np.intp]:
         count *= 16
 
 
-def _uniform(seed: int, position: int) -> float:
+def uniform(seed: int, position: int) -> float:
     digest = hashlib.blake2b(struct.pack("<qq", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 12) / 2**52

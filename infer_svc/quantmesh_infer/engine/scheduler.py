@@ -59,6 +59,10 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     wanted: list[int]  # the positions whose logits are wanted
+    draft: Sequence[int] = ()  # guesses at the tokens from `stop` on, which the step computes too
+
+    def with_draft(self, draft: Sequence[int]) -> "Chunk":
+        return self._replace(wanted=[*self.wanted, *range(self.stop, self.stop + len(draft))], draft=draft)
 
 
 class Scheduler:
@@ -110,14 +114,22 @@ class Scheduler:
         tokens: list[int] = []
         selected: list[int] = []
         segments = []
-        for request, start, stop, wanted in chunks:
-            selected += (len(tokens) + position - start for position in wanted)
-            segments.append(self.running[request].segment(stop))
+        for request, start, stop, wanted, draft in chunks:
+            for position in wanted:
+                selected.append(len(tokens) + position - start)
+            segments.append(self.running[request].segment(stop + len(draft)))
             tokens += request.tokens[start:stop]
+            tokens += draft
         return make_batch(tokens, segments, selected)
 
-    def commit(self, request: Request, computed: int) -> None:
-        """Counts a request's tokens as computed up to there, once they are sampled from. Any after that run again."""
+    def commit(self, request: Request, computed: int, is_whole: bool = True) -> None:
+        """Counts a request's tokens as computed up to there, once they are sampled from. Any after that run again.
+
+        A recurrent state cannot stop short of the step's end, so unless that `is_whole`, all of its tokens run again.
+        """
+        if self.cache.states and not is_whole:
+            self.cache.roll_back(self.running[request])
+            return
         if request.unscored:
             request.unscored = request.unscored[len(request.unscored_before(computed)) :]
         if len(request.block_hashes) < computed // PAGE:

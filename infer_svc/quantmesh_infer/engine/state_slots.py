@@ -15,7 +15,7 @@ _NO_STATE = -1
 
 @dataclass(eq=False)
 class SequenceState:
-    source: int  # the slot that holds its committed state; if that is not `slot`, it is a snapshot or none
+    source: int  # the slot that holds its committed state; if that is not `slot`, the next step leaves it as it is
     slot: int  # where its next step writes
     rolling: bytes | None = None  # the hash of its latest snapshot while decoding
 
@@ -39,6 +39,12 @@ class StateSlots:
     def reserve(self, state: SequenceState) -> None:
         if state.slot == _NO_STATE:
             [state.slot] = self.pool.take(1)
+
+    def keep_source(self, state: SequenceState) -> bool:
+        """Has the next step write to another slot than it reads, so that it can be undone. False if none is free."""
+        if state.source == state.slot and self.pool.free:
+            [state.slot] = self.pool.take(1)
+        return state.source != state.slot
 
     def commit(self, state: SequenceState) -> None:
         if state.source not in (_NO_STATE, state.slot):

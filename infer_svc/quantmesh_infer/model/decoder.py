@@ -57,16 +57,18 @@ class Decoder:
     max_model_len: int
     comm: "Communicator | None" = None
 
+    @property
+    def has_prediction_head(self) -> bool:
+        return self.spec.layers[-1].HasField("prediction")
+
     def __call__(self, ops: Ops[V]) -> dict[str, V]:
-        """Gives the logits of the selected tokens."""
+        """Gives the logits of the selected tokens. For a prediction head, it also gives every token's hidden state."""
         spec, scope = self.spec, Scope(ops, self.shard, self.comm)
         x, inputs = self._embed(scope)
-        scope = replace(
-            scope, rope_tables={index: self._rope_table(ops, rope) for index, rope in enumerate(spec.ropes)}
-        )
+        scope = self._with_rope_tables(scope)
         # Once the last cache or state is written, the tokens that are not selected have nothing left to do.
-        last_writer = max(each.layer for each in _declare(spec, None))
-        for index, layer in enumerate(spec.layers):
+        last_writer = None if self.has_prediction_head else max(each.layer for each in _declare(spec, None))
+        for index, layer in enumerate(spec.layers[:-1] if self.has_prediction_head else spec.layers):
             own = scope.in_layer(index)
             x = _layer(own, x, layer, selects=index == last_writer)
             if index == last_writer:
@@ -76,7 +78,24 @@ class Decoder:
                 x = ops.add(x, layer_input(own, x, inputs, spec.layer_inputs))
             if layer.scales_output:
                 x = ops.scale(x, float(own.floats("output_scale")[0]))
-        return {"logits": self._logits(scope, x)}
+        hidden = scope.norm(x, "final_norm", spec.final_norm)
+        if self.has_prediction_head:
+            return {"logits": self._logits(scope, ops.select(hidden)), "hidden": hidden}
+        return {"logits": self._logits(scope, hidden)}
+
+    def predict(self, ops: Ops[V]) -> dict[str, V]:
+        """Describes the prediction head. Each position has the token that follows it, and its state as "hidden"."""
+        scope, layer = self._with_rope_tables(Scope(ops, self.shard, self.comm)), self.spec.layers[-1]
+        own = scope.in_layer(len(self.spec.layers) - 1)
+        embedded = own.norm(self._embed(scope)[0], "prediction_embedding_norm", layer.prediction)
+        earlier = own.norm(ops.input("hidden", self.spec.hidden_size), "prediction_hidden_norm", layer.prediction)
+        [x] = own.linear(ops.concat(embedded, earlier), "prediction_input")
+        hidden = own.norm(_layer(own, x, layer, selects=True), "prediction_norm", layer.prediction)
+        return {"logits": self._logits(scope, hidden), "hidden": hidden}
+
+    def _with_rope_tables(self, scope: Scope[V]) -> Scope[V]:
+        tables = {index: self._rope_table(scope.ops, rope) for index, rope in enumerate(self.spec.ropes)}
+        return replace(scope, rope_tables=tables)
 
     def _embed(self, scope: Scope[V]) -> tuple[V, V | None]:
         """Gives the first residual, and the layers' own inputs if they have any."""
@@ -98,10 +117,10 @@ class Decoder:
         frequencies = rope.long_frequencies if is_long else rope.frequencies
         return ops.rope_table(np.array(frequencies, np.float32), rope.magnitude)
 
-    def _logits(self, scope: Scope[V], x: V) -> V:
+    def _logits(self, scope: Scope[V], hidden: V) -> V:
         spec = self.spec
         head = "embedding" if spec.tied_embedding else "head"
-        [logits] = scope.linear(scope.norm(x, "final_norm", spec.final_norm), head)
+        [logits] = scope.linear(hidden, head)
         logits = scope.all_gather(logits, head)
         if spec.logit_cap or spec.HasField("logit_scale"):
             logits = scope.ops.scale(logits, spec.logit_scale if spec.HasField("logit_scale") else 1, spec.logit_cap)

@@ -74,7 +74,7 @@ class WorkerActor:
         return address
 
     async def start(
-        self, path: str, options: ModelOptions, rank: int, address: str, secret: str, neighbours: int
+        self, path: str, draft_path: str, options: ModelOptions, rank: int, address: str, secret: str, neighbours: int
     ) -> tuple[Started, Claim | None] | QuantmeshError:
         """Starts the rank. It also gives what its KV cache asks of the node's memory, if it uses that."""
         host = process.here().host
@@ -91,7 +91,8 @@ class WorkerActor:
         served_at = ""
         try:
             if rank == 0:
-                own = engine = await asyncio.to_thread(open_rank, open_engine)
+                draft = self._held.enter_context(Entry(Path(draft_path))) if draft_path else None
+                own = engine = await asyncio.to_thread(open_rank, functools.partial(open_engine, draft=draft))
                 served_at, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
                 self._running = self._worker.driving
             else:

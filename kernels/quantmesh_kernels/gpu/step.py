@@ -11,13 +11,14 @@ from quantmesh_kernels.batch import Batch, PageTable, Segment, make_batch
 from quantmesh_kernels.gpu.batches import Shape, encode, pad_decoding
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.recorder import Recorder
-from quantmesh_kernels.ops import Description, Floats, Step, StepConfig
+from quantmesh_kernels.gpu.sampling import ON_HOST, Sampler
+from quantmesh_kernels.ops import Description, Draws, Floats, Sampled, SamplingStep, Step, StepConfig
 
 _GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 _GRAPH_WORDS = 1 << 20  # a batch whose page tables are longer runs without a graph
 
 
-def compile_step(describe: Description, config: StepConfig, device: Device, group: Any = None) -> Step:
+def compile_step(describe: Description, config: StepConfig, device: Device, group: Any = None) -> SamplingStep:
     """Records a description. `group` is the process group of several ranks, which must all get the same batches."""
     return _Step(describe, config, device, group)
 
@@ -47,22 +48,46 @@ class _Step:
 
     @torch.inference_mode()
     def __call__(self, batch: Batch) -> dict[str, Floats]:
+        with self._on_device():
+            return {name: self._download(output) for name, output in self._play(batch).items()}
+
+    @torch.inference_mode()
+    def launch(self, batch: Batch, draws: Draws) -> Callable[[], Sampled]:
+        with self._on_device():
+            sampler = Sampler(draws, self._device) if draws else None  # first, since an upload waits for the launches
+            logits = self._play(batch)["logits"]
+            tokens = sampler(logits) if sampler else logits[:1, :1]
+
+        @torch.inference_mode()
+        def wait() -> Sampled:
+            with self._on_device():
+                sampled: Sampled = tokens.tolist()[: len(draws)]
+                if rows := [row for row, draw in enumerate(draws) if draw is None or sampled[row] == ON_HOST]:
+                    for row, own in zip(rows, self._download(logits[rows]), strict=True):
+                        sampled[row] = own
+                return sampled
+
+        return wait
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        """Each thread has a current device of its own."""
+        return torch.cuda.device(self._device.place) if self._on_gpu else contextlib.nullcontext()
+
+    def _play(self, batch: Batch) -> dict[str, Tensor]:
         recorder, wanted, count = self._recorder, len(batch["selected"]), len(batch["tokens"])
         decoding = len(batch["lengths"]) == count <= _GRAPH_SIZES[-1]
-        if decoding:
+        if decoding and (wanted != count or count not in _GRAPH_SIZES):
             size = min(size for size in _GRAPH_SIZES if size >= count)
             batch = pad_decoding(batch, size, recorder.cache_groups, self._spare_page, self._spare_slot)
         shape, words = encode(batch, recorder.cache_groups, recorder.input_names, recorder.run_tokens)
-        # Each thread has a current device of its own.
-        with torch.cuda.device(self._device.place) if self._on_gpu else contextlib.nullcontext():
-            if decoding and len(words) <= _GRAPH_WORDS:
-                self._words[: len(words)].copy_(torch.from_numpy(words))
-                if shape not in self._replays:
-                    self._replays[shape] = self._capture(shape)
-                outputs = self._replays[shape]()
-            else:
-                outputs = recorder.play(shape.view(self._device.upload(words)), self._outputs)
-            return {name: self._download(output[:wanted]) for name, output in outputs.items()}
+        if decoding and len(words) <= _GRAPH_WORDS:
+            self._words[: len(words)].copy_(torch.from_numpy(words))
+            if shape not in self._replays:
+                self._replays[shape] = self._capture(shape)
+            outputs = self._replays[shape]()
+        else:
+            outputs = recorder.play(shape.view(self._device.upload(words)), self._outputs)
+        return {name: output[:wanted] for name, output in outputs.items()}
 
     def _download(self, tensor: Tensor) -> Floats:
         # The type and device are named because the program around `LLM` may have changed torch's defaults.

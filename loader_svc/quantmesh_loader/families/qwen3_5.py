@@ -47,6 +47,14 @@ NAMES = (
         delta_norm="norm",
         delta_output="out_proj",
     )
+    | under(
+        "mtp.",
+        prediction_layer="layers.0.",
+        prediction_input="fc",
+        prediction_embedding_norm="pre_fc_norm_embedding",
+        prediction_hidden_norm="pre_fc_norm_hidden",
+        prediction_norm="norm",
+    )
 )
 NAMES_IN_GGUF = GGUF_NAMES | under(
     GGUF_LAYER,
@@ -61,6 +69,10 @@ NAMES_IN_GGUF = GGUF_NAMES | under(
     delta_time_bias="ssm_dt.bias",
     delta_norm="ssm_norm",
     delta_output="ssm_out",
+    prediction_input="nextn.eh_proj",
+    prediction_embedding_norm="nextn.enorm",
+    prediction_hidden_norm="nextn.hnorm",
+    prediction_norm="nextn.shared_head_norm",
 )
 GATE_BY_HEAD: Interleaving = {("query", "query_gate"): lambda layer: layer.attention.heads}
 

@@ -17,7 +17,7 @@ from quantmesh_protos.options import WeightOptions
 _LOAD_TIME = ", ".join(quantize.METHODS)
 
 
-def read_model(source: Source, options: WeightOptions) -> Checkpoint:
+def read_model(source: Source, options: WeightOptions, prediction_head: bool = False) -> Checkpoint:
     folder = None if source.is_gguf else hf_model.open_folder(source)
     files = folder.quantization_files if folder else []
     stored = methods.detect(files, folder.arrays) if folder else "gguf"
@@ -31,9 +31,9 @@ def read_model(source: Source, options: WeightOptions) -> Checkpoint:
 
     if folder:
         waivers = {key: value for key, value in overrides.items() if key == WAIVER}
-        checkpoint = hf_model.read_checkpoint(folder, stored, waivers if wanted else overrides)
+        checkpoint = hf_model.read_checkpoint(folder, stored, waivers if wanted else overrides, prediction_head)
     else:
-        checkpoint = gguf_model.read_checkpoint(source)
+        checkpoint = gguf_model.read_checkpoint(source, prediction_head)
     if wanted:
         own = [file for file in files if stored is None and file.values.get("quant_method", wanted) == wanted]
         checkpoint = quantize.quantize(checkpoint, wanted, own, overrides)

@@ -16,8 +16,8 @@ def check_within(options: ModelOptions, root: str) -> None:
     inside = Path(os.path.realpath(root))
     if options.engine_kwargs:
         raise PermissionDeniedError("engine_kwargs: they can name any file, so a mesh with --model-root refuses them")
-    for option in ("model", "tokenizer", "chat_template"):
-        name = getattr(options, option)
+    names = options.model_dump(include={"model", "tokenizer", "chat_template"})
+    for option, name in (names | {"speculative_config": options.speculation.model}).items():
         if name is None:
             continue
         path = Path(os.path.expanduser(name))

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 Names = Mapping[str, tuple[str, ...]]
 
 HF_LAYER, GGUF_LAYER = "model.layers.{layer}.", "blk.{layer}."
+# In place of a role: what the prediction head's modules begin with, if that layer is not numbered after the others.
+PREDICTION_LAYER = "prediction_layer"
 
 
 def under(prefix: str, **modules: str) -> dict[str, tuple[str, ...]]:

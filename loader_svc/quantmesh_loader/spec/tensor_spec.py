@@ -1,10 +1,11 @@
 """What is known of one tensor before any checkpoint is read."""
 
 import enum
+import re
 from dataclasses import dataclass
 from typing import Literal
 
-from quantmesh_loader.spec.names import Names
+from quantmesh_loader.spec.names import PREDICTION_LAYER, Names
 from quantmesh_loader.spec.splits import Copied, Split
 
 Shape = tuple[int, ...]
@@ -31,6 +32,7 @@ class TensorSpec:
     rotary: tuple[int, int] | None = None  # if RoPE rotates its outputs: a head's size, and how much of that
     layer: int | None = None
     expert: int | None = None
+    predicts: bool = False  # its layer is the prediction head
 
     @property
     def name(self) -> str:
@@ -54,7 +56,11 @@ class TensorSpec:
 
     def modules(self, names: Names) -> tuple[str, ...]:
         """Names the modules of a checkpoint that may hold it."""
-        return tuple(name.format(layer=self.layer, expert=self.expert) for name in names[self.role])
+        own = names[self.role]
+        if self.predicts and PREDICTION_LAYER in names:
+            [prefix] = names[PREDICTION_LAYER]
+            own = tuple(re.sub(r".*\{layer\}\.", prefix, name) for name in own)
+        return tuple(name.format(layer=self.layer, expert=self.expert) for name in own)
 
 
 def norm_spec(role: str, width: int) -> TensorSpec:

@@ -20,7 +20,7 @@ def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
         yield TensorSpec("layer_projection", "linear", (width, model.hidden_size), Copied())
         yield norm_spec("layer_projection_norm", model.layer_inputs.size)
     for index, layer in enumerate(model.layers):
-        yield from (replace(each, layer=index) for each in _layer(model, layer))
+        yield from (replace(each, layer=index, predicts=layer.HasField("prediction")) for each in _layer(model, layer))
     yield norm_spec("final_norm", model.hidden_size)
     if not model.tied_embedding:
         yield head
@@ -57,6 +57,10 @@ def _layer(model: ModelSpec, layer: ModelSpec.Layer) -> Iterator[TensorSpec]:
         yield norm_spec("post_input_norm", hidden)
     if layer.scales_output:
         yield plain_spec("output_scale", 1)
+    if layer.HasField("prediction"):
+        yield TensorSpec("prediction_input", "linear", (hidden, 2 * hidden), Copied())
+        for role in ("prediction_embedding_norm", "prediction_hidden_norm", "prediction_norm"):
+            yield norm_spec(role, hidden)
 
 
 def _mlp(width: int, mlp: ModelSpec.Mlp) -> Iterator[TensorSpec]:

@@ -85,6 +85,7 @@ class Loaded(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     PASSED_THROUGH_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    DRAFT_PATH_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The entry's folder."""
     reused: _builtins.bool
@@ -95,6 +96,8 @@ class Loaded(_message.Message):
     """The Hub commit that was read, to be given as the `revision` option from now on. Empty for local files."""
     passed_through: _builtins.bool
     """The manifest's. Each worker then reads the checkpoint, so its version is checked before each start."""
+    draft_path: _builtins.str
+    """The folder of the draft model's entry, if the options name one. It is held as the other is."""
     @_builtins.property
     def text(self) -> _model_pb2.TextSpec:
         """The entry's text, with the `tokenizer` and `chat_template` options applied. Empty if the request had a version."""
@@ -116,10 +119,11 @@ class Loaded(_message.Message):
         revision: _builtins.str = ...,
         passed_through: _builtins.bool = ...,
         weights: _model_pb2.WeightSummary | None = ...,
+        draft_path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["notices", b"notices", "passed_through", b"passed_through", "path", b"path", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_path", b"draft_path", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

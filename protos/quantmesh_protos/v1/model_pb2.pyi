@@ -439,6 +439,7 @@ class ModelSpec(_message.Message):
         POST_DENSE_NORM_FIELD_NUMBER: _builtins.int
         POST_EXPERTS_NORM_FIELD_NUMBER: _builtins.int
         SCALES_OUTPUT_FIELD_NUMBER: _builtins.int
+        PREDICTION_FIELD_NUMBER: _builtins.int
         update_scale: _builtins.float
         """Multiplies each part's output as it joins the residual."""
         scales_output: _builtins.bool
@@ -483,6 +484,13 @@ class ModelSpec(_message.Message):
 
         @_builtins.property
         def post_experts_norm(self) -> Global___ModelSpec.Norm: ...
+        @_builtins.property
+        def prediction(self) -> Global___ModelSpec.Norm:
+            """With it, this last layer is no part of the model, but a head that predicts the token after the next (MTP). Its
+            input is "prediction_input" of the next token's embedding beside the model's final hidden state, which first pass
+            "prediction_embedding_norm" and "prediction_hidden_norm". Its output passes "prediction_norm" and the model's head.
+            """
+
         def __init__(
             self,
             *,
@@ -503,10 +511,11 @@ class ModelSpec(_message.Message):
             post_dense_norm: Global___ModelSpec.Norm | None = ...,
             post_experts_norm: Global___ModelSpec.Norm | None = ...,
             scales_output: _builtins.bool = ...,
+            prediction: Global___ModelSpec.Norm | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "router_norm", b"router_norm", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "prediction", b"prediction", "router_norm", b"router_norm", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "router_norm", b"router_norm", "scales_output", b"scales_output", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "prediction", b"prediction", "router_norm", b"router_norm", "scales_output", b"scales_output", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__update_scale: _TypeAlias = _typing.Literal["update_scale"]  # noqa: Y015
         _WhichOneofArgType__update_scale: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale"]  # noqa: Y015

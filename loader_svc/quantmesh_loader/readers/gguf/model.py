@@ -11,6 +11,7 @@ from quantmesh_loader.readers.binding import biased_roles, bind, check_shape, po
 from quantmesh_loader.readers.gguf import ollama
 from quantmesh_loader.readers.gguf.metadata import find_gguf_family, make_config
 from quantmesh_loader.readers.gguf.tensors import list_tensors
+from quantmesh_loader.readers.prediction_head import add_prediction_head
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.gguf_header import Header, read_header
 from quantmesh_loader.sources.source import Source
@@ -18,7 +19,7 @@ from quantmesh_loader.spec.tensor_spec import Shape
 from quantmesh_loader.spec.tensors import tensor_specs
 
 
-def read_checkpoint(source: Source) -> Checkpoint:
+def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint:
     headers = _read_parts(source.weights)
     metadata, origin = headers[0].metadata, str(source.path)
     if metadata.values.get("general.type") == "adapter" or "adapter.type" in metadata:
@@ -31,8 +32,11 @@ def read_checkpoint(source: Source) -> Checkpoint:
         raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")
     unused = list_tensors(headers, source.headers_only)
     notices = ollama.translate(metadata, form, unused)
+    stored = dict(unused)
     config = make_config(form, metadata, unused)
     spec, unused = family.make_spec(config), family.used(config, unused)
+    if prediction_head:
+        unused |= add_prediction_head(spec, form.names, stored)
 
     claimed = {name for each in tensor_specs(spec) if not each.is_matrix for name in each.modules(form.names)}
 

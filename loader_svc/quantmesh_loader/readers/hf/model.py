@@ -11,6 +11,7 @@ from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf.config import quantization_files, read_config
 from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.readers.hf.modules import Module
+from quantmesh_loader.readers.prediction_head import add_prediction_head
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.family import Family
@@ -60,7 +61,9 @@ def _refuse_other_files(source: Source) -> None:
         )
 
 
-def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, Any]) -> Checkpoint:
+def read_checkpoint(
+    folder: Folder, method: str | None, overrides: Mapping[str, Any], prediction_head: bool = False
+) -> Checkpoint:
     """Binds a folder's arrays to its model. `method` is the one that the weights are stored in."""
     family, config = folder.family, folder.config
     spec = family.make_spec(config)
@@ -73,6 +76,8 @@ def read_checkpoint(folder: Folder, method: str | None, overrides: Mapping[str, 
             unused = {name: array for name, array in unused.items() if not _VISION.match(name)}
             notices.append("The vision tower is not loaded: this model takes text only")
     spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
+    if prediction_head:
+        unused |= add_prediction_head(spec, names, folder.arrays)
 
     flags = config.over(family.defaults).values
     biased = [*family.biased, *(role for key, roles in family.bias_flags.items() if flags.get(key) for role in roles)]

@@ -1,0 +1,1 @@
+"""Guesses tokens ahead, so that one read of the weights can confirm several."""
