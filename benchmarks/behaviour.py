@@ -57,7 +57,10 @@ def _growth(plan: Plan, what: str, small: int) -> str:
 
 def behaviour(plan: Plan) -> str:
     model, chance, rounds = peer.model_file("135M", "Q8_0"), random.Random(), range(plan.rounds)
-    with servers.quantmesh(model, plan.threads) as server, LLM(model, threads=plan.threads) as llm:
+    with (
+        servers.quantmesh(model, plan.threads) as server,
+        LLM(model, threads=plan.threads, speculative_config="method=none") as llm,
+    ):
         overheads = [_overhead(llm, server, chance) for _ in range(5 * plan.rounds)]
         rows = [
             ("Time through HTTP, over that of `LLM.generate`", str(spread(overheads))),

@@ -1,10 +1,12 @@
 """Writes the benchmarks' tables and chart into the docs."""
 
+import platform
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.turns import Outcome
+from quantmesh_infer.engine import machine
 
 _DOCS = Path(__file__).parent.parent / "docs"
 _COLOURS = ("#2a78d6", "#eb6834", "#1baf7a")
@@ -15,12 +17,23 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
+def processor() -> str:
+    """Names this processor, and the kernels that run on it. A cloud's hides its model's name, but not its numbers."""
+    facts = dict(re.findall(r"^(.+?)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    name = re.sub(r"\((R|TM)\)", "", facts.get("model name", platform.machine()))
+    numbers = [f"{key.split()[-1]} {facts[key]}" for key in ("cpu family", "model", "CPU part") if key in facts]
+    return f"{name} ({', '.join([*numbers, machine.instruction_set()])})"
+
+
 def fill(part: str, text: str) -> None:
-    file = _DOCS / "performance.md"
-    start, end = f"<!-- {part} -->", "<!-- end -->"
-    file.write_text(
-        re.sub(f"{start}.*?{end}", lambda _: f"{start}\n{text}\n{end}", file.read_text(), count=1, flags=re.S)
-    )
+    """Replaces this processor's table of a part, which then comes first, and keeps those of the others."""
+    file, heading = _DOCS / "performance.md", f"On {processor()}:"
+    before, start, rest = file.read_text().partition(f"<!-- {part} -->\n")
+    old, end, after = rest.partition("<!-- end -->")
+    others = [
+        each.strip() for each in re.split(r"(?m)^(?=On .*:$)", old) if each.strip() and not each.startswith(heading)
+    ]
+    file.write_text(before + start + "\n\n".join([heading, text, *others]) + "\n" + end + after)
 
 
 def draw(columns: Sequence[str], rows: Mapping[str, Sequence[Outcome]]) -> None:
@@ -39,7 +52,7 @@ def draw(columns: Sequence[str], rows: Mapping[str, Sequence[Outcome]]) -> None:
         axes.bar_label(bars, fmt="%.1f", padding=2)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
     axes.set_xticks(range(len(rows)), list(rows))
-    axes.set(ylabel="Times the rate of llama-server")
+    axes.set(ylabel="Times the rate of llama-server", title=processor())
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(columns), frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):

@@ -5,6 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import psutil
 
@@ -57,9 +58,10 @@ def speed() -> None:
         output = stored_bytes(store)
         print(f"int4 at load: {seconds:.0f} s; output {output / 1e6:.0f} MB, loader peak {peak / 1e6:.0f} MB")
 
-        models = {"int4": LLM(dense, store=store, quantization="int4")}
-        models["GPTQ"] = LLM(gptq_folder(), store=store)
-        models["Q4_0"] = LLM(peer.model_file("1.7B", "Q4_0"), store=store)
+        options: dict[str, Any] = {"store": store, "speculative_config": "method=none"}
+        models = {"int4": LLM(dense, **options, quantization="int4")}
+        models["GPTQ"] = LLM(gptq_folder(), **options)
+        models["Q4_0"] = LLM(peer.model_file("1.7B", "Q4_0"), **options)
         rounds = [{name: decode_rate(llm) for name, llm in models.items()} for _ in range(ROUNDS)]
     for name in models:
         rate, ratio = (

@@ -53,6 +53,29 @@ class Server:
             raise IncompleteError(f"{self.name} did other work than was asked: {lines[-1:]}")
         return times
 
+    def chat(self, message: str, tokens: int) -> tuple[str, int, float]:
+        """Gives a greedy reply, its number of tokens, and the seconds from its first token to its last."""
+        body = {
+            "model": "m",
+            "messages": [{"role": "user", "content": message}],
+            "max_tokens": tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
+            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
+            lines = (line for line in connection.getresponse() if line.startswith(b"data: {"))
+            events = [(time.perf_counter(), json.loads(line.removeprefix(b"data: "))) for line in lines]
+        pieces = [
+            (at, text) for at, event in events for each in event["choices"] if (text := each["delta"].get("content"))
+        ]
+        return (
+            "".join(text for _, text in pieces),
+            events[-1][1]["usage"]["completion_tokens"],
+            events[-1][0] - pieces[0][0],
+        )
+
     def replace_model(self, model: Path, threads: int) -> None:
         command = [
             *_QUANTMESH,
@@ -79,7 +102,10 @@ class IncompleteError(Exception):
 
 
 def _model_options(threads: int) -> list[str]:
-    return ["--served-model-name", "m", "--threads", str(threads), "--kv-cache-dtype", "float16"]
+    """Without speculation, which would guess all of the loops that random prompts fall into."""
+    return (
+        f"--served-model-name m --threads {threads} --kv-cache-dtype float16 --speculative-config method=none".split()
+    )
 
 
 @contextlib.contextmanager
@@ -93,11 +119,11 @@ def quantmesh(model: Path, threads: int, *more: str) -> Iterator[Server]:
 
 
 def llama_server(
-    model: Path, threads: int, slots: int, repack: bool, context: int = 640
+    model: Path, threads: int, slots: int, repack: bool, context: int = 640, more: Sequence[str] = ()
 ) -> contextlib.AbstractContextManager[Server]:
     options = f"--offline -t {threads} -tb {threads} -np {slots} -c {slots * context} -ctk f16 -ctv f16 --cache-ram 0"
     command = [*peer.tool("llama-server"), "-m", str(model), *options.split(), "--repack" if repack else "--no-repack"]
-    return _running("llama.cpp" if repack else "llama.cpp --no-repack", command)
+    return _running("llama.cpp" if repack else "llama.cpp --no-repack", [*command, *more])
 
 
 def vllm(model: Path, threads: int) -> contextlib.AbstractContextManager[Server]:

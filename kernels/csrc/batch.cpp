@@ -9,8 +9,6 @@
 namespace qm {
 namespace {
 
-constexpr int kRunTokens = 48;  // whole passes of kMaxQueries, and whole pages
-
 bool all_below(std::span<const int32_t> indexes, int limit) {
   return std::ranges::all_of(indexes, [&](int32_t index) { return index >= 0 && index < limit; });
 }

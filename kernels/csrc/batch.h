@@ -27,6 +27,8 @@ struct StateSegment {
   int row, length, source, slot;
 };
 
+constexpr int kRunTokens = 48;  // whole passes of kMaxQueries, and whole pages
+
 // Consecutive tokens of one segment, which attend as one task.
 struct Run {
   int segment, row, position, tokens;

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -159,6 +160,7 @@ NB_MODULE(_native, module) {
 
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int>())
+      .def_rw("trace", &Pool::trace, nb::for_setter(nb::arg().none()))
       .def("want", &Pool::want)
       .def("take_progress", &Pool::take_progress);
 

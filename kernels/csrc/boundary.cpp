@@ -97,11 +97,10 @@ void CheckedMatrix::bind_table(const std::vector<float>& table) {
     float_table = table_.data();
     return;
   }
-  for (int mantissa_bits = 1; mantissa_bits < bits - 1; mantissa_bits++)
-    if ((bits == 6 || bits == 8) && is_minifloat(table, mantissa_bits))
+  for (const int mantissa_bits : {2, 3})
+    if ((bits == 6 || (bits == 8 && mantissa_bits == 3)) && is_minifloat(table, mantissa_bits))
       minifloat = {bits - 1 - mantissa_bits, table[1 << mantissa_bits]};
-  require(minifloat.exponent_bits,
-          "a table holds 8 integers that fit int8, any 16 values, or a float type of 6 or 8 bits");
+  require(minifloat.exponent_bits, "a table holds 8 integers that fit int8, any 16 values, or E4M3, E3M2 or E2M3");
 }
 
 }  // namespace qm

@@ -5,8 +5,9 @@
 
 namespace qm {
 
-constexpr int kPage = 16;       // positions in a page of the KV cache
-constexpr int kMaxQueries = 6;  // query heads whose scores a thread holds at once
+constexpr int kPage = 16;            // positions in a page of the KV cache
+constexpr int kMaxQueries = 6;       // query heads whose scores a thread holds at once
+constexpr int kAttentionSpan = 512;  // positions that are attended to at a time
 
 // 256 activations of one token, quantized by blocks of 32. A batch is stored as [chunk, token].
 struct alignas(kLine) QuantizedChunk {
@@ -25,6 +26,7 @@ struct Input {
   const QuantizedChunk* quantized;
   const float* floats;  // [token, columns]
   int tokens;
+  int chunk_stride = tokens;  // from one of a token's chunks to the next
 };
 
 // The keys and values of one head of one layer. Both are tiles of 16, as dense weights are. A page of int8
@@ -40,15 +42,18 @@ struct HeadCache {
 // Consecutive tokens of one sequence, and the query heads that share one KV head.
 struct Queries {
   const float* in;  // [token, stride], at the first of the heads
-  float* out;       // likewise
   size_t stride;
   int tokens, heads;
   int position;          // of the first token
   const int32_t* pages;  // the sequence's
   int window;            // 0: none
   float scale, cap;      // cap 0: none
-  const float* sinks;    // [heads], or null
+  int begin, end;        // the span's positions; `begin` is the start of a page
 };
+
+// One query's attention over some spans is its weighted sum of values, its largest score, and the sum of its weights.
+// All zeros stand for no position at all.
+constexpr size_t partial_floats(int head_size) { return head_size + 2; }
 
 // Some tokens of one sequence, for one value head of a recurrent layer.
 struct Scan {
@@ -79,8 +84,11 @@ struct Kernels {
   void (*rope)(const float* x, const float* table, int pairs, int head_size, int heads, float* out);
 
   void (*store_kv)(const HeadCache& cache, int page, int slot, const float* key, const float* value);
-  // `scores` has room for kMaxQueries rows of `scores_stride`: the context in whole pages
-  void (*attend)(const HeadCache& cache, const Queries& queries, float* scores, size_t scores_stride);
+  // Merges one span into `partials`, which is [token, head]. `scratch` has kMaxQueries spans, and as many partials.
+  void (*attend)(const HeadCache& cache, const Queries& queries, float* scratch, float* partials);
+  void (*merge)(const float* partial, int head_size, float* into);
+  // `sink` may be null
+  void (*finish)(const float* partial, int head_size, const float* sink, float* out);
 
   // out = the sum over the taps of inputs[tap] * weights[tap, stride], column by column
   void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps, int n, float* out);

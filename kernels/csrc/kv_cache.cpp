@@ -1,4 +1,4 @@
-// The KV cache's memory, and attention over it.
+// The KV cache's memory.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -36,89 +36,8 @@ int Program::kv_cache(int heads, int head_size, int window, int group, int slab_
 
   int& widest = batch_limits_.windows[group];
   widest = std::max(widest, window ? window : kMaxExtent);
-  need_scratch(size_t(limits_.pages) * kPage * kMaxQueries);  // the scores of the longest sequence
   caches_.push_back({&slab, group, window});
   return int(caches_.size()) - 1;
-}
-
-Program::KvCache Program::cache_for(int handle, const Value& q, const Scoring& scoring) const {
-  require(handle >= 0 && size_t(handle) < caches_.size(), "no such cache");
-  const std::vector<HeadCache>& heads = caches_[handle].slab->heads;
-  require(q.width % (heads.size() * heads[0].head_size) == 0, "the queries do not fit the cache");
-  require(scoring.sinks.empty() || scoring.sinks.size() == size_t(q.width / heads[0].head_size),
-          "the sinks do not fit the queries");
-  return caches_[handle];
-}
-
-int Program::head_parts(const KvCache& cache, const Value& q, int runs) const {
-  const int kv_heads = int(cache.slab->heads.size());
-  return std::clamp(pool_.threads() / (kv_heads * std::max(runs, 1)), 1,
-                    q.width / kv_heads / cache.slab->heads[0].head_size);
-}
-
-// Attention depends only on distances, so the kernels count positions from the start of the page table.
-void Program::attend(const KvCache& cache, const Scoring& scoring, const Value& q, const Value& out, const Run& run,
-                     int head, int part, int parts, int thread) const {
-  const HeadCache& own = cache.slab->heads[head];
-  const PageTable& table = batch_->tables.at(cache.group)[run.segment];
-  const int sharers = q.width / int(cache.slab->heads.size()) / own.head_size;  // the query heads of one KV head
-  const int from = sharers * part / parts, first = head * sharers + from,
-            position = run.position - table.first_position;
-  const Queries some{.in = q.row(run.row) + first * own.head_size,
-                     .out = out.row(run.row) + first * own.head_size,
-                     .stride = size_t(q.width),
-                     .tokens = run.tokens,
-                     .heads = sharers * (part + 1) / parts - from,
-                     .position = position,
-                     .pages = table.pages.data(),
-                     .window = cache.window,
-                     .scale = scoring.scale,
-                     .cap = scoring.cap,
-                     .sinks = scoring.sinks.empty() ? nullptr : scoring.sinks.data() + first};
-  kernels_.attend(own, some, scratch(thread), size_t(ceil_div(position + run.tokens, kPage)) * kPage);
-}
-
-Program::Id Program::attention(Id queries, Id keys, Id values, int handle, Scoring scoring) {
-  const Value &q = read(queries), &k = read(keys), &v = read(values);
-  const KvCache cache = cache_for(handle, q, scoring);
-  const int kv_heads = int(cache.slab->heads.size()), head_size = cache.slab->heads[0].head_size;
-  require(q.rows == &every_ && k.rows == &every_ && v.rows == &every_, "attention reads every token");
-  require(k.width == kv_heads * head_size && k.width == v.width, "the keys and values do not fit the cache");
-
-  const Value& out = create(q.width, &every_);
-  return record([=, this, &q, &k, &v, &out, scoring = std::move(scoring)] {
-    const std::vector<PageTable>& tables = batch_->tables.at(cache.group);
-    const auto store = [&](const Run& run, int head) {
-      const auto& [pages, first_position] = tables[run.segment];
-      for (int i = 0, at = run.position - first_position; i < run.tokens; i++, at++)
-        kernels_.store_kv(cache.slab->heads[head], pages[at / kPage], at % kPage, k.row(run.row + i) + head * head_size,
-                          v.row(run.row + i) + head * head_size);
-    };
-    const std::vector<Run>& runs = batch_->runs;
-    const int count = int(runs.size()), parts = head_parts(cache, q, count);
-    // A run that is its segment's only one can store and attend in one go, while the lines are still in its cache.
-    const bool alone = parts == 1 && count == batch_->segments;
-    if (!alone) pool_.run(kv_heads * count, [&](int task, int) { store(runs[task % count], task / count); });
-    pool_.run(kv_heads * count * parts, [&](int task, int thread) {
-      const int head = task / count / parts;
-      if (alone) store(runs[task % count], head);
-      attend(cache, scoring, q, out, runs[task % count], head, task / count % parts, parts, thread);
-    });
-  });
-}
-
-Program::Id Program::attend_selected(Id queries, int handle, Scoring scoring) {
-  const Value& q = read(queries);
-  const KvCache cache = cache_for(handle, q, scoring);
-  require(q.rows == &selected_, "this attention reads the selected tokens");
-  const Value& out = create(q.width, &selected_);
-  return record([=, this, &q, &out, scoring = std::move(scoring)] {
-    const std::vector<Run>& runs = batch_->selected_runs;
-    const int count = int(runs.size()), parts = head_parts(cache, q, count);
-    pool_.run(int(cache.slab->heads.size()) * count * parts, [&](int task, int thread) {
-      attend(cache, scoring, q, out, runs[task % count], task / count / parts, task / count % parts, parts, thread);
-    });
-  });
 }
 
 void Program::trim_cache(int first_page, int first_slot) {

@@ -12,6 +12,19 @@ int panels_of(const Projection& projection) { return ceil_div(projection.matrix-
 
 }  // namespace
 
+// Many tokens are taken in groups, so that their activations stay in the second-level cache. With many threads the
+// groups shrink, until each thread has several tasks.
+template <class Work>
+void Program::for_panels(int panels, int tokens, const Work& work) {
+  constexpr int kLeastTokens = 48, kMostTokens = 132, kTasksPerThread = 4;
+  const int for_threads = std::min(ceil_div(kTasksPerThread * pool_.threads(), panels), tokens / kLeastTokens);
+  const int groups = std::max(ceil_div(tokens, kMostTokens), for_threads);
+  pool_.run(groups * panels, [&](int task, int thread) {
+    const int group = task / panels, first = tokens * int64_t(group) / groups;
+    work(task % panels, first, int(tokens * int64_t(group + 1) / groups) - first, thread);
+  });
+}
+
 Program::Id Program::embed(const Matrix& table, int first, int vocabulary) {
   require(first >= 0 && vocabulary >= table.rows && first <= vocabulary - table.rows,
           "a table does not fit the vocabulary");
@@ -109,14 +122,13 @@ std::vector<Program::Id> Program::linear(const std::vector<Id>& inputs, std::vec
     panels += panels_of(projection);
   }
   record([this, xs, outs, panels, projections = std::move(projections)] {
-    const int count = rows(*xs[0]);
-    pool_.run(count ? panels : 0, [&](int panel, int thread) {
+    for_panels(panels, rows(*xs[0]), [&](int panel, int token, int count, int thread) {
       size_t i = 0;
       while (panel >= panels_of(projections[i])) panel -= panels_of(projections[i++]);
       float* sums = scratch(thread);
-      multiply(projections[i], panel, input_of(*xs[i]), sums);
+      multiply(projections[i], panel, input_of(*xs[i], token, count), sums);
       const int first = panel * kPanel, width = std::min(kPanel, outs[i]->width - first);
-      for (int row = 0; row < count; row++) std::copy_n(sums + row * kPanel, width, outs[i]->row(row) + first);
+      for (int row = 0; row < count; row++) std::copy_n(sums + row * kPanel, width, outs[i]->row(token + row) + first);
     });
   });
   return ids;
@@ -130,9 +142,9 @@ Program::Id Program::gated_linear(const std::vector<Id>& inputs, std::vector<Pro
   const Value& out = create(projections[0].matrix->rows, xs[0]->rows);
   return record([this, xs, &out, activation, projections = std::move(projections)] {
     const Projection* second = xs.size() == 2 ? &projections[1] : nullptr;
-    pool_.run(rows(out) ? panels_of(projections[0]) : 0, [&](int panel, int thread) {
-      multiply_gated(projections[0], input_of(*xs.front()), second, input_of(*xs.back()), activation, panel,
-                     scratch(thread), out.row(0));
+    for_panels(panels_of(projections[0]), rows(out), [&](int panel, int token, int count, int thread) {
+      multiply_gated(projections[0], input_of(*xs.front(), token, count), second, input_of(*xs.back(), token, count),
+                     activation, panel, scratch(thread), out.row(token));
     });
   });
 }

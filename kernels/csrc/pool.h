@@ -5,13 +5,15 @@
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 namespace qm {
 
-// The caller works too, and waits for tasks rather than for threads: one that the system has not scheduled holds
-// nothing up. A thread with nothing to do spins briefly, then sleeps.
+// Each thread starts on a range of its own, so that they do not contend for one counter, and then takes what others
+// have left. The caller works too, and waits for tasks rather than for threads: one that the system has not scheduled
+// holds nothing up. A thread with nothing to do spins briefly, then sleeps.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -29,6 +31,9 @@ class Pool {
 
   std::mutex mutex;  // held by whoever calls `run`
 
+  // For a model of machines with more cores: while it is set, the caller runs every task, and times it.
+  std::optional<std::vector<std::vector<double>>> trace;  // [loop, task], in seconds
+
   // Calls work(task, thread) for each task in [0, tasks), and returns when all are done. `work` must not throw.
   template <class Work>
   void run(int tasks, const Work& work) {
@@ -40,6 +45,7 @@ class Pool {
     const auto call = [](const void* erased, int begin, int end, int thread) {
       for (int task = begin; task < end; task++) (*static_cast<decltype(&noted)>(erased))(task, thread);
     };
+    if (trace) return time(tasks, call, &noted);
     if (tasks <= 1 || threads_ == 1) return call(&noted, 0, tasks, 0);
     share(tasks, call, &noted);
   }
@@ -60,16 +66,23 @@ class Pool {
     std::condition_variable woken_;
   };
 
+  // One thread's unclaimed tasks: the first in the low half, the end in the high half.
+  struct alignas(64) Range {
+    std::atomic<uint64_t> bounds{0};
+  };
+
   void share(int tasks, Call call, const void* work);
   void take_tasks(int thread);
+  int drain(int owner, int thread);
+  void time(int tasks, Call call, const void* work);
   void stop();
 
   const int most_;
   int threads_ = 1;
   std::atomic<int> wanted_;
   std::atomic<bool> progressed_{false};
-  // The number of tasks in the high half, the next unclaimed one in the low half.
-  alignas(64) std::atomic<uint64_t> ticket_{0};
+  std::vector<Range> ranges_;
+  alignas(64) std::atomic<uint64_t> posts_{0};
   // Read only after a claim, which keeps them from changing.
   Call call_ = nullptr;
   const void* work_ = nullptr;

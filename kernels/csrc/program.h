@@ -128,6 +128,7 @@ class Program {
   void trim_cache(int first_page, int first_slot);
 
  private:
+  class Attention;
   class GroupedExperts;
 
   // The tokens that a value has rows for in this step.
@@ -164,12 +165,6 @@ class Program {
     float* begin(const StateSegment& segment, size_t offset, size_t count) const;
   };
 
-  KvCache cache_for(int handle, const Value& queries, const Scoring& scoring) const;
-  // With more threads than tasks, the query heads that share keys are dealt out too, in this many parts.
-  int head_parts(const KvCache& cache, const Value& queries, int runs) const;
-  // Attends with one part of the query heads of one KV head.
-  void attend(const KvCache& cache, const Scoring& scoring, const Value& queries, const Value& out, const Run& run,
-              int head, int part, int parts, int thread) const;
   // Puts a row at `place` among `count`, in the form that the projection reads. It may use the start of the scratch.
   void stage(const StagedProjection& part, const float* row, float* rows, int place, int count, int thread) const;
   StateCache state_of(int handle) const;
@@ -191,6 +186,9 @@ class Program {
     return record(
         [this, &out, work = std::move(work)] { for_rows(rows(out), out.width, [&](int row, int) { work(row); }); });
   }
+  // Calls work(panel, first token, tokens, thread) for the tasks of a product.
+  template <class Work>
+  void for_panels(int panels, int tokens, const Work& work);
   std::vector<const Value*> read_inputs(const std::vector<Id>& inputs, const std::vector<Projection>& projections);
   // The ops' steps on one panel. `sums` is [token, 64], and twice that for a gated product.
   void multiply(const Projection& projection, int panel, const Input& x, float* sums) const;
@@ -198,8 +196,9 @@ class Program {
                       Activation activation, int panel, float* sums, float* out) const;
 
   static int rows(const Value& value) { return value.rows->count; }
-  static Input input_of(const Value& x) {
-    return {x.quantized ? reinterpret_cast<const QuantizedChunk*>(x.data) : nullptr, x.row(0), rows(x)};
+  static Input input_of(const Value& x, int first, int tokens) {
+    if (!x.quantized) return {nullptr, x.row(first), tokens};
+    return {reinterpret_cast<const QuantizedChunk*>(x.data) + first, nullptr, tokens, rows(x)};
   }
   void need_scratch(size_t floats) { scratch_floats_ = std::max(scratch_floats_, floats); }
   float* scratch(int thread) const { return reinterpret_cast<float*>(scratch_[thread].data()); }
@@ -211,7 +210,8 @@ class Program {
   std::vector<std::function<void()>> ops_;
   std::map<std::string, Value*> outputs_;  // empty until the program is finished
   std::deque<Memory> memory_, scratch_;
-  size_t scratch_floats_ = 0;  // of each thread
+  size_t scratch_floats_ = 0;    // of each thread
+  std::vector<float> partials_;  // of an attention that is split by span
   std::map<int, Slab> slabs_;
   std::vector<KvCache> caches_;
   std::vector<StateCache> states_;

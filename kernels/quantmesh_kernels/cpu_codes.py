@@ -14,6 +14,9 @@ each byte holding it for 8/w consecutive quads. For 6 bits:
     byte     q1 q0   q3 q2   q5 q4   q7 q6   q3 q2 q1 q0     q7 q6 q5 q4
              '------ code bits 0-3 ------'   '----- code bits 4-5 -----'
 
+The codes of a small float type are first moved about within each quad, so that they widen to float16 in the order of
+dense values. Its 16-bit word w has row w % 16: column w // 16 in the low byte, and column 2 + w // 16 in the high one.
+
 Dense values, `[tile, column, 16]`.
 """
 
@@ -42,10 +45,21 @@ def _fields(bits: int) -> Iterator[tuple[int, int, int, int, np.uint32]]:
             low += width
 
 
-def pack_codes(codes: Array, bits: int) -> Array:
+def _as_words(codes: Array) -> Array:
+    """From `[tile, row, quad, byte, column]` to `[tile, column, row, byte]` within each quad."""
+    quads = codes.reshape(-1, TILE, codes.shape[1] // 4, 2, 2).transpose(0, 2, 4, 1, 3)
+    return quads.reshape(-1, codes.shape[1] // 4, TILE, 4).swapaxes(1, 2).reshape(codes.shape)
+
+
+def _from_words(codes: Array) -> Array:
+    quads = codes.reshape(-1, TILE, codes.shape[1] // 4, 4).swapaxes(1, 2)
+    return quads.reshape(-1, codes.shape[1] // 4, 2, TILE, 2).transpose(0, 3, 1, 4, 2).reshape(codes.shape)
+
+
+def pack_codes(codes: Array, bits: int, are_floats: bool = False) -> Array:
     if not bits:
         return interleave(codes, TILE)
-    codes = pad(codes, BLOCK)
+    codes = np.ascontiguousarray(_as_words(pad(codes, BLOCK))) if are_floats else pad(codes, BLOCK)
     tiles, blocks = codes.shape[0] // TILE, codes.shape[1] // BLOCK
     lanes = codes.view(np.uint32).reshape(tiles, TILE, blocks, _QUADS)
     packed = np.empty((tiles, blocks, bits, TILE), np.uint32)
@@ -59,7 +73,7 @@ def pack_codes(codes: Array, bits: int) -> Array:
     return packed.view(np.uint8)
 
 
-def unpack_codes(packed: Array, bits: int) -> Array:
+def unpack_codes(packed: Array, bits: int, are_floats: bool = False) -> Array:
     if not bits:
         return separate(packed)
     vectors = packed.view(np.uint32)
@@ -67,4 +81,5 @@ def unpack_codes(packed: Array, bits: int) -> Array:
     quads = np.zeros((_QUADS, tiles, blocks, TILE), np.uint32)
     for quad, low, vector, shift, mask in _fields(bits):
         quads[quad] |= (vectors[:, :, vector] >> shift & mask) << low
-    return np.ascontiguousarray(quads.transpose(1, 3, 2, 0)).view(np.uint8).reshape(tiles * TILE, blocks * BLOCK)
+    codes = np.ascontiguousarray(quads.transpose(1, 3, 2, 0)).view(np.uint8).reshape(tiles * TILE, blocks * BLOCK)
+    return _from_words(codes) if are_floats else codes

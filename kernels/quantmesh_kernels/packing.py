@@ -21,7 +21,6 @@ from quantmesh_kernels.weight import Array, Grouped, QuantWeight
 WHOLE_ARRAYS = ("table", "permutation")
 
 _SPAN = 16
-_CODES = {"cpu": cpu_codes, "cuda": gpu_codes}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +62,10 @@ def pack(weight: QuantWeight, device: str = "cpu") -> PackedWeight:
         codes, permutation = np.zeros((rows, places[-1] + 1), np.uint8), np.full(places[-1] + 1, -1, np.int32)
         codes[:, places] = weight.codes
         permutation[places] = np.arange(columns) if weight.permutation is None else weight.permutation
-    arrays = {"codes": _CODES[device].pack_codes(codes, weight.bits)}
+    if device == "cpu":
+        arrays = {"codes": cpu_codes.pack_codes(codes, weight.bits, _are_floats(weight.bits, weight.table))}
+    else:
+        arrays = {"codes": gpu_codes.pack_codes(codes, weight.bits)}
     arrays |= {name: interleave(level.values, PANEL) for name, level in levels.items()}
     if weight.table is not None:
         arrays["table"] = np.ascontiguousarray(weight.table, np.float32)
@@ -102,7 +104,10 @@ def unpack(packed: PackedWeight) -> QuantWeight:
     layout, arrays = json.loads(packed.layout), packed.arrays
     (rows, columns), bits = layout["shape"], layout["bits"]
     levels = {name: Grouped(separate(arrays[name])[:rows], *group) for name, group in layout["groups"].items()}
-    codes = _CODES[layout["device"]].unpack_codes(arrays["codes"], bits)
+    if layout["device"] == "cpu":
+        codes = cpu_codes.unpack_codes(arrays["codes"], bits, _are_floats(bits, arrays.get("table")))
+    else:
+        codes = gpu_codes.unpack_codes(arrays["codes"], bits)
     places, permutation = _widened_places(layout), arrays.get("permutation")
     kept = slice(columns) if places is None else places
     return QuantWeight(
@@ -114,6 +119,11 @@ def unpack(packed: PackedWeight) -> QuantWeight:
         table=arrays.get("table"),
         permutation=None if permutation is None else permutation[kept],
     )
+
+
+def _are_floats(bits: int, table: Array | None) -> bool:
+    """A table of more than 16 entries can only be that of a small float type."""
+    return table is not None and bits > 4
 
 
 def _widened_places(layout: Mapping[str, Any]) -> Array | None:

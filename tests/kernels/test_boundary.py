@@ -163,7 +163,6 @@ def test_a_matrix_that_lies_is_refused(weight, message):
         (lambda ops, x: ops.linear_by_head(x, TABLE, 1), "whole panels"),
         (lambda ops, x: ops.concat(x, ops.select(x)), "different rows"),
         (lambda ops, x: ops.norm(x, Norm(np.ones(64, np.float32), None, 0, groups=3)), "groups do not fit"),
-        (lambda ops, x: x, "selected token"),
     ],
 )
 def test_operands_that_do_not_fit_are_refused(describe, message):

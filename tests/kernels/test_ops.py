@@ -1,5 +1,6 @@
 """Each native op against the torch back end, which test_decoder.py holds to transformers."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -85,6 +86,27 @@ def test_spare_threads_share_out_the_heads_of_one_group(isa):
         run_rows(lambda ops, *x: attend(ops, *x, 1, 16), inputs, on(isa), threads=threads) for threads in (1, 3)
     )
     np.testing.assert_array_equal(one, several)
+
+
+@pytest.mark.parametrize("window", [0, 600])
+def test_a_long_context_gives_the_same_bits_in_any_chunks_and_split_among_threads(isa, window):
+    count, widths = 1100, {"q": 4 * 24, "k": 2 * 24, "v": 2 * 24}
+    inputs = {name: normal(count, width, seed=ord(name)) for name, width in widths.items()}
+
+    def describe(ops):
+        values = (ops.input(name, width) for name, width in widths.items())
+        return {"out": ops.select(attend(ops, *values, 2, 24, 0.4, window))}
+
+    def run(backend, threads, cuts):
+        step, rows = backend(describe, StepConfig(count, 69, "float32", threads=threads)), []
+        for start, stop in itertools.pairwise([0, *cuts, count]):
+            batch = batch_of([0] * (stop - start), [(start, stop - start, range(69))], range(stop - start))
+            rows.append(step({**batch, **{name: x[start:stop].ravel() for name, x in inputs.items()}})["out"])
+        return np.concatenate(rows)
+
+    whole = run(on(isa), 1, [])
+    assert relative_error(whole, run(reference.compile_step, 1, [])) < 2e-6
+    np.testing.assert_array_equal(run(on(isa), 3, [509, 514, 515, 1020, 1030, 1031, 1099]), whole)
 
 
 def mixed_experts(gated):

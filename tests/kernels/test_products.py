@@ -44,13 +44,22 @@ def test_a_token_gets_the_same_bits_in_any_batch(isa, name, int8):
     weight = LAYOUTS[name]
     x = np.random.default_rng(3).normal(size=(15, weight.shape[1]))
     whole = multiply(weight, x, isa, int8_activations=int8, threads=2)
-    for count in range(1, 8):
+    for count in range(1, 10):
         np.testing.assert_array_equal(multiply(weight, x[-count:], isa, int8_activations=int8), whole[-count:])
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+def test_tokens_in_groups_and_on_many_threads_get_the_same_bits(threads):
+    weight, x = LAYOUTS["a K-quant of 4 bits"], np.random.default_rng(3).normal(size=(301, 288))
+    alone = np.concatenate(
+        [multiply(weight, x[start : start + 43], INSTRUCTION_SETS[0]) for start in range(0, 301, 43)]
+    )
+    np.testing.assert_array_equal(multiply(weight, x, INSTRUCTION_SETS[0], threads=threads), alone)
 
 
 @each_set
 @pytest.mark.parametrize("bits", range(1, 9))
-@pytest.mark.parametrize("tokens", [1, 2, 7])
+@pytest.mark.parametrize("tokens", [1, 2, 7, 9])
 @pytest.mark.parametrize("group", [16, 32])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_extreme_codes_and_activations_do_not_saturate(isa, bits, tokens, group, symmetric):

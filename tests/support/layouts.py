@@ -43,6 +43,10 @@ def layouts():
         "a table of floats": random_weight(4, zero=0, table=np.tanh(np.linspace(-1, 2, 16, dtype=np.float32))),
         "a table of small integers": random_weight(3, zero=0, table=np.float32([-16, 15, 0, 3, -3, 7, 1, -9])),
         **{f"E{e}M{m}": random_weight(1 + e + m, zero=0, table=minifloat_table(e, m)) for e, m in MINIFLOATS},
+        **{
+            f"E{e}M{m} in whole blocks": random_weight(1 + e + m, (70, 288), zero=0, table=minifloat_table(e, m))
+            for e, m in MINIFLOATS
+        },
         "E4M3 scales": random_weight(4, scale=(level(16, E4M3, 0, 0.1),)),
         "E8M0 scales": random_weight(4, scale=(level(32, E8M0, 0.01, 100),)),
         "permuted inputs": random_weight(4, permutation=rng.permutation(304).astype(np.int32)),

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from quantmesh_kernels import cpu
@@ -9,12 +10,21 @@ from quantmesh_protos import memory
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_TOPOLOGY = Path("/sys/devices/system/cpu")
+_MANY_CORES = 8
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
+    cores = count_cores(os.sched_getaffinity(0))
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
     return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+
+
+def count_cores(processors: Collection[int], topology: Path = _TOPOLOGY) -> int:
+    """Counts hyperthreads as one core, unless the cores are few: siblings add little arithmetic, and much waiting."""
+    files = [topology / f"cpu{index}/topology/thread_siblings_list" for index in processors]
+    cores = len({file.read_text() if file.exists() else file for file in files})
+    return cores if cores >= _MANY_CORES else len(processors)
 
 
 def available_memory() -> int:

@@ -12,7 +12,8 @@ from quantmesh_protos.sampling import SamplingParams
 
 _GREEDY_BELOW, _FLAT_ABOVE = 1e-5, 1e30  # as temperatures
 _BLOCK = 256
-_FIRST_GUESS = 256  # tokens that usually hold all of top_p, so that the rest need no sorting
+# Relative to the likeliest token's weight. Those above the first usually hold all of top_p, and only they are sorted.
+_NUCLEUS_BOUNDS = (3e-3, 1e-4, 3e-6, 0)
 
 
 class NonFiniteLogitsError(InternalError):
@@ -73,13 +74,13 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
 
 def _nucleus(weights: Floats, share: float) -> NDArray[np.intp]:
     """The fewest indexes whose weights reach `share` of the total."""
-    wanted, count = share * weights.sum(dtype=np.float64), _FIRST_GUESS
-    while True:
-        order = largest(weights, min(count, len(weights)))
-        totals = np.cumsum(weights[order], dtype=np.float64)
-        if totals[-1] >= wanted or count >= len(weights):
-            return order[: np.searchsorted(totals, wanted) + 1]
-        count *= 16
+    wanted = share * weights.sum(dtype=np.float64)
+    for least in _NUCLEUS_BOUNDS:
+        candidates = np.flatnonzero(weights >= least)
+        if not least or weights[candidates].sum(dtype=np.float64) >= wanted:
+            break
+    order = candidates[np.argsort(-weights[candidates], kind="stable")]
+    return order[: np.searchsorted(np.cumsum(weights[order], dtype=np.float64), wanted) + 1]
 
 
 def uniform(seed: int, position: int) -> float:

@@ -18,7 +18,7 @@ QM_INLINE I add_quad(I sum, U codes, I x) {
 }
 
 constexpr bool kSignedCodes = false;
-constexpr Shape kReusedShape = {4, 4};
+constexpr Shape kReusedShape = {2, 6};  // the integer sums and the float ones all stay in registers
 
 }  // namespace
 }  // namespace qm

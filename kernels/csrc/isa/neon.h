@@ -28,7 +28,8 @@ QM_INLINE I add_quad(I sum, U codes, I x) { return vdotq_s32(sum, (int8x16_t)cod
 constexpr bool kSignedCodes = true;
 constexpr Shape kReusedShape = {4, 5};
 constexpr int packed_vectors(int tokens) { return tokens == 1 ? 16 : 4; }
-constexpr int kPackedTokens = 2;
+constexpr int kPackedTokens = 4;
+constexpr int fetch_lead(int) { return 512; }
 constexpr int float_vectors(int tokens) { return tokens <= 2 ? 8 : 4; }
 
 }  // namespace

@@ -78,9 +78,12 @@ struct Dot {
 // The width as which reused codes are multiplied. Where a wider `Dot` is as fast, fewer kernels need compiling.
 constexpr int reused_bits(int bits) { return bits < 8 ? 7 : 8; }
 
-// Up to kPackedTokens, codes are unpacked in registers, this many vectors of rows at a time.
+// For one or two passes of up to kPackedTokens, codes are unpacked in registers, this many vectors of rows at a time.
 constexpr int packed_vectors(int /*tokens*/) { return 2; }
 constexpr int kPackedTokens = 1;
+
+// How many bytes ahead a single pass prefetches each tile.
+constexpr int fetch_lead(int /*tokens*/) { return 512; }
 
 // Vectors of rows that the float kernels take at a time, for up to kMaxQueries tokens.
 constexpr int float_vectors(int tokens) { return tokens <= 2 ? 4 : 2; }

@@ -31,8 +31,9 @@ QM_INLINE I pinned(I x) {
   return x;
 }
 
-constexpr int packed_vectors(int tokens) { return tokens == 1 ? 8 : 4; }
-constexpr int kPackedTokens = 2;
+constexpr int packed_vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
+constexpr int kPackedTokens = 4;
+constexpr int fetch_lead(int tokens) { return tokens <= 2 ? 512 : 1024; }  // on Zen 3, a longer one slows decode
 constexpr int float_vectors(int tokens) { return tokens == 1 ? 8 : tokens == 2 ? 4 : 2; }
 
 }  // namespace

@@ -26,7 +26,8 @@ QM_INLINE U pick(U entries, U codes) { return (U)_mm512_shuffle_epi8((__m512i)en
 QM_INLINE U look_up(const uint8_t* table, U codes) { return pick(spread(table), codes); }
 
 constexpr int packed_vectors(int) { return 4; }
-constexpr int kPackedTokens = 2;
+constexpr int kPackedTokens = 4;
+constexpr int fetch_lead(int tokens) { return tokens == 1 ? 1024 : 2048; }
 constexpr int float_vectors(int) { return 4; }
 
 }  // namespace

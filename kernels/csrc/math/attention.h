@@ -1,7 +1,8 @@
 // Causal attention over a paged cache.
 //
 // A query always reads the stored keys and values, its own included. Positions that it may not see get a weight of
-// exactly zero, so its result does not depend on which other queries share the pass.
+// exactly zero, so its result does not depend on which other queries share the pass. Positions are taken in spans
+// that begin at fixed places and are merged in order, so neither does it depend on which threads took them.
 #pragma once
 
 #include "math/float_product.h"
@@ -48,7 +49,7 @@ void store_kv(const HeadCache& cache, int page, int slot, const float* key, cons
   });
 }
 
-// M queries, and the positions [begin, end) that any of them sees. `begin` is the start of a page.
+// M queries, and the positions [begin, end) of a span that any of them sees. `begin` is the start of a page.
 template <int M>
 struct Pass {
   const float* in[M];
@@ -87,8 +88,8 @@ void score_keys(const HeadCache& cache, const Pass<M>& pass) {
   }
 }
 
-// Turns scores[begin, end) into weights that are zero outside [first, last], and returns their sum with any sink's.
-float weigh(float* scores, int begin, int end, int first, int last, float scale, float cap, const float* sink) {
+// Turns scores[begin, end) into weights that are zero outside [first, last]. Writes the largest score, and their sum.
+void weigh(float* scores, int begin, int end, int first, int last, float scale, float cap, float* summary) {
   I lane;
   for (int i = 0; i < kLanes; i++) lane[i] = i;
   const F hidden = splat(-__builtin_inff());
@@ -106,11 +107,12 @@ float weigh(float* scores, int begin, int end, int first, int last, float scale,
     total += weight;
     store(scores + at, weight);
   }
-  return fold(total, plus) + (sink ? exp(splat(*sink - largest))[0] : 0);
+  summary[0] = largest;
+  summary[1] = fold(total, plus);
 }
 
 template <class T, int M>
-void mix_values(const HeadCache& cache, const Pass<M>& pass, const float (&totals)[M], float* const (&out)[M]) {
+void mix_values(const HeadCache& cache, const Pass<M>& pass, float* const (&out)[M]) {
   constexpr int R = float_vectors(M);
   const int last = ceil_div(cache.head_size, kLanes) - 1;
   for (int v = 0; v <= last; v += R) {
@@ -133,43 +135,64 @@ void mix_values(const HeadCache& cache, const Pass<M>& pass, const float (&total
       const int at = (v + r) * kLanes;
       QM_UNROLL for (int m = 0; m < M; m++) {
         if (at + kLanes <= cache.head_size)
-          store(out[m] + at, sums[r][m] / totals[m]);
+          store(out[m] + at, sums[r][m]);
         else if (at < cache.head_size)
-          Lanes<false>{at, cache.head_size - at}.store(out[m], sums[r][m] / totals[m]);
+          Lanes<false>{at, cache.head_size - at}.store(out[m], sums[r][m]);
       }
     }
   }
 }
 
-// Queries are counted head by head within each token.
+void merge(const float* partial, int head_size, float* into) {
+  const float *own = partial + head_size, *so_far = into + head_size;
+  if (own[1] == 0) return;
+  if (so_far[1] == 0) return void(std::memcpy(into, partial, partial_floats(head_size) * sizeof(float)));
+  const float top = larger(own[0], so_far[0]);
+  const F added = exp(splat(own[0] - top)), kept = exp(splat(so_far[0] - top));
+  each(head_size, [&](auto at) QM_LAMBDA { at.store(into, fma(at.load(partial), added, at.load(into) * kept)); });
+  into[head_size + 1] = own[1] * added[0] + so_far[1] * kept[0];
+  into[head_size] = top;
+}
+
+void finish(const float* partial, int head_size, const float* sink, float* out) {
+  const float total = partial[head_size + 1] + (sink ? exp(splat(*sink - partial[head_size]))[0] : 0);
+  each(head_size, [&](auto at) QM_LAMBDA { at.store(out, at.load(partial) / total); });
+}
+
+// Queries are counted head by head within each token. Here, positions count from the span's start.
 template <class T, int M>
-void attend_some(const HeadCache& cache, const Queries& queries, int from, float* scores, size_t scores_stride) {
-  const auto last_seen = [&](int m) { return queries.position + (from + m) / queries.heads; };
-  const auto first_seen = [&](int m) { return queries.window ? larger(0, last_seen(m) + 1 - queries.window) : 0; };
-  Pass<M> pass{{}, {}, queries.pages, first_seen(0) / kPage * kPage, last_seen(M - 1) + 1, from == 0};
+void attend_some(const HeadCache& cache, const Queries& queries, int from, float* scratch, float* partials) {
+  const auto own = [&](int m) { return queries.position + (from + m) / queries.heads - queries.begin; };
+  const auto last_seen = [&](int m) { return least(own(m), queries.end - queries.begin - 1); };
+  const auto first_seen = [&](int m) { return queries.window ? larger(0, own(m) + 1 - queries.window) : 0; };
+  if (first_seen(0) > last_seen(M - 1)) return;
+  const int32_t* pages = queries.pages + queries.begin / kPage;
+  Pass<M> pass{{}, {}, pages, first_seen(0) / kPage * kPage, last_seen(M - 1) + 1, from == 0};
+  const size_t size = partial_floats(cache.head_size);
   float* out[M];
   for (int m = 0; m < M; m++) {
-    const size_t at = (from + m) / queries.heads * queries.stride + (from + m) % queries.heads * cache.head_size;
-    pass.in[m] = queries.in + at;
-    pass.scores[m] = scores + m * scores_stride;
-    out[m] = queries.out + at;
+    pass.in[m] =
+        queries.in + (from + m) / queries.heads * queries.stride + (from + m) % queries.heads * cache.head_size;
+    pass.scores[m] = scratch + m * kAttentionSpan;
+    out[m] = scratch + kMaxQueries * kAttentionSpan + m * size;
   }
   score_keys<T>(cache, pass);
   if constexpr (sizeof(T) == 1) apply_scales(pass, cache.keys, cache.key_page_bytes);
-  float totals[M];
   for (int m = 0; m < M; m++)
-    totals[m] = weigh(pass.scores[m], pass.begin, pass.end, first_seen(m), last_seen(m), queries.scale, queries.cap,
-                      queries.sinks ? queries.sinks + (from + m) % queries.heads : nullptr);
+    weigh(pass.scores[m], pass.begin, pass.end, first_seen(m), last_seen(m), queries.scale, queries.cap,
+          out[m] + cache.head_size);
   if constexpr (sizeof(T) == 1) apply_scales(pass, cache.values, cache.value_page_bytes);
-  mix_values<T>(cache, pass, totals, out);
+  mix_values<T>(cache, pass, out);
+  for (int m = 0; m < M; m++)
+    if (first_seen(m) <= last_seen(m)) merge(out[m], cache.head_size, partials + (from + m) * size);
 }
 
-void attend(const HeadCache& cache, const Queries& queries, float* scores, size_t scores_stride) {
+void attend(const HeadCache& cache, const Queries& queries, float* scratch, float* partials) {
   const int count = queries.tokens * queries.heads;
   with_cache_type(cache.type, [&]<class T>(T) {
     for (int from = 0; from < count; from += kMaxQueries)
       with_constant<kMaxQueries>(count - from,
-                                 [&](auto m) { attend_some<T, m>(cache, queries, from, scores, scores_stride); });
+                                 [&](auto m) { attend_some<T, m>(cache, queries, from, scratch, partials); });
   });
 }
 

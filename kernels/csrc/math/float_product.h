@@ -1,7 +1,7 @@
 // The float family: any weight times float32 activations. A row is summed column by column, whatever the shape.
 #pragma once
 
-#include "math/unpack.h"
+#include "math/minifloat.h"
 
 namespace qm {
 namespace {
@@ -46,14 +46,13 @@ void accumulate_panel(const T* panel, size_t tile_size, int count, const float* 
     });
 }
 
-enum class Codes { kIntegers, kMinifloats, kFloatTable };
+enum class Codes { kIntegers, kFloatTable };
 
 // One block of vector `v` of a panel, as out[column * 16]. `scales` are those of the block's chunk.
 template <int Bits, Codes Kind>
 void dequantize_block(const Matrix& matrix, int panel, int v, int block, const Scales& scales, float* out) {
   const uint8_t* codes = codes_of(matrix, panel) + vector_offset(v, matrix.tile_bytes, 4) + block * Bits * kLine;
   prefetch(codes + kChunkBlocks * Bits * kLine, Bits * kLine);
-  const Minifloat type = matrix.minifloat;
   const int centre = 1 << matrix.table_bits >> 1;
   const bool table = matrix.table_bits;
   QM_UNROLL for (int q = 0; q < kQuads; q++) {
@@ -64,10 +63,22 @@ void dequantize_block(const Matrix& matrix, int panel, int v, int block, const S
     QM_UNROLL for (int i = 0; i < 4; i++) {
       F value;
       if constexpr (Kind == Codes::kIntegers) value = to_float((I)(quad >> 8 * i & 0xff) - centre);
-      if constexpr (Kind == Codes::kMinifloats) value = decode(type, quad << (32 - 8 * i - Bits), Bits);
       if constexpr (Kind == Codes::kFloatTable) value = look_up_floats(matrix.float_table, quad >> 8 * i);
       store(out + (4 * q + i) * kTile, fma(value, scale, -offset));
     }
+  }
+}
+
+void dequantize_minifloats(const Matrix& matrix, int panel, int v, int block, const Scales& scales, float* out) {
+  alignas(kLine) Half halves[kTile * kBlock];
+  const uint8_t* tile = codes_of(matrix, panel) + v / kTileVectors * matrix.tile_bytes;
+  widener_of(matrix)(tile + block * matrix.bits * kLine, kChunkBlocks * matrix.bits * kLine, halves);
+  for (int first = 0; first < kBlock; first += 16) {
+    const int span = scales.at(block % kChunkBlocks * kBlock + first);
+    const F scale = load(scales.scale[span] + v * kLanes) * half_factor(matrix);
+    const F offset = load(scales.offset[span] + v * kLanes);
+    QM_UNROLL for (int i = first; i < first + 16; i++)
+        store(out + i * kTile, fma(load(halves + i * kTile + v % kTileVectors * kLanes), scale, -offset));
   }
 }
 
@@ -77,8 +88,7 @@ constexpr int kStep = 2 * kBlock;
 
 template <class Use>
 QM_INLINE void each_dequantized(const Matrix& matrix, int panel, int first, int last, Use use) {
-  auto* dequantize =
-      matrix.bits == 6 ? dequantize_block<6, Codes::kMinifloats> : dequantize_block<8, Codes::kMinifloats>;
+  auto* dequantize = dequantize_minifloats;
   if (matrix.float_table)
     dequantize = dequantize_block<4, Codes::kFloatTable>;
   else if (!matrix.minifloat.exponent_bits)
@@ -99,6 +109,9 @@ QM_INLINE void each_dequantized(const Matrix& matrix, int panel, int first, int 
 
 void multiply_floats(const Matrix& matrix, int panel, const Input& input, float* sums) {
   const size_t columns = matrix.columns;
+  if (input.tokens <= kMaxQueries && has_plain_minifloats(matrix))
+    return with_constant<kMaxQueries>(input.tokens,
+                                      [&](auto m) { accumulate_minifloats<m>(matrix, panel, input.floats, sums); });
   if (matrix.bits)
     return each_dequantized(matrix, panel, 0, kPanelVectors, [&](const float* values, int column, int count) {
       accumulate_panel(values, kStep * kTile, count, input.floats + column, columns, input.tokens, sums);

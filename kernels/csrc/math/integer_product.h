@@ -53,7 +53,6 @@ struct PackedCodes {
   static constexpr int kBits = TableBits ? TableBits : Bits;
   using Product = Dot<kBits, Centred, false>;
   static constexpr int kSpan = Span, kBlockBytes = Bits * kLine;
-  static constexpr int kAheadBlocks = least(kChunkBlocks, ceil_div(512, kBlockBytes));
   static constexpr bool kCentred = Centred;
 
   const uint8_t* start;
@@ -68,25 +67,43 @@ struct PackedCodes {
   QM_INLINE U bytes(int v, int block, int q) const {
     return TableBits ? look_up(table, stored(v, block, q)) : stored(v, block, q);
   }
-  // Prefetches are spread among the loads, since a burst of them stalls.
   QM_INLINE auto quad(int v, int block, int q) const {
-    if (v % kTileVectors == 0 && (q + 1) * Bits / 8 > q * Bits / 8) {
-      const ptrdiff_t later = block + kAheadBlocks < blocks ? 0 : ahead - blocks * kBlockBytes;
-      prefetch(
-          start + later + vector_offset(v, tile_bytes, 4) + (block + kAheadBlocks) * kBlockBytes + q * Bits / 8 * kLine,
-          1);
-    }
     if constexpr (TableBits && requires { &Product::translate; })
       return Product::translate(table, stored(v, block, q));
     else
       return Product::prepare(bytes(v, block, q));
   }
-  QM_INLINE void read_ahead(int v, int block) const {
-    if (v % kTileVectors == 0)
-      prefetch<2>(start + vector_offset(v, tile_bytes, 4) + block * kBlockBytes + ahead, kBlockBytes);
-  }
   QM_INLINE PackedCodes from(int v) const {
     return {start + vector_offset(v, tile_bytes, 4), tile_bytes, table, blocks, ahead};
+  }
+};
+
+// What a pass over a chunk prefetches: `Lines` of each tile in each block. They go one at a time among the arithmetic,
+// since a burst of them stalls.
+template <int Lines>
+struct Fetch {
+  const uint8_t* at;
+  size_t tile_bytes, step;  // from one block's lines to the next's
+  int last_block;           // after which the stream goes on elsewhere
+  ptrdiff_t jump;
+
+  // A chunk's only pass runs a little ahead of itself. Each of several passes takes its share of the next chunk.
+  template <class Codes>
+  QM_INLINE Fetch(const Codes& codes, int tokens, int pass, int passes) : tile_bytes(codes.tile_bytes) {
+    constexpr int kBytes = Codes::kBlockBytes;
+    const int lead = passes == 1 ? least(codes.blocks, ceil_div(fetch_lead(tokens), kBytes)) : codes.blocks;
+    step = ceil_div(kBytes, passes);
+    last_block = codes.blocks - lead - 1;
+    jump = codes.ahead - codes.blocks * kBytes;
+    at = codes.start + lead * kBytes + (last_block < 0 ? jump : 0) + step * codes.blocks * pass;
+  }
+  QM_INLINE void operator()(int v, int q) const {
+    if (v % kTileVectors == 0 && (q + 1) * Lines / kQuads > q * Lines / kQuads)
+      prefetch(at + vector_offset(v, tile_bytes, 4) + q * Lines / kQuads * kLine, 1);
+  }
+  QM_INLINE void leave(int block) {
+    at += step + (block == last_block ? jump : 0);
+    asm("" : "+r"(at));  // or GCC keeps a pointer for each line, and runs out of registers
   }
 };
 
@@ -107,20 +124,26 @@ struct UnpackedCodes {
 };
 
 // Adds one chunk's share to the sums of `All` vectors of rows, from `row` on, for M tokens.
-template <int All, int M, class Codes, class Levels>
-__attribute__((noinline)) void accumulate_codes(const Codes codes, const Levels& scales, int row, int blocks,
-                                                const QuantizedChunk* x, float* __restrict sums) {
+template <int All, int M, class Codes, class Ahead, class Levels>
+__attribute__((noinline)) void accumulate_codes(const Codes codes, Ahead fetch, const Levels& scales, int row,
+                                                int blocks, const QuantizedChunk* x, float* __restrict sums) {
   using P = typename Codes::Product;
   constexpr int Span = Codes::kSpan, kSpanQuads = Span / 4, kChain = least(P::kChain, kSpanQuads);
   constexpr int R = least(All, 4);  // at a time: more would not stay in registers
-  for (int block = 0; block < blocks; block++) {
+  F held[All][M];
+  QM_UNROLL for (int r = 0; r < All; r++) QM_UNROLL for (int m = 0; m < M; m++) held[r][m] =
+      load(sums + m * kPanel + row + r * kLanes);
+  for (int block = 0; block < blocks; fetch.leave(block++)) {
     QM_UNROLL for (int piece = 0; piece < All / R * (kBlock / Span); piece++) {
       const int first = piece / (kBlock / Span) * R, part = piece % (kBlock / Span);
       I chain[R][M], total[R][M];
       QM_UNROLL for (int i = 0; i < kSpanQuads; i++) {
         const int q = part * kSpanQuads + i;
         typename P::Codes w[R];
-        QM_UNROLL for (int r = 0; r < R; r++) w[r] = codes.quad(first + r, block, q);
+        QM_UNROLL for (int r = 0; r < R; r++) {
+          fetch(first + r, q);
+          w[r] = codes.quad(first + r, block, q);
+        }
         QM_UNROLL for (int m = 0; m < M; m++) {
           const I four = I{} + read<int32_t>(x[m].values + block * kBlock + 4 * q);
           const I start = P::start(kChain == 8 ? x[m].start32[block] : x[m].start16[2 * block + q / 4]);
@@ -137,13 +160,26 @@ __attribute__((noinline)) void accumulate_codes(const Codes codes, const Levels&
         const F step = splat(x[m].scale[block]), sum = splat(Span == 32 ? x[m].sum32[span] : x[m].sum16[span]);
         QM_UNROLL for (int r = 0; r < R; r++) {
           const int at = row + (first + r) * kLanes;
-          float* out = sums + m * kPanel + at;
+          F& out = held[first + r][m];
           if constexpr (P::kBiased) total[r][m] -= codes.storage->biases[span][r];
-          const F before = Codes::kCentred ? load(out) : fma(-scales.offset_of(stretch, at), sum, load(out));
-          store(out, fma(to_float(total[r][m]), scales.scale_of(stretch, at) * step, before));
+          const F before = Codes::kCentred ? out : fma(-scales.offset_of(stretch, at), sum, out);
+          out = fma(to_float(total[r][m]), scales.scale_of(stretch, at) * step, before);
         }
       }
     }
+  }
+  QM_UNROLL for (int r = 0; r < All; r++) QM_UNROLL for (int m = 0; m < M; m++)
+      store(sums + m * kPanel + row + r * kLanes, held[r][m]);
+}
+
+// Deals the tokens evenly into passes of at most `Most`. Calls use(first token, their number as a constant, pass,
+// passes).
+template <int Most, class Use>
+QM_INLINE void each_pass(int tokens, Use use) {
+  const int passes = ceil_div(tokens, Most);
+  for (int pass = 0; pass < passes; pass++) {
+    const int first = tokens * pass / passes;
+    with_constant<Most>(tokens * (pass + 1) / passes - first, [&](auto m) QM_LAMBDA { use(first, m, pass, passes); });
   }
 }
 
@@ -158,7 +194,6 @@ void accumulate_many(const Codes codes, const Scales& scales, int blocks, const 
   constexpr int G = least<int>(kPanelVectors / R, 16384 / sizeof(Unpacked::Storage::quads));
   static_assert(kPanelVectors % (G * R) == 0);
   typename Unpacked::Storage unpacked[G];
-  const int blocks_per_pass = ceil_div(kChunkBlocks, ceil_div(tokens, M));
   for (int v = 0; v < kPanelVectors; v += G * R) {
     for (int g = 0; g < G; g++)
       for (int block = 0; block < blocks; block++) {
@@ -176,16 +211,11 @@ void accumulate_many(const Codes codes, const Scales& scales, int blocks, const 
         }
       }
 
-    // The next chunk is fetched a little at a time, behind the arithmetic.
-    for (int token = 0, fetched = 0; token < tokens; token += M, fetched += blocks_per_pass)
-      for (int g = 0; g < G; g++) {
-        for (int block = fetched; block < least(fetched + blocks_per_pass, kChunkBlocks); block++)
-          QM_UNROLL for (int r = 0; r < R; r++) codes.read_ahead(v + g * R + r, block);
-        with_constant<M>(tokens - token, [&](auto m) QM_LAMBDA {
-          accumulate_codes<R, m>(Unpacked{&unpacked[g]}, scales, (v + g * R) * kLanes, blocks, x + token,
-                                 sums + token * kPanel);
-        });
-      }
+    each_pass<M>(tokens, [&](int token, auto m, int pass, int passes) QM_LAMBDA {
+      for (int g = 0; g < G; g++)
+        accumulate_codes<R, m>(Unpacked{&unpacked[g]}, Fetch<4>(codes.from(v + g * R), m, pass, passes), scales,
+                               (v + g * R) * kLanes, blocks, x + token, sums + token * kPanel);
+    });
   }
 }
 
@@ -203,23 +233,25 @@ void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* 
     const size_t at = size_t(block) * Codes::kBlockBytes;
     const size_t next = block + blocks < total ? at + blocks * Codes::kBlockBytes : kPanel / kTile * matrix.tile_bytes;
     const Codes codes{codes_of(matrix, panel) + at, matrix.tile_bytes, matrix.byte_table, blocks, next - at};
-    const QuantizedChunk* x = input.quantized + size_t(block / kChunkBlocks) * input.tokens;
+    const QuantizedChunk* x = input.quantized + size_t(block / kChunkBlocks) * input.chunk_stride;
     if constexpr (kKQuant)
       if (direct) {
         const ByteScales<Span, !Centred> own(matrix, panel, block);
         for (int v = 0; v < kPanelVectors; v += packed_vectors(1))
-          accumulate_codes<packed_vectors(1), 1>(codes.from(v), own, v * kLanes, blocks, x, sums);
+          accumulate_codes<packed_vectors(1), 1>(codes.from(v), Fetch<Bits>(codes.from(v), 1, 0, 1), own, v * kLanes,
+                                                 blocks, x, sums);
         continue;
       }
     expand_scales<!Centred>(matrix, panel, block, blocks, -Codes::Product::kCentre, scales);
-    if (input.tokens > kPackedTokens) {
+    if (input.tokens > 2 * kPackedTokens) {
       accumulate_many(codes, scales, blocks, x, input.tokens, sums);
       continue;
     }
-    with_constant<kPackedTokens>(input.tokens, [&](auto m) QM_LAMBDA {
+    each_pass<kPackedTokens>(input.tokens, [&](int token, auto m, int pass, int passes) QM_LAMBDA {
       constexpr int R = packed_vectors(m);
       for (int v = 0; v < kPanelVectors; v += R)
-        accumulate_codes<R, m>(codes.from(v), scales, v * kLanes, blocks, x, sums);
+        accumulate_codes<R, m>(codes.from(v), Fetch<Bits>(codes.from(v), m, pass, passes), scales, v * kLanes, blocks,
+                               x + token, sums + token * kPanel);
     });
   }
 }

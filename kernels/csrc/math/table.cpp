@@ -29,6 +29,8 @@ extern const Kernels QM_TABLE(QM_ISA) = {
     .rope = rope,
     .store_kv = store_kv,
     .attend = attend,
+    .merge = merge,
+    .finish = finish,
     .convolve = convolve,
     .scan = scan_head,
 };

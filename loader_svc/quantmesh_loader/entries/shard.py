@@ -13,6 +13,7 @@ from quantmesh_kernels.packing import WHOLE_ARRAYS, PackedWeight, stack_shapes
 from quantmesh_kernels.panels import PANEL
 from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
+from quantmesh_loader.entries import numa
 from quantmesh_loader.load_options import Target
 from quantmesh_protos.entry import ALIGNMENT
 from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
@@ -107,7 +108,7 @@ def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, repo
                 written += _write_all(descriptor, array, offset)
         return written
 
-    pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))))
+    pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))), initializer=numa.spread_pages)
     try:
         done = 0
         for written in pool.map(write, _bands(contents)):

@@ -155,3 +155,11 @@ def test_only_requests_that_run_are_announced(llama):
     for _ in range(2):
         engine.step(lambda *news: heard.append(news))
     assert heard == [("stream", False), ("suspect", False), ("suspect", True), ("suspect", False)]
+
+
+@pytest.mark.parametrize(("processors", "expected"), [(range(32), 16), (range(16), 16), ([0, 1, 16, 17], 4)])
+def test_hyperthreads_count_only_on_a_small_machine(tmp_path, processors, expected):
+    for index in range(32):
+        (folder := tmp_path / f"cpu{index}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{index % 16},{index % 16 + 16}\n")
+    assert machine.count_cores(processors, tmp_path) == expected

@@ -1,0 +1,150 @@
+// Attention over the KV cache, and how it is shared among the threads.
+#include "program.h"
+
+namespace qm {
+
+// Its tasks are runs of tokens and KV heads. Where those are few, long contexts are also dealt out by span, and short
+// ones by query head.
+class Program::Attention {
+ public:
+  Attention(Program& program, int handle, const Value& queries, Scoring scoring)
+      : program_(program), q_(queries), scoring_(std::move(scoring)) {
+    require(handle >= 0 && size_t(handle) < program.caches_.size(), "no such cache");
+    cache_ = program.caches_[handle];
+    kv_heads = int(cache_.slab->heads.size());
+    head_size = cache_.slab->heads[0].head_size;
+    require(queries.width % (kv_heads * head_size) == 0, "the queries do not fit the cache");
+    require(scoring_.sinks.empty() || scoring_.sinks.size() == size_t(queries.width / head_size),
+            "the sinks do not fit the queries");
+    sharers_ = queries.width / kv_heads / head_size;
+    partial_ = partial_floats(head_size);
+    program.need_scratch(kernel_scratch() + partial_ * sharers_ * kRunTokens);
+    out_ = &program.create(queries.width, queries.rows);
+  }
+
+  // With `keys` and `values`, it stores those first.
+  void run(const std::vector<Run>& runs, const Value* keys, const Value* values) const {
+    Pool& pool = program_.pool_;
+    const int count = int(runs.size()), tasks = kv_heads * count;
+    int spans = 1;
+    if (pool.threads() > 1 && tasks < kTasksPerThread * pool.threads() && rows(q_) <= kMostSplitRows)
+      for (const Run& run : runs) spans = std::max(spans, last_span(run) - first_span(run) + 1);
+    const int parts = std::clamp(pool.threads() / std::max(tasks * spans, 1), 1, sharers_);
+    // A run that is its segment's only one can store and attend in one go, while the lines are still in its cache.
+    const bool alone = parts == 1 && spans == 1 && count == program_.batch_->segments;
+    if (keys && !alone)
+      pool.run(tasks, [&](int task, int) { store(runs[task % count], task / count, *keys, *values); });
+    if (spans > 1) return run_by_span(runs, spans);
+
+    pool.run(tasks * parts, [&](int task, int thread) {
+      const Run& run = runs[task % count];
+      const int head = task / count / parts, part = task / count % parts;
+      if (keys && alone) store(run, head, *keys, *values);
+      const int from = sharers_ * part / parts;
+      const Heads heads{head, head * sharers_ + from, sharers_ * (part + 1) / parts - from};
+      float* partials = program_.scratch(thread) + kernel_scratch();
+      std::fill_n(partials, partial_ * heads.count * run.tokens, 0.0f);
+      for (int span = first_span(run); span <= last_span(run); span++) attend(run, heads, span, partials, thread);
+      finish(run, heads, partials);
+    });
+  }
+
+  int kv_heads, head_size;
+
+ private:
+  static constexpr int kTasksPerThread = 4;
+  static constexpr int kMostSplitRows = 16;  // which bounds the memory for their partials
+
+  // Some of the query heads that share one KV head.
+  struct Heads {
+    int kv_head, first, count;
+  };
+
+  size_t kernel_scratch() const { return kMaxQueries * (kAttentionSpan + partial_); }
+  const PageTable& table_of(const Run& run) const { return program_.batch_->tables.at(cache_.group)[run.segment]; }
+  int first_span(const Run& run) const {
+    return cache_.window ? std::max(0, run.position + 1 - cache_.window) / kAttentionSpan : 0;
+  }
+  static int last_span(const Run& run) { return (run.position + run.tokens - 1) / kAttentionSpan; }
+
+  void run_by_span(const std::vector<Run>& runs, int spans) const {
+    const int count = int(runs.size());
+    const size_t span_floats = partial_ * sharers_ * rows(q_);
+    std::vector<float>& all = program_.partials_;  // [KV head, span, token, head]
+    all.resize(std::max(all.size(), span_floats * spans * kv_heads));
+    const auto place = [&](const Run& run, int head, int span) {
+      return all.data() + span_floats * (head * spans + span) + partial_ * sharers_ * run.row;
+    };
+    program_.pool_.run(kv_heads * count * spans, [&](int task, int thread) {
+      const Run& run = runs[task / spans % count];
+      const int head = task / spans / count, span = task % spans;
+      std::fill_n(place(run, head, span), partial_ * sharers_ * run.tokens, 0.0f);
+      attend(run, {head, head * sharers_, sharers_}, first_span(run) + span, place(run, head, span), thread);
+    });
+    program_.pool_.run(kv_heads * count, [&](int task, int) {
+      const Run& run = runs[task % count];
+      const int head = task / count;
+      for (int span = 1; span < spans; span++)
+        for (size_t at = 0; at < partial_ * sharers_ * run.tokens; at += partial_)
+          program_.kernels_.merge(place(run, head, span) + at, head_size, place(run, head, 0) + at);
+      finish(run, {head, head * sharers_, sharers_}, place(run, head, 0));
+    });
+  }
+
+  void store(const Run& run, int head, const Value& keys, const Value& values) const {
+    const auto& [pages, first_position] = table_of(run);
+    for (int i = 0, at = run.position - first_position; i < run.tokens; i++, at++)
+      program_.kernels_.store_kv(cache_.slab->heads[head], pages[at / kPage], at % kPage,
+                                 keys.row(run.row + i) + head * head_size, values.row(run.row + i) + head * head_size);
+  }
+
+  // Attention depends only on distances, so the kernels count positions from the start of the page table.
+  void attend(const Run& run, Heads heads, int span, float* partials, int thread) const {
+    if (span > last_span(run)) return;
+    const auto& [pages, first_position] = table_of(run);
+    const Queries some{.in = q_.row(run.row) + heads.first * head_size,
+                       .stride = size_t(q_.width),
+                       .tokens = run.tokens,
+                       .heads = heads.count,
+                       .position = run.position - first_position,
+                       .pages = pages.data(),
+                       .window = cache_.window,
+                       .scale = scoring_.scale,
+                       .cap = scoring_.cap,
+                       .begin = std::max(0, span * kAttentionSpan - first_position),
+                       .end = (span + 1) * kAttentionSpan - first_position};
+    program_.kernels_.attend(cache_.slab->heads[heads.kv_head], some, program_.scratch(thread), partials);
+  }
+
+  void finish(const Run& run, Heads heads, const float* partials) const {
+    for (int row = run.row; row < run.row + run.tokens; row++)
+      for (int head = heads.first; head < heads.first + heads.count; head++, partials += partial_)
+        program_.kernels_.finish(partials, head_size, scoring_.sinks.empty() ? nullptr : &scoring_.sinks[head],
+                                 out_->row(row) + head * head_size);
+  }
+
+  Program& program_;
+  const Value& q_;
+  const Scoring scoring_;
+  KvCache cache_;
+  int sharers_;  // the query heads of one KV head
+  size_t partial_;
+  const Value* out_;
+};
+
+Program::Id Program::attention(Id queries, Id keys, Id values, int handle, Scoring scoring) {
+  const Value &q = read(queries), &k = read(keys), &v = read(values);
+  require(q.rows == &every_ && k.rows == &every_ && v.rows == &every_, "attention reads every token");
+  const Attention op(*this, handle, q, std::move(scoring));
+  require(k.width == op.kv_heads * op.head_size && k.width == v.width, "the keys and values do not fit the cache");
+  return record([this, op, &k, &v] { op.run(batch_->runs, &k, &v); });
+}
+
+Program::Id Program::attend_selected(Id queries, int handle, Scoring scoring) {
+  const Value& q = read(queries);
+  require(q.rows == &selected_, "this attention reads the selected tokens");
+  const Attention op(*this, handle, q, std::move(scoring));
+  return record([this, op] { op.run(batch_->selected_runs, nullptr, nullptr); });
+}
+
+}  // namespace qm
