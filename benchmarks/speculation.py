@@ -6,14 +6,13 @@ import difflib
 import fnmatch
 import heapq
 import inspect
-import posixpath
 import re
 import statistics
+import textwrap
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
-from textwrap import dedent
 
 from benchmarks import page, peer, servers, turns
 from benchmarks.servers import Server
@@ -25,8 +24,8 @@ _RENAMES = (
     (colorsys.hsv_to_rgb, "f", "fraction"),
     (heapq._siftdown, "newitem", "moving"),  # type: ignore[attr-defined]
     (fnmatch.filter, "result", "matches"),
-    (posixpath.join, "sep", "separator"),
-    (posixpath.commonpath, "split_paths", "parts"),
+    (textwrap.indent, "predicate", "wanted"),
+    (colorsys.yiq_to_rgb, "r", "red"),
     (calendar.timegm, "days", "elapsed_days"),
     (calendar.Calendar.itermonthdays3, "ndays", "length"),
     (difflib.SequenceMatcher.quick_ratio, "avail", "remaining"),
@@ -42,7 +41,7 @@ _SUBJECTS = (
 
 def code_edits() -> Iterator[str]:
     for function, old, new in _RENAMES:
-        source = dedent(inspect.getsource(function))
+        source = textwrap.dedent(inspect.getsource(function))
         yield f"```python\n{source}```\nRename the variable `{old}` to `{new}`. Reply with the whole function."
 
 
