@@ -19,6 +19,8 @@ from benchmarks.servers import Server
 from benchmarks.serving import Plan
 
 _TOKENS, _CLIENT_TOKENS = 128, 48
+# The quickest of the settings tried, among them its --spec-default.
+_LLAMA_OPTIONS = "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 15"
 _RENAMES = (
     (colorsys.rgb_to_hls, "maxc", "brightest"),
     (colorsys.hsv_to_rgb, "f", "fraction"),
@@ -90,7 +92,7 @@ def compare(plan: Plan) -> str:
     with (
         servers.quantmesh(model, plan.threads) as plain,
         servers.quantmesh(model, plan.threads, "--speculative-config", "method=auto") as guessing,
-        servers.llama_server(model, plan.threads, turns.CLIENTS, True, 1024, ["--spec-type", "ngram-simple"]) as theirs,
+        servers.llama_server(model, plan.threads, turns.CLIENTS, True, 1024, _LLAMA_OPTIONS.split()) as theirs,
     ):
         rivals = [plain, guessing, theirs]
         for name, prompts in (

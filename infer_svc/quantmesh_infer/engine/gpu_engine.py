@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from quantmesh_infer.engine.interface import Announce, Result
-from quantmesh_infer.engine.native_engine import NativeEngine, is_last
+from quantmesh_infer.engine.native_engine import NativeEngine, accept, is_last
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.scheduler import Chunk
 from quantmesh_kernels.batch import Batch
@@ -46,9 +46,12 @@ class GpuEngine(NativeEngine):
             return self._commit(chunks, self._sample_all(chunks, rows))
 
         self._plan_ahead(chunks)
-        results = []
+        results, self._progressed = [], True
         for chunk, row in zip(chunks, wait(), strict=True):
-            [output] = self._sample(chunk, [row])
+            if isinstance(row, int):
+                output = accept(chunk.request, self._processors[chunk.request].accept(row))
+            else:
+                [output] = self._sample(chunk, [row])
             results.append(Result(chunk.request.id, output))
             if is_last(output):
                 self.abort(chunk.request.id)

@@ -61,7 +61,9 @@ class LogitsProcessor:
 
     def draw(self) -> tuple[float, ...] | None:
         """Gives a device what it needs to sample the next token, unless that takes more than the sampler."""
-        return self._settings and (*self._settings, uniform(self._seed, self._position))
+        if self._settings is None:
+            return None
+        return (*self._settings, uniform(self._seed, self._position) if self._settings[0] else 0)
 
     def accept(self, token: int) -> Output:
         """Goes on from a sampled token."""
@@ -70,7 +72,8 @@ class LogitsProcessor:
             output.prompt_logprobs.extend(self._prompt_logprobs)
             self._prompt_logprobs = []
         self._position += 1
-        self._counts[token] += 1
+        if not self._plain:
+            self._counts[token] += 1
         if len(self._seen) and token not in self._seen:
             self._seen = np.append(self._seen, token)
         if token in self._ends:

@@ -186,11 +186,11 @@ class NativeEngine:
                 if outputs and (outputs[-1].finish_reason or outputs[-1].token_id != chunk.draft[len(outputs) - 1]):
                     break
                 if isinstance(row, int):
-                    outputs.append(_accept(request, processor.accept(row)))
+                    outputs.append(accept(request, processor.accept(row)))
                 elif position < len(request.tokens) - 1:
                     processor.score_prompt(row, request.tokens[position + 1])
                 else:
-                    outputs.append(_accept(request, processor.choose(row)))
+                    outputs.append(accept(request, processor.choose(row)))
         except QuantmeshError as error:
             outputs.append(failed(error))
         return outputs
@@ -225,7 +225,7 @@ def is_last(output: Output) -> bool:
     return bool(output.finish_reason) or output.HasField("failure")
 
 
-def _accept(request: Request, output: Output) -> Output:
+def accept(request: Request, output: Output) -> Output:
     """Adds a sampled token to its request, and completes its output."""
     request.append(output.token_id)
     request.alone = False

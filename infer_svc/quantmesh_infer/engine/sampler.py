@@ -12,8 +12,7 @@ from quantmesh_protos.sampling import SamplingParams
 
 _GREEDY_BELOW, _FLAT_ABOVE = 1e-5, 1e30  # as temperatures
 _BLOCK = 256
-# Relative to the likeliest token's weight. Those above the first usually hold all of top_p, and only they are sorted.
-_NUCLEUS_BOUNDS = (3e-3, 1e-4, 3e-6, 0)
+_LIKELY = 1e-4  # of the likeliest token's weight: those above usually hold all of top_p, and the rest need no sorting
 
 
 class NonFiniteLogitsError(InternalError):
@@ -39,10 +38,8 @@ def sample(logits: Floats, params: SamplingParams, seed: int, position: int) -> 
     np.exp(weights, out=weights)
     if params.min_p:  # the likeliest token's weight is 1
         weights[weights < params.min_p] = 0
-    if params.top_p < 1:
-        kept = _nucleus(weights, params.top_p)
-        tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
-    index = _draw(weights, uniform(seed, position))
+    noise = uniform(seed, position)
+    index = _draw_from_nucleus(weights, params.top_p, noise) if params.top_p < 1 else _draw(weights, noise)
     return index if tokens is None else int(tokens[index])
 
 
@@ -72,15 +69,16 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
-def _nucleus(weights: Floats, share: float) -> NDArray[np.intp]:
-    """The fewest indexes whose weights reach `share` of the total."""
-    wanted = share * weights.sum(dtype=np.float64)
-    for least in _NUCLEUS_BOUNDS:
-        candidates = np.flatnonzero(weights >= least)
-        if not least or weights[candidates].sum(dtype=np.float64) >= wanted:
-            break
-    order = candidates[np.argsort(-weights[candidates], kind="stable")]
-    return order[: np.searchsorted(np.cumsum(weights[order], dtype=np.float64), wanted) + 1]
+def _draw_from_nucleus(weights: Floats, share: float, noise: float) -> int:
+    """Draws among the fewest indexes whose weights reach `share` of the total, the largest first.
+
+    Only the weights are sorted, which is far quicker than sorting their indexes. Among equals, the lower index is first.
+    """
+    wanted, likely = share * weights.sum(dtype=np.float64), weights[weights >= _LIKELY]
+    ordered = np.sort(likely if likely.sum(dtype=np.float64) >= wanted else weights)[::-1]
+    ordered = ordered[: np.searchsorted(np.cumsum(ordered, dtype=np.float64), wanted) + 1]
+    place = _draw(ordered, noise)
+    return int(np.flatnonzero(weights == ordered[place])[place - np.count_nonzero(ordered > ordered[place])])
 
 
 def uniform(seed: int, position: int) -> float:

@@ -187,13 +187,15 @@ class Scheduler:
 
     def _plan_shared(self) -> None:
         """Gives each decoding request its token. Prompts get half of the rest in order, and half shortest first."""
-        for request in sorted(self.running, key=lambda request: self._priority[request]):
+        for request in sorted(self.running, key=self._priority.__getitem__):
             if not self._is_decoding(request):
                 continue
             if self.running[request].length % PAGE:  # the usual case: its last page has room
                 self._stops[request] = len(request.tokens)
             else:
                 self._extend(request, 1)
+        if len(self._stops) == len(self._arrivals):
+            return
         prompts = [
             request
             for request in self._priority
@@ -293,7 +295,7 @@ class Scheduler:
             self._slots -= Counter([request.group])
 
     def _chunk(self, request: Request, stop: int) -> Chunk:
-        wanted = list(request.unscored_before(stop))
+        wanted = list(request.unscored_before(stop)) if request.unscored else []
         if stop == len(request.tokens):
             wanted.append(stop - 1)
         return Chunk(request, self.running[request].length, stop, wanted)
