@@ -116,7 +116,8 @@ bench: $(VENV)/built $(VENV)/dev
 	$(BIN)/python -m benchmarks $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 bench-formats: $(VENV)/built $(VENV)/dev
-	$(BIN)/python -m benchmarks.quantized
+	$(INSTALL) matplotlib
+	$(BIN)/python -m benchmarks.quantized $(ARGS)
 
 bench-mesh: $(VENV)/built $(VENV)/dev
 	$(BIN)/python -m benchmarks.mesh $(ARGS)

@@ -16,7 +16,6 @@ from benchmarks import peer
 from tests.support import gguf_export, weights
 
 _VOCABULARY, _HEAD, _DISTINCT_ROWS = 49152, 64, 64
-_GROUP = 128
 
 
 def random_dense(path: Path, kind: str) -> Path:
@@ -79,22 +78,6 @@ def _converted(suffix: str, convert: Callable[[torch.Tensor], dict[str, torch.Te
         (partial / "config.json").write_text(json.dumps(settings))
         partial.rename(folder)
     return folder
-
-
-def gptq_folder() -> Path:
-    """Rounded to nearest, in a random activation order: the layout of real GPTQ, without its calibration."""
-
-    def convert(weight: torch.Tensor) -> dict[str, torch.Tensor]:
-        owners = torch.randperm(weight.shape[1]) // _GROUP
-        scales = (weight.T[owners.argsort()].unflatten(0, (-1, _GROUP)).abs().amax(1) / 7.5).half()
-        codes = (weight.T / scales[owners]).round().clamp(-8, 7).int() + 8
-        words = (codes.unflatten(0, (-1, 8)) << 4 * torch.arange(8, dtype=torch.int32)[:, None]).sum(
-            1, dtype=torch.int32
-        )
-        zeros = torch.full((len(scales), len(weight) // 8), 0x77777777, dtype=torch.int32)
-        return {"qweight": words, "qzeros": zeros, "scales": scales, "g_idx": owners.int()}
-
-    return _converted("GPTQ", convert, {"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "desc_act": True})
 
 
 def w8a8_folder() -> Path:

@@ -4,9 +4,13 @@ import platform
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from benchmarks.turns import Outcome
 from quantmesh_infer.engine import machine
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _DOCS = Path(__file__).parent.parent / "docs"
 _COLOURS = ("#2a78d6", "#eb6834", "#1baf7a")
@@ -25,9 +29,9 @@ def processor() -> str:
     return f"{name} ({', '.join([*numbers, machine.instruction_set()])})"
 
 
-def fill(part: str, text: str) -> None:
+def fill(part: str, text: str, name: str = "performance.md") -> None:
     """Replaces this processor's table of a part, which then comes first, and keeps those of the others."""
-    file, heading = _DOCS / "performance.md", f"On {processor()}:"
+    file, heading = _DOCS / name, f"On {processor()}:"
     before, start, rest = file.read_text().partition(f"<!-- {part} -->\n")
     old, end, after = rest.partition("<!-- end -->")
     others = [
@@ -37,7 +41,6 @@ def fill(part: str, text: str) -> None:
 
 
 def draw(columns: Sequence[str], rows: Mapping[str, Sequence[Outcome]]) -> None:
-    import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure((8, 3.4), layout="constrained")
@@ -55,5 +58,27 @@ def draw(columns: Sequence[str], rows: Mapping[str, Sequence[Outcome]]) -> None:
     axes.set(ylabel="Times the rate of llama-server", title=processor())
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(columns), frameon=False)
+    _save(figure, "speed.svg")
+
+
+def draw_sizes(curves: Mapping[str, Mapping[str, Sequence[tuple[str, float, float]]]]) -> None:
+    """Draws KL against size: a panel for each model, a line for each maker, and a named point for each file."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 3.4), layout="constrained")
+    for axes, (model, makers) in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True):
+        for (maker, points), colour in zip(makers.items(), _COLOURS, strict=False):
+            axes.plot(*zip(*sorted(point[1:] for point in points), strict=True), "o-", color=colour, label=maker)
+            for name, megabytes, divergence in points:
+                axes.annotate(name, (megabytes, divergence), (4, 4), textcoords="offset points", fontsize=8)
+        axes.set(title=model, xlabel="MB in memory", ylabel="KL divergence", yscale="log")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    _save(figure, "sizes.svg")
+
+
+def _save(figure: "Figure", name: str) -> None:
+    import matplotlib
+
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
-        figure.savefig(_DOCS / "speed.svg", metadata={"Date": None})
+        figure.savefig(_DOCS / name, metadata={"Date": None})

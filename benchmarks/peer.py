@@ -33,9 +33,21 @@ def smol_folder(size: str) -> Path:
     return Path(download(f"HuggingFaceTB/SmolLM2-{size}-Instruct"))
 
 
-def model_file(size: str, kind: str) -> Path:
-    """SmolLM2 of that size, as `llama-quantize` writes it."""
-    path = CACHE / f"SmolLM2-{size}-Instruct.{kind}.gguf"
+def importance_matrix(size: str) -> Path:
+    from benchmarks.texts import TRAINING
+
+    path = CACHE / f"SmolLM2-{size}-Instruct.imatrix.gguf"
+    if not path.exists():
+        print(f"Making {path.name}", flush=True)
+        (text := path.with_suffix(".txt")).write_text("\n".join(TRAINING.values()))
+        options = ["-m", model_file(size, "Q8_0"), "-f", text, "-o", path, "--parse-special", "--no-ppl", "--offline"]
+        subprocess.run([*tool("llama-imatrix"), *map(str, options)], check=True, capture_output=True)
+    return path
+
+
+def model_file(size: str, kind: str, weighted: bool = False) -> Path:
+    """SmolLM2 of that size, as `llama-quantize` writes it. If it is `weighted`, that is with an importance matrix."""
+    path = CACHE / f"SmolLM2-{size}-Instruct.{'i1-' * weighted}{kind}.gguf"
     if path.exists():
         return path
     print(f"Making {path.name}", flush=True)
@@ -46,6 +58,7 @@ def model_file(size: str, kind: str) -> Path:
 
         export(smol_folder(size), partial)
     else:
-        command = [*tool("llama-quantize"), str(model_file(size, "F16")), str(partial), kind]
+        matrix = ["--imatrix", str(importance_matrix(size))] if weighted else []
+        command = [*tool("llama-quantize"), *matrix, str(model_file(size, "F16")), str(partial), kind]
         subprocess.run(command, check=True, capture_output=True)
     return partial.rename(path)

@@ -1,76 +1,122 @@
-"""SmolLM2 as int4 at load and as act-order GPTQ, beside llama.cpp's Q4_0 file of it."""
+"""Quantization at load, beside llama.cpp's files that were made with an importance matrix. Both run in quantmesh."""
 
+import argparse
+import contextlib
+import os
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import psutil
+import torch
+from huggingface_hub import constants
 
-from benchmarks import peer
-from benchmarks.models import gptq_folder
-from quantmesh import LLM, SamplingParams
-from quantmesh.cli.evaluation import evaluate
+from benchmarks import page, peer
+from benchmarks.texts import HELD_OUT
+from quantmesh import LLM, SamplingParams, load_tokenizer
+from quantmesh_loader import inspection
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.options import ModelOptions
 
-ROUNDS, TOKENS = 25, 16
-TEXT = topics["execmodel"][:6000]  # of Python's documentation
+KINDS = ("Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M")
+_WINDOW, _ROUNDS, _TOKENS = 512, 15, 16
 
 
-def decode_rate(llm: LLM) -> float:
-    start = time.perf_counter()
-    llm.generate([[100]], SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True))
-    return TOKENS / (time.perf_counter() - start)
+class Judge:
+    """Compares models with the dense one, on the held-out texts."""
+
+    def __init__(self, dense: Path) -> None:
+        tokenizer = load_tokenizer(str(dense))
+        texts = {kind: tokenizer.encode(text).ids for kind, text in HELD_OUT.items()}
+        self._windows = {
+            kind: [ids[at : at + _WINDOW] for at in range(0, len(ids), _WINDOW)] for kind, ids in texts.items()
+        }
+        with _opened(dense, kv_cache_dtype="float32") as llm:
+            self._expected = {kind: self._logs(llm, kind) for kind in texts}
+
+    def divergences(self, llm: LLM) -> list[float]:
+        return [
+            float(torch.nn.functional.kl_div(self._logs(llm, kind), logs, reduction="batchmean", log_target=True))
+            for kind, logs in self._expected.items()
+        ]
+
+    def _logs(self, llm: LLM, kind: str) -> torch.Tensor:
+        return torch.cat([torch.from_numpy(llm.logits(window)).log_softmax(1) for window in self._windows[kind]])
 
 
-def stored_bytes(store: str) -> int:
-    return sum(file.stat().st_size for file in Path(store).glob("*/*"))
+@contextlib.contextmanager
+def _opened(model: Path, **options: Any) -> Iterator[LLM]:
+    options = {"speculative_config": "method=none", "kv_cache_dtype": "float16"} | options
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as store, LLM(model, store=store, **options) as llm:
+        yield llm
 
 
-def accuracy(size: str) -> str:
-    """As `quantmesh eval --against` measures it."""
-    dense, file = str(peer.smol_folder(size)), peer.model_file(size, "Q4_0")
-    int4, q4_0 = ModelOptions(model=dense, quantization="int4"), ModelOptions(model=str(file))
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
-        with LoadJob(int4, store) as job:
-            list(job.events())
-            ratio = stored_bytes(store) / file.stat().st_size
-        (text := Path(store, "text")).write_text(TEXT)
-        ours, theirs = (evaluate(model, dense, text, 512, store) for model in (int4, q4_0))
-    return (
-        f"{size}: KL {ours['kl']:.3f} as int4, {theirs['kl']:.3f} as Q4_0, on {ours['tokens']} tokens; "
-        f"int4's shards are {ratio:.2f} times the size of that file"
-    )
+def _memory_bytes(model: Path, **options: Any) -> int:
+    return int(inspection.inspect(ModelOptions(model=str(model), **options), lambda *_: None)[0]["memory_bytes"])
 
 
-def speed() -> None:
-    dense = peer.smol_folder("1.7B")
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
+def _decode_ratio(ours: LLM, theirs: LLM) -> float:
+    def seconds(llm: LLM) -> float:
         start = time.perf_counter()
-        with LoadJob(ModelOptions(model=str(dense), quantization="int4"), store) as job:
-            list(job.events())
-            seconds = time.perf_counter() - start
-            [loader] = psutil.Process().children()
-            peak = 1024 * int(Path(f"/proc/{loader.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
-        output = stored_bytes(store)
-        print(f"int4 at load: {seconds:.0f} s; output {output / 1e6:.0f} MB, loader peak {peak / 1e6:.0f} MB")
+        llm.generate([[100]], SamplingParams(temperature=0, max_tokens=_TOKENS, ignore_eos=True))
+        return time.perf_counter() - start
 
-        options: dict[str, Any] = {"store": store, "speculative_config": "method=none"}
-        models = {"int4": LLM(dense, **options, quantization="int4")}
-        models["GPTQ"] = LLM(gptq_folder(), **options)
-        models["Q4_0"] = LLM(peer.model_file("1.7B", "Q4_0"), **options)
-        rounds = [{name: decode_rate(llm) for name, llm in models.items()} for _ in range(ROUNDS)]
-    for name in models:
-        rate, ratio = (
-            statistics.median(each) for each in zip(*((r[name], r[name] / r["Q4_0"]) for r in rounds), strict=True)
-        )
-        print(f"{name}: decodes {rate:.1f} tokens/s, {ratio:.2f} times Q4_0")
+    return statistics.median(seconds(theirs) / seconds(ours) for _ in range(_ROUNDS))
+
+
+def _first_load(dense: Path) -> str:
+    """Times a load that has to calibrate, and gives the most memory that it held, without mapped files."""
+    options, peak = ModelOptions(model=str(dense), quantization="auto", quant_kwargs={"bits_per_weight": 4.5}), 0
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as store, LoadJob(options, store) as job:
+        start, [loader] = time.perf_counter(), psutil.Process().children()
+        for _ in job.events():
+            memory = loader.memory_info()
+            peak = max(peak, memory.rss - memory.shared)
+        return f"{(time.perf_counter() - start) / 60:.1f} min, {peak / 1e9:.1f} GB"
+
+
+def _cell(divergences: list[float]) -> str:
+    return f"{statistics.mean(divergences):.4f} ({', '.join(f'{each:.3f}' for each in divergences)})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*", default=["135M", "1.7B"])
+    autos, int4s = [], []
+    curves: dict[str, dict[str, list[tuple[str, float, float]]]] = {}
+    for size in parser.parse_args().sizes:
+        dense, files = peer.smol_folder(size), {kind: peer.model_file(size, kind, weighted=True) for kind in KINDS}
+        first_load, judge = _first_load(dense), Judge(dense)
+        with _opened(dense, quantization="int4") as llm:
+            plain = judge.divergences(llm)
+        with _opened(dense, quantization="int4", quant_kwargs={"calibration": "self"}) as llm:
+            calibrated = judge.divergences(llm)
+        int4s.append((size, _cell(plain), _cell(calibrated), f"{sum(calibrated) / sum(plain):.2f}", first_load))
+        print(int4s[-1], flush=True)
+        curve = curves[f"SmolLM2-{size}"] = {"quantmesh, auto": [], "llama.cpp, with an importance matrix": []}
+        for kind, file in files.items():
+            budget = _memory_bytes(file)
+            with (
+                _opened(dense, quantization="auto", quant_kwargs={"max_bytes": budget}) as ours,
+                _opened(file) as theirs,
+            ):
+                own, other, speed = judge.divergences(ours), judge.divergences(theirs), _decode_ratio(ours, theirs)
+            for points, name, divergences in zip(curve.values(), ("", kind), (own, other), strict=True):
+                points.append((name, budget / 1e6, statistics.mean(divergences)))
+            lower = f"{1 - sum(own) / sum(other):.0%}"
+            autos.append((f"{size} {kind}", f"{budget / 1e6:,.0f}", _cell(other), _cell(own), lower, f"{speed:.2f}"))
+            print(autos[-1], flush=True)
+    page.draw_sizes(curves)
+    header = ("SmolLM2", "MB", "The file's KL", "`auto`'s KL", "Lower by", "Decode rate")
+    page.fill("auto", page.table(header, autos), "quantizing.md")
+    titles = ("SmolLM2", "`int4`", "Calibrated `int4`", "Ratio", "First load with `auto`")
+    page.fill("int4", page.table(titles, int4s), "quantizing.md")
 
 
 if __name__ == "__main__":
-    speed()
-    for size in ("135M", "360M", "1.7B"):
-        print(accuracy(size), flush=True)
+    with tempfile.TemporaryDirectory() as cache:  # so that calibration starts from nothing
+        os.environ |= {"HF_HOME": constants.HF_HOME, "XDG_CACHE_HOME": cache}
+        main()

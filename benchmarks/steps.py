@@ -23,6 +23,7 @@ from quantmesh_loader.entries.store import Store
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.sampling import SamplingParams, to_message
+from quantmesh_protos.v1.inference_pb2 import TokenIds
 from quantmesh_protos.v1.worker_pb2 import Group, Submit
 
 _COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
@@ -71,7 +72,7 @@ def _loop_seconds(tasks: Sequence[float], cores: int) -> float:
 
 def add_requests(engine: NativeEngine, count: int, length: int, params: SamplingParams) -> None:
     for name in range(count):
-        group = Group(prompts=[{"ids": turns.prompt(random.Random(), length)}], sampling=to_message(params))
+        group = Group(prompts=[TokenIds(ids=turns.prompt(random.Random(), length))], sampling=to_message(params))
         engine.add(name, RequestGroup(group, engine.vocab_size), Submit(seed=name))
 
 

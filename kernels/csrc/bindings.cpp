@@ -95,6 +95,51 @@ void run(HeldProgram& program, const std::map<std::string, AnyArray>& batch,
   program.run(std::move(arrays), results);
 }
 
+using Shorts = nb::ndarray<const uint16_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// An empty array stands for none. kernels.h describes each.
+void round_panel(const std::string& instruction_set, Floats<const float> values, Shorts feedback,
+                 Floats<const float> importance, const Ids& ends, int bits, Floats<const float> table,
+                 Floats<const float> ratios, Floats<const float> units, int most_units,
+                 Floats<const float> given_scales, Floats<const float> given_zeros, Floats<float> codes,
+                 Floats<float> scales, Floats<float> losses) {
+  const size_t columns = importance.size(), pieces = ends.size();
+  const auto data = [](const auto& array, size_t size) {
+    require(array.size() == size || !array.size(), "an array does not fit the panel");
+    return array.size() ? array.data() : nullptr;
+  };
+  require(columns && columns <= kMaxExtent && pieces && size_t(ends.back()) == columns,
+          "the pieces do not fit the panel");
+  for (size_t i = 0; i < pieces; i++) {
+    const int64_t count = int64_t(ends[i]) - (i ? ends[i - 1] : 0);
+    require(count >= 1 && count <= kMostPiece, "a piece's size is out of range");
+  }
+  require(bits >= 1 && bits <= (table.size() ? 4 : 8), "the codes' width is out of range");
+  const Rounding job{data(values, columns * kPanel),
+                     int(columns),
+                     reinterpret_cast<const Half*>(data(feedback, columns * (columns - 1) / 2)),
+                     importance.data(),
+                     ends.data(),
+                     int(pieces),
+                     bits,
+                     data(table, 16),
+                     ratios.data(),
+                     int(ratios.size()),
+                     data(units, pieces * kPanel),
+                     most_units,
+                     data(given_scales, columns * kPanel),
+                     data(given_zeros, columns * kPanel),
+                     data(codes, columns * kPanel),
+                     data(scales, pieces * kPanel),
+                     data(losses, kPanel)};
+  require(job.values && job.codes && job.scales && job.losses && !job.given_scales == !job.given_zeros,
+          "an array is missing");
+  const Kernels& kernels = kernels_for(instruction_set);
+  const nb::gil_scoped_release released;
+  const auto scratch = std::make_unique_for_overwrite<float[]>(columns * (kPanel + kMostPiece));
+  kernels.round(job, scratch.get());
+}
+
 // A checkout compiles one set, and may later be run on another processor. Raises if it cannot run there, and warns if
 // it would be slower than it need be.
 std::vector<std::string> checked_instruction_sets() {
@@ -116,6 +161,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a daemon thread may still hold a program when the interpreter exits
 
   module.def("instruction_sets", checked_instruction_sets);
+  module.def("round_panel", round_panel);
 
   nb::enum_<Type>(module, "Type")
       .value("float32", Type::kFloat32)

@@ -67,11 +67,38 @@ struct Scan {
   float skip;     // otherwise, this much of the value joins the result
 };
 
+constexpr int kMostPiece = 128;  // columns that are rounded with one choice of scale
+
+// One panel to be rounded. Its columns are in the order in which they are taken, and arrays end in [64 rows].
+struct Rounding {
+  const float* values;  // [column]
+  int columns;
+  // Row j has j entries: how much of each earlier column's error joins column j. Null: none.
+  const Half* feedback;
+  const float* importance;  // of each column's error, with no rows
+  const int32_t* ends;      // of the pieces, with no rows
+  int pieces;
+  int bits;
+  const float* table;  // 16 entries that rise, or null for integers about the middle code
+  // A piece's scale is the best of these times its largest value. It is a float16, or with `units` a multiple of one.
+  const float* ratios;
+  int ratio_count;
+  const float* units;  // [piece]
+  int most_units;
+  const float *given_scales, *given_zeros;  // [column]; if not null, there is no search
+  float* codes;                             // [column]
+  float* scales;                            // [piece], in any units
+  float* losses;
+};
+
 struct Kernels {
   void (*quantize)(const float* x, int columns, QuantizedChunk* out, size_t chunk_stride);
   // sums[token, 64] = one panel of `matrix` times the input
   void (*multiply)(const Matrix& matrix, int panel, const Input& input, float* sums);
   void (*read_row)(const Matrix& matrix, int row, float* out);
+
+  // `scratch` has 64 + kMostPiece floats for each column
+  void (*round)(const Rounding& rounding, float* scratch);
 
   // `bias` may be null. Without `centre` it is RMS norm, with it layer norm.
   void (*norm)(const float* x, const float* weight, const float* bias, float epsilon, bool centre, int n, float* out);

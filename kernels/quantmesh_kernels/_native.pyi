@@ -129,3 +129,22 @@ class Program:
     def op_count(self) -> int: ...
     def trim_cache(self, first_page: int, first_slot: int, /) -> None: ...
     def run(self, batch: Mapping[str, NDArray[Any]], outputs: Mapping[str, NDArray[np.float32]], /) -> None: ...
+
+def round_panel(
+    instruction_set: str,
+    values: NDArray[np.float32],
+    feedback: NDArray[np.uint16],
+    importance: NDArray[np.float32],
+    ends: Sequence[int],
+    bits: int,
+    table: NDArray[np.float32],
+    ratios: NDArray[np.float32],
+    units: NDArray[np.float32],
+    most_units: int,
+    given_scales: NDArray[np.float32],
+    given_zeros: NDArray[np.float32],
+    codes: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    losses: NDArray[np.float32],
+    /,
+) -> None: ...

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 def compile_step(describe: Description, config: StepConfig) -> Step:
-    ops = _Eager(config)
+    ops = Eager(config)
 
     @torch.inference_mode()
     def step(batch: Batch) -> dict[str, Floats]:
@@ -75,7 +75,9 @@ def keep_best_groups(merits: Tensor, routing: Routing) -> Tensor:
     return torch.flatten(grouped + penalty[:, :, None], 1)
 
 
-class _Eager:
+class Eager:
+    """`Ops` on torch's tensors."""
+
     batch: Batch
 
     def __init__(self, config: StepConfig) -> None:

@@ -97,6 +97,7 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]  # under the names of model.proto
     quantization: Settings  # the effective settings, with the origin of each
     notices: tuple[str, ...] = ()
+    calibration: str = ""  # a digest of the statistics that were gathered for its rounding, if any were
 
     @functools.cached_property
     def tensor_specs(self) -> list[TensorSpec]:

@@ -19,6 +19,7 @@ _MOST_DIFFERENCES = 0.01  # of the tokens: relatives often name their reserved o
 def ensure_draft(options: ModelOptions, text: TextSpec, store: Store, report: Report) -> Entry:
     """Gives the draft model's entry. `text` is that of the model that it drafts for."""
     config = options.speculation
+    assert config.model
     own = ModelOptions(model=config.model, quantization=config.quantization, device="cpu")
     try:
         entry, _ = pipeline.ensure_entry(own, store, report)

@@ -1,4 +1,4 @@
-"""What loading a model would make of it, worked out from its headers."""
+"""What loading a model would make of it, worked out from its headers. Only "auto" needs the weights."""
 
 import math
 import tempfile
@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from quantmesh_kernels import cpu
-from quantmesh_kernels.packing import pack, stack_shapes
+from quantmesh_kernels.packing import pack
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
 from quantmesh_loader.load_options import resolve
 from quantmesh_loader.progress import Report
+from quantmesh_loader.quant.budget import memory_bytes
 from quantmesh_loader.readers import reading, text
+from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources import source
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
@@ -41,8 +43,8 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
     """Describes a model as plain JSON data, and gives its spec and its text."""
     options = resolve(given)
     with tempfile.TemporaryDirectory() as scratch:
-        found = source.find_model(options.source, report, Path(scratch))
-        checkpoint = reading.read_model(found, options.weights)
+        found = source.find_model(options.source, report, None if options.weights.is_auto else Path(scratch))
+        checkpoint = reading.read_model(found, options, report)
         groups, notices = _groups(checkpoint, given.activations == "int8")
         own, served = text.read_text(found.path, found.trust_remote_code), None
         if options.text.tokenizer is None and own.tokenizer_problem:
@@ -74,9 +76,16 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
             for key, value in settings.values.items()
             if value is not None
         },
+        "plan": _plan(settings) if options.weights.is_auto else None,
         "notices": [shown(notice) for notice in (*checkpoint.notices, *notices)],
     }
     return description, spec, served
+
+
+def _plan(settings: Settings) -> dict[str, Any]:
+    """Gives the `quant_kwargs` with which "auto" makes this model again, without choosing anything."""
+    kept = ("calibration", "ignore", "ignore_keys", "requantize", "rules")
+    return {key: settings.values[key] for key in kept if settings.values.get(key)}
 
 
 def _groups(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[Group], list[str]]:
@@ -104,9 +113,5 @@ def _groups(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[Group]
 
 def _cost(tensor: Tensor, is_matrix: bool, int8_activations: bool) -> tuple[str, int]:
     """The kernel family, and the bytes in memory."""
-    if not is_matrix:
-        return "float", 4 * math.prod(tensor.shape)
-    sample = pack(tensor.sample())
-    shapes = stack_shapes(sample, tensor.shape[0])[1]
-    size = sum(math.prod(shape) * sample.arrays[name].itemsize for name, shape in shapes.items())
-    return "integer" if int8_activations and cpu.takes_int8(sample) else "float", size
+    is_integer = is_matrix and int8_activations and cpu.takes_int8(pack(tensor.sample()))
+    return "integer" if is_integer else "float", memory_bytes(tensor, is_matrix)

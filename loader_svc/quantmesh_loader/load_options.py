@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from quantmesh_protos import memory
+from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions, SourceOptions, TextOptions, WeightOptions
+
+BUDGET_KEYS = ("bits_per_weight", "max_bytes")
+_MEMORY_SHARE = 0.4  # the KV cache may take half
 
 
 @dataclass(frozen=True)
@@ -34,4 +39,16 @@ def resolve(options: ModelOptions) -> LoadOptions:
         (options.engine_kwargs or {}).get("quantization"),
         options.speculation.method == "mtp",
     )
-    return LoadOptions(options.only(SourceOptions), options.only(WeightOptions), options.only(TextOptions), target)
+    return LoadOptions(options.only(SourceOptions), _with_budget(options), options.only(TextOptions), target)
+
+
+def _with_budget(options: ModelOptions) -> WeightOptions:
+    """Gives "auto" a budget if it has none. That follows from all of the node's memory, so it is the same next time."""
+    weights, given = options.only(WeightOptions), options.quant_kwargs or {}
+    if not weights.is_auto or not given.keys().isdisjoint(BUDGET_KEYS):
+        return weights
+    if options.device == "cuda":
+        raise invalid("quant_kwargs", "for a GPU, auto needs bits_per_weight or max_bytes")
+    return weights.model_copy(
+        update={"quant_kwargs": given | {"max_bytes": int(_MEMORY_SHARE * memory.measure().total)}}
+    )

@@ -29,7 +29,7 @@ class _Found:
 
     source: Source
     identity: object
-    engine_parts: list[str | None]  # whatever else goes into this engine's entry
+    other_parts: list[str | None]  # whatever else goes into its entry
 
 
 def load(given: ModelOptions, store: Store, report: Report, version: str = "") -> tuple[Entry, Loaded]:
@@ -56,6 +56,7 @@ def load(given: ModelOptions, store: Store, report: Report, version: str = "") -
             version=manifest.version,
             revision=found.source.commit,
             passed_through=manifest.passed_through,
+            quant_kwargs=json.dumps(options.weights.quant_kwargs),
         )
         on_failure.pop_all()
     return entry, loaded
@@ -69,16 +70,21 @@ def ensure_entry(given: ModelOptions, store: Store, report: Report) -> tuple[Ent
 
 def _find(options: LoadOptions, report: Report) -> _Found:
     source = find_model(options.source, report)
-    if options.target.engine != "vllm":
-        return _Found(source, source.identity(), [])
-    from quantmesh_loader.entries import vllm_entry
+    parts: list[str | None] = []
+    if options.weights.calibration:
+        from quantmesh_loader.quant.calibration import digest_file
 
-    return _Found(source, source.identity(), vllm_entry.key_parts(options.text, options.target, report))
+        parts.append(digest_file(options.weights.calibration))
+    if options.target.engine == "vllm":
+        from quantmesh_loader.entries import vllm_entry
+
+        parts += vllm_entry.key_parts(options.text, options.target, report)
+    return _Found(source, source.identity(), parts)
 
 
-def _key(found: _Found, weights: WeightOptions, target: Target) -> str:
+def _key(found: _Found, weights: WeightOptions, target: Target, statistics: str = "") -> str:
     """Hashes everything that changes what is stored."""
-    files = [found.identity, found.source.trust_remote_code, *found.engine_parts]
+    files = [found.identity, found.source.trust_remote_code, *found.other_parts, statistics]
     parts = [LAYOUT_VERSION, files, weights.model_dump(), asdict(target)]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
 
@@ -87,21 +93,28 @@ def _open_or_build(
     found: _Found, options: LoadOptions, store: Store, report: Report, version: str
 ) -> tuple[Entry, bool]:
     key = _key(found, options.weights, options.target)
-    if entry := store.open(key):
+    of_files, _, statistics = version.partition("+")
+    entry = store.open(key)
+    if entry and statistics and not entry.manifest.version.endswith(statistics):  # this node calibrated on its own
+        entry.close()
+        entry = store.open(key := _key(found, options.weights, options.target, statistics))
+    if entry:
         return entry, True
-    with digesting(found.source, found.engine_parts, report) as own_version:
+    with digesting(found.source, found.other_parts, report) as own_version:
         if version:
-            _check_version(own_version(), version, found.source)
+            _check_version(own_version(), of_files, found.source)
+        plan = _plan(found.source, options, report, statistics, check_text=not version)
+        if version:
+            _check_version(own_version() + plan.manifest.version, version, found.source)
         with store.locked(report):
             if entry := store.open(key):  # built by whoever held the lock
                 return entry, True
-            plan = _plan(found.source, options, report, check_text=not version)
             return _publish(found, plan, key, store, report, own_version), False
 
 
 def _check_version(found: str, wanted: str, source: Source) -> None:
     if wanted and found != wanted:
-        raise _changed(source.name, "its weights, config, tokenizer or template differ")
+        raise _changed(source.name, "its weights, config, tokenizer, template or calibration differ")
 
 
 def _changed(name: str, cause: str) -> QuantmeshError:
@@ -110,21 +123,21 @@ def _changed(name: str, cause: str) -> QuantmeshError:
     )
 
 
-def _plan(source: Source, options: LoadOptions, report: Report, check_text: bool) -> "Plan":
+def _plan(source: Source, options: LoadOptions, report: Report, statistics: str, check_text: bool) -> "Plan":
     """Reads the checkpoint's headers, and works out what its entry will hold."""
     # Imported here, so that finding an entry does not pay for the readers' libraries.
     from quantmesh_loader.entries import native_entry, vllm_entry
     from quantmesh_loader.readers import reading, text
 
     own_text = text.read_text(source.path, source.trust_remote_code)
+    read = functools.partial(reading.read_model, source, options, report, statistics)
     if options.target.engine == "vllm":
         # --chat-template is the gateway's alone: another deployment, or a user's own vLLM, may share this entry.
         shared = options.text.model_copy(update={"chat_template": None})
         read_text = functools.partial(text.apply_overrides, own_text, shared, lambda *_: None)
-        plan = vllm_entry.plan(source, options.weights, options.target, read_text)
+        plan = vllm_entry.plan(source, options.weights, options.target, read, read_text)
     else:
-        checkpoint = reading.read_model(source, options.weights, options.target.prediction_head)
-        plan = native_entry.plan(checkpoint, options.target)
+        plan = native_entry.plan(read(), options.target)
     if check_text:
         text.apply_overrides(own_text, options.text, report)  # fails now, rather than after the conversion
     plan.manifest.text.CopyFrom(own_text)
@@ -148,7 +161,7 @@ def _publish(
         shard.write_shard(
             descriptor, manifest.shards[rank], plan.ranks[rank], lambda done: report("convert", before + done, total)
         )
-        manifest.version = own_version()
+        manifest.version = own_version() + plan.manifest.version
         if source.identity() != found.identity:
             raise UnavailableError(f"{source.path} changed while it was being read; try again")
 

@@ -5,8 +5,8 @@ import hmac
 import os
 import secrets
 import tempfile
-from pathlib import Path
 
+from quantmesh_protos.cache_folder import cache_folder
 from quantmesh_protos.errors import invalid
 
 Metadata = tuple[tuple[str, str], ...]
@@ -34,7 +34,7 @@ def mesh_secret() -> str:
     """
     if given := os.environ.get(SECRET_VARIABLE, "").strip():
         return given
-    path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "quantmesh", "mesh-secret")
+    path = cache_folder() / "mesh-secret"
     fresh = secrets.token_hex(32)
     with contextlib.suppress(OSError):  # without a home folder, the secret lasts as long as this mesh
         if not path.exists():

@@ -50,7 +50,7 @@ class WeightOptions(Checked):
 
     quantization: str | None = Field(
         default=None,
-        description="Quantize at load: int8, int4, rtn, fp8 or deepspeedfp. A checkpoint's own method is detected.",
+        description="Quantize at load: auto, int8, int4, rtn, fp8 or deepspeedfp. A checkpoint's own is detected.",
     )
     quant_kwargs: Annotated[
         dict[str, Any] | None, BeforeValidator(lambda given: parse_kwargs("quant_kwargs", given))
@@ -61,6 +61,14 @@ class WeightOptions(Checked):
         default="auto",
         description="The type of dense weights, and the KV cache's default. auto: as stored, unless float16 overflows.",
     )
+
+    @property
+    def is_auto(self) -> bool:
+        return (self.quantization or "").lower() == "auto"
+
+    @property
+    def calibration(self) -> Any:
+        return (self.quant_kwargs or {}).get("calibration")
 
 
 class TextOptions(_Trusting):

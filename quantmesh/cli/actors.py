@@ -74,6 +74,21 @@ class LoaderActor(_Service):
             return place, Store(self._store).used_bytes()
         return place, 0
 
+    async def list_statistics(self, digest: str) -> list[tuple[str, int]]:
+        from quantmesh_loader.quant import statistics_cache
+
+        return statistics_cache.list_pieces(digest)
+
+    async def read_statistics(self, digest: str, name: str, offset: int) -> bytes:
+        from quantmesh_loader.quant import statistics_cache
+
+        return await asyncio.to_thread(statistics_cache.read_piece, digest, name, offset)
+
+    async def write_statistics(self, digest: str, name: str, offset: int, data: bytes, is_last: bool) -> None:
+        from quantmesh_loader.quant import statistics_cache
+
+        await asyncio.to_thread(statistics_cache.write_piece, digest, name, offset, data, is_last)
+
 
 class ControllerActor(_Service):
     async def _serve(self, *arguments: Any) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +86,14 @@ def _with_whole_paths(options: DeployOptions) -> DeployOptions:
 
     The loader has another working folder. The model keeps the name that it was typed with.
     """
-    given = {key: os.path.expanduser(getattr(options, key) or "") for key in ("model", "tokenizer", "chat_template")}
-    paths = {key: os.path.abspath(path) for key, path in given.items() if os.path.exists(path)}
-    return options.model_copy(update=paths | {"served_model_name": options.name})
+
+    def whole(values: Mapping[str, Any], *keys: str) -> dict[str, str]:
+        given = {key: os.path.expanduser(values[key]) for key in keys if isinstance(values.get(key), str)}
+        return {key: os.path.abspath(path) for key, path in given.items() if os.path.exists(path)}
+
+    changes: dict[str, Any] = whole(dict(options), "model", "tokenizer", "chat_template")
+    if options.speculative_config:
+        changes["speculative_config"] = options.speculative_config | whole(options.speculative_config, "model")
+    if options.quant_kwargs and options.calibration != "self":
+        changes["quant_kwargs"] = options.quant_kwargs | whole(options.quant_kwargs, "calibration")
+    return options.model_copy(update=changes | {"served_model_name": options.name})

@@ -21,7 +21,7 @@ _COMMANDS = {
     "pull": ("model_commands:pull", "Download and convert a model now, so that serve finds it in the store."),
     "inspect": ("model_commands:inspect", "Show a model's formats, kernels, memory and settings, from its headers."),
     "eval": ("model_commands:evaluate", "Measure perplexity, and with --against also KL and top-1 agreement."),
-    "export": ("model_commands:export", "Write the same weights as compressed-tensors, if that can be exact."),
+    "export": ("model_commands:export", "Write the same weights as a folder or a GGUF file, without loss."),
     "gateway": ("mesh_commands:gateway", "Run one more gateway for a mesh."),
     "controller": ("mesh_commands:controller", "Start a controller first, to settle what a cluster's loaders may do."),
     "loader": ("mesh_commands:loader", "Run a loader alone, to fill this machine's store. A mesh starts its own."),

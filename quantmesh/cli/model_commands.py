@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from quantmesh.cli.flags import JsonFlag, ModelArgument, pick, with_flags
+from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import MeshOptions, ModelOptions
 
 _READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
@@ -24,15 +25,26 @@ def pull(model: ModelArgument, **values: Any) -> None:
 
 
 @with_flags(ModelOptions, only=(*_READING, *_RUNNING, "chat_template", "reasoning_parser", "tool_call_parser"))
-def inspect(model: ModelArgument, as_json: JsonFlag = False, **values: Any) -> None:
+def inspect(
+    model: ModelArgument,
+    as_json: JsonFlag = False,
+    save_plan: Annotated[Path | None, typer.Option(help="Write auto's plan to this file, for --quant-kwargs.")] = None,
+    **values: Any,
+) -> None:
     options = pick(ModelOptions, values, model=model)
     from quantmesh.cli import reports
+    from quantmesh.progress import LoadProgress
     from quantmesh_gateway.text.prompt_encoder import PromptEncoder
     from quantmesh_infer.engine import machine, sizing
     from quantmesh_infer.model.decoder import declare_states
     from quantmesh_loader import inspection
 
-    found, spec, text = inspection.inspect(options, lambda *_: None)
+    with LoadProgress() as show:
+        found, spec, text = inspection.inspect(options, show if options.is_auto else lambda *_: None)
+    if save_plan:
+        if found["plan"] is None:
+            raise InvalidArgumentError("--save-plan needs --quantization auto")
+        save_plan.write_text(reports.plan_as_yaml(found["plan"]), "utf-8")
     context, dtype = sizing.context_length(spec, options), sizing.cache_dtype(found["dtype"], options)
     found |= {
         "context": context,
@@ -70,15 +82,16 @@ def evaluate(
 @with_flags(ModelOptions, only=(*_READING, "chat_template"))
 def export(
     model: ModelArgument,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder, or a new .gguf file.")],
     **values: Any,
 ) -> None:
     options = pick(ModelOptions, values, model=model)
     from quantmesh.progress import LoadProgress
-    from quantmesh_loader.exporter.folder import export
+    from quantmesh_loader.exporter.export import export
 
     with LoadProgress() as show:
         notices = export(options, folder, show)
     for notice in notices:
         logging.warning(notice)
-    print(f"Wrote {folder}: {sum(file.stat().st_size for file in folder.iterdir()) / 1e6:,.1f} MB")
+    size = sum(file.stat().st_size for file in (folder.iterdir() if folder.is_dir() else [folder]))
+    print(f"Wrote {folder}: {size / 1e6:,.1f} MB")

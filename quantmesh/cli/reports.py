@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import yaml
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -20,6 +21,10 @@ _MEASURES = {
 def print_evaluation(results: Mapping[str, float]) -> None:
     for name, value in results.items():
         print(_MEASURES[name].format(value))
+
+
+def plan_as_yaml(plan: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(plan), default_flow_style=None, sort_keys=False, width=200)
 
 
 def print_inspection(found: Mapping[str, Any]) -> None:
@@ -56,9 +61,11 @@ def print_inspection(found: Mapping[str, Any]) -> None:
         switches = "".join(f", switched by {name}" for name in chat["thinking_switches"])
         console.print(f"Tool calls: {chat['tool_call_format'] or 'not parsed'}{taught}")
         console.print(f"Reasoning: {chat['reasoning_format'] or 'none'}{switches}")
-    if found["config"]:
+    if found["plan"]:
+        console.print(f"\nThe plan, for --quant-kwargs:\n{plan_as_yaml(found['plan'])}", end="")
+    elif found["config"]:
         console.print("\nQuantization settings:")
-    for key, setting in found["config"].items():
+    for key, setting in () if found["plan"] else found["config"].items():
         value = json.dumps(setting["value"])
         console.print(f"  {key} = {value if len(value) <= 400 else value[:400] + '...'}  ({setting['origin']})")
     if found["notices"]:

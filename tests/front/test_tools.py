@@ -14,7 +14,6 @@ from quantmesh import QuantmeshError, load_tokenizer
 from quantmesh.cli.app import make_app
 from quantmesh_loader.exporter import folder as exporter
 from quantmesh_loader.families import all_families
-from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, converter, gptq, llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, kl, relative_error
 from tests.support.families import FAMILIES, MODELS
@@ -122,12 +121,6 @@ EXPORTED = [
     for name, settings in MODELS.items()
     if all_families()[settings["model_type"]].exports and not any("experts" in key for key in settings)
 ]
-
-
-def test_a_family_that_export_cannot_write_is_refused_by_name(tmp_path):
-    options = ModelOptions(model=tiny.save(tmp_path / "model", **MODELS["qwen3_5"]))
-    with pytest.raises(QuantmeshError, match="cannot write a qwen3_5_text model"):
-        exporter.export(options, tmp_path / "out", print)
 
 
 @pytest.mark.parametrize("name", EXPORTED)

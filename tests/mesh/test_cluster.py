@@ -1,11 +1,13 @@
 """`ray job submit`, on two Ray nodes with separate stores. Each test goes on from the one before."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from quantmesh import LLM, SamplingParams
+from tests.support import tiny
 from tests.support.cluster import ADDRESSES, HEAD, has_namespaces, two_nodes
 from tests.support.server import wait_until
 
@@ -137,3 +139,17 @@ def test_serve_on_a_cluster_takes_its_model_along_when_it_stops(cluster, llama):
         process.communicate()
     assert process.returncode == 0
     assert "own " not in cluster.run("quantmesh", "status").stdout
+
+
+def test_one_node_calibrates_for_all(cluster, tmp_path):
+    model = tiny.save(tmp_path, num_hidden_layers=1, max_position_embeddings=64)
+    cluster.submit("undeploy", "m")
+    if 1 not in cluster._nodes:
+        cluster.start(1, cpus=1)
+    result = deploy(cluster, model, "--quantization", "int4", "--quant-kwargs", "calibration=self")
+    assert result.returncode == 0, result.stdout
+    assert nodes_of(cluster.replicas()) == [ADDRESSES[:1] * 2, ADDRESSES]
+    caches = [cluster.folder / f"cache-{node}/quantmesh/calibration" for node in (0, 1)]
+    assert sorted(len(list(cache.glob("*.lock"))) for cache in caches) == [0, 1]
+    first, second = (max(cluster.store(node).glob("*/rank-1.bin"), key=os.path.getmtime) for node in (0, 1))
+    assert first.read_bytes() == second.read_bytes()

@@ -60,6 +60,7 @@ class Cluster:
         )
         log = self.folder / f"node-{node}.log"
         environment = self._environment | {"QUANTMESH_STORE": str(self.store(node)), "PYTHONUNBUFFERED": "1"}
+        environment["XDG_CACHE_HOME"] = str(self.folder / f"cache-{node}")
         with log.open("w") as file:
             self._nodes[node] = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
         wait_until(lambda: "runtime started" in log.read_text() or self._nodes[node].poll() is not None)

@@ -28,7 +28,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         async with channels.report_errors(context):
             if not isinstance(values := parse_document("options", request.options, is_json=True), dict):
                 raise InvalidArgumentError("options should be a JSON object")
-            for name in ("quant_kwargs", "engine_kwargs"):
+            for name in ("quant_kwargs", "engine_kwargs", "speculative_config"):
                 if isinstance(values.get(name), str):  # a string may name a file, which is for the caller to read
                     raise InvalidArgumentError(f"{name} should be a JSON object in this request")
             events: asyncio.Queue[pb.DeployEvent | None] = asyncio.Queue()

@@ -1,6 +1,8 @@
 """One version of one checkpoint, under one set of options."""
 
+import asyncio
 import hashlib
+import json
 import uuid
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +16,7 @@ from quantmesh_protos.v1.loader_pb2 import Loaded, LoadRequest
 if TYPE_CHECKING:
     from quantmesh_infer.control.supervisor import ReplicaSupervisor
 
-_UNSAVED = ("options", "text", "replicas")
+_UNSAVED = ("options", "text", "replicas", "first_load")
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class Deployment:
     # The first load settles these, and every later one, on any node, must find the same.
     version: str = ""
     revision: str = ""  # the Hub's commit
+    quant_kwargs: dict[str, Any] | None = None  # with any budget that the node chose
     passed_through: bool = False  # workers read the checkpoint itself, so each start needs a load to check it
     text: bytes = b""  # a `TextSpec`, until it is in Ray's store
     text_id: str = ""  # its digest, by which gateways ask for it
@@ -35,10 +38,17 @@ class Deployment:
     max_model_len: int = 0  # that the gateways admit
     restarts: int = 0  # of all the replicas that it has had
     replicas: list["ReplicaSupervisor"] = field(default_factory=list)
+    first_load: asyncio.Lock = field(default_factory=asyncio.Lock)  # of a model that calibrates, which one node does
+
+    @property
+    def statistics(self) -> str:
+        """The digest of what calibration gathered, if it did."""
+        return self.version.partition("+")[2]
 
     def model_options(self) -> ModelOptions:
         """Gives the options that a loader or a worker gets."""
-        return self.options.for_model().model_copy(update={"revision": self.revision or self.options.revision})
+        settled = {"revision": self.revision, "quant_kwargs": self.quant_kwargs}
+        return self.options.for_model().model_copy(update={key: value for key, value in settled.items() if value})
 
     def load_request(self) -> LoadRequest:
         options = self.model_options().model_dump_json()
@@ -48,6 +58,7 @@ class Deployment:
         if not self.version:
             self.version, self.revision = loaded.version, loaded.revision
             self.passed_through = loaded.passed_through
+            self.quant_kwargs = json.loads(loaded.quant_kwargs)
             self.weights = MessageToDict(loaded.weights)
             self.text = loaded.text.SerializeToString(deterministic=True)
             self.text_id = hashlib.sha256(self.text).hexdigest()

@@ -86,6 +86,21 @@ class Loaders:
         held.callback(call.cancel)
         return event.loaded
 
+    async def bring_statistics(self, node_id: str, digest: str) -> None:
+        """Copies calibration's statistics to a node from any that has them: another processor would gather others."""
+        target = self.on(node_id)
+        for source in (target, *(actor for actor, _ in self._watched.values())):
+            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+                pieces = await tasks.within(watchdog.START_SECONDS, source.list_statistics.remote(digest))
+                for piece in [] if source is target else pieces:
+                    data = source.read_statistics.remote(digest, *piece)
+                    await tasks.within(
+                        watchdog.START_SECONDS,
+                        target.write_statistics.remote(digest, *piece, data, piece == pieces[-1]),
+                    )
+                if pieces:
+                    return
+
     async def examine(self, place: Place) -> Remains:
         """What a worker has left on its node. Nothing, if that has gone too."""
         if place.node_id in self._watched:

@@ -264,11 +264,16 @@ class ReplicaSupervisor:
                 DeployEvent(stage=progress.stage, done_bytes=progress.done_bytes, total_bytes=progress.total_bytes)
             )
 
-        loaded = await self._site.loaders.load(node, deployment.load_request(), report, held)
-        if node not in deployment.entries:  # another replica may have been quicker
-            for notice in (*loaded.notices, f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"):
-                self._report(DeployEvent(notice=notice))
-        deployment.accept(node, loaded)
+        calibrates = deployment.options.is_auto or deployment.options.calibration
+        async with deployment.first_load if calibrates else contextlib.nullcontext():
+            if deployment.statistics:
+                await self._site.loaders.bring_statistics(node, deployment.statistics)
+            loaded = await self._site.loaders.load(node, deployment.load_request(), report, held)
+            if node not in deployment.entries:  # another replica may have been quicker
+                stored = f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"
+                for notice in (*loaded.notices, stored):
+                    self._report(DeployEvent(notice=notice))
+            deployment.accept(node, loaded)
 
     async def _start_ranks(self, actors: list[Any]) -> list[tuple[Started, Claim | None]]:
         options, secret, address = self._deployment.model_options(), cluster.secret(), ""

@@ -24,4 +24,4 @@ def open_engine(
     if options.device == "cuda":
         return GpuEngine(runner, options)
     draft_options = ModelOptions(model=options.model, max_num_seqs=1, device="cpu")
-    return NativeEngine(runner, options, draft and ModelRunner(draft, draft_options, beside=runner))
+    return NativeEngine(runner, options, ModelRunner(draft, draft_options, beside=runner) if draft else None)

@@ -72,7 +72,7 @@ def largest(values: Floats, count: int) -> NDArray[np.intp]:
 def _draw_from_nucleus(weights: Floats, share: float, noise: float) -> int:
     """Draws among the fewest indexes whose weights reach `share` of the total, the largest first.
 
-    Only the weights are sorted, which is far quicker than sorting their indexes. Among equals, the lower index is first.
+    Only the weights are sorted, which is quicker than sorting their indexes. Among equals, the lower index is first.
     """
     wanted, likely = share * weights.sum(dtype=np.float64), weights[weights >= _LIKELY]
     ordered = np.sort(likely if likely.sum(dtype=np.float64) >= wanted else weights)[::-1]

@@ -74,10 +74,7 @@ class Decoder:
             if index == last_writer:
                 scope = replace(scope, rope_tables={key: ops.select(each) for key, each in scope.rope_tables.items()})
                 inputs = None if inputs is None else ops.select(inputs)
-            if inputs is not None:
-                x = ops.add(x, layer_input(own, x, inputs, spec.layer_inputs))
-            if layer.scales_output:
-                x = ops.scale(x, float(own.floats("output_scale")[0]))
+            x = self._end_layer(own, x, inputs)
         hidden = scope.norm(x, "final_norm", spec.final_norm)
         if self.has_prediction_head:
             return {"logits": self._logits(scope, ops.select(hidden)), "hidden": hidden}
@@ -92,6 +89,27 @@ class Decoder:
         [x] = own.linear(ops.concat(embedded, earlier), "prediction_input")
         hidden = own.norm(_layer(own, x, layer, selects=True), "prediction_norm", layer.prediction)
         return {"logits": self._logits(scope, hidden), "hidden": hidden}
+
+    # The same model in stages, for calibration. Every token goes through each.
+
+    def first_stage(self, ops: Ops[V]) -> tuple[V, V | None]:
+        """Gives the first residual, and the layers' own inputs if they have any."""
+        return self._embed(Scope(ops, self.shard, self.comm))
+
+    def layer_stage(self, ops: Ops[V], index: int, x: V, inputs: V | None) -> V:
+        scope = self._with_rope_tables(Scope(ops, self.shard, self.comm)).in_layer(index)
+        return self._end_layer(scope, _layer(scope, x, self.spec.layers[index], selects=False), inputs)
+
+    def last_stage(self, ops: Ops[V], x: V) -> V:
+        scope = Scope(ops, self.shard, self.comm)
+        return self._logits(scope, scope.norm(x, "final_norm", self.spec.final_norm))
+
+    def _end_layer(self, scope: Scope[V], x: V, inputs: V | None) -> V:
+        if inputs is not None:
+            x = scope.ops.add(x, layer_input(scope, x, inputs, self.spec.layer_inputs))
+        if self.spec.layers[scope.layer].scales_output:
+            x = scope.ops.scale(x, float(scope.floats("output_scale")[0]))
+        return x
 
     def _with_rope_tables(self, scope: Scope[V]) -> Scope[V]:
         tables = {index: self._rope_table(scope.ops, rope) for index, rope in enumerate(self.spec.ropes)}

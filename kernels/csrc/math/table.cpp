@@ -3,6 +3,7 @@
 #include "math/float_product.h"
 #include "math/integer_product.h"
 #include "math/recurrent.h"
+#include "math/rounding.h"
 #include "math/rowwise.h"
 
 namespace qm {
@@ -22,6 +23,7 @@ extern const Kernels QM_TABLE(QM_ISA) = {
     .quantize = quantize,
     .multiply = multiply,
     .read_row = read_row,
+    .round = round_panel,
     .norm = norm,
     .add = add,
     .activate = activate,

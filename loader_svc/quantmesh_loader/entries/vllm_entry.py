@@ -23,7 +23,7 @@ from quantmesh_loader.families import find_family
 from quantmesh_loader.load_options import Target
 from quantmesh_loader.progress import Report
 from quantmesh_loader.quant import quantize
-from quantmesh_loader.readers import reading, text
+from quantmesh_loader.readers import own_format, text
 from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf.config import quantization_files
 from quantmesh_loader.readers.hf.files import list_arrays
@@ -57,13 +57,19 @@ def key_parts(options: TextOptions, target: Target, report: Report) -> list[str 
     return [as_json(text_files(tokenizer)) if tokenizer else None, target.vllm_quantization]
 
 
-def plan(source: Source, weights: WeightOptions, target: Target, read_text: Callable[[], TextSpec]) -> Plan:
+def plan(
+    source: Source,
+    weights: WeightOptions,
+    target: Target,
+    read_model: Callable[[], Checkpoint],
+    read_text: Callable[[], TextSpec],
+) -> Plan:
     """`read_text` gives the tokenizer and template that go beside the weights."""
     if reason := _passing_reason(source, weights):
         method = json.dumps({"quant_method": weights.quantization})
         notice = f"vLLM reads the checkpoint itself: {reason}"
         return Plan(Manifest(passed_through=True, quantization=method, notices=[notice]), [{}], {})
-    checkpoint = reading.read_model(source, weights)
+    checkpoint = read_model()
     if not checkpoint.family.converts_for_vllm:
         kind = checkpoint.family.model_type
         raise invalid("engine", f"a GGUF file of a {kind!r} model needs the native engine; vLLM needs its safetensors")
@@ -73,7 +79,7 @@ def plan(source: Source, weights: WeightOptions, target: Target, read_text: Call
 
 def _passing_reason(source: Source, options: WeightOptions) -> str | None:
     """Says why vLLM has to read a model itself, if it has to."""
-    if source.is_gguf:
+    if source.is_gguf or own_format.is_own(source):
         return None
     model_type = Settings.from_json(source.path / "config.json").get("model_type", str)
     named = (options.quantization and options.quantization.lower(), methods.declared(quantization_files(source.path)))

@@ -16,34 +16,25 @@ from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint
 from quantmesh_loader.exporter import weights
 from quantmesh_loader.exporter.naming import Naming, as_json, text_files
-from quantmesh_loader.load_options import resolve
+from quantmesh_loader.exporter.own_format import OwnWriter
 from quantmesh_loader.progress import Report
-from quantmesh_loader.readers import reading, text
-from quantmesh_loader.sources import source
+from quantmesh_loader.readers import own_format
 from quantmesh_loader.spec.tensor_spec import TensorSpec
-from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _SHARD_BYTES = 2 << 30
 
 
-def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]:
-    """Writes a model into a new folder, and gives the notices."""
-    options, target = resolve(given), target.resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InvalidArgumentError(f"{target} exists and is not an empty folder; name a new one")
-    found = source.find_model(options.source, report)
-    checkpoint = reading.read_model(found, options.weights)
-    if not checkpoint.family.exports:
-        raise InvalidArgumentError(f"export cannot write a {checkpoint.family.model_type} model; serve it as it is")
-    words = text.apply_overrides(text.read_text(found.path, found.trust_remote_code), options.text, report)
-    for tensor in checkpoint.tensors.values():
+def write_folder(checkpoint: Checkpoint, words: TextSpec, target: Path, report: Report) -> list[str]:
+    """Writes compressed-tensors, unless that would lose the model's size or has no names for it. Gives the notices."""
+    reason = _reason_for_own_format(checkpoint)
+    for tensor in () if reason else checkpoint.tensors.values():
         weights.check(tensor)
 
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     partial.mkdir(parents=True)
     try:
-        writer = _Writer(checkpoint, report)
+        writer = (OwnWriter if reason else _Writer)(checkpoint, report)
         _write_shards(partial, writer.modules())
         for name, content in {"config.json": as_json(writer.config()), **text_files(words)}.items():
             (partial / name).write_text(content, "utf-8")
@@ -51,7 +42,18 @@ def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]
     except BaseException:
         shutil.rmtree(partial)
         raise
-    return checkpoint.notices
+    return [f"The checkpoint is in quantmesh's own format, since {reason}"] if reason else []
+
+
+def _reason_for_own_format(checkpoint: Checkpoint) -> str:
+    if not checkpoint.family.exports:
+        return f"a {checkpoint.family.model_type} model cannot be written for transformers"
+    settings = checkpoint.quantization.values
+    layers = [settings, *(settings.get("rules") or {}).values()]
+    is_finer = any(each.get("nonuniform") or each.get("scale_bits") not in (None, 16) for each in layers)
+    if is_finer or settings["quant_method"] in ("auto", own_format.NAME):
+        return "compressed-tensors has no tables or scales of two levels"
+    return ""
 
 
 class _Writer:
@@ -81,6 +83,8 @@ class _Writer:
     def config(self) -> dict[str, Any]:
         """Builds config.json. Call it once the modules are written."""
         config = self._naming.config()
+        if self._schemes and config["dtype"] == "float32":  # which other quantized checkpoints declare, and do not need
+            config["quantmesh_dtype"] = "float32"
         if self._schemes:
             formats = {CompressionFormat(scheme.format) for scheme in self._schemes.values()}
             config["quantization_config"] = QuantizationConfig(

@@ -13,7 +13,14 @@ from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.sampling import write_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
-_DROPPED_KEYS = ("auto_map", "quantization_config", "compression_config", "torch_dtype", "transformers_version")
+_DROPPED_KEYS = (
+    "auto_map",
+    "quantmesh_dtype",
+    "quantization_config",
+    "compression_config",
+    "torch_dtype",
+    "transformers_version",
+)
 
 
 class Naming:

@@ -13,9 +13,8 @@ from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from quantmesh_kernels.tensors import to_torch
 from quantmesh_kernels.weight import DENSE_TYPES, E4M3, Array, Grouped, QuantWeight
 from quantmesh_loader.checkpoint import Tensor
+from quantmesh_loader.exporter.bands import map_bands
 from quantmesh_protos.errors import QuantmeshError
-
-_BAND_WEIGHTS = 1 << 22
 
 
 class InexactError(QuantmeshError):
@@ -44,12 +43,7 @@ def convert(parts: Sequence[Tensor], packed: bool) -> tuple[dict[str, torch.Tens
     if len({part.format for part in parts}) > 1:
         raise InexactError(parts[0], "transformers fuses it with a tensor of another format")
     columns = parts[0].shape[1]
-    step = max(1, _BAND_WEIGHTS // columns)
-    bands = (
-        part.read(np.arange(at, min(at + step, part.shape[0])))
-        for part in parts
-        for at in range(0, part.shape[0], step)
-    )
+    bands = (band for part in parts for band in map_bands(part, lambda weight: weight))
     if parts[0].sample().is_dense:
         return {"weight": to_torch(np.concatenate([band.codes for band in bands]))}, None
 

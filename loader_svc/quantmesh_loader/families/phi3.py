@@ -11,7 +11,12 @@ FAMILY = Family(
     "phi3",
     "Phi3ForCausalLM",
     mistral.describe,
-    Gguf("phi3", gguf_keys.sliding_window, names=GGUF_NAMES | under(GGUF_LAYER, gate="ffn_gate ffn_up")),
+    Gguf(
+        "phi3",
+        gguf_keys.sliding_window,
+        names=GGUF_NAMES | under(GGUF_LAYER, gate="ffn_gate ffn_up"),
+        written_as={"gate": 1},
+    ),
     defaults={"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
     names=HF_NAMES | _FUSED_FIRST,
     converts_for_vllm=True,

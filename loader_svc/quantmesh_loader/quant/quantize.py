@@ -1,6 +1,6 @@
 """Quantizes weights on the way in, layer by layer as the recipe says, and gives dense ones the wanted dtype."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,18 +8,25 @@ import numpy as np
 
 from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Tensor, group_label
-from quantmesh_loader.quant import config_keys, rounding
-from quantmesh_loader.quant.recipe import DEFAULT, Recipe
+from quantmesh_loader.load_options import BUDGET_KEYS
+from quantmesh_loader.quant import auto, config_keys, rounding
+from quantmesh_loader.quant.calibration import Calibrator, calibration_file
+from quantmesh_loader.quant.feedback import round_matrix
+from quantmesh_loader.quant.recipe import Recipe
+from quantmesh_loader.quant.scheme import Scheme
+from quantmesh_loader.quant.statistics import InputStatistics, MatrixStatistics
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.spec.tensor_spec import Rounding
+from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec
 from quantmesh_protos.errors import InvalidArgumentError
 
 _INTEGER_BITS = range(2, 9)
+_INTEGER = {"symmetric": True, "nonuniform": None, "scale_bits": None, "calibration": None}
 # Each load-time method's options with their defaults, and the widths of the floats that it rounds to.
 METHODS: Mapping[str, tuple[dict[str, Any], Sequence[int]]] = {
-    "int8": ({"num_bits": 8, "group_size": 32, "symmetric": True}, ()),
-    "int4": ({"num_bits": 4, "group_size": 32, "symmetric": True}, ()),
-    "rtn": ({"num_bits": 8, "group_size": 128, "symmetric": True}, ()),
+    "int8": ({"num_bits": 8, "group_size": 32, **_INTEGER}, ()),
+    "int4": ({"num_bits": 4, "group_size": 32, **_INTEGER}, ()),
+    "rtn": ({"num_bits": 8, "group_size": 128, **_INTEGER}, ()),
+    "auto": ({"num_bits": 8, "group_size": 32, **_INTEGER, **dict.fromkeys([*BUDGET_KEYS, "gguf_types"])}, ()),
     "fp8": ({"num_bits": 8, "group_size": -1}, (8,)),
     "deepspeedfp": ({"num_bits": 8, "group_size": 512}, (6, 8)),
 }
@@ -28,34 +35,60 @@ _HEAD_GROUP = 32
 
 
 def quantize(
-    checkpoint: Checkpoint, method: str, files: Sequence[Settings], overrides: Mapping[str, Any]
+    checkpoint: Checkpoint, method: str, files: Sequence[Settings], overrides: Mapping[str, Any], calibrator: Calibrator
 ) -> Checkpoint:
     defaults, float_bits = METHODS[method]
     recipe = Recipe(method, defaults | {"requantize": False}, files, overrides, config_keys.LOAD_TIME)
-    tensors = dict(checkpoint.tensors)
+    if "calibration" in recipe.from_files:
+        raise recipe.from_files.error("calibration can be asked for only in quant_kwargs", "calibration")
+    calibration_file(given := recipe.settings.values.get("calibration"))
+    tensors, settings, notices = dict(checkpoint.tensors), recipe.settings, [*checkpoint.notices, *recipe.notices]
+    schemes: dict[str, Scheme] = {}
+    unplanned = []
+    for spec, own in _each_rounded(checkpoint, recipe):
+        tensor, has_rule = tensors[spec.name], own is not recipe.settings
+        if method == "auto" and not has_rule:
+            unplanned.append(spec)
+        elif spec.rounding is Rounding.FINER and not has_rule:
+            schemes[spec.name] = Scheme(
+                max(_LEAST_HEAD_BITS, _bits(method, own, float_bits)), min(_HEAD_GROUP, tensor.shape[1])
+            )
+        elif float_bits:
+            tensors[spec.name] = _as_floats(tensor, _bits(method, own, float_bits), own.group_size(tensor.shape[1]))
+        else:
+            schemes[spec.name] = Scheme.read(own, _bits(method, own, float_bits), tensor.shape[1])
+    recipe.check_patterns(checkpoint.example_module)
+
+    if method == "auto":
+        others = {name: _as_integers(tensors[name], scheme, None) for name, scheme in schemes.items()}
+        plan = auto.make_plan(checkpoint, unplanned, others, recipe, calibrator)
+        schemes, settings, given = {**schemes, **plan.schemes}, plan.settings, plan.settings.values.get("calibration")
+        notices += [plan.notice] if unplanned else []
+    statistics = calibrator.statistics(checkpoint, given) if given else {}
+    for name, scheme in schemes.items():
+        tensors[name] = _as_integers(tensors[name], scheme, statistics.get(name))
+    return replace(
+        checkpoint, tensors=tensors, quantization=settings, notices=tuple(notices), calibration=calibrator.digest
+    )
+
+
+def _each_rounded(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[TensorSpec, Settings]]:
+    """Yields the tensors that are to be rounded. Those that no rule names come with the recipe's own settings."""
     for spec in checkpoint.tensor_specs:
         if spec.rounding is Rounding.NEVER:
             continue
-        tensor = tensors[spec.name]
+        tensor = checkpoint.tensors[spec.name]
         settings, ignored = recipe.for_layer(tensor.modules), recipe.ignores(tensor.modules)
-        widths = float_bits
         if ignored or recipe.files_ignore(tensor.modules):
             continue
-        if settings is recipe.settings:  # no rule names it
-            if spec.rounding is Rounding.ONLY_BY_RULE:
-                continue
-            if spec.rounding is Rounding.FINER:
-                bits = max(_LEAST_HEAD_BITS, _bits(method, settings, float_bits))
-                settings, widths = Settings(DEFAULT, {"num_bits": bits, "group_size": _HEAD_GROUP}), ()
+        if settings is recipe.settings and spec.rounding is Rounding.ONLY_BY_RULE:
+            continue
         if not tensor.sample().is_dense and not recipe.settings.get("requantize", bool):
             raise InvalidArgumentError(
                 f"quantization: {tensor.name} is already {tensor.format}, and a second rounding loses accuracy; "
                 "leave the option out, or set requantize=true in quant_kwargs"
             )
-        tensors[spec.name] = _rounded(tensor, method, settings, widths)
-    recipe.check_patterns(checkpoint.example_module)
-    notices = (*checkpoint.notices, *recipe.notices)
-    return replace(checkpoint, tensors=tensors, quantization=recipe.settings, notices=notices)
+        yield spec, settings
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -75,14 +108,20 @@ def _bits(method: str, settings: Settings, float_bits: Sequence[int]) -> int:
     return bits
 
 
-def _rounded(tensor: Tensor, method: str, settings: Settings, float_bits: Sequence[int]) -> Tensor:
-    bits, group = _bits(method, settings, float_bits), settings.group_size(tensor.shape[1])
-    symmetric = settings.get("symmetric", bool, True)
-    per = group_label(group, tensor.shape[1])
-    if float_bits:
-        return _converted(tensor, f"FP{bits} {per}", lambda w: rounding.to_floats(w.dequantize(), bits, group))
-    target = f"int{bits} {per}{'' if symmetric else ' asymmetric'}"
-    return _converted(tensor, target, lambda w: rounding.to_integers(w.dequantize(), bits, group, symmetric))
+def _as_floats(tensor: Tensor, bits: int, group: int) -> Tensor:
+    target = f"FP{bits} {group_label(group, tensor.shape[1])}"
+    return _converted(tensor, target, lambda weight: rounding.to_floats(weight.dequantize(), bits, group))
+
+
+def _as_integers(tensor: Tensor, scheme: Scheme, statistics: MatrixStatistics | None) -> Tensor:
+    inputs = statistics.inputs if statistics else InputStatistics.of_columns(np.ones(tensor.shape[1], np.float32))
+
+    def change(weight: QuantWeight) -> QuantWeight:
+        if statistics is None and scheme.is_plain:
+            return rounding.to_integers(weight.dequantize(), scheme.num_bits, scheme.group_size, scheme.symmetric)
+        return round_matrix(weight.dequantize(), scheme, inputs)[0]
+
+    return _converted(tensor, scheme.label(tensor.shape[1]), change)
 
 
 def _converted(tensor: Tensor, target: str, change: Callable[[QuantWeight], QuantWeight]) -> Tensor:

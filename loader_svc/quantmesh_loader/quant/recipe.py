@@ -26,7 +26,7 @@ _SPELLINGS = {
     "modules_to_not_convert": "ignore",
     "ignored_layers": "ignore",
 }
-_PER_LAYER = ("num_bits", "group_size", "symmetric", "desc_act")
+_PER_LAYER = ("num_bits", "group_size", "symmetric", "desc_act", "nonuniform", "scale_bits")
 
 
 def respell(settings: Settings) -> Settings:

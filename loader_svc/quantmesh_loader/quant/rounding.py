@@ -26,8 +26,8 @@ def to_floats(values: Array, bits: int, group: int) -> QuantWeight:
     return QuantWeight(_ungrouped(codes, values), bits, (Grouped(scale, group),), table=table)
 
 
-def to_integers(values: Array, bits: int, group: int, symmetric: bool) -> QuantWeight:
-    """Rounds a matrix to integers.
+def to_integers(values: Array, bits: int, group: int, symmetric: bool, importance: Array | None = None) -> QuantWeight:
+    """Rounds a matrix to integers. `importance` weighs the errors of each column.
 
     Scales are bfloat16: it has the range of any checkpoint, and the codes are chosen after it has been rounded.
     """
@@ -35,10 +35,12 @@ def to_integers(values: Array, bits: int, group: int, symmetric: bool) -> QuantW
     flat = groups.reshape(-1, group)
     codes, scale, zero = np.empty(flat.shape, np.uint8), np.empty(len(flat), BFLOAT16), np.empty(len(flat), np.uint8)
     step = max(1, _PIECE // group)
+    weights = None if importance is None else _grouped(importance[None] / importance.max(), group)[0]
     for start in range(0, len(flat), step):
         piece = slice(start, start + step)
         x = np.ascontiguousarray(flat[piece].T)  # [column, group], so that a sum over a group adds whole vectors
-        best, middle = _search(x, bits, symmetric)
+        own = None if weights is None else weights[np.arange(start, start + x.shape[1]) % len(weights)].T
+        best, middle = _search(x, bits, symmetric, own)
         scale[piece], zero[piece] = best, middle
         codes[piece] = (_steps(x, scale[piece].astype(np.float32), middle, bits) + middle).astype(np.uint8).T
     shape = groups.shape[:2]
@@ -50,7 +52,7 @@ def to_integers(values: Array, bits: int, group: int, symmetric: bool) -> QuantW
     )
 
 
-def _search(x: Array, bits: int, symmetric: bool) -> tuple[Array, Any]:
+def _search(x: Array, bits: int, symmetric: bool, importance: Array | None) -> tuple[Array, Any]:
     """Each group's scale and zero. Each candidate fixes the codes, and least squares then gives their best scale."""
     low, high = np.minimum(x.min(axis=0), 0), np.maximum(x.max(axis=0), 0)
     if symmetric:  # there is one more code below zero than above, so the scale's sign puts the largest value there
@@ -62,11 +64,14 @@ def _search(x: Array, bits: int, symmetric: bool) -> tuple[Array, Any]:
     if bits >= _FINE_BITS:
         scales = [(span / (steps - less)).astype(BFLOAT16).astype(np.float32) for less in (0, 1)]
         misses = [_steps(x, scale, zero, bits) * (scale * _inverse(span)) - unit for scale in scales]
-        first, second = (np.einsum("ij,ij->j", miss, miss) for miss in misses)
+        first, second = (
+            np.einsum("ij,ij->j", miss if importance is None else importance * miss, miss) for miss in misses
+        )
         return np.where(first <= second, *scales), zero
 
-    squares = np.square(unit)
-    importance = np.sqrt(squares + squares.mean(axis=0))  # an error in a large weight costs more
+    if importance is None:  # an error in a large weight costs more
+        squares = np.square(unit)
+        importance = np.sqrt(squares + squares.mean(axis=0))
     best, best_gain = np.full_like(span, 1 / steps), np.zeros_like(span)
     for reach in _REACHES:
         rounded = _steps(unit, np.float32(1 / (steps + reach)), zero, bits)

@@ -3,9 +3,13 @@
 from dataclasses import replace
 
 from quantmesh_loader.checkpoint import Checkpoint
+from quantmesh_loader.load_options import LoadOptions
+from quantmesh_loader.progress import Report
 from quantmesh_loader.quant import quantize
 from quantmesh_loader.quant.config_keys import WAIVER
 from quantmesh_loader.quant.recipe import USER
+from quantmesh_loader.readers import own_format
+from quantmesh_loader.readers.calibrator import CachingCalibrator
 from quantmesh_loader.readers.gguf import model as gguf_model
 from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf import model as hf_model
@@ -17,13 +21,15 @@ from quantmesh_protos.options import WeightOptions
 _LOAD_TIME = ", ".join(quantize.METHODS)
 
 
-def read_model(source: Source, options: WeightOptions, prediction_head: bool = False) -> Checkpoint:
-    folder = None if source.is_gguf else hf_model.open_folder(source)
+def read_model(source: Source, load: LoadOptions, report: Report, statistics: str = "") -> Checkpoint:
+    """`statistics` is the digest of those that calibration should use, if this node has them."""
+    options, prediction_head, is_own = load.weights, load.target.prediction_head, own_format.is_own(source)
+    folder = None if source.is_gguf or is_own else hf_model.open_folder(source)
     files = folder.quantization_files if folder else []
-    stored = methods.detect(files, folder.arrays) if folder else "gguf"
+    stored = methods.detect(files, folder.arrays) if folder else own_format.NAME if is_own else "gguf"
     wanted = _load_time_method(source, options, stored, files)
     overrides = options.quant_kwargs or {}
-    if overrides and not wanted and stored in (None, "gguf"):
+    if overrides and not wanted and stored in (None, "gguf", own_format.NAME):
         raise InvalidArgumentError(
             f"{USER}: {source.name} has no quantization settings to override; "
             f"name a load-time method with --quantization: {_LOAD_TIME}"
@@ -32,11 +38,15 @@ def read_model(source: Source, options: WeightOptions, prediction_head: bool = F
     if folder:
         waivers = {key: value for key, value in overrides.items() if key == WAIVER}
         checkpoint = hf_model.read_checkpoint(folder, stored, waivers if wanted else overrides, prediction_head)
+    elif is_own:
+        checkpoint = own_format.read_checkpoint(source, prediction_head)
     else:
         checkpoint = gguf_model.read_checkpoint(source, prediction_head)
     if wanted:
         own = [file for file in files if stored is None and file.values.get("quant_method", wanted) == wanted]
-        checkpoint = quantize.quantize(checkpoint, wanted, own, overrides)
+        checkpoint = quantize.quantize(
+            checkpoint, wanted, own, overrides, CachingCalibrator(source, load.text, report, statistics)
+        )
     if options.dtype != "auto":
         checkpoint = quantize.cast(checkpoint, options.dtype)
     elif checkpoint.dtype == "float16" and checkpoint.family.overflows_float16:
@@ -53,7 +63,7 @@ def _load_time_method(source: Source, options: WeightOptions, stored: str | None
     """
     if options.quantization is None:
         declared = methods.declared(files)
-        return declared if stored is None and declared in quantize.METHODS else None
+        return declared if stored is None and declared in quantize.METHODS.keys() - {"auto"} else None
     named = options.quantization.lower()
     if stored and methods.ALIASES.get(named) == stored and "requantize" not in (options.quant_kwargs or {}):
         return None

@@ -17,8 +17,9 @@ def check_within(options: ModelOptions, root: str) -> None:
     if options.engine_kwargs:
         raise PermissionDeniedError("engine_kwargs: they can name any file, so a mesh with --model-root refuses them")
     names = options.model_dump(include={"model", "tokenizer", "chat_template"})
-    for option, name in (names | {"speculative_config": options.speculation.model}).items():
-        if name is None:
+    names |= {"speculative_config": options.speculation.model, "calibration": options.calibration}
+    for option, name in names.items():
+        if not isinstance(name, str) or (option, name) == ("calibration", "self"):
             continue
         path = Path(os.path.expanduser(name))
         if not os.path.lexists(path) and ("{" in name if option == "chat_template" else HUB_ID.fullmatch(name)):

@@ -47,6 +47,7 @@ class Gguf:
     # Where several families share an architecture, one that recognizes the file goes before one that has no test.
     recognizes: Callable[[Settings], bool] | None = None
     names: Names = field(default_factory=lambda: GGUF_NAMES)
+    written_as: Mapping[str, int] = field(default_factory=dict)  # which of a role's names to export, if not the first
     epsilon_keys: tuple[str, str] = ("attention.layer_norm_rms_epsilon", "rms_norm_eps")  # here, and in config.json
     interleaved_rope: bool = False  # the rows of queries and keys are reordered, to rotate the pairs (2i, 2i + 1)
     interleaving: Interleaving = field(default_factory=dict)

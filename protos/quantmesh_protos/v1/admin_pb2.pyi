@@ -53,7 +53,7 @@ class DeployEvent(_message.Message):
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     notice: _builtins.str
     stage: _builtins.str
-    """"download" or "convert"."""
+    """"download" or "convert", in bytes; or "calibrate" or "plan", in parts of the work."""
     done_bytes: _builtins.int
     total_bytes: _builtins.int
     def __init__(

@@ -55,7 +55,7 @@ class Progress(_message.Message):
     DONE_BYTES_FIELD_NUMBER: _builtins.int
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
-    """"download" or "convert"."""
+    """"download" or "convert", in bytes; or "calibrate" or "plan", in parts of the work."""
     done_bytes: _builtins.int
     total_bytes: _builtins.int
     def __init__(
@@ -86,6 +86,7 @@ class Loaded(_message.Message):
     PASSED_THROUGH_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     DRAFT_PATH_FIELD_NUMBER: _builtins.int
+    QUANT_KWARGS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The entry's folder."""
     reused: _builtins.bool
@@ -98,6 +99,8 @@ class Loaded(_message.Message):
     """The manifest's. Each worker then reads the checkpoint, so its version is checked before each start."""
     draft_path: _builtins.str
     """The folder of the draft model's entry, if the options name one. It is held as the other is."""
+    quant_kwargs: _builtins.str
+    """As JSON, to be given as that option from now on. It has the budget, if the node chose one."""
     @_builtins.property
     def text(self) -> _model_pb2.TextSpec:
         """The entry's text, with the `tokenizer` and `chat_template` options applied. Empty if the request had a version."""
@@ -120,10 +123,11 @@ class Loaded(_message.Message):
         passed_through: _builtins.bool = ...,
         weights: _model_pb2.WeightSummary | None = ...,
         draft_path: _builtins.str = ...,
+        quant_kwargs: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_path", b"draft_path", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_path", b"draft_path", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "quant_kwargs", b"quant_kwargs", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -959,6 +959,7 @@ class Manifest(_message.Message):
     version: _builtins.str
     """A digest of the checkpoint's weights, config, tokenizer and templates, which is the same on every machine.
     An entry for vLLM holds the tokenizer of the `tokenizer` option, so there that counts too.
+    If calibration gathered statistics, "+" and their digest follow.
     """
     @_builtins.property
     def spec(self) -> Global___ModelSpec: ...

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from quantmesh import QuantmeshError
-from quantmesh_loader.exporter.folder import export
+from quantmesh_loader.exporter.export import export
 from quantmesh_protos.options import ModelOptions
 from tests.support import converter, gptq, loading, tiny
 from tests.support.compare import EXACT, MATCH, assert_same_model, relative_error

@@ -8,7 +8,7 @@ import transformers
 
 from quantmesh import QuantmeshError, load_tokenizer
 from quantmesh.cli.evaluation import evaluate
-from quantmesh_loader.exporter.folder import export as export_folder
+from quantmesh_loader.exporter.export import export as export_folder
 from quantmesh_loader.job import LoadJob
 from quantmesh_loader.readers import text
 from quantmesh_loader.sources.model_root import check_within

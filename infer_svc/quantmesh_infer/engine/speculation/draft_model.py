@@ -45,7 +45,7 @@ class DraftModel:
         own, length = self._sequences[request], len(request.tokens)
         token = yield self._advance(request, length, wants_logits=True)[0]
         for ahead in range(self._cache.reserve_draft(own, length, MOST_DRAFT_TOKENS)):  # these are never committed
-            state = own.state and (own.state.slot if ahead else own.state.source, own.state.slot)
+            state = (own.state.slot if ahead else own.state.source, own.state.slot) if own.state else None
             token = yield self._run([token], Segment(length + ahead, 1, own.tables, state), wants_logits=True)[0]
 
     def forget(self, request: Request) -> None:

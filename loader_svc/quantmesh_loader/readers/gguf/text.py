@@ -9,9 +9,9 @@ from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.sampling import read_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
-_TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_SAMPLING_NAMES = {
+SAMPLING_NAMES = {
     "temp": "temperature",
     "top_p": "top_p",
     "top_k": "top_k",
@@ -27,10 +27,10 @@ def read_text(path: Path) -> TextSpec:
     defaults = _SENTENCEPIECE_IDS if metadata.get("tokenizer.ggml.model", str, "") == "llama" else {}
     given = {
         name: metadata.count(f"tokenizer.ggml.{name}_token_id", defaults.get(name, -1), least=-1, most=2**32)
-        for name in (*_TEMPLATE_NAMES, *_ENDS)
+        for name in (*TEMPLATE_NAMES, *_ENDS)
     }
     ids = {name: index for name, index in given.items() if 0 <= index < len(tokens)}
-    advice = {name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING_NAMES.items()}
+    advice = {name: metadata.values.get(f"general.sampling.{key}") for key, name in SAMPLING_NAMES.items()}
     spec = TextSpec(
         chat_template=metadata.get("tokenizer.chat_template", str, ""),
         tool_template=metadata.get("tokenizer.chat_template.tool_use", str, ""),
@@ -48,7 +48,7 @@ def read_text(path: Path) -> TextSpec:
     return add_tokenizer(
         spec,
         tokenizer,
-        {known: tokens[ids[name]] for name, known in _TEMPLATE_NAMES.items() if name in ids},
+        {known: tokens[ids[name]] for name, known in TEMPLATE_NAMES.items() if name in ids},
         add_bos=adds_bos,
         add_eos=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
     )

@@ -45,7 +45,7 @@ def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str 
     name = declared(files)
     if name == "fp8" and any(array.dtype == E4M3 for array in arrays.values()):
         return name
-    if name in quantize.METHODS:
+    if name in quantize.METHODS and name != "auto":
         return None
     if name is not None:
         if ALIASES.get(name) in (None, "gguf"):

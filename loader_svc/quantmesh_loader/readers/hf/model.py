@@ -97,6 +97,8 @@ def read_checkpoint(
         tensors |= {name: tensors[name].plus(family.norm_offset) for name in norms}
     declared = config.values.get("dtype") or config.values.get("torch_dtype")
     dtype = "bfloat16" if method and declared == "bfloat16" else infer_dtype(tensors)
+    if config.values.get("quantmesh_dtype") == "float32":  # from `quantmesh export`
+        dtype = "float32"
     checkpoint = Checkpoint(family, config, spec, dtype, tensors, Settings("", {}), tuple(notices))
     if recipe is None:
         return checkpoint

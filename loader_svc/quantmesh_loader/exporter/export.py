@@ -1,0 +1,25 @@
+"""Writes a model as it would be loaded: as a GGUF file, or as a folder."""
+
+from pathlib import Path
+
+from quantmesh_loader.exporter.folder import write_folder
+from quantmesh_loader.exporter.gguf.file import write_gguf
+from quantmesh_loader.load_options import resolve
+from quantmesh_loader.progress import Report
+from quantmesh_loader.readers import reading, text
+from quantmesh_loader.sources import source
+from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.options import ModelOptions
+
+
+def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]:
+    """Gives the notices."""
+    options, target = resolve(given), target.resolve()
+    as_gguf = target.suffix == ".gguf" and not target.is_dir()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InvalidArgumentError(f"{target} exists{'' if as_gguf else ' and is not an empty folder'}; name a new one")
+    found = source.find_model(options.source, report)
+    checkpoint = reading.read_model(found, options, report)
+    words = text.apply_overrides(text.read_text(found.path, found.trust_remote_code), options.text, report)
+    write = write_gguf if as_gguf else write_folder
+    return (*checkpoint.notices, *write(checkpoint, words, target, report))

@@ -1,0 +1,89 @@
+"""Reads quantmesh's own checkpoints, which hold any weights at their own size. docs/formats.md describes them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quantmesh_kernels.weight import Grouped, QuantWeight
+from quantmesh_loader.checkpoint import Checkpoint, Rows, StoredArray, Tensor, bits_per_weight
+from quantmesh_loader.families import all_families
+from quantmesh_loader.readers.binding import check_shape, pop_tensor
+from quantmesh_loader.readers.hf.files import list_arrays
+from quantmesh_loader.readers.hf.modules import Module
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.sources.source import Source
+from quantmesh_loader.spec.tensor_spec import TensorSpec
+from quantmesh_loader.spec.tensors import head_spec, tensor_specs
+from quantmesh_protos.errors import InvalidArgumentError, invalid
+from quantmesh_protos.speculation import OPTION
+
+NAME = "quantmesh"  # as its model_type, so that no other program takes it for one of its own
+VERSION = 1
+_LEVELS = ("scale0", "scale1", "minimum0", "minimum1", "zero")
+
+
+def is_own(source: Source) -> bool:
+    return not source.is_gguf and Settings.from_json(source.path / "config.json").values.get("model_type") == NAME
+
+
+def read_checkpoint(source: Source, prediction_head: bool) -> Checkpoint:
+    file, origin = Settings.from_json(source.path / "config.json"), str(source.path)
+    if file.count("format_version") > VERSION or (family := all_families().get(file.get("family", str))) is None:
+        raise file.error("a later release of quantmesh wrote this checkpoint; upgrade to read it")
+    if prediction_head:
+        raise invalid(OPTION, "an exported checkpoint has no prediction head; choose another method")
+    config, layouts = file.section("config"), file.section("matrices")
+    spec = family.make_spec(config)
+    spec.tied_embedding = file.get("tied_embedding", bool)
+    unused = {
+        name: array.blank() if source.headers_only else array for name, array in list_arrays(source.weights).items()
+    }
+    tensors = {}
+    for each in tensor_specs(spec):
+        module = Module(origin, each.name, unused)
+        tensor = (
+            _quantized(module, each, layouts.section(each.name))
+            if each.name in layouts
+            else module.dense("weight", each.shape)
+        )
+        alike = [each, head_spec(spec)] if each.role == "embedding" and spec.tied_embedding else [each]
+        tensors[each.name] = replace(tensor, modules=tuple(name for own in alike for name in own.modules(family.names)))
+        if "bias" in module:
+            tensors[each.bias_name] = module.dense("bias", each.shape[:1])
+    if unused:
+        raise InvalidArgumentError(f"{origin}: nothing in this model uses the tensor {next(iter(unused))}")
+    if (dtype := file.get("dtype", str)) not in ("float16", "bfloat16", "float32"):
+        raise file.error(f"dtype cannot be {dtype!r:.60}")
+    return Checkpoint(family, config, spec, dtype, tensors, Settings("", {}))
+
+
+def _quantized(module: Module, spec: TensorSpec, layout: Settings) -> Tensor:
+    (rows, columns), bits, groups = spec.shape, layout.count("bits", most=8), layout.section("groups")
+    shapes: dict[str, tuple[int, ...]] = {"codes": (rows, bits, -(-columns // 8))}
+    shapes |= {name: (rows, -(-columns // groups.count(name))) for name in _LEVELS if name in groups}
+    shapes |= {name: shape for name, shape in (("table", (1 << bits,)), ("permutation", (columns,))) if name in module}
+    arrays: dict[str, StoredArray] = {}
+    for name, shape in shapes.items():
+        arrays[name] = pop_tensor(module.origin, module.unused, f"{module.name}.{name}")
+        check_shape(module.origin, f"{module.name}.{name}", arrays[name].shape, shape)
+
+    def read(some: Rows) -> QuantWeight:
+        levels = {name: Grouped(arrays[name].map()[some], groups.count(name)) for name in _LEVELS if name in arrays}
+        whole = {name: np.array(arrays[name].map()) for name in ("table", "permutation") if name in arrays}
+        try:
+            planes = np.unpackbits(arrays["codes"].map()[some], axis=2, count=columns, bitorder="little")
+            return QuantWeight(
+                np.bitwise_or.reduce(planes << np.arange(bits, dtype=np.uint8)[:, None], axis=1),
+                bits,
+                tuple(level for name, level in levels.items() if name.startswith("scale")),
+                levels.get("zero", layout.count("zero", 0, least=0, most=255)),
+                tuple(level for name, level in levels.items() if name.startswith("minimum")),
+                whole.get("table"),
+                None if arrays["codes"].is_blank else whole.get("permutation"),
+            )
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"{module.origin}: {module.name} is damaged: {error}") from None
+
+    return Tensor(
+        module.name, spec.shape, layout.get("format", str), read, bits_per_weight(arrays.values(), spec.shape)
+    )

@@ -1,0 +1,8 @@
+"""Where quantmesh keeps what should outlive a reboot."""
+
+import os
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "quantmesh")

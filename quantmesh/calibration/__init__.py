@@ -1,0 +1,1 @@
+"""Runs a model over some text, forward and back, to learn which errors in its weights would matter."""

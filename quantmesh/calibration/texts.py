@@ -1,0 +1,101 @@
+"""The token sequences that calibration reads: the model's own writing, or windows of a user's text."""
+
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import cast
+
+from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_infer.engine.factory import open_engine
+from quantmesh_infer.engine.request_group import RequestGroup
+from quantmesh_loader import pipeline
+from quantmesh_loader.entries.store import Store
+from quantmesh_loader.progress import Report, heartbeat
+from quantmesh_loader.sources.source import Source
+from quantmesh_protos.documents import read_text_file
+from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.failures import check_output
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.sampling import SamplingParams, to_message
+from quantmesh_protos.v1.inference_pb2 import TokenIds
+from quantmesh_protos.v1.worker_pb2 import Group, Submit
+
+SEQUENCES, LENGTH = 48, 256
+_WINDOW_CHARACTERS = 16 * LENGTH  # more than a window's tokens take
+# Left to itself, a model writes little code and never a chat, so some sequences begin with one of these.
+_OPENINGS = (
+    *("import ", "def ", "class ", "#include <", "function ", "package ", "# ", "<div", "SELECT ", '{"', "from ", "/*"),
+    *("The", "In 19", "Abstract", "Chapter", "Die", "Le"),
+)
+_REQUESTS = (
+    "Explain an idea from science.",
+    "Write a short program, and describe it.",
+    "Tell me a story.",
+    "Make up a word problem, and solve it step by step.",
+    "Write an email to a colleague.",
+    "Give me practical advice about something.",
+    "Describe an event from history.",
+    "Compare two things in a table.",
+    "Find a common bug in some code, and mend it.",
+    "Plan a trip.",
+    "Summarize a famous book.",
+    "Translate a few sentences into other languages.",
+)
+
+
+def from_file(file: Path, encoder: PromptEncoder, length: int) -> list[list[int]]:
+    """Takes windows from all over the text."""
+    text, size = read_text_file(file), length - len(encoder.bos)
+    if len(text) > SEQUENCES * _WINDOW_CHARACTERS:
+        starts = range(0, len(text), -(-len(text) // SEQUENCES))
+        text = "\n".join(text[start : start + _WINDOW_CHARACTERS] for start in starts)
+    tokens = encoder.tokenizer.encode(text, add_special_tokens=False).ids
+    if not (count := min(SEQUENCES, len(tokens) // size)):
+        raise InvalidArgumentError(f"{file} has {len(tokens)} tokens, and calibration needs at least {size}")
+    return [[*encoder.bos, *tokens[start : start + size]] for start in range(0, len(tokens), len(tokens) // count)][
+        :count
+    ]
+
+
+def from_model(
+    source: Source, encoder: PromptEncoder, length: int, scratch: Path, report: Report, advance: Callable[[float], None]
+) -> list[list[int]]:
+    """Has an 8-bit copy of the model write, from fixed seeds."""
+    options = ModelOptions(
+        model=str(source.path),
+        trust_remote_code=source.trust_remote_code,
+        quantization="int8",
+        quant_kwargs={"requantize": True},
+        speculative_config={"method": "none"},
+        kv_cache_dtype="int8",
+        max_model_len=length,
+        enable_prefix_caching=False,
+        device="cpu",
+    )
+    store = Store(str(scratch / "store"))
+    with pipeline.ensure_entry(options, store, lambda *_: heartbeat(report))[0] as entry:
+        engine = open_engine(entry, options)
+    store.prune()  # its mapping lasts
+    sequences = [prompt[: length // 2] for prompt in _prompts(encoder, engine.vocab_size)]
+    params = to_message(SamplingParams(temperature=0.9, top_p=0.95, max_tokens=length))
+    for index, prompt in enumerate(sequences):
+        engine.add(
+            index,
+            RequestGroup(Group(prompts=[TokenIds(ids=prompt)], sampling=params), engine.vocab_size),
+            Submit(seed=index),
+        )
+    while engine.busy:
+        for key, output in engine.step():
+            sequences[cast(int, key)].append(check_output(output).token_id)
+        advance(sum(map(len, sequences)) / (SEQUENCES * length))
+    return sequences
+
+
+def _prompts(encoder: PromptEncoder, vocab_size: int) -> list[list[int]]:
+    prompts = [encoder.encode(opening) for opening in _OPENINGS]
+    if encoder.spec.chat_template:
+        chats = (Conversation([{"role": "user", "content": request}]) for request in _REQUESTS)
+        prompts += [list(encoder.prompt(chat).token_ids) for chat in chats]
+    chance = random.Random(0)
+    return prompts + [[*encoder.bos, chance.randrange(vocab_size)] for _ in range(SEQUENCES - len(prompts))]
