@@ -4,7 +4,6 @@ A token counts by how much the loss feels the product's outputs there. So a colu
 reach the logits, and not merely where its values are large.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,12 +18,8 @@ from quantmesh_loader.quant.statistics import InputStatistics, MatrixStatistics,
 
 _LEAST_TOKENS = 32  # an expert that saw fewer is rounded plainly
 _FEEDBACK_TOKENS = 4096  # these, or half as many as its columns, are needed for more than the columns' importance
-_TEMPERING = float(
-    os.environ.get("TEMPER", 0.5)
-)  # the power of a token's squared gradient that it counts with; at 1, a few tokens are all that counts
-_SHRINKAGE = float(
-    os.environ.get("SHRINK", 0.5)
-)  # of the correlations, times the share of the columns among the columns and the tokens
+_TEMPERING = 0.5  # the power of its squared gradient that a token counts with; at 1, a few tokens are all that counts
+_SHRINKAGE = 0.5  # of the correlations, times the columns' share of the columns and tokens together
 _DAMPING = 0.01
 _BLOCK = 1024
 
