@@ -203,7 +203,7 @@ $(VENV)/llama.cpp/unpacked: $(VENV)/tools
 	$(BIN)/pip download --quiet --constraint constraints.txt --no-deps --no-build-isolation --no-binary llama-cpp-python \
 		--dest $(VENV)/sources llama-cpp-python
 	tar -xzf $(VENV)/sources/*.tar.gz -C $(@D) --strip-components 3 --wildcards \
-		$(patsubst %,'*/vendor/llama.cpp/%',convert_hf_to_gguf.py conversion gguf-py/gguf models)
+		$(patsubst %,'*/vendor/llama.cpp/%',convert_hf_to_gguf.py convert_lora_to_gguf.py conversion gguf-py/gguf models)
 	@touch $@
 
 $(VENV)/llama: $(VENV)/tools

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from benchmarks import behaviour, gpu_host, kernels, page, serving, speculation, steps
+from benchmarks import behaviour, gpu_host, kernels, page, serving, speculation, steps, team
 
 PARTS = {
     "files": serving.files,
@@ -17,6 +17,7 @@ PARTS = {
     "types": serving.types,
     "vllm": serving.vllm,
     "behaviour": behaviour.behaviour,
+    "team": team.measure,
     "kernels": kernels.datasheet,
 }
 

@@ -9,6 +9,7 @@ import random
 import shutil
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +21,7 @@ import grpc
 import psutil
 
 from benchmarks import peer, servers
+from tests.support import adapters
 from tests.support.server import launch, wait_until
 from tests.support.traffic import stream, text, traffic
 
@@ -35,6 +37,8 @@ _FAULTS = {
     "freeze loader": 1,
     "freeze controller": 1,
     "delete entry": 1,
+    "change adapter": 3,
+    "wake sleeper": 3,
 }
 
 
@@ -86,7 +90,7 @@ def _fault(server: Any, store: str, kind: str, chance: random.Random) -> bool:
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:  # a frozen controller was never replaced
             raise
         return False
-    workers = [rank for replica in status["models"][0]["replicas"] for rank in replica["ranks"]]
+    workers = [rank for model in status["models"] for replica in model["replicas"] for rank in replica["ranks"]]
     victims = {"loader": status["loaders"], "controller": [status["controller"]]}.get(target, workers)
     entries = [entry for entry in Path(store).iterdir() if not entry.suffix]
     if not victims or (action == "delete" and not entries):
@@ -100,14 +104,43 @@ def _fault(server: Any, store: str, kind: str, chance: random.Random) -> bool:
     return True
 
 
+class _Sleeper:
+    """A second name for the model, which sleeps whenever it is idle, and has an adapter now and then."""
+
+    def __init__(self, server: Any, model: Path, adapter: Path) -> None:
+        self._server, self._adapter = server, adapter
+        options = ["--min-replicas", 0, "--idle-timeout", 1, "--threads", 1, f"--lora-modules=tuned={adapter}"]
+        server.admin("deploy", model, "--served-model-name", "sleeper", *options)
+        self._expected = {name: text(server.url, 16, name) for name in ("sleeper", "tuned")}
+        self._name = "tuned"
+
+    def disturb(self, kind: str) -> bool:
+        """False if the mesh refused the change, as it may while its controller is away."""
+        if kind == "wake sleeper":
+            if text(self._server.url, 16, self._name) != self._expected[self._name]:
+                sys.exit(f"{self._name} woke with another text")
+            return True
+        name, self._name = self._name, "sleeper"
+        with contextlib.suppress(subprocess.CalledProcessError):
+            if name == "tuned":
+                self._server.admin("unload-adapter", name)
+            else:
+                self._server.admin("load-adapter", "sleeper", "tuned", self._adapter)
+                self._name = "tuned"
+            return True
+        return False
+
+
 def chaos(model: Path, faults: int) -> str:
     """Faults come up to two seconds apart. After a few with no answer between them, the next waits for one."""
     chance, counts = random.Random(0), collections.Counter[str]()
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as store,
+        tempfile.TemporaryDirectory() as adapter,
         started(model, store, "--replicas", 2, "--threads", 1) as (server, _),
     ):
         expected = [text(server.url, 16, seed=seed) for seed in range(3)]
+        sleeper = _Sleeper(server, model, adapters.save(peer.smol_folder("1.7B"), Path(adapter)))
         time.sleep(_SETTLE_SECONDS)
         actors, start = _actors(server), time.perf_counter()
         with traffic(server.url, len(expected), 16) as texts:
@@ -118,7 +151,11 @@ def chaos(model: Path, faults: int) -> str:
                     wait_until(lambda: sum(map(len, texts)) > answered[-_FAULTS_IN_A_ROW])
                 [kind] = chance.choices(list(_FAULTS), list(_FAULTS.values()))
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    if _fault(server, store, kind, chance):
+                    if (
+                        sleeper.disturb(kind)
+                        if kind.endswith(("sleeper", "adapter"))
+                        else _fault(server, store, kind, chance)
+                    ):
                         counts[kind] += 1
                         answered.append(sum(map(len, texts)))
         seconds = time.perf_counter() - start

@@ -26,11 +26,12 @@ class Server:
     port: int
     pid: int = 0
     grpc_port: int = 0
+    models: tuple[str, ...] = ("m",)  # a prompt's first token picks one
 
     def complete(self, prompt: Sequence[int], tokens: int, known: int = 0) -> list[float]:
         """When each event of a greedy stream came, in seconds. It fails if the cache had more than `known` tokens."""
         body = {
-            "model": "m",
+            "model": self.models[prompt[0] % len(self.models)],
             "prompt": prompt,
             "max_tokens": tokens,
             "temperature": 0,
@@ -124,6 +125,12 @@ def llama_server(
     options = f"--offline -t {threads} -tb {threads} -np {slots} -c {slots * context} -ctk f16 -ctv f16 --cache-ram 0"
     command = [*peer.tool("llama-server"), "-m", str(model), *options.split(), "--repack" if repack else "--no-repack"]
     return _running("llama.cpp" if repack else "llama.cpp --no-repack", [*command, *more])
+
+
+def llama_router(folder: Path, threads: int) -> contextlib.AbstractContextManager[Server]:
+    """Loads a model of the folder when it is asked for, with the settings that start soonest."""
+    options = f"--offline -t {threads} -tb {threads} -c 640 --no-repack --no-warmup --cache-ram 0"
+    return _running("llama.cpp's router", [*peer.tool("llama-server"), "--models-dir", str(folder), *options.split()])
 
 
 def vllm(model: Path, threads: int) -> contextlib.AbstractContextManager[Server]:

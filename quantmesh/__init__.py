@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from quantmesh.async_client import AsyncClient
     from quantmesh.client import Client
+    from quantmesh.inputs import LoRARequest
     from quantmesh.llm import LLM
-    from quantmesh.outputs import CompletionOutput, Logprob, RequestOutput
+    from quantmesh.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
     from quantmesh.tokenizer import load_tokenizer
     from quantmesh_protos.errors import QuantmeshError
     from quantmesh_protos.sampling import SamplingParams
@@ -17,10 +26,15 @@ __all__ = [
     "AsyncClient",
     "Client",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "LoRARequest",
     "Logprob",
     "QuantmeshError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "load_tokenizer",
 ]
 
@@ -30,9 +44,14 @@ _MODULES = {
     "AsyncClient": "quantmesh.async_client",
     "Client": "quantmesh.client",
     "CompletionOutput": "quantmesh.outputs",
+    "LoRARequest": "quantmesh.inputs",
     "Logprob": "quantmesh.outputs",
     "QuantmeshError": "quantmesh_protos.errors",
     "RequestOutput": "quantmesh.outputs",
+    "EmbeddingOutput": "quantmesh.outputs",
+    "EmbeddingRequestOutput": "quantmesh.outputs",
+    "ScoringOutput": "quantmesh.outputs",
+    "ScoringRequestOutput": "quantmesh.outputs",
     "SamplingParams": "quantmesh_protos.sampling",
     "load_tokenizer": "quantmesh.tokenizer",
 }

@@ -15,7 +15,7 @@ from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
 
 class Client:
-    """Its methods are those of `LLM`. `model` may be left out when the mesh serves one.
+    """It generates and chats as `LLM` does. `model` may be left out when the mesh serves one.
 
     It uses TLS if the address begins with https://, or if `ssl_ca_certs` names a file of certificates to trust.
     """

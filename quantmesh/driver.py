@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -15,7 +15,7 @@ from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.failures import check_output
 from quantmesh_protos.v1.inference_pb2 import Completion
-from quantmesh_protos.v1.worker_pb2 import Output
+from quantmesh_protos.v1.worker_pb2 import Group, Output, Submit
 
 _Inbox = collections.deque[tuple[Generation, Output]]
 
@@ -72,6 +72,22 @@ class Driver:
                 self._withdraw(engine, generation)
                 self._unsubmitted[generation] = None
             yield engine
+
+    def pool(self, group: Group) -> bytes:
+        """Gives the vectors of a group's prompts, from a model that pools."""
+        with self._locked() as engine:
+            engine.add(group.id, RequestGroup(group, engine.vocab_size), Submit())
+            try:
+                while not (results := engine.step()):
+                    pass
+            finally:
+                engine.abort(group.id)
+            return results[0].output.vectors
+
+    def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> None:
+        with self._locked() as engine:
+            assert engine.capabilities.set_adapters  # the loader makes no adapter for any other engine
+            engine.capabilities.set_adapters(paths)
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:

@@ -2,7 +2,9 @@
 
 import numbers
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar
 
 from quantmesh_gateway.text.conversation import Conversation, Message
@@ -17,6 +19,18 @@ PromptInput = str | Sequence[int] | Mapping[str, Any]
 Prompts = PromptInput | Sequence[PromptInput]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Names a LoRA adapter, as in vLLM. It is loaded when it is first used; another id loads its files again."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]  # a PEFT folder, a GGUF file or a Hub id
+
+
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class ChatOptions(TypedDict, total=False):
@@ -50,6 +64,14 @@ def _prompt(prompt: Any) -> str | list[int]:
                 raise invalid(name, "it is not supported; give text or token ids")
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt", prompt))
     return prompt if isinstance(prompt, str) else token_ids(prompt)
+
+
+def list_pairs(queries: Any, documents: Any) -> tuple[list[str], list[str]]:
+    """Gives a query for each document, and the documents."""
+    firsts, seconds = (list(each) if isinstance(each, list | tuple) else [each] for each in (queries, documents))
+    if len(firsts) not in (1, len(seconds)) or not all(isinstance(each, str) for each in (*firsts, *seconds)):
+        raise InvalidArgumentError("score takes texts: one query, or one for each document")
+    return firsts * len(seconds) if len(firsts) == 1 else firsts, seconds
 
 
 def list_conversations(messages: Any, options: ChatOptions) -> list[Conversation]:

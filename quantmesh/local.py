@@ -1,7 +1,10 @@
 """Loads a model into this process, on the same loader, engine and text code as the mesh."""
 
 import contextlib
+import functools
+import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +16,9 @@ from quantmesh_infer.engine.followers import start_engine
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import Entry
+from quantmesh_protos.errors import CpuOnlyError, QuantmeshError
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1.loader_pb2 import Loaded
+from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +28,7 @@ class LocalModel:
     engine: Engine
     text: ModelText
     held: contextlib.ExitStack  # closing it ends the other ranks, and lets the store evict the weights
+    load_adapter: Callable[[str], list[str]]  # gives each rank's entry, which lasts as `held` does
 
 
 def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
@@ -48,22 +53,45 @@ def _open_entries(
         return held.enter_context(Entry(Path(loaded.path))), draft, loaded
 
 
+def _open_on_device(
+    asked: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack
+) -> tuple[ModelOptions, list[str], Entry, Entry | None, Loaded]:
+    """Gives the options with their device, the notices of that choice, and what `_open_entries` gives."""
+    options, notices = _choose_device(asked)
+    try:
+        return options, notices, *_open_entries(options, store, max_bytes, held)
+    except CpuOnlyError as error:
+        options, notice = devices.fall_back(asked, str(error))
+        return options, [notice], *_open_entries(options, store, max_bytes, held)
+
+
 def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tuple[int, bool]:
     """Fills the store for the device that the model would run on. Gives the entry's size, and whether it was there."""
-    options, notices = _choose_device(options)
     with contextlib.ExitStack() as held:
-        entry, _, loaded = _open_entries(options, store, max_bytes, held)
+        _, notices, entry, _, loaded = _open_on_device(options, store, max_bytes, held)
         for notice in (*notices, *loaded.notices):
             logger.warning(notice)
         return sum(shard.size for shard in entry.manifest.shards), loaded.reused
 
 
 def load(options: ModelOptions, store: str | None) -> LocalModel:
-    options, notices = _choose_device(options)
     with contextlib.ExitStack() as held:
-        entry, draft, loaded = _open_entries(options, store, None, held)
+        options, notices, entry, draft, loaded = _open_on_device(options, store, None, held)
         engine = start_engine(entry, options, held, draft)
         for notice in (*notices, *loaded.notices, *engine.notices):
             logger.warning(notice)
         text = ModelText(PromptEncoder(loaded.text), engine.vocab_size, engine.max_model_len)
-        return LocalModel(engine, text, held.pop_all())
+        kept = held.pop_all()
+        return LocalModel(engine, text, kept, functools.partial(_load_adapter, options, store, loaded, kept))
+
+
+def _load_adapter(
+    options: ModelOptions, store: str | None, base: Loaded, held: contextlib.ExitStack, path: str
+) -> list[str]:
+    settled = {"revision": base.revision or None, "quant_kwargs": json.loads(base.quant_kwargs)}
+    try:
+        with LoadJob(options.model_copy(update=settled), store, None, base.version, [AdapterSource(path=path)]) as job:
+            *_, last = job.events()
+            return [str(held.enter_context(Entry(Path(last.loaded.adapters[0].path))).path)] * options.workers
+    except CpuOnlyError as error:
+        raise QuantmeshError(f'{error}; give device="cpu"') from None

@@ -38,6 +38,28 @@ class RequestOutput:
     num_cached_tokens: int = field(default=0, compare=False)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: ScoringOutput
+
+
 def collect(pieces: Iterable[Completion], scores_prompt: bool) -> RequestOutput:
     """Builds a result from the pieces of one prompt's outputs."""
     joiner = Joiner()

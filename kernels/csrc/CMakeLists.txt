@@ -22,8 +22,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  attention.cpp batch.cpp bindings.cpp boundary.cpp collectives.cpp communicator.cpp dispatch.cpp grouped.cpp
-  kv_cache.cpp ops.cpp pool.cpp program.cpp recurrent.cpp routing.cpp)
+  adapters.cpp attention.cpp batch.cpp bindings.cpp boundary.cpp collectives.cpp communicator.cpp dispatch.cpp
+  grouped.cpp kv_cache.cpp ops.cpp pool.cpp program.cpp recurrent.cpp routing.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 if(TARGET nanobind-static) # as one file, it parses its headers once

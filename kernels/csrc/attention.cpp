@@ -16,6 +16,7 @@ class Program::Attention {
     require(queries.width % (kv_heads * head_size) == 0, "the queries do not fit the cache");
     require(scoring_.sinks.empty() || scoring_.sinks.size() == size_t(queries.width / head_size),
             "the sinks do not fit the queries");
+    require(!scoring_.two_way || !cache_.window, "two-way attention has no window");
     sharers_ = queries.width / kv_heads / head_size;
     partial_ = partial_floats(head_size);
     program.need_scratch(kernel_scratch() + partial_ * sharers_ * kRunTokens);
@@ -65,7 +66,9 @@ class Program::Attention {
   int first_span(const Run& run) const {
     return cache_.window ? std::max(0, run.position + 1 - cache_.window) / kAttentionSpan : 0;
   }
-  static int last_span(const Run& run) { return (run.position + run.tokens - 1) / kAttentionSpan; }
+  int last_span(const Run& run) const {
+    return (scoring_.two_way ? run.last_position : run.position + run.tokens - 1) / kAttentionSpan;
+  }
 
   void run_by_span(const std::vector<Run>& runs, int spans) const {
     const int count = int(runs.size());
@@ -112,7 +115,8 @@ class Program::Attention {
                        .scale = scoring_.scale,
                        .cap = scoring_.cap,
                        .begin = std::max(0, span * kAttentionSpan - first_position),
-                       .end = (span + 1) * kAttentionSpan - first_position};
+                       .end = (span + 1) * kAttentionSpan - first_position,
+                       .last_position = scoring_.two_way ? run.last_position - first_position : -1};
     program_.kernels_.attend(cache_.slab->heads[heads.kv_head], some, program_.scratch(thread), partials);
   }
 

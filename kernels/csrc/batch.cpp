@@ -29,6 +29,7 @@ Batch::Batch(NamedArrays arrays, const BatchLimits& limits) : arrays_(std::move(
   }
   read_segments();
   read_selected();
+  if (arrays_.ints.contains("adapters")) read_adapters();
   for (const auto& [group, window] : limits.windows) read_tables(group, window, limits.pages);
   check_sharing();
   if (limits.state_slots) read_states(limits.state_slots);
@@ -52,7 +53,7 @@ void Batch::read_segments() {
     require(start >= 0 && start <= kMaxExtent - length, "a position is out of range");
     for (int i = 0; i < length; i++) positions.push_back(start + i);
     for (int i = 0; i < length; i += kRunTokens)
-      runs.push_back({segment, row + i, start + i, std::min(kRunTokens, length - i)});
+      runs.push_back({segment, row + i, start + i, std::min(kRunTokens, length - i), start + length - 1});
   }
   require(positions.size() == tokens.size(), "the segments do not add up to the tokens");
 }
@@ -64,8 +65,15 @@ void Batch::read_selected() {
     if (row && token == selected[row - 1] + 1 && token != within.row)
       selected_runs.back().tokens++;
     else
-      selected_runs.push_back({within.segment, row, positions[token], 1});
+      selected_runs.push_back({within.segment, row, positions[token], 1, within.last_position});
   }
+}
+
+void Batch::read_adapters() {
+  const auto of_segments = ints("adapters");
+  require(of_segments.size() == lengths_.size(), "each segment has one adapter, or 0");
+  for (int segment = 0; segment < segments; segment++)
+    adapters.insert(adapters.end(), lengths_[segment], of_segments[segment]);
 }
 
 void Batch::read_tables(int group, int window, int page_limit) {

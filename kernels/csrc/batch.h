@@ -32,6 +32,7 @@ constexpr int kRunTokens = 48;  // whole passes of kMaxQueries, and whole pages
 // Consecutive tokens of one segment, which attend as one task.
 struct Run {
   int segment, row, position, tokens;
+  int last_position;  // of its segment
 };
 
 // A segment's pages in one cache group.
@@ -50,6 +51,7 @@ class Batch {
 
   std::span<const int32_t> tokens, selected;
   std::vector<int> positions;  // of each token
+  std::vector<int> adapters;   // likewise, with 0 for none; empty if the batch names none
   int segments;
   std::vector<Run> runs;
   std::vector<Run> selected_runs;                // whose rows count the selected tokens
@@ -60,6 +62,7 @@ class Batch {
   std::span<const int32_t> ints(const std::string& name) const;
   void read_segments();
   void read_selected();
+  void read_adapters();
   void read_tables(int group, int window, int page_limit);
   void read_states(int slot_limit);
   void check_sharing() const;

@@ -41,10 +41,14 @@ struct HeldMatrix : CheckedMatrix {
   Levels held_levels;
 };
 
-// Keeps its matrices alive.
+template <class T>
+using Floats = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using AdapterArrays = std::map<std::string, std::tuple<int, Floats<const float>, Floats<const float>>>;
+
+// Keeps its matrices and adapters alive.
 struct HeldProgram : Program {
   using Program::Program;
-  using Projections = std::vector<std::pair<nb::object, std::vector<float>>>;
+  using Projections = std::vector<std::tuple<nb::object, std::vector<float>, std::string>>;  // an empty name is none
   using Staged = std::tuple<nb::object, std::vector<float>, std::vector<int32_t>, bool>;
   using Experts = std::vector<std::vector<Staged>>;
 
@@ -52,9 +56,12 @@ struct HeldProgram : Program {
     require(nb::isinstance<HeldMatrix>(matrix), "not a matrix");
     return nb::cast<const HeldMatrix&>(held.emplace_back(std::move(matrix)));
   }
-  std::vector<Projection> hold(Projections from) {
+  std::vector<Projection> hold(Projections from, Id x) {
     std::vector<Projection> projections;
-    for (auto& [matrix, bias] : from) projections.push_back({&hold(matrix), std::move(bias)});
+    for (auto& [object, bias, name] : from) {
+      const Matrix& matrix = hold(object);
+      projections.push_back({&matrix, std::move(bias), name.empty() ? -1 : site(name, matrix, x)});
+    }
     return projections;
   }
   StagedProjection hold(Staged from) {
@@ -68,11 +75,24 @@ struct HeldProgram : Program {
     return experts;
   }
 
+  void add_held_adapter(int number, AdapterArrays arrays) {
+    std::map<std::string, LowRank> by_name;
+    for (const auto& [name, parts] : arrays) {
+      const auto& [rank, down, up] = parts;
+      by_name[name] = {rank, {down.data(), down.size()}, {up.data(), up.size()}};
+    }
+    add_adapter(number, by_name);
+    held_adapters[number] = std::move(arrays);
+  }
+  void remove_held_adapter(int number) {
+    remove_adapter(number);
+    held_adapters.erase(number);
+  }
+
   std::vector<nb::object> held;
+  std::map<int, AdapterArrays> held_adapters;
 };
 
-template <class T>
-using Floats = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = std::vector<int32_t>;
 using AnyArray = nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -177,10 +197,11 @@ NB_MODULE(_native, module) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("sigmoid", Activation::kSigmoid)
       .value("relu_squared", Activation::kReluSquared)
-      .value("clamped_swiglu", Activation::kClampedSwiglu);
+      .value("clamped_swiglu", Activation::kClampedSwiglu)
+      .value("gelu", Activation::kGelu);
 
   using Vector = std::vector<float>;
-  nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Vector>());
+  nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Vector, bool>());
   nb::class_<Routing>(module, "Routing")
       .def(nb::init<int, bool, float, bool, Vector, int, int, Vector>(), "active"_a, "renormalize"_a, "epsilon"_a,
            "sigmoid"_a, "bias"_a, "groups"_a, "active_groups"_a, "scales"_a);
@@ -220,9 +241,12 @@ NB_MODULE(_native, module) {
           nb::keep_alive<1, 3>())
       .def("embed", [](Self& self, nb::object table, int first,
                        int vocabulary) { return self.embed(self.hold(table), first, vocabulary); })
-      .def("linear", [](Self& self, const Ids& xs, Self::Projections all) { return self.linear(xs, self.hold(all)); })
-      .def("gated_linear", [](Self& self, const Ids& xs, Self::Projections all,
-                              Activation activation) { return self.gated_linear(xs, self.hold(all), activation); })
+      .def("linear", [](Self& self, int x, const Ids& xs,
+                        Self::Projections all) { return self.linear(x, xs, self.hold(all, x)); })
+      .def("gated_linear",
+           [](Self& self, int x, const Ids& xs, Self::Projections all, Activation activation) {
+             return self.gated_linear(x, xs, self.hold(all, x), activation);
+           })
       .def("linear_by_head", [](Self& self, int x, Self::Staged part,
                                 int heads) { return self.linear_by_head(x, self.hold(std::move(part)), heads); })
       .def("concat", &Self::concat)
@@ -250,6 +274,8 @@ NB_MODULE(_native, module) {
            })
       .def("all_reduce", &Self::all_reduce, nb::keep_alive<1, 3>())
       .def("all_gather", &Self::all_gather, nb::keep_alive<1, 4>())
+      .def("add_adapter", &Self::add_held_adapter)
+      .def("remove_adapter", &Self::remove_held_adapter)
       .def("finish", &Self::finish)
       .def("output_shapes", &Self::output_shapes)
       .def("op_count", &Self::op_count)

@@ -14,7 +14,7 @@ size_t staged_floats(const StagedProjection& part) {
 }
 
 void check_part(const StagedProjection& part, int rows, int inputs) {
-  const auto& [matrix, bias] = part.projection;
+  const auto& [matrix, bias, site] = part.projection;
   require(matrix->rows == rows, "the experts' matrices do not fit each other");
   require(size_t(matrix->columns) == (part.permutation.empty() ? inputs : part.permutation.size()),
           "a matrix does not fit its input");

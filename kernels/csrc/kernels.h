@@ -19,7 +19,7 @@ struct alignas(kLine) QuantizedChunk {
   int32_t start16[kChunk / 16];
 };
 
-enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kReluSquared, kClampedSwiglu };
+enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kReluSquared, kClampedSwiglu, kGelu };
 
 // The input of a product: `quantized` selects the integer family, `floats` the float family.
 struct Input {
@@ -49,6 +49,7 @@ struct Queries {
   int window;            // 0: none
   float scale, cap;      // cap 0: none
   int begin, end;        // the span's positions; `begin` is the start of a page
+  int last_position;     // of their sequence if they all see up to there, or else -1
 };
 
 // One query's attention over some spans is its weighted sum of values, its largest score, and the sum of its weights.
@@ -96,6 +97,11 @@ struct Kernels {
   // sums[token, 64] = one panel of `matrix` times the input
   void (*multiply)(const Matrix& matrix, int panel, const Input& input, float* sums);
   void (*read_row)(const Matrix& matrix, int row, float* out);
+
+  // The two halves of an adapter's product: out[token] = down[rank, columns] times x[token]
+  void (*reduce)(const float* down, int rank, int columns, const float* const* x, int tokens, float* const* out);
+  // sums[64] += reduced[rank] times up[rank, 64]
+  void (*expand)(const float* up, int rank, const float* reduced, float* sums);
 
   // `scratch` has 64 + kMostPiece floats for each column
   void (*round)(const Rounding& rounding, float* scratch);

@@ -77,14 +77,14 @@ Program::Id Program::quantize(Id id) {
   });
 }
 
-std::vector<const Program::Value*> Program::read_inputs(const std::vector<Id>& inputs,
+std::vector<const Program::Value*> Program::read_inputs(const Value& source, const std::vector<Id>& inputs,
                                                         const std::vector<Projection>& projections) {
   require(!inputs.empty() && inputs.size() == projections.size(), "each projection has one input");
   std::vector<const Value*> values;
-  for (const auto& [matrix, bias] : projections) {
+  for (const auto& [matrix, bias, site] : projections) {
     const Value& x = *values.emplace_back(&read(inputs[values.size()], true));
     require(matrix && x.width == matrix->columns, "a matrix does not fit its input");
-    require(x.rows == values[0]->rows, "the inputs have different rows");
+    require(x.rows == source.rows, "the inputs have different rows");
     require(!x.quantized || matrix->fits_int8(), "this matrix needs a float input");
     require(bias.empty() || bias.size() == size_t(matrix->rows), "a bias does not fit its matrix");
   }
@@ -105,14 +105,20 @@ void Program::multiply_gated(const Projection& first, const Input& x, const Proj
   float* factors = sums + size_t(x.tokens) * kPanel;
   multiply(first, panel, x, sums);
   if (second) multiply(*second, panel, second_x, factors);
-  const int height = first.matrix->rows, start = panel * kPanel, width = std::min(kPanel, height - start);
-  for (size_t row = 0; row < size_t(x.tokens); row++)
-    kernels_.activate(sums + row * kPanel, activation, second ? factors + row * kPanel : nullptr, width,
+  activate_panel(first.matrix->rows, panel, x.tokens, activation, sums, second ? factors : nullptr, out);
+}
+
+void Program::activate_panel(int height, int panel, int tokens, Activation activation, const float* sums,
+                             const float* factors, float* out) const {
+  const int start = panel * kPanel, width = std::min(kPanel, height - start);
+  for (size_t row = 0; row < size_t(tokens); row++)
+    kernels_.activate(sums + row * kPanel, activation, factors ? factors + row * kPanel : nullptr, width,
                       out + row * height + start);
 }
 
-std::vector<Program::Id> Program::linear(const std::vector<Id>& inputs, std::vector<Projection> projections) {
-  const auto xs = read_inputs(inputs, projections);
+std::vector<Program::Id> Program::linear(Id id, const std::vector<Id>& inputs, std::vector<Projection> projections) {
+  const Value& x = read(id);
+  const auto xs = read_inputs(x, inputs, projections);
   std::vector<Id> ids;
   std::vector<const Value*> outs;
   int panels = 0;
@@ -121,12 +127,14 @@ std::vector<Program::Id> Program::linear(const std::vector<Id>& inputs, std::vec
     outs.push_back(&create(projection.matrix->rows, xs[0]->rows));
     panels += panels_of(projection);
   }
-  record([this, xs, outs, panels, projections = std::move(projections)] {
+  record([this, &x, xs, outs, panels, projections = std::move(projections)] {
+    reduce_for_adapters(x, projections);
     for_panels(panels, rows(*xs[0]), [&](int panel, int token, int count, int thread) {
       size_t i = 0;
       while (panel >= panels_of(projections[i])) panel -= panels_of(projections[i++]);
       float* sums = scratch(thread);
       multiply(projections[i], panel, input_of(*xs[i], token, count), sums);
+      add_adapted(x, projections[i], i, panel, token, count, sums);
       const int first = panel * kPanel, width = std::min(kPanel, outs[i]->width - first);
       for (int row = 0; row < count; row++) std::copy_n(sums + row * kPanel, width, outs[i]->row(token + row) + first);
     });
@@ -134,17 +142,22 @@ std::vector<Program::Id> Program::linear(const std::vector<Id>& inputs, std::vec
   return ids;
 }
 
-Program::Id Program::gated_linear(const std::vector<Id>& inputs, std::vector<Projection> projections,
+Program::Id Program::gated_linear(Id id, const std::vector<Id>& inputs, std::vector<Projection> projections,
                                   Activation activation) {
-  const auto xs = read_inputs(inputs, projections);
+  const Value& x = read(id);
+  const auto xs = read_inputs(x, inputs, projections);
   require(xs.size() <= 2 && projections.front().matrix->rows == projections.back().matrix->rows,
           "a gate has as many rows as what it gates");
   const Value& out = create(projections[0].matrix->rows, xs[0]->rows);
-  return record([this, xs, &out, activation, projections = std::move(projections)] {
-    const Projection* second = xs.size() == 2 ? &projections[1] : nullptr;
+  return record([this, &x, xs, &out, activation, projections = std::move(projections)] {
+    reduce_for_adapters(x, projections);
     for_panels(panels_of(projections[0]), rows(out), [&](int panel, int token, int count, int thread) {
-      multiply_gated(projections[0], input_of(*xs.front(), token, count), second, input_of(*xs.back(), token, count),
-                     activation, panel, scratch(thread), out.row(token));
+      float* const sums[] = {scratch(thread), xs.size() == 2 ? scratch(thread) + size_t(count) * kPanel : nullptr};
+      for (size_t i = 0; i < xs.size(); i++) {
+        multiply(projections[i], panel, input_of(*xs[i], token, count), sums[i]);
+        add_adapted(x, projections[i], i, panel, token, count, sums[i]);
+      }
+      activate_panel(out.width, panel, count, activation, sums[0], sums[1], out.row(token));
     });
   });
 }

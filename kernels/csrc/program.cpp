@@ -88,6 +88,7 @@ void Program::run(NamedArrays arrays, const std::map<std::string, std::span<floa
   const Batch batch(std::move(arrays), batch_limits_);
   every_.count = int(batch.tokens.size());
   selected_.count = int(batch.selected.size());
+  assign_adapters(batch);
   for (const auto& [name, value] : outputs_) {
     const auto found = outputs.find(name);
     require(found != outputs.end() && found->second.size() == size_t(rows(*value)) * value->width,

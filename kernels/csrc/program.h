@@ -40,6 +40,13 @@ struct Limits {
 struct Projection {
   const Matrix* matrix;
   std::vector<float> bias;
+  int site = -1;  // its place in an adapter; the program gives it one if it has a name
+};
+
+// An adapter's change to one matrix. quantmesh_kernels/adapters.py has the layout.
+struct LowRank {
+  int rank = 0;  // 0: none
+  std::span<const float> down, up;
 };
 
 // A projection whose op puts the input into the form that it reads.
@@ -55,6 +62,7 @@ using Expert = std::vector<StagedProjection>;
 struct Scoring {
   float scale, cap;
   std::vector<float> sinks;
+  bool two_way;
 };
 
 struct Routing {
@@ -87,11 +95,12 @@ class Program {
   Id permute(Id x, std::vector<int32_t> columns);
   Id concat(Id a, Id b);
   Id quantize(Id x);
-  // Each projection has an input of its own, quantized or not. They share one parallel loop.
-  std::vector<Id> linear(const std::vector<Id>& inputs, std::vector<Projection> projections);
+  // Each projection has an input of its own, quantized or not. They share one parallel loop. Adapters read `x`, from
+  // which the inputs were made.
+  std::vector<Id> linear(Id x, const std::vector<Id>& inputs, std::vector<Projection> projections);
   Id linear_by_head(Id x, StagedProjection projection, int heads);
   // activation(first projection), times the second if there is one
-  Id gated_linear(const std::vector<Id>& inputs, std::vector<Projection> projections, Activation activation);
+  Id gated_linear(Id x, const std::vector<Id>& inputs, std::vector<Projection> projections, Activation activation);
   Id norm(Id x, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre, int groups);
   Id add(Id a, Id b);
   Id scale(Id x, float factor, float cap);
@@ -118,6 +127,12 @@ class Program {
   Id all_reduce(Id x, Communicator& comm);
   Id all_gather(Id x, std::vector<int32_t> widths, Communicator& comm);
 
+  // Gives the site of the matrix of that name, whose input is `x`.
+  int site(const std::string& name, const Matrix& matrix, Id x);
+  // Batches then name an adapter by its number, from 1. Its arrays must last until it is removed.
+  void add_adapter(int number, const std::map<std::string, LowRank>& by_name);
+  void remove_adapter(int number);
+
   // Ends the recording, and lets values that are never alive together share memory.
   void finish(const std::map<std::string, Id>& outputs);
   // Of each output: the batch's array that it has a row for each entry of, and its width.
@@ -131,9 +146,17 @@ class Program {
   class Attention;
   class GroupedExperts;
 
+  struct Site {
+    int index, height, width;
+  };
+  using Adapter = std::vector<LowRank>;  // by site
+
   // The tokens that a value has rows for in this step.
   struct Rows {
     int count = 0;
+    std::vector<const Adapter*> adapters;  // of each row, or empty if none has one
+    std::vector<int> by_adapter;           // the rows that have one, with those of each together
+    std::vector<int> groups;               // where runs of those begin that share one and make a task, and their end
   };
 
   struct Value {
@@ -189,11 +212,21 @@ class Program {
   // Calls work(panel, first token, tokens, thread) for the tasks of a product.
   template <class Work>
   void for_panels(int panels, int tokens, const Work& work);
-  std::vector<const Value*> read_inputs(const std::vector<Id>& inputs, const std::vector<Projection>& projections);
+  std::vector<const Value*> read_inputs(const Value& source, const std::vector<Id>& inputs,
+                                        const std::vector<Projection>& projections);
+  void assign_adapters(const Batch& batch);
+  // The first half of the adapters' products, for all of one op's projections.
+  void reduce_for_adapters(const Value& x, const std::vector<Projection>& projections);
+  // The second half, for one of those. It adds to the `sums` of a panel, for `count` rows from `first`.
+  void add_adapted(const Value& x, const Projection& projection, size_t index, int panel, int first, int count,
+                   float* sums) const;
+  size_t reduced_at(const Value& x, size_t index, int row) const { return (index * rows(x) + row) * most_rank_; }
   // The ops' steps on one panel. `sums` is [token, 64], and twice that for a gated product.
   void multiply(const Projection& projection, int panel, const Input& x, float* sums) const;
   void multiply_gated(const Projection& first, const Input& x, const Projection* second, const Input& second_x,
                       Activation activation, int panel, float* sums, float* out) const;
+  void activate_panel(int height, int panel, int tokens, Activation activation, const float* sums, const float* factors,
+                      float* out) const;
 
   static int rows(const Value& value) { return value.rows->count; }
   static Input input_of(const Value& x, int first, int tokens) {
@@ -215,6 +248,10 @@ class Program {
   std::map<int, Slab> slabs_;
   std::vector<KvCache> caches_;
   std::vector<StateCache> states_;
+  std::map<std::string, Site> sites_;
+  std::map<int, Adapter> adapters_;
+  int most_rank_ = 0;
+  std::vector<float> reduced_;  // [projection, row, most_rank_], within one op
 
   const Batch* batch_ = nullptr;  // during a step
   Rows every_, selected_;

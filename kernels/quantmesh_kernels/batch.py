@@ -9,6 +9,7 @@
     skipped_pages.G   [segment]   how many of the sequence's pages come before its table, and are gone
     state_sources     [segment]   the slot that holds its recurrent state, or -1 at its start
     state_slots       [segment]   the slot for its state after the step, which may be the same
+    adapters          [segment]   the number of its adapter, or 0; it is left out if none has one
 
 Those are int32. A description may read further arrays, of float32, through `Ops.input`.
 """
@@ -38,6 +39,7 @@ class Segment(NamedTuple):
     length: int
     tables: Sequence[PageTable]  # by cache group
     state: tuple[int, int] | None = None  # its source and its slot, if the model has a recurrent state
+    adapter: int = 0
 
 
 def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Iterable[int]) -> dict[str, Array]:
@@ -53,6 +55,8 @@ def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Ite
         columns[f"skipped_pages.{group}"] = [table.skipped for table in tables]
     if states := [segment.state for segment in segments if segment.state]:
         columns["state_sources"], columns["state_slots"] = zip(*states, strict=True)
+    if any(adapters := [segment.adapter for segment in segments]):
+        columns["adapters"] = adapters
     return {name: np.fromiter(values, np.int32) for name, values in columns.items()}
 
 

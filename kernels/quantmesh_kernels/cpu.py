@@ -1,11 +1,11 @@
 """The `cpu` back end: records a description once, then runs each step in one native call, without the GIL."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantmesh_kernels import _native
+from quantmesh_kernels import _native, adapters
 from quantmesh_kernels.batch import Batch, Segment, make_batch
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import (
@@ -54,6 +54,13 @@ class NativeStep:
         }
         self._program.run(batch, outputs)
         return outputs
+
+    def add_adapter(self, number: int, arrays: Mapping[str, Floats]) -> None:
+        """Lets batches name an adapter by that number. `adapters.py` describes its arrays."""
+        self._program.add_adapter(number, adapters.by_matrix(arrays))
+
+    def remove_adapter(self, number: int) -> None:
+        self._program.remove_adapter(number)
 
     def trim_cache(self, first_page: int, first_slot: int) -> None:
         """Gives the memory of the caches back to the system, from that page and that state slot on."""
@@ -120,7 +127,7 @@ def _bind(weight: PackedWeight) -> _native.Matrix:
 
 
 def _scoring(attention: Attention) -> _native.Scoring:
-    return _native.Scoring(attention.scale, attention.cap, _listed(attention.sinks))
+    return _native.Scoring(attention.scale, attention.cap, _listed(attention.sinks), attention.two_way)
 
 
 class _Recorder:
@@ -154,11 +161,11 @@ class _Recorder:
         return self._program.linear_by_head(x, self._staged(Linear(weight)), heads)
 
     def linear(self, x: int, linears: Sequence[Linear]) -> list[int]:
-        return self._program.linear(*self._operands(x, linears))
+        return self._program.linear(x, *self._operands(x, linears))
 
     def gated_linear(self, x: int, first: Linear, second: Linear | None, activation: Activation) -> int:
         operands = self._operands(x, [first, second] if second else [first])
-        return self._program.gated_linear(*operands, _native.Activation[activation])
+        return self._program.gated_linear(x, *operands, _native.Activation[activation])
 
     def norm(self, x: int, norm: Norm) -> int:
         return self._program.norm(x, _listed(norm.weight), _listed(norm.bias), norm.epsilon, norm.centre, norm.groups)
@@ -238,13 +245,13 @@ class _Recorder:
 
     def _operands(
         self, x: int, linears: Sequence[Linear]
-    ) -> tuple[list[int], list[tuple[_native.Matrix, list[float]]]]:
+    ) -> tuple[list[int], list[tuple[_native.Matrix, list[float], str]]]:
         inputs, projections = [], []
         for linear in linears:
             matrix = _bind(linear.weight)
             quantized = self._config.int8_activations and matrix.fits_int8
             inputs.append(self._input(x, linear.weight.arrays.get("permutation"), quantized))
-            projections.append((matrix, _listed(linear.bias)))
+            projections.append((matrix, _listed(linear.bias), linear.name))
         return inputs, projections
 
     def _input(self, x: int, permutation: Array | None, quantized: bool) -> int:

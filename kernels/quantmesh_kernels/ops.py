@@ -17,7 +17,7 @@ PAGE = 16  # positions in a page of the KV cache
 
 Floats = NDArray[np.float32]
 # "clamped_swiglu" of x, with a factor y, is x' * sigmoid(1.702 * x') * (clamp(y, -7, 7) + 1), where x' is min(x, 7).
-Activation = Literal["identity", "silu", "gelu_tanh", "sigmoid", "relu_squared", "clamped_swiglu"]
+Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "sigmoid", "relu_squared", "clamped_swiglu"]
 SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
 V = TypeVar("V")
 
@@ -26,6 +26,7 @@ V = TypeVar("V")
 class Linear:
     weight: PackedWeight
     bias: Floats | None = None
+    name: str = ""  # by which an adapter may change it, except in an expert
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +109,7 @@ class Attention:
     scale: float
     cap: float = 0.0
     sinks: Floats | None = None  # for each query head, one more score, which counts only in the softmax's sum
+    two_way: bool = False  # a token also sees the later ones of its segment
 
 
 @dataclass(frozen=True, eq=False)

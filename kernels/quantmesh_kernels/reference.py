@@ -52,6 +52,7 @@ def _soft_cap(x: Tensor, cap: float) -> Tensor:
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "sigmoid": torch.sigmoid,
     "relu_squared": lambda x: x.relu().square(),
@@ -247,7 +248,7 @@ class Eager:
             scores = _soft_cap(torch.einsum("qhgd,khd->hgqk", own, keys) * attention.scale, attention.cap)
             seen = torch.arange(len(slots))
             distance = seen[-len(own) :, None] - seen
-            hidden = (distance < 0) | (distance >= (cache.window or len(seen)))
+            hidden = (distance < 0) & (not attention.two_way) | (distance >= (cache.window or len(seen)))
             extra = sinks.view(cache.heads, -1, 1, 1).expand(-1, -1, len(own), 1)
             weights = torch.cat([scores.masked_fill(hidden, -torch.inf), extra], dim=3).softmax(dim=3)
             results.append(torch.einsum("hgqk,khd->qhgd", weights[..., :-1], values).flatten(1))

@@ -69,6 +69,10 @@ def _load(request: LoadRequest, folder: str, max_bytes: int, events: _Events) ->
     options = ModelOptions(**json.loads(request.options))
     try:
         store = Store(folder, max_bytes)
+        if request.adapters:
+            from quantmesh_loader.adapters.entry import check_target, ensure_adapter
+
+            check_target(options)
         entry, loaded = pipeline.load(options, store, events.report, request.version)
         with entry, contextlib.ExitStack() as held:
             if options.speculation.model:
@@ -76,6 +80,10 @@ def _load(request: LoadRequest, folder: str, max_bytes: int, events: _Events) ->
 
                 draft = held.enter_context(ensure_draft(options, entry.manifest.text, store, events.report))
                 loaded.draft_path = str(draft.path)
+            for wanted in request.adapters:
+                adapter, told = ensure_adapter(wanted, entry, store, events.report)
+                held.enter_context(adapter)
+                loaded.adapters.append(told)
             events.send(LoadEvent(loaded=loaded))
             threading.Event().wait()
     except BrokenPipeError:

@@ -50,7 +50,7 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
         if options.text.tokenizer is None and own.tokenizer_problem:
             notices.append(f"{own.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
         else:
-            served = text.for_serving(own, options, checkpoint.spec.architecture, report)
+            served = text.for_serving(own, options, checkpoint.spec, report)
     spec, settings = checkpoint.spec, checkpoint.quantization
 
     def shown(line: str) -> str:

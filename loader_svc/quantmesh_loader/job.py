@@ -9,13 +9,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from quantmesh_loader.watchdog import Watchdog
 from quantmesh_protos import errors, memory
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.v1.loader_pb2 import LoadEvent, LoadRequest
+from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadEvent, LoadRequest
 
 _POLL_SECONDS = 1
 _EXIT_SECONDS = 5
@@ -27,11 +27,16 @@ _STDERR_LINES = 8
 class LoadJob:
     """One load in a child process.
 
-    Closing it cancels the load, or lets go of the loaded entry. `version` is `LoadRequest`'s.
+    Closing it cancels the load, or lets go of the loaded entry. `version` and `adapters` are `LoadRequest`'s.
     """
 
     def __init__(
-        self, options: ModelOptions, store: str | None, max_bytes: int | None = None, version: str = ""
+        self,
+        options: ModelOptions,
+        store: str | None,
+        max_bytes: int | None = None,
+        version: str = "",
+        adapters: Sequence[AdapterSource] = (),
     ) -> None:
         self._model = options.model
         self._oom_kills = memory.oom_kills()
@@ -50,7 +55,7 @@ class LoadJob:
         self._open_pipes.register(self._stderr, selectors.EVENT_READ)
         self._unread = bytearray()
         self._stderr_tail = b""
-        request = LoadRequest(options=options.model_dump_json(), version=version)
+        request = LoadRequest(options=options.model_dump_json(), version=version, adapters=adapters)
         with contextlib.suppress(BrokenPipeError):  # `poll` says why it died
             self._input.write(base64.b64encode(request.SerializeToString()) + b"\n")
             self._input.flush()

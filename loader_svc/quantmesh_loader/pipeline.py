@@ -50,7 +50,7 @@ def load(given: ModelOptions, store: Store, report: Report, version: str = "") -
         loaded = Loaded(
             path=str(entry.path),
             reused=reused,
-            text=None if version else text.for_serving(manifest.text, options, manifest.spec.architecture, report),
+            text=None if version else text.for_serving(manifest.text, options, manifest.spec, report),
             weights=WeightSummary(bytes=sum(shard.size for shard in manifest.shards), layers=manifest.layers),
             notices=manifest.notices,
             version=manifest.version,
@@ -106,7 +106,7 @@ def _open_or_build(
         plan = _plan(found.source, options, report, statistics, check_text=not version)
         if version:
             _check_version(own_version() + plan.manifest.version, version, found.source)
-        with store.locked(report):
+        with store.building(key, report):
             if entry := store.open(key):  # built by whoever held the lock
                 return entry, True
             return _publish(found, plan, key, store, report, own_version), False

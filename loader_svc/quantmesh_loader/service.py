@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from quantmesh_loader.job import LoadJob
-from quantmesh_loader.sources.model_root import check_within
+from quantmesh_loader.sources.model_root import check_path, check_within
 from quantmesh_protos import channels, guards
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
@@ -36,9 +36,12 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
                 )
             if request.model_root:
                 await asyncio.to_thread(check_within, options, request.model_root)
+            for adapter in request.adapters:
+                if adapter.model_root:
+                    await asyncio.to_thread(check_path, "adapter", adapter.path, adapter.model_root)
             # A thread of its own: other loads cannot delay the heartbeats, and `close` waits its turn behind `poll`.
             thread = ThreadPoolExecutor(1)
-            starting = thread.submit(LoadJob, options, self._store, self._max_bytes, request.version)
+            starting = thread.submit(LoadJob, options, self._store, self._max_bytes, request.version, request.adapters)
             try:
                 job = await asyncio.wrap_future(starting)
                 event = loader_pb2.LoadEvent()

@@ -8,6 +8,7 @@ An entry for vLLM also has the config and tokenizer files of a model's folder.
 The kernel drops a lock when its process dies, so a crashed reader never pins an entry.
 """
 
+import contextlib
 import fcntl
 import os
 import zlib
@@ -20,7 +21,7 @@ from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 # Raise it with any change to the manifest's meaning, to a packed layout, or to what a reader makes of a checkpoint.
-LAYOUT_VERSION = 9
+LAYOUT_VERSION = 10
 MANIFEST_FILE = "manifest.pb"
 ALIGNMENT = 64
 
@@ -63,6 +64,11 @@ class Entry:
         if not manifest.shards or any((self.path / s.file).stat().st_size != s.size for s in manifest.shards):
             raise ValueError("it is incomplete")
         return manifest
+
+    def note_use(self) -> None:
+        """Makes it the last in line for eviction."""
+        with contextlib.suppress(OSError):  # the store may be read-only
+            os.utime(self.path)
 
     def close(self) -> None:
         self._file.close()

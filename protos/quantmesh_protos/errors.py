@@ -52,6 +52,18 @@ class OverloadedError(QuantmeshError):
     http_status = 429
 
 
+class StoreFullError(QuantmeshError):
+    """The shard store has no room, even without its unused entries. Only a loader's caller sees this status."""
+
+    grpc_code = 11  # OUT_OF_RANGE
+
+
+class CpuOnlyError(QuantmeshError):
+    """What is asked for does not run on a GPU. Only a loader's caller sees this status."""
+
+    grpc_code = 12  # UNIMPLEMENTED
+
+
 class UnavailableError(QuantmeshError):
     """The same call may succeed later."""
 

@@ -6,6 +6,7 @@ JSON_DEPTH = 64
 GRAMMAR_BYTES = 1 << 20  # of a request's schemas together
 N = 128
 OUTPUTS = 1024  # prompts times n
+POOLED = 2048  # inputs to embed, or documents to rerank
 STOPS, STOP_LENGTH = 256, 1024
 LOGPROBS = 20
 TOOLS = 512

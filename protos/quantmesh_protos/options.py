@@ -15,6 +15,8 @@ from quantmesh_protos.validation import Checked
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"  # of gRPC, under the default `MeshOptions`
 MAX_REPLICAS = 1024
+# Those of a deployment's options that can change while it runs.
+SCALING_OPTIONS = ("replicas", "min_replicas", "max_replicas", "idle_timeout", "placement_timeout")
 # Arguments of vLLM that the loader or the controller must know of too.
 _OWN_ARGUMENTS = {"model", "revision", "tokenizer", "dtype", "load_format", "tensor_parallel_size", "trust_remote_code"}
 
@@ -168,6 +170,25 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
         return self.served_model_name or self.model
 
 
+def _as_adapters(value: Any) -> Any:
+    """Reads vLLM's forms too: NAME=PATH, or an object with a name and a path, alone or in a list."""
+    if not isinstance(value, str | list | tuple):
+        return value or None
+    paths = {}
+    for item in [value] if isinstance(value, str) else value:
+        given = json.loads(item) if isinstance(item, str) and item.startswith("{") else item
+        name, _, path = given.partition("=") if isinstance(given, str) else ("", "", "")
+        if isinstance(given, dict) and given.keys() <= {"name", "path", "base_model_name"}:
+            name, path = str(given.get("name", "")), given.get("path", "")
+        if not name or not path or name in paths:
+            raise ValueError("give NAME=PATH for each adapter, with a name of its own")
+        paths[name] = path
+    return paths or None
+
+
+_Filled = Annotated[_Source, StringConstraints(min_length=1)]
+
+
 class DeployOptions(ModelOptions):
     """A model in a mesh."""
 
@@ -175,6 +196,45 @@ class DeployOptions(ModelOptions):
     placement_timeout: float = Field(
         default=120, gt=0, description="The seconds to wait for a cluster to have room for a new replica."
     )
+    min_replicas: int | None = Field(
+        default=None,
+        ge=0,
+        le=MAX_REPLICAS,
+        description="The fewest replicas when their number follows the demand. 0 lets an idle model sleep.",
+    )
+    max_replicas: int | None = Field(
+        default=None, ge=1, le=MAX_REPLICAS, description="The most replicas when their number follows the demand."
+    )
+    idle_timeout: float = Field(
+        default=300, gt=0, description="The seconds for which a replica must be unneeded before it goes."
+    )
+    lora_modules: Annotated[dict[_Filled, _Filled] | None, BeforeValidator(_as_adapters)] = Field(
+        default=None,
+        description="LoRA adapters, each as NAME=PATH: a PEFT folder, a GGUF file or a Hub id. Requests name one as "
+        "their model.",
+    )
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        least, most = self.replica_range
+        if least > most:
+            raise invalid("max_replicas", f"it is below the {least} replicas that are asked for")
+        if self.replicas != 1 and not least <= self.replicas <= most:
+            raise invalid("replicas", f"the number to start with should be from {least} to {most}")
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        """The fewest and the most. `replicas` stands in for a bound that is not given."""
+        least = self.replicas if self.min_replicas is None else self.min_replicas
+        return least, self.max_replicas or max(least, self.replicas)
+
+    @property
+    def autoscales(self) -> bool:
+        return self.min_replicas is not None or self.max_replicas is not None
+
+    @property
+    def may_sleep(self) -> bool:
+        return self.min_replicas == 0
 
     def for_model(self) -> ModelOptions:
         return self.only(ModelOptions)

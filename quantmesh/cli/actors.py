@@ -74,6 +74,12 @@ class LoaderActor(_Service):
             return place, Store(self._store).used_bytes()
         return place, 0
 
+    async def evict_from_memory(self, path: str) -> None:
+        from quantmesh_loader.entries.store import Store
+
+        if (store := Store(self._store)).is_in_memory:
+            await asyncio.to_thread(store.prune, os.path.basename(path))
+
     async def list_statistics(self, digest: str) -> list[tuple[str, int]]:
         from quantmesh_loader.quant import statistics_cache
 

@@ -31,7 +31,7 @@ class MeshAdmin:
 
     async def deploy(self, options: DeployOptions) -> None:
         call = self._stub.Deploy(
-            pb.DeployRequest(options=_with_whole_paths(options).model_dump_json()), metadata=self._metadata
+            pb.DeployRequest(options=with_whole_paths(options).model_dump_json()), metadata=self._metadata
         )
         notices: dict[str, None] = {}
         try:
@@ -48,12 +48,19 @@ class MeshAdmin:
         for notice in notices:
             print(notice, file=sys.stderr)
 
-    async def scale(self, name: str, replicas: int, placement_timeout: float | None) -> None:
-        request = pb.ScaleRequest(name=name, replicas=replicas, placement_timeout=placement_timeout)
-        await _answer(self._stub.Scale(request, metadata=self._metadata))
+    async def scale(self, name: str, changes: Mapping[str, Any]) -> None:
+        """Changes scaling options. One whose value is None is not given."""
+        await _answer(self._stub.Scale(pb.ScaleRequest(name=name, **changes), metadata=self._metadata))
 
     async def undeploy(self, name: str) -> None:
         await _answer(self._stub.Undeploy(pb.UndeployRequest(name=name), metadata=self._metadata))
+
+    async def load_adapter(self, model: str, name: str, path: str) -> None:
+        request = pb.LoadAdapterRequest(model=model, name=name, path=_whole({name: path}, name).get(name, path))
+        await _answer(self._stub.LoadAdapter(request, metadata=self._metadata))
+
+    async def unload_adapter(self, name: str) -> None:
+        await _answer(self._stub.UnloadAdapter(pb.UnloadAdapterRequest(name=name), metadata=self._metadata))
 
     async def status(self) -> pb.StatusResponse:
         status: pb.StatusResponse = await _answer(self._stub.Status(pb.StatusRequest(), metadata=self._metadata))
@@ -81,19 +88,21 @@ async def _answer(call: Any) -> Any:
         raise errors.from_rpc(error) from None
 
 
-def _with_whole_paths(options: DeployOptions) -> DeployOptions:
+def _whole(values: Mapping[str, Any], *keys: str) -> dict[str, str]:
+    given = {key: os.path.expanduser(values[key]) for key in keys if isinstance(values.get(key), str)}
+    return {key: os.path.abspath(path) for key, path in given.items() if os.path.exists(path)}
+
+
+def with_whole_paths(options: DeployOptions) -> DeployOptions:
     """Makes local paths absolute.
 
     The loader has another working folder. The model keeps the name that it was typed with.
     """
-
-    def whole(values: Mapping[str, Any], *keys: str) -> dict[str, str]:
-        given = {key: os.path.expanduser(values[key]) for key in keys if isinstance(values.get(key), str)}
-        return {key: os.path.abspath(path) for key, path in given.items() if os.path.exists(path)}
-
-    changes: dict[str, Any] = whole(dict(options), "model", "tokenizer", "chat_template")
+    changes: dict[str, Any] = _whole(dict(options), "model", "tokenizer", "chat_template")
     if options.speculative_config:
-        changes["speculative_config"] = options.speculative_config | whole(options.speculative_config, "model")
+        changes["speculative_config"] = options.speculative_config | _whole(options.speculative_config, "model")
     if options.quant_kwargs and options.calibration != "self":
-        changes["quant_kwargs"] = options.quant_kwargs | whole(options.quant_kwargs, "calibration")
+        changes["quant_kwargs"] = options.quant_kwargs | _whole(options.quant_kwargs, "calibration")
+    if options.lora_modules:
+        changes["lora_modules"] = options.lora_modules | _whole(options.lora_modules, *options.lora_modules)
     return options.model_copy(update=changes | {"served_model_name": options.name})

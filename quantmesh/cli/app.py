@@ -15,8 +15,11 @@ _COMMANDS = {
     "serve": ("mesh_commands:serve", "Run a whole mesh on this machine."),
     "chat": ("mesh_commands:chat", "Talk to a served model in the terminal, and see its tokens per second."),
     "deploy": ("mesh_commands:deploy", "Add or replace a model. On a Ray cluster, start any missing services."),
+    "apply": ("mesh_commands:apply", "Bring a running mesh to what a mesh file says, changing only what differs."),
     "scale": ("mesh_commands:scale", "Change a model's number of replicas. Surplus ones finish their requests."),
     "undeploy": ("mesh_commands:undeploy", "Remove a model, once its requests have finished."),
+    "load-adapter": ("mesh_commands:load_adapter", "Add a LoRA adapter to a running model, or replace one."),
+    "unload-adapter": ("mesh_commands:unload_adapter", "Remove an adapter, once its requests have finished."),
     "status": ("mesh_commands:status", "Show each model's replicas and their ranks."),
     "pull": ("model_commands:pull", "Download and convert a model now, so that serve finds it in the store."),
     "inspect": ("model_commands:inspect", "Show a model's formats, kernels, memory and settings, from its headers."),
@@ -54,12 +57,21 @@ def hyphenate(arguments: list[str]) -> list[str]:
     return [(flag.replace("_", "-") if flag.startswith("--") else flag) + sign + value for flag, sign, value in split]
 
 
+def repeat_lora_flag(arguments: list[str]) -> list[str]:
+    """Gives each adapter its own --lora-modules, since vLLM takes several after one."""
+    flag, result = "--lora-modules", list[str]()
+    for argument in arguments:
+        is_further = result[-2:-1] == [flag] and not argument.startswith("-") and ("=" in argument or "{" in argument)
+        result += [flag, argument] if is_further else [argument]
+    return result
+
+
 def main() -> None:
     logging.basicConfig(format="%(message)s")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every fork here is followed by an exec
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that a stopping service closes
     try:
-        make_app(sys.argv[1:])(hyphenate(sys.argv[1:]), prog_name="quantmesh")
+        make_app(sys.argv[1:])(repeat_lora_flag(hyphenate(sys.argv[1:])), prog_name="quantmesh")
     except QuantmeshError as error:
         sys.exit(f"error: {error}")
     except OSError as error:

@@ -38,7 +38,7 @@ def evaluate(
     count, losses, divergence, agreed = 0, np.zeros(len(models)), 0.0, 0
     for start in range(0, len(tokens), window - len(encoder.bos)):
         piece = [*encoder.bos, *tokens[start : start + window - len(encoder.bos)]]
-        logits = [model.engine.capabilities.require_logits()(piece)[:-1, :vocabulary] for model in models]
+        logits = [model.engine.capabilities.require_logits()(piece, "")[:-1, :vocabulary] for model in models]
         for row in range(0, len(piece) - 1, _ROWS):
             wanted = piece[row + 1 : row + 1 + _ROWS]
             logs = np.stack([_log_softmax(each[row : row + _ROWS]) for each in logits])

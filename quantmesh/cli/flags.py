@@ -54,9 +54,11 @@ def _parameters(options: type[Checked]) -> Iterator[inspect.Parameter]:
                 envvar=f"QUANTMESH_{name.upper()}" if options is MeshOptions else None,
                 rich_help_panel="Mesh options" if options is MeshOptions else "Model options",
             )
-            yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=_flag_type(field))
+            kind = list[str] if name in _REPEATED else _flag_type(field)
+            yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
 
 
+_REPEATED = ("lora_modules",)
 _ALIASES = {"quantization": ("vllm_quantization",)}
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -11,7 +12,14 @@ import typer
 from quantmesh.cli.flags import JsonFlag, ModelArgument, given_flags, pick, with_flags
 from quantmesh.cli.guard_checks import check_guards
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import DEFAULT_ADDRESS, MAX_REPLICAS, DeployOptions, MeshOptions, ModelOptions
+from quantmesh_protos.options import (
+    DEFAULT_ADDRESS,
+    MAX_REPLICAS,
+    SCALING_OPTIONS,
+    DeployOptions,
+    MeshOptions,
+    ModelOptions,
+)
 
 if TYPE_CHECKING:
     from quantmesh.cli.admin import MeshAdmin
@@ -32,7 +40,9 @@ _CaFile = Annotated[
     ),
 ]
 _FINDING = ("ray_address", "admin_key")
+_AS_DEPLOYED = "Seconds. Default: as the model was deployed."
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's served name.")]
+_AdapterName = Annotated[str, typer.Argument(metavar="NAME", help="What requests call the adapter.")]
 _Trust = Annotated[
     bool, typer.Option(help="Let deployments ask to run a checkpoint's own config and tokenizer classes.")
 ]
@@ -49,9 +59,14 @@ def serve(
 ) -> None:
     if (model is None) == (config is None):
         context.fail("Give either MODEL or --config.")
+    in_folder = []
     if config is None:
-        models, mesh = [pick(DeployOptions, values, model=model)], pick(MeshOptions, values)
+        from quantmesh.cli.model_folder import models_in
+
+        only, mesh = pick(DeployOptions, values, model=model), pick(MeshOptions, values)
         check_guards(mesh)
+        in_folder = models_in(only)
+        models = in_folder or [only]
     else:
         from quantmesh.cli.mesh_file import read_mesh_file
 
@@ -66,7 +81,7 @@ def serve(
 
     for each in models:
         check_name(each.model)  # a typo should not wait for Ray to start
-    uvloop.run(serve.serve(models, mesh))
+    uvloop.run(serve.serve(models, mesh, needs_all=not in_folder))
 
 
 @with_flags(DeployOptions, MeshOptions)
@@ -91,24 +106,74 @@ def deploy(
 
 
 @with_flags(MeshOptions, only=_FINDING)
-def scale(
-    name: _Name,
-    replicas: Annotated[int, typer.Option(min=0, max=MAX_REPLICAS, help="How many there should be.")],
-    placement_timeout: Annotated[
-        float | None, typer.Option(help="Seconds. Default: as the model was deployed.")
-    ] = None,
+def apply(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A mesh file, as for serve --config.")],
+    dry_run: Annotated[bool, typer.Option(help="Only show what would change.")] = False,
+    prune: Annotated[bool, typer.Option(help="Undeploy the models that the file does not list.")] = False,
     address: _Address = None,
     ssl_ca_certs: _CaFile = None,
     **values: Any,
 ) -> None:
-    _call(address, ssl_ca_certs, values, lambda running: running.scale(name, replicas, placement_timeout))
-    print(f"{name} has {replicas} replica{'' if replicas == 1 else 's'}")
+    from quantmesh.cli import discovery, on_cluster
+    from quantmesh.cli.apply import apply as apply_to
+    from quantmesh.cli.mesh_file import read_mesh_file
+
+    models, mesh = read_mesh_file(file, given_flags(context, values))
+    if cluster := discovery.cluster_address(address, mesh.ray_address):
+        return asyncio.run(on_cluster.apply(cluster, models, mesh, prune, dry_run))
+    if fixed := sorted(mesh.model_fields_set - {*_FINDING, "grpc_port"}):
+        print(f"Only a restart of the mesh changes {', '.join(fixed)}", file=sys.stderr)
+    address = address or f"127.0.0.1:{mesh.grpc_port}"
+    _call(address, ssl_ca_certs, dict(mesh), lambda running: apply_to(running, models, prune, dry_run))
+
+
+@with_flags(MeshOptions, only=_FINDING)
+def scale(
+    context: typer.Context,
+    name: _Name,
+    replicas: Annotated[
+        int | None, typer.Option(min=0, max=MAX_REPLICAS, help="How many there should be. Alone, it ends autoscaling.")
+    ] = None,
+    min_replicas: Annotated[int | None, typer.Option(min=0, max=MAX_REPLICAS, help="0 lets it sleep.")] = None,
+    max_replicas: Annotated[int | None, typer.Option(min=1, max=MAX_REPLICAS, help="The most, under load.")] = None,
+    idle_timeout: Annotated[float | None, typer.Option(help=_AS_DEPLOYED)] = None,
+    placement_timeout: Annotated[float | None, typer.Option(help=_AS_DEPLOYED)] = None,
+    address: _Address = None,
+    ssl_ca_certs: _CaFile = None,
+    **values: Any,
+) -> None:
+    is_fixed = min_replicas is None and max_replicas is None
+    if is_fixed and replicas is None:
+        context.fail("Give --replicas, or --min-replicas or --max-replicas.")
+    changes = {option: context.params[option] for option in SCALING_OPTIONS}
+    _call(address, ssl_ca_certs, values, lambda running: running.scale(name, changes))
+    print(f"{name} has {replicas} replica{'' if replicas == 1 else 's'}" if is_fixed else f"{name} follows the demand")
 
 
 @with_flags(MeshOptions, only=_FINDING)
 def undeploy(name: _Name, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
     _call(address, ssl_ca_certs, values, lambda running: running.undeploy(name))
     print(f"Undeployed {name}")
+
+
+@with_flags(MeshOptions, only=_FINDING)
+def load_adapter(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="The served name of the model that it adapts.")],
+    name: _AdapterName,
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A PEFT folder, a GGUF file or a Hub id.")],
+    address: _Address = None,
+    ssl_ca_certs: _CaFile = None,
+    **values: Any,
+) -> None:
+    _call(address, ssl_ca_certs, values, lambda running: running.load_adapter(model, name, path))
+    print(f"Loaded {name}")
+
+
+@with_flags(MeshOptions, only=_FINDING)
+def unload_adapter(name: _AdapterName, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
+    _call(address, ssl_ca_certs, values, lambda running: running.unload_adapter(name))
+    print(f"Unloaded {name}")
 
 
 @with_flags(MeshOptions, only=_FINDING)

@@ -1,8 +1,12 @@
-"""What `deploy` and `controller` start on a running Ray cluster. It outlives the command."""
+"""What `deploy`, `apply` and `controller` start on a running Ray cluster. It outlives the command."""
+
+from collections.abc import Sequence
 
 from quantmesh.cli import admin, discovery
+from quantmesh.cli.apply import apply as apply_to
 from quantmesh.cli.serve import print_addresses
 from quantmesh_protos import keys
+from quantmesh_protos.errors import UnavailableError
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
 
@@ -17,6 +21,26 @@ async def deploy(cluster: str, options: DeployOptions, mesh: MeshOptions) -> Non
         await gateway.until_answering.remote(options.name)
     print(f"Deployed {options.name}")
     print_addresses(*addresses, options.name, mesh)
+
+
+async def apply(cluster: str, models: Sequence[DeployOptions], mesh: MeshOptions, prune: bool, dry_run: bool) -> None:
+    async with discovery.ray_cluster(cluster):
+        from quantmesh.cli import actors
+
+        if dry_run:
+            try:
+                controller = await actors.find_controller()
+            except UnavailableError:
+                return await apply_to(None, models, prune, dry_run)
+        else:
+            controller = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
+            gateway, addresses = await actors.ensure_gateway(mesh, controller)
+        async with admin.connect(controller) as mesh_admin:
+            await apply_to(mesh_admin, models, prune, dry_run)
+        if not dry_run:
+            for model in models:
+                await gateway.until_answering.remote(model.name)
+            print_addresses(*addresses, None, mesh)
 
 
 async def start_controller(mesh: MeshOptions, allow_remote_code: bool) -> None:

@@ -75,19 +75,23 @@ def print_inspection(found: Mapping[str, Any]) -> None:
 
 
 def print_status(found: Mapping[str, Any]) -> None:
+    absent = {"ranks": [], "restarts": "", "problem": ""}
     rows = [
         (
             model["name"],
             replica["state"],
             " ".join(f"{r['pid']}@{r['node']}" for r in replica["ranks"]),
             replica["restarts"],
-            replica["problem"],
+            replica["problem"] or replica.get("progress", ""),
             replica.get("last_restart_cause", ""),
         )
         for model in found["models"]
-        for replica in model["replicas"] or [{"state": "no replicas", "ranks": [], "restarts": "", "problem": ""}]
+        for replica in model["replicas"] or [absent | {"state": "asleep" if model["asleep"] else "no replicas"}]
     ]
     _print_rows(("MODEL", "STATE", "RANKS", "RESTARTS", "PROBLEM", "LAST RESTART"), rows, "No model is deployed")
+    for model in found["models"]:
+        for name, path in sorted(model["adapters"].items()):
+            print(f"{name} adapts {model['name']}: {path}")
 
 
 def print_store(entries: Sequence[Mapping[str, Any]]) -> None:

@@ -14,6 +14,7 @@ from quantmesh.cli import admin, discovery
 from quantmesh_gateway.api.access import is_loopback
 from quantmesh_gateway.api.server import Gateway, serve_gateway
 from quantmesh_gateway.routing import access_log
+from quantmesh_gateway.text.generation import Task, task_of
 from quantmesh_infer.control.embedded_ray import embedded_ray
 from quantmesh_loader.service import serve_loader
 from quantmesh_protos import keys, tasks
@@ -21,6 +22,11 @@ from quantmesh_protos.errors import QuantmeshError, UnavailableError
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
 _DRAIN_SECONDS = 60
+_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+    "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
+    "embed": ("embeddings", {"input": "Hello!"}),
+    "score": ("rerank", {"query": "What is a llama?", "documents": ["Paris is in France.", "Llamas are camelids."]}),
+}
 
 _Watch = Callable[[], Awaitable[None]]  # fails if something stops that the command cannot do without
 
@@ -46,7 +52,9 @@ class _Services(contextlib.AsyncExitStack):
         self.callback(asyncio.create_task(run()).cancel)
 
 
-async def serve(models: Sequence[DeployOptions], mesh: MeshOptions) -> None:
+async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, needs_all: bool = True) -> None:
+    """Runs a mesh. Unless it `needs_all` of the models, one that does not load is left out, with a warning."""
+
     async def start(stack: _Services) -> None:
         gateway_stack, secret = contextlib.AsyncExitStack(), keys.mesh_secret()
         gateway = await gateway_stack.enter_async_context(serve_gateway(mesh))  # a port in use shows before Ray starts
@@ -58,21 +66,44 @@ async def serve(models: Sequence[DeployOptions], mesh: MeshOptions) -> None:
         gateway.router.expect({model.name for model in models})
         gateway.router.follow(controller.address or "", controller.key or "")
         async with admin.connect(controller) as mesh_admin:
-            for model in models:
-                await mesh_admin.deploy(model)
-                await gateway.router.until_answering(model.name)
+            names = await _deploy_all(mesh_admin, gateway, models, needs_all)
             status = await mesh_admin.status()
         gateway.router.expect(set())
         for served in status.models:
-            if served.name in (model.name for model in models):
-                context = gateway.router.find(served.name).text.max_model_len
+            if served.name in names:
+                context = gateway.router.find(served.name).route.max_model_len
                 print(f"Serving {served.name}, with a context of {context:,} tokens")
                 for replica in served.replicas:
                     print(f"  Replica:     pid {', '.join(str(rank.pid) for rank in replica.ranks)}, {replica.kernels}")
-        print_addresses(gateway.url, gateway.grpc_address, models[0].name, mesh)
+        print_addresses(
+            gateway.url,
+            gateway.grpc_address,
+            names[0],
+            mesh,
+            task_of((await gateway.router.open(names[0])).text.encoder.spec),
+        )
         stack.gateway = gateway
 
     await _until_signalled(start)
+
+
+async def _deploy_all(
+    mesh_admin: admin.MeshAdmin, gateway: Gateway, models: Sequence[DeployOptions], needs_all: bool
+) -> list[str]:
+    """Gives the names of those that answer."""
+    names: list[str] = []
+    for model in models:
+        try:
+            await mesh_admin.deploy(model)
+            await gateway.router.until_answering(model.name)
+            names.append(model.name)
+        except QuantmeshError as error:
+            if needs_all or (model is models[-1] and not names):
+                raise
+            print(f"Warning: {model.name} is left out: {error}", file=sys.stderr)
+            with contextlib.suppress(QuantmeshError):  # it is deployed if only its tokenizer is at fault
+                await mesh_admin.undeploy(model.name)
+    return names
 
 
 async def _start_controller(
@@ -134,14 +165,14 @@ async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
     await _until_signalled(start)
 
 
-def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOptions) -> None:
+def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOptions, task: Task = "generate") -> None:
     if not mesh.api_key and not is_loopback(mesh.host):
         print(f"Warning: whoever reaches {mesh.host} can use the API; guard it with --api-key", file=sys.stderr)
     print(f"  Chat page:   {url}/\n  OpenAI API:  {url}/v1\n  gRPC:        {grpc_address}")
-    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-    chat = [f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
+    route, fields = _EXAMPLES[task]
+    example = [f"{url}/v1/{route}", "-H", "Content-Type: application/json", "-d", json.dumps({"model": name, **fields})]
     key = ' -H "Authorization: Bearer $QUANTMESH_API_KEY"' if mesh.api_key else ""
-    print(f"Try it:\n  curl {shlex.join(chat if name else [f'{url}/v1/models'])}{key}", flush=True)
+    print(f"Try it:\n  curl {shlex.join(example if name else [f'{url}/v1/models'])}{key}", flush=True)
 
 
 async def _until_signalled(start: Callable[[_Services], Awaitable[None]]) -> None:

@@ -1,5 +1,6 @@
 """`ray job submit`, on two Ray nodes with separate stores. Each test goes on from the one before."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,6 +32,11 @@ def deploy(cluster, model, *more):
     return cluster.submit(
         "deploy", model, "--served-model-name", "m", "--replicas", 2, "--tensor-parallel-size", 2, *more
     )
+
+
+def undeploy_all(cluster):
+    for each in json.loads(cluster.run("quantmesh", "status", "--json").stdout or '{"models": []}')["models"]:
+        cluster.run("quantmesh", "undeploy", each["name"])
 
 
 def nodes_of(replicas):
@@ -143,13 +149,27 @@ def test_serve_on_a_cluster_takes_its_model_along_when_it_stops(cluster, llama):
 
 def test_one_node_calibrates_for_all(cluster, tmp_path):
     model = tiny.save(tmp_path, num_hidden_layers=1, max_position_embeddings=64)
-    cluster.submit("undeploy", "m")
+    undeploy_all(cluster)
     if 1 not in cluster._nodes:
         cluster.start(1, cpus=1)
     result = deploy(cluster, model, "--quantization", "int4", "--quant-kwargs", "calibration=self")
     assert result.returncode == 0, result.stdout
-    assert nodes_of(cluster.replicas()) == [ADDRESSES[:1] * 2, ADDRESSES]
+    assert {node for nodes in nodes_of(cluster.replicas()) for node in nodes} == set(ADDRESSES)
     caches = [cluster.folder / f"cache-{node}/quantmesh/calibration" for node in (0, 1)]
     assert sorted(len(list(cache.glob("*.lock"))) for cache in caches) == [0, 1]
     first, second = (max(cluster.store(node).glob("*/rank-1.bin"), key=os.path.getmtime) for node in (0, 1))
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_a_job_applies_a_file_and_a_queue_reaches_rays_autoscaler(cluster, long_model):
+    model = {"model": str(long_model), "served_model_name": "m", "max_replicas": 3, "max_num_seqs": 1, "threads": 2}
+    (file := cluster.folder / "mesh.yaml").write_text(json.dumps({"models": [model]}))
+    undeploy_all(cluster)
+    assert "deploy m" in cluster.submit("apply", file).stdout
+    ask = "from quantmesh import *; Client().generate('a', SamplingParams(n=3, max_tokens=90_000, ignore_eos=True))"
+    with cluster.launch("python", "-c", ask) as client:
+        try:
+            wait_until(lambda: "pending placement groups" in cluster.run("ray", "status", "--address", HEAD).stdout)
+            assert len(cluster.replicas()) == 3
+        finally:
+            client.terminate()

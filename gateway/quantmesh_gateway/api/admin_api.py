@@ -10,7 +10,7 @@ import grpc
 
 from quantmesh_gateway.api import access
 from quantmesh_gateway.routing.router import Router
-from quantmesh_protos import channels, errors, keys
+from quantmesh_protos import channels, errors, keys, tasks
 from quantmesh_protos.options import DeployOptions, MeshOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
@@ -40,12 +40,24 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
     async def Scale(self, request: pb.ScaleRequest, context: _Context) -> pb.ScaleResponse:
         async with self._controller(context) as controller:
             response: pb.ScaleResponse = await controller.Scale(request, metadata=self._metadata)
-            await self._router.until_answering(request.name, request.replicas)
+            await self._router.until_answering(request.name, max(request.replicas, request.min_replicas))
             return response
 
     async def Undeploy(self, request: pb.UndeployRequest, context: _Context) -> pb.UndeployResponse:
         async with self._controller(context) as controller:
             response: pb.UndeployResponse = await controller.Undeploy(request, metadata=self._metadata)
+            return response
+
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: _Context) -> pb.LoadAdapterResponse:
+        async with self._controller(context) as controller:
+            response: pb.LoadAdapterResponse = await controller.LoadAdapter(request, metadata=self._metadata)
+            routed = self._router.until(lambda: any(each.adapter_id == response.id for each in self._router.offered))
+            await tasks.first_of(routed, timeout=_RESTART_SECONDS)  # another call may have removed it already
+            return response
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: _Context) -> pb.UnloadAdapterResponse:
+        async with self._controller(context) as controller:
+            response: pb.UnloadAdapterResponse = await controller.UnloadAdapter(request, metadata=self._metadata)
             return response
 
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.StatusResponse:

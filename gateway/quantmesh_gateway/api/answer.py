@@ -54,7 +54,7 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         dispatcher, question, record = self._dispatcher, self._question, scope["record"]
-        model = dispatcher.router.find(question.model)
+        model = await dispatcher.router.open(question.model, wake=True)
         reply, joiner = self._start_reply(record.id, model), Joiner()
         request = await dispatcher.offload(self._size, question.generation_request)
         async with dispatcher.generate(model, request, self._size, record) as pieces:

@@ -12,6 +12,7 @@ from quantmesh_gateway.api import access, grpc_requests
 from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.text.generation import GenerationRequest
+from quantmesh_gateway.text.pooling import PoolingRequest, Vectors, best_first
 from quantmesh_protos import channels, guards, limits
 from quantmesh_protos.errors import OverloadedError, QuantmeshError
 from quantmesh_protos.v1 import inference_pb2 as pb
@@ -38,7 +39,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with _recorded(self._dispatcher, "Tokenize", context):
-            encoder = self._router.find(request.model or request.chat.model).text.encoder
+            encoder = (await self._router.open(request.model or request.chat.model)).text.encoder
 
             def tokenize() -> pb.TokenizeResponse:
                 given = grpc_requests.conversation(request.chat) if request.HasField("chat") else request.text
@@ -50,14 +51,43 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
         async with _recorded(self._dispatcher, "Detokenize", context):
-            detokenize = self._router.find(request.model).text.detokenize
+            detokenize = (await self._router.open(request.model)).text.detokenize
             text = await self._dispatcher.offload(request.ByteSize(), detokenize, request.token_ids)
             return pb.DetokenizeResponse(text=text)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: _Context) -> pb.ListModelsResponse:
         async with _recorded(self._dispatcher, "ListModels", context):
-            models = [pb.ModelInfo(name=m.name, max_model_len=m.text.max_model_len) for m in self._router.models]
+            models = [
+                pb.ModelInfo(name=m.name, max_model_len=m.route.max_model_len, parent=m.adapter and m.route.name)
+                for m in self._router.offered
+            ]
             return pb.ListModelsResponse(models=models)
+
+    async def Embed(self, request: pb.EmbedRequest, context: _Context) -> pb.EmbedResponse:
+        async with _recorded(self._dispatcher, "Embed", context) as record:
+            vectors = await self._pool(request, grpc_requests.read_embed, record)
+
+            def reply() -> pb.EmbedResponse:
+                embeddings = [pb.Embedding(values=vector) for vector in vectors.tolist()]
+                return pb.EmbedResponse(embeddings=embeddings, usage=pb.Usage(prompt_tokens=record.prompt_tokens))
+
+            return await self._dispatcher.offload(vectors.nbytes, reply)
+
+    async def Rerank(self, request: pb.RerankRequest, context: _Context) -> pb.RerankResponse:
+        async with _recorded(self._dispatcher, "Rerank", context) as record:
+            ranked = best_first(await self._pool(request, grpc_requests.read_rerank, record), request.top_n)
+            results = [pb.RankedDocument(index=index, relevance_score=score) for index, score in ranked]
+            return pb.RerankResponse(results=results, usage=pb.Usage(prompt_tokens=record.prompt_tokens))
+
+    async def _pool(
+        self,
+        request: pb.EmbedRequest | pb.RerankRequest,
+        read: Callable[[Any], PoolingRequest],
+        record: access_log.Record,
+    ) -> Vectors:
+        model, size = await self._router.open(request.model, wake=True), request.ByteSize()
+        with self._dispatcher.holding(size):
+            return await self._dispatcher.pool(model, await self._dispatcher.offload(size, read, request), size, record)
 
     async def _stream(
         self,
@@ -67,7 +97,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         context: _Context,
     ) -> None:
         async with _recorded(self._dispatcher, method, context) as record:
-            model, size = self._router.find(request.model), request.ByteSize()
+            model, size = await self._router.open(request.model, wake=True), request.ByteSize()
             with self._dispatcher.holding(size):
                 parsed = await self._dispatcher.offload(size, read, request)
                 async with self._dispatcher.generate(model, parsed, size, record) as pieces:

@@ -1,4 +1,4 @@
-"""Turns gRPC's messages into generation requests."""
+"""Turns gRPC's messages into the requests that REST has too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from quantmesh_gateway.text.conversation import SWITCHES, Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_gateway.text.infill import before_suffix
+from quantmesh_gateway.text.pooling import PoolingRequest
 from quantmesh_gateway.text.prompt_encoder import Input
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
@@ -30,6 +31,26 @@ def read_generate(request: pb.GenerateRequest) -> GenerationRequest:
 
 def read_chat(request: pb.ChatRequest) -> GenerationRequest:
     return GenerationRequest([conversation(request)], given_fields(request.sampling))
+
+
+def read_embed(request: pb.EmbedRequest) -> PoolingRequest:
+    inputs = [
+        list(each.tokens.ids) if each.HasField("tokens") else each.text for each in request.inputs[: limits.POOLED + 1]
+    ]
+    return PoolingRequest(
+        inputs, None, _given(request, "dimensions"), _given(request, "truncate_prompt_tokens"), "inputs"
+    )
+
+
+def read_rerank(request: pb.RerankRequest) -> PoolingRequest:
+    texts = request.documents[: limits.POOLED + 1]
+    return PoolingRequest(
+        texts, [request.query] * len(texts), None, _given(request, "truncate_prompt_tokens"), "documents"
+    )
+
+
+def _given(request: Any, name: str) -> int | None:
+    return int(getattr(request, name)) if request.HasField(name) else None
 
 
 def conversation(request: pb.ChatRequest) -> Conversation:

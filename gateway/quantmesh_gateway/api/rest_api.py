@@ -1,5 +1,6 @@
 """The REST routes, and their description at /docs."""
 
+import json
 import time
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp
 from quantmesh_gateway.api.answer import Answer
 from quantmesh_gateway.api.anthropic.replies import MessagesReply
 from quantmesh_gateway.api.anthropic.requests import CountRequest, MessagesRequest
+from quantmesh_gateway.api.embeddings import EmbeddingRequest, RerankRequest
 from quantmesh_gateway.api.http_front import Front, error_response, json_response, speaks_anthropic
 from quantmesh_gateway.api.infill import InfillReply, InfillRequest
 from quantmesh_gateway.api.openai.replies import Reply
@@ -43,6 +45,8 @@ BODIES = (
     MessagesRequest,
     CountRequest,
     InfillRequest,
+    EmbeddingRequest,
+    RerankRequest,
     TokenizeRequest,
     DetokenizeRequest,
 )
@@ -70,9 +74,15 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
             raise InvalidArgumentError("the body should be a JSON object, sent as application/json")
         return await dispatcher.offload(len(data), kind.read, data), len(data)
 
+    async def pool(body: EmbeddingRequest | RerankRequest, size: int, request: Request) -> Response:
+        model, record = await router.open(body.model, wake=True), request.scope["record"]
+        vectors = await dispatcher.pool(model, await dispatcher.offload(size, body.pooling_request), size, record)
+        reply = await dispatcher.offload(vectors.nbytes, lambda: json.dumps(body.reply(vectors, record)))
+        return Response(reply, media_type="application/json")
+
     def describe(model: Model, request: Request) -> Json:
         if speaks_anthropic(request.scope):
-            when, context = datetime.fromtimestamp(created, UTC).isoformat(), model.text.max_model_len
+            when, context = datetime.fromtimestamp(created, UTC).isoformat(), model.route.max_model_len
             return {
                 "id": model.name,
                 "type": "model",
@@ -81,7 +91,8 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
                 "max_input_tokens": context,
             }
         common = {"object": "model", "created": created, "owned_by": "quantmesh"}
-        return {"id": model.name, **common, "max_model_len": model.text.max_model_len}
+        parent = {"parent": model.route.name} if model.adapter else {}
+        return {"id": model.name, **common, **parent, "max_model_len": model.route.max_model_len}
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
     async def chat(request: Request) -> Response:
@@ -107,7 +118,7 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     async def count_tokens(request: Request) -> Response:
         """The tokens that the model would read for those messages."""
         body, size = await read(CountRequest, request)
-        encoder = router.find(body.model).text.encoder
+        encoder = (await router.open(body.model)).text.encoder
         prompt = await dispatcher.offload(size, lambda: encoder.prompt(body.conversation()))
         return json_response({"input_tokens": len(prompt.token_ids)})
 
@@ -116,11 +127,21 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
         """Fill the gap between a prefix and a suffix, as llama-server does."""
         return Answer(dispatcher, *await read(InfillRequest, request), InfillReply)
 
+    @app.post("/v1/embeddings", openapi_extra=_takes(EmbeddingRequest))
+    async def embed(request: Request) -> Response:
+        """A vector for each input."""
+        return await pool(*await read(EmbeddingRequest, request), request)
+
+    @app.post("/v1/rerank", openapi_extra=_takes(RerankRequest))
+    async def rerank(request: Request) -> Response:
+        """Order documents by how well they answer a query."""
+        return await pool(*await read(RerankRequest, request), request)
+
     @app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
         """The token ids that the model would read."""
         body, size = await read(TokenizeRequest, request)
-        text = router.find(body.model).text
+        text = (await router.open(body.model)).text
 
         def answer() -> Response:
             ids = text.encoder.prompt(body.input(), body.add_special_tokens is not False).token_ids
@@ -135,14 +156,13 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     async def detokenize(request: Request) -> Response:
         """The text of token ids, with the special tokens."""
         body, size = await read(DetokenizeRequest, request)
-        return json_response(
-            {"prompt": await dispatcher.offload(size, router.find(body.model).text.detokenize, body.tokens)}
-        )
+        text = (await router.open(body.model)).text
+        return json_response({"prompt": await dispatcher.offload(size, text.detokenize, body.tokens)})
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
         kind = {"has_more": False} if speaks_anthropic(request.scope) else {"object": "list"}
-        return json_response({**kind, "data": [describe(model, request) for model in router.models]})
+        return json_response({**kind, "data": [describe(model, request) for model in router.offered]})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> Response:

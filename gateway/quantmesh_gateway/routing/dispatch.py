@@ -11,10 +11,12 @@ from quantmesh_gateway.routing.connection import ReplicaConnection, ReplicaLostE
 from quantmesh_gateway.routing.metrics import Metrics
 from quantmesh_gateway.routing.router import Model, Router
 from quantmesh_gateway.text.generation import Generation, GenerationRequest, plan
+from quantmesh_gateway.text.pooling import Pooling, PoolingRequest, Vectors
 from quantmesh_protos import limits
 from quantmesh_protos.block_hashes import extend_block_hashes
 from quantmesh_protos.errors import InternalError, OverloadedError, UnavailableError, invalid
 from quantmesh_protos.v1.inference_pb2 import Completion
+from quantmesh_protos.v1.worker_pb2 import Group, Submit
 
 T = TypeVar("T")
 Pieces = AsyncGenerator[Completion, None]
@@ -26,6 +28,7 @@ _FATAL_CRASHES = 2
 _SILENT_LOSSES = 3  # that make a suspect too, since a worker may die before it says what it runs
 _SMALL_BYTES, _LARGE_BYTES = 1 << 16, 1 << 20
 _PREPARING_THREADS = 8
+_GROUPS_AT_ONCE = 2  # of one request for vectors, for each replica
 
 
 class Dispatcher:
@@ -62,31 +65,62 @@ class Dispatcher:
 
         A bad request fails on entry, before any piece. Leaving aborts whatever has not finished.
         """
-        if self.router.stopping:
-            raise UnavailableError("this server is stopping")
-        record.model = _check_servable(model).name
-        self.metrics.keep_only(each.name for each in self.router.models)  # even if nothing scrapes them
-        if self.open + request.outputs > self._max_open:
-            if request.outputs > self._max_open:
-                raise invalid("n", f"this server takes {self._max_open} outputs at a time; see --max-queue-length")
-            raise OverloadedError(f"this server's queue of {self._max_open} is full; try again shortly")
 
         def prepare() -> list[tuple[Generation, list[bytes]]]:
             generations = plan(model.text, request)
-            salt = request.cache_salt.encode()
+            salt = (request.cache_salt + model.adapter_id).encode()
             prompts = {each.prompt_index: each.prompt.token_ids for each in generations}
             block_hashes = {
                 index: extend_block_hashes([], tokens, _PREFIX_TOKENS, salt) for index, tokens in prompts.items()
             }
             return [(each, block_hashes[each.prompt_index]) for each in generations]
 
-        self.open += request.outputs
-        try:
+        with self._admitted(model, request.outputs, record):
             streams = [self._generate(model, *each, record) for each in await self.offload(size, prepare)]
             async with contextlib.aclosing(_merge(streams) if len(streams) > 1 else streams[0]) as pieces:
                 yield pieces
+
+    async def pool(self, model: Model, request: PoolingRequest, size: int, record: Record) -> Vectors:
+        """Gives a request's vectors or scores. It counts as one output."""
+        with self._admitted(model, 1, record):
+            pooling = await self.offload(size, Pooling, model.text, request)
+            turns = asyncio.Semaphore(_GROUPS_AT_ONCE * max(1, model.route.wanted))
+            parts = [asyncio.create_task(self._pool(model, group, turns)) for group in pooling.groups]
+            try:
+                results = await asyncio.gather(*parts)
+            finally:
+                for part in parts:
+                    part.cancel()
+            self.metrics.count_prompt(record, pooling.prompt_tokens)
+            return await self.offload(size, pooling.finish, results)
+
+    @contextlib.contextmanager
+    def _admitted(self, model: Model, outputs: int, record: Record) -> Iterator[None]:
+        if self.router.stopping:
+            raise UnavailableError("this server is stopping")
+        record.model = _check_servable(model).name
+        self.metrics.keep_only(each.name for each in self.router.offered)  # even if nothing scrapes them
+        if self.open + outputs > self._max_open:
+            if outputs > self._max_open:
+                raise invalid("n", f"this server takes {self._max_open} outputs at a time; see --max-queue-length")
+            raise OverloadedError(f"this server's queue of {self._max_open} is full; try again shortly")
+        demand = self.router.demand
+        adapter = demand.counting(model.adapter_id, 1) if model.adapter else contextlib.nullcontext()
+        self.open += outputs
+        try:
+            with demand.counting(model.route.name, outputs), adapter:
+                yield
         finally:
-            self.open -= request.outputs
+            self.open -= outputs
+
+    async def _pool(self, model: Model, group: Group, turns: asyncio.Semaphore) -> bytes:
+        async with turns:
+            for _ in range(_SILENT_LOSSES):
+                running = (await self._choose(model, ())).run(group, Submit(group=group.id), model.text.vocabulary)
+                with contextlib.suppress(ReplicaLostError):
+                    async with contextlib.aclosing(running) as outputs:
+                        return (await anext(outputs)).vectors
+        raise InternalError(f"this request lost its worker {_SILENT_LOSSES} times, so it is not tried again")
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have finished."""
@@ -131,20 +165,29 @@ class Dispatcher:
             crashes += ran_alone
         raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
 
-    async def _choose(self, began: Model, block_hashes: Sequence[bytes]) -> ReplicaConnection:
-        def ready() -> list[ReplicaConnection]:
-            model = next((model for model in self.router.models if model.name == began.name), None)
-            if model is None or model.text.encoder is not began.text.encoder:
+    async def _until_ready(self, began: Model) -> list[ReplicaConnection]:
+        """Waits for a model's replicas: for as long as one takes to load, but not for ever after a failure."""
+
+        def current() -> Model:
+            model = next((model for model in self.router.models if model.name == began.route.name), None)
+            if model is None or model.route.text_id != began.route.text_id:
                 raise UnavailableError(
                     f"the worker stopped, and {began.name!r} is no longer served as it was; try again"
                 )
-            return _check_servable(model).ready
+            return _check_servable(model)
 
-        try:
-            async with asyncio.timeout(_WAIT_SECONDS):
-                replicas = await self.router.until(ready)
-        except TimeoutError:
-            raise UnavailableError(f"the model {began.name!r} has no running worker; see quantmesh status") from None
+        while True:
+            try:
+                async with asyncio.timeout(_WAIT_SECONDS):
+                    return await self.router.until(lambda: current().ready)
+            except TimeoutError:
+                if not current().route.starting:
+                    raise UnavailableError(
+                        f"the model {began.name!r} has no running worker; see quantmesh status"
+                    ) from None
+
+    async def _choose(self, began: Model, block_hashes: Sequence[bytes]) -> ReplicaConnection:
+        replicas = await self._until_ready(began)
         lightest = min(replica.load for replica in replicas)
         near = [replica for replica in replicas if replica.load <= lightest + _PREFIX_BIAS]
         # Half of the prompt at least, or a shared system prompt would send everything to one replica.
@@ -158,10 +201,10 @@ def _most_of(part: int, whole: int) -> int:
 
 
 def _check_servable(model: Model) -> Model:
-    if not model.wanted:
+    if not model.route.wanted and not model.route.may_sleep:
         raise UnavailableError(f"the model {model.name!r} is scaled to zero replicas")
-    if model.problem:
-        raise UnavailableError(f"the model {model.name!r} cannot be restarted: {model.problem}")
+    if model.route.problem:
+        raise UnavailableError(f"the model {model.name!r} cannot be restarted: {model.route.problem}")
     return model
 
 

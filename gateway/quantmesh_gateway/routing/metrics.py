@@ -51,6 +51,11 @@ class Metrics:
         self._models.add(record.model)
         return Meter(self, record, prompt_tokens)
 
+    def count_prompt(self, record: Record, tokens: int) -> None:
+        self._models.add(record.model)
+        self.prompt_tokens.labels(record.model).inc(tokens)
+        record.prompt_tokens += tokens
+
     def finish(self, record: Record) -> None:
         self._requests.labels(record.model, record.route, record.status).inc()
         self._models.add(record.model)
@@ -70,14 +75,18 @@ class Metrics:
         loads, stats = await _ask(router, models)
 
         def count(name: str, model: Model) -> float:
-            return self._registry.get_sample_value(f"quantmesh_{name}_total", {"model": model.name}) or 0
+            labels = ({"model": each} for each in (model.name, *model.route.adapters))
+            return sum(self._registry.get_sample_value(f"quantmesh_{name}_total", each) or 0 for each in labels)
 
         described = [
             {
                 "name": model.name,
-                "context": model.text.max_model_len,
-                "wanted": model.wanted,
-                "problem": model.problem,
+                "context": model.route.max_model_len,
+                "wanted": model.route.wanted,
+                "adapters": sorted(model.route.adapters),
+                "asleep": model.is_asleep,
+                "wakes": stats.wakes[model.name],
+                "problem": model.route.problem,
                 "restarts": stats.restarts[model.name],
                 "replicas": [MessageToDict(load, True, True) for load in loads[model.name]],
                 "weights": MessageToDict(stats.weights[model.name], True),
@@ -88,12 +97,14 @@ class Metrics:
         return {"time": time.monotonic(), "models": described, "store_bytes": dict(stats.store_bytes)}
 
     async def scrape(self, router: Router, open_outputs: int) -> bytes:
-        loads, stats = await _ask(router, router.models)
-        self.keep_only(loads)
+        models = router.models
+        loads, stats = await _ask(router, models)
+        names = [model.name for model in router.offered]
+        self.keep_only(names)
         for family in self._by_model:
-            for name in loads:
+            for name in names:
                 family.labels(name)  # a series exists before its first event
-        return generate_latest(self._registry) + generate_latest(_Survey(loads, stats, open_outputs))
+        return generate_latest(self._registry) + generate_latest(_Survey(models, loads, stats, open_outputs))
 
 
 class Meter:
@@ -111,9 +122,8 @@ class Meter:
             self._between.observe(now - self._last)
         else:
             metrics.first_token.labels(record.model).observe(now - record.began)
-            metrics.prompt_tokens.labels(record.model).inc(self._prompt_tokens)
+            metrics.count_prompt(record, self._prompt_tokens)
             metrics.cached_tokens.labels(record.model).inc(cached_tokens)
-            record.prompt_tokens += self._prompt_tokens
         self._last = now
         self._tokens.inc()
         record.output_tokens += 1
@@ -133,6 +143,7 @@ async def _loads(model: Model) -> list[Load]:
 
 @dataclass(frozen=True)
 class _Survey:
+    models: list[Model]
     loads: dict[str, list[Load]]
     stats: Stats
     open_outputs: int
@@ -142,12 +153,19 @@ class _Survey:
             return {name: sum(getattr(load, field) for load in loads) for name, loads in self.loads.items()}
 
         used, pages, ready = total("used_pages"), total("total_pages"), {k: len(v) for k, v in self.loads.items()}
+        wanted = {model.name: model.route.wanted for model in self.models}
+        adapters = {model.name: len(model.route.adapters) for model in self.models}
+        asleep = {model.name: int(model.is_asleep) for model in self.models}
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, meaning, label, values in (
             (gauge, "num_requests_running", "Outputs that the workers are computing.", "model", total("running")),
             (gauge, "num_requests_waiting", "Outputs in the workers' queues.", "model", total("waiting")),
             (gauge, "kv_cache_usage_ratio", "The share in use.", "model", {k: used[k] / (pages[k] or 1) for k in used}),
             (gauge, "replicas_ready", "Replicas that answer.", "model", ready),
+            (gauge, "replicas_wanted", "Replicas that there should be.", "model", wanted),
+            (gauge, "model_asleep", "1 while a request would wake the model.", "model", asleep),
+            (counter, "model_wakes", "Times that the model was woken.", "model", self.stats.wakes),
+            (gauge, "adapters", "Adapters that requests can name.", "model", adapters),
             (gauge, "store_bytes", "The size of the shard store.", "node", self.stats.store_bytes),
             (counter, "preemptions", "Outputs that gave up their KV cache.", "model", total("preemptions")),
             (counter, "spec_decode_num_draft_tokens", "Tokens guessed ahead.", "model", total("draft_tokens")),

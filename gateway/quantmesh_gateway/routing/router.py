@@ -5,18 +5,20 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import grpc
 
 from quantmesh_gateway.routing.connection import ReplicaConnection
+from quantmesh_gateway.routing.demand import Demand
+from quantmesh_gateway.routing.encoders import Encoders
 from quantmesh_gateway.text.generation import ModelText
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_protos import channels, keys, tasks
 from quantmesh_protos.errors import InternalError, NotFoundError, UnavailableError
 from quantmesh_protos.v1 import controller_pb2_grpc
-from quantmesh_protos.v1.controller_pb2 import GetStatsRequest, GetTextRequest, Routes, Stats, WatchRoutesRequest
+from quantmesh_protos.v1.controller_pb2 import GetStatsRequest, GetTextRequest, Route, Routes, Stats, WatchRoutesRequest
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 logger = logging.getLogger(__name__)
@@ -24,15 +26,33 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.2
+_TEXT_SECONDS = 60  # for a controller that is restarting
 
 
 @dataclass(frozen=True)
 class Model:
-    name: str
-    text: ModelText
+    route: Route
     replicas: list[ReplicaConnection]
-    wanted: int  # replicas
-    problem: str  # why none can start, if waiting will not help
+    encoder: PromptEncoder | None  # one that `Router.open` gives has it
+    adapter: str = ""  # the name of the one that it was asked for by
+
+    @property
+    def name(self) -> str:
+        """What requests call it."""
+        return self.adapter or self.route.name
+
+    @property
+    def adapter_id(self) -> str:
+        return self.route.adapters[self.adapter] if self.adapter else ""
+
+    @property
+    def text(self) -> ModelText:
+        assert self.encoder
+        return ModelText(self.encoder, self.route.vocab_size, self.route.max_model_len, self.adapter_id)
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.route.may_sleep and not self.route.wanted
 
     @property
     def ready(self) -> list[ReplicaConnection]:
@@ -46,10 +66,11 @@ class Router:
         self.secret = ""
         self.controller: grpc.aio.Channel | None = None
         self.stopping = False
+        self.demand = Demand()
         self._expected: set[str] = set()
         self._models: dict[str, Model | None] = {}  # None while it loads
         self._unusable: dict[str, str] = {}  # by name: why a model's text cannot be used
-        self._encoders: dict[str, PromptEncoder | str] = {}  # by text id; a string is such a reason
+        self._encoders = Encoders(self._fetch_text)
         self._logged = 0.0  # the time of the controller's last line that is in this log
         self._replicas: dict[str, ReplicaConnection] = {}  # by address
         self._retired: list[ReplicaConnection] = []
@@ -61,26 +82,51 @@ class Router:
         """Tells whether the models can answer.
 
         A model's first load does not count while others are serving, and nor does one that is scaled to zero.
+        One that may sleep can answer unless it cannot be woken.
         """
-        wanted = [model for model in self.models if model.wanted]
+        wanted = [model for model in self.models if model.route.wanted or model.route.may_sleep]
         complete = wanted and self._expected <= {model.name for model in wanted}
-        return bool(complete) and all(model.ready for model in wanted) and not self.stopping and not self._unusable
+        answering = all(model.ready or (model.route.may_sleep and not model.route.problem) for model in wanted)
+        return bool(complete) and answering and not self.stopping and not self._unusable
 
     @property
     def models(self) -> list[Model]:
         return [model for model in self._models.values() if model]
 
+    @property
+    def offered(self) -> list[Model]:
+        """The models, each followed by its adapters."""
+        return [replace(model, adapter=name) for model in self.models for name in ("", *sorted(model.route.adapters))]
+
     def find(self, name: str | None) -> Model:
-        """Finds a model by name. The name may be left out when there is one model."""
+        """Finds a model or an adapter by name. The name may be left out when there is one model."""
         if not self._models:
             raise UnavailableError("no model is being served yet; try again shortly")
         if not name and len(self._models) == 1:
             [name] = self._models
         if name not in self._models:
-            raise NotFoundError(f"the model {name!r:.200} does not exist; this server has: {', '.join(self._models)}")
+            if adapted := next((model for model in self.models if name and name in model.route.adapters), None):
+                return replace(adapted, adapter=name or "")
+            known = dict.fromkeys([*self._models, *(model.name for model in self.offered)])
+            raise NotFoundError(f"the model {name!r:.200} does not exist; this server has: {', '.join(known)}")
         self._check_usable(name)
         if (model := self._models[name]) is None:
             raise UnavailableError(f"the model {name!r} is still loading; try again shortly")
+        return model
+
+    async def open(self, name: str | None, wake: bool = False) -> Model:
+        """Finds a model, with its text. With `wake`, its workers start meanwhile if it is asleep."""
+        model = self.find(name)
+        with self.demand.counting(model.route.name, 1) if wake else contextlib.nullcontext():
+            text_id = model.route.text_id
+            while model.encoder is None:
+                try:
+                    await self._encoders.open(text_id, model.name)
+                except grpc.RpcError:
+                    raise UnavailableError(f"the model {model.name!r} cannot be woken now; try again shortly") from None
+                if problem := self._encoders.problems.get(text_id):
+                    raise InternalError(f"the tokenizer of {model.name!r} cannot be used: {problem}")
+                model = replace(model, encoder=self._encoders.opened.get(text_id))
         return model
 
     async def until(self, condition: Callable[[], T | None]) -> T:
@@ -93,7 +139,7 @@ class Router:
         def answers() -> bool:
             self._check_usable(name)
             model = self._models.get(name)
-            return model is not None and len(model.ready) >= min(replicas, model.wanted)
+            return model is not None and len(model.ready) >= min(replicas, model.route.wanted)
 
         await self.until(answers)
 
@@ -105,6 +151,9 @@ class Router:
         self.secret = secret
         self.controller = channels.open_async_channel(controller_address)
         self._watching.append(tasks.supervise("follows the routes", functools.partial(self._watch, self.controller)))
+        self._watching.append(
+            tasks.supervise("reports the demand", functools.partial(self._report_demand, self.controller))
+        )
 
     async def ask_stats(self, seconds: float) -> Stats:
         """Asks the controller for its stats. Errors are gRPC's."""
@@ -147,7 +196,7 @@ class Router:
                 with contextlib.suppress(grpc.RpcError):
                     async for routes in call:
                         self._relay_log(routes)
-                        await self._update(controller, routes)
+                        await self._update(routes)
             finally:
                 call.cancel()
             await asyncio.sleep(_RETRY_SECONDS)
@@ -158,41 +207,52 @@ class Router:
                 self._logged = line.time
                 logger.warning("%s", line.text)
 
-    async def _update(self, controller: "controller_pb2_grpc.ControllerAsyncStub", table: Routes) -> None:
-        text_ids = {route.text_id: route.name for route in table.routes if route.text_id}
-        for text_id in text_ids.keys() - self._encoders.keys():
-            text = await controller.GetText(GetTextRequest(text_id=text_id), metadata=keys.bearing(self.secret))
-            self._encoders[text_id] = await asyncio.to_thread(_open_encoder, text_ids[text_id], text)
-        self._encoders = {text_id: self._encoders[text_id] for text_id in text_ids}
+    async def _report_demand(self, channel: grpc.aio.Channel) -> None:
+        controller = controller_pb2_grpc.ControllerStub(channel)
+        while True:
+            call = controller.ReportDemand(wait_for_ready=True, metadata=keys.bearing(self.secret))
 
+            async def write(call: Any = call) -> None:
+                async for report in self.demand.reports():
+                    await call.write(report)
+
+            try:
+                with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+                    await tasks.first_of(write(), call.code())
+            finally:
+                call.cancel()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _fetch_text(self, text_id: str) -> TextSpec:
+        assert self.controller
+        return await controller_pb2_grpc.ControllerStub(self.controller).GetText(
+            GetTextRequest(text_id=text_id),
+            timeout=_TEXT_SECONDS,
+            wait_for_ready=True,
+            metadata=keys.bearing(self.secret),
+        )
+
+    async def _update(self, table: Routes) -> None:
+        awake = [route for route in table.routes if route.text_id and (route.wanted or route.name in self.demand)]
         addresses = {address for route in table.routes for address in route.replicas}
+        self._replicas |= {
+            new: ReplicaConnection(new, self.secret, self._changed) for new in addresses - self._replicas.keys()
+        }
+        for route in awake:
+            await self._encoders.open(route.text_id, route.name)
+        self._encoders.keep_only({route.text_id for route in table.routes if route.wanted or route.name in self.demand})
+
         self._retired = [replica for replica in self._retired if not replica.task.done()]
         for address in self._replicas.keys() - addresses:
             self._retired.append(self._replicas.pop(address))
             self._retired[-1].retire()
-        self._replicas |= {
-            new: ReplicaConnection(new, self.secret, self._changed) for new in addresses - self._replicas.keys()
-        }
 
         self._models = dict.fromkeys(route.name for route in table.routes)
         self._unusable = {}
         for route in table.routes:
-            if isinstance(encoder := self._encoders.get(route.text_id), str):
-                self._unusable[route.name] = encoder
-            elif encoder:
-                text_of = ModelText(encoder, route.vocab_size, route.max_model_len)
+            if problem := self._encoders.problems.get(route.text_id):
+                self._unusable[route.name] = problem
+            elif route.text_id:
                 replicas = [self._replicas[address] for address in route.replicas]
-                self._models[route.name] = Model(route.name, text_of, replicas, route.wanted, route.problem)
+                self._models[route.name] = Model(route, replicas, self._encoders.opened.get(route.text_id))
         self._changed()
-
-
-def _open_encoder(name: str, text: TextSpec) -> PromptEncoder | str:
-    """Builds a model's encoder, or says what is wrong: one model's text must not hold up the others' routes."""
-    try:
-        encoder = PromptEncoder(text)
-        for notice in encoder.chat_template.notices():
-            logger.warning("%s: %s", name, notice)
-        return encoder
-    except Exception as error:  # the tokenizer's library raises nothing narrower
-        logger.warning("A model's tokenizer cannot be used: %.300r", error)
-        return f"{error!s:.300}"

@@ -4,7 +4,7 @@ import functools
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from quantmesh_gateway.text import grammar
 from quantmesh_gateway.text.conversation import Conversation
@@ -17,9 +17,21 @@ from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion, TokenIds, Usage
+from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Group, Output, Submit, Vocabulary
 
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
+
+Task = Literal["generate", "embed", "score"]
+_USES: Mapping[Task, str] = {
+    "generate": "it generates text; use /v1/chat/completions or /v1/completions, Chat or Generate",
+    "embed": "it is an embedding model; use /v1/embeddings, Embed or LLM.embed",
+    "score": "it is a cross-encoder; use /v1/rerank, Rerank or LLM.score",
+}
+
+
+def task_of(spec: TextSpec) -> Task:
+    return "score" if spec.pooling.scores else "embed" if spec.HasField("pooling") else "generate"
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,12 @@ class ModelText:
     encoder: PromptEncoder
     vocab_size: int
     max_model_len: int
+    adapter: str = ""  # the id of the one that its requests run under
+
+    def require(self, task: Task) -> None:
+        """Refuses a model that is for something else, and says what."""
+        if (own := task_of(self.encoder.spec)) != task:
+            raise invalid("model", _USES[own])
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         if len(token_ids) > limits.TOKENIZED:
@@ -63,6 +81,7 @@ class GenerationRequest:
 
 def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
     """Makes a `Generation` for each output. Everything that is wrong with the request fails here."""
+    model.require("generate")
     params = sampling.from_fields({**model.encoder.defaults, **request.sampling})
     sampling.check_params(params, model.vocab_size)
     if suppressed := [token for token in model.encoder.spec.suppressed_token_ids if token < model.vocab_size]:
@@ -80,6 +99,7 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
     split = request.split_reasoning
     if split is None:
         split = model.encoder.spec.reasoning_parser not in ("", "none")
+    shared.group.adapter = model.adapter
     # Content that is held to a schema is that and nothing else.
     shared.splits_reasoning = split or bool(params.structured_outputs) or prompts[0].reply.tools.required
     if not prompts[0].reply.channels or params.thinking_token_budget is not None:  # some models need their channel

@@ -66,10 +66,7 @@ class PromptEncoder:
 
         A text that begins with BOS does not get a second. One far beyond the context is refused unread.
         """
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgumentError(f"the text is not valid Unicode at character {error.start}") from None
+        check_unicode(text)
         counted, most = 0, max_model_len or limits.TOKENIZED
         for start in range(0, len(text) if len(text) > max(most, _CHUNK) else 0, _CHUNK):
             counted += len(self._encode(text[start : start + _CHUNK], False)) - 16  # a cut may add a few
@@ -118,6 +115,13 @@ class PromptEncoder:
     @functools.cached_property
     def _infill_controls(self) -> ControlTokens:
         return ControlTokens(self.tokenizer, "".join(self._infill_tokens), ())
+
+
+def check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(f"the text is not valid Unicode at character {error.start}") from None
 
 
 def _token_bytes(tokenizer: Tokenizer, before: list[int], token_id: int) -> bytes:

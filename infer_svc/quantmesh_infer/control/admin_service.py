@@ -1,17 +1,19 @@
 """The `Admin` gRPC service, at the controller. Gateways pass their callers' requests on to it."""
 
 import asyncio
+import json
 from typing import Any
 
 import grpc
 
 from quantmesh_infer.control.controller import Controller
+from quantmesh_infer.control.deployment import Adapter
 from quantmesh_infer.control.supervisor import ReplicaSupervisor
 from quantmesh_infer.worker.process import Place, here
 from quantmesh_protos import channels, keys
 from quantmesh_protos.documents import parse_document
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import MAX_REPLICAS, DeployOptions
+from quantmesh_protos.options import MAX_REPLICAS, SCALING_OPTIONS, DeployOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 
@@ -38,8 +40,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
                 if listening:
                     events.put_nowait(event)
 
-            # Whoever started the mesh, or a job on its cluster, can read any file anyway.
-            root = self._model_root if keys.FORWARDED in tuple(context.invocation_metadata() or ()) else ""
+            root = self._root_for(context)
             deploying = asyncio.create_task(self._controller.deploy(DeployOptions(**values), root, report))
             deploying.add_done_callback(lambda _: events.put_nowait(None))
             try:
@@ -52,10 +53,11 @@ class AdminService(admin_pb2_grpc.AdminServicer):
 
     async def Scale(self, request: pb.ScaleRequest, context: _Context) -> pb.ScaleResponse:
         async with channels.report_errors(context):
-            if not request.HasField("replicas") or not 0 <= request.replicas <= MAX_REPLICAS:
+            changes = {field.name: value for field, value in request.ListFields() if field.name in SCALING_OPTIONS}
+            is_bounded = "min_replicas" in changes or "max_replicas" in changes
+            if not 0 <= changes.get("replicas", 0 if is_bounded else -1) <= MAX_REPLICAS:
                 raise InvalidArgumentError(f"replicas should be a number from 0 to {MAX_REPLICAS}")
-            timeout = request.placement_timeout if request.HasField("placement_timeout") else None
-            await self._controller.scale(request.name, request.replicas, timeout)
+            await self._controller.scale(request.name, changes)
             return pb.ScaleResponse()
 
     async def Undeploy(self, request: pb.UndeployRequest, context: _Context) -> pb.UndeployResponse:
@@ -63,12 +65,33 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             await self._controller.undeploy(request.name)
             return pb.UndeployResponse()
 
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: _Context) -> pb.LoadAdapterResponse:
+        async with channels.report_errors(context):
+            if not request.name or not request.path:
+                raise InvalidArgumentError("an adapter needs a name and a path")
+            adapter = Adapter(request.name, request.path, self._root_for(context))
+            await self._controller.load_adapter(request.model, adapter)
+            return pb.LoadAdapterResponse(id=adapter.id)
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: _Context) -> pb.UnloadAdapterResponse:
+        async with channels.report_errors(context):
+            await self._controller.unload_adapter(request.name)
+            return pb.UnloadAdapterResponse()
+
+    def _root_for(self, context: _Context) -> str:
+        """Bounds the files of a call that came through a gateway. Any other caller can read every file anyway."""
+        return self._model_root if keys.FORWARDED in tuple(context.invocation_metadata() or ()) else ""
+
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.StatusResponse:
         loaders, controller = await self._controller.loaders.survey(), self._controller
         models: dict[str, pb.ModelStatus] = {}
         for name, deployment in (*controller.serving.items(), *controller.pending.items()):
             model = models.setdefault(name, pb.ModelStatus(name=name, model=deployment.options.model))
             model.replicas.extend(map(_describe, deployment.replicas))
+        for name, deployment in controller.serving.items():
+            paths = {own: adapter.path for own, adapter in deployment.served_adapters.items()}
+            options = json.dumps(deployment.asked | {"lora_modules": paths or None})
+            models[name].MergeFrom(pb.ModelStatus(asleep=deployment.is_asleep, options=options, adapters=paths))
         for replica, name in controller.leaving.items():
             if replica.started:
                 models.setdefault(name, pb.ModelStatus(name=name)).replicas.append(_describe(replica))
@@ -91,5 +114,6 @@ def _describe(replica: ReplicaSupervisor) -> pb.ReplicaStatus:
         restarts=replica.restarts,
         problem=replica.problem,
         last_restart_cause=replica.last_restart_cause,
+        progress=replica.progress,
         kernels=replica.started.kernels if replica.started else "",
     )

@@ -101,6 +101,12 @@ def release(name: str) -> None:
         ray.util.remove_placement_group(ray.util.get_placement_group(_GROUP_PREFIX + name))
 
 
+def nodes_of(group: Any) -> list[str]:
+    """Gives the node of each of a group's bundles that is placed."""
+    placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    return [placed[bundle] for bundle in sorted(placed) if placed[bundle]]
+
+
 def reservations() -> set[str]:
     groups: Mapping[str, Any] = ray.util.placement_group_table()
     live = (group["name"] for group in groups.values() if group["state"] != "REMOVED")
@@ -119,7 +125,7 @@ async def until_placed(group: Any, seconds: float) -> None:
                 f"a replica could not be placed in {seconds:g} s: {describe_demand(group)}; "
                 "add nodes, or ask for fewer replicas, ranks or threads"
             )
-        await asyncio.sleep(min(0.5, 0.01 + waited / 4))
+        await asyncio.sleep(min(0.5, 0.003 + waited / 4))
 
 
 def describe_demand(group: Any) -> str:

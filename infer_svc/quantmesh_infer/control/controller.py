@@ -6,28 +6,35 @@ Every change is written to Ray's own store, from which the next controller takes
 import asyncio
 import collections
 import logging
+import time
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import ParseDict
 
-from quantmesh_infer.control import cluster, shares
-from quantmesh_infer.control.deployment import Deployment
+from quantmesh_infer.control import adapters, cluster, shares, spares
+from quantmesh_infer.control.autoscaler import Autoscaler
+from quantmesh_infer.control.deployment import Adapter, Deployment
 from quantmesh_infer.control.loaders import Loaders
-from quantmesh_infer.control.supervisor import ReplicaSupervisor, Report, Site, UnusableGpuError
+from quantmesh_infer.control.loading import Loading, Report, UnusableGpuError
+from quantmesh_infer.control.scaling_policy import History
+from quantmesh_infer.control.supervisor import ReplicaSupervisor, Site
 from quantmesh_infer.engine import devices
 from quantmesh_infer.worker import process
 from quantmesh_protos import tasks
-from quantmesh_protos.errors import NotFoundError
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
+from quantmesh_protos.memory import Memory
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1 import controller_pb2_grpc
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.controller_pb2 import (
+    Demand,
     GetStatsRequest,
     GetTextRequest,
     LogLine,
+    ReportDemandResponse,
     Route,
     Routes,
     Stats,
@@ -37,6 +44,7 @@ from quantmesh_protos.v1.model_pb2 import TextSpec, WeightSummary
 
 _STATE, _ROOMS = "models", "rooms"
 _KEPT_LOG_LINES = 32
+_SHORT_OF_MEMORY = 0.1  # the available share, below which models that may sleep give theirs up
 
 
 class Controller(controller_pb2_grpc.ControllerServicer):
@@ -45,7 +53,16 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         self.serving: dict[str, Deployment] = {}
         self.pending: dict[str, Deployment] = {}  # they take over their names once all their replicas are ready
         self.leaving: dict[ReplicaSupervisor, str] = {}  # with their models' names
-        self._site = Site(loaders, reserves_cpus, self._publish, self._ranks_on, self._measured)
+        self._autoscaler = Autoscaler(self.serving, self._resize, loaders)
+        self._site = Site(
+            loaders,
+            reserves_cpus,
+            self._publish,
+            self._ranks_on,
+            self._measured,
+            Loading(loaders, self._autoscaler.free_an_entry),
+            spares.NodePool(),
+        )
         self._shares = shares.Shares(cluster.get_json(_ROOMS))
         self._own_node = process.here().node_id
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -62,20 +79,24 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         for notice in notices:
             report(DeployEvent(notice=notice))
         async with self._lock(options.name):
+            self._check_names(options.name, options.lora_modules or {})
             try:
-                await self._replace(Deployment(options, model_root=model_root), report)
+                await self._replace(Deployment(options, asked=asked.model_dump(), model_root=model_root), report)
             except UnusableGpuError as error:
                 on_cpu, notice = devices.fall_back(asked, str(error))
                 report(DeployEvent(notice=notice))
-                await self._replace(Deployment(on_cpu, model_root=model_root), report)
+                await self._replace(Deployment(on_cpu, asked=asked.model_dump(), model_root=model_root), report)
 
     async def _replace(self, new: Deployment, report: Report) -> None:
         """Starts a deployment, and gives it its model's name once all its replicas are ready."""
         name = new.options.name
+        modules = (new.options.lora_modules or {}).items()
+        new.adapters = [Adapter(*module, new.model_root, is_served=True) for module in modules]
         self.pending[name] = new
         try:
             self._publish()
-            await self._grow(new, new.options.replicas, report)
+            await self._grow(new, max(new.options.replicas, new.options.replica_range[0]), report)
+            new.history = History(time.monotonic())
             cluster.put(f"text/{new.id}", new.text)
             old, self.serving[name], new.text = self.serving.get(name), new, b""
             if old:
@@ -86,22 +107,68 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         for notice in filter(None, (shares.cut_notice(new), *self._shares.overdrawn.values())):
             report(DeployEvent(notice=notice))
 
-    async def scale(self, name: str, count: int, placement_timeout: float | None) -> None:
+    async def scale(self, name: str, changes: Mapping[str, Any]) -> None:
+        """Takes new values of the scaling options. Without a bound among them, the count is fixed, and may be zero."""
         async with self._lock(name):
             deployment = self._find(name)
-            if placement_timeout is not None:
-                values: dict[str, Any] = deployment.options.model_dump() | {"placement_timeout": placement_timeout}
-                deployment.options = DeployOptions(**values)
-            await self._grow(deployment, count, lambda _: None)
-            deployment.replicas.sort(key=lambda replica: replica.state != "ready")
-            surplus, deployment.replicas = deployment.replicas[count:], deployment.replicas[:count]
-            removals = self._remove(name, surplus)
-        await asyncio.gather(*map(asyncio.shield, removals))
+            changes = {"replicas": 1, "min_replicas": None, "max_replicas": None, **changes}
+            values: dict[str, Any] = {
+                **deployment.options.model_dump(),
+                **changes,
+                "replicas": changes["replicas"] or 1,
+            }
+            before, options = deployment.options, DeployOptions(**values)
+            count = changes["replicas"]
+            if options.autoscales:
+                least, most = options.replica_range
+                count = min(most, max(least, count if count > 1 else len(deployment.replicas)))
+            deployment.options = options
+            try:
+                await self._grow(deployment, count, lambda _: None)
+            except BaseException:
+                deployment.options = before
+                raise
+            deployment.asked |= changes
+            deployment.history = History(time.monotonic())
+            draining = self._resize(deployment, count)
+        await draining
 
     async def undeploy(self, name: str) -> None:
         async with self._lock(name):
             removals = self._retire(self.serving.pop(self._find(name).options.name))
         await asyncio.gather(*map(asyncio.shield, removals))
+
+    async def load_adapter(self, model: str, adapter: Adapter) -> None:
+        async with self._lock(model):
+            deployment = self._find(model)
+            self._check_names(model, [adapter.name])
+            await adapters.bring(deployment, adapter, self._site.loading, self._own_node)
+            old, adapter.is_served = deployment.served_adapters.get(adapter.name), True
+            self._stop_serving(deployment, old) if old else self._publish()
+
+    async def unload_adapter(self, name: str) -> None:
+        for deployment in self.serving.values():
+            if adapter := deployment.served_adapters.get(name):
+                return await asyncio.shield(self._stop_serving(deployment, adapter))
+        loaded = ", ".join(own for each in self.serving.values() for own in each.served_adapters) or "none"
+        raise NotFoundError(f"the adapter {name!r:.200} is not loaded; these are: {loaded}")
+
+    def _stop_serving(self, deployment: Deployment, adapter: Adapter) -> asyncio.Task[None]:
+        adapter.is_served = False
+        self._publish()
+        removal = tasks.supervise(
+            f"removes the adapter {adapter.name!r}",
+            lambda: adapters.drop(deployment, adapter, lambda: self._autoscaler.demand),
+        )
+        self._removals.add(removal)
+        return removal
+
+    def _check_names(self, model: str, own_adapters: Collection[str]) -> None:
+        """Refuses a name that requests could not tell from another."""
+        others = [each for each in self._deployments() if each.options.name != model]
+        taken = {name for each in others for name in (each.options.name, *each.served_adapters)}
+        for name in taken & {model} | (taken | {model}) & set(own_adapters):
+            raise InvalidArgumentError(f"the name {name!r:.200} is taken by a model or by another model's adapter")
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
@@ -109,12 +176,17 @@ class Controller(controller_pb2_grpc.ControllerServicer):
     def _deployments(self) -> list[Deployment]:
         return [*self.serving.values(), *self.pending.values()]
 
-    def _ranks_on(self, node_id: str) -> int:
-        return shares.cpu_ranks(self._deployments(), node_id)
+    def _ranks_on(self, node_id: str, own: Deployment) -> int:
+        demand = self._autoscaler.demand
+        return shares.cpu_ranks(
+            [each for each in self._deployments() if each is own or demand[each.options.name]], node_id
+        )
 
-    def _measured(self, node_id: str, available: int, starting: bool) -> None:
+    def _measured(self, node_id: str, memory: Memory, starting: bool) -> None:
+        if memory.available < _SHORT_OF_MEMORY * memory.total:
+            self._autoscaler.relieve(node_id)
         replicas = [replica for deployment in self.serving.values() for replica in deployment.replicas]
-        if self._shares.measure(replicas, node_id, available, starting):
+        if self._shares.measure(replicas, node_id, memory.available, starting):
             cluster.put_json(_ROOMS, self._shares.rooms)
             self._publish()
 
@@ -135,6 +207,15 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             deployment.replicas = [replica for replica in deployment.replicas if replica not in added]
             self._remove(deployment.options.name, added)
             raise
+
+    def _resize(self, deployment: Deployment, count: int) -> asyncio.Future[Any]:
+        """Sets the count at once. New replicas wait for room as long as need be. The result is the others' draining."""
+        deployment.wakes += bool(count) and deployment.is_asleep
+        deployment.replicas.sort(key=lambda replica: replica.state != "ready")
+        surplus, deployment.replicas = deployment.replicas[count:], deployment.replicas[:count]
+        while len(deployment.replicas) < count:
+            deployment.replicas.append(ReplicaSupervisor(self._site, deployment, lambda _: None, record={}))
+        return asyncio.gather(*map(asyncio.shield, self._remove(deployment.options.name, surplus)))
 
     def _retire(self, deployment: Deployment) -> list[asyncio.Task[None]]:
         removals = self._remove(deployment.options.name, deployment.replicas)
@@ -173,6 +254,13 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         self._wake_gateways()
         replicas = [*(replica for each in self._deployments() for replica in each.replicas), *self.leaving]
         self.loaders.keep_only({self._own_node}.union(*(replica.nodes() for replica in replicas)))
+        self._site.pool.want(shares.spares_wanted(self._deployments(), self._own_node))
+        self._review_shares()
+
+    def _review_shares(self) -> None:
+        for deployment in self._deployments():
+            for replica in deployment.replicas:
+                replica.review_shares()
 
     def _wake_gateways(self) -> None:
         self._changed.set()
@@ -187,6 +275,8 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         wanted = {replica.name for deployment in self.serving.values() for replica in deployment.replicas}
         for orphan in cluster.reservations() - wanted:  # gateways resume any requests that these had
             cluster.release(orphan)
+        workers = {name for each in self.serving.values() for replica in each.replicas for name in replica.workers}
+        spares.kill([name for name in cluster.actor_names(spares.PREFIX) if name not in workers])
         self._publish()
 
     def _routes(self) -> list[Route]:
@@ -199,6 +289,9 @@ class Controller(controller_pb2_grpc.ControllerServicer):
                 max_model_len=each.max_model_len,
                 replicas=[replica.started.address for replica in each.replicas if replica.started],
                 wanted=len(each.replicas),
+                adapters={own: adapter.id for own, adapter in each.served_adapters.items()},
+                may_sleep=each.options.may_sleep,
+                starting=any(replica.state == "starting" and not replica.problem for replica in each.replicas),
             )
             if each.replicas and all(replica.blocked for replica in each.replicas):
                 routes[name].problem = each.replicas[0].problem
@@ -212,9 +305,22 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             yield Routes(routes=self._routes(), log=self._log.lines)
             await changed.wait()
 
+    async def ReportDemand(
+        self, request_iterator: AsyncIterator[Demand], context: grpc.aio.ServicerContext[Any, Any]
+    ) -> ReportDemandResponse:
+        try:
+            async for demand in request_iterator:
+                self._autoscaler.report(context, dict(demand.outputs))
+                self._review_shares()
+        finally:
+            self._autoscaler.report(context, {})
+            self._review_shares()
+        return ReportDemandResponse()
+
     async def GetStats(self, request: GetStatsRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Stats:
         return Stats(
             restarts={name: each.restarts for name, each in self.serving.items()},
+            wakes={name: each.wakes for name, each in self.serving.items()},
             weights={name: ParseDict(each.weights, WeightSummary()) for name, each in self.serving.items()},
             store_bytes={place.host: size for place, size in await self.loaders.survey()},
         )

@@ -101,6 +101,11 @@ class Loaders:
                 if pieces:
                     return
 
+    async def evict_from_memory(self, node_id: str, path: str) -> None:
+        if node_id in self._watched:
+            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+                await tasks.within(watchdog.START_SECONDS, self._watched[node_id][0].evict_from_memory.remote(path))
+
     async def examine(self, place: Place) -> Remains:
         """What a worker has left on its node. Nothing, if that has gone too."""
         if place.node_id in self._watched:

@@ -52,6 +52,20 @@ def cpu_ranks(deployments: Sequence[Deployment], node_id: str) -> int:
     return max(1, sum(place.node_id == node_id for replica in replicas for place in replica.places))
 
 
+def spares_wanted(deployments: Sequence[Deployment], own_node: str) -> dict[str, int]:
+    """Counts each node's spares: enough to restart any one replica there, or to wake two models.
+
+    Only the controller's node keeps any for sleeping models, since an actor stops an autoscaler from removing a node.
+    """
+    on_cpu = [each for each in deployments if not each.compiles]
+    sleepers = [each.options.workers for each in on_cpu if each.options.may_sleep and own_node in each.entries]
+    counts = collections.Counter({own_node: sum(sorted(sleepers)[-2:])})
+    for deployment in on_cpu:
+        for replica in deployment.replicas:
+            counts |= collections.Counter(replica.rank_nodes())
+    return counts
+
+
 def cut_notice(deployment: Deployment) -> str:
     """Words the notice that a context is shorter than the workers can hold, or gives ""."""
     whole = max((each.started.max_model_len for each in deployment.replicas if each.started), default=0)

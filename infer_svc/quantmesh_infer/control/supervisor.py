@@ -1,4 +1,4 @@
-"""Keeps one replica running: a placement group, a worker for each rank, and a warm spare beside each worker."""
+"""Keeps one replica running: a placement group, and a worker for each rank."""
 
 import asyncio
 import contextlib
@@ -8,21 +8,19 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import ray
-
-from quantmesh_infer.control import cluster
+from quantmesh_infer.control import cluster, spares
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loaders import Loaders
+from quantmesh_infer.control.loading import Loading, Report, UnusableGpuError
 from quantmesh_infer.control.ranks import WATCH_SECONDS, RankLostError, ask, ask_all, find, ping
-from quantmesh_infer.control.spares import Spares
 from quantmesh_infer.control.watchdog import FROZEN_SECONDS, START_SECONDS
 from quantmesh_infer.engine.sizing import Claim
 from quantmesh_infer.worker.actor import Pulse, Started
 from quantmesh_infer.worker.process import Place, Remains
 from quantmesh_protos import tasks
 from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError, UnavailableError
+from quantmesh_protos.memory import Memory
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
-from quantmesh_protos.v1.loader_pb2 import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +31,6 @@ _COMPILE_SECONDS = 3600
 _DRAIN_SECONDS = 600
 _FIRST_ATTEMPTS = 3
 _LONGEST_PAUSE = 10
-
-Report = Callable[[DeployEvent], None]
-
-
-class UnusableGpuError(QuantmeshError):
-    pass
 
 
 class _EntryGoneError(InternalError):
@@ -52,14 +44,17 @@ class Site:
     loaders: Loaders
     reserves_cpus: bool
     changed: Callable[[], None]
-    ranks_on: Callable[[str], int]  # that compute on a node's cores
-    measured: Callable[[str, int, bool], None]  # a node, its available memory, and whether a worker has just started
+    ranks_on: Callable[[str, Deployment], int]  # that compute on a node's cores while that model does
+    measured: Callable[[str, Memory, bool], None]  # a node, its memory, and whether a worker has just started
+    loading: Loading
+    pool: spares.NodePool
 
 
 class ReplicaSupervisor:
     """Starts a replica, watches it and restarts it.
 
-    With a `record`, it takes over the workers of an earlier controller.
+    With a `record`, it takes over the workers of an earlier controller. With an empty one, nobody waits for it, so it
+    keeps trying for as long as it is wanted.
     """
 
     def __init__(
@@ -68,7 +63,7 @@ class ReplicaSupervisor:
         self._site, self._deployment, self._report = site, deployment, report
         saved = record or {}
         self.name: str = saved.get("name") or f"{deployment.id}/{uuid.uuid4().hex[:8]}"
-        self._workers: list[str] = saved.get("workers", [])
+        self.workers: list[str] = saved.get("workers", [])
         self.places = [Place(**place) for place in saved.get("places", ())]
         self.started = Started(**saved["started"]) if saved.get("started") else None
         self.claims = {node: Claim(**claim) for node, claim in saved.get("claims", {}).items()}
@@ -80,17 +75,23 @@ class ReplicaSupervisor:
         self.problem = ""  # why it is not ready
         self.blocked = False  # by a problem that only the user can mend
         self.first_start: asyncio.Future[None] = asyncio.Future()  # after it, no failure is final
-        if record:
+        self.progress = ""  # of its load
+        if record is not None:
             self.first_start.set_result(None)
         self._inquests: set[asyncio.Task[None]] = set()
         self._group: Any = None
+        self._spares: spares.Spares | None = None
+        # The ids of those that its workers hold, if that is known.
+        self._adapters: set[str] | None = set() if deployment.compiles else None
+        self._adapter_lock = asyncio.Lock()
+        self._shares_changed = asyncio.Event()
         self._checked_gpus: set[tuple[str, str]] = set()  # by node and id
         self._task = tasks.supervise(f"keeps a replica of {deployment.options.name!r}", self._run)
 
     def record(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "workers": self._workers,
+            "workers": self.workers,
             "places": [asdict(place) for place in self.places],
             "started": self.started and asdict(self.started),
             "claims": {node: asdict(claim) for node, claim in self.claims.items()},
@@ -99,10 +100,16 @@ class ReplicaSupervisor:
         }
 
     def nodes(self) -> set[str]:
-        """Where its resources are reserved."""
+        return set(self.rank_nodes())
+
+    def rank_nodes(self) -> list[str]:
+        """Where each worker's resources are reserved."""
         if self.places or self._group is None:
-            return {place.node_id for place in self.places}
-        return set(filter(None, ray.util.placement_group_table(self._group)["bundles_to_node_id"].values()))
+            return [place.node_id for place in self.places]
+        return cluster.nodes_of(self._group)
+
+    def review_shares(self) -> None:
+        self._shares_changed.set()
 
     async def remove(self) -> None:
         """Drains the replica, and frees its resources.
@@ -112,10 +119,12 @@ class ReplicaSupervisor:
         self.state = "draining"
         self._task.cancel()
         await asyncio.wait([self._task])
-        if self.started and (leader := cluster.find_actor(self._workers[0])):
+        if self.started and (leader := cluster.find_actor(self.workers[0])):
             with contextlib.suppress(RankLostError):
                 await tasks.first_of(ask(0, _DRAIN_SECONDS, leader.drain.remote()), self._watch())
-        self._kill(keep=[])
+        if self._spares:
+            self._spares.close()
+        spares.kill(self.workers)
         cluster.release(self.name)
 
     async def _run(self) -> None:
@@ -124,27 +133,35 @@ class ReplicaSupervisor:
         ranks = options.tensor_parallel_size // options.workers  # of each worker
         bundle = {"CPU": cpus * ranks} | ({"GPU": ranks} if options.device == "cuda" else {})
         self._group = cluster.reserve(self.name, [bundle] * options.workers)
-        self._spares = Spares(f"{self.name}/", self._group)
-        self._kill(keep=self._workers if self.started else [])
+        source: spares.Spares
+        if self._deployment.compiles:
+            self._spares = source = spares.BundleSpares(self._group, self._start_seconds)
+        else:
+            self._spares = source = spares.NodeSpares(self._site.pool, self._group)
         while True:
             try:
                 if not self.started:
-                    await self._start()
+                    await self._start(source)
                     failures, self.state, self.problem, self.blocked = 0, "ready", "", False
                     self._site.changed()
                     if not self.first_start.done():
                         self.first_start.set_result(None)
-                await tasks.first_of(self._watch(), self._spares.keep(self._start_seconds))
+                source.keep()
+                await self._watch()
             except Exception as error:  # whatever it was, the replica is still wanted
                 failures += not self.started
                 is_final = isinstance(error, QuantmeshError) and not isinstance(error, _EntryGoneError)
                 if not self.first_start.done() and (is_final or failures == _FIRST_ATTEMPTS):
                     self.first_start.set_exception(await self._final_error(error))
                     return
-                self._note_failure(error)
-            self.started, self.places, self.touched_pages, self.state = None, [], 0, "restarting"
+                if not isinstance(error, _EntryGoneError):
+                    self._note_failure(error)
+            if self.problem:
+                self.state = "restarting"
+            self.started, self.places, self.touched_pages, self.progress = None, [], 0, ""
             self._site.changed()
-            self._kill(keep=self._spares.names)
+            spares.kill(self.workers)
+            self.workers = []
             await asyncio.sleep(min(_LONGEST_PAUSE, 0.05 * (2 ** min(failures, 10) - 1)))
 
     async def _final_error(self, error: Exception) -> QuantmeshError:
@@ -192,22 +209,21 @@ class ReplicaSupervisor:
         return loss.describe(place, remains), remains
 
     @property
-    def _compiles(self) -> bool:
-        return self._deployment.options.device == "cuda" or self._deployment.options.engine == "vllm"
-
-    @property
     def _start_seconds(self) -> int:
-        return _COMPILE_SECONDS if self._compiles else _MEET_SECONDS
+        return _COMPILE_SECONDS if self._deployment.compiles else _MEET_SECONDS
 
-    async def _start(self) -> None:
+    async def _start(self, source: spares.Spares) -> None:
+        spares.kill(self.workers)  # an earlier controller may have left some half started
         await self._until_placed()
-        patience = FROZEN_SECONDS if self._spares.warm else START_SECONDS if self.restarts else _MEET_SECONDS
-        self._workers = self._spares.take()
-        actors = find(self._workers)
+        (self.workers, warm), self._adapters = source.take(), set()
+        patience = FROZEN_SECONDS if warm else START_SECONDS if self.restarts else _MEET_SECONDS
+        actors = find(self.workers)
         for node in self.nodes():
             self._site.loaders.on(node)  # starts while the workers do
         self.places = await ask_all(patience, [actor.locate.remote() for actor in actors])
-        await tasks.first_of(self._bring_up(actors), ping(actors, _MEET_SECONDS if self._compiles else START_SECONDS))
+        await tasks.first_of(
+            self._bring_up(actors), ping(actors, _MEET_SECONDS if self._deployment.compiles else START_SECONDS)
+        )
 
     async def _until_placed(self) -> None:
         if not self.first_start.done():
@@ -222,13 +238,14 @@ class ReplicaSupervisor:
         if deployment.options.device == "cuda":
             await self._prepare_gpus(actors)
         async with contextlib.AsyncExitStack() as held:
-            for node in nodes if deployment.passed_through else nodes - deployment.entries.keys():
-                await self._load(node, held)
+            for node in nodes:
+                if deployment.passed_through or not deployment.is_loaded_on(node):
+                    await self._load(node, held)
             try:
                 results = await self._start_ranks(actors)
             except NotFoundError:  # an entry was evicted or deleted
                 for node in nodes:
-                    deployment.entries.pop(node, None)
+                    deployment.forget_entries(node)
                 raise _EntryGoneError("its entry has left the store") from None
         self.claims = {}
         for place, (_, claim) in zip(self.places, results, strict=True):
@@ -236,6 +253,8 @@ class ReplicaSupervisor:
                 others = self.claims[place.node_id].page_bytes if place.node_id in self.claims else 0
                 self.claims[place.node_id] = replace(claim, page_bytes=claim.page_bytes + others)
         await self._take_pulse(actors, 0, starting=True)
+        while self._lacks_adapters:
+            await self._hold_adapters()
         self.started = results[0][0]
         for notice in self.started.notices:
             self._report(DeployEvent(notice=notice))
@@ -257,23 +276,40 @@ class ReplicaSupervisor:
             self._checked_gpus = gpus
 
     async def _load(self, node: str, held: contextlib.AsyncExitStack) -> None:
-        deployment = self._deployment
+        def report(event: DeployEvent) -> None:
+            if event.stage:
+                self.progress = f"{event.stage} {event.done_bytes / max(1, event.total_bytes):.0%}"
+            self._report(event)
 
-        def report(progress: Progress) -> None:
-            self._report(
-                DeployEvent(stage=progress.stage, done_bytes=progress.done_bytes, total_bytes=progress.total_bytes)
-            )
+        await self._site.loading.load(self._deployment, list(self._deployment.adapters), node, report, held)
+        self.progress = ""
 
-        calibrates = deployment.options.is_auto or deployment.options.calibration
-        async with deployment.first_load if calibrates else contextlib.nullcontext():
-            if deployment.statistics:
-                await self._site.loaders.bring_statistics(node, deployment.statistics)
-            loaded = await self._site.loaders.load(node, deployment.load_request(), report, held)
-            if node not in deployment.entries:  # another replica may have been quicker
-                stored = f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"
-                for notice in (*loaded.notices, stored):
-                    self._report(DeployEvent(notice=notice))
-            deployment.accept(node, loaded)
+    async def update_adapters(self) -> None:
+        """Has running workers hold the deployment's adapters. Workers that start later do so by themselves."""
+        if self.started:
+            with contextlib.suppress(RankLostError):
+                await self._hold_adapters()
+
+    @property
+    def _lacks_adapters(self) -> bool:
+        """Whether its workers hold any others than the deployment's."""
+        return self._adapters != {each.id for each in self._deployment.adapters}
+
+    async def _hold_adapters(self) -> None:
+        deployment, places, workers = self._deployment, self.places, self.workers
+        async with self._adapter_lock, contextlib.AsyncExitStack() as held:
+            while workers is self.workers and self._lacks_adapters:
+                for node in {place.node_id for place in places}:
+                    while not deployment.is_loaded_on(node):
+                        await self._load(node, held)
+                with contextlib.suppress(KeyError):  # an adapter came meanwhile
+                    paths = {each.id: [each.entries[place.node_id] for place in places] for each in deployment.adapters}
+                    self._adapters = None
+                    if not await ask(0, _MEET_SECONDS, find(workers)[0].set_adapters.remote(paths)):
+                        for place in places:
+                            deployment.forget_entries(place.node_id)
+                    elif workers is self.workers:
+                        self._adapters = set(paths)
 
     async def _start_ranks(self, actors: list[Any]) -> list[tuple[Started, Claim | None]]:
         options, secret, address = self._deployment.model_options(), cluster.secret(), ""
@@ -285,7 +321,10 @@ class ReplicaSupervisor:
 
         async def start(rank: int) -> Any:
             node = self.places[rank].node_id
-            paths, neighbours = (entries[node], self._deployment.draft_entries[node]), self._site.ranks_on(node)
+            paths, neighbours = (
+                (entries[node], self._deployment.draft_entries[node]),
+                self._site.ranks_on(node, self._deployment),
+            )
             result = await actors[rank].start.remote(*paths, options, rank, address, secret, neighbours)
             if isinstance(result, QuantmeshError):  # at once, since the others would wait for this rank
                 raise result
@@ -295,28 +334,31 @@ class ReplicaSupervisor:
 
     async def _watch(self) -> None:
         """Fails when any rank dies or stops answering, or a step hangs. Meanwhile it keeps them to their shares."""
-        actors, told, stuck = find(self._workers), None, 0
-        patience = _OPAQUE_HANG_SECONDS if self._compiles else _HANG_SECONDS
+        actors = find(self.workers)
+        await tasks.first_of(self._watch_steps(actors), self._keep_to_shares(actors))
+
+    async def _watch_steps(self, actors: list[Any]) -> None:
+        patience, stuck = _OPAQUE_HANG_SECONDS if self._deployment.compiles else _HANG_SECONDS, 0
+        while stuck < patience:
+            pulses = await self._take_pulse(actors, WATCH_SECONDS)
+            stuck = stuck + WATCH_SECONDS if pulses[0].busy and not any(each.progressed for each in pulses) else 0
+        raise RankLostError(0, f"made no progress in a step for {patience} s")
+
+    async def _keep_to_shares(self, actors: list[Any]) -> None:
+        told = None
         while True:
-            shares = [(self._site.ranks_on(place.node_id), self.pages) for place in self.places]
+            self._shares_changed.clear()
+            shares = [(self._site.ranks_on(place.node_id, self._deployment), self.pages) for place in self.places]
             if shares != told and self.started:
                 calls = [actor.share.remote(*share) for actor, share in zip(actors, shares, strict=True)]
                 kernels, *_ = await ask_all(FROZEN_SECONDS, calls)
                 self.started, told = replace(self.started, kernels=kernels), shares
-            pulses = await self._take_pulse(actors, WATCH_SECONDS)
-            stuck = stuck + WATCH_SECONDS if pulses[0].busy and not any(each.progressed for each in pulses) else 0
-            if stuck >= patience:
-                raise RankLostError(0, f"made no progress in a step for {patience} s")
+            await self._shares_changed.wait()
 
     async def _take_pulse(self, actors: list[Any], seconds: float, starting: bool = False) -> list[Pulse]:
         pulses: list[Pulse] = await ask_all(FROZEN_SECONDS, [actor.watch.remote(seconds) for actor in actors])
         self.places, self.touched_pages = [pulse.place for pulse in pulses], pulses[0].touched_pages
         if self.claims:
             for pulse in pulses:
-                self._site.measured(pulse.place.node_id, pulse.available_memory, starting)
+                self._site.measured(pulse.place.node_id, pulse.memory, starting)
         return pulses
-
-    def _kill(self, keep: list[str]) -> None:
-        for name in set(cluster.actor_names(f"{self.name}/")) - set(keep):
-            if actor := cluster.find_actor(name):
-                ray.kill(actor)

@@ -40,10 +40,10 @@ class SequenceCache:
     def snapshot_blocks(self) -> set[int]:
         return {*self.branches, (self.prompt_length - _REWRITTEN_TOKENS) // PAGE}
 
-    def segment(self, stop: int) -> Segment:
+    def segment(self, stop: int, adapter: int = 0) -> Segment:
         """Describes its next step, which has been reserved."""
         state = (self.state.source, self.state.slot) if self.state else None
-        return Segment(self.length, stop - self.length, self.tables, state)
+        return Segment(self.length, stop - self.length, self.tables, state, adapter)
 
     @property
     def pages(self) -> list[int]:

@@ -1,6 +1,6 @@
 """What engines, and back ends, have in common. Their callers know nothing more of them."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 # Told, before a step, of a request that begins to run or goes in or out of a step of its own, and whether it is in one.
 Announce = Callable[[Hashable, bool], None]
-# Gives a row of logits for every position of a sequence.
-Logits = Callable[[Sequence[int]], Floats]
+# Gives a row of logits for every position of a sequence, under the adapter of that id or none.
+Logits = Callable[[Sequence[int], str], Floats]
 
 
 class Result(NamedTuple):
@@ -33,10 +33,15 @@ class Capabilities:
 
     logits: Logits | None = None  # it borrows the cache, so no request may be running
     limit_cache: Callable[[int], None] | None = None  # answers its `claim`, in pages
+    # Takes all the adapters that it is to hold: by id, each rank's entry. A request for any other fails.
+    set_adapters: Callable[[Mapping[str, Sequence[str]]], None] | None = None
 
     def require_logits(self) -> Logits:
         if self.logits is None:
-            raise invalid("engine", "this engine gives no logits; ask for prompt_logprobs, or use the native engine")
+            raise invalid(
+                "engine",
+                "this engine gives no logits; it needs the native engine, and a model that generates text",
+            )
         return self.logits
 
 

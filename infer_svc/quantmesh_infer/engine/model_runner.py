@@ -1,27 +1,32 @@
 """Runs one rank's part of a model: it maps the shard, sizes the cache, compiles the decoder, and runs batches."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
 
 from quantmesh_infer.engine import sizing
+from quantmesh_infer.engine.adapters import Adapters
 from quantmesh_infer.engine.cache_layout import plan_layout
 from quantmesh_infer.engine.cpu_backend import CpuBackend
 from quantmesh_infer.engine.gpu_backend import GpuBackend
 from quantmesh_infer.engine.interface import Backend
 from quantmesh_infer.model.decoder import Decoder, declare_caches, declare_states
+from quantmesh_infer.model.encoder import Encoder
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
+from quantmesh_kernels.cpu import NativeStep
 from quantmesh_kernels.ops import Draws, Floats, Sampled, SamplingStep, StepConfig, UnsupportedOpError
 from quantmesh_protos import memory
 from quantmesh_protos.entry import Entry
-from quantmesh_protos.errors import InternalError, invalid
+from quantmesh_protos.errors import InternalError, NotFoundError, invalid
 from quantmesh_protos.options import ModelOptions
 
 _TRIM_CACHE = "trim_cache"  # a message between two batches; its values are the first page and state slot to go
+_ADAPTERS = "set_adapters"  # likewise; its values are the bytes of some JSON
 _PREDICT = "predict"  # marks a batch for the prediction head
 
 
@@ -45,7 +50,7 @@ class ModelRunner:
         kind = GpuBackend if options.device == "cuda" else CpuBackend
         self._backend: Backend = beside._backend if beside else kind(shard, options, comm)
         self._comm, backend = comm, self._backend
-        self.vocab_size = spec.vocab_size
+        self.shard, self.vocab_size = shard, spec.vocab_size
         self.step_tokens = sizing.step_tokens(options)
 
         dtype, length = sizing.cache_dtype(entry.manifest.dtype, options), sizing.context_length(spec, options)
@@ -66,15 +71,18 @@ class ModelRunner:
             states = size.state_slots * sizing.slot_bytes(declare_states(spec, shard))  # they shrink with the pages
             self.claim = sizing.claim_memory(options, size, layout.windows, own_page_bytes + states // size.pages)
 
+        if is_encoder := spec.HasField("encoder"):
+            self.step_tokens = max(self.step_tokens, self.max_model_len)
         config = StepConfig(
             self.step_tokens, size.pages, dtype, placements=layout.placements, state_slots=max(1, size.state_slots)
         )
         decoder = Decoder(spec, shard, self.max_model_len, comm)
         try:
-            self._step = backend.compile(decoder, config)
+            self._step = backend.compile(Encoder(spec, shard) if is_encoder else decoder, config)
             self._head = backend.compile(decoder.predict, config) if decoder.has_prediction_head else None
         except UnsupportedOpError as error:
             raise invalid("device", f"{error}; choose another device") from None
+        self._adapters = Adapters(cast(NativeStep, self._step), comm.rank if comm else 0)  # none loads for a GPU
 
     @property
     def kernels(self) -> str:
@@ -115,6 +123,15 @@ class ModelRunner:
             self._send({_TRIM_CACHE: np.array([first_page, first_slot], np.int32)})
         self._trim_own(first_page, first_slot)
 
+    def set_adapters(self, paths: Mapping[int, Sequence[str]]) -> None:
+        """Has every rank hold exactly these adapters: by number, each rank's entry."""
+        text = json.dumps(list(paths.items())).encode()
+        with self._together():
+            self._send({_ADAPTERS: np.frombuffer(text, np.uint8).astype(np.int32)})
+            found = self._set_own_adapters(text)
+        if not found:
+            raise NotFoundError("an adapter's entry has left the store")
+
     def follow(self) -> None:
         """Does what rank 0 does, until the communicator fails."""
         while True:
@@ -125,6 +142,8 @@ class ModelRunner:
         message = self._comm.receive_arrays()
         if _TRIM_CACHE in message:
             self._trim_own(*message[_TRIM_CACHE].tolist())
+        elif _ADAPTERS in message:
+            self._set_own_adapters(message[_ADAPTERS].astype(np.uint8).tobytes())
         elif self._head and _PREDICT in message:
             self._head(message)
         else:
@@ -133,6 +152,14 @@ class ModelRunner:
     def _send(self, message: Batch) -> None:
         if self._comm:
             self._comm.send_arrays(message)
+
+    def _set_own_adapters(self, text: bytes) -> bool:
+        """Tells whether all ranks found them."""
+        rank, found = self._comm.rank if self._comm else 0, np.zeros(1, np.int32)
+        with contextlib.suppress(NotFoundError):
+            self._adapters.keep_only({number: paths[rank] for number, paths in json.loads(text)})
+            found += 1
+        return bool((self._comm.all_gather(found) if self._comm else found).all())
 
     def _trim_own(self, first_page: int, first_slot: int) -> None:
         for step in filter(None, (self._step, self._head)):

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,7 @@ from quantmesh_infer.engine.speculation.speculator import Speculator
 from quantmesh_kernels.batch import Batch, make_batch
 from quantmesh_kernels.ops import PAGE, Floats, Sampled
 from quantmesh_protos import sampling
-from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError
 from quantmesh_protos.failures import failed
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
@@ -52,12 +52,15 @@ class NativeEngine:
         speculates = options.speculation.method != "none" and options.device != "cuda"
         self._speculator = Speculator(options.speculation, runner, self.scheduler, draft) if speculates else None
         self._samplers = ThreadPoolExecutor(min(runner.threads, _MOST_SAMPLERS))
+        self._adapters: dict[str, int] = {}  # their numbers, by id
+        self._adapter_numbers = itertools.count(1)
+        self._failures: list[Result] = []  # that the next step reports
         self._unannounced: set[Request] = set()
         self._progressed = False
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(self.logits, self.limit_cache)
+        return Capabilities(self.logits, self.limit_cache, self.set_adapters)
 
     @property
     def kernels(self) -> str:
@@ -65,7 +68,7 @@ class NativeEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests)
+        return bool(self._requests or self._failures)
 
     @property
     def touched_pages(self) -> int:
@@ -106,6 +109,7 @@ class NativeEngine:
             group=shared,
             block_hashes=list(shared.prompts[submit.prompt].block_hashes) if self.cache.reuses_prefixes else [],
             salt=shared.salt,
+            adapter=self._number_of(shared.adapter),
         )
         self._unannounced.add(request)
         self._requests[request_id], self._processors[request] = request, processor
@@ -122,6 +126,9 @@ class NativeEngine:
             self._trim_cache()
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
+        if self._failures:
+            failures, self._failures = self._failures, []
+            return failures
         chunks = self._schedule(announce)
         if self._speculator:
             chunks = self._speculator.extend(chunks, self._processors)
@@ -138,7 +145,21 @@ class NativeEngine:
         self.cache.limit(pages)
         self._trim_cache()
 
-    def logits(self, tokens: Sequence[int]) -> Floats:
+    def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> None:
+        wanted = {key: self._adapters.get(key) or next(self._adapter_numbers) for key in paths}
+        self._adapters = {key: number for key, number in self._adapters.items() if key in paths}
+        for request in [each for each in self._requests.values() if each.adapter not in (0, *wanted.values())]:
+            self.abort(request.id)
+            self._failures.append(Result(request.id, failed(NotFoundError("the request's adapter was unloaded"))))
+        self._runner.set_adapters({wanted[key]: paths[key] for key in paths})
+        self._adapters = wanted
+
+    def _number_of(self, adapter: str) -> int:
+        if adapter and adapter not in self._adapters:
+            raise NotFoundError("the request's adapter was unloaded")
+        return self._adapters.get(adapter, 0)
+
+    def logits(self, tokens: Sequence[int], adapter: str = "") -> Floats:
         assert not self.busy
         if not 1 <= len(tokens) <= self.max_model_len:
             raise InvalidArgumentError(f"logits takes 1 to {self.max_model_len} tokens, not {len(tokens)}")
@@ -149,7 +170,9 @@ class NativeEngine:
             while (start := own.length) < len(tokens):
                 stop = min(start + self._runner.step_tokens, self.cache.longest_step(own, len(tokens)))
                 self.cache.reserve(own, stop)
-                batch = make_batch(tokens[start:stop], [own.segment(stop)], range(stop - start))
+                batch = make_batch(
+                    tokens[start:stop], [own.segment(stop, self._number_of(adapter))], range(stop - start)
+                )
                 logits[start:stop] = self._runner.run(batch)["logits"]
                 self.cache.commit(own, stop)
         finally:

@@ -31,7 +31,9 @@ class RequestGroup:
     """A `Group` message, read. What is wrong with it is raised when it is used, and fails those outputs alone."""
 
     def __init__(self, message: Group, vocab_size: int) -> None:
-        self.salt = message.cache_salt.encode()
+        self.adapter, self.second_starts = message.adapter, list(message.second_starts)
+        # No text has the byte 0xff, so no cache_salt can pass for an adapter.
+        self.salt = message.cache_salt.encode() + (b"\xff" + self.adapter.encode() if self.adapter else b"")
         self.prompts = [Prompt(list(prompt.ids), self.salt) for prompt in message.prompts]
         self.end_token_ids = [token for token in message.end_token_ids if token < vocab_size]
         self.grammar, self.max_model_len = message.grammar, message.max_model_len

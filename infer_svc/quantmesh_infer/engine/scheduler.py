@@ -32,6 +32,7 @@ class Request:
     group: Hashable = field(default_factory=object)
     block_hashes: list[bytes] = field(default_factory=list)  # of the whole blocks of `tokens`
     salt: bytes = b""  # of those hashes
+    adapter: int = 0  # its number, if it has one
     cached_tokens: int | None = None  # that the prefix cache had when it first ran
     _owns_tokens: bool = False
 
@@ -117,7 +118,7 @@ class Scheduler:
         for request, start, stop, wanted, draft in chunks:
             for position in wanted:
                 selected.append(len(tokens) + position - start)
-            segments.append(self.running[request].segment(stop + len(draft)))
+            segments.append(self.running[request].segment(stop + len(draft), request.adapter))
             tokens += request.tokens[start:stop]
             tokens += draft
         return make_batch(tokens, segments, selected)

@@ -37,7 +37,7 @@ def declare_states(spec: ModelSpec, shard: Shard | None = None) -> list[StateCac
 
 
 def _declare(spec: ModelSpec, shard: Shard | None) -> Iterator[KvCache | StateCache]:
-    for index, layer in enumerate(spec.layers):
+    for index, layer in enumerate(spec.layers[:1] if spec.HasField("encoder") else spec.layers):
         if found := _mixer_of(layer):
             mixer, own = found
             yield from mixer.declare(spec, index, shard, own)
@@ -62,7 +62,10 @@ class Decoder:
         return self.spec.layers[-1].HasField("prediction")
 
     def __call__(self, ops: Ops[V]) -> dict[str, V]:
-        """Gives the logits of the selected tokens. For a prediction head, it also gives every token's hidden state."""
+        """Gives the logits of the selected tokens, or if the model pools their hidden states.
+
+        For a prediction head, it also gives every token's hidden state.
+        """
         spec, scope = self.spec, Scope(ops, self.shard, self.comm)
         x, inputs = self._embed(scope)
         scope = self._with_rope_tables(scope)
@@ -76,6 +79,8 @@ class Decoder:
                 inputs = None if inputs is None else ops.select(inputs)
             x = self._end_layer(own, x, inputs)
         hidden = scope.norm(x, "final_norm", spec.final_norm)
+        if spec.HasField("pooling"):
+            return {"hidden": hidden}
         if self.has_prediction_head:
             return {"logits": self._logits(scope, ops.select(hidden)), "hidden": hidden}
         return {"logits": self._logits(scope, hidden)}

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +21,8 @@ from quantmesh_infer.worker.service import Worker, serve_worker
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_protos import memory
 from quantmesh_protos.entry import Entry
-from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.errors import NotFoundError, QuantmeshError
+from quantmesh_protos.memory import Memory
 from quantmesh_protos.options import ModelOptions
 
 logger = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ class Pulse:
     """A rank's answer to being watched."""
 
     place: Place
-    available_memory: int  # on its node
+    memory: Memory  # of its node
     progressed: bool  # since the last pulse
     # Only rank 0 knows these.
     busy: bool
@@ -81,6 +83,7 @@ class WorkerActor:
 
         def open_rank(kind: Callable[[Entry, ModelOptions, Communicator | None, bool], R]) -> R:
             entry, comm = self._held.enter_context(Entry(Path(path))), None
+            self._entry = entry
             if address:
                 comm = rendezvous.join(address, rank, entry.manifest.spec, options, host, self._descriptor)
             opened = kind(entry, options, comm, True)
@@ -110,6 +113,22 @@ class WorkerActor:
             self._worker.inbox.put(functools.partial(limit_cache, pages))
         return self._rank.kernels
 
+    async def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> bool:
+        """On rank 0: has all ranks hold exactly these adapters. False if the entry of one has left the store."""
+        assert self._worker
+        change, done = self._worker.engine.capabilities.set_adapters, Future[bool]()
+
+        def between_steps() -> None:
+            assert change
+            try:
+                change(paths)
+                done.set_result(True)
+            except NotFoundError:
+                done.set_result(False)
+
+        self._worker.inbox.put(between_steps)
+        return await asyncio.shield(asyncio.wrap_future(done))
+
     async def watch(self, seconds: float) -> Pulse:
         """Returns after that long, and fails as soon as the engine or its process does."""
         if (await asyncio.wait([self._running], timeout=seconds))[0]:
@@ -119,9 +138,10 @@ class WorkerActor:
         if worker := self._worker:
             progressed |= worker.take_progress()
             busy, touched_pages = worker.busy, worker.engine.touched_pages
-        return Pulse(process.here(), memory.measure().available, progressed, busy, touched_pages)
+        return Pulse(process.here(), memory.measure(), progressed, busy, touched_pages)
 
     async def drain(self) -> None:
         """Returns once every gateway has hung up."""
         while self._worker and self._worker.streams:
             await asyncio.sleep(0.05)
+        self._entry.note_use()

@@ -163,7 +163,9 @@ void finish(const float* partial, int head_size, const float* sink, float* out) 
 template <class T, int M>
 void attend_some(const HeadCache& cache, const Queries& queries, int from, float* scratch, float* partials) {
   const auto own = [&](int m) { return queries.position + (from + m) / queries.heads - queries.begin; };
-  const auto last_seen = [&](int m) { return least(own(m), queries.end - queries.begin - 1); };
+  const auto last_seen = [&](int m) {
+    return least(larger(own(m), queries.last_position - queries.begin), queries.end - queries.begin - 1);
+  };
   const auto first_seen = [&](int m) { return queries.window ? larger(0, own(m) + 1 - queries.window) : 0; };
   if (first_seen(0) > last_seen(M - 1)) return;
   const int32_t* pages = queries.pages + queries.begin / kPage;

@@ -24,6 +24,16 @@ void add(const float* a, const float* b, int n, float* out) {
   each(n, [&](auto at) QM_LAMBDA { at.store(out, at.load(a) + at.load(b)); });
 }
 
+// The normal distribution function, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
+QM_INLINE F normal_distribution(F x) {
+  const F t = 1.0f / fma(x < 0.0f ? -x : x, splat(0.3275911f * 0.70710678f), splat(1.0f));
+  F series = splat(1.061405429f);
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  QM_UNROLL for (float term : kTerms) series = fma(series, t, splat(term));
+  const F tail = 0.5f * t * series * exp(-0.5f * x * x);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
 void activate(const float* x, Activation activation, const float* factor, int n, float* out) {
   each(n, [&](auto at) QM_LAMBDA {
     F y = at.load(x);
@@ -31,6 +41,7 @@ void activate(const float* x, Activation activation, const float* factor, int n,
     if (activation == Activation::kSigmoid) y = 1.0f / (exp(-y) + 1.0f);
     // (1 + tanh u) / 2 is the logistic function of 2u
     if (activation == Activation::kGeluTanh) y /= exp(-1.59576912f * (y + 0.044715f * y * y * y)) + 1.0f;
+    if (activation == Activation::kGelu) y *= normal_distribution(y);
     if (activation == Activation::kReluSquared) y = y < 0.0f ? F{} : y * y;
     F other = factor ? at.load(factor) : splat(1.0f);
     if (activation == Activation::kClampedSwiglu) {  // a NaN passes each comparison

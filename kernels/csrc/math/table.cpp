@@ -2,6 +2,7 @@
 #include "math/attention.h"
 #include "math/float_product.h"
 #include "math/integer_product.h"
+#include "math/low_rank.h"
 #include "math/recurrent.h"
 #include "math/rounding.h"
 #include "math/rowwise.h"
@@ -23,6 +24,8 @@ extern const Kernels QM_TABLE(QM_ISA) = {
     .quantize = quantize,
     .multiply = multiply,
     .read_row = read_row,
+    .reduce = reduce,
+    .expand = expand,
     .round = round_panel,
     .norm = norm,
     .add = add,

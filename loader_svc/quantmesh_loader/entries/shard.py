@@ -55,6 +55,7 @@ def describe(checkpoint: Checkpoint, target: Target, *own_notices: str) -> Manif
         quantization=settings,
         notices=[*notices, *own_notices],
         layers=_layers(checkpoint),
+        interleaved_rope=checkpoint.family.interleaved_rope(checkpoint.config),
         version=checkpoint.calibration and f"+{checkpoint.calibration}",  # the files' digest goes before it
     )
 

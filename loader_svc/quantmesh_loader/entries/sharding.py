@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Split, Units
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.errors import invalid
+
+# After a matrix's name, on rank 0: the order of its inputs, if that was folded into their sources. Adapters need it.
+ORDER_SUFFIX = ".order"
 
 
 def split(checkpoint: Checkpoint, ranks: int) -> Sequence[Mapping[str, Tensor]]:
@@ -21,6 +25,8 @@ def split(checkpoint: Checkpoint, ranks: int) -> Sequence[Mapping[str, Tensor]]:
     for spec in checkpoint.tensor_specs:
         weight, bias = tensors[spec.name], tensors.get(spec.bias_name)
         way = _usable_split(spec, weight)
+        if order := tensors.get(spec.name + ORDER_SUFFIX):
+            shards[0][spec.name + ORDER_SUFFIX] = order
         for shard, part in zip(shards, _parts(weight, way, ranks), strict=True):
             shard[spec.name] = part
         if bias and isinstance(way, ByColumns):  # it joins the sum once
@@ -52,6 +58,10 @@ def _slice_columns(tensor: Tensor, start: int, stop: int) -> Tensor:
     return replace(tensor.map(lambda weight: weight.slice_columns(start, stop)), shape=(tensor.shape[0], stop - start))
 
 
+def _as_vector(order: Array) -> Tensor:
+    return Tensor("", order.shape, "F32", lambda rows: QuantWeight(order[rows, None].astype("float32")), 32)
+
+
 def _fold_permutations(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Puts the rows of an act-order matrix's sources in the order in which it reads them, so it needs no order."""
     tensors = dict(checkpoint.tensors)
@@ -61,6 +71,7 @@ def _fold_permutations(checkpoint: Checkpoint) -> dict[str, Tensor]:
         if (order := tensors[spec.name].sample().permutation) is None:
             continue
         tensors[spec.name] = tensors[spec.name].map(lambda weight: replace(weight, permutation=None))
+        tensors[spec.name + ORDER_SUFFIX] = _as_vector(order)
         for source in map(spec.sibling, spec.split.sources):
             for name in (source, f"{source}.bias"):
                 if name in tensors:

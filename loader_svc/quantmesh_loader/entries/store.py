@@ -1,12 +1,13 @@
 """The shard store, as the loader writes it. `quantmesh_protos.entry` is the readers' side.
 
-One process at a time holds the store's lock and changes it. An entry is built in KEY.partial and published by rename,
-so a partial folder that the lock's holder finds was left by a crash.
+An entry is built in KEY.partial, under that folder's own lock, and published by rename. So a partial folder that nobody
+has locked was left by a crash. The store's lock is held only to reserve room, publish and evict.
 """
 
 import contextlib
 import errno
 import fcntl
+import functools
 import json
 import os
 import re
@@ -16,13 +17,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from quantmesh_loader.progress import Report, following_writes
+from quantmesh_protos import memory
 from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal
-from quantmesh_protos.errors import NotFoundError, QuantmeshError
+from quantmesh_protos.errors import NotFoundError, QuantmeshError, StoreFullError
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 KEY_LENGTH = 32
-_OURS = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}(\.partial)?")  # nothing else in the folder is ever touched
+_OURS = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}(\.partial|\.evicted)?")  # nothing else in the folder is ever touched
 _SPARE_BYTES = 1 << 16
 
 
@@ -41,28 +45,56 @@ class Store:
             entry = Entry(self.path / key)
         except NotFoundError:
             return None
-        with contextlib.suppress(OSError):  # the store may be read-only
-            os.utime(entry.path)  # the time of its last use
+        entry.note_use()
         return entry
+
+    @functools.cached_property
+    def is_in_memory(self) -> bool:
+        mounts = [
+            each for each in psutil.disk_partitions(all=True) if self.path.resolve().is_relative_to(each.mountpoint)
+        ]
+        return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype == "tmpfs"
 
     @contextlib.contextmanager
     def locked(self, report: Report = lambda *_: None) -> Iterator[None]:
         """Holds the store's lock. While another load has it, that load's progress is reported as this one's."""
         with contextlib.ExitStack() as held:
             with self._explained():
-                descriptor = os.open(self.path, os.O_RDONLY)
-                held.callback(os.close, descriptor)
+                descriptor = _open_folder(self.path, held)
                 with following_writes(self.path, "*.partial/*", report):
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
                 for folder in self._folders():
-                    if folder.suffix:
+                    if folder.suffix and _is_abandoned(folder):
                         shutil.rmtree(folder)
             yield
+
+    @contextlib.contextmanager
+    def building(self, key: str, report: Report) -> Iterator[None]:
+        """Holds the right to build one entry. While another load has it, that load's progress counts as this one's."""
+        partial = self.path / f"{key}.partial"
+        with contextlib.ExitStack() as held:
+            while True:
+                with self.locked(report), self._explained():
+                    is_taken = partial.exists()
+                    partial.mkdir(mode=0o700, exist_ok=True)
+                    descriptor = _open_folder(partial, held)
+                    if not is_taken:
+                        fcntl.flock(descriptor, fcntl.LOCK_EX)
+                        break
+                with following_writes(partial, "*", report):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                held.close()
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):  # it was published
+                    if os.path.samestat(os.fstat(descriptor), partial.stat()):
+                        shutil.rmtree(partial)
 
     def publish(
         self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
     ) -> Entry:
-        """Reserve room, have `write` fill each rank's file, and open the entry. Call it inside `locked`.
+        """Reserve room, have `write` fill each rank's file, and open the entry. Call it inside `building`.
 
         The manifest is saved last, so `write` may add a little to it.
         """
@@ -73,33 +105,32 @@ class Store:
         self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
     ) -> Entry:
         final, partial = self.path / key, self.path / f"{key}.partial"
-        if final.exists():  # damaged, or it would have been opened
-            shutil.rmtree(final)
         small = {name: text.encode() for name, text in files.items()}
         needed = sum(map(len, small.values())) + sum(shard.size for shard in manifest.shards)
         needed += manifest.ByteSize() + _SPARE_BYTES
-        self._make_room(needed)
-        partial.mkdir(mode=0o700)
         try:
-            for name, content in small.items():
-                with _create(partial / name) as file:
-                    file.write(content)
-            for shard in manifest.shards:
-                with _create(partial / shard.file) as file:
-                    os.posix_fallocate(file.fileno(), 0, shard.size)
+            with self.locked():
+                if final.exists():  # damaged, or it would have been opened
+                    shutil.rmtree(final)
+                self._make_room(needed)
+                for name, content in small.items():
+                    with _create(partial / name) as file:
+                        file.write(content)
+                for shard in manifest.shards:
+                    with _create(partial / shard.file) as file:
+                        os.posix_fallocate(file.fileno(), 0, shard.size)
             for rank, shard in enumerate(manifest.shards):
                 with (partial / shard.file).open("r+b") as file:
                     write(file.fileno(), rank)
                     os.fsync(file.fileno())  # free on tmpfs; on a disk, a power cut must not publish zeros
             with _create(partial / MANIFEST_FILE) as file:
                 file.write(seal(manifest))
-            partial.rename(final)
-        except BaseException as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        except OSError as error:
+            if error.errno == errno.ENOSPC:
                 raise self._full(needed) from None
             raise
-        return Entry(final)
+        with self.locked():  # so that it is not evicted before it is open
+            return Entry(partial.rename(final))
 
     def describe(self) -> list[dict[str, Any]]:
         """The entries, the most recently used first."""
@@ -123,10 +154,12 @@ class Store:
                 total += _size(folder)
         return total
 
-    def prune(self) -> list[int]:
-        """Removes the unused entries, and gives their sizes."""
+    def prune(self, key: str | None = None) -> list[int]:
+        """Removes the unused entries, or only the one of that key, and gives their sizes."""
         with self.locked(), self._explained(), contextlib.ExitStack() as locks:
-            return [_evict(folder) for folder in self._entries() if _claim(folder, locks)]
+            return [
+                _evict(folder) for folder in self._entries() if key in (None, folder.name) and _claim(folder, locks)
+            ]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -157,6 +190,8 @@ class Store:
 
     def _free(self) -> int:
         free = shutil.disk_usage(self.path).free
+        if self.is_in_memory:
+            free = min(free, memory.measure().available)
         return min(free, self._max_bytes - self.used_bytes()) if self._max_bytes else free
 
     def _make_room(self, needed: int) -> None:
@@ -173,9 +208,9 @@ class Store:
             for folder in victims:
                 _evict(folder)
 
-    def _full(self, needed: int) -> QuantmeshError:
+    def _full(self, needed: int) -> StoreFullError:
         way_out = "raise --store-max-bytes, " if self._max_bytes else ""
-        return QuantmeshError(
+        return StoreFullError(
             f"the store {self.path} is too small: the model needs {needed:,} bytes, and {max(0, self._free()):,} are "
             f"free; {way_out}choose another folder with --store, or give a container more with --shm-size"
         )
@@ -183,6 +218,19 @@ class Store:
 
 def _create(path: Path) -> IO[bytes]:
     return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
+def _open_folder(path: Path, held: contextlib.ExitStack) -> int:
+    descriptor = os.open(path, os.O_RDONLY)
+    held.callback(os.close, descriptor)
+    return descriptor
+
+
+def _is_abandoned(folder: Path) -> bool:
+    with contextlib.suppress(BlockingIOError, FileNotFoundError), contextlib.ExitStack() as held:
+        fcntl.flock(_open_folder(folder, held), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return folder.exists()  # its builder may just have removed it
+    return False
 
 
 def _size(folder: Path) -> int:
@@ -202,5 +250,5 @@ def _claim(folder: Path, locks: contextlib.ExitStack) -> bool:
 
 def _evict(folder: Path) -> int:
     size = _size(folder)
-    shutil.rmtree(folder.rename(folder.with_suffix(".partial")))
+    shutil.rmtree(folder.rename(folder.with_suffix(".evicted")))
     return size

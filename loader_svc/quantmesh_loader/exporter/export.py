@@ -20,6 +20,8 @@ def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]
         raise InvalidArgumentError(f"{target} exists{'' if as_gguf else ' and is not an empty folder'}; name a new one")
     found = source.find_model(options.source, report)
     checkpoint = reading.read_model(found, options, report)
+    if checkpoint.spec.HasField("pooling"):
+        raise InvalidArgumentError(f"{found.name} does not generate text, and only such models can be exported")
     words = text.apply_overrides(text.read_text(found.path, found.trust_remote_code), options.text, report)
     write = write_gguf if as_gguf else write_folder
     return (*checkpoint.notices, *write(checkpoint, words, target, report))

@@ -15,7 +15,7 @@ from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf import model as hf_model
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
-from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.errors import CpuOnlyError, InvalidArgumentError, invalid
 from quantmesh_protos.options import WeightOptions
 
 _LOAD_TIME = ", ".join(quantize.METHODS)
@@ -42,6 +42,8 @@ def read_model(source: Source, load: LoadOptions, report: Report, statistics: st
         checkpoint = own_format.read_checkpoint(source, prediction_head)
     else:
         checkpoint = gguf_model.read_checkpoint(source, prediction_head)
+    if checkpoint.spec.HasField("pooling"):
+        _check_pooling(checkpoint, load)
     if wanted:
         own = [file for file in files if stored is None and file.values.get("quant_method", wanted) == wanted]
         checkpoint = quantize.quantize(
@@ -54,6 +56,18 @@ def read_model(source: Source, load: LoadOptions, report: Report, statistics: st
     origin = "--quantization" if options.quantization and wanted else "the checkpoint"
     method = Settings(origin, {"quant_method": wanted or stored})
     return replace(checkpoint, quantization=method.over(checkpoint.quantization))
+
+
+def _check_pooling(checkpoint: Checkpoint, load: LoadOptions) -> None:
+    """Refuses the options that only a model which generates text can have."""
+    if load.weights.is_auto or load.weights.calibration:
+        raise invalid("quantization", "auto and calibration need a model that generates text; use int8")
+    if load.target.engine == "vllm":
+        raise invalid("engine", "embedding models and cross-encoders need the native engine")
+    if load.target.ranks > 1 and checkpoint.spec.HasField("encoder"):
+        raise invalid("tensor_parallel_size", "an encoder has one rank; use --replicas")
+    if load.target.device == "cuda":
+        raise CpuOnlyError("embedding models and cross-encoders do not run on a GPU")
 
 
 def _load_time_method(source: Source, options: WeightOptions, stored: str | None, files: list[Settings]) -> str | None:

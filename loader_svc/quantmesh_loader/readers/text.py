@@ -11,7 +11,7 @@ from quantmesh_loader.sources import source
 from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import TextOptions
-from quantmesh_protos.v1.model_pb2 import TextSpec
+from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 
 # Programs that were written for these find a model's thoughts in the content. With vLLM, it served any architecture.
 _SERVED_BY_FIRST_RELEASE = "llama mistral mixtral qwen2 qwen3 qwen3_moe phi phi-msft phi3 gemma2 gemma3_text".split()
@@ -54,12 +54,14 @@ def apply_overrides(own: TextSpec, options: TextOptions, report: Report) -> Text
     return text
 
 
-def for_serving(own: TextSpec, options: LoadOptions, architecture: str, report: Report) -> TextSpec:
+def for_serving(own: TextSpec, options: LoadOptions, spec: ModelSpec, report: Report) -> TextSpec:
     """Applies the overrides, and settles how replies are parsed."""
     text = apply_overrides(own, options.text, report)
-    is_older = architecture in _SERVED_BY_FIRST_RELEASE or options.target.engine == "vllm"
+    is_older = spec.architecture in _SERVED_BY_FIRST_RELEASE or options.target.engine == "vllm"
     text.reasoning_parser = options.text.reasoning_parser or ("" if is_older else "auto")
     text.tool_call_parser = options.text.tool_call_parser
+    if spec.HasField("pooling"):
+        text.pooling.CopyFrom(spec.pooling)
     return text
 
 

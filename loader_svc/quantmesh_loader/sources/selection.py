@@ -38,6 +38,16 @@ def choose(
     raise NotFoundError(f"{model} has no {wanted} file")
 
 
+def choose_adapter(name: str, files: Sequence[str], tag: str | None) -> list[str]:
+    """An adapter's weight file, and then its config if it has one."""
+    weights = [file for file in ("adapter_model.safetensors", "adapter_model.bin") if file in files]
+    if weights and "adapter_config.json" in files and not tag:
+        return [weights[0], "adapter_config.json"]
+    if any(file.endswith(".gguf") for file in files):
+        return [_choose_gguf(name, files, tag)]
+    raise NotFoundError(f"{name} is no adapter: it needs adapter_config.json and adapter_model.safetensors, or a .gguf")
+
+
 def parts_of(model: str, file: str, files: Collection[str]) -> list[str]:
     """Every part of a split GGUF file, from the name of any one."""
     if not (split := _PART.fullmatch(file)):
@@ -66,8 +76,8 @@ def _refuse_adapter(model: str, files: Sequence[str]) -> None:
     """Refuses an adapter, which transformers would apply to the weights beside it."""
     if "adapter_config.json" in files:
         raise InvalidArgumentError(
-            f"{model} has an adapter, adapter_config.json, and adapters are not supported; merge it into the weights "
-            "with PEFT's merge_and_unload(), or to serve the weights without it, use a copy that lacks that file"
+            f"{model} has an adapter, adapter_config.json; give it in --lora-modules, with a base that lacks that "
+            "file, or merge it into the weights with PEFT's merge_and_unload()"
         )
 
 
@@ -81,11 +91,17 @@ def _indexed(model: str, files: Sequence[str], index: Settings) -> list[str]:
     return listed
 
 
-def _choose_gguf(model: str, files: Sequence[str], tag: str | None) -> str:
+def gguf_models(files: Sequence[str]) -> dict[str, str]:
+    """Gives the first file of each GGUF model, by its name without the part's number and the suffix."""
     stems: dict[str, str] = {}
     for file in sorted(files):
         if file.endswith(".gguf") and not re.search(r"(^|[/_.-])(mmproj|imatrix\.gguf)", file):
             stems.setdefault(split[1] if (split := _PART.fullmatch(file)) else file.removesuffix(".gguf"), file)
+    return stems
+
+
+def _choose_gguf(model: str, files: Sequence[str], tag: str | None) -> str:
+    stems = gguf_models(files)
     found = list(stems)
     if tag:
         # A whole name wins over an ending, and an ending over a part of a name. Q4_K is no part of Q4_K_M.

@@ -12,6 +12,8 @@ from quantmesh_protos.options import SourceOptions
 
 QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")
 MODELOPT_FILE = "hf_quant_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"  # of sentence-transformers
 # The templates that a request can reach, with their names. A later file wins.
 TEMPLATE_FILES = {
     "chat_template.jinja": "default",
@@ -20,6 +22,7 @@ TEMPLATE_FILES = {
 }
 _SMALL_FILES = (
     "config.json",
+    ADAPTER_CONFIG,
     "generation_config.json",
     *QUANTIZATION_FILES,
     MODELOPT_FILE,
@@ -32,6 +35,11 @@ _SMALL_FILES = (
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
+    "vocab.txt",
+    MODULES_FILE,
+    POOLING_FILE,
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
@@ -69,7 +77,7 @@ def small_files(names: list[str], code: bool) -> list[str]:
 
 
 def small_files_in(folder: Path, code: bool) -> list[Path]:
-    nested = [name for name in TEMPLATE_FILES if os.path.lexists(folder / name)]
+    nested = [name for name in (*TEMPLATE_FILES, POOLING_FILE) if os.path.lexists(folder / name)]
     return [folder / name for name in small_files(sorted({*os.listdir(folder), *nested}), code)]
 
 
@@ -100,6 +108,24 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
     weights = tuple(folder / file for file in files if not file.endswith(".json"))
     path = weights[0] if files[0].endswith(".gguf") else folder
     return Source(path, weights, scratch is not None, commit, name, options.trust_remote_code)
+
+
+def find_adapter(name: str, revision: str | None, report: Report) -> Source:
+    """Finds the files of a PEFT adapter or a GGUF one, and downloads them if need be."""
+    commit = ""
+    if (folder := _local_path(name, None)) is None:
+        from quantmesh_loader.sources import hub
+
+        repo, tag = _hub_id(name)
+        remote = hub.Repository(repo, revision, report)
+        files, commit = selection.choose_adapter(name, remote.files, tag), remote.commit
+        folder = remote.download(files)
+    elif folder.is_dir():
+        files = selection.choose_adapter(name, sorted(os.listdir(folder)), None)
+    else:
+        folder, files = folder.parent, [folder.name]
+    weights = folder / files[0]
+    return Source(folder if ADAPTER_CONFIG in files else weights, (weights,), commit=commit, name=name)
 
 
 def find_text_files(name: str, report: Report, code: bool) -> Path:

@@ -82,13 +82,13 @@ class Family:
     unused_tensors: Callable[[Settings], str] = lambda _: ""
     exports: bool = True  # `quantmesh export` can write it in the layout of transformers
     converts_for_vllm: bool = False  # otherwise vLLM reads its checkpoints itself
+    is_encoder: bool = False
 
     def make_spec(self, config: Settings) -> ModelSpec:
         """Reads a config, which is in the words of config.json even if it came from GGUF."""
-        if config.values.get("use_bidirectional_attention") not in (None, False, "vision") or not config.get(
-            "is_causal", bool, True
-        ):
-            raise config.error("this is an encoder with bidirectional attention, which cannot generate text")
+        is_two_way = config.values.get("use_bidirectional_attention") not in (None, False, "vision")
+        if (is_two_way or not config.get("is_causal", bool, True)) and not self.is_encoder:
+            raise config.error("this is an encoder with bidirectional attention, which only BERT's families support")
         spec = self.describe(config.over(self.defaults))
         spec.architecture = self.model_type
         return spec

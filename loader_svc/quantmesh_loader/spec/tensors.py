@@ -14,6 +14,9 @@ def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
     head = head_spec(model)
     rounding = head.rounding if model.tied_embedding else Rounding.USUAL
     yield replace(head, role="embedding", kind="embedding", rounding=rounding)
+    if model.HasField("encoder"):
+        yield from _encoder(model)
+        return
     if model.HasField("layer_inputs"):
         width = len(model.layers) * model.layer_inputs.size
         yield TensorSpec("layer_embedding", "embedding", (model.vocab_size, width), head.split)
@@ -29,6 +32,18 @@ def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
 def head_spec(model: ModelSpec) -> TensorSpec:
     shape = (model.vocab_size, model.hidden_size)
     return TensorSpec("head", "head", shape, ByRows(Units(model.vocab_size)), Rounding.FINER)
+
+
+def _encoder(model: ModelSpec) -> Iterator[TensorSpec]:
+    hidden = model.hidden_size
+    for role in ("positions", "token_types"):
+        yield TensorSpec(role, "plain", (getattr(model.encoder, role), hidden), Copied(), Rounding.NEVER)
+    yield norm_spec("embedding_norm", hidden)
+    for index, layer in enumerate(model.layers):
+        yield from (replace(each, layer=index) for each in _layer(model, layer) if each.role != "mixer_norm")
+    if model.pooling.scores:
+        yield TensorSpec("pooler", "linear", (hidden, hidden), Copied(), Rounding.ONLY_BY_RULE)
+        yield TensorSpec("scorer", "linear", (1, hidden), Copied(), Rounding.ONLY_BY_RULE)
 
 
 def _layer(model: ModelSpec, layer: ModelSpec.Layer) -> Iterator[TensorSpec]:

@@ -24,35 +24,47 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fquantmesh_protos/v1/admin.proto\x12\x0cquantmesh.v1\" \n\rDeployRequest\x12\x0f\n\x07options\x18\x01 \x01(\t\"U\n\x0b\x44\x65ployEvent\x12\x0e\n\x06notice\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x12\n\ndone_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\"v\n\x0cScaleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08replicas\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x1e\n\x11placement_timeout\x18\x03 \x01(\x01H\x01\x88\x01\x01\x42\x0b\n\t_replicasB\x14\n\x12_placement_timeout\"\x0f\n\rScaleResponse\"\x1f\n\x0fUndeployRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x12\n\x10UndeployResponse\"\x0f\n\rStatusRequest\"$\n\x07Process\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x0c\n\x04node\x18\x02 \x01(\t\"\x94\x01\n\rReplicaStatus\x12\r\n\x05state\x18\x01 \x01(\t\x12$\n\x05ranks\x18\x02 \x03(\x0b\x32\x15.quantmesh.v1.Process\x12\x10\n\x08restarts\x18\x03 \x01(\x05\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x1a\n\x12last_restart_cause\x18\x06 \x01(\t\"Y\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12-\n\x08replicas\x18\x03 \x03(\x0b\x32\x1b.quantmesh.v1.ReplicaStatus\"\xaa\x01\n\x0eStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.quantmesh.v1.ModelStatus\x12)\n\ncontroller\x18\x02 \x01(\x0b\x32\x15.quantmesh.v1.Process\x12\x1a\n\x12\x63ontroller_address\x18\x03 \x01(\t\x12&\n\x07loaders\x18\x04 \x03(\x0b\x32\x15.quantmesh.v1.Process2\x9d\x02\n\x05\x41\x64min\x12\x42\n\x06\x44\x65ploy\x12\x1b.quantmesh.v1.DeployRequest\x1a\x19.quantmesh.v1.DeployEvent0\x01\x12@\n\x05Scale\x12\x1a.quantmesh.v1.ScaleRequest\x1a\x1b.quantmesh.v1.ScaleResponse\x12I\n\x08Undeploy\x12\x1d.quantmesh.v1.UndeployRequest\x1a\x1e.quantmesh.v1.UndeployResponse\x12\x43\n\x06Status\x12\x1b.quantmesh.v1.StatusRequest\x1a\x1c.quantmesh.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fquantmesh_protos/v1/admin.proto\x12\x0cquantmesh.v1\" \n\rDeployRequest\x12\x0f\n\x07options\x18\x01 \x01(\t\"U\n\x0b\x44\x65ployEvent\x12\x0e\n\x06notice\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x12\n\ndone_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\"\xfa\x01\n\x0cScaleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08replicas\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x1e\n\x11placement_timeout\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0cmin_replicas\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x19\n\x0cmax_replicas\x18\x05 \x01(\x05H\x03\x88\x01\x01\x12\x19\n\x0cidle_timeout\x18\x06 \x01(\x01H\x04\x88\x01\x01\x42\x0b\n\t_replicasB\x14\n\x12_placement_timeoutB\x0f\n\r_min_replicasB\x0f\n\r_max_replicasB\x0f\n\r_idle_timeout\"\x0f\n\rScaleResponse\"\x1f\n\x0fUndeployRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x12\n\x10UndeployResponse\"?\n\x12LoadAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"!\n\x13LoadAdapterResponse\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\x0f\n\rStatusRequest\"$\n\x07Process\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x0c\n\x04node\x18\x02 \x01(\t\"\xa6\x01\n\rReplicaStatus\x12\r\n\x05state\x18\x01 \x01(\t\x12$\n\x05ranks\x18\x02 \x03(\x0b\x32\x15.quantmesh.v1.Process\x12\x10\n\x08restarts\x18\x03 \x01(\x05\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x1a\n\x12last_restart_cause\x18\x06 \x01(\t\x12\x10\n\x08progress\x18\x07 \x01(\t\"\xe6\x01\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12-\n\x08replicas\x18\x03 \x03(\x0b\x32\x1b.quantmesh.v1.ReplicaStatus\x12\x0e\n\x06\x61sleep\x18\x04 \x01(\x08\x12\x0f\n\x07options\x18\x05 \x01(\t\x12\x39\n\x08\x61\x64\x61pters\x18\x06 \x03(\x0b\x32\'.quantmesh.v1.ModelStatus.AdaptersEntry\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xaa\x01\n\x0eStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.quantmesh.v1.ModelStatus\x12)\n\ncontroller\x18\x02 \x01(\x0b\x32\x15.quantmesh.v1.Process\x12\x1a\n\x12\x63ontroller_address\x18\x03 \x01(\t\x12&\n\x07loaders\x18\x04 \x03(\x0b\x32\x15.quantmesh.v1.Process2\xcb\x03\n\x05\x41\x64min\x12\x42\n\x06\x44\x65ploy\x12\x1b.quantmesh.v1.DeployRequest\x1a\x19.quantmesh.v1.DeployEvent0\x01\x12@\n\x05Scale\x12\x1a.quantmesh.v1.ScaleRequest\x1a\x1b.quantmesh.v1.ScaleResponse\x12I\n\x08Undeploy\x12\x1d.quantmesh.v1.UndeployRequest\x1a\x1e.quantmesh.v1.UndeployResponse\x12\x43\n\x06Status\x12\x1b.quantmesh.v1.StatusRequest\x1a\x1c.quantmesh.v1.StatusResponse\x12R\n\x0bLoadAdapter\x12 .quantmesh.v1.LoadAdapterRequest\x1a!.quantmesh.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".quantmesh.v1.UnloadAdapterRequest\x1a#.quantmesh.v1.UnloadAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'quantmesh_protos.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._loaded_options = None
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_options = b'8\001'
   _globals['_DEPLOYREQUEST']._serialized_start=49
   _globals['_DEPLOYREQUEST']._serialized_end=81
   _globals['_DEPLOYEVENT']._serialized_start=83
   _globals['_DEPLOYEVENT']._serialized_end=168
-  _globals['_SCALEREQUEST']._serialized_start=170
-  _globals['_SCALEREQUEST']._serialized_end=288
-  _globals['_SCALERESPONSE']._serialized_start=290
-  _globals['_SCALERESPONSE']._serialized_end=305
-  _globals['_UNDEPLOYREQUEST']._serialized_start=307
-  _globals['_UNDEPLOYREQUEST']._serialized_end=338
-  _globals['_UNDEPLOYRESPONSE']._serialized_start=340
-  _globals['_UNDEPLOYRESPONSE']._serialized_end=358
-  _globals['_STATUSREQUEST']._serialized_start=360
-  _globals['_STATUSREQUEST']._serialized_end=375
-  _globals['_PROCESS']._serialized_start=377
-  _globals['_PROCESS']._serialized_end=413
-  _globals['_REPLICASTATUS']._serialized_start=416
-  _globals['_REPLICASTATUS']._serialized_end=564
-  _globals['_MODELSTATUS']._serialized_start=566
-  _globals['_MODELSTATUS']._serialized_end=655
-  _globals['_STATUSRESPONSE']._serialized_start=658
-  _globals['_STATUSRESPONSE']._serialized_end=828
-  _globals['_ADMIN']._serialized_start=831
-  _globals['_ADMIN']._serialized_end=1116
+  _globals['_SCALEREQUEST']._serialized_start=171
+  _globals['_SCALEREQUEST']._serialized_end=421
+  _globals['_SCALERESPONSE']._serialized_start=423
+  _globals['_SCALERESPONSE']._serialized_end=438
+  _globals['_UNDEPLOYREQUEST']._serialized_start=440
+  _globals['_UNDEPLOYREQUEST']._serialized_end=471
+  _globals['_UNDEPLOYRESPONSE']._serialized_start=473
+  _globals['_UNDEPLOYRESPONSE']._serialized_end=491
+  _globals['_LOADADAPTERREQUEST']._serialized_start=493
+  _globals['_LOADADAPTERREQUEST']._serialized_end=556
+  _globals['_LOADADAPTERRESPONSE']._serialized_start=558
+  _globals['_LOADADAPTERRESPONSE']._serialized_end=591
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=593
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=629
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=631
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=654
+  _globals['_STATUSREQUEST']._serialized_start=656
+  _globals['_STATUSREQUEST']._serialized_end=671
+  _globals['_PROCESS']._serialized_start=673
+  _globals['_PROCESS']._serialized_end=709
+  _globals['_REPLICASTATUS']._serialized_start=712
+  _globals['_REPLICASTATUS']._serialized_end=878
+  _globals['_MODELSTATUS']._serialized_start=881
+  _globals['_MODELSTATUS']._serialized_end=1111
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_start=1064
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_end=1111
+  _globals['_STATUSRESPONSE']._serialized_start=1114
+  _globals['_STATUSRESPONSE']._serialized_end=1284
+  _globals['_ADMIN']._serialized_start=1287
+  _globals['_ADMIN']._serialized_end=1746
 # @@protoc_insertion_point(module_scope)

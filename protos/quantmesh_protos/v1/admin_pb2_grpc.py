@@ -54,6 +54,16 @@ class AdminStub:
                 request_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/quantmesh.v1.Admin/LoadAdapter',
+                request_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/quantmesh.v1.Admin/UnloadAdapter',
+                request_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -87,6 +97,20 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Ends once requests can name the adapter. Over an existing name, the old adapter's requests finish with it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Ends once the adapter's requests have finished.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +133,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -219,6 +253,60 @@ class Admin:
             '/quantmesh.v1.Admin/Status',
             quantmesh__protos_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
             quantmesh__protos_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantmesh.v1.Admin/LoadAdapter',
+            quantmesh__protos_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            quantmesh__protos_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantmesh.v1.Admin/UnloadAdapter',
+            quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

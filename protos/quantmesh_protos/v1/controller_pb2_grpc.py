@@ -51,6 +51,11 @@ class ControllerStub:
                 request_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.Stats.FromString,
                 _registered_method=True)
+        self.ReportDemand = channel.stream_unary(
+                '/quantmesh.v1.Controller/ReportDemand',
+                request_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.Demand.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.ReportDemandResponse.FromString,
+                _registered_method=True)
 
 
 class ControllerServicer:
@@ -76,6 +81,13 @@ class ControllerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportDemand(self, request_iterator, context):
+        """Each message replaces the one before. When the stream ends, its gateway's demand is gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +105,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.GetStatsRequest.FromString,
                     response_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.Stats.SerializeToString,
+            ),
+            'ReportDemand': grpc.stream_unary_rpc_method_handler(
+                    servicer.ReportDemand,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_controller__pb2.Demand.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_controller__pb2.ReportDemandResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -177,6 +194,33 @@ class Controller:
             '/quantmesh.v1.Controller/GetStats',
             quantmesh__protos_dot_v1_dot_controller__pb2.GetStatsRequest.SerializeToString,
             quantmesh__protos_dot_v1_dot_controller__pb2.Stats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportDemand(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/quantmesh.v1.Controller/ReportDemand',
+            quantmesh__protos_dot_v1_dot_controller__pb2.Demand.SerializeToString,
+            quantmesh__protos_dot_v1_dot_controller__pb2.ReportDemandResponse.FromString,
             options,
             channel_credentials,
             insecure,

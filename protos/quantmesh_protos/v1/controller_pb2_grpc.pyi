@@ -38,6 +38,8 @@ class ControllerStub:
     """Sends the whole table at once, and again after every change."""
     GetText: _grpc.UnaryUnaryMultiCallable[_controller_pb2.GetTextRequest, _model_pb2.TextSpec]
     GetStats: _grpc.UnaryUnaryMultiCallable[_controller_pb2.GetStatsRequest, _controller_pb2.Stats]
+    ReportDemand: _grpc.StreamUnaryMultiCallable[_controller_pb2.Demand, _controller_pb2.ReportDemandResponse]
+    """Each message replaces the one before. When the stream ends, its gateway's demand is gone."""
 
 @_typing.type_check_only
 class ControllerAsyncStub(ControllerStub):
@@ -48,6 +50,8 @@ class ControllerAsyncStub(ControllerStub):
     """Sends the whole table at once, and again after every change."""
     GetText: _aio.UnaryUnaryMultiCallable[_controller_pb2.GetTextRequest, _model_pb2.TextSpec]  # type: ignore[assignment]
     GetStats: _aio.UnaryUnaryMultiCallable[_controller_pb2.GetStatsRequest, _controller_pb2.Stats]  # type: ignore[assignment]
+    ReportDemand: _aio.StreamUnaryMultiCallable[_controller_pb2.Demand, _controller_pb2.ReportDemandResponse]  # type: ignore[assignment]
+    """Each message replaces the one before. When the stream ends, its gateway's demand is gone."""
 
 class ControllerServicer(metaclass=_abc_1.ABCMeta):
     """Knows which models are wanted, and where they run."""
@@ -73,5 +77,13 @@ class ControllerServicer(metaclass=_abc_1.ABCMeta):
         request: _controller_pb2.GetStatsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_controller_pb2.Stats, _abc.Awaitable[_controller_pb2.Stats]]: ...
+
+    @_abc_1.abstractmethod
+    def ReportDemand(
+        self,
+        request_iterator: _MaybeAsyncIterator[_controller_pb2.Demand],
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.ReportDemandResponse, _abc.Awaitable[_controller_pb2.ReportDemandResponse]]:
+        """Each message replaces the one before. When the stream ends, its gateway's demand is gone."""
 
 def add_ControllerServicer_to_server(servicer: ControllerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

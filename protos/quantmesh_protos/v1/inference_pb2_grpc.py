@@ -59,6 +59,16 @@ class InferenceStub:
                 request_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/quantmesh.v1.Inference/Embed',
+                request_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/quantmesh.v1.Inference/Rerank',
+                request_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -96,6 +106,20 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Gives a vector for each input. It needs an embedding model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by how well they answer a query. It needs a cross-encoder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -123,6 +147,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
                     response_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -260,6 +294,60 @@ class Inference:
             '/quantmesh.v1.Inference/ListModels',
             quantmesh__protos_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
             quantmesh__protos_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantmesh.v1.Inference/Embed',
+            quantmesh__protos_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            quantmesh__protos_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantmesh.v1.Inference/Rerank',
+            quantmesh__protos_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            quantmesh__protos_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,26 +26,87 @@ class LoadRequest(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     MODEL_ROOT_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     options: _builtins.str
     """`ModelOptions`, as JSON."""
     model_root: _builtins.str
     """Unless it is empty, no local file outside this folder is read."""
     version: _builtins.str
     """An earlier `Loaded.version`. Unless it is empty, a checkpoint that differs or is gone is a FAILED_PRECONDITION."""
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterSource]: ...
     def __init__(
         self,
         *,
         options: _builtins.str = ...,
         model_root: _builtins.str = ...,
         version: _builtins.str = ...,
+        adapters: _abc.Iterable[Global___AdapterSource] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_root", b"model_root", "options", b"options", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_root", b"model_root", "options", b"options", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LoadRequest: _TypeAlias = LoadRequest  # noqa: Y015
+
+@_typing.final
+class AdapterSource(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    MODEL_ROOT_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """A PEFT folder, a GGUF file or a Hub id."""
+    version: _builtins.str
+    """From an earlier `LoadedAdapter`, or empty. They count as the model's do."""
+    revision: _builtins.str
+    model_root: _builtins.str
+    """As the request's, which bounds only the model's files."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        version: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        model_root: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_root", b"model_root", "path", b"path", "revision", b"revision", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterSource: _TypeAlias = AdapterSource  # noqa: Y015
+
+@_typing.final
+class LoadedAdapter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """The folder of its entry, which is held as the model's is."""
+    version: _builtins.str
+    revision: _builtins.str
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        version: _builtins.str = ...,
+        revision: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "revision", b"revision", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadedAdapter: _TypeAlias = LoadedAdapter  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
@@ -87,6 +148,7 @@ class Loaded(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     DRAFT_PATH_FIELD_NUMBER: _builtins.int
     QUANT_KWARGS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The entry's folder."""
     reused: _builtins.bool
@@ -111,6 +173,10 @@ class Loaded(_message.Message):
 
     @_builtins.property
     def weights(self) -> _model_pb2.WeightSummary: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadedAdapter]:
+        """In the order of the request."""
+
     def __init__(
         self,
         *,
@@ -124,10 +190,11 @@ class Loaded(_message.Message):
         weights: _model_pb2.WeightSummary | None = ...,
         draft_path: _builtins.str = ...,
         quant_kwargs: _builtins.str = ...,
+        adapters: _abc.Iterable[Global___LoadedAdapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_path", b"draft_path", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "quant_kwargs", b"quant_kwargs", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "draft_path", b"draft_path", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "quant_kwargs", b"quant_kwargs", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

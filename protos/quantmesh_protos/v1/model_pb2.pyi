@@ -322,6 +322,7 @@ class ModelSpec(_message.Message):
             RELU_SQUARED: ModelSpec.Mlp._Activation.ValueType  # 2
             CLAMPED_SWIGLU: ModelSpec.Mlp._Activation.ValueType  # 3
             """gpt-oss's."""
+            GELU: ModelSpec.Mlp._Activation.ValueType  # 4
 
         class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
         SILU: ModelSpec.Mlp.Activation.ValueType  # 0
@@ -329,6 +330,7 @@ class ModelSpec(_message.Message):
         RELU_SQUARED: ModelSpec.Mlp.Activation.ValueType  # 2
         CLAMPED_SWIGLU: ModelSpec.Mlp.Activation.ValueType  # 3
         """gpt-oss's."""
+        GELU: ModelSpec.Mlp.Activation.ValueType  # 4
 
         SIZE_FIELD_NUMBER: _builtins.int
         ACTIVATION_FIELD_NUMBER: _builtins.int
@@ -592,6 +594,92 @@ class ModelSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Encoder(_message.Message):
+        """Makes the model BERT's kind of encoder. A token's input is "embedding_norm" of the sum of its embedding, its row of
+        "positions" and its row of "token_types". Attention sees both ways, each layer's post norms apply to the residual
+        after the update, and there are no other norms.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        FIRST_POSITION_FIELD_NUMBER: _builtins.int
+        POSITIONS_FIELD_NUMBER: _builtins.int
+        TOKEN_TYPES_FIELD_NUMBER: _builtins.int
+        first_position: _builtins.int
+        """The row of "positions" that a sequence begins at."""
+        positions: _builtins.int
+        """The rows of those two tables."""
+        token_types: _builtins.int
+        def __init__(
+            self,
+            *,
+            first_position: _builtins.int = ...,
+            positions: _builtins.int = ...,
+            token_types: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["first_position", b"first_position", "positions", b"positions", "token_types", b"token_types"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Pooling(_message.Message):
+        """The model gives one vector for a sequence, and has no head."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        class _Kind:
+            ValueType = _typing.NewType("ValueType", _builtins.int)
+            V: _TypeAlias = ValueType  # noqa: Y015
+
+        class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[ModelSpec.Pooling._Kind.ValueType], _builtins.type):
+            DESCRIPTOR: _descriptor.EnumDescriptor
+            MEAN: ModelSpec.Pooling._Kind.ValueType  # 0
+            FIRST: ModelSpec.Pooling._Kind.ValueType  # 1
+            LAST: ModelSpec.Pooling._Kind.ValueType  # 2
+
+        class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+        MEAN: ModelSpec.Pooling.Kind.ValueType  # 0
+        FIRST: ModelSpec.Pooling.Kind.ValueType  # 1
+        LAST: ModelSpec.Pooling.Kind.ValueType  # 2
+
+        KIND_FIELD_NUMBER: _builtins.int
+        DIMENSIONS_FIELD_NUMBER: _builtins.int
+        NORMALIZE_FIELD_NUMBER: _builtins.int
+        SCORES_FIELD_NUMBER: _builtins.int
+        SIGMOID_FIELD_NUMBER: _builtins.int
+        PROMPT_FIELD_NUMBER: _builtins.int
+        LOWERCASE_FIELD_NUMBER: _builtins.int
+        kind: Global___ModelSpec.Pooling.Kind.ValueType
+        dimensions: _builtins.int
+        """The vector is cut to this many values, and then may be scaled to a length of one."""
+        normalize: _builtins.bool
+        scores: _builtins.bool
+        """It is a cross-encoder: the vector is "scorer" of the tanh of "pooler", which is the score of a pair of texts."""
+        sigmoid: _builtins.bool
+        """That score passes a sigmoid."""
+        prompt: _builtins.str
+        """Goes before every text."""
+        lowercase: _builtins.bool
+        def __init__(
+            self,
+            *,
+            kind: Global___ModelSpec.Pooling.Kind.ValueType = ...,
+            dimensions: _builtins.int = ...,
+            normalize: _builtins.bool = ...,
+            scores: _builtins.bool = ...,
+            sigmoid: _builtins.bool = ...,
+            prompt: _builtins.str = ...,
+            lowercase: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions", "kind", b"kind", "lowercase", b"lowercase", "normalize", b"normalize", "prompt", b"prompt", "scores", b"scores", "sigmoid", b"sigmoid"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
@@ -605,8 +693,10 @@ class ModelSpec(_message.Message):
     LOGIT_SCALE_FIELD_NUMBER: _builtins.int
     EMBEDDING_NORM_FIELD_NUMBER: _builtins.int
     LAYER_INPUTS_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
-    """For messages only; nothing branches on it."""
+    """Its family's model type. No worker branches on it."""
     vocab_size: _builtins.int
     hidden_size: _builtins.int
     max_positions: _builtins.int
@@ -624,10 +714,14 @@ class ModelSpec(_message.Message):
     def final_norm(self) -> Global___ModelSpec.Norm: ...
     @_builtins.property
     def embedding_norm(self) -> Global___ModelSpec.Norm:
-        """It is weightless."""
+        """It is weightless, except in an encoder."""
 
     @_builtins.property
     def layer_inputs(self) -> Global___ModelSpec.LayerInputs: ...
+    @_builtins.property
+    def encoder(self) -> Global___ModelSpec.Encoder: ...
+    @_builtins.property
+    def pooling(self) -> Global___ModelSpec.Pooling: ...
     def __init__(
         self,
         *,
@@ -644,10 +738,12 @@ class ModelSpec(_message.Message):
         logit_scale: _builtins.float | None = ...,
         embedding_norm: Global___ModelSpec.Norm | None = ...,
         layer_inputs: Global___ModelSpec.LayerInputs | None = ...,
+        encoder: Global___ModelSpec.Encoder | None = ...,
+        pooling: Global___ModelSpec.Pooling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "embedding_norm", b"embedding_norm", "final_norm", b"final_norm", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "embedding_norm", b"embedding_norm", "encoder", b"encoder", "final_norm", b"final_norm", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale", "pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "final_norm", b"final_norm", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "encoder", b"encoder", "final_norm", b"final_norm", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "pooling", b"pooling", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logit_scale: _TypeAlias = _typing.Literal["logit_scale"]  # noqa: Y015
     _WhichOneofArgType__logit_scale: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale"]  # noqa: Y015
@@ -692,6 +788,7 @@ class TextSpec(_message.Message):
     SUPPRESSED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     REASONING_PARSER_FIELD_NUMBER: _builtins.int
     TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     tokenizer_json: _builtins.str
     """A serialized `tokenizers.Tokenizer`. Its post-processor adds BOS where the checkpoint asks for that."""
     tokenizer_problem: _builtins.str
@@ -722,6 +819,10 @@ class TextSpec(_message.Message):
     def suppressed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The checkpoint asks that these are never sampled."""
 
+    @_builtins.property
+    def pooling(self) -> Global___ModelSpec.Pooling:
+        """The model's, if it does not generate text."""
+
     def __init__(
         self,
         *,
@@ -736,10 +837,11 @@ class TextSpec(_message.Message):
         suppressed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         reasoning_parser: _builtins.str = ...,
         tool_call_parser: _builtins.str = ...,
+        pooling: Global___ModelSpec.Pooling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling_defaults", b"sampling_defaults"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "parse_special_tokens", b"parse_special_tokens", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_call_parser", b"tool_call_parser", "tool_template", b"tool_template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "parse_special_tokens", b"parse_special_tokens", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_call_parser", b"tool_call_parser", "tool_template", b"tool_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -947,6 +1049,7 @@ class Manifest(_message.Message):
     PASSED_THROUGH_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    INTERLEAVED_ROPE_FIELD_NUMBER: _builtins.int
     layout_version: _builtins.int
     source: _builtins.str
     """The model as the user named it."""
@@ -961,6 +1064,8 @@ class Manifest(_message.Message):
     An entry for vLLM holds the tokenizer of the `tokenizer` option, so there that counts too.
     If calibration gathered statistics, "+" and their digest follow.
     """
+    interleaved_rope: _builtins.bool
+    """The model's safetensors, and so PEFT's adapters for it, have RoPE's pairs in rows (2i, 2i + 1)."""
     @_builtins.property
     def spec(self) -> Global___ModelSpec: ...
     @_builtins.property
@@ -991,10 +1096,11 @@ class Manifest(_message.Message):
         passed_through: _builtins.bool = ...,
         version: _builtins.str = ...,
         layers: _abc.Iterable[Global___WeightSummary.Layer] | None = ...,
+        interleaved_rope: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "interleaved_rope", b"interleaved_rope", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,8 @@ class Group(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    SECOND_STARTS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Unique within the stream."""
     grammar: _builtins.str
@@ -40,6 +42,8 @@ class Group(_message.Message):
     """The context that the gateway admitted it under. Zero: the worker's own."""
     cache_salt: _builtins.str
     """Only requests with the same salt share cached prefixes."""
+    adapter: _builtins.str
+    """The id of an adapter that the worker has, or empty."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]: ...
     @_builtins.property
@@ -49,6 +53,10 @@ class Group(_message.Message):
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Any of these is an output's last token."""
+
+    @_builtins.property
+    def second_starts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a cross-encoder, of each prompt: where its tokens of the second type begin, or its length."""
 
     def __init__(
         self,
@@ -60,10 +68,12 @@ class Group(_message.Message):
         grammar: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
+        adapter: _builtins.str = ...,
+        second_starts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "max_model_len", b"max_model_len", "prompts", b"prompts", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "max_model_len", b"max_model_len", "prompts", b"prompts", "sampling", b"sampling", "second_starts", b"second_starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -71,7 +81,7 @@ Global___Group: _TypeAlias = Group  # noqa: Y015
 
 @_typing.final
 class Submit(_message.Message):
-    """One output, which the engine calls a request."""
+    """One output, which the engine calls a request. A model that pools has one for all of a group's prompts."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -215,6 +225,7 @@ class Output(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     token_id: _builtins.int
     finish_reason: _builtins.str
@@ -224,6 +235,8 @@ class Output(_message.Message):
     alone: _builtins.bool
     """With `running`: the steps from now on are its own, until the next such output or its first token."""
     cached_tokens: _builtins.int
+    vectors: _builtins.bytes
+    """From a model that pools, in place of a token: float32 [prompt, width]."""
     @_builtins.property
     def failure(self) -> Global___Failure:
         """Ends the request; there is no token."""
@@ -246,10 +259,11 @@ class Output(_message.Message):
         logprobs: _inference_pb2.TokenLogprobs | None = ...,
         prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
         cached_tokens: _builtins.int = ...,
+        vectors: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "cached_tokens", b"cached_tokens", "failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "running", b"running", "token_id", b"token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "cached_tokens", b"cached_tokens", "failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "running", b"running", "token_id", b"token_id", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

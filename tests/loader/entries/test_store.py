@@ -180,3 +180,10 @@ open_engine(ensure_entry(options, Store({str(tmp_path)!r}), print)[0], options).
 print(sorted({{"torch", "transformers", "gguf", "compressed_tensors", "ray"}} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_one_entry_is_built_while_another_is(llama, tmp_path):
+    with Store(str(tmp_path)).building("a" * 32, lambda *_: None):
+        loading.entry(llama, tmp_path).close()
+        assert sorted(path.suffix for path in tmp_path.iterdir()) == ["", ".partial"]
+    assert [path.suffix for path in tmp_path.iterdir()] == [""]

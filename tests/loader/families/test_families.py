@@ -251,7 +251,9 @@ def test_an_unknown_architecture_is_refused_in_one_line_that_names_the_other_eng
 
 
 def test_every_family_has_a_test_entry():
-    assert FAMILIES.keys() == all_families().keys() - {"phi-msft"}  # transformers has no class for it
+    assert FAMILIES.keys() == {name for name, each in all_families().items() if not each.is_encoder} - {
+        "phi-msft"
+    }  # no class
 
 
 def test_a_nan_in_the_router_is_not_lost(tmp_path):

@@ -58,7 +58,7 @@ REFUSED = {
     "dry_multiplier": Refusal(_PENALIZE, (0,)),
     "dynatemp_range": Refusal(_CUT_OFF, (0,)),
     "grammar_lazy": Refusal("a constraint holds from the first token, and tools need no trigger", (False,)),
-    "lora": Refusal("merge the adapter into the model", ([],)),
+    "lora": Refusal("give the name of an adapter as the model", ([],)),
     "min_keep": Refusal(_CUT_OFF, (0, 1)),
     "mirostat": Refusal(_CUT_OFF, (0,)),
     "n_indent": Refusal(_LIMIT, (0,)),

@@ -32,13 +32,14 @@ function describe(model, now) {
   const earlier = before?.models.find(({ name }) => name === model.name);
   const rate = (key) => (earlier ? (Math.max(0, model[key] - earlier[key]) / (now - before.time)).toFixed(1) : "…");
   const figures = {
-    "Replicas ready": `${model.replicas.length} of ${model.wanted}`,
+    "Replicas ready": model.asleep ? "asleep" : `${model.replicas.length} of ${model.wanted}`,
     Weights: size(model.weights.bytes),
     Context: model.context.toLocaleString(),
     "Output tokens/s": rate("generation_tokens"),
     "Prompt tokens/s": rate("prompt_tokens"),
     "From the prefix cache": percent(model.prefix_cache_hits, model.prompt_tokens),
     Restarts: model.restarts,
+    Wakes: model.wakes,
   };
   const listed = Object.entries(figures).map(([name, value]) =>
     element("div", {}, element("dt", {}, name), element("dd", {}, String(value))),
@@ -58,6 +59,7 @@ function describe(model, now) {
     element("h2", {}, model.name),
     model.problem && element("p", { className: "problem" }, model.problem),
     element("dl", {}, ...listed),
+    element("p", {}, model.adapters.length ? `Adapters: ${model.adapters.join(", ")}` : ""),
     table(["Replica", "Running", "Waiting", "KV cache", "Preemptions"], replicas),
     element("h3", {}, "Quantization"),
     layers.length ? layerTable(layers) : element("p", {}, "This model's engine reads the checkpoint itself."),

@@ -11,6 +11,7 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 _ACTIVATIONS: dict[int, Activation] = {
     ModelSpec.Mlp.SILU: "silu",
+    ModelSpec.Mlp.GELU: "gelu",
     ModelSpec.Mlp.GELU_TANH: "gelu_tanh",
     ModelSpec.Mlp.RELU_SQUARED: "relu_squared",
     ModelSpec.Mlp.CLAMPED_SWIGLU: "clamped_swiglu",

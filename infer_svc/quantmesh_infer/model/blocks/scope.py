@@ -32,7 +32,7 @@ class Scope(Generic[V]):
         return replace(self, prefix=self.prefix + prefix)
 
     def weights(self, name: str) -> Linear:
-        return Linear(self.shard.matrices[self.prefix + name], self.bias(name))
+        return Linear(self.shard.matrices[self.prefix + name], self.bias(name), self.prefix + name)
 
     def floats(self, name: str) -> Floats:
         return self.shard.vectors[self.prefix + name]

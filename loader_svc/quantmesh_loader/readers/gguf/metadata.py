@@ -1,6 +1,7 @@
 """Puts a GGUF file's metadata into the words of transformers' config.json."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -54,9 +55,14 @@ def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Se
         "partial_rotary_factor": own.count("rope.dimension_count", head_size) / head_size,
         "rope_theta": own.number("rope.freq_base", 10000),
     }
+    if types := stored.get("token_types.weight"):
+        config["type_vocab_size"] = math.prod(types.shape[:-1])
     if not own.get("attention.causal", bool, True):
         config["is_causal"] = False
-    family_keys = {**form.read_config(own), **form.read_tensors(Counter(name.split(".", 2)[-1] for name in stored))}
+    family_keys = {
+        **form.read_config(own),
+        **form.read_tensors(Counter(re.sub(r"^blk\.\d+\.", "", name) for name in stored)),
+    }
     scaling = _rope_scaling(own, stored) | family_keys.pop("rope_scaling", {})
     if scaling:
         scaling.setdefault("rope_type", "default")

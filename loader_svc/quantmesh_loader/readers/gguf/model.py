@@ -17,6 +17,9 @@ from quantmesh_loader.sources.gguf_header import Header, read_header
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.tensor_spec import Shape
 from quantmesh_loader.spec.tensors import tensor_specs
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+_POOLINGS = {1: ModelSpec.Pooling.MEAN, 2: ModelSpec.Pooling.FIRST, 3: ModelSpec.Pooling.LAST}
 
 
 def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint:
@@ -24,7 +27,7 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
     metadata, origin = headers[0].metadata, str(source.path)
     if metadata.values.get("general.type") == "adapter" or "adapter.type" in metadata:
         raise metadata.error(
-            "this file is an adapter, and adapters are not supported; merge it into its model with llama-export-lora"
+            "this file is an adapter; give it in --lora-modules, or merge it into its model with llama-export-lora"
         )
     ollama.check_architecture(metadata)
     family, form = find_gguf_family(metadata)
@@ -35,6 +38,7 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
     stored = dict(unused)
     config = make_config(form, metadata, unused)
     spec, unused = family.make_spec(config), family.used(config, unused)
+    _read_pooling(metadata.under(form.architecture), spec, unused)
     if prediction_head:
         unused |= add_prediction_head(spec, form.names, stored)
 
@@ -42,7 +46,7 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
 
     def take(module: str, part: str, shape: Shape, is_matrix: bool) -> Tensor:
         tensor = pop_tensor(origin, unused, module if module in unused else f"{module}.{part}")
-        if is_matrix and (1, *tensor.shape) == shape:
+        if (1, *tensor.shape) == shape and len(shape) == 2:
             return _as_row(tensor)
         check_shape(origin, tensor.name, tensor.shape, shape)
         if len(shape) == 1:
@@ -59,6 +63,18 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
     if form.interleaved_rope:
         separate_pairs(spec, tensors)
     return Checkpoint(family, config, spec, infer_dtype(tensors), tensors, Settings("", {}), notices)
+
+
+def _read_pooling(own: Settings, spec: ModelSpec, unused: dict[str, Tensor]) -> None:
+    """GGUF does not say whether vectors are normalized, so they are, as in llama-server."""
+    kind = own.count("pooling_type", 0, least=0)
+    if spec.pooling.scores or not (kind or spec.HasField("encoder")):
+        return
+    if kind and kind not in _POOLINGS:
+        raise own.error(f"pooling_type {kind} is not supported for this architecture; mean, cls and last are")
+    spec.pooling.CopyFrom(ModelSpec.Pooling(kind=_POOLINGS[kind or 1], dimensions=spec.hidden_size, normalize=True))
+    spec.tied_embedding = True
+    unused.pop("output.weight", None)
 
 
 def _read_parts(paths: Sequence[Path]) -> list[Header]:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from tokenizers import Tokenizer, processors
+
 from quantmesh_loader.readers.gguf.vocabulary import build_tokenizer
 from quantmesh_loader.readers.special_tokens import add_tokenizer, token_ids
 from quantmesh_loader.sources.gguf_header import read_header
@@ -43,6 +45,8 @@ def read_text(path: Path) -> TextSpec:
     except InvalidArgumentError as error:
         spec.tokenizer_problem = str(error)
         return spec
+    if metadata.values.get("general.architecture") == "bert":
+        _frame_for_encoder(tokenizer)
     if metadata.values["tokenizer.ggml.model"] != "gemma4":  # its first files say no, and it writes nonsense without
         adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
     return add_tokenizer(
@@ -52,3 +56,15 @@ def read_text(path: Path) -> TextSpec:
         add_bos=adds_bos,
         add_eos=metadata.get("tokenizer.ggml.add_eos_token", bool, False),
     )
+
+
+def _frame_for_encoder(tokenizer: Tokenizer) -> None:
+    """Has the tokenizer put BERT's or RoBERTa's tokens around a text, and around a pair."""
+    for first, last, pair in (
+        ("[CLS]", "[SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1"),
+        ("<s>", "</s>", "<s> $A </s> </s> $B </s>"),
+    ):
+        tokens = [(token, tokenizer.token_to_id(token)) for token in (first, last)]
+        if all(index is not None for _, index in tokens):
+            tokenizer.post_processor = processors.TemplateProcessing(f"{first} $A {last}", pair, tokens)
+            return

@@ -125,4 +125,23 @@ def _wordpiece(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]
     return tokenizer, True
 
 
-_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, "bert": _wordpiece}
+def _unigram(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
+    """Builds XLM-RoBERTa's tokenizer, which takes the likeliest way to cut a word."""
+    if "<unk>" not in vocabulary or not metadata.get("tokenizer.ggml.add_space_prefix", bool, True):
+        raise metadata.error("a t5 tokenizer is supported only with <unk> and with add_space_prefix")
+    scores = _per_token(metadata, "tokenizer.ggml.scores", len(tokens), 0)
+    tokenizer = Tokenizer(models.Unigram(list(zip(tokens, scores, strict=True)), vocabulary["<unk>"], False))
+    if "tokenizer.ggml.precompiled_charsmap" in metadata:
+        try:
+            table = metadata.get("tokenizer.ggml.precompiled_charsmap", np.ndarray).tobytes()
+            tokenizer.normalizer = normalizers.Precompiled(table)
+        except Exception:  # the library raises nothing narrower
+            raise metadata.error("tokenizer.ggml.precompiled_charsmap is corrupt") from None
+    trims = metadata.get("tokenizer.ggml.remove_extra_whitespaces", bool, False)
+    steps: list[Any] = [pre_tokenizers.WhitespaceSplit()] * trims
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.Metaspace()])
+    tokenizer.decoder = decoders.Metaspace()
+    return tokenizer, False
+
+
+_BUILDERS = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4, "bert": _wordpiece, "t5": _unigram}

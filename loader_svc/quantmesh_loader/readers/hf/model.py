@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor, infer_dtype
 from quantmesh_loader.readers.binding import biased_roles, bind, modules_of, separate_pairs
-from quantmesh_loader.readers.hf import methods
+from quantmesh_loader.readers.hf import methods, pooling
 from quantmesh_loader.readers.hf.config import quantization_files, read_config
 from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.readers.hf.modules import Module
@@ -20,10 +21,10 @@ from quantmesh_loader.spec.tensors import tensor_specs
 
 # RoPE's frequencies follow from the config. The KV cache and attention are not quantized, so their scales are not used.
 _NOT_WEIGHTS = re.compile(r".*(rotary_emb\.inv_freq|(self_attn|mixer)\.(\w+\.)?([qkv]|kv)_(scale|zero_point))")
-_VISION = re.compile(r"(model\.)?(vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|visual)\.")
+VISION = re.compile(r"(model\.)?(vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|visual)\.")
 # Stacked experts are no modules, so the names of their parts are joined on with an underscore.
 _STACK_PART = re.compile(r"(?:(?<=\.experts\.gate_up_proj)|(?<=\.experts\.down_proj))_(?=[a-z_]+$)")
-_TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
+TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Folder:
     config: Settings
     quantization_files: list[Settings]
     arrays: Mapping[str, StoredArray]
+    pools: bool
 
 
 def open_folder(source: Source) -> Folder:
@@ -43,9 +45,11 @@ def open_folder(source: Source) -> Folder:
     if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
         del arrays["lm_head.weight"]  # a pickle gives a tied tensor both its names
         config = Settings(config.origin, {"tie_word_embeddings": True}).over(config)
+    if pools := pooling.pools(source.path, family, arrays):
+        arrays = {pooling.usual_name(family, name): array for name, array in arrays.items()}
     if source.headers_only:
         arrays = {name: array.blank() for name, array in arrays.items()}
-    return Folder(str(source.path), family, config, quantization_files(source.path), arrays)
+    return Folder(str(source.path), family, config, quantization_files(source.path), arrays, pools)
 
 
 def _refuse_other_files(source: Source) -> None:
@@ -69,13 +73,15 @@ def read_checkpoint(
     spec = family.make_spec(config)
     unused = family.used(config, folder.arrays)
     names, notices = family.names, []
-    if prefix := next((p for p in _TEXT_PREFIXES if f"{p}embed_tokens" in modules_of(unused)), None):
+    if prefix := next((p for p in TEXT_PREFIXES if f"{p}embed_tokens" in modules_of(unused)), None):
         names = {role: tuple(re.sub(r"^model\.", prefix, name) for name in own) for role, own in names.items()}
         names["head"] = ("lm_head", "language_model.lm_head")
-        if any(map(_VISION.match, unused)):
-            unused = {name: array for name, array in unused.items() if not _VISION.match(name)}
+        if any(map(VISION.match, unused)):
+            unused = {name: array for name, array in unused.items() if not VISION.match(name)}
             notices.append("The vision tower is not loaded: this model takes text only")
     spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
+    if folder.pools:
+        pooling.read_pooling(Path(folder.origin), config, spec)
     if prediction_head:
         unused |= add_prediction_head(spec, names, folder.arrays)
 

@@ -12,7 +12,7 @@ from quantmesh_loader.settings import Settings
 from quantmesh_protos.sampling import read_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
-_OLDER_FILES = ("tokenizer.model", "vocab.json")
+_OLDER_FILES = ("tokenizer.model", "vocab.json", "vocab.txt")
 
 
 def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:

@@ -1,0 +1,103 @@
+"""The bodies and replies of /v1/embeddings, which is OpenAI's, and of /v1/rerank, which is Jina's and Cohere's."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, StrictBool, StrictInt
+
+from quantmesh_gateway.api.openai.request_fields import Refusal
+from quantmesh_gateway.api.openai.requests import Body
+from quantmesh_gateway.routing.access_log import Record
+from quantmesh_gateway.text.conversation import Json
+from quantmesh_gateway.text.pooling import PoolingRequest, Vectors, best_first
+from quantmesh_protos.errors import invalid
+
+_AS_TRAINED = "the model's own files decide that"
+_PREFIX = "put the model's instruction before each text"
+_TRUNCATE = "use truncate_prompt_tokens"
+# Of vLLM, llama-server, Cohere and Jina.
+_REFUSED = {
+    "add_special_tokens": Refusal("a model needs them", (True,)),
+    "embd_normalize": Refusal(_AS_TRAINED),
+    "embed_dtype": Refusal("values are float32", ("float32",)),
+    "endianness": Refusal("values are little-endian", ("native", "little")),
+    "messages": Refusal("give text in input"),
+    "truncation_side": Refusal("a text is cut at its end", ("right",)),
+    **dict.fromkeys(["normalize", "use_activation", "activation", "pooling"], Refusal(_AS_TRAINED)),
+    **dict.fromkeys(["input_type", "instruction", "task", "prompt_name", "chat_template_kwargs"], Refusal(_PREFIX)),
+    **dict.fromkeys(
+        ["truncate", "max_tokens_per_doc", "max_tokens_per_query", "max_chunks_per_doc"], Refusal(_TRUNCATE, (False,))
+    ),
+    "rank_fields": Refusal("give each document as one text", (["text"],)),
+}
+_Truncation = Annotated[
+    StrictInt | None, Field(description="Cuts each input to this many tokens, or with -1 to the model's context.")
+]
+
+
+class EmbeddingRequest(Body):
+    refused = _REFUSED
+
+    input: str | list[Any] = Field(description="A text, token ids, or a list of either.")
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: StrictInt | None = None
+    truncate_prompt_tokens: _Truncation = None
+
+    def pooling_request(self) -> PoolingRequest:
+        is_one = isinstance(self.input, str) or _are_ids(self.input)
+        inputs: list[Any] = [self.input] if is_one else list(self.input)
+        if not all(isinstance(each, str) or _are_ids(each) for each in inputs):
+            raise invalid("input", "give a string, token ids, or a list of either")
+        return PoolingRequest(inputs, None, self.dimensions, self.truncate_prompt_tokens)
+
+    def reply(self, vectors: Vectors, record: Record) -> Json:
+        data = [
+            {
+                "object": "embedding",
+                "index": index,
+                "embedding": base64.b64encode(vector.astype("<f4").tobytes()).decode()
+                if self.encoding_format == "base64"
+                else vector.tolist(),
+            }
+            for index, vector in enumerate(vectors)
+        ]
+        return {"object": "list", "data": data, **_common(record)}
+
+
+class RerankRequest(Body):
+    refused = _REFUSED
+
+    query: str
+    documents: list[Any] = Field(description="Texts, or objects that each have a text.")
+    top_n: Annotated[StrictInt, Field(ge=0)] | None = None
+    return_documents: StrictBool | None = None
+    truncate_prompt_tokens: _Truncation = None
+
+    def pooling_request(self) -> PoolingRequest:
+        texts = self._texts()
+        return PoolingRequest(texts, [self.query] * len(texts), None, self.truncate_prompt_tokens, "documents")
+
+    def reply(self, vectors: Vectors, record: Record) -> Json:
+        texts = self._texts()
+        results = [
+            {"index": index, "relevance_score": score}
+            | ({} if self.return_documents is False else {"document": {"text": texts[index]}})
+            for index, score in best_first(vectors, self.top_n)
+        ]
+        return {"id": f"rerank-{record.id}", "results": results, **_common(record)}
+
+    def _texts(self) -> list[str]:
+        texts: list[Any] = [
+            each["text"] if isinstance(each, dict) and each.keys() == {"text"} else each for each in self.documents
+        ]
+        if not all(isinstance(each, str) for each in texts):
+            raise invalid("documents", "give strings, or objects with only a text")
+        return texts
+
+
+def _are_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
+
+
+def _common(record: Record) -> Json:
+    return {"model": record.model, "usage": dict.fromkeys(["prompt_tokens", "total_tokens"], record.prompt_tokens)}

@@ -1,0 +1,66 @@
+"""Keeps the prompt encoders of models that are awake. Each takes tens of megabytes, so a sleeping model has none."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+from collections.abc import Awaitable, Callable, Collection
+
+from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.sandbox import Sandbox
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+logger = logging.getLogger(__name__)
+
+
+class Encoders:
+    """Opens encoders by the id of their text, which `fetch` gets."""
+
+    def __init__(self, fetch: Callable[[str], Awaitable[TextSpec]]) -> None:
+        self._fetch = fetch
+        self._sandbox = Sandbox()
+        self._opening: dict[str, asyncio.Task[None]] = {}
+        self._announced: set[str] = set()
+        self.opened: dict[str, PromptEncoder] = {}
+        self.problems: dict[str, str] = {}  # why a text cannot be used
+
+    async def open(self, text_id: str, model: str) -> None:
+        """Puts a text into `opened` or `problems`. Errors are those of `fetch`."""
+        if text_id not in self.opened and text_id not in self.problems:
+            if text_id not in self._opening:
+                self._opening[text_id] = asyncio.create_task(self._open(text_id, model))
+            await asyncio.shield(self._opening[text_id])
+
+    def keep_only(self, text_ids: Collection[str]) -> None:
+        if self.opened.keys() - set(text_ids):
+            self.opened = {key: encoder for key, encoder in self.opened.items() if key in text_ids}
+            asyncio.get_running_loop().call_later(1, _return_memory)
+
+    async def _open(self, text_id: str, model: str) -> None:
+        try:
+            encoder = await asyncio.to_thread(self._build, text_id, model, await self._fetch(text_id))
+        finally:
+            del self._opening[text_id]
+        if isinstance(encoder, str):
+            self.problems[text_id] = encoder
+        else:
+            self.opened[text_id] = encoder
+
+    def _build(self, text_id: str, model: str, text: TextSpec) -> PromptEncoder | str:
+        """Builds an encoder, or says what is wrong: one model's text must not hold up the others' routes."""
+        try:
+            encoder = PromptEncoder(text, self._sandbox)
+            for notice in (
+                () if text_id in self._announced or text.HasField("pooling") else encoder.chat_template.notices()
+            ):
+                logger.warning("%s: %s", model, notice)
+            self._announced.add(text_id)
+            return encoder
+        except Exception as error:  # the tokenizer's library raises nothing narrower
+            logger.warning("A model's tokenizer cannot be used: %.300r", error)
+            return f"{error!s:.300}"
+
+
+def _return_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,1 @@
+"""Turns a LoRA adapter into an entry of the store, for one entry of its base model."""

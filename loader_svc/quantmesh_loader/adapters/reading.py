@@ -1,0 +1,124 @@
+"""Reads PEFT folders and GGUF adapters into one form, and refuses whatever is more than plain LoRA."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantmesh_kernels.ops import Floats
+from quantmesh_loader.readers.gguf.tensors import list_tensors
+from quantmesh_loader.readers.hf.files import list_arrays
+from quantmesh_loader.readers.hf.model import TEXT_PREFIXES, VISION
+from quantmesh_loader.readers.hf.modules import Module
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.sources.gguf_header import read_header
+from quantmesh_loader.sources.source import ADAPTER_CONFIG, Source
+from quantmesh_loader.spec.family import Family
+from quantmesh_protos.errors import InvalidArgumentError
+
+MAX_RANK = 4096
+_MERGE = "merge the adapter into its model instead"
+_HONOURED = "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern bias init_lora_weights".split()
+# They steer training, describe the files, or only choose the modules, which the tensors show anyway.
+_INERT = """
+    auto_mapping base_model_name_or_path revision task_type inference_mode peft_version lora_dropout fan_in_fan_out
+    target_modules exclude_modules layers_to_transform layers_pattern megatron_core qalora_group_size eva_config
+    runtime_config ensure_weight_tying
+""".split()
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base model's weights
+_FEATURES = {"use_dora": "DoRA", "alora_invocation_tokens": "activated LoRA", "modules_to_save": "whole modules"}
+_PEFT_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_GGUF_TENSOR = re.compile(r"(.+)\.weight\.lora_([ab])")
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """A matrix gains `up @ down`."""
+
+    down: Floats
+    up: Floats
+
+
+def read_adapter(source: Source, family: Family) -> dict[str, LowRank]:
+    """Gives the changes by module, under the names of the adapter's own format."""
+    changes = _read_gguf(source, family) if source.is_gguf else _read_peft(source)
+    if not changes:
+        raise InvalidArgumentError(f"{source.name} changes no matrix of a text model")
+    return changes
+
+
+def _read_peft(source: Source) -> dict[str, LowRank]:
+    config = Settings.from_json(source.path / ADAPTER_CONFIG)
+    _check_config(config)
+    arrays, tensors = list_arrays(source.weights), {}
+    for name, array in list(arrays.items()):
+        if not VISION.match(name.removeprefix("base_model.model.")):
+            tensors[name] = Module(source.name, name, arrays).dense("", array.shape or (1,)).read_floats()
+    changes = {}
+    for module, (down, up) in _pairs(source, tensors, _PEFT_TENSOR).items():
+        rank = _for_module(config, "rank_pattern", "r", module).count("r", 8, most=MAX_RANK)
+        if rank != len(down):
+            raise config.error(f"it gives {module} the rank {rank}, and its tensors have {len(down)}")
+        alpha = _for_module(config, "alpha_pattern", "lora_alpha", module).number("lora_alpha", 8)
+        scale = alpha / (math.sqrt(rank) if config.get("use_rslora", bool, False) else rank)
+        plain = re.sub(f"^({'|'.join(map(re.escape, TEXT_PREFIXES))})", "model.", module)
+        changes[plain] = LowRank(down, up * np.float32(scale))
+    return changes
+
+
+def _check_config(config: Settings) -> None:
+    if (kind := config.get("peft_type", str)) != "LORA":
+        raise config.error(f"peft_type {kind!r:.60} is not supported, only LORA is; {_MERGE}")
+    for key, supported in (("bias", ("none",)), ("init_lora_weights", _PLAIN_STARTS)):
+        if key in config and config.values[key] not in supported:
+            raise config.error(
+                f"{key}={config.values[key]!r:.60} changes the base model, and is not supported; {_MERGE}"
+            )
+    for key, value in config.values.items():
+        if value and key not in (*_HONOURED, *_INERT):
+            feature = f" ({_FEATURES[key]})" if key in _FEATURES else ""
+            raise config.error(f"{key:.60}{feature} is not supported; {_MERGE}")
+
+
+def _for_module(config: Settings, patterns: str, key: str, module: str) -> Settings:
+    """Gives the settings with a module's own value of a key. The first pattern that matches its name's end counts."""
+    for pattern, value in config.get(patterns, dict, {}).items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return Settings(f"{config.origin}: {patterns}", {key: value})
+        except re.error as error:
+            raise config.error(f"{patterns} has {pattern!r:.60}, which is no pattern: {error}") from None
+    return config
+
+
+def _read_gguf(source: Source, family: Family) -> dict[str, LowRank]:
+    header = read_header(source.path)
+    metadata, form = header.metadata, family.gguf
+    if metadata.values.get("adapter.type") != "lora":
+        raise metadata.error("this file is no LoRA adapter: its adapter.type is not lora")
+    if "adapter.alora.invocation_tokens" in metadata:
+        raise metadata.error("adapter.alora.invocation_tokens (activated LoRA) is not supported")
+    architecture = metadata.get("general.architecture", str)
+    if not form or architecture not in (form.architecture, *form.also_named):
+        raise metadata.error(f"this adapter is for a {architecture!r:.60} model, and not for {family.model_type!r}")
+    tensors = {name: tensor.read_floats() for name, tensor in list_tensors([header], False).items()}
+    alpha = metadata.number("adapter.lora.alpha", 0)
+    pairs = _pairs(source, tensors, _GGUF_TENSOR).items()
+    return {module: LowRank(down, up * np.float32(alpha / len(down) or 1)) for module, (down, up) in pairs}
+
+
+def _pairs(source: Source, tensors: Mapping[str, Floats], pattern: re.Pattern[str]) -> dict[str, tuple[Floats, Floats]]:
+    """Sorts tensors into each module's two. The pattern gives the module, and a or b."""
+    halves: dict[str, dict[str, Floats]] = {}
+    for name, values in tensors.items():
+        if not (match := pattern.fullmatch(name)) or values.ndim != 2:
+            raise InvalidArgumentError(f"{source.name}: the tensor {name:.200} is not supported; {_MERGE}")
+        if not np.isfinite(values).all():
+            raise InvalidArgumentError(f"{source.name}: the tensor {name:.200} has values that are not finite")
+        halves.setdefault(match[1], {})[match[2].lower()] = values
+    for module, own in halves.items():
+        if len(own) < 2 or not 1 <= len(own["a"]) == own["b"].shape[1] <= MAX_RANK:
+            raise InvalidArgumentError(f"{source.name}: {module:.200} needs a lora_A and a lora_B of one rank")
+    return {module: (own["a"], own["b"]) for module, own in halves.items()}

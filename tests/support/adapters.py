@@ -1,0 +1,33 @@
+"""Random LoRA adapters from PEFT, and PEFT's own logits under them."""
+
+import os
+import subprocess
+import sys
+
+import peft
+import torch
+
+from tests.support import converter, tiny
+
+
+def save(base, folder, seed=0, **settings):
+    """Gives the folder. Unlike a fresh adapter, this one changes the logits."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 6, "lora_alpha": 9, "target_modules": "all-linear"} | settings)
+    model = peft.get_peft_model(tiny.load(base), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.1)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return folder
+
+
+def logits(base, adapter, tokens=tiny.TOKENS):
+    return tiny.logits(peft.PeftModel.from_pretrained(tiny.load(base), adapter).eval(), tokens)
+
+
+def to_gguf(base, adapter, path):
+    """Runs llama.cpp's own converter."""
+    command = [sys.executable, converter.SOURCE / "convert_lora_to_gguf.py", adapter, "--base", base, "--outfile", path]
+    subprocess.run([*command, "--outtype", "f32"], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    return path

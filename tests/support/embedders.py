@@ -1,0 +1,65 @@
+"""Embedding models and cross-encoders: real ones from the Hub, and tiny random ones from transformers."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+from quantmesh_loader.sources.source import find_model
+from quantmesh_protos.options import SourceOptions
+from tests.support import converter, tiny
+
+MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = [*tiny.PROSE.split(". "), "Köln, 東京 and naïve CAFÉS 🙂", "  two\tspaces  ", "a"]
+
+
+@functools.cache
+def download(repo):
+    return find_model(SourceOptions(model=repo), lambda *_: None).path
+
+
+def save_xlm_roberta(folder, kind=transformers.XLMRobertaModel, **settings):
+    """It has the real tokenizer."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = kind(
+        transformers.XLMRobertaConfig(
+            vocab_size=250002, max_position_embeddings=1026, type_vocab_size=1, **sizes, **settings
+        )
+    )
+    for name, parameter in model.named_parameters():
+        is_norm = name.endswith("LayerNorm.weight")
+        parameter.data.normal_(is_norm, 0.2 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5)
+    model.save_pretrained(folder)
+    for name in ("tokenizer.json", "sentencepiece.bpe.model"):
+        Path(folder, name).symlink_to(hf_hub_download("FacebookAI/xlm-roberta-base", name))
+    return Path(folder)
+
+
+def add_modules(folder, pooling, *more):
+    """Writes the files as sentence-transformers 2 did, which most published models have."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | {name: f"2_{name}" for name in more}
+    modules = [
+        {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{name}"}
+        for index, (name, path) in enumerate(paths.items())
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    width = json.loads((folder / "config.json").read_text())["hidden_size"]
+    modes = {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True}
+    (folder / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": width, **modes}))
+    return folder
+
+
+def to_gguf(folder, path, outtype="f32"):
+    """Runs llama.cpp's own converter, with the model's real vocabulary."""
+    command = [sys.executable, converter.SOURCE / "convert_hf_to_gguf.py", folder, "--outfile", path]
+    subprocess.run([*command, "--outtype", outtype], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    return path
