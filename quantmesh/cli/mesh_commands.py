@@ -133,8 +133,8 @@ def scale(
     context: typer.Context,
     name: _Name,
     replicas: Annotated[
-        int | None, typer.Option(min=0, max=MAX_REPLICAS, help="How many there should be. Alone, it ends autoscaling.")
-    ] = None,
+        int, typer.Option(min=0, max=MAX_REPLICAS, help="How many there should be. Alone, it ends autoscaling.")
+    ],
     min_replicas: Annotated[int | None, typer.Option(min=0, max=MAX_REPLICAS, help="0 lets it sleep.")] = None,
     max_replicas: Annotated[int | None, typer.Option(min=1, max=MAX_REPLICAS, help="The most, under load.")] = None,
     idle_timeout: Annotated[float | None, typer.Option(help=_AS_DEPLOYED)] = None,
@@ -144,8 +144,6 @@ def scale(
     **values: Any,
 ) -> None:
     is_fixed = min_replicas is None and max_replicas is None
-    if is_fixed and replicas is None:
-        context.fail("Give --replicas, or --min-replicas or --max-replicas.")
     changes = {option: context.params[option] for option in SCALING_OPTIONS}
     _call(address, ssl_ca_certs, values, lambda running: running.scale(name, changes))
     print(f"{name} has {replicas} replica{'' if replicas == 1 else 's'}" if is_fixed else f"{name} follows the demand")

@@ -222,7 +222,7 @@ def test_a7_a_bad_request_gets_its_status_before_any_event(client, changes, stat
         ("completions", '{"prompt": "a", "user": %s}' % ("[" * 64 + "]" * 64), 400),
         pytest.param("completions", "[" * 100_000, 400, id="deep"),
         pytest.param("completions", " " * (16 << 20) + "{}", 413, id="large"),
-        ("embeddings", "{}", 404),
+        ("batches", "{}", 404),
     ],
 )
 def test_a_malformed_body_gets_an_error_in_openais_shape(server, route, body, status):

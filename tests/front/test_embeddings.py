@@ -38,7 +38,7 @@ def minilm():
         yield llm
 
 
-@pytest.mark.parametrize("repo", [MINILM, E5])
+@pytest.mark.parametrize("repo", [MINILM, pytest.param(E5, marks=pytest.mark.slow)])
 def test_real_models_match_also_when_a_text_is_cut(repo):
     texts = [*TEXTS, LONG, ""]
     expected = reference(embedders.download(repo), texts)

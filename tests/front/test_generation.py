@@ -201,7 +201,7 @@ def test_a_random_model_is_held_to_each_kind_of_structure(client):
 def test_a4_two_streamed_tool_calls_are_rebuilt_by_the_client(client):
     request = CHAT | {"tools": TOOLS, "tool_choice": "required", "logit_bias": {"1": 50}}
     first = client.chat.completions.create(**request)  # the bias ends it after one call, unless min_tokens forbids that
-    request["extra_body"] = {"min_tokens": first.usage.completion_tokens}
+    request["extra_body"] = {"min_tokens": first.usage.completion_tokens + 30}  # more than the spaces after a call
     with client.chat.completions.stream(**request) as stream:
         [choice] = stream.get_final_completion().choices
     calls = choice.message.tool_calls
@@ -247,7 +247,7 @@ def test_llm_and_client_have_the_same_features(server, folder):
         ({"tools": [{"type": "custom"}]}, "tools"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, "response_format"),
         ({"extra_body": {"guided_json": {}}}, "guided_json"),
-        ({"extra_body": {"grammar": 'root ::= "a"'}}, "grammar: .* use response_format"),
+        ({"extra_body": {"structural_tag": "{}"}}, "structural_tag: .* use tools or response_format"),
     ],
 )
 def test_what_cannot_be_honoured_is_named(client, changes, name):

@@ -17,6 +17,7 @@ from quantmesh_gateway.text.replies.parser import ReplyParser
 from quantmesh_gateway.text.replies.patterns import GEMMA_QUOTE, example
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.replies.writer import write_calls
+from quantmesh_loader.load_options import resolve
 from quantmesh_loader.readers import reading, text
 from quantmesh_loader.sources import source
 from quantmesh_protos.entry import MANIFEST_FILE, Entry
@@ -35,7 +36,7 @@ def read(model, **options):
     with contextlib.suppress(QuantmeshError):
         checked = ModelOptions(model=model, **options)
         found = source.find_model(checked, lambda *_: None)
-        for tensor in reading.read_model(found, checked).tensors.values():
+        for tensor in reading.read_model(found, resolve(checked), lambda *_: None).tensors.values():
             assert tensor.read(np.array([tensor.shape[0] - 1])).shape[0] == 1
         text.read_text(found.path)
 

@@ -147,6 +147,7 @@ def test_serve_on_a_cluster_takes_its_model_along_when_it_stops(cluster, llama):
     assert "own " not in cluster.run("quantmesh", "status").stdout
 
 
+@pytest.mark.slow
 def test_one_node_calibrates_for_all(cluster, tmp_path):
     model = tiny.save(tmp_path, num_hidden_layers=1, max_position_embeddings=64)
     undeploy_all(cluster)

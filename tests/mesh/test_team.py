@@ -102,7 +102,7 @@ def test_an_idle_model_sleeps_stays_listed_and_wakes(server, texts):
 
 
 def test_the_count_follows_the_queue_and_drains_before_it_shrinks(server, texts):
-    server.admin("scale", "rare", "--min-replicas", 0, "--max-replicas", 2)
+    server.admin("scale", "rare", "--replicas", 1, "--min-replicas", 0, "--max-replicas", 2)
     endless = {"model": "rare", "prompt": "a", "max_tokens": 90_000, "stream": True, "extra_body": {"ignore_eos": True}}
     held = [connect(server.url).completions.create(**endless) for _ in range(2)]
     wait_until(lambda: len(workers(server, "rare")) == 2)

@@ -80,7 +80,8 @@ def test_links_and_make_targets_exist(page):
         assert target.exists()
         if anchor:
             assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", target.read_text(), re.M)
+                re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+                for title in re.findall("^#+ (.*)", target.read_text(), re.M)
             ]
     for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()

@@ -50,17 +50,18 @@ class Cluster:
     def launch(self, *command):
         return subprocess.Popen(self.inside(0, *command), env=self._environment, stdout=subprocess.PIPE, text=True)
 
-    def start(self, node, cpus):
+    def start(self, node, cpus, *more, **variables):
         role = (
             [f"--address={HEAD}"] if node else ["--head", "--dashboard-host=127.0.0.1", f"--temp-dir={self.folder}/ray"]
         )
         options = [f"--node-ip-address={ADDRESSES[node]}", f"--num-cpus={cpus}", "--object-store-memory=100000000"]
         command = self.inside(
-            node, "ray", "start", "--block", "--disable-usage-stats", '--resources={"TPU":0}', *role, *options
+            node, "ray", "start", "--block", "--disable-usage-stats", '--resources={"TPU":0}', *role, *options, *more
         )
         log = self.folder / f"node-{node}.log"
         environment = self._environment | {"QUANTMESH_STORE": str(self.store(node)), "PYTHONUNBUFFERED": "1"}
         environment["XDG_CACHE_HOME"] = str(self.folder / f"cache-{node}")
+        environment |= variables
         with log.open("w") as file:
             self._nodes[node] = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
         wait_until(lambda: "runtime started" in log.read_text() or self._nodes[node].poll() is not None)

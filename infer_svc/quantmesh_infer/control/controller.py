@@ -121,7 +121,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             count = changes["replicas"]
             if options.autoscales:
                 least, most = options.replica_range
-                count = min(most, max(least, count if count > 1 else len(deployment.replicas)))
+                count = min(most, max(least, len(deployment.replicas) if count == 1 else count))
             deployment.options = options
             try:
                 await self._grow(deployment, count, lambda _: None)

@@ -266,6 +266,8 @@ class Recorder:
         return None if values is None else self._device.upload(values)
 
     def _attender(self, queries: Value, cache: paged.PagedCache, attention: Attention) -> Callable[[Tensor], Tensor]:
+        if attention.two_way:
+            raise UnsupportedOpError("the GPU back end has no two-way attention")
         sharers = queries.width // (cache.slab.shape[2] * cache.slab.shape[4])
         self.run_tokens = min(self.run_tokens, paged.RUN_QUERIES // paged.heads_at_once(sharers))
         sinks = self._upload_any(attention.sinks)

@@ -20,6 +20,7 @@ from quantmesh_gateway.text.prompt_encoder import Prompt, PromptEncoder
 from quantmesh_gateway.text.stops import StopFilter
 from quantmesh_loader.readers.text import read_text
 from quantmesh_protos import failures, sampling
+from quantmesh_protos.v1.controller_pb2 import Route
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support import tiny
@@ -148,7 +149,7 @@ def scored_completion(name, prompt, output, **fields):
         step.MergeFrom(Output(prompt_logprobs=scores))
         pieces.append(generation.advance(step))
         joiner.add(pieces[-1])
-    model = Model("", ModelText(encoder, 1000, 100), [], 1, "")
+    model = Model(Route(vocab_size=1000, max_model_len=100), [], encoder)
     [whole] = Reply(request, "", model).whole(joiner.finish())["choices"]
     events = map(Reply(request, "", model).events, pieces)
     chunks = [json.loads(event.removeprefix("data:"))["choices"][0]["logprobs"] for event in events]

@@ -21,7 +21,7 @@ def step(scheduler):
     """Gives the batch, as lists. Each request's model only ever says the request's name."""
     chunks = scheduler.schedule()
     batch = scheduler.batch(chunks)
-    for each, _, stop, _ in chunks:
+    for each, _, stop, *_ in chunks:
         if stop == len(each.tokens):
             each.tokens.append(each.id)
             each.alone = False
@@ -244,14 +244,14 @@ def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, reta
         if slots:
             sources, written = batch.arrays["state_sources"].tolist(), batch.arrays["state_slots"].tolist()
             assert len(set(written)) == len(written)
-            for (each, start, stop, _), source, slot in zip(batch.chunks, sources, written, strict=True):
+            for (each, start, stop, *_), source, slot in zip(batch.chunks, sources, written, strict=True):
                 assert states[source] == each.tokens[:start]
                 assert source == slot or source not in written
                 states[slot] = each.tokens[:stop]
         for group, window in enumerate(windows):
             pages = batch.arrays[f"pages.{group}"].tolist()
             tables = zip(batch.arrays[f"page_counts.{group}"], batch.arrays[f"skipped_pages.{group}"], strict=True)
-            for (each, start, stop, _), (count, skipped) in zip(batch.chunks, tables, strict=True):
+            for (each, start, stop, *_), (count, skipped) in zip(batch.chunks, tables, strict=True):
                 table, pages = dict(enumerate(pages[:count], skipped)), pages[count:]
                 for at in range(max(0, start + 1 - window) if window else 0, stop):
                     slot, content = (table[at // 16], at % 16), (group, *each.tokens[: at + 1])

@@ -153,7 +153,7 @@ def test_q15_an_override_changes_the_key_and_its_spelling_does_not(llama):
 @pytest.mark.parametrize(
     ("method", "overrides", "message"),
     [
-        ("awq", None, "is dense.*load-time method: int8, int4, rtn, fp8, deepspeedfp"),  # Q14
+        ("awq", None, "is dense.*load-time method: int8, int4, rtn, auto, fp8, deepspeedfp"),  # Q14
         ("int5", None, "'int5' is not a method.*int8, int4"),
         (None, "num_bits=4", "no quantization settings to override"),
         ("deepspeedfp", "nbits=6", "deepspeedfp has no option 'nbits'; did you mean 'num_bits'"),  # Q15
