@@ -4,15 +4,19 @@ import logging
 import os
 import pkgutil
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any
 
 import typer
 
+from quantmesh.cli.arguments import Rewritten, respell, translate
 from quantmesh_protos.errors import QuantmeshError
 
 # Each one's function, and its help.
 _COMMANDS = {
     "serve": ("mesh_commands:serve", "Run a whole mesh on this machine."),
+    "run": ("model_commands:run", "Chat with a model in the terminal, in this process alone."),
+    "bench": ("model_commands:bench", "Measure decode, prefill and many clients, for a model or any OpenAI server."),
     "chat": ("mesh_commands:chat", "Talk to a served model in the terminal, and see its tokens per second."),
     "deploy": ("mesh_commands:deploy", "Add or replace a model. On a Ray cluster, start any missing services."),
     "apply": ("mesh_commands:apply", "Bring a running mesh to what a mesh file says, changing only what differs."),
@@ -31,12 +35,33 @@ _COMMANDS = {
     "ls": ("store_commands:list_store", "Show the entries, the most recently used first."),
     "prune": ("store_commands:prune", "Remove every entry that nothing is using."),
 }
+_TAKE_FOREIGN_FLAGS = ("serve", "run", "bench", "deploy", "pull")
+_HELP = ["-h", "--help"]
+_MALFORMED = 2
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"quantmesh {version('quantmesh')}")
+        raise typer.Exit
+
+
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Declares the flags that come before a subcommand."""
 
 
 def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
     """Builds the command line. Subcommands that are not `named` are only listed."""
     app = typer.Typer(
         help="Serve quantized language models over the OpenAI API and gRPC.",
+        callback=_common_options,
+        context_settings={"help_option_names": _HELP},
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -51,19 +76,19 @@ def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
     return app
 
 
-def hyphenate(arguments: list[str]) -> list[str]:
-    """Turns underscores in flags into hyphens, since vLLM also takes `--max_model_len`."""
-    split = (argument.partition("=") for argument in arguments)
-    return [(flag.replace("_", "-") if flag.startswith("--") else flag) + sign + value for flag, sign, value in split]
-
-
-def repeat_lora_flag(arguments: list[str]) -> list[str]:
-    """Gives each adapter its own --lora-modules, since vLLM takes several after one."""
-    flag, result = "--lora-modules", list[str]()
-    for argument in arguments:
-        is_further = result[-2:-1] == [flag] and not argument.startswith("-") and ("=" in argument or "{" in argument)
-        result += [flag, argument] if is_further else [argument]
-    return result
+def prepare(given: Sequence[str]) -> tuple[Any, Rewritten]:
+    """Gives the command that parses a command line, and that line in our own flags."""
+    arguments = respell(given)
+    if arguments and arguments[0].startswith("-") and arguments[0] not in (*_HELP, "--version"):
+        arguments.insert(0, "serve")  # llama-server has no subcommands
+    root: Any = typer.main.get_command(make_app(arguments))
+    if not arguments or arguments[0] not in _TAKE_FOREIGN_FLAGS:
+        return root, Rewritten(arguments)
+    options = [each for each in root.commands[arguments[0]].params if each.param_type_name == "option"]
+    own = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
+    rewritten = translate(arguments[1:], own | dict.fromkeys(_HELP, False))
+    rewritten.arguments.insert(0, arguments[0])
+    return root, rewritten
 
 
 def main() -> None:
@@ -71,7 +96,12 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every fork here is followed by an exec
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that a stopping service closes
     try:
-        make_app(sys.argv[1:])(repeat_lora_flag(hyphenate(sys.argv[1:])), prog_name="quantmesh")
+        root, line = prepare(sys.argv[1:])
+        for message in [f"error: {each}" for each in line.refusals] or [f"Note: {each}" for each in line.notices]:
+            print(message, file=sys.stderr)
+        if line.refusals:
+            sys.exit(_MALFORMED)
+        root(line.arguments, prog_name="quantmesh")
     except QuantmeshError as error:
         sys.exit(f"error: {error}")
     except OSError as error:

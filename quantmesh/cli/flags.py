@@ -17,6 +17,9 @@ _Command = Callable[..., None]
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=ModelOptions.model_fields["model"].description)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SystemPromptFlag = Annotated[str | None, typer.Option(help="A system message.")]
+TemperatureFlag = Annotated[float | None, typer.Option(min=0, help="Default: the model's.")]
+MaxTokensFlag = Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="For each reply.")]
 
 
 def with_flags(*classes: type[Checked], only: tuple[str, ...] | None = None) -> Callable[[_Command], _Command]:

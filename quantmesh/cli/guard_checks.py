@@ -18,6 +18,7 @@ _WITHOUT = {
     "ssl_certfile": "there is no TLS",
     "model_root": "an Admin call may load any file",
 }
+_FOREIGN_KEYS = ("VLLM_API_KEY", "LLAMA_API_KEY")
 _PLACEHOLDER = re.compile(r"\$\{.*\}|\$\(.*\)|\$[A-Z_][A-Z0-9_]*")
 
 
@@ -36,6 +37,9 @@ def check_guards(mesh: MeshOptions, in_file: Mapping[str, Any] | None = None) ->
             cause = "it is empty in the file, where a value that begins with # needs quotes"
         elif os.environ.get(variable) == "":
             cause = f"{variable} is set, and empty"
+        elif name == "api_key" and (foreign := next(filter(os.environ.get, _FOREIGN_KEYS), None)):
+            logger.warning("Warning: %s is not read, so %s; set %s", foreign, consequence, variable)
+            continue
         else:
             continue
         if name == "api_key" and not is_loopback(mesh.host):

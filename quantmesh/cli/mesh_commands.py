@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from quantmesh.cli.flags import JsonFlag, ModelArgument, given_flags, pick, with_flags
+from quantmesh.cli.flags import JsonFlag, MaxTokensFlag, SystemPromptFlag, TemperatureFlag, ModelArgument, given_flags, pick, with_flags
 from quantmesh.cli.guard_checks import check_guards
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import (
@@ -199,20 +199,18 @@ def gateway(address: _Address = None, ssl_ca_certs: _CaFile = None, **values: An
 @with_flags(MeshOptions, only=("api_key",))
 def chat(
     model: Annotated[str, typer.Option("--model", "--model-name", help="Default: the first that is served.")] = "",
-    system_prompt: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    temperature: Annotated[float | None, typer.Option(min=0, help="Default: the model's.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="For each reply.")] = None,
+    system_prompt: SystemPromptFlag = None,
+    temperature: TemperatureFlag = None,
+    max_tokens: MaxTokensFlag = None,
     address: Annotated[str, typer.Option(metavar="HOST:GRPC_PORT", help="A gateway of the mesh.")] = DEFAULT_ADDRESS,
     ssl_ca_certs: _CaFile = None,
     **values: Any,
 ) -> None:
-    from quantmesh.cli.chat import converse
-    from quantmesh_protos.v1 import inference_pb2 as pb
+    from quantmesh.cli import chat
+    from quantmesh_protos.v1.inference_pb2 import SamplingParams
 
-    request = pb.ChatRequest(model=model, sampling=pb.SamplingParams(temperature=temperature, max_tokens=max_tokens))
-    if system_prompt:
-        request.messages.add(role="system", content=system_prompt)
-    converse(address, ssl_ca_certs, values["api_key"], request)
+    sampling = SamplingParams(temperature=temperature, max_tokens=max_tokens)
+    chat.chat(address, ssl_ca_certs, values["api_key"], model, sampling, system_prompt)
 
 
 @with_flags(MeshOptions, only=("store", "store_max_bytes", "ray_address", "model_root"))

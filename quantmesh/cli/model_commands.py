@@ -7,12 +7,57 @@ from typing import Annotated, Any
 
 import typer
 
-from quantmesh.cli.flags import JsonFlag, ModelArgument, pick, with_flags
+from quantmesh.cli.flags import JsonFlag, MaxTokensFlag, SystemPromptFlag, TemperatureFlag, ModelArgument, given_flags, pick, with_flags
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import MeshOptions, ModelOptions
+from quantmesh_protos.options import DeployOptions, MeshOptions, ModelOptions
 
 _READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
 _RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
+
+
+@with_flags(ModelOptions, MeshOptions, only=(*ModelOptions.model_fields, "store"))
+def run(
+    model: ModelArgument,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Answer only this, followed by any text that is piped in.")
+    ] = None,
+    system_prompt: SystemPromptFlag = None,
+    temperature: TemperatureFlag = None,
+    max_tokens: MaxTokensFlag = None,
+    **values: Any,
+) -> None:
+    options, given = pick(ModelOptions, values, model=model), {"temperature": temperature, "max_tokens": max_tokens}
+    sampling = {name: value for name, value in given.items() if value is not None}
+    from quantmesh.cli import run
+
+    run.run(options, values["store"], sampling, system_prompt, prompt)
+
+
+@with_flags(DeployOptions, MeshOptions, only=(*ModelOptions.model_fields, "replicas", "store", "api_key"))
+def bench(
+    context: typer.Context,
+    target: Annotated[
+        str, typer.Argument(metavar="MODEL|URL", help="A model to serve and measure, or a running server's base URL.")
+    ],
+    input_len: Annotated[int, typer.Option(min=1, max=1 << 20, help="The prompt of prefill, in tokens.")] = 512,
+    output_len: Annotated[int, typer.Option(min=2, help="The tokens of each reply.")] = 64,
+    max_concurrency: Annotated[int, typer.Option(min=1, max=1024, help="The clients that ask at once.")] = 16,
+    rounds: Annotated[int, typer.Option(min=1, help="How often each rate is measured.")] = 3,
+    as_json: JsonFlag = False,
+    **values: Any,
+) -> None:
+    from quantmesh.bench import own_server, rates
+    from quantmesh.bench.endpoint import Endpoint
+    from quantmesh.cli import bench
+
+    load = rates.Load(input_len, output_len, max_concurrency, rounds)
+    if target.startswith(("http://", "https://")):
+        for name in given_flags(context, values, variables=False).keys() - {"served_model_name", "api_key"}:
+            raise InvalidArgumentError(f"{name} is for a model that bench starts, and {target} is already running")
+        return bench.bench(Endpoint.find(target, values["api_key"], values["served_model_name"]), load, as_json)
+    options = pick(DeployOptions, values, model=target)
+    with own_server.serving(options, values["store"]) as url:
+        bench.bench(Endpoint.find(url, None, options.name), load, as_json)
 
 
 @with_flags(ModelOptions, MeshOptions, only=(*ModelOptions.model_fields, "store", "store_max_bytes"))

@@ -10,6 +10,7 @@ import typer
 import quantmesh
 from quantmesh import inputs
 from quantmesh.cli import app as cli
+from quantmesh.cli import foreign_flags
 from quantmesh_gateway.api import rest_api
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.routing.router import Router
@@ -44,6 +45,14 @@ def flags(command, path="quantmesh"):
         yield from (f"variable {each.envvar}" for each in options if each.envvar)
     for name, inner in getattr(command, "commands", {}).items():
         yield from flags(inner, f"{path} {name}")
+
+
+def foreign():
+    """The flags of other servers that are taken, with at least one value."""
+    for names, row in foreign_flags.FLAGS.items():
+        outcomes = row.values() if isinstance(row, dict) else [row]
+        if not all(isinstance(outcome, foreign_flags.Refusal) for outcome in outcomes):
+            yield from (f"foreign flag {name}" for name in names.split())
 
 
 def fields(model):
@@ -89,7 +98,7 @@ def describe():
         for model in (DeployOptions, MeshOptions, quantmesh.SamplingParams, *rest_api.BODIES)
         for line in fields(model)
     )
-    return {*protos(), *flags(typer.main.get_command(cli.make_app())), *options, *names(), *routes()}
+    return {*protos(), *flags(typer.main.get_command(cli.make_app())), *foreign(), *options, *names(), *routes()}
 
 
 def recorded():

@@ -1,17 +1,15 @@
 """The examples in the docs. Those that need a cluster, a GPU or a download are parsed, and the rest are run."""
 
 import re
-import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
-import typer
 
 from quantmesh import LLM
-from quantmesh.cli import app as cli
 from quantmesh.cli.mesh_file import read_mesh_file
-from tests.support import tiny
+from tests.support import command_line, tiny
+from tests.support.command_line import commands, parse
 from tests.support.server import command, launch
 
 ROOT = Path(__file__).parents[2]
@@ -19,17 +17,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 def blocks(language, pages=PAGES):
-    return [block for page in pages for block in re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)]
-
-
-def commands(block):
-    """The arguments of each `quantmesh` command."""
-    lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
-    return [
-        words[len(words) - words[::-1].index("quantmesh") :]
-        for words in lines
-        if "quantmesh" in words and words[0] != "vllm"
-    ]
+    return command_line.blocks(language, [page.read_text() for page in pages])
 
 
 @pytest.mark.parametrize("block", blocks("python"), ids=lambda block: block.split("(")[0][-20:])
@@ -42,10 +30,7 @@ def test_every_command_parses():
     found = [arguments for block in blocks("sh") for arguments in commands(block)]
     assert len(found) > 15
     for arguments in found:
-        each = typer.main.get_command(cli.make_app())
-        while hasattr(each, "commands"):
-            each = each.commands[arguments.pop(0)]
-        each.make_context("quantmesh", cli.hyphenate(arguments))
+        parse(arguments)
 
 
 def test_the_tools_of_the_formats_page_run(llama, tmp_path):

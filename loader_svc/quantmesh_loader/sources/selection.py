@@ -109,6 +109,8 @@ def _choose_gguf(model: str, files: Sequence[str], tag: str | None) -> str:
         patterns = (rf"(^|/){wanted}$", rf"[/.-]{wanted}$", rf"(^|[/._-]){wanted}($|[/.-])")
         matches = ([stem for stem in stems if re.search(pattern, stem, re.IGNORECASE)] for pattern in patterns)
         found = next(filter(None, matches), [])
+    if tag == "latest" and not found:  # as llama.cpp and Ollama read it
+        return _choose_gguf(model, files, "Q4_K_M" if any("Q4_K_M" in stem.upper() for stem in stems) else None)
     if len(found) == 1:
         return stems[found[0]]
     choices = ", ".join(f"{stem}.gguf" if stems[stem] == f"{stem}.gguf" else stem for stem in found or stems)

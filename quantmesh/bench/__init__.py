@@ -1,0 +1,1 @@
+"""`quantmesh bench`: rates that anyone can measure, on any server of the OpenAI API."""

@@ -1,0 +1,57 @@
+"""Serves a model for as long as it is measured, so that it is measured as any other server is."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from typing import IO
+
+from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.options import DeployOptions, MeshOptions
+
+_ADDRESS = re.compile(r"\s*OpenAI API:\s+(\S+)")
+_BANNER = ("request=", "Try it:", "  curl ", "  Chat page:", "  gRPC:")
+
+
+@contextlib.contextmanager
+def serving(model: DeployOptions, store: str | None) -> Iterator[str]:
+    """Runs `quantmesh serve` on free loopback ports, and gives its URL. Its messages go to standard error."""
+    mesh = {"port": 0, "grpc_port": 0, "store": store, "models": [model.model_dump(exclude_defaults=True)]}
+    of_other_meshes = {f"QUANTMESH_{name.upper()}" for name in MeshOptions.model_fields} - {"QUANTMESH_STORE_MAX_BYTES"}
+    variables = {name: value for name, value in os.environ.items() if name not in of_other_meshes}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinds, which ends the server too
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        print(json.dumps(mesh), file=file, flush=True)
+        command = [sys.executable, "-P", "-m", "quantmesh", "serve", "--config", file.name]
+        with subprocess.Popen(
+            command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+        ) as server:
+            assert server.stdout
+            rest = threading.Thread(target=_relay, args=[server.stdout])
+            try:
+                url = _relay(server.stdout)
+                rest.start()
+                if url is None:
+                    raise QuantmeshError(f"{model.model} could not be served")
+                yield url
+            finally:
+                server.send_signal(signal.SIGINT)
+                server.wait()
+                if rest.is_alive():
+                    rest.join()
+
+
+def _relay(output: IO[str]) -> str | None:
+    """Passes the server's messages on, until it names its address or ends."""
+    for line in output:
+        if match := _ADDRESS.match(line):
+            return match[1]
+        if not line.startswith(_BANNER):
+            print(line, end="", file=sys.stderr, flush=True)
+    return None

@@ -1,0 +1,56 @@
+"""`quantmesh run`: a conversation with a model in this process."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from quantmesh import local
+from quantmesh.cli import terminal
+from quantmesh.driver import Driver
+from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.generation import GenerationRequest, plan
+from quantmesh_protos.options import ModelOptions
+
+
+def run(
+    options: ModelOptions, store: str | None, sampling: Mapping[str, Any], system_prompt: str | None, prompt: str | None
+) -> None:
+    """`sampling` overrides the model's own defaults. Text that is piped in follows the `prompt`."""
+    if prompt is not None and not sys.stdin.isatty() and (piped := sys.stdin.read()):
+        prompt = f"{prompt}\n\n{piped}"
+    model = local.load(options, store)
+    with model.held:
+        model.text.require("generate")
+        driver = Driver(model.engine, model.text)
+
+        def reply_to(messages: Sequence[dict[str, str]]) -> terminal.Reply:
+            request = GenerationRequest([Conversation(messages)], sampling, split_reasoning=splits_reasoning)
+            generations = plan(model.text, request)
+            with _interrupt_deferred() as interrupted, contextlib.closing(driver.run([generations])) as running:
+                for _, piece in running:
+                    yield piece
+                    if interrupted.is_set():
+                        return
+
+        splits_reasoning = options.reasoning_parser != "none"
+        terminal.converse(options.name, reply_to, system_prompt, prompt)
+
+
+@contextlib.contextmanager
+def _interrupt_deferred() -> Iterator[threading.Event]:
+    """Only notes a first Ctrl-C, since an engine that is stopped in mid-step cannot go on. A second one exits."""
+    interrupted = threading.Event()
+
+    def note(*_: object) -> None:
+        if interrupted.is_set():
+            sys.exit()
+        interrupted.set()
+
+    earlier = signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, earlier)

@@ -1,0 +1,89 @@
+"""A conversation in the terminal, with whatever gives the replies."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+from quantmesh_protos.cache_folder import cache_folder
+from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.v1.inference_pb2 import Completion
+
+Reply = Generator[Completion, None, None]  # closing it ends the request
+Replier = Callable[[Sequence[dict[str, str]]], Reply]
+
+_HISTORY_LINES = 1000
+
+
+def converse(name: str, reply_to: Replier, system_prompt: str | None, only_message: str | None = None) -> None:
+    """Chats until the input ends, or answers `only_message`. Ctrl-C cuts a reply short."""
+    opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    if only_message is not None:
+        _show(reply_to([*opening, _from_user(only_message)]))
+        return
+    _note(f"Chatting with {name}. /clear starts again, and /exit or Ctrl-D ends.")
+    messages = opening
+    for line in _lines():
+        if line == "/clear":
+            messages = opening
+            continue
+        asked = [*messages, _from_user(line)]
+        try:
+            messages = [*asked, {"role": "assistant", "content": _show(reply_to(asked))}]
+        except InvalidArgumentError as error:
+            if not sys.stdin.isatty():
+                raise
+            _note(f"error: {error}")
+
+
+def _from_user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text.encode(errors="replace").decode()}
+
+
+def _lines() -> Iterator[str]:
+    is_typed = sys.stdin.isatty()
+    with _line_editing() if is_typed else contextlib.nullcontext(), contextlib.suppress(EOFError, KeyboardInterrupt):
+        while (line := input("> " if is_typed else "").strip()) != "/exit":
+            if line:
+                yield line
+
+
+@contextlib.contextmanager
+def _line_editing() -> Iterator[None]:
+    """Gives `input` its editing keys, and the lines of earlier chats."""
+    try:
+        import readline
+    except ImportError:  # Python can be built without it
+        yield
+        return
+    file = cache_folder() / "history"
+    with contextlib.suppress(OSError):
+        readline.read_history_file(file)
+    readline.set_history_length(_HISTORY_LINES)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            readline.write_history_file(file)  # which only this user can read
+
+
+def _show(reply: Reply) -> str:
+    """Prints a reply as it comes, and then its rate."""
+    began, times, pieces = time.monotonic(), [], []
+    with contextlib.closing(reply), contextlib.suppress(KeyboardInterrupt):
+        for piece in reply:
+            times.append(time.monotonic())
+            pieces.append(piece)
+            print(piece.reasoning_content, end="", file=sys.stderr, flush=True)
+            print(piece.text, end="", flush=True)
+    print(flush=True)
+    if pieces:
+        first, *later = (len(piece.token_ids) for piece in pieces)
+        rate = sum(later) / (times[-1] - times[0]) if later else first / (times[0] - began)
+        _note(f"[{first + sum(later)} tokens, {rate:.1f} tokens/s, the first after {times[0] - began:.2f} s]")
+    return "".join(piece.text for piece in pieces)
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
