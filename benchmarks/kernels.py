@@ -97,7 +97,8 @@ def huge(shape: tuple[int, ...], values: Array) -> Array:
 
 
 def ceilings(folder: Path, pool: ThreadPoolExecutor, threads: int) -> list[Job]:
-    source, header = Path(__file__).with_name("ceilings.cpp"), cpu.instruction_sets()[0].replace("-", "_")
+    source = Path(__file__).with_name("ceilings.cpp")
+    header = next(name for name in cpu.instruction_sets() if name != "amx").replace("-", "_")  # the ceiling of vectors
     flags = f'-std=c++20 -O3 -march=native -shared -fPIC -w -DQM_ISA_HEADER="isa/{header}.h"'.split()
     subprocess.run(
         ["c++", *flags, "-I", source.parents[1] / "kernels/csrc", source, "-o", folder / "probe"], check=True

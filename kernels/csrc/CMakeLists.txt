@@ -94,6 +94,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
     -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>) # GCC 12 warns of its own headers
   add_instruction_set(avx512 avx512.h "${avx512} && HAS(avx512vnni)" ${avx512_flags} -mavx512vnni)
+  if(TARGET avx512) # AMX differs in one function, so it lives in the same object
+    target_compile_definitions(avx512 PRIVATE QM_AMX)
+    string(PREPEND instruction_sets "QM_SET(amx, \"amx\", ${avx512} && HAS(avx512vnni) && may_use_amx())\n")
+  endif()
   add_instruction_set(avx512_bw avx512_bw.h "${avx512}" ${avx512_flags})
   add_instruction_set(avx_vnni avx_vnni.h "${avx2} && has_newer(4)" ${avx2_flags} -mavxvnni)
   add_instruction_set(avx2 avx2.h "${avx2}" ${avx2_flags})

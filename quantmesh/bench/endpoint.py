@@ -64,7 +64,9 @@ class Endpoint:
                         times.append(time.perf_counter() - start)
                     usage = event.get("usage") or usage
             if not usage or not times:
-                raise QuantmeshError(f"{self.url} streams no {'usage' if times else 'tokens'}, so it cannot be measured")
+                raise QuantmeshError(
+                    f"{self.url} streams no {'usage' if times else 'tokens'}, so it cannot be measured"
+                )
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
             return Timing(usage["prompt_tokens"] - cached, usage["completion_tokens"], times[0], times[-1])
 

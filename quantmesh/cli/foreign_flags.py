@@ -199,5 +199,7 @@ FLAGS: dict[str, Outcome | dict[str, Outcome]] = {
     "--disable-uvicorn-access-log": _LOGGING,
     "-lv --verbosity --log-verbosity --uvicorn-log-level": {ANY: _LOGGING},
     "--log-file": Refusal("redirect standard error"),
-    "--*.*": Refusal("give an option's keys together, as in --speculative-config method=ngram,num_speculative_tokens=4"),
+    "--*.*": Refusal(
+        "give an option's keys together, as in --speculative-config method=ngram,num_speculative_tokens=4"
+    ),
 }

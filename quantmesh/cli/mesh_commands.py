@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from quantmesh.cli.flags import JsonFlag, MaxTokensFlag, SystemPromptFlag, TemperatureFlag, ModelArgument, given_flags, pick, with_flags
+from quantmesh.cli.flags import (
+    JsonFlag,
+    MaxTokensFlag,
+    ModelArgument,
+    SystemPromptFlag,
+    TemperatureFlag,
+    given_flags,
+    pick,
+    with_flags,
+)
 from quantmesh.cli.guard_checks import check_guards
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import (

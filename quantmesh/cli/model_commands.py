@@ -7,7 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from quantmesh.cli.flags import JsonFlag, MaxTokensFlag, SystemPromptFlag, TemperatureFlag, ModelArgument, given_flags, pick, with_flags
+from quantmesh.cli.flags import (
+    JsonFlag,
+    MaxTokensFlag,
+    ModelArgument,
+    SystemPromptFlag,
+    TemperatureFlag,
+    given_flags,
+    pick,
+    with_flags,
+)
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import DeployOptions, MeshOptions, ModelOptions
 

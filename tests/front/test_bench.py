@@ -20,7 +20,7 @@ SMALL = ("--input-len", 20, "--output-len", 8, "--max-concurrency", 3, "--rounds
 
 @contextlib.contextmanager
 def other_server(models=("m",), has_usage=True):
-    """Has only the chat route, wants a key, and refuses fields that OpenAI does not know. Gives its URL and requests."""
+    """Has only the chat route, wants a key, and refuses ignore_eos. Gives its URL, and its requests."""
     requests = []
 
     class Handler(http.server.BaseHTTPRequestHandler):

@@ -27,7 +27,10 @@ from tests.support.server import command, launch_command
         ("-fa -m a.gguf --alias=chat -ngl 0", {"served_model_name": "chat", "device": "cpu"}),
         ("-m a.gguf -ctk q8_0 -ctv q8_0 --port 80", {"kv_cache_dtype": "int8", "port": 80}),
         ("-m a.gguf --sleep-idle-seconds 60", {"idle_timeout": 60, "min_replicas": 0}),
-        ("-m a.gguf --reasoning-format deepseek -c 8 --max-model-len 8", {"reasoning_parser": "auto", "max_model_len": 8}),
+        (
+            "-m a.gguf --reasoning-format deepseek -c 8 --max-model-len 8",
+            {"reasoning_parser": "auto", "max_model_len": 8},
+        ),
         ("-m a.gguf --chat-template-file -t --api-key -c", {"chat_template": "-t", "api_key": "-c"}),
         ("--jinja -fa -hf o/r:Q6_K", {"model": "o/r:Q6_K", "served_model_name": "o/r:Q6_K"}),
         ("-hf o/r --served-model-name x", {"model": "o/r:latest", "served_model_name": "x"}),
@@ -96,7 +99,9 @@ def test_any_line_is_rewritten_or_refused(words):
 
 
 def test_all_refusals_come_at_once_and_the_help_stays_our_own():
-    done = subprocess.run(command("-m", "a", "--top-k", "20", "--mmproj", "b", "--jinja"), capture_output=True, text=True)
+    done = subprocess.run(
+        command("-m", "a", "--top-k", "20", "--mmproj", "b", "--jinja"), capture_output=True, text=True
+    )
     assert done.returncode == 2
     assert [line.split(":")[1] for line in done.stderr.splitlines()] == [" --top-k", " --mmproj"]
     shown = subprocess.check_output(command("serve", "-h"), text=True)

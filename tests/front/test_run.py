@@ -27,7 +27,10 @@ def test_it_remembers_until_it_is_cleared(smol, expected):
     lines = ["What is the capital of France?", "And of Italy?", "/clear", "And of Italy?"]
     arguments = command("run", smol, *SETTINGS, "--max-tokens", 12, "--system-prompt", "Be brief.")
     done = subprocess.run(arguments, input="\n".join(lines), capture_output=True, text=True, check=True)
-    system, first, second = [{"role": "system", "content": "Be brief."}], *({"role": "user", "content": each} for each in lines[:2])
+    system, first, second = (
+        [{"role": "system", "content": "Be brief."}],
+        *({"role": "user", "content": each} for each in lines[:2]),
+    )
     replies = [expected([*system, first])]
     replies += [expected([*system, first, replies[0], second]), expected([*system, second])]
     assert replies[1] != replies[2]

@@ -32,7 +32,7 @@ def list_sets(clone, *emulator):
 
 def test_it_compiles_only_the_best_set(clone):
     done = list_sets(clone)
-    assert (done.stdout.split(), done.stderr) == ([BEST], "")
+    assert (done.stdout.split(), done.stderr) == (["amx", "avx512"] if BEST == "amx" else [BEST], "")
 
 
 @pytest.mark.skipif(BEST == "neon" or not shutil.which("qemu-x86_64"), reason="it needs x86-64 and qemu-user")
@@ -47,4 +47,4 @@ def test_a_better_processor_runs_with_a_warning(clone):
     subprocess.run(install, cwd=clone, env=os.environ | {"QUANTMESH_SETS": "portable"}, check=True)
     done = list_sets(clone)
     assert done.stdout.split() == ["portable"]
-    assert f"this one's are {BEST}: {ADVICE}" in done.stderr
+    assert f"this one's are {BEST.replace('amx', 'avx512')}: {ADVICE}" in done.stderr

@@ -48,6 +48,17 @@ def test_a_token_gets_the_same_bits_in_any_batch(isa, name, int8):
         np.testing.assert_array_equal(multiply(weight, x[-count:], isa, int8_activations=int8), whole[-count:])
 
 
+@pytest.mark.skipif("amx" not in INSTRUCTION_SETS, reason="this processor has no AMX")
+@each_layout
+@pytest.mark.parametrize("tokens", [44, 48, 61])
+def test_tiles_equal_numpy_and_give_the_bits_of_vectors(name, tokens):
+    weight = LAYOUTS[name]
+    x = whole_numbers(weight, tokens)
+    assert relative_error(multiply(weight, x, "amx"), x.astype(np.float64) @ weight.dequantize().T) < 2e-6
+    x *= np.random.default_rng(3).normal(size=x.shape)
+    np.testing.assert_array_equal(multiply(weight, x, "amx", threads=2), multiply(weight, x, "avx512"))
+
+
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_tokens_in_groups_and_on_many_threads_get_the_same_bits(threads):
     weight, x = LAYOUTS["a K-quant of 4 bits"], np.random.default_rng(3).normal(size=(301, 288))

@@ -20,3 +20,13 @@ def test_a_mesh_file_of_the_first_release_opens_whole():
     assert small.quant_kwargs == {"num_bits": 6, "ignore": ["lm_head"], "rules": {"down_proj": {"num_bits": 8}}}
     assert (small.kv_cache_dtype, small.device, small.replicas, small.tensor_parallel_size) == ("int8", "cpu", 2, 2)
     assert (other.engine, other.engine_kwargs) == ("vllm", {"enforce_eager": True})
+
+
+def test_a_mesh_file_of_the_second_release_opens_whole():
+    (chat, dense), mesh = read_mesh_file(Path(__file__).with_name("mesh-0.2.yaml"), {})
+    assert (mesh.admin_key, mesh.admin_key_on_loopback) == ("secret", True)
+    assert (chat.replica_range, chat.idle_timeout, chat.lora_modules) == ((0, 4), 60, {"sql": "adapters/sql"})
+    assert (chat.reasoning_parser, chat.tool_call_parser, chat.parse_special_tokens) == ("auto", "hermes", True)
+    assert list(chat.speculation.model_dump().values()) == ["draft_model", "owner/small", "int8", 4]
+    assert (dense.is_auto, dense.quant_kwargs) == (True, {"bits_per_weight": 4.5, "calibration": "self"})
+    assert (dense.lora_modules, dense.speculation.method) == ({"legal": "adapters/legal.gguf"}, "none")

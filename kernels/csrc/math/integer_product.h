@@ -5,6 +5,9 @@
 #pragma once
 
 #include "math/unpack.h"
+#ifdef QM_AMX
+#include "math/tile_product.h"
+#endif
 
 namespace qm {
 namespace {
@@ -220,7 +223,7 @@ void accumulate_many(const Codes codes, const Scales& scales, int blocks, const 
 }
 
 template <int Bits, int TableBits, int Span, bool Centred>
-void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* sums) {
+void multiply_codes(const Matrix& matrix, int panel, const Input& input, [[maybe_unused]] bool tiles, float* sums) {
   using Codes = PackedCodes<Bits, TableBits, Span, Centred>;
   const int total = blocks_of(matrix);
   constexpr bool kKQuant = Span == 16 ? !TableBits && (Centred ? Bits == 3 || Bits == 6 : Bits == 2)
@@ -243,6 +246,13 @@ void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* 
         continue;
       }
     expand_scales<!Centred>(matrix, panel, block, blocks, -Codes::Product::kCentre, scales);
+#ifdef QM_AMX
+    if constexpr (Span == kBlock)
+      if (tiles) {
+        accumulate_with_tiles(codes, scales, blocks, x, input.tokens, sums);
+        continue;
+      }
+#endif
     if (input.tokens > 2 * kPackedTokens) {
       accumulate_many(codes, scales, blocks, x, input.tokens, sums);
       continue;
@@ -256,11 +266,12 @@ void multiply_codes(const Matrix& matrix, int panel, const Input& input, float* 
   }
 }
 
-void multiply_integers(const Matrix& matrix, int panel, const Input& input, float* sums) {
+// With `tiles`, the caller has shaped those of AMX.
+void multiply_integers(const Matrix& matrix, int panel, const Input& input, bool tiles, float* sums) {
   const auto run = [&]<int Bits, int TableBits, bool Centred>() {
     const auto kernel = matrix.stretch >= 32 ? multiply_codes<Bits, TableBits, 32, Centred>
                                              : multiply_codes<Bits, TableBits, 16, Centred>;
-    kernel(matrix, panel, input, sums);
+    kernel(matrix, panel, input, tiles, sums);
   };
   with_constant<8>(matrix.bits, [&](auto bits) {
     if constexpr (bits == 3 || bits == 4) {

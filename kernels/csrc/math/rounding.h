@@ -80,7 +80,7 @@ template <bool Table>
 void choose_scales(const Rounding& job, const Piece& piece, int index, int row, F* best) {
   constexpr int R = kRoundedVectors;
   const size_t at = size_t(index) * kPanel + row;
-  F largest[R] = {}, least_loss[R];
+  F largest[R] = {}, least_loss[R] = {};
   for (int j = 0; j < piece.count; j++) QM_UNROLL for (int r = 0; r < R; r++) {
       const int own = row + r * kLanes;
       const F x = load(job.values + size_t(piece.first + j) * kPanel + own) + load(piece.added + j * kPanel + own);

@@ -12,15 +12,26 @@ namespace {
 
 void multiply(const Matrix& matrix, int panel, const Input& input, float* sums) {
   std::memset(sums, 0, sizeof(float) * kPanel * input.tokens);
-  (input.quantized ? multiply_integers : multiply_floats)(matrix, panel, input, sums);
+  input.quantized ? multiply_integers(matrix, panel, input, false, sums) : multiply_floats(matrix, panel, input, sums);
 }
+
+#ifdef QM_AMX
+// Groups of 16 have twice the scaling to do, and gain nothing from tiles.
+void multiply_with_tiles(const Matrix& matrix, int panel, const Input& input, float* sums) {
+  if (!input.quantized || input.tokens < kLeastTileTokens || matrix.stretch < kBlock)
+    return multiply(matrix, panel, input, sums);
+  const Tiles tiles(kTileTokens);
+  std::memset(sums, 0, sizeof(float) * kPanel * input.tokens);
+  multiply_integers(matrix, panel, input, true, sums);
+}
+#endif
 
 }  // namespace
 
 #define QM_JOIN(isa, suffix) isa##suffix
 #define QM_TABLE(isa) QM_JOIN(isa, _kernels)
 
-extern const Kernels QM_TABLE(QM_ISA) = {
+extern constexpr Kernels QM_TABLE(QM_ISA) = {
     .quantize = quantize,
     .multiply = multiply,
     .read_row = read_row,
@@ -39,5 +50,13 @@ extern const Kernels QM_TABLE(QM_ISA) = {
     .convolve = convolve,
     .scan = scan_head,
 };
+
+#ifdef QM_AMX
+extern constexpr Kernels amx_kernels = [] {
+  Kernels kernels = QM_TABLE(QM_ISA);
+  kernels.multiply = multiply_with_tiles;
+  return kernels;
+}();
+#endif
 
 }  // namespace qm
