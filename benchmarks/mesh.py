@@ -22,7 +22,7 @@ import psutil
 
 from benchmarks import peer, servers
 from tests.support import adapters
-from tests.support.server import launch, wait_until
+from tests.support.server import command, launch, wait_until
 from tests.support.traffic import stream, text, traffic
 
 _SETTLE_SECONDS = 6  # for the spares to start
@@ -51,8 +51,22 @@ def started(model: Path, store: str, *options: Any) -> Iterator[tuple[Any, float
         yield server, time.perf_counter() - start
 
 
+def serve_start(model: Path, store: str) -> float:
+    with started(model, store) as (_, seconds):
+        return seconds
+
+
+def run_start(model: Path, store: str) -> float:
+    """The seconds from launching `quantmesh run` to the first token of its answer to a short chat."""
+    start, line = time.perf_counter(), command("run", model, "Hi", "--max-tokens", 1, "--store", store)
+    with subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout
+        if not process.stdout.read(1):
+            sys.exit("quantmesh run gave no answer")
+        return time.perf_counter() - start
+
+
 def llama_start(model: Path, repack: bool) -> float:
-    time.sleep(0 if repack else _SETTLE_SECONDS)
     start = time.perf_counter()
     with servers.llama_server(model, 2, 1, repack) as server:
         server.complete([100], 1)
@@ -61,6 +75,7 @@ def llama_start(model: Path, repack: bool) -> float:
 
 def recovery(server: Any) -> float:
     """The longest gap in a 64-token stream whose worker is killed halfway."""
+    time.sleep(_SETTLE_SECONDS)
     worker, times = server.worker, []
     for index, _ in enumerate(stream(server.url, 64)):
         times.append(time.perf_counter())
@@ -188,13 +203,18 @@ def compare(model: Path, rounds: range) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
         with started(model, store) as (_, seconds):
             print(f"First token from the GGUF file: {seconds:.1f} s", flush=True)
-        with started(model, store, "--threads", 2) as (server, seconds):  # or the second model would take one
-            print(f"First token with the store warm: {seconds:.1f} s", flush=True)
-            times = [(llama_start(model, False), llama_start(model, True), recovery(server)) for _ in rounds]
-            for name, values in zip(
-                ("llama-server --no-repack", "llama-server", "Recovery"), zip(*times, strict=True), strict=True
-            ):
-                print(f"{name}, seconds to the next token: {_spread(list(values))}", flush=True)
+        starts = {
+            "serve, with the store warm": lambda: serve_start(model, store),
+            "run, with the store warm": lambda: run_start(model, store),
+            "llama-server --no-repack": lambda: llama_start(model, False),
+            "llama-server": lambda: llama_start(model, True),
+        }
+        times = [[start() for start in starts.values()] for _ in rounds]
+        for name, values in zip(starts, zip(*times, strict=True), strict=True):
+            print(f"{name}, seconds to the first token: {_spread(list(values))}", flush=True)
+
+        with started(model, store, "--threads", 2) as (server, _):  # or the second model would take one
+            print(f"Recovery, seconds to the next token: {_spread([recovery(server) for _ in rounds])}", flush=True)
 
             one = memory(server)
             server.admin("scale", "m", "--replicas", 2)

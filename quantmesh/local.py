@@ -2,31 +2,34 @@
 
 import contextlib
 import functools
+import importlib
 import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quantmesh.progress import LoadProgress
-from quantmesh_gateway.text.generation import ModelText
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_infer.engine import devices
-from quantmesh_infer.engine.followers import start_engine
-from quantmesh_infer.engine.interface import Engine
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import CpuOnlyError, QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded
 
+if TYPE_CHECKING:
+    from quantmesh_gateway.text.generation import ModelText
+    from quantmesh_infer.engine.interface import Engine
+
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LocalModel:
-    engine: Engine
-    text: ModelText
+    engine: "Engine"
+    text: "ModelText"
     held: contextlib.ExitStack  # closing it ends the other ranks, and lets the store evict the weights
     load_adapter: Callable[[str], list[str]]  # gives each rank's entry, which lasts as `held` does
 
@@ -45,6 +48,7 @@ def _open_entries(
 ) -> tuple[Entry, Entry | None, Loaded]:
     """Runs the loader, and shows its progress. Gives the model's entry, and any draft model's."""
     with LoadJob(options, store, max_bytes) as job, LoadProgress() as show:
+        importlib.import_module("quantmesh_infer.engine.followers")  # while the loader's process starts
         for event in job.events():
             if event.HasField("progress"):
                 show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
@@ -74,13 +78,20 @@ def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tup
         return sum(shard.size for shard in entry.manifest.shards), loaded.reused
 
 
-def load(options: ModelOptions, store: str | None) -> LocalModel:
+def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> LocalModel:
     with contextlib.ExitStack() as held:
         options, notices, entry, draft, loaded = _open_on_device(options, store, None, held)
+        sandbox = Sandbox()
+        if will_chat:
+            sandbox.warm_up()
+        from quantmesh_gateway.text.generation import ModelText
+        from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+        from quantmesh_infer.engine.followers import start_engine
+
         engine = start_engine(entry, options, held, draft)
         for notice in (*notices, *loaded.notices, *engine.notices):
             logger.warning(notice)
-        text = ModelText(PromptEncoder(loaded.text), engine.vocab_size, engine.max_model_len)
+        text = ModelText(PromptEncoder(loaded.text, sandbox), engine.vocab_size, engine.max_model_len)
         kept = held.pop_all()
         return LocalModel(engine, text, kept, functools.partial(_load_adapter, options, store, loaded, kept))
 

@@ -9,9 +9,6 @@ from typing import Any
 
 from quantmesh import local
 from quantmesh.cli import terminal
-from quantmesh.driver import Driver
-from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.generation import GenerationRequest, plan
 from quantmesh_protos.options import ModelOptions
 
 
@@ -21,7 +18,12 @@ def run(
     """`sampling` overrides the model's own defaults. Text that is piped in follows the `prompt`."""
     if prompt is not None and not sys.stdin.isatty() and (piped := sys.stdin.read()):
         prompt = f"{prompt}\n\n{piped}"
-    model = local.load(options, store)
+    model = local.load(options, store, will_chat=True)
+    # Imported only now, so that the loader's process starts sooner.
+    from quantmesh.driver import Driver
+    from quantmesh_gateway.text.conversation import Conversation
+    from quantmesh_gateway.text.generation import GenerationRequest, plan
+
     with model.held:
         model.text.require("generate")
         driver = Driver(model.engine, model.text)

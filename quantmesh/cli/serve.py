@@ -9,20 +9,20 @@ import shlex
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
 
 from quantmesh.cli import admin, discovery
-from quantmesh_gateway.api.access import is_loopback
-from quantmesh_gateway.api.server import Gateway, serve_gateway
-from quantmesh_gateway.routing import access_log
-from quantmesh_gateway.text.generation import Task, task_of
 from quantmesh_infer.control.embedded_ray import embedded_ray
-from quantmesh_loader.service import serve_loader
 from quantmesh_protos import keys, tasks
 from quantmesh_protos.errors import QuantmeshError, UnavailableError
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
+if TYPE_CHECKING:
+    from quantmesh_gateway.api.server import Gateway
+    from quantmesh_gateway.text.generation import Task
+
 _DRAIN_SECONDS = 60
-_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+_EXAMPLES: dict["Task", tuple[str, dict[str, object]]] = {
     "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
     "embed": ("embeddings", {"input": "Hello!"}),
     "score": ("rerank", {"query": "What is a llama?", "documents": ["Paris is in France.", "Llamas are camelids."]}),
@@ -57,10 +57,14 @@ async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, needs_all: b
 
     async def start(stack: _Services) -> None:
         gateway_stack, secret = contextlib.AsyncExitStack(), keys.mesh_secret()
-        gateway = await gateway_stack.enter_async_context(serve_gateway(mesh))  # a port in use shows before Ray starts
+        starting = asyncio.create_task(_start_controller(stack, models, mesh, secret))
         try:
-            controller = await _start_controller(stack, models, mesh, secret)
+            await asyncio.sleep(0)  # Ray starts while the gateway is imported
+            gateway = await _open_gateway(gateway_stack, mesh)
+            controller = await starting
         finally:
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
             stack.push_async_exit(gateway_stack)  # it closes first, while its workers can still be hung up on
         stack.depend_on(gateway.watch)
         gateway.router.expect({model.name for model in models})
@@ -75,20 +79,22 @@ async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, needs_all: b
                 print(f"Serving {served.name}, with a context of {context:,} tokens")
                 for replica in served.replicas:
                     print(f"  Replica:     pid {', '.join(str(rank.pid) for rank in replica.ranks)}, {replica.kernels}")
-        print_addresses(
-            gateway.url,
-            gateway.grpc_address,
-            names[0],
-            mesh,
-            task_of((await gateway.router.open(names[0])).text.encoder.spec),
-        )
+        print_addresses(gateway.url, gateway.grpc_address, names[0], mesh, (await gateway.router.open(names[0])).text.task)
         stack.gateway = gateway
 
     await _until_signalled(start)
 
 
+async def _open_gateway(stack: contextlib.AsyncExitStack, mesh: MeshOptions) -> "Gateway":
+    from quantmesh_gateway.api.server import serve_gateway
+    from quantmesh_gateway.routing import access_log
+
+    access_log.logger.setLevel(logging.INFO)
+    return await stack.enter_async_context(serve_gateway(mesh))
+
+
 async def _deploy_all(
-    mesh_admin: admin.MeshAdmin, gateway: Gateway, models: Sequence[DeployOptions], needs_all: bool
+    mesh_admin: admin.MeshAdmin, gateway: "Gateway", models: Sequence[DeployOptions], needs_all: bool
 ) -> list[str]:
     """Gives the names of those that answer."""
     names: list[str] = []
@@ -146,7 +152,7 @@ async def gateway(mesh: MeshOptions, endpoint: admin.Endpoint) -> None:
         secret = secret or keys.mesh_secret()
         async with admin.connect(admin.Endpoint(controller, secret)) as mesh_admin:
             await mesh_admin.status()  # a wrong secret shows now
-        own = await stack.enter_async_context(serve_gateway(mesh))
+        own = await _open_gateway(stack, mesh)
         stack.depend_on(own.watch)
         own.router.follow(controller, secret)
         print_addresses(own.url, own.grpc_address, None, mesh)
@@ -156,6 +162,8 @@ async def gateway(mesh: MeshOptions, endpoint: admin.Endpoint) -> None:
 
 
 async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
+    from quantmesh_loader.service import serve_loader
+
     async def start(stack: _Services) -> None:
         serving = serve_loader(
             keys.mesh_secret(), mesh.store, allow_remote_code, mesh.store_max_bytes, mesh.host, mesh.grpc_port
@@ -165,7 +173,9 @@ async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
     await _until_signalled(start)
 
 
-def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOptions, task: Task = "generate") -> None:
+def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOptions, task: "Task" = "generate") -> None:
+    from quantmesh_gateway.api.access import is_loopback
+
     if not mesh.api_key and not is_loopback(mesh.host):
         print(f"Warning: whoever reaches {mesh.host} can use the API; guard it with --api-key", file=sys.stderr)
     print(f"  Chat page:   {url}/\n  OpenAI API:  {url}/v1\n  gRPC:        {grpc_address}")
@@ -180,7 +190,6 @@ async def _until_signalled(start: Callable[[_Services], Awaitable[None]]) -> Non
 
     A first SIGTERM lets open requests finish. Any other signal stops at once.
     """
-    access_log.logger.setLevel(logging.INFO)
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup

@@ -14,6 +14,7 @@ import transformers
 from tests.support.server import command, wait_until
 
 SETTINGS = ("--temperature", 0, "--dtype", "float32")
+SANDBOX = "quantmesh_gateway.text.sandbox_child"  # for the chat template; there is no other process
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +83,7 @@ def test_a_terminal_has_editing_history_and_ctrl_c(smol, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with terminal("run", smol, *SETTINGS) as first:
         first.until("> ")
-        assert not psutil.Process(first.process.pid).children()
+        assert [child.cmdline()[3] for child in psutil.Process(first.process.pid).children()] == [SANDBOX]
         first.type("a long story about a llama.\x01Write \n")  # Ctrl-A goes to the line's start
         first.until("\n")
         story = first.until(",")

@@ -38,6 +38,7 @@ class Encoders:
 
     async def _open(self, text_id: str, model: str) -> None:
         try:
+            self._sandbox.warm_up()
             encoder = await asyncio.to_thread(self._build, text_id, model, await self._fetch(text_id))
         finally:
             del self._opening[text_id]

@@ -17,7 +17,6 @@ from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion, TokenIds, Usage
-from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Group, Output, Submit, Vocabulary
 
 _RANDOM_SEED = -1  # as in vLLM and llama.cpp
@@ -30,10 +29,6 @@ _USES: Mapping[Task, str] = {
 }
 
 
-def task_of(spec: TextSpec) -> Task:
-    return "score" if spec.pooling.scores else "embed" if spec.HasField("pooling") else "generate"
-
-
 @dataclass(frozen=True)
 class ModelText:
     """What the gateway knows of a model."""
@@ -43,10 +38,15 @@ class ModelText:
     max_model_len: int
     adapter: str = ""  # the id of the one that its requests run under
 
+    @property
+    def task(self) -> Task:
+        spec = self.encoder.spec
+        return "score" if spec.pooling.scores else "embed" if spec.HasField("pooling") else "generate"
+
     def require(self, task: Task) -> None:
         """Refuses a model that is for something else, and says what."""
-        if (own := task_of(self.encoder.spec)) != task:
-            raise invalid("model", _USES[own])
+        if self.task != task:
+            raise invalid("model", _USES[self.task])
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         if len(token_ids) > limits.TOKENIZED:

@@ -33,6 +33,10 @@ class Sandbox:
         self._turns = threading.Semaphore(_CHILDREN)
         weakref.finalize(self, _end, self._idle)
 
+    def warm_up(self) -> None:
+        """Starts a child, for a job that is about to come."""
+        self._idle.append(self._take())
+
     def run(self, job: str, *arguments: Any) -> Any:
         try:
             line = json.dumps([job, *arguments]).encode() + b"\n"

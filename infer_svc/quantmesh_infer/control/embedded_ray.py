@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import importlib
 import logging
 import os
+import re
 import secrets
 import site
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,8 @@ _SMALLEST_OBJECT_STORE = 80 << 20  # nothing of size goes through it
 _READY_PROCESSES = 3  # Ray starts one for each CPU that it is told of: for the controller, a loader and a worker
 # The autoscaler, the dashboard and the log forwarder take seconds to start, and `ray.init` has no switch for them.
 _UNUSED_PROCESSES = ("start_monitor", "start_api_server", "start_log_monitor")
+_AGENT_PORTS = [f"{of}_PORT_NAME" for of in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT")]
+_RUNTIME_ENVIRONMENTS = ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK")  # they are meant for another Ray
 _VITAL_PROCESSES = ("gcs_server", "raylet")
 _FROZEN_SECONDS = 30
 _ATTEMPTS = 3
@@ -46,6 +50,9 @@ async def embedded_ray() -> AsyncIterator[Callable[[], Awaitable[None]]]:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes 127.0.0.1 the node's address, on Linux too
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="disabled",  # the opt-out is itself reported, unless the address is unusable
+        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",  # under `uv run`, Ray would copy the working folder for its workers
+        RAY_preload_python_modules="quantmesh_protos.options,quantmesh_protos.channels",  # which every actor needs
+        RAY_enable_metrics_collection="0",
         RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it prints a stack trace on SIGTERM
         SPT_NOENV="1",  # or a process's title overwrites the environment that the sweeper knows it by
         RAY_worker_maximum_startup_concurrency=str(_READY_PROCESSES),
@@ -55,6 +62,7 @@ async def embedded_ray() -> AsyncIterator[Callable[[], Awaitable[None]]]:
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
+    importlib.import_module("ray")  # at once, so that its processes start while the caller does its own imports
     os.environ[process.NICENESS_VARIABLE] = "0"
     folder = tempfile.mkdtemp(prefix="qm-", dir=None if len(tempfile.gettempdir()) <= _MAX_TEMP_PATH else "/tmp")
     sweeper = [sys.executable, "-P", "-m", ray_sweeper.__name__, folder]
@@ -101,7 +109,7 @@ def _start_patiently(folder: Path) -> None:
     """Starts Ray, and tries again if it fails. Some of Ray's waits cannot be set, and run out on a busy machine."""
     for attempt in range(1, _ATTEMPTS + 1):
         try:
-            return _start(folder)
+            return _start(folder, with_agents=attempt > 1)  # in case another release of Ray needs them
         except Exception as error:  # Ray raises nothing narrower
             if attempt == _ATTEMPTS:
                 reason = str(error).strip().partition("\n")[0].partition(". ")[0]
@@ -113,7 +121,7 @@ def _start_patiently(folder: Path) -> None:
             ray_sweeper.kill_marked(str(folder))
 
 
-def _start(folder: Path) -> None:
+def _start(folder: Path, with_agents: bool) -> None:
     import ray
     from ray._private.node import Node
 
@@ -128,7 +136,10 @@ def _start(folder: Path) -> None:
     skipped: dict[str, Any] = {name: lambda *_, **__: None for name in _UNUSED_PROCESSES if hasattr(Node, name)}
     # Ray would print pages of its own state for each process that dies, where the mesh says one line.
     unheard = mock.patch("ray._private.worker.listen_error_messages", create=True)
-    with mock.patch.dict(os.environ, variables), mock.patch.multiple(Node, **skipped), unheard:
+    agents = contextlib.nullcontext() if with_agents else _without_agents()
+    with mock.patch.dict(os.environ, variables), mock.patch.multiple(Node, **skipped), unheard, agents:
+        for name in _RUNTIME_ENVIRONMENTS:
+            os.environ.pop(name, None)
         ray.init(
             address="local",
             num_cpus=_READY_PROCESSES,
@@ -141,6 +152,27 @@ def _start(folder: Path) -> None:
             logging_level=logging.ERROR,
             _temp_dir=str(folder / "r"),  # Ray opens its own folder to everyone, so it lies in one that is closed
         )
+
+
+@contextlib.contextmanager
+def _without_agents() -> Iterator[None]:
+    """Gives the raylet idle stand-ins for its agents, which take a third of a start and serve nothing that is used."""
+    from ray import _raylet
+    from ray._private import services
+
+    start_process = services.start_ray_process
+
+    def start_with_stand_ins(command: list[str], *more: Any, **options: Any) -> Any:
+        flags = {name: value for name, _, value in (each.partition("=") for each in command)}
+        if "--dashboard_agent_command" in flags:
+            for name in _AGENT_PORTS:  # the raylet waits for these, and -1 says that there is none
+                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], getattr(_raylet, name), -1)
+            command = [re.sub(r"^(--\w+_agent_command=).*", r'\1sh -c "exec cat"', each) for each in command]
+        return start_process(command, *more, **options)
+
+    minimal = mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError)  # it imports them to see
+    with mock.patch.object(services, "start_ray_process", start_with_stand_ins), minimal:
+        yield
 
 
 def _stop() -> None:

@@ -5,8 +5,6 @@ from pathlib import Path
 
 from quantmesh_loader.load_options import LoadOptions
 from quantmesh_loader.progress import Report
-from quantmesh_loader.readers.gguf import text as gguf_text
-from quantmesh_loader.readers.hf import text as hf_text
 from quantmesh_loader.sources import source
 from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
@@ -22,6 +20,10 @@ def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
 
     From a folder, a tokenizer.json or a GGUF file. A tokenizer that cannot be built is noted, not raised.
     """
+    # Imported here, so that finding an entry does not pay for the readers' libraries.
+    from quantmesh_loader.readers.gguf import text as gguf_text
+    from quantmesh_loader.readers.hf import text as hf_text
+
     if path.is_dir():
         return hf_text.read_text(path / "tokenizer.json", trust_remote_code)
     return hf_text.read_text(path, trust_remote_code) if path.suffix == ".json" else gguf_text.read_text(path)
