@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -203,7 +203,7 @@ def compare(model: Path, rounds: range) -> None:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
         with started(model, store) as (_, seconds):
             print(f"First token from the GGUF file: {seconds:.1f} s", flush=True)
-        starts = {
+        starts: dict[str, Callable[[], float]] = {
             "serve, with the store warm": lambda: serve_start(model, store),
             "run, with the store warm": lambda: run_start(model, store),
             "llama-server --no-repack": lambda: llama_start(model, False),

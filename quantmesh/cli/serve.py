@@ -79,7 +79,9 @@ async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, needs_all: b
                 print(f"Serving {served.name}, with a context of {context:,} tokens")
                 for replica in served.replicas:
                     print(f"  Replica:     pid {', '.join(str(rank.pid) for rank in replica.ranks)}, {replica.kernels}")
-        print_addresses(gateway.url, gateway.grpc_address, names[0], mesh, (await gateway.router.open(names[0])).text.task)
+        print_addresses(
+            gateway.url, gateway.grpc_address, names[0], mesh, (await gateway.router.open(names[0])).text.task
+        )
         stack.gateway = gateway
 
     await _until_signalled(start)
@@ -173,7 +175,9 @@ async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
     await _until_signalled(start)
 
 
-def print_addresses(url: str, grpc_address: str, name: str | None, mesh: MeshOptions, task: "Task" = "generate") -> None:
+def print_addresses(
+    url: str, grpc_address: str, name: str | None, mesh: MeshOptions, task: "Task" = "generate"
+) -> None:
     from quantmesh_gateway.api.access import is_loopback
 
     if not mesh.api_key and not is_loopback(mesh.host):

@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quantmesh import Client, QuantmeshError
 from quantmesh_gateway.api.access import check_admin
-from quantmesh_protos import keys
+from quantmesh_protos import keys, limits
 from quantmesh_protos.channels import open_channel
 from quantmesh_protos.options import MeshOptions
 from quantmesh_protos.v1 import inference_pb2 as pb
@@ -80,6 +80,19 @@ def test_the_key_guards_every_route_but_health_and_docs(server, client, trust):
         found = {path: http.request(method, path).status_code for path in paths for method in paths[path]}
     assert found == dict.fromkeys(paths, 401) | {"/health": 200}
     assert KEY not in server.output
+
+
+def test_every_route_has_the_limits_and_the_errors_of_its_dialect(server, trust):
+    huge = b" " * (limits.BODY_BYTES + 1)
+    with httpx.Client(base_url=server.url, verify=trust, headers={"content-type": "application/json"}) as http:
+        paths = [path for path, methods in http.get("/openapi.json").json()["paths"].items() if "post" in methods]
+        assert {"/v1/responses", "/v1/messages", "/infill", "/v1/embeddings", "/v1/rerank"} < set(paths)
+        for path in paths:
+            for status, headers, body in ((401, {}, b"{}"), (400, HEADERS, b"[" * 10**5), (413, HEADERS, huge)):
+                reply = http.post(path, headers=headers, content=body)
+                found, is_anthropic = reply.json(), path.startswith("/v1/messages")
+                assert (reply.status_code, found.get("type") == "error") == (status, is_anthropic), path
+                assert {"type", "message", *(() if is_anthropic else ("param", "code"))} <= found["error"].keys()
 
 
 def test_the_key_guards_grpc_alike(server, files, channel):
@@ -190,6 +203,6 @@ def test_a_client_that_reads_nothing_holds_up_no_other(server, client, trust):
     ("flags", "message"),
     [(["--ssl-certfile", "chain.pem"], "its own unencrypted key"), (["--ssl-certfile", "absent"], "cannot be read")],
 )
-def test_a_bad_certificate_is_refused_before_anything_starts(files, flags, message):
+def test_a_bad_certificate_is_refused_at_the_start(files, flags, message):
     result = subprocess.run(command("serve", "outside", *flags), cwd=files, capture_output=True, text=True)
     assert (result.returncode, message in result.stderr) == (1, True)

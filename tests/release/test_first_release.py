@@ -1,5 +1,6 @@
 """What users wrote and stored with release 0.1, against this code. It needs the repository's history."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -55,7 +56,7 @@ def test_its_commands_mean_what_they_say(old):
     assert len(found) > 15
     for arguments in found:
         values = command_line.parse(arguments)
-        for flag, value in zip(arguments, arguments[1:], strict=False):
+        for flag, value in itertools.pairwise(arguments):
             if flag.startswith("--"):
                 assert str(values[flag[2:].replace("-", "_")]) == value
 

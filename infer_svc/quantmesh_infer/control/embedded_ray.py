@@ -29,7 +29,9 @@ _SMALLEST_OBJECT_STORE = 80 << 20  # nothing of size goes through it
 _READY_PROCESSES = 3  # Ray starts one for each CPU that it is told of: for the controller, a loader and a worker
 # The autoscaler, the dashboard and the log forwarder take seconds to start, and `ray.init` has no switch for them.
 _UNUSED_PROCESSES = ("start_monitor", "start_api_server", "start_log_monitor")
-_AGENT_PORTS = [f"{of}_PORT_NAME" for of in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT")]
+_AGENT_PORTS = [
+    f"{of}_PORT_NAME" for of in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN", "RUNTIME_ENV_AGENT")
+]
 _RUNTIME_ENVIRONMENTS = ("RAY_JOB_CONFIG_JSON_ENV_VAR", "RAY_RUNTIME_ENV_HOOK")  # they are meant for another Ray
 _VITAL_PROCESSES = ("gcs_server", "raylet")
 _FROZEN_SECONDS = 30
@@ -157,16 +159,15 @@ def _start(folder: Path, with_agents: bool) -> None:
 @contextlib.contextmanager
 def _without_agents() -> Iterator[None]:
     """Gives the raylet idle stand-ins for its agents, which take a third of a start and serve nothing that is used."""
-    from ray import _raylet
     from ray._private import services
 
-    start_process = services.start_ray_process
+    start_process, core = services.start_ray_process, importlib.import_module("ray._raylet")
 
     def start_with_stand_ins(command: list[str], *more: Any, **options: Any) -> Any:
         flags = {name: value for name, _, value in (each.partition("=") for each in command)}
         if "--dashboard_agent_command" in flags:
             for name in _AGENT_PORTS:  # the raylet waits for these, and -1 says that there is none
-                _raylet.persist_port(flags["--session_dir"], flags["--node_id"], getattr(_raylet, name), -1)
+                core.persist_port(flags["--session_dir"], flags["--node_id"], getattr(core, name), -1)
             command = [re.sub(r"^(--\w+_agent_command=).*", r'\1sh -c "exec cat"', each) for each in command]
         return start_process(command, *more, **options)
 

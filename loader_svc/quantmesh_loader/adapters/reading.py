@@ -43,7 +43,11 @@ class LowRank:
 
 def read_adapter(source: Source, family: Family) -> dict[str, LowRank]:
     """Gives the changes by module, under the names of the adapter's own format."""
-    changes = _read_gguf(source, family) if source.is_gguf else _read_peft(source)
+    with np.errstate(all="ignore"):  # an overflow is refused below
+        changes = _read_gguf(source, family) if source.is_gguf else _read_peft(source)
+    for module, change in changes.items():
+        if not (np.isfinite(change.down).all() and np.isfinite(change.up).all()):
+            raise InvalidArgumentError(f"{source.name}: {module:.200} has values that are not finite")
     if not changes:
         raise InvalidArgumentError(f"{source.name} changes no matrix of a text model")
     return changes
@@ -54,8 +58,11 @@ def _read_peft(source: Source) -> dict[str, LowRank]:
     _check_config(config)
     arrays, tensors = list_arrays(source.weights), {}
     for name, array in list(arrays.items()):
-        if not VISION.match(name.removeprefix("base_model.model.")):
-            tensors[name] = Module(source.name, name, arrays).dense("", array.shape or (1,)).read_floats()
+        if VISION.match(name.removeprefix("base_model.model.")):
+            continue
+        if len(array.shape) != 2 or 0 in array.shape:
+            raise _unsupported(source, name)
+        tensors[name] = Module(source.name, name, arrays).dense("", array.shape).read_floats()
     changes = {}
     for module, (down, up) in _pairs(source, tensors, _PEFT_TENSOR).items():
         rank = _for_module(config, "rank_pattern", "r", module).count("r", 8, most=MAX_RANK)
@@ -114,11 +121,13 @@ def _pairs(source: Source, tensors: Mapping[str, Floats], pattern: re.Pattern[st
     halves: dict[str, dict[str, Floats]] = {}
     for name, values in tensors.items():
         if not (match := pattern.fullmatch(name)) or values.ndim != 2:
-            raise InvalidArgumentError(f"{source.name}: the tensor {name:.200} is not supported; {_MERGE}")
-        if not np.isfinite(values).all():
-            raise InvalidArgumentError(f"{source.name}: the tensor {name:.200} has values that are not finite")
+            raise _unsupported(source, name)
         halves.setdefault(match[1], {})[match[2].lower()] = values
     for module, own in halves.items():
         if len(own) < 2 or not 1 <= len(own["a"]) == own["b"].shape[1] <= MAX_RANK:
             raise InvalidArgumentError(f"{source.name}: {module:.200} needs a lora_A and a lora_B of one rank")
     return {module: (own["a"], own["b"]) for module, own in halves.items()}
+
+
+def _unsupported(source: Source, tensor: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{source.name}: the tensor {tensor:.200} is not supported; {_MERGE}")

@@ -23,7 +23,7 @@ def is_importance_matrix(path: Path) -> bool:
 
 
 def read_importance_matrix(path: Path, checkpoint: Checkpoint) -> Statistics:
-    with path.open("rb") as file:
+    with path.open("rb") as file, np.errstate(all="ignore"):  # what is not finite is refused below
         stored = _read_gguf(path) if file.read(4) == b"GGUF" else _read_older(path)
     names, statistics, used = checkpoint.family.gguf.names if checkpoint.family.gguf else {}, {}, set()
     for spec in checkpoint.tensor_specs:
@@ -32,10 +32,10 @@ def read_importance_matrix(path: Path, checkpoint: Checkpoint) -> Statistics:
             modules = (*modules, *names["head"]) if checkpoint.spec.tied_embedding else ()
         if name := next((f"{module}.weight" for module in modules if f"{module}.weight" in stored), None):
             columns, values = spec.shape[1], stored[name]
-            if values.size % columns or not np.isfinite(values).all() or (values < 0).any():
+            if not values.size or values.size % columns or not np.isfinite(values).all() or (values < 0).any():
                 raise InvalidArgumentError(f"{path}: the entry {name} is damaged, or is that of another model")
             used.add(name)
-            rows = values.reshape(-1, columns)
+            rows = values.reshape(-1, columns) / (values.max() or 1)
             own = rows.mean(axis=0) if spec.expert is None else rows[spec.expert % len(rows)]
             if own.any():
                 importance = own + np.float32(_DAMPING) * np.median(own[own > 0])

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from quantmesh import LLM, QuantmeshError
+from quantmesh_loader.sources import selection
 from tests.support import tiny
 from tests.support.compare import MATCH, relative_error
 from tests.support.gguf_export import Type, export
@@ -123,3 +124,15 @@ def test_inspect_downloads_no_weights(downloads, model, kind):
     found = json.loads(subprocess.check_output(command("inspect", model, "--json")))
     assert (found["groups"][0]["format"], found["parameters"]) == (kind, tiny.make().num_parameters())
     assert not [name for name in downloads if not name.endswith(".json")]
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (["m-Q8_0.gguf", "m-q4_k_m.gguf", "mmproj-Q4_K_M.gguf"], "m-q4_k_m.gguf"),
+        (["m-mxfp4.gguf", "mmproj-f16.gguf"], "m-mxfp4.gguf"),
+        (["m-Q4_K_M.gguf", "m-latest.gguf"], "m-latest.gguf"),
+    ],
+)
+def test_latest_is_the_usual_type_or_the_only_file(files, chosen):
+    assert selection.choose("owner/repo:latest", files, "latest", "auto", None) == [chosen]
