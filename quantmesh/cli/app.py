@@ -95,6 +95,7 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every fork here is followed by an exec
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that a stopping service closes
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin for a while after each import
     try:
         root, line = prepare(sys.argv[1:])
         for message in [f"error: {each}" for each in line.refusals] or [f"Note: {each}" for each in line.notices]:

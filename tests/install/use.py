@@ -37,6 +37,9 @@ with LLM(MODEL) as llm:
 
 with started(["quantmesh", "serve", MODEL, "--served-model-name", "m"], "curl") as server:
     texts += ask_both_ways()
+    for path, sign in (("", "page/chat.js"), ("page/chat.js", "chat/completions"), ("page/style.css", "{")):
+        with urllib.request.urlopen(f"http://127.0.0.1:8000/{path}") as reply:
+            assert sign in reply.read().decode()
     server.terminate()
 
 Path("~/ray_bootstrap_config.yaml").expanduser().write_text("{}")  # with the rest, this keeps Ray quiet

@@ -8,6 +8,7 @@ import collections
 import logging
 import time
 import weakref
+import zlib
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from typing import Any
 
@@ -97,7 +98,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             self._publish()
             await self._grow(new, max(new.options.replicas, new.options.replica_range[0]), report)
             new.history = History(time.monotonic())
-            cluster.put(f"text/{new.id}", new.text)
+            cluster.put(f"text/{new.id}", zlib.compress(new.text, 1))  # a tokenizer is megabytes of JSON
             old, self.serving[name], new.text = self.serving.get(name), new, b""
             if old:
                 self._retire(old)
@@ -328,7 +329,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
     async def GetText(self, request: GetTextRequest, context: grpc.aio.ServicerContext[Any, Any]) -> TextSpec:
         for deployment in self.serving.values():
             if deployment.text_id == request.text_id:
-                return TextSpec.FromString(cluster.get(f"text/{deployment.id}") or b"")
+                return TextSpec.FromString(zlib.decompress(cluster.get(f"text/{deployment.id}") or b""))
         await context.abort(grpc.StatusCode.NOT_FOUND, f"no model has the text {request.text_id}")
 
 
