@@ -144,7 +144,10 @@ def test_an_adapter_that_does_not_fit_is_refused(llama, adapter, tmp_path):
         adapted_logits(llama, llama)
     file = shutil.copytree(adapter, tmp_path / "edited") / "adapter_model.safetensors"
     (name, values), *others = load_file(file).items()
-    for tensors, message in ((others, "needs a lora_A and a lora_B"), ([(name, values * torch.nan)], "not finite")):
+    for tensors, message in (
+        (others, "needs a lora_A and a lora_B"),
+        ([(name, values * torch.nan), *others], "not finite"),
+    ):
         save_file(dict(tensors), file)
         with pytest.raises(QuantmeshError, match=message):
             adapted_logits(llama, file.parent)

@@ -14,21 +14,28 @@ constexpr int sums_tile(int set, int r) { return kSetTiles * set + r; }
 constexpr int input_tile(int set) { return 4 + set; }
 constexpr int codes_tile(int r) { return 6 + r; }
 
-// While it lasts, this thread's tiles are shaped for so many tokens, and a block of columns.
-struct Tiles {
+// While it lasts, this thread's tiles are shaped for so many tokens, and a block of columns. It then restores their
+// shapes, since another library may set its own only once.
+class Tiles {
+ public:
   explicit Tiles(int tokens) {
-    struct alignas(kLine) {
-      uint8_t palette = 1, reserved[15] = {};
-      uint16_t row_bytes[16] = {};
-      uint8_t rows[16] = {};
-    } shapes;
+    asm volatile("sttilecfg %0" : "=m"(before_));
+    Shapes shapes;
     for (int tile = 0; tile < 8; tile++) {
       shapes.rows[tile] = uint8_t(tile >= codes_tile(0) ? kBlock / 4 : tokens);
       shapes.row_bytes[tile] = uint16_t(tile >= input_tile(0) && tile < codes_tile(0) ? kBlock : kLine);
     }
     asm volatile("ldtilecfg %0" : : "m"(shapes));
   }
-  ~Tiles() { asm volatile("tilerelease"); }
+  ~Tiles() { asm volatile("ldtilecfg %0" : : "m"(before_)); }
+
+ private:
+  struct alignas(kLine) Shapes {
+    uint8_t palette = 1, reserved[15] = {};  // palette 0 stands for tiles that are not in use
+    uint16_t row_bytes[16] = {};
+    uint8_t rows[16] = {};
+  };
+  Shapes before_;
 };
 
 template <int Tile>
