@@ -209,7 +209,7 @@ $(VENV)/llama.cpp/unpacked: $(VENV)/tools
 $(VENV)/llama: $(VENV)/tools
 	@echo 'Compiling llama.cpp for the tests; the first time takes a few minutes'
 	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCMAKE_PROJECT_INCLUDE="$(CURDIR)/tests/support/llama_cpp.cmake"' \
-		$(BIN)/pip wheel --quiet --constraint constraints.txt --no-deps --wheel-dir $(VENV)/wheels llama-cpp-python
+		$(BIN)/pip wheel --quiet --no-cache-dir --constraint constraints.txt --no-deps --wheel-dir $(VENV)/wheels llama-cpp-python
 	@touch $@
 
 $(VENV)/dev: $(VENV)/llama $(VENV)/llama.cpp/unpacked pyproject.toml | $(VENV)/built

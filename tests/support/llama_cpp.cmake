@@ -11,7 +11,8 @@ function(hasten_llama)
 endfunction()
 
 if(PROJECT_NAME STREQUAL "llama.cpp")
-  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64") # GCC 12 drops the stores that configure its tiles, and it then crashes
+  # It shapes AMX's tiles once for each thread, and crashes if torch has used them since.
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     add_compile_options(-mno-amx-tile -mno-amx-int8 -mno-amx-bf16)
   endif()
   cmake_language(DEFER CALL hasten_llama)
