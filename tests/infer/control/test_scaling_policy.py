@@ -51,7 +51,8 @@ def test_two_days_of_a_thousand_models_fit_a_hundred_nodes(tick):
     total, short, asked = np.zeros(len(times), int), 0, 0
     for rank in range(1, 1001):
         daily = 1 - np.cos(2 * math.pi * times / DAY + chance.normal(0, 0.5))
-        demands = chance.poisson(300 * rank**-1.6 * daily * min(1, tick / 60) ** (rank > 30))
+        share = 1 if rank <= 30 else tick / 240  # a rare model gets as many requests in a day, whatever the tick
+        demands = chance.poisson(300 * rank**-1.6 * daily * share)
         counts = np.array(simulate(bounds, demands.tolist(), tick, replicas=0))
         assert counts[demands > 0].min(initial=1) >= 1
         steps = changes(counts)
