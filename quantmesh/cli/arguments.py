@@ -37,7 +37,10 @@ def translate(arguments: Sequence[str], own: Mapping[str, bool]) -> Rewritten:
 
 
 def _look_up(patterns: Mapping[str, object], word: str) -> str | None:
-    return next((key for key in patterns if any(fnmatchcase(word, each) for each in key.split(" "))), None)
+    def matches(pattern: str) -> bool:
+        return fnmatchcase(word, pattern) if "*" in pattern else word == pattern  # compiling all would slow a start
+
+    return next((key for key in patterns if any(map(matches, key.split(" ")))), None)
 
 
 def _flag_of(option: str) -> str:

@@ -27,6 +27,7 @@ def run(
     with model.held:
         model.text.require("generate")
         driver = Driver(model.engine, model.text)
+        splits_reasoning = options.reasoning_parser != "none"
 
         def reply_to(messages: Sequence[dict[str, str]]) -> terminal.Reply:
             request = GenerationRequest([Conversation(messages)], sampling, split_reasoning=splits_reasoning)
@@ -37,7 +38,6 @@ def run(
                     if interrupted.is_set():
                         return
 
-        splits_reasoning = options.reasoning_parser != "none"
         terminal.converse(options.name, reply_to, system_prompt, prompt)
 
 
