@@ -158,7 +158,7 @@ def _start(folder: Path, with_agents: bool) -> None:
 
 @contextlib.contextmanager
 def _without_agents() -> Iterator[None]:
-    """Gives the raylet idle stand-ins for its agents, which take a third of a start and serve nothing that is used."""
+    """Gives the raylet idle stand-ins for its agents, which are slow to start and serve nothing that is used."""
     from ray._private import services
 
     start_process, core = services.start_ray_process, importlib.import_module("ray._raylet")
