@@ -47,7 +47,7 @@ def importance_matrix(size: str) -> Path:
 
 def model_file(size: str, kind: str, weighted: bool = False) -> Path:
     """SmolLM2 of that size, as `llama-quantize` writes it. If it is `weighted`, that is with an importance matrix."""
-    path = CACHE / f"SmolLM2-{size}-Instruct.{'i1-' * weighted}{kind}.gguf"
+    path = CACHE / f"SmolLM2-{size}-Instruct.{'i1-' if weighted else ''}{kind}.gguf"
     if path.exists():
         return path
     print(f"Making {path.name}", flush=True)

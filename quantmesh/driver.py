@@ -8,7 +8,8 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from quantmesh_gateway.text.generation import Generation, ModelText
+from quantmesh_gateway.text.generation import Generation
+from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.engine.request_group import RequestGroup

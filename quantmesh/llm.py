@@ -25,7 +25,8 @@ from quantmesh.outputs import (
     delta,
 )
 from quantmesh_gateway.text.conversation import Message
-from quantmesh_gateway.text.generation import Generation, GenerationRequest, ModelText, plan
+from quantmesh_gateway.text.generation import Generation, GenerationRequest, plan
+from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.pooling import Pooling, PoolingRequest
 from quantmesh_gateway.text.prompt_encoder import Input
 from quantmesh_protos import limits

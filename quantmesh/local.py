@@ -20,7 +20,7 @@ from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded
 
 if TYPE_CHECKING:
-    from quantmesh_gateway.text.generation import ModelText
+    from quantmesh_gateway.text.model_text import ModelText
     from quantmesh_infer.engine.interface import Engine
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,14 @@ class LocalModel:
     load_adapter: Callable[[str], list[str]]  # gives each rank's entry, which lasts as `held` does
 
 
+@dataclass(frozen=True)
+class _Opened:
+    options: ModelOptions  # with the device that the entry was made for
+    loaded: Loaded
+    entry: Entry
+    draft: Entry | None
+
+
 def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
     """Settles on a device that works, and gives notices. The weights are packed for it, so this comes first."""
     settled, notices = devices.settle(options, 0 if options.device == "cpu" else devices.count_gpus())
@@ -43,57 +51,60 @@ def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
     return settled, notices
 
 
-def _open_entries(
-    options: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack
-) -> tuple[Entry, Entry | None, Loaded]:
-    """Runs the loader, and shows its progress. Gives the model's entry, and any draft model's."""
-    with LoadJob(options, store, max_bytes) as job, LoadProgress() as show:
-        importlib.import_module("quantmesh_infer.engine.followers")  # while the loader's process starts
-        for event in job.events():
-            if event.HasField("progress"):
-                show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
-        loaded = event.loaded
-        draft = held.enter_context(Entry(Path(loaded.draft_path))) if loaded.draft_path else None
-        return held.enter_context(Entry(Path(loaded.path))), draft, loaded
+def _open(
+    asked: ModelOptions,
+    store: str | None,
+    max_bytes: int | None,
+    held: contextlib.ExitStack,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> _Opened:
+    """Runs the loader, and shows its progress. `meanwhile` is called while the loader's process starts."""
 
+    def run(options: ModelOptions, notices: list[str]) -> _Opened:
+        with LoadJob(options, store, max_bytes) as job, LoadProgress() as show:
+            meanwhile()
+            for event in job.events():
+                if event.HasField("progress"):
+                    show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
+            loaded = event.loaded
+            draft = held.enter_context(Entry(Path(loaded.draft_path))) if loaded.draft_path else None
+            entry = held.enter_context(Entry(Path(loaded.path)))
+        for notice in (*notices, *loaded.notices):
+            logger.warning(notice)
+        return _Opened(options, loaded, entry, draft)
 
-def _open_on_device(
-    asked: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack
-) -> tuple[ModelOptions, list[str], Entry, Entry | None, Loaded]:
-    """Gives the options with their device, the notices of that choice, and what `_open_entries` gives."""
-    options, notices = _choose_device(asked)
     try:
-        return options, notices, *_open_entries(options, store, max_bytes, held)
+        return run(*_choose_device(asked))
     except CpuOnlyError as error:
-        options, notice = devices.fall_back(asked, str(error))
-        return options, [notice], *_open_entries(options, store, max_bytes, held)
+        on_cpu, notice = devices.fall_back(asked, str(error))
+        return run(on_cpu, [notice])
 
 
 def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tuple[int, bool]:
     """Fills the store for the device that the model would run on. Gives the entry's size, and whether it was there."""
     with contextlib.ExitStack() as held:
-        _, notices, entry, _, loaded = _open_on_device(options, store, max_bytes, held)
-        for notice in (*notices, *loaded.notices):
-            logger.warning(notice)
-        return sum(shard.size for shard in entry.manifest.shards), loaded.reused
+        loaded = _open(options, store, max_bytes, held).loaded
+        return loaded.weights.bytes, loaded.reused
 
 
 def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> LocalModel:
     with contextlib.ExitStack() as held:
-        options, notices, entry, draft, loaded = _open_on_device(options, store, None, held)
+        opened = _open(options, store, None, held, lambda: importlib.import_module("quantmesh_infer.engine.followers"))
         sandbox = Sandbox()
         if will_chat:
             sandbox.warm_up()
-        from quantmesh_gateway.text.generation import ModelText
+        from quantmesh_gateway.text.model_text import ModelText
         from quantmesh_gateway.text.prompt_encoder import PromptEncoder
         from quantmesh_infer.engine.followers import start_engine
 
-        engine = start_engine(entry, options, held, draft)
-        for notice in (*notices, *loaded.notices, *engine.notices):
+        engine = start_engine(opened.entry, opened.options, held, opened.draft)
+        for notice in engine.notices:
             logger.warning(notice)
-        text = ModelText(PromptEncoder(loaded.text, sandbox), engine.vocab_size, engine.max_model_len)
+        text = ModelText(PromptEncoder(opened.loaded.text, sandbox), engine.vocab_size, engine.max_model_len)
         kept = held.pop_all()
-        return LocalModel(engine, text, kept, functools.partial(_load_adapter, options, store, loaded, kept))
+        return LocalModel(
+            engine, text, kept, functools.partial(_load_adapter, opened.options, store, opened.loaded, kept)
+        )
 
 
 def _load_adapter(

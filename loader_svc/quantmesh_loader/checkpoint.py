@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from quantmesh_kernels.panels import PANEL
 from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.family import Family
@@ -18,6 +19,7 @@ from quantmesh_loader.spec.tensors import tensor_specs
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 Rows = NDArray[np.intp]
+_BAND_WEIGHTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,12 @@ class Tensor:
 
     def plus(self, addend: float) -> Self:
         return self.map(lambda weight: QuantWeight(weight.dequantize() + addend))
+
+    def bands(self) -> list[Rows]:
+        """Cuts a matrix's rows into whole panels that are few enough for a read's temporaries to stay in cache."""
+        rows, columns = self.shape
+        step = max(1, _BAND_WEIGHTS // columns // PANEL) * PANEL
+        return [np.arange(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def sample(self) -> QuantWeight:
         """The first row, which shows the layout of all."""

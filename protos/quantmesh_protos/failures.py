@@ -12,3 +12,7 @@ def check_output(output: Output) -> Output:
     if output.HasField("failure"):
         raise from_code(output.failure.code, output.failure.message)
     return output
+
+
+def is_last(output: Output) -> bool:
+    return bool(output.finish_reason) or output.HasField("failure")

@@ -53,9 +53,8 @@ def from_file(file: Path, encoder: PromptEncoder, length: int) -> list[list[int]
     tokens = encoder.tokenizer.encode(text, add_special_tokens=False).ids
     if not (count := min(SEQUENCES, len(tokens) // size)):
         raise InvalidArgumentError(f"{file} has {len(tokens)} tokens, and calibration needs at least {size}")
-    return [[*encoder.bos, *tokens[start : start + size]] for start in range(0, len(tokens), len(tokens) // count)][
-        :count
-    ]
+    stride = len(tokens) // count
+    return [[*encoder.bos, *tokens[start : start + size]] for start in range(0, count * stride, stride)]
 
 
 def from_model(

@@ -17,8 +17,6 @@ from quantmesh_kernels.reference import Eager, activate
 from quantmesh_loader.checkpoint import Checkpoint
 from quantmesh_protos.v1.model_pb2 import Manifest
 
-_BAND_WEIGHTS = 1 << 22
-
 
 class Product(NamedTuple):
     name: str  # of the matrix
@@ -141,9 +139,8 @@ class TracingOps(Eager):
     def _matrix(self, weight: PackedWeight) -> Tensor:
         if weight not in self._matrices:
             tensor = self._tensors[self._names[weight]]
-            matrix, step = torch.empty(tensor.shape, dtype=self._dtype), max(1, _BAND_WEIGHTS // tensor.shape[1])
-            for start in range(0, len(matrix), step):
-                rows = np.arange(start, min(start + step, len(matrix)))
-                matrix[start : start + step] = torch.from_numpy(tensor.read(rows).dequantize())
+            matrix = torch.empty(tensor.shape, dtype=self._dtype)
+            for rows in tensor.bands():
+                matrix[rows[0] : rows[-1] + 1] = torch.from_numpy(tensor.read(rows).dequantize())
             self._matrices[weight] = matrix
         return self._matrices[weight]

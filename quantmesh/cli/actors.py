@@ -100,6 +100,7 @@ class ControllerActor(_Service):
     async def _serve(self, *arguments: Any) -> str:
         from quantmesh_infer.control.admin_service import AdminService
         from quantmesh_infer.control.controller import Controller
+        from quantmesh_infer.control.controller_service import ControllerService
         from quantmesh_infer.control.loaders import Loaders
         from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, controller_pb2, controller_pb2_grpc
 
@@ -108,7 +109,7 @@ class ControllerActor(_Service):
         admin = AdminService(controller, mesh.model_root or "")
         services = {
             controller_pb2.DESCRIPTOR: functools.partial(
-                controller_pb2_grpc.add_ControllerServicer_to_server, controller
+                controller_pb2_grpc.add_ControllerServicer_to_server, ControllerService(controller)
             ),
             admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
         }

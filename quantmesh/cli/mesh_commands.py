@@ -191,7 +191,10 @@ def status(address: _Address = None, ssl_ca_certs: _CaFile = None, as_json: Json
 
     response = _call(address, ssl_ca_certs, values, lambda running: running.status())
     found = MessageToDict(response, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-    print(json.dumps(found, indent=2)) if as_json else reports.print_status(found)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        reports.print_status(found)
 
 
 @with_flags(MeshOptions, only=tuple(MeshOptions.model_fields.keys() - {"store", "store_max_bytes", "model_root"}))

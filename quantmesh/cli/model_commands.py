@@ -112,7 +112,10 @@ def inspect(
         template = PromptEncoder(text).chat_template
         found["notices"] += template.notices()
         found["chat"] = template.describe()
-    print(json.dumps(found, indent=2)) if as_json else reports.print_inspection(found)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        reports.print_inspection(found)
 
 
 @with_flags(ModelOptions, MeshOptions, only=(*_READING, *_RUNNING, "threads", "device", "store"))
@@ -130,7 +133,10 @@ def evaluate(
     from quantmesh.cli import evaluation, reports
 
     results = evaluation.evaluate(options, against, text, window, values["store"])
-    print(json.dumps(results, indent=2)) if as_json else reports.print_evaluation(results)
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        reports.print_evaluation(results)
 
 
 @with_flags(ModelOptions, only=(*_READING, "chat_template"))

@@ -65,9 +65,9 @@ def print_inspection(found: Mapping[str, Any]) -> None:
         console.print(f"\nThe plan, for --quant-kwargs:\n{plan_as_yaml(found['plan'])}", end="")
     elif found["config"]:
         console.print("\nQuantization settings:")
-    for key, setting in () if found["plan"] else found["config"].items():
-        value = json.dumps(setting["value"])
-        console.print(f"  {key} = {value if len(value) <= 400 else value[:400] + '...'}  ({setting['origin']})")
+        for key, setting in found["config"].items():
+            value = json.dumps(setting["value"])
+            console.print(f"  {key} = {value if len(value) <= 400 else value[:400] + '...'}  ({setting['origin']})")
     if found["notices"]:
         console.print()
     for notice in found["notices"]:

@@ -19,7 +19,7 @@ from quantmesh_protos.options import DeployOptions, MeshOptions
 
 if TYPE_CHECKING:
     from quantmesh_gateway.api.server import Gateway
-    from quantmesh_gateway.text.generation import Task
+    from quantmesh_gateway.text.model_text import Task
 
 _DRAIN_SECONDS = 60
 _EXAMPLES: dict["Task", tuple[str, dict[str, object]]] = {

@@ -15,7 +15,10 @@ def list_store(as_json: JsonFlag = False, **values: Any) -> None:
     entries = Store(values["store"]).describe()
     for entry in entries:
         entry["last_used"] = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(entry["last_used"]))
-    print(json.dumps({"entries": entries}, indent=2)) if as_json else reports.print_store(entries)
+    if as_json:
+        print(json.dumps({"entries": entries}, indent=2))
+    else:
+        reports.print_store(entries)
 
 
 @with_flags(MeshOptions, only=("store",))

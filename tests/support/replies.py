@@ -7,7 +7,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from quantmesh.outputs import collect
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.generation import GenerationRequest, ModelText, plan
+from quantmesh_gateway.text.generation import GenerationRequest, plan
+from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_infer.engine.grammars import Grammars

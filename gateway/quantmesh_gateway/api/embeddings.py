@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
+from quantmesh_gateway.api.openai.bodies import Body
 from quantmesh_gateway.api.openai.request_fields import Refusal
-from quantmesh_gateway.api.openai.requests import Body
 from quantmesh_gateway.routing.access_log import Record
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.pooling import PoolingRequest, Vectors, best_first

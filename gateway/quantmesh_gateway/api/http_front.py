@@ -15,7 +15,7 @@ from quantmesh_gateway.api.anthropic import replies as anthropic
 from quantmesh_gateway.api.openai import replies as openai
 from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
-from quantmesh_protos import limits
+from quantmesh_protos import limits, tasks
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, TooLargeError
 from quantmesh_protos.options import MeshOptions
 
@@ -68,7 +68,7 @@ class Front:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                names = [access_log.ID_HEADER, *["request-id"] * speaks_anthropic(scope)]
+                names = [access_log.ID_HEADER, "request-id"] if speaks_anthropic(scope) else [access_log.ID_HEADER]
                 message["headers"] = [*message["headers"], *((name.encode(), record.id.encode()) for name in names)]
             elif not message.get("more_body") and record.status == access_log.LEFT:
                 record.status = str(status)
@@ -127,15 +127,4 @@ class Front:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        working, leaving = (
-            asyncio.ensure_future(self._app(scope, receive, send)),
-            asyncio.create_task(until_disconnected()),
-        )
-        try:
-            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            working.cancel()
-            leaving.cancel()
-            await asyncio.wait([working])
-        if not working.cancelled():
-            working.result()
+        await tasks.first_of(self._app(scope, receive, send), until_disconnected())

@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from quantmesh_gateway.api.answer import event
+from quantmesh_gateway.api.openai.bodies import FAIL_FAST, SingleOutputBody
 from quantmesh_gateway.api.openai.replies import error_body
-from quantmesh_gateway.api.openai.requests import SingleOutputBody
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.generation import GenerationRequest
@@ -24,7 +24,7 @@ class ExtraFile(BaseModel):
 class InfillRequest(SingleOutputBody):
     input_prefix: str
     input_suffix: str
-    input_extra: Annotated[list[ExtraFile], Field(fail_fast=True)] | None = None
+    input_extra: Annotated[list[ExtraFile], FAIL_FAST] | None = None
     prompt: str | None = Field(default=None, description="Follows the prefix.")
     n_predict: int | None = Field(
         default=None, ge=-1, description="As max_tokens; -1 is no limit, and 0 only fills the cache."

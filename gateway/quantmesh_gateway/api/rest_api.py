@@ -18,14 +18,9 @@ from quantmesh_gateway.api.anthropic.requests import CountRequest, MessagesReque
 from quantmesh_gateway.api.embeddings import EmbeddingRequest, RerankRequest
 from quantmesh_gateway.api.http_front import Front, error_response, json_response, speaks_anthropic
 from quantmesh_gateway.api.infill import InfillReply, InfillRequest
+from quantmesh_gateway.api.openai.bodies import Body
 from quantmesh_gateway.api.openai.replies import Reply
-from quantmesh_gateway.api.openai.requests import (
-    Body,
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeRequest,
-)
+from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from quantmesh_gateway.api.page.routes import add_page
 from quantmesh_gateway.api.responses.replies import ResponsesReply
 from quantmesh_gateway.api.responses.requests import ResponsesRequest
@@ -66,10 +61,8 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
 
         Bodies are parsed here, not by FastAPI, so that a large one does not hold up the event loop.
         """
-        media_type, data = (
-            request.headers.get("content-type", "").partition(";")[0].strip().lower(),
-            request.scope["body"],
-        )
+        data = request.scope["body"]
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not media_type.startswith("application/") or not media_type.endswith("json"):  # as a web form cannot be
             raise InvalidArgumentError("the body should be a JSON object, sent as application/json")
         return await dispatcher.offload(len(data), kind.read, data), len(data)

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 import grpc
 
 from quantmesh_protos import channels, keys, tasks
-from quantmesh_protos.failures import check_output
+from quantmesh_protos.failures import check_output, is_last
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Group, Load, Output, Submit, Vocabulary
 
@@ -79,7 +79,7 @@ class ReplicaConnection:
             while running:
                 if (output := await outputs.get()) is None:
                     raise ReplicaLostError
-                running = not (output.finish_reason or output.HasField("failure"))
+                running = not is_last(output)
                 yield check_output(output)
         finally:
             del self._requests[request_id]

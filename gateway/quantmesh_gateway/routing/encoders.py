@@ -38,8 +38,10 @@ class Encoders:
 
     async def _open(self, text_id: str, model: str) -> None:
         try:
-            self._sandbox.warm_up()
-            encoder = await asyncio.to_thread(self._build, text_id, model, await self._fetch(text_id))
+            text = await self._fetch(text_id)
+            if not text.HasField("pooling"):
+                self._sandbox.warm_up()
+            encoder = await asyncio.to_thread(self._build, text_id, model, text)
         finally:
             del self._opening[text_id]
         if isinstance(encoder, str):
@@ -51,10 +53,9 @@ class Encoders:
         """Builds an encoder, or says what is wrong: one model's text must not hold up the others' routes."""
         try:
             encoder = PromptEncoder(text, self._sandbox)
-            for notice in (
-                () if text_id in self._announced or text.HasField("pooling") else encoder.chat_template.notices()
-            ):
-                logger.warning("%s: %s", model, notice)
+            if text_id not in self._announced and not text.HasField("pooling"):
+                for notice in encoder.chat_template.notices():
+                    logger.warning("%s: %s", model, notice)
             self._announced.add(text_id)
             return encoder
         except Exception as error:  # the tokenizer's library raises nothing narrower

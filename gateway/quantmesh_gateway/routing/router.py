@@ -13,7 +13,7 @@ import grpc
 from quantmesh_gateway.routing.connection import ReplicaConnection
 from quantmesh_gateway.routing.demand import Demand
 from quantmesh_gateway.routing.encoders import Encoders
-from quantmesh_gateway.text.generation import ModelText
+from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_protos import channels, keys, tasks
 from quantmesh_protos.errors import InternalError, NotFoundError, UnavailableError

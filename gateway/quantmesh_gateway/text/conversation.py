@@ -12,12 +12,8 @@ from quantmesh_protos.request_json import parse_written_object
 Message = Mapping[str, Any]
 Json = dict[str, Any]
 
-SWITCHES = (
-    "parallel_tool_calls",
-    "add_generation_prompt",
-    "continue_final_message",
-    "reasoning_effort",
-)  # fields of `Conversation`
+# The fields of `Conversation` that gRPC has under the same names.
+SWITCHES = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message", "reasoning_effort")
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _ROLES = {"developer": "system", "function": "tool"}
 _CALL_KEYS = ("tool_calls", "function_call")

@@ -16,10 +16,8 @@ _PREFIX_FIRST = (
     *(tuple(f"{start}<{part}>" for part in ("PRE", "SUF", "MID")) for start in (_SPACE, "")),
 )
 _SUFFIX_FIRST = (("[SUFFIX]", "[PREFIX]", ""), ("<[fim-suffix]>", "<[fim-prefix]>", "<[fim-middle]>"))
-_REPOSITORY, _FILE = (
-    ("<|repo_name|>", "<reponame>", "<repo_name>"),
-    ("<|file_sep|>", "<file_sep>", "<|file_separator|>"),
-)
+_REPOSITORY = ("<|repo_name|>", "<reponame>", "<repo_name>")
+_FILE = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
 _ENDS = ("<|endoftext|>", "<|fim_pad|>", "<fim_pad>", "<fim-pad>", f"{_SPACE}<EOT>", "<EOT>")
 
 TOKENS = {*_REPOSITORY, *_FILE, *_ENDS, *(token for row in (*_PREFIX_FIRST, *_SUFFIX_FIRST) for token in row)} - {""}

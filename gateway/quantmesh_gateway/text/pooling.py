@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding
 
-from quantmesh_gateway.text.generation import ModelText
+from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompt_encoder import check_unicode
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import ContextLengthError, InternalError, invalid

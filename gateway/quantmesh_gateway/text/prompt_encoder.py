@@ -103,9 +103,8 @@ class PromptEncoder:
         if isinstance(given, Infill):
             marked = given.render(self._infill_tokens, self._infill_controls.mark_spellings)
             ids = self._encode_marked(unmark(marked), marked, self._infill_controls, max_model_len)
-            return Prompt(
-                self.bos * add_special_tokens + ids, unmark(marked), end_token_ids=[*self._infill_tokens.values()]
-            )
+            bos = self.bos if add_special_tokens else []
+            return Prompt(bos + ids, unmark(marked), end_token_ids=[*self._infill_tokens.values()])
         return Prompt(given)
 
     def _encode_marked(self, text: str, marked: str, controls: ControlTokens, max_model_len: int | None) -> list[int]:

@@ -52,7 +52,10 @@ class Sandbox:
                     child.stdin.flush()
                     reply = child.stdout.readline()
             finally:
-                self._idle.append(child) if reply.endswith(b"\n") else _end([child])
+                if reply.endswith(b"\n"):
+                    self._idle.append(child)
+                else:
+                    _end([child])
         if not reply.endswith(b"\n"):
             raise TooComplexError(
                 f"is too complex: it may take {limits.SANDBOX_SECONDS} s and {limits.SANDBOX_BYTES >> 20} MiB"

@@ -1,19 +1,13 @@
-"""Holds which models are wanted, keeps their replicas, and tells gateways where they are.
+"""Holds which models are wanted, and keeps their replicas.
 
 Every change is written to Ray's own store, from which the next controller takes over the running replicas.
 """
 
 import asyncio
-import collections
-import logging
 import time
 import weakref
-import zlib
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
-
-import grpc
-from google.protobuf.json_format import ParseDict
 
 from quantmesh_infer.control import adapters, cluster, shares, spares
 from quantmesh_infer.control.autoscaler import Autoscaler
@@ -28,27 +22,13 @@ from quantmesh_protos import tasks
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.memory import Memory
 from quantmesh_protos.options import DeployOptions
-from quantmesh_protos.v1 import controller_pb2_grpc
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
-from quantmesh_protos.v1.controller_pb2 import (
-    Demand,
-    GetStatsRequest,
-    GetTextRequest,
-    LogLine,
-    ReportDemandResponse,
-    Route,
-    Routes,
-    Stats,
-    WatchRoutesRequest,
-)
-from quantmesh_protos.v1.model_pb2 import TextSpec, WeightSummary
 
 _STATE, _ROOMS = "models", "rooms"
-_KEPT_LOG_LINES = 32
 _SHORT_OF_MEMORY = 0.1  # the available share, below which models that may sleep give theirs up
 
 
-class Controller(controller_pb2_grpc.ControllerServicer):
+class Controller:
     def __init__(self, loaders: Loaders, reserves_cpus: bool) -> None:
         self.loaders = loaders
         self.serving: dict[str, Deployment] = {}
@@ -68,10 +48,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         self._own_node = process.here().node_id
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._removals: set[asyncio.Task[None]] = set()
-        self._changed = asyncio.Event()
-        self._log = _RecentLog(self._wake_gateways)
-        for package in ("quantmesh_infer", "quantmesh_protos"):
-            logging.getLogger(package).addHandler(self._log)
+        self.changed = asyncio.Event()  # set, and replaced, when there is news for the gateways
         self._restore()
 
     async def deploy(self, asked: DeployOptions, model_root: str, report: Report) -> None:
@@ -98,8 +75,8 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             self._publish()
             await self._grow(new, max(new.options.replicas, new.options.replica_range[0]), report)
             new.history = History(time.monotonic())
-            cluster.put(f"text/{new.id}", zlib.compress(new.text, 1))  # a tokenizer is megabytes of JSON
-            old, self.serving[name], new.text = self.serving.get(name), new, b""
+            new.store_text()
+            old, self.serving[name] = self.serving.get(name), new
             if old:
                 self._retire(old)
         finally:
@@ -145,7 +122,10 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             self._check_names(model, [adapter.name])
             await adapters.bring(deployment, adapter, self._site.loading, self._own_node)
             old, adapter.is_served = deployment.served_adapters.get(adapter.name), True
-            self._stop_serving(deployment, old) if old else self._publish()
+            if old:
+                self._stop_serving(deployment, old)
+            else:
+                self._publish()
 
     async def unload_adapter(self, name: str) -> None:
         for deployment in self.serving.values():
@@ -153,6 +133,10 @@ class Controller(controller_pb2_grpc.ControllerServicer):
                 return await asyncio.shield(self._stop_serving(deployment, adapter))
         loaded = ", ".join(own for each in self.serving.values() for own in each.served_adapters) or "none"
         raise NotFoundError(f"the adapter {name!r:.200} is not loaded; these are: {loaded}")
+
+    def report_demand(self, gateway: object, outputs: Mapping[str, int]) -> None:
+        self._autoscaler.report(gateway, outputs)
+        self._review_shares()
 
     def _stop_serving(self, deployment: Deployment, adapter: Adapter) -> asyncio.Task[None]:
         adapter.is_served = False
@@ -220,7 +204,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
 
     def _retire(self, deployment: Deployment) -> list[asyncio.Task[None]]:
         removals = self._remove(deployment.options.name, deployment.replicas)
-        cluster.delete(f"text/{deployment.id}")
+        deployment.delete_text()
         return removals
 
     def _remove(self, name: str, replicas: list[ReplicaSupervisor]) -> list[asyncio.Task[None]]:
@@ -252,7 +236,7 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             for name, each in self.serving.items()
         }
         cluster.put_json(_STATE, state)
-        self._wake_gateways()
+        self.wake_gateways()
         replicas = [*(replica for each in self._deployments() for replica in each.replicas), *self.leaving]
         self.loaders.keep_only({self._own_node}.union(*(replica.nodes() for replica in replicas)))
         self._site.pool.want(shares.spares_wanted(self._deployments(), self._own_node))
@@ -263,9 +247,9 @@ class Controller(controller_pb2_grpc.ControllerServicer):
             for replica in deployment.replicas:
                 replica.review_shares()
 
-    def _wake_gateways(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def wake_gateways(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
 
     def _restore(self) -> None:
         for name, saved in cluster.get_json(_STATE).items():
@@ -279,69 +263,3 @@ class Controller(controller_pb2_grpc.ControllerServicer):
         workers = {name for each in self.serving.values() for replica in each.replicas for name in replica.workers}
         spares.kill([name for name in cluster.actor_names(spares.PREFIX) if name not in workers])
         self._publish()
-
-    def _routes(self) -> list[Route]:
-        routes = {name: Route(name=name) for name in self.pending}
-        for name, each in self.serving.items():
-            routes[name] = Route(
-                name=name,
-                text_id=each.text_id,
-                vocab_size=each.vocab_size,
-                max_model_len=each.max_model_len,
-                replicas=[replica.started.address for replica in each.replicas if replica.started],
-                wanted=len(each.replicas),
-                adapters={own: adapter.id for own, adapter in each.served_adapters.items()},
-                may_sleep=each.options.may_sleep,
-                starting=any(replica.state == "starting" and not replica.problem for replica in each.replicas),
-            )
-            if each.replicas and all(replica.blocked for replica in each.replicas):
-                routes[name].problem = each.replicas[0].problem
-        return list(routes.values())
-
-    async def WatchRoutes(
-        self, request: WatchRoutesRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> AsyncIterator[Routes]:
-        while True:
-            changed = self._changed
-            yield Routes(routes=self._routes(), log=self._log.lines)
-            await changed.wait()
-
-    async def ReportDemand(
-        self, request_iterator: AsyncIterator[Demand], context: grpc.aio.ServicerContext[Any, Any]
-    ) -> ReportDemandResponse:
-        try:
-            async for demand in request_iterator:
-                self._autoscaler.report(context, dict(demand.outputs))
-                self._review_shares()
-        finally:
-            self._autoscaler.report(context, {})
-            self._review_shares()
-        return ReportDemandResponse()
-
-    async def GetStats(self, request: GetStatsRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Stats:
-        return Stats(
-            restarts={name: each.restarts for name, each in self.serving.items()},
-            wakes={name: each.wakes for name, each in self.serving.items()},
-            weights={name: ParseDict(each.weights, WeightSummary()) for name, each in self.serving.items()},
-            store_bytes={place.host: size for place, size in await self.loaders.survey()},
-        )
-
-    async def GetText(self, request: GetTextRequest, context: grpc.aio.ServicerContext[Any, Any]) -> TextSpec:
-        for deployment in self.serving.values():
-            if deployment.text_id == request.text_id:
-                return TextSpec.FromString(zlib.decompress(cluster.get(f"text/{deployment.id}") or b""))
-        await context.abort(grpc.StatusCode.NOT_FOUND, f"no model has the text {request.text_id}")
-
-
-class _RecentLog(logging.Handler):
-    """Keeps the controller's latest warnings for the gateways, whose logs are the ones that an operator reads."""
-
-    def __init__(self, added: Callable[[], None]) -> None:
-        super().__init__(logging.WARNING)
-        self.lines: collections.deque[LogLine] = collections.deque(maxlen=_KEPT_LOG_LINES)
-        self._added = added
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record).encode(errors="replace").decode()
-        self.lines.append(LogLine(time=record.created, text=text))
-        self._added()

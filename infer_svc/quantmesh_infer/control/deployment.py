@@ -5,16 +5,19 @@ import hashlib
 import json
 import time
 import uuid
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self
 
 from google.protobuf.json_format import MessageToDict
 
+from quantmesh_infer.control import cluster
 from quantmesh_infer.control.scaling_policy import History
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions, ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadRequest
+from quantmesh_protos.v1.model_pb2 import TextSpec
 
 if TYPE_CHECKING:
     from quantmesh_infer.control.supervisor import ReplicaSupervisor
@@ -122,6 +125,17 @@ class Deployment:
             if adapter.version not in ("", own.version):
                 raise QuantmeshError(f"{adapter.path} is not the same on every node; give every node the same files")
             adapter.version, adapter.revision, adapter.entries[node_id] = own.version, own.revision, own.path
+
+    def store_text(self) -> None:
+        """Moves its text to Ray's store, which outlives this controller."""
+        cluster.put(f"text/{self.id}", zlib.compress(self.text, 1))  # a tokenizer is megabytes of JSON
+        self.text = b""
+
+    def fetch_text(self) -> TextSpec:
+        return TextSpec.FromString(zlib.decompress(cluster.get(f"text/{self.id}") or b""))
+
+    def delete_text(self) -> None:
+        cluster.delete(f"text/{self.id}")
 
     def record(self) -> dict[str, Any]:
         """Describes it for Ray's store, without its replicas."""

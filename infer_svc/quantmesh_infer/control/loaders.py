@@ -92,7 +92,9 @@ class Loaders:
         for source in (target, *(actor for actor, _ in self._watched.values())):
             with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
                 pieces = await tasks.within(watchdog.START_SECONDS, source.list_statistics.remote(digest))
-                for piece in [] if source is target else pieces:
+                if pieces and source is target:
+                    return
+                for piece in pieces:
                     data = source.read_statistics.remote(digest, *piece)
                     await tasks.within(
                         watchdog.START_SECONDS,

@@ -321,10 +321,8 @@ class ReplicaSupervisor:
 
         async def start(rank: int) -> Any:
             node = self.places[rank].node_id
-            paths, neighbours = (
-                (entries[node], self._deployment.draft_entries[node]),
-                self._site.ranks_on(node, self._deployment),
-            )
+            paths = entries[node], self._deployment.draft_entries[node]
+            neighbours = self._site.ranks_on(node, self._deployment)
             result = await actors[rank].start.remote(*paths, options, rank, address, secret, neighbours)
             if isinstance(result, QuantmeshError):  # at once, since the others would wait for this rank
                 raise result

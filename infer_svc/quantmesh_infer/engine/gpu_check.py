@@ -23,6 +23,7 @@ import torch
 
 import quantmesh_kernels
 from quantmesh_infer.engine.gpu_probe import CHECK_SECONDS, Answer
+from quantmesh_protos.cache_folder import cache_folder
 
 _AMPERE = (8, 0)
 _DRIVER_LIBRARIES = ("libcuda.so", "libamdhip64.so", "libhsa-runtime64.so")
@@ -112,8 +113,7 @@ def _pass_record(card: str, dtype: str) -> Path:
     digest = hashlib.sha256(json.dumps([card, dtype, driver, torch.__version__, triton.__version__]).encode())
     for source in sorted(Path(quantmesh_kernels.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "quantmesh", "gpu-checks", digest.hexdigest())
+    return cache_folder() / "gpu-checks" / digest.hexdigest()
 
 
 def _summary(error: BaseException) -> str:

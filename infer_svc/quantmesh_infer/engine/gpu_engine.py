@@ -5,11 +5,12 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from quantmesh_infer.engine.interface import Announce, Result
-from quantmesh_infer.engine.native_engine import NativeEngine, accept, is_last
+from quantmesh_infer.engine.native_engine import NativeEngine, accept
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.scheduler import Chunk
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.ops import Draws
+from quantmesh_protos.failures import is_last
 from quantmesh_protos.v1.worker_pb2 import Submit
 
 if TYPE_CHECKING:

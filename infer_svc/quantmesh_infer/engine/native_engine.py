@@ -21,7 +21,7 @@ from quantmesh_kernels.batch import Batch, make_batch
 from quantmesh_kernels.ops import PAGE, Floats, Sampled
 from quantmesh_protos import sampling
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError
-from quantmesh_protos.failures import failed
+from quantmesh_protos.failures import failed, is_last
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
 
@@ -242,10 +242,6 @@ class NativeEngine:
     def _trim_cache(self) -> None:
         if firsts := self.cache.shrink():
             self._runner.trim_cache(*firsts)
-
-
-def is_last(output: Output) -> bool:
-    return bool(output.finish_reason) or output.HasField("failure")
 
 
 def accept(request: Request, output: Output) -> Output:

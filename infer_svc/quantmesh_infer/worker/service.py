@@ -17,7 +17,7 @@ from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_infer.engine.interface import Engine, Result
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_protos import channels, errors, guards
-from quantmesh_protos.failures import failed
+from quantmesh_protos.failures import failed, is_last
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, Load, Output, Outputs, Submit
 
@@ -44,7 +44,7 @@ class _Stream:
 def _is_awaited(result: Result) -> bool:
     """A request's first output, or its last."""
     stream, request_id = cast(tuple[_Stream, int], result.id)
-    return request_id in stream.fresh or bool(result.output.finish_reason) or result.output.HasField("failure")
+    return request_id in stream.fresh or is_last(result.output)
 
 
 class Worker(worker_pb2_grpc.WorkerServicer):
@@ -175,7 +175,7 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             stream, output.id = cast(tuple[_Stream, int], key)
             steps[stream].outputs.append(output)
             stream.fresh.discard(output.id)
-            if output.finish_reason or output.HasField("failure"):
+            if is_last(output):
                 stream.live.discard(output.id)
         for stream, step in steps.items():
             self._loop.call_soon_threadsafe(stream.steps.put_nowait, step)

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,13 +12,12 @@ import numpy as np
 from quantmesh_kernels.packing import WHOLE_ARRAYS, PackedWeight, stack_shapes
 from quantmesh_kernels.panels import PANEL
 from quantmesh_kernels.weight import Array, QuantWeight
-from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
+from quantmesh_loader.checkpoint import Checkpoint, Rows, StoredArray, Tensor
 from quantmesh_loader.entries import numa
 from quantmesh_loader.load_options import Target
 from quantmesh_protos.entry import ALIGNMENT
 from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 
-_BAND_WEIGHTS = 1 << 20  # bounds the memory that a thread needs, and keeps its temporaries in cache
 _MAX_THREADS = 8
 
 
@@ -85,10 +84,8 @@ def plan_shard(file: str, contents: Contents) -> Manifest.Shard:
             planned.layout, shapes = stack_shapes(sample, item.tensor.shape[0])
             dtypes = {key: array.dtype.name for key, array in sample.arrays.items()}
         else:
-            shapes, dtypes = (
-                {"values": item.shape},
-                {"values": "float32" if isinstance(item, Tensor) else item.dtype.name},
-            )
+            shapes = {"values": item.shape}
+            dtypes = {"values": "float32" if isinstance(item, Tensor) else item.dtype.name}
         for key, shape in shapes.items():
             planned.arrays[key].CopyFrom(Manifest.Array(offset=shard.size, dtype=dtypes[key], shape=shape))
             shard.size += _size(planned.arrays[key])
@@ -97,14 +94,14 @@ def plan_shard(file: str, contents: Contents) -> Manifest.Shard:
 
 
 def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, report: Callable[[int], None]) -> None:
-    def write(band: tuple[str, int, int]) -> int:
-        name, start, stop = band
-        item, places = contents[name], shard.tensors[name].arrays
-        if not isinstance(item, Matrix):
-            values = item.read_floats() if isinstance(item, Tensor) else item.map()
-            return _write_all(descriptor, values, places["values"].offset)
+    def write_whole(name: str, item: Tensor | StoredArray) -> int:
+        values = item.read_floats() if isinstance(item, Tensor) else item.map()
+        return _write_all(descriptor, values, shard.tensors[name].arrays["values"].offset)
+
+    def write_band(name: str, item: Matrix, rows: Rows) -> int:
+        places, start = shard.tensors[name].arrays, int(rows[0])
         written, panels = 0, -(-item.tensor.shape[0] // PANEL)
-        for key, array in item.pack(item.tensor.read(np.arange(start, stop))).arrays.items():
+        for key, array in item.pack(item.tensor.read(rows)).arrays.items():
             if start == 0 or key not in WHOLE_ARRAYS:
                 offset = places[key].offset + _size(places[key]) // panels * (start // PANEL)
                 written += _write_all(descriptor, array, offset)
@@ -112,9 +109,15 @@ def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, repo
 
     pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))), initializer=numa.spread_pages)
     try:
+        writes = []
+        for name, item in contents.items():
+            if isinstance(item, Matrix):
+                writes += [pool.submit(write_band, name, item, rows) for rows in item.tensor.bands()]
+            else:
+                writes.append(pool.submit(write_whole, name, item))
         done = 0
-        for written in pool.map(write, _bands(contents)):
-            done += written
+        for write in writes:
+            done += write.result()
             report(done)
         report(shard.size)
     finally:
@@ -123,14 +126,6 @@ def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, repo
 
 def _size(array: Manifest.Array) -> int:
     return int(math.prod(array.shape)) * np.dtype(array.dtype).itemsize
-
-
-def _bands(contents: Contents) -> Iterator[tuple[str, int, int]]:
-    for name, item in contents.items():
-        rows, columns = item.tensor.shape if isinstance(item, Matrix) else (1, 1)
-        step = max(1, _BAND_WEIGHTS // columns // PANEL) * PANEL
-        for start in range(0, rows, step):
-            yield name, start, min(rows, start + step)
 
 
 def _write_all(descriptor: int, array: Array, offset: int) -> int:

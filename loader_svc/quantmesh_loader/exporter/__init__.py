@@ -1,1 +1,1 @@
-"""Writes a model as a compressed-tensors checkpoint, without changing a weight."""
+"""Writes a model as a checkpoint's folder or a GGUF file, without changing a weight."""

@@ -28,8 +28,9 @@ _SHARD_BYTES = 2 << 30
 def write_folder(checkpoint: Checkpoint, words: TextSpec, target: Path, report: Report) -> list[str]:
     """Writes compressed-tensors, unless that would lose the model's size or has no names for it. Gives the notices."""
     reason = _reason_for_own_format(checkpoint)
-    for tensor in () if reason else checkpoint.tensors.values():
-        weights.check(tensor)
+    if not reason:
+        for tensor in checkpoint.tensors.values():
+            weights.check(tensor)
 
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     partial.mkdir(parents=True)

@@ -61,10 +61,8 @@ def _make_mamba(config: Settings) -> ModelSpec.Mamba:
 
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:
-    kv_heads, experts = (
-        gguf_keys.by_layer(metadata, "attention.head_count_kv"),
-        metadata.count("expert_count", 0, least=0),
-    )
+    kv_heads = gguf_keys.by_layer(metadata, "attention.head_count_kv")
+    experts = metadata.count("expert_count", 0, least=0)
     config = granite.multipliers(metadata) | _mamba.from_gguf(metadata, **_MAMBA_KEYS)
     return config | {
         "layer_types": ["attention" if each else "mamba" for each in kv_heads],

@@ -83,10 +83,8 @@ def make_plan(
     for key in ("num_bits", "group_size", "symmetric", "nonuniform", "scale_bits"):
         if recipe.is_overridden(settings, key):
             raise settings.error(f"auto chooses {key} for each layer; give it in a rule, or use rtn", key)
-    units, planned = (
-        _find_units(checkpoint, specs, settings.get("gguf_types", bool, False)),
-        {each.name for each in specs},
-    )
+    units = _find_units(checkpoint, specs, settings.get("gguf_types", bool, False))
+    planned = {each.name for each in specs}
     others = {name: tensor for name, tensor in {**checkpoint.tensors, **ruled}.items() if name not in planned}
     fixed = sum(budget.memory_bytes(tensor, name in checkpoint.matrices) for name, tensor in others.items())
     allowed, given = budget.read_budget(settings, weights), settings.values.get("calibration")

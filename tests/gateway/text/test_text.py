@@ -14,8 +14,9 @@ from quantmesh_gateway.api.openai.replies import Reply, error_body
 from quantmesh_gateway.api.openai.requests import CompletionRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.generation import Generation, GenerationRequest, ModelText, Shared, plan
+from quantmesh_gateway.text.generation import Generation, GenerationRequest, Shared, plan
 from quantmesh_gateway.text.joiner import Joiner
+from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompt_encoder import Prompt, PromptEncoder
 from quantmesh_gateway.text.stops import StopFilter
 from quantmesh_loader.readers.text import read_text

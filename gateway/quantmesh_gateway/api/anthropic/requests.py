@@ -7,13 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from quantmesh_gateway.api.anthropic.signature import hidden_thought
 from quantmesh_gateway.api.anthropic.tools import OfferedTools
+from quantmesh_gateway.api.openai.bodies import FAIL_FAST, ObjectList, SingleOutputBody
 from quantmesh_gateway.api.openai.request_fields import Refusal
-from quantmesh_gateway.api.openai.requests import SingleOutputBody
 from quantmesh_gateway.text.conversation import Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_protos.errors import invalid
 
-_Objects = Annotated[list[Json], Field(fail_fast=True)]
 _STATELESS = "nothing is stored here, so send the whole conversation"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code begins its system prompt with a line for billing. It changes with each request, and spoils the cache.
@@ -46,7 +45,7 @@ class OutputConfig(BaseModel):
 
 class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | _Objects = Field(default_factory=list)
+    content: str | ObjectList = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] | None = Field(default=None, description="Of a system message.")
     output_config: OutputConfig | None = Field(default=None, description="Of a system message: a new effort.")
 
@@ -63,8 +62,8 @@ class CountRequest(SingleOutputBody):
     }
 
     messages: Annotated[list[Turn], Field(fail_fast=True, examples=[[{"role": "user", "content": "Hello"}]])]
-    system: str | _Objects | None = None
-    tools: _Objects | None = None
+    system: str | ObjectList | None = None
+    tools: ObjectList | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
@@ -121,7 +120,7 @@ class CountRequest(SingleOutputBody):
 
 class MessagesRequest(CountRequest):
     max_tokens: int
-    stop_sequences: Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop_sequences: Annotated[list[str], FAIL_FAST] | None = None
 
     def generation_request(self) -> GenerationRequest:
         budget = self.thinking.budget_tokens if self.thinking and self.thinking.type == "enabled" else None

@@ -5,6 +5,14 @@ from typing import Any
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_protos.errors import invalid
 
+# Each key of a chat's function, and this dialect's name for it.
+_KEYS = {
+    "description": "description",
+    "parameters": "input_schema",
+    "strict": "strict",
+    "input_examples": "input_examples",
+}
+
 
 class OfferedTools:
     def __init__(self, declared: list[Json]) -> None:
@@ -35,10 +43,8 @@ class OfferedTools:
 
     def functions(self) -> list[Json]:
         """In the form that a chat has."""
-        keys = {"description": "description", "parameters": "input_schema", "strict": "strict"}
-        keys["input_examples"] = "input_examples"
         return [
-            {"function": {"name": name} | {ours: tool.get(theirs) for ours, theirs in keys.items()}}
+            {"function": {"name": name} | {ours: tool.get(theirs) for ours, theirs in _KEYS.items()}}
             for name, tool in self._offered.items()
         ]
 

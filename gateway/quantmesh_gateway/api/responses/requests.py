@@ -4,13 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from quantmesh_gateway.api.openai.bodies import FAIL_FAST, ObjectList, SingleOutputBody
 from quantmesh_gateway.api.openai.request_fields import Refusal, check_fields
-from quantmesh_gateway.api.openai.requests import SingleOutputBody
 from quantmesh_gateway.text.conversation import Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_protos.errors import invalid
 
-_Objects = Annotated[list[Json], Field(fail_fast=True)]
 _STATELESS = "nothing is stored here, so send the whole conversation as input"
 _REFUSED_REASONING = {
     "mode": Refusal("use reasoning.effort", ("standard",)),
@@ -51,15 +50,15 @@ class ResponsesRequest(SingleOutputBody):
         "top_logprobs": Refusal("use /v1/chat/completions", (0,)),
     }
 
-    input: str | _Objects = Field(examples=["Hello"])
+    input: str | ObjectList = Field(examples=["Hello"])
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: _Objects | None = None
+    tools: ObjectList | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning | None = None
     text: Text | None = None
-    include: Annotated[list[str], Field(fail_fast=True)] | None = None
+    include: Annotated[list[str], FAIL_FAST] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: Json | None = None
 

@@ -96,7 +96,7 @@ class ArgumentReader:
             elif not is_gemma and (text := (yield from cursor.take(rf"\s*({string})"))):
                 self._emit(_quoted(_unescape(self._spell(text[1][1:-1]))))
             elif sign := (yield from cursor.take(rf"\s*({_SCALAR}|[][{{}},:])")):
-                self._emit(_WORDS.get(sign[1], sign[1]) + " " * (sign[1] in ",:"))
+                self._emit(_WORDS.get(sign[1], sign[1]) + (" " if sign[1] in ",:" else ""))
                 depth += (sign[1] in "[{") - (sign[1] in "]}")
             else:
                 return False

@@ -140,7 +140,9 @@ class _Writer:
             f"{rule} {more}::set_bit({bit}) %if bit_clear({bit})" if bit < _TRACKED else f"{rule} {more}::_"
             for bit, rule in enumerate(members.values())
         ]
-        self._rules.define(f"{member}::_", " | ".join(options + [f"{other} {more}::_"] * bool(other)))
+        if other:
+            options.append(f"{other} {more}::_")
+        self._rules.define(f"{member}::_", " | ".join(options))
         complete = f" %if is_ones([0:{needed}])" if needed else ""
         unwritten = "" if other or len(members) > _TRACKED else f" %if not(is_ones([0:{len(members)}]))"
         self._rules.define(f"{more}::_", f'""{complete} | {self._rules.add(separator)} {member}::_{unwritten}')
@@ -218,11 +220,8 @@ class _Writer:
         return f"/{escape(json.dumps(value, ensure_ascii=False))}|{escape(repr(value))}/"
 
     def _array(self, branch: Json) -> str:
-        item, least, most = (
-            self._literal(branch.get("items", _ANYTHING)),
-            branch.get("minItems", 0),
-            branch.get("maxItems"),
-        )
+        item = self._literal(branch.get("items", _ANYTHING))
+        least, most = branch.get("minItems", 0), branch.get("maxItems")
         more = f"{{{max(least, 1) - 1},{'' if most is None else most - 1}}}"
         items = "" if most == 0 else item if most == 1 else f"{item} (/,{GAP}/ {item}){more}"
         return self._rules.add(f'"[" ({items}){"" if least else "?"} "]"' if items else '"[]"')

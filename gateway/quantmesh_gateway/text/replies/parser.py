@@ -143,7 +143,9 @@ class ReplyParser:
         names = "|".join(map(escape, self._shape.tools.functions))
         # Nothing marks the end of some names, and one may be the start of another.
         name = f"(?P<name>{names})" + (r"(?=[^\w.:/-])" if form.head[-5:] == "$name" else "")
-        marker = (GAP if form.marker else "") + self._marker(form) + "?" * (leading and form.marker_optional)
+        marker = (GAP if form.marker else "") + self._marker(form)
+        if leading and form.marker_optional:
+            marker += "?"
         head = yield from self._cursor.take(marker + self._regex(self._shape.first_head, name=name))
         while head:
             new_id = secrets.token_hex(5)[:9] if form.short_ids else f"call_{secrets.token_hex(12)}"

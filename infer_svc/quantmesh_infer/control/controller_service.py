@@ -1,0 +1,97 @@
+"""The `Controller` gRPC service: it tells gateways where the replicas are, and hears their demand."""
+
+import collections
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import ParseDict
+
+from quantmesh_infer.control.controller import Controller
+from quantmesh_infer.control.deployment import Deployment
+from quantmesh_protos.v1 import controller_pb2_grpc
+from quantmesh_protos.v1.controller_pb2 import (
+    Demand,
+    GetStatsRequest,
+    GetTextRequest,
+    LogLine,
+    ReportDemandResponse,
+    Route,
+    Routes,
+    Stats,
+    WatchRoutesRequest,
+)
+from quantmesh_protos.v1.model_pb2 import TextSpec, WeightSummary
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+_KEPT_LOG_LINES = 32
+
+
+class ControllerService(controller_pb2_grpc.ControllerServicer):
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._log = _RecentLog(controller.wake_gateways)
+        for package in ("quantmesh_infer", "quantmesh_protos"):
+            logging.getLogger(package).addHandler(self._log)
+
+    async def WatchRoutes(self, request: WatchRoutesRequest, context: _Context) -> AsyncIterator[Routes]:
+        while True:
+            changed = self._controller.changed
+            routes = {name: Route(name=name) for name in self._controller.pending}
+            routes |= {name: _route(each) for name, each in self._controller.serving.items()}
+            yield Routes(routes=routes.values(), log=self._log.lines)
+            await changed.wait()
+
+    async def ReportDemand(self, request_iterator: AsyncIterator[Demand], context: _Context) -> ReportDemandResponse:
+        try:
+            async for demand in request_iterator:
+                self._controller.report_demand(context, dict(demand.outputs))
+        finally:
+            self._controller.report_demand(context, {})
+        return ReportDemandResponse()
+
+    async def GetStats(self, request: GetStatsRequest, context: _Context) -> Stats:
+        serving = self._controller.serving
+        return Stats(
+            restarts={name: each.restarts for name, each in serving.items()},
+            wakes={name: each.wakes for name, each in serving.items()},
+            weights={name: ParseDict(each.weights, WeightSummary()) for name, each in serving.items()},
+            store_bytes={place.host: size for place, size in await self._controller.loaders.survey()},
+        )
+
+    async def GetText(self, request: GetTextRequest, context: _Context) -> TextSpec:
+        for deployment in self._controller.serving.values():
+            if deployment.text_id == request.text_id:
+                return deployment.fetch_text()
+        await context.abort(grpc.StatusCode.NOT_FOUND, f"no model has the text {request.text_id}")
+
+
+def _route(deployment: Deployment) -> Route:
+    replicas = deployment.replicas
+    return Route(
+        name=deployment.options.name,
+        text_id=deployment.text_id,
+        vocab_size=deployment.vocab_size,
+        max_model_len=deployment.max_model_len,
+        replicas=[replica.started.address for replica in replicas if replica.started],
+        wanted=len(replicas),
+        adapters={name: adapter.id for name, adapter in deployment.served_adapters.items()},
+        may_sleep=deployment.options.may_sleep,
+        starting=any(replica.state == "starting" and not replica.problem for replica in replicas),
+        problem=replicas[0].problem if replicas and all(replica.blocked for replica in replicas) else "",
+    )
+
+
+class _RecentLog(logging.Handler):
+    """Keeps the controller's latest warnings for the gateways, whose logs are the ones that an operator reads."""
+
+    def __init__(self, added: Callable[[], None]) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: collections.deque[LogLine] = collections.deque(maxlen=_KEPT_LOG_LINES)
+        self._added = added
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record).encode(errors="replace").decode()
+        self.lines.append(LogLine(time=record.created, text=text))
+        self._added()
