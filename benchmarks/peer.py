@@ -10,19 +10,24 @@ RELEASE = "llama-cpp-python==0.3.38"  # its source distribution holds all of lla
 
 _CMAKE_ARGS = (
     "-DLLAVA_BUILD=OFF -DLLAMA_BUILD_TOOLS=ON -DLLAMA_TOOLS_INSTALL=ON -DLLAMA_BUILD_SERVER=ON "
-    "-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DGGML_NATIVE=ON"
+    "-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF "
 )
+_AVX2_ARGS = "-DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON"
 # GCC 12 takes the stores that configure AMX's tiles for dead ones, and llama.cpp then dies of an illegal instruction.
 _AMX_ARGS = " '-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse'"
 
 
 def tool(name: str) -> list[str]:
-    """The command that runs one of llama.cpp's programs."""
-    folder = CACHE / "llama.cpp"
+    """The command that runs one of llama.cpp's programs. If QUANTMESH_ISA holds us to AVX2, it holds llama.cpp too."""
+    if os.environ.get("QUANTMESH_ISA") == "avx2":
+        folder, processor = CACHE / "llama.cpp-avx2", _AVX2_ARGS
+    else:
+        has_amx = "amx_int8" in Path("/proc/cpuinfo").read_text()
+        folder, processor = CACHE / "llama.cpp", "-DGGML_NATIVE=ON" + (_AMX_ARGS if has_amx else "")
     if not (folder / "bin" / name).exists():
         print("Building llama.cpp, which takes about ten minutes on two cores", flush=True)
         install = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--no-deps", "--upgrade", "--target"]
-        arguments = _CMAKE_ARGS + (_AMX_ARGS if "amx_int8" in Path("/proc/cpuinfo").read_text() else "")
+        arguments = _CMAKE_ARGS + processor
         subprocess.run([*install, str(folder), RELEASE], env=os.environ | {"CMAKE_ARGS": arguments}, check=True)
     return ["env", f"LD_LIBRARY_PATH={folder / 'lib'}", str(folder / "bin" / name)]
 

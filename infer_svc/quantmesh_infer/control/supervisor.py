@@ -217,13 +217,16 @@ class ReplicaSupervisor:
         await self._until_placed()
         (self.workers, warm), self._adapters = source.take(), set()
         patience = FROZEN_SECONDS if warm else START_SECONDS if self.restarts else _MEET_SECONDS
-        actors = find(self.workers)
+        actors, self.places, located = find(self.workers), [], asyncio.Event()
         for node in self.nodes():
             self._site.loaders.on(node)  # starts while the workers do
-        self.places = await ask_all(patience, [actor.locate.remote() for actor in actors])
-        await tasks.first_of(
-            self._bring_up(actors), ping(actors, _MEET_SECONDS if self._deployment.compiles else START_SECONDS)
-        )
+
+        async def keep_in_sight() -> None:
+            self.places = await ask_all(patience, [actor.locate.remote() for actor in actors])
+            located.set()
+            await ping(actors, _MEET_SECONDS if self._deployment.compiles else START_SECONDS)
+
+        await tasks.first_of(self._bring_up(actors, located), keep_in_sight())
 
     async def _until_placed(self) -> None:
         if not self.first_start.done():
@@ -233,14 +236,17 @@ class ReplicaSupervisor:
                 return await cluster.until_placed(self._group, WATCH_SECONDS)
             self.problem = f"it waits to be placed: {cluster.describe_demand(self._group)}"
 
-    async def _bring_up(self, actors: list[Any]) -> None:
+    async def _bring_up(self, actors: list[Any], located: asyncio.Event) -> None:
+        """Loads the model and starts the ranks. On a CPU, the load does not wait for the workers to be `located`."""
         deployment, nodes = self._deployment, self.nodes()
         if deployment.options.device == "cuda":
+            await located.wait()
             await self._prepare_gpus(actors)
         async with contextlib.AsyncExitStack() as held:
             for node in nodes:
                 if deployment.passed_through or not deployment.is_loaded_on(node):
                     await self._load(node, held)
+            await located.wait()
             try:
                 results = await self._start_ranks(actors)
             except NotFoundError:  # an entry was evicted or deleted
