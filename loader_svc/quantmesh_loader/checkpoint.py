@@ -67,6 +67,10 @@ class Tensor:
     modules: tuple[str, ...] = ()  # the names that a user's patterns may know it by
     activations: str = ""  # how its scheme asks for the input to be quantized
 
+    @classmethod
+    def of_floats(cls, values: NDArray[np.float32]) -> Self:
+        return cls("", values.shape, "F32", lambda rows: QuantWeight(values.reshape(len(values), -1)[rows]), 32)
+
     def take_rows(self, rows: Rows) -> Self:
         return replace(self, shape=(len(rows), *self.shape[1:]), read=lambda some: self.read(rows[some]))
 

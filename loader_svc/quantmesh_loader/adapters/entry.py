@@ -11,7 +11,7 @@ import numpy as np
 
 from quantmesh_kernels.adapters import pack_adapter
 from quantmesh_kernels.packing import PackedWeight
-from quantmesh_kernels.weight import Array, QuantWeight
+from quantmesh_kernels.weight import Array
 from quantmesh_loader.adapters.reading import LowRank, read_adapter
 from quantmesh_loader.checkpoint import StoredArray, Tensor
 from quantmesh_loader.entries import shard
@@ -60,7 +60,7 @@ def _build(source: Source, base: Entry, key: str, store: Store, report: Report) 
     form = family.gguf if source.is_gguf and family.gguf else family
     changes = _bind(source.name, model, form, read_adapter(source, family))
     if form.interleaved_rope if isinstance(form, Gguf) else base.manifest.interleaved_rope:
-        ups = {name: _as_tensor(change.up) for name, change in changes.items()}
+        ups = {name: Tensor.of_floats(change.up) for name, change in changes.items()}
         separate_pairs(model, ups)
         changes = {name: replace(change, up=ups[name].read_floats()) for name, change in changes.items()}
     _follow_folded_orders(changes, base)
@@ -74,10 +74,6 @@ def _build(source: Source, base: Entry, key: str, store: Store, report: Report) 
     return store.publish(key, manifest, {}, write)
 
 
-def _as_tensor(values: Array) -> Tensor:
-    return Tensor("", values.shape, "F32", lambda rows: QuantWeight(values[rows]), 32)
-
-
 def _bind(origin: str, model: ModelSpec, form: Family | Gguf, modules: Mapping[str, LowRank]) -> dict[str, LowRank]:
     """Gives the changes under the names of model.proto. A fused module's rows are shared out among its roles."""
     sharing: dict[str, list[TensorSpec]] = defaultdict(list)
@@ -88,7 +84,7 @@ def _bind(origin: str, model: ModelSpec, form: Family | Gguf, modules: Mapping[s
     for module, change in modules.items():
         if not (parts := sharing.get(module)):
             raise InvalidArgumentError(f"{origin}: this model has no {module:.200}; is the adapter for another model?")
-        whole = _as_tensor(change.up)
+        whole = Tensor.of_floats(change.up)
         for part in parts:
             is_plain = part.kind in ("linear", "router") and part.expert is None
             if not is_plain or form.adjust(model, part, whole) is not whole:

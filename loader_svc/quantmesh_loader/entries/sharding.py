@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Split, Units
 from quantmesh_loader.spec.tensor_spec import TensorSpec
@@ -58,10 +57,6 @@ def _slice_columns(tensor: Tensor, start: int, stop: int) -> Tensor:
     return replace(tensor.map(lambda weight: weight.slice_columns(start, stop)), shape=(tensor.shape[0], stop - start))
 
 
-def _as_vector(order: Array) -> Tensor:
-    return Tensor("", order.shape, "F32", lambda rows: QuantWeight(order[rows, None].astype("float32")), 32)
-
-
 def _fold_permutations(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """Puts the rows of an act-order matrix's sources in the order in which it reads them, so it needs no order."""
     tensors = dict(checkpoint.tensors)
@@ -71,7 +66,7 @@ def _fold_permutations(checkpoint: Checkpoint) -> dict[str, Tensor]:
         if (order := tensors[spec.name].sample().permutation) is None:
             continue
         tensors[spec.name] = tensors[spec.name].map(lambda weight: replace(weight, permutation=None))
-        tensors[spec.name + ORDER_SUFFIX] = _as_vector(order)
+        tensors[spec.name + ORDER_SUFFIX] = Tensor.of_floats(order.astype("float32"))
         for source in map(spec.sibling, spec.split.sources):
             for name in (source, f"{source}.bias"):
                 if name in tensors:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from gguf import TokenType
 from tokenizers import Tokenizer
 
 from quantmesh_loader.readers.gguf.splittings import SPLITTINGS
@@ -15,7 +16,6 @@ from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.sampling import given_fields
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 # It has what the known ways to split text disagree on.
 _PROBE = (
     "It's 1234567 o'CLOCK, HE'LL say.\n\n  camelCaseWord ABCdef x=y+1; a/b//c!\n/\t\t(tabs)   \r\n$5.00 <p>"
@@ -31,10 +31,14 @@ def vocabulary_metadata(words: TextSpec, vocab_size: int) -> dict[str, Any]:
         raise QuantmeshError("GGUF cannot hold this tokenizer: it is no BPE, or has more tokens than the model")
     known = [tokenizer.id_to_token(index) for index in range(vocab_size)]
     tokens = [f"[PAD{index}]" if token is None else token for index, token in enumerate(known)]
-    types = np.array([_UNUSED if token is None else _NORMAL for token in known], np.int32)
+    types = np.array([TokenType.UNUSED if token is None else TokenType.NORMAL for token in known], np.int32)
     for index, token in added.items():
         types[index] = (
-            _UNKNOWN if token.content == model.get("unk_token") else _CONTROL if token.special else _USER_DEFINED
+            TokenType.UNKNOWN
+            if token.content == model.get("unk_token")
+            else TokenType.CONTROL
+            if token.special
+            else TokenType.USER_DEFINED
         )
     merges = [each.split(" ", 1) if isinstance(each, str) else each for each in model["merges"]]
     for own in _candidates(tokenizer, model, tokens, types, merges):
@@ -57,7 +61,11 @@ def _candidates(
         ranks = {first + second: rank for rank, (first, second) in reversed(list(enumerate(merges)))}
         scores = np.array([-ranks.get(token, len(merges)) for token in tokens], np.float32)
         are_bytes = [len(token) == 6 and token.startswith("<0x") for token in tokens]
-        own = {"model": "llama", "scores": scores, "token_type": np.where(are_bytes, _BYTE, types).astype(np.int32)}
+        own = {
+            "model": "llama",
+            "scores": scores,
+            "token_type": np.where(are_bytes, TokenType.BYTE, types).astype(np.int32),
+        }
         yield from (own | {"add_space_prefix": prefixed} for prefixed in (True, False))
         return
     own = {"model": "gpt2", "merges": [" ".join(pair) for pair in merges]}

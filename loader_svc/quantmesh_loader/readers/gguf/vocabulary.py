@@ -3,13 +3,13 @@
 from typing import Any
 
 import numpy as np
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from quantmesh_loader.readers.gguf.splittings import SPLITTINGS
 from quantmesh_loader.readers.special_tokens import END_SPELLINGS
 from quantmesh_loader.settings import Settings
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _PHI3_KEEPS_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
@@ -19,7 +19,7 @@ def build_tokenizer(metadata: Settings) -> tuple[Tokenizer, bool]:
     if kind not in _BUILDERS:
         raise metadata.error(f"the tokenizer model {kind!r:.60} is not supported")
     tokens: list[str] = metadata.get("tokenizer.ggml.tokens", list)
-    types = _per_token(metadata, "tokenizer.ggml.token_type", len(tokens), _NORMAL)
+    types = _per_token(metadata, "tokenizer.ggml.token_type", len(tokens), TokenType.NORMAL)
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer, adds_bos = _BUILDERS[kind](metadata, tokens, vocabulary)
     tokenizer.add_tokens(_added_tokens(metadata, tokens, types))
@@ -36,9 +36,9 @@ def _added_tokens(metadata: Settings, tokens: list[str], types: list[float]) -> 
     added = []
     for index, (token, token_type) in enumerate(zip(tokens, types, strict=True)):
         # Converters have given end tokens the wrong type. But Qwen's "</s>", which ends nothing, is ordinary text.
-        ends = token in END_SPELLINGS and (token_type == _USER_DEFINED or index == eos or token in template)
-        special = ends or token_type in (_UNKNOWN, _CONTROL)
-        if special or token_type == _USER_DEFINED:
+        ends = token in END_SPELLINGS and (token_type == TokenType.USER_DEFINED or index == eos or token in template)
+        special = ends or token_type in (TokenType.UNKNOWN, TokenType.CONTROL)
+        if special or token_type == TokenType.USER_DEFINED:
             rstrip = strips and token not in _PHI3_KEEPS_WHITESPACE
             added.append(AddedToken(token, special=special, normalized=False, rstrip=rstrip))
     return added
@@ -110,10 +110,10 @@ def _with_marked_spaces(tokenizer: Tokenizer, prefixed: bool) -> Tokenizer:
 
 def _wordpiece(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
     """Builds BERT's tokenizer. GGUF marks the pieces that begin a word with "▁", where BERT marks the others."""
-    types = _per_token(metadata, "tokenizer.ggml.token_type", len(tokens), _NORMAL)
+    types = _per_token(metadata, "tokenizer.ggml.token_type", len(tokens), TokenType.NORMAL)
     pieces = {}
     for index, (token, token_type) in enumerate(zip(tokens, types, strict=True)):
-        if token_type != _NORMAL:
+        if token_type != TokenType.NORMAL:
             pieces[token] = index
         else:
             pieces[token[1:] if token.startswith("▁") else f"##{token}"] = index
@@ -138,7 +138,7 @@ def _unigram(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]) 
         except Exception:  # the library raises nothing narrower
             raise metadata.error("tokenizer.ggml.precompiled_charsmap is corrupt") from None
     trims = metadata.get("tokenizer.ggml.remove_extra_whitespaces", bool, False)
-    steps: list[Any] = [pre_tokenizers.WhitespaceSplit()] * trims
+    steps: list[Any] = [pre_tokenizers.WhitespaceSplit()] if trims else []
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.Metaspace()])
     tokenizer.decoder = decoders.Metaspace()
     return tokenizer, False

@@ -55,9 +55,8 @@ def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> 
         if ignored or scheme is None or scheme.weights is None:
             setting = f"ignore in {USER}" if ignored else f"leaving it out in {settings.origin_of('config_groups')}"
             raise module.contradiction(setting, "weight_scale shows that it is quantized")
-        if (
-            kind := config.format if recipe.is_overridden(settings, "format") else scheme.format or config.format
-        ) not in READABLE:
+        kind = config.format if recipe.is_overridden(settings, "format") else scheme.format or config.format
+        if kind not in READABLE:
             raise settings.error(
                 f"the format {kind!r:.60} is not supported; these are: {', '.join(READABLE)}", "format"
             )
