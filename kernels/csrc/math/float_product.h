@@ -22,8 +22,11 @@ QM_INLINE void accumulate_floats(F (&sums)[R][M], const T* const (&w)[R], const 
   }
 }
 
+constexpr int kDenseAhead = 4096;  // bytes of each tile
+
 // Adds `count` columns of a panel, whose tiles are `tile_size` values apart, to the sums of every token.
-template <class T>
+// With `Ahead`, the panel is in memory and not in the cache, so the first tokens prefetch what follows it.
+template <bool Ahead = false, class T>
 void accumulate_panel(const T* panel, size_t tile_size, int count, const float* x, size_t x_stride, int tokens,
                       float* sums) {
   for (int token = 0; token < tokens; token += kMaxQueries)
@@ -33,13 +36,17 @@ void accumulate_panel(const T* panel, size_t tile_size, int count, const float* 
       QM_UNROLL for (int m = 0; m < M; m++) rows[m] = x + (token + m) * x_stride;
       for (int v = 0; v < kPanelVectors; v += R) {
         float* out = sums + token * kPanel + v * kLanes;
-        const T* w[R];
+        const T *w[R], *next[R];
         F held[R][M];
         QM_UNROLL for (int r = 0; r < R; r++) {
           w[r] = panel + vector_offset(v + r, tile_size, 1);
+          next[r] = w[r] + kDenseAhead / sizeof(T);
           QM_UNROLL for (int m = 0; m < M; m++) held[r][m] = load(out + m * kPanel + r * kLanes);
         }
-        accumulate_floats(held, w, rows, count);
+        if (Ahead && token == 0)
+          accumulate_floats<true>(held, w, rows, count, next);
+        else
+          accumulate_floats(held, w, rows, count);
         QM_UNROLL for (int r = 0; r < R; r++) QM_UNROLL for (int m = 0; m < M; m++)
             store(out + m * kPanel + r * kLanes, held[r][m]);
       }
@@ -120,8 +127,8 @@ void multiply_floats(const Matrix& matrix, int panel, const Input& input, float*
     const T* values = reinterpret_cast<const T*>(codes_of(matrix, panel));
     const int step = input.tokens > kMaxQueries ? 256 / sizeof(T) : matrix.columns;
     for (int column = 0; column < matrix.columns; column += step)
-      accumulate_panel(values + column * kTile, columns * kTile, least(step, matrix.columns - column),
-                       input.floats + column, columns, input.tokens, sums);
+      accumulate_panel<true>(values + column * kTile, columns * kTile, least(step, matrix.columns - column),
+                             input.floats + column, columns, input.tokens, sums);
   });
 }
 
