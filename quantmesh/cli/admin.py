@@ -9,7 +9,6 @@ from typing import Any
 
 import grpc
 
-from quantmesh.progress import LoadProgress
 from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.options import DEFAULT_ADDRESS, DeployOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
@@ -30,6 +29,8 @@ class MeshAdmin:
         self._stub, self._metadata = admin_pb2_grpc.AdminStub(channel), keys.bearing(key)
 
     async def deploy(self, options: DeployOptions) -> None:
+        from quantmesh.progress import LoadProgress  # the actors import this module too, and start sooner without it
+
         call = self._stub.Deploy(
             pb.DeployRequest(options=with_whole_paths(options).model_dump_json()), metadata=self._metadata
         )

@@ -1,9 +1,11 @@
 """The `quantmesh` command. Only the subcommand that is named gets imported, so that help comes at once."""
 
+import gc
 import logging
 import os
 import pkgutil
 import sys
+import threading
 from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
@@ -38,6 +40,7 @@ _COMMANDS = {
 _TAKE_FOREIGN_FLAGS = ("serve", "run", "bench", "deploy", "pull")
 _HELP = ["-h", "--help"]
 _MALFORMED = 2
+_IMPORT_SECONDS = 3
 
 
 def _print_version(is_asked: bool) -> None:
@@ -91,7 +94,16 @@ def prepare(given: Sequence[str]) -> tuple[Any, Rewritten]:
     return root, rewritten
 
 
+def _postpone_garbage_collection() -> None:
+    """Collections find nothing while modules are imported, and would be a seventh of that time."""
+    gc.disable()
+    timer = threading.Timer(_IMPORT_SECONDS, gc.enable)
+    timer.daemon = True
+    timer.start()
+
+
 def main() -> None:
+    _postpone_garbage_collection()
     logging.basicConfig(format="%(message)s")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every fork here is followed by an exec
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that a stopping service closes
