@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from quantmesh_infer.engine import rendezvous
+from quantmesh_infer.engine.gpu_backend import GpuBackend
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.native_engine import NativeEngine
 from quantmesh_kernels.gpu import device, self_check, step
@@ -83,6 +84,7 @@ def absent_gpu(name):
         mock.patch.object(device, "open_device", open_device),
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(rendezvous, "join_devices"),
+        mock.patch.object(GpuBackend, "follow", lambda _, own, batch: own.launch(batch, [])),  # nothing to wait for
     ):
         yield kernels
 

@@ -62,7 +62,8 @@ def dense_llama(tmp_path_factory):
 
 
 def test_the_default_model_compiles(tmp_path):
-    kernels = compile_runs([run(checkpoints.dense(tmp_path, **checkpoints.SMOLLM2))], targets=["sm_90"])
+    model = checkpoints.dense(tmp_path, **checkpoints.SMOLLM2)
+    kernels = compile_runs([run(model), run(model, [DECODE], tensor_parallel_size=2)], targets=["sm_90"])
     assert constants(kernels, "CAP") == {"0.0"}
     assert constants(kernels, "TOKENS") == {"16", "128"}
 

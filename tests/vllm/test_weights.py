@@ -104,10 +104,17 @@ def test_every_architecture_from_a_gguf_file(score, tmp_path):
     assert max(errors.values()) < FLOAT, errors
 
 
-def test_an_architecture_that_only_vllm_has_is_passed_through(score, tmp_path):
-    folder = tiny.save(tmp_path, model_type="granite")
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [
+        ("olmo", "quantmesh does not know the architecture 'olmo'"),
+        ("granite", "only the native engine takes 'granite'"),
+    ],
+)
+def test_an_architecture_that_the_loader_does_not_convert_is_passed_through(score, tmp_path, model_type, reason):
+    folder = tiny.save(tmp_path, model_type=model_type)
     [scores], output = score("engine", ENGINE | {"model": folder, "dtype": "float32"})
-    assert "vLLM reads the checkpoint itself: quantmesh does not know the architecture 'granite'" in output
+    assert f"vLLM reads the checkpoint itself: {reason}" in output
     assert error(scores, tiny.logits(folder)) < FLOAT
 
 
