@@ -127,7 +127,8 @@ MIXED = {"model.layers.0.mlp.up_proj": {"bits": 8, "group_size": 32}, "model.lay
         ("llama3", {"tool": "modelopt", "recipe": "FP8_PER_CHANNEL_PER_TOKEN_CFG"}),
         ("llama3", {"tool": "auto_round", "scheme": "W4A16", "layer_config": MIXED}),
         ("llama3", {"tool": "auto_round", "scheme": "W4A16", "sym": False, "format": "auto_round:auto_awq"}),
-        ("llama3", {"tool": "auto_round", "scheme": "W2A16", "sym": False}),
+        # Its model-free path would round some of these codes otherwise than the path that gives the expected weights.
+        ("llama3", {"tool": "auto_round", "scheme": "W2A16", "sym": False, "disable_model_free": True}),
     ],
     ids=str,
 )

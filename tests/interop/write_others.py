@@ -4,7 +4,9 @@ saves the weights that the tool itself decodes.
 write_others.py JOB.json
 """
 
+import copy
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -71,19 +73,22 @@ def auto_round(dense, folder, settings):
     from auto_round import AutoRound
 
     layout = settings.pop("format", "auto_round")
-    rounder = AutoRound(dense, iters=0, disable_opt_rtn=True, device_map="cpu", **settings)
-    model, layers = rounder.quantize()
+    settings |= {"iters": 0, "disable_opt_rtn": True, "device_map": "cpu"}
+    model, layers = AutoRound(dense, **copy.deepcopy(settings)).quantize()
     found = {
         name: model.get_submodule(name).weight.detach().float().numpy() for name in layers if layers[name]["bits"] < 16
     }
-    rounder.save_quantized(folder, format=layout)
+    # It can pack for AWQ only while it rounds, and it chooses a folder of its own. Plain rounding gives the same again.
+    _, written = AutoRound(dense, **settings).quantize_and_save(f"{folder}-parent", format=layout)
+    shutil.copytree(written[0] if isinstance(written, list) else written, folder, dirs_exist_ok=True)
     return found
 
 
-job = json.loads(Path(sys.argv[1]).read_text())
-tool = {each.__name__: each for each in (bitsandbytes, mlx, modelopt, auto_round)}[job["settings"].pop("tool")]
-save_file(
-    {name: np.ascontiguousarray(each) for name, each in tool(job["dense"], job["folder"], job["settings"]).items()},
-    job["found"],
-)
-AutoTokenizer.from_pretrained(job["dense"]).save_pretrained(job["folder"])
+if __name__ == "__main__":  # AutoRound starts processes, which import this file
+    job = json.loads(Path(sys.argv[1]).read_text())
+    tool = {each.__name__: each for each in (bitsandbytes, mlx, modelopt, auto_round)}[job["settings"].pop("tool")]
+    save_file(
+        {name: np.ascontiguousarray(each) for name, each in tool(job["dense"], job["folder"], job["settings"]).items()},
+        job["found"],
+    )
+    AutoTokenizer.from_pretrained(job["dense"]).save_pretrained(job["folder"])

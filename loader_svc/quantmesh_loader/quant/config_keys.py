@@ -60,7 +60,7 @@ _MACHINERY = (
 _AUTO_ROUND = (
     "amp autoround_version batch_size dataset enable_alg_ext enable_minmax_tuning enable_norm_bias_tuning "
     "enable_quanted_input gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr n_samples nsamples provider "
-    "seqlen train_bs use_quant_input "
+    "model_free seqlen train_bs use_quant_input "
     "act_data_type act_dynamic act_group_size act_sym static_attention_granularity static_kv_granularity "
     "block_name_to_quantize extra_config quant_block_list regex_config scale_dtype supported_types to_quant_block_names"
 ).split()
