@@ -80,7 +80,7 @@ def test_a_projection_of_mixed_formats(part):
 
 
 @each_type
-@pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu_tanh", False)])
+@pytest.mark.parametrize(("activation", "gated"), [("silu", True), ("gelu_tanh", False), ("gelu", False)])
 def test_activation(dtype, activation, gated):
     first, second = (Linear(pack(QuantWeight(normal(75, 40, seed=n) / 4), "cuda"), normal(75, seed=n)) for n in (1, 2))
     check(dtype, lambda ops, x: ops.gated_linear(x, first, second if gated else None, activation), normal(4, 40))

@@ -105,6 +105,8 @@ def _product(
         sums += tl.load(bias + stored)[:, None]
     if ACTIVATION == "silu":
         sums *= tl.sigmoid(sums)
+    elif ACTIVATION == "gelu":
+        sums *= 0.5 + 0.5 * tl.erf(sums * 0.70710678)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is the logistic function of 2u
         sums *= tl.sigmoid(1.59576912 * (sums + 0.044715 * sums * sums * sums))
     elif ACTIVATION == "sigmoid":
