@@ -54,6 +54,10 @@ class Settings:
         origins = {key: layer.origin_of(key) for layer in (below, self) for key in layer.values}
         return Settings(self.origin, {**below.values, **self.values}, origins)
 
+    def updated(self, values: Mapping[str, Any]) -> "Settings":
+        """These settings, with other values for some keys."""
+        return Settings(self.origin, values).over(self)
+
     def under(self, prefix: str) -> "Settings":
         """The keys that begin with a prefix and a dot, without those."""
         prefix += "."

@@ -72,10 +72,10 @@ def test_a_closed_model_says_so(llama):
         llm.logits([1])
 
 
-@pytest.mark.parametrize("named_by", ["spelling", "eot_token_id", "generation_config"])
+@pytest.mark.parametrize("named_by", ["spelling", "eot_token_id", "generation_config", "text_config"])
 def test_g10_generation_stops_at_an_end_of_turn_that_is_not_eos(tmp_path, named_by):
     end = tiny.SPECIALS.index("<|im_end|>") if named_by == "spelling" else 200
-    model = tiny.make()
+    model = tiny.make(**MODELS["qwen3_vl"] | {"eos_token_id": [1, end]}) if named_by == "text_config" else tiny.make()
     prompt = torch.tensor([tiny.TOKENS[:10]])
     before = model.generate(prompt, max_new_tokens=4, do_sample=False, eos_token_id=None)[0, 10:].tolist()
     head = model.lm_head.weight.data
@@ -83,6 +83,8 @@ def test_g10_generation_stops_at_an_end_of_turn_that_is_not_eos(tmp_path, named_
     path = tiny.save(tmp_path, model)
     if named_by == "generation_config":
         tiny.edit_json(path / "generation_config.json", eos_token_id=[1, end])
+    elif named_by == "text_config":
+        (path / "generation_config.json").unlink()
     else:
         path = export(path, tmp_path / "m.gguf", metadata={"tokenizer.ggml.eot_token_id": 200 if end == 200 else None})
     with LLM(path) as llm:

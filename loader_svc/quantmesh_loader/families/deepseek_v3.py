@@ -14,7 +14,7 @@ from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import config as read
 from quantmesh_loader.spec.family import Family, Gguf
 from quantmesh_loader.spec.names import GGUF_LAYER, HF_LAYER, under
-from quantmesh_loader.spec.rope import make_rope, rope_settings
+from quantmesh_loader.spec.rope import make_rope, rope_settings, scaling_kind
 from quantmesh_loader.spec.tensor_spec import Shape, TensorSpec
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
@@ -75,7 +75,7 @@ def describe(config: Settings) -> ModelSpec:
 
 
 def _yarn_gain(rope: Settings) -> float:
-    if rope.get("rope_type", str, rope.get("type", str, "default")) == "default":
+    if scaling_kind(rope) == "default":
         return 1
     return 1 + 0.1 * rope.number("mscale_all_dim", 0) * math.log(max(rope.number("factor", 1), 1))
 

@@ -144,7 +144,7 @@ def _layer_config(config: Settings, index: int, window: int) -> Settings:
     wider = {"head_dim": config.count("global_head_dim")}
     if config.get("attention_k_eq_v", bool, False) and "num_global_key_value_heads" in config:
         wider["num_key_value_heads"] = config.count("num_global_key_value_heads")
-    return Settings(config.origin, wider).over(config)
+    return config.updated(wider)
 
 
 def _sharing_layers(config: Settings) -> range:

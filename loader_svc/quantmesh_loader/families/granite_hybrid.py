@@ -56,7 +56,7 @@ def describe(config: Settings) -> ModelSpec:
 def _make_mamba(config: Settings) -> ModelSpec.Mamba:
     if config.values.get("mamba_d_head", "auto") == "auto":
         size = config.count("mamba_expand", 2) * config.count("hidden_size") // config.count("mamba_n_heads")
-        config = Settings(config.origin, {"mamba_d_head": size}).over(config)
+        config = config.updated({"mamba_d_head": size})
     return _mamba.make_mamba(config, read.rms_norm(config), "hidden_act", **_MAMBA_KEYS)
 
 

@@ -75,7 +75,7 @@ def describe(config: Settings) -> ModelSpec:
 
 def _adapt_config(config: Settings) -> Settings:
     tied = {"tie_word_embeddings": config.get("tie_embedding", bool)} if "tie_embedding" in config else {}
-    return Settings(config.origin, tied).over(config)
+    return config.updated(tied)
 
 
 def from_gguf(metadata: Settings) -> dict[str, Any]:

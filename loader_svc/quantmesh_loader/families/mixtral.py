@@ -9,6 +9,13 @@ from quantmesh_loader.spec.family import Family, Gguf
 from quantmesh_loader.spec.names import HF_LAYER, HF_NAMES, either, under
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
+_DEFAULTS = {
+    "max_position_embeddings": 131072,
+    "num_experts_per_tok": 2,
+    "num_local_experts": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+}
 _FIRST_NAMES = under(
     HF_LAYER + "block_sparse_moe.",
     router="gate",
@@ -40,7 +47,7 @@ FAMILY = Family(
     "MixtralForCausalLM",
     describe,
     Gguf("llama", _from_gguf, recognizes=_recognizes, interleaved_rope=True),
-    defaults={"num_local_experts": 8, "num_experts_per_tok": 2, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    _DEFAULTS,
     names=either(_FIRST_NAMES, HF_NAMES),
     converts_for_vllm=True,
 )

@@ -98,7 +98,7 @@ def _adapt_config(config: Settings) -> Settings:
     kinds = config.values.get("layers_block_type") or config.values.get("layer_types")
     if not isinstance(kinds, list):
         kinds = [_PATTERN.get(letter, letter) for letter in config.get("hybrid_override_pattern", str)]
-    return Settings(config.origin, renamed | {"layers_block_type": kinds, "num_hidden_layers": len(kinds)}).over(config)
+    return config.updated(renamed | {"layers_block_type": kinds, "num_hidden_layers": len(kinds)})
 
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def _adapt_config(config: Settings) -> Settings:
     head_size = max(1, hidden // config.count("n_head"))
     values.setdefault("intermediate_size", 4 * hidden)
     values["partial_rotary_factor"] = min(config.count("rotary_dim", 32), head_size) / head_size
-    return Settings(config.origin, values).over(config)
+    return config.updated(values)
 
 
 FAMILY = replace(

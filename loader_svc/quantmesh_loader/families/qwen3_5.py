@@ -81,8 +81,7 @@ def make_model(config: Settings, feed_forward: Callable[[int], dict[str, Any]]) 
     """Builds what the family shares with its relatives. `feed_forward` gives each layer's fields for that part."""
     count, interval = read.layer_count(config), config.count("full_attention_interval")
     usual = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)]
-    if config.get("hidden_act", str, "silu") not in ("silu", "swish"):
-        raise config.error("hidden_act should be silu in a model with delta nets")
+    read.require(config, "hidden_act", "silu", "swish")
     attention = read.attention(config, qk_norm=read.rms_norm(config), output_gate=True)
     mixers: dict[str, dict[str, Any]] = {
         "linear_attention": {"delta_net": _delta_net(config)},

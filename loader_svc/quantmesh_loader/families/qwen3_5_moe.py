@@ -37,7 +37,7 @@ def sparse_block(config: Settings) -> dict[str, Any]:
 
 
 def describe(config: Settings) -> ModelSpec:
-    renormalizing = Settings(config.origin, {"norm_topk_prob": True}).over(config)  # whatever the config says
+    renormalizing = config.updated({"norm_topk_prob": True})  # whatever the config says
     return qwen3_5.make_model(config, lambda _: sparse_block(renormalizing))
 
 

@@ -15,16 +15,21 @@ _DEFAULTS = qwen2.DEFAULTS | {
     "norm_topk_prob": False,
     "num_experts": 128,
     "num_experts_per_tok": 8,
+    "num_key_value_heads": 4,
 }
+
+
+def is_dense(config: Settings, index: int) -> bool:
+    """Says whether a layer has a plain MLP in place of experts."""
+    return index in config.get("mlp_only_layers", list, []) or (index + 1) % config.count("decoder_sparse_step", 1) > 0
 
 
 def describe(config: Settings) -> ModelSpec:
     experts = read.experts(config, read.mlp(config, "moe_intermediate_size"))
-    dense, step = config.get("mlp_only_layers", list, []), config.count("decoder_sparse_step", 1)
     layers = []
     for index, window in enumerate(read.windows(config)):
         attention = read.attention(config, window=window, qk_norm=read.rms_norm(config))
-        if index in dense or (index + 1) % step:
+        if is_dense(config, index):
             layers.append(read.layer(config, attention=attention, mlp=read.mlp(config)))
         else:
             layers.append(read.layer(config, attention=attention, experts=experts))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from quantmesh_loader.families import qwen3_5, qwen3_5_moe
+from quantmesh_loader.families import qwen3_5, qwen3_5_moe, qwen3_moe
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import config as read
 from quantmesh_loader.spec.family import Gguf
@@ -18,10 +18,8 @@ _FUSED = under(
 
 
 def describe(config: Settings) -> ModelSpec:
-    dense, step = config.get("mlp_only_layers", list, []), config.count("decoder_sparse_step", 1)
-
     def feed_forward(index: int) -> dict[str, Any]:
-        return {"mlp": read.mlp(config)} if index in dense or (index + 1) % step else qwen3_5_moe.sparse_block(config)
+        return {"mlp": read.mlp(config)} if qwen3_moe.is_dense(config, index) else qwen3_5_moe.sparse_block(config)
 
     return qwen3_5.make_model(config, feed_forward)
 

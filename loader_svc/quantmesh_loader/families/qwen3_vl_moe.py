@@ -8,7 +8,7 @@ from quantmesh_loader.spec.rope import without_sections
 
 def _adapt_config(config: Settings) -> Settings:
     """Makes the routing renormalize, as it does here whatever the config says."""
-    return Settings(config.origin, {"norm_topk_prob": True}).over(without_sections(config))
+    return without_sections(config).updated({"norm_topk_prob": True})
 
 
 FAMILY = Family(

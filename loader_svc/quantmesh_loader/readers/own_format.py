@@ -1,4 +1,4 @@
-"""Reads quantmesh's own checkpoints, which hold any weights at their own size. docs/formats.md describes them."""
+"""Reads quantmesh's own checkpoints, which hold any weights at their own size. docs/quantizing.md describes them."""
 
 from dataclasses import replace
 

@@ -19,7 +19,7 @@ def make_rope(settings: Settings, head_size: int) -> ModelSpec.Rope:
     base = settings.number("rope_theta", 10000)
     if base <= 1:
         raise settings.error(f"the RoPE base should be above 1, not {base}")
-    if (kind := _kind(settings)) not in _SCALINGS:
+    if (kind := scaling_kind(settings)) not in _SCALINGS:
         raise settings.error(f"RoPE scaling {kind!r:.60} is not supported; these are: {', '.join(_SCALINGS)}")
     if kind == "proportional":  # the pairs span the whole head, and the slow ones stand still
         turning = base ** -(np.arange(0, dimensions, 2) / head_size) / _positive(settings, "factor", 1)
@@ -32,12 +32,12 @@ def stretched_context(settings: Settings) -> int:
 
     YaRN is usually added to a config whose `max_position_embeddings` stays as it was.
     """
-    if _kind(settings) != "yarn" or "factor" not in settings:
+    if scaling_kind(settings) != "yarn" or "factor" not in settings:
         return 0
     return int(min(_original_context(settings) * settings.number("factor"), 1 << 24))
 
 
-def _kind(settings: Settings) -> str:
+def scaling_kind(settings: Settings) -> str:
     kind = settings.get("rope_type", str, settings.get("type", str, "default"))
     return "longrope" if kind in ("su", "yarn") and "long_factor" in settings else kind  # as in Phi-3's first configs
 
@@ -127,7 +127,9 @@ def _factors(settings: Settings, key: str, count: int) -> Frequencies:
 def rope_settings(config: Settings) -> Settings:
     """Gathers a config's RoPE settings, from `rope_parameters` or from the older `rope_scaling`."""
     parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
-    return (scaling if scaling.values else parameters).over(shared_rope_settings(config))
+    settings = (scaling if scaling.values else parameters).over(shared_rope_settings(config))
+    original = "original_max_position_embeddings"  # the one key for which transformers prefers the top level
+    return settings.updated({original: config.values[original]}) if original in config else settings
 
 
 def full_and_sliding(config: Settings, sliding_theta: float) -> tuple[Settings, Settings]:
@@ -143,7 +145,7 @@ def without_sections(config: Settings) -> Settings:
     for key in ("rope_parameters", "rope_scaling"):
         if key in config:
             plain[key] = {name: value for name, value in config.get(key, dict).items() if not name.startswith("mrope_")}
-    return Settings(config.origin, plain).over(config)
+    return config.updated(plain)
 
 
 def shared_rope_settings(config: Settings) -> dict[str, Any]:

@@ -106,6 +106,13 @@ def test_settings_that_gguf_lacks(tmp_path, settings):
     assert error(tiny.save(tmp_path, **settings), tiny.logits(tmp_path)) < MATCH
 
 
+@pytest.mark.parametrize("name", ["yarn", "llama3"])
+def test_an_original_context_at_the_top_level_goes_before_the_ropes_own(tmp_path, name):
+    before = tiny.logits(tiny.save(tmp_path, **MODELS[name]))
+    tiny.edit_json(tmp_path / "config.json", original_max_position_embeddings=200)
+    assert error(tmp_path, tiny.logits(tmp_path)) < MATCH < error(tmp_path, before)
+
+
 def test_longrope_takes_its_factors_from_max_model_len(tmp_path):
     folder, tokens = tiny.save(tmp_path, **MODELS["phi3_128k"]), tiny.TOKENS[:30]
     short = tiny.logits(folder, tokens)

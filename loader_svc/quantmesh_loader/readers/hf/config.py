@@ -37,7 +37,7 @@ def _text_config(wrapper: Settings) -> Settings:
     text = wrapper.section("text_config")
     tied = text.get("tie_word_embeddings", bool, False) or wrapper.get("tie_word_embeddings", bool, True)
     kept = {key: wrapper.values[key] for key in ("dtype", "torch_dtype") if key in wrapper}
-    return Settings(text.origin, {"tie_word_embeddings": tied}).over(text.over(kept))
+    return text.over(kept).updated({"tie_word_embeddings": tied})
 
 
 def quantization_files(folder: Path) -> list[Settings]:

@@ -44,7 +44,7 @@ def open_folder(source: Source) -> Folder:
     arrays = {_STACK_PART.sub(".", name): array for name, array in stored if not _NOT_WEIGHTS.fullmatch(name)}
     if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
         del arrays["lm_head.weight"]  # a pickle gives a tied tensor both its names
-        config = Settings(config.origin, {"tie_word_embeddings": True}).over(config)
+        config = config.updated({"tie_word_embeddings": True})
     if pools := pooling.pools(source.path, family, arrays):
         arrays = {pooling.usual_name(family, name): array for name, array in arrays.items()}
     if source.headers_only:

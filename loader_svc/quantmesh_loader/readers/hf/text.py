@@ -74,5 +74,6 @@ def _content(token: object) -> str | None:
 
 
 def _end_token_ids(folder: Path) -> list[int]:
-    files = (Settings.from_json(folder / name) for name in ("config.json", "generation_config.json"))
-    return [each for file in files for each in token_ids(file.values.get("eos_token_id"))]
+    config = Settings.from_json(folder / "config.json")
+    sources = config, config.section("text_config"), Settings.from_json(folder / "generation_config.json")
+    return [each for source in sources for each in token_ids(source.values.get("eos_token_id"))]
