@@ -58,6 +58,9 @@ async def embedded_ray() -> AsyncIterator[Callable[[], Awaitable[None]]]:
         RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it prints a stack trace on SIGTERM
         SPT_NOENV="1",  # or a process's title overwrites the environment that the sweeper knows it by
         RAY_worker_maximum_startup_concurrency=str(_READY_PROCESSES),
+        # The raylet races its own object store's socket, and would sleep for a second when it loses.
+        RAY_raylet_client_connect_timeout_milliseconds="10",
+        RAY_raylet_client_num_connect_attempts="1000",
         RAY_gcs_server_port_wait_time_s=str(_PATIENCE_SECONDS),
         RAY_worker_register_timeout_seconds=str(_PATIENCE_SECONDS),
         RAY_agent_register_timeout_ms=str(1000 * _PATIENCE_SECONDS),
