@@ -306,7 +306,9 @@ def test_a_plan_of_gguf_types_is_written_as_llama_cpp_reads_it(model, tmp_path):
     assert types == {"F32", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_0", "Q5_0", "Q6_K", "Q8_0"}
     expected = loading.logits(model, **options, **EXACT)
     assert relative_error(tiny.logits(llama_cpp.dequantized_model(model, file)), expected) < MATCH
-    assert kl(expected, llama_cpp.logits(file, tiny.TOKENS)).mean() < 0.01
+    # On the blocks themselves llama.cpp rounds its activations, and on this model that alone costs a KL of 0.01.
+    decoded = llama_cpp.quantize(file, tmp_path / "decoded.gguf", "F16", again=True)
+    assert kl(expected, llama_cpp.logits(decoded, tiny.TOKENS)).mean() < 2e-4
     same_cache = {"kv_cache_dtype": "float32"}
     np.testing.assert_array_equal(loading.logits(file, **same_cache), loading.logits(model, **options, **same_cache))
     assert llama_cpp.vocabulary(file).tokenize(tiny.PROSE.encode()) == load_tokenizer(str(model)).encode(tiny.PROSE).ids
