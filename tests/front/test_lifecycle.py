@@ -71,7 +71,7 @@ def test_after_sigkill_the_children_exit_by_themselves(model):
         wait_until(lambda: not any(map(is_alive, processes)), seconds=60)
 
 
-@pytest.mark.parametrize("name", ["raylet", "gcs_server"])
+@pytest.mark.parametrize("name", ["raylet", pytest.param("gcs_server", marks=pytest.mark.slow)])
 def test_the_death_of_ray_is_one_line_and_status_one(model, name):
     with launch(model) as server:
         processes, printed = server.wait().descendants(), server.messages

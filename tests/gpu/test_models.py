@@ -68,6 +68,7 @@ def test_sliding_layers_that_free_their_pages_generate_what_the_cpu_does(tmp_pat
     assert ours == expected
 
 
+@pytest.mark.slow
 def test_delta_nets_generate_what_the_cpu_does(tmp_path):
     sizes = SMALL | {
         "num_key_value_heads": 1,

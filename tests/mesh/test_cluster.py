@@ -162,6 +162,7 @@ def test_one_node_calibrates_for_all(cluster, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_job_applies_a_file_and_a_queue_reaches_rays_autoscaler(cluster, long_model):
     model = {"model": str(long_model), "served_model_name": "m", "max_replicas": 3, "max_num_seqs": 1, "threads": 2}
     (file := cluster.folder / "mesh.yaml").write_text(json.dumps({"models": [model]}))

@@ -73,7 +73,10 @@ def stopped_thread(thread_id):
             debugger.kill()
 
 
-@pytest.mark.parametrize(("rank", "number"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)])
+@pytest.mark.parametrize(
+    ("rank", "number"),
+    [(0, signal.SIGKILL), (1, signal.SIGKILL), pytest.param(1, signal.SIGSTOP, marks=pytest.mark.slow)],
+)
 def test_m3_m8_a_lost_rank_rebuilds_the_group_and_the_stream_goes_on(server, whole, rank, number):
     before = ranks(server)
 
@@ -136,6 +139,7 @@ def test_a_new_controller_takes_over_the_same_workers(server, whole):
     assert disturbed(server.url, LONG, lambda: (successor.kill(), before[1].kill())) == whole
 
 
+@pytest.mark.slow
 def test_a_request_fails_only_after_two_crashes_alone_and_others_survive(server):
     """Whenever the long prompt has begun to fill a worker's pages, that worker is killed."""
     kills, innocent = 0, stream(server.url, 2 * LONG)

@@ -225,6 +225,7 @@ def test_apply_changes_only_what_differs_and_drops_no_stream(server, files, mode
     assert (workers(server, "m"), listed(server).keys()) == (before["m"], {"m", "a", "embed"})
 
 
+@pytest.mark.slow
 def test_a_folder_of_models_takes_turns_in_a_store_that_holds_two(llama, tmp_path):
     folder, store = tmp_path / "models", tmp_path / "store"
     shutil.copytree(llama, folder / "one")

@@ -17,6 +17,10 @@ from tests.support.weights import INSTRUCTION_SETS, on
 PAGES = 40
 # Between them, these have every block that a Llama and a Qwen3.5 lack.
 BLOCKS = ["gemma4_e2b", "gemma4_a4b", "gpt_oss", "lfm2_moe", "deepseek_v3", "nemotron3"]
+# Emulated sets are slow. The kernels' own tests, and the shorter ones here, run them by default.
+EMULATED = [each for each in INSTRUCTION_SETS if "emulated" in each]
+NATIVE = [each for each in INSTRUCTION_SETS if each not in EMULATED]
+each_set = pytest.mark.parametrize("isa", [*NATIVE, *(pytest.param(each, marks=pytest.mark.slow) for each in EMULATED)])
 
 
 def compile_model(model, backend, **settings):
@@ -56,7 +60,7 @@ def test_each_back_end_matches_transformers_in_mixed_batches(llama, name):
         assert relative_error(row, expected[index][position]) < MATCH
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@each_set
 @pytest.mark.parametrize(("kind", "kv_dtype"), [("F16", "float16"), ("Q4_K_M", "float16"), ("Q8_0", "int8")])
 def test_logits_are_bit_identical_for_any_batch_chunking_and_thread_count(llama, tmp_path, isa, kind, kv_dtype):
     file = llama_cpp.quantize(export(llama, tmp_path / "f16.gguf"), tmp_path / "model.gguf", kind)
@@ -114,10 +118,13 @@ def test_delta_nets_match_transformers_in_mixed_batches(tmp_path, name):
         assert relative_error(row, expected[index][position]) < MATCH
 
 
+@pytest.mark.parametrize(
+    "sets", [pytest.param(NATIVE, id="native"), pytest.param(INSTRUCTION_SETS, id="all", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("name", ["qwen3_5_moe", *BLOCKS])
-def test_every_block_gives_the_same_bits_in_any_batch(tmp_path, name):
+def test_every_block_gives_the_same_bits_in_any_batch(tmp_path, name, sets):
     file = converter.convert(tiny.save(tmp_path, **MODELS[name]), tmp_path / "model.gguf", "q8_0")
-    for isa in INSTRUCTION_SETS:
+    for isa in sets:
         step = compile_model(file, on(isa))
         alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
         step = compile_model(file, on(isa), threads=3)

@@ -116,6 +116,7 @@ def test_an_end_token_of_the_wrong_type_is_special_as_in_llama_cpp(tmp_path):
 
 
 @pytest.mark.timeout(120)  # a quadratic search for merges would take hours
+@pytest.mark.slow
 def test_g9_a_vocabulary_of_256000_pieces_converts(tmp_path):
     pieces = ("".join(each) for length in range(1, 7) for each in itertools.product("▁abcdefgh", repeat=length))
     tokens = ["<unk>", "<s>", "</s>", *itertools.islice(pieces, 255_997)]
