@@ -100,6 +100,7 @@ def test_chat_from_a_gguf_file_equals_transformers(smol, smol_gguf, tokenizer):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_smollm3_from_safetensors_and_as_q4_k_m(tmp_path):
     """It downloads 6 GB, and needs 16 GB of memory."""
     folder = tiny.download("HuggingFaceTB/SmolLM3-3B", shards=2)
