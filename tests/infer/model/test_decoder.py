@@ -18,9 +18,9 @@ PAGES = 40
 # Between them, these have every block that a Llama and a Qwen3.5 lack.
 BLOCKS = ["gemma4_e2b", "gemma4_a4b", "gpt_oss", "lfm2_moe", "deepseek_v3", "nemotron3"]
 # Emulated sets are slow. The kernels' own tests, and the shorter ones here, run them by default.
-EMULATED = [each for each in INSTRUCTION_SETS if "emulated" in each]
-NATIVE = [each for each in INSTRUCTION_SETS if each not in EMULATED]
-each_set = pytest.mark.parametrize("isa", [*NATIVE, *(pytest.param(each, marks=pytest.mark.slow) for each in EMULATED)])
+each_set = pytest.mark.parametrize(
+    "isa", [pytest.param(isa, marks=pytest.mark.slow) if "emulated" in isa else isa for isa in INSTRUCTION_SETS]
+)
 
 
 def compile_model(model, backend, **settings):
@@ -118,16 +118,17 @@ def test_delta_nets_match_transformers_in_mixed_batches(tmp_path, name):
         assert relative_error(row, expected[index][position]) < MATCH
 
 
-@pytest.mark.parametrize(
-    "sets", [pytest.param(NATIVE, id="native"), pytest.param(INSTRUCTION_SETS, id="all", marks=pytest.mark.slow)]
-)
-@pytest.mark.parametrize("name", ["qwen3_5_moe", *BLOCKS])
-def test_every_block_gives_the_same_bits_in_any_batch(tmp_path, name, sets):
-    file = converter.convert(tiny.save(tmp_path, **MODELS[name]), tmp_path / "model.gguf", "q8_0")
-    for isa in sets:
-        step = compile_model(file, on(isa))
-        alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
-        step = compile_model(file, on(isa), threads=3)
-        for seed in range(2):  # the second run finds stale states in its slots
-            for (index, position), row in run_mixed(step, SEQUENCES, seed).items():
-                assert row.tobytes() == alone[index][position].tobytes()
+@pytest.fixture(scope="module", params=["qwen3_5_moe", *BLOCKS])
+def block_file(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return converter.convert(tiny.save(folder, **MODELS[request.param]), folder / "model.gguf", "q8_0")
+
+
+@each_set
+def test_every_block_gives_the_same_bits_in_any_batch(block_file, isa):
+    step = compile_model(block_file, on(isa))
+    alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    step = compile_model(block_file, on(isa), threads=3)
+    for seed in range(2):  # the second run finds stale states in its slots
+        for (index, position), row in run_mixed(step, SEQUENCES, seed).items():
+            assert row.tobytes() == alone[index][position].tobytes()
