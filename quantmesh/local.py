@@ -6,6 +6,7 @@ import importlib
 import json
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +16,6 @@ from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_infer.engine import devices
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import Entry
-from quantmesh_protos.errors import CpuOnlyError, QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded
 
@@ -52,32 +52,25 @@ def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
 
 
 def _open(
-    asked: ModelOptions,
-    store: str | None,
-    max_bytes: int | None,
-    held: contextlib.ExitStack,
-    meanwhile: Callable[[], object] = lambda: None,
+    asked: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack, will_run: bool = False
 ) -> _Opened:
-    """Runs the loader, and shows its progress. `meanwhile` is called while the loader's process starts."""
-
-    def run(options: ModelOptions, notices: list[str]) -> _Opened:
-        with LoadJob(options, store, max_bytes) as job, LoadProgress() as show:
-            meanwhile()
-            for event in job.events():
-                if event.HasField("progress"):
-                    show(event.progress.stage, event.progress.done_bytes, event.progress.total_bytes)
-            loaded = event.loaded
-            draft = held.enter_context(Entry(Path(loaded.draft_path))) if loaded.draft_path else None
-            entry = held.enter_context(Entry(Path(loaded.path)))
-        for notice in (*notices, *loaded.notices):
-            logger.warning(notice)
-        return _Opened(options, loaded, entry, draft)
-
-    try:
-        return run(*_choose_device(asked))
-    except CpuOnlyError as error:
-        on_cpu, notice = devices.fall_back(asked, str(error))
-        return run(on_cpu, [notice])
+    """Runs the loader, and shows its progress. If the model `will_run`, that is prepared for meanwhile."""
+    options, notices = _choose_device(asked)
+    with LoadJob(options, store, max_bytes) as job, LoadProgress() as show, ThreadPoolExecutor(1) as compiler:
+        if will_run:
+            importlib.import_module("quantmesh_infer.engine.followers")
+        for event in job.events():
+            progress = event.progress
+            if progress.stage:
+                show(progress.stage, progress.done_bytes, progress.total_bytes)
+            elif will_run and progress.HasField("planned"):
+                compiler.submit(devices.compile_ahead, progress.planned, options, 0)
+        loaded = event.loaded
+        draft = held.enter_context(Entry(Path(loaded.draft_path))) if loaded.draft_path else None
+        entry = held.enter_context(Entry(Path(loaded.path)))
+    for notice in (*notices, *loaded.notices):
+        logger.warning(notice)
+    return _Opened(options, loaded, entry, draft)
 
 
 def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tuple[int, bool]:
@@ -89,7 +82,7 @@ def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tup
 
 def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> LocalModel:
     with contextlib.ExitStack() as held:
-        opened = _open(options, store, None, held, lambda: importlib.import_module("quantmesh_infer.engine.followers"))
+        opened = _open(options, store, None, held, will_run=True)
         sandbox = Sandbox()
         if will_chat:
             sandbox.warm_up()
@@ -98,6 +91,8 @@ def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> L
         from quantmesh_infer.engine.followers import start_engine
 
         engine = start_engine(opened.entry, opened.options, held, opened.draft)
+        if opened.options.device == "cuda":  # On a CPU, the last reference to the engine frees its memory.
+            held.callback(engine.close)
         for notice in engine.notices:
             logger.warning(notice)
         text = ModelText(PromptEncoder(opened.loaded.text, sandbox), engine.vocab_size, engine.max_model_len)
@@ -111,9 +106,6 @@ def _load_adapter(
     options: ModelOptions, store: str | None, base: Loaded, held: contextlib.ExitStack, path: str
 ) -> list[str]:
     settled = {"revision": base.revision or None, "quant_kwargs": json.loads(base.quant_kwargs)}
-    try:
-        with LoadJob(options.model_copy(update=settled), store, None, base.version, [AdapterSource(path=path)]) as job:
-            *_, last = job.events()
-            return [str(held.enter_context(Entry(Path(last.loaded.adapters[0].path))).path)] * options.workers
-    except CpuOnlyError as error:
-        raise QuantmeshError(f'{error}; give device="cpu"') from None
+    with LoadJob(options.model_copy(update=settled), store, None, base.version, [AdapterSource(path=path)]) as job:
+        *_, last = job.events()
+        return [str(held.enter_context(Entry(Path(last.loaded.adapters[0].path))).path)] * options.workers

@@ -1,4 +1,4 @@
-"""A low-rank adapter as the CPU kernels read it. It adds `up @ down` to some of a model's matrices.
+"""A low-rank adapter as the kernels read it. It adds `up @ down` to some of a model's matrices.
 
     NAME.down   [rank, input]
     NAME.up     [panel, rank, 64], with the adapter's scale in it, and zeros after the last row

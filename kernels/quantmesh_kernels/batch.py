@@ -12,6 +12,8 @@
     adapters          [segment]   the number of its adapter, or 0; it is left out if none has one
 
 Those are int32. A description may read further arrays, of float32, through `Ops.input`.
+
+Where a device samples, the token -1 - n stands for the one that it has sampled from row n of the step before.
 """
 
 import itertools

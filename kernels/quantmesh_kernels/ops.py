@@ -245,20 +245,16 @@ class StepConfig:
         return self.placements[cache.layer] if self.placements else Placement(0, cache.layer)
 
 
-# Describes a model, and names its outputs. Each has a row for each selected token, or on a CPU for every token.
+# Describes a model, and names its outputs. Each has a row for each token, or for each selected one.
 Description = Callable[[Ops[Any]], Mapping[str, Any]]
 # Runs a description on one batch, and gives those outputs. It owns the caches.
 Step = Callable[[Batch], Mapping[str, Floats]]
-# For each row: the logits' factor (0 takes the likeliest), top_k, top_p, min_p and the noise. None: the host samples.
-Draws = Sequence[tuple[float, ...] | None]
-# For each row, its token, or its logits if the host must sample.
-Sampled = list[int | Floats]
 
 
-class SamplingStep(Protocol):
-    """A `Step` whose device can also sample, so that the logits stay there."""
+class AdaptableStep(Protocol):
+    """A `Step` whose batches may name adapters. `adapters.py` describes an adapter's arrays."""
 
-    def __call__(self, batch: Batch) -> Mapping[str, Floats]: ...
+    def add_adapter(self, number: int, arrays: Mapping[str, Floats]) -> None:
+        """Raises `MemoryError` if the device has no room for it."""
 
-    def launch(self, batch: Batch, draws: Draws) -> Callable[[], Sampled]:
-        """Starts a batch, and gives what waits for it. That must be called before the next batch."""
+    def remove_adapter(self, number: int) -> None: ...

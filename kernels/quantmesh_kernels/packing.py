@@ -1,6 +1,8 @@
-"""A weight in the layout that a device's kernels read. Only the codes differ between devices.
+"""A weight in the layout that a device's kernels read.
 
-Scales, zeros and minimums are `[panel, group, 64]`, each in the type that it came in.
+Scales, zeros and minimums keep the type that they came in. For a CPU each is an array of its own, `[panel, group, 64]`,
+beside the codes of `cpu_codes.py`. For a GPU they lie among the codes, in the tiles of `gpu_tiles.py`, and a dense
+matrix stays as it is.
 
 The kernels apply a scale to at least 16 columns at a time. Groups of any other size are each widened to a multiple of
 16, and the permutation gives the added columns the input -1, which is zero.
@@ -13,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from quantmesh_kernels import cpu_codes, gpu_codes
-from quantmesh_kernels.panels import PANEL, interleave, separate
-from quantmesh_kernels.weight import Array, Grouped, QuantWeight
+from quantmesh_kernels import cpu_codes, gpu_tiles
+from quantmesh_kernels.panels import PANEL, interleave, pad, separate
+from quantmesh_kernels.weight import Array, Grouped, QuantWeight, minifloat_table
 
 # The arrays that all rows share.
 WHOLE_ARRAYS = ("table", "permutation")
@@ -64,9 +66,13 @@ def pack(weight: QuantWeight, device: str = "cpu") -> PackedWeight:
         permutation[places] = np.arange(columns) if weight.permutation is None else weight.permutation
     if device == "cpu":
         arrays = {"codes": cpu_codes.pack_codes(codes, weight.bits, _are_floats(weight.bits, weight.table))}
+        arrays |= {name: interleave(level.values, PANEL) for name, level in levels.items()}
     else:
-        arrays = {"codes": gpu_codes.pack_codes(codes, weight.bits)}
-    arrays |= {name: interleave(level.values, PANEL) for name, level in levels.items()}
+        layout["types"] = {name: level.values.dtype.name for name, level in levels.items()}
+        if weight.table is not None:
+            layout["table"] = _describe_table(weight.table, weight.bits)
+        values = {name: level.values for name, level in levels.items()}
+        arrays = {"codes": gpu_tiles.pack_tiles(codes, values, _widened(layout)) if weight.bits else pad(codes)}
     if weight.table is not None:
         arrays["table"] = np.ascontiguousarray(weight.table, np.float32)
     if permutation is not None:
@@ -79,12 +85,7 @@ def stored_layout(text: str, device: str) -> dict[str, Any]:
     layout: dict[str, Any] = json.loads(text)
     if layout["device"] != device:
         raise ValueError(f"a weight that is packed for {layout['device']} cannot run on {device}")
-    if (places := _widened_places(layout)) is not None:
-        (rows, columns), width = layout["shape"], int(places[-1]) + 1
-        layout["shape"] = [rows, width]
-        for name, (size, offset) in layout["groups"].items():
-            layout["groups"][name] = [size + -size % _SPAN if columns + offset > size else width, 0]
-    return layout
+    return _widened(layout)
 
 
 def stack_shapes(panel: PackedWeight, rows: int) -> tuple[str, dict[str, tuple[int, ...]]]:
@@ -103,11 +104,14 @@ def stack_shapes(panel: PackedWeight, rows: int) -> tuple[str, dict[str, tuple[i
 def unpack(packed: PackedWeight) -> QuantWeight:
     layout, arrays = json.loads(packed.layout), packed.arrays
     (rows, columns), bits = layout["shape"], layout["bits"]
-    levels = {name: Grouped(separate(arrays[name])[:rows], *group) for name, group in layout["groups"].items()}
     if layout["device"] == "cpu":
         codes = cpu_codes.unpack_codes(arrays["codes"], bits, _are_floats(bits, arrays.get("table")))
+        values = {name: separate(arrays[name]) for name in layout["groups"]}
+    elif bits:
+        codes, values = gpu_tiles.unpack_tiles(arrays["codes"], _widened(layout))
     else:
-        codes = gpu_codes.unpack_codes(arrays["codes"], bits)
+        codes, values = arrays["codes"], {}
+    levels = {name: Grouped(values[name][:rows], *group) for name, group in layout["groups"].items()}
     places, permutation = _widened_places(layout), arrays.get("permutation")
     kept = slice(columns) if places is None else places
     return QuantWeight(
@@ -124,6 +128,29 @@ def unpack(packed: PackedWeight) -> QuantWeight:
 def _are_floats(bits: int, table: Array | None) -> bool:
     """A table of more than 16 entries can only be that of a small float type."""
     return table is not None and bits > 4
+
+
+def _describe_table(table: Array, bits: int) -> dict[str, Any]:
+    """Says what a GPU's kernels are compiled for, so that they can be compiled before the weights are there."""
+    for exponent_bits in range(2, min(5, bits - 1)):
+        values = minifloat_table(exponent_bits, bits - 1 - exponent_bits)
+        factor = float(table[1] / values[1])
+        if np.array_equal(table, values * factor):
+            return {"exponent_bits": exponent_bits, "factor": factor}
+    return {"entries": table.tolist()}
+
+
+def _widened(layout: dict[str, Any]) -> dict[str, Any]:
+    places = _widened_places(layout)
+    if places is None:
+        return layout
+    rows, columns = layout["shape"]
+    width = int(places[-1]) + 1
+    groups = {
+        name: [size + -size % _SPAN if columns + offset > size else width, 0]
+        for name, (size, offset) in layout["groups"].items()
+    }
+    return layout | {"shape": [rows, width], "groups": groups}
 
 
 def _widened_places(layout: Mapping[str, Any]) -> Array | None:

@@ -23,6 +23,7 @@ from quantmesh_loader.entries.store import Store
 from quantmesh_protos import errors
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import LoadEvent, LoadRequest, Progress
+from quantmesh_protos.v1.model_pb2 import Manifest
 
 _REPORT_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 1
@@ -43,6 +44,9 @@ class _Events:
 
     def send(self, event: LoadEvent) -> None:
         self.write(base64.b64encode(event.SerializeToString()).decode())
+
+    def announce(self, manifest: Manifest) -> None:
+        self.send(LoadEvent(progress=Progress(planned=manifest)))
 
     def report(self, stage: str, done: int, total: int) -> None:
         """Sends progress.
@@ -73,7 +77,9 @@ def _load(request: LoadRequest, folder: str, max_bytes: int, events: _Events) ->
             from quantmesh_loader.adapters.entry import check_target, ensure_adapter
 
             check_target(options)
-        entry, loaded = pipeline.load(options, store, events.report, request.version)
+        compiles = options.device == "cuda" and options.engine == "native"
+        announce = events.announce if compiles else None
+        entry, loaded = pipeline.load(options, store, events.report, request.version, announce)
         with entry, contextlib.ExitStack() as held:
             if options.speculation.model:
                 from quantmesh_loader.draft import ensure_draft

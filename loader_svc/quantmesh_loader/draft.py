@@ -20,7 +20,7 @@ def ensure_draft(options: ModelOptions, text: TextSpec, store: Store, report: Re
     """Gives the draft model's entry. `text` is that of the model that it drafts for."""
     config = options.speculation
     assert config.model
-    own = ModelOptions(model=config.model, quantization=config.quantization, device="cpu")
+    own = ModelOptions(model=config.model, quantization=config.quantization, device=options.device)
     try:
         entry, _ = pipeline.ensure_entry(own, store, report)
     except (InvalidArgumentError, NotFoundError) as error:

@@ -22,6 +22,9 @@ from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 if TYPE_CHECKING:
     from quantmesh_loader.entries.shard import Plan
 
+# It is told an entry's manifest before the weights are converted.
+Announce = Callable[[Manifest], None]
+
 
 @dataclass(frozen=True)
 class _Found:
@@ -32,7 +35,9 @@ class _Found:
     other_parts: list[str | None]  # whatever else goes into its entry
 
 
-def load(given: ModelOptions, store: Store, report: Report, version: str = "") -> tuple[Entry, Loaded]:
+def load(
+    given: ModelOptions, store: Store, report: Report, version: str = "", announce: Announce | None = None
+) -> tuple[Entry, Loaded]:
     """Gives the model's entry, and what the caller is told of it. With a `version`, any other checkpoint is refused."""
     from quantmesh_loader.readers import text
 
@@ -43,7 +48,7 @@ def load(given: ModelOptions, store: Store, report: Report, version: str = "") -
         if version:
             raise _changed(options.source.model, str(error)) from None
         raise
-    entry, reused = _open_or_build(found, options, store, report, version)
+    entry, reused = _open_or_build(found, options, store, report, version, announce)
     with contextlib.ExitStack() as on_failure:
         manifest = on_failure.enter_context(entry).manifest
         _check_version(manifest.version, version, found.source)
@@ -90,7 +95,7 @@ def _key(found: _Found, weights: WeightOptions, target: Target, statistics: str 
 
 
 def _open_or_build(
-    found: _Found, options: LoadOptions, store: Store, report: Report, version: str
+    found: _Found, options: LoadOptions, store: Store, report: Report, version: str, announce: Announce | None = None
 ) -> tuple[Entry, bool]:
     key = _key(found, options.weights, options.target)
     of_files, _, statistics = version.partition("+")
@@ -109,7 +114,7 @@ def _open_or_build(
         with store.building(key, report):
             if entry := store.open(key):  # built by whoever held the lock
                 return entry, True
-            return _publish(found, plan, key, store, report, own_version), False
+            return _publish(found, plan, key, store, report, own_version, announce), False
 
 
 def _check_version(found: str, wanted: str, source: Source) -> None:
@@ -145,7 +150,13 @@ def _plan(source: Source, options: LoadOptions, report: Report, statistics: str,
 
 
 def _publish(
-    found: _Found, plan: "Plan", key: str, store: Store, report: Report, own_version: Callable[[], str]
+    found: _Found,
+    plan: "Plan",
+    key: str,
+    store: Store,
+    report: Report,
+    own_version: Callable[[], str],
+    announce: Announce | None,
 ) -> Entry:
     """Converts the weights into a new entry."""
     from quantmesh_loader.entries import shard
@@ -154,6 +165,8 @@ def _publish(
     manifest = Manifest(layout_version=LAYOUT_VERSION, source=source.name)
     manifest.MergeFrom(plan.manifest)
     manifest.shards.extend(shard.plan_shard(f"rank-{rank}.bin", contents) for rank, contents in enumerate(plan.ranks))
+    if announce:
+        announce(Manifest(spec=manifest.spec, dtype=manifest.dtype, shards=manifest.shards))
 
     def write(descriptor: int, rank: int) -> None:
         sizes = [planned.size for planned in manifest.shards]

@@ -58,12 +58,6 @@ class StoreFullError(QuantmeshError):
     grpc_code = 11  # OUT_OF_RANGE
 
 
-class CpuOnlyError(QuantmeshError):
-    """What is asked for does not run on a GPU. Only a loader's caller sees this status."""
-
-    grpc_code = 12  # UNIMPLEMENTED
-
-
 class UnavailableError(QuantmeshError):
     """The same call may succeed later."""
 

@@ -123,7 +123,7 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
         default=0.9,
         gt=0,
         le=1,
-        description="The share of a GPU's memory to fill. The KV cache gets what the rest leaves.",
+        description="This model's share of a GPU's memory. Its KV cache gets what the rest of it leaves.",
     )
     engine: Literal["native", "vllm"] = Field(default="native", description="What runs the model in each replica.")
     engine_kwargs: Annotated[

@@ -41,6 +41,17 @@ async def first_of(*works: Awaitable[object], timeout: float | None = None) -> N
         task.result()
 
 
+async def all_of(*works: Awaitable[object]) -> None:
+    """Returns when all of them have, and fails as soon as one does. The others are then cancelled."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def within(seconds: int, work: Awaitable[T]) -> T:
     """Raises `TimeoutError` if `work` takes longer. A stretch in which this process is stopped counts as one second."""
     task = asyncio.ensure_future(work)

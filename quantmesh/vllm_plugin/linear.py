@@ -82,7 +82,12 @@ def _on_cpu(parts: Sequence[PackedWeight]) -> Callable[[Tensor], list[Tensor]]:
 def _on_gpu(parts: Sequence[PackedWeight], dtype: torch.dtype) -> Callable[[Tensor], list[Tensor]]:
     from quantmesh_kernels.gpu.device import open_device
     from quantmesh_kernels.gpu.matrices import upload
-    from quantmesh_kernels.gpu.product import multiply_each
+    from quantmesh_kernels.gpu.product import multiply, split_parts
 
     device = open_device(str(dtype).removeprefix("torch."))
-    return functools.partial(multiply_each, device, upload(device, list(map(Linear, parts))), dtype=dtype)
+    stacks = upload(device, list(map(Linear, parts)))
+
+    def run(x: Tensor) -> list[Tensor]:
+        return [part for stack in stacks for part in split_parts(stack, multiply(device, stack, x, dtype))]
+
+    return run

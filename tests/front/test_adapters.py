@@ -153,10 +153,9 @@ def test_an_adapter_that_does_not_fit_is_refused(llama, adapter, tmp_path):
             adapted_logits(llama, file.parent)
 
 
-def test_only_the_cpu_kernels_take_adapters():
-    for options, message in (({"engine": "vllm"}, "native engine"), ({"device": "cuda"}, "do not run on a GPU")):
-        with pytest.raises(QuantmeshError, match=message):
-            check_target(ModelOptions(model="m", **options))
+def test_vllm_takes_no_adapters():
+    with pytest.raises(QuantmeshError, match="native engine"):
+        check_target(ModelOptions(model="m", engine="vllm"))
 
 
 def test_lora_modules_takes_the_forms_of_vllm():

@@ -9,7 +9,6 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from quantmesh import LLM, QuantmeshError
-from quantmesh_protos.errors import CpuOnlyError
 from tests.support import converter, embedders, loading, tiny
 from tests.support.compare import EXACT
 from tests.support.embedders import E5, MINILM, RERANKER, TEXTS
@@ -152,8 +151,6 @@ def test_what_cannot_be_honoured_is_refused_at_load(llama, tmp_path):
     for options, message in (({"quantization": "auto"}, "use int8"), ({"tensor_parallel_size": 2}, "one rank")):
         with pytest.raises(QuantmeshError, match=message):
             loading.entry(folder, **options)
-    with pytest.raises(CpuOnlyError):
-        loading.entry(folder, device="cuda")
     with pytest.raises(QuantmeshError, match=r"asks for \['max_tokens'\]"):
         loading.entry(embedders.add_modules(folder, "max_tokens"))
     with pytest.raises(QuantmeshError, match="Pooling, Dense are not supported"):

@@ -9,29 +9,34 @@ are on torch's `meta` device. So a step also fails here if it hands a kernel a t
 a value back midway, which no CUDA graph could hold.
 """
 
+import collections
 import contextlib
 import json
 import os
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from quantmesh_infer.engine import rendezvous
-from quantmesh_infer.engine.gpu_backend import GpuBackend
+from quantmesh_infer.engine import gpu_backend, rendezvous
 from quantmesh_infer.engine.model_runner import ModelRunner
-from quantmesh_infer.engine.native_engine import NativeEngine
-from quantmesh_kernels.gpu import device, self_check, step
+from quantmesh_kernels.batch import PageTable, Segment, make_batch
+from quantmesh_kernels.draws import Draw
+from quantmesh_kernels.gpu import device, model_check, self_check
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
+from tests.gpu import sass
 
 
 class Card(NamedTuple):
@@ -40,35 +45,33 @@ class Card(NamedTuple):
     shared_bytes: int  # that one thread block may ask for
 
 
-# An A100, an RTX 4090, an H100 and an MI300X.
+# An A100, an RTX 3090, an RTX 4090, an H100, a B200, an RTX 5090 and an MI300X.
 CARDS = {
     "sm_80": Card(GPUTarget("cuda", 80, 32), 108, 163 << 10),
+    "sm_86": Card(GPUTarget("cuda", 86, 32), 82, 99 << 10),
     "sm_89": Card(GPUTarget("cuda", 89, 32), 128, 99 << 10),
     "sm_90": Card(GPUTarget("cuda", 90, 32), 132, 227 << 10),
+    "sm_100": Card(GPUTarget("cuda", 100, 32), 148, 227 << 10),
+    "sm_120": Card(GPUTarget("cuda", 120, 32), 170, 99 << 10),
     "gfx942": Card(GPUTarget("hip", "gfx942", 64), 304, 64 << 10),
 }
-MEMORY = 24 << 30
+MEMORY = 80 << 30
 
 
 @contextlib.contextmanager
-def absent_gpu(name):
-    """Stands in for the driver and for NCCL. Gives a dict, which gathers the kernels that are launched."""
-    card, kernels, lock = CARDS[name], {}, threading.Lock()
-    launch, copy = triton.JITFunction.run, torch.Tensor.copy_
+def absent_gpu(name, is_plain):
+    """Stands in for the driver and for NCCL. Gives a list, which gathers a kernel for each launch."""
+    card, launches, lock = CARDS[name], [], threading.Lock()
 
-    def compile_only(function, *arguments, grid, warmup, **options):
+    def compile_only(function, grid, *arguments, **options):
         assert all(each.is_meta for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)), function
-        assert min(grid) > 0, (function, grid)
+        assert max(grid[1:], default=1) < 1 << 16, (function, grid)
         with lock:
-            kernel = launch(function, *arguments, grid=grid, warmup=True, **options)
-        kernels[kernel.hash] = kernel
-
-    def copy_or_clear(target, source):
-        return target.zero_() if source.is_meta else copy(target, source)
+            launches.append(function.warmup(*arguments, grid=grid, **options))
 
     def open_device(dtype):
-        amd = card.target.backend == "hip"
-        return device.Device(torch.device("meta"), getattr(torch, dtype), card.processors, card.shared_bytes, amd)
+        absent = replace(device.describe_device(torch.device("meta"), dtype, *card), run_kernel=compile_only)
+        return absent.plain() if is_plain else absent
 
     # Triton keeps its kernels by device, so each card has an index of its own.
     driver = SimpleNamespace(
@@ -77,19 +80,28 @@ def absent_gpu(name):
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(driver)
-    cuda = {"set_device": mock.Mock(), "get_device_name": lambda _: name, "mem_get_info": lambda _: (MEMORY, MEMORY)}
+    backend = {"checks_kernels": False, "_measure_memory": lambda _: (MEMORY, MEMORY)}
     with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(torch.Tensor, "copy_", copy_or_clear),
         mock.patch.object(device, "open_device", open_device),
-        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(torch.cuda, "set_device"),
         mock.patch.object(rendezvous, "join_devices"),
-        mock.patch.object(GpuBackend, "follow", lambda _, own, batch: own.launch(batch, [])),  # nothing to wait for
+        mock.patch.multiple(gpu_backend.GpuBackend, **backend),
     ):
-        yield kernels
+        yield launches
 
 
-def run_model(path, options, steps):
+def run_step(runner, count, adapter):
+    """Runs one sequence's tokens, and samples from the last."""
+    tables = [PageTable([0] * count)] * len(runner.windows)
+    segment = Segment(0, count, tables, (-1, 0) if runner.state_slots else None, adapter)
+    spec = runner.shard.manifest.spec
+    inputs = {"places": np.zeros(count * spec.hidden_size, np.float32)} if spec.HasField("encoder") else {}
+    runner.launch(make_batch([0] * count, [segment], [count - 1]) | inputs)
+    if not spec.HasField("pooling"):
+        runner.collect(lambda: [Draw(factor=1.0)])
+
+
+def run_model(path, options, steps, adapter):
     """Starts every rank, and runs a step of each of these lengths."""
     descriptor, address = rendezvous.open_rendezvous(None)
     ranks = options.tensor_parallel_size
@@ -99,9 +111,11 @@ def run_model(path, options, steps):
             comm = rendezvous.join(address, rank, entry.manifest.spec, options) if ranks > 1 else None
             try:
                 runner = ModelRunner(entry, options, comm)
+                if adapter:
+                    runner.set_adapters({1: [adapter]})
                 for count in steps:
                     if rank == 0:
-                        NativeEngine(runner, options).logits([0] * count)
+                        run_step(runner, count, int(bool(adapter)))
                     else:
                         runner.follow_once()
             except BaseException:
@@ -116,31 +130,55 @@ def run_model(path, options, steps):
         raise ExceptionGroup("a rank failed", errors)
 
 
+def compile_ahead(path, options):
+    """Gives the kernels that a start compiles while it converts the model."""
+    kernels, compile_kernels = [], model_check.compile_kernels
+    with (
+        Entry(Path(path)) as entry,
+        mock.patch.object(model_check, "compile_kernels", lambda *given: kernels.extend(compile_kernels(*given))),
+    ):
+        gpu_backend.compile_ahead(entry.manifest, options, 0)
+    return kernels
+
+
 def describe(name, kernel):
-    code = kernel.asm["amdgcn" if CARDS[name].target.backend == "hip" else "ptx"]
-    return {
+    is_amd = CARDS[name].target.backend == "hip"
+    code = kernel.asm["amdgcn" if is_amd else "ptx"]
+    constants = kernel.src.constants.items()
+    facts = {
         "target": name,
         "name": kernel.name,
-        "constants": {kernel.src.fn.arg_names[path[0]]: str(value) for path, value in kernel.src.constants.items()},
+        "constants": {kernel.src.fn.arg_names[path[0]]: str(value) for path, value in constants if len(path) == 1},
         "types": kernel.src.signature,
         "bytes": len(kernel.kernel),
         "shared": kernel.metadata.shared,
         "limit": CARDS[name].shared_bytes,
-        "tensor_cores": "mma.sync" in code or "wgmma" in code or "v_mfma" in code,
+        "tensor_cores": any(each in code for each in ("mma.sync", "wgmma", "tcgen05.mma", "v_mfma")),
     }
+    if name == "sm_90" or (not is_amd and kernel.name in ("multiply_few", "multiply_many")):
+        instructions, registers, spilled = sass.disassemble(kernel.kernel)
+        loop = next(iter(sass.product_loops(instructions)), [])
+        facts |= {"registers": registers, "spilled": spilled, "hazards": sass.count_hazards(instructions)}
+        facts |= {"loop": len(loop), "wide_loads": sum(bool(re.match(r"LDG.*\.128", each.opcode)) for each in loop)}
+    return facts
 
 
-def main(targets, models=(), warm_up=False, self_check_dtype=None):
-    """A model is a store entry, options and steps. The warm-up launches every tile shape, and is slow to compile."""
+def main(targets, models=(), ahead=False, plain=False, self_check_dtype=None):
+    """A model is a store entry, options, steps and any adapter's entry. With `ahead`, it is first compiled ahead."""
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # vLLM sets one, and then constants must fit JSON
     for name in targets:
-        with absent_gpu(name) as kernels, contextlib.nullcontext() if warm_up else mock.patch.object(step, "warm_up"):
+        early = []
+        with absent_gpu(name, plain) as launches:
             for model in models:
-                run_model(model["entry"], ModelOptions(**model["options"]), model["steps"])
+                options = ModelOptions(**model["options"])
+                early += compile_ahead(model["entry"], options) if ahead else []
+                run_model(model["entry"], options, model["steps"], model.get("adapter"))
             if self_check_dtype:
                 list(self_check.relative_errors(device.open_device(self_check_dtype)))
-        for kernel in kernels.values():
-            print(json.dumps(describe(name, kernel)))
+        counts = collections.Counter(kernel.hash for kernel in launches)
+        early_hashes = {kernel.hash for kernel in early}
+        for key, kernel in {kernel.hash: kernel for kernel in (*early, *launches)}.items():
+            print(json.dumps(describe(name, kernel) | {"launches": counts[key], "ahead": key in early_hashes}))
 
 
 if __name__ == "__main__":

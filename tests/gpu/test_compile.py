@@ -7,20 +7,24 @@ combination of them.
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.gpu import checkpoints
-from tests.support import gptq, loading
+from quantmesh_loader.adapters.entry import ensure_adapter
+from quantmesh_loader.entries.store import Store
+from quantmesh_protos.v1.loader_pb2 import AdapterSource
+from tests.gpu import checkpoints, sass
+from tests.support import adapters, embedders, gptq, loading
 from tests.support.families import FAMILIES
 
-TARGETS = ("sm_80", "sm_89", "sm_90", "gfx942")
+TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942")
 PROMPT, DECODE = 512, 1  # tokens in a step
-KERNELS = {"_embed", "_norm", "_product", "_store_kv", "_paged_attention"}
-ROUTING = {"_top_k", "_group"}
-OPERANDS = {"_product": "x", "_paged_attention": "out"}  # the argument that has the type in which a kernel multiplies
+KERNELS = {"_embed", "_norm", "paged_attention"}
+PRODUCTS = {"multiply_few", "multiply_many"}
+Q4_K_M = {"attn_v": "Q6_K", "ffn_down": "Q6_K", "blk.": "Q4_K", "token_embd": "Q4_K", "output": "Q6_K"}
 slow = pytest.mark.slow
 
 
@@ -34,7 +38,9 @@ def compile_launches(targets=TARGETS, **job):
     assert not too_large, "\n".join(map(str, too_large))
     for kernel in kernels:
         assert kernel["bytes"] > 0
-        if kernel["name"] in OPERANDS and kernel["types"][OPERANDS[kernel["name"]]] != "*fp32":
+        assert not kernel.get("hazards"), kernel
+        is_attention = kernel["name"] == "paged_attention" and kernel["types"]["out"] != "*fp32"
+        if is_attention or (kernel["name"] in PRODUCTS and kernel["constants"].get("TYPE") != "fp32"):
             assert kernel["tensor_cores"], kernel
     return kernels
 
@@ -52,8 +58,14 @@ def compile_runs(runs, **job):
         return compile_launches(models=models, **job)
 
 
-def constants(kernels, name):
-    return {kernel["constants"][name] for kernel in kernels if name in kernel["constants"]}
+def constants(kernels, name, field=""):
+    """The values of one of the kernels' constants, or of a field of it."""
+    values = {kernel["constants"][name] for kernel in kernels if name in kernel["constants"]}
+    return {re.search(rf"\b{field}=([^,)]+)", value)[1] for value in values} if field else values
+
+
+def named(kernels, name):
+    return [kernel for kernel in kernels if kernel["name"] == name]
 
 
 @pytest.fixture(scope="module")
@@ -63,9 +75,49 @@ def dense_llama(tmp_path_factory):
 
 def test_the_default_model_compiles(tmp_path):
     model = checkpoints.dense(tmp_path, **checkpoints.SMOLLM2)
-    kernels = compile_runs([run(model), run(model, [DECODE], tensor_parallel_size=2)], targets=["sm_90"])
-    assert constants(kernels, "CAP") == {"0.0"}
-    assert constants(kernels, "TOKENS") == {"16", "128"}
+    runs = [run(model, quantization="int8"), run(model, [DECODE], tensor_parallel_size=2)]
+    kernels = compile_runs(runs, targets=["sm_90"])
+    assert constants(kernels, "S", "cap") == {"0.0"}
+    assert constants(named(kernels, "multiply_many"), "TOKENS") == {"16", "128"}
+    assert named(kernels, "multiply_few")
+
+
+def test_the_search_for_hazards_finds_a_wgmma_that_outlasts_its_step():
+    listing = """
+        /*0010*/ HFMA2.BF16_V2 R25, R4, R5, R6 ;
+        /*0020*/ HGMMA.64x16x16.F32.BF16 R40, R24, gdesc[UR4], R40, gsb0 ;
+        /*0030*/ WARPGROUP.DEPBAR.LE gsb0, {} ;
+        /*0040*/ @P0 BRA 0x10 ;
+    """
+    assert [sass.count_hazards(sass.parse(listing.format(running))) for running in ("0x0", "0x1")] == [0, 1]
+
+
+@slow
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_dense_layer_decodes_in_five_launches_or_with_norms_of_their_own_in_seven(tmp_path, family):
+    def launches(layers, dtype):
+        model = checkpoints.dense(tmp_path / str(layers), family, **checkpoints.SMOLLM2, num_hidden_layers=layers)
+        kernels = compile_runs([run(model, [DECODE], quantization="int8", dtype=dtype)], targets=["sm_90"])
+        return sum(kernel["launches"] for kernel in kernels)
+
+    assert [launches(3, dtype) - launches(2, dtype) for dtype in ("bfloat16", "float16")] == [5, 7]
+
+
+@slow
+@pytest.mark.parametrize(("kind", "few", "many"), [("Q4_K", 297, 267), ("Q6_K", 431, 347), ("int4", 274, 193)])
+def test_the_main_loops_stay_as_short_as_a_kernel_written_for_one_format(tmp_path, kind, few, many):
+    """The counts are of such kernels' instructions in Triton 3.6, for one token and for sixteen."""
+    model = checkpoints.dense(tmp_path / "dense", intermediate_size=14336)
+    options = {"quantization": "int4", "quant_kwargs": checkpoints.ONLY_DOWN | {"group_size": 128}}
+    if kind != "int4":
+        model, options = checkpoints.write_gguf(model, tmp_path / "model.gguf", {"ffn_down": kind}), {}
+    kernels = compile_runs([run(model, [DECODE, 16], **options)], targets=["sm_80", "sm_89", "sm_90"])
+    down = [each for each in kernels if each["name"] in PRODUCTS and "columns=14336" in each["constants"]["L"]]
+    assert not any(kernel["spilled"] for kernel in down)
+    [for_one], [for_many] = (named([k for k in down if k["target"] == "sm_90"], name) for name in sorted(PRODUCTS))
+    assert 0 < for_one["loop"] <= 1.1 * few
+    assert 0 < for_many["loop"] <= 1.1 * many
+    assert for_one["wide_loads"] == (7 if kind == "Q6_K" else 5)
 
 
 @slow
@@ -80,7 +132,7 @@ def test_each_family_compiles_in_each_type_and_on_two_ranks(tmp_path, family):
             run(model, [DECODE], dtype="bfloat16", tensor_parallel_size=2),
         ]
     )
-    assert str(FAMILIES[family].published.get("head_dim", 512 + 64)) in constants(kernels, "SIZE")  # or a latent's
+    assert str(FAMILIES[family].published.get("head_dim", 512 + 64)) in constants(kernels, "S", "size")  # or a latent's
 
 
 @slow
@@ -105,7 +157,7 @@ def test_ranks_that_cut_groups_or_gather_heads_compile(dense_llama, tmp_path):
     cut = checkpoints.write_gguf(uneven, tmp_path / "cut.gguf", {"ffn_down": "Q4_K"})
     gptq.write(dense_llama, tmp_path / "act-order", desc_act=True, sym=False)
     runs = [run(model, [PROMPT], tensor_parallel_size=2, dtype="bfloat16") for model in (cut, tmp_path / "act-order")]
-    assert any("offset=128" in layout for layout in constants(compile_runs(runs), "L"))
+    assert any("columns=384" in layout and "span=128" in layout for layout in constants(compile_runs(runs), "L"))
 
 
 @slow
@@ -113,7 +165,7 @@ def test_many_quantized_experts_compile(tmp_path):
     model = checkpoints.dense(tmp_path, "qwen3_moe", num_experts=128, num_experts_per_tok=8, moe_intermediate_size=64)
     kernels = compile_runs([run(model, quantization="fp8")])
     assert "128" in constants(kernels, "EXPERTS")
-    assert {kernel["name"] for kernel in kernels} == KERNELS | ROUTING | {"_rope"}
+    assert {kernel["name"] for kernel in kernels} >= PRODUCTS | {"_route", "_sort_rows", "_mix"}
 
 
 @slow
@@ -121,20 +173,37 @@ def test_the_widest_heads_compile_with_a_cache_of_another_type(tmp_path):
     model = checkpoints.dense(tmp_path, "gemma2")
     pairs = [("bfloat16", "float32"), ("float16", "bfloat16")]
     kernels = compile_runs([run(model, [PROMPT], dtype=dtype, kv_cache_dtype=cache) for dtype, cache in pairs])
-    attention = [kernel["types"] for kernel in kernels if kernel["name"] == "_paged_attention"]
+    attention = [kernel["types"] for kernel in named(kernels, "paged_attention")]
     assert {(types["out"], types["keys"]) for types in attention} == {("*bf16", "*fp32"), ("*fp16", "*bf16")}
 
 
 @slow
-def test_the_whole_warm_up_of_a_q4_k_m_file_compiles(tmp_path):
-    source = checkpoints.dense(tmp_path / "dense", **checkpoints.LLAMA_8B)
-    types = {"attn_v": "Q6_K", "ffn_down": "Q6_K", "blk.": "Q4_K", "token_embd": "Q4_K", "output": "Q6_K"}
-    kernels = compile_runs([run(checkpoints.write_gguf(source, tmp_path / "model.gguf", types))], warm_up=True)
-    assert constants(kernels, "TOKENS") == {"16", "64", "128"}
-    assert constants(kernels, "SPLITS") == {"1", "2", "4", "8", "16"}
+@pytest.mark.parametrize("target", TARGETS)
+def test_all_that_a_q4_k_m_file_launches_is_compiled_ahead(tmp_path, target):
+    source = checkpoints.dense(tmp_path / "dense", **checkpoints.LLAMA_8B, num_hidden_layers=2)
+    model = checkpoints.write_gguf(source, tmp_path / "model.gguf", Q4_K_M)
+    runs = [run(model, [1, 2, 3, 5, 17, 40, 100, 300, 700, 1500])]
+    for plain in (False, True):
+        kernels = compile_runs(runs, targets=[target], ahead=True, plain=plain)
+        assert [kernel for kernel in kernels if not kernel["ahead"]] == []
+        assert bool(named(kernels, "_expand")) != plain
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_adapters_and_an_encoder_compile(dense_llama, tmp_path, dtype):
+    source = AdapterSource(path=str(adapters.save(dense_llama, tmp_path / "adapter")))
+    encoder = embedders.add_modules(embedders.save_bert(tmp_path / "encoder"), "mean_tokens")
+    with loading.entry(dense_llama, device="cuda", dtype=dtype) as base:
+        adapter, _ = ensure_adapter(source, base, Store(str(base.path.parent)), lambda *_: None)
+        with adapter:
+            adapted = run(dense_llama, dtype=dtype) | {"adapter": str(adapter.path)}
+            kernels = compile_runs([adapted, run(encoder, [9, 200], dtype=dtype)])
+    assert {kernel["name"] for kernel in kernels} >= {"_shrink", "_grow"}
+    assert constants(kernels, "S", "two_way") == {"False", "True"}
 
 
 @slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_the_self_check_compiles(dtype):
-    assert constants(compile_launches(self_check_dtype=dtype), "CAP") == {"0.0", "2.0"}
+    assert constants(compile_launches(self_check_dtype=dtype), "S", "cap") == {"0.0", "2.0"}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from quantmesh import LLM, QuantmeshError, SamplingParams, local
-from quantmesh_infer.engine import devices, gpu_check, gpu_probe
+from quantmesh_infer.engine import devices, gpu_probe, gpu_records, visible_gpus
 from quantmesh_kernels.gpu import self_check
 from quantmesh_kernels.gpu.device import open_device
 from quantmesh_protos.options import ModelOptions
@@ -26,6 +26,7 @@ def _forget_the_gpus():
     with mock.patch.dict(os.environ):
         yield
     devices._find_gpus.cache_clear()
+    gpu_records.software.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -71,9 +72,9 @@ def test_rounding_stays_well_within_the_bounds_of_the_self_check(dtype):
 
 
 def test_the_self_check_notices_attention_without_its_cap(monkeypatch):
-    from quantmesh_kernels.gpu import attention
+    from quantmesh_kernels.gpu import attention_kernels
 
-    monkeypatch.setattr(attention, "soft_cap", lambda scores, cap: scores)
+    monkeypatch.setattr(attention_kernels, "soft_cap", lambda scores, cap: scores)
     assert self_check.find_mismatch(open_device("bfloat16")).startswith("attention in a prompt has a relative error")
 
 
@@ -102,37 +103,53 @@ def test_a_pass_is_remembered_for_its_type_alone(tmp_path):
     with mock.patch.dict(os.environ, stand_in_gpus(tmp_path)):
         assert devices.gpu_problem(FLOAT16) == ""
     os.environ.update(stand_in_gpus(tmp_path, "wrong"))
-    assert "failed their bfloat16 self-check" in devices.gpu_problem(ModelOptions(model="m"))  # float16 comes first
+    assert devices.gpu_problem(FLOAT16) == ""
+    assert "failed their bfloat16 self-check" in devices.gpu_problem(ModelOptions(model="m"))
 
 
 def test_a_pass_does_not_stand_for_another_card_driver_or_version(tmp_path, monkeypatch):
-    import triton
-
     def record(card="A100"):
-        return gpu_check._pass_record(card, "float16")
+        gpu_records.software.cache_clear()
+        return gpu_records.card_record(card, "float16")
 
     records = [record(), record("H100")]
     assert record() == records[0]
-    for module in (torch, triton):
-        monkeypatch.setattr(module, "__version__", "99")
+    for name in ("torch", "triton"):
+        (tmp_path / f"{name}-99.dist-info").mkdir()
+        (tmp_path / f"{name}-99.dist-info/METADATA").write_text(f"Name: {name}\nVersion: 99\n")
+        monkeypatch.syspath_prepend(tmp_path)
         records.append(record())
+    monkeypatch.setattr(gpu_records, "_MEMORY_MAP", tmp_path / "maps")
     for version in ("570.1", "580.2"):
         library = tmp_path / f"libcuda.so.{version}"
         library.touch()
-        monkeypatch.setattr(psutil.Process, "memory_maps", mock.Mock(return_value=[mock.Mock(path=library)]))
+        (tmp_path / "maps").write_text(f"7f00-7f01 r-xp 00000000 08:01 42    {library}\n")
         records.append(record())
-    monkeypatch.setattr(gpu_check.quantmesh_kernels, "__file__", tmp_path / "__init__.py")
+    monkeypatch.setattr(gpu_records.quantmesh_kernels, "__file__", tmp_path / "__init__.py")
     for source in ("old", "new"):
         (tmp_path / "product.py").write_text(source)
         records.append(record())
     assert len(set(records)) == len(records)
 
 
+def test_a_later_start_asks_no_child_until_the_machine_restarts_or_other_cards_are_shown(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(gpu_probe, "_ask_child", child := mock.Mock(return_value=gpu_probe.Answer(gpus=2)))
+    assert [gpu_probe.count().gpus for _ in range(2)] == [2, 2]
+    assert child.call_count == 1
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    gpu_probe.count()
+    (tmp_path / "boot_id").write_text("another")
+    monkeypatch.setattr(gpu_records, "_BOOT_ID", tmp_path / "boot_id")
+    gpu_probe.count()
+    assert child.call_count == 3
+
+
 def test_auto_takes_the_cpu_and_cuda_stops_when_the_gpu_computes_wrongly(small, tmp_path, caplog):
     with LLM(small, device="cpu") as llm:
         expected = llm.generate("The", GREEDY)[0].outputs[0].token_ids
     os.environ.update(stand_in_gpus(tmp_path, "wrong"))
-    reason = "the kernels failed their float16 self-check .*: a product in a prompt has a relative error"
+    reason = "the kernels failed their bfloat16 self-check .*: a product in a prompt has a relative error"
     with LLM(small) as llm:
         assert llm.generate("The", GREEDY)[0].outputs[0].token_ids == expected
     assert re.search(f"The model runs on the CPU: {reason}", caplog.text)
@@ -186,9 +203,9 @@ def test_a_rank_sees_the_gpus_of_its_neighbours_and_takes_its_own(monkeypatch):
     monkeypatch.setattr(gpu_probe, "check", check := mock.Mock())
     two_ranks = ModelOptions(model="m", dtype="float16", tensor_parallel_size=2)
     devices.gpu_problem(two_ranks)
-    assert (devices.gpu_index(1), list(check.call_args.args[0])) == (1, [0, 1])
+    assert (visible_gpus.gpu_index(1), list(check.call_args.args[0])) == (1, [0, 1])
 
-    devices.show_gpus(["2"], ["5", "7", "2"])
+    visible_gpus.show_gpus(["2"], ["5", "7", "2"])
     assert os.environ["CUDA_VISIBLE_DEVICES"] == os.environ["HIP_VISIBLE_DEVICES"] == "5,7,2"
     devices.gpu_problem(two_ranks)
-    assert (devices.gpu_index(6), list(check.call_args.args[0])) == (2, [2])
+    assert (visible_gpus.gpu_index(6), list(check.call_args.args[0])) == (2, [2])

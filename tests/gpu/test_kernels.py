@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from quantmesh_kernels import reference
-from quantmesh_kernels.ops import Linear, Mlp, Norm, Routing, StepConfig, UnsupportedOpError
+from quantmesh_kernels.gpu import matrices, product
+from quantmesh_kernels.gpu.device import Features, open_device
+from quantmesh_kernels.ops import Attention, KvCache, Linear, Mlp, Norm, Routing, StepConfig, UnsupportedOpError
 from quantmesh_kernels.packing import pack, unpack
 from quantmesh_kernels.weight import QuantWeight
 from tests.support.compare import relative_error
@@ -17,6 +19,7 @@ from tests.support.weights import random_level, random_weight, run_rows
 
 RAGGED = random_weight(4, group=24, zero=random_level(np.random.default_rng(0), SHAPE, 24, np.uint8, 0, 16))
 WEIGHTS = LAYOUTS | {"ragged groups": RAGGED.slice_columns(5, 299)}
+slow = pytest.mark.slow
 each_type = pytest.mark.parametrize("dtype", TOLERANCE)
 
 
@@ -34,33 +37,76 @@ def check(dtype, describe, *inputs, slack=1, **settings):
     assert relative_error(actual, expected) < slack * TOLERANCE[dtype]
 
 
-def multiply(own, x, dtype):
+def multiply(first, x, dtype, second=None, plain=False):
     """The input is handed over as it is: a lookup of every row would be slow in the interpreter."""
-    from quantmesh_kernels.gpu import matrices, product
-    from quantmesh_kernels.gpu.device import open_device
-
-    device = open_device(dtype)
-    [stack] = matrices.upload(device, [own])
-    result = product.multiply(device, stack, device.upload(x), device.empty(len(x), stack.rows))
+    device = open_device(dtype).plain() if plain else open_device(dtype)
+    stack = matrices.upload_gated(device, [first], [second]) if second else matrices.upload(device, [first])[0]
+    result = product.multiply(device, stack, device.upload(x), activation="identity" if second else None)
     assert not device.arrivals.any()
     return result.cpu().numpy()
 
 
-@each_type
+def exact_product(x, weight, bias):
+    return x.astype(np.float64) @ weight.dequantize().T + bias
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "plain"),
+    [
+        ("float32", 3, False),
+        ("float16", 3, False),
+        ("bfloat16", 3, False),
+        pytest.param("float16", 20, False, marks=slow),
+        pytest.param("bfloat16", 1, False, marks=slow),
+        pytest.param("bfloat16", 70, False, marks=slow),
+        pytest.param("bfloat16", 3, True, marks=slow),
+    ],
+)
 @pytest.mark.parametrize("name", WEIGHTS)
-def test_products_equal_numpy(name, dtype):
+def test_products_equal_numpy(name, dtype, tokens, plain):
     weight = WEIGHTS[name]
-    x, own = normal(3, weight.shape[1]), linear(weight)
-    expected = x.astype(np.float64) @ weight.dequantize().T + own.bias
-    assert relative_error(multiply(own, x, dtype), expected) < TOLERANCE[dtype]
+    x, layer = normal(tokens, weight.shape[1]), linear(weight)
+    actual = multiply(layer, x, dtype, plain=plain)
+    assert relative_error(actual, exact_product(x, weight, layer.bias)) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("tokens", [1, 17, 70, 130])
+@pytest.mark.parametrize("tokens", [1, 2, 4, 17, 70, 130])
 def test_each_tile_shape_and_split(tokens):
-    weight, x = random_weight(4, (130 if tokens > 100 else 70, 2200)), normal(tokens, 2200)
-    assert (
-        relative_error(multiply(linear(weight, False), x, "float16"), x @ weight.dequantize().T) < TOLERANCE["float16"]
-    )
+    weight = random_weight(4, (130 if tokens > 100 else 30, 4400 if tokens == 1 else 2200))
+    x = normal(tokens, weight.shape[1])
+    actual = multiply(linear(weight, False), x, "float16")
+    assert relative_error(actual, x @ weight.dequantize().T) < TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize("tokens", [2, pytest.param(20, marks=slow), 70])
+@pytest.mark.parametrize(
+    "name", ["a K-quant of 3 bits", "a K-quant of 5 bits", "a zero and a minimum", "dense bfloat16"]
+)
+def test_gate_and_up_in_one_stack_equal_numpy(name, tokens, monkeypatch):
+    monkeypatch.setattr(product, "FUSED_TOKENS", 64)  # The longest input then goes through torch's own product.
+    gate = WEIGHTS[name]
+    up = gate.take_rows(np.arange(gate.shape[0])[::-1])
+    x, first = normal(tokens, gate.shape[1]), linear(gate)
+    expected = exact_product(x, gate, first.bias) * exact_product(x, up, 0)
+    actual = multiply(first, x, "bfloat16", second=linear(up, bias=False))
+    assert relative_error(actual, expected) < 2**0.5 * TOLERANCE["bfloat16"]  # It is a product of two results.
+
+
+@each_type
+def test_a_long_prompt_on_expanded_weights_equals_numpy(dtype):
+    weight = WEIGHTS["two levels with a minimum"]
+    x = normal(product.FUSED_TOKENS + 1, weight.shape[1])
+    assert relative_error(multiply(linear(weight, False), x, dtype), exact_product(x, weight, 0)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("features", [Features(assembly=True, tensor_cores="mma"), Features()], ids=["Ampere", "AMD"])
+def test_other_cards_read_the_same_layout(features):
+    weight = WEIGHTS["a K-quant of 6 bits"]
+    device = replace(open_device("bfloat16"), features=features)
+    [stack] = matrices.upload(device, [linear(weight, False)])
+    for x in (normal(1, weight.shape[1]), normal(20, weight.shape[1])):
+        actual = product.multiply(device, stack, device.upload(x)).cpu().numpy()
+        assert relative_error(actual, exact_product(x, weight, 0)) < TOLERANCE["bfloat16"]
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
@@ -134,6 +180,60 @@ def test_attention_in_a_prompt_and_in_decoding(dtype, heads, kv_heads, head_size
         assert relative_error(ours(batch), theirs(batch)) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "heads", "head_size", "pairs", "attention"),
+    [
+        ("float32", 3, 32, 8, Attention(0.3, sinks=np.float32([0, 2, -1]))),
+        ("float16", 2, 64, 32, Attention(0.2, two_way=True)),
+        pytest.param("bfloat16", 4, 128, 64, Attention(0.1), marks=slow),
+        pytest.param("bfloat16", 2, 288, 32, Attention(0.1), marks=slow),
+    ],
+)
+def test_attention_with_its_norms_and_rope_in_drafts_and_in_a_split_context(
+    dtype, heads, head_size, pairs, attention, monkeypatch
+):
+    monkeypatch.setattr("quantmesh_kernels.gpu.batches._DEEP_FOR_LONG_RUNS", 256)
+    tables = [pack(QuantWeight(normal(9, n * head_size, seed=i)), "cuda") for i, n in enumerate([heads, 1, 1])]
+    norms = [Norm(1 + normal(head_size, seed=i) / 4, None, 0.1) for i in range(3)]
+
+    def describe(ops):
+        queries, keys, values = (ops.norm(ops.embed(table), norm) for table, norm in zip(tables, norms, strict=True))
+        angles = ops.rope_table(np.logspace(0, -3, pairs, dtype=np.float32), 1.0)
+        queries, keys = (ops.rope(x, angles, head_size) for x in (queries, keys))
+        return ops.attention(queries, keys, values, ops.kv_cache(KvCache(0, 1, head_size)), attention)
+
+    # The first page stands for all the earlier ones, so a deep context costs no long prompt.
+    deep = [0] * 20 + [1, 2, 3]
+    batches = [
+        batch_of([*range(8)] * 2, [(0, 16, [0])], []),
+        batch_of([1] * 14, [(320, 14, deep)], []),
+        batch_of([2, 3, 4, 5], [(334, 3, deep), (0, 1, [4])], []),
+        batch_of([6], [(337, 1, deep)], []),
+        batch_of([*range(9)] * 2, [(338, 18, deep)], []),
+    ]
+    backends = (on_gpu(dtype), reference.compile_step)
+    ours, theirs = (compile_value(backend, describe, StepConfig(32, 5, dtype)) for backend in backends)
+    for batch in batches:
+        assert relative_error(ours(batch), theirs(batch)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_experts_of_one_format_in_16_bits(tokens):
+    def expert(index):
+        shapes = (24, 64), (24, 64), (64, 24)
+        first, second, down = (random_weight(4, shape, seed=[index, n]) for n, shape in enumerate(shapes))
+        return Mlp(linear(first), linear(second), "clamped_swiglu", linear(down))
+
+    experts = list(map(expert, range(3)))
+    routing = Routing(2, True, 1e-6, sigmoid=True, bias=normal(3) / 4, scales=np.float32([1, 2, 3]))
+    check(
+        "float16",
+        lambda ops, x, logits: ops.moe(x, ops.route(logits, routing), experts),
+        normal(tokens, 64) / 8,
+        normal(tokens, 3),
+    )
+
+
 @pytest.mark.parametrize(("tokens", "renormalize"), [(1, True), (25, False)])
 def test_grouped_experts_of_mixed_formats(tokens, renormalize):
     def expert(index):
@@ -152,7 +252,7 @@ def test_grouped_experts_of_mixed_formats(tokens, renormalize):
 
 
 def test_routing_keeps_a_nan_and_sorts_more_pairs_than_one_block(monkeypatch):
-    monkeypatch.setattr("quantmesh_kernels.gpu.experts._PAIRS_AT_ONCE", 16)
+    monkeypatch.setattr("quantmesh_kernels.gpu.grouping._ROWS_AT_ONCE", 16)
     experts = [
         Mlp(linear(QuantWeight(normal(16, 16, seed=n))), None, "silu", linear(QuantWeight(normal(16, 16))))
         for n in range(3)

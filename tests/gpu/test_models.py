@@ -1,12 +1,9 @@
 """Whole models on the Triton back end. They are very small, since the interpreter is slow."""
 
-import os
 import re
 import subprocess
-import sys
 
 import pytest
-import torch
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
 from quantmesh_infer.engine import devices
@@ -49,11 +46,13 @@ def test_queries_that_grow_with_the_position(tmp_path):
     assert relative_error(loading.logits(tmp_path, TOKENS, device="cuda"), tiny.logits(tmp_path, TOKENS)) < MATCH
 
 
-@pytest.mark.parametrize(("dtype", "bound"), [("float16", 4e-3), ("bfloat16", 3e-2)])
-def test_a_quantized_model_in_16_bits_matches_the_cpu(small, dtype, bound):
+@pytest.mark.parametrize(
+    ("dtype", "bound", "length"), [("float16", 4e-3, 18), ("bfloat16", 3e-2, 18), ("bfloat16", 3e-2, 3)]
+)
+def test_a_quantized_model_in_16_bits_matches_the_cpu(small, dtype, bound, length):
     options = {"quantization": "int4", "dtype": dtype}
-    expected = loading.logits(small, TOKENS, **EXACT, **options)
-    assert relative_error(loading.logits(small, TOKENS, device="cuda", **options), expected) < bound
+    expected = loading.logits(small, TOKENS[:length], **EXACT, **options)
+    assert relative_error(loading.logits(small, TOKENS[:length], device="cuda", **options), expected) < bound
 
 
 @pytest.mark.slow
@@ -108,19 +107,6 @@ def test_act_order_on_two_ranks_generates_what_the_cpu_does(small, tmp_path):
 
 
 @pytest.mark.slow
-def test_ray_gives_a_replica_a_gpu_and_says_when_none_is_left(small):
-    with LLM(small, device="cpu") as llm:
-        expected = llm.generate("The", GREEDY)[0].outputs[0].text
-    with launch(small, "--served-model-name", "m", "--device", "cuda", "--placement-timeout", 1) as server:
-        reply = connect(server.wait().url).completions.create(model="m", prompt="The", temperature=0, max_tokens=3)
-        assert reply.choices[0].text == expected
-        assert "Triton" in server.replicas()[0]["kernels"]
-        with pytest.raises(subprocess.CalledProcessError) as caught:
-            server.admin("scale", "m", "--replicas", devices.count_gpus() + 1, stderr=subprocess.STDOUT)
-        assert "it wants 1 x 1 GPU" in caught.value.output
-
-
-@pytest.mark.slow
 def test_a_mesh_whose_gpu_fails_its_check_serves_on_the_cpu_unless_told_not_to(small, tmp_path, monkeypatch):
     for name, value in stand_in_gpus(tmp_path, "wrong").items():
         monkeypatch.setenv(name, value)
@@ -136,11 +122,3 @@ def test_a_mesh_whose_gpu_fails_its_check_serves_on_the_cpu_unless_told_not_to(s
 def test_too_small_a_share_of_the_gpu_is_refused(small):
     with pytest.raises(QuantmeshError, match="raise --gpu-memory-utilization"):
         loading.engine(small, device="cuda", gpu_memory_utilization=1e-6)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run make bench-gpu itself")
-def test_the_benchmark_runs_without_the_native_build_or_ray():
-    blocked = ["quantmesh_kernels._native", "ray", "grpc", "pydantic", "transformers", "gguf"]
-    program = f"import runpy, sys; sys.modules.update(dict.fromkeys({blocked})); "
-    program += "runpy.run_module('benchmarks.gpu', run_name='__main__')"
-    assert "Logits" in subprocess.check_output([sys.executable, "-c", program], env=os.environ, text=True)

@@ -25,21 +25,30 @@ def download(repo):
     return find_model(SourceOptions(model=repo), lambda *_: None).path
 
 
-def save_xlm_roberta(folder, kind=transformers.XLMRobertaModel, **settings):
-    """It has the real tokenizer."""
+def _save_random(folder, kind, config_kind, **settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = kind(
-        transformers.XLMRobertaConfig(
-            vocab_size=250002, max_position_embeddings=1026, type_vocab_size=1, **sizes, **settings
-        )
-    )
+    model = kind(config_kind(**sizes, **settings))
     for name, parameter in model.named_parameters():
         is_norm = name.endswith("LayerNorm.weight")
         parameter.data.normal_(is_norm, 0.2 if parameter.ndim == 1 else 1.5 * parameter.shape[-1] ** -0.5)
     model.save_pretrained(folder)
+
+
+def save_xlm_roberta(folder, kind=transformers.XLMRobertaModel, **settings):
+    """It has the real tokenizer."""
+    settings |= {"vocab_size": 250002, "max_position_embeddings": 1026, "type_vocab_size": 1}
+    _save_random(folder, kind, transformers.XLMRobertaConfig, **settings)
     for name in ("tokenizer.json", "sentencepiece.bpe.model"):
         Path(folder, name).symlink_to(hf_hub_download("FacebookAI/xlm-roberta-base", name))
+    return Path(folder)
+
+
+def save_bert(folder, kind=transformers.BertModel, **settings):
+    """Its vocabulary is the words of `tiny.PROSE`, so it needs no download."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(tiny.PROSE.lower().split()))]
+    _save_random(folder, kind, transformers.BertConfig, vocab_size=len(words), **settings)
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
     return Path(folder)
 
 

@@ -2,10 +2,12 @@
 
 import copy
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpLayer
 
+from quantmesh_kernels.draws import Draw
 from tests.support import tiny
 
 _NAMES = {
@@ -55,3 +57,16 @@ def add_head(folder):
         return model.lm_head(torch.cat([first, second], 1))[0].numpy()
 
     return guess
+
+
+def centred(logits):
+    return logits - logits.mean(axis=1, keepdims=True)
+
+
+def centred_head_logits(engine, request, first_guess):
+    """The logits of an engine's next two guesses, from the log-probabilities of every token."""
+    guesses = engine._speculator._head.predict(
+        request, lambda _: Draw(logprobs=engine.vocab_size, given_token=first_guess)
+    )
+    rows = [next(guesses).scores for _ in range(2)]
+    return centred(np.array([np.array(row.top_logprobs)[np.argsort(row.top_tokens)] for row in rows]))

@@ -46,6 +46,19 @@ class Autoscaler:
             await asyncio.sleep(_TICK_SECONDS)
         return False
 
+    async def free_a_gpu(self, asking: Deployment) -> bool:
+        """Puts an idle model on a GPU to sleep, if there is one. False if no model that holds a GPU may ever sleep."""
+        awake = [
+            each
+            for each in self._by_last_use()
+            if each.options.device == "cuda"
+            and each.options.may_sleep
+            and each is not asking
+            and any(replica.started for replica in each.replicas)
+        ]
+        await self._put_to_sleep(awake, f"{asking.options.name!r} needs its GPU")
+        return bool(awake)
+
     def relieve(self, node_id: str) -> None:
         """Frees some of a node's memory: an idle model sleeps, or else a sleeping one loses its entry."""
 

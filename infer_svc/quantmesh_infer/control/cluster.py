@@ -1,11 +1,9 @@
 """What the mesh keeps in Ray itself, so that it outlives any of its own processes: names, records and reservations."""
 
-import asyncio
 import contextlib
 import functools
 import json
 import os
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -83,9 +81,8 @@ def actor_names(prefix: str) -> list[str]:
     return [name for name in ray.util.list_named_actors() if str(name).startswith(prefix)]
 
 
-def count_gpus() -> tuple[int, int]:
-    """Counts the cluster's GPUs: all, and the free ones."""
-    return int(ray.cluster_resources().get("GPU", 0)), int(ray.available_resources().get("GPU", 0))
+def count_gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
 
 
 def reserve(name: str, bundles: list[dict[str, float]]) -> Any:
@@ -96,40 +93,12 @@ def reserve(name: str, bundles: list[dict[str, float]]) -> Any:
 
 
 def release(name: str) -> None:
-    """Removes a placement group, which also ends its actors."""
+    """Removes a placement group."""
     with contextlib.suppress(ValueError):
         ray.util.remove_placement_group(ray.util.get_placement_group(_GROUP_PREFIX + name))
-
-
-def nodes_of(group: Any) -> list[str]:
-    """Gives the node of each of a group's bundles that is placed."""
-    placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    return [placed[bundle] for bundle in sorted(placed) if placed[bundle]]
 
 
 def reservations() -> set[str]:
     groups: Mapping[str, Any] = ray.util.placement_group_table()
     live = (group["name"] for group in groups.values() if group["state"] != "REMOVED")
     return {name.removeprefix(_GROUP_PREFIX) for name in live if name.startswith(_GROUP_PREFIX)}
-
-
-async def until_placed(group: Any, seconds: float) -> None:
-    """Waits until a group has its resources.
-
-    Meanwhile the group is pending, which is what Ray's autoscaler looks for.
-    """
-    start = time.monotonic()
-    while ray.util.placement_group_table(group)["state"] != "CREATED":
-        if (waited := time.monotonic() - start) > seconds:
-            raise UnavailableError(
-                f"a replica could not be placed in {seconds:g} s: {describe_demand(group)}; "
-                "add nodes, or ask for fewer replicas, ranks or threads"
-            )
-        await asyncio.sleep(min(0.5, 0.003 + waited / 4))
-
-
-def describe_demand(group: Any) -> str:
-    bundles = group.bundle_specs
-    kind = "GPU" if bundles[0].get("GPU") else "CPU"
-    free, total = (each.get(kind, 0) for each in (ray.available_resources(), ray.cluster_resources()))
-    return f"it wants {len(bundles)} x {bundles[0][kind]:g} {kind}, and {free:g} of the cluster's {total:g} are free"

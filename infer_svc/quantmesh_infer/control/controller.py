@@ -42,7 +42,8 @@ class Controller:
             self._ranks_on,
             self._measured,
             Loading(loaders, self._autoscaler.free_an_entry),
-            spares.NodePool(),
+            spares.Pool(),
+            self._make_gpu_room,
         )
         self._shares = shares.Shares(cluster.get_json(_ROOMS))
         self._own_node = process.here().node_id
@@ -52,8 +53,9 @@ class Controller:
         self._restore()
 
     async def deploy(self, asked: DeployOptions, model_root: str, report: Report) -> None:
-        gpus, free = cluster.count_gpus()
-        options, notices = await asyncio.to_thread(devices.settle, asked, gpus, gpus - free, self._site.reserves_cpus)
+        options, notices = await asyncio.to_thread(
+            devices.settle, asked, cluster.count_gpus(), self._site.reserves_cpus
+        )
         for notice in notices:
             report(DeployEvent(notice=notice))
         async with self._lock(options.name):
@@ -166,6 +168,13 @@ class Controller:
         return shares.cpu_ranks(
             [each for each in self._deployments() if each is own or demand[each.options.name]], node_id
         )
+
+    async def _make_gpu_room(self, asking: Deployment) -> bool:
+        """Frees a GPU if it can, and tells whether waiting for one makes sense."""
+        if any(replica.holds_gpus for replica in self.leaving) or await self._autoscaler.free_a_gpu(asking):
+            return True
+        may_take_cpu = asking in self.pending.values() and asking.asked["device"] == "auto"
+        return self._site.reserves_cpus and not may_take_cpu  # A cluster's autoscaler may add a node.
 
     def _measured(self, node_id: str, memory: Memory, starting: bool) -> None:
         if memory.available < _SHORT_OF_MEMORY * memory.total:

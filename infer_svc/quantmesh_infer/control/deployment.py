@@ -14,6 +14,7 @@ from google.protobuf.json_format import MessageToDict
 
 from quantmesh_infer.control import cluster
 from quantmesh_infer.control.scaling_policy import History
+from quantmesh_infer.worker.process import Seat
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions, ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadRequest
@@ -22,7 +23,7 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 if TYPE_CHECKING:
     from quantmesh_infer.control.supervisor import ReplicaSupervisor
 
-_UNSAVED = ("options", "text", "replicas", "first_load", "history", "adapters")
+_UNSAVED = ("options", "text", "replicas", "first_load", "history", "adapters", "last_gpu_seats")
 
 
 @dataclass(eq=False)
@@ -62,6 +63,7 @@ class Deployment:
     wakes: int = 0
     history: History = field(default_factory=lambda: History(time.monotonic()))
     replicas: list["ReplicaSupervisor"] = field(default_factory=list)
+    last_gpu_seats: list[Seat] = field(default_factory=list)  # where a replica last started; the next may too
     first_load: asyncio.Lock = field(default_factory=asyncio.Lock)  # of a model that calibrates, which one node does
 
     @property

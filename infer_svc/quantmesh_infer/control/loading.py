@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 from quantmesh_infer.control.deployment import Adapter, Deployment
 from quantmesh_infer.control.loaders import Loaders
-from quantmesh_protos.errors import CpuOnlyError, QuantmeshError, StoreFullError
+from quantmesh_protos.errors import QuantmeshError, StoreFullError
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.loader_pb2 import Loaded, Progress
+from quantmesh_protos.v1.model_pb2 import Manifest
 
 Report = Callable[[DeployEvent], None]
 
 
 class UnusableGpuError(QuantmeshError):
-    pass
+    """A replica's card has failed its check, or none has room. With `--device auto`, the CPU is tried next."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,25 @@ class Loading:
         node: str,
         report: Report,
         held: contextlib.AsyncExitStack,
+        on_planned: Callable[[Manifest], None] = lambda _: None,
     ) -> None:
-        """Loads the model and those adapters. Their entries cannot be evicted until `held` closes."""
+        """Loads the model and those adapters. Their entries cannot be evicted until `held` closes.
+
+        If the model has to be converted for a GPU, `on_planned` is first told what it will be converted to.
+        """
+
+        def pass_on(progress: Progress) -> None:
+            if progress.HasField("planned"):
+                on_planned(progress.planned)
+            else:
+                done, total = progress.done_bytes, progress.total_bytes
+                report(DeployEvent(stage=progress.stage, done_bytes=done, total_bytes=total))
+
         calibrates = deployment.options.is_auto or deployment.options.calibration
         async with deployment.first_load if calibrates else contextlib.nullcontext():
             if deployment.statistics:
                 await self.loaders.bring_statistics(node, deployment.statistics)
-            loaded = await self._with_room(deployment, adapters, node, report, held)
+            loaded = await self._with_room(deployment, adapters, node, pass_on, held)
             if node not in deployment.entries:  # another replica may have been quicker
                 stored = f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"
                 for notice in (*loaded.notices, stored):
@@ -47,17 +60,12 @@ class Loading:
         deployment: Deployment,
         adapters: Sequence[Adapter],
         node: str,
-        report: Report,
+        pass_on: Callable[[Progress], None],
         held: contextlib.AsyncExitStack,
     ) -> Loaded:
-        def pass_on(progress: Progress) -> None:
-            report(DeployEvent(stage=progress.stage, done_bytes=progress.done_bytes, total_bytes=progress.total_bytes))
-
         while True:
             try:
                 return await self.loaders.load(node, deployment.load_request(adapters), pass_on, held)
-            except CpuOnlyError as error:
-                raise UnusableGpuError(str(error)) from None
             except StoreFullError as error:
                 if not await self.free_an_entry(node, deployment):
                     raise QuantmeshError(str(error)) from None

@@ -8,6 +8,7 @@ from quantmesh_infer.control import node_memory
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.supervisor import ReplicaSupervisor
 from quantmesh_infer.engine.cache_layout import longest_sequence
+from quantmesh_infer.worker.process import Seat
 
 logger = logging.getLogger(__name__)
 
@@ -52,17 +53,19 @@ def cpu_ranks(deployments: Sequence[Deployment], node_id: str) -> int:
     return max(1, sum(place.node_id == node_id for replica in replicas for place in replica.places))
 
 
-def spares_wanted(deployments: Sequence[Deployment], own_node: str) -> dict[str, int]:
-    """Counts each node's spares: enough to restart any one replica there, or to wake two models.
+def spares_wanted(deployments: Sequence[Deployment], own_node: str) -> dict[Seat, int]:
+    """Counts each seat's spares: enough to restart any one replica there, or to wake two models, or on a card one.
 
     Only the controller's node keeps any for sleeping models, since an actor stops an autoscaler from removing a node.
     """
-    on_cpu = [each for each in deployments if not each.compiles]
+    on_cpu = [each for each in deployments if each.options.device == "cpu"]
     sleepers = [each.options.workers for each in on_cpu if each.options.may_sleep and own_node in each.entries]
-    counts = collections.Counter({own_node: sum(sorted(sleepers)[-2:])})
-    for deployment in on_cpu:
+    counts = collections.Counter({Seat(own_node): sum(sorted(sleepers)[-2:])})
+    for deployment in deployments:
         for replica in deployment.replicas:
-            counts |= collections.Counter(replica.rank_nodes())
+            counts |= collections.Counter(replica.spare_seats())
+        if deployment.options.may_sleep:
+            counts |= collections.Counter(seat for seat in deployment.last_gpu_seats if seat.node_id == own_node)
     return counts
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,15 +14,17 @@ from quantmesh_infer.control import cluster, spares
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loaders import Loaders
 from quantmesh_infer.control.loading import Loading, Report, UnusableGpuError
+from quantmesh_infer.control.placement import Placement, gpus_per_worker
 from quantmesh_infer.control.ranks import WATCH_SECONDS, RankLostError, ask, ask_all, find, ping
 from quantmesh_infer.control.watchdog import FROZEN_SECONDS, START_SECONDS
 from quantmesh_infer.engine.sizing import Claim
 from quantmesh_infer.worker.actor import Pulse, Started
-from quantmesh_infer.worker.process import Place, Remains
+from quantmesh_infer.worker.process import Place, Remains, Seat
 from quantmesh_protos import tasks
 from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError, UnavailableError
 from quantmesh_protos.memory import Memory
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
+from quantmesh_protos.v1.model_pb2 import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +35,12 @@ _COMPILE_SECONDS = 3600
 _DRAIN_SECONDS = 600
 _FIRST_ATTEMPTS = 3
 _LONGEST_PAUSE = 10
+_FIRST_GPU_WAIT_SECONDS = 0.1
+_FREED_GPU_SECONDS = 1.5  # for Ray to notice that a GPU has been given up
 
 
-class _EntryGoneError(InternalError):
-    """The replica's entry has left the store. The next attempt loads it again."""
+class _StartAgainError(InternalError):
+    """Nothing has failed, but the replica's entry has left the store, or its reservation has moved to another card."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,8 @@ class Site:
     ranks_on: Callable[[str, Deployment], int]  # that compute on a node's cores while that model does
     measured: Callable[[str, Memory, bool], None]  # a node, its memory, and whether a worker has just started
     loading: Loading
-    pool: spares.NodePool
+    pool: spares.Pool
+    make_gpu_room: Callable[[Deployment], Awaitable[bool]]  # tells whether waiting for a GPU makes sense
 
 
 class ReplicaSupervisor:
@@ -79,13 +86,12 @@ class ReplicaSupervisor:
         if record is not None:
             self.first_start.set_result(None)
         self._inquests: set[asyncio.Task[None]] = set()
-        self._group: Any = None
-        self._spares: spares.Spares | None = None
+        self._placement: Placement | None = None
+        self._gpu_seats: list[Seat] = []  # where it has started, if that is on GPUs
         # The ids of those that its workers hold, if that is known.
-        self._adapters: set[str] | None = set() if deployment.compiles else None
+        self._adapters: set[str] | None = set() if deployment.options.engine == "vllm" else None
         self._adapter_lock = asyncio.Lock()
         self._shares_changed = asyncio.Event()
-        self._checked_gpus: set[tuple[str, str]] = set()  # by node and id
         self._task = tasks.supervise(f"keeps a replica of {deployment.options.name!r}", self._run)
 
     def record(self) -> dict[str, Any]:
@@ -104,9 +110,17 @@ class ReplicaSupervisor:
 
     def rank_nodes(self) -> list[str]:
         """Where each worker's resources are reserved."""
-        if self.places or self._group is None:
+        if self.places or self._placement is None:
             return [place.node_id for place in self.places]
-        return cluster.nodes_of(self._group)
+        return self._placement.nodes()
+
+    def spare_seats(self) -> list[Seat]:
+        """Where a restart would need spares. A spare opens a card only once a worker has run on it."""
+        return self._gpu_seats if self.holds_gpus else list(map(Seat, self.rank_nodes()))
+
+    @property
+    def holds_gpus(self) -> bool:
+        return self._deployment.options.device == "cuda"
 
     def review_shares(self) -> None:
         self._shares_changed.set()
@@ -122,39 +136,32 @@ class ReplicaSupervisor:
         if self.started and (leader := cluster.find_actor(self.workers[0])):
             with contextlib.suppress(RankLostError):
                 await tasks.first_of(ask(0, _DRAIN_SECONDS, leader.drain.remote()), self._watch())
-        if self._spares:
-            self._spares.close()
         spares.kill(self.workers)
         cluster.release(self.name)
 
     async def _run(self) -> None:
-        options, failures = self._deployment.options, 0
-        cpus = (options.threads or 1) if self._site.reserves_cpus else 0.001
-        ranks = options.tensor_parallel_size // options.workers  # of each worker
-        bundle = {"CPU": cpus * ranks} | ({"GPU": ranks} if options.device == "cuda" else {})
-        self._group = cluster.reserve(self.name, [bundle] * options.workers)
-        source: spares.Spares
-        if self._deployment.compiles:
-            self._spares = source = spares.BundleSpares(self._group, self._start_seconds)
-        else:
-            self._spares = source = spares.NodeSpares(self._site.pool, self._group)
+        failures = 0
+        self._placement = Placement(self.name, self._deployment.options, self._site.reserves_cpus)
+        if self.started and self.holds_gpus:  # An earlier controller has started it.
+            with contextlib.suppress(RankLostError):
+                self._gpu_seats = self._deployment.last_gpu_seats = await self._placement.seats()
+                self._site.changed()
         while True:
             try:
                 if not self.started:
-                    await self._start(source)
+                    await self._start()
                     failures, self.state, self.problem, self.blocked = 0, "ready", "", False
                     self._site.changed()
                     if not self.first_start.done():
                         self.first_start.set_result(None)
-                source.keep()
                 await self._watch()
             except Exception as error:  # whatever it was, the replica is still wanted
                 failures += not self.started
-                is_final = isinstance(error, QuantmeshError) and not isinstance(error, _EntryGoneError)
+                is_final = isinstance(error, QuantmeshError) and not isinstance(error, _StartAgainError)
                 if not self.first_start.done() and (is_final or failures == _FIRST_ATTEMPTS):
                     self.first_start.set_exception(await self._final_error(error))
                     return
-                if not isinstance(error, _EntryGoneError):
+                if not isinstance(error, _StartAgainError):
                     self._note_failure(error)
             if self.problem:
                 self.state = "restarting"
@@ -212,10 +219,11 @@ class ReplicaSupervisor:
     def _start_seconds(self) -> int:
         return _COMPILE_SECONDS if self._deployment.compiles else _MEET_SECONDS
 
-    async def _start(self, source: spares.Spares) -> None:
+    async def _start(self) -> None:
         spares.kill(self.workers)  # an earlier controller may have left some half started
-        await self._until_placed()
-        (self.workers, warm), self._adapters = source.take(), set()
+        seats = await self._until_placed()
+        self.workers, warm = self._site.pool.take(seats)
+        self._adapters = set()
         patience = FROZEN_SECONDS if warm else START_SECONDS if self.restarts else _MEET_SECONDS
         actors, self.places, located = find(self.workers), [], asyncio.Event()
         for node in self.nodes():
@@ -226,33 +234,65 @@ class ReplicaSupervisor:
             located.set()
             await ping(actors, _MEET_SECONDS if self._deployment.compiles else START_SECONDS)
 
-        await tasks.first_of(self._bring_up(actors, located), keep_in_sight())
+        await tasks.first_of(self._bring_up(actors, seats, located), keep_in_sight())
 
-    async def _until_placed(self) -> None:
-        if not self.first_start.done():
-            return await cluster.until_placed(self._group, self._deployment.options.placement_timeout)
-        while True:
-            with contextlib.suppress(UnavailableError):
-                return await cluster.until_placed(self._group, WATCH_SECONDS)
-            self.problem = f"it waits to be placed: {cluster.describe_demand(self._group)}"
+    async def _until_placed(self) -> list[Seat]:
+        """Waits for the replica's resources. A caller hears at once if it lacks a GPU that nothing would ever free."""
+        placement = self._placement
+        assert placement
+        began = time.monotonic()
+        timeout = self._deployment.options.placement_timeout
+        has_caller = not self.first_start.done()
+        seconds = _FIRST_GPU_WAIT_SECONDS if self.holds_gpus else WATCH_SECONDS
+        may_wait = True
+        has_told = False
+        while not await placement.wait(min(seconds, timeout) if has_caller else seconds):
+            demand = placement.describe_demand()
+            if not has_caller:
+                self.problem = f"it waits to be placed: {demand}"
+            if self.holds_gpus and placement.lacks_room:
+                if has_caller and not may_wait:
+                    way_out = "give this model or another a lower --gpu-memory-utilization, or undeploy one"
+                    raise UnusableGpuError(f"no GPU has room for a replica: {demand}; {way_out}")
+                may_wait = await self._site.make_gpu_room(self._deployment)
+                seconds = _FREED_GPU_SECONDS
+                if may_wait and not has_told:
+                    has_told = True
+                    self._report(DeployEvent(notice=f"A replica waits for a GPU: {demand}"))
+            if has_caller and may_wait and time.monotonic() - began > timeout:
+                raise UnavailableError(
+                    f"a replica could not be placed in {timeout:g} s: {demand}; "
+                    "add nodes, or ask for fewer replicas, ranks or threads"
+                )
+        return await placement.seats()
 
-    async def _bring_up(self, actors: list[Any], located: asyncio.Event) -> None:
-        """Loads the model and starts the ranks. On a CPU, the load does not wait for the workers to be `located`."""
+    async def _bring_up(self, actors: list[Any], seats: list[Seat], located: asyncio.Event) -> None:
+        """Loads the model and starts the ranks. The load does not wait for the workers, or for their GPUs."""
         deployment, nodes = self._deployment, self.nodes()
-        if deployment.options.device == "cuda":
-            await located.wait()
-            await self._prepare_gpus(actors)
-        async with contextlib.AsyncExitStack() as held:
+        plans: asyncio.Queue[tuple[str, Manifest] | None] = asyncio.Queue()  # by node; None ends them
+
+        async def load() -> None:
             for node in nodes:
                 if deployment.passed_through or not deployment.is_loaded_on(node):
-                    await self._load(node, held)
+                    await self._load(node, held, lambda manifest, node=node: plans.put_nowait((node, manifest)))  # type: ignore[misc]
+            plans.put_nowait(None)
+
+        async def prepare_workers() -> None:
             await located.wait()
+            if self.holds_gpus:
+                await self._prepare_gpus(actors, seats, plans)
+
+        async with contextlib.AsyncExitStack() as held:
+            await tasks.all_of(load(), prepare_workers())
             try:
                 results = await self._start_ranks(actors)
             except NotFoundError:  # an entry was evicted or deleted
                 for node in nodes:
                     deployment.forget_entries(node)
-                raise _EntryGoneError("its entry has left the store") from None
+                raise _StartAgainError("its entry has left the store") from None
+        if self.holds_gpus:
+            await self._give_back_share(results[0][0].gpu_share, seats)
+            self._gpu_seats = deployment.last_gpu_seats = seats
         self.claims = {}
         for place, (_, claim) in zip(self.places, results, strict=True):
             if claim:
@@ -265,29 +305,45 @@ class ReplicaSupervisor:
         for notice in self.started.notices:
             self._report(DeployEvent(notice=notice))
 
-    async def _prepare_gpus(self, actors: list[Any]) -> None:
-        """Shows the workers their GPUs, and checks those.
-
-        A restart on the same GPUs does not wait for them to be checked again.
-        """
-        calls = []
-        for actor, own in zip(actors, self.places, strict=True):
-            on_node = [gpu for place in self.places if place.node_id == own.node_id for gpu in place.gpus]
-            calls.append(actor.show_gpus.remote(on_node))
-        await ask_all(FROZEN_SECONDS, calls)
-        if (gpus := {(place.node_id, gpu) for place in self.places for gpu in place.gpus}) != self._checked_gpus:
-            options = self._deployment.model_options()
-            for problem in filter(None, await ask_all(_COMPILE_SECONDS, [a.check_gpu.remote(options) for a in actors])):
+    async def _prepare_gpus(
+        self, actors: list[Any], seats: list[Seat], plans: asyncio.Queue[tuple[str, Manifest] | None]
+    ) -> None:
+        """Shows the workers their GPUs, checks any that the model has not run on, and has the kernels compiled."""
+        options = self._deployment.model_options()
+        pairs = list(zip(actors, seats, strict=True))
+        await ask_all(START_SECONDS, [actor.take_seat.remote(seat, False) for actor, seat in pairs])
+        if seats != self._deployment.last_gpu_seats:
+            problems = await ask_all(_COMPILE_SECONDS, [actor.check_gpu.remote(options) for actor in actors])
+            for problem in filter(None, problems):
                 raise UnusableGpuError(problem)
-            self._checked_gpus = gpus
+        while plan := await plans.get():
+            node, manifest = plan
+            ranks = [rank for rank, seat in enumerate(seats) if seat.node_id == node]
+            calls = [actors[rank].compile_ahead.remote(manifest.SerializeToString(), options, rank) for rank in ranks]
+            await ask_all(_COMPILE_SECONDS, calls)
 
-    async def _load(self, node: str, held: contextlib.AsyncExitStack) -> None:
+    async def _give_back_share(self, needed: float, seats: list[Seat]) -> None:
+        """Reserves only what a model needs that keeps no KV cache, so that an embedding model blocks no card."""
+        assert self._placement
+        options = self._deployment.options
+        if needed:
+            share = min(options.gpu_memory_utilization, math.ceil(needed * 100) / 100)
+            self._deployment.options = options = options.model_copy(update={"gpu_memory_utilization": share})
+        if gpus_per_worker(options) < self._placement.gpus_per_worker:
+            self._placement.release()
+            self._placement = Placement(self.name, options, self._site.reserves_cpus)
+            if await self._until_placed() != seats:
+                raise _StartAgainError("its reservation has moved to another card")
+
+    async def _load(
+        self, node: str, held: contextlib.AsyncExitStack, on_planned: Callable[[Manifest], None] = lambda _: None
+    ) -> None:
         def report(event: DeployEvent) -> None:
             if event.stage:
                 self.progress = f"{event.stage} {event.done_bytes / max(1, event.total_bytes):.0%}"
             self._report(event)
 
-        await self._site.loading.load(self._deployment, list(self._deployment.adapters), node, report, held)
+        await self._site.loading.load(self._deployment, list(self._deployment.adapters), node, report, held, on_planned)
         self.progress = ""
 
     async def update_adapters(self) -> None:
@@ -311,9 +367,12 @@ class ReplicaSupervisor:
                 with contextlib.suppress(KeyError):  # an adapter came meanwhile
                     paths = {each.id: [each.entries[place.node_id] for place in places] for each in deployment.adapters}
                     self._adapters = None
-                    if not await ask(0, _MEET_SECONDS, find(workers)[0].set_adapters.remote(paths)):
+                    error = await ask(0, _MEET_SECONDS, find(workers)[0].set_adapters.remote(paths))
+                    if isinstance(error, NotFoundError):
                         for place in places:
                             deployment.forget_entries(place.node_id)
+                    elif error:
+                        raise error
                     elif workers is self.workers:
                         self._adapters = set(paths)
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from quantmesh_infer.model.shard import map_shard
-from quantmesh_kernels.cpu import NativeStep
+from quantmesh_kernels.ops import AdaptableStep
 from quantmesh_protos.entry import Entry
 
 
 class Adapters:
     """Every rank makes the same changes, so an adapter has the same number on all."""
 
-    def __init__(self, step: NativeStep, rank: int) -> None:
+    def __init__(self, step: AdaptableStep, rank: int) -> None:
         self._step, self._rank = step, rank
         self._entries: dict[int, Entry] = {}
         weakref.finalize(self, _close, self._entries)

@@ -1,21 +1,21 @@
 """Settles which device a model runs on, and says what is missing for it."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TypeVar
 
-from quantmesh_infer.engine import gpu_probe
-from quantmesh_protos.errors import invalid
+from quantmesh_infer.engine import gpu_probe, visible_gpus
+from quantmesh_kernels.ops import UnsupportedOpError
+from quantmesh_protos.errors import QuantmeshError, invalid
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import Manifest
 
 Options = TypeVar("Options", bound=ModelOptions)
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and WSL's
 _GET_TRITON = "install Triton with: pip install triton"
-_NO_SPECULATION = "a GPU's logits depend on the batch, so speculation there could change the text"
-_OWN_GPUS = "QUANTMESH_OWN_GPUS"  # which of the visible GPUs are this worker's, by index
 _INTERPRETED_GPUS = 2
 
 
@@ -39,34 +39,32 @@ def count_gpus() -> int:
     return _INTERPRETED_GPUS if _interpreted() else _find_gpus().gpus
 
 
-def show_gpus(own: Sequence[str], on_node: Sequence[str]) -> None:
-    """Lets this worker see the GPUs of all its replica's workers on this node, and notes which are its own.
-
-    Both are Ray's ids. Ray shows an actor only its own GPUs, and NCCL can then fail to map its neighbours' memory.
-    CUDA reads the variables once, so nothing in this process may have used it yet.
-    """
-    if own:
-        visible = list(dict.fromkeys(map(str, on_node)))
-        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ",".join(visible)
-        os.environ[_OWN_GPUS] = ",".join(str(visible.index(str(gpu))) for gpu in own)
-
-
-def _own_gpus() -> list[int]:
-    return [int(index) for index in os.environ.get(_OWN_GPUS, "").split(",") if index]
-
-
-def gpu_index(rank: int) -> int:
-    """The index of a rank's GPU. Without Ray, the ranks take the visible GPUs in order."""
-    own = _own_gpus()
-    return own[0] if own else rank
-
-
 def gpu_problem(options: ModelOptions) -> str:
-    """Why the model cannot run on this process's GPUs, or "" if it can. It blocks while a child process tries them."""
-    dtypes: list[str] = ["float16", "bfloat16"] if options.dtype == "auto" else [options.dtype]
+    """Says why the model cannot run on this process's GPUs, or gives "". If it can, this rank's card is open."""
+    dtypes: list[str] = ["bfloat16" if options.dtype == "auto" else options.dtype]
     if options.engine == "vllm":
         dtypes = []  # it has kernels of its own, which also run on older cards
-    return gpu_probe.check(_own_gpus() or range(options.tensor_parallel_size), dtypes).problem
+    problem = gpu_probe.check(visible_gpus.own_gpus() or range(options.tensor_parallel_size), dtypes).problem
+    return problem or ("" if options.engine == "vllm" else open_card())
+
+
+def open_card() -> str:
+    """Opens this process's card for the native engine, and says what has kept it from that."""
+    try:
+        from quantmesh_infer.engine import gpu_backend
+
+        gpu_backend.warm_up()
+    except RuntimeError as error:
+        return f"the GPU cannot be opened: {str(error).splitlines()[0]}"
+    return ""
+
+
+def compile_ahead(manifest: Manifest, options: ModelOptions, rank: int) -> None:
+    """Compiles a rank's kernels while its weights are converted. Whatever fails here fails again when it starts."""
+    from quantmesh_infer.engine import gpu_backend
+
+    with contextlib.suppress(QuantmeshError, UnsupportedOpError):
+        gpu_backend.compile_ahead(manifest, options, rank)
 
 
 def fall_back(options: Options, problem: str) -> tuple[Options, str]:
@@ -76,7 +74,7 @@ def fall_back(options: Options, problem: str) -> tuple[Options, str]:
     return options.model_copy(update={"device": "cpu"}), f"The model runs on the CPU: {problem}"
 
 
-def settle(options: Options, gpus: int, taken: int = 0, may_grow: bool = False) -> tuple[Options, list[str]]:
+def settle(options: Options, gpus: int, may_grow: bool = False) -> tuple[Options, list[str]]:
     """The options with a definite device, and notices. A cluster that `may_grow` can still get the GPUs it lacks."""
     if options.engine == "vllm" and not find_spec("vllm"):
         raise invalid("engine", "vLLM is not installed; in quantmesh's source folder, run: pip install '.[vllm]'")
@@ -86,15 +84,13 @@ def settle(options: Options, gpus: int, taken: int = 0, may_grow: bool = False) 
         device, notices = "cpu", [notice]
     elif device == "auto" and options.kv_cache_dtype == "int8":
         device, notices = "cpu", ["The model runs on the CPU, since a GPU has no int8 KV cache"] if gpus else []
-    elif device == "auto" and options.speculation.is_demanded:
-        device, notices = "cpu", [f"The model runs on the CPU, since {_NO_SPECULATION}"] if gpus else []
     elif device == "auto":
-        wanted = options.tensor_parallel_size * getattr(options, "replicas", 1)
-        device = "cuda" if gpus - taken >= wanted and _auto_takes_gpus() else "cpu"
+        wanted = options.tensor_parallel_size
+        device = "cuda" if gpus >= wanted and _auto_takes_gpus() else "cpu"
         if device == "cuda" and not find_spec("triton"):
             device, notices = "cpu", [f"The model runs on the CPU; to use the GPU, {_GET_TRITON}"]
         elif device == "cpu" and gpus and _auto_takes_gpus():
-            notices = [f"The model runs on the CPU: its {wanted} ranks need a GPU each, and {gpus - taken} are free"]
+            notices = [f"The model runs on the CPU: its {wanted} ranks need a GPU each, and there are {gpus}"]
     elif device == "cuda":
         if not find_spec("triton"):
             raise invalid("device", f"cuda needs a GPU and Triton; {_GET_TRITON}")
@@ -106,6 +102,4 @@ def settle(options: Options, gpus: int, taken: int = 0, may_grow: bool = False) 
             raise invalid("tensor_parallel_size", f"each rank needs a GPU of its own, and there are {gpus}")
     if options.kv_cache_dtype == "int8" and (device == "cuda" or options.engine == "vllm"):
         raise invalid("kv_cache_dtype", "int8 needs the native engine on a CPU; leave it out, or give --device cpu")
-    if options.speculation.is_demanded and device == "cuda":
-        raise invalid("speculative_config", f"{_NO_SPECULATION}; leave it out, or give --device cpu")
     return options.model_copy(update={"device": device}), notices

@@ -1,15 +1,20 @@
 """Opens the engine that a model's options ask for."""
 
-from quantmesh_infer.engine.gpu_engine import GpuEngine
+from quantmesh_infer.engine import sizing
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.native_engine import NativeEngine
 from quantmesh_infer.engine.pooling_engine import PoolingEngine
 from quantmesh_infer.engine.vllm_engine import VllmEngine
+from quantmesh_infer.model.decoder import declare_states
 from quantmesh_kernels.communicator import Communicator
+from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions
+
+_LEAST_DRAFT_CACHE_BYTES = 512 << 20
+_DRAFT_STATE_SLOTS = 4
 
 
 def open_engine(
@@ -22,12 +27,33 @@ def open_engine(
     """Opens rank 0. `ModelRunner` says what `comm` and `shares_memory` are for. `draft` holds the draft model."""
     if options.engine == "vllm":
         return VllmEngine(entry, options)
-    runner = ModelRunner(entry, options, comm, shares_memory)
     if entry.manifest.spec.HasField("pooling"):
         if options.speculation.is_demanded:
             raise invalid("speculative_config", "this model generates no text; leave the option out")
-        return PoolingEngine(runner)
-    if options.device == "cuda":
-        return GpuEngine(runner, options)
+        return PoolingEngine(ModelRunner(entry, options, comm, shares_memory))
+    if draft and options.device == "cuda":
+        # The draft model comes first, since the model's KV cache takes all that is left of their share.
+        draft_runner = ModelRunner(draft, _gpu_draft_options(draft, options))
+        try:
+            return NativeEngine(ModelRunner(entry, options, comm, beside=draft_runner), options, draft_runner)
+        except BaseException:
+            draft_runner.close()
+            raise
+    runner = ModelRunner(entry, options, comm, shares_memory)
     draft_options = ModelOptions(model=options.model, max_num_seqs=1, device="cpu")
     return NativeEngine(runner, options, ModelRunner(draft, draft_options, beside=runner) if draft else None)
+
+
+def _gpu_draft_options(draft: Entry, options: ModelOptions) -> ModelOptions:
+    """A draft model's cache holds one context, unless that would take more memory than its weights do."""
+    manifest = draft.manifest
+    length = min(manifest.spec.max_positions, (options.max_model_len or manifest.spec.max_positions) + PAGE)
+    states = 4 * _DRAFT_STATE_SLOTS * sizing.slot_bytes(declare_states(manifest.spec))  # They get a quarter.
+    context = sizing.context_bytes(manifest.spec, manifest.dtype, length)
+    return ModelOptions(
+        model=options.model,
+        max_num_seqs=1,
+        device="cuda",
+        gpu_memory_utilization=options.gpu_memory_utilization,
+        kv_cache_memory_bytes=states + min(context, max(_LEAST_DRAFT_CACHE_BYTES, manifest.shards[0].size)),
+    )

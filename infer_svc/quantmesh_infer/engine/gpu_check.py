@@ -2,12 +2,10 @@
 
     python -m quantmesh_infer.engine.gpu_check QUESTION ANSWER_FILE
 
-A pass of the kernels' self-check is remembered as an empty file in the user's cache folder. A failure is not.
+A pass of the kernels' self-check is remembered as a file in the user's cache folder. A failure is not.
 """
 
-import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 import shutil
@@ -18,15 +16,12 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
 import torch
 
-import quantmesh_kernels
+from quantmesh_infer.engine import gpu_records
 from quantmesh_infer.engine.gpu_probe import CHECK_SECONDS, Answer
-from quantmesh_protos.cache_folder import cache_folder
 
 _AMPERE = (8, 0)
-_DRIVER_LIBRARIES = ("libcuda.so", "libamdhip64.so", "libhsa-runtime64.so")
 
 
 def examine(indexes: Sequence[int], dtypes: Sequence[str]) -> Answer:
@@ -79,8 +74,8 @@ def _check_kernels(card: str, dtypes: Sequence[str]) -> str:
             device = open_device(dtype)  # Triton builds its C module here, unless its cache has it
         except Exception as error:
             return _missing_build_tool() or f"Triton cannot start on {card}: {_summary(error)}"
-        record = _pass_record(card, dtype)
-        if record.exists():
+        record = gpu_records.card_record(card, dtype)
+        if gpu_records.read(record):
             continue
         try:
             failure = find_mismatch(device)
@@ -88,9 +83,7 @@ def _check_kernels(card: str, dtypes: Sequence[str]) -> str:
             failure = _summary(error)
         if failure:
             return f"the kernels failed their {dtype} self-check on {card}: {failure}"
-        with contextlib.suppress(OSError):  # with a read-only home folder, every start checks
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.touch()
+        gpu_records.write(record, True)
     return ""
 
 
@@ -101,19 +94,6 @@ def _missing_build_tool() -> str:
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Triton needs Python's headers, and Python.h is not installed (Debian's package: python3-dev)"
     return ""
-
-
-def _pass_record(card: str, dtype: str) -> Path:
-    """The file that stands for a pass with this card, driver, torch, Triton and source of the kernels."""
-    import triton
-
-    mapped = sorted(Path(each.path) for each in psutil.Process().memory_maps())
-    libraries = [path for path in mapped if path.name.startswith(_DRIVER_LIBRARIES) and path.exists()]
-    driver = [os.uname().release, *(f"{path} {path.stat().st_size}" for path in libraries)]
-    digest = hashlib.sha256(json.dumps([card, dtype, driver, torch.__version__, triton.__version__]).encode())
-    for source in sorted(Path(quantmesh_kernels.__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return cache_folder() / "gpu-checks" / digest.hexdigest()
 
 
 def _summary(error: BaseException) -> str:

@@ -1,4 +1,7 @@
-"""Asks `gpu_check.py` about the GPUs in a child process, because a driver or a compiler can crash or hang."""
+"""Asks `gpu_check.py` about the GPUs in a child process, because a driver or a compiler can crash or hang.
+
+A good answer is remembered until the machine restarts, since the child takes seconds to import torch.
+"""
 
 import json
 import os
@@ -7,8 +10,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from quantmesh_infer.engine import gpu_records
 
 _COUNT_SECONDS = 120
 CHECK_SECONDS = 300
@@ -31,6 +36,16 @@ def check(indexes: Sequence[int], dtypes: Sequence[str]) -> Answer:
 
 
 def _ask(job: str, indexes: Sequence[int], dtypes: Sequence[str], seconds: float) -> Answer:
+    record = gpu_records.boot_record(list(indexes), list(dtypes))
+    if remembered := gpu_records.read(record):
+        return Answer(**remembered)
+    answer = _ask_child(job, indexes, dtypes, seconds)
+    if answer.gpus and not answer.problem:
+        gpu_records.write(record, asdict(answer))
+    return answer
+
+
+def _ask_child(job: str, indexes: Sequence[int], dtypes: Sequence[str], seconds: float) -> Answer:
     # Files, not pipes: a stuck compiler would hold a pipe open, and libraries print what they like.
     with tempfile.TemporaryDirectory(prefix="quantmesh-gpu-") as folder:
         answer, log = Path(folder, "answer"), Path(folder, "log")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.sizing import Claim
 from quantmesh_kernels.batch import Batch
+from quantmesh_kernels.draws import Draw, Drawn
 from quantmesh_kernels.ops import Description, Floats, Step, StepConfig
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 Announce = Callable[[Hashable, bool], None]
 # Gives a row of logits for every position of a sequence, under the adapter of that id or none.
 Logits = Callable[[Sequence[int], str], Floats]
+# A step's rows of logits, or what a device has drawn from them, and its other outputs.
+StepResults = tuple[Sequence[Floats | Drawn], Mapping[str, Floats]]
 
 
 class Result(NamedTuple):
@@ -91,6 +94,9 @@ class Engine(Rank, Protocol):
 
     def load(self) -> Load: ...
 
+    def close(self) -> None:
+        """Gives back its GPU's memory. It cannot be used afterwards."""
+
 
 class Backend(Protocol):
     """What the native engine needs of a processor or a GPU."""
@@ -98,8 +104,12 @@ class Backend(Protocol):
     kernels: str
     threads: int  # of the processor, that it computes with
     notices: list[str]
+    step_tokens: int  # the most that it has room for in one step
+    total_bytes: int  # of a GPU
+    fixed_bytes: int  # that the rank takes of a GPU, apart from its KV cache
     cache_bytes: int  # that the KV cache may have by default
     owns_memory: bool  # whether those are this rank's alone, and not its machine's
+    overlaps: bool  # whether `launch` returns while the step still runs
 
     def compile(self, describe: Description, config: StepConfig) -> Step:
         """Records a description. It raises `UnsupportedOpError` for an op that it cannot run."""
@@ -108,8 +118,16 @@ class Backend(Protocol):
 
     def take_progress(self) -> bool: ...
 
-    def follow(self, step: Step, batch: Batch) -> None:
-        """Runs a batch whose results only rank 0 needs."""
+    def launch(self, step: Step, batch: Batch) -> None:
+        """Starts a batch."""
+
+    def collect(self, step: Step, draws: Callable[[], Sequence[Draw]]) -> Callable[[], StepResults]:
+        """Gives what waits for the last launch. A device that samples asks for the `draws`, one for each row.
+
+        The next batch may be launched before the wait.
+        """
+
+    def close(self) -> None: ...
 
     def trim_cache(self, step: Step, first_page: int, first_slot: int) -> None:
         """Gives back the memory of a step's caches from that page and state slot on, if others could use it."""

@@ -61,6 +61,13 @@ class PoolingEngine:
     def busy(self) -> bool:
         return bool(self._waiting)
 
+    @property
+    def gpu_share(self) -> float:
+        return self._runner.gpu_share
+
+    def close(self) -> None:
+        self._runner.close()
+
     def share(self, ranks: int) -> None:
         self._runner.share(ranks)
 

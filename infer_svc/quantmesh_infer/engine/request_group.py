@@ -37,12 +37,13 @@ class RequestGroup:
         self.prompts = [Prompt(list(prompt.ids), self.salt) for prompt in message.prompts]
         self.end_token_ids = [token for token in message.end_token_ids if token < vocab_size]
         self.grammar, self.max_model_len = message.grammar, message.max_model_len
-        self._sampling, self._vocab_size = message.sampling, vocab_size
+        self.vocab_size = vocab_size
+        self._sampling = message.sampling
 
     @functools.cached_property
     def params(self) -> SamplingParams:
         params = sampling.from_fields(sampling.given_fields(self._sampling))
-        sampling.check_params(params, self._vocab_size)
+        sampling.check_params(params, self.vocab_size)
         return params
 
     @functools.cached_property
@@ -60,5 +61,5 @@ class RequestGroup:
         """Refuses an output that cannot run. Otherwise gives its tokens so far, and the length at which it ends."""
         tokens, context = self.tokens_of(submit), min(max_model_len, self.max_model_len or max_model_len)
         limit = min(context, len(self.prompts[submit.prompt].tokens) + (self.params.max_tokens or context))
-        sampling.check_prompt(tokens, self._vocab_size, limit)
+        sampling.check_prompt(tokens, self.vocab_size, limit)
         return tokens, limit

@@ -1,4 +1,7 @@
-"""Chooses a token from logits. The noise depends only on the seed and the position."""
+"""The host's sampler: it adjusts a row of logits, chooses a token and scores it.
+
+The noise depends only on the seed and the position.
+"""
 
 import hashlib
 import struct
@@ -6,6 +9,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
+from quantmesh_kernels.draws import Adjustments, Draw, Drawn, Scores
 from quantmesh_kernels.ops import Floats
 from quantmesh_protos.errors import InternalError
 from quantmesh_protos.sampling import SamplingParams
@@ -19,35 +23,60 @@ class NonFiniteLogitsError(InternalError):
     pass
 
 
-def likeliest(logits: Floats) -> int:
-    best = int(logits.argmax())  # a NaN counts as the largest
-    if not np.isfinite(logits[best]):
+def check_finite(is_finite: bool) -> None:
+    if not is_finite:
         raise NonFiniteLogitsError("the model's logits are not finite; if it overflows float16, try --dtype bfloat16")
-    return best
 
 
-def sample(logits: Floats, params: SamplingParams, seed: int, position: int) -> int:
-    best = likeliest(logits)
-    factor, *_ = sampler_settings(params)
-    if not factor:
-        return best
+def sampler_settings(params: SamplingParams) -> Draw:
+    """Gives the part of a draw that is the same for all of a request's tokens."""
+    is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
+    factor = 0 if is_greedy else 1 / min(params.temperature, _FLAT_ABOVE)
+    return Draw(factor, max(0, params.top_k), params.top_p, params.min_p)
 
-    tokens = largest(logits, params.top_k) if 0 < params.top_k < len(logits) else None
+
+def carry_out(raw: Floats, draw: Draw) -> Drawn:
+    logits = raw
+    best = raw_best = int(raw.argmax())  # A NaN counts as the largest, and no mask may hide it.
+    if draw.adjustments:
+        logits = _adjust(raw, draw.adjustments)
+        best = int(logits.argmax())
+    if not (np.isfinite(raw[raw_best]) and np.isfinite(logits[best])):
+        return Drawn(0, False, None)
+    token = draw.given_token
+    if token is None:
+        token = _sample(logits, best, draw) if draw.factor else best
+    return Drawn(token, True, None if draw.logprobs is None else _score(raw, raw_best, token, draw.logprobs))
+
+
+def _adjust(raw: Floats, changes: Adjustments) -> Floats:
+    logits = raw.copy()
+    logits[changes.biased] += changes.biases
+    repeated = logits[changes.repeated]
+    penalty = changes.repetition_penalty
+    logits[changes.repeated] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
+    logits[changes.penalized] -= changes.penalties
+    if changes.allowed is None:
+        return logits
+    return np.where(np.unpackbits(changes.allowed, count=len(logits), bitorder="little"), logits, np.float32("-inf"))
+
+
+def _sample(logits: Floats, best: int, draw: Draw) -> int:
+    tokens = largest(logits, draw.top_k) if 0 < draw.top_k < len(logits) else None
     weights = (logits if tokens is None else logits[tokens]) - logits[best]
-    weights *= np.float32(factor)
+    weights *= np.float32(draw.factor)
     np.exp(weights, out=weights)
-    if params.min_p:  # the likeliest token's weight is 1
-        weights[weights < params.min_p] = 0
-    noise = uniform(seed, position)
-    index = _draw_from_nucleus(weights, params.top_p, noise) if params.top_p < 1 else _draw(weights, noise)
+    if draw.min_p:  # The likeliest token's weight is 1.
+        weights[weights < draw.min_p] = 0
+    index = _draw_from_nucleus(weights, draw.top_p, draw.noise) if draw.top_p < 1 else _draw(weights, draw.noise)
     return index if tokens is None else int(tokens[index])
 
 
-def sampler_settings(params: SamplingParams) -> tuple[float, ...]:
-    """Gives the factor of the logits, which is 0 for the likeliest token, and then top_k, top_p and min_p."""
-    is_greedy = params.temperature < _GREEDY_BELOW or params.top_k == 1
-    factor = 0 if is_greedy else 1 / min(params.temperature, _FLAT_ABOVE)
-    return factor, max(0, params.top_k), params.top_p, params.min_p
+def _score(logits: Floats, best: int, token: int, count: int) -> Scores:
+    total = float(logits[best]) + np.log(np.exp(logits - logits[best]).sum(dtype=np.float64))
+    top = largest(logits, min(count, len(logits))).tolist() if count else []
+    likelier = int(np.count_nonzero(logits > logits[token]))
+    return Scores(float(logits[token]) - total, likelier, top, [float(logits[each]) - total for each in top])
 
 
 def _draw(weights: Floats, noise: float) -> int:

@@ -93,7 +93,7 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         self._release(request)
-        del self._arrivals[request]
+        self._arrivals.pop(request, None)
         self._ranking = None
 
     def schedule(self) -> list[Chunk]:

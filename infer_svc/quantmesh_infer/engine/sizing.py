@@ -14,6 +14,7 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec
 MAX_PAGES = (1 << 24) // PAGE  # the kernels' limit
 LEAST_PROMPT_TOKENS = 32  # that a step has room for, beside the requests that decode
 _STEP_TOKENS = 512  # enough to spread the cost of unpacking weights
+_GPU_STEP_TOKENS = 2048  # A GPU expands the weights for cuBLAS, which takes more tokens to pay.
 _LEAST_CONTEXT = 256  # that lack of memory leaves a model
 
 
@@ -37,8 +38,14 @@ class Claim:
     windows: Sequence[int] = (0,)  # of its groups, which say how long a sequence its pages hold
 
 
-def step_tokens(options: ModelOptions) -> int:
+def least_step_tokens(options: ModelOptions) -> int:
+    """Gives the token budget of a step on a CPU, and on a GPU that is short of memory."""
     return max(_STEP_TOKENS, options.max_num_seqs + LEAST_PROMPT_TOKENS)
+
+
+def step_tokens(options: ModelOptions) -> int:
+    """Gives the most tokens that a step can have."""
+    return max(least_step_tokens(options), _GPU_STEP_TOKENS if options.device == "cuda" else 0)
 
 
 def cache_dtype(model_dtype: str, options: ModelOptions) -> str:

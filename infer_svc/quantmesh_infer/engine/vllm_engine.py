@@ -112,6 +112,9 @@ class VllmEngine:
     def busy(self) -> bool:
         return bool(self._requests)
 
+    def close(self) -> None:
+        """Does nothing: vLLM gives its memory back when its engine is collected."""
+
     def share(self, ranks: int) -> None:
         """Does nothing, since vLLM settles its threads when it starts."""
 

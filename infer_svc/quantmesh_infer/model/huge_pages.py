@@ -21,7 +21,7 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-def map_file(path: Path, size: int) -> memoryview:
+def map_file(path: Path, size: int, huge_pages: bool = True) -> memoryview:
     """The mapping lasts as long as any view of it."""
     reserved = _map(0, size + _HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
     start = reserved + -reserved % _HUGE_PAGE
@@ -31,7 +31,8 @@ def map_file(path: Path, size: int) -> memoryview:
     with path.open("rb") as file:
         _map(start, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fileno())
     if sys.platform == "linux":  # both are hints, and a refusal costs only speed
-        _libc.madvise(start, size - size % _HUGE_PAGE, _MADV_COLLAPSE)
+        if huge_pages:
+            _libc.madvise(start, size - size % _HUGE_PAGE, _MADV_COLLAPSE)
         _libc.madvise(start, size, _MADV_POPULATE_READ)  # cheaper than a fault for each page in the first step
     return memoryview(data).toreadonly()
 

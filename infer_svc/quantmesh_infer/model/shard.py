@@ -1,7 +1,7 @@
 """Maps one rank's tensors from the store. Nothing is copied, and no file format is known here."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ import numpy as np
 from quantmesh_infer.model.huge_pages import map_file
 from quantmesh_kernels.ops import Floats
 from quantmesh_kernels.packing import PackedWeight
+from quantmesh_kernels.weight import Array
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 if TYPE_CHECKING:
@@ -26,17 +27,29 @@ class Shard:
         return [PackedWeight(shard.tensors[matrix].layout, {}).shape[0] for shard in self.manifest.shards]
 
 
-def map_shard(entry: "Entry", rank: int = 0) -> Shard:
+def map_shard(entry: "Entry", rank: int = 0, huge_pages: bool = True) -> Shard:
+    """Maps a rank's file. Huge pages cost a copy, which pays only if the kernels read the weights where they lie."""
     index = entry.manifest.shards[rank]
-    data = map_file(entry.path / index.file, index.size)
-    matrices, vectors = {}, {}
-    for name, tensor in index.tensors.items():
-        arrays = {
-            key: np.frombuffer(data, array.dtype, math.prod(array.shape), array.offset).reshape(tuple(array.shape))
-            for key, array in tensor.arrays.items()
-        }
+    data = map_file(entry.path / index.file, index.size, huge_pages)
+
+    def view(array: Manifest.Array) -> Array:
+        return np.frombuffer(data, array.dtype, math.prod(array.shape), array.offset).reshape(tuple(array.shape))
+
+    return _make_shard(entry.manifest, rank, view)
+
+
+def blank_shard(manifest: Manifest, rank: int) -> Shard:
+    """Gives a rank's tensors with their shapes and layouts, and zeros for values. They take no memory until read."""
+    return _make_shard(manifest, rank, lambda array: np.zeros(tuple(array.shape), array.dtype))
+
+
+def _make_shard(manifest: Manifest, rank: int, make_array: Callable[[Manifest.Array], Array]) -> Shard:
+    matrices = {}
+    vectors = {}
+    for name, tensor in manifest.shards[rank].tensors.items():
+        arrays = {key: make_array(array) for key, array in tensor.arrays.items()}
         if tensor.layout:
             matrices[name] = PackedWeight(tensor.layout, arrays)
         else:
             vectors[name] = arrays["values"]
-    return Shard(matrices, vectors, entry.manifest)
+    return Shard(matrices, vectors, manifest)

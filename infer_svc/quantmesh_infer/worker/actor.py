@@ -10,20 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from quantmesh_infer.engine import devices, rendezvous
+from quantmesh_infer.engine import devices, rendezvous, visible_gpus
 from quantmesh_infer.engine.factory import open_engine
 from quantmesh_infer.engine.interface import Rank
 from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.pooling_engine import PoolingEngine
 from quantmesh_infer.engine.sizing import Claim
 from quantmesh_infer.worker import process
-from quantmesh_infer.worker.process import Place
+from quantmesh_infer.worker.process import Place, Seat
 from quantmesh_infer.worker.service import Worker, serve_worker
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_protos import memory
 from quantmesh_protos.entry import Entry
-from quantmesh_protos.errors import NotFoundError, QuantmeshError
+from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.memory import Memory
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class Started:
     max_model_len: int
     kernels: str
     notices: list[str]
+    gpu_share: float = 0.0  # All that it needs of its card, if more memory would be of no use to it.
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,15 @@ class WorkerActor:
     async def locate(self) -> Place:
         return process.here()
 
-    async def show_gpus(self, on_node: list[str]) -> None:
-        """Takes the GPUs of the replica's ranks on this node."""
-        devices.show_gpus(process.here().gpus, on_node)
+    async def take_seat(self, seat: Seat, opens_card: bool) -> None:
+        """Learns which cards are its own. A spare `opens_card` at once, which takes seconds."""
+        if seat.gpus or seat.opens_card:
+            visible_gpus.show_gpus(seat.gpus, seat.visible_gpus)
+        if opens_card:
+            await asyncio.to_thread(devices.open_card)
+
+    async def compile_ahead(self, manifest: bytes, options: ModelOptions, rank: int) -> None:
+        await asyncio.to_thread(devices.compile_ahead, Manifest.FromString(manifest), options, rank)
 
     async def check_gpu(self, options: ModelOptions) -> str:
         """Says why its GPU cannot be used, if it cannot."""
@@ -104,7 +113,8 @@ class WorkerActor:
         except QuantmeshError as error:
             return error
         self._rank = own
-        return Started(served_at, own.vocab_size, own.max_model_len, own.kernels, own.notices), own.claim
+        gpu_share = own.gpu_share if isinstance(own, PoolingEngine) else 0.0
+        return Started(served_at, own.vocab_size, own.max_model_len, own.kernels, own.notices, gpu_share), own.claim
 
     async def share(self, neighbours: int, pages: int) -> str:
         """Takes the CPU ranks on this node, and the KV cache's pages or 0. Gives the new description of the kernels."""
@@ -113,18 +123,18 @@ class WorkerActor:
             self._worker.inbox.put(functools.partial(limit_cache, pages))
         return self._rank.kernels
 
-    async def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> bool:
-        """On rank 0: has all ranks hold exactly these adapters. False if the entry of one has left the store."""
+    async def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> QuantmeshError | None:
+        """On rank 0: has all ranks hold exactly these adapters. It is a `NotFoundError` if one has left the store."""
         assert self._worker
-        change, done = self._worker.engine.capabilities.set_adapters, Future[bool]()
+        change, done = self._worker.engine.capabilities.set_adapters, Future[QuantmeshError | None]()
 
         def between_steps() -> None:
             assert change
             try:
                 change(paths)
-                done.set_result(True)
-            except NotFoundError:
-                done.set_result(False)
+                done.set_result(None)
+            except QuantmeshError as error:
+                done.set_result(error)
 
         self._worker.inbox.put(between_steps)
         return await asyncio.shield(asyncio.wrap_future(done))

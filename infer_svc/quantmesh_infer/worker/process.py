@@ -21,7 +21,16 @@ class Place:
     host: str
     stderr: str  # the file that Ray sends it to
     oom_kills: int  # on the node, so far
-    gpus: list[str]  # the ids of those that Ray has given it
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a worker runs: its node, and any cards by Ray's ids. A node's only card is not named."""
+
+    node_id: str
+    gpus: tuple[str, ...] = ()
+    visible_gpus: tuple[str, ...] = ()  # Those of all its replica's workers on the node.
+    opens_card: bool = False  # Whether the native engine runs on a card there. vLLM opens its own.
 
 
 @dataclass(frozen=True)
@@ -55,8 +64,7 @@ def here() -> Place:
     import ray
 
     node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-    gpus = list(map(str, ray.get_gpu_ids()))
-    return Place(os.getpid(), node_id, host, os.readlink("/proc/self/fd/2"), memory.oom_kills(), gpus)
+    return Place(os.getpid(), node_id, host, os.readlink("/proc/self/fd/2"), memory.oom_kills())
 
 
 def examine(last_seen: Place) -> Remains:

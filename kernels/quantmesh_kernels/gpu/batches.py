@@ -1,15 +1,29 @@
-"""Turns a batch into the arrays that the kernels read, in one buffer that one copy takes to the device."""
+"""Turns a batch into the arrays that the kernels read, in one buffer that one copy takes to the device.
 
-from collections.abc import Collection, Mapping
+A small batch is padded to one of a few sizes, so that it can replay a CUDA graph. The added tokens belong to no
+sequence: they store nothing, and their results are never read.
+"""
+
+import bisect
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from quantmesh_kernels.batch import Batch, token_positions
-from quantmesh_kernels.ops import PAGE
+from quantmesh_kernels.ops import PAGE, KvCache, StateCache
 from quantmesh_kernels.weight import Array
+
+PADDED_SIZES = (0, 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
+RUN_FIELDS = 5
+SHORT_RUN_TOKENS = 16  # If no segment is longer, each is one run.
+ADAPTER_RUN_TOKENS = 16
+# Splitting a context costs a further launch, which pays beyond these lengths.
+_DEEP_FOR_SHORT_RUNS = 128
+_DEEP_FOR_LONG_RUNS = 2048
+_RUN_LENGTHS = (1, 4, SHORT_RUN_TOKENS, 128)
 
 
 class Inputs(NamedTuple):
@@ -17,79 +31,114 @@ class Inputs(NamedTuple):
 
     tokens, positions   [token]
     selected            [row]
-    slots.G             [token]    where it goes in cache group G: 16 * page + position within the page
-    runs.G              [run, 4]   its first row, its tokens, its first position in its table, and where that begins
+    runs.G              [run, 5]       its first row, its tokens, its first position and its segment's end within its
+                                       page table in cache group G, and where that table begins
     states              [segment, 4]   its first row, its length, and its state's source and slot
-    pages                          the page tables of all groups
+    adapters            [run, 3]       its first row, its tokens, and its adapter's slot; only if any has an adapter
+    selected_adapters   [run, 3]       the same for the selected rows
+    pages                              the page tables of all groups
     """
 
     arrays: Mapping[str, Tensor]
-    run_tokens: int  # the most in a run
+    run_tokens: int  # The most in a run.
+    selects_all: bool
+    is_deep: bool  # Whether any context is long enough to be worth splitting.
 
 
 class Shape(NamedTuple):
     """Batches of one shape launch the same kernels on the same addresses."""
 
-    sizes: tuple[tuple[str, int], ...]  # of the arrays before "pages", which is last since its length varies
+    sizes: tuple[tuple[str, int], ...]  # Of the arrays before "pages", which is last since its length varies.
     run_tokens: int
+    selects_all: bool
+    is_deep: bool
 
     def view(self, words: Tensor) -> Inputs:
-        arrays, start = {}, 0
+        arrays = {}
+        start = 0
         for name, size in self.sizes:
             arrays[name] = words[start : start + size]
-            start += _padded(size)
-        return Inputs(arrays | {"pages": words[start:]}, self.run_tokens)
+            start += _aligned(size)
+        return Inputs(arrays | {"pages": words[start:]}, self.run_tokens, self.selects_all, self.is_deep)
 
 
-def pad_decoding(batch: Batch, size: int, groups: Collection[int], spare_page: int, spare_slot: int) -> Batch:
-    """Fills a batch of one token for each sequence up to `size` tokens. The new ones write to a spare page and slot."""
+@dataclass
+class Needs:
+    """What a program reads of a batch, and what it keeps between batches."""
+
+    cache_groups: list[int] = field(default_factory=list)
+    inputs: dict[str, int] = field(default_factory=dict)  # With their widths.
+    caches: list[KvCache] = field(default_factory=list)
+    states: list[StateCache] = field(default_factory=list)
+
+
+def encode(batch: Batch, needs: Needs, spare_slot: int, adapter_slots: Mapping[int, int]) -> tuple[Shape, Array]:
+    """Makes the buffer. The states of the segments that are added as padding go to `spare_slot`."""
+    lengths = batch["lengths"]
     count = len(batch["tokens"])
-    fills = {"lengths": 1, "state_sources": -1, "state_slots": spare_slot}
-    for group in groups:
-        fills |= {f"pages.{group}": spare_page, f"page_counts.{group}": 1}
-    padded = {}
-    for name, array in batch.items():
-        if name == "selected":
-            extra = size - len(array)
-        else:
-            extra = (size - count) * (1 if name in fills else len(array) // count)
-        padded[name] = np.concatenate([array, np.full(extra, fills.get(name, 0), array.dtype)])
-    return padded
+    first_rows = np.cumsum(lengths) - lengths
+    selected = batch["selected"]
+    arrays = {"tokens": batch["tokens"], "positions": token_positions(batch), "selected": selected}
+    arrays |= {name: batch[name].view(np.int32).reshape(count, -1) for name in needs.inputs}
 
+    run_tokens = _RUN_LENGTHS[bisect.bisect_left(_RUN_LENGTHS[:-1], lengths.max())]
+    segments, offsets, run_lengths = _cut(lengths, run_tokens)
+    tables: list[Array] = [np.empty(0, np.int32)]
+    for group in needs.cache_groups:
+        page_counts = batch[f"page_counts.{group}"]
+        table_starts = sum(map(len, tables)) + np.cumsum(page_counts) - page_counts
+        tables.append(batch[f"pages.{group}"])
+        starts = batch["positions"] - PAGE * batch[f"skipped_pages.{group}"]
+        columns = [
+            first_rows[segments] + offsets,
+            run_lengths,
+            starts[segments] + offsets,
+            (starts + lengths)[segments],
+            table_starts[segments],
+        ]
+        arrays[f"runs.{group}"] = np.stack(columns, 1)
 
-def encode(batch: Batch, groups: Collection[int], inputs: Collection[str], run_tokens: int) -> tuple[Shape, Array]:
-    """Makes the buffer for a program that uses these cache groups and inputs."""
-    lengths, positions = batch["lengths"], token_positions(batch)
-    if len(lengths) == len(positions):
-        run_tokens = 1
-    segment = np.repeat(np.arange(len(lengths)), lengths)  # of each token
-    within = positions - batch["positions"][segment]
-    rows = np.flatnonzero(within % run_tokens == 0)  # the first of each run
-    run_lengths = np.minimum(run_tokens, lengths[segment[rows]] - within[rows])
-
-    arrays = {"tokens": batch["tokens"], "positions": positions, "selected": batch["selected"]}
-    arrays |= {name: batch[name].view(np.int32) for name in inputs}
     if "state_slots" in batch:
-        columns = [np.cumsum(lengths) - lengths, lengths, batch["state_sources"], batch["state_slots"]]
-        arrays["states"] = np.stack(columns, 1).ravel()
-    pages: NDArray[np.int32] = np.empty(0, np.int32)
-    for group in groups:
-        counts = batch[f"page_counts.{group}"]
-        table_starts = (len(pages) + np.cumsum(counts) - counts)[segment]
-        pages = np.concatenate([pages, batch[f"pages.{group}"]])
-        in_table = positions - PAGE * batch[f"skipped_pages.{group}"][segment]
-        arrays[f"slots.{group}"] = pages[table_starts + in_table // PAGE] * PAGE + in_table % PAGE
-        arrays[f"runs.{group}"] = np.stack([rows, run_lengths, in_table[rows], table_starts[rows]], 1).ravel()
+        states = np.tile([0, 0, -1, spare_slot], (_padded(len(lengths)), 1))
+        states[: len(lengths)] = np.stack([first_rows, lengths, batch["state_sources"], batch["state_slots"]], 1)
+        arrays["states"] = states
+    if "adapters" in batch:
+        slots = np.array([adapter_slots[number] for number in batch["adapters"].tolist()])
+        arrays["adapters"] = _adapter_runs(lengths, slots)
+        owners = np.repeat(np.arange(len(lengths)), lengths)[selected]
+        changes = np.flatnonzero(np.diff(owners, prepend=-1))
+        arrays["selected_adapters"] = _adapter_runs(np.diff(changes, append=len(owners)), slots[owners[changes]])
 
-    shape = Shape(tuple((name, len(array)) for name, array in arrays.items()), run_tokens)
-    words = np.zeros(sum(_padded(len(array)) for array in (*arrays.values(), pages)), np.int32)
+    sizes = tuple((name, _padded(len(array)) * array[:1].size) for name, array in arrays.items())
+    words = np.zeros(sum(_aligned(size) for _, size in sizes) + sum(map(len, tables)) + 1, np.int32)
     start = 0
-    for array in (*arrays.values(), pages):
-        words[start : start + len(array)] = array
-        start += _padded(len(array))
-    return shape, words
+    for (_, size), array in zip(sizes, arrays.values(), strict=True):
+        words[start : start + array.size] = array.ravel()
+        start += _aligned(size)
+    words[start:-1] = np.concatenate(tables)
+    selects_all = len(selected) == count and bool((selected == np.arange(count)).all())
+    longest = int((batch["positions"] + lengths).max())
+    is_deep = longest > (_DEEP_FOR_SHORT_RUNS if run_tokens <= SHORT_RUN_TOKENS else _DEEP_FOR_LONG_RUNS)
+    return Shape(sizes, run_tokens, selects_all, is_deep), words
 
 
-def _padded(size: int) -> int:
+def _cut(lengths: Array, most: int) -> tuple[Array, Array, Array]:
+    """Cuts segments into runs. Gives each run's segment, its offset within that, and its length."""
+    counts = -(-lengths // most)
+    segments = np.repeat(np.arange(len(lengths)), counts)
+    offsets = (np.arange(len(segments)) - (np.cumsum(counts) - counts)[segments]) * most
+    return segments, offsets, np.minimum(most, lengths[segments] - offsets)
+
+
+def _adapter_runs(lengths: Array, slots: Array) -> Array:
+    segments, offsets, run_lengths = _cut(lengths, ADAPTER_RUN_TOKENS)
+    return np.stack([(np.cumsum(lengths) - lengths)[segments] + offsets, run_lengths, slots[segments]], 1)
+
+
+def _padded(count: int) -> int:
+    return count if count > PADDED_SIZES[-1] else PADDED_SIZES[bisect.bisect_left(PADDED_SIZES, count)]
+
+
+def _aligned(size: int) -> int:
     """Each array begins on 16 bytes, since Triton compiles a kernel anew for each alignment of its arguments."""
     return size + -size % 4

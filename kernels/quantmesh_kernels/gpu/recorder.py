@@ -1,27 +1,30 @@
-"""Records a description as a list of launches, and uploads its weights."""
+"""Records a description as a program, uploads its weights, and fuses the ops that one launch can do together."""
 
+import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quantmesh_kernels.gpu import attention as paged
-from quantmesh_kernels.gpu import recurrent, rowwise
-from quantmesh_kernels.gpu.batches import Inputs
-from quantmesh_kernels.gpu.dequantize import embed
+from quantmesh_kernels.gpu import heads, recurrent
+from quantmesh_kernels.gpu.attention import WIDEST_HEAD, PagedCache, attend
+from quantmesh_kernels.gpu.batches import Needs
 from quantmesh_kernels.gpu.device import Device
-from quantmesh_kernels.gpu.experts import Experts, Router, multiply_by_head
-from quantmesh_kernels.gpu.matrices import Stack, upload
-from quantmesh_kernels.gpu.product import multiply, multiply_each
+from quantmesh_kernels.gpu.expand import embed
+from quantmesh_kernels.gpu.experts import Experts, Router, multiply_by_head, split_by_head
+from quantmesh_kernels.gpu.matrices import Stack, upload, upload_gated
+from quantmesh_kernels.gpu.norm import normalize
+from quantmesh_kernels.gpu.product import HalfNormed, can_fuse_norm, multiply, multiply_into_norm, split_parts
+from quantmesh_kernels.gpu.program import Context, Op, Program, Value
 from quantmesh_kernels.ops import (
-    PAGE,
     Activation,
     Attention,
     Convolution,
+    Description,
     Floats,
     KvCache,
     Linear,
@@ -40,249 +43,393 @@ from quantmesh_kernels.reference import activate
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
 
-
-@dataclass(eq=False)
-class Value:
-    """Float32, except that what only products read may have the device's type. Its rows may be strided."""
-
-    width: int
-    only_operand: bool = True  # whether products are all that read it
+# The single matrices that are on the device. A tied output head, and a prediction head's program, use some again.
+Uploaded = dict[PackedWeight, Stack]
 
 
-@dataclass(frozen=True)
-class _Op:
-    run: Callable[..., Any]  # from the tensors of `inputs`, that of the one output, or a sequence of several
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
+class _Source(NamedTuple):
+    """Where heads come from, for a kernel that can apply their norm and RoPE itself."""
+
+    value: Value
+    norm_weight: Tensor | None = None
+    epsilon: float = 0.0
+    rope_table: Value | None = None
+    head_size: int = 0
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self.value, self.rope_table or self.value]
+
+    def bind(self, values: Tensor, rope_table: Tensor) -> heads.Heads:
+        table = rope_table if self.rope_table else None
+        return heads.Heads(values, values.stride(0), self.norm_weight, self.epsilon, table)
 
 
-def _add(a: Tensor, b: Tensor) -> Tensor:
+class _SumAndNorm(NamedTuple):
+    """The op of a residual's sum and its RMS norm, which the product before it may take over."""
+
+    op: Op
+    weight: Tensor
+    epsilon: float
+
+
+def record(describe: Description, config: StepConfig, device: Device, uploaded: Uploaded) -> Program:
+    recorder = _Recorder(device, config, uploaded)
+    outputs = describe(recorder)
+    return Program(_fuse_norms(recorder, set(outputs.values())), outputs, recorder.needs)
+
+
+def _fuse_norms(recorder: "_Recorder", outputs: set[Value]) -> list[Op]:
+    """Joins each product to the sum and norm that follow it, if only further products read that norm."""
+    readers = collections.defaultdict(list)
+    for op in recorder.ops:
+        for value in op.inputs:
+            readers[value].append(op)
+    replacements: dict[Op, Op | None] = {}
+    for norm in recorder.sums_and_norms:
+        residual, update = norm.op.inputs
+        normed = norm.op.outputs[1]
+        product = recorder.projections.get(update)
+        if product is None or readers[update] != [norm.op] or not outputs.isdisjoint([update, normed]):
+            continue
+        if all(reader in recorder.dense_products and reader.inputs[0] is normed for reader in readers[normed]):
+            run = functools.partial(_multiply_into_norm, product, norm)
+            inputs = [product.inputs[0], residual]
+            kind = ("into a norm", product.kind)
+            replacements[norm.op] = replace(product, run=run, inputs=inputs, outputs=norm.op.outputs, kind=kind)
+            replacements[product] = None
+    return [kept for op in recorder.ops if (kept := replacements.get(op, op))]
+
+
+def _multiply_into_norm(
+    product: Op, norm: _SumAndNorm, context: Context, x: Tensor | HalfNormed, residual: Tensor
+) -> tuple[Tensor, Tensor | HalfNormed]:
+    # An adapter's kernels read a norm's result too, so they need all of it.
+    if isinstance(x, Tensor) and can_fuse_norm(context.device, len(x)) and "adapters" not in context.inputs.arrays:
+        return multiply_into_norm(context.device, product.stacks[0], x, residual, norm.weight, norm.epsilon)
+    [update] = product.run(context, x)
+    total, normed = norm.op.run(context, residual, update)
+    return total, normed
+
+
+def _add(context: Context, a: Tensor, b: Tensor) -> Tensor:
     return a.float() + b
 
 
-class Recorder:
-    """`Ops` on a GPU. `group` is the ranks' process group of `torch.distributed`, if there are several."""
+class _Recorder:
+    """`Ops` on a GPU."""
 
-    _inputs: Inputs
-
-    def __init__(self, device: Device, config: StepConfig, group: Any) -> None:
-        # What a batch must be encoded for.
-        self.run_tokens = paged.RUN_QUERIES
-        self.cache_groups: list[int] = []
-        self.input_names: list[str] = []
-        self._device, self._config, self._group = device, config, group
-        self._ops: list[_Op] = []
-        self._last_reads: dict[Value, int] = {}
-        self._tables: dict[PackedWeight, Stack] = {}
-        self._slabs: dict[int, Tensor] = {}
-
-    def play(self, inputs: Inputs, outputs: Mapping[str, Value]) -> dict[str, Tensor]:
-        self._inputs = inputs
-        tensors: dict[Value, Tensor] = {}
-        for index, op in enumerate(self._ops):
-            made = op.run(*(tensors[value] for value in op.inputs))
-            tensors |= zip(op.outputs, [made] if isinstance(made, Tensor) else made, strict=True)
-            for value in op.inputs:
-                if self._last_reads[value] == index and value not in outputs.values():
-                    tensors.pop(value, None)
-        return {name: tensors[value] for name, value in outputs.items()}
+    def __init__(self, device: Device, config: StepConfig, uploaded: Uploaded) -> None:
+        self.ops: list[Op] = []
+        self.needs = Needs()
+        self.dense_products: set[Op] = set()  # Those that are not grouped by expert.
+        self.projections: dict[Value, Op] = {}  # The products of one matrix with no activation, by their results.
+        self.sums_and_norms: list[_SumAndNorm] = []
+        self._device = device
+        self._config = config
+        self._uploaded = uploaded
+        self._sources: dict[Value, _Source] = {}  # Of the results of norms and RoPEs.
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> Value:
-        [stack] = upload(self._device, [Linear(table)])
-        self._tables[table] = stack
-        width, order = table.shape[1], table.arrays.get("permutation")
+        [stack] = self._upload([Linear(table)])
+        width = table.shape[1]
+        order = table.arrays.get("permutation")
         columns = slice(None) if order is None else self._device.upload(np.argsort(order)[-width:])
-        return self._one(lambda: embed(self._device, stack, self._inputs.arrays["tokens"], first)[:, columns], width)
+
+        def run(context: Context) -> Tensor:
+            return embed(context.device, stack, context.inputs.arrays["tokens"], context.sampled, first)[:, columns]
+
+        return self._record(run, width)
 
     def input(self, name: str, width: int) -> Value:
-        self.input_names.append(name)
-        return self._one(lambda: self._inputs.arrays[name].view(torch.float32).view(-1, width), width)
+        self.needs.inputs[name] = width
+        return self._record(lambda context: context.inputs.arrays[name].view(torch.float32).view(-1, width), width)
 
     def select(self, x: Value) -> Value:
-        return self._one(lambda x: x.index_select(0, self._inputs.arrays["selected"]), x.width, x)
+        def run(context: Context, x: Tensor) -> Tensor:
+            return x if context.inputs.selects_all else x.index_select(0, context.inputs.arrays["selected"])
+
+        selected = self._record(run, x.width, x)
+        selected.is_selected = True
+        return selected
 
     def columns(self, x: Value, indexes: Sequence[int]) -> Value:
         held = self._device.upload(np.array(indexes, np.int32))
-        return self._one(lambda x: x.index_select(1, held), len(indexes), x)
+        return self._record(lambda _, x: x.index_select(1, held), len(indexes), x)
 
     def concat(self, a: Value, b: Value) -> Value:
-        return self._one(lambda a, b: torch.cat([a.float(), b.float()], 1), a.width + b.width, a, b)
-
-    def linear_by_head(self, x: Value, weight: PackedWeight, heads: int) -> Value:
-        [stack] = upload(self._device, [Linear(weight)])
-        return self._one(functools.partial(multiply_by_head, self._device, stack, heads), stack.rows, x, operand=x)
+        return self._record(lambda _, a, b: torch.cat([a.float(), b.float()], 1), a.width + b.width, a, b)
 
     def linear(self, x: Value, linears: Sequence[Linear]) -> list[Value]:
-        tied = self._tables.get(linears[0].weight) if len(linears) == 1 and linears[0].bias is None else None
-        run = functools.partial(multiply_each, self._device, [tied] if tied else upload(self._device, linears))
-        return self._record(run, [x], [Value(linear.weight.shape[0]) for linear in linears], operand=x)
+        results = []
+        for stack in self._upload(linears):
+
+            def run(context: Context, values: Tensor, stack: Stack = stack) -> list[Tensor]:
+                addend = _adapter_term(context, stack, values, x.is_selected)
+                return split_parts(stack, multiply(context.device, stack, values, addend=addend))
+
+            outputs = [Value(part.stop - part.start, x.is_selected) for part in stack.parts]
+            self._record_product(run, [x], outputs, [stack], "linear")
+            self.dense_products.add(self.ops[-1])
+            if len(outputs) == 1:
+                self.projections[outputs[0]] = self.ops[-1]
+            results += outputs
+        return results
+
+    def linear_by_head(self, x: Value, weight: PackedWeight, heads: int) -> Value:
+        stack = split_by_head(upload(self._device, [Linear(weight)])[0], heads)
+        result = Value(stack.width, x.is_selected)
+        self._record_product(
+            lambda context, x: multiply_by_head(context.device, stack, x), [x], [result], [stack], heads
+        )
+        return result
 
     def gated_linear(self, x: Value, first: Linear, second: Linear | None, activation: Activation) -> Value:
-        [stack], device = upload(self._device, [first]), self._device
+        gated = upload_gated(self._device, [first], [second]) if second else None
+        stack = gated or upload(self._device, [first])[0]
+        inputs = [x, *self.linear(x, [second])] if second and not gated else [x]
 
-        def run(x: Tensor, factors: Tensor | None = None) -> Tensor:
-            return multiply(device, stack, x, device.empty(len(x), stack.rows, dtype=device.dtype), activation, factors)
+        def run(context: Context, values: Tensor, factors: Tensor | None = None) -> Tensor:
+            addend = _adapter_term(context, stack, values, x.is_selected)
+            return multiply(context.device, stack, values, context.device.dtype, activation, factors, addend)
 
-        return self._one(run, stack.rows, x, *(self.linear(x, [second]) if second else ()), operand=x)
+        result = Value(stack.width, x.is_selected)
+        self._record_product(run, inputs, [result], [stack], (activation, len(inputs)))
+        self.dense_products.add(self.ops[-1])
+        return result
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        device = self._device
-        weight, bias = device.upload(norm.weight), self._upload_any(norm.bias)
-        normed = Value(x.width)
+        weight = self._device.upload(norm.weight)
+        bias = self._upload_any(norm.bias)
+        normed = Value(x.width, x.is_selected)
 
-        def run(x: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        def run(context: Context, x: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
             # A product would round it anyway. What joins the residual can be far beyond the range of float16.
-            dtype = device.dtype if normed.only_operand else torch.float32
-            return rowwise.norm(device, x, addend, weight, bias, norm, dtype)
+            dtype = context.device.dtype if normed.is_only_operand else torch.float32
+            return normalize(context.device, x, addend, weight, bias, norm, dtype)
 
-        if self._ops[-1].run is _add and self._ops[-1].outputs == [x]:  # one launch does both
-            self._record(run, self._ops.pop().inputs, [x, normed])
+        is_rms = not norm.centre and norm.bias is None and norm.groups == 1
+        if self.ops[-1].run is _add and self.ops[-1].outputs == [x]:
+            self.ops.append(Op(run, self.ops.pop().inputs, [x, normed]))
+            if is_rms and len(weight) == x.width:
+                self.sums_and_norms.append(_SumAndNorm(self.ops[-1], weight, norm.epsilon))
         else:
-            self._record(lambda x: run(x)[1], [x], [normed])
+            self.ops.append(Op(lambda context, x: run(context, x)[1], [x], [normed]))
+        if is_rms:
+            self._sources[normed] = _Source(x, weight, norm.epsilon, head_size=len(norm.weight))
         return normed
 
     def add(self, a: Value, b: Value) -> Value:
-        return self._one(_add, a.width, a, b)
+        return self._record(_add, a.width, a, b)
 
     def scale(self, x: Value, factor: float, cap: float = 0.0) -> Value:
-        return self._one(
-            lambda x: (x.float() * (factor / cap)).tanh_() * cap if cap else x.float() * factor, x.width, x
-        )
+        def run(_: Context, x: Tensor) -> Tensor:
+            return (x.float() * (factor / cap)).tanh_() * cap if cap else x.float() * factor
+
+        return self._record(run, x.width, x)
 
     def scale_by_position(self, x: Value, growth: float, period: int) -> Value:
-        def run(x: Tensor) -> Tensor:
-            periods = self._inputs.arrays["positions"] // period
+        def run(context: Context, x: Tensor) -> Tensor:
+            periods = context.inputs.arrays["positions"] // period
             return x.float() * (1 + growth * periods.float().log1p())[:, None]
 
-        return self._one(run, x.width, x)
+        return self._record(run, x.width, x)
 
     def rope_table(self, frequencies: Floats, magnitude: float) -> Value:
         held = self._device.upload(frequencies)
 
-        def run() -> Tensor:
-            angles = self._inputs.arrays["positions"][:, None] * held
-            return torch.cat([angles.cos(), angles.sin()], 1) * magnitude
+        def run(context: Context) -> Tensor:
+            return heads.rope_table(context.device, context.inputs.arrays["positions"], held, magnitude)
 
-        return self._one(run, 2 * len(frequencies))
+        return self._record(run, 2 * len(frequencies))
 
     def rope(self, x: Value, table: Value, head_size: int) -> Value:
-        return self._one(lambda x, table: rowwise.rope(self._device, x, table, head_size), x.width, x, table)
+        def run(context: Context, x: Tensor, table: Tensor) -> Tensor:
+            return heads.rope(context.device, x, table, head_size)
 
-    def kv_cache(self, cache: KvCache) -> paged.PagedCache:
+        turned = self._record(run, x.width, x, table)
+        source = self._source(x, head_size, takes_rope=False)
+        self._sources[turned] = source._replace(rope_table=table, head_size=head_size)
+        return turned
+
+    def kv_cache(self, cache: KvCache) -> KvCache:
         if self._config.kv_dtype == "int8":
             raise UnsupportedOpError("the GPU back end has no int8 KV cache")
-        group, slab = self._config.place(cache)
-        if group not in self.cache_groups:
-            self.cache_groups.append(group)
-        if slab not in self._slabs:  # its last page takes what the padding of a batch writes
-            shape = (2, self._config.pages + 1, cache.heads, PAGE, cache.head_size)
-            self._slabs[slab] = self._device.empty(*shape, dtype=getattr(torch, self._config.kv_dtype))
-        return paged.PagedCache(self._slabs[slab], group, cache.window)
+        group = self._config.place(cache).group
+        if group not in self.needs.cache_groups:
+            self.needs.cache_groups.append(group)
+        self.needs.caches.append(cache)
+        return cache
 
-    def attention(
-        self, queries: Value, keys: Value, values: Value, cache: paged.PagedCache, attention: Attention
-    ) -> Value:
-        attend = self._attender(queries, cache, attention)
+    def attention(self, queries: Value, keys: Value, values: Value, cache: KvCache, attention: Attention) -> Value:
+        size = cache.head_size
+        sources = [
+            self._source(queries, size) if size <= WIDEST_HEAD else _Source(queries),
+            self._source(keys, size),
+            self._source(values, size, takes_rope=False),
+        ]
+        run_attention = self._attender(cache, attention)
 
-        def run(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            paged.store_kv(self._inputs, cache, keys, values)
-            return attend(queries)
+        def run(context: Context, *tensors: Tensor) -> Tensor:
+            bound = [source.bind(*tensors[2 * index : 2 * index + 2]) for index, source in enumerate(sources)]
+            return run_attention(context, *bound)
 
-        return self._one(run, queries.width, queries, keys, values)
+        fused = tuple((source.norm_weight is None, source.rope_table and source.rope_table.width) for source in sources)
+        inputs = [value for source in sources for value in source.inputs]
+        return self._record_attention(run, inputs, queries, cache, attention, fused)
 
-    def attend_selected(self, queries: Value, cache: paged.PagedCache, attention: Attention) -> Value:
-        attend = self._attender(queries, cache, attention)
+    def attend_selected(self, queries: Value, cache: KvCache, attention: Attention) -> Value:
+        run_attention = self._attender(cache, attention)
 
-        def run(queries: Tensor) -> Tensor:  # a batch's runs cover every token, so the others get zeros
-            selected, tokens = self._inputs.arrays["selected"].long(), len(self._inputs.arrays["tokens"])
-            return attend(queries.new_zeros(tokens, queries.shape[1]).index_copy_(0, selected, queries))[selected]
+        def run(context: Context, queries: Tensor) -> Tensor:
+            if context.inputs.selects_all:
+                return run_attention(context, heads.Heads(queries, queries.stride(0)))
+            # A batch's runs cover every token, so the others get zeros.
+            selected = context.inputs.arrays["selected"].long()
+            every = queries.new_zeros(len(context.inputs.arrays["tokens"]), queries.shape[1])
+            every.index_copy_(0, selected, queries)
+            return run_attention(context, heads.Heads(every, every.stride(0)))[selected]
 
-        return self._one(run, queries.width, queries)
+        return self._record_attention(run, [queries], queries, cache, attention, None)
 
-    def state_cache(self, cache: StateCache) -> Tensor:
-        return self._device.empty(self._config.state_slots + 1, cache.rows, cache.columns)  # the last is for padding
+    def state_cache(self, cache: StateCache) -> StateCache:
+        self.needs.states.append(cache)
+        return cache
 
-    def causal_conv(self, x: Value, convolution: Convolution, state: Tensor) -> Value:
-        taps, bias = self._device.upload(convolution.taps), self._upload_any(convolution.bias)
+    def causal_conv(self, x: Value, convolution: Convolution, state: StateCache) -> Value:
+        taps = self._device.upload(convolution.taps)
+        bias = self._upload_any(convolution.bias)
 
-        def run(x: Tensor) -> Tensor:
-            sums = recurrent.causal_conv(self._inputs.arrays["states"], taps, bias, state, x)
-            return activate(sums, convolution.activation)
+        def run(context: Context, x: Tensor) -> Tensor:
+            return activate(recurrent.causal_conv(context, state, taps, bias, x), convolution.activation)
 
-        return self._one(run, x.width, x)
+        return self._record(run, x.width, x)
 
     def delta_rule(
-        self, queries: Value, keys: Value, values: Value, alpha: Value, beta: Value, rule: Recurrence, state: Tensor
+        self, queries: Value, keys: Value, values: Value, alpha: Value, beta: Value, rule: Recurrence, state: StateCache
     ) -> Value:
-        decay, time_bias = self._device.upload(rule.decay), self._device.upload(rule.time_bias)
+        decay, time_bias = map(self._device.upload, (rule.decay, rule.time_bias))
 
-        def run(alpha: Tensor, beta: Tensor, *inputs: Tensor) -> Tensor:
+        def run(context: Context, alpha: Tensor, beta: Tensor, *inputs: Tensor) -> Tensor:
             kept = torch.exp(decay * torch.nn.functional.softplus(alpha + time_bias))
-            return recurrent.scan(self._inputs.arrays["states"], state, inputs, kept, beta.sigmoid(), None)
+            return recurrent.scan(context, state, inputs, kept, beta.sigmoid(), None)
 
-        return self._one(run, values.width, alpha, beta, queries, keys, values)
+        return self._record(run, values.width, alpha, beta, queries, keys, values)
 
     def selective_scan(
-        self, queries: Value, keys: Value, values: Value, times: Value, rule: Recurrence, skip: Floats, state: Tensor
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        times: Value,
+        rule: Recurrence,
+        skip: Floats,
+        state: StateCache,
     ) -> Value:
         decay, time_bias, held_skip = map(self._device.upload, (rule.decay, rule.time_bias, skip))
 
-        def run(times: Tensor, *inputs: Tensor) -> Tensor:
+        def run(context: Context, times: Tensor, *inputs: Tensor) -> Tensor:
             steps = torch.nn.functional.softplus(times + time_bias)
-            return recurrent.scan(self._inputs.arrays["states"], state, inputs, (decay * steps).exp(), steps, held_skip)
+            return recurrent.scan(context, state, inputs, (decay * steps).exp(), steps, held_skip)
 
-        return self._one(run, values.width, times, queries, keys, values)
+        return self._record(run, values.width, times, queries, keys, values)
 
     def gate(self, x: Value, gates: Value, activation: Activation) -> Value:
-        return self._one(lambda x, gates: activate(gates.float(), activation, x.float()), x.width, x, gates)
+        return self._record(lambda _, x, gates: activate(gates.float(), activation, x.float()), x.width, x, gates)
 
     def route(self, logits: Value, routing: Routing) -> Routes[Value]:
-        outputs = [Value(routing.active), Value(routing.active)]
-        return Routes(*self._record(Router(self._device, routing), [logits], outputs))
+        router = Router(self._device, routing)
+        routes = Routes(Value(routing.active, logits.is_selected), Value(routing.active, logits.is_selected))
+        self.ops.append(Op(lambda context, logits: router(context.device, logits), [logits], list(routes)))
+        return routes
 
     def moe(self, x: Value, routes: Routes[Value], experts: Sequence[Mlp]) -> Value:
-        return self._one(Experts(self._device, experts), x.width, x, *routes, operand=x)
+        held = Experts(self._device, experts)
+        result = Value(x.width, x.is_selected)
+        inputs = [x, *routes]
+        self._record_product(lambda context, *rest: held(context.device, *rest), inputs, [result], held.stacks, "moe")
+        return result
 
     def all_reduce(self, x: Value, comm: "Communicator") -> Value:
-        def run(x: Tensor) -> Tensor:
+        def run(context: Context, x: Tensor) -> Tensor:
             total = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-            if len(total):
-                self._group.allreduce([total]).wait()
+            if len(total) and context.group:
+                context.group.allreduce([total]).wait()
             return total
 
-        return self._one(run, x.width, x)
+        return self._record(run, x.width, x)
 
     def all_gather(self, x: Value, widths: Sequence[int], comm: "Communicator") -> Value:
-        def run(x: Tensor) -> Tensor:
-            own = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
-            parts = [torch.empty_like(own) for _ in widths]
-            if len(own):
-                self._group.allgather([parts], [own]).wait()
+        def run(context: Context, x: Tensor) -> Tensor:
+            padded = torch.nn.functional.pad(x, (0, max(widths) - x.shape[1])).contiguous()
+            parts = [torch.empty_like(padded) if context.group else padded for _ in widths]
+            if len(padded) and context.group:
+                context.group.allgather([parts], [padded]).wait()
             return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-        return self._one(run, sum(widths), x)
+        return self._record(run, sum(widths), x)
+
+    def _upload(self, linears: Sequence[Linear]) -> list[Stack]:
+        """Uploads matrices, unless they are a single one that is there already."""
+        first = linears[0]
+        if len(linears) > 1 or first.bias is not None:
+            return upload(self._device, linears)
+        if first.weight not in self._uploaded:
+            [self._uploaded[first.weight]] = upload(self._device, linears)
+        return [self._uploaded[first.weight]]
 
     def _upload_any(self, values: Floats | None) -> Tensor | None:
         return None if values is None else self._device.upload(values)
 
-    def _attender(self, queries: Value, cache: paged.PagedCache, attention: Attention) -> Callable[[Tensor], Tensor]:
-        if attention.two_way:
-            raise UnsupportedOpError("the GPU back end has no two-way attention")
-        sharers = queries.width // (cache.slab.shape[2] * cache.slab.shape[4])
-        self.run_tokens = min(self.run_tokens, paged.RUN_QUERIES // paged.heads_at_once(sharers))
+    def _source(self, x: Value, head_size: int, takes_rope: bool = True) -> _Source:
+        """Looks through a RoPE and a norm of heads of that size."""
+        source = self._sources.get(x)
+        if source and source.head_size == head_size and (takes_rope or not source.rope_table):
+            return source
+        return _Source(x)
+
+    def _attender(self, cache: KvCache, attention: Attention) -> Callable[..., Tensor]:
         sinks = self._upload_any(attention.sinks)
-        return lambda queries: paged.paged_attention(self._device, self._inputs, cache, attention, sinks, queries)
+        group = self._config.place(cache).group
 
-    def _one(self, run: Callable[..., Tensor], width: int, *inputs: Value, operand: Value | None = None) -> Value:
-        return self._record(run, inputs, [Value(width)], operand)[0]
+        def run(context: Context, *all_heads: heads.Heads) -> Tensor:
+            paged = PagedCache(context.caches.slab(cache), group, cache.window)
+            return attend(context.device, context.inputs, paged, attention, sinks, *all_heads)
 
-    def _record(
-        self, run: Callable[..., Any], inputs: Sequence[Value], outputs: list[Value], operand: Value | None = None
-    ) -> list[Value]:
-        """Appends an op. `operand` is the input, if any, that the op only multiplies by a matrix."""
-        for value in inputs:
-            self._last_reads[value] = len(self._ops)
-            if value is not operand:
-                value.only_operand = False
-        self._ops.append(_Op(run, inputs, outputs))
-        return outputs
+        return run
+
+    def _record(self, run: Callable[..., Tensor], width: int, *inputs: Value) -> Value:
+        result = Value(width, any(value.is_selected for value in inputs))
+        self.ops.append(Op(run, inputs, [result]))
+        return result
+
+    def _record_product(
+        self, run: Callable[..., Any], inputs: list[Value], outputs: list[Value], stacks: list[Stack], variant: Hashable
+    ) -> None:
+        kind = (variant, *(stack.kind for stack in stacks))
+        self.ops.append(Op(run, inputs, outputs, inputs[0], kind, _name_product(stacks[0]), stacks))
+
+    def _record_attention(
+        self,
+        run: Callable[..., Tensor],
+        inputs: list[Value],
+        queries: Value,
+        cache: KvCache,
+        attention: Attention,
+        variant: Hashable,
+    ) -> Value:
+        scoring = (attention.cap, attention.sinks is None, attention.two_way)
+        kind = (variant, queries.width, cache.heads, cache.head_size, cache.window, scoring)
+        result = Value(queries.width, queries.is_selected)
+        self.ops.append(Op(run, inputs, [result], kind=kind, name=f"attention with heads of {cache.head_size}"))
+        return result
+
+
+def _adapter_term(context: Context, stack: Stack, x: Tensor, is_selected: bool) -> Tensor | None:
+    runs = context.inputs.arrays.get("selected_adapters" if is_selected else "adapters")
+    return None if runs is None else context.adapters.term(context.device, stack, x, runs)
+
+
+def _name_product(stack: Stack) -> str:
+    weights = f"{stack.layout.bits}-bit" if stack.layout.bits else "dense"
+    return f"the product of {weights} weights with {stack.layout.columns:,} columns"

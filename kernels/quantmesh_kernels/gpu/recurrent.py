@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quantmesh_kernels.gpu.program import Context
+from quantmesh_kernels.ops import StateCache
+
 _CONV_COLUMNS = 256
 _SCAN_COLUMNS = 16  # of a head's state, which one program holds in registers
 
@@ -49,11 +52,12 @@ def _causal_conv(
         tl.store(new + kept * WIDTH, last, inside)
 
 
-def causal_conv(segments: Tensor, taps: Tensor, bias: Tensor | None, states: Tensor, x: Tensor) -> Tensor:
-    out, (_, past, width) = states.new_empty(x.shape), states.shape
-    _causal_conv[len(segments) // 4, triton.cdiv(width, _CONV_COLUMNS)](
-        x, taps, bias, states, out, segments, x.stride(0), width, past, _CONV_COLUMNS, enable_fp_fusion=True
-    )
+def causal_conv(context: Context, state: StateCache, taps: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    segments = context.inputs.arrays["states"]
+    out = context.device.empty(*x.shape)
+    grid = (len(segments) // 4, triton.cdiv(state.columns, _CONV_COLUMNS))
+    arguments = x, taps, bias, context.caches.states(state), out, segments, x.stride(0)
+    context.device.launch(_causal_conv, grid, *arguments, state.columns, state.rows, _CONV_COLUMNS)
     return out
 
 
@@ -96,23 +100,28 @@ def _scan(
 
 
 def scan(
-    segments: Tensor, states: Tensor, inputs: tuple[Tensor, ...], kept: Tensor, rates: Tensor, skip: Tensor | None
+    context: Context, state: StateCache, inputs: tuple[Tensor, ...], kept: Tensor, rates: Tensor, skip: Tensor | None
 ) -> Tensor:
     """Runs the delta rule, or with `skip` the selective scan.
 
     `inputs` are the queries, keys and values. `kept` and `rates` are each head's two factors for each token.
     """
     queries, keys, values = (each.float().contiguous() for each in inputs)
-    heads, value_size = kept.shape[1], states.shape[2]
-    key_size, out = states.shape[1] // heads, torch.empty_like(values)
-    _scan[len(segments) // 4, heads, triton.cdiv(value_size, _SCAN_COLUMNS)](
+    segments = context.inputs.arrays["states"]
+    heads = kept.shape[1]
+    key_size = state.rows // heads
+    value_size = state.columns
+    out = torch.empty_like(values)
+    context.device.launch(
+        _scan,
+        (len(segments) // 4, heads, triton.cdiv(value_size, _SCAN_COLUMNS)),
         queries,
         keys,
         values,
         kept.contiguous(),
         rates.contiguous(),
         skip,
-        states,
+        context.caches.states(state),
         out,
         segments,
         heads,
@@ -120,6 +129,5 @@ def scan(
         key_size,
         value_size,
         _SCAN_COLUMNS,
-        enable_fp_fusion=True,
     )
     return out

@@ -1,6 +1,6 @@
-"""Compiles a product and an attention step for a device, and compares their results with the reference's.
+"""Finds out whether a device can be used at all: its plain product and attention are compared with the reference's.
 
-Both run a prompt and then decode, so they also try split sums and CUDA graphs.
+Both run a prompt and then decode twice, so they also try CUDA graphs. `model_check.py` checks the fast kernels.
 """
 
 import functools
@@ -46,7 +46,7 @@ def relative_errors(device: Device) -> Iterator[tuple[str, float]]:
     config = StepConfig(len(_PROMPT), len(_PAGES), str(device.dtype).removeprefix("torch."))
     descriptions: dict[str, Description] = {"a product": _product, "attention": _attention}
     for name, describe in descriptions.items():
-        step, exact = compile_step(describe, config, device), reference.compile_step(describe, config)
+        step, exact = compile_step(describe, config, device.plain()), reference.compile_step(describe, config)
         for phase, batch in _BATCHES.items():
             expected = exact(batch)["result"]
             yield (

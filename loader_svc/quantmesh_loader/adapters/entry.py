@@ -27,7 +27,7 @@ from quantmesh_loader.spec.splits import ByColumns, ByRows, Units
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_loader.spec.tensors import tensor_specs
 from quantmesh_protos.entry import LAYOUT_VERSION, Entry
-from quantmesh_protos.errors import CpuOnlyError, InvalidArgumentError, QuantmeshError
+from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadedAdapter
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
@@ -36,8 +36,6 @@ from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 def check_target(options: ModelOptions) -> None:
     if options.engine == "vllm":
         raise InvalidArgumentError("adapters need the native engine; leave out --engine vllm, or merge the adapter")
-    if options.device == "cuda":
-        raise CpuOnlyError("adapters do not run on a GPU")
 
 
 def ensure_adapter(wanted: AdapterSource, base: Entry, store: Store, report: Report) -> tuple[Entry, LoadedAdapter]:

@@ -46,7 +46,8 @@ def describe(checkpoint: Checkpoint, target: Target, *own_notices: str) -> Manif
     rounds_weights = target.device == "cuda" or target.engine == "vllm"  # a CPU's native kernels work in float32
     has_f16 = any(tensor.format == "F16" and len(tensor.shape) == 2 for tensor in checkpoint.tensors.values())
     if checkpoint.dtype == "bfloat16" and rounds_weights and has_f16:
-        notices.append("The model runs in bfloat16, which rounds its F16 weights; --dtype float32 keeps them exact")
+        exact = "float32" if checkpoint.family.overflows_float16 else "float16"
+        notices.append(f"The model runs in bfloat16, which rounds its F16 weights; --dtype {exact} keeps them exact")
     settings = json.dumps(checkpoint.quantization.values)
     return Manifest(
         spec=checkpoint.spec,

@@ -15,7 +15,7 @@ from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf import model as hf_model
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
-from quantmesh_protos.errors import CpuOnlyError, InvalidArgumentError, invalid
+from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.options import WeightOptions
 
 _LOAD_TIME = ", ".join(quantize.METHODS)
@@ -51,11 +51,16 @@ def read_model(source: Source, load: LoadOptions, report: Report, statistics: st
         )
     if options.dtype != "auto":
         checkpoint = quantize.cast(checkpoint, options.dtype)
-    elif checkpoint.dtype == "float16" and checkpoint.family.overflows_float16:
+    elif checkpoint.dtype == "float16" and (checkpoint.family.overflows_float16 or _is_for_triton(load)):
         checkpoint = replace(checkpoint, dtype="bfloat16")  # the stored tensors keep their own types
     origin = "--quantization" if options.quantization and wanted else "the checkpoint"
     method = Settings(origin, {"quant_method": wanted or stored})
     return replace(checkpoint, quantization=method.over(checkpoint.quantization))
+
+
+def _is_for_triton(load: LoadOptions) -> bool:
+    """The GPU's kernels round each product's input to the dtype, and any model's may be beyond float16's range."""
+    return load.target.device == "cuda" and load.target.engine == "native"
 
 
 def _check_pooling(checkpoint: Checkpoint, load: LoadOptions) -> None:
@@ -66,8 +71,6 @@ def _check_pooling(checkpoint: Checkpoint, load: LoadOptions) -> None:
         raise invalid("engine", "embedding models and cross-encoders need the native engine")
     if load.target.ranks > 1 and checkpoint.spec.HasField("encoder"):
         raise invalid("tensor_parallel_size", "an encoder has one rank; use --replicas")
-    if load.target.device == "cuda":
-        raise CpuOnlyError("embedding models and cross-encoders do not run on a GPU")
 
 
 def _load_time_method(source: Source, options: WeightOptions, stored: str | None, files: list[Settings]) -> str | None:

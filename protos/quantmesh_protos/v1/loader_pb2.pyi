@@ -115,20 +115,26 @@ class Progress(_message.Message):
     STAGE_FIELD_NUMBER: _builtins.int
     DONE_BYTES_FIELD_NUMBER: _builtins.int
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    PLANNED_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     """"download" or "convert", in bytes; or "calibrate" or "plan", in parts of the work."""
     done_bytes: _builtins.int
     total_bytes: _builtins.int
+    @_builtins.property
+    def planned(self) -> _model_pb2.Manifest:
+        """For a GPU, one event has only this: what is about to be converted, without its text. Kernels can be compiled for it."""
+
     def __init__(
         self,
         *,
         stage: _builtins.str = ...,
         done_bytes: _builtins.int = ...,
         total_bytes: _builtins.int = ...,
+        planned: _model_pb2.Manifest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["planned", b"planned"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done_bytes", b"done_bytes", "stage", b"stage", "total_bytes", b"total_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done_bytes", b"done_bytes", "planned", b"planned", "stage", b"stage", "total_bytes", b"total_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

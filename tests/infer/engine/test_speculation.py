@@ -5,12 +5,10 @@ import json
 import re
 import shutil
 
-import numpy as np
 import pytest
 from tokenizers import Tokenizer, models
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer.engine import devices
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.scheduler import Request
 from quantmesh_infer.engine.speculation.ngram import NgramDrafter
@@ -22,7 +20,7 @@ from quantmesh_protos.v1.worker_pb2 import Group, Submit
 from tests.support import converter, loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS
-from tests.support.prediction_head import add_head
+from tests.support.prediction_head import add_head, centred, centred_head_logits
 from tests.support.server import launch
 from tests.support.traffic import disturbed, text
 
@@ -123,9 +121,8 @@ def test_a_prediction_heads_logits_equal_transformers(tmp_path, name, as_gguf):
             pass
         assert results[0].output.cached_tokens == cached
         [request] = engine.scheduler.running
-        rows = engine._speculator._head.predict(request)
-        actual = np.stack([next(rows), rows.send(7)])
-        assert relative_error(actual, guess(request.tokens, 7)) < MATCH
+        actual = centred_head_logits(engine, request, 7)
+        assert relative_error(actual, centred(guess(request.tokens, 7))) < MATCH
         engine.abort(0)
 
 
@@ -215,10 +212,7 @@ def test_a_missing_head_and_another_vocabulary_are_refused(llama, tmp_path):
         check_within(ModelOptions(model=other, speculative_config={"model": str(llama)}), str(tmp_path))
 
 
-def test_a_gpu_and_vllm_refuse_what_is_asked_for():
+def test_vllm_refuses_what_is_asked_for():
     asked = {"model": "m", "speculative_config": "method=ngram"}
-    with pytest.raises(QuantmeshError, match="could change the text"):
-        devices.settle(ModelOptions(**asked, device="cuda"), gpus=1)
-    assert devices.settle(ModelOptions(**asked), gpus=1)[0].device == "cpu"
     with pytest.raises(QuantmeshError, match="--engine-kwargs"):
         ModelOptions(**asked, engine="vllm")

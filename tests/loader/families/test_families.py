@@ -277,6 +277,8 @@ def test_gemma_defaults_to_bfloat16_and_its_f16_weights_are_not_rounded_in_silen
     with loading.entry(file) as entry:
         assert (entry.manifest.dtype, entry.manifest.notices) == (dtype, [])
     assert loading.stored(file, "layers.0.up").codes.dtype == np.float16
-    assert ("rounds its F16 weights" in loading.notices(file, device="cuda")) == (dtype == "bfloat16")
+    with loading.entry(file, device="cuda") as entry:  # There, any model's activations could overflow float16.
+        assert entry.manifest.dtype == "bfloat16"
+        assert "rounds its F16 weights" in "".join(entry.manifest.notices)
     with loading.entry(file, dtype="float16") as entry:
         assert entry.manifest.dtype == "float16"

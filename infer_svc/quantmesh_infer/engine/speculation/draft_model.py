@@ -1,13 +1,14 @@
 """A small model with the same vocabulary, which runs on rank 0 with a cache of its own."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from quantmesh_infer.engine.cache_layout import pages_needed
 from quantmesh_infer.engine.cache_manager import CacheManager, SequenceCache
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.scheduler import Request
 from quantmesh_kernels.batch import Segment, make_batch
-from quantmesh_kernels.ops import PAGE, Floats
+from quantmesh_kernels.draws import Draw, Drawn
+from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.speculation import MOST_DRAFT_TOKENS
 
 _MOST_LAG = 2 * PAGE  # tokens that join the first step of a draft
@@ -41,26 +42,30 @@ class DraftModel:
             self._advance(request, min(own.length + self._runner.step_tokens, cache.longest_step(own, length - 1)))
         return length - own.length <= _MOST_LAG and cache.pages_to_reserve(own, length) <= cache.pool.free
 
-    def predict(self, request: Request) -> Generator[Floats, int, None]:
-        own, length = self._sequences[request], len(request.tokens)
-        token = yield self._advance(request, length, wants_logits=True)[0]
-        for ahead in range(self._cache.reserve_draft(own, length, MOST_DRAFT_TOKENS)):  # these are never committed
-            state = (own.state.slot if ahead else own.state.source, own.state.slot) if own.state else None
-            token = yield self._run([token], Segment(length + ahead, 1, own.tables, state), wants_logits=True)[0]
+    def predict(self, request: Request, draws: Callable[[int], Draw]) -> Iterator[Drawn]:
+        sequence = self._sequences[request]
+        length = len(request.tokens)
+        [guess] = self._advance(request, length, [draws(0)])
+        yield guess
+        for ahead in range(self._cache.reserve_draft(sequence, length, MOST_DRAFT_TOKENS)):  # None is committed.
+            state = sequence.state
+            slots = (state.slot if ahead else state.source, state.slot) if state else None
+            [guess] = self._run([guess.token], Segment(length + ahead, 1, sequence.tables, slots), [draws(ahead + 1)])
+            yield guess
 
     def forget(self, request: Request) -> None:
         if request in self._sequences:
             self._cache.free(self._sequences.pop(request))
 
-    def _advance(self, request: Request, stop: int, wants_logits: bool = False) -> Floats:
-        own = self._sequences[request]
-        self._cache.reserve(own, stop)
-        logits = self._run(request.tokens[own.length : stop], own.segment(stop), wants_logits)
-        self._cache.commit(own, stop, request.block_hashes)
-        return logits
+    def _advance(self, request: Request, stop: int, draws: Sequence[Draw] = ()) -> list[Drawn]:
+        sequence = self._sequences[request]
+        self._cache.reserve(sequence, stop)
+        guesses = self._run(request.tokens[sequence.length : stop], sequence.segment(stop), draws)
+        self._cache.commit(sequence, stop, request.block_hashes)
+        return guesses
 
-    def _run(self, tokens: Sequence[int], segment: Segment, wants_logits: bool) -> Floats:
-        """The two models may pad their vocabularies to different sizes."""
+    def _run(self, tokens: Sequence[int], segment: Segment, draws: Sequence[Draw]) -> list[Drawn]:
+        """With a draw, it guesses the next token. The two models may pad their vocabularies to different sizes."""
         known = [min(token, self._runner.vocab_size - 1) for token in tokens]
-        batch = make_batch(known, [segment], [len(known) - 1] if wants_logits else [])
-        return self._runner.run(batch)["logits"][:, : self._vocab_size]
+        guesses, _ = self._runner.draw(make_batch(known, [segment], [len(known) - 1] if draws else []), draws)
+        return [guess._replace(token=min(guess.token, self._vocab_size - 1)) for guess in guesses]

@@ -4,13 +4,15 @@ Its keys and values lie in the model's own pages, so prefix reuse and preemption
 made from the model's hidden state there and the token that follows.
 """
 
-from collections.abc import Generator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
 from quantmesh_kernels.batch import Segment, make_batch
+from quantmesh_kernels.draws import Draw, Drawn
 from quantmesh_kernels.ops import Floats
 
 
@@ -34,18 +36,21 @@ class PredictionHead:
                 self._last[request] = start + count - 1, hidden[row + count - 1].copy()
             row += stop - start + len(draft)
         if tokens:
-            self._runner.predict(make_batch(tokens, segments, []) | {"hidden": np.concatenate(states).ravel()})
+            batch = make_batch(tokens, segments, []) | {"hidden": np.concatenate(states).ravel()}
+            self._runner.draw(batch, [], with_head=True)
 
     def prepare(self, request: Request) -> bool:
         return request in self._last and self._last[request][0] == len(request.tokens) - 2
 
-    def predict(self, request: Request) -> Generator[Floats, int, None]:
-        (position, hidden), token = self._last[request], request.tokens[-1]
-        while True:
-            batch = make_batch([token], [Segment(position, 1, self._running[request].tables)], [0])
-            outputs = self._runner.predict(batch | {"hidden": hidden})
-            position, hidden = position + 1, outputs["hidden"][0]
-            token = yield outputs["logits"][0]
+    def predict(self, request: Request, draws: Callable[[int], Draw]) -> Iterator[Drawn]:
+        position, hidden = self._last[request]
+        token = request.tokens[-1]
+        for ahead in itertools.count():
+            batch = make_batch([token], [Segment(position + ahead, 1, self._running[request].tables)], [0])
+            [guess], outputs = self._runner.draw(batch | {"hidden": hidden}, [draws(ahead)], with_head=True)
+            yield guess
+            hidden = outputs["hidden"][0]
+            token = guess.token
 
     def forget(self, request: Request) -> None:
         self._last.pop(request, None)

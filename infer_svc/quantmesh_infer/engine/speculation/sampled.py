@@ -1,15 +1,14 @@
 """Guesses by sampling from a cheaper model, one token after another."""
 
-import contextlib
+import itertools
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from quantmesh_infer.engine.logits_processor import LogitsProcessor
-from quantmesh_infer.engine.sampler import NonFiniteLogitsError
 from quantmesh_infer.engine.scheduler import Request
 from quantmesh_infer.engine.speculation.drafter import HitRate
-from quantmesh_kernels.ops import Floats
+from quantmesh_kernels.draws import Draw, Drawn
 
 _FIRST_RATE = 0.7
 _NEW_TIME_WEIGHT = 0.1
@@ -19,8 +18,8 @@ class Predictor(Protocol):
     def prepare(self, request: Request) -> bool:
         """Does a bounded part of any work that must come before a request's draft, and says whether that is done."""
 
-    def predict(self, request: Request) -> Generator[Floats, int, None]:
-        """Yields the logits of the request's next token, and then those after each token that it is sent."""
+    def predict(self, request: Request, draws: Callable[[int], Draw]) -> Iterator[Drawn]:
+        """Yields a guess at the request's next token, and then at each that follows. `draws` says how, by index."""
 
     def forget(self, request: Request) -> None: ...
 
@@ -44,11 +43,9 @@ class SampledDrafter:
     def draft(self, request: Request, processor: LogitsProcessor, count: int) -> list[int]:
         if not self._predictor.prepare(request):
             return []
-        began, rows = time.perf_counter(), self._predictor.predict(request)
-        tokens: list[int] = []
-        with contextlib.suppress(StopIteration, NonFiniteLogitsError):  # a draft may end anywhere
-            while len(tokens) < count:
-                tokens.append(processor.guess(rows.send(tokens[-1]) if tokens else next(rows), len(tokens)))
+        began = time.perf_counter()
+        guesses = itertools.islice(self._predictor.predict(request, processor.guess_draw), count)
+        tokens = [guess.token for guess in itertools.takewhile(lambda guess: guess.is_finite, guesses)]
         seconds = (time.perf_counter() - began) / max(1, len(tokens))
         # One slow draft must not end all drafting, after which nothing would correct the estimate.
         self.token_seconds += _NEW_TIME_WEIGHT * (min(seconds, 2 * self.token_seconds or seconds) - self.token_seconds)

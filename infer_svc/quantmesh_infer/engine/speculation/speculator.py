@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import time
 from collections.abc import Mapping, Sequence
 
 from quantmesh_infer.engine.logits_processor import LogitsProcessor
@@ -11,7 +12,7 @@ from quantmesh_infer.engine.speculation.draft_model import DraftModel
 from quantmesh_infer.engine.speculation.drafter import Drafter
 from quantmesh_infer.engine.speculation.forced import ForcedDrafter
 from quantmesh_infer.engine.speculation.ngram import NgramDrafter
-from quantmesh_infer.engine.speculation.planning import Offer, StepCost, choose_lengths
+from quantmesh_infer.engine.speculation.planning import CPU_EXPONENTS, GPU_EXPONENTS, Offer, StepCost, choose_lengths
 from quantmesh_infer.engine.speculation.prediction_head import PredictionHead
 from quantmesh_infer.engine.speculation.sampled import SampledDrafter
 from quantmesh_kernels.ops import Floats
@@ -19,6 +20,7 @@ from quantmesh_protos.speculation import MOST_DRAFT_TOKENS, SpeculativeConfig
 
 _MOST_REQUESTS = 32  # beyond them, a step's time is all arithmetic, and no draft pays
 _MOST_LAG = 4  # known tokens that a recurrent state has yet to take in, beside a draft
+_NEW_STALL_WEIGHT = 0.05
 
 
 class Speculator:
@@ -29,7 +31,9 @@ class Speculator:
         self._scheduler, self._step_tokens = scheduler, runner.step_tokens
         self._most = config.num_speculative_tokens or MOST_DRAFT_TOKENS
         self._is_fixed = config.method != "auto" and bool(config.num_speculative_tokens)
-        self._cost = StepCost()
+        self._cost = StepCost(GPU_EXPONENTS if runner.overlaps else CPU_EXPONENTS)
+        self._stall = 0.0  # The host's seconds in a step, for which a GPU waits unless the step is launched ahead.
+        self._drafting_seconds = 0.0  # In this step.
         self._head = PredictionHead(runner, scheduler) if config.method == "mtp" else None
         self._drafters: list[Drafter] = [ForcedDrafter()]
         if config.method in ("auto", "ngram"):
@@ -39,12 +43,43 @@ class Speculator:
         self._drafted_by: dict[Request, Drafter] = {}  # in this step
 
     def extend(self, chunks: list[Chunk], processors: Mapping[Request, LogitsProcessor]) -> list[Chunk]:
-        """Gives the chunks with their drafts. A step that computes a prompt has enough to do, and gets none."""
+        """Gives the chunks with their drafts."""
         self._drafted_by = {}
-        if not all(map(_is_decoding, chunks)):
-            return chunks
+        plans = self._plan(chunks, processors, self._stall)
+        began = time.perf_counter()
+        extended = list(chunks)
+        for index, drafter, length in plans:
+            chunk = chunks[index]
+            request = chunk.request
+            if count := self._scheduler.cache.reserve_draft(self._scheduler.running[request], chunk.stop, length):
+                self._drafted_by[request] = drafter
+                extended[index] = chunk.with_draft(drafter.draft(request, processors[request], count))
+        self._drafting_seconds = time.perf_counter() - began
+        return extended
+
+    def wants_to_draft(self, chunks: list[Chunk], processors: Mapping[Request, LogitsProcessor]) -> bool:
+        """Tells whether the step after this running one should wait for its tokens, so that it can have drafts.
+
+        It judges by the drafts that this one could have had. They must pay for the wait before them and after them.
+        """
+        return bool(self._head or self._plan(chunks, processors, 2 * self._stall))
+
+    def note_host_time(self, seconds: float) -> None:
+        """Learns how long the host has worked on a step of a GPU. One slow step, such as a capture, counts little."""
+        seconds = max(0.0, seconds - self._drafting_seconds)
+        self._drafting_seconds = 0.0
+        if seconds < self._stall / 2 or not self._stall:
+            self._stall = seconds
+        self._stall += _NEW_STALL_WEIGHT * (min(seconds, 2 * self._stall) - self._stall)
+
+    def _plan(
+        self, chunks: list[Chunk], processors: Mapping[Request, LogitsProcessor], stall: float
+    ) -> list[tuple[int, Drafter, int]]:
+        """Gives the index, drafter and length of each draft that pays. A step that computes a prompt gets none."""
+        if not chunks or not all(map(_is_decoding, chunks)):
+            return []
         if len(chunks) > _MOST_REQUESTS and not self._is_fixed:
-            return chunks
+            return []
         tokens = sum(chunk.stop - chunk.start for chunk in chunks)
         plain = self._cost.seconds(tokens)
         # Half of the chance at which the first added token pays: the cost may grow more slowly further on.
@@ -55,17 +90,8 @@ class Speculator:
         if self._is_fixed:
             lengths = [len(offer.chances) for offer in offers]
         else:
-            lengths = choose_lengths(offers, tokens, self._cost, reruns=bool(self._scheduler.cache.states))
-
-        extended = []
-        for chunk, (drafter, _), length in zip(chunks, found, lengths, strict=True):
-            request, own = chunk.request, self._scheduler.running[chunk.request]
-            if length and (count := self._scheduler.cache.reserve_draft(own, chunk.stop, length)):
-                self._drafted_by[request] = drafter
-                extended.append(chunk.with_draft(drafter.draft(request, processors[request], count)))
-            else:
-                extended.append(chunk)
-        return extended
+            lengths = choose_lengths(offers, tokens, self._cost, bool(self._scheduler.cache.states), stall)
+        return [(index, found[index][0], length) for index, length in enumerate(lengths) if length]
 
     def observe(self, chunks: Sequence[Chunk], outputs: Mapping[str, Floats], seconds: float) -> None:
         """Learns from a step that has been sampled from, and not yet committed."""
