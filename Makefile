@@ -125,9 +125,9 @@ bench-mesh: $(VENV)/built $(VENV)/dev
 bench-soak: $(VENV)/built $(VENV)/dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-# It runs from the source, on any Python that has torch, Triton, NumPy, ml_dtypes and protobuf.
+# It installs nothing, so that it runs with no network. PYTHON must have quantmesh, with its gpu extra.
 bench-gpu:
-	PYTHONPATH=kernels:infer_svc:protos$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(PYTHON) -m benchmarks.gpu $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 # Debian's Python for Arm, unpacked beside NumPy's wheels. Nothing is installed into the system.
 .cache/arm/installed: APT = apt-get -qq -oAPT::Architecture=arm64 -oAPT::Architectures=arm64 -oDir::State::status=/dev/null \

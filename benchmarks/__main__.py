@@ -4,14 +4,13 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from benchmarks import behaviour, gpu_host, kernels, page, serving, speculation, steps, team
+from benchmarks import behaviour, kernels, page, serving, speculation, steps, team
 
 PARTS = {
     "files": serving.files,
     "steps": steps.curve,
     "speculation": speculation.compare,
     "cores": steps.many_cores,
-    "gpu-host": gpu_host.measure,
     "others": serving.others,
     "families": serving.by_family,
     "types": serving.types,

@@ -17,7 +17,7 @@ from tests.support.server import QUIET_VLLM
 
 _START_SECONDS = 600
 _SPARE_SECONDS = 5  # a spare worker starts after its replica, and must not run beside a measurement
-_QUANTMESH = (sys.executable, "-m", "quantmesh")
+QUANTMESH = (sys.executable, "-m", "quantmesh")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Server:
     grpc_port: int = 0
     models: tuple[str, ...] = ("m",)  # a prompt's first token picks one
 
-    def complete(self, prompt: Sequence[int], tokens: int, known: int = 0) -> list[float]:
+    def complete(self, prompt: Sequence[int], tokens: int, known: int = 0, stream: bool = True) -> list[float]:
         """When each event of a greedy stream came, in seconds. It fails if the cache had more than `known` tokens."""
         body = {
             "model": self.models[prompt[0] % len(self.models)],
@@ -36,10 +36,10 @@ class Server:
             "max_tokens": tokens,
             "temperature": 0,
             "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
             "cache_prompt": bool(known),
         }
+        if stream:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
         times, lines = [], []
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
             start = time.perf_counter()
@@ -79,7 +79,7 @@ class Server:
 
     def replace_model(self, model: Path, threads: int) -> None:
         command = [
-            *_QUANTMESH,
+            *QUANTMESH,
             "deploy",
             str(model),
             *_model_options(threads),
@@ -114,7 +114,7 @@ def quantmesh(model: Path, threads: int, *more: str) -> Iterator[Server]:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
         grpc_port = _free_port()
         options = ["--grpc-port", str(grpc_port), "--store", store, "--store-max-bytes", str(3 << 30), *more]
-        with _running("quantmesh", [*_QUANTMESH, "serve", str(model), *_model_options(threads), *options]) as server:
+        with running("quantmesh", [*QUANTMESH, "serve", str(model), *_model_options(threads), *options]) as server:
             time.sleep(_SPARE_SECONDS)
             yield replace(server, grpc_port=grpc_port)
 
@@ -124,13 +124,13 @@ def llama_server(
 ) -> contextlib.AbstractContextManager[Server]:
     options = f"--offline -t {threads} -tb {threads} -np {slots} -c {slots * context} -ctk f16 -ctv f16 --cache-ram 0"
     command = [*peer.tool("llama-server"), "-m", str(model), *options.split(), "--repack" if repack else "--no-repack"]
-    return _running("llama.cpp" if repack else "llama.cpp --no-repack", [*command, *more])
+    return running("llama.cpp" if repack else "llama.cpp --no-repack", [*command, *more])
 
 
 def llama_router(folder: Path, threads: int) -> contextlib.AbstractContextManager[Server]:
     """Loads a model of the folder when it is asked for, with the settings that start soonest."""
     options = f"--offline -t {threads} -tb {threads} -c 640 --no-repack --no-warmup --cache-ram 0"
-    return _running("llama.cpp's router", [*peer.tool("llama-server"), "--models-dir", str(folder), *options.split()])
+    return running("llama.cpp's router", [*peer.tool("llama-server"), "--models-dir", str(folder), *options.split()])
 
 
 def vllm(model: Path, threads: int) -> contextlib.AbstractContextManager[Server]:
@@ -139,7 +139,7 @@ def vllm(model: Path, threads: int) -> contextlib.AbstractContextManager[Server]
     variables = QUIET_VLLM | {"VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}", "VLLM_PLUGINS": ""}
     options = f"--served-model-name m --enforce-eager --max-model-len 640 --kv-cache-memory-bytes {2 << 30}"
     command = [str(peer.CACHE / "vllm/bin/vllm"), "serve", str(model), *options.split()]
-    return _running("vLLM", ["env", *(f"{name}={value}" for name, value in variables.items()), *command])
+    return running("vLLM", ["env", *(f"{name}={value}" for name, value in variables.items()), *command])
 
 
 def _free_port() -> int:
@@ -148,7 +148,7 @@ def _free_port() -> int:
 
 
 @contextlib.contextmanager
-def _running(name: str, command: list[str]) -> Iterator[Server]:
+def running(name: str, command: list[str]) -> Iterator[Server]:
     port = _free_port()
     command += ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
