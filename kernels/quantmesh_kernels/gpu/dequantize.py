@@ -153,8 +153,9 @@ def _minifloat(code: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) 
 @triton.jit
 def _plane_halves(words: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
     """Gives `[j, tile, r, c, 1, h]`, with each row's 16 bits at the bottom of a word."""
-    words = words.reshape(TILES, 8, words.shape[0] // (8 * TILES), words.shape[1], 1).permute(3, 0, 1, 2, 4)
-    return tl.join(words, words >> 16)
+    # The join comes first: only then does Triton 3.9 give each lane four neighbouring weights, as a tile does.
+    halves = tl.join(words, words >> 16)
+    return halves.reshape(TILES, 8, words.shape[0] // (8 * TILES), words.shape[1], 1, 2).permute(3, 0, 1, 2, 4, 5)
 
 
 @triton.constexpr_function
