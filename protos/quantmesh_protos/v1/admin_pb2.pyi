@@ -26,16 +26,28 @@ class DeployRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     OPTIONS_FIELD_NUMBER: _builtins.int
+    DROP_ADAPTERS_FIELD_NUMBER: _builtins.int
+    TAKE_NAMES_FIELD_NUMBER: _builtins.int
     options: _builtins.str
     """A JSON object of model options, as in a mesh file: {"model": "/models/a.gguf", "replicas": 2}."""
+    take_names: _builtins.bool
+    """If another model's adapter has this model's name, or that of one of its adapters, that adapter goes once this model
+    answers. Otherwise such a name is refused.
+    """
+    @_builtins.property
+    def drop_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Adapters of the model that this one replaces, which are to go with it."""
+
     def __init__(
         self,
         *,
         options: _builtins.str = ...,
+        drop_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        take_names: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop_adapters", b"drop_adapters", "options", b"options", "take_names", b"take_names"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -84,7 +96,9 @@ class ScaleRequest(_message.Message):
     IDLE_TIMEOUT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     replicas: _builtins.int
-    """Required, unless there is a bound. Without one the number is fixed, and zero keeps the name and frees its workers."""
+    """Without a bound beside it, the number is fixed, and zero keeps the name and frees its workers.
+    Unset: every field that is not given stays as it is.
+    """
     placement_timeout: _builtins.float
     """In seconds. Unset: as the model was deployed."""
     min_replicas: _builtins.int
@@ -185,22 +199,26 @@ class LoadAdapterRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
+    TAKE_NAME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served name of the model that it adapts."""
     name: _builtins.str
     """What requests call it, in their `model`."""
     path: _builtins.str
     """A PEFT folder, a GGUF file or a Hub id."""
+    take_name: _builtins.bool
+    """If another model's adapter has the name, that adapter goes once this one answers. Otherwise the name is refused."""
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         name: _builtins.str = ...,
         path: _builtins.str = ...,
+        take_name: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "name", b"name", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "name", b"name", "path", b"path", "take_name", b"take_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -259,6 +277,146 @@ class UnloadAdapterResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UnloadAdapterResponse: _TypeAlias = UnloadAdapterResponse  # noqa: Y015
+
+@_typing.final
+class CompareRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MeshOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    MESH_OPTIONS_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    dry_run: _builtins.bool
+    """Changes nothing. Otherwise the mesh remembers the mesh options, if it has them all, to notice when one is taken out."""
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is as `DeployRequest.options`."""
+
+    @_builtins.property
+    def mesh_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The mesh options that the file sets. Each value is a digest, as `quantmesh apply` makes it."""
+
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[_builtins.str] | None = ...,
+        mesh_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "mesh_options", b"mesh_options", "models", b"models"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompareRequest: _TypeAlias = CompareRequest  # noqa: Y015
+
+@_typing.final
+class ModelComparison(_message.Message):
+    """How the files that a model's options name differ from those that are served."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AdapterProblemsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    CHANGED_FILES_FIELD_NUMBER: _builtins.int
+    CHANGED_ADAPTERS_FIELD_NUMBER: _builtins.int
+    ADAPTER_PROBLEMS_FIELD_NUMBER: _builtins.int
+    problem: _builtins.str
+    """Why it cannot be deployed, such as a missing file."""
+    @_builtins.property
+    def changed_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The options whose files are no longer those that were deployed, such as "model" or "chat_template"."""
+
+    @_builtins.property
+    def changed_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The adapters whose files are no longer those that were loaded."""
+
+    @_builtins.property
+    def adapter_problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By name: why an adapter cannot be loaded."""
+
+    def __init__(
+        self,
+        *,
+        problem: _builtins.str = ...,
+        changed_files: _abc.Iterable[_builtins.str] | None = ...,
+        changed_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        adapter_problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "changed_adapters", b"changed_adapters", "changed_files", b"changed_files", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelComparison: _TypeAlias = ModelComparison  # noqa: Y015
+
+@_typing.final
+class CompareResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: _builtins.int
+    NEEDS_RESTART_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelComparison]:
+        """In the order of the request."""
+
+    @_builtins.property
+    def needs_restart(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The mesh options that differ from those that the mesh was started with."""
+
+    def __init__(
+        self,
+        *,
+        models: _abc.Iterable[Global___ModelComparison] | None = ...,
+        needs_restart: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "needs_restart", b"needs_restart"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompareResponse: _TypeAlias = CompareResponse  # noqa: Y015
 
 @_typing.final
 class StatusRequest(_message.Message):
@@ -371,6 +529,7 @@ class ModelStatus(_message.Message):
     ASLEEP_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model: _builtins.str
     """Its path or Hub id."""
@@ -378,6 +537,8 @@ class ModelStatus(_message.Message):
     """It has no replica, and a request would wake it."""
     options: _builtins.str
     """As in `DeployRequest`, with any later changes. Empty until its first deployment has ended."""
+    problem: _builtins.str
+    """It has no replica, and this is why its last one could not start."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     @_builtins.property
@@ -393,14 +554,48 @@ class ModelStatus(_message.Message):
         asleep: _builtins.bool = ...,
         options: _builtins.str = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "asleep", b"asleep", "model", b"model", "name", b"name", "options", b"options", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "asleep", b"asleep", "model", b"model", "name", b"name", "options", b"options", "problem", b"problem", "replicas", b"replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
+
+@_typing.final
+class LoadFailure(_message.Message):
+    """A deploy that failed, or an adapter that could not be loaded again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The served name."""
+    model: _builtins.str
+    """Its path or Hub id."""
+    cause: _builtins.str
+    base: _builtins.str
+    """For an adapter: the served name of the model that it adapts."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        model: _builtins.str = ...,
+        cause: _builtins.str = ...,
+        base: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "cause", b"cause", "model", b"model", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadFailure: _TypeAlias = LoadFailure  # noqa: Y015
 
 @_typing.final
 class StatusResponse(_message.Message):
@@ -410,6 +605,7 @@ class StatusResponse(_message.Message):
     CONTROLLER_FIELD_NUMBER: _builtins.int
     CONTROLLER_ADDRESS_FIELD_NUMBER: _builtins.int
     LOADERS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
     controller_address: _builtins.str
     """HOST:PORT, where further gateways follow the routes."""
     @_builtins.property
@@ -418,6 +614,10 @@ class StatusResponse(_message.Message):
     def controller(self) -> Global___Process: ...
     @_builtins.property
     def loaders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Process]: ...
+    @_builtins.property
+    def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadFailure]:
+        """Each stays until its name is loaded, undeployed or unloaded. A name is in `models` too if an older deployment goes on."""
+
     def __init__(
         self,
         *,
@@ -425,10 +625,11 @@ class StatusResponse(_message.Message):
         controller: Global___Process | None = ...,
         controller_address: _builtins.str = ...,
         loaders: _abc.Iterable[Global___Process] | None = ...,
+        failures: _abc.Iterable[Global___LoadFailure] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "controller_address", b"controller_address", "loaders", b"loaders", "models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "controller_address", b"controller_address", "failures", b"failures", "loaders", b"loaders", "models", b"models"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

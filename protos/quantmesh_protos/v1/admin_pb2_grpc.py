@@ -71,7 +71,7 @@ class AdminServicer:
 
     def Deploy(self, request, context):
         """Ends once the model answers. Over an existing name, the old model serves until then, and goes on if this fails.
-        Cancelling the call cancels the deployment.
+        The old model's adapters stay. Cancelling the call cancels the deployment.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

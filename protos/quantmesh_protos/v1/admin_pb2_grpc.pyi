@@ -36,7 +36,7 @@ class AdminStub:
     def __new__(cls, channel: _aio.Channel) -> AdminAsyncStub: ...
     Deploy: _grpc.UnaryStreamMultiCallable[_admin_pb2.DeployRequest, _admin_pb2.DeployEvent]
     """Ends once the model answers. Over an existing name, the old model serves until then, and goes on if this fails.
-    Cancelling the call cancels the deployment.
+    The old model's adapters stay. Cancelling the call cancels the deployment.
     """
     Scale: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]
     """Ends once the new replicas are ready, or the surplus ones have finished their requests."""
@@ -53,7 +53,7 @@ class AdminAsyncStub(AdminStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Deploy: _aio.UnaryStreamMultiCallable[_admin_pb2.DeployRequest, _admin_pb2.DeployEvent]  # type: ignore[assignment]
     """Ends once the model answers. Over an existing name, the old model serves until then, and goes on if this fails.
-    Cancelling the call cancels the deployment.
+    The old model's adapters stay. Cancelling the call cancels the deployment.
     """
     Scale: _aio.UnaryUnaryMultiCallable[_admin_pb2.ScaleRequest, _admin_pb2.ScaleResponse]  # type: ignore[assignment]
     """Ends once the new replicas are ready, or the surplus ones have finished their requests."""
@@ -73,7 +73,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_admin_pb2.DeployEvent], _abc.AsyncIterator[_admin_pb2.DeployEvent]]:
         """Ends once the model answers. Over an existing name, the old model serves until then, and goes on if this fails.
-        Cancelling the call cancels the deployment.
+        The old model's adapters stay. Cancelling the call cancels the deployment.
         """
 
     @_abc_1.abstractmethod

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from quantmesh_protos.v1 import admin_pb2 as _admin_pb2
 from quantmesh_protos.v1 import model_pb2 as _model_pb2
 import builtins as _builtins
 import sys
@@ -39,6 +40,46 @@ class Route(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
+    class AdapterTextsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class AdapterProblemsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class AdaptersEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -67,6 +108,8 @@ class Route(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     MAY_SLEEP_FIELD_NUMBER: _builtins.int
     STARTING_FIELD_NUMBER: _builtins.int
+    ADAPTER_TEXTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_PROBLEMS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The model's served name."""
@@ -87,6 +130,14 @@ class Route(_message.Message):
         """HOST:PORT of each ready replica's `Worker` service. Empty while none can answer."""
 
     @_builtins.property
+    def adapter_texts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By served name: the `text_id` of each adapter that has a chat template of its own."""
+
+    @_builtins.property
+    def adapter_problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By served name: why an adapter could not be loaded again. Demand for its id has that tried once more."""
+
+    @_builtins.property
     def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Their ids, by served name."""
 
@@ -102,11 +153,13 @@ class Route(_message.Message):
         problem: _builtins.str = ...,
         may_sleep: _builtins.bool = ...,
         starting: _builtins.bool = ...,
+        adapter_texts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        adapter_problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "max_model_len", b"max_model_len", "may_sleep", b"may_sleep", "name", b"name", "problem", b"problem", "replicas", b"replicas", "starting", b"starting", "text_id", b"text_id", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "adapter_texts", b"adapter_texts", "adapters", b"adapters", "max_model_len", b"max_model_len", "may_sleep", b"may_sleep", "name", b"name", "problem", b"problem", "replicas", b"replicas", "starting", b"starting", "text_id", b"text_id", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,23 +249,49 @@ Global___LogLine: _TypeAlias = LogLine  # noqa: Y015
 class Routes(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FailuresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ROUTES_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def routes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Route]: ...
     @_builtins.property
     def log(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogLine]:
         """The controller's latest warnings, the oldest first."""
 
+    @_builtins.property
+    def failures(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By served name: why a model's deploy failed."""
+
     def __init__(
         self,
         *,
         routes: _abc.Iterable[Global___Route] | None = ...,
         log: _abc.Iterable[Global___LogLine] | None = ...,
+        failures: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["log", b"log", "routes", b"routes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "log", b"log", "routes", b"routes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -341,6 +420,8 @@ class Stats(_message.Message):
     STORE_BYTES_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     WAKES_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def restarts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By model."""
@@ -357,6 +438,12 @@ class Stats(_message.Message):
     def wakes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By model."""
 
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[_admin_pb2.ModelStatus]:
+        """These two are as in `StatusResponse`."""
+
+    @_builtins.property
+    def failures(self) -> _containers.RepeatedCompositeFieldContainer[_admin_pb2.LoadFailure]: ...
     def __init__(
         self,
         *,
@@ -364,10 +451,12 @@ class Stats(_message.Message):
         store_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         weights: _abc.Mapping[_builtins.str, _model_pb2.WeightSummary] | None = ...,
         wakes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        models: _abc.Iterable[_admin_pb2.ModelStatus] | None = ...,
+        failures: _abc.Iterable[_admin_pb2.LoadFailure] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["restarts", b"restarts", "store_bytes", b"store_bytes", "wakes", b"wakes", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "models", b"models", "restarts", b"restarts", "store_bytes", b"store_bytes", "wakes", b"wakes", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from quantmesh_protos.v1 import model_pb2 as _model_pb2
 import builtins as _builtins
 import sys
@@ -23,16 +24,37 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class LoadRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Goal:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _GoalEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[LoadRequest._Goal.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        LOAD: LoadRequest._Goal.ValueType  # 0
+        FIND: LoadRequest._Goal.ValueType  # 1
+        """Only looks for the files. It fails as a load would if one of the model's is missing."""
+        FIND_VERSIONS: LoadRequest._Goal.ValueType  # 2
+        """As FIND, and gives `Loaded.file_versions` and each `LoadedAdapter.file_version`. No weights are downloaded."""
+
+    class Goal(_Goal, metaclass=_GoalEnumTypeWrapper): ...
+    LOAD: LoadRequest.Goal.ValueType  # 0
+    FIND: LoadRequest.Goal.ValueType  # 1
+    """Only looks for the files. It fails as a load would if one of the model's is missing."""
+    FIND_VERSIONS: LoadRequest.Goal.ValueType  # 2
+    """As FIND, and gives `Loaded.file_versions` and each `LoadedAdapter.file_version`. No weights are downloaded."""
+
     OPTIONS_FIELD_NUMBER: _builtins.int
     MODEL_ROOT_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    GOAL_FIELD_NUMBER: _builtins.int
     options: _builtins.str
     """`ModelOptions`, as JSON."""
     model_root: _builtins.str
     """Unless it is empty, no local file outside this folder is read."""
     version: _builtins.str
     """An earlier `Loaded.version`. Unless it is empty, a checkpoint that differs or is gone is a FAILED_PRECONDITION."""
+    goal: Global___LoadRequest.Goal.ValueType
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterSource]: ...
     def __init__(
@@ -42,10 +64,11 @@ class LoadRequest(_message.Message):
         model_root: _builtins.str = ...,
         version: _builtins.str = ...,
         adapters: _abc.Iterable[Global___AdapterSource] | None = ...,
+        goal: Global___LoadRequest.Goal.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "model_root", b"model_root", "options", b"options", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "goal", b"goal", "model_root", b"model_root", "options", b"options", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -59,6 +82,7 @@ class AdapterSource(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     MODEL_ROOT_FIELD_NUMBER: _builtins.int
+    MAY_FAIL_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """A PEFT folder, a GGUF file or a Hub id."""
     version: _builtins.str
@@ -66,6 +90,8 @@ class AdapterSource(_message.Message):
     revision: _builtins.str
     model_root: _builtins.str
     """As the request's, which bounds only the model's files."""
+    may_fail: _builtins.bool
+    """If it cannot be loaded, that is its `LoadedAdapter.problem`, and the rest of the load goes on."""
     def __init__(
         self,
         *,
@@ -73,10 +99,11 @@ class AdapterSource(_message.Message):
         version: _builtins.str = ...,
         revision: _builtins.str = ...,
         model_root: _builtins.str = ...,
+        may_fail: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_root", b"model_root", "path", b"path", "revision", b"revision", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["may_fail", b"may_fail", "model_root", b"model_root", "path", b"path", "revision", b"revision", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -89,20 +116,34 @@ class LoadedAdapter(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    FILE_VERSION_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The folder of its entry, which is held as the model's is."""
     version: _builtins.str
     revision: _builtins.str
+    problem: _builtins.str
+    """Why it could not be loaded. Nothing else is set then."""
+    file_version: _builtins.str
+    """As one of `Loaded.file_versions`."""
+    @_builtins.property
+    def text(self) -> _model_pb2.TextSpec:
+        """Its own chat template, with the special tokens and end tokens that go with it. Unset if the base's serves."""
+
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
         version: _builtins.str = ...,
         revision: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        file_version: _builtins.str = ...,
+        text: _model_pb2.TextSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "revision", b"revision", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_version", b"file_version", "path", b"path", "problem", b"problem", "revision", b"revision", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,6 +185,26 @@ Global___Progress: _TypeAlias = Progress  # noqa: Y015
 class Loaded(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FileVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PATH_FIELD_NUMBER: _builtins.int
     REUSED_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
@@ -155,6 +216,7 @@ class Loaded(_message.Message):
     DRAFT_PATH_FIELD_NUMBER: _builtins.int
     QUANT_KWARGS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    FILE_VERSIONS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The entry's folder."""
     reused: _builtins.bool
@@ -183,6 +245,10 @@ class Loaded(_message.Message):
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadedAdapter]:
         """In the order of the request."""
 
+    @_builtins.property
+    def file_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each option that names files: a digest of their content, or a Hub commit. Empty if the request had a version."""
+
     def __init__(
         self,
         *,
@@ -197,10 +263,11 @@ class Loaded(_message.Message):
         draft_path: _builtins.str = ...,
         quant_kwargs: _builtins.str = ...,
         adapters: _abc.Iterable[Global___LoadedAdapter] | None = ...,
+        file_versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "draft_path", b"draft_path", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "quant_kwargs", b"quant_kwargs", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "draft_path", b"draft_path", "file_versions", b"file_versions", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "quant_kwargs", b"quant_kwargs", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
