@@ -21,7 +21,7 @@ from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 # Raise it with any change to the manifest's meaning, to a packed layout, or to what a reader makes of a checkpoint.
-LAYOUT_VERSION = 11
+LAYOUT_VERSION = 12
 MANIFEST_FILE = "manifest.pb"
 ALIGNMENT = 64
 

@@ -23,6 +23,7 @@ from quantmesh_loader.readers.binding import role_by_role, separate_pairs
 from quantmesh_loader.sources.source import Source, find_adapter
 from quantmesh_loader.sources.version import digesting
 from quantmesh_loader.spec.family import Family, Gguf
+from quantmesh_loader.spec.names import PREDICTION_LAYER
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Units
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_loader.spec.tensors import tensor_specs
@@ -75,11 +76,13 @@ def _build(source: Source, base: Entry, key: str, store: Store, report: Report) 
 def _bind(origin: str, model: ModelSpec, form: Family | Gguf, modules: Mapping[str, LowRank]) -> dict[str, LowRank]:
     """Gives the changes under the names of model.proto. A fused module's rows are shared out among its roles."""
     sharing: dict[str, list[TensorSpec]] = defaultdict(list)
-    for spec in tensor_specs(model):
+    for spec in tensor_specs(_without_shared_caches(model)):
         if not spec.predicts and (module := next(filter(modules.__contains__, spec.modules(form.names)), None)):
             sharing[module].append(spec)
     changes: dict[str, LowRank] = {}
     for module, change in modules.items():
+        if _is_in_prediction_head(module, form):
+            continue
         if not (parts := sharing.get(module)):
             raise InvalidArgumentError(f"{origin}: this model has no {module:.200}; is the adapter for another model?")
         whole = Tensor.of_floats(change.up)
@@ -94,10 +97,31 @@ def _bind(origin: str, model: ModelSpec, form: Family | Gguf, modules: Mapping[s
             raise InvalidArgumentError(
                 f"{origin}: it takes {module} for {found}, and this model's is {wanted}; is it for another model?"
             )
-        order = role_by_role(model, parts, heights, form.interleaving)
+        order = role_by_role(model, parts, heights, form.interleaving_of(module))
         ups = np.split(change.up if order is None else change.up[order], list(itertools.accumulate(heights[:-1])))
         changes |= {part.name: replace(change, up=up) for part, up in zip(parts, ups, strict=True)}
-    return changes
+    computed = {spec.name for spec in tensor_specs(model)}
+    if computed.isdisjoint(changes):
+        raise InvalidArgumentError(f"{origin} changes no matrix that this model computes with")
+    return {name: change for name, change in changes.items() if name in computed}
+
+
+def _without_shared_caches(model: ModelSpec) -> ModelSpec:
+    """Gives every layer key and value projections.
+
+    Published checkpoints have them even in layers that read another's cache, so trainers adapt them, without effect.
+    """
+    whole = ModelSpec()
+    whole.CopyFrom(model)
+    for layer in whole.layers:
+        if layer.attention.HasField("cache_of"):
+            layer.attention.ClearField("cache_of")
+    return whole
+
+
+def _is_in_prediction_head(module: str, form: Family | Gguf) -> bool:
+    """A prediction head only proposes tokens, so a change to it cannot change an answer."""
+    return any(module.startswith(prefix.partition(".")[0] + ".") for prefix in form.names.get(PREDICTION_LAYER, ()))
 
 
 def _follow_folded_orders(changes: dict[str, LowRank], base: Entry) -> None:

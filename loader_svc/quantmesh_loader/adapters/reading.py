@@ -25,9 +25,15 @@ _HONOURED = "peft_type r lora_alpha use_rslora rank_pattern alpha_pattern bias i
 _INERT = """
     auto_mapping base_model_name_or_path revision task_type inference_mode peft_version lora_dropout fan_in_fan_out
     target_modules exclude_modules layers_to_transform layers_pattern megatron_core qalora_group_size eva_config
-    runtime_config ensure_weight_tying
+    runtime_config ensure_weight_tying merge_weights velora_config monteclora_config
+    unsloth_training_method unsloth_load_in_4bit
 """.split()
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base model's weights
+# PEFT reads each of these only if init_lora_weights names its method, and that key is checked.
+_INERT += "loftq_config corda_config astra_config lora_ga_config".split()
+# Any other value of init_lora_weights also changes the base model's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# VeLoRA and MonteCLoRA save state that only training reads.
+_TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _FEATURES = {"use_dora": "DoRA", "alora_invocation_tokens": "activated LoRA", "modules_to_save": "whole modules"}
 _PEFT_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _GGUF_TENSOR = re.compile(r"(.+)\.weight\.lora_([ab])")
@@ -58,7 +64,7 @@ def _read_peft(source: Source) -> dict[str, LowRank]:
     _check_config(config)
     arrays, tensors = list_arrays(source.weights), {}
     for name, array in list(arrays.items()):
-        if VISION.match(name.removeprefix("base_model.model.")):
+        if VISION.match(name.removeprefix("base_model.model.")) or _TRAINING_STATE.search(name):
             continue
         if len(array.shape) != 2 or 0 in array.shape:
             raise _unsupported(source, name)
@@ -79,10 +85,9 @@ def _check_config(config: Settings) -> None:
     if (kind := config.get("peft_type", str)) != "LORA":
         raise config.error(f"peft_type {kind!r:.60} is not supported, only LORA is; {_MERGE}")
     for key, supported in (("bias", ("none",)), ("init_lora_weights", _PLAIN_STARTS)):
-        if key in config and config.values[key] not in supported:
-            raise config.error(
-                f"{key}={config.values[key]!r:.60} changes the base model, and is not supported; {_MERGE}"
-            )
+        value = config.values.get(key)
+        if value is not None and (value.lower() if isinstance(value, str) else value) not in supported:
+            raise config.error(f"{key}={value!r:.60} changes the base model, and is not supported; {_MERGE}")
     for key, value in config.values.items():
         if value and key not in (*_HONOURED, *_INERT):
             feature = f" ({_FEATURES[key]})" if key in _FEATURES else ""

@@ -7,13 +7,18 @@ from quantmesh_loader.families import qwen3_5, qwen3_5_moe, qwen3_moe
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import config as read
 from quantmesh_loader.spec.family import Gguf
-from quantmesh_loader.spec.names import GGUF_LAYER, HF_LAYER, under
+from quantmesh_loader.spec.names import GGUF_LAYER, HF_LAYER, either, under
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 _PROJECTIONS = ("delta_query", "delta_key", "delta_value", "delta_gate")
 _RATES = ("delta_beta", "delta_alpha")
 _FUSED = under(
     HF_LAYER + "linear_attn.", **dict.fromkeys(_PROJECTIONS, "in_proj_qkvz"), **dict.fromkeys(_RATES, "in_proj_ba")
+)
+# Older GGUF files hold in_proj_qkvz as it is, under the name ssm_in. Newer ones hold its rows role by role.
+_NAMES_IN_GGUF = either(
+    qwen3_5_moe.NAMES_IN_GGUF | under(GGUF_LAYER, **dict.fromkeys(_RATES, "ssm_ba")),
+    under(GGUF_LAYER, **dict.fromkeys(_PROJECTIONS, "ssm_in")),
 )
 
 
@@ -36,8 +41,9 @@ FAMILY = replace(
     gguf=Gguf(
         "qwen3next",
         qwen3_5_moe.from_gguf,
-        names=qwen3_5_moe.NAMES_IN_GGUF | under(GGUF_LAYER, **dict.fromkeys(_RATES, "ssm_ba")),
+        names=_NAMES_IN_GGUF,
         interleaving={**qwen3_5.GATE_BY_HEAD, _RATES: _key_heads},
+        interleaving_by_module={"ssm_in": {_PROJECTIONS: _key_heads}},
     ),
     defaults=qwen3_5_moe.DEFAULTS | {"intermediate_size": 5632, "num_experts": 512, "num_experts_per_tok": 10},
     names={**qwen3_5_moe.FAMILY.names, **_FUSED},

@@ -91,10 +91,14 @@ SPARSITY = OtherKeys(
 TRANSFORMS = OtherKeys(("config_groups",))
 TRANSFORM_SCHEME = OtherKeys(("type", "apply", "randomize", "requires_grad", "head_dim", "precision"))
 TRANSFORM_STEP = OtherKeys(("targets", "location", "inverse", "ignore"))
+# These say how activations are rounded and how transformers runs the model, or repeat what the stored scales show.
+_FP8_DESCRIPTION = (
+    "act_per_tensor activation_scheme dequantize is_checkpoint_fp8_serialized weight_per_tensor"
+).split()
 FP8 = OtherKeys(
     (
-        *("activation_scheme", "dequantize", "modules_to_convert", "is_checkpoint_fp8_serialized"),
-        *("data_type", "group_size", "packing_format", "symmetric", *_AUTO_ROUND),
+        *_FP8_DESCRIPTION,
+        *("modules_to_convert", "data_type", "group_size", "packing_format", "symmetric", *_AUTO_ROUND),
     ),
     {"fmt": ("e4m3",), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8",), "num_bits": (8,)},
 )
@@ -113,7 +117,7 @@ BITSANDBYTES = OtherKeys(
     {"load_in_8bit": (False,)},
 )
 # In the config of dense weights that names a load-time method. Only the method's own options say how they are rounded.
-LOAD_TIME = OtherKeys(("activation_scheme", "dequantize", "is_checkpoint_fp8_serialized"), FP8.checked)
+LOAD_TIME = OtherKeys(_FP8_DESCRIPTION, FP8.checked)
 
 
 def check_keys(settings: Settings, read: Collection[str], others: OtherKeys, waived: Collection[str]) -> list[str]:

@@ -59,7 +59,7 @@ def bind(
         ends = list(itertools.accumulate(heights))
         weight = take(module, "weight", (ends[-1], *shapes[0][1:]), parts[0].is_matrix)
         bias = take(module, "bias", (ends[-1],), False) if parts[0].role in biased else None
-        if (order := role_by_role(spec, parts, heights, form.interleaving)) is not None:
+        if (order := role_by_role(spec, parts, heights, form.interleaving_of(module))) is not None:
             weight, bias = weight.take_rows(order), bias and bias.take_rows(order)
         for part, height, end in zip(parts, heights, ends, strict=True):
             alike = [part, head_spec(spec)] if part.role == "embedding" and spec.tied_embedding else [part]

@@ -51,8 +51,13 @@ class Gguf:
     epsilon_keys: tuple[str, str] = ("attention.layer_norm_rms_epsilon", "rms_norm_eps")  # here, and in config.json
     interleaved_rope: bool = False  # the rows of queries and keys are reordered, to rotate the pairs (2i, 2i + 1)
     interleaving: Interleaving = field(default_factory=dict)
+    # This replaces `interleaving` in certain modules, which are known by the last part of their names.
+    interleaving_by_module: Mapping[str, Interleaving] = field(default_factory=dict)
     adjust: Adjust = _as_stored
     stored_shape: StoredShape = _own_shape
+
+    def interleaving_of(self, module: str) -> Interleaving:
+        return self.interleaving_by_module.get(module.rpartition(".")[2], self.interleaving)
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,9 @@ class Family:
     exports: bool = True  # `quantmesh export` can write it in the layout of transformers
     converts_for_vllm: bool = False  # otherwise vLLM reads its checkpoints itself
     is_encoder: bool = False
+
+    def interleaving_of(self, module: str) -> Interleaving:
+        return self.interleaving
 
     def make_spec(self, config: Settings) -> ModelSpec:
         """Reads a config, which is in the words of config.json even if it came from GGUF."""

@@ -16,6 +16,7 @@ from quantmesh_loader.checkpoint import Tensor
 from quantmesh_loader.quant import config_keys
 from quantmesh_loader.quant.recipe import USER, Recipe
 from quantmesh_loader.readers.hf.compressed_weights import READABLE, read_weight
+from quantmesh_loader.readers.hf.fp8_stacks import is_fp8_stack, read_stack
 from quantmesh_loader.readers.hf.modules import Module, Reader
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.tensor_spec import Shape
@@ -79,15 +80,20 @@ def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[R
     arguments = _validated(QuantizationArgs, fields, recipe.settings, "weight_block_size")
 
     def read(module: Module, shape: Shape) -> Tensor:
-        stored, ignored = module.peek("weight"), recipe.ignores([module.name])
-        if stored is None or stored.dtype != E4M3:
+        stored = module.peek("weight")
+        ignored = recipe.ignores([module.name])
+        is_stack = is_fp8_stack(module)
+        if not is_stack and (stored is None or stored.dtype != E4M3):
             return module.dense("weight", shape)
         if ignored:
             raise module.contradiction(f"ignore in {USER}", "weight is quantized")
-        module.drop(*_ACTIVATION_PARTS)
+        asked_by = recipe.settings.cite("weight_block_size")
+        if is_stack:
+            return read_stack(module, shape, arguments.block_structure, asked_by)
+        module.drop(*_ACTIVATION_PARTS, "activation_scale")
         if "weight_scale_inv" in module:  # despite its name, it multiplies
             module.unused[f"{module.name}.weight_scale"] = module.unused.pop(f"{module.name}.weight_scale_inv")
-        tensor = read_weight(module, shape, arguments, recipe.settings.cite("weight_block_size"))
+        tensor = read_weight(module, shape, arguments, asked_by)
         return replace(tensor, activations="float8")
 
     return recipe, read

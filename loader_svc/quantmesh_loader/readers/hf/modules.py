@@ -75,7 +75,7 @@ class Module:
         # Stacked experts are parameters of their parent, so their names have no last part.
         name = self.name if self.name in self.unused else f"{self.name}.{part}"
         array = pop_tensor(self.origin, self.unused, name)
-        transposed = self._is_transposed(name, array.shape, shape)
+        transposed = self.is_transposed(name, array.shape, shape)
         stored = (array.shape[0], array.shape[2], array.shape[1]) if transposed else array.shape
         check_shape(self.origin, name, stored, shape)
         if array.dtype not in _FORMATS:
@@ -91,7 +91,7 @@ class Module:
 
         return Tensor(name, shape, _FORMATS[array.dtype], read, 8 * array.dtype.itemsize)
 
-    def _is_transposed(self, name: str, found: Shape, wanted: Shape) -> bool:
+    def is_transposed(self, name: str, found: Shape, wanted: Shape) -> bool:
         if self.transposed == "never" or len(found) != 3:
             return False
         if self.transposed == "always":

@@ -1,0 +1,97 @@
+"""Layouts of published checkpoints that today's writers do not produce by default."""
+
+import shutil
+
+import gguf
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from quantmesh import QuantmeshError
+from tests.support import converter, loading, tiny
+from tests.support.compare import EXACT, MATCH, relative_error
+from tests.support.families import MODELS
+
+MISTRAL = {"activation_scheme": "static", "dequantize": False, "weight_block_size": None}
+QWEN = {"activation_scheme": "dynamic", "weight_per_tensor": False, "act_per_tensor": False}
+
+
+def round_to_fp8(weight, block):
+    """Gives the codes, the scales and the values that they stand for. The last two axes are the matrix."""
+    tall, wide = block or weight.shape[-2:]
+    grid = (*weight.shape[:-2], -(-weight.shape[-2] // tall), -(-weight.shape[-1] // wide))
+    scales = (weight.abs().max() / 448 * (1 + 3 * torch.rand(grid))).bfloat16()
+    spread = scales.float().repeat_interleave(tall, -2).repeat_interleave(wide, -1)
+    spread = spread[..., : weight.shape[-2], : weight.shape[-1]]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * spread
+
+
+def write_fp8(dense, folder, config):
+    """Rounds the layers' projections, and gives a folder of the dense weights that the result stands for."""
+    shutil.copytree(dense, folder)
+    stored = {}
+    values = {}
+    for name, weight in load_file(dense / "model.safetensors").items():
+        if not name.endswith(("_proj.weight", "_proj")) or "vis" in name:
+            continue
+        stored[name], scales, values[name] = round_to_fp8(weight, config["weight_block_size"])
+        stored[f"{name}_scale_inv"] = scales.squeeze() if scales.numel() == 1 else scales
+        if config["activation_scheme"] == "static":
+            prefix = name.removesuffix("weight") if weight.ndim == 2 else f"{name}_"
+            stored[f"{prefix}activation_scale"] = torch.full(weight.shape[:-2], 0.01)
+    tiny.edit_tensors(folder, stored)
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", **config})
+    reference = shutil.copytree(dense, folder.with_name("reference"))
+    tiny.edit_tensors(reference, values)
+    return reference
+
+
+@pytest.mark.parametrize(
+    ("name", "config"), [("ministral3", MISTRAL), ("qwen3_5_moe", QWEN | {"weight_block_size": [32, 32]})]
+)
+def test_fp8_as_mistral_and_qwen_publish_it_matches_transformers(tmp_path, name, config):
+    folder = tmp_path / "fp8"
+    write_fp8(tiny.save(tmp_path / "dense", **MODELS[name]), folder, config)
+    decoded = tiny.load(folder, quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    assert relative_error(loading.logits(folder, **EXACT), tiny.logits(decoded.float())) < MATCH
+
+
+@pytest.mark.parametrize(
+    ("transposed", "config"),
+    [(False, MISTRAL), (False, QWEN | {"weight_block_size": [32, 48]}), (True, QWEN | {"weight_block_size": [32, 32]})],
+)
+def test_fp8_experts_in_one_stack_match_their_dense_values(tmp_path, transposed, config):
+    dense = tiny.save(tmp_path / "dense", **MODELS["qwen3_vl_moe"])
+    stacks = {name: each for name, each in tiny.load(dense).state_dict().items() if ".experts." in name}
+    apart = {name: None for name in load_file(dense / "model.safetensors") if ".experts." in name}
+    tiny.edit_tensors(dense, apart | {name: each.mT if transposed else each for name, each in stacks.items()})
+    folder = tmp_path / "fp8"
+    expected = tiny.logits(write_fp8(dense, folder, config))
+    assert relative_error(loading.logits(folder, **EXACT), expected) < MATCH
+
+    tiny.edit_tensors(folder, {f"{next(iter(stacks))}_scale_inv": torch.ones(1, 7, 7)})
+    with pytest.raises(QuantmeshError, match=r"weight_block_size.* contradicts .*scale_inv has shape"):
+        loading.entry(folder)
+
+
+def test_a_qwen3_next_file_with_one_fused_input_projection_matches_transformers(tmp_path):
+    """The first converter wrote in_proj_qkvz as ssm_in, unchanged. Every other tensor is today's converter's."""
+    folder = tiny.save(tmp_path / "model", **MODELS["qwen3_next"])
+    reader = gguf.GGUFReader(converter.convert(folder, tmp_path / "new.gguf"))
+    writer = gguf.GGUFWriter(tmp_path / "old.gguf", "qwen3next")
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        if not tensor.name.endswith((".attn_qkv.weight", ".attn_gate.weight")):
+            writer.add_tensor(tensor.name, tensor.data)
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if "in_proj_qkvz" in name:
+            writer.add_tensor(f"blk.{name.split('.')[2]}.ssm_in.weight", weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert relative_error(loading.logits(tmp_path / "old.gguf", **EXACT), tiny.logits(folder)) < MATCH
