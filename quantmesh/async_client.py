@@ -11,7 +11,7 @@ import grpc
 
 from quantmesh import inputs
 from quantmesh.outputs import CompletionOutput, RequestOutput, collect, delta
-from quantmesh.rpc_requests import WINDOW, Given, explaining, make_request, start
+from quantmesh.rpc_requests import WINDOW, explaining, has_tokens, make_request, start
 from quantmesh_gateway.text.conversation import Message
 from quantmesh_protos import channels, keys
 from quantmesh_protos.options import DEFAULT_ADDRESS
@@ -34,9 +34,14 @@ class AsyncClient:
         self._ca_file = os.fspath(ssl_ca_certs) if ssl_ca_certs else None
 
     async def generate(
-        self, prompts: inputs.Prompts, sampling_params: inputs.Params = None, *, model: str | None = None
+        self,
+        prompts: inputs.Prompts,
+        sampling_params: inputs.Params = None,
+        *,
+        model: str | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
-        return await self._call(inputs.list_prompts(prompts), sampling_params, model)
+        return await self._call(inputs.generate_requests(prompts, sampling_params, cache_salt), model)
 
     async def chat(
         self,
@@ -44,14 +49,20 @@ class AsyncClient:
         sampling_params: inputs.Params = None,
         *,
         model: str | None = None,
+        cache_salt: str | None = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
-        return await self._call(inputs.list_conversations(messages, options), sampling_params, model)
+        return await self._call(inputs.chat_requests(messages, sampling_params, cache_salt, options), model)
 
     def generate_stream(
-        self, prompt: inputs.PromptInput, sampling_params: SamplingParams | None = None, *, model: str | None = None
+        self,
+        prompt: inputs.PromptInput,
+        sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
+        cache_salt: str | None = None,
     ) -> AsyncGenerator[CompletionOutput, None]:
-        return self._stream(*inputs.for_stream(inputs.list_prompts(prompt), sampling_params), model)
+        return self._stream(inputs.for_stream(inputs.generate_requests(prompt, sampling_params, cache_salt)), model)
 
     def chat_stream(
         self,
@@ -59,9 +70,12 @@ class AsyncClient:
         sampling_params: SamplingParams | None = None,
         *,
         model: str | None = None,
+        cache_salt: str | None = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> AsyncGenerator[CompletionOutput, None]:
-        return self._stream(*inputs.for_stream(inputs.list_conversations(messages, options), sampling_params), model)
+        return self._stream(
+            inputs.for_stream(inputs.chat_requests(messages, sampling_params, cache_salt, options)), model
+        )
 
     async def close(self) -> None:
         await self._channel.close()
@@ -76,33 +90,31 @@ class AsyncClient:
     def _channel(self) -> grpc.aio.Channel:
         return channels.open_async_channel(self._address, self._ca_file)
 
-    async def _call(self, given: Sequence[Given], params: inputs.Params, model: str | None) -> list[RequestOutput]:
-        requests = inputs.with_params(given, params)
-        window = asyncio.Semaphore(WINDOW // max((fields.get("n", 1) for _, fields in requests), default=1))
+    async def _call(self, requests: Sequence[inputs.Asked], model: str | None) -> list[RequestOutput]:
+        window = asyncio.Semaphore(WINDOW // max((request.sampling.get("n", 1) for request in requests), default=1))
 
-        async def run(one: Given, fields: dict[str, Any]) -> RequestOutput:
+        async def run(request: inputs.Asked) -> RequestOutput:
             async with window:
-                with self._started(one, fields, model) as call:
-                    return collect([piece async for piece in call], fields.get("prompt_logprobs") is not None)
+                with self._started(request, model) as call:
+                    return collect([piece async for piece in call], request.scores_prompt)
 
-        tasks = [asyncio.create_task(run(*request)) for request in requests]
+        tasks = [asyncio.create_task(run(request)) for request in requests]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _stream(
-        self, given: Given, fields: dict[str, Any], model: str | None
-    ) -> AsyncGenerator[CompletionOutput, None]:
-        with self._started(given, fields, model) as call:
+    async def _stream(self, request: inputs.Asked, model: str | None) -> AsyncGenerator[CompletionOutput, None]:
+        with self._started(request, model) as call:
             async for piece in call:
-                yield delta(piece)
+                if has_tokens(piece):
+                    yield delta(piece)
 
     @contextlib.contextmanager
-    def _started(self, given: Given, fields: dict[str, Any], model: str | None) -> Iterator[Any]:
+    def _started(self, request: inputs.Asked, model: str | None) -> Iterator[Any]:
         with explaining(self._address):
-            call = start(InferenceStub(self._channel), make_request(given, fields, model), self._metadata)
+            call = start(InferenceStub(self._channel), make_request(request, model), self._metadata)
             try:
                 yield call
             finally:

@@ -6,7 +6,7 @@ from typing import Any, Self, Unpack
 
 from quantmesh import inputs
 from quantmesh.outputs import CompletionOutput, RequestOutput, collect, delta
-from quantmesh.rpc_requests import WINDOW, Given, explaining, make_request, start
+from quantmesh.rpc_requests import WINDOW, explaining, has_tokens, make_request, start
 from quantmesh_gateway.text.conversation import Message
 from quantmesh_protos import channels, keys
 from quantmesh_protos.options import DEFAULT_ADDRESS
@@ -33,9 +33,14 @@ class Client:
         self._stub = InferenceStub(self._channel)
 
     def generate(
-        self, prompts: inputs.Prompts, sampling_params: inputs.Params = None, *, model: str | None = None
+        self,
+        prompts: inputs.Prompts,
+        sampling_params: inputs.Params = None,
+        *,
+        model: str | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
-        return self._call(inputs.list_prompts(prompts), sampling_params, model)
+        return self._call(inputs.generate_requests(prompts, sampling_params, cache_salt), model)
 
     def chat(
         self,
@@ -43,14 +48,20 @@ class Client:
         sampling_params: inputs.Params = None,
         *,
         model: str | None = None,
+        cache_salt: str | None = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
-        return self._call(inputs.list_conversations(messages, options), sampling_params, model)
+        return self._call(inputs.chat_requests(messages, sampling_params, cache_salt, options), model)
 
     def generate_stream(
-        self, prompt: inputs.PromptInput, sampling_params: SamplingParams | None = None, *, model: str | None = None
+        self,
+        prompt: inputs.PromptInput,
+        sampling_params: SamplingParams | None = None,
+        *,
+        model: str | None = None,
+        cache_salt: str | None = None,
     ) -> Generator[CompletionOutput, None, None]:
-        return self._stream(*inputs.for_stream(inputs.list_prompts(prompt), sampling_params), model)
+        return self._stream(inputs.for_stream(inputs.generate_requests(prompt, sampling_params, cache_salt)), model)
 
     def chat_stream(
         self,
@@ -58,9 +69,12 @@ class Client:
         sampling_params: SamplingParams | None = None,
         *,
         model: str | None = None,
+        cache_salt: str | None = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> Generator[CompletionOutput, None, None]:
-        return self._stream(*inputs.for_stream(inputs.list_conversations(messages, options), sampling_params), model)
+        return self._stream(
+            inputs.for_stream(inputs.chat_requests(messages, sampling_params, cache_salt, options)), model
+        )
 
     def close(self) -> None:
         self._channel.close()
@@ -71,30 +85,26 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, given: Sequence[Given], params: inputs.Params, model: str | None) -> list[RequestOutput]:
+    def _call(self, requests: Sequence[inputs.Asked], model: str | None) -> list[RequestOutput]:
         calls: list[tuple[Any, bool]] = []
         results = []
         try:
             with explaining(self._address):
-                for one, fields in inputs.with_params(given, params):  # many at once, so that the mesh batches them
-                    request = make_request(one, fields, model)
+                for asked in requests:  # many at once, so that the mesh batches them
+                    request = make_request(asked, model)
                     while len(calls) * max(1, request.sampling.n) >= WINDOW:
                         results.append(collect(*calls[0]))
                         del calls[0]
-                    calls.append(
-                        (start(self._stub, request, self._metadata), request.sampling.HasField("prompt_logprobs"))
-                    )
+                    calls.append((start(self._stub, request, self._metadata), asked.scores_prompt))
                 return results + [collect(*call) for call in calls]
         finally:
             for call, _ in calls:
                 call.cancel()
 
-    def _stream(
-        self, given: Given, fields: dict[str, Any], model: str | None
-    ) -> Generator[CompletionOutput, None, None]:
+    def _stream(self, request: inputs.Asked, model: str | None) -> Generator[CompletionOutput, None, None]:
         with explaining(self._address):
-            call = start(self._stub, make_request(given, fields, model), self._metadata)
+            call = start(self._stub, make_request(request, model), self._metadata)
             try:
-                yield from map(delta, call)
+                yield from map(delta, filter(has_tokens, call))
             finally:
                 call.cancel()

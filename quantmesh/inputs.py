@@ -5,16 +5,14 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 from quantmesh_gateway.text.conversation import Conversation, Message
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.validation import suggest
 
-T = TypeVar("T")
-
-# Text, token ids, or vLLM's {"prompt": text} and {"prompt_token_ids": ids}.
+# Text, token ids, or vLLM's {"prompt": text} and {"prompt_token_ids": ids}, which may have a "cache_salt".
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Prompts = PromptInput | Sequence[PromptInput]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
@@ -31,6 +29,19 @@ class LoRARequest:
 
 
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+
+
+@dataclass(frozen=True)
+class Asked:
+    """One prompt or conversation of a call, with what goes with it."""
+
+    input: str | list[int] | Conversation
+    sampling: dict[str, Any]
+    cache_salt: str
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampling.get("prompt_logprobs") is not None
 
 
 class ChatOptions(TypedDict, total=False):
@@ -53,8 +64,12 @@ def token_ids(values: Any) -> list[int]:
 
 
 def list_prompts(prompts: Any) -> list[str | list[int]]:
+    return [_prompt(each) for each in _each_prompt(prompts)]
+
+
+def _each_prompt(prompts: Any) -> list[Any]:
     many = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping) else [prompts]
-    return [token_ids(many)] if many and isinstance(many[0], numbers.Integral) else [_prompt(each) for each in many]
+    return [many] if many and isinstance(many[0], numbers.Integral) else many
 
 
 def _prompt(prompt: Any) -> str | list[int]:
@@ -74,33 +89,52 @@ def list_pairs(queries: Any, documents: Any) -> tuple[list[str], list[str]]:
     return firsts * len(seconds) if len(firsts) == 1 else firsts, seconds
 
 
-def list_conversations(messages: Any, options: ChatOptions) -> list[Conversation]:
+def generate_requests(prompts: Any, params: Params, cache_salt: str | None) -> list[Asked]:
+    """Makes a request for each prompt."""
+    given = _each_prompt(prompts)
+    return [
+        Asked(_prompt(prompt), fields, _cache_salt(cache_salt, prompt))
+        for prompt, fields in zip(given, _sampling_fields(params, len(given)), strict=True)
+    ]
+
+
+def chat_requests(messages: Any, params: Params, cache_salt: str | None, options: ChatOptions) -> list[Asked]:
+    """Makes a request for each conversation."""
     for name in options.keys() - ChatOptions.__optional_keys__:
         raise InvalidArgumentError(f"chat has no option {name!r}; {suggest(name, ChatOptions.__optional_keys__)}")
     many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    return [Conversation(each, **options) for each in (messages if many else [messages])]
+    given = messages if many else [messages]
+    return [
+        Asked(Conversation(each, **options), fields, _cache_salt(cache_salt))
+        for each, fields in zip(given, _sampling_fields(params, len(given)), strict=True)
+    ]
 
 
-def for_stream(given: Sequence[T], params: Params) -> tuple[T, dict[str, Any]]:
-    """Pairs a stream's input with its sampling fields."""
-    if len(given) != 1:
+def for_stream(requests: Sequence[Asked]) -> Asked:
+    if len(requests) != 1:
         raise InvalidArgumentError("a stream takes one prompt or conversation; open a stream for each")
-    [(one, fields)] = with_params(given, params)
-    if fields.get("prompt_logprobs") is not None:
+    if requests[0].scores_prompt:
         raise invalid("prompt_logprobs", "it is not supported in a stream")
-    return one, fields
+    return requests[0]
 
 
-def with_params(requests: Sequence[T], params: Params) -> list[tuple[T, dict[str, Any]]]:
-    """Pairs each input with its sampling fields.
+def _cache_salt(of_call: Any, prompt: Any = None) -> str:
+    of_prompt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if not isinstance(of_call, str | None) or not isinstance(of_prompt, str | None):
+        raise invalid("cache_salt", "give a string")
+    if of_call and of_prompt and of_call != of_prompt:
+        raise invalid("cache_salt", "a prompt has another one than the call; give one of them")
+    return of_call or of_prompt or ""
+
+
+def _sampling_fields(params: Params, count: int) -> list[dict[str, Any]]:
+    """Gives the sampling fields of each of `count` requests.
 
     As in vLLM, the model's own defaults count only where there is no `SamplingParams` at all.
     """
     if params is None:
-        return [(request, {"max_tokens": SamplingParams().max_tokens}) for request in requests]
-    each = params if isinstance(params, Sequence) else [params] * len(requests)
-    if len(each) != len(requests) or not all(isinstance(one, SamplingParams) for one in each):
-        raise InvalidArgumentError(
-            f"sampling_params: give one SamplingParams, or one for each of {len(requests)} prompts"
-        )
-    return [(request, one.model_dump()) for request, one in zip(requests, each, strict=True)]
+        return [{"max_tokens": SamplingParams().max_tokens}] * count
+    each = params if isinstance(params, Sequence) else [params] * count
+    if len(each) != count or not all(isinstance(one, SamplingParams) for one in each):
+        raise InvalidArgumentError(f"sampling_params: give one SamplingParams, or one for each of {count} prompts")
+    return [one.model_dump() for one in each]

@@ -28,7 +28,6 @@ from quantmesh_gateway.text.conversation import Message
 from quantmesh_gateway.text.generation import Generation, GenerationRequest, plan
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.pooling import Pooling, PoolingRequest
-from quantmesh_gateway.text.prompt_encoder import Input
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions
@@ -54,10 +53,15 @@ class LLM:
         self._adapters: dict[str, list[str]] = {}  # each rank's entry, by id
 
     def generate(
-        self, prompts: inputs.Prompts, sampling_params: inputs.Params = None, *, lora_request: inputs.Adapters = None
+        self,
+        prompts: inputs.Prompts,
+        sampling_params: inputs.Params = None,
+        *,
+        lora_request: inputs.Adapters = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or many, each as text or token ids. The results are in the same order."""
-        return self._run(inputs.list_prompts(prompts), sampling_params, lora_request)
+        return self._run(inputs.generate_requests(prompts, sampling_params, cache_salt), lora_request)
 
     def chat(
         self,
@@ -65,11 +69,12 @@ class LLM:
         sampling_params: inputs.Params = None,
         *,
         lora_request: inputs.Adapters = None,
+        cache_salt: str | None = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation or many."""
         self._before_chat()
-        return self._run(inputs.list_conversations(messages, options), sampling_params, lora_request)
+        return self._run(inputs.chat_requests(messages, sampling_params, cache_salt, options), lora_request)
 
     def generate_stream(
         self,
@@ -77,9 +82,10 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: inputs.LoRARequest | None = None,
+        cache_salt: str | None = None,
     ) -> Generator[CompletionOutput, None, None]:
         """Continue one prompt, and yield what is new as it comes. Leaving the stream aborts the request."""
-        return self._stream(inputs.list_prompts(prompt), sampling_params, lora_request)
+        return self._stream(inputs.generate_requests(prompt, sampling_params, cache_salt), lora_request)
 
     def chat_stream(
         self,
@@ -87,11 +93,12 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: inputs.LoRARequest | None = None,
+        cache_salt: str | None = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> Generator[CompletionOutput, None, None]:
         """Answer one conversation, as `generate_stream` continues a prompt."""
         self._before_chat()
-        return self._stream(inputs.list_conversations(messages, options), sampling_params, lora_request)
+        return self._stream(inputs.chat_requests(messages, sampling_params, cache_salt, options), lora_request)
 
     def embed(
         self, prompts: inputs.Prompts, *, dimensions: int | None = None, truncate_prompt_tokens: int | None = None
@@ -168,27 +175,28 @@ class LLM:
                 self._adapters = paths
         return replace(self._text, adapter=key)
 
-    def _run(self, given: Sequence[Input], params: inputs.Params, adapters: inputs.Adapters) -> list[RequestOutput]:
-        requests = [GenerationRequest([one], fields) for one, fields in inputs.with_params(given, params)]
+    def _plan(self, asked: inputs.Asked, adapter: inputs.LoRARequest | None) -> list[Generation]:
+        request = GenerationRequest([asked.input], asked.sampling, cache_salt=asked.cache_salt)
+        return plan(self._under(adapter), request)
+
+    def _run(self, requests: Sequence[inputs.Asked], adapters: inputs.Adapters) -> list[RequestOutput]:
         listed = adapters if isinstance(adapters, Sequence) else [adapters] * len(requests)
         if len(listed) != len(requests):
             raise invalid("lora_request", f"give one, or one for each of {len(requests)} prompts")
-        planned = [plan(self._under(adapter), request) for adapter, request in zip(listed, requests, strict=True)]
+        planned = [self._plan(request, adapter) for adapter, request in zip(listed, requests, strict=True)]
         pieces: dict[Generation, list[Completion]] = {each: [] for generations in planned for each in generations}
         with contextlib.closing(self._driver.run(planned)) as running:
             for generation, piece in running:
                 pieces[generation].append(piece)
         results = []
         for request, generations in zip(requests, planned, strict=True):
-            is_scored = request.sampling.get("prompt_logprobs") is not None
-            results.append(collect([piece for each in generations for piece in pieces[each]], is_scored))
+            results.append(collect([piece for each in generations for piece in pieces[each]], request.scores_prompt))
         return results
 
     def _stream(
-        self, given: Sequence[Input], params: inputs.Params, adapter: inputs.LoRARequest | None
+        self, requests: Sequence[inputs.Asked], adapter: inputs.LoRARequest | None
     ) -> Generator[CompletionOutput, None, None]:
-        one, fields = inputs.for_stream(given, params)
-        generations = plan(self._under(adapter), GenerationRequest([one], fields))  # now, so that a bad one fails now
+        generations = self._plan(inputs.for_stream(requests), adapter)  # now, so that a bad one fails now
 
         def deltas() -> Generator[CompletionOutput, None, None]:
             with contextlib.closing(self._driver.run([generations])) as running:

@@ -7,18 +7,19 @@ from typing import Any
 
 import grpc
 
+from quantmesh.inputs import Asked
 from quantmesh_gateway.text.conversation import SWITCHES, Conversation, plain_messages, plain_tools, tool_use
 from quantmesh_protos import errors
 from quantmesh_protos.v1 import inference_pb2 as pb
 
-Given = str | list[int] | Conversation
 Request = pb.GenerateRequest | pb.ChatRequest
 
 WINDOW = 256  # outputs that are asked for at once: enough to fill the workers, and not the gateway's queue
 _NO_LIMIT = 2**31 - 1
 
 
-def make_request(given: Given, fields: dict[str, Any], model: str | None) -> Request:
+def make_request(asked: Asked, model: str | None) -> Request:
+    given = asked.input
     request: Request
     if isinstance(given, Conversation):
         request = _chat_request(given)
@@ -27,13 +28,19 @@ def make_request(given: Given, fields: dict[str, Any], model: str | None) -> Req
     else:
         request = pb.GenerateRequest(tokens=pb.TokenIds(ids=given))
     request.model = model or ""
-    request.sampling.CopyFrom(pb.SamplingParams(**fields))
-    request.sampling.max_tokens = fields["max_tokens"] or _NO_LIMIT
+    request.cache_salt = asked.cache_salt
+    request.sampling.CopyFrom(pb.SamplingParams(**asked.sampling))
+    request.sampling.max_tokens = asked.sampling["max_tokens"] or _NO_LIMIT
     return request
 
 
 def start(stub: Any, request: Request, metadata: Any) -> Any:
     return (stub.Chat if isinstance(request, pb.ChatRequest) else stub.Generate)(request, metadata=metadata)
+
+
+def has_tokens(piece: pb.Completion) -> bool:
+    """Tells an output's messages from those that only keep its stream alive."""
+    return bool(piece.token_ids)
 
 
 @contextlib.contextmanager

@@ -98,7 +98,7 @@ class Endpoint:
 
 
 def _has_output(choice: Mapping[str, Any]) -> bool:
-    """Whether an event shows that the model has run. A chat may open with a role before that."""
+    """Whether an event shows that the model has run. A stream may open, and be kept alive, with empty ones."""
     delta = choice.get("delta") or {}
     has_delta = any(value for name, value in delta.items() if name != "role")
-    return bool(has_delta or choice.get("finish_reason")) or "text" in choice
+    return bool(has_delta or choice.get("text") or choice.get("finish_reason"))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from quantmesh.cli import terminal
-from quantmesh.rpc_requests import explaining
+from quantmesh.rpc_requests import explaining, has_tokens
 from quantmesh_protos import channels, keys
 from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1 import inference_pb2 as pb
@@ -21,8 +21,10 @@ def chat(
     with channels.open_channel(address, ca_file) as channel:
         stub, metadata = InferenceStub(channel), keys.bearing(key)
         with explaining(address):
-            names = [each.name for each in stub.ListModels(pb.ListModelsRequest(), metadata=metadata).models]
-        model = model or next(iter(names), "")
+            served = stub.ListModels(pb.ListModelsRequest(), metadata=metadata).models
+        names = [each.name for each in served]
+        can_chat = [each.name for each in served if "chat" in each.capabilities]
+        model = model or next(iter(can_chat or names), "")
         if model not in names:
             raise NotFoundError(f"the model {model!r} is not served; these are: {', '.join(names) or 'none'}")
 
@@ -33,7 +35,7 @@ def chat(
                     request.messages.add(**message)
                 call = stub.Chat(request, metadata=metadata)
                 try:
-                    yield from call
+                    yield from filter(has_tokens, call)
                 finally:
                     call.cancel()
 

@@ -347,7 +347,7 @@ def test_the_middle_is_filled_in(server, gpt):
     assert (whole["content"], whole["stop_type"]) == ("a + b", "eos")
     assert whole["tokens_evaluated"] == post(server, "/tokenize", prompt=expected).json()["count"]
     streamed = events(post(server, "/infill", stream=True, **gap))
-    assert [(each["content"], each["stop"]) for each in streamed] == [("a + b", False), ("", True)]
+    assert [(each["content"], each["stop"]) for each in streamed] == [("", False), ("a + b", False), ("", True)]
     assert post(server, "/infill", n_predict=0, **gap).json()["content"] == ""
 
 

@@ -146,7 +146,7 @@ def test_a1_usage_comes_in_one_last_chunk_before_done(server, route):
     *chunks, last = [json.loads(event.removeprefix("data: ")) for event in events]
     assert (done, end) == ("data: [DONE]", "")
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 5)
-    assert [(c["usage"], c["choices"][0]["finish_reason"]) for c in chunks] == [(None, None)] * 4 + [(None, "length")]
+    assert [(c["usage"], c["choices"][0]["finish_reason"]) for c in chunks] == [(None, None)] * 5 + [(None, "length")]
 
 
 def test_a2_streamed_text_equals_whole_text_at_any_stop(client):

@@ -25,6 +25,7 @@ def ctrl_c(process):
 def test_ctrl_c_ends_open_streams_and_leaves_no_process(model):
     with launch(model, "--served-model-name", "m") as server:
         stream = connect(server.wait().url).completions.create(**ENDLESS)
+        next(stream)  # The opening chunk comes before the request has a worker.
         next(stream)
         processes, printed = server.descendants(), server.messages
         assert server.worker in processes

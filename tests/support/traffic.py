@@ -1,6 +1,7 @@
 """Requests that run while a test disturbs the mesh."""
 
 import contextlib
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +18,8 @@ def connect(url):
 def stream(url, tokens, model="m", seed=1):
     """An iterator over a sampled text's pieces."""
     request = {"prompt": "The", "max_tokens": tokens, "seed": seed, "extra_body": {"ignore_eos": True}}
-    return (chunk.choices[0].text for chunk in connect(url).completions.create(model=model, stream=True, **request))
+    chunks = connect(url).completions.create(model=model, stream=True, **request)
+    return (chunk.choices[0].text for chunk in itertools.islice(chunks, 1, None))  # The opening chunk has no token.
 
 
 def text(url, tokens=40, model="m", seed=1):

@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from quantmesh_gateway.api import access, grpc_requests
+from quantmesh_gateway.api.keep_alive import KeepAlive
 from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.text.generation import GenerationRequest
@@ -58,8 +59,13 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     async def ListModels(self, request: pb.ListModelsRequest, context: _Context) -> pb.ListModelsResponse:
         async with _recorded(self._dispatcher, "ListModels", context):
             models = [
-                pb.ModelInfo(name=m.name, max_model_len=m.route.max_model_len, parent=m.adapter and m.route.name)
-                for m in self._router.offered
+                pb.ModelInfo(
+                    name=model.name,
+                    max_model_len=model.route.max_model_len,
+                    parent=model.adapter and model.route.name,
+                    capabilities=model.route.capabilities,
+                )
+                for model in self._router.offered
             ]
             return pb.ListModelsResponse(models=models)
 
@@ -96,17 +102,26 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         read: Callable[[Any], GenerationRequest],
         context: _Context,
     ) -> None:
-        async with _recorded(self._dispatcher, method, context) as record:
-            model, size = await self._router.open(request.model, wake=True), request.ByteSize()
+        async def send(piece: pb.Completion) -> None:
+            try:
+                async with asyncio.timeout(limits.STALL_SECONDS):
+                    await context.write(piece)
+            except TimeoutError:
+                raise asyncio.CancelledError from None  # no status would reach it
+
+        async def relay(record: access_log.Record) -> None:
+            model = await self._router.open(request.model, wake=True)
+            size = request.ByteSize()
             with self._dispatcher.holding(size):
                 parsed = await self._dispatcher.offload(size, read, request)
-                async with self._dispatcher.generate(model, parsed, size, record) as pieces:
-                    async for piece in pieces:
-                        try:
-                            async with asyncio.timeout(limits.STALL_SECONDS):
-                                await context.write(piece)
-                        except TimeoutError:
-                            raise asyncio.CancelledError from None  # no status would reach it
+                async with self._dispatcher.generate(model, parsed, size, record) as running:
+                    async for piece in running:
+                        await keep_alive.write(piece, piece)
+
+        # The headers open the stream. HTTP/2's pings would not keep it alive, since proxies do not pass them on.
+        keep_alive = KeepAlive(send, lambda index: pb.Completion(index=index))
+        async with _recorded(self._dispatcher, method, context) as record:
+            await keep_alive.during(relay(record))
 
 
 class InferenceGuard(guards.Guard):

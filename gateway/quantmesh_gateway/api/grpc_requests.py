@@ -26,11 +26,13 @@ def read_generate(request: pb.GenerateRequest) -> GenerationRequest:
     inputs: Sequence[Input] = [list(each.tokens.ids) if each.HasField("tokens") else each.text for each in prompts]
     if request.HasField("suffix"):
         inputs = before_suffix(inputs, request.suffix)
-    return GenerationRequest(inputs, given_fields(request.sampling), adds_special(request))
+    return GenerationRequest(
+        inputs, given_fields(request.sampling), adds_special(request), cache_salt=request.cache_salt
+    )
 
 
 def read_chat(request: pb.ChatRequest) -> GenerationRequest:
-    return GenerationRequest([conversation(request)], given_fields(request.sampling))
+    return GenerationRequest([conversation(request)], given_fields(request.sampling), cache_salt=request.cache_salt)
 
 
 def read_embed(request: pb.EmbedRequest) -> PoolingRequest:

@@ -19,16 +19,6 @@ from quantmesh_protos import limits, tasks
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, TooLargeError
 from quantmesh_protos.options import MeshOptions
 
-_OPEN_PATHS = (
-    "/health",
-    "/docs",
-    "/openapi.json",
-    "/",
-    "/page/app.js",
-    "/page/chat.js",
-    "/page/mesh.js",
-    "/page/style.css",
-)
 _UNLOGGED_PATHS = ("/health", "/metrics", "/page/mesh", "/page/markdown")  # machines poll them
 _RETRY = {"retry-after": "1"}
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
@@ -53,8 +43,19 @@ class Front:
     The app finds the request's `record` and its whole `body` in the scope, and is cancelled if the client leaves.
     """
 
-    def __init__(self, app: ASGIApp, paths: Collection[str], dispatcher: Dispatcher, options: MeshOptions) -> None:
-        self._app, self._paths, self._dispatcher, self._options = app, paths, dispatcher, options
+    def __init__(
+        self,
+        app: ASGIApp,
+        paths: Collection[str],
+        open_paths: Collection[str],
+        dispatcher: Dispatcher,
+        options: MeshOptions,
+    ) -> None:
+        self._app = app
+        self._paths = paths
+        self._open_paths = open_paths  # These need no API key.
+        self._dispatcher = dispatcher
+        self._options = options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -96,7 +97,7 @@ class Front:
 
     def _check_access(self, path: str, headers: Headers) -> None:
         refusal: QuantmeshError | None = access.site_refusal(self._options, headers.get("host"), headers.get("origin"))
-        if not refusal and path not in _OPEN_PATHS:
+        if not refusal and path not in self._open_paths:
             key, as_anthropic = self._options.api_key, f"Bearer {headers.get('x-api-key', '')}"
             refusal = access.api_refusal(key, as_anthropic) and access.api_refusal(key, headers.get("authorization"))
         if refusal:

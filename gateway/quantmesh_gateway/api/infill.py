@@ -37,6 +37,8 @@ class InfillRequest(SingleOutputBody):
 
 
 class InfillReply:
+    streamed_refusals: tuple[type[QuantmeshError], ...] = ()
+
     def __init__(self, request: InfillRequest, _: str, model: Model) -> None:
         self._model, self._is_silent = model.name, request.max_tokens == 0
 
@@ -54,6 +56,12 @@ class InfillReply:
             "tokens_cached": piece.usage.cached_tokens,
             "truncated": False,
         }
+
+    def first_events(self, prompt_tokens: int) -> str:
+        return self.keep_alive_event(0)
+
+    def keep_alive_event(self, index: int) -> str:
+        return event(self.whole([Completion()]))
 
     def events(self, piece: Completion) -> str:
         return event(self.whole([piece])) if piece.text or piece.finish_reason else ""

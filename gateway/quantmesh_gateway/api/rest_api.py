@@ -21,6 +21,7 @@ from quantmesh_gateway.api.infill import InfillReply, InfillRequest
 from quantmesh_gateway.api.openai.bodies import Body
 from quantmesh_gateway.api.openai.replies import Reply
 from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from quantmesh_gateway.api.page.files import PAGE_FILES
 from quantmesh_gateway.api.page.routes import add_page
 from quantmesh_gateway.api.responses.replies import ResponsesReply
 from quantmesh_gateway.api.responses.requests import ResponsesRequest
@@ -45,6 +46,7 @@ BODIES = (
     TokenizeRequest,
     DetokenizeRequest,
 )
+_OPEN_PATHS = ("/health", "/docs", "/openapi.json", *PAGE_FILES)
 _SCHEMAS = "#/components/schemas/{model}"
 _REFUSALS: dict[int | str, Json] = {
     "4XX": {"description": "The request is at fault, or the queue is full. The body has the dialect's `error` object."},
@@ -85,7 +87,8 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
             }
         common = {"object": "model", "created": created, "owned_by": "quantmesh"}
         parent = {"parent": model.route.name} if model.adapter else {}
-        return {"id": model.name, **common, **parent, "max_model_len": model.route.max_model_len}
+        abilities = {"max_model_len": model.route.max_model_len, "capabilities": list(model.route.capabilities)}
+        return {"id": model.name, **common, **parent, **abilities}
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
     async def chat(request: Request) -> Response:
@@ -125,6 +128,8 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
         """A vector for each input."""
         return await pool(*await read(EmbeddingRequest, request), request)
 
+    @app.post("/rerank", openapi_extra=_takes(RerankRequest))
+    @app.post("/v2/rerank", openapi_extra=_takes(RerankRequest))
     @app.post("/v1/rerank", openapi_extra=_takes(RerankRequest))
     async def rerank(request: Request) -> Response:
         """Order documents by how well they answer a query."""
@@ -185,7 +190,7 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     inner = app.build_middleware_stack().app  # type: ignore[attr-defined]
     paths = {getattr(route, "path", "") for route in app.routes}
     # Without "app", the router answers an unknown path or method itself, also in plain text.
-    front = Front(lambda scope, *io: inner({**scope, "app": app}, *io), paths, dispatcher, options)
+    front = Front(lambda scope, *io: inner({**scope, "app": app}, *io), paths, _OPEN_PATHS, dispatcher, options)
     if not options.allowed_origins:
         return front
     return CORSMiddleware(front, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=[access_log.ID_HEADER])

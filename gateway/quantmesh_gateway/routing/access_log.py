@@ -24,6 +24,7 @@ class Record:
     prompt_tokens: int = 0
     output_tokens: int = 0
     began: float = field(default_factory=time.monotonic)
+    key_digest: str = ""  # Stands for the caller's API key, and is empty without one. It is never logged.
 
     def write(self) -> None:
         work = f" model={self.model} prompt={self.prompt_tokens} output={self.output_tokens}" if self.model else ""

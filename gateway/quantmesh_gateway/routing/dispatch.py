@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+import dataclasses
+import hashlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -29,6 +31,20 @@ _SILENT_LOSSES = 3  # that make a suspect too, since a worker may die before it 
 _SMALL_BYTES, _LARGE_BYTES = 1 << 16, 1 << 20
 _PREPARING_THREADS = 8
 _GROUPS_AT_ONCE = 2  # of one request for vectors, for each replica
+
+
+@dataclasses.dataclass(frozen=True)
+class Running:
+    """A request that has been checked and admitted. It is sent to a replica when its first piece is asked for."""
+
+    pieces: Pieces
+    prompt_tokens: int  # of its first prompt
+
+    def __aiter__(self) -> "Running":
+        return self
+
+    def __anext__(self) -> Awaitable[Completion]:
+        return anext(self.pieces)
 
 
 class Dispatcher:
@@ -60,15 +76,16 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def generate(
         self, model: Model, request: GenerationRequest, size: int, record: Record
-    ) -> AsyncIterator[Pieces]:
+    ) -> AsyncIterator[Running]:
         """Starts a request, and gives its pieces.
 
         A bad request fails on entry, before any piece. Leaving aborts whatever has not finished.
         """
 
         def prepare() -> list[tuple[Generation, list[bytes]]]:
-            generations = plan(model.text, request)
-            salt = (request.cache_salt + model.adapter_id).encode()
+            cache_salt = _salt_for_key(record.key_digest, request.cache_salt)
+            generations = plan(model.text, dataclasses.replace(request, cache_salt=cache_salt))
+            salt = (cache_salt + model.adapter_id).encode()
             prompts = {each.prompt_index: each.prompt.token_ids for each in generations}
             block_hashes = {
                 index: extend_block_hashes([], tokens, _PREFIX_TOKENS, salt) for index, tokens in prompts.items()
@@ -76,9 +93,11 @@ class Dispatcher:
             return [(each, block_hashes[each.prompt_index]) for each in generations]
 
         with self._admitted(model, request.outputs, record):
-            streams = [self._generate(model, *each, record) for each in await self.offload(size, prepare)]
+            prepared = await self.offload(size, prepare)
+            first, _ = prepared[0]
+            streams = [self._generate(model, *each, record) for each in prepared]
             async with contextlib.aclosing(_merge(streams) if len(streams) > 1 else streams[0]) as pieces:
-                yield pieces
+                yield Running(pieces, len(first.prompt.token_ids))
 
     async def pool(self, model: Model, request: PoolingRequest, size: int, record: Record) -> Vectors:
         """Gives a request's vectors or scores. It counts as one output."""
@@ -194,6 +213,11 @@ class Dispatcher:
         chosen = min(near, key=lambda each: (-_most_of(each.held(block_hashes), len(block_hashes)), each.load))
         chosen.remember(block_hashes)
         return chosen
+
+
+def _salt_for_key(key_digest: str, cache_salt: str) -> str:
+    """Keeps each API key's prefixes apart. A digest has no colon, so no `cache_salt` can pass for another key."""
+    return hashlib.sha256(f"{key_digest}:{cache_salt}".encode()).hexdigest()
 
 
 def _most_of(part: int, whole: int) -> int:

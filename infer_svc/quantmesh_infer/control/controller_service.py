@@ -72,6 +72,7 @@ def _route(deployment: Deployment) -> Route:
     return Route(
         name=deployment.options.name,
         text_id=deployment.text_id,
+        capabilities=deployment.capabilities,
         vocab_size=deployment.vocab_size,
         max_model_len=deployment.max_model_len,
         replicas=[replica.started.address for replica in replicas if replica.started],

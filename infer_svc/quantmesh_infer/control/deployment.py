@@ -15,6 +15,7 @@ from google.protobuf.json_format import MessageToDict
 from quantmesh_infer.control import cluster
 from quantmesh_infer.control.scaling_policy import History
 from quantmesh_infer.worker.process import Seat
+from quantmesh_protos.capabilities import capabilities
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions, ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadRequest
@@ -53,6 +54,7 @@ class Deployment:
     passed_through: bool = False  # workers read the checkpoint itself, so each start needs a load to check it
     text: bytes = b""  # a `TextSpec`, until it is in Ray's store
     text_id: str = ""  # its digest, by which gateways ask for it
+    capabilities: list[str] = field(default_factory=list)
     weights: dict[str, Any] = field(default_factory=dict)  # a `WeightSummary`
     entries: dict[str, str] = field(default_factory=dict)  # by node, so that a restart needs no loader or checkpoint
     draft_entries: dict[str, str] = field(default_factory=dict)  # likewise; empty without a draft model
@@ -117,6 +119,7 @@ class Deployment:
             self.weights = MessageToDict(loaded.weights)
             self.text = loaded.text.SerializeToString(deterministic=True)
             self.text_id = hashlib.sha256(self.text).hexdigest()
+            self.capabilities = capabilities(loaded.text)
         elif loaded.version != self.version:
             raise QuantmeshError(
                 f"{self.options.model} is not the same on every node, or changed while it was being deployed; "

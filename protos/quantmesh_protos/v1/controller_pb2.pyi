@@ -111,6 +111,7 @@ class Route(_message.Message):
     ADAPTER_TEXTS_FIELD_NUMBER: _builtins.int
     ADAPTER_PROBLEMS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The model's served name."""
     text_id: _builtins.str
@@ -141,6 +142,10 @@ class Route(_message.Message):
     def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Their ids, by served name."""
 
+    @_builtins.property
+    def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in `ModelInfo`. A gateway does not have the text of a model that sleeps, so it cannot tell."""
+
     def __init__(
         self,
         *,
@@ -156,10 +161,11 @@ class Route(_message.Message):
         adapter_texts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         adapter_problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        capabilities: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "adapter_texts", b"adapter_texts", "adapters", b"adapters", "max_model_len", b"max_model_len", "may_sleep", b"may_sleep", "name", b"name", "problem", b"problem", "replicas", b"replicas", "starting", b"starting", "text_id", b"text_id", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "adapter_texts", b"adapter_texts", "adapters", b"adapters", "capabilities", b"capabilities", "max_model_len", b"max_model_len", "may_sleep", b"may_sleep", "name", b"name", "problem", b"problem", "replicas", b"replicas", "starting", b"starting", "text_id", b"text_id", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

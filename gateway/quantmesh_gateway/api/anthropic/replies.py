@@ -30,6 +30,8 @@ def error_body(error: QuantmeshError) -> Json:
 
 
 class MessagesReply:
+    streamed_refusals: tuple[type[QuantmeshError], ...] = ()
+
     def __init__(self, request: MessagesRequest, request_id: str, model: Model) -> None:
         self._head = {"id": f"msg_{request_id}", "type": "message", "role": "assistant", "model": model.name}
         self._shows_thought = not request.thinking or request.thinking.display != "omitted"
@@ -50,6 +52,14 @@ class MessagesReply:
             blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": given})
         return {**self._head, "content": blocks, **_ending(result), "usage": _usage(result)}
 
+    def first_events(self, prompt_tokens: int) -> str:
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
+        unended: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return _event("message_start", message=self._head | unended)
+
+    def keep_alive_event(self, index: int) -> str:
+        return _event("ping")
+
     def events(self, piece: Completion) -> str:
         return "".join(self._advance(piece))
 
@@ -57,10 +67,6 @@ class MessagesReply:
         return event(error_body(error), "error") if error else ""
 
     def _advance(self, piece: Completion) -> Iterator[str]:
-        if piece.prompt_token_ids:
-            usage = {"input_tokens": len(piece.prompt_token_ids), "output_tokens": 0}
-            unended: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-            yield _event("message_start", message=self._head | unended)
         if piece.reasoning_content:
             if self._kind != "thinking":
                 yield from self._begin("thinking", thinking="", signature="")

@@ -10,6 +10,7 @@ from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.text_offsets import Offsets, prompt_offsets
+from quantmesh_protos import limits
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall
 
@@ -48,15 +49,21 @@ class _TextScores:
         self._waiting += [_scored(each, self._offsets.push(each.chosen.token_id)) for each in scores]
         count = sum(is_last or each.offset <= self._length for each in self._waiting)
         ready, self._waiting = self._waiting[:count], self._waiting[count:]
-        return {
-            "tokens": [each.token for each in ready],
-            "token_logprobs": [each.logprob for each in ready],
-            "top_logprobs": [each.top for each in ready],
-            "text_offset": [min(each.offset, self._length) for each in ready],
-        }
+        return _text_logprobs(ready, self._length)
+
+
+def _text_logprobs(tokens: Sequence[_Scored], text_length: int) -> Json:
+    return {
+        "tokens": [each.token for each in tokens],
+        "token_logprobs": [each.logprob for each in tokens],
+        "top_logprobs": [each.top for each in tokens],
+        "text_offset": [min(each.offset, text_length) for each in tokens],
+    }
 
 
 class Reply:
+    streamed_refusals: tuple[type[QuantmeshError], ...] = ()
+
     def __init__(self, request: CompletionRequest | ChatRequest, request_id: str, model: Model) -> None:
         self._request, self._encoder = request, model.text.encoder
         self._with_reasoning = not isinstance(request, ChatRequest) or request.include_reasoning is not False
@@ -77,15 +84,36 @@ class Reply:
                 place["prompt_logprobs"] = [None, *map(_by_id, result.prompt_logprobs)]
         return body
 
+    def first_events(self, prompt_tokens: int) -> str:
+        if not self._chat:
+            return self._empty_event(0)
+        # A late opening comes before `n` has been checked.
+        outputs = min(max(self._request.n or 1, 1), limits.N)
+        return "".join(self._empty_event(index, role="assistant") for index in range(outputs))
+
     def events(self, piece: Completion) -> str:
         said = piece.text or piece.tool_calls or (piece.reasoning_content and self._with_reasoning)
-        if said or piece.finish_reason or piece.prompt_token_ids or piece.logprobs:
+        may_echo = piece.prompt_token_ids and not self._chat
+        if said or piece.finish_reason or may_echo or piece.logprobs:
             return event(self._chunk([self._choice(piece)], None))
         return ""
+
+    def keep_alive_event(self, index: int) -> str:
+        return self._empty_event(index)
 
     def last_events(self, error: QuantmeshError | None) -> str:
         last = error_body(error) if error else self._chunk([], self._total()) if self._with_usage else None
         return f"{event(last) if last else ''}data: [DONE]\n\n"
+
+    def _empty_event(self, index: int, **delta: str) -> str:
+        """A chunk with no tokens. It has the shape of any other, since programs read `choices[0]` without looking."""
+        request = self._request
+        content: Json
+        if isinstance(request, ChatRequest):
+            content = {"delta": {**delta, "content": ""}, "logprobs": {"content": []} if request.logprobs else None}
+        else:
+            content = {"text": "", "logprobs": None if request.top_count is None else _text_logprobs([], 0)}
+        return event(self._chunk([{"index": index, **content, "finish_reason": None}], None))
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
         kind = "chat.completion.chunk" if self._chat else "text_completion"
@@ -113,7 +141,7 @@ class Reply:
 
     def _message(self, piece: Completion) -> Json:
         stream = bool(self._request.stream)
-        message: Json = {"role": "assistant"} if piece.prompt_token_ids else {}
+        message: Json = {} if stream else {"role": "assistant"}
         message["content"] = piece.text or (None if piece.tool_calls else "")
         if piece.reasoning_content and self._with_reasoning:
             message["reasoning_content"] = message["reasoning"] = piece.reasoning_content

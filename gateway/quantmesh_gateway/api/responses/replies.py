@@ -10,14 +10,18 @@ from quantmesh_gateway.api.answer import event
 from quantmesh_gateway.api.responses.requests import ResponsesRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.errors import ContextLengthError, QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion, ToolCall, Usage
 
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}  # the type of an item's one part
+_ERROR_CODES = {429: "rate_limit_exceeded", 500: "server_error", 503: "server_error"}
 _ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
 
 
 class ResponsesReply:
+    # Codex compacts its history only when it learns of this from `response.failed`.
+    streamed_refusals: tuple[type[QuantmeshError], ...] = (ContextLengthError,)
+
     def __init__(self, request: ResponsesRequest, request_id: str, model: Model) -> None:
         self._functions = request.functions()
         self._items: list[Json] = []
@@ -48,13 +52,23 @@ class ResponsesReply:
         list(self._advance(results[0]))
         return self._response
 
+    def first_events(self, prompt_tokens: int) -> str:
+        return self._event("created", response=self._response) + self.keep_alive_event(0)
+
+    def keep_alive_event(self, index: int) -> str:
+        """Clients may replace what they have gathered with this response, so it has the open item's text so far."""
+        items = self._items
+        if self._open is not None:
+            items = [*items[:-1], items[-1] | _filled(items[-1]["type"], "".join(self._open))]
+        return self._event("in_progress", response=self._response | {"output": items})
+
     def events(self, piece: Completion) -> str:
         return "".join(self._advance(piece))
 
     def last_events(self, error: QuantmeshError | None) -> str:
         if not error:
             return ""
-        code = "server_error" if error.http_status >= 500 else "invalid_prompt"
+        code = error.code or _ERROR_CODES.get(error.http_status, "invalid_prompt")
         self._response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
         return self._event("failed", response=self._response)
 
@@ -68,9 +82,6 @@ class ResponsesReply:
         return self._event(name, item_id=item["id"], output_index=len(self._items) - 1, **place, **scores, **fields)
 
     def _advance(self, piece: Completion) -> Iterator[str]:
-        if piece.prompt_token_ids:
-            yield self._event("created", response=self._response)
-            yield self._event("in_progress", response=self._response)
         for kind, text in (("reasoning", piece.reasoning_content), ("message", piece.text)):
             if text:
                 yield from self._add_text(kind, text)
@@ -109,12 +120,12 @@ class ResponsesReply:
         if self._open is None:
             return
         item, text, self._open = self._items[-1], "".join(self._open), None
-        if (kind := item["type"]) in _PARTS:
-            item |= {"status": status, "content": [_part(kind, text)]}
+        kind = item["type"]
+        item |= {"status": status, **_filled(kind, text)}
+        if kind in _PARTS:
             yield self._item_event(f"{_PARTS[kind]}.done", text=text)
             yield self._item_event("content_part.done", part=_part(kind, text))
         else:
-            item |= {"status": status, "arguments": text}
             yield self._item_event("function_call_arguments.done", name=item["name"], arguments=text)
         yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
@@ -133,6 +144,11 @@ class ResponsesReply:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         yield self._event(status, response=self._response)
+
+
+def _filled(kind: str, text: str) -> Json:
+    """The field of an item that holds its text."""
+    return {"content": [_part(kind, text)]} if kind in _PARTS else {"arguments": text}
 
 
 def _part(kind: str, text: str) -> Json:

@@ -1,0 +1,9 @@
+"""What a model can be asked for, in the words of /v1/models and `ListModels`."""
+
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+
+def capabilities(text: TextSpec) -> list[str]:
+    if text.HasField("pooling"):
+        return ["rerank" if text.pooling.scores else "embedding"]
+    return ["chat", "completion"] if text.chat_template else ["completion"]

@@ -1,0 +1,184 @@
+"""A stream opens before its first token, and is never silent. The engine is stopped, so no event can come from it."""
+
+import itertools
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pydantic
+import pytest
+from openai.types.responses import ResponseStreamEvent
+
+from quantmesh import Client, SamplingParams
+from quantmesh.bench.endpoint import Endpoint
+from quantmesh_gateway.api import keep_alive
+from quantmesh_gateway.routing import dispatch
+from quantmesh_protos import channels, keys
+from quantmesh_protos.v1.inference_pb2 import GenerateRequest
+from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
+from tests.support import scripted
+from tests.support.server import NO_CERTIFICATES
+
+HELLO = [{"role": "user", "content": "Hello"}]
+THOUGHT = "".join(scripted.THOUGHT)
+ANSWER = "".join(scripted.ANSWER)
+BODIES = {
+    "/v1/chat/completions": {"messages": HELLO},
+    "/v1/completions": {"prompt": "\n\n"},
+    "/v1/responses": {"input": "Hello"},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 100},
+    "/infill": {"input_prefix": "a", "input_suffix": "b"},
+}
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(keep_alive, "SILENT_SECONDS", 0.02)
+
+
+def post(mesh, path, **changes):
+    body = BODIES[path] | {"stream": True} | changes
+    headers = dict(keys.bearing("ours"))
+    return httpx.stream(
+        "POST", mesh.gateways[0].url + path, json=body, headers=headers, verify=NO_CERTIFICATES, timeout=30
+    )
+
+
+def data_events(response):
+    return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+
+def take(stream, count):
+    return list(itertools.islice(stream, count))
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_stream_opens_before_the_engine_has_run(mesh, monkeypatch, path):
+    monkeypatch.setattr(keep_alive, "SILENT_SECONDS", 3600)
+    with mesh.stalled(), post(mesh, path) as response:
+        assert response.headers["x-accel-buffering"] == "no"
+        opening = next(data_events(response))
+    match path:
+        case "/v1/chat/completions":
+            assert opening["choices"][0]["delta"] == {"role": "assistant", "content": ""}
+        case "/v1/completions":
+            assert opening["choices"][0]["text"] == ""
+        case "/v1/responses":
+            assert opening["type"] == "response.created"
+        case "/v1/messages":
+            assert opening["message"]["usage"]["input_tokens"] > 0
+        case "/infill":
+            assert opening == {"index": 0, "content": "", "stop": False}
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_waiting_stream_goes_on_sending_events(mesh, impatient, path):
+    with mesh.stalled(), post(mesh, path) as response:
+        assert len(take(data_events(response), 5)) == 5
+
+
+def test_the_official_clients_gather_the_same_reply_around_the_silences(mesh, gpt, claude, impatient):
+    with mesh.stalled(), gpt.chat.completions.stream(model="m", messages=HELLO, n=2, reasoning_effort="none") as stream:
+        take(stream, 10)
+        mesh.allow(None)
+        choices = stream.get_final_completion().choices
+    assert [(each.message.role, each.message.content) for each in choices] == [("assistant", ANSWER)] * 2
+
+    with mesh.stalled():
+        chunks = gpt.completions.create(model="m", prompt="\n\n", logprobs=0, stream=True)
+        waited = take(chunks, 3)
+    assert [token for each in (*waited, *chunks) for token in each.choices[0].logprobs.tokens][:-1] == scripted.ANSWER
+
+    with mesh.stalled(), claude.messages.stream(model="m", messages=HELLO, max_tokens=100) as stream:
+        assert next(stream).type == "message_start"
+        with post(mesh, "/v1/messages") as other:  # By its third ping, the first stream has had one too.
+            assert [each["type"] for each in take(data_events(other), 4)] == ["message_start", "ping", "ping", "ping"]
+        mesh.allow(None)
+        thought, text = stream.get_final_message().content
+    assert (thought.thinking, text.text) == (THOUGHT, ANSWER)
+
+
+def test_a_response_in_progress_has_the_text_that_was_streamed_so_far(mesh, gpt, impatient):
+    with mesh.stalled(), gpt.responses.stream(model="m", input="Hello") as stream:
+        events = []
+        for event in stream:
+            events.append(event)
+            if event.type == "response.in_progress":
+                mesh.allow(3)
+        assert stream.get_final_response().output_text == ANSWER
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    streamed = ""
+    partial = []
+    for event in events:
+        if event.type.endswith(".delta"):
+            streamed += event.delta
+        elif event.type == "response.in_progress":
+            pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+            assert "".join(item.content[0].text for item in event.response.output) == streamed
+            partial.append(streamed)
+    assert any(partial)
+
+
+def test_grpc_is_kept_alive_and_the_python_client_hides_that(mesh, impatient):
+    address = mesh.gateways[0].grpc_address
+    params = SamplingParams(max_tokens=None)
+    with (
+        Client(address, api_key="ours") as client,
+        channels.open_channel(address) as channel,
+        ThreadPoolExecutor() as pool,
+    ):
+        with mesh.stalled():
+            deltas = pool.submit(list, client.generate_stream("\n\n", params))
+            call = InferenceStub(channel).Generate(
+                GenerateRequest(text="\n\n"), metadata=keys.bearing("ours"), timeout=30
+            )
+            assert [piece.ByteSize() for piece in take(call, 10)] == [0] * 10
+        assert "".join(piece.text for piece in call) == ANSWER
+        assert [delta.text for delta in deltas.result()] == [*scripted.ANSWER, ""]
+
+
+def test_nothing_follows_an_outputs_last_chunk(mesh, gpt, impatient):
+    chunks = []
+    with mesh.stalled():
+        for chunk in gpt.completions.create(model="m", prompt=[scripted.ANSWER[-1], "\n"], stream=True):
+            [choice] = chunk.choices
+            chunks.append(choice)
+            if not choice.text and not choice.finish_reason:
+                mesh.allow(3)
+    after_first = list(itertools.dropwhile(lambda choice: not choice.finish_reason, chunks))[1:]
+    assert {choice.index for choice in after_first} == {1}
+    assert any(not choice.text and not choice.finish_reason for choice in after_first)
+
+
+def test_a_request_that_is_slow_to_check_opens_and_is_then_refused_in_the_stream(gpt, impatient, monkeypatch):
+    may_go_on = threading.Event()
+    plan = dispatch.plan
+    monkeypatch.setattr(dispatch, "plan", lambda *given: may_go_on.wait(30) and plan(*given))
+    chunks = gpt.chat.completions.create(model="m", messages=HELLO, temperature=-1, stream=True)
+    assert [chunk.choices[0].delta.role for chunk in take(chunks, 2)] == ["assistant", None]
+    may_go_on.set()
+    with pytest.raises(openai.APIError, match="temperature"):
+        list(chunks)
+
+
+def test_a_long_prompt_fails_a_streamed_response_and_is_a_400_elsewhere(mesh, gpt):
+    long = "word " * 3000
+    events = list(gpt.responses.create(model="m", input=long, stream=True))
+    assert [event.type for event in events] == ["response.created", "response.in_progress", "response.failed"]
+    assert (events[-1].response.status, events[-1].response.error.code) == ("failed", "context_length_exceeded")
+    for path, changes in [
+        ("/v1/responses", {"input": long, "stream": False}),
+        ("/v1/responses", {"temperature": -1}),
+        ("/v1/completions", {"prompt": long}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": long}]}),
+    ]:
+        with post(mesh, path, **changes) as response:
+            assert response.status_code == 400
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_bench_takes_no_empty_chunk_for_a_token(mesh, impatient, is_chat):
+    timing = Endpoint(f"{mesh.gateways[0].url}/v1", "ours", "m", is_chat).complete("\n\n", 1)
+    assert timing.first_seconds == timing.last_seconds
