@@ -9,9 +9,13 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 
 # Many checkpoints name only the end of the document as EOS, while their chat turns end in one of these.
 END_SPELLINGS = frozenset(
-    "<|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|end|> <|endoftext|> <end_of_turn> <eos> </s> <EOT> "
-    "<turn|> <|tool_response> <|return|> <|call|> <|eot|> <\uff5cend▁of▁sentence\uff5c>".split()
+    "<|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|end|> <|endoftext|> <end_of_turn> <turn|> <|tool_response> "
+    "<|return|> <|call|> <|calls|> <|flush|> <|eot|> <\uff5cend▁of▁sentence\uff5c>".split()
 )
+# These end a text in some vocabularies, and are ordinary text in others: Gemma's </s> is an HTML tag.
+AMBIGUOUS_END_SPELLINGS = frozenset(("</s>", "<eos>", "<EOT>"))
+# Beside one of these pairs, as in gpt-oss and Solar Open, <|end|> only ends one channel's message.
+_CHANNEL_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 _ODD_TEXT = "a \U0010fffd"  # no vocabulary has that character whole
 
 
@@ -43,12 +47,22 @@ def add_tokenizer(
             added = [{"id": k, "ids": [i], "tokens": [tokenizer.id_to_token(i)]} for k, i in (before | after).items()]
             tokenizer.post_processor = processors.TemplateProcessing([*before, "$A", *after], special_tokens=added)
 
-    ends = {*spec.end_token_ids, *([] if eos_id is None else [eos_id])}
-    added_ids = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
-    ends |= {added_ids[spelling] for spelling in END_SPELLINGS & added_ids.keys()}
-    if added_ids.keys() >= {"<|return|>", "<|call|>", "<|end|>"}:  # in gpt-oss, that only ends one channel's message
-        ends.remove(added_ids["<|end|>"])
+    ends = {*spec.end_token_ids, *([] if eos_id is None else [eos_id]), *_unnamed_ends(spec, tokenizer)}
     spec.tokenizer_json = tokenizer.to_str()
     spec.special_tokens.update(special_tokens)
     spec.end_token_ids[:] = sorted(ends)
     return spec
+
+
+def _unnamed_ends(spec: TextSpec, tokenizer: Tokenizer) -> list[int]:
+    """Finds the end tokens that a checkpoint has, whether or not it names them."""
+    added = tokenizer.get_added_tokens_decoder()
+    spellings = {token.content for token in added.values()}
+    special = {token.content for token in added.values() if token.special}
+    if "<eos>" in special:  # That is the vocabulary's end of a document, whatever type a converter gave to </s>.
+        special.discard("</s>")
+    templates = spec.chat_template + spec.tool_template
+    ends = {*END_SPELLINGS, *(each for each in AMBIGUOUS_END_SPELLINGS if each in special or each in templates)}
+    if any(pair <= spellings for pair in _CHANNEL_ENDS):
+        ends.remove("<|end|>")
+    return [index for index, token in added.items() if token.content in ends]

@@ -7,7 +7,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from quantmesh_loader.readers.gguf.splittings import SPLITTINGS
-from quantmesh_loader.readers.special_tokens import END_SPELLINGS
+from quantmesh_loader.readers.special_tokens import AMBIGUOUS_END_SPELLINGS, END_SPELLINGS
 from quantmesh_loader.settings import Settings
 
 _PHI3_KEEPS_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
@@ -35,8 +35,11 @@ def _added_tokens(metadata: Settings, tokens: list[str], types: list[float]) -> 
     eos = metadata.count("tokenizer.ggml.eos_token_id", -1, least=-1, most=2**32)
     added = []
     for index, (token, token_type) in enumerate(zip(tokens, types, strict=True)):
-        # Converters have given end tokens the wrong type. But Qwen's "</s>", which ends nothing, is ordinary text.
-        ends = token in END_SPELLINGS and (token_type == TokenType.USER_DEFINED or index == eos or token in template)
+        # Converters have given end tokens the wrong type. But Qwen's and Gemma's "</s>" is ordinary text.
+        if token in END_SPELLINGS:
+            ends = token_type == TokenType.USER_DEFINED or index == eos or token in template
+        else:
+            ends = token in AMBIGUOUS_END_SPELLINGS and (index == eos or token in template)
         special = ends or token_type in (TokenType.UNKNOWN, TokenType.CONTROL)
         if special or token_type == TokenType.USER_DEFINED:
             rstrip = strips and token not in _PHI3_KEEPS_WHITESPACE
