@@ -27,10 +27,9 @@ def run(
     with model.held:
         model.text.require("generate")
         driver = Driver(model.engine, model.text)
-        splits_reasoning = options.reasoning_parser != "none"
 
         def reply_to(messages: Sequence[dict[str, str]]) -> terminal.Reply:
-            request = GenerationRequest([Conversation(messages)], sampling, split_reasoning=splits_reasoning)
+            request = GenerationRequest([Conversation(messages)], sampling)
             generations = plan(model.text, request)
             with _interrupt_deferred() as interrupted, contextlib.closing(driver.run([generations])) as running:
                 for _, piece in running:

@@ -60,7 +60,7 @@ def claude(server):
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    with LLM(folder, threads=1, reasoning_parser="auto", max_model_len=4096) as loaded:
+    with LLM(folder, threads=1, max_model_len=4096) as loaded:
         yield loaded
 
 
@@ -72,15 +72,15 @@ def events(response):
     return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
 
 
-def test_a_family_of_the_first_release_keeps_its_thought_in_the_content(server, gpt):
-    message = gpt.chat.completions.create(model="m", messages=HELLO).choices[0].message
+def test_a_request_may_keep_the_thought_in_the_content(gpt):
+    reply = gpt.chat.completions.create(model="m", messages=HELLO, extra_body={"reasoning_format": "none"})
+    message = reply.choices[0].message
     assert message.content == f"<think>{THOUGHT}</think>\n\n{ANSWER}"
     assert "reasoning_content" not in message.model_extra
-    assert [line.split(":")[0].split()[-1] for line in server.messages if "--reasoning-parser" in line] == ["m"]
 
 
 @pytest.mark.parametrize(
-    "request_", [{"model": "split"}, {"model": "m", "extra_body": {"reasoning_format": "deepseek"}}]
+    "request_", [{"model": "m"}, {"model": "split"}, {"model": "m", "extra_body": {"reasoning_format": "deepseek"}}]
 )
 def test_chat_gives_the_thought_apart_whole_and_streamed(gpt, request_):
     reply = gpt.chat.completions.create(messages=HELLO, **request_)
@@ -437,8 +437,10 @@ def test_an_open_stream_of_an_llm_holds_nothing_up(llm):
 def test_inspect_and_llm_say_what_was_found(folder, caplog):
     found = json.loads(subprocess.check_output(command("inspect", folder, "--json")))
     assert (found["chat"]["tool_call_format"], found["chat"]["reasoning_format"]) == ("hermes", "think")
-    with LLM(folder, threads=1, max_model_len=512) as older, caplog.at_level(logging.WARNING):
-        assert older.chat(HELLO, UNLIMITED)[0].outputs[0].text.startswith("<think>")
-    assert "--reasoning-parser" in caplog.text
+    unknown_calls = "{{ tools }}{{ messages }}"
+    with LLM(folder, threads=1, max_model_len=512, chat_template=unknown_calls) as other:
+        with caplog.at_level(logging.WARNING), pytest.raises(QuantmeshError, match=r"tools.*--tool-call-parser"):
+            other.chat(HELLO, tools=CHAT_TOOLS)
+    assert "Requests with tools will be refused" in caplog.text
     with pytest.raises(QuantmeshError, match=r"tool_call_parser.*hermes"):
         LLM(folder, tool_call_parser="hermez")

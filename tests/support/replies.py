@@ -34,7 +34,7 @@ def model_of(source, tags=None, **spec):
     tokenizer, tags = Tokenizer.from_str(tiny.tokenizer_json()), source if tags is None else tags
     tokenizer.add_special_tokens(sorted(set(_SPECIAL.findall(tags))))
     tokenizer.add_tokens([AddedToken(tag) for tag in sorted(set(_ADDED.findall(tags)))])
-    spec = {"reasoning_parser": "auto", "special_tokens": {"bos_token": "<s>", "eos_token": "</s>"}} | spec
+    spec = {"special_tokens": {"bos_token": "<s>", "eos_token": "</s>"}} | spec
     text = TextSpec(tokenizer_json=tokenizer.to_str(), chat_template=source, end_token_ids=[END], **spec)
     return ModelText(PromptEncoder(text, _SANDBOX), tokenizer.get_vocab_size(), 20_000)
 

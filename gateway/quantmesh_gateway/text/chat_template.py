@@ -20,7 +20,7 @@ from quantmesh_protos.reply_formats import ThoughtFormat
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _TAGS_LENGTH = 80  # characters, more than a template puts between the start of a turn and its text
-_UNKNOWN_CALLS = "the format of this model's tool calls is not known, or --tool-call-parser is none"
+_UNKNOWN_CALLS = "the format of this model's tool calls is not known; name it with --tool-call-parser"
 
 
 class ChatTemplate:
@@ -58,21 +58,11 @@ class ChatTemplate:
         }
 
     def notices(self) -> list[str]:
-        """Says where replies are not parsed as a user may expect."""
-        if not self._spec.chat_template and not self._spec.tool_template:
-            return []
-        traits, found = self.traits, []
-        if not traits.calls and self._spec.tool_call_parser != "none":
-            found.append(
-                "The format of this model's tool calls is not known, so they stay in the content and none can be "
-                "forced; if you know it, name it with --tool-call-parser"
-            )
-        if traits.thoughts and not self._spec.reasoning_parser:
-            found.append(
-                "This model's thoughts stay in the content of chat completions, as in version 0.1; "
-                "--reasoning-parser auto moves them to reasoning_content"
-            )
-        return found
+        """Says what the model cannot do that a user may expect."""
+        has_template = self._spec.chat_template or self._spec.tool_template
+        if has_template and self._spec.tool_call_parser != "none" and not self.traits.calls:
+            return [f"Requests with tools will be refused: {_UNKNOWN_CALLS}"]
+        return []
 
     def render(self, chat: Conversation, skip_thought: bool = False) -> tuple[str, ReplyShape]:
         """The text has marks where the request spells a control token; see `special_tokens.py`.
@@ -89,8 +79,10 @@ class ChatTemplate:
             raise invalid("reasoning_effort", "give a word, such as none, low, medium or high")
         source = self._source(bool(functions))
         traits, speller = self._probe(source)
+        if tools.functions and not traits.calls and self._spec.tool_call_parser != "none":
+            raise invalid("tools", _UNKNOWN_CALLS)
         if tools.required and not traits.calls:
-            raise invalid("tool_choice", f"no call can be forced, since {_UNKNOWN_CALLS}; use auto")
+            raise invalid("tool_choice", "no call can be forced, since --tool-call-parser is none; use auto")
         extra = history.effort_variables(chat.reasoning_effort, traits) | extra
         shown = tools.functions if traits.tools == "unknown" else functions
         text = self._fill_marked(functools.partial(self._fill, chat, source, traits), messages, shown, extra)

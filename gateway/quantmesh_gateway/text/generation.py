@@ -61,7 +61,7 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
     shared = Shared(model.encoder, prompts, params, constraint, model.max_model_len, request.cache_salt)
     split = request.split_reasoning
     if split is None:
-        split = model.encoder.spec.reasoning_parser not in ("", "none")
+        split = model.encoder.spec.reasoning_parser != "none"
     shared.group.adapter = model.adapter
     # Content that is held to a schema is that and nothing else.
     shared.splits_reasoning = split or bool(params.structured_outputs) or prompts[0].reply.tools.required

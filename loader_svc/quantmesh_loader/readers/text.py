@@ -11,9 +11,6 @@ from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import TextOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 
-# Programs that were written for these find a model's thoughts in the content. With vLLM, it served any architecture.
-_SERVED_BY_FIRST_RELEASE = "llama mistral mixtral qwen2 qwen3 qwen3_moe phi phi-msft phi3 gemma2 gemma3_text".split()
-
 
 def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
     """Reads a model's tokenizer and template.
@@ -59,8 +56,7 @@ def apply_overrides(own: TextSpec, options: TextOptions, report: Report) -> Text
 def for_serving(own: TextSpec, options: LoadOptions, spec: ModelSpec, report: Report) -> TextSpec:
     """Applies the overrides, and settles how replies are parsed."""
     text = apply_overrides(own, options.text, report)
-    is_older = spec.architecture in _SERVED_BY_FIRST_RELEASE or options.target.engine == "vllm"
-    text.reasoning_parser = options.text.reasoning_parser or ("" if is_older else "auto")
+    text.reasoning_parser = options.text.reasoning_parser or "auto"
     text.tool_call_parser = options.text.tool_call_parser
     if spec.HasField("pooling"):
         text.pooling.CopyFrom(spec.pooling)

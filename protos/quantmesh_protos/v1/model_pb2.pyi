@@ -800,7 +800,7 @@ class TextSpec(_message.Message):
     parse_special_tokens: _builtins.bool
     """The option of that name."""
     reasoning_parser: _builtins.str
-    """The option of that name. Empty: thoughts are recognized, and stay in the content unless a request says otherwise."""
+    """The option of that name. Empty: "auto"."""
     tool_call_parser: _builtins.str
     """The option of that name. Empty: "auto"."""
     @_builtins.property

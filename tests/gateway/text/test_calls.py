@@ -29,7 +29,7 @@ def model_with(parser, markers_are_tokens=True):
         return model_of(template(REAL[parser]), None if markers_are_tokens else "")
     tags = "[TOOL_CALLS][ARGS][CALL_ID]<|python_tag|><tool_call></tool_call><think></think>"
     source = "{{ tools | tojson }}{{ messages | tojson }}" if parser else tiny.TEMPLATE
-    return model_of(source, tags if markers_are_tokens else "", reasoning_parser="", tool_call_parser=parser)
+    return model_of(source, tags if markers_are_tokens else "", tool_call_parser=parser)
 
 
 def reply(model, text, ending="stop", **options):
@@ -80,7 +80,7 @@ def test_tool_choice_none_and_named():
 
 def test_thoughts_stops_and_limits_around_calls():
     model = model_with("hermes")
-    assert reply(model, f"<think>Hm</think>\n{HERMES}") == ("<think>Hm</think>", CALLS, "tool_calls")
+    assert reply(model, f"<think>Hm</think>\n{HERMES}") == ("", CALLS, "tool_calls")
     assert reply(model, f"a ci{HERMES}", sampling={"stop": "city"}) == ("a ci", CALLS, "tool_calls")
     assert reply(model, HERMES[:52], "length") == ("", [("weather", '{"city"')], "length")
     assert reply(model, HERMES[:18], "length") == (HERMES[:18], [], "length")

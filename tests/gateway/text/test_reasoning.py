@@ -63,7 +63,7 @@ def test_a_marker_in_a_thought_forces_no_call():
     thought = "I could write <tool_call> here"
     output = written(real_model(QWEN3), f"<think>{thought}</think>\n\n{HERMES}", tools=TOOLS)
     assert parts(output) == (thought, "", ROME)
-    kept = written(real_model(QWEN3, reasoning_parser=""), f"<think>{thought}</think>\n\n{HERMES}", tools=TOOLS)
+    kept = written(real_model(QWEN3), f"<think>{thought}</think>\n\n{HERMES}", tools=TOOLS, split=False)
     assert parts(kept) == (None, f"<think>{thought}</think>", ROME)
 
 
@@ -162,9 +162,15 @@ def test_phi_4_mini_takes_its_tools_in_the_system_message():
     assert call in prompt(model, called("Rome"), tools=TOOLS)
 
 
-@pytest.mark.parametrize("spec", [{}, {"tool_call_parser": "none"}])
-def test_no_call_is_forced_in_a_format_that_is_not_known(spec):
-    model = real_model(QWEN3 if spec else "MiniMax-M3", **spec)
+def test_tools_are_refused_where_the_format_of_calls_is_not_known():
+    model = model_of("{{ tools }}{{ messages }}")
+    with pytest.raises(QuantmeshError, match=r"tools.*not known.*--tool-call-parser"):
+        start(model, tools=TOOLS)
+    assert parts(written(model, "Hello", tools=TOOLS, tool_choice="none")) == (None, "Hello", [])
+
+
+def test_without_a_parser_calls_stay_in_the_content_and_none_is_forced():
+    model = real_model(QWEN3, tool_call_parser="none")
     assert parts(written(model, HERMES, tools=TOOLS)) == (None, HERMES, [])
     with pytest.raises(QuantmeshError, match=r"tool_choice.*--tool-call-parser"):
         start(model, tools=TOOLS, tool_choice="required")

@@ -96,7 +96,6 @@ def test_a_rendered_call_parses_back(name, tokens):
         return
     if name in UNKNOWN:
         assert "--tool-call-parser" in chat_template.notices()[0]
-        assert not start(model, tools=TOOLS).group.grammar
         return
     assert chat_template.traits.calls
     if not chat_template.traits.past_calls:
