@@ -45,6 +45,12 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split_address(address: str) -> tuple[str, int]:
+    """Gives the host and the port of a gRPC address. Without a port, gRPC takes 443."""
+    host, _, port = address.removeprefix(_TLS_SCHEME).rpartition(":")
+    return (host.strip("[]"), int(port)) if port.isdecimal() else (address.removeprefix(_TLS_SCHEME), 443)
+
+
 def open_channel(address: str, ca_file: str | None = None) -> grpc.Channel:
     """Opens a blocking channel.
 
@@ -59,6 +65,11 @@ def open_async_channel(address: str, ca_file: str | None = None) -> grpc.aio.Cha
     if tls := _credentials(address, ca_file):
         return grpc.aio.secure_channel(address.removeprefix(_TLS_SCHEME), tls, _CHANNEL_OPTIONS)
     return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+def open_mesh_channel(address: str, secret: str) -> grpc.aio.Channel:
+    """Opens a channel to a controller, a loader or a worker."""
+    return open_async_channel(address)
 
 
 def _credentials(address: str, ca_file: str | None) -> grpc.ChannelCredentials | None:

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationInfo
 
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.kwargs import parse_kwargs
@@ -256,7 +257,19 @@ def _folder(path: str) -> str:
 _File = Annotated[
     _Source, StringConstraints(min_length=1), AfterValidator(lambda p: os.path.abspath(os.path.expanduser(p)))
 ]
-_Key = Annotated[str, StringConstraints(pattern=r"^[!-~]+$")]  # what a header can carry
+
+
+def _check_key(value: Any, field: ValidationInfo) -> str:
+    """Takes what a header can carry. The error leaves the value out, since it is a secret."""
+    name = field.field_name or "key"
+    if not isinstance(value, str):
+        raise invalid(name, "give one key, as text; in YAML, put quotes around it")
+    if not re.fullmatch(r"[!-~]+", value.strip()):
+        raise invalid(name, "it should be printable ASCII characters, with no spaces")
+    return value.strip()
+
+
+_Key = Annotated[str, BeforeValidator(_check_key)]
 
 
 class MeshOptions(Checked):
@@ -270,10 +283,7 @@ class MeshOptions(Checked):
     ray_address: str | None = Field(default=None, description="A running Ray cluster to use: HOST:PORT, or auto.")
     api_key: _Key | None = Field(default=None, repr=False, description="The key that REST and gRPC requests must bear.")
     admin_key: _Key | None = Field(
-        default=None, repr=False, description="The key for Admin calls from anywhere but loopback."
-    )
-    admin_key_on_loopback: bool = Field(
-        default=False, description="Ask for the admin key over loopback too, as behind a proxy on this machine."
+        default=None, repr=False, description="The key that Admin calls must bear, except the owner's own commands."
     )
     model_root: Annotated[_File, AfterValidator(_folder)] | None = Field(
         default=None, description="The folder that holds every local file which an Admin call may load."
@@ -286,7 +296,3 @@ class MeshOptions(Checked):
     max_queue_length: int = Field(
         default=2048, ge=1, description="The most outputs that a gateway has waiting or running. More get a 429."
     )
-
-    def model_post_init(self, _: Any) -> None:
-        if self.admin_key_on_loopback and not self.admin_key:
-            raise invalid("admin_key_on_loopback", "it needs --admin-key")

@@ -10,10 +10,13 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
+from quantmesh.cli.guard_checks import MESH_VARIABLES
+from quantmesh.cli.model_paths import with_whole_paths
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.options import DeployOptions, MeshOptions
+from quantmesh_protos.options import DeployOptions
 
 _ADDRESS = re.compile(r"\s*OpenAI API:\s+(\S+)")
 _BANNER = ("request=", "Try it:", "  curl ", "  Chat page:", "  gRPC:")
@@ -22,13 +25,20 @@ _BANNER = ("request=", "Try it:", "  curl ", "  Chat page:", "  gRPC:")
 @contextlib.contextmanager
 def serving(model: DeployOptions, store: str | None) -> Iterator[str]:
     """Runs `quantmesh serve` on free loopback ports, and gives its URL. Its messages go to standard error."""
-    mesh = {"port": 0, "grpc_port": 0, "store": store, "models": [model.model_dump(exclude_defaults=True)]}
-    of_other_meshes = {f"QUANTMESH_{name.upper()}" for name in MeshOptions.model_fields} - {"QUANTMESH_STORE_MAX_BYTES"}
+    options = with_whole_paths(model).model_dump(exclude_defaults=True)
+    mesh = {
+        "port": 0,
+        "grpc_port": 0,
+        "store": store and os.path.abspath(os.path.expanduser(store)),
+        "models": [options],
+    }
+    of_other_meshes = MESH_VARIABLES - {"QUANTMESH_STORE_MAX_BYTES"}
     variables = {name: value for name, value in os.environ.items() if name not in of_other_meshes}
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinds, which ends the server too
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        print(json.dumps(mesh), file=file, flush=True)
-        command = [sys.executable, "-P", "-m", "quantmesh", "serve", "--config", file.name]
+    with tempfile.TemporaryDirectory() as folder:  # In an empty folder, no Hub id is taken for a path.
+        file = Path(folder, "mesh.json")
+        file.write_text(json.dumps(mesh))
+        command = [sys.executable, "-P", "-m", "quantmesh", "serve", "--config", str(file)]
         with subprocess.Popen(
             command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
         ) as server:

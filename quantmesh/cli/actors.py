@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
@@ -19,7 +20,9 @@ from quantmesh_protos.options import MeshOptions
 
 _CONTROLLER, _GATEWAY = "controller", "gateway"
 _GATEWAY_SECONDS = 5  # between looks for one, while the cluster has none
-_GUARDS = ("api_key", "admin_key", "admin_key_on_loopback", "ssl_certfile", "ssl_keyfile", "allowed_origins")
+# These options are settled when the controller starts, and all the others when the gateway does.
+_CONTROLLER_OPTIONS = ("store", "store_max_bytes", "model_root")
+_GATEWAY_OPTIONS = tuple(name for name in MeshOptions.model_fields if name not in (*_CONTROLLER_OPTIONS, "ray_address"))
 
 
 class _Service:
@@ -121,7 +124,8 @@ class ControllerActor(_Service):
             except QuantmeshError:  # a connection has borrowed it
                 await asyncio.sleep(0.2)
         port = int(admin.address.rpartition(":")[2])
-        cluster.put_json(_CONTROLLER, {"port": port, "remote_code": allow_remote_code, "model_root": mesh.model_root})
+        settled = mesh.model_dump(include=set(_CONTROLLER_OPTIONS))
+        cluster.put_json(_CONTROLLER, {"port": port, "remote_code": allow_remote_code, **settled})
         self._watching = tasks.supervise("watches the gateway", _watch_gateway)
         return admin.address
 
@@ -142,9 +146,13 @@ class GatewayActor(_Service):
         self._failing.add_done_callback(lambda _: os._exit(1))  # so that Ray starts another
         return self._gateway.url, self._gateway.grpc_address
 
-    async def lacks(self, mesh: MeshOptions) -> list[str]:
-        """The guards that `mesh` asks for, and that this gateway does not have."""
-        return [name for name in _GUARDS if getattr(mesh, name) not in (None, False, getattr(self._mesh, name))]
+    async def differences(self, mesh: MeshOptions) -> list[str]:
+        """Names the options that `mesh` was given, and for which this gateway runs with other values."""
+        # A port of 0 asks for any, and this gateway may have picked its ports in that way.
+        bound = {"port": self._gateway.url, "grpc_port": self._gateway.grpc_address}
+        running = dict(self._mesh)
+        running |= {name: getattr(mesh, name) and channels.split_address(url)[1] for name, url in bound.items()}
+        return _differences(mesh, running, _GATEWAY_OPTIONS)
 
     async def until_answering(self, name: str) -> None:
         await self._gateway.router.until_answering(name)
@@ -164,7 +172,7 @@ async def _watch_gateway() -> None:
 async def ensure_controller(
     mesh: MeshOptions, secret: str, allow_remote_code: bool, reserves_cpus: bool = True
 ) -> Endpoint:
-    """Finds or starts the controller. The arguments count only if there is no controller yet."""
+    """Finds or starts the controller. It fails if a running one has other options than those that are given."""
     if cluster.find_actor(_CONTROLLER) is None:
         cluster.share_secret(secret)
     actor = cluster.service(ControllerActor, _CONTROLLER, _lasting_node()).remote(
@@ -175,27 +183,40 @@ async def ensure_controller(
         raise QuantmeshError(
             "this cluster's controller was started without --trust-remote-code, and that cannot change"
         )
-    if mesh.model_root not in (None, cluster.get_json(_CONTROLLER).get("model_root")):
-        raise QuantmeshError("this cluster's controller was started with another --model-root, and that cannot change")
-    return Endpoint(address, cluster.secret())
+    differing = _differences(mesh, cluster.get_json(_CONTROLLER), _CONTROLLER_OPTIONS)
+    if "store" in differing and mesh.store == os.environ.get("QUANTMESH_STORE"):
+        differing.remove("store")  # That variable is each node's own, and every job inherits the head's.
+    _refuse_differences(_CONTROLLER, differing)
+    return Endpoint(address, cluster.secret(), is_controller=True)
 
 
 async def find_controller() -> Endpoint:
     if (actor := cluster.find_actor(_CONTROLLER)) is None:
         raise UnavailableError("no mesh runs on this Ray cluster; start one with quantmesh deploy")
-    return Endpoint((await actor.locate.remote())[1], cluster.secret())
+    return Endpoint((await actor.locate.remote())[1], cluster.secret(), is_controller=True)
 
 
 async def ensure_gateway(mesh: MeshOptions, controller: Endpoint) -> tuple[Any, tuple[str, str]]:
-    """Finds or starts the gateway, and gives its addresses too. The options count only if it starts one."""
+    """Finds or starts the gateway, and gives its addresses too. It fails if a running one has other options."""
     actor = cluster.service(GatewayActor, _GATEWAY, _lasting_node()).remote(mesh, controller.address)
     if isinstance(result := (await actor.locate.remote())[1], QuantmeshError):
         ray.kill(actor)
         raise result
-    for name in await actor.lacks.remote(mesh):
-        flag = f"--{name.replace('_', '-')}"
-        raise QuantmeshError(f"this cluster's gateway was started without this {flag}, and that cannot change")
+    _refuse_differences(_GATEWAY, await actor.differences.remote(mesh))
     return actor, result
+
+
+def _differences(mesh: MeshOptions, running: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    given = [name for name in names if name in mesh.model_fields_set and getattr(mesh, name) is not None]
+    return [name for name in given if getattr(mesh, name) != running.get(name)]
+
+
+def _refuse_differences(service: str, names: Sequence[str]) -> None:
+    if flags := ", ".join(f"--{name.replace('_', '-')}" for name in names):
+        raise QuantmeshError(
+            f"this cluster's {service} was started without this {flags}, and that cannot change; "
+            "leave it out, or restart the cluster"
+        )
 
 
 def _lasting_node() -> str:

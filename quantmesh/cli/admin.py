@@ -9,7 +9,10 @@ from typing import Any
 
 import grpc
 
+from quantmesh.cli.model_paths import in_working_folder
+from quantmesh.cli.model_paths import with_whole_paths as with_whole_paths
 from quantmesh_protos import channels, errors, keys
+from quantmesh_protos.local_users import is_loopback, socket_users
 from quantmesh_protos.options import DEFAULT_ADDRESS, DeployOptions
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
@@ -22,11 +25,13 @@ class Endpoint:
     address: str | None
     key: str | None = None
     ca_file: str | None = None
+    is_controller: bool = False  # The key is then the mesh's secret.
 
 
 class MeshAdmin:
-    def __init__(self, channel: grpc.aio.Channel, key: str | None) -> None:
-        self._stub, self._metadata = admin_pb2_grpc.AdminStub(channel), keys.bearing(key)
+    def __init__(self, channel: grpc.aio.Channel, metadata: keys.Metadata) -> None:
+        self._stub = admin_pb2_grpc.AdminStub(channel)
+        self._metadata = metadata
 
     async def deploy(self, options: DeployOptions) -> None:
         from quantmesh.progress import LoadProgress  # the actors import this module too, and start sooner without it
@@ -57,7 +62,7 @@ class MeshAdmin:
         await _answer(self._stub.Undeploy(pb.UndeployRequest(name=name), metadata=self._metadata))
 
     async def load_adapter(self, model: str, name: str, path: str) -> None:
-        request = pb.LoadAdapterRequest(model=model, name=name, path=_whole({name: path}, name).get(name, path))
+        request = pb.LoadAdapterRequest(model=model, name=name, path=in_working_folder(path))
         await _answer(self._stub.LoadAdapter(request, metadata=self._metadata))
 
     async def unload_adapter(self, name: str) -> None:
@@ -71,15 +76,31 @@ class MeshAdmin:
 @contextlib.asynccontextmanager
 async def connect(endpoint: Endpoint) -> AsyncIterator[MeshAdmin]:
     address = endpoint.address or DEFAULT_ADDRESS
-    async with channels.open_async_channel(address, endpoint.ca_file) as channel:
+    if endpoint.is_controller:
+        channel = channels.open_mesh_channel(address, endpoint.key or "")
+        problem = f"no controller answers at {address}, or its mesh has another {keys.SECRET_VARIABLE}"
+    else:
+        channel = channels.open_async_channel(address, endpoint.ca_file)
+        problem = (
+            f"no mesh answers at {address}; start one, or give its gRPC port with --address, "
+            "and for TLS an https:// before that or --ssl-ca-certs"
+        )
+    async with channel:
         while (state := channel.get_state(try_to_connect=True)) != grpc.ChannelConnectivity.READY:
             if state == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-                raise errors.UnavailableError(
-                    f"no mesh answers at {address}; start one, or give its gRPC port with --address, "
-                    "and for TLS an https:// before that or --ssl-ca-certs"
-                )
+                raise errors.UnavailableError(problem)
             await channel.wait_for_state_change(state)
-        yield MeshAdmin(channel, endpoint.key)
+        proof = () if endpoint.is_controller else owner_proof(address)
+        yield MeshAdmin(channel, (*keys.bearing(endpoint.key), *proof))
+
+
+def owner_proof(address: str) -> keys.Metadata:
+    """Shows a gateway on this machine that its owner calls. Another machine or another user's port gets nothing."""
+    host, port = channels.split_address(address)
+    is_local = is_loopback(host) or host in ("0.0.0.0", "::")
+    if is_local and socket_users(port) <= {os.geteuid()} and (secret := keys.known_secret()):
+        return ((keys.OWNER_HEADER, keys.owner_token(secret, port)),)
+    return ()
 
 
 async def _answer(call: Any) -> Any:
@@ -87,23 +108,3 @@ async def _answer(call: Any) -> Any:
         return await call
     except grpc.RpcError as error:
         raise errors.from_rpc(error) from None
-
-
-def _whole(values: Mapping[str, Any], *keys: str) -> dict[str, str]:
-    given = {key: os.path.expanduser(values[key]) for key in keys if isinstance(values.get(key), str)}
-    return {key: os.path.abspath(path) for key, path in given.items() if os.path.exists(path)}
-
-
-def with_whole_paths(options: DeployOptions) -> DeployOptions:
-    """Makes local paths absolute.
-
-    The loader has another working folder. The model keeps the name that it was typed with.
-    """
-    changes: dict[str, Any] = _whole(dict(options), "model", "tokenizer", "chat_template")
-    if options.speculative_config:
-        changes["speculative_config"] = options.speculative_config | _whole(options.speculative_config, "model")
-    if options.quant_kwargs and options.calibration != "self":
-        changes["quant_kwargs"] = options.quant_kwargs | _whole(options.quant_kwargs, "calibration")
-    if options.lora_modules:
-        changes["lora_modules"] = options.lora_modules | _whole(options.lora_modules, *options.lora_modules)
-    return options.model_copy(update=changes | {"served_model_name": options.name})

@@ -13,6 +13,7 @@ import typer
 
 from quantmesh.cli.arguments import Rewritten, respell, translate
 from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.variables import drop_service_links
 
 # Each one's function, and its help.
 _COMMANDS = {
@@ -108,6 +109,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every fork here is followed by an exec
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that a stopping service closes
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin for a while after each import
+    drop_service_links()
     try:
         root, line = prepare(sys.argv[1:])
         for message in [f"error: {each}" for each in line.refusals] or [f"Note: {each}" for each in line.notices]:

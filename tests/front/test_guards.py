@@ -16,10 +16,8 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quantmesh import Client, QuantmeshError
-from quantmesh_gateway.api.access import check_admin
 from quantmesh_protos import keys, limits
 from quantmesh_protos.channels import open_channel
-from quantmesh_protos.options import MeshOptions
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support import tiny
@@ -136,12 +134,6 @@ def test_the_mesh_secret_is_kept_where_only_its_user_reads_it(tmp_path, monkeypa
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert keys.mesh_secret() == keys.mesh_secret()
     assert [path.stat().st_mode & 0o777 for path in (tmp_path / "quantmesh").iterdir()] == [0o600]
-
-
-def test_admin_without_a_key_of_its_own_is_for_loopback_alone():
-    check_admin(MeshOptions(), "ipv6:%5B::ffff:127.0.0.1%5D:5", None)
-    with pytest.raises(QuantmeshError, match="loopback only"):
-        check_admin(MeshOptions(), "ipv4:10.0.0.1:5", "Bearer ")
 
 
 def test_admin_loads_only_from_the_model_root(server, files):

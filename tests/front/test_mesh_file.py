@@ -1,4 +1,3 @@
-import os
 import subprocess
 from pathlib import Path
 
@@ -66,29 +65,3 @@ def test_the_example_file_is_valid():
         ("chat", 2, 1),
         ("small", 1, 2),
     ]
-
-
-@pytest.mark.parametrize(("line", "variable"), [("api_key: #x7Kq2", None), ("api_key:", None), ("", "")])
-def test_an_empty_api_key_is_a_warning_on_loopback_and_refused_off_it(tmp_path, monkeypatch, caplog, line, variable):
-    if variable is not None:
-        monkeypatch.setenv("QUANTMESH_API_KEY", variable)
-    (tmp_path / "mesh.yaml").write_text(f"models: [a]\n{line}\n")
-    assert read_mesh_file(tmp_path / "mesh.yaml", {})[1].api_key is None
-    assert "Warning: api_key" in caplog.text
-    with pytest.raises(QuantmeshError, match=r"api_key: .*empty"):
-        read_mesh_file(tmp_path / "mesh.yaml", {"host": "0.0.0.0"})
-    assert read_mesh_file(tmp_path / "mesh.yaml", {"host": "0.0.0.0", "api_key": "k"})[1].api_key == "k"
-
-
-@pytest.mark.parametrize("line", ["api_key: ${NAME}", "admin_key: $NAME", "ssl_certfile:", "model_root:"])
-def test_a_guard_that_is_not_what_it_seems_is_named_in_a_warning(tmp_path, caplog, line):
-    (tmp_path / "mesh.yaml").write_text(f"models: [a]\n{line}\n")
-    read_mesh_file(tmp_path / "mesh.yaml", {})
-    assert f"Warning: {line.partition(':')[0]}" in caplog.text
-
-
-@pytest.mark.parametrize("arguments", [["serve", "a.gguf"], ["gateway"], ["deploy", "a.gguf", "--ray-address", "auto"]])
-def test_an_empty_variable_stops_every_command_that_would_open_a_port(arguments):
-    environment = os.environ | {"QUANTMESH_API_KEY": "", "QUANTMESH_HOST": "0.0.0.0"}
-    result = subprocess.run(command(*arguments), capture_output=True, text=True, env=environment)
-    assert result.stderr.startswith("error: api_key: QUANTMESH_API_KEY is set, and empty")

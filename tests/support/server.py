@@ -18,6 +18,7 @@ import psutil
 from google.protobuf.json_format import MessageToDict
 from prometheus_client.parser import text_string_to_metric_families
 
+from quantmesh.cli.admin import owner_proof
 from quantmesh_protos.channels import open_channel
 from quantmesh_protos.keys import bearing, mesh_secret
 from quantmesh_protos.v1.admin_pb2 import StatusRequest
@@ -83,7 +84,7 @@ class Server:
     def status(self):
         """What `quantmesh status --json` prints, without the second that a process takes to start."""
         with open_channel(self.grpc_address, os.environ.get("QUANTMESH_SSL_CA_CERTS")) as channel:
-            found = AdminStub(channel).Status(StatusRequest(), timeout=120)
+            found = AdminStub(channel).Status(StatusRequest(), timeout=120, metadata=owner_proof(self.grpc_address))
         return MessageToDict(found, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
 
     def replicas(self, name="m"):

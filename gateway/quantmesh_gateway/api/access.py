@@ -1,16 +1,43 @@
 """Who may call the public ports, and the TLS on them."""
 
+import enum
+import hashlib
+import hmac
 import ipaddress
+import os
 import ssl
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import grpc
 
-from quantmesh_protos import keys
-from quantmesh_protos.errors import PermissionDeniedError, UnauthenticatedError, invalid
+from quantmesh_protos import channels, keys
+from quantmesh_protos.errors import PermissionDeniedError, UnauthenticatedError, UnavailableError, invalid
+from quantmesh_protos.local_users import is_loopback as is_loopback
+from quantmesh_protos.local_users import socket_users
 from quantmesh_protos.options import MeshOptions
+
+STARTING = "the mesh is still starting; try again shortly"
+OWNER_ONLY = (
+    "Admin takes only the quantmesh commands of the user who runs the mesh, over loopback, "
+    "unless the gateway has an --admin-key"
+)
+_WRONG_ADMIN_KEY = "the admin key is missing or wrong; give it with --admin-key"
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+
+
+class Caller(enum.Enum):
+    """Who makes an Admin call."""
+
+    # The user who runs the mesh, and who can read every file that it can.
+    OWNER = enum.auto()
+    # Someone else who may change the mesh. Local files must lie in the model root.
+    ADMIN = enum.auto()
+    # Another user of this machine, on a mesh without keys. Only the status is open to them.
+    VISITOR = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -41,6 +68,14 @@ def api_refusal(key: str | None, authorization: str | bytes | None) -> Unauthent
     if key and not keys.matches(authorization, key):
         return UnauthenticatedError("the API key is missing or wrong; send it as Authorization: Bearer KEY")
     return None
+
+
+def key_digest(options: MeshOptions, *authorizations: str | bytes | None) -> str:
+    """Gives a digest of the API key that admitted a call, by which callers are kept apart. Without a key it is ""."""
+    key = options.api_key
+    if not key or not any(keys.matches(authorization, key) for authorization in authorizations):
+        return ""
+    return hashlib.sha256(f"quantmesh API key {key}".encode()).hexdigest()
 
 
 def site_refusal(options: MeshOptions, host: str | None, origin: str | None) -> PermissionDeniedError | None:
@@ -81,20 +116,26 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def check_admin(options: MeshOptions, peer: str, authorization: str | bytes | None) -> None:
-    """Refuses an Admin call that has no right. A peer is "ipv4:HOST:PORT" or "ipv6:[HOST]:PORT"."""
-    key, host = options.admin_key, unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
-    if is_loopback(host) and not options.admin_key_on_loopback:
-        return
-    if not key:
-        raise PermissionDeniedError("Admin takes calls over loopback only, unless the gateway has an --admin-key")
-    if not keys.matches(authorization, key):
-        raise UnauthenticatedError("the admin key is missing or wrong; give it with --admin-key")
+def identify_admin(options: MeshOptions, port: int, secret: str, peer: str, metadata: Mapping[str, Any]) -> Caller:
+    """Says who makes an Admin call, and refuses one that has no right.
 
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    `port` is the gateway's gRPC port, and `peer` is "ipv4:HOST:PORT" or "ipv6:[HOST]:PORT".
+    """
+    host, peer_port = channels.split_address(unquote(peer).partition(":")[2])
+    is_local = is_loopback(host) and not any(header in metadata for header in _PROXY_HEADERS)
+    has_key = bool(options.admin_key) and "authorization" in metadata
+    if has_key and not keys.matches(metadata["authorization"], options.admin_key or ""):
+        raise UnauthenticatedError(_WRONG_ADMIN_KEY)
+    if is_local and (token := metadata.get(keys.OWNER_HEADER)):
+        if not secret:
+            raise UnavailableError(STARTING)
+        if hmac.compare_digest(token.encode(), keys.owner_token(secret, port).encode()):
+            return Caller.OWNER
+    if not has_key:
+        if options.admin_key:
+            raise UnauthenticatedError(_WRONG_ADMIN_KEY)
+        if options.api_key or not is_local:
+            raise PermissionDeniedError(OWNER_ONLY)
+    if is_local and socket_users(peer_port, port) == {os.geteuid()}:
+        return Caller.OWNER
+    return Caller.ADMIN if has_key or options.model_root else Caller.VISITOR

@@ -16,20 +16,25 @@ from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 
 _Context = grpc.aio.ServicerContext[Any, Any]
-_RESTART_SECONDS = 30  # that a call waits for a controller to come back
+# A call waits this long for a controller to come back.
+_RESTART_SECONDS = 30
+_VISITOR = ("x-forwarded-rights", "status")
+_MARKS: dict[access.Caller, keys.Metadata] = {
+    access.Caller.OWNER: (),
+    access.Caller.ADMIN: (keys.NOT_FROM_OWNER,),
+    access.Caller.VISITOR: (keys.NOT_FROM_OWNER, _VISITOR),
+}
 
 
 class AdminProxy(admin_pb2_grpc.AdminServicer):
     def __init__(self, router: Router, options: MeshOptions) -> None:
-        self._router, self._options = router, options
-
-    @property
-    def _metadata(self) -> keys.Metadata:
-        return (*keys.bearing(self._router.secret), keys.FORWARDED)
+        self._router = router
+        self._options = options
+        self.port = 0  # The gateway sets its gRPC port here, once it listens.
 
     async def Deploy(self, request: pb.DeployRequest, context: _Context) -> None:  # type: ignore[override]
-        async with self._controller(context) as controller:
-            call = controller.Deploy(request, metadata=self._metadata)
+        async with self._controller(context) as (controller, metadata):
+            call = controller.Deploy(request, metadata=metadata)
             try:
                 async for event in call:
                     await context.write(event)
@@ -38,47 +43,59 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
             await self._router.until_answering(DeployOptions(**json.loads(request.options)).name)
 
     async def Scale(self, request: pb.ScaleRequest, context: _Context) -> pb.ScaleResponse:
-        async with self._controller(context) as controller:
-            response: pb.ScaleResponse = await controller.Scale(request, metadata=self._metadata)
+        async with self._controller(context) as (controller, metadata):
+            response: pb.ScaleResponse = await controller.Scale(request, metadata=metadata)
             await self._router.until_answering(request.name, max(request.replicas, request.min_replicas))
             return response
 
     async def Undeploy(self, request: pb.UndeployRequest, context: _Context) -> pb.UndeployResponse:
-        async with self._controller(context) as controller:
-            response: pb.UndeployResponse = await controller.Undeploy(request, metadata=self._metadata)
+        async with self._controller(context) as (controller, metadata):
+            response: pb.UndeployResponse = await controller.Undeploy(request, metadata=metadata)
             return response
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: _Context) -> pb.LoadAdapterResponse:
-        async with self._controller(context) as controller:
-            response: pb.LoadAdapterResponse = await controller.LoadAdapter(request, metadata=self._metadata)
+        async with self._controller(context) as (controller, metadata):
+            response: pb.LoadAdapterResponse = await controller.LoadAdapter(request, metadata=metadata)
             routed = self._router.until(lambda: any(each.adapter_id == response.id for each in self._router.offered))
             await tasks.first_of(routed, timeout=_RESTART_SECONDS)  # another call may have removed it already
             return response
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: _Context) -> pb.UnloadAdapterResponse:
-        async with self._controller(context) as controller:
-            response: pb.UnloadAdapterResponse = await controller.UnloadAdapter(request, metadata=self._metadata)
+        async with self._controller(context) as (controller, metadata):
+            response: pb.UnloadAdapterResponse = await controller.UnloadAdapter(request, metadata=metadata)
             return response
 
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.StatusResponse:
-        async with self._controller(context) as controller:
-            response: pb.StatusResponse = await controller.Status(request, metadata=self._metadata)
+        async with self._controller(context, takes_visitors=True) as (controller, metadata):
+            response: pb.StatusResponse = await controller.Status(request, metadata=metadata)
+            if _VISITOR in metadata:
+                for model in response.models:  # A model's options may hold a token, in its engine_kwargs.
+                    model.ClearField("options")
             return response
 
+    async def _admit(self, context: _Context, takes_visitors: bool) -> keys.Metadata:
+        """Refuses a caller that has no right. Gives the metadata with which the call goes on to the controller."""
+        given = dict(context.invocation_metadata() or ())
+        secret = self._router.secret
+        caller = await asyncio.to_thread(access.identify_admin, self._options, self.port, secret, context.peer(), given)
+        if caller is access.Caller.VISITOR and not takes_visitors:
+            raise errors.PermissionDeniedError(access.OWNER_ONLY)
+        return (*keys.bearing(secret), keys.FORWARDED, *_MARKS[caller])
+
     @contextlib.asynccontextmanager
-    async def _controller(self, context: _Context) -> AsyncIterator["admin_pb2_grpc.AdminAsyncStub"]:
+    async def _controller(
+        self, context: _Context, takes_visitors: bool = False
+    ) -> AsyncIterator[tuple["admin_pb2_grpc.AdminAsyncStub", keys.Metadata]]:
         async with channels.report_errors(context):
-            access.check_admin(
-                self._options, context.peer(), dict(context.invocation_metadata() or ()).get("authorization")
-            )
+            metadata = await self._admit(context, takes_visitors)
             if (channel := self._router.controller) is None:
-                raise errors.UnavailableError("the mesh is still starting; try again shortly")
+                raise errors.UnavailableError(access.STARTING)
             try:
                 async with asyncio.timeout(_RESTART_SECONDS):
                     await channel.channel_ready()
             except TimeoutError:
                 raise errors.UnavailableError("the controller does not answer") from None
             try:
-                yield admin_pb2_grpc.AdminStub(channel)
+                yield admin_pb2_grpc.AdminStub(channel), metadata
             except grpc.RpcError as error:
                 raise errors.from_rpc(error) from None

@@ -44,13 +44,12 @@ async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
     """Opens both public ports. It serves no model until its router is told to follow a controller."""
     router, checks, tls = Router(), health.aio.HealthServicer(), access.read_tls(options)
     dispatcher = Dispatcher(router, options.max_queue_length)
+    admin = AdminProxy(router, options)
     services = {
         inference_pb2.DESCRIPTOR: functools.partial(
             inference_pb2_grpc.add_InferenceServicer_to_server, Inference(dispatcher)
         ),
-        admin_pb2.DESCRIPTOR: functools.partial(
-            admin_pb2_grpc.add_AdminServicer_to_server, AdminProxy(router, options)
-        ),
+        admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
     }
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(options.host, options.port, "--port"))
@@ -59,6 +58,7 @@ async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
         settings: dict[str, Any] = {"tls": tls and tls.grpc, "message_bytes": limits.BODY_BYTES, "checks": checks}
         serving = channels.serve(services, options.host, options.grpc_port, guard, **settings)
         grpc_address = await stack.enter_async_context(serving)
+        admin.port = channels.split_address(grpc_address)[1]
         stack.callback(tasks.supervise("reports health", lambda: _report_health(router, checks)).cancel)
         app = create_app(dispatcher, options)
         http = await stack.enter_async_context(serve_http(app, listener, tls.http if tls else None))

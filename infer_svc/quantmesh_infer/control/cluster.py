@@ -11,7 +11,6 @@ import ray
 from ray.experimental import internal_kv
 
 from quantmesh_infer.worker.process import NICENESS_VARIABLE
-from quantmesh_protos.errors import UnavailableError
 
 NAMESPACE = "quantmesh"
 _GROUP_PREFIX = f"{NAMESPACE}/"
@@ -44,8 +43,9 @@ def share_secret(secret: str) -> None:
 
 
 def secret() -> str:
-    if not (value := get("secret")):
-        raise UnavailableError("the mesh on this Ray cluster is of an older release; restart the cluster")
+    """Gets the mesh's secret, which is stored before the first service starts."""
+    value = get("secret")
+    assert value
     return value.decode()
 
 

@@ -71,7 +71,7 @@ class Loaders:
         self, node_id: str, request: LoadRequest, report: Callable[[Progress], None], held: contextlib.AsyncExitStack
     ) -> Loaded:
         _, address = await self.on(node_id).locate.remote()
-        channel = await held.enter_async_context(channels.open_async_channel(address))
+        channel = await held.enter_async_context(channels.open_mesh_channel(address, cluster.secret()))
         call = loader_pb2_grpc.LoaderStub(channel).Load(request, metadata=keys.bearing(cluster.secret()))
         events = aiter(call)
         try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantmesh_protos import memory
+from quantmesh_protos.variables import drop_service_links
 
 HOME_VARIABLE = "QUANTMESH_USER_HOME"  # the user's own, where Ray's processes were given another
 NICENESS_VARIABLE = "RAY_worker_niceness"  # Ray's default of 15 lets any other program starve a server
@@ -57,6 +58,7 @@ def prepare() -> None:
     """Sets up an actor's process. Call it first."""
     if home := os.environ.get(HOME_VARIABLE):  # compile caches live there, and users' paths may begin with ~
         os.environ["HOME"] = home
+    drop_service_links()
     faulthandler.enable(2, all_threads=False)
 
 

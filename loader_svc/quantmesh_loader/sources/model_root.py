@@ -8,12 +8,25 @@ from pathlib import Path
 from quantmesh_loader.sources import selection
 from quantmesh_loader.sources.source import HUB_ID, small_files_in
 from quantmesh_protos.errors import PermissionDeniedError
+from quantmesh_protos.keys import NO_FILES
 from quantmesh_protos.options import ModelOptions
 
 
 def check_within(options: ModelOptions, root: str) -> None:
     if options.engine_kwargs:
-        raise PermissionDeniedError("engine_kwargs: they can name any file, so a mesh with --model-root refuses them")
+        raise PermissionDeniedError(
+            "engine_kwargs: they can name any file, so only the mesh's owner may give them, and with "
+            "--model-root only in the models that the mesh starts with"
+        )
+    if options.trust_remote_code and any(
+        _is_hub_id(name) for name in (options.model, options.tokenizer or "", options.speculation.model or "")
+    ):
+        raise PermissionDeniedError(
+            "trust_remote_code: a Hub repository's code can read any file, so this caller may run only code that "
+            "lies in the mesh's --model-root"
+        )
+    if options.revision and (options.revision.startswith("/") or ".." in options.revision):
+        raise PermissionDeniedError("revision: give a branch, a tag or a commit, and not a path")
     names = options.model_dump(include={"model", "tokenizer", "chat_template"})
     names |= {"speculative_config": options.speculation.model, "calibration": options.calibration}
     for option, name in names.items():
@@ -24,11 +37,20 @@ def check_within(options: ModelOptions, root: str) -> None:
 def check_path(option: str, name: str, root: str) -> None:
     """Refuses local files outside `root`, with links followed. The answer does not say whether such a file exists."""
     path, inside = Path(os.path.expanduser(name)), Path(os.path.realpath(root))
-    if not os.path.lexists(path) and ("{" in name if option == "chat_template" else HUB_ID.fullmatch(name)):
+    if ("{" in name and not os.path.lexists(path)) if option == "chat_template" else _is_hub_id(name):
         return
+    if root == NO_FILES:
+        raise PermissionDeniedError(
+            f"{option}: only the mesh's owner may load local files, unless the mesh is started with a --model-root "
+            "that holds them"
+        )
     for file in itertools.chain([path], _read_beside(path)):
         if "\0" in name or not Path(os.path.realpath(file)).is_relative_to(inside):
             raise PermissionDeniedError(f"{option}: {file} leads outside this mesh's --model-root, {root}")
+
+
+def _is_hub_id(name: str) -> bool:
+    return bool(HUB_ID.fullmatch(name)) and not os.path.lexists(name)
 
 
 def _read_beside(path: Path) -> Iterator[Path]:

@@ -2,15 +2,12 @@
 
 import asyncio
 
-import grpc
 import httpx
 import pytest
 
 from quantmesh_gateway.api.server import serve_gateway
-from quantmesh_protos import channels, keys, limits
+from quantmesh_protos import limits
 from quantmesh_protos.options import MeshOptions
-from quantmesh_protos.v1.admin_pb2 import StatusRequest
-from quantmesh_protos.v1.admin_pb2_grpc import AdminStub
 
 WHOLE = b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
@@ -39,20 +36,6 @@ def test_a_connection_that_never_finishes_a_header_is_dropped(monkeypatch, port,
         return received
 
     assert with_gateway(stall).count(b"200 OK") == parts.count(WHOLE)
-
-
-def test_the_admin_key_can_be_asked_for_on_loopback_too():
-    async def ask(gateway):
-        answers = []
-        async with channels.open_async_channel(gateway.grpc_address) as channel:
-            for key in (None, "k"):
-                with pytest.raises(grpc.RpcError) as caught:
-                    await AdminStub(channel).Status(StatusRequest(), metadata=keys.bearing(key))
-                answers.append(caught.value.code().name)
-        return answers
-
-    assert with_gateway(ask, admin_key="k") == ["UNAVAILABLE", "UNAVAILABLE"]  # let in, to no mesh
-    assert with_gateway(ask, admin_key="k", admin_key_on_loopback=True) == ["UNAUTHENTICATED", "UNAVAILABLE"]
 
 
 @pytest.mark.parametrize(
