@@ -85,10 +85,8 @@ class TextOptions(_Trusting):
     parse_special_tokens: bool = Field(
         default=False, description="Read the spelling of a special token in a chat's messages as that token."
     )
-    reasoning_parser: Annotated[str, _naming(THOUGHT_FORMATS)] | None = Field(
-        default=None,
-        description="Moves thoughts to reasoning_content: auto, none or a format's name. "
-        "Default: auto, except for the families of version 0.1.",
+    reasoning_parser: Annotated[str, _naming(THOUGHT_FORMATS)] = Field(
+        default="auto", description="The format of thoughts: auto, none or a format's name."
     )
     tool_call_parser: Annotated[str, _naming(CALL_FORMATS)] = Field(
         default="auto", description="The format of tool calls: auto, none or a format's name."

@@ -106,6 +106,8 @@ def _read_mesh(given: Mapping[str, Any], folder: _Folder) -> dict[str, Any]:
 
 def _read_model(given: Mapping[str, Any], folder: _Folder) -> DeployOptions:
     values = {key: expand(key, value) for key, value in given.items()}
+    if values.get("reasoning_parser", "") is None:  # That was its default until release 0.2.
+        del values["reasoning_parser"]
     for key in _SETTINGS_OPTIONS:
         if isinstance(values.get(key), str):
             values[key] = folder.locate(values[key].strip())

@@ -101,7 +101,7 @@ class ReplicaConnection:
         return None
 
     async def _stay_connected(self) -> None:
-        async with channels.open_async_channel(self._address) as channel:
+        async with channels.open_mesh_channel(self._address, self._secret) as channel:
             self._worker = worker = worker_pb2_grpc.WorkerStub(channel)
             while not self._retired:
                 with contextlib.suppress(grpc.RpcError):
