@@ -127,7 +127,8 @@ class LoadJob:
     def _cause_of_death(self) -> str:
         status = self._child.returncode
         if status == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
-            return "was killed for lack of memory"
+            limit = memory.binding_limit()
+            return "was killed for lack of memory" + (f", under this cgroup's limit of {limit:,} bytes" if limit else "")
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"ended with status {status}"

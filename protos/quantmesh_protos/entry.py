@@ -36,6 +36,14 @@ def seal(manifest: Manifest) -> bytes:
     return data + _checksum(data)
 
 
+def unseal(data: bytes) -> Manifest:
+    """Reads the content of a manifest's file, or raises ValueError."""
+    if data[-4:] == _checksum(data[:-4]):
+        with contextlib.suppress(DecodeError):
+            return Manifest.FromString(data[:-4])
+    raise ValueError("its manifest is damaged, or of another version")
+
+
 class Entry:
     """An entry that is whole and of this layout version, held against eviction until it is closed."""
 
@@ -47,7 +55,7 @@ class Entry:
             raise NotFoundError(f"no store entry at {path}: {error.strerror}") from None
         try:
             self.manifest = self._lock_and_read()
-        except (OSError, DecodeError, ValueError) as error:
+        except (OSError, ValueError) as error:
             self.close()
             raise NotFoundError(f"the store entry at {path} cannot be used: {error}") from None
 
@@ -55,10 +63,7 @@ class Entry:
         fcntl.flock(self._file, fcntl.LOCK_SH)
         if not os.path.samestat(os.fstat(self._file.fileno()), (self.path / MANIFEST_FILE).stat()):
             raise ValueError("it was evicted")
-        data = self._file.read()
-        if data[-4:] != _checksum(data[:-4]):
-            raise ValueError("its manifest is damaged, or of another version")
-        manifest = Manifest.FromString(data[:-4])
+        manifest = unseal(self._file.read())
         if manifest.layout_version != LAYOUT_VERSION:
             raise ValueError(f"it has layout version {manifest.layout_version}, not {LAYOUT_VERSION}")
         if not manifest.shards or any((self.path / s.file).stat().st_size != s.size for s in manifest.shards):

@@ -38,14 +38,16 @@ _V2 = _Names("memory.max", "memory.current", ("active_file", "inactive_file"), "
 def measure() -> Memory:
     """Measures the machine's memory, or that of the tightest control group."""
     machine = psutil.virtual_memory()
-    total, available = machine.total, machine.available
-    for folder, names in _groups():
-        if (limit := (folder / names.limit).read_text().strip()) == "max":
-            continue
-        counters = _counters(folder / "memory.stat")
-        used = int((folder / names.usage).read_text()) - sum(counters.get(name, 0) for name in names.file_cache)
-        total, available = min(total, int(limit)), min(available, int(limit) - used)
+    groups = list(_limited_groups())
+    total = min([machine.total, *(group.total for group in groups)])
+    available = min([machine.available, *(group.available for group in groups)])
     return Memory(total, max(0, available))
+
+
+def binding_limit() -> int | None:
+    """Gives the limit of the control group that leaves the least memory, if that is less than the machine has left."""
+    tightest = min(_limited_groups(), key=lambda group: group.available, default=None)
+    return tightest.total if tightest and tightest.available < psutil.virtual_memory().available else None
 
 
 def oom_kills() -> int:
@@ -54,14 +56,24 @@ def oom_kills() -> int:
     return _counters(files[0] if files else _KERNEL_COUNTS).get("oom_kill", 0)
 
 
+def _limited_groups() -> Iterator[Memory]:
+    for folder, names in _groups():
+        if (limit := (folder / names.limit).read_text().strip()) == "max":
+            continue
+        counters = _counters(folder / "memory.stat")
+        used = int((folder / names.usage).read_text()) - sum(counters.get(name, 0) for name in names.file_cache)
+        yield Memory(int(limit), int(limit) - used)
+
+
 def _groups() -> Iterator[tuple[Path, _Names]]:
     """This process's memory control group, then its ancestors. A container may see only the last, as its own."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        own, names = Path(path.lstrip("/")), _V1 if controllers else _V2
-        for group in (own, *own.parents):
+        innermost = Path(path.lstrip("/"))
+        names = _V1 if controllers else _V2
+        for group in (innermost, *innermost.parents):
             if ((folder := _MOUNT / controllers / group) / names.limit).exists():
                 yield folder, names
 

@@ -1,7 +1,8 @@
 """The shard store, as the loader writes it. `quantmesh_protos.entry` is the readers' side.
 
 An entry is built in KEY.partial, under that folder's own lock, and published by rename. So a partial folder that nobody
-has locked was left by a crash. The store's lock is held only to reserve room, publish and evict.
+has locked was left by a crash. The store's lock is held only to reserve room, publish and evict. Whatever else lies in the
+store's folder is never touched.
 """
 
 import contextlib
@@ -19,15 +20,15 @@ from typing import IO, Any
 
 import psutil
 
+from quantmesh_loader.entries import folders, room
 from quantmesh_loader.progress import Report, following_writes
 from quantmesh_protos import memory
 from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal
 from quantmesh_protos.errors import NotFoundError, QuantmeshError, StoreFullError
 from quantmesh_protos.v1.model_pb2 import Manifest
 
-KEY_LENGTH = 32
-_OURS = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}(\.partial|\.evicted)?")  # nothing else in the folder is ever touched
-_SPARE_BYTES = 1 << 16
+KEY_LENGTH = folders.KEY_LENGTH
+_SPARE_BYTES = 1 << 16  # The manifest may grow by this much while the weights are written.
 
 
 class Store:
@@ -60,12 +61,12 @@ class Store:
         """Holds the store's lock. While another load has it, that load's progress is reported as this one's."""
         with contextlib.ExitStack() as held:
             with self._explained():
-                descriptor = _open_folder(self.path, held)
+                descriptor = folders.open_folder(self.path, held)
                 with following_writes(self.path, "*.partial/*", report):
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
                 for folder in self._folders():
-                    if folder.suffix and _is_abandoned(folder):
-                        shutil.rmtree(folder)
+                    if folder.suffix and folders.is_abandoned(folder):
+                        folders.remove(folder)
             yield
 
     @contextlib.contextmanager
@@ -75,9 +76,10 @@ class Store:
         with contextlib.ExitStack() as held:
             while True:
                 with self.locked(report), self._explained():
-                    is_taken = partial.exists()
-                    partial.mkdir(mode=0o700, exist_ok=True)
-                    descriptor = _open_folder(partial, held)
+                    is_taken = folders.is_ours(partial)
+                    if not is_taken:
+                        self._begin(partial)
+                    descriptor = folders.open_folder(partial, held)
                     if not is_taken:
                         fcntl.flock(descriptor, fcntl.LOCK_EX)
                         break
@@ -87,9 +89,11 @@ class Store:
             try:
                 yield
             finally:
-                with contextlib.suppress(OSError):  # it was published
+                with contextlib.suppress(OSError, QuantmeshError):  # It is gone if it was published.
                     if os.path.samestat(os.fstat(descriptor), partial.stat()):
-                        shutil.rmtree(partial)
+                        folders.empty(partial)
+                        with self.locked():
+                            folders.remove(partial)
 
     def publish(
         self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
@@ -98,39 +102,30 @@ class Store:
 
         The manifest is saved last, so `write` may add a little to it.
         """
-        with self._explained():
-            return self._publish(key, manifest, files, write)
-
-    def _publish(
-        self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
-    ) -> Entry:
-        final, partial = self.path / key, self.path / f"{key}.partial"
+        final = self.path / key
+        partial = self.path / f"{key}.partial"
         small = {name: text.encode() for name, text in files.items()}
-        needed = sum(map(len, small.values())) + sum(shard.size for shard in manifest.shards)
-        needed += manifest.ByteSize() + _SPARE_BYTES
-        try:
+        sizes = {name: len(content) for name, content in small.items()}
+        sizes |= {shard.file: shard.size for shard in manifest.shards}
+        sizes[MANIFEST_FILE] = manifest.ByteSize() + _SPARE_BYTES
+        needed = sum(sizes.values())
+        with self._explained(needed):
             with self.locked():
-                if final.exists():  # damaged, or it would have been opened
-                    shutil.rmtree(final)
+                if folders.is_ours(final):  # It is damaged, or it would have been opened.
+                    folders.remove(final)
+                elif os.path.lexists(final):
+                    raise _in_the_way(final)
                 self._make_room(needed)
-                for name, content in small.items():
-                    with _create(partial / name) as file:
-                        file.write(content)
-                for shard in manifest.shards:
-                    with _create(partial / shard.file) as file:
-                        os.posix_fallocate(file.fileno(), 0, shard.size)
+                self._reserve(partial, sizes)
+            for name, content in small.items():
+                _fill(partial / name, content)
             for rank, shard in enumerate(manifest.shards):
                 with (partial / shard.file).open("r+b") as file:
                     write(file.fileno(), rank)
-                    os.fsync(file.fileno())  # free on tmpfs; on a disk, a power cut must not publish zeros
-            with _create(partial / MANIFEST_FILE) as file:
-                file.write(seal(manifest))
-        except OSError as error:
-            if error.errno == errno.ENOSPC:
-                raise self._full(needed) from None
-            raise
-        with self.locked():  # so that it is not evicted before it is open
-            return Entry(partial.rename(final))
+                    os.fsync(file.fileno())  # This is free on tmpfs. On a disk, a power cut must not publish zeros.
+            _fill(partial / MANIFEST_FILE, seal(manifest))
+            with self.locked():  # The lock keeps it from being evicted before it is open.
+                return Entry(partial.rename(final))
 
     def describe(self) -> list[dict[str, Any]]:
         """The entries, the most recently used first."""
@@ -138,7 +133,7 @@ class Store:
         for folder in reversed(self._entries()):
             with contextlib.suppress(FileNotFoundError):  # evicted meanwhile
                 with contextlib.ExitStack() as locks:
-                    row = {"key": folder.name, "bytes": _size(folder), "in_use": not _claim(folder, locks)}
+                    row = {"key": folder.name, "bytes": folders.size(folder), "in_use": not folders.claim(folder, locks)}
                 row |= {"last_used": folder.stat().st_mtime, "model": "(damaged, or of another version)"}
                 with contextlib.suppress(NotFoundError), Entry(folder) as entry:
                     manifest = entry.manifest
@@ -151,34 +146,37 @@ class Store:
         total = 0
         for folder in self._folders():
             with contextlib.suppress(FileNotFoundError):  # evicted or published meanwhile
-                total += _size(folder)
+                total += folders.size(folder)
         return total
 
     def prune(self, key: str | None = None) -> list[int]:
         """Removes the unused entries, or only the one of that key, and gives their sizes."""
         with self.locked(), self._explained(), contextlib.ExitStack() as locks:
-            return [
-                _evict(folder) for folder in self._entries() if key in (None, folder.name) and _claim(folder, locks)
-            ]
+            wanted = [folder for folder in self._entries() if key in (None, folder.name)]
+            return [folders.evict(folder) for folder in wanted if folders.claim(folder, locks)]
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, needed: int = 0) -> Iterator[None]:
         """Names the store in the system's errors, except in those that come from reading a checkpoint."""
         try:
             yield
         except OSError as error:
             file = Path(str(error.filename or self.path))
             is_elsewhere = file.is_absolute() and self.path not in file.parents and not self.path.is_relative_to(file)
-            if is_elsewhere or error.errno in (errno.EPIPE, errno.ENOMEM, errno.EMFILE):
+            if is_elsewhere or (error.errno == errno.ENOMEM and not error.filename):
+                raise
+            if limit := room.met_by(error, self.is_in_memory):
+                raise room.NoRoomError(self.path, limit, needed) from None
+            if error.errno in (errno.EPIPE, errno.EMFILE):
                 raise
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
-            raise QuantmeshError(
-                f"the store {self.path} cannot be used: {cause}; choose a folder that you can write to with --store"
-            ) from None
+            is_refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+            wanted = "a folder that you can write to" if is_refused else "another folder"
+            raise QuantmeshError(f"the store {self.path} cannot be used: {cause}; choose {wanted} with --store") from None
 
     def _folders(self) -> list[Path]:
         with self._explained():
-            return [path for path in self.path.iterdir() if _OURS.fullmatch(path.name)]
+            return [path for path in self.path.iterdir() if folders.is_ours(path)]
 
     def _entries(self) -> list[Path]:
         """Lists the entries, the least recently used first."""
@@ -188,67 +186,79 @@ class Store:
                 times[folder] = folder.stat().st_mtime_ns
         return sorted((folder for folder in times if not folder.suffix), key=times.__getitem__)
 
-    def _free(self) -> int:
-        free = shutil.disk_usage(self.path).free
-        if self.is_in_memory:
-            free = min(free, memory.measure().available)
-        return min(free, self._max_bytes - self.used_bytes()) if self._max_bytes else free
+    def _begin(self, partial: Path) -> None:
+        """Makes the folder that an entry is built in. On a disk, even that takes room."""
+        if os.path.lexists(partial) and (partial.is_symlink() or not partial.is_dir() or any(partial.iterdir())):
+            raise _in_the_way(partial)
+        self._evict_until_it_fits(functools.partial(folders.make, partial))
 
     def _make_room(self, needed: int) -> None:
         """Evict unused entries, least recently used first, unless even all of them would be too few."""
-        lacking = needed - self._free()
+        limit = room.tightest(self.path, self.is_in_memory, self._max_bytes, self.used_bytes())
+        lacking = needed - (limit.free or 0)
         with contextlib.ExitStack() as locks:
             victims = []
             for folder in self._entries():
-                if lacking > 0 and _claim(folder, locks):
+                if lacking > 0 and folders.claim(folder, locks):
                     victims.append(folder)
-                    lacking -= _size(folder)
+                    lacking -= folders.size(folder)
             if lacking > 0:
-                raise self._full(needed)
+                raise room.NoRoomError(self.path, limit, needed)
             for folder in victims:
-                _evict(folder)
+                folders.evict(folder)
 
-    def _full(self, needed: int) -> StoreFullError:
-        way_out = "raise --store-max-bytes, " if self._max_bytes else ""
-        return StoreFullError(
-            f"the store {self.path} is too small: the model needs {needed:,} bytes, and {max(0, self._free()):,} are "
-            f"free; {way_out}choose another folder with --store, or give a container more with --shm-size"
-        )
+    def _reserve(self, partial: Path, sizes: Mapping[str, int]) -> None:
+        """Allocates an entry's files. A quota does not show in the free space, so it may be met only here."""
+        try:
+            return _allocate(partial, sizes)
+        except OSError as error:
+            if not room.met_by(error, self.is_in_memory):
+                raise
+        with contextlib.ExitStack() as locks:
+            unused = sum(folders.size(folder) for folder in self._entries() if folders.claim(folder, locks))
+        # If what all unused entries cannot make up for does not fit either, this fails, and they are kept.
+        _allocate(partial, {"probe": max(0, sum(sizes.values()) - unused)})
+        folders.empty(partial)
+        self._evict_until_it_fits(functools.partial(_allocate, partial, sizes))
 
+    def _evict_until_it_fits(self, attempt: Callable[[], None]) -> None:
+        while True:
+            try:
+                return attempt()
+            except OSError as error:
+                if not (room.met_by(error, self.is_in_memory) and self._evict_one()):
+                    raise
 
-def _create(path: Path) -> IO[bytes]:
-    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
-
-
-def _open_folder(path: Path, held: contextlib.ExitStack) -> int:
-    descriptor = os.open(path, os.O_RDONLY)
-    held.callback(os.close, descriptor)
-    return descriptor
-
-
-def _is_abandoned(folder: Path) -> bool:
-    with contextlib.suppress(BlockingIOError, FileNotFoundError), contextlib.ExitStack() as held:
-        fcntl.flock(_open_folder(folder, held), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return folder.exists()  # its builder may just have removed it
-    return False
-
-
-def _size(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir())
-
-
-def _claim(folder: Path, locks: contextlib.ExitStack) -> bool:
-    """Whether nobody is using an entry. If so, nobody can begin to until `locks` closes."""
-    try:
-        fcntl.flock(locks.enter_context((folder / MANIFEST_FILE).open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    def _evict_one(self) -> bool:
+        with contextlib.ExitStack() as locks:
+            for folder in self._entries():
+                if folders.claim(folder, locks):
+                    folders.evict(folder)
+                    return True
         return False
-    except FileNotFoundError:
-        pass  # damaged
-    return True
 
 
-def _evict(folder: Path) -> int:
-    size = _size(folder)
-    shutil.rmtree(folder.rename(folder.with_suffix(".evicted")))
-    return size
+def _allocate(folder: Path, sizes: Mapping[str, int]) -> None:
+    """Creates files of those sizes, either all of them or none."""
+    try:
+        for name, size in sizes.items():
+            with folders.create(folder / name) as file:
+                if size:
+                    os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        folders.empty(folder)
+        error.filename = str(folder)
+        raise
+
+
+def _fill(path: Path, content: bytes) -> None:
+    """Writes into the room that a file already has, and gives back the rest."""
+    with path.open("r+b") as file:
+        file.write(content)
+        file.truncate()
+
+
+def _in_the_way(path: Path) -> QuantmeshError:
+    return QuantmeshError(
+        f"the store needs the name {path}, and did not make what is there; move it, or choose another folder with --store"
+    )

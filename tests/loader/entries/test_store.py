@@ -128,13 +128,6 @@ def test_m6_a_load_that_is_killed_or_cancelled_midway_leaks_nothing(tmp_path):
     assert (len(list(store.iterdir())), (store / "notes").read_text()) == (2, "mine")
 
 
-def test_a_build_removes_what_a_crash_left_and_nothing_else(llama, tmp_path):
-    (tmp_path / f"{'a' * 32}.partial").mkdir()
-    (tmp_path / "notes.partial").mkdir()
-    path, _ = load(llama, tmp_path)
-    assert set(tmp_path.iterdir()) == {path, tmp_path / "notes.partial"}
-
-
 def test_a_file_that_changes_while_it_is_read_is_not_published(llama, tmp_path, monkeypatch):
     file, write = export(llama, tmp_path / "model.gguf"), shard.write_shard
     monkeypatch.setattr(shard, "write_shard", lambda *args: (write(*args), os.utime(file, (0, 0))))

@@ -1,0 +1,67 @@
+"""The limits on the store's size, and what to tell a user who meets each."""
+
+import errno
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantmesh_protos import memory
+from quantmesh_protos.errors import StoreFullError
+
+_ON_DISK = "keep the store on a disk with --store"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """One bound on the store. `free` is None for a bound that the system tells of only when it is met."""
+
+    free: int | None
+    cause: str
+    way_out: str
+
+
+class NoRoomError(StoreFullError):
+    def __init__(self, store: Path, limit: Limit, needed: int) -> None:
+        amounts = f"the model needs {needed:,} bytes" if needed else "not even a new folder fits"
+        if limit.free is not None:
+            amounts += f", and {max(0, limit.free):,} are free"
+        super().__init__(f"the store {store} has no room, because {limit.cause}: {amounts}; {limit.way_out}")
+        self.limit = limit
+
+
+def tightest(store: Path, is_in_memory: bool, max_bytes: int | None, used_bytes: int) -> Limit:
+    """Finds the limit that leaves the least room, among those that can be measured."""
+    limits = [_file_system(shutil.disk_usage(store).free, is_in_memory)]
+    if is_in_memory:
+        limits.append(_memory(memory.measure().available))
+    if max_bytes:
+        way_out = "raise that, or undeploy another model"
+        limits.append(Limit(max_bytes - used_bytes, f"--store-max-bytes is {max_bytes:,}", way_out))
+    return min(limits, key=lambda limit: limit.free or 0)
+
+
+def met_by(error: OSError, is_in_memory: bool) -> Limit | None:
+    """Names the limit that a write has met, if that is why it failed."""
+    if error.errno == errno.EDQUOT:
+        way_out = "remove other files of yours there, have the quota raised, or choose another folder with --store"
+        return Limit(None, "it would exceed your quota on its file system", way_out)
+    if error.errno == errno.ENOSPC:
+        return _file_system(None, is_in_memory)
+    if error.errno == errno.ENOMEM and is_in_memory:
+        return _memory(None)
+    return None
+
+
+def _file_system(free: int | None, is_in_memory: bool) -> Limit:
+    if is_in_memory:
+        return Limit(
+            free, "its tmpfs is too small", "choose another folder with --store, or give a container more with --shm-size"
+        )
+    return Limit(free, "its disk is too full", "free some space there, or choose another folder with --store")
+
+
+def _memory(free: int | None) -> Limit:
+    if limit := memory.binding_limit():
+        cause = f"its files count against this cgroup's memory limit of {limit:,} bytes"
+        return Limit(free, cause, f"raise that limit, as with Docker's --memory or systemd's MemoryMax, or {_ON_DISK}")
+    return Limit(free, "its files lie in memory, and this machine has too little", f"free some memory, or {_ON_DISK}")
