@@ -27,7 +27,7 @@ _STDERR_LINES = 8
 class LoadJob:
     """One load in a child process.
 
-    Closing it cancels the load, or lets go of the loaded entry. `version` and `adapters` are `LoadRequest`'s.
+    Closing it cancels the load, or lets go of the loaded entry. `version`, `adapters` and `goal` are `LoadRequest`'s.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class LoadJob:
         max_bytes: int | None = None,
         version: str = "",
         adapters: Sequence[AdapterSource] = (),
+        goal: LoadRequest.Goal.ValueType = LoadRequest.LOAD,
     ) -> None:
         self._model = options.model
         self._oom_kills = memory.oom_kills()
@@ -55,7 +56,7 @@ class LoadJob:
         self._open_pipes.register(self._stderr, selectors.EVENT_READ)
         self._unread = bytearray()
         self._stderr_tail = b""
-        request = LoadRequest(options=options.model_dump_json(), version=version, adapters=adapters)
+        request = LoadRequest(options=options.model_dump_json(), version=version, adapters=adapters, goal=goal)
         with contextlib.suppress(BrokenPipeError):  # `poll` says why it died
             self._input.write(base64.b64encode(request.SerializeToString()) + b"\n")
             self._input.flush()
@@ -128,7 +129,9 @@ class LoadJob:
         status = self._child.returncode
         if status == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
             limit = memory.binding_limit()
-            return "was killed for lack of memory" + (f", under this cgroup's limit of {limit:,} bytes" if limit else "")
+            return "was killed for lack of memory" + (
+                f", under this cgroup's limit of {limit:,} bytes" if limit else ""
+            )
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"ended with status {status}"

@@ -73,6 +73,17 @@ def ensure_entry(given: ModelOptions, store: Store, report: Report) -> tuple[Ent
     return _open_or_build(_find(options, report), options, store, report, version="")
 
 
+def version_of_files(given: ModelOptions, store: Store, report: Report) -> str:
+    """Gives the part of a version that the model's files decide, as they are now. Nothing is converted."""
+    options = resolve(given)
+    found = _find(options, report)
+    if entry := store.open(_key(found, options.weights, options.target)):
+        with entry:
+            return entry.manifest.version.partition("+")[0]
+    with digesting(found.source, found.other_parts, report) as digest:
+        return digest()
+
+
 def _find(options: LoadOptions, report: Report) -> _Found:
     source = find_model(options.source, report)
     parts: list[str | None] = []

@@ -55,7 +55,9 @@ def met_by(error: OSError, is_in_memory: bool) -> Limit | None:
 def _file_system(free: int | None, is_in_memory: bool) -> Limit:
     if is_in_memory:
         return Limit(
-            free, "its tmpfs is too small", "choose another folder with --store, or give a container more with --shm-size"
+            free,
+            "its tmpfs is too small",
+            "choose another folder with --store, or give a container more with --shm-size",
         )
     return Limit(free, "its disk is too full", "free some space there, or choose another folder with --store")
 

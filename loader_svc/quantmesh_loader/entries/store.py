@@ -1,8 +1,8 @@
 """The shard store, as the loader writes it. `quantmesh_protos.entry` is the readers' side.
 
 An entry is built in KEY.partial, under that folder's own lock, and published by rename. So a partial folder that nobody
-has locked was left by a crash. The store's lock is held only to reserve room, publish and evict. Whatever else lies in the
-store's folder is never touched.
+has locked was left by a crash. The store's lock is held only to reserve room, publish and evict. Whatever else lies in
+the store's folder is never touched.
 """
 
 import contextlib
@@ -11,20 +11,18 @@ import fcntl
 import functools
 import json
 import os
-import re
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
 from quantmesh_loader.entries import folders, room
 from quantmesh_loader.progress import Report, following_writes
-from quantmesh_protos import memory
 from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal
-from quantmesh_protos.errors import NotFoundError, QuantmeshError, StoreFullError
+from quantmesh_protos.errors import NotFoundError, QuantmeshError
+from quantmesh_protos.pins import is_pinned
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 KEY_LENGTH = folders.KEY_LENGTH
@@ -133,7 +131,8 @@ class Store:
         for folder in reversed(self._entries()):
             with contextlib.suppress(FileNotFoundError):  # evicted meanwhile
                 with contextlib.ExitStack() as locks:
-                    row = {"key": folder.name, "bytes": folders.size(folder), "in_use": not folders.claim(folder, locks)}
+                    in_use = is_pinned(folder) or not folders.claim(folder, locks)
+                row = {"key": folder.name, "bytes": folders.size(folder), "in_use": in_use}
                 row |= {"last_used": folder.stat().st_mtime, "model": "(damaged, or of another version)"}
                 with contextlib.suppress(NotFoundError), Entry(folder) as entry:
                     manifest = entry.manifest
@@ -150,9 +149,9 @@ class Store:
         return total
 
     def prune(self, key: str | None = None) -> list[int]:
-        """Removes the unused entries, or only the one of that key, and gives their sizes."""
+        """Removes the unused entries, and gives their sizes. With a key, it removes only that one, even if pinned."""
         with self.locked(), self._explained(), contextlib.ExitStack() as locks:
-            wanted = [folder for folder in self._entries() if key in (None, folder.name)]
+            wanted = [folder for folder in self._entries() if (folder.name == key if key else not is_pinned(folder))]
             return [folders.evict(folder) for folder in wanted if folders.claim(folder, locks)]
 
     @contextlib.contextmanager
@@ -172,7 +171,9 @@ class Store:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror or error
             is_refused = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
             wanted = "a folder that you can write to" if is_refused else "another folder"
-            raise QuantmeshError(f"the store {self.path} cannot be used: {cause}; choose {wanted} with --store") from None
+            raise QuantmeshError(
+                f"the store {self.path} cannot be used: {cause}; choose {wanted} with --store"
+            ) from None
 
     def _folders(self) -> list[Path]:
         with self._explained():
@@ -186,6 +187,10 @@ class Store:
                 times[folder] = folder.stat().st_mtime_ns
         return sorted((folder for folder in times if not folder.suffix), key=times.__getitem__)
 
+    def _eviction_order(self) -> list[Path]:
+        """Lists the entries, with those of deployed models that sleep after the others."""
+        return sorted(self._entries(), key=is_pinned)
+
     def _begin(self, partial: Path) -> None:
         """Makes the folder that an entry is built in. On a disk, even that takes room."""
         if os.path.lexists(partial) and (partial.is_symlink() or not partial.is_dir() or any(partial.iterdir())):
@@ -198,7 +203,7 @@ class Store:
         lacking = needed - (limit.free or 0)
         with contextlib.ExitStack() as locks:
             victims = []
-            for folder in self._entries():
+            for folder in self._eviction_order():
                 if lacking > 0 and folders.claim(folder, locks):
                     victims.append(folder)
                     lacking -= folders.size(folder)
@@ -231,7 +236,7 @@ class Store:
 
     def _evict_one(self) -> bool:
         with contextlib.ExitStack() as locks:
-            for folder in self._entries():
+            for folder in self._eviction_order():
                 if folders.claim(folder, locks):
                     folders.evict(folder)
                     return True
@@ -260,5 +265,5 @@ def _fill(path: Path, content: bytes) -> None:
 
 def _in_the_way(path: Path) -> QuantmeshError:
     return QuantmeshError(
-        f"the store needs the name {path}, and did not make what is there; move it, or choose another folder with --store"
+        f"the store needs the name {path}, and did not make what is there; move it, or choose another --store"
     )

@@ -88,10 +88,10 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
     """
     name, revision, load_format = options.model, options.revision, options.load_format
     commit = ""
-    if (path := _local_path(name, revision)) is None:
+    if (path := local_path(name, revision)) is None:
         from quantmesh_loader.sources import hub  # slow to import, and a local model has no need of it
 
-        repo, tag = _hub_id(name)
+        repo, tag = hub_id(name)
         remote = hub.Repository(repo, revision, report)
         commit = remote.commit
         files = remote.choose(name, tag, load_format)
@@ -113,13 +113,14 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
 def find_adapter(name: str, revision: str | None, report: Report) -> Source:
     """Finds the files of a PEFT adapter or a GGUF one, and downloads them if need be."""
     commit = ""
-    if (folder := _local_path(name, None)) is None:
+    if (folder := local_path(name, None)) is None:
         from quantmesh_loader.sources import hub
 
-        repo, tag = _hub_id(name)
+        repo, tag = hub_id(name)
         remote = hub.Repository(repo, revision, report)
         files, commit = selection.choose_adapter(name, remote.files, tag), remote.commit
-        folder = remote.download(files)
+        beside = small_files(remote.files, code=False) if ADAPTER_CONFIG in files else []
+        folder = remote.download(sorted({*files, *beside}))
     elif folder.is_dir():
         files = selection.choose_adapter(name, sorted(os.listdir(folder)), None)
     else:
@@ -133,11 +134,11 @@ def find_text_files(name: str, report: Report, code: bool) -> Path:
 
     A local path as it is. From the Hub, a folder without the weights, or a GGUF file.
     """
-    if path := _local_path(name, None):
+    if path := local_path(name, None):
         return path
     from quantmesh_loader.sources import hub
 
-    repo, tag = _hub_id(name)
+    repo, tag = hub_id(name)
     remote = hub.Repository(repo, None, report)
     if tag or not any(name.startswith("tokenizer") for name in remote.files):
         first = remote.choose(name, tag, "gguf")[0]
@@ -145,7 +146,7 @@ def find_text_files(name: str, report: Report, code: bool) -> Path:
     return remote.download(small_files(remote.files, code))
 
 
-def _local_path(name: str, revision: str | None) -> Path | None:
+def local_path(name: str, revision: str | None) -> Path | None:
     path = Path(os.path.expanduser(name))
     if not os.path.exists(path):
         return None
@@ -158,11 +159,11 @@ def _local_path(name: str, revision: str | None) -> Path | None:
 
 def check_name(name: str) -> None:
     """Refuses what is neither a path nor a Hub id."""
-    if _local_path(name, None) is None:
-        _hub_id(name)
+    if local_path(name, None) is None:
+        hub_id(name)
 
 
-def _hub_id(name: str) -> tuple[str, str | None]:
+def hub_id(name: str) -> tuple[str, str | None]:
     match = HUB_ID.fullmatch(name)
     if not match or match[1].endswith((".gguf", ".json", ".safetensors")):
         raise NotFoundError(f"{name}: no such file or folder; give a path, or a Hub id such as owner/model")
