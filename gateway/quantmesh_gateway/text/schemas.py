@@ -3,34 +3,28 @@
 A `ValueError` completes the sentence "the schema ...".
 """
 
-import functools
-import json
 import math
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import regex
-from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark
+from llguidance import gbnf_to_lark
 
-Json = dict[str, Any]
+from quantmesh_gateway.text.json_grammar import guidance, json_rules, references
+from quantmesh_gateway.text.json_grammar.one_of import settle_one_of
+from quantmesh_gateway.text.json_grammar.references import Json
+
 _Keyword = tuple[Json, str, Any]  # a schema, one of its keys, and the value
 
-# Whitespace is bounded, or a small model may write nothing else. oneOf is taken as anyOf.
-_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,32}", "coerce_one_of": True}
-_ESCAPES = {"json_allow_general_unicode_escapes": True}
-_BYTES = LLTokenizer("byte")
-_NAMING = ("properties", "$defs", "definitions")  # these hold schemas by name
-_NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_NAMING = ("properties", *references.DEFINITIONS)  # these hold schemas by name
 _LEFTOVERS = {"patternProperties": "additionalProperties", "prefixItems": "items"}  # the second covers the rest
 _LARGEST_BOUND = 2**63 - 1024  # the last float in the range of an int64
 
 
 def check_rule(rule: str) -> None:
     """Refuses a rule that does not compile. `rule` is the body of a Lark rule, and any further rules that it needs."""
-    if problem := _problem(rule):
+    if problem := guidance.problem(rule):
         raise ValueError(f"cannot be enforced: {problem}")
-    if _is_stuck(rule):
+    if guidance.is_stuck(rule):
         raise ValueError("cannot be enforced: no text matches it")
 
 
@@ -46,63 +40,33 @@ def grammar_rule(text: str) -> str:
 
 def schema_rule(schema: Json, lenient: bool) -> str:
     """The body of a rule for a schema. If `lenient`, a keyword that cannot be enforced is left out, not refused."""
-    for node in list(_subschemas(schema)):
+    for node in references.reachable(schema):
         _narrow_bounds(node)
         _check_constants(node, lenient)
         _close_properties(node)
-    problem = _problem(_rule(schema, lenient))
+    is_one_document = references.is_one_document(schema)
+    if is_one_document:
+        settle_one_of(schema, lenient)
+    problem = _schema_problem(schema, lenient)
     if problem and lenient:
         _relax(schema)
-        problem = _problem(_rule(schema, lenient))
+        problem = _schema_problem(schema, lenient)
     if problem:
         raise ValueError(f"cannot be enforced: {problem}")
-    return _rule(schema, lenient)
+    try:
+        if not is_one_document:
+            raise ValueError("cannot be enforced: it has an $id inside it")
+        check_rule(rule := json_rules.value_rule(schema, lenient))
+    except (ValueError, RecursionError) as error:
+        if json_rules.has_grammar(schema):
+            raise ValueError(str(error)) from None
+        # llguidance's own rule is as safe, and copes with some schemas that are too large or too knotted for ours.
+        return guidance.json_rule(schema, lenient)
+    return rule
 
 
-def _rule(schema: Json, lenient: bool) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _options() | {'lenient': lenient}})}"
-
-
-@functools.cache
-def _options() -> Json:
-    """Picks the options for llguidance's JSON rules.
-
-    vLLM requires an llguidance from before `_ESCAPES`, which refuses options that it does not know.
-    """
-    return _OPTIONS if _problem(f"%json {json.dumps({'x-guidance': _ESCAPES})}") else _OPTIONS | _ESCAPES
-
-
-def _problem(rule: str) -> str:
-    """The cause, without llguidance's listing of the grammar. Empty if the rule compiles."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {rule}")
-    if not failed:
-        return ""
-    report = re.split(r"\n +\d+ \| ", messages[0])[0]
-    if found := re.search(r"regex parse error:\n(.*)\n(?s:.*)error: (.*)", report):
-        return f"{found[2]}, in the pattern {found[1].strip():.200}"
-    return " ".join(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", report).split())
-
-
-def _is_stuck(rule: str, text: bytes = b"") -> bool:
-    """Whether the rule leaves no way to write `text` and go on."""
-    matcher = LLMatcher(_BYTES, f"start: {rule}", log_level=0)
-    if matcher.try_consume_tokens(list(text)) < len(text):
-        return True
-    matcher.compute_bitmask()
-    return matcher.get_error().startswith("NoExtension")
-
-
-def _subschemas(schema: Any) -> Iterator[Json]:
-    """A schema, and then each one inside it."""
-    if isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in (*_NAMING, "patternProperties") and isinstance(value, dict):
-                value = list(value.values())
-            elif key not in _NESTING:
-                continue
-            for inner in value if isinstance(value, list) else [value]:
-                yield from _subschemas(inner)
+def _schema_problem(schema: Json, lenient: bool) -> str:
+    return guidance.problem(guidance.json_rule(schema, lenient))
 
 
 def _narrow_bounds(node: Json) -> None:
@@ -149,7 +113,7 @@ def _close_properties(node: Json) -> None:
         "patternProperties": {pattern: schema is not False for pattern, schema in patterns.items()},
         "additionalProperties": rest is not False,
     }
-    if _problem(rule := _rule(unnamed, False)) or not _is_stuck(rule, b'{"'):
+    if guidance.problem(rule := guidance.json_rule(unnamed, False)) or not guidance.is_stuck(rule, b'{"'):
         return  # a faulty pattern is reported or relaxed with the rest
     node["properties"] = {}
     for name in names:
@@ -161,12 +125,12 @@ def _close_properties(node: Json) -> None:
 
 def _relax(schema: Json) -> None:
     """Takes out every keyword, and puts back each one with which the schema still compiles."""
-    nodes = list(_subschemas(schema))
+    nodes = references.reachable(schema)
     for node in nodes:
         for named in (node[key] for key in _NAMING if isinstance(node.get(key), dict)):
             named.update({name: {} for name, inner in named.items() if not isinstance(inner, dict | bool)})
         # The usual culprit is found without compiling the whole.
-        if "pattern" in node and _problem(_rule({"type": "string", "pattern": node["pattern"]}, True)):
+        if "pattern" in node and _schema_problem({"type": "string", "pattern": node["pattern"]}, True):
             del node["pattern"]
     keywords = [
         (node, key, value)
@@ -185,7 +149,7 @@ def _relax(schema: Json) -> None:
 def _restore(schema: Json, keywords: list[_Keyword]) -> None:
     for node, key, value in keywords:
         node[key] = value
-    if _problem(_rule(schema, True)):
+    if _schema_problem(schema, True):
         for node, key, _ in keywords:
             del node[key]
         if half := len(keywords) // 2:

@@ -1,0 +1,1 @@
+"""From a JSON schema to the grammar of its values. `schemas.py` is the way in."""

@@ -1,0 +1,161 @@
+"""Walks JSON schemas, follows their references, and combines them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Json = dict[str, Any]
+Schema = Json | bool
+
+DEFINITIONS = ("$defs", "definitions")
+# These keywords say nothing about which values are valid.
+ANNOTATIONS = frozenset(
+    ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema")
+)
+NAMING = ("properties", "patternProperties", *DEFINITIONS)  # These hold schemas by name.
+_NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+
+
+def subschemas(schema: Any) -> Iterator[Json]:
+    """Gives a schema, and then each one inside it."""
+    if isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in NAMING and isinstance(value, dict):
+                value = list(value.values())
+            elif key not in _NESTING:
+                continue
+            for inner in value if isinstance(value, list) else [value]:
+                yield from subschemas(inner)
+
+
+def reachable(root: Json) -> list[Json]:
+    """Gives each schema in a document once, and also those that only a reference leads to."""
+    found: dict[int, Json] = {}
+    waiting: list[Any] = [root]
+    while waiting:
+        if id(start := waiting.pop()) not in found:
+            for node in subschemas(start):
+                found[id(node)] = node
+                waiting.append(resolve(root, node.get("$ref")))
+    return list(found.values())
+
+
+def is_one_document(root: Json) -> bool:
+    """Tells whether `resolve` holds for each reference. An inner `$id` begins a document, and changes their meaning."""
+    nodes = reachable(root)
+    return not any("$id" in node for node in nodes[1:]) or not any("$ref" in node for node in nodes)
+
+
+def map_subschemas(schema: Json, change: Callable[[Any], Any]) -> Json:
+    """Copies a schema, with `change` applied to the schemas directly inside it."""
+    changed = dict(schema)
+    for key, value in schema.items():
+        if key in NAMING and isinstance(value, dict):
+            changed[key] = {name: change(inner) for name, inner in value.items()}
+        elif key in _NESTING:
+            changed[key] = [change(inner) for inner in value] if isinstance(value, list) else change(value)
+    return changed
+
+
+def resolve(root: Json, reference: Any) -> Schema | None:
+    """Follows a JSON pointer or an anchor within a document. Gives None if that leads to no schema."""
+    if not isinstance(reference, str):
+        return None
+    document, _, fragment = unquote(reference).partition("#")
+    if document not in ("", root.get("$id")):
+        return None
+    anchor, *steps = fragment.split("/")
+    found: Any = next((node for node in subschemas(root) if node.get("$anchor") == anchor), None) if anchor else root
+    for step in steps:
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found if isinstance(found, dict | bool) else None
+
+
+def standalone(schema: Json, root: Json) -> Json:
+    """Copies a part of a document, with everything that it refers to under its own `$defs`."""
+    names: dict[str, str] = {}
+    waiting: list[tuple[str, Schema]] = []
+
+    def copied(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        kept = {key: value for key, value in node.items() if key not in (*DEFINITIONS, "$id", "$anchor")}
+        if (target := resolve(root, reference := node.get("$ref", 0))) is not None:
+            if reference not in names:
+                names[reference] = str(len(names))
+                waiting.append((names[reference], target))
+            kept["$ref"] = f"#/$defs/{names[reference]}"
+        return map_subschemas(kept, copied)
+
+    result: Json = copied(schema)
+    while waiting:
+        name, target = waiting.pop()
+        result.setdefault("$defs", {})[name] = copied(target)
+    return result
+
+
+def without(schema: Json, *keywords: str) -> Json:
+    return {key: value for key, value in schema.items() if key not in keywords}
+
+
+def merge(first: Schema, second: Schema) -> Schema | None:
+    """Writes as one schema what two say together. Gives None where their keywords are in each other's way."""
+    if isinstance(first, bool):
+        return first and second
+    if isinstance(second, bool):
+        return second and first
+    merged = second | first
+    for key in first.keys() & second.keys() - ANNOTATIONS - {*DEFINITIONS, "properties", "additionalProperties"}:
+        if key == "required" and isinstance(first[key], list) and isinstance(second[key], list):
+            merged[key] = first[key] + [name for name in second[key] if name not in first[key]]
+        elif key == "allOf" and isinstance(first[key], list) and isinstance(second[key], list):
+            merged[key] = first[key] + second[key]
+        elif first[key] != second[key]:
+            return None
+    if all(side.keys() & {"items", "prefixItems"} for side in (first, second)) and any(
+        first.get(key) != second.get(key) for key in ("items", "prefixItems")
+    ):
+        return None
+    if not all(side.keys() & {"properties", "additionalProperties", "patternProperties"} for side in (first, second)):
+        return merged
+    declared = [side.get("properties", {}) for side in (first, second)]
+    if "patternProperties" in merged or not all(isinstance(each, dict) for each in declared):
+        return None
+    rests = [side.get("additionalProperties", True) for side in (first, second)]
+    merged["properties"] = {
+        name: _both(declared[0].get(name, rests[0]), declared[1].get(name, rests[1]))
+        for name in declared[0] | declared[1]
+    }
+    if "additionalProperties" in merged:
+        merged["additionalProperties"] = _both(*rests)
+    return merged
+
+
+def _both(first: Schema, second: Schema) -> Schema:
+    if isinstance(first, bool):
+        return first and second
+    if isinstance(second, bool):
+        return second and first
+    return first if first == second else {"allOf": [first, second]}
+
+
+def flatten(schema: Any, root: Json) -> Schema | None:
+    """Merges a schema's own `$ref` and `allOf` into it. Gives None where that cannot be done."""
+    followed: set[str] = set()
+    while isinstance(schema, dict) and schema.keys() & {"$ref", "allOf"}:
+        if "$ref" in schema:
+            target = resolve(root, schema["$ref"])
+            if target is None or schema["$ref"] in followed:
+                return None
+            followed.add(schema["$ref"])
+            schema = merge(without(schema, "$ref"), target)
+        elif not isinstance(parts := schema["allOf"], list):
+            return None
+        elif not parts:
+            schema = without(schema, "allOf")
+        else:
+            schema = merge(schema | {"allOf": parts[1:]}, parts[0]) if isinstance(parts[0], dict | bool) else None
+    return schema if isinstance(schema, dict | bool) else None

@@ -1,0 +1,305 @@
+"""The grammar of a schema takes what jsonschema calls valid, however it is spelled, and nothing else."""
+
+import copy
+import json
+import random
+import re
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from quantmesh import QuantmeshError
+from quantmesh_gateway.text import schemas
+from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
+from quantmesh_gateway.text.json_grammar.string_rules import raw_string
+from tests.gateway.text.test_constraints import allows, allows_arguments
+
+BYTES = LLTokenizer("byte")
+TEXT = {"type": "string"}
+ALPHABET = 'ab/"\\\n\x01é漢🙂 1'
+
+
+def matcher_of(schema, lenient=False):
+    matcher = LLMatcher(BYTES, f"start: {schemas.schema_rule(copy.deepcopy(schema), lenient)}", log_level=0)
+    assert not matcher.get_error()
+    return matcher
+
+
+def takes(matcher, text):
+    matcher = matcher.deep_copy()
+    return matcher.try_consume_tokens(list(text.encode())) == len(text.encode()) and matcher.is_accepting()
+
+
+def is_valid(schema, value):
+    return jsonschema.Draft202012Validator(schema).is_valid(value)
+
+
+def closed(required=(), **properties):
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_optional_argument_may_follow_a_later_one(strict):
+    inner = closed(["b"], a=TEXT, b=TEXT)
+    schema = closed(["path"], limit={"type": "integer"}, path=TEXT, rows={"type": "array", "items": inner})
+    assert allows_arguments('{"rows": [{"b": "", "a": ""}], "path": "x", "limit": 3}', schema, strict)
+    assert not allows_arguments('{"limit": 3}', schema, strict)
+    assert not allows_arguments('{"path": "x", "path": "y"}', schema, strict)
+
+
+def test_structured_output_keeps_the_order_of_required_keys_and_loses_no_optional_one():
+    schema = closed(["reasoning", "answer"], note=TEXT, reasoning=TEXT, answer=TEXT)
+    assert allows('{"reasoning": "", "answer": "", "note": ""}', json=schema)
+    assert not allows('{"answer": "", "reasoning": ""}', json=schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"pattern": "^[a-zé]+$"}, r'"caf\u00e9"'),
+        ({"pattern": r"^\p{L}+ .$"}, r'"Caf\u00E9 \ud83d\ude00"'),
+        ({"pattern": "^https://"}, r'"https:\/\/a"'),
+        ({"enum": ["café", "caf\n"]}, r'"caf\u00e9"'),
+        ({"type": "string"}, r'"a\/b"'),
+        (closed(["é"], é=TEXT), r'{"\u00e9": ""}'),
+    ],
+)
+def test_an_escape_that_a_model_begins_can_be_finished(schema, text):
+    assert allows(text, json=schema)
+    assert allows_arguments(f'{{"value": {text}}}', closed(value=schema))
+
+
+def test_an_escape_does_not_get_past_a_pattern():
+    assert not allows(r'"caf\u00e8"', json={"type": "string", "pattern": "^[a-zé]+$"})
+    assert not allows(r'"\ud83d"', json={"type": "string", "pattern": "^.$"})
+    assert not allows(r'{"\u0061": 1}', json={"type": "object", "properties": {"a": TEXT}})
+
+
+PATTERNS = [
+    *("a", "^a", "b$", "^$", "^(a|b)*$", "^a|b$", "(^a|^é)(b$|1$)", r"^\d{1,2}$", r"^[^\s\\]+$", "^.{2,}$", "(?s)^.$"),
+    *("(?i)^A(?-i:b)", r"^[\w/-]+?$", r'^["\]]', "^[é-漢]+$", r"\x01", r"^(?:\u00e9|🙂){0,2}$", r"^[^\W\d]", "^(a|)+1"),
+]
+
+
+def random_text(draw):
+    return "".join(draw.choices(ALPHABET, k=draw.randrange(4)))
+
+
+def random_schema(draw, depth=0):
+    def inner():
+        return random_schema(draw, depth + 1)
+
+    def an_object():
+        names = draw.sample(["a", "b", "é", "c/"], draw.randrange(4))
+        rest = draw.choice([{}, {"additionalProperties": False}, {"additionalProperties": inner()}])
+        required = [name for name in [*names, "d"] if draw.random() < 0.3]
+        return {"type": "object", "properties": {name: inner() for name in names}, "required": required, **rest}
+
+    def some(**keywords):
+        return {key: value for key, value in keywords.items() if draw.random() < 0.4}
+
+    leaves = [
+        lambda: TEXT | some(pattern=draw.choice(PATTERNS), minLength=1, maxLength=draw.randrange(3)),
+        lambda: {"type": draw.choice(["integer", "number", ["integer", "null"]])} | some(minimum=0, maximum=2),
+        lambda: {"enum": draw.sample(["a", "é/", "", 1, None, True], 3)} | some(type="string"),
+        lambda: draw.choice([{}, {"type": "boolean"}, {"$ref": "#/$defs/tree"}]),
+    ]
+    containers = [
+        an_object,
+        lambda: an_object() | {"patternProperties": {"^[ab]": inner()}},
+        lambda: {"type": "array"} | some(items=inner(), prefixItems=[inner(), inner()], minItems=1, maxItems=2),
+        lambda: {"anyOf": [inner(), inner()]},
+        lambda: {"allOf": [an_object(), an_object()]},
+    ]
+    return draw.choice(leaves if depth > 1 else containers + leaves * depth)()
+
+
+def random_value(draw, schema, depth=0):
+    """It leans towards what the schema asks for, so that many values are valid."""
+    schema = schema if isinstance(schema, dict) else {}
+    if branches := schema.get("anyOf") or schema.get("allOf") or schema.get("oneOf"):
+        return random_value(draw, draw.choice(branches), depth)
+    kind = schema.get("type") if draw.random() < 0.9 else draw.choice(["object", "array", None])
+    if kind == "object" and depth < 3:
+        declared = schema.get("properties", {})
+        names = {*schema.get("required", []), *(name for name in declared if draw.random() < 0.6)}
+        names ^= {draw.choice("abx")} if draw.random() < 0.2 else set()
+        shuffled = draw.sample(sorted(names), len(names))
+        return {name: random_value(draw, declared.get(name), depth + 1) for name in shuffled}
+    if kind == "array" and depth < 3:
+        items = [*schema.get("prefixItems", []), *[schema.get("items")] * 3]
+        return [random_value(draw, item, depth + 1) for item in items[: draw.randrange(4)]]
+    return random_text(draw) if kind == "string" else draw.choice(schema.get("enum", [-1, 0, 2, 2.5, None, True, "a"]))
+
+
+def random_spelling(draw, value):
+    text = json.dumps(value, ensure_ascii=draw.random() < 0.5, **draw.choice([{}, {"indent": 2}, {"separators": ",:"}]))
+    return text.replace("/", r"\/") if draw.random() < 0.5 else text
+
+
+def random_reply(draw, matcher):
+    """Follows the mask, as a model does. Gives None if the reply does not end soon."""
+    matcher = matcher.deep_copy()
+    written = []
+    while len(written) < 80 and not matcher.is_accepting():
+        mask = matcher.compute_bitmask()
+        assert not matcher.get_error(), bytes(written)
+        allowed = [byte for byte in range(255) if mask[byte // 8] >> byte % 8 & 1]
+        written += draw.choices(allowed, [30 if chr(byte) in '"]},\\ab' else 1 for byte in allowed])
+        matcher.consume_token(written[-1])
+    return json.loads(bytes(written)) if matcher.is_accepting() else None
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_pattern_matches_as_in_python(pattern):
+    draw = random.Random(0)
+    matcher = matcher_of(TEXT | {"pattern": pattern})
+    texts = ["", "ab", "Ab", "é1", *(random_text(draw) for _ in range(150))]
+    # JSON Schema has JavaScript's $, which does not match before a last newline, and its ASCII classes.
+    matches = [bool(re.search(pattern.replace("$", r"\Z"), text, re.ASCII)) for text in texts]
+    assert set(matches) == {False, True}
+    assert [takes(matcher, random_spelling(draw, text)) for text in texts] == matches
+
+
+@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
+def test_random_schemas_take_exactly_their_valid_values(count):
+    def pattern(_validator, source, value, _schema):
+        if isinstance(value, str) and not re.search(source.replace("$", r"\Z"), value, re.ASCII):
+            yield jsonschema.ValidationError("no match")
+
+    validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": pattern})
+    tree = {"type": "array", "items": {"$ref": "#/$defs/tree"}}
+    verdicts = []
+    for seed in range(count):
+        draw = random.Random(seed)
+        schema = random_schema(draw) | {"$defs": {"tree": tree}}
+        try:
+            strict = matcher_of(schema)
+        except ValueError as error:
+            assert re.search("Unsatisfiable|intersection", str(error)), seed  # noqa: PT017
+            continue
+        lenient = matcher_of(schema, lenient=True)
+        is_ours = schemas.schema_rule(copy.deepcopy(schema), True).count('"allOf"') == 0
+        for _ in range(25):
+            value = random_value(draw, schema)
+            text = random_spelling(draw, value)
+            verdicts.append(validator(schema).is_valid(value))
+            assert takes(lenient, text) == verdicts[-1] or (verdicts[-1] and not is_ours), (seed, schema, text)
+        for matcher in (strict, lenient):
+            reply = random_reply(draw, matcher)
+            assert reply is None or validator(schema).is_valid(reply), (seed, schema, reply)
+    assert 0.2 < sum(verdicts) / len(verdicts) < 0.8
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+        {"oneOf": [{"type": "string", "maxLength": 3}, {"type": "string", "pattern": "^a"}]},
+        {"oneOf": [{"const": "a"}, {"const": "a"}]},
+        {"items": {"$ref": "#/components/choice"}, "components": {"choice": {"oneOf": [TEXT, {}]}}},
+        {"$defs": {"a": {"$id": "http://a.invalid/a", "oneOf": [TEXT, {}]}}, "$ref": "http://a.invalid/a"},
+    ],
+)
+def test_a_one_of_whose_branches_overlap_is_refused(schema):
+    with pytest.raises(QuantmeshError, match="oneOf"):
+        allows("1", json=schema)
+
+
+class Number(pydantic.BaseModel):
+    kind: Literal["number"] = "number"
+    a: int = 0
+
+
+class Negation(pydantic.BaseModel):
+    kind: Literal["negation"] = "negation"
+    inner: "Term | None" = None
+
+
+class Square(pydantic.BaseModel):
+    kind: Literal["square"]
+    inner: "Term"
+
+
+Term = Annotated[Number | Negation | Square, pydantic.Field(discriminator="kind")]
+A_OR_B = [{"a": 1}, {"b": 1}, {"a": 1, "b": 1}, {}, "text"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "values"),
+    [
+        ({"type": "object", "properties": {"a": {}, "b": {}}, "oneOf": [{"required": [n]} for n in "ab"]}, A_OR_B),
+        ({"oneOf": [{"properties": {name: {}}, "required": [name]} for name in "ab"]}, A_OR_B),
+        ({"oneOf": [{"type": "integer", "maximum": 0}, {"type": "integer", "minimum": 2}, TEXT]}, [0, 1, 2, ""]),
+        ({"oneOf": [TEXT, {"type": "array", "items": {"$ref": "#/oneOf/0"}}]}, ["", [""], [1]]),
+        ({"oneOf": [{"const": str(number), "title": "A"} for number in range(300)]}, ["299", "300"]),
+        (
+            pydantic.TypeAdapter(Term).json_schema(),
+            [{}, {"a": 1}, {"kind": "square", "inner": {"kind": "number"}}, {"kind": "negation", "inner": {}}],
+        ),
+    ],
+)
+@pytest.mark.parametrize("lenient", [False, True])
+def test_a_value_fits_exactly_one_branch(schema, values, lenient):
+    matcher = matcher_of(schema, lenient)
+    assert [takes(matcher, json.dumps(value)) for value in values] == [is_valid(schema, value) for value in values]
+
+
+PATCH = r"""
+start: "BEGIN" LF change+ "END" LF?
+// A comment.
+change: "FILE " name LF line* -> edit
+      | "drop "i name LF
+name: /(.+)/
+line: ("+" | "-") /.*/ LF
+%import common.LF
+"""
+SUM = r"""
+?start: start "+" atom | atom
+atom: NUMBER | "(" start ")" | ESCAPED_STRING | "a".."c"~2..3
+%import common (NUMBER, ESCAPED_STRING)
+%import common.WS -> SPACE
+%ignore SPACE
+"""
+GRAMMARS = [
+    (
+        "lark",
+        PATCH,
+        ['BEGIN\nFILE a/é\n+"x"\\\n-\nDROP b\nEND\n', "BEGIN\nFILE a\nEND"],
+        ["BEGIN\nEND", "BEGIN\nFILE \n"],
+    ),
+    ("lark", SUM, ['(1 +\n"é\\"") + 2.5e3\n', "abc+((bb))"], ["(1", "1 2", "a", "abca", ""]),
+    ("regex", r"\d+-[é\n]", ["12-é", "1-\n"], ["x12-é", "12-éé"]),
+]
+
+
+@pytest.mark.parametrize(("syntax", "definition", "good", "bad"), GRAMMARS, ids=["patch", "recursive", "regex"])
+def test_a_string_obeys_its_grammar(syntax, definition, good, bad):
+    string = TEXT | {"x-grammar": {"syntax": syntax, "definition": definition}}
+    rules = RuleSet("value")
+    rule, _ = raw_string(rules, string)
+    raw = LLMatcher(BYTES, f"start: {rule}\n{rules}", log_level=0)
+    for text in good + bad:
+        assert takes(raw, text) == (text in good)
+        for in_ascii in (False, True):
+            arguments = json.dumps({"input": text}, ensure_ascii=in_ascii)
+            assert allows_arguments(arguments, closed(["input"], input=string), strict=True) == (text in good)
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition", "cause"),
+    [
+        ("regex", "a(?=b)", r"\(\?=b"),
+        ("lark", "start: other", "does not define other"),
+        ("lark", 'start[lazy]: "a"', r"\[lazy\]"),
+        ("lark", "start: A\n%import python.A", "cannot import python.A"),
+        ("ebnf", "start = 'a'", "lark or regex"),
+    ],
+)
+def test_a_grammar_that_cannot_be_kept_is_refused(syntax, definition, cause):
+    string = TEXT | {"x-grammar": {"syntax": syntax, "definition": definition}}
+    with pytest.raises(QuantmeshError, match=f"f's schema cannot be enforced: .*{cause}"):
+        allows_arguments("{}", closed(input=string), strict=True)
