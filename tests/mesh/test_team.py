@@ -174,6 +174,10 @@ def test_rerank_gives_the_best_first(server, models):
     results = httpx.post(f"{server.url}/v1/rerank", json=body).json()["results"]
     assert [(each["index"], each["relevance_score"]) for each in results] == expected
     assert "soup" in results[0]["document"]["text"]
+    for path in ("/rerank", "/v2/rerank"):
+        assert httpx.post(server.url + path, json=body).json()["results"] == results
+    listed = {model.id: model.capabilities for model in connect(server.url).models.list()}
+    assert (listed["rank"], listed["embed"], "completion" in listed["rare"]) == (["rerank"], ["embedding"], True)
     with open_channel(server.grpc_address) as channel:
         reply = InferenceStub(channel).Rerank(pb.RerankRequest(model="rank", query=query, documents=documents, top_n=3))
         assert [(each.index, each.relevance_score) for each in reply.results] == expected

@@ -61,12 +61,23 @@ def event(data: Json, name: str = "") -> str:
 
 
 class Answer(Response):
-    """A response that generates while it is being sent. `reply` takes the question, the request's id and the model."""
+    """A response that generates while it is being sent. `reply` takes the question, the request's id and the model.
 
-    def __init__(self, dispatcher: Dispatcher, question: Q, size: int, reply: Callable[[Q, str, Model], Reply]) -> None:
+    `size` is that of the body, and `recalled_bytes` that of anything stored which the question refers to.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        question: Q,
+        size: int,
+        reply: Callable[[Q, str, Model], Reply],
+        recalled_bytes: int = 0,
+    ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
-        self._size = size
+        self._size = size + recalled_bytes
+        self._recalled_bytes = recalled_bytes
         self._question: Question = question
         self._start_reply: Callable[[str, Model], Reply] = lambda request_id, model: reply(question, request_id, model)
 
@@ -88,9 +99,10 @@ class Answer(Response):
 
     @asynccontextmanager
     async def _generate(self, model: Model, record: Record) -> AsyncIterator[Running]:
-        request = await self._dispatcher.offload(self._size, self._question.generation_request)
-        async with self._dispatcher.generate(model, request, self._size, record) as running:
-            yield running
+        with self._dispatcher.holding(self._recalled_bytes):
+            request = await self._dispatcher.offload(self._size, self._question.generation_request)
+            async with self._dispatcher.generate(model, request, self._size, record) as running:
+                yield running
 
 
 class _EventStream:

@@ -16,6 +16,7 @@ from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_gateway.text.pooling import PoolingRequest, Vectors, best_first
 from quantmesh_protos import channels, guards, limits
 from quantmesh_protos.errors import OverloadedError, QuantmeshError
+from quantmesh_protos.options import MeshOptions
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1 import inference_pb2_grpc
 
@@ -29,8 +30,10 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     The streams are written, not yielded: gRPC would leave a cancelled generator for the garbage collector.
     """
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._router = dispatcher, dispatcher.router
+    def __init__(self, dispatcher: Dispatcher, options: MeshOptions) -> None:
+        self._dispatcher = dispatcher
+        self._router = dispatcher.router
+        self._options = options
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
         await self._stream("Generate", request, grpc_requests.read_generate, context)
@@ -121,6 +124,8 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         # The headers open the stream. HTTP/2's pings would not keep it alive, since proxies do not pass them on.
         keep_alive = KeepAlive(send, lambda index: pb.Completion(index=index))
         async with _recorded(self._dispatcher, method, context) as record:
+            authorizations = [value for name, value in context.invocation_metadata() or () if name == "authorization"]
+            record.key_digest = access.key_digest(self._options, *authorizations)
             await keep_alive.during(relay(record))
 
 

@@ -37,6 +37,11 @@ def error_response(scope: Scope, error: QuantmeshError, headers: Mapping[str, st
     return json_response(body, error.http_status, headers or _ERROR_HEADERS.get(error.http_status))
 
 
+def _authorizations(headers: Headers) -> tuple[str | None, str]:
+    """The key as OpenAI's clients send it, and as Anthropic's do, both in the form "Bearer KEY"."""
+    return headers.get("authorization"), f"Bearer {headers.get('x-api-key', '')}"
+
+
 class Front:
     """Wraps the app in what every request passes through.
 
@@ -83,6 +88,7 @@ class Front:
             with contextlib.ExitStack() as held, contextlib.suppress(ConnectionError):
                 try:
                     self._check_access(path, headers)
+                    record.key_digest = access.key_digest(self._options, *_authorizations(headers))
                     body = await self._read(headers, receive, held)
                     await self._run({**scope, "record": record, "body": body}, receive, send_marked)
                 except ConnectionError:
@@ -98,8 +104,9 @@ class Front:
     def _check_access(self, path: str, headers: Headers) -> None:
         refusal: QuantmeshError | None = access.site_refusal(self._options, headers.get("host"), headers.get("origin"))
         if not refusal and path not in self._open_paths:
-            key, as_anthropic = self._options.api_key, f"Bearer {headers.get('x-api-key', '')}"
-            refusal = access.api_refusal(key, as_anthropic) and access.api_refusal(key, headers.get("authorization"))
+            key = self._options.api_key
+            as_openai, as_anthropic = _authorizations(headers)
+            refusal = access.api_refusal(key, as_anthropic) and access.api_refusal(key, as_openai)
         if refusal:
             raise refusal
 

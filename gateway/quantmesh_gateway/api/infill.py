@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from quantmesh_gateway.api.answer import event
 from quantmesh_gateway.api.openai.bodies import FAIL_FAST, SingleOutputBody
 from quantmesh_gateway.api.openai.replies import error_body
+from quantmesh_gateway.api.openai.request_fields import Refusal
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.generation import GenerationRequest
@@ -22,6 +23,8 @@ class ExtraFile(BaseModel):
 
 
 class InfillRequest(SingleOutputBody):
+    refused = SingleOutputBody.refused | {"add_special_tokens": Refusal("it belongs to /v1/completions", (True,))}
+
     input_prefix: str
     input_suffix: str
     input_extra: Annotated[list[ExtraFile], FAIL_FAST] | None = None

@@ -25,11 +25,13 @@ from quantmesh_gateway.api.page.files import PAGE_FILES
 from quantmesh_gateway.api.page.routes import add_page
 from quantmesh_gateway.api.responses.replies import ResponsesReply
 from quantmesh_gateway.api.responses.requests import ResponsesRequest
+from quantmesh_gateway.api.responses.store import ResponseStore
+from quantmesh_gateway.api.responses.turn import NOT_STORED, Turn
 from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, UnavailableError
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError, invalid
 from quantmesh_protos.options import MeshOptions
 
 B = TypeVar("B", bound=Body)
@@ -56,6 +58,7 @@ _REFUSALS: dict[int | str, Json] = {
 
 def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     router, created = dispatcher.router, int(time.time())
+    responses = ResponseStore()
     app = FastAPI(title="quantmesh", version="1", redoc_url=None, responses=_REFUSALS)
 
     async def read(kind: type[B], request: Request) -> tuple[B, int]:
@@ -102,8 +105,28 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
 
     @app.post("/v1/responses", openapi_extra=_takes(ResponsesRequest))
     async def respond(request: Request) -> Response:
-        """Answer a conversation, in OpenAI's Responses dialect. Nothing is stored."""
-        return Answer(dispatcher, *await read(ResponsesRequest, request), ResponsesReply)
+        """Answer a conversation, in OpenAI's Responses dialect."""
+        body, size = await read(ResponsesRequest, request)
+        turn = await dispatcher.offload(size, Turn, body, responses, request.scope["record"].key_digest)
+        return Answer(dispatcher, turn, size, ResponsesReply, turn.recalled_bytes)
+
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str, request: Request) -> Response:
+        """A finished response that was made with the same API key."""
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise invalid("stream", "it is not supported, since only the finished response is stored")
+        if any("logprobs" in value for value in request.query_params.getlist("include[]")):
+            raise invalid("include", "logprobs are not supported; use /v1/chat/completions")
+        if not (stored := responses.find(request.scope["record"].key_digest, response_id)):
+            raise _no_response(response_id)
+        return Response(stored.body, media_type="application/json")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str, request: Request) -> Response:
+        """Forget a response. A later one that continued it keeps its own copy of the conversation."""
+        if not responses.delete(request.scope["record"].key_digest, response_id):
+            raise _no_response(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     @app.post("/v1/messages", openapi_extra=_takes(MessagesRequest))
     async def message(request: Request) -> Response:
@@ -193,7 +216,13 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     front = Front(lambda scope, *io: inner({**scope, "app": app}, *io), paths, _OPEN_PATHS, dispatcher, options)
     if not options.allowed_origins:
         return front
-    return CORSMiddleware(front, options.allowed_origins, ["GET", "POST"], ["*"], expose_headers=[access_log.ID_HEADER])
+    return CORSMiddleware(
+        front, options.allowed_origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=[access_log.ID_HEADER]
+    )
+
+
+def _no_response(response_id: str) -> NotFoundError:
+    return NotFoundError(f"the response {response_id!r:.80} is not found: {NOT_STORED}")
 
 
 def _takes(body: type[Body]) -> Json:

@@ -47,7 +47,7 @@ async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
     admin = AdminProxy(router, options)
     services = {
         inference_pb2.DESCRIPTOR: functools.partial(
-            inference_pb2_grpc.add_InferenceServicer_to_server, Inference(dispatcher)
+            inference_pb2_grpc.add_InferenceServicer_to_server, Inference(dispatcher, options)
         ),
         admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
     }

@@ -21,11 +21,16 @@ READ = {
     "messages": "role content name refusal tool_calls tool_call_id function_call",
     "messages.content": "type text refusal",
     "messages.function_call": "name arguments",
-    "messages.tool_calls": "id type function",
+    "messages.tool_calls": "id type function custom",
+    "messages.tool_calls.custom": "name input",
     "messages.tool_calls.function": "name arguments",
-    "tools": "type function",
+    "tools": "type function custom",
+    "tools.custom": "name description format",
+    "tools.custom.format": "type grammar",
+    "tools.custom.format.grammar": "syntax definition",
     "tools.function": "name description parameters strict",
-    "tool_choice": "type function allowed_tools",
+    "tool_choice": "type function custom allowed_tools",
+    "tool_choice.custom": "name",
     "tool_choice.function": "name",
     "tool_choice.allowed_tools": "mode tools",
     "response_format": "type json_schema",
@@ -34,9 +39,6 @@ READ = {
 }
 REFUSED_INSIDE = {
     "messages.audio": {"messages": [{"role": "assistant", "audio": {"id": "a"}}]},
-    "messages.tool_calls.custom": {"messages": [{"role": "assistant", "tool_calls": [{"type": "custom"}]}]},
-    "tools.custom": {"tools": [{"type": "custom"}]},
-    "tool_choice.custom": {"tool_choice": {"type": "custom"}},
     **{
         f"messages.content.{kind}": {"messages": [{"role": "user", "content": [{"type": kind}]}]}
         for kind in ("image_url", "input_audio", "file")

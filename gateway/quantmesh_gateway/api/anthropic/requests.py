@@ -8,12 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from quantmesh_gateway.api.anthropic.signature import hidden_thought
 from quantmesh_gateway.api.anthropic.tools import OfferedTools
 from quantmesh_gateway.api.openai.bodies import FAIL_FAST, ObjectList, SingleOutputBody
-from quantmesh_gateway.api.openai.request_fields import Refusal
 from quantmesh_gateway.text.conversation import Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_protos.errors import invalid
 
-_STATELESS = "nothing is stored here, so send the whole conversation"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code begins its system prompt with a line for billing. It changes with each request, and spoils the cache.
 _BILLING = "x-anthropic-billing-header:"
@@ -51,16 +49,6 @@ class Turn(BaseModel):
 
 
 class CountRequest(SingleOutputBody):
-    refused = {  # noqa: RUF012
-        **SingleOutputBody.refused,
-        "compaction": Refusal("shorten the messages yourself"),
-        "fallbacks": Refusal("name one model", ([],)),
-        "resumption": Refusal(_STATELESS),
-        "thread": Refusal(_STATELESS),
-        "container": Refusal("no code is run here"),
-        "mcp_servers": Refusal("call them yourself, and offer their tools in tools", ([],)),
-    }
-
     messages: Annotated[list[Turn], Field(fail_fast=True, examples=[[{"role": "user", "content": "Hello"}]])]
     system: str | ObjectList | None = None
     tools: ObjectList | None = None
@@ -70,6 +58,7 @@ class CountRequest(SingleOutputBody):
     output_format: OutputFormat | None = Field(default=None, description="As output_config.format.")
     context_management: Json | None = Field(default=None, description="Only edits that keep everything.")
     chat_template_kwargs: Json | None = None
+    stop_sequences: Annotated[list[str], FAIL_FAST] | None = None
 
     def conversation(self) -> Conversation:
         self._check()
@@ -120,7 +109,6 @@ class CountRequest(SingleOutputBody):
 
 class MessagesRequest(CountRequest):
     max_tokens: int
-    stop_sequences: Annotated[list[str], FAIL_FAST] | None = None
 
     def generation_request(self) -> GenerationRequest:
         budget = self.thinking.budget_tokens if self.thinking and self.thinking.type == "enabled" else None
@@ -130,7 +118,7 @@ class MessagesRequest(CountRequest):
             thinking_token_budget=self.thinking_token_budget if budget is None else budget,
         )
 
-    def _own_structure(self) -> dict[str, Json]:
+    def _dialect_structure(self) -> dict[str, Json]:
         forms = {
             "output_config.format": self.output_config and self.output_config.format,
             "output_format": self.output_format,

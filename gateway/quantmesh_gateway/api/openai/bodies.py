@@ -6,7 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from quantmesh_gateway.api.openai.request_fields import REFUSED, Refusal, check_fields
+from quantmesh_gateway.api.openai.request_fields import (
+    REFUSED,
+    REFUSED_IN_GENERATION,
+    Refusal,
+    check_fields,
+    check_spelling,
+)
+from quantmesh_gateway.api.openai.translations import translate_options
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_gateway.text.prompt_encoder import Input
@@ -30,6 +37,7 @@ class Body(BaseModel):
     def read(cls, data: bytes) -> Self:
         if not isinstance(values := parse_json("body", data), dict):
             raise InvalidArgumentError("the body should be a JSON object")
+        cls._translate(values)
         try:
             body = cls.model_validate(values)
         except pydantic.ValidationError as error:
@@ -40,7 +48,12 @@ class Body(BaseModel):
                 name, "give a string, token ids, or a list of either" if wrong_prompt else first["msg"]
             ) from None
         check_fields(body.model_extra or {}, cls.refused)
+        check_spelling(values, cls.model_fields, cls.refused)
         return body
+
+    @classmethod
+    def _translate(cls, values: Json) -> None:
+        """Rewrites the fields of other servers that this route honours."""
 
     def _agreed(self, *names: str) -> Any:
         """The value of a field that has several names, or None."""
@@ -82,6 +95,8 @@ class ResponseFormat(BaseModel):
 class SamplingBody(Body):
     """The fields that completions and chats share. `SamplingParams` checks the ranges."""
 
+    refused = REFUSED_IN_GENERATION
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: int | None = None
@@ -122,6 +137,11 @@ class SamplingBody(Body):
     guided_regex: str | None = None
     guided_grammar: str | None = None
     guided_choice: Annotated[list[str], FAIL_FAST] | None = None
+    format: Literal["json", ""] | Json | None = Field(default=None, description="Ollama's: json, or a schema.")
+
+    @classmethod
+    def _translate(cls, values: Json) -> None:
+        translate_options(values)
 
     def model_post_init(self, _: Any) -> None:
         """Puts what came under another name in the usual field."""
@@ -137,7 +157,11 @@ class SamplingBody(Body):
             self.max_tokens = self._agreed("max_tokens", "n_predict")
 
     def _generation_request(
-        self, inputs: Sequence[Input], add_special_tokens: bool = True, split_reasoning: bool | None = None, **own: Any
+        self,
+        inputs: Sequence[Input],
+        add_special_tokens: bool = True,
+        split_reasoning: bool | None = None,
+        **overrides: Any,
     ) -> GenerationRequest:
         if self.best_of not in (None, self.n or 1):
             raise invalid("best_of", "it is not supported, unless it equals n")
@@ -147,7 +171,7 @@ class SamplingBody(Body):
         if penalized and (self.model_extra or {}).get("repeat_last_n") not in (None, -1):
             raise invalid("repeat_last_n", "it is not supported, since penalties have no window; leave it out")
         name, structure = self._structure()
-        given = {key: getattr(self, key) for key in SamplingParams.model_fields.keys() - own} | own
+        given = {key: getattr(self, key) for key in SamplingParams.model_fields.keys() - overrides} | overrides
         given["structured_outputs"] = structure
         sampling = {key: value for key, value in given.items() if value is not None}
         return GenerationRequest(inputs, sampling, add_special_tokens, name, self.cache_salt or "", split_reasoning)
@@ -158,6 +182,7 @@ class SamplingBody(Body):
             "structured_outputs": self.structured_outputs,
             "response_format": self.response_format and self.response_format.structure(),
             "json_schema": _ANY_OBJECT if self.json_schema == {} else self.json_schema and {"json": self.json_schema},
+            "format": _ANY_OBJECT if self.format in ("json", {}) else self.format and {"json": self.format},
             "guided_json": self.guided_json is not None and {"json": self.guided_json},
             "grammar": self.grammar and {"grammar": self.grammar},
             "guided_grammar": self.guided_grammar is not None and {"grammar": self.guided_grammar},
@@ -167,13 +192,13 @@ class SamplingBody(Body):
         given = {name: form for name, form in forms.items() if isinstance(form, dict) and form}
         if given.get("response_format") == _ANY_OBJECT and "json_schema" in given:  # llama-server takes the pair
             del given["response_format"]
-        given |= self._own_structure()
+        given |= self._dialect_structure()
         first, *others = given or ["structured_outputs"]
         if others:
             raise invalid(others[0], f"it cannot be combined with {first}")
         return first, given.get(first)
 
-    def _own_structure(self) -> dict[str, Json]:
+    def _dialect_structure(self) -> dict[str, Json]:
         """A route's own field that constrains the output, if the request has it."""
         return {}
 
@@ -181,10 +206,10 @@ class SamplingBody(Body):
 class SingleOutputBody(SamplingBody):
     """For routes whose replies have one output, and no log-probabilities."""
 
-    refused = REFUSED | {"logprobs": Refusal("use /v1/chat/completions or /v1/completions", (False,))}
+    refused = REFUSED_IN_GENERATION | {"logprobs": Refusal("use /v1/chat/completions or /v1/completions", (False,))}
 
-    def _single_request(self, given: Input, **own: Any) -> GenerationRequest:
+    def _single_request(self, given: Input, **overrides: Any) -> GenerationRequest:
         for name, neutral in (("n", 1), ("prompt_logprobs", None), ("include_stop_str_in_output", False)):
             if getattr(self, name) not in (None, neutral):
                 raise invalid(name, "it is not supported on this route; use /v1/chat/completions or /v1/completions")
-        return self._generation_request([given], split_reasoning=True, logprobs=None, **own)
+        return self._generation_request([given], split_reasoning=True, logprobs=None, **overrides)

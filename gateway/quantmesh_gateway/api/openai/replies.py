@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from quantmesh_gateway.api.answer import event
+from quantmesh_gateway.api.openai.custom_tools import InputReader
 from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
@@ -75,6 +76,8 @@ class Reply:
         self._scores: dict[int, _TextScores] = {}  # by index
         self._echoed: dict[int, list[_Scored]] = {}  # by prompt
         self._usage: Counter[str] = Counter()
+        self._custom_tools = request.custom_tool_names() if isinstance(request, ChatRequest) else set()
+        self._inputs: dict[tuple[int, int], InputReader] = {}  # of custom tools' calls, by output and call
 
     def whole(self, results: Sequence[Completion]) -> Json:
         choices, kind = list(map(self._choice, results)), "chat.completion" if self._chat else "text_completion"
@@ -146,12 +149,24 @@ class Reply:
         if piece.reasoning_content and self._with_reasoning:
             message["reasoning_content"] = message["reasoning"] = piece.reasoning_content
         if piece.tool_calls:
-            message["tool_calls"] = [_call(call, stream) for call in piece.tool_calls]
+            message["tool_calls"] = [self._call(piece.index, call) for call in piece.tool_calls]
         scores = [
             {**_chat_logprob(each.chosen), "top_logprobs": list(map(_chat_logprob, each.top))}
             for each in piece.logprobs
         ]
         return {"delta" if stream else "message": message, "logprobs": {"content": scores} if scores else None}
+
+    def _call(self, output: int, call: ToolCall) -> Json:
+        if call.name in self._custom_tools:
+            self._inputs[output, call.index] = InputReader()
+        if reader := self._inputs.get((output, call.index)):
+            kind, said = "custom", {"input": reader.read(call.arguments)}
+        else:
+            kind, said = "function", {"arguments": call.arguments}
+        place = {"index": call.index} if self._request.stream else {}
+        if not call.id:
+            return {**place, kind: said}
+        return {**place, "id": call.id, "type": kind, kind: {"name": call.name, **said}}
 
     def _text(self, piece: Completion, request: CompletionRequest) -> Json:
         text, scores = ("", []) if self._only_echoes else (piece.text, list(piece.logprobs))
@@ -203,10 +218,3 @@ def _by_id(scores: TokenLogprobs) -> dict[int, Any]:
         each.token_id: {"logprob": each.logprob, "rank": each.rank, "decoded_token": _spelling(each)}
         for each in (scores.chosen, *scores.top)
     }
-
-
-def _call(call: ToolCall, stream: bool) -> Json:
-    place = {"index": call.index} if stream else {}
-    if not call.id:
-        return {**place, "function": {"arguments": call.arguments}}
-    return {**place, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

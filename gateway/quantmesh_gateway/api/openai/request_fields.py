@@ -1,9 +1,11 @@
-"""The request fields of OpenAI, vLLM and llama-server that have no effect here: refused, or safe to ignore.
+"""The request fields of OpenAI, vLLM, llama-server and other servers that have no effect here: refused, or inert.
 
-Those that are honoured are declared in `requests.py`. A field that none of the three defines is ignored.
+Those that are honoured are declared in `requests.py`, or read by `translations.py`. A field that no known server
+defines is ignored, since clients add labels all the time, unless it looks like a misspelling of one that counts.
 """
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from quantmesh_protos.errors import invalid
@@ -14,6 +16,8 @@ class Refusal(NamedTuple):
     neutral: tuple[Any, ...] = ()  # values that ask for nothing, and pass as null does
 
 
+_MOST_UNDECLARED = 256  # Each is compared with every known name.
+_MISSPELT_RATIO = 0.92  # It takes one wrong letter in a long name, and leaves short names alone.
 _LEAVE_OUT = "leave it out"
 _CUT_OFF = "use temperature, top_p, top_k or min_p"
 _PENALIZE = "use repetition_penalty, presence_penalty or frequency_penalty"
@@ -77,29 +81,128 @@ REFUSED = {
     "typical_p": Refusal(_CUT_OFF, (1,)),
     "with_pieces": Refusal("use return_token_strs", (False,)),
     "xtc_probability": Refusal(_CUT_OFF, (0,)),
+    # Ollama
+    "context": Refusal("send the whole conversation or prompt", ([],)),
+    "images": Refusal("only text is read", ([],)),
+    "shift": Refusal("the context never shifts", (False,)),
+    "template": Refusal("start the server with --chat-template", ("",)),
+    "truncate": Refusal("shorten the prompt; /tokenize counts its tokens", (False,)),
+    # SGLang, TGI and other local servers
+    "custom_logit_processor": Refusal("use logit_bias or structured_outputs"),
+    "do_sample": Refusal("set temperature to 0", (True,)),
+    "ebnf": Refusal("use grammar"),
+    "lora_path": Refusal("give the name of an adapter as the model"),
+    "min_new_tokens": Refusal("use min_tokens", (0,)),
+    "no_repeat_ngram_size": Refusal(_PENALIZE, (0,)),
+    "no_stop_trim": Refusal("use include_stop_str_in_output", (False,)),
+    "num_beams": Refusal("there is no beam search", (1,)),
+    "regex": Refusal("use structured_outputs"),
+    "rep_pen": Refusal(_PENALIZE, (1,)),
+    "separate_reasoning": Refusal("use reasoning_format", (True,)),
+    "stop_regex": Refusal("use stop"),
+    **dict.fromkeys(["banned_strings", "banned_tokens"], Refusal("use logit_bias", ([], ""))),
+    **dict.fromkeys(["max_new_tokens", "max_length", "num_predict"], Refusal("use max_tokens")),
+    **dict.fromkeys(["tfs", "typical"], Refusal(_CUT_OFF, (1,))),
+    **dict.fromkeys(["top_a", "epsilon_cutoff", "eta_cutoff", "smoothing_factor"], Refusal(_CUT_OFF, (0,))),
+    # Hosted services
+    "enable_search": Refusal("offer a search function in tools", (False,)),
+    "models": Refusal("name one model", ([],)),
+    "prompt_mode": Refusal(_THINK_LESS),
+    "random_seed": Refusal("use seed"),
+    "response_schema": Refusal("use response_format"),
+    "safe_prompt": Refusal("give your rules in a system message", (False,)),
+    "thinking_budget": Refusal(_THINK_LESS),
+    **dict.fromkeys(["data_sources", "plugins", "search_parameters"], Refusal("offer a function in tools", ([], {}))),
+    **dict.fromkeys(["guardrails", "transforms"], Refusal(_LEAVE_OUT, ([],))),
+    # Objects in which other servers and clients wrap the fields
+    **dict.fromkeys(
+        ["extra_body", "generation_config", "nvext", "parameters", "sampling_params"],
+        Refusal("give its fields at the top of the body", ({},)),
+    ),
 }
+
+# The fields that only some of the routes take, with the values that ask for nothing on the others.
+_OF_ONE_DIALECT: dict[str, dict[str, tuple[Any, ...]]] = {
+    "/v1/chat/completions": {
+        "add_generation_prompt": (True,),
+        "chat_template_kwargs": ({},),
+        "continue_final_message": (False,),
+        "enable_thinking": (),
+        "include_reasoning": (True,),
+        "reasoning": ({},),
+        "reasoning_effort": (),
+        "reasoning_format": ("auto", "deepseek"),
+        "think": (),
+        "thinking": (),
+        "tool_choice": ("auto", "none"),
+        "tools": ([],),
+        "parallel_tool_calls": (True,),
+        "top_logprobs": (0,),
+    },
+    "/v1/completions": {"add_special_tokens": (False,), "echo": (False,), "raw": (False,), "suffix": ("",)},
+    "/v1/responses": {
+        "include": ([],),
+        "instructions": ("",),
+        "max_output_tokens": (),
+        "previous_response_id": ("",),
+        "text": ({},),
+    },
+    "/v1/messages": {"output_config": ({},), "output_format": (), "stop_sequences": ([],), "system": ("", [])},
+    "/infill": {"input_extra": ([],), "input_prefix": ("",), "input_suffix": ("",)},
+}
+# The fields of Responses and Messages that ask for work which no route does.
+_STATELESS = "send the whole conversation"
+_SHORTEN = "shorten the conversation yourself"
+REFUSED_IN_GENERATION = {
+    **REFUSED,
+    **{
+        name: Refusal(f"it belongs to {route}", neutral)
+        for route, fields in _OF_ONE_DIALECT.items()
+        for name, neutral in fields.items()
+    },
+    "background": Refusal("use stream", (False,)),
+    "compaction": Refusal(_SHORTEN),
+    "container": Refusal("no code is run here"),
+    "context_management": Refusal(_SHORTEN, ([],)),
+    "conversation": Refusal(f"{_STATELESS}, or previous_response_id to /v1/responses"),
+    "fallbacks": Refusal("name one model", ([],)),
+    "image": Refusal("only text is generated"),
+    "mcp_servers": Refusal("call them yourself, and offer their tools in tools", ([],)),
+    "resumption": Refusal(_STATELESS),
+    "thread": Refusal(_STATELESS),
+    "truncation": Refusal(_SHORTEN, ("disabled",)),
+}
+
+
+def refused_but(*inert: str) -> dict[str, Refusal]:
+    """The refusals of a route on which some of those fields cannot change an answer."""
+    return {name: refusal for name, refusal in REFUSED_IN_GENERATION.items() if name not in inert}
+
 
 # Fields that cannot change an answer, by the reason. One inside an object is named by its path.
 INERT = {
     "labels and bookkeeping": """
         metadata request_id safety_identifier session_id store user
+        access_programs betas billing_policy client_metadata fallback_credit_token user_profile_id workspace_id
         response_format.json_schema.name response_format.json_schema.description
     """.split(),
     "scheduling, caching and speed": """
-        backend_sampling cache_prompt guided_decoding_backend id_slot n_cache_reuse prediction priority
+        backend_sampling cache_prompt guided_decoding_backend id_slot keep_alive n_cache_reuse prediction priority
         prompt_cache_key prompt_cache_options prompt_cache_retention service_tier
+        cache_control inference_geo server_timeout_minutes speed storage_routing
         messages.content.prompt_cache_breakpoint
         speculative.n_max speculative.n_min speculative.p_min speculative.type
         speculative.ngram_min_hits speculative.ngram_size_m speculative.ngram_size_n
     """.split(),
     "diagnostics, and how a stream is cut": """
-        return_progress sse_ping_interval stream_interval timings_per_token verbose
+        diagnostics return_progress sse_ping_interval stream_interval timings_per_token verbose
         stream_options.continuous_usage_stats stream_options.include_obfuscation
     """.split(),
     "they only tune something that is refused": """
         adaptive_decay dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers dynatemp_exponent
         grammar_triggers media_io_kwargs mirostat_eta mirostat_tau mm_payload mm_processor_kwargs
         return_mm_kwargs routed_experts_prompt_start truncation_side xtc_threshold
+        background_options max_tool_calls
     """.split(),
     "the tags of a thought come from its format": """
         reasoning_budget_end_tag reasoning_budget_end_tags reasoning_budget_start_tag
@@ -114,3 +217,19 @@ def check_fields(undeclared: Mapping[str, Any], refused: Mapping[str, Refusal], 
     for name, value in undeclared.items():
         if name in refused and value is not None and value not in refused[name].neutral:
             raise invalid(prefix + name, f"it is not supported; {refused[name].advice}")
+
+
+def check_spelling(values: Mapping[str, Any], declared: Collection[str], refused: Collection[str]) -> None:
+    """Refuses a name such as `maxTokens` or `temprature`, unless the field is also given under its right name."""
+    unknown = values.keys() - {*declared, *refused, *(name for names in INERT.values() for name in names)}
+    if len(unknown) > _MOST_UNDECLARED:
+        raise invalid("body", f"it may have {_MOST_UNDECLARED} unknown fields at most")
+    known = {_letters(name): name for name in (*declared, *refused) if unknown}
+    for name in sorted(unknown):
+        for nearest in difflib.get_close_matches(_letters(name[:64]), known, 1, _MISSPELT_RATIO):
+            if values[name] is not None and known[nearest] not in values:
+                raise invalid(name[:64], f"there is no such field; did you mean {known[nearest]}?")
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").replace("-", "").lower()

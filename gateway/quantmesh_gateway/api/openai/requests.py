@@ -6,6 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, StrictBool, StrictInt, WithJsonSchema
 
 from quantmesh_gateway.api.openai.bodies import FAIL_FAST, Body, SamplingBody, TokenIdList
+from quantmesh_gateway.api.openai.custom_tools import chat_form, chat_forms
+from quantmesh_gateway.api.openai.request_fields import refused_but
+from quantmesh_gateway.api.openai.translations import translate_thinking
 from quantmesh_gateway.text.conversation import Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_gateway.text.infill import before_suffix
@@ -25,8 +28,17 @@ def _objects(**fields: Json) -> WithJsonSchema:
 
 _TEXT = {"type": "string"}
 _FUNCTION = {"name": _TEXT, "description": _TEXT, "parameters": {"type": "object"}, "strict": {"type": "boolean"}}
-_TOOLS = _objects(function={"type": "object", "properties": _FUNCTION}, type={"const": "function"})
-_CALLS = _objects(function={"type": "object", "properties": {"name": _TEXT, "arguments": _TEXT}}, id=_TEXT)
+_CUSTOM = {"name": _TEXT, "description": _TEXT, "format": {"type": "object"}}
+_TOOLS = _objects(
+    type={"enum": ["function", "custom"]},
+    function={"type": "object", "properties": _FUNCTION},
+    custom={"type": "object", "properties": _CUSTOM},
+)
+_CALLS = _objects(
+    id=_TEXT,
+    function={"type": "object", "properties": {"name": _TEXT, "arguments": _TEXT}},
+    custom={"type": "object", "properties": {"name": _TEXT, "input": _TEXT}},
+)
 _MESSAGES = _objects(
     role={"enum": ["user", "system", "developer", "assistant", "tool"]},
     content={"anyOf": [_TEXT, _objects(type={"const": "text"}, text=_TEXT).json_schema, {"type": "null"}]},
@@ -51,10 +63,25 @@ class _Messages(BaseModel):
     continue_final_message: bool | None = None
 
     def conversation(self) -> Conversation:
-        return Conversation(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Conversation)})
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Conversation)}
+        given["tools"] = chat_forms(self.tools, "tools")
+        given["tool_choice"] = chat_form(self.tool_choice, "tool_choice")
+        given["messages"] = [
+            message | {"tool_calls": chat_forms(calls, "tool_calls")}
+            if (calls := message.get("tool_calls"))
+            else message
+            for message in given["messages"]
+        ]
+        return Conversation(**given)
+
+    def custom_tool_names(self) -> set[str]:
+        named = (tool.get("custom") for tool in self.tools or () if tool.get("type") == "custom")
+        return {str(custom.get("name")) for custom in named if isinstance(custom, dict)}
 
 
 class CompletionRequest(SamplingBody):
+    refused = refused_but("raw", "parallel_tool_calls")
+
     prompt: str | TokenIdList | Annotated[list[str], FAIL_FAST] | Annotated[list[TokenIdList], FAIL_FAST]
     max_tokens: int | None = Field(default=16, description="With echo it may be 0, to score the prompt alone.")
     logprobs: StrictInt | StrictBool | None = None
@@ -95,10 +122,12 @@ class ChatRequest(SamplingBody, _Messages):
         default=None, description="deepseek moves the thought to reasoning_content, and none leaves it in the content."
     )
 
+    @classmethod
+    def _translate(cls, values: Json) -> None:
+        super()._translate(values)
+        translate_thinking(values)
+
     def generation_request(self) -> GenerationRequest:
-        for name in ("echo", "add_special_tokens", "suffix"):
-            if (self.model_extra or {}).get(name):
-                raise invalid(name, "it is not supported in chat; leave it out")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
         split = {"none": False, "deepseek": True}.get(self.reasoning_format or "")
@@ -117,6 +146,10 @@ class TokenizeRequest(Body, _Messages):
     add_special_tokens: bool | None = None
     add_special: bool | None = Field(default=None, description="As add_special_tokens.")
     return_token_strs: bool | None = None
+
+    @classmethod
+    def _translate(cls, values: Json) -> None:
+        translate_thinking(values)
 
     def model_post_init(self, _: Any) -> None:
         self.add_special_tokens = self._agreed("add_special_tokens", "add_special")

@@ -1,1 +1,1 @@
-"""OpenAI's Responses dialect. Nothing is stored between requests."""
+"""OpenAI's Responses dialect."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from quantmesh_gateway.api.answer import event
-from quantmesh_gateway.api.responses.requests import ResponsesRequest
+from quantmesh_gateway.api.openai.custom_tools import InputReader
+from quantmesh_gateway.api.responses.turn import Turn
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_protos.errors import ContextLengthError, QuantmeshError
@@ -15,21 +16,32 @@ from quantmesh_protos.v1.inference_pb2 import Completion, ToolCall, Usage
 
 _PARTS = {"reasoning": "reasoning_text", "message": "output_text"}  # the type of an item's one part
 _ERROR_CODES = {429: "rate_limit_exceeded", 500: "server_error", 503: "server_error"}
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_ID_PREFIXES = {
+    "response": "resp",
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+}
+_CALL_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}  # the field that holds a call's text
 
 
 class ResponsesReply:
     # Codex compacts its history only when it learns of this from `response.failed`.
     streamed_refusals: tuple[type[QuantmeshError], ...] = (ContextLengthError,)
 
-    def __init__(self, request: ResponsesRequest, request_id: str, model: Model) -> None:
-        self._functions = request.functions()
+    def __init__(self, turn: Turn, _: str, model: Model) -> None:
+        request = turn.request
+        self._turn = turn
+        self._tools = request.offered_tools()
+        self._input: InputReader | None = None  # of the open call, if that is a custom tool's
         self._items: list[Json] = []
         self._open: list[str] | None = None  # the last item's text so far, until it is done
         self._numbers = itertools.count()
         form = request.text and request.text.format and request.text.format.model_dump(by_alias=True, exclude_none=True)
         self._response: Json = {
-            "id": f"resp_{request_id}",
+            # The id gives access to the stored response. So it is not the request's, which a client may choose.
+            "id": _new_id("response"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
@@ -38,7 +50,8 @@ class ResponsesReply:
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "store": False,
+            "store": request.store is not False,
+            "previous_response_id": request.previous_response_id,
             "tools": request.tools or [],
             "tool_choice": request.tool_choice or "auto",
             "parallel_tool_calls": request.parallel_tool_calls is not False,
@@ -92,17 +105,22 @@ class ResponsesReply:
 
     def _add_text(self, kind: str, text: str) -> Iterator[str]:
         if not self._items or self._items[-1]["type"] != kind:
-            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-            yield from self._begin(kind, content=[], **own)
+            fields: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
+            yield from self._begin(kind, content=[], **fields)
             yield self._item_event("content_part.added", part=_part(kind, ""))
         yield from self._add(_PARTS[kind], text)
 
     def _add_call(self, call: ToolCall) -> Iterator[str]:
         if call.id:
-            namespace, function = self._functions[call.name]
-            group = {"namespace": namespace} if namespace else {}
-            yield from self._begin("function_call", call_id=call.id, name=function["name"], arguments="", **group)
-        yield from self._add("function_call_arguments", call.arguments)
+            tool = self._tools[call.name]
+            kind = "custom_tool_call" if tool.is_custom else "function_call"
+            group = {"namespace": tool.namespace} if tool.namespace else {}
+            self._input = InputReader() if tool.is_custom else None
+            yield from self._begin(kind, call_id=call.id, name=tool.name, **_filled(kind, ""), **group)
+        if self._input:
+            yield from self._add("custom_tool_call_input", self._input.read(call.arguments))
+        else:
+            yield from self._add("function_call_arguments", call.arguments)
 
     def _add(self, name: str, text: str) -> Iterator[str]:
         if text and self._open is not None:
@@ -111,7 +129,7 @@ class ResponsesReply:
 
     def _begin(self, kind: str, **fields: Any) -> Iterator[str]:
         yield from self._end("completed")
-        item = {"id": f"{_ID_PREFIXES[kind]}_{secrets.token_hex(12)}", "type": kind, "status": "in_progress", **fields}
+        item = {"id": _new_id(kind), "type": kind, "status": "in_progress", **fields}
         self._items.append(item)
         self._open = []
         yield self._event("output_item.added", output_index=len(self._items) - 1, item=item)
@@ -125,6 +143,8 @@ class ResponsesReply:
         if kind in _PARTS:
             yield self._item_event(f"{_PARTS[kind]}.done", text=text)
             yield self._item_event("content_part.done", part=_part(kind, text))
+        elif kind == "custom_tool_call":
+            yield self._item_event("custom_tool_call_input.done", input=text)
         else:
             yield self._item_event("function_call_arguments.done", name=item["name"], arguments=text)
         yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
@@ -143,12 +163,17 @@ class ResponsesReply:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
+        self._turn.keep(self._response)  # The client may refer to it as soon as it has the next event.
         yield self._event(status, response=self._response)
+
+
+def _new_id(kind: str) -> str:
+    return f"{_ID_PREFIXES[kind]}_{secrets.token_hex(16)}"
 
 
 def _filled(kind: str, text: str) -> Json:
     """The field of an item that holds its text."""
-    return {"content": [_part(kind, text)]} if kind in _PARTS else {"arguments": text}
+    return {"content": [_part(kind, text)]} if kind in _PARTS else {_CALL_TEXTS[kind]: text}
 
 
 def _part(kind: str, text: str) -> Json:

@@ -1,22 +1,36 @@
 """The body of a request to /v1/responses, and its meaning as a conversation."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from quantmesh_gateway.api.openai import custom_tools
 from quantmesh_gateway.api.openai.bodies import FAIL_FAST, ObjectList, SingleOutputBody
 from quantmesh_gateway.api.openai.request_fields import Refusal, check_fields
 from quantmesh_gateway.text.conversation import Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_protos.errors import invalid
 
-_STATELESS = "nothing is stored here, so send the whole conversation as input"
 _REFUSED_REASONING = {
     "mode": Refusal("use reasoning.effort", ("standard",)),
     "context": Refusal("the chat template decides which earlier thoughts the model sees", ("auto",)),
+    "experimental": Refusal("leave it out", ({},)),
+    # OpenRouter's
+    "enabled": Refusal("use reasoning.effort"),
+    "exclude": Refusal("pass over the reasoning items", (False,)),
+    "max_tokens": Refusal("use thinking_token_budget"),
 }
+_TOOL_TYPES = ("function", "custom")
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 _THOUGHT_PARTS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}
+
+
+class OfferedTool(NamedTuple):
+    name: str  # within its namespace
+    namespace: str | None
+    is_custom: bool
+    function: Json  # as a chat has it
 
 
 class Reasoning(BaseModel):
@@ -38,19 +52,11 @@ class Text(BaseModel):
 
 
 class ResponsesRequest(SingleOutputBody):
-    refused = {  # noqa: RUF012
-        **SingleOutputBody.refused,
-        "previous_response_id": Refusal(_STATELESS),
-        "conversation": Refusal(_STATELESS),
-        "prompt": Refusal(_STATELESS),
-        "background": Refusal("use stream", (False,)),
-        "context_management": Refusal("shorten the input yourself", ([],)),
-        "image": Refusal("only text is generated"),
-        "truncation": Refusal("shorten the input yourself", ("disabled",)),
-        "top_logprobs": Refusal("use /v1/chat/completions", (0,)),
-    }
+    refused = SingleOutputBody.refused | {"prompt": Refusal("no prompts are stored here, so give instructions")}
 
-    input: str | ObjectList = Field(examples=["Hello"])
+    input: str | ObjectList | None = Field(default=None, examples=["Hello"])
+    previous_response_id: str | None = Field(default=None, description="Its input and output come before this input.")
+    store: bool | None = Field(default=None, description="false keeps the response out of the server's memory.")
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: ObjectList | None = None
@@ -62,34 +68,44 @@ class ResponsesRequest(SingleOutputBody):
     metadata: dict[str, str] | None = None
     chat_template_kwargs: Json | None = None
 
-    def generation_request(self) -> GenerationRequest:
+    def generation_request(
+        self, earlier: Sequence[Json] = (), items: Sequence[Json] | None = None
+    ) -> GenerationRequest:
+        """`earlier` has the previous response's conversation, and `items` the input with its references looked up."""
         if "message.output_text.logprobs" in (self.include or ()):
             raise invalid("include", "logprobs are not supported; use /v1/chat/completions")
         check_fields((self.reasoning and self.reasoning.model_extra) or {}, _REFUSED_REASONING, "reasoning.")
         if self.text and self.text.verbosity not in (None, "medium"):
             raise invalid("text.verbosity", "it is not supported; ask for the length in a message")
-        return self._single_request(self._conversation(), max_tokens=self._agreed("max_output_tokens", "max_tokens"))
+        conversation = self._conversation(earlier, self.items() if items is None else items)
+        return self._single_request(conversation, max_tokens=self._agreed("max_output_tokens", "max_tokens"))
 
-    def functions(self) -> dict[str, tuple[str | None, Json]]:
-        """Each function's namespace and definition, by the name that the model knows it by."""
-        found: dict[str, tuple[str | None, Json]] = {}
+    def items(self) -> list[Json]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        return self.input or []
+
+    def offered_tools(self) -> dict[str, OfferedTool]:
+        """By the name that the model knows each by."""
+        found: dict[str, OfferedTool] = {}
         for tool in self.tools or ():
             is_group = tool.get("type") == "namespace" and isinstance(tool.get("tools"), list)
             namespace = tool.get("name") if is_group else None
             for each in tool["tools"] if is_group else [tool]:
-                if not isinstance(each, dict) or each.get("type") != "function":
-                    kind = each.get("type") if isinstance(each, dict) else each
-                    raise invalid("tools", f"the type {kind!r:.40} is not supported; only function is")
+                kind = each.get("type") if isinstance(each, dict) else each
+                if not isinstance(each, dict) or kind not in _TOOL_TYPES:
+                    raise invalid("tools", f"the type {kind!r:.40} is not supported; only function and custom are")
                 if (name := _full_name(each.get("name"), namespace, "tools")) in found:
                     raise invalid("tools", f"two are named {name:.130}")
-                descriptions: list[Any] = [tool.get("description") if is_group else None, each.get("description")]
+                given = custom_tools.as_function(each) if kind == "custom" else each
+                function = {"name": name} | {key: given.get(key) for key in ("description", "parameters", "strict")}
+                descriptions: list[Any] = [tool.get("description") if is_group else None, function["description"]]
                 if all(isinstance(text, str) for text in descriptions):  # templates know nothing of namespaces
-                    found[name] = namespace, each | {"description": "\n".join(descriptions)}
-                else:
-                    found[name] = namespace, each
+                    function["description"] = "\n".join(descriptions)
+                found[name] = OfferedTool(each["name"], namespace, kind == "custom", function)
         return found
 
-    def _own_structure(self) -> dict[str, Json]:
+    def _dialect_structure(self) -> dict[str, Json]:
         form = self.text and self.text.format
         if not form or form.type == "text":
             return {}
@@ -97,17 +113,15 @@ class ResponsesRequest(SingleOutputBody):
             raise invalid("text.format", "json_schema needs a schema")
         return {"text.format": {"json": form.definition} if form.type == "json_schema" else {"json_object": True}}
 
-    def _conversation(self) -> Conversation:
+    def _conversation(self, earlier: Sequence[Json], items: Sequence[Json]) -> Conversation:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        for item in earlier:
+            _add_item(messages, item, "previous_response_id")
         for at, item in enumerate(items):
             _add_item(messages, item, f"input[{at}]")
-        if not messages:
+        if not messages or (self.input is None and not earlier):
             raise invalid("input", "give a string, or a list of at least one item")
-        tools = [
-            {"function": {"name": name} | {key: each.get(key) for key in ("description", "parameters", "strict")}}
-            for name, (_, each) in self.functions().items()
-        ]
+        tools = [{"function": tool.function} for tool in self.offered_tools().values()]
         effort = self.reasoning.effort if self.reasoning else None
         choice = _choice(self.tool_choice)
         return Conversation(
@@ -117,7 +131,7 @@ class ResponsesRequest(SingleOutputBody):
 
 def _full_name(name: Any, namespace: Any, field: str) -> str:
     if not isinstance(name, str):
-        raise invalid(field, "a function has no name")
+        raise invalid(field, "a tool has no name")
     return f"{namespace}.{name}" if namespace else name
 
 
@@ -130,8 +144,8 @@ def _choice(given: Any) -> Any:
             "type": "allowed_tools",
             "allowed_tools": {"mode": given.get("mode"), "tools": list(map(_choice, tools))},
         }
-    if given.get("type") != "function":
-        raise invalid("tool_choice", f"the type {given.get('type')!r:.40} is not supported; only function is")
+    if (kind := given.get("type")) not in _TOOL_TYPES:
+        raise invalid("tool_choice", f"the type {kind!r:.40} is not supported; only function and custom are")
     return {"function": {"name": _full_name(given.get("name"), given.get("namespace"), "tool_choice")}}
 
 
@@ -153,13 +167,15 @@ def _add_item(messages: list[Json], item: Json, field: str) -> None:
         case "reasoning":  # another server's may be encrypted, and then only its summary can be read
             if thought := _text(item.get("content") or item.get("summary"), _THOUGHT_PARTS, field):
                 reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
-        case "function_call":
+        case "function_call" | "custom_tool_call" as kind:
             function = {
                 "name": _full_name(item.get("name"), item.get("namespace"), field),
-                "arguments": item.get("arguments"),
+                "arguments": item.get("arguments")
+                if kind == "function_call"
+                else custom_tools.as_arguments(item, field),
             }
             reply().setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": function})
-        case "function_call_output":
+        case "function_call_output" | "custom_tool_call_output":
             output = _text(item.get("output"), _TEXT_PARTS, field)
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
         case kind:
