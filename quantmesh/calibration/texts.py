@@ -1,5 +1,6 @@
 """The token sequences that calibration reads: the model's own writing, or windows of a user's text."""
 
+import errno
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_infer.engine.factory import open_engine
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_loader import pipeline
+from quantmesh_loader.entries.room import NoRoomError
 from quantmesh_loader.entries.store import Store
 from quantmesh_loader.progress import Report, heartbeat
 from quantmesh_loader.sources.source import Source
@@ -72,8 +74,13 @@ def from_model(
         enable_prefix_caching=False,
         device="cpu",
     )
-    store = Store(str(scratch / "store"))
-    with pipeline.ensure_entry(options, store, lambda *_: heartbeat(report))[0] as entry:
+    try:
+        store = Store(str(scratch / "store"))
+        entry, _ = pipeline.ensure_entry(options, store, lambda *_: heartbeat(report))
+    except NoRoomError as error:
+        # This store lies in calibration's cache, so the advice for the user's own store would mislead.
+        raise OSError(errno.ENOSPC, f"there is no room, because {error.limit.cause}") from None
+    with entry:
         engine = open_engine(entry, options)
     store.prune()  # its mapping lasts
     sequences = [prompt[: length // 2] for prompt in _prompts(encoder, engine.vocab_size)]

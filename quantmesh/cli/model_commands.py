@@ -2,6 +2,8 @@
 
 import json
 import logging
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -82,7 +84,7 @@ def pull(model: ModelArgument, **values: Any) -> None:
 def inspect(
     model: ModelArgument,
     as_json: JsonFlag = False,
-    save_plan: Annotated[Path | None, typer.Option(help="Write auto's plan to this file, for --quant-kwargs.")] = None,
+    save_plan: Annotated[Path | None, typer.Option(help="Write auto's plan to a new file, for --quant-kwargs.")] = None,
     **values: Any,
 ) -> None:
     options = pick(ModelOptions, values, model=model)
@@ -91,14 +93,18 @@ def inspect(
     from quantmesh_gateway.text.prompt_encoder import PromptEncoder
     from quantmesh_infer.engine import machine, sizing
     from quantmesh_infer.model.decoder import declare_states
-    from quantmesh_loader import inspection
+    from quantmesh_loader import inspection, writing
 
+    if save_plan:
+        if not options.is_auto:
+            raise InvalidArgumentError("--save-plan needs --quantization auto")
+        save_plan = save_plan.expanduser()
+        writing.check_new_file(save_plan)
     with LoadProgress() as show:
         found, spec, text = inspection.inspect(options, show if options.is_auto else lambda *_: None)
     if save_plan:
-        if found["plan"] is None:
-            raise InvalidArgumentError("--save-plan needs --quantization auto")
-        save_plan.write_text(reports.plan_as_yaml(found["plan"]), "utf-8")
+        with writing.new_file(save_plan) as partial:
+            partial.write_text(reports.plan_as_yaml(found["plan"]), "utf-8")
     context, dtype = sizing.context_length(spec, options), sizing.cache_dtype(found["dtype"], options)
     found |= {
         "context": context,
@@ -149,6 +155,9 @@ def export(
     from quantmesh.progress import LoadProgress
     from quantmesh_loader.exporter.export import export
 
+    folder = folder.expanduser()
+    # Unwinding removes the partial output.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with LoadProgress() as show:
         notices = export(options, folder, show)
     for notice in notices:

@@ -49,7 +49,14 @@ def met_by(error: OSError, is_in_memory: bool) -> Limit | None:
         return _file_system(None, is_in_memory)
     if error.errno == errno.ENOMEM and is_in_memory:
         return _memory(None)
+    if error.errno == errno.EFBIG:
+        cause = "its file system or `ulimit -f` allows no file that large"
+        return Limit(None, cause, "raise that limit, or choose another folder with --store")
     return None
+
+
+def eviction_may_help(error: OSError) -> bool:
+    return error.errno in (errno.EDQUOT, errno.ENOSPC, errno.ENOMEM)
 
 
 def _file_system(free: int | None, is_in_memory: bool) -> Limit:

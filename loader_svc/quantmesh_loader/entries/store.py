@@ -217,7 +217,7 @@ class Store:
         try:
             return _allocate(partial, sizes)
         except OSError as error:
-            if not room.met_by(error, self.is_in_memory):
+            if not room.eviction_may_help(error):
                 raise
         with contextlib.ExitStack() as locks:
             unused = sum(folders.size(folder) for folder in self._entries() if folders.claim(folder, locks))
@@ -231,7 +231,7 @@ class Store:
             try:
                 return attempt()
             except OSError as error:
-                if not (room.met_by(error, self.is_in_memory) and self._evict_one()):
+                if not (room.eviction_may_help(error) and self._evict_one()):
                     raise
 
     def _evict_one(self) -> bool:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from quantmesh_loader import writing
 from quantmesh_loader.exporter.folder import write_folder
 from quantmesh_loader.exporter.gguf.file import write_gguf
 from quantmesh_loader.load_options import resolve
@@ -14,10 +15,13 @@ from quantmesh_protos.options import ModelOptions
 
 def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]:
     """Gives the notices."""
-    options, target = resolve(given), target.resolve()
-    as_gguf = target.suffix == ".gguf" and not target.is_dir()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InvalidArgumentError(f"{target} exists{'' if as_gguf else ' and is not an empty folder'}; name a new one")
+    options = resolve(given)
+    as_gguf = target.suffix.lower() == ".gguf" and not target.is_dir()
+    target = target.resolve()
+    if as_gguf:
+        writing.check_new_file(target)
+    else:
+        writing.check_new_folder(target)
     found = source.find_model(options.source, report)
     checkpoint = reading.read_model(found, options, report)
     if checkpoint.spec.HasField("pooling"):

@@ -1,8 +1,5 @@
 """Writes the checkpoint's folder: weights, config and tokenizer. It appears whole or not at all."""
 
-import os
-import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +10,7 @@ from compressed_tensors.quantization import QuantizationConfig, QuantizationSche
 from safetensors.torch import save_file
 
 from quantmesh_kernels.weight import QuantWeight
+from quantmesh_loader import writing
 from quantmesh_loader.checkpoint import Checkpoint
 from quantmesh_loader.exporter import weights
 from quantmesh_loader.exporter.naming import Naming, as_json, text_files
@@ -32,17 +30,11 @@ def write_folder(checkpoint: Checkpoint, words: TextSpec, target: Path, report: 
         for tensor in checkpoint.tensors.values():
             weights.check(tensor)
 
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    partial.mkdir(parents=True)
-    try:
+    with writing.new_folder(target, last="config.json") as partial:
         writer = (OwnWriter if reason else _Writer)(checkpoint, report)
         _write_shards(partial, writer.modules())
         for name, content in {"config.json": as_json(writer.config()), **text_files(words)}.items():
             (partial / name).write_text(content, "utf-8")
-        os.replace(partial, target)
-    except BaseException:
-        shutil.rmtree(partial)
-        raise
     return [f"The checkpoint is in quantmesh's own format, since {reason}"] if reason else []
 
 

@@ -21,6 +21,7 @@ from quantmesh_loader.quant.feedback import round_matrix
 from quantmesh_loader.quant.recipe import Recipe
 from quantmesh_loader.quant.scheme import COARSE_GROUP, Scheme
 from quantmesh_loader.quant.statistics import MatrixStatistics, Statistics
+from quantmesh_loader.quant.statistics_cache import explained_writes
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 
@@ -153,8 +154,13 @@ def _measure_losses(
                 losses[unit.pattern] = own
                 report("plan", done, len(units))
     if losses != before:
-        (partial := cache.with_suffix(f".{os.getpid()}.partial")).write_text(json.dumps(losses))
-        partial.replace(cache)
+        partial = cache.with_suffix(f".{os.getpid()}.partial")
+        with explained_writes():
+            try:
+                partial.write_text(json.dumps(losses))
+                partial.replace(cache)
+            finally:
+                partial.unlink(missing_ok=True)
     return losses
 
 

@@ -10,13 +10,14 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from quantmesh_loader import writing
 from quantmesh_loader.progress import Report, following_writes
 from quantmesh_loader.quant.statistics import digest_statistics
 from quantmesh_protos.cache_folder import cache_folder
-from quantmesh_protos.errors import QuantmeshError
+from quantmesh_protos.errors import InvalidArgumentError
 
 SCRATCH = "scratch"  # within a run's folder
 _PIECE_BYTES = 1 << 24
@@ -26,29 +27,58 @@ def root() -> Path:
     return cache_folder() / "calibration"
 
 
+def explained_writes() -> contextlib.AbstractContextManager[None]:
+    return writing.explained(root(), f"calibration's statistics in {root()}", "set XDG_CACHE_HOME to another folder")
+
+
 def find_or_gather(key: str, digest: str, gather: Callable[[Path], None], report: Report) -> Path:
     """Gives the folder of that `digest`, or else of that `key`. If there is neither, `gather` fills a new one."""
-    link, partial = root() / key, root() / f"{key}.partial"
+    link = root() / key
+    partial = root() / f"{key}.partial"
     if digest and (root() / digest).is_dir():
         return root() / digest
     if link.is_dir():
         return link.resolve()
-    try:
-        root().mkdir(parents=True, exist_ok=True)
-        lock = (root() / f"{key}.lock").open("w")
-    except OSError as error:
-        raise QuantmeshError(f"calibration cannot write to {root()}: {error.strerror}; set XDG_CACHE_HOME") from None
-    with lock:
-        with following_writes(root(), f"{partial.name}/{SCRATCH}/*", report):
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with explained_writes(), _locked(key, report):
         if not link.is_dir():
-            (partial / SCRATCH).mkdir(parents=True, exist_ok=True)
-            gather(partial)
-            shutil.rmtree(partial / SCRATCH)
+            with _removed_on_failure(partial):
+                (partial / SCRATCH).mkdir(parents=True, exist_ok=True)
+                gather(partial)
+                shutil.rmtree(partial / SCRATCH)
+                final = root() / digest_statistics(partial)
+                _publish(partial, final)
             link.unlink(missing_ok=True)
-            link.symlink_to(digest_statistics(partial))
-            _publish(partial, root() / os.readlink(link))
+            link.symlink_to(final.name)
     return link.resolve()
+
+
+@contextlib.contextmanager
+def _locked(key: str, report: Report) -> Iterator[None]:
+    """Holds the right to gather one key's statistics. While another run has it, its progress counts as this one's."""
+    root().mkdir(parents=True, exist_ok=True)
+    path = root() / f"{key}.lock"
+    while True:
+        with path.open("a") as lock:
+            with following_writes(root(), f"{key}.partial/{SCRATCH}/*", report):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not os.fstat(lock.fileno()).st_nlink:  # The run before this one has removed the file.
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+            return
+
+
+@contextlib.contextmanager
+def _removed_on_failure(partial: Path) -> Iterator[None]:
+    """Removes a run that cannot succeed as it is. One that is only interrupted stays, so that the next can go on."""
+    try:
+        with explained_writes():
+            yield
+    except (writing.WriteError, InvalidArgumentError):
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
 
 
 def list_pieces(digest: str) -> list[tuple[str, int]]:
@@ -63,14 +93,16 @@ def read_piece(digest: str, name: str, offset: int) -> bytes:
 
 
 def write_piece(digest: str, name: str, offset: int, data: bytes, is_last: bool) -> None:
-    (partial := _checked(digest).with_suffix(".received")).mkdir(parents=True, exist_ok=True)
-    with open(os.open(partial / Path(name).name, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
-        file.seek(offset)
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    if is_last:
-        _publish(partial, _checked(digest))
+    partial = _checked(digest).with_suffix(".received")
+    with _removed_on_failure(partial):
+        partial.mkdir(parents=True, exist_ok=True)
+        with open(os.open(partial / Path(name).name, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
+            file.seek(offset)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if is_last:
+            _publish(partial, _checked(digest))
 
 
 def _checked(digest: str) -> Path:
@@ -79,6 +111,9 @@ def _checked(digest: str) -> Path:
 
 
 def _publish(partial: Path, final: Path) -> None:
-    with contextlib.suppress(OSError):  # another run has given the same
+    try:
         partial.rename(final)
-    shutil.rmtree(partial, ignore_errors=True)
+    except OSError:
+        if not final.is_dir():
+            raise
+        shutil.rmtree(partial, ignore_errors=True)  # Another run has given the same statistics.

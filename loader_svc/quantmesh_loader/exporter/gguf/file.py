@@ -1,17 +1,18 @@
 """Writes a checkpoint as one GGUF file, which appears whole or not at all."""
 
+import contextlib
 import functools
 import math
-import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import gguf
 import numpy as np
 
 from quantmesh_kernels.weight import Array, QuantWeight
+from quantmesh_loader import writing
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
 from quantmesh_loader.exporter.bands import map_bands
 from quantmesh_loader.exporter.gguf.blocks import to_blocks
@@ -33,10 +34,9 @@ def write_gguf(checkpoint: Checkpoint, words: TextSpec, target: Path, report: Re
     family, form = checkpoint.family, (checkpoint.family.exported_as or checkpoint.family).gguf
     if not family.exports or form is None:
         raise InvalidArgumentError(f"a {family.model_type} model cannot be written as GGUF; export it to a folder")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    writer, (own, vectors) = gguf.GGUFWriter(partial, form.architecture), model_metadata(checkpoint, form)
-    values = {f"{form.architecture}.{key}": value for key, value in own.items()}
+    writer = gguf.GGUFWriter(None, form.architecture)
+    metadata, vectors = model_metadata(checkpoint, form)
+    values = {f"{form.architecture}.{key}": value for key, value in metadata.items()}
     for key, value in (values | vocabulary_metadata(words, checkpoint.spec.vocab_size)).items():
         _add_value(writer, key, value)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -44,26 +44,31 @@ def write_gguf(checkpoint: Checkpoint, words: TextSpec, target: Path, report: Re
         writer.add_tensor_info(f"{name}.weight", vector.shape, vector.dtype, vector.nbytes)
     modules = _modules(checkpoint, form)
     sizes = [_declare(writer, name, parts, stacked) for name, (parts, stacked) in modules.items()]
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for vector in vectors.values():
-            writer.write_tensor_data(vector)
-        for index, (parts, _) in enumerate(modules.values()):
-            writer.write_tensor_data(np.concatenate([band for part in parts for band in _bytes(part)]))
-            report("convert", sum(sizes[: index + 1]), sum(sizes))
-        writer.close()
+    with writing.new_file(target) as partial:
+        with contextlib.closing(writer):
+            writer.write_header_to_file(partial)
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        with partial.open("ab") as file:
+            for vector in vectors.values():
+                _append(file, [vector], writer.data_alignment)
+            for index, (parts, _) in enumerate(modules.values()):
+                _append(file, [band for part in parts for band in _bytes(part)], writer.data_alignment)
+                report("convert", sum(sizes[: index + 1]), sum(sizes))
         if differing := first_difference(checkpoint.spec, read_checkpoint(Source(partial, (partial,))).spec):
             raise InvalidArgumentError(f"GGUF cannot hold this model's {differing}; export it to a folder")
-        partial.rename(target)
-    finally:
-        writer.close()
-        partial.unlink(missing_ok=True)
-    window = own.get("attention.sliding_window", checkpoint.spec.max_positions)
+    window = metadata.get("attention.sliding_window", checkpoint.spec.max_positions)
     if form.architecture in _WINDOWLESS and window < checkpoint.spec.max_positions:
         return [f"llama.cpp leaves out this model's sliding window, so its answers differ beyond {window:,} tokens"]
     return []
+
+
+def _append(file: IO[bytes], bands: Sequence[Array], alignment: int) -> None:
+    """Writes a tensor between paddings. The library would use NumPy's `tofile`, which hides why a write fails."""
+    file.write(bytes(-file.tell() % alignment))
+    for band in bands:
+        file.write(np.ascontiguousarray(band).data)
+    file.write(bytes(-file.tell() % alignment))
 
 
 def _add_value(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
