@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ _Inbox = collections.deque[tuple[Generation, Output]]
 @dataclass(frozen=True)
 class _Running:
     group: RequestGroup
+    text: ModelText
     inbox: _Inbox  # of its caller
 
 
@@ -36,19 +36,25 @@ class Driver:
     def __init__(self, engine: Engine, text: ModelText) -> None:
         self._engine: Engine | None = engine
         self._text = text
+        self._grammars: dict[tuple[int, ...], Grammars] = {}  # by end tokens, which an adapter may add to
         self._lock = threading.Lock()
         self._running: dict[Generation, _Running] = {}
         self._left: list[Generation] = []  # a stream may be collected while the lock is held, so it only notes them
         self._unsubmitted: dict[Generation, None] = {}
 
-    def run(self, requests: Sequence[Sequence[Generation]]) -> Generator[tuple[Generation, Completion], None, None]:
-        """Yields the pieces of all outputs, as they come. Closing it aborts those that have not finished."""
+    def run(
+        self, requests: Sequence[Sequence[Generation]], texts: Sequence[ModelText] = ()
+    ) -> Generator[tuple[Generation, Completion], None, None]:
+        """Yields the pieces of all outputs, as they come. Closing it aborts those that have not finished.
+
+        `texts` has each request's text, where adapters give them others than the model's.
+        """
         inbox: _Inbox = collections.deque()
         unfinished = {generation for generations in requests for generation in generations}
         try:
             with self._locked() as engine:
-                for generations in requests:
-                    running = _Running(RequestGroup(generations[0].group, engine.vocab_size), inbox)
+                for generations, text in zip(requests, texts or [self._text] * len(requests), strict=True):
+                    running = _Running(RequestGroup(generations[0].group, engine.vocab_size), text, inbox)
                     self._running |= dict.fromkeys(generations, running)
                     self._unsubmitted |= dict.fromkeys(generations)
             while unfinished:
@@ -117,7 +123,10 @@ class Driver:
             for generation in [each for each in self._unsubmitted if self._running[each].inbox is inbox]:
                 del self._unsubmitted[generation]
                 group, submit = self._running[generation].group, generation.remaining()
-                matcher = self._grammars.start(group.grammar, submit.resumed_token_ids) if group.grammar else None
+                matcher = None
+                if group.grammar:
+                    grammars = self._grammars_for(self._running[generation].text)
+                    matcher = grammars.start(group.grammar, submit.resumed_token_ids)
                 engine.add(generation, group, submit, matcher)
             for key, output in engine.step():
                 generation = cast(Generation, key)
@@ -140,6 +149,8 @@ class Driver:
             if (waiting := inbox.popleft())[0] is not generation:
                 inbox.append(waiting)
 
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._text.vocabulary())
+    def _grammars_for(self, text: ModelText) -> Grammars:
+        ends = text.encoder.end_token_ids
+        if ends not in self._grammars:
+            self._grammars[ends] = Grammars(text.vocabulary())
+        return self._grammars[ends]

@@ -51,6 +51,7 @@ class LLM:
         self._has_chatted = False
         self._load_adapter, self._adapter_lock = loaded.load_adapter, threading.Lock()
         self._adapters: dict[str, list[str]] = {}  # each rank's entry, by id
+        self._adapter_texts: dict[str, ModelText] = {}  # by id
 
     def generate(
         self,
@@ -170,10 +171,11 @@ class LLM:
             raise invalid("lora_request", "give a LoRARequest, or a list with one or None for each prompt")
         with self._adapter_lock:
             if (key := ascii(request)) not in self._adapters:
-                paths = self._adapters | {key: self._load_adapter(os.fspath(request.lora_path))}
+                entries, self._adapter_texts[key] = self._load_adapter(os.fspath(request.lora_path))
+                paths = self._adapters | {key: entries}
                 self._driver.set_adapters(paths)
                 self._adapters = paths
-        return replace(self._text, adapter=key)
+        return replace(self._adapter_texts[key], adapter=key)
 
     def _plan(self, asked: inputs.Asked, adapter: inputs.LoRARequest | None) -> list[Generation]:
         request = GenerationRequest([asked.input], asked.sampling, cache_salt=asked.cache_salt)
@@ -185,7 +187,7 @@ class LLM:
             raise invalid("lora_request", f"give one, or one for each of {len(requests)} prompts")
         planned = [self._plan(request, adapter) for adapter, request in zip(listed, requests, strict=True)]
         pieces: dict[Generation, list[Completion]] = {each: [] for generations in planned for each in generations}
-        with contextlib.closing(self._driver.run(planned)) as running:
+        with contextlib.closing(self._driver.run(planned, list(map(self._under, listed)))) as running:
             for generation, piece in running:
                 pieces[generation].append(piece)
         results = []
@@ -199,7 +201,7 @@ class LLM:
         generations = self._plan(inputs.for_stream(requests), adapter)  # now, so that a bad one fails now
 
         def deltas() -> Generator[CompletionOutput, None, None]:
-            with contextlib.closing(self._driver.run([generations])) as running:
+            with contextlib.closing(self._driver.run([generations], [self._under(adapter)])) as running:
                 yield from (delta(piece) for _, piece in running)
 
         return deltas()

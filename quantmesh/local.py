@@ -7,7 +7,7 @@ import json
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from quantmesh.progress import LoadProgress
 from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_infer.engine import devices
 from quantmesh_loader.job import LoadJob
+from quantmesh_protos.adapter_text import with_adapter_text
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded
@@ -31,7 +32,8 @@ class LocalModel:
     engine: "Engine"
     text: "ModelText"
     held: contextlib.ExitStack  # closing it ends the other ranks, and lets the store evict the weights
-    load_adapter: Callable[[str], list[str]]  # gives each rank's entry, which lasts as `held` does
+    # Gives each rank's entry, which lasts as `held` does, and the text for the adapter's requests.
+    load_adapter: Callable[[str], tuple[list[str], "ModelText"]]
 
 
 @dataclass(frozen=True)
@@ -98,14 +100,20 @@ def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> L
         text = ModelText(PromptEncoder(opened.loaded.text, sandbox), engine.vocab_size, engine.max_model_len)
         kept = held.pop_all()
         return LocalModel(
-            engine, text, kept, functools.partial(_load_adapter, opened.options, store, opened.loaded, kept)
+            engine, text, kept, functools.partial(_load_adapter, opened.options, store, opened.loaded, text, kept)
         )
 
 
 def _load_adapter(
-    options: ModelOptions, store: str | None, base: Loaded, held: contextlib.ExitStack, path: str
-) -> list[str]:
+    options: ModelOptions, store: str | None, base: Loaded, text: "ModelText", held: contextlib.ExitStack, path: str
+) -> tuple[list[str], "ModelText"]:
+    from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+
     settled = {"revision": base.revision or None, "quant_kwargs": json.loads(base.quant_kwargs)}
     with LoadJob(options.model_copy(update=settled), store, None, base.version, [AdapterSource(path=path)]) as job:
         *_, last = job.events()
-        return [str(held.enter_context(Entry(Path(last.loaded.adapters[0].path))).path)] * options.workers
+        [adapter] = last.loaded.adapters
+        held.enter_context(Entry(Path(adapter.path)))
+    if adapter.HasField("text"):
+        text = replace(text, encoder=PromptEncoder(with_adapter_text(base.text, adapter.text), text.encoder.sandbox))
+    return [adapter.path] * options.workers, text

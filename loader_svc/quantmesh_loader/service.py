@@ -41,7 +41,9 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
                     await asyncio.to_thread(check_path, "adapter", adapter.path, adapter.model_root)
             # A thread of its own: other loads cannot delay the heartbeats, and `close` waits its turn behind `poll`.
             thread = ThreadPoolExecutor(1)
-            starting = thread.submit(LoadJob, options, self._store, self._max_bytes, request.version, request.adapters)
+            starting = thread.submit(
+                LoadJob, options, self._store, self._max_bytes, request.version, request.adapters, request.goal
+            )
             try:
                 job = await asyncio.wrap_future(starting)
                 event = loader_pb2.LoadEvent()

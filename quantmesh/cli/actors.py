@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from quantmesh.cli.admin import Endpoint
-from quantmesh_infer.control import cluster, watchdog
+from quantmesh_infer.control import cluster, mesh_settings, watchdog
 from quantmesh_infer.worker import process
 from quantmesh_infer.worker.process import Place, Remains, here
 from quantmesh_protos import channels, guards, tasks
@@ -108,6 +108,7 @@ class ControllerActor(_Service):
         from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, controller_pb2, controller_pb2_grpc
 
         mesh, allow_remote_code, reserves_cpus = arguments
+        mesh_settings.record_controller(mesh, is_on_cluster=reserves_cpus)
         controller = Controller(Loaders(LoaderActor, mesh, allow_remote_code), reserves_cpus)
         admin = AdminService(controller, mesh.model_root or "")
         services = {
@@ -139,6 +140,7 @@ class GatewayActor(_Service):
         logging.basicConfig(format="%(asctime)s %(message)s")
         access_log.logger.setLevel(logging.INFO)
         self._gateway = await self._held.enter_async_context(serve_gateway(self._mesh))
+        mesh_settings.record_gateway(self._mesh)
         self._gateway.router.follow(controller_address, cluster.secret())
         self._watching = tasks.supervise("watches the controller", watch_controller)
         self._failing = asyncio.create_task(self._gateway.watch())

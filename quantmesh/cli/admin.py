@@ -3,14 +3,13 @@
 import contextlib
 import os
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
-from quantmesh.cli.model_paths import in_working_folder
-from quantmesh.cli.model_paths import with_whole_paths as with_whole_paths
+from quantmesh.cli.model_paths import in_working_folder, with_whole_paths
 from quantmesh_protos import channels, errors, keys
 from quantmesh_protos.local_users import is_loopback, socket_users
 from quantmesh_protos.options import DEFAULT_ADDRESS, DeployOptions
@@ -33,12 +32,11 @@ class MeshAdmin:
         self._stub = admin_pb2_grpc.AdminStub(channel)
         self._metadata = metadata
 
-    async def deploy(self, options: DeployOptions) -> None:
+    async def deploy(self, options: DeployOptions, drop_adapters: Sequence[str] = (), take_names: bool = False) -> None:
         from quantmesh.progress import LoadProgress  # the actors import this module too, and start sooner without it
 
-        call = self._stub.Deploy(
-            pb.DeployRequest(options=with_whole_paths(options).model_dump_json()), metadata=self._metadata
-        )
+        request = pb.DeployRequest(options=_as_json(options), drop_adapters=drop_adapters, take_names=take_names)
+        call = self._stub.Deploy(request, metadata=self._metadata)
         notices: dict[str, None] = {}
         try:
             with LoadProgress() as show:
@@ -58,15 +56,22 @@ class MeshAdmin:
         """Changes scaling options. One whose value is None is not given."""
         await _answer(self._stub.Scale(pb.ScaleRequest(name=name, **changes), metadata=self._metadata))
 
-    async def undeploy(self, name: str) -> None:
-        await _answer(self._stub.Undeploy(pb.UndeployRequest(name=name), metadata=self._metadata))
+    async def undeploy(self, name: str, cause: str = "") -> None:
+        await _answer(self._stub.Undeploy(pb.UndeployRequest(name=name, cause=cause), metadata=self._metadata))
 
-    async def load_adapter(self, model: str, name: str, path: str) -> None:
-        request = pb.LoadAdapterRequest(model=model, name=name, path=in_working_folder(path))
+    async def load_adapter(self, model: str, name: str, path: str, take_name: bool = False) -> None:
+        request = pb.LoadAdapterRequest(model=model, name=name, path=in_working_folder(path), take_name=take_name)
         await _answer(self._stub.LoadAdapter(request, metadata=self._metadata))
 
     async def unload_adapter(self, name: str) -> None:
         await _answer(self._stub.UnloadAdapter(pb.UnloadAdapterRequest(name=name), metadata=self._metadata))
+
+    async def compare(
+        self, models: Sequence[DeployOptions], mesh_options: Mapping[str, str], dry_run: bool
+    ) -> pb.CompareResponse:
+        request = pb.CompareRequest(models=map(_as_json, models), mesh_options=mesh_options, dry_run=dry_run)
+        response: pb.CompareResponse = await _answer(self._stub.Compare(request, metadata=self._metadata))
+        return response
 
     async def status(self) -> pb.StatusResponse:
         status: pb.StatusResponse = await _answer(self._stub.Status(pb.StatusRequest(), metadata=self._metadata))
@@ -101,6 +106,10 @@ def owner_proof(address: str) -> keys.Metadata:
     if is_local and socket_users(port) <= {os.geteuid()} and (secret := keys.known_secret()):
         return ((keys.OWNER_HEADER, keys.owner_token(secret, port)),)
     return ()
+
+
+def _as_json(options: DeployOptions) -> str:
+    return with_whole_paths(options).model_dump_json()
 
 
 async def _answer(call: Any) -> Any:

@@ -45,10 +45,6 @@ def mesh_options(flags: Mapping[str, Any], in_file: Mapping[str, Any] | None = N
     return MeshOptions(**values)
 
 
-def check_guards(mesh: MeshOptions) -> None:
-    mesh_options({option: value for option, value in mesh if value is not None})
-
-
 def _refuse_empty(option: str, value: Any, is_in_file: bool) -> None:
     if value is None or not str(value).strip():
         place = " in the file, where a value that begins with # or & needs quotes" if is_in_file else ""

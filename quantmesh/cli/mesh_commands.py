@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -19,8 +18,9 @@ from quantmesh.cli.flags import (
     pick,
     with_flags,
 )
-from quantmesh.cli.guard_checks import check_guards
-from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh.cli.guard_checks import mesh_options
+from quantmesh_protos.errors import InvalidArgumentError, UnauthenticatedError, UnavailableError
+from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import (
     DEFAULT_ADDRESS,
     MAX_REPLICAS,
@@ -68,42 +68,42 @@ def serve(
 ) -> None:
     if (model is None) == (config is None):
         context.fail("Give either MODEL or --config.")
-    in_folder = []
+    written = None
     if config is None:
         from quantmesh.cli.model_folder import models_in
 
-        only, mesh = pick(DeployOptions, values, model=model), pick(MeshOptions, values)
-        check_guards(mesh)
-        in_folder = models_in(only)
-        models = in_folder or [only]
+        only = pick(DeployOptions, values, model=model)
+        mesh = mesh_options(given_flags(context, values))
+        models = models_in(only) or [only]
     else:
-        from quantmesh.cli.mesh_file import read_mesh_file
+        from quantmesh.cli.mesh_file import read_mesh_file, written_options
 
         flags = given_flags(context, values)
         for name in flags.keys() & DeployOptions.model_fields:
             raise InvalidArgumentError(f"with --config, {name} belongs in the file, under its model")
         models, mesh = read_mesh_file(config, flags)
+        written = written_options(config)
     import uvloop
 
     from quantmesh.cli import serve
     from quantmesh_loader.sources.source import check_name
 
-    for each in models:
-        check_name(each.model)  # a typo should not wait for Ray to start
-    uvloop.run(serve.serve(models, mesh, needs_all=not in_folder))
+    if len(models) == 1:
+        check_name(models[0].model)  # A typo should not wait for Ray to start.
+    uvloop.run(serve.serve(models, mesh, written))
 
 
 @with_flags(DeployOptions, MeshOptions)
 def deploy(
     context: typer.Context, model: ModelArgument, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any
 ) -> None:
-    options, mesh = pick(DeployOptions, values, model=model), pick(MeshOptions, values)
+    options = pick(DeployOptions, values, model=model)
     from quantmesh.cli import discovery
 
-    if cluster := discovery.cluster_address(address, mesh.ray_address):
+    if cluster := discovery.cluster_address(address, values["ray_address"]):
         from quantmesh.cli import on_cluster
 
-        check_guards(mesh)
+        mesh = mesh_options(given_flags(context, values))
         return asyncio.run(on_cluster.deploy(cluster, options, mesh))
     starting = MeshOptions.model_fields.keys() - {"admin_key"}
     for name in starting & given_flags(context, values, variables=False).keys():
@@ -119,22 +119,40 @@ def apply(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A mesh file, as for serve --config.")],
     dry_run: Annotated[bool, typer.Option(help="Only show what would change.")] = False,
-    prune: Annotated[bool, typer.Option(help="Undeploy the models that the file does not list.")] = False,
+    prune: Annotated[bool, typer.Option(help="Remove the models and adapters that the file does not list.")] = False,
     address: _Address = None,
     ssl_ca_certs: _CaFile = None,
     **values: Any,
 ) -> None:
     from quantmesh.cli import discovery, on_cluster
     from quantmesh.cli.apply import apply as apply_to
-    from quantmesh.cli.mesh_file import read_mesh_file
+    from quantmesh.cli.mesh_file import read_mesh_file, written_options
 
-    models, mesh = read_mesh_file(file, given_flags(context, values))
+    flags = given_flags(context, values)
+    models, mesh = read_mesh_file(file, flags, is_applied=True)
+    written = written_options(file)
+    digests = digest_options(written, written.model_fields_set)
     if cluster := discovery.cluster_address(address, mesh.ray_address):
-        return asyncio.run(on_cluster.apply(cluster, models, mesh, prune, dry_run))
-    if fixed := sorted(mesh.model_fields_set - {*_FINDING, "grpc_port"}):
-        print(f"Only a restart of the mesh changes {', '.join(fixed)}", file=sys.stderr)
-    address = address or f"127.0.0.1:{mesh.grpc_port}"
-    _call(address, ssl_ca_certs, dict(mesh), lambda running: apply_to(running, models, prune, dry_run))
+        # This command may start the services, with its own flags and variables in place of the file's options.
+        digests = {name: digest for name, digest in digests.items() if getattr(mesh, name) == getattr(written, name)}
+        return asyncio.run(on_cluster.apply(cluster, models, mesh, digests, prune, dry_run))
+
+    def apply_with(admin_key: str | None) -> None:
+        finding = {"admin_key": admin_key, "ray_address": mesh.ray_address}
+        place = address or f"127.0.0.1:{mesh.grpc_port}"
+        _call(place, ssl_ca_certs, finding, lambda running: apply_to(running, models, digests, prune, dry_run))
+
+    try:
+        apply_with(mesh.admin_key)
+    except UnauthenticatedError:
+        if "admin_key" in flags or not mesh.admin_key:
+            raise
+        # The file's key may be a new one. The mesh's owner gets in without any, and hears that it needs a restart.
+        apply_with(None)
+    except UnavailableError as error:
+        if address or "grpc_port" not in digests:
+            raise
+        raise UnavailableError(f"{error}. If the file's grpc_port is new, only a restart changes it") from None
 
 
 @with_flags(MeshOptions, only=_FINDING)
@@ -142,8 +160,8 @@ def scale(
     context: typer.Context,
     name: _Name,
     replicas: Annotated[
-        int, typer.Option(min=0, max=MAX_REPLICAS, help="How many there should be. Alone, it ends autoscaling.")
-    ],
+        int | None, typer.Option(min=0, max=MAX_REPLICAS, help="How many there should be. Alone, it ends autoscaling.")
+    ] = None,
     min_replicas: Annotated[int | None, typer.Option(min=0, max=MAX_REPLICAS, help="0 lets it sleep.")] = None,
     max_replicas: Annotated[int | None, typer.Option(min=1, max=MAX_REPLICAS, help="The most, under load.")] = None,
     idle_timeout: Annotated[float | None, typer.Option(help=_AS_DEPLOYED)] = None,
@@ -152,10 +170,16 @@ def scale(
     ssl_ca_certs: _CaFile = None,
     **values: Any,
 ) -> None:
-    is_fixed = min_replicas is None and max_replicas is None
-    changes = {option: context.params[option] for option in SCALING_OPTIONS}
+    changes = {option: context.params[option] for option in SCALING_OPTIONS if context.params[option] is not None}
+    if not changes:
+        context.fail("Give --replicas, --min-replicas, --max-replicas, --idle-timeout or --placement-timeout.")
     _call(address, ssl_ca_certs, values, lambda running: running.scale(name, changes))
-    print(f"{name} has {replicas} replica{'' if replicas == 1 else 's'}" if is_fixed else f"{name} follows the demand")
+    if min_replicas is not None or max_replicas is not None:
+        print(f"{name} follows the demand")
+    elif replicas is not None:
+        print(f"{name} has {replicas} replica{'' if replicas == 1 else 's'}")
+    else:
+        print(f"{name} has its new {' and '.join(changes)}")
 
 
 @with_flags(MeshOptions, only=_FINDING)
@@ -198,13 +222,12 @@ def status(address: _Address = None, ssl_ca_certs: _CaFile = None, as_json: Json
 
 
 @with_flags(MeshOptions, only=tuple(MeshOptions.model_fields.keys() - {"store", "store_max_bytes", "model_root"}))
-def gateway(address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
+def gateway(context: typer.Context, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
     import uvloop
 
     from quantmesh.cli import admin, serve
 
-    mesh = pick(MeshOptions, values)
-    check_guards(mesh)
+    mesh = mesh_options(given_flags(context, values))
     uvloop.run(serve.gateway(mesh, admin.Endpoint(address, values["admin_key"], ssl_ca_certs)))
 
 
@@ -226,9 +249,8 @@ def chat(
 
 
 @with_flags(MeshOptions, only=("store", "store_max_bytes", "ray_address", "model_root"))
-def controller(trust_remote_code: _Trust = False, **values: Any) -> None:
-    mesh = pick(MeshOptions, values)
-    check_guards(mesh)
+def controller(context: typer.Context, trust_remote_code: _Trust = False, **values: Any) -> None:
+    mesh = mesh_options(given_flags(context, values))
     from quantmesh.cli import on_cluster
 
     asyncio.run(on_cluster.start_controller(mesh, trust_remote_code))

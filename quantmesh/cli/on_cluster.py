@@ -1,6 +1,6 @@
 """What `deploy`, `apply` and `controller` start on a running Ray cluster. It outlives the command."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from quantmesh.cli import admin, discovery
 from quantmesh.cli.apply import apply as apply_to
@@ -23,7 +23,14 @@ async def deploy(cluster: str, options: DeployOptions, mesh: MeshOptions) -> Non
     print_addresses(*addresses, options.name, mesh)
 
 
-async def apply(cluster: str, models: Sequence[DeployOptions], mesh: MeshOptions, prune: bool, dry_run: bool) -> None:
+async def apply(
+    cluster: str,
+    models: Sequence[DeployOptions],
+    mesh: MeshOptions,
+    written: Mapping[str, str],
+    prune: bool,
+    dry_run: bool,
+) -> None:
     async with discovery.ray_cluster(cluster):
         from quantmesh.cli import actors
 
@@ -31,12 +38,12 @@ async def apply(cluster: str, models: Sequence[DeployOptions], mesh: MeshOptions
             try:
                 controller = await actors.find_controller()
             except UnavailableError:
-                return await apply_to(None, models, prune, dry_run)
+                return await apply_to(None, models, written, prune, dry_run)
         else:
             controller = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
             gateway, addresses = await actors.ensure_gateway(mesh, controller)
         async with admin.connect(controller) as mesh_admin:
-            await apply_to(mesh_admin, models, prune, dry_run)
+            await apply_to(mesh_admin, models, written, prune, dry_run)
         if not dry_run:
             for model in models:
                 await gateway.until_answering.remote(model.name)

@@ -75,20 +75,19 @@ def print_inspection(found: Mapping[str, Any]) -> None:
 
 
 def print_status(found: Mapping[str, Any]) -> None:
-    absent = {"ranks": [], "restarts": "", "problem": ""}
-    rows = [
-        (
-            model["name"],
-            replica["state"],
-            " ".join(f"{r['pid']}@{r['node']}" for r in replica["ranks"]),
-            replica["restarts"],
-            replica["problem"] or replica.get("progress", ""),
-            replica.get("last_restart_cause", ""),
-        )
-        for model in found["models"]
-        for replica in model["replicas"] or [absent | {"state": "asleep" if model["asleep"] else "no replicas"}]
-    ]
-    _print_rows(("MODEL", "STATE", "RANKS", "RESTARTS", "PROBLEM", "LAST RESTART"), rows, "No model is deployed")
+    rows = []
+    for model in found["models"]:
+        for replica in model["replicas"]:
+            ranks = " ".join(f"{rank['pid']}@{rank['node']}" for rank in replica["ranks"])
+            note = replica["problem"] or replica["progress"]
+            rows.append(
+                (model["name"], replica["state"], ranks, replica["restarts"], note, replica["last_restart_cause"])
+            )
+        if not model["replicas"]:
+            rows.append((model["name"], "asleep" if model["asleep"] else "no replicas", "", "", model["problem"], ""))
+    rows += ((failure["name"], "failed", "", "", failure["cause"], "") for failure in found["failures"])
+    on_one_line = [[" ".join(str(cell).splitlines()) for cell in row] for row in rows]
+    _print_rows(("MODEL", "STATE", "RANKS", "RESTARTS", "PROBLEM", "LAST RESTART"), on_one_line, "No model is deployed")
     for model in found["models"]:
         for name, path in sorted(model["adapters"].items()):
             print(f"{name} adapts {model['name']}: {path}")

@@ -15,6 +15,8 @@ from quantmesh.cli import admin, discovery
 from quantmesh_infer.control.embedded_ray import embedded_ray
 from quantmesh_protos import keys, tasks
 from quantmesh_protos.errors import QuantmeshError, UnavailableError
+from quantmesh_protos.local_users import is_loopback
+from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
 if TYPE_CHECKING:
@@ -52,8 +54,11 @@ class _Services(contextlib.AsyncExitStack):
         self.callback(asyncio.create_task(run()).cancel)
 
 
-async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, needs_all: bool = True) -> None:
-    """Runs a mesh. Unless it `needs_all` of the models, one that does not load is left out, with a warning."""
+async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, written: MeshOptions | None = None) -> None:
+    """Runs a mesh. A model that does not load is left out, unless all of them fail.
+
+    `written` has the options of the mesh file, which `apply` compares later versions of that file with.
+    """
 
     async def start(stack: _Services) -> None:
         gateway_stack, secret = contextlib.AsyncExitStack(), keys.mesh_secret()
@@ -67,10 +72,11 @@ async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, needs_all: b
             await asyncio.gather(starting, return_exceptions=True)
             stack.push_async_exit(gateway_stack)  # it closes first, while its workers can still be hung up on
         stack.depend_on(gateway.watch)
+        _record_settings(mesh, written or MeshOptions())
         gateway.router.expect({model.name for model in models})
         gateway.router.follow(controller.address or "", controller.key or "")
         async with admin.connect(controller) as mesh_admin:
-            names = await _deploy_all(mesh_admin, gateway, models, needs_all)
+            names = await _deploy_all(mesh_admin, gateway, models)
             status = await mesh_admin.status()
         gateway.router.expect(set())
         for served in status.models:
@@ -87,6 +93,13 @@ async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, needs_all: b
     await _until_signalled(start)
 
 
+def _record_settings(mesh: MeshOptions, written: MeshOptions) -> None:
+    from quantmesh_infer.control import mesh_settings  # It imports Ray, whose settings have to be made first.
+
+    mesh_settings.record_gateway(mesh)
+    mesh_settings.record_mesh_file(digest_options(written, written.model_fields_set))
+
+
 async def _open_gateway(stack: contextlib.AsyncExitStack, mesh: MeshOptions) -> "Gateway":
     from quantmesh_gateway.api.server import serve_gateway
     from quantmesh_gateway.routing import access_log
@@ -95,22 +108,22 @@ async def _open_gateway(stack: contextlib.AsyncExitStack, mesh: MeshOptions) -> 
     return await stack.enter_async_context(serve_gateway(mesh))
 
 
-async def _deploy_all(
-    mesh_admin: admin.MeshAdmin, gateway: "Gateway", models: Sequence[DeployOptions], needs_all: bool
-) -> list[str]:
+async def _deploy_all(mesh_admin: admin.MeshAdmin, gateway: "Gateway", models: Sequence[DeployOptions]) -> list[str]:
     """Gives the names of those that answer."""
     names: list[str] = []
     for model in models:
+        is_deployed = False
         try:
             await mesh_admin.deploy(model)
+            is_deployed = True
             await gateway.router.until_answering(model.name)
             names.append(model.name)
         except QuantmeshError as error:
-            if needs_all or (model is models[-1] and not names):
+            if model is models[-1] and not names:
                 raise
             print(f"Warning: {model.name} is left out: {error}", file=sys.stderr)
-            with contextlib.suppress(QuantmeshError):  # it is deployed if only its tokenizer is at fault
-                await mesh_admin.undeploy(model.name)
+            if is_deployed:  # Only its tokenizer is at fault, which the gateway found out.
+                await mesh_admin.undeploy(model.name, cause=str(error))
     return names
 
 
@@ -152,13 +165,13 @@ async def gateway(mesh: MeshOptions, endpoint: admin.Endpoint) -> None:
         async with discovery.find_mesh(endpoint, mesh.ray_address) as (mesh_admin, secret):
             controller = (await mesh_admin.status()).controller_address
         secret = secret or keys.mesh_secret()
-        async with admin.connect(admin.Endpoint(controller, secret)) as mesh_admin:
+        async with admin.connect(admin.Endpoint(controller, secret, is_controller=True)) as mesh_admin:
             await mesh_admin.status()  # a wrong secret shows now
-        own = await _open_gateway(stack, mesh)
-        stack.depend_on(own.watch)
-        own.router.follow(controller, secret)
-        print_addresses(own.url, own.grpc_address, None, mesh)
-        stack.gateway = own
+        opened = await _open_gateway(stack, mesh)
+        stack.depend_on(opened.watch)
+        opened.router.follow(controller, secret)
+        print_addresses(opened.url, opened.grpc_address, None, mesh)
+        stack.gateway = opened
 
     await _until_signalled(start)
 
@@ -178,8 +191,6 @@ async def loader(mesh: MeshOptions, allow_remote_code: bool) -> None:
 def print_addresses(
     url: str, grpc_address: str, name: str | None, mesh: MeshOptions, task: "Task" = "generate"
 ) -> None:
-    from quantmesh_gateway.api.access import is_loopback
-
     if not mesh.api_key and not is_loopback(mesh.host):
         print(f"Warning: whoever reaches {mesh.host} can use the API; guard it with --api-key", file=sys.stderr)
     print(f"  Chat page:   {url}/\n  OpenAI API:  {url}/v1\n  gRPC:        {grpc_address}")

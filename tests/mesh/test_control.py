@@ -187,9 +187,10 @@ def test_a_deployment_stays_one_version_of_its_checkpoint(server, tmp_path):
     with pytest.raises(openai.APIError, match="has changed since it was deployed"):
         text(server.url, model="pinned")
     assert "has changed since it was deployed" in server.replicas("pinned")[0]["problem"]
+    assert server.health() == 200  # The other model still answers.
 
     shutil.copytree(kept, folder, dirs_exist_ok=True)
-    wait_until(lambda: server.health() == 200)
+    wait_until(lambda: server.replicas("pinned")[0]["state"] == "ready")
     assert text(server.url, model="pinned") == before
     server.admin("undeploy", "pinned")
 

@@ -211,9 +211,9 @@ def test_a_wrong_request_gets_a_400_that_says_why(server, route, body, message):
 def test_apply_changes_only_what_differs_and_drops_no_stream(server, files, models, texts):
     assert server.admin("apply", write(files, models)).splitlines() == [
         "scale rare: max_replicas 2 -> null",
-        "unload the adapter b",
+        "keep the adapter b: only --prune removes it",
     ]
-    assert server.admin("apply", files / "mesh.yaml") == "Nothing to change\n"
+    assert listed(server)["b"] == "rare"
 
     file = write(files, [models[0] | {"lora_modules": [f"a={files / 'b'}"]}, models[2] | {"max_model_len": 99}])
     plan = ["load the adapter a for m", "replace embed: max_model_len null -> 99"]

@@ -65,6 +65,11 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
             response: pb.UnloadAdapterResponse = await controller.UnloadAdapter(request, metadata=metadata)
             return response
 
+    async def Compare(self, request: pb.CompareRequest, context: _Context) -> pb.CompareResponse:
+        async with self._controller(context) as (controller, metadata):
+            response: pb.CompareResponse = await controller.Compare(request, metadata=metadata)
+            return response
+
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.StatusResponse:
         async with self._controller(context, takes_visitors=True) as (controller, metadata):
             response: pb.StatusResponse = await controller.Status(request, metadata=metadata)

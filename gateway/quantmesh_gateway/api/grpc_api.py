@@ -66,7 +66,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                     name=model.name,
                     max_model_len=model.route.max_model_len,
                     parent=model.adapter and model.route.name,
-                    capabilities=model.route.capabilities,
+                    capabilities=model.capabilities,
                 )
                 for model in self._router.offered
             ]

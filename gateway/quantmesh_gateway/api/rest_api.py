@@ -90,7 +90,7 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
             }
         common = {"object": "model", "created": created, "owned_by": "quantmesh"}
         parent = {"parent": model.route.name} if model.adapter else {}
-        abilities = {"max_model_len": model.route.max_model_len, "capabilities": list(model.route.capabilities)}
+        abilities = {"max_model_len": model.route.max_model_len, "capabilities": model.capabilities}
         return {"id": model.name, **common, **parent, **abilities}
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))
@@ -191,9 +191,9 @@ def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> Response:
-        """200 once every model can answer."""
+        """200 once the server has started, while at least one model can answer."""
         if not router.healthy:
-            raise UnavailableError("a model is loading or has no worker, or the server is stopping")
+            raise UnavailableError("the server is starting or stopping, or no model has a worker")
         return json_response({"status": "ok"})
 
     @app.get("/metrics", response_class=Response)

@@ -8,10 +8,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 import grpc
 
+from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_protos import channels, keys, tasks
 from quantmesh_protos.failures import check_output, is_last
 from quantmesh_protos.v1 import worker_pb2_grpc
-from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Group, Load, Output, Submit, Vocabulary
+from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Group, Load, Output, Submit
 
 _RETRY_SECONDS = 0.2
 _REMEMBERED_PREFIXES = 4096
@@ -28,7 +29,7 @@ class ReplicaConnection:
         self.ready = False
         self._address, self._secret, self._changed = address, secret, changed
         self._worker: worker_pb2_grpc.WorkerAsyncStub | None = None
-        self._has_vocabulary = False
+        self._vocabulary_ends: tuple[int, ...] | None = None  # the end tokens of the last vocabulary that was sent
         self._retired = False
         self._ids = itertools.count()
         self._commands: asyncio.Queue[Command | None] = asyncio.Queue()  # None ends the stream
@@ -57,9 +58,7 @@ class ReplicaConnection:
         if not self._requests or not self.ready:
             self.task.cancel()
 
-    async def run(
-        self, group: Group, submit: Submit, vocabulary: Callable[[], Vocabulary]
-    ) -> AsyncGenerator[Output, None]:
+    async def run(self, group: Group, submit: Submit, text: ModelText) -> AsyncGenerator[Output, None]:
         """Submits one output, and yields its tokens.
 
         Closing the generator aborts the request. Its group is sent once, for all of its outputs that are open.
@@ -67,9 +66,10 @@ class ReplicaConnection:
         request_id = submit.id = next(self._ids)
         outputs = self._requests[request_id] = asyncio.Queue()
         commands, open_outputs = self._commands, self._open_outputs
-        if group.grammar and not self._has_vocabulary:
-            commands.put_nowait(Command(vocabulary=vocabulary()))
-            self._has_vocabulary = True
+        # An adapter has its base's tokenizer, but may have another end token.
+        if group.grammar and self._vocabulary_ends != text.encoder.end_token_ids:
+            commands.put_nowait(Command(vocabulary=text.vocabulary()))
+            self._vocabulary_ends = text.encoder.end_token_ids
         if not open_outputs[group.id]:
             commands.put_nowait(Command(group=group))
         open_outputs[group.id] += 1
@@ -110,7 +110,8 @@ class ReplicaConnection:
 
     async def _relay(self, worker: "worker_pb2_grpc.WorkerAsyncStub") -> None:
         commands = self._commands = asyncio.Queue()
-        self._has_vocabulary, self._open_outputs = False, Counter()
+        self._vocabulary_ends = None
+        self._open_outputs = Counter()
 
         async def send() -> AsyncIterator[Command]:
             while (command := await commands.get()) is not None:

@@ -135,7 +135,7 @@ class Dispatcher:
     async def _pool(self, model: Model, group: Group, turns: asyncio.Semaphore) -> bytes:
         async with turns:
             for _ in range(_SILENT_LOSSES):
-                running = (await self._choose(model, ())).run(group, Submit(group=group.id), model.text.vocabulary)
+                running = (await self._choose(model, ())).run(group, Submit(group=group.id), model.text)
                 with contextlib.suppress(ReplicaLostError):
                     async with contextlib.aclosing(running) as outputs:
                         return (await anext(outputs)).vectors
@@ -166,7 +166,7 @@ class Dispatcher:
             fruitless += 1
             suspect = suspect or fruitless >= _SILENT_LOSSES
             with contextlib.suppress(ReplicaLostError):
-                async with contextlib.aclosing(replica.run(generation.group, submit, model.text.vocabulary)) as outputs:
+                async with contextlib.aclosing(replica.run(generation.group, submit, model.text)) as outputs:
                     async for output in outputs:
                         suspect, ran_alone = output.running, output.alone
                         if output.running:
@@ -193,6 +193,7 @@ class Dispatcher:
                 raise UnavailableError(
                     f"the worker stopped, and {began.name!r} is no longer served as it was; try again"
                 )
+            self.router.check_adapter(began)
             return _check_servable(model)
 
         while True:

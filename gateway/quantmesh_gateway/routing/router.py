@@ -46,6 +46,21 @@ class Model:
         return self.route.adapters[self.adapter] if self.adapter else ""
 
     @property
+    def text_id(self) -> str:
+        return self.route.adapter_texts.get(self.adapter, self.route.text_id)
+
+    @property
+    def capabilities(self) -> list[str]:
+        """An adapter with a chat template can chat, even if its base has none."""
+        can_chat = self.adapter in self.route.chat_adapters
+        return sorted({*self.route.capabilities, *(["chat"] if can_chat else [])})
+
+    @property
+    def can_answer(self) -> bool:
+        """Whether a replica is ready, or a request would wake one."""
+        return bool(self.ready) or (self.route.may_sleep and not self.route.problem)
+
+    @property
     def text(self) -> ModelText:
         assert self.encoder
         return ModelText(self.encoder, self.route.vocab_size, self.route.max_model_len, self.adapter_id)
@@ -70,6 +85,7 @@ class Router:
         self._expected: set[str] = set()
         self._models: dict[str, Model | None] = {}  # None while it loads
         self._unusable: dict[str, str] = {}  # by name: why a model's text cannot be used
+        self._failures: dict[str, str] = {}  # by name: why a model's deploy failed
         self._encoders = Encoders(self._fetch_text)
         self._logged = 0.0  # the time of the controller's last line that is in this log
         self._replicas: dict[str, ReplicaConnection] = {}  # by address
@@ -79,15 +95,12 @@ class Router:
 
     @property
     def healthy(self) -> bool:
-        """Tells whether the models can answer.
+        """Tells whether the server should be sent requests: it has started, and at least one model can answer.
 
-        A model's first load does not count while others are serving, and nor does one that is scaled to zero.
-        One that may sleep can answer unless it cannot be woken.
+        One model's failure must not make a load balancer or an orchestrator take the others away.
         """
-        wanted = [model for model in self.models if model.route.wanted or model.route.may_sleep]
-        complete = wanted and self._expected <= {model.name for model in wanted}
-        answering = all(model.ready or (model.route.may_sleep and not model.route.problem) for model in wanted)
-        return bool(complete) and answering and not self.stopping and not self._unusable
+        has_started = self._expected <= {model.name for model in self.models}
+        return has_started and not self.stopping and any(model.can_answer for model in self.models)
 
     @property
     def models(self) -> list[Model]:
@@ -95,18 +108,27 @@ class Router:
 
     @property
     def offered(self) -> list[Model]:
-        """The models, each followed by its adapters."""
-        return [replace(model, adapter=name) for model in self.models for name in ("", *sorted(model.route.adapters))]
+        """The models, each followed by those of its adapters that have not failed."""
+        return [
+            self._with_adapter(model, name)
+            for model in self.models
+            for name in ("", *sorted(model.route.adapters.keys() - model.route.adapter_problems.keys()))
+        ]
 
     def find(self, name: str | None) -> Model:
         """Finds a model or an adapter by name. The name may be left out when there is one model."""
+        # An adapter keeps its name for as long as a model that is to take that name still loads.
+        if name and (base := next((model for model in self.models if name in model.route.adapters), None)):
+            adapted = self._with_adapter(base, name)
+            self.check_adapter(adapted)
+            return adapted
+        if name in self._failures and name not in self._models:
+            raise UnavailableError(f"the model {name!r:.200} could not be loaded: {self._failures[name]}")
         if not self._models:
             raise UnavailableError("no model is being served yet; try again shortly")
         if not name and len(self._models) == 1:
             [name] = self._models
         if name not in self._models:
-            if adapted := next((model for model in self.models if name and name in model.route.adapters), None):
-                return replace(adapted, adapter=name or "")
             known = dict.fromkeys([*self._models, *(model.name for model in self.offered)])
             raise NotFoundError(f"the model {name!r:.200} does not exist; this server has: {', '.join(known)}")
         self._check_usable(name)
@@ -114,11 +136,25 @@ class Router:
             raise UnavailableError(f"the model {name!r} is still loading; try again shortly")
         return model
 
+    def check_adapter(self, asked: Model) -> None:
+        """Refuses a request whose adapter has failed, also if that happened after the request came."""
+        current = self._models.get(asked.route.name)
+        if current and (problem := current.route.adapter_problems.get(asked.adapter)):
+            # Even a moment's demand has the controller try the adapter again.
+            with self.demand.counting(current.route.adapters[asked.adapter], 1):
+                raise UnavailableError(f"the adapter {asked.adapter!r} could not be loaded: {problem}")
+
+    def _with_adapter(self, base: Model, name: str) -> Model:
+        model = replace(base, adapter=name)
+        if name in base.route.adapter_texts:
+            return replace(model, encoder=self._encoders.opened.get(model.text_id))
+        return model
+
     async def open(self, name: str | None, wake: bool = False) -> Model:
         """Finds a model, with its text. With `wake`, its workers start meanwhile if it is asleep."""
         model = self.find(name)
         with self.demand.counting(model.route.name, 1) if wake else contextlib.nullcontext():
-            text_id = model.route.text_id
+            text_id = model.text_id
             while model.encoder is None:
                 try:
                     await self._encoders.open(text_id, model.name)
@@ -149,7 +185,7 @@ class Router:
 
     def follow(self, controller_address: str, secret: str) -> None:
         self.secret = secret
-        self.controller = channels.open_async_channel(controller_address)
+        self.controller = channels.open_mesh_channel(controller_address, secret)
         self._watching.append(tasks.supervise("follows the routes", functools.partial(self._watch, self.controller)))
         self._watching.append(
             tasks.supervise("reports the demand", functools.partial(self._report_demand, self.controller))
@@ -163,7 +199,7 @@ class Router:
         return await controller.GetStats(GetStatsRequest(), timeout=seconds, metadata=keys.bearing(self.secret))
 
     def expect(self, names: set[str]) -> None:
-        """Names the models without which it is not healthy."""
+        """Names the models that the server starts with. It is not healthy until they are all served."""
         self._expected = names
         self._changed()
 
@@ -240,7 +276,8 @@ class Router:
         }
         for route in awake:
             await self._encoders.open(route.text_id, route.name)
-        self._encoders.keep_only({route.text_id for route in table.routes if route.wanted or route.name in self.demand})
+        in_use = [route for route in table.routes if route.wanted or route.name in self.demand]
+        self._encoders.keep_only({text for route in in_use for text in (route.text_id, *route.adapter_texts.values())})
 
         self._retired = [replica for replica in self._retired if not replica.task.done()]
         for address in self._replicas.keys() - addresses:
@@ -248,6 +285,7 @@ class Router:
             self._retired[-1].retire()
 
         self._models = dict.fromkeys(route.name for route in table.routes)
+        self._failures = dict(table.failures)
         self._unusable = {}
         for route in table.routes:
             if problem := self._encoders.problems.get(route.text_id):

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import ParseDict
 
+from quantmesh_infer.control import status
 from quantmesh_infer.control.controller import Controller
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_protos.v1 import controller_pb2_grpc
@@ -40,7 +41,8 @@ class ControllerService(controller_pb2_grpc.ControllerServicer):
             changed = self._controller.changed
             routes = {name: Route(name=name) for name in self._controller.pending}
             routes |= {name: _route(each) for name, each in self._controller.serving.items()}
-            yield Routes(routes=routes.values(), log=self._log.lines)
+            failures = {failure.name: failure.cause for failure in self._controller.failures.describe()}
+            yield Routes(routes=routes.values(), log=self._log.lines, failures=failures)
             await changed.wait()
 
     async def ReportDemand(self, request_iterator: AsyncIterator[Demand], context: _Context) -> ReportDemandResponse:
@@ -57,18 +59,21 @@ class ControllerService(controller_pb2_grpc.ControllerServicer):
             restarts={name: each.restarts for name, each in serving.items()},
             wakes={name: each.wakes for name, each in serving.items()},
             weights={name: ParseDict(each.weights, WeightSummary()) for name, each in serving.items()},
+            models=status.describe_models(self._controller),
+            failures=status.describe_failures(self._controller),
             store_bytes={place.host: size for place, size in await self._controller.loaders.survey()},
         )
 
     async def GetText(self, request: GetTextRequest, context: _Context) -> TextSpec:
         for deployment in self._controller.serving.values():
-            if deployment.text_id == request.text_id:
-                return deployment.fetch_text()
+            if (text := deployment.fetch_text(request.text_id)) is not None:
+                return text
         await context.abort(grpc.StatusCode.NOT_FOUND, f"no model has the text {request.text_id}")
 
 
 def _route(deployment: Deployment) -> Route:
     replicas = deployment.replicas
+    adapters = deployment.served_adapters
     return Route(
         name=deployment.options.name,
         text_id=deployment.text_id,
@@ -77,7 +82,10 @@ def _route(deployment: Deployment) -> Route:
         max_model_len=deployment.max_model_len,
         replicas=[replica.started.address for replica in replicas if replica.started],
         wanted=len(replicas),
-        adapters={name: adapter.id for name, adapter in deployment.served_adapters.items()},
+        adapters={name: adapter.id for name, adapter in adapters.items()},
+        adapter_texts={name: deployment.adapter_text_id(adapter) for name, adapter in adapters.items() if adapter.text},
+        chat_adapters=[name for name, adapter in adapters.items() if "chat_template" in adapter.text],
+        adapter_problems={name: adapter.problem for name, adapter in adapters.items() if adapter.problem},
         may_sleep=deployment.options.may_sleep,
         starting=any(replica.state == "starting" and not replica.problem for replica in replicas),
         problem=replicas[0].problem if replicas and all(replica.blocked for replica in replicas) else "",

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import logging
 import time
 import uuid
 import zlib
@@ -10,11 +11,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self
 
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToDict, ParseDict
 
 from quantmesh_infer.control import cluster
 from quantmesh_infer.control.scaling_policy import History
 from quantmesh_infer.worker.process import Seat
+from quantmesh_protos.adapter_text import with_adapter_text
 from quantmesh_protos.capabilities import capabilities
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions, ModelOptions
@@ -23,6 +25,8 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 
 if TYPE_CHECKING:
     from quantmesh_infer.control.supervisor import ReplicaSupervisor
+
+logger = logging.getLogger(__name__)
 
 _UNSAVED = ("options", "text", "replicas", "first_load", "history", "adapters", "last_gpu_seats")
 
@@ -39,6 +43,12 @@ class Adapter:
     version: str = ""
     revision: str = ""
     entries: dict[str, str] = field(default_factory=dict)  # by node
+    text: dict[str, Any] = field(default_factory=dict)  # its `LoadedAdapter.text`, if it has one
+    problem: str = ""  # why it could not be loaded again; it keeps its name, and no worker is given it
+
+    def to_load_again(self) -> "Adapter":
+        """Gives the same version of it, with no entries yet."""
+        return Adapter(self.name, self.path, self.model_root, version=self.version, revision=self.revision)
 
 
 @dataclass(eq=False)
@@ -51,6 +61,7 @@ class Deployment:
     version: str = ""
     revision: str = ""  # the Hub's commit
     quant_kwargs: dict[str, Any] | None = None  # with any budget that the node chose
+    file_versions: dict[str, str] = field(default_factory=dict)  # as in `Loaded`
     passed_through: bool = False  # workers read the checkpoint itself, so each start needs a load to check it
     text: bytes = b""  # a `TextSpec`, until it is in Ray's store
     text_id: str = ""  # its digest, by which gateways ask for it
@@ -63,6 +74,8 @@ class Deployment:
     max_model_len: int = 0  # that the gateways admit
     restarts: int = 0  # of all the replicas that it has had
     wakes: int = 0
+    is_serving: bool = False  # it has taken over its name
+    last_problem: str = ""  # why the replicas that were last removed could not start
     history: History = field(default_factory=lambda: History(time.monotonic()))
     replicas: list["ReplicaSupervisor"] = field(default_factory=list)
     last_gpu_seats: list[Seat] = field(default_factory=list)  # where a replica last started; the next may too
@@ -96,8 +109,22 @@ class Deployment:
     def served_adapters(self) -> dict[str, Adapter]:
         return {each.name: each for each in self.adapters if each.is_served}
 
+    @property
+    def usable_adapters(self) -> list[Adapter]:
+        """The adapters that its workers should hold."""
+        return [each for each in self.adapters if not each.problem]
+
+    def some_node(self) -> str | None:
+        """Gives a node that one of its replicas is on."""
+        return next((node for replica in self.replicas for node in replica.nodes()), None)
+
+    def entries_on(self, node_id: str) -> list[str]:
+        """Lists the folders of its entries in a node's store."""
+        by_node = self.entries, self.draft_entries, *(each.entries for each in self.usable_adapters)
+        return [entries[node_id] for entries in by_node if entries.get(node_id)]
+
     def is_loaded_on(self, node_id: str) -> bool:
-        return all(node_id in entries for entries in (self.entries, *(each.entries for each in self.adapters)))
+        return all(node_id in entries for entries in (self.entries, *(each.entries for each in self.usable_adapters)))
 
     def forget_entries(self, node_id: str) -> None:
         for entries in (self.entries, *(each.entries for each in self.adapters)):
@@ -105,7 +132,13 @@ class Deployment:
 
     def load_request(self, adapters: Sequence[Adapter]) -> LoadRequest:
         sources = [
-            AdapterSource(path=each.path, version=each.version, revision=each.revision, model_root=each.model_root)
+            AdapterSource(
+                path=each.path,
+                version=each.version,
+                revision=each.revision,
+                model_root=each.model_root,
+                may_fail=bool(each.version),  # One that has been loaded before must not keep its base from starting.
+            )
             for each in adapters
         ]
         options = self.model_options().model_dump_json()
@@ -114,6 +147,7 @@ class Deployment:
     def accept(self, node_id: str, loaded: Loaded, adapters: Sequence[Adapter]) -> None:
         if not self.version:
             self.version, self.revision = loaded.version, loaded.revision
+            self.file_versions = dict(loaded.file_versions)
             self.passed_through = loaded.passed_through
             self.quant_kwargs = json.loads(loaded.quant_kwargs)
             self.weights = MessageToDict(loaded.weights)
@@ -126,18 +160,46 @@ class Deployment:
                 "give every node the same files, and deploy it again"
             )
         self.entries[node_id], self.draft_entries[node_id] = loaded.path, loaded.draft_path
-        for adapter, own in zip(adapters, loaded.adapters, strict=True):
-            if adapter.version not in ("", own.version):
+        for adapter, found in zip(adapters, loaded.adapters, strict=True):
+            if found.problem:
+                self._fail_adapter(adapter, found.problem)
+                continue
+            if adapter.version not in ("", found.version):
                 raise QuantmeshError(f"{adapter.path} is not the same on every node; give every node the same files")
-            adapter.version, adapter.revision, adapter.entries[node_id] = own.version, own.revision, own.path
+            adapter.version = found.version
+            adapter.revision = found.revision
+            adapter.entries[node_id] = found.path
+            adapter.text = MessageToDict(found.text, preserving_proto_field_name=True)
+
+    def _fail_adapter(self, adapter: Adapter, problem: str) -> None:
+        """Lets a model that is served go on without the adapter. A deploy that is still under way fails instead."""
+        if not self.is_serving:
+            raise QuantmeshError(
+                f"the adapter {adapter.name!r:.200} cannot be loaded on the new {self.options.name!r:.200}: {problem}. "
+                "To deploy without it, first run unload-adapter"
+            )
+        if adapter.is_served and not adapter.problem:
+            logger.warning("The adapter %r of %r is not served: %s", adapter.name, self.options.name, problem)
+        adapter.problem = problem
 
     def store_text(self) -> None:
         """Moves its text to Ray's store, which outlives this controller."""
         cluster.put(f"text/{self.id}", zlib.compress(self.text, 1))  # a tokenizer is megabytes of JSON
         self.text = b""
 
-    def fetch_text(self) -> TextSpec:
-        return TextSpec.FromString(zlib.decompress(cluster.get(f"text/{self.id}") or b""))
+    def adapter_text_id(self, adapter: Adapter) -> str:
+        """Names the text of an adapter's requests. Adapters with the same template share it."""
+        if not adapter.text:
+            return self.text_id
+        return hashlib.sha256(json.dumps([self.text_id, adapter.text], sort_keys=True).encode()).hexdigest()
+
+    def fetch_text(self, text_id: str) -> TextSpec | None:
+        """Gives the model's text or an adapter's, if either has that id."""
+        adapter = next((each for each in self.adapters if each.text and self.adapter_text_id(each) == text_id), None)
+        if text_id != self.text_id and not adapter:
+            return None
+        text = TextSpec.FromString(zlib.decompress(cluster.get(f"text/{self.id}") or b""))
+        return with_adapter_text(text, ParseDict(adapter.text, TextSpec())) if adapter else text
 
     def delete_text(self) -> None:
         cluster.delete(f"text/{self.id}")

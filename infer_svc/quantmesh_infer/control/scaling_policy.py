@@ -1,7 +1,9 @@
 """Decides how many replicas a model should have. It is a pure function of demand and time."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 _QUEUE_SECONDS = 2  # a shorter queue is gone before a new replica could help
 _SLACK = 0.7  # replicas go only if the others would be at most this full, so that no steady demand moves the count
@@ -57,3 +59,18 @@ def decide(bounds: Bounds, history: History, replicas: int, demand: int, now: fl
         count = replicas
     count = min(bounds.most, max(bounds.least, count))
     return count, History(busy_at, shortage, surplus) if count == replicas else History(busy_at)
+
+
+def complete_changes(present: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Fills in the count and the bounds that a `scale` leaves out.
+
+    With `replicas`, the bounds are exactly those that are given. Without it, whatever is not given stays as it is.
+    """
+    if "replicas" in changes:
+        return {"min_replicas": None, "max_replicas": None, **changes}
+    values = {name: present[name] for name in ("replicas", "min_replicas", "max_replicas")} | dict(changes)
+    least, most = values["min_replicas"], values["max_replicas"]
+    # The old count stands in for a bound that is missing, so it has to give way to the other one.
+    if values["replicas"] != 1 and (least, most) != (None, None):
+        values["replicas"] = min(most or math.inf, max(least or 1, values["replicas"]))
+    return values

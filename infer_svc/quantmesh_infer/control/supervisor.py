@@ -343,7 +343,9 @@ class ReplicaSupervisor:
                 self.progress = f"{event.stage} {event.done_bytes / max(1, event.total_bytes):.0%}"
             self._report(event)
 
-        await self._site.loading.load(self._deployment, list(self._deployment.adapters), node, report, held, on_planned)
+        await self._site.loading.load(
+            self._deployment, self._deployment.usable_adapters, node, report, held, on_planned
+        )
         self.progress = ""
 
     async def update_adapters(self) -> None:
@@ -355,7 +357,7 @@ class ReplicaSupervisor:
     @property
     def _lacks_adapters(self) -> bool:
         """Whether its workers hold any others than the deployment's."""
-        return self._adapters != {each.id for each in self._deployment.adapters}
+        return self._adapters != {each.id for each in self._deployment.usable_adapters}
 
     async def _hold_adapters(self) -> None:
         deployment, places, workers = self._deployment, self.places, self.workers
@@ -365,7 +367,9 @@ class ReplicaSupervisor:
                     while not deployment.is_loaded_on(node):
                         await self._load(node, held)
                 with contextlib.suppress(KeyError):  # an adapter came meanwhile
-                    paths = {each.id: [each.entries[place.node_id] for place in places] for each in deployment.adapters}
+                    paths = {
+                        each.id: [each.entries[at.node_id] for at in places] for each in deployment.usable_adapters
+                    }
                     self._adapters = None
                     error = await ask(0, _MEET_SECONDS, find(workers)[0].set_adapters.remote(paths))
                     if isinstance(error, NotFoundError):

@@ -13,6 +13,7 @@ from quantmesh_kernels.adapters import pack_adapter
 from quantmesh_kernels.packing import PackedWeight
 from quantmesh_kernels.weight import Array
 from quantmesh_loader.adapters.reading import LowRank, read_adapter
+from quantmesh_loader.adapters.text import read_adapter_text
 from quantmesh_loader.checkpoint import StoredArray, Tensor
 from quantmesh_loader.entries import shard
 from quantmesh_loader.entries.sharding import ORDER_SUFFIX
@@ -29,7 +30,7 @@ from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_loader.spec.tensors import tensor_specs
 from quantmesh_protos.entry import LAYOUT_VERSION, Entry
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, TextOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadedAdapter
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
@@ -39,7 +40,10 @@ def check_target(options: ModelOptions) -> None:
         raise InvalidArgumentError("adapters need the native engine; leave out --engine vllm, or merge the adapter")
 
 
-def ensure_adapter(wanted: AdapterSource, base: Entry, store: Store, report: Report) -> tuple[Entry, LoadedAdapter]:
+def ensure_adapter(
+    wanted: AdapterSource, base: Entry, store: Store, report: Report, text_options: TextOptions | None = None
+) -> tuple[Entry, LoadedAdapter]:
+    """Gives an adapter's entry, and what the caller is told of it. `text_options` are those of its base."""
     if base.manifest.spec.HasField("pooling"):
         raise InvalidArgumentError("adapters need a model that generates text; merge the adapter into this one")
     source = find_adapter(wanted.path, wanted.revision or None, report)
@@ -47,11 +51,12 @@ def ensure_adapter(wanted: AdapterSource, base: Entry, store: Store, report: Rep
         version = digest()
     if wanted.version not in ("", version):
         raise QuantmeshError(f"the adapter {source.name} has changed since it was loaded; restore it, or load it again")
+    text = read_adapter_text(source, base.manifest.text, text_options or TextOptions(), report)
     key = hashlib.sha256(json.dumps([base.path.name, version]).encode()).hexdigest()[:KEY_LENGTH]
     if not (entry := store.open(key)):
         with store.building(key, report):
             entry = store.open(key) or _build(source, base, key, store, report)
-    return entry, LoadedAdapter(path=str(entry.path), version=version, revision=source.commit)
+    return entry, LoadedAdapter(path=str(entry.path), version=version, revision=source.commit, text=text)
 
 
 def _build(source: Source, base: Entry, key: str, store: Store, report: Report) -> Entry:

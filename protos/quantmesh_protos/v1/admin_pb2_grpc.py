@@ -64,6 +64,11 @@ class AdminStub:
                 request_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.Compare = channel.unary_unary(
+                '/quantmesh.v1.Admin/Compare',
+                request_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.CompareRequest.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.CompareResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -111,6 +116,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Compare(self, request, context):
+        """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -143,6 +155,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.UnloadAdapter,
                     request_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
                     response_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'Compare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Compare,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_admin__pb2.CompareRequest.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_admin__pb2.CompareResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -307,6 +324,33 @@ class Admin:
             '/quantmesh.v1.Admin/UnloadAdapter',
             quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
             quantmesh__protos_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantmesh.v1.Admin/Compare',
+            quantmesh__protos_dot_v1_dot_admin__pb2.CompareRequest.SerializeToString,
+            quantmesh__protos_dot_v1_dot_admin__pb2.CompareResponse.FromString,
             options,
             channel_credentials,
             insecure,

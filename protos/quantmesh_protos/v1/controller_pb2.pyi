@@ -109,6 +109,7 @@ class Route(_message.Message):
     MAY_SLEEP_FIELD_NUMBER: _builtins.int
     STARTING_FIELD_NUMBER: _builtins.int
     ADAPTER_TEXTS_FIELD_NUMBER: _builtins.int
+    CHAT_ADAPTERS_FIELD_NUMBER: _builtins.int
     ADAPTER_PROBLEMS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
@@ -132,7 +133,11 @@ class Route(_message.Message):
 
     @_builtins.property
     def adapter_texts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """By served name: the `text_id` of each adapter that has a chat template of its own."""
+        """By served name: the `text_id` of each adapter that has a chat template or special tokens of its own."""
+
+    @_builtins.property
+    def chat_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of the adapters whose text has a template, and not only other special tokens."""
 
     @_builtins.property
     def adapter_problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -159,13 +164,14 @@ class Route(_message.Message):
         may_sleep: _builtins.bool = ...,
         starting: _builtins.bool = ...,
         adapter_texts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        chat_adapters: _abc.Iterable[_builtins.str] | None = ...,
         adapter_problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         capabilities: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "adapter_texts", b"adapter_texts", "adapters", b"adapters", "capabilities", b"capabilities", "max_model_len", b"max_model_len", "may_sleep", b"may_sleep", "name", b"name", "problem", b"problem", "replicas", b"replicas", "starting", b"starting", "text_id", b"text_id", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "adapter_texts", b"adapter_texts", "adapters", b"adapters", "capabilities", b"capabilities", "chat_adapters", b"chat_adapters", "max_model_len", b"max_model_len", "may_sleep", b"may_sleep", "name", b"name", "problem", b"problem", "replicas", b"replicas", "starting", b"starting", "text_id", b"text_id", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,16 +32,16 @@ class LoadRequest(_message.Message):
         DESCRIPTOR: _descriptor.EnumDescriptor
         LOAD: LoadRequest._Goal.ValueType  # 0
         FIND: LoadRequest._Goal.ValueType  # 1
-        """Only looks for the files. It fails as a load would if one of the model's is missing."""
+        """Only looks for the files. It fails as a load would if one is missing. No weights are downloaded."""
         FIND_VERSIONS: LoadRequest._Goal.ValueType  # 2
-        """As FIND, and gives `Loaded.file_versions` and each `LoadedAdapter.file_version`. No weights are downloaded."""
+        """As FIND, and gives `Loaded.file_versions`, and each adapter's `revision` or else its `version`."""
 
     class Goal(_Goal, metaclass=_GoalEnumTypeWrapper): ...
     LOAD: LoadRequest.Goal.ValueType  # 0
     FIND: LoadRequest.Goal.ValueType  # 1
-    """Only looks for the files. It fails as a load would if one of the model's is missing."""
+    """Only looks for the files. It fails as a load would if one is missing. No weights are downloaded."""
     FIND_VERSIONS: LoadRequest.Goal.ValueType  # 2
-    """As FIND, and gives `Loaded.file_versions` and each `LoadedAdapter.file_version`. No weights are downloaded."""
+    """As FIND, and gives `Loaded.file_versions`, and each adapter's `revision` or else its `version`."""
 
     OPTIONS_FIELD_NUMBER: _builtins.int
     MODEL_ROOT_FIELD_NUMBER: _builtins.int
@@ -117,7 +117,6 @@ class LoadedAdapter(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
-    FILE_VERSION_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """The folder of its entry, which is held as the model's is."""
@@ -125,8 +124,6 @@ class LoadedAdapter(_message.Message):
     revision: _builtins.str
     problem: _builtins.str
     """Why it could not be loaded. Nothing else is set then."""
-    file_version: _builtins.str
-    """As one of `Loaded.file_versions`."""
     @_builtins.property
     def text(self) -> _model_pb2.TextSpec:
         """Its own chat template, with the special tokens and end tokens that go with it. Unset if the base's serves."""
@@ -138,12 +135,11 @@ class LoadedAdapter(_message.Message):
         version: _builtins.str = ...,
         revision: _builtins.str = ...,
         problem: _builtins.str = ...,
-        file_version: _builtins.str = ...,
         text: _model_pb2.TextSpec | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_version", b"file_version", "path", b"path", "problem", b"problem", "revision", b"revision", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "problem", b"problem", "revision", b"revision", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -158,7 +154,7 @@ class Progress(_message.Message):
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     PLANNED_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
-    """"download" or "convert", in bytes; or "calibrate" or "plan", in parts of the work."""
+    """"download" or "convert", in bytes; "calibrate" or "plan", in parts of the work; or "hub-wait", in seconds."""
     done_bytes: _builtins.int
     total_bytes: _builtins.int
     @_builtins.property

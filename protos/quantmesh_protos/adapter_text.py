@@ -1,0 +1,16 @@
+"""Lays an adapter's own chat template over the text of its base model."""
+
+from quantmesh_protos.v1.model_pb2 import TextSpec
+
+
+def with_adapter_text(base: TextSpec, changes: TextSpec) -> TextSpec:
+    """Gives the text for an adapter's requests. `changes` is a `LoadedAdapter.text`."""
+    text = TextSpec()
+    text.CopyFrom(base)
+    if changes.chat_template:
+        text.chat_template = changes.chat_template
+    if changes.chat_template or changes.tool_template:
+        text.tool_template = changes.tool_template
+    text.special_tokens.update(changes.special_tokens)
+    text.end_token_ids[:] = sorted({*base.end_token_ids, *changes.end_token_ids})
+    return text

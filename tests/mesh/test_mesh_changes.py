@@ -1,0 +1,229 @@
+"""What a running mesh does when its file, its checkpoints or its adapters change. The tests go in order."""
+
+import json
+import shutil
+import subprocess
+
+import httpx
+import openai
+import psutil
+import pytest
+import torch
+import yaml
+from peft import PeftModel
+from transformers import PreTrainedTokenizerFast
+
+from tests.support import adapters, tiny
+from tests.support.server import command, launch_command, wait_until
+from tests.support.traffic import connect
+
+PROMPT = tiny.TOKENS[:8]
+CHAT = [{"role": "user", "content": "The soup"}]
+TRAINED_TEMPLATE = "{% for message in messages %}Q: {{ message.content }}\n{% endfor %}A:"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """It holds the mesh file, and all that the file names."""
+    folder = tmp_path_factory.mktemp("changes")
+    tiny.save(folder / "base")
+    (folder / "broken.gguf").write_text("hello")
+    for seed, name in enumerate(("plain", "tuned")):
+        adapters.save(folder / "base", folder / name, seed)
+    tiny.save_tokenizer(folder / "tuned")
+    (folder / "tuned" / "chat_template.jinja").write_text(TRAINED_TEMPLATE)
+    return folder
+
+
+def model(name="m", path="base", **options):
+    exact = {"threads": 1, "dtype": "float32", "activations": "float"}
+    return {"model": path, "served_model_name": name, **exact, **options}
+
+
+def write(folder, *models, **mesh_options):
+    """The flags of `launch_command` override the port, which must not count as a change."""
+    in_file = {"store": "store", "port": 1, "max_queue_length": 99, **mesh_options, "models": list(models)}
+    (folder / "mesh.yaml").write_text(yaml.safe_dump({key: value for key, value in in_file.items() if value}))
+    return folder / "mesh.yaml"
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    file = write(folder, model("absent", "absent.gguf"), model(), model("broken", "broken.gguf"))
+    with launch_command("serve", "--config", file, "--store", folder / "store") as launched:
+        yield launched.wait()
+
+
+def run(server, *arguments):
+    return subprocess.run(command(*arguments, "--address", server.grpc_address), capture_output=True, text=True)
+
+
+def apply(server, *arguments):
+    result = run(server, "apply", *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def listed(server):
+    return {each["id"]: each.get("parent") for each in httpx.get(f"{server.url}/v1/models").json()["data"]}
+
+
+def failures(server):
+    return {each["name"]: each["cause"] for each in server.status()["failures"]}
+
+
+def best_logprob(server, name):
+    """Tells apart the weights that answer."""
+    reply = connect(server.url).completions.create(model=name, prompt=PROMPT, max_tokens=1, temperature=0, logprobs=0)
+    return reply.choices[0].logprobs.token_logprobs[0]
+
+
+def expected_logprob(base, adapter=None):
+    reference = PeftModel.from_pretrained(tiny.load(base), adapter).eval() if adapter else tiny.load(base)
+    logits = torch.as_tensor(tiny.logits(reference, PROMPT))[-1]
+    return pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-3)
+
+
+def test_the_others_are_served_when_a_model_fails_and_its_cause_is_shown(server):
+    assert (listed(server), server.health()) == ({"m": None}, 200)
+    causes = failures(server)
+    assert causes.keys() == {"absent", "broken"}
+    assert "no such file" in causes["absent"]
+    [line] = [line for line in server.admin("status").splitlines() if line.startswith("broken")]
+    assert "failed" in line
+    assert "is not a GGUF file" in line
+    with pytest.raises(openai.InternalServerError, match="is not a GGUF file"):
+        best_logprob(server, "broken")
+
+
+def test_apply_names_the_mesh_options_that_need_a_restart_and_changes_nothing(server, folder):
+    file = write(folder, model("other"), api_key="secret", max_queue_length=None)
+    result = run(server, "apply", file)
+    assert result.returncode == 1
+    assert "another api_key, max_queue_length than" in result.stderr
+    assert listed(server) == {"m": None}
+
+
+def test_an_adapter_is_prompted_with_its_own_template(server, folder):
+    server.admin("load-adapter", "m", "tuned", folder / "tuned")
+    for name, files in (("tuned", "tuned"), ("m", "base")):
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder / files)
+        rendered = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
+        ids = httpx.post(f"{server.url}/tokenize", json={"model": name, "messages": CHAT}).json()["tokens"]
+        assert tokenizer.decode(ids).removeprefix("<s>") == rendered.removeprefix("<s>")
+        reply = connect(server.url).chat.completions.create(model=name, messages=CHAT, max_tokens=1)
+        assert reply.usage.prompt_tokens == len(ids)
+
+
+def test_apply_serves_a_replaced_checkpoint_and_keeps_a_loaded_adapter(server, folder):
+    before = best_logprob(server, "m")
+    tiny.save(folder / "base", seed=5)
+    assert apply(server, write(folder, model())) == [
+        "replace m: the files of its model have changed",
+        "keep the adapter tuned: only --prune removes it",
+    ]
+    assert before != best_logprob(server, "m") == expected_logprob(folder / "base")
+    assert best_logprob(server, "tuned") == expected_logprob(folder / "base", folder / "tuned")
+
+
+@pytest.mark.slow
+def test_a_dry_run_notices_missing_files_and_a_failure_holds_up_no_other_model(server, folder):
+    file = write(folder, model("absent", "absent.gguf"), model(lora_modules={"plain": "plain", "lost": "lost"}))
+    for arguments, adapted in ((["--dry-run"], {"tuned"}), ([], {"tuned", "plain"})):
+        result = run(server, "apply", file, "--prune", *arguments)
+        assert result.returncode == 1
+        assert "error: deploy absent: absent.gguf: no such file" in result.stderr
+        assert "error: load the adapter lost for m: lost: no such file" in result.stderr
+        assert "do not unload the adapter tuned" in result.stdout
+        assert listed(server).keys() == {"m", *adapted}
+    pruned = apply(server, write(folder, model(lora_modules={"plain": "plain"})), "--prune")
+    assert pruned == ["unload the adapter tuned", "undeploy absent", "undeploy broken"]
+    assert failures(server) == {}
+
+
+@pytest.mark.slow
+def test_apply_notices_a_changed_adapter_or_template_but_not_a_touched_file(server, folder):
+    (folder / "chat.jinja").write_text("First")
+    file = write(folder, model(chat_template="chat.jinja", lora_modules={"plain": "plain"}))
+    apply(server, file)
+    for path in ("base/model.safetensors", "plain/adapter_config.json", "chat.jinja"):
+        (folder / path).touch()
+    assert apply(server, file) == ["Nothing to change"]
+
+    adapters.save(folder / "base", folder / "plain", seed=7)
+    assert apply(server, file) == ["load the adapter plain for m"]
+    assert best_logprob(server, "plain") == expected_logprob(folder / "base", folder / "plain")
+
+    (folder / "chat.jinja").write_text("Second")
+    assert apply(server, file) == ["replace m: the files of its chat_template have changed"]
+    ids = httpx.post(f"{server.url}/tokenize", json={"model": "m", "messages": CHAT}).json()["tokens"]
+    assert "Second" in PreTrainedTokenizerFast.from_pretrained(folder / "base").decode(ids)
+
+
+@pytest.mark.slow
+def test_an_adapter_follows_a_renamed_base_and_moves_to_an_earlier_one(server, folder):
+    with_adapter = {"lora_modules": {"plain": "plain"}}
+    assert apply(server, write(folder, model("n", **with_adapter)), "--prune") == ["deploy n", "undeploy m"]
+    assert listed(server) == {"n": None, "plain": "n"}
+    apply(server, write(folder, model(**with_adapter), model("n")), "--prune")
+    assert listed(server) == {"m": None, "n": None, "plain": "m"}
+    apply(server, write(folder, model("n", **with_adapter), model()), "--prune")
+    assert listed(server) == {"m": None, "n": None, "plain": "n"}
+    assert best_logprob(server, "plain") == expected_logprob(folder / "base", folder / "plain")
+
+
+@pytest.mark.slow
+def test_a_deploy_that_an_adapter_does_not_fit_fails_and_names_it(server, tmp_path):
+    result = run(server, "deploy", tiny.save(tmp_path, num_hidden_layers=1), "--served-model-name", "n")
+    assert (result.returncode, "the adapter 'plain' cannot be loaded" in result.stderr) == (1, True), result.stderr
+    assert listed(server)["plain"] == "n"
+
+
+@pytest.mark.slow
+def test_a_sleeping_models_entries_are_in_use(server, folder):
+    def prune():
+        subprocess.run(command("store", "prune", "--store", folder / "store"), check=True)
+        found = json.loads(subprocess.check_output(command("store", "ls", "--json", "--store", folder / "store")))
+        return [entry["in_use"] for entry in found["entries"]]
+
+    server.admin("undeploy", "m")
+    server.admin("scale", "n", "--min-replicas", 0)
+    server.admin("scale", "n", "--idle-timeout", 0.5)
+    wait_until(lambda: not server.replicas("n"))
+    assert prune() == [True, True]
+    psutil.Process(server.status()["controller"]["pid"]).kill()
+    wait_until(lambda: run(server, "status").returncode == 0)
+    assert prune() == [True, True]
+    server.admin("unload-adapter", "plain")
+    assert prune() == [True]
+    server.admin("load-adapter", "n", "plain", folder / "plain")
+
+
+@pytest.mark.slow
+def test_an_adapter_that_changes_while_its_base_sleeps_fails_alone_until_it_is_restored(server, folder, tmp_path):
+    kept = shutil.copytree(folder / "plain", tmp_path / "kept")
+    adapters.save(folder / "base", folder / "plain", seed=8)
+    shutil.rmtree(folder / "store")
+    with pytest.raises(openai.APIError, match="has changed since it was loaded"):
+        best_logprob(server, "plain")
+    assert best_logprob(server, "n") == expected_logprob(folder / "base")
+    wait_until(lambda: not server.replicas("n"))
+    assert "has changed since it was loaded" in failures(server)["plain"]
+    assert (listed(server), server.health()) == ({"n": None}, 200)
+
+    shutil.copytree(kept, folder / "plain", dirs_exist_ok=True)
+    body = {"model": "plain", "prompt": "a", "max_tokens": 1}
+    wait_until(lambda: httpx.post(f"{server.url}/v1/completions", json=body, timeout=120).is_success, pause=0.5)
+    assert best_logprob(server, "plain") == expected_logprob(folder / "base", kept)
+    assert failures(server) == {}
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_wake_keeps_its_cause_once_it_sleeps_again(server, folder):
+    wait_until(lambda: not server.replicas("n"))
+    tiny.save(folder / "base", seed=6)
+    shutil.rmtree(folder / "store")
+    with pytest.raises(openai.APIError, match="has changed since it was deployed"):
+        best_logprob(server, "n")
+    wait_until(lambda: not server.replicas("n"))
+    assert "has changed since it was deployed" in server.admin("status")
