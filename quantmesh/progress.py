@@ -6,6 +6,8 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from quantmesh_loader.progress import HUB_WAIT
+
 _TITLES = {"download": "Downloading", "convert": "Converting", "calibrate": "Calibrating", "plan": "Planning"}
 _IN_BYTES = ("download", "convert")
 _LEAST_BYTES = 1e6  # that are worth a line
@@ -22,9 +24,13 @@ class LoadProgress:
         self._tasks: dict[str, progress.TaskID] = {}
         self._starts: dict[str, tuple[float, int]] = {}  # when each stage was first heard of, and how far it was
         self._last_line: tuple[str, int] | None = None
+        self._waited: int | None = None  # of the latest wait for the Hub
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         if not stage:  # a heartbeat
+            return
+        if stage == HUB_WAIT:
+            self._show_wait(done, total)
             return
         title, in_bytes = _TITLES[stage], stage in _IN_BYTES
         amount = f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB" if in_bytes else f"{done / total:.0%}"
@@ -42,6 +48,12 @@ class LoadProgress:
             if not in_bytes and first < done < total:
                 amount += f", about {(time.monotonic() - began) * (total - done) / (done - first) / 60:.1f} min left"
             self._console.print(f"{title}: {amount}")
+
+    def _show_wait(self, waited: int, seconds: int) -> None:
+        """Prints one line for each wait. Its first report may have been dropped."""
+        if waited < seconds and (self._waited is None or waited <= self._waited):
+            self._console.print(f"Waiting for {seconds - waited} s, as the Hub asks")
+        self._waited = waited
 
     def __enter__(self) -> Self:
         return self

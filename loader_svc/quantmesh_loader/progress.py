@@ -8,6 +8,9 @@ from pathlib import Path
 # Told the stage, the bytes done and the bytes in all. An empty stage is a heartbeat: progress with nothing to show.
 Report = Callable[[str, int, int], None]
 
+# The stage in which a load waits because the Hub has asked it to. It counts seconds.
+HUB_WAIT = "hub-wait"
+
 _POLL_SECONDS = 1
 
 

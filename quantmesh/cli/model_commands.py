@@ -94,6 +94,7 @@ def inspect(
     from quantmesh_infer.engine import machine, sizing
     from quantmesh_infer.model.decoder import declare_states
     from quantmesh_loader import inspection, writing
+    from quantmesh_loader.progress import HUB_WAIT
 
     if save_plan:
         if not options.is_auto:
@@ -101,7 +102,12 @@ def inspect(
         save_plan = save_plan.expanduser()
         writing.check_new_file(save_plan)
     with LoadProgress() as show:
-        found, spec, text = inspection.inspect(options, show if options.is_auto else lambda *_: None)
+
+        def report(stage: str, done: int, total: int) -> None:
+            if options.is_auto or stage == HUB_WAIT:
+                show(stage, done, total)
+
+        found, spec, text = inspection.inspect(options, report)
     if save_plan:
         with writing.new_file(save_plan) as partial:
             partial.write_text(reports.plan_as_yaml(found["plan"]), "utf-8")

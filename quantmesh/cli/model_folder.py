@@ -1,33 +1,24 @@
-"""Finds the models in a folder that holds several, for `serve`."""
+"""Turns a folder of models into the deployments that `serve` starts."""
 
 from pathlib import Path
 
-from quantmesh_loader.sources.selection import gguf_models
-from quantmesh_protos.errors import InvalidArgumentError, invalid
+from quantmesh_loader.sources.local_models import find_models
+from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import DeployOptions
 
 
 def models_in(given: DeployOptions) -> list[DeployOptions]:
     """Gives each model the folder's options, and lets it sleep. There are none if MODEL is itself a model."""
     folder = Path(given.model).expanduser()
-    if not folder.is_dir() or (folder / "config.json").exists():
-        return []
-    inside = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
-    found = {
-        name: folder / file for name, file in gguf_models([each.name for each in inside if each.is_file()]).items()
-    }
-    checkpoints = [path for path in inside if (path / "config.json").is_file()]
-    for path in (*checkpoints, *(path for path in inside if path not in checkpoints and any(path.glob("*.gguf")))):
-        if found.setdefault(path.name, path) != path:
-            raise InvalidArgumentError(f"{path} and {found[path.name]} would have the same name; rename one")
-    if len(found) < 2 and not checkpoints:
-        return []
-    if given.served_model_name:
+    found = find_models(folder) if folder.is_dir() else {}
+    if len(found) > 1 and given.served_model_name:
         raise invalid("served_model_name", f"{given.model} is a folder of models, which are named as their files are")
-    if given.lora_modules:
+    if len(found) > 1 and given.lora_modules:
         raise invalid("lora_modules", f"{given.model} is a folder of models; add each adapter with load-adapter")
+    if len(found) == 1 and all(path.is_file() and path.parent == folder for path in found.values()):
+        return []
     changes: dict[str, object] = {"min_replicas": given.min_replicas or 0}
     return [
-        given.model_copy(update=changes | {"model": str(found[name]), "served_model_name": name})
-        for name in sorted(found)
+        given.model_copy(update=changes | {"model": str(path), "served_model_name": given.served_model_name or name})
+        for name, path in found.items()
     ]

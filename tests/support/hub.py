@@ -12,18 +12,22 @@ COMMIT = "c" * 40
 
 
 @contextlib.contextmanager
-def mock_hub(repos, faults=()):
+def mock_hub(repos, faults=(), refuse=lambda method, path: None):
     """`repos` maps ids to folders. Gives the address, and a list of the files that get downloaded whole.
 
     In place of a folder there may be a mapping of commits to folders, whose last is the main branch.
 
     While `faults` holds "gated", files are refused. While it holds "cut", weights end early. While it holds
     "mirror", a request that names no revision is told of a commit that is not there, and no commit has a tree.
+
+    `refuse` sees each request first, and may give a status and headers to answer it with.
     """
     downloads = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if refusal := refuse(self.command, self.path):
+                return self.reply(b"", *refusal)
             pattern = r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
             match = re.fullmatch(pattern, unquote(urlsplit(self.path).path))
             repo, action, revision, name = match.groups() if match else [None] * 4

@@ -45,19 +45,21 @@ class Header:
     tensors: list[TensorEntry]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, skip_vocabulary: bool = False) -> Header:
+    """With `skip_vocabulary`, arrays of strings are left empty, which is several times as quick."""
     refuse_lfs_pointer(path)
     with path.open("rb") as file:
         if file.read(4) != b"GGUF":
             raise InvalidArgumentError(f"{path} is not a GGUF file; for a safetensors model, give its folder")
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            return _Parser(path, data).header()
+            return _Parser(path, data, skip_vocabulary).header()
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap, skip_vocabulary: bool) -> None:
         self._path = path
         self._data = data
+        self._skip_vocabulary = skip_vocabulary
         self._at = len(b"GGUF")
         self._strings_left = _MAX_STRINGS
 
@@ -103,7 +105,19 @@ class _Parser:
         self._strings_left -= count
         if self._strings_left < 0:
             raise self._corrupt(f"it claims an array of {count} strings")
+        if self._skip_vocabulary:
+            self._skip_strings(count)
+            return []
         return [self._string() for _ in range(count)]
+
+    def _skip_strings(self, count: int) -> None:
+        end = self._at
+        try:
+            for _ in range(count):
+                end += _LENGTH.size + _LENGTH.unpack_from(self._data, end)[0]
+        except (struct.error, OverflowError):
+            end = len(self._data) + 1
+        self._take(end - self._at)
 
     def _code(self, kind: int) -> str:
         if kind not in _SCALARS:

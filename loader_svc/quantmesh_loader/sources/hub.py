@@ -1,12 +1,14 @@
 """Downloads from the Hugging Face Hub, into its usual cache."""
 
 import contextlib
+import errno
 import functools
 import io
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from tqdm.auto import tqdm
 from quantmesh_loader.progress import Report, following_writes
 from quantmesh_loader.sources import selection
 from quantmesh_loader.sources.gguf_header import TruncatedError, read_header
+from quantmesh_loader.sources.hub_waits import AskedToWaitError, Waits, interrupting
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 
 _DOWNLOADS = 8  # at a time
@@ -33,41 +36,84 @@ class Repository:
         self._repo, self._revision, self._report = repo, revision, report
         self._cached: Path | None = None
         self._unreachable: UnavailableError | None = None
+        self._asked_to_wait: AskedToWaitError | None = None
+        self.commit = ""
+        self.files: list[str] = []
         try:
-            with self._explained():  # by default, the client waits for ever on a network that drops packets
-                info = huggingface_hub.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            self.commit: str = info.sha or ""
-            self.files = [file.rfilename for file in info.siblings or ()]
+            with self._explained():
+                self._list_files_unless_asked_to_wait()
         except UnavailableError as error:
-            self._cached, self._unreachable = self._find_cached(error), error
-            self.commit = self._cached.name
-            self.files = [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
+            self._unreachable = error
+            self._cached = self._find_cached()
+            if self._cached:
+                self.commit = self._cached.name
+                self.files = [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
+            elif self._asked_to_wait:
+                self._wait_and_list_files(self._asked_to_wait)
+            else:
+                raise
 
     def choose(self, name: str, tag: str | None, load_format: str) -> list[str]:
-        """Chooses the weight files. What the cache lacks of them is the network's fault, not the repository's."""
+        """Chooses a model's weight files."""
+        return self._choose(lambda: selection.choose(name, self.files, tag, load_format, self.download_one))
+
+    def choose_adapter(self, name: str, tag: str | None) -> list[str]:
+        return self._choose(lambda: selection.choose_adapter(name, self.files, tag))
+
+    def _choose(self, among_files: Callable[[], list[str]]) -> list[str]:
+        """What the cache lacks is the network's fault, not the repository's."""
         try:
-            return selection.choose(name, self.files, tag, load_format, self.download_one)
+            return among_files()
         except (NotFoundError, InvalidArgumentError) as error:
-            if self._unreachable:
+            if not self._unreachable:
+                raise
+            if not self._asked_to_wait:
                 raise UnavailableError(f"{self._unreachable}. In the cache: {error}") from None
+        self._wait_and_list_files(self._asked_to_wait)
+        return among_files()
+
+    def _list_files(self) -> None:
+        # Without a timeout, the client waits for ever on a network that drops packets.
+        info = huggingface_hub.model_info(self._repo, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        self.commit = info.sha or ""
+        self.files = [file.rfilename for file in info.siblings or ()]
+
+    def _list_files_unless_asked_to_wait(self) -> None:
+        """A model that is in the cache should not have to wait."""
+        try:
+            with interrupting():
+                self._list_files()
+        except AskedToWaitError as asked:
+            self._asked_to_wait = asked
             raise
+
+    def _wait_and_list_files(self, asked: AskedToWaitError) -> None:
+        waits = Waits(self._report)
+        with self._explained():
+            waits.wait(asked)
+            waits.call(self._list_files)
+        self._cached = None
+        self._unreachable = None
 
     def download(self, files: Sequence[str]) -> Path:
         """Downloads files, and gives the folder that then holds them."""
         if self._cached:
             return self._cached
-        report, totals = self._report, _Totals(self._report)
+        totals = _Totals(self._report)
+        waits = Waits(self._report)
 
         # File by file, since a snapshot needs the commit's tree, which a mirror may lack even where it has the files.
         def fetch(file: str) -> None:
-            huggingface_hub.hf_hub_download(self._repo, file, revision=self.commit, tqdm_class=totals.bar_for(file))
+            bar = totals.bar_for(file)
+            waits.call(lambda: huggingface_hub.hf_hub_download(self._repo, file, revision=self.commit, tqdm_class=bar))
 
         pool = ThreadPoolExecutor(_DOWNLOADS)
         try:
             # The client is silent while it waits for another process that is downloading the same file.
-            with self._explained(), following_writes(self._cache_folder(), "blobs/*", report):
+            with self._explained(), following_writes(self._cache_folder(), "blobs/*", self._report):
                 list(pool.map(fetch, files))
         finally:
+            waits.cancel()
             pool.shutdown(wait=False, cancel_futures=True)
         self._remember_commit()
         return self._cache_folder() / "snapshots" / self.commit
@@ -93,21 +139,13 @@ class Repository:
 
     def _download_header(self, file: str, path: Path) -> None:
         url = huggingface_hub.hf_hub_url(self._repo, file, revision=self.commit)
+        waits = Waits(self._report)
         with self._explained():
-            size = huggingface_hub.get_hf_file_metadata(url).size or 0
+            size = waits.call(lambda: huggingface_hub.get_hf_file_metadata(url)).size or 0
         length = _FIRST_BYTES
         while True:
-            headers = utils.build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}  # type: ignore[attr-defined]
-            data = bytearray()
-            request = get_session().stream(
-                "GET", url, headers=headers, follow_redirects=True, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
-            )
-            with self._explained(), request as reply:
-                hf_raise_for_status(reply)
-                for chunk in reply.iter_bytes():
-                    data += chunk
-                    if len(data) >= length:  # a mirror may ignore the range
-                        break
+            with self._explained():
+                data = waits.call(functools.partial(_first_bytes, url, length))
             path.write_bytes(data)
             if length >= min(size, _MAX_HEADER) or _holds_header(path, data):
                 break
@@ -127,10 +165,13 @@ class Repository:
         with contextlib.suppress(OSError):  # the cache may be read-only
             ref.parent.mkdir(parents=True, exist_ok=True)
             draft = ref.with_name(f".{uuid.uuid4().hex}")
-            draft.write_text(self.commit)
-            draft.replace(ref)
+            try:
+                draft.write_text(self.commit)
+                draft.replace(ref)
+            finally:
+                draft.unlink(missing_ok=True)
 
-    def _find_cached(self, cause: UnavailableError) -> Path:
+    def _find_cached(self) -> Path | None:
         try:
             return Path(
                 huggingface_hub.snapshot_download(
@@ -138,7 +179,7 @@ class Repository:
                 )
             )
         except OSError:
-            raise cause from None
+            return None
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -159,7 +200,7 @@ class Repository:
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UnavailableError(
                 f"{repo} is not a local path, and could not be downloaded from the Hub: {reason}; "
-                "run it again, and the files that are complete will be kept"
+                f"{_way_out(error)}, and the files that are complete will be kept"
             ) from None
 
 
@@ -190,6 +231,30 @@ class _Totals:
             size = self._sizes.setdefault(file, size)
             self._done[file] = max(self._done.get(file, 0), min(done, size))
             self._report("download", sum(self._done.values()), sum(self._sizes.values()))
+
+
+def _way_out(error: BaseException) -> str:
+    cause = error.__cause__ or error
+    response = getattr(cause, "response", None)
+    status = cause.status if isinstance(cause, AskedToWaitError) else getattr(response, "status_code", None)
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return "run it again later, or after `hf auth login`, which raises the rate limit"
+    if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return f"free some space in {constants.HF_HUB_CACHE} and run it again"
+    return "run it again"
+
+
+def _first_bytes(url: str, length: int) -> bytearray:
+    headers = utils.build_hf_headers() | {"Range": f"bytes=0-{length - 1}"}  # type: ignore[attr-defined]
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    data = bytearray()
+    with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as reply:
+        hf_raise_for_status(reply)
+        for chunk in reply.iter_bytes():
+            data += chunk
+            if len(data) >= length:  # A mirror may ignore the range.
+                break
+    return data
 
 
 def _holds_header(path: Path, data: bytearray) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from quantmesh_loader.settings import Settings
+from quantmesh_loader.sources import companions
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 # For each `load_format`: its usual file, and the names of any others that may hold weights.
 _LAYOUTS = {
-    "safetensors": ("model.safetensors", r"[^/]*\.safetensors"),
+    "safetensors": ("model.safetensors", r"[^/.][^/]*\.safetensors"),
     "pt": ("pytorch_model.bin", r"(pytorch|gptq)_model[^/]*\.bin"),
 }
 
@@ -23,7 +24,7 @@ def choose(
     if may_be_folder and (found := _choose_tensors(model, files, load_format, fetch)):
         _refuse_adapter(model, files)
         return found
-    if load_format in ("auto", "gguf") and any(file.endswith(".gguf") for file in files):
+    if load_format in ("auto", "gguf") and any(map(_is_gguf, files)):
         return parts_of(model, _choose_gguf(model, files, tag), files)
     if tag or load_format == "gguf":
         raise NotFoundError(
@@ -43,9 +44,14 @@ def choose_adapter(name: str, files: Sequence[str], tag: str | None) -> list[str
     weights = [file for file in ("adapter_model.safetensors", "adapter_model.bin") if file in files]
     if weights and "adapter_config.json" in files and not tag:
         return [weights[0], "adapter_config.json"]
-    if any(file.endswith(".gguf") for file in files):
+    if any(map(_is_gguf, files)):
         return [_choose_gguf(name, files, tag)]
     raise NotFoundError(f"{name} is no adapter: it needs adapter_config.json and adapter_model.safetensors, or a .gguf")
+
+
+def may_hold_weights(file: str) -> bool:
+    """Whether a file is one of a checkpoint's weight files, or their index."""
+    return any(re.fullmatch(pattern, file.removesuffix(".index.json")) for _, pattern in _LAYOUTS.values())
 
 
 def parts_of(model: str, file: str, files: Collection[str]) -> list[str]:
@@ -95,13 +101,24 @@ def gguf_models(files: Sequence[str]) -> dict[str, str]:
     """Gives the first file of each GGUF model, by its name without the part's number and the suffix."""
     stems: dict[str, str] = {}
     for file in sorted(files):
-        if file.endswith(".gguf") and not re.search(r"(^|[/_.-])(mmproj|imatrix\.gguf)", file):
-            stems.setdefault(split[1] if (split := _PART.fullmatch(file)) else file.removesuffix(".gguf"), file)
+        if _is_gguf(file) and not companions.kind_by_name(file):
+            stems.setdefault(gguf_stem(file), file)
     return stems
+
+
+def gguf_stem(file: str) -> str:
+    return split[1] if (split := _PART.fullmatch(file)) else file.removesuffix(".gguf")
+
+
+def _is_gguf(file: str) -> bool:
+    return file.endswith(".gguf") and not companions.is_hidden(file)
 
 
 def _choose_gguf(model: str, files: Sequence[str], tag: str | None) -> str:
     stems = gguf_models(files)
+    if not stems:
+        others = (f"{file} is {companions.kind_by_name(file)}" for file in files if _is_gguf(file))
+        raise NotFoundError(f"{model} has no model among its .gguf files: {', '.join(others):.500}")
     found = list(stems)
     if tag:
         # A whole name wins over an ending, and an ending over a part of a name. Q4_K is no part of Q4_K_M.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantmesh_loader.progress import Report
-from quantmesh_loader.sources import selection
+from quantmesh_loader.sources import local_models, selection
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import SourceOptions
 
@@ -73,7 +73,7 @@ class Source:
 
 
 def small_files(names: list[str], code: bool) -> list[str]:
-    return [name for name in names if name in _SMALL_FILES or (code and name.endswith(".py") and "/" not in name)]
+    return [name for name in names if name in _SMALL_FILES or (code and re.fullmatch(r"[^/.][^/]*\.py", name))]
 
 
 def small_files_in(folder: Path, code: bool) -> list[Path]:
@@ -93,13 +93,13 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
 
         repo, tag = hub_id(name)
         remote = hub.Repository(repo, revision, report)
-        commit = remote.commit
         files = remote.choose(name, tag, load_format)
+        commit = remote.commit
         others = [] if files[0].endswith(".gguf") else small_files(remote.files, options.trust_remote_code)
         folder = remote.download_headers(others, files, scratch) if scratch else remote.download([*others, *files])
     elif path.is_dir():
         folder = path
-        files = selection.choose(name, sorted(os.listdir(path)), None, load_format, path.joinpath)
+        files = selection.choose(name, local_models.without_companions(path), None, load_format, path.joinpath)
     elif load_format not in ("auto", "gguf"):
         raise InvalidArgumentError(f"load_format: {load_format} needs a folder, and {name} is a file")
     else:
@@ -118,7 +118,8 @@ def find_adapter(name: str, revision: str | None, report: Report) -> Source:
 
         repo, tag = hub_id(name)
         remote = hub.Repository(repo, revision, report)
-        files, commit = selection.choose_adapter(name, remote.files, tag), remote.commit
+        files = remote.choose_adapter(name, tag)
+        commit = remote.commit
         beside = small_files(remote.files, code=False) if ADAPTER_CONFIG in files else []
         folder = remote.download(sorted({*files, *beside}))
     elif folder.is_dir():

@@ -13,6 +13,7 @@ from quantmesh_loader.readers.gguf.metadata import find_gguf_family, make_config
 from quantmesh_loader.readers.gguf.tensors import list_tensors
 from quantmesh_loader.readers.prediction_head import add_prediction_head
 from quantmesh_loader.settings import Settings
+from quantmesh_loader.sources import companions
 from quantmesh_loader.sources.gguf_header import Header, read_header
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.tensor_spec import Shape
@@ -25,10 +26,13 @@ _POOLINGS = {1: ModelSpec.Pooling.MEAN, 2: ModelSpec.Pooling.FIRST, 3: ModelSpec
 def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint:
     headers = _read_parts(source.weights)
     metadata, origin = headers[0].metadata, str(source.path)
-    if metadata.values.get("general.type") == "adapter" or "adapter.type" in metadata:
+    kind = companions.kind_by_header(headers[0])
+    if kind == companions.ADAPTER:
         raise metadata.error(
             "this file is an adapter; give it in --lora-modules, or merge it into its model with llama-export-lora"
         )
+    if kind:
+        raise metadata.error(f"this file is {kind}, and cannot run on its own; give the model's file")
     ollama.check_architecture(metadata)
     family, form = find_gguf_family(metadata)
     if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:

@@ -1,0 +1,66 @@
+"""Tells a model from the files that are published beside it, and that cannot answer on their own."""
+
+import re
+from pathlib import PurePosixPath
+
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.sources.gguf_header import Header
+
+ADAPTER = "an adapter"
+_PROJECTOR = "a multimodal projector"
+_MATRIX = "an importance matrix"
+_PREDICTION_HEAD = "a prediction head"
+_DRAFT_HEAD = "a draft head"
+
+_WEIGHT_TYPE = re.compile(r"[it]?q\d|b?fp?(16|32)|mxfp4|nvfp4")
+_DRAFT_WORDS = frozenset(("eagle3", "dflash", "dspark"))
+# In `general.architecture`, `model_type` or a class's name.
+_DRAFT_ARCHITECTURE = re.compile(r"eagle\d|^eagle$|dflash|dspark|draftmodel|speculator|[_-]assistant$", re.IGNORECASE)
+_GGUF_TYPES = {"adapter": ADAPTER, "mmproj": _PROJECTOR, "clip-vision": _PROJECTOR, "imatrix": _MATRIX}
+
+
+def is_hidden(file: str) -> bool:
+    """Whether a file is hidden. That covers the `._NAME` in which macOS keeps the attributes of each file."""
+    return any(part.startswith(".") for part in PurePosixPath(file).parts)
+
+
+def kind_by_name(file: str) -> str | None:
+    """Says what a GGUF file is, if its name shows that it is no model. On the Hub, there is nothing else to go by.
+
+    A model's name may also have "imatrix" beside its type, or "MTP" after its start, to say how it was made.
+    """
+    path = PurePosixPath(file.lower())
+    words = re.split(r"[-_. ]", path.stem)
+    if any(word.startswith("mmproj") for word in words):
+        return _PROJECTOR
+    if words[0] == "imatrix" or ("imatrix" in words and not any(map(_WEIGHT_TYPE.match, words))):
+        return _MATRIX
+    if words[0] == "mtp" or path.parent.name == "mtp":
+        return _PREDICTION_HEAD
+    return _DRAFT_HEAD if _DRAFT_WORDS.intersection(words) else None
+
+
+def kind_by_header(header: Header) -> str | None:
+    """Says what a GGUF file is, if its header shows that it is no model."""
+    values = header.metadata.values
+    architecture = str(values.get("general.architecture"))
+    if "adapter.type" in values:
+        return ADAPTER
+    if kind := _GGUF_TYPES.get(str(values.get("general.type"))):
+        return kind
+    if architecture == "clip":
+        return _PROJECTOR
+    if _DRAFT_ARCHITECTURE.search(architecture):
+        return _DRAFT_HEAD
+    if header.metadata.count("split.count", 0, least=0) > 1:  # Its tensors may be in other parts.
+        return None
+    names = [tensor.name for tensor in header.tensors]
+    if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
+        return _PREDICTION_HEAD
+    return "a vocabulary" if not names and "tokenizer.ggml.tokens" in values else None
+
+
+def is_draft_head(config: Settings) -> bool:
+    """Whether a folder's config.json is that of a head which needs another model's hidden states."""
+    names = (config.values.get("model_type"), config.values.get("architectures"))
+    return any(_DRAFT_ARCHITECTURE.search(str(name)) for name in names)

@@ -1,0 +1,88 @@
+"""Finds the models in a local folder, in the layouts of llama-server, LM Studio and `hf download`.
+
+FOLDER/NAME.gguf                    is named NAME
+FOLDER/NAME/                        a checkpoint, or one GGUF model with its parts and companions, is named NAME
+FOLDER/PUBLISHER/REPO/              likewise, is named PUBLISHER/REPO
+FOLDER/PUBLISHER/REPO/FILE.gguf     one of several models in its folder, is named PUBLISHER/REPO/FILE
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from quantmesh_loader.settings import Settings
+from quantmesh_loader.sources import companions, selection
+from quantmesh_loader.sources.gguf_header import read_header
+from quantmesh_protos.errors import InvalidArgumentError
+
+# A publisher, a repository, and the folder in which a repository keeps the parts of a split file.
+_DEPTH = 3
+
+
+def find_models(folder: Path) -> dict[str, Path]:
+    """Gives each model's file or folder by its name. There are none if the folder is itself a checkpoint."""
+    files = os.listdir(folder)
+    if _has_weights(files):
+        return {}
+    found = {name: folder / file for name, file in _gguf_models(folder, files).items()}
+    for name, path in _models_below(folder, folder, _DEPTH):
+        if found.setdefault(name, path) != path:
+            raise InvalidArgumentError(f"{path} and {found[name]} would have the same name; rename one")
+    return dict(sorted(found.items()))
+
+
+def without_companions(folder: Path) -> list[str]:
+    """Lists a folder. Where the names leave a choice of GGUF files, their headers narrow it."""
+    files = sorted(os.listdir(folder))
+    by_name = selection.gguf_models(files)
+    if len(by_name) < 2 or not (by_header := _gguf_models(folder, files)):
+        return files
+    return [file for file in files if not file.endswith(".gguf") or selection.gguf_stem(file) in by_header]
+
+
+def _models_below(root: Path, parent: Path, depth: int) -> Iterator[tuple[str, Path]]:
+    for folder in sorted(parent.iterdir()):
+        if companions.is_hidden(folder.name):
+            continue
+        try:
+            files = os.listdir(folder)
+        except OSError:  # It is a file, or a folder such as lost+found.
+            continue
+        name = folder.relative_to(root).as_posix()
+        inside = {} if _has_weights(files) else _gguf_models(folder, files)
+        if len(inside) == 1:
+            yield name, folder / next(iter(inside.values()))
+        else:
+            yield from ((f"{name}/{stem}", folder / file) for stem, file in inside.items())
+        below = list(_models_below(root, folder, depth - 1)) if depth > 1 and not _has_weights(files) else []
+        yield from below
+        # A checkpoint that lacks its weights counts too, so that its load can say what is missing.
+        if not (inside or below) and _is_checkpoint(folder, files):
+            yield name, folder
+
+
+def _has_weights(files: list[str]) -> bool:
+    """Repositories of GGUF files often have a config.json too, so that alone does not make a checkpoint."""
+    return "config.json" in files and any(selection.may_hold_weights(file) for file in files)
+
+
+def _is_checkpoint(folder: Path, files: list[str]) -> bool:
+    if "config.json" not in files or "adapter_config.json" in files:
+        return False
+    with contextlib.suppress(OSError, InvalidArgumentError):
+        config = Settings.from_json(folder / "config.json")
+        return (_has_weights(files) or "model_type" in config) and not companions.is_draft_head(config)
+    return _has_weights(files)
+
+
+def _gguf_models(folder: Path, files: list[str]) -> dict[str, str]:
+    by_name = selection.gguf_models([file for file in files if os.path.isfile(folder / file)])
+    return {name: file for name, file in by_name.items() if not _is_companion(folder / file)}
+
+
+def _is_companion(path: Path) -> bool:
+    """A file that cannot be read counts as a model, so that its load can say what is wrong with it."""
+    with contextlib.suppress(OSError, InvalidArgumentError):
+        return companions.kind_by_header(read_header(path, skip_vocabulary=True)) is not None
+    return False
