@@ -32,6 +32,29 @@ def find_models(folder: Path) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
+def only_model_below(folder: Path) -> Path | None:
+    """Gives the folder's model, if it has just one and that lies in a subfolder."""
+    found = list(_instead_of(folder).values())
+    return found[0] if len(found) == 1 else None
+
+
+def find_one_model(name: str, folder: Path) -> Path:
+    """Gives the path that a folder stands for, when a command needs one model."""
+    found = _instead_of(folder)
+    if len(found) > 1:
+        choices = ", ".join(str(path.relative_to(folder)) for path in found.values())
+        raise InvalidArgumentError(f"{name} is a folder of models; name one of them: {choices:.1000}")
+    return next(iter(found.values()), folder)
+
+
+def _instead_of(folder: Path) -> dict[str, Path]:
+    """Gives the models in the subfolders, unless the folder has a model or an adapter itself."""
+    files = os.listdir(folder)
+    if "adapter_config.json" in files or _gguf_models(folder, files):
+        return {}
+    return find_models(folder)
+
+
 def without_companions(folder: Path) -> list[str]:
     """Lists a folder. Where the names leave a choice of GGUF files, their headers narrow it."""
     files = sorted(os.listdir(folder))
