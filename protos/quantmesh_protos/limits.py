@@ -13,5 +13,7 @@ TOOLS = 512
 TOKENIZED = 1 << 20  # tokens that are tokenized or detokenized without generating
 MARKDOWN_BYTES = 64 << 10  # of a reply that the page formats; a longer one is shown plain
 SANDBOX_SECONDS = 2  # of processor time, to render a template or check a schema
+RENDERED_IN_A_SECOND = 500  # messages and calls; k times as many get k * k seconds more
+RENDER_SECONDS = 300  # for the longest history
 SANDBOX_BYTES = 1 << 30
 STALL_SECONDS = 60  # for a client to send or take the next bytes

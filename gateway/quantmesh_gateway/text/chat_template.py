@@ -12,7 +12,7 @@ from quantmesh_gateway.text.conversation import Conversation, Json, ToolUse, pla
 from quantmesh_gateway.text.probe import Traits, probe
 from quantmesh_gateway.text.replies.patterns import Speller, example, tokens_in
 from quantmesh_gateway.text.replies.shape import ReplyShape, Start
-from quantmesh_gateway.text.sandbox import RefusedError, Sandbox, TooComplexError
+from quantmesh_gateway.text.sandbox import RefusedError, Sandbox, TooComplexError, seconds_to_render
 from quantmesh_gateway.text.special_tokens import ControlTokens, mark_values, restore_marks, unmark
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
@@ -32,6 +32,7 @@ class ChatTemplate:
         self._spec, self._tokenizer, self._opaque, self._sandbox = spec, tokenizer, opaque_tokens, sandbox
         self._added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         self._probed: dict[str, tuple[Traits, Speller]] = {}  # by source
+        self._fitters: dict[str, history.HistoryFitter] = {}  # by source
 
     @property
     def traits(self) -> Traits:
@@ -85,7 +86,7 @@ class ChatTemplate:
             raise invalid("tool_choice", "no call can be forced, since --tool-call-parser is none; use auto")
         extra = history.effort_variables(chat.reasoning_effort, traits) | extra
         shown = tools.functions if traits.tools == "unknown" else functions
-        text = self._fill_marked(functools.partial(self._fill, chat, source, traits), messages, shown, extra)
+        text = self._fill_marked(functools.partial(self._fill, chat, source), messages, shown, extra)
         continued = messages[-1] if chat.continue_final_message else None
         start = _start(text, traits.thoughts, continued)
         if traits.thoughts and start == "thought" and (skip_thought or chat.reasoning_effort == "none"):
@@ -111,8 +112,10 @@ class ChatTemplate:
             parsers = (self._spec.tool_call_parser or "auto", self._spec.reasoning_parser or "auto")
             try:
                 traits = probe(render, source, self._added, *parsers)
+                self._fitters[source] = history.HistoryFitter(render, source, traits)
             except TooComplexError:  # each further chat of the probe would take as long
                 traits = probe(lambda *_: "", source, self._added, *parsers)
+                self._fitters[source] = history.HistoryFitter(lambda *_: "", source, traits)
             used = tokens_in(traits.calls, self._opaque) | tokens_in(traits.thoughts, self._opaque)
             self._probed[source] = traits, Speller({token: self._opaque[token] for token in sorted(used)})
         return self._probed[source]
@@ -145,14 +148,13 @@ class ChatTemplate:
         self,
         chat: Conversation,
         source: str,
-        traits: Traits,
         messages: list[Json],
         functions: Mapping[str, Json],
         extra: Mapping[str, Any],
     ) -> str:
-        fitted, tools = history.fit(messages, functions, traits)
         prompts = chat.add_generation_prompt is not False and not chat.continue_final_message
         try:
+            fitted, tools = self._fitters[source].fit(messages, functions)
             text = self._run(
                 source, {"add_generation_prompt": prompts, **extra, "messages": fitted, "tools": tools or None}
             )
@@ -165,7 +167,8 @@ class ChatTemplate:
 
     def _run(self, source: str, variables: Json) -> str:
         variables = {**self._spec.special_tokens, "documents": None, "tools": None, **variables}
-        return restore_marks(self._sandbox.run("render", source, variables, 2 * limits.BODY_BYTES))
+        seconds = seconds_to_render(variables["messages"])
+        return restore_marks(self._sandbox.run("render", source, variables, 2 * limits.BODY_BYTES, seconds=seconds))
 
 
 def _cut_after(text: str, last: str) -> str:

@@ -17,6 +17,10 @@ SWITCHES = ("parallel_tool_calls", "add_generation_prompt", "continue_final_mess
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _ROLES = {"developer": "system", "function": "tool"}
 _CALL_KEYS = ("tool_calls", "function_call")
+_REFUSED_KEYS = {
+    **dict.fromkeys(["audio", "images"], "only text is"),
+    **dict.fromkeys(["prefix", "partial"], "use continue_final_message"),
+}
 
 
 @dataclass(frozen=True)
@@ -53,16 +57,21 @@ def plain_messages(messages: Sequence[Message]) -> list[Json]:
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or not role:
             raise InvalidArgumentError(f"messages[{index}] has no role")
-        if message.get("audio"):
-            raise invalid(f"messages[{index}].audio", "it is not supported; only text is")
-        own = {key: value for key, value in message.items() if value is not None and key not in _CALL_KEYS}
-        own["role"] = _ROLES.get(role, role)
-        own["content"] = _text(message.get("content") or message.get("refusal"), f"messages[{index}].content")
+        for key, advice in _REFUSED_KEYS.items():
+            if message.get(key):
+                raise invalid(f"messages[{index}].{key}", f"it is not supported; {advice}")
+        fields = {key: value for key, value in message.items() if value is not None and key not in _CALL_KEYS}
+        fields["role"] = _ROLES.get(role, role)
+        fields["content"] = _text(message.get("content") or message.get("refusal"), f"messages[{index}].content")
         older = [{"function": message["function_call"]}] if message.get("function_call") else None
         if calls := message.get("tool_calls") or older:
             name = f"messages[{index}].tool_calls"
-            own["tool_calls"] = [_call(call, name) for call in (calls if isinstance(calls, list | tuple) else [None])]
-        plain.append(own)
+            if role != "assistant":
+                raise invalid(name, "only the assistant's messages have calls")
+            fields["tool_calls"] = [
+                _call(call, name) for call in (calls if isinstance(calls, list | tuple) else [None])
+            ]
+        plain.append(fields)
     return plain
 
 
@@ -89,7 +98,7 @@ def _call(call: Any, name: str) -> Json:
         arguments = parse_written_object(f"{name}.function.arguments", arguments) or {}
     if not isinstance(arguments, Mapping) and not (isinstance(arguments, str) and arguments.lstrip()[:1] == "{"):
         raise invalid(name, "arguments should be a JSON object")
-    given_id = {"id": call["id"]} if call.get("id") else {}
+    given_id = {"id": str(call["id"])} if call.get("id") else {}
     return {**given_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 

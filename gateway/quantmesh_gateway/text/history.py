@@ -1,38 +1,78 @@
 """Fits a conversation to what its chat template takes, so that nothing in it is refused or left out."""
 
-import hashlib
+import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from quantmesh_gateway.text import turns
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.probe import EFFORTS, THOUGHT_KEYS, PastCalls, Traits
+from quantmesh_gateway.text.probe import EFFORTS, THOUGHT_KEYS, PastCalls, Render, Traits
 from quantmesh_gateway.text.replies.writer import to_json, write_calls
+from quantmesh_gateway.text.results import match_results, short_id
+from quantmesh_gateway.text.shown_schemas import SchemaView, without_grammars
+from quantmesh_gateway.text.turns import MOVED, TurnRules
 from quantmesh_protos.reply_formats import HERMES
 
 SPELLED_TAGS = ("<tools>", "</tools>", "<tool_response>", "</tool_response>")  # what is added for some templates
 _EXAMPLE = {"name": "the function", "arguments": {"an argument": "its value"}}
 _NO_DESCRIPTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
-_MOVED = "moved"  # marks a message that was given the user's role
+_PROBE_FUNCTION: Json = {"name": "probe_one", **_NO_DESCRIPTION}
 
 
-def fit(messages: Sequence[Json], functions: Mapping[str, Json], traits: Traits) -> tuple[list[Json], list[Json]]:
-    """Gives the template's `messages` and `tools`."""
-    fitted = [dict(message) for message in messages]
+class HistoryFitter:
+    """Fits conversations to one template. It finds out what more it must know by rendering small chats."""
+
+    def __init__(self, render: Render, source: str, traits: Traits) -> None:
+        self._render = render
+        self._source = source
+        self._traits = traits
+        self._turn_rules = functools.cache(self._probe_turns)
+        self._schemas = SchemaView(self._render_parameters, turns.quoted_words(source))
+
+    def fit(self, messages: Sequence[Json], functions: Mapping[str, Json]) -> tuple[list[Json], list[Json]]:
+        """Gives the template's `messages` and `tools`."""
+        listed = [without_grammars(function) for function in functions.values()]
+        if self._traits.tools == "variable":
+            listed = [self._schemas.fit(function) for function in listed]
+        return _fit(messages, listed, self._traits, self._turn_rules(bool(listed)))
+
+    def _probe_turns(self, with_tools: bool) -> TurnRules:
+        functions = [_PROBE_FUNCTION] if with_tools else []
+        return turns.probe_turns(lambda messages: self._try(messages, functions), self._source)
+
+    def _render_parameters(self, parameters: Json) -> str:
+        return self._try([{"role": "user", "content": "probe"}], [_PROBE_FUNCTION | {"parameters": parameters}])
+
+    def _try(self, messages: list[Json], functions: list[Json]) -> str:
+        fitted, tools = _fit(messages, functions, self._traits, TurnRules())
+        return self._render(fitted, {"tools": tools or None, "add_generation_prompt": True})
+
+
+def _fit(
+    messages: Sequence[Json], functions: list[Json], traits: Traits, rules: TurnRules
+) -> tuple[list[Json], list[Json]]:
+    turns.check_roles(messages, rules)
+    fitted = match_results(messages)
+    if messages[-1]["role"] == "tool" and fitted[-1]["role"] == "assistant":
+        # A late result has gone back to its call. The reply must not look like the rest of a later message.
+        fitted.append({"role": "user", "content": ""})
     if traits.calls and traits.calls.short_ids:
         fitted = list(map(_with_short_ids, fitted))
     if traits.past_calls and traits.past_calls.singly:
         fitted = list(_one_call_at_a_time(fitted))
     for message in fitted:
         _fit_calls(message, traits)
+        # A result without its call would be refused, dropped, or taken for the result of another call.
+        if message["role"] == "tool" and not (traits.shows_results and "tool_call_id" in message):
+            message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message |= {"role": "user", MOVED: True}
+    if rules.system_needs_last_user and fitted[-1]["role"] != "user":
+        traits = dataclasses.replace(traits, system="nowhere")
+    fitted = turns.fit_turns(_fit_system(fitted, traits), rules)
+    for message in fitted:
         _fit_thought(message, traits)
-        if message["role"] == "tool" and not traits.shows_results:
-            message |= {
-                "role": "user",
-                "content": f"<tool_response>\n{message['content']}\n</tool_response>",
-                _MOVED: True,
-            }
-    fitted = _join_moved(_fit_system(fitted, traits))
-    listed = [_described(each) if traits.needs_descriptions else each for each in functions.values()]
+    listed = [_described(each) if traits.needs_descriptions else each for each in functions]
     if not listed or traits.tools == "variable":
         return fitted, [{"type": "function", "function": each} for each in listed]
     if traits.tools == "system key":
@@ -64,7 +104,7 @@ def _with_short_ids(message: Json) -> Json:
     def shortened(owner: Json, key: str) -> Json:
         if key not in owner or re.fullmatch(r"[a-zA-Z0-9]{9}", given := str(owner[key])):
             return owner
-        return owner | {key: hashlib.sha256(ascii(given).encode()).hexdigest()[:9]}
+        return owner | {key: short_id(given)}
 
     calls = {"tool_calls": [shortened(call, "id") for call in message["tool_calls"]]} if "tool_calls" in message else {}
     return shortened(message, "tool_call_id") | calls
@@ -72,22 +112,16 @@ def _with_short_ids(message: Json) -> Json:
 
 def _one_call_at_a_time(messages: list[Json]) -> Iterator[Json]:
     """Gives each call a message of its own, which its result follows."""
-    rest = list(reversed(messages))
-    while rest:
-        message = rest.pop()
-        if len(calls := message.get("tool_calls", ())) < 2:
-            yield message
+    results = {message.get("tool_call_id"): message for message in messages if message["role"] == "tool"}
+    for message in messages:
+        if message["role"] == "tool" and "tool_call_id" in message:
             continue
-        results = []
-        while rest and rest[-1]["role"] == "tool":
-            results.append(rest.pop())
-        places = {str(call["id"]): at for at, call in enumerate(calls) if "id" in call}
-        answers: dict[int, list[Json]] = {}
-        for at, result in enumerate(results):
-            answers.setdefault(places.get(str(result.get("tool_call_id")), min(at, len(calls) - 1)), []).append(result)
-        for at, call in enumerate(calls):
-            yield ({"role": "assistant", "content": ""} if at else message) | {"tool_calls": [call]}
-            yield from answers.get(at, ())
+        if "tool_calls" not in message:
+            yield message
+        for index, call in enumerate(message.get("tool_calls", ())):
+            yield ({"role": "assistant", "content": ""} if index else message) | {"tool_calls": [call]}
+            if call["id"] in results:
+                yield results[call["id"]]
 
 
 def _fit_calls(message: Json, traits: Traits) -> None:
@@ -135,22 +169,8 @@ def _fit_system(messages: list[Json], traits: Traits) -> list[Json]:
         messages = [messages[0] | {"content": text}, *messages[leading:]]
     for message in messages[traits.system == "first" :]:
         if message["role"] == "system":
-            message |= {"role": "user", _MOVED: True}
+            message |= {"role": "user", MOVED: True}
     return messages
-
-
-def _join_moved(messages: list[Json]) -> list[Json]:
-    """Joins a message that was given the user's role to the user's beside it, since some templates insist on turns."""
-    joined: list[Json] = []
-    follows_moved = False
-    for message in messages:
-        moved = bool(message.pop(_MOVED, False))
-        if message["role"] == "user" and joined and joined[-1]["role"] == "user" and (moved or follows_moved):
-            joined[-1]["content"] += f"\n{message['content']}"
-        else:
-            joined.append(message)
-        follows_moved = moved
-    return joined
 
 
 def _add_guide(first: Json, functions: list[Json], traits: Traits) -> None:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from quantmesh_gateway.text import infill
 from quantmesh_gateway.text.chat_template import ChatTemplate
-from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.conversation import Conversation, plain_messages
 from quantmesh_gateway.text.infill import Infill
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.sandbox import Sandbox
@@ -20,7 +20,10 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 
 Input = str | Sequence[int] | Conversation | Infill
 
-_CHUNK = 1 << 16  # characters
+# A long text is read in chunks of so many characters, since the tokenizer takes 150 bytes of memory for each.
+CHUNK = 1 << 16
+CUT_TOKENS = 16  # A cut in a text changes at most so many tokens beside it.
+_USUAL_TOKEN_LENGTH = 4  # characters
 # Byte-level vocabularies spell a printable byte as itself, and the others with the characters from U+0100 on.
 _PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -67,15 +70,32 @@ class PromptEncoder:
         A text that begins with BOS does not get a second. One far beyond the context is refused unread.
         """
         check_unicode(text)
-        counted, most = 0, max_model_len or limits.TOKENIZED
-        for start in range(0, len(text) if len(text) > max(most, _CHUNK) else 0, _CHUNK):
-            counted += len(self._encode(text[start : start + _CHUNK], False)) - 16  # a cut may add a few
+        if len(text) > max(max_model_len or limits.TOKENIZED, CHUNK):
+            self._refuse_too_long(text, max_model_len)
+        ids = self._encode(text, add_special_tokens)
+        return ids[1:] if add_special_tokens and self.bos and ids[:2] == self.bos * 2 else ids
+
+    def _refuse_too_long(self, text: str, max_model_len: int | None, counted: int = 0) -> None:
+        """Counts a text's tokens a chunk at a time, on top of those `counted`, and stops when they are too many."""
+        most = max_model_len or limits.TOKENIZED
+        for start in range(0, len(text), CHUNK):
+            counted += len(self._encode(text[start : start + CHUNK], False)) - CUT_TOKENS
             if counted > most and max_model_len:
                 raise too_long(f"more than {most}", max_model_len)
             if counted > most:
                 raise InvalidArgumentError(f"the text has more than {most} tokens; tokenize it in parts")
-        ids = self._encode(text, add_special_tokens)
-        return ids[1:] if add_special_tokens and self.bos and ids[:2] == self.bos * 2 else ids
+
+    def _refuse_huge_history(self, chat: Conversation, max_model_len: int | None) -> None:
+        """Spares the template a history that cannot fit.
+
+        A template may shorten the assistant's messages, so each of those counts as one token.
+        """
+        messages = plain_messages(chat.messages)
+        texts = [message["content"] for message in messages if message["role"] != "assistant"]
+        is_wordy = sum(map(len, texts)) > max(_USUAL_TOKEN_LENGTH * (max_model_len or limits.TOKENIZED), CHUNK)
+        if is_wordy or len(messages) > limits.RENDERED_IN_A_SECOND:
+            check_unicode(text := "\n".join(texts) + "\n")
+            self._refuse_too_long(text, max_model_len, counted=len(messages) - len(texts))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Of the tokenizer's methods, only those for batches release the GIL.
@@ -96,6 +116,7 @@ class PromptEncoder:
         if isinstance(given, str):
             return Prompt(self.encode(given, add_special_tokens, max_model_len), given)
         if isinstance(given, Conversation):
+            self._refuse_huge_history(given, max_model_len)
             marked, reply = self.chat_template.render(given, skip_thought)
             text = marked if self.spec.parse_special_tokens else unmark(marked)
             ids = self._encode_marked(text, marked, self.chat_template.controls, max_model_len)

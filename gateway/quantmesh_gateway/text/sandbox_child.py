@@ -1,6 +1,6 @@
-"""Does the sandbox's jobs: a line of JSON in, `[job, *arguments]`, and a line out, `[problem, result]`.
+"""Does the sandbox's jobs: a line of JSON in, `[seconds, job, *arguments]`, and a line out, `[problem, result]`.
 
-python -m quantmesh_gateway.text.sandbox_child SECONDS BYTES
+python -m quantmesh_gateway.text.sandbox_child BYTES
 """
 
 import functools
@@ -35,13 +35,13 @@ _JOBS: dict[str, Callable[..., Any]] = {
 }
 
 
-def main(seconds: int, memory: int) -> None:
+def main(memory: int) -> None:
     for kind, most in ((resource.RLIMIT_AS, memory), (resource.RLIMIT_CORE, 0)):
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin.buffer:
-        job, *arguments = json.loads(line)
+        seconds, job, *arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even inside native code
         try:
             reply = [None, _JOBS[job](*arguments)]
@@ -51,4 +51,4 @@ def main(seconds: int, memory: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(int(sys.argv[1]))

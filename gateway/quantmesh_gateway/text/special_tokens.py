@@ -109,11 +109,11 @@ class ControlTokens:
     @functools.cached_property
     def _renamed(self) -> tuple[Tokenizer, dict[int, list[int]]]:
         """The tokenizer with the secret names, and the model's ids for those of its ids that differ."""
-        own = self._tokenizer
-        renamed = Tokenizer(own.model)  # the vocabulary is shared, not copied
-        renamed.normalizer, renamed.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        original = self._tokenizer
+        renamed = Tokenizer(original.model)  # the vocabulary is shared, not copied
+        renamed.normalizer, renamed.pre_tokenizer = original.normalizer, original.pre_tokenizer
         # New ids begin at the vocabulary's size, which is too early if it has gaps.
-        gaps = max(own.get_vocab().values()) + 1 - renamed.get_vocab_size()
+        gaps = max(original.get_vocab().values()) + 1 - renamed.get_vocab_size()
         renamed.add_tokens([secrets.token_hex(16) for _ in range(gaps)])
         contents = {index: self._names.get(index, token.content) for index, token in self._added.items()}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
@@ -126,8 +126,8 @@ class ControlTokens:
         meanings: dict[Any, list[int]] = {}
         for index, spelling in self._spellings.items():
             # A vocabulary that has the spelling as a piece may reach it by merging, so that is taken apart.
-            if own.model.token_to_id(spelling) == index and spelling != getattr(own.model, "unk_token", None):
-                meanings[index] = [token.id for character in spelling for token in own.model.tokenize(character)]
+            if original.model.token_to_id(spelling) == index and spelling != getattr(original.model, "unk_token", None):
+                meanings[index] = [token.id for character in spelling for token in original.model.tokenize(character)]
         meanings.update({renamed.token_to_id(content): [index] for index, content in contents.items()})
         return renamed, meanings
 

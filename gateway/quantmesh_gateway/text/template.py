@@ -9,6 +9,9 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
+from jinja2.utils import Namespace
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _GenerationTag(ext.Extension):
@@ -19,6 +22,45 @@ class _GenerationTag(ext.Extension):
     def parse(self, parser: parser.Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Environment(sandbox.SandboxedEnvironment):
+    """Has short cuts for the lookups that are always safe. Some templates make them for each pair of messages."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict:
+            if attribute == "get":
+                return obj.get
+            if attribute not in _DICT_ATTRIBUTES:
+                return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        elif type(obj) is Namespace and not attribute.startswith("_"):
+            try:
+                value = getattr(obj, attribute)
+            except AttributeError:
+                return super().getattr(obj, attribute)
+            if not callable(value):
+                return value
+        return super().getattr(obj, attribute)
+
+
+def _end_idle_loops(tree: nodes.Template) -> None:
+    """Adds a `break` to loops that imitate one with a flag, and then run on without doing anything.
+
+    Gemma 4's template has two such loops over the history for each message.
+    """
+    for loop in list(tree.find_all(nodes.For)):
+        if len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If) or loop.else_ or loop.test:
+            continue
+        if not branch.body:
+            flag, idle = branch.test, branch.body
+        elif isinstance(branch.test, nodes.Not) and not branch.elif_ and not branch.else_:
+            flag, idle = branch.test.node, branch.else_
+        else:
+            continue
+        # Nothing runs in the idle branch, so nothing changes the flag again, unless it belongs to the loop's item.
+        match flag, loop.target:
+            case nodes.Getattr(node=nodes.Name(name=holder)), nodes.Name(name=item) if holder not in ("loop", item):
+                idle.append(nodes.Break(lineno=branch.lineno))
 
 
 def _refuse(message: str) -> NoReturn:
@@ -38,13 +80,13 @@ def _listed(value: Any) -> list[Any]:
 
 @functools.lru_cache(4)
 def _compile(source: str) -> jinja2.Template:
-    environment = sandbox.SandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
-    )
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
     try:
-        return environment.from_string(source)
+        tree = environment.parse(source)
+        _end_idle_loops(tree)
+        return environment.from_string(tree)
     except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
         raise ValueError(f"is broken ({error}); give one with --chat-template, or use completions") from None
 

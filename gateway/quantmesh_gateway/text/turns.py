@@ -1,0 +1,140 @@
+"""Finds out which orders of roles a chat template takes, and brings a history into one of them."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from quantmesh_gateway.text.conversation import Json
+from quantmesh_gateway.text.probe import THOUGHT_KEYS
+from quantmesh_protos.errors import invalid
+
+MOVED = "moved"  # marks a message that was given the user's role
+
+_STANDARD_ROLES = ("system", "user", "assistant", "tool")
+_EMPTY_TEXTS = ("", " ", ".")
+
+
+@dataclass(frozen=True)
+class TurnRules:
+    """The defaults are those of a template that takes any history."""
+
+    alternates: bool = False  # The user's messages and the assistant's answers must come in turn.
+    opens_with_user: bool = False  # Only a system message may come before the user's first.
+    needs_user: bool = False
+    system_needs_last_user: bool = False  # It shows the system's text only if the last message is the user's.
+    text_beside_calls: bool = True  # It shows both in one message.
+    empty_answer: str = ""  # the least that it takes as the assistant's text
+    roles: frozenset[str] | None = None  # the further ones that it may know; None if it shows any role
+
+
+def probe_turns(render: Callable[[list[Json]], str], source: str) -> TurnRules:
+    """`render` fits calls and results to the template, and gives "" if the template refuses."""
+
+    def shows(*kinds: str) -> bool:
+        """Tells whether the text of each message is in the prompt."""
+        text = render([_probe_message(kind, f"probe{index}text") for index, kind in enumerate(kinds)])
+        return all(f"probe{index}text" in text for index in range(len(kinds)))
+
+    if not shows("user", "assistant", "user"):
+        return TurnRules()
+    user = _probe_message("user", "probe")
+    empty_answers = (text for text in _EMPTY_TEXTS if render([user, _probe_message("assistant", text), user]))
+    alternates = not (shows("user", "user") and shows("user", "assistant", "assistant", "user"))
+    takes_calls = shows("user", "call", "tool")
+    opens_with_user = not shows("assistant", "user") or (takes_calls and not shows("call", "tool", "assistant", "user"))
+    keeps_system = shows("system", "user", "assistant") or not shows("system", "user")
+    beside = _probe_message("call", "probe") | {"content": "probebeside"}
+    return TurnRules(
+        alternates=alternates,
+        opens_with_user=opens_with_user,
+        needs_user=not shows("system", "assistant") or not shows("system"),
+        system_needs_last_user=not keeps_system,
+        text_beside_calls="probebeside" in render([user, beside, _probe_message("tool", "probe")]),
+        empty_answer=next(empty_answers, ""),
+        roles=None if shows("user", "assistant", "probe_role") else quoted_words(source),
+    )
+
+
+def quoted_words(source: str) -> frozenset[str]:
+    """Gives the words that a template may compare something with."""
+    return frozenset(re.findall(r"""["'](\w+)(?=["'])""", source))
+
+
+def _probe_message(kind: str, text: str) -> Json:
+    if kind != "call":
+        return {"role": kind, "content": text}
+    call = {"type": "function", "function": {"name": "probe_one", "arguments": {"text": text}}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def check_roles(messages: Sequence[Json], rules: TurnRules) -> None:
+    """Refuses a role that the template does not know, since many leave such a message out."""
+    for index, message in enumerate(messages):
+        role = message["role"]
+        # Granite's roles can have a name after a space, as in "document 1".
+        if role not in _STANDARD_ROLES and rules.roles is not None and role.partition(" ")[0] not in rules.roles:
+            raise invalid(
+                f"messages[{index}].role",
+                f"this model's chat template has no role {role!r:.40}; use system, user, assistant or tool",
+            )
+
+
+def fit_turns(messages: list[Json], rules: TurnRules) -> list[Json]:
+    """Joins neighbours, and adds empty turns, only where the template would refuse the history or lose a part of it."""
+    runs: list[list[Json]] = []
+    for message in messages:
+        if runs and _are_one_turn(runs[-1][-1], message, rules):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    joined = [_joined(run) for run in runs]
+    start = next((index for index, message in enumerate(joined) if message["role"] != "system"), len(joined))
+    opens_with_user = start < len(joined) and joined[start]["role"] == "user"
+    lacks_user = rules.needs_user and not any(map(_is_query, joined))
+    if (lacks_user and not (rules.alternates and opens_with_user)) or (rules.opens_with_user and not opens_with_user):
+        joined.insert(start, {"role": "user", "content": ""})
+    if rules.alternates:
+        joined = _alternating(joined)
+    for message in joined:
+        if message["role"] == "assistant" and "tool_calls" not in message:
+            message["content"] = message["content"] or rules.empty_answer
+    return joined
+
+
+def _is_query(message: Json) -> bool:
+    """Qwen3.5's template does not count a user's message that looks like a tool's result."""
+    return message["role"] == "user" and not re.fullmatch(
+        r"(?s)<tool_response>.*</tool_response>", message["content"].strip()
+    )
+
+
+def _are_one_turn(first: Json, second: Json, rules: TurnRules) -> bool:
+    if first["role"] == second["role"] == "user":
+        return rules.alternates or MOVED in first or MOVED in second
+    if not rules.alternates or not first["role"] == second["role"] == "assistant" or "tool_calls" in first:
+        return False
+    return "tool_calls" not in second or rules.text_beside_calls
+
+
+def _joined(run: list[Json]) -> Json:
+    joined = {key: value for message in run for key, value in message.items() if key != MOVED}
+    separator = "\n" if any(MOVED in message for message in run) else "\n\n"
+    for key in ("content", *THOUGHT_KEYS) if len(run) > 1 else ():
+        if texts := [message[key] for message in run if message.get(key) and isinstance(message[key], str)]:
+            joined[key] = separator.join(texts)
+    return joined
+
+
+def _alternating(messages: list[Json]) -> list[Json]:
+    """Adds the missing turns. Mistral's templates count neither calls nor results, and so want an answer after them."""
+    filled: list[Json] = []
+    is_users_turn = True
+    for message in messages:
+        if message["role"] == "user" and not is_users_turn:
+            filled.append({"role": "assistant", "content": ""})
+        elif message["role"] == "assistant" and is_users_turn:
+            filled.append({"role": "user", "content": ""})
+        if message["role"] in ("user", "assistant"):
+            is_users_turn = message["role"] == "assistant" and "tool_calls" not in message
+        filled.append(message)
+    return filled

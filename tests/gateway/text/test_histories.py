@@ -1,0 +1,222 @@
+"""Any history that a client can send renders through the real templates, with each result beside its own call."""
+
+import json
+import random
+import re
+
+import pytest
+import transformers
+from tokenizers import Tokenizer
+
+from quantmesh import QuantmeshError
+from quantmesh_gateway.api.anthropic.requests import CountRequest
+from quantmesh_gateway.text import template as jinja
+from quantmesh_gateway.text.conversation import Conversation
+from tests.support import tiny
+from tests.support.replies import TEMPLATES, model_of, real_model, template
+
+QWEN, GEMMA_4, MINISTRAL = "Qwen3.5-4B", "google-gemma-4-31B-it", "mistralai-Ministral-3-14B-Reasoning-2512"
+# These turn text into speech, translate or transcribe, and have no chats.
+NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not re.search("tts|translate|ASR", path.stem))
+# One of each way to treat a history. The slow tests take the others.
+VARIED = {
+    *(QWEN, GEMMA_4, MINISTRAL, "google-gemma-2-2b-it", "mistralai-Mistral-Nemo-Instruct-2407", "openai-gpt-oss-120b"),
+    *("meta-llama-Llama-3.1-8B-Instruct", "CohereForAI-c4ai-command-r7b-12-2024-tool_use", "Kimi-K3", "MiniMax-M2"),
+}
+PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Some"}}, "required": ["text"]}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "Does", "parameters": PARAMETERS}}
+    for name in ("first", "second")
+]
+
+
+def every_template(quick):
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in NAMES]
+
+
+def said(role, text):
+    return {"role": role, "content": text}
+
+
+def call(number, **fields):
+    function = {"name": ("first", "second")[number % 2], "arguments": {"text": f"CALL{number}x"}}
+    return {"id": f"id{number:07}", "type": "function", "function": function} | fields
+
+
+def calls(*made):
+    return {"role": "assistant", "content": "", "tool_calls": list(made)}
+
+
+def result(number, **fields):
+    return {"role": "tool", "tool_call_id": f"id{number:07}", "content": f"RESULT{number}x"} | fields
+
+
+def prompt(name, messages, tools=TOOLS):
+    # With no parser, a template whose format of calls is unknown takes tools too.
+    model = (
+        real_model(name)
+        if real_model(name).encoder.chat_template.traits.calls
+        else real_model(name, tool_call_parser="none")
+    )
+    return model.encoder.chat_template.render(Conversation(messages, tools))[0]
+
+
+def by_transformers(name, messages, tools=TOOLS):
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(tiny.tokenizer_json()), bos_token="<s>", eos_token="</s>"
+    )
+    options = {"chat_template": template(name), "tokenize": False, "add_generation_prompt": True}
+    return tokenizer.apply_chat_template(messages, tools, **options)
+
+
+ASK = said("user", "ASK")
+BOTH = calls(call(0), call(1))
+IN_ORDER = [ASK, BOTH, result(0), result(1)]
+
+
+@pytest.mark.parametrize("name", [QWEN, GEMMA_4, MINISTRAL])
+def test_results_in_another_order_render_as_transformers_renders_them_in_order(name):
+    assert prompt(name, [ASK, BOTH, result(1), result(0)]) == by_transformers(name, IN_ORDER)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [ASK, BOTH, result(1, tool_call_id=None, name="second"), result(0, tool_call_id=None, name="first")],
+        [ASK, BOTH, result(1), result(0, tool_call_id=None)],
+        [ASK, calls(call(0, id=None), call(1, id=None)), result(0), result(1)],
+        [ASK, calls(call(0, id="a"), call(1, id="a")), result(0, tool_call_id="a"), result(1, tool_call_id="a")],
+    ],
+    ids=["by name", "by what is left", "by position", "one id twice"],
+)
+def test_results_find_their_calls_without_distinct_ids(messages):
+    assert prompt(QWEN, messages) == by_transformers(QWEN, IN_ORDER)
+
+
+def test_anthropics_results_are_matched_too():
+    uses = [
+        {"type": "tool_use", "id": each["id"], "name": each["function"]["name"], "input": each["function"]["arguments"]}
+        for each in BOTH["tool_calls"]
+    ]
+    answers = [{"type": "tool_result", "tool_use_id": f"id{n:07}", "content": f"RESULT{n}x"} for n in (1, 0)]
+    request = CountRequest(model="m", messages=[ASK, said("assistant", uses), said("user", answers)])
+    assert prompt(QWEN, request.conversation().messages) == by_transformers(QWEN, IN_ORDER)
+
+
+def test_a_history_needs_no_message_of_the_user():
+    history = [said("system", "RULE"), BOTH, result(0), result(1)]
+    assert prompt(QWEN, history) == by_transformers(QWEN, [history[0], said("user", ""), *history[1:]])
+
+
+def test_two_messages_of_the_user_are_joined_only_where_they_must_be():
+    twice = [ASK, said("user", "MORE")]
+    assert prompt(MINISTRAL, twice) == by_transformers(MINISTRAL, [said("user", "ASK\n\nMORE")])
+    assert prompt(QWEN, twice) == by_transformers(QWEN, twice)
+
+
+def test_a_role_that_the_template_would_leave_out_is_refused():
+    with pytest.raises(QuantmeshError, match=r"messages\[1\].role: .* has no role 'human'"):
+        prompt("Qwen-Qwen3-0.6B", [ASK, said("human", "MORE")])
+    assert "MORE" in prompt("meta-llama-Llama-3.1-8B-Instruct", [ASK, said("ipython", "MORE")])
+
+
+@pytest.mark.parametrize("key", ["images", "prefix", "partial"])
+def test_a_key_of_another_server_is_refused(key):
+    with pytest.raises(QuantmeshError, match=rf"messages\[0\].{key}: it is not supported"):
+        prompt(QWEN, [ASK | {key: ["a"]}])
+
+
+def random_history(draw):
+    """Results come in any order and at any later time. Some never come, and some have lost their call."""
+    messages, waiting, count = [], [], 0
+    for _ in range(draw.randint(1, 9)):
+        kind = draw.choice(["system", "developer", "user", "user", "assistant", "calls", "calls", "results", "orphan"])
+        count += 1
+        if kind == "calls":
+            numbers = range(count, count := count + draw.randint(1, 3))
+            messages.append(calls(*map(call, numbers)))
+            waiting += numbers
+        if kind in ("calls", "results"):
+            draw.shuffle(waiting)
+            messages += [result(waiting.pop()) for _ in range(len(waiting)) if draw.random() < 0.8]
+        elif kind == "orphan":
+            messages.append(result(count, content=f"TEXT{count}x"))
+        else:
+            messages.append(said(kind, f"TEXT{count}x" if draw.random() < 0.9 else ""))
+    # Some templates take a last message of the assistant for the start of the reply.
+    return [*messages, ASK] if not messages or messages[-1]["role"] == "assistant" else messages
+
+
+def assert_paired(text, messages):
+    """Reads the prompt as a model must: a run of results answers the calls before it, by position."""
+    words = re.findall(r"(?:TEXT|CALL|RESULT)\d+x|\(no result\)", text)
+    sent = re.findall(r"(?:TEXT|CALL|RESULT)\d+x", json.dumps(messages))
+    assert sorted(word for word in words if word != "(no result)") == sorted(sent)
+    rules = {message["content"] for message in messages if message["role"] in ("system", "developer")}
+    words = [word for word in words if word not in rules]  # A template may move those.
+    spoken = [word for word in sent if not word.startswith("RESULT") and word not in rules]
+    assert [word for word in words if word in spoken] == spoken
+    message_of = {
+        each["function"]["arguments"]["text"]: index
+        for index, message in enumerate(messages)
+        for each in message.get("tool_calls", ())
+    }
+    open_calls, answering = [], False
+    for word in words:
+        if word.startswith("CALL"):
+            same_message = open_calls and message_of[open_calls[-1]] == message_of[word]
+            open_calls = [*open_calls, word] if same_message and not answering else [word]
+        elif word.startswith("TEXT"):
+            open_calls = []
+        else:
+            assert open_calls, f"{word} follows no call"
+            assert word in (open_calls.pop(0).replace("CALL", "RESULT"), "(no result)")
+        answering = not word.startswith("CALL")
+
+
+@pytest.mark.parametrize("name", every_template(VARIED))
+def test_any_history_renders_with_each_result_beside_its_call(name):
+    for seed in range(60):
+        draw = random.Random(f"{name} {seed}")
+        messages = random_history(draw)
+        print(seed, messages)
+        has_tools = draw.random() < 0.8 or name.endswith("tool_use")  # A model has those only for chats with tools.
+        assert_paired(prompt(name, messages, TOOLS if has_tools else None), messages)
+
+
+def test_the_check_notices_what_the_bare_template_does():
+    swapped = [ASK, BOTH, result(1), result(0)]
+    with pytest.raises(AssertionError):
+        assert_paired(by_transformers(QWEN, swapped), swapped)
+
+
+@pytest.mark.parametrize("name", every_template({GEMMA_4}))
+def test_a_thousand_earlier_calls_render(name):
+    messages = [ASK, *(message for number in range(1000) for message in (calls(call(number)), result(number)))]
+    expected = [f"{kind}{number}x" for number in range(1000) for kind in ("CALL", "RESULT")]
+    assert re.findall(r"(?:CALL|RESULT)\d+x", prompt(name, messages)) == expected
+
+
+def test_a_loop_that_imitates_a_break_ends_there():
+    seen = []
+
+    def numbers():
+        for number in range(100):
+            seen.append(number)
+            yield number
+
+    source = (
+        "{% set s = namespace(done=false) %}{% for n in numbers %}{% if not s.done %}"
+        "{{ n }}{% set s.done = n == 2 %}{% endif %}{% endfor %}"
+        "{% for row in rows %}{% if not row.done %}{{ row.text }}{% endif %}{% endfor %}"
+    )
+    rows = [{"done": True, "text": "a"}, {"done": False, "text": "b"}]
+    assert jinja.render(source, {"numbers": numbers(), "rows": rows}, 100) == "012b"
+    assert seen == [0, 1, 2, 3]
+
+
+def test_a_history_far_beyond_the_context_is_refused_before_it_is_rendered():
+    model = model_of("{{ raise_exception('rendered') }}")
+    for messages in ([said("user", "word " * 800_000)], [said("user", "a few words")] * 3000):
+        with pytest.raises(QuantmeshError, match="maximum context length"):
+            model.encoder.prompt(Conversation(messages), max_model_len=4096)
