@@ -43,7 +43,7 @@ QUICKLY = '-DQUANTMESH_KERNEL_FLAGS=-O1;-DQM_UNROLL=' -DQUANTMESH_SETS=best
 sanitized = QUANTMESH_EMULATE_AVX512= QUANTMESH_TEST_EXTENSION=.cache/$(1)/build OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=lib$(2).so) $$($(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: serve test test-interop test-clients test-writers test-vllm test-arm test-sanitizers test-install test-pins test-gpu-compile fuzz lint format protos bench bench-formats bench-mesh bench-soak bench-gpu install
+.PHONY: serve test test-interop test-clients test-page test-writers test-vllm test-arm test-sanitizers test-install test-pins test-gpu-compile fuzz lint format protos bench bench-formats bench-mesh bench-soak bench-gpu install
 
 serve: $(SERVABLE)
 	@exec $(BIN)/quantmesh serve $(if $(MODEL),"$(MODEL)",HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8) $(ARGS)
@@ -53,10 +53,13 @@ install: $(SERVABLE)
 test: $(VENV)/built $(VENV)/dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-interop: test-clients test-writers
+test-interop: test-clients test-page test-writers
 
 test-clients: $(VENV)/built $(VENV)/dev .cache/clients/installed
 	$(BIN)/pytest tests/interop/test_clients.py tests/interop/test_agents.py $(ARGS)
+
+test-page: $(VENV)/built $(VENV)/dev .cache/playwright/installed
+	PYTHONPATH=.cache/playwright $(BIN)/pytest tests/interop/page $(ARGS)
 
 # Quantizers that pin their own versions each have a virtual environment, and the others share one.
 test-writers: $(VENV)/built $(VENV)/dev $(WRITERS:%=.cache/%/installed)
@@ -161,7 +164,11 @@ bench-gpu:
 
 .cache/clients/installed: tests/interop/constraints.txt
 	$(PYTHON) -m venv .cache/clients
-	.cache/clients/bin/pip install --quiet --constraint $< grpcio-tools langchain-openai openai-agents playwright schemathesis
+	.cache/clients/bin/pip install --quiet --constraint $< grpcio-tools langchain-openai openai-agents schemathesis
+	@touch $@
+
+.cache/playwright/installed: tests/interop/constraints.txt | $(VENV)/built
+	$(BIN)/pip install --quiet --upgrade --target $(@D) --constraint $< playwright
 	@touch $@
 
 .cache/%/installed: tests/interop/constraints.txt

@@ -357,8 +357,12 @@ def test_the_page_is_open_and_its_data_needs_the_key(server):
 
     assert get("/page/mesh", headers={"x-api-key": KEY}).status_code == 200
     assert [get(path).status_code for path in ("/", "/page/chat.js", "/page/mesh")] == [200, 200, 401]
-    model, _ = get("/page/mesh", headers=BEARER).json()["models"]
-    assert (model["name"], len(model["replicas"]), int(model["weights"]["bytes"]) > 10**6) == ("m", 1, True)
+    mesh = get("/page/mesh", headers=BEARER).json()
+    served = mesh["models"][0]
+    model = mesh["controller"]["models"][0]
+    assert (served["name"], len(served["replicas"])) == ("m", 1)
+    assert (model["name"], model["replicas"][0]["state"], model["restarts"]) == ("m", "ready", 0)
+    assert int(model["weights"]["bytes"]) > 10**6
     assert {layer["name"]: set(layer["formats"].values()) for layer in model["weights"]["layers"]} == {
         "": {"F32"},
         "0": {"F32"},

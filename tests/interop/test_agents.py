@@ -1,4 +1,4 @@
-"""An agent library, two coding agents and a browser, each in a network namespace with the server and no way out."""
+"""An agent library and two coding agents, each in a network namespace with the server and no way out."""
 
 import json
 import os
@@ -44,12 +44,6 @@ def beside(server, tmp_path):
 def test_the_agents_sdk_runs_a_tool_loop_on_both_routes(server, beside):
     found = json.loads(beside(BIN / "python", HERE / "use_agents.py", f"{server.url}/v1"))
     assert found == {"answers": [ANSWER] * 4, "asked": ["K\u00f6ln"] * 4}
-
-
-@needs("chromium")
-def test_the_page_in_a_browser(server, beside):
-    beside(BIN / "python", HERE / "use_page.py", server.url, shutil.which("chromium"))
-    assert "route=/v1/chat/completions status=499" in server.output  # the reply that was stopped
 
 
 @needs("codex")

@@ -20,9 +20,8 @@ ANSWER = [
 CALL = ["<tool_call>", '{"name": "weather", ', '"arguments": {"city": "K\u00f6', 'ln"}}', "</tool_call>", "</s>"]
 JSON = ['{"sunny": ', "true}", "</s>"]
 FILLERS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"]
-# The likeliest first. A later one counts where a grammar bars the earlier ones.
-_CHAINS = [
-    ["\n", "<think>", *THOUGHT, "</think>", "\n\n", *ANSWER, "</s>"],
+# These follow the answer's chain, the likeliest first. A later one counts where a grammar bars the earlier ones.
+_OTHER_CHAINS = [
     ["\t", *CALL],
     ["\n\n", CALL[0]],
     ["\n\n", *JSON],
@@ -37,9 +36,11 @@ _CUES = (
 )
 
 
-def save(folder):
+def save(folder, answer=ANSWER):
+    """The pieces of `answer` must differ from each other."""
+    chains = [["\n", "<think>", *THOUGHT, "</think>", "\n\n", *answer, "</s>"], *_OTHER_CHAINS]
     tokenizer = Tokenizer.from_str(tiny.tokenizer_json())
-    words = [word for chain in _CHAINS for word in chain if len(word) > 1 and word != "</s>"]
+    words = [word for chain in chains for word in chain if len(word) > 1 and word != "</s>"]
     tokenizer.add_tokens(list(dict.fromkeys([*words, *FILLERS])))
     size, width = tokenizer.get_vocab_size(), 384
     sizes = {"vocab_size": size, "hidden_size": width, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 32}
@@ -47,10 +48,10 @@ def save(folder):
     for parameter in model.parameters():
         parameter.data.fill_(parameter.ndim == 1)
     model.model.embed_tokens.weight.data = torch.eye(size, width)
-    for rank, chain in enumerate(_CHAINS):
+    for rank, chain in enumerate(chains):
         ids = [tokenizer.encode(word).ids[0] for word in chain]
         for last, following in itertools.pairwise(ids):
-            model.lm_head.weight.data[following, last] = 2 * (len(_CHAINS) - rank)
+            model.lm_head.weight.data[following, last] = 2 * (len(chains) - rank)
     tiny.save(folder, model)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template("Qwen-Qwen3-0.6B") + _CUES}

@@ -1,14 +1,11 @@
 """Prometheus metrics: what this gateway has seen, and what the workers and the controller say when it is scraped."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import grpc
-from google.protobuf.json_format import MessageToDict
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -69,42 +66,21 @@ class Metrics:
                 family.remove_by_labels({"model": name})
         self._models = kept
 
-    async def overview(self, router: Router) -> dict[str, Any]:
-        """Describes the mesh for the page, which works out rates from two such descriptions."""
-        models = router.models
-        loads, stats = await _ask(router, models)
-
-        def count(name: str, model: Model) -> float:
-            labels = ({"model": each} for each in (model.name, *model.route.adapters))
-            return sum(self._registry.get_sample_value(f"quantmesh_{name}_total", each) or 0 for each in labels)
-
-        described = [
-            {
-                "name": model.name,
-                "context": model.route.max_model_len,
-                "wanted": model.route.wanted,
-                "adapters": sorted(model.route.adapters),
-                "asleep": model.is_asleep,
-                "wakes": stats.wakes[model.name],
-                "problem": model.route.problem,
-                "restarts": stats.restarts[model.name],
-                "replicas": [MessageToDict(load, True, True) for load in loads[model.name]],
-                "weights": MessageToDict(stats.weights[model.name], True),
-                **{name: count(name, model) for name in ("prompt_tokens", "generation_tokens", "prefix_cache_hits")},
-            }
-            for model in models
-        ]
-        return {"time": time.monotonic(), "models": described, "store_bytes": dict(stats.store_bytes)}
+    def total(self, counter: str, models: Iterable[str]) -> float:
+        """Sums one of this gateway's counters over some models."""
+        name = f"quantmesh_{counter}_total"
+        return sum(self._registry.get_sample_value(name, {"model": model}) or 0 for model in models)
 
     async def scrape(self, router: Router, open_outputs: int) -> bytes:
         models = router.models
-        loads, stats = await _ask(router, models)
+        loads, stats = await ask_mesh(router, models)
         names = [model.name for model in router.offered]
         self.keep_only(names)
         for family in self._by_model:
             for name in names:
                 family.labels(name)  # a series exists before its first event
-        return generate_latest(self._registry) + generate_latest(_Survey(models, loads, stats, open_outputs))
+        survey = _Survey(models, loads, stats or Stats(), open_outputs)  # A silent controller's series are left out.
+        return generate_latest(self._registry) + generate_latest(survey)
 
 
 class Meter:
@@ -129,12 +105,19 @@ class Meter:
         record.output_tokens += 1
 
 
-async def _ask(router: Router, models: list[Model]) -> tuple[dict[str, list[Load]], Stats]:
-    """Asks each model's workers for their loads, and the controller for its stats."""
-    asking, stats = asyncio.gather(*map(_loads, models)), Stats()
-    with contextlib.suppress(grpc.RpcError):  # its stats are left out while it restarts
-        stats = await router.ask_stats(_ASK_SECONDS)
-    return {model.name: each for model, each in zip(models, await asking, strict=True)}, stats
+async def ask_mesh(router: Router, models: list[Model]) -> tuple[dict[str, list[Load]], Stats | None]:
+    """Asks each model's workers for their loads, and the controller for its stats, which it may not give."""
+    loads, stats = await asyncio.gather(asyncio.gather(*map(_loads, models)), _stats(router))
+    return {model.name: each for model, each in zip(models, loads, strict=True)}, stats
+
+
+async def _stats(router: Router) -> Stats | None:
+    if router.controller is None:  # The mesh is still starting.
+        return None
+    try:
+        return await router.ask_stats(_ASK_SECONDS)
+    except grpc.RpcError:
+        return None
 
 
 async def _loads(model: Model) -> list[Load]:

@@ -1,143 +1,212 @@
-// The chat view.
+// The chat view: it sends messages, and follows the replies.
 
-import { byId, call, element, listModels, report } from "./app.js";
+import { Conversation } from "./conversation.js";
+import { byId, timeOfDay } from "./dom.js";
+import { scrollToEnd, TurnView } from "./log.js";
+import { streamChat } from "./server.js";
+import { chosenModel, listModels, revealKeyFor, systemPrompt } from "./settings.js";
+import { remember } from "./storage.js";
 
-const RENDER_MILLISECONDS = 250;
+// A live server sends a chunk at least every 10 s, even while the request waits in its queue.
+const SILENCE_MILLISECONDS = 30_000;
 
-let history = [];
-let running = null; // the AbortController of the reply that is being written
+const messageBox = byId("message");
+const touchScreen = matchMedia("(pointer: coarse)");
+const chat = new Conversation();
+const views = new Map();
 
-/** A reply on the page. The server formats its Markdown, and escapes any HTML in it. */
-class Reply {
-  content = "";
-  reasoning = "";
-  #thought = element("p", {});
-  #fold = element("details", { className: "thought", hidden: true }, element("summary", {}, "Reasoning"), this.#thought);
-  #answer = element("div", { className: "answer" });
-  #rate = element("small", { className: "rate" });
-  #rendering = false;
-  #times = [];
-  view = element("article", { className: "assistant" }, this.#fold, this.#answer, this.#rate);
+/** The AbortController of the reply that is being written, or null. */
+let running = null;
 
-  add({ choices, usage }) {
-    if (usage) return this.#showRate(usage.completion_tokens);
-    const [{ delta, finish_reason }] = choices;
-    this.#times.push(performance.now());
-    this.#showRate(this.#times.length);
-    if (delta.reasoning_content) {
-      this.reasoning += delta.reasoning_content;
-      this.#fold.hidden = false;
-      keepingToEnd(() => this.#thought.append(delta.reasoning_content));
-    }
-    this.content += delta.content ?? "";
-    if (delta.content) this.#render();
-    if (finish_reason === "length") this.view.append(element("small", {}, " · cut at the length limit"));
-  }
-
-  #showRate(tokens) {
-    const seconds = (this.#times.at(-1) - this.#times[0]) / 1000;
-    const rate = seconds > 0 ? ` · ${((tokens - 1) / seconds).toFixed(1)} tokens/s` : "";
-    this.#rate.textContent = `${tokens} tokens${rate}`;
-  }
-
-  async #render() {
-    if (this.#rendering) return;
-    this.#rendering = true;
-    for (let shown = ""; shown !== this.content; ) {
-      shown = this.content;
-      try {
-        const { html } = await (await call("page/markdown", { method: "POST", body: shown })).json();
-        keepingToEnd(() => (this.#answer.innerHTML = html));
-        for (const link of this.#answer.querySelectorAll("a")) link.target = "_blank";
-      } catch {
-        keepingToEnd(() => this.#answer.replaceChildren(element("p", { className: "plain" }, shown)));
-      }
-      await new Promise((resolve) => setTimeout(resolve, RENDER_MILLISECONDS));
-    }
-    this.#rendering = false;
-  }
+function actionsFor(turn) {
+  if (turn.status === "writing") return [];
+  const actions = turn.reply?.content ? ["copy"] : [];
+  // A reply can be written again only if no later one rests on it.
+  const mayRetry = !turn.reply || (turn.status !== "done" && turn === chat.turns.at(-1));
+  if (running || !mayRetry) return actions;
+  const needsRoom = ["full", "length"].includes(turn.status) && chat.contextOf(turn).length > 0;
+  return [...(needsRoom ? ["shorten"] : []), "retry", ...(turn.reply ? actions : ["edit"])];
 }
 
-/** Changes the log, and scrolls with it unless the reader has scrolled up. */
-function keepingToEnd(change) {
-  const log = byId("log");
-  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-  change();
-  if (atEnd) log.scrollTop = log.scrollHeight;
-}
-
-async function* chunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let held = "", read; !(read = await reader.read()).done; ) {
-    const events = (held + read.value).split("\n\n");
-    held = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+/** Brings the page and the browser's copy of the chat up to date. */
+function update() {
+  const focused = document.activeElement;
+  for (const [turn, view] of views) {
+    if (chat.turns.includes(turn)) continue;
+    view.element.remove();
+    views.delete(turn);
   }
-  throw new Error("The server hung up before the reply had ended.");
+  const lastLeftOut = chat.turns.findLast(({ leftOut }) => leftOut);
+  chat.turns.forEach((turn, index) => {
+    if (!views.has(turn)) views.set(turn, new TurnView(turn, act));
+    const view = views.get(turn);
+    const there = byId("log").children[index] ?? null;
+    if (there !== view.element) byId("log").insertBefore(view.element, there);
+    view.update();
+    view.updatePlace(actionsFor(turn), turn === lastLeftOut);
+  });
+  byId("send").ariaDisabled = String(Boolean(running));
+  byId("stop").hidden = !running;
+  byId("undo-clear").hidden = chat.turns.length > 0 || !chat.cleared.length;
+  if (!focused.isConnected || focused.hidden) focusComposer();
+  chat.save();
 }
 
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
+/** On a touch screen, focus in the message box would bring up the keyboard over the reply. */
+function focusComposer() {
+  if (!touchScreen.matches) messageBox.focus();
+  else if (document.activeElement !== messageBox) byId("send").focus();
 }
 
-async function send(text) {
-  const chat = history;
-  const question = { role: "user", content: text };
-  const asked = element("article", { className: "user" }, text);
-  const reply = new Reply();
-  byId("log").append(asked, reply.view);
-  byId("log").scrollTop = byId("log").scrollHeight;
-  setRunning(new AbortController());
+/** Streams the model's reply into a turn. An earlier, cut reply stays until the new one has begun. */
+async function streamReply(turn, signal) {
+  const model = await chosenModel();
+  const request = { model, messages: chat.messagesFor(turn, systemPrompt()) };
+  const reply = { model, content: "", reasoning: "", tokens: 0, rate: 0 };
+  let firstTokenAt = 0;
+  let seconds = 0;
+  let finishReason = null;
+  let silence = watchSilence(turn);
   try {
-    if (!byId("model").value) await listModels();
-    const system = byId("system").value.trim();
-    const body = JSON.stringify({
-      model: byId("model").value,
-      messages: [...(system ? [{ role: "system", content: system }] : []), ...chat, question],
-      stream: true,
-      stream_options: { include_usage: true },
-      reasoning_format: "deepseek",
-    });
-    const options = { method: "POST", headers: { "content-type": "application/json" }, body, signal: running.signal };
-    const response = await call("v1/chat/completions", options);
-    report(null);
-    for await (const chunk of chunks(response)) reply.add(chunk);
+    for await (const { choices, usage } of streamChat(request, signal)) {
+      clearTimeout(silence);
+      silence = watchSilence(turn);
+      const { delta, finish_reason } = choices[0] ?? {};
+      finishReason ??= finish_reason;
+      // An empty chunk only keeps the connection alive.
+      if (delta?.content || delta?.reasoning_content) {
+        firstTokenAt ||= performance.now();
+        seconds = (performance.now() - firstTokenAt) / 1000;
+        reply.content += delta.content ?? "";
+        reply.reasoning += delta.reasoning_content ?? "";
+        reply.tokens += 1;
+        turn.reply = reply;
+      }
+      if (usage) reply.tokens = usage.completion_tokens;
+      reply.rate = seconds && (reply.tokens - 1) / seconds;
+      turn.problem = "";
+      views.get(turn)?.updateSoon();
+    }
+  } finally {
+    clearTimeout(silence);
+  }
+  return finishReason === "length" ? "length" : "done";
+}
+
+/** A server that hangs may yet go on, so the reply is only marked, and giving up is left to the user. */
+function watchSilence(turn) {
+  const since = new Date();
+  return setTimeout(() => {
+    turn.problem = `Nothing has come from the server since ${timeOfDay(since)}.`;
+    views.get(turn)?.updateSoon();
+  }, SILENCE_MILLISECONDS);
+}
+
+function recordFailure(turn, error) {
+  const isTooLong = error.code === "context_length_exceeded" || error.status === 413;
+  turn.status = isTooLong && chat.contextOf(turn).length ? "full" : "failed";
+  turn.problem = error.message;
+  if (isTooLong) {
+    const subject = systemPrompt() ? "This message and the system prompt are" : "This message is";
+    turn.problem = `${subject} too long for the model, even without the rest of the chat.`;
+  }
+  revealKeyFor(error);
+  if (error.status === 404) listModels();
+}
+
+async function answer(turn) {
+  running = new AbortController();
+  const { signal } = running;
+  turn.status = "writing";
+  turn.problem = "";
+  chat.moveToEnd(turn);
+  update();
+  scrollToEnd();
+  try {
+    turn.status = await streamReply(turn, signal);
   } catch (error) {
-    if (error.name !== "AbortError") report(error);
+    turn.status = "stopped";
+    turn.problem = "";
+    if (!signal.aborted) recordFailure(turn, error);
   }
-  setRunning(null);
-  if (reply.content || reply.reasoning) {
-    chat.push(question, { role: "assistant", content: reply.content, reasoning_content: reply.reasoning });
-  } else {
-    // Nothing came, so the question goes back to where it can be sent again.
-    asked.remove();
-    reply.view.remove();
-    byId("message").value ||= text;
+  running = null;
+  update();
+}
+
+/** Leaves out old turns until the chat fits. If that brings no reply, they are all included again. */
+async function answerWithLess(turn) {
+  const before = turn.reply;
+  const leftOut = [];
+  do {
+    leftOut.push(...chat.leaveOutOldest(turn));
+    await answer(turn);
+  } while (turn.status === "full");
+  if (turn.reply === before) chat.includeAgain(leftOut);
+  update();
+}
+
+function setDraft(text) {
+  messageBox.value = text;
+  messageBox.dispatchEvent(new Event("input"));
+}
+
+function act(action, turn) {
+  if (action === "retry") answer(turn);
+  if (action === "shorten") answerWithLess(turn);
+  if (action === "include") chat.includeAgain();
+  if (action === "edit") {
+    chat.remove(turn);
+    setDraft([turn.question, messageBox.value].filter(Boolean).join("\n\n"));
+    messageBox.focus();
   }
+  update();
+}
+
+function reformat() {
+  for (const view of views.values()) view.reformat();
+}
+
+export function showChat() {
+  update();
+  reformat();
+  scrollToEnd();
 }
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  const text = byId("message").value;
-  if (running || !text.trim()) return;
-  byId("message").value = "";
-  send(text);
+  focusComposer();
+  if (running || !messageBox.value.trim()) return;
+  const turn = chat.add(messageBox.value);
+  setDraft("");
+  answer(turn);
 });
-byId("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+
+messageBox.addEventListener("keydown", (event) => {
+  // Safari ends a composition before it reports the Enter that ended it, and gives that key the code 229.
+  if (event.key !== "Enter" || event.isComposing || event.keyCode === 229) return;
+  const makesNewLine = event.shiftKey || touchScreen.matches;
+  if (makesNewLine && !event.ctrlKey && !event.metaKey) return;
   event.preventDefault();
   byId("composer").requestSubmit();
 });
+
 byId("stop").addEventListener("click", () => running?.abort());
 byId("clear").addEventListener("click", () => {
   running?.abort();
-  history = [];
-  byId("log").replaceChildren();
+  chat.clear();
+  update();
+  focusComposer();
 });
+byId("undo-clear").addEventListener("click", () => {
+  chat.undoClear();
+  showChat();
+});
+byId("key").addEventListener("change", reformat);
+
+// A phone may discard a hidden tab without unloading it.
+document.addEventListener("visibilitychange", () => chat.save());
+addEventListener("beforeunload", (event) => {
+  if (!chat.save()) event.preventDefault(); // The browser then asks before it loses the chat.
+});
+
+remember(messageBox);

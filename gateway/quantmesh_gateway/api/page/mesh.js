@@ -1,18 +1,25 @@
 // The view of the mesh, which asks the gateway for its figures while it shows.
 
-import { byId, call, element, report } from "./app.js";
+import { byId, element, patch, show, timeOfDay } from "./dom.js";
+import { ask, sentence } from "./server.js";
+import { revealKeyFor } from "./settings.js";
 
 const POLL_MILLISECONDS = 2000;
+const UNKNOWN = "unknown";
 
-let before = null;
+/** The gateway's last answer and the controller's, each as { at, said }. They are null until the first one comes. */
+const heard = { gateway: null, controller: null };
+let firstAskedAt = null;
+let isAsking = false;
 
 const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)} GB` : `${(bytes / 1e6).toFixed(1)} MB`);
 const percent = (part, whole) => `${Math.round((100 * part) / (whole || 1))}%`;
+const named = (description, name) => description?.models.find((model) => model.name === name);
 
-function table(titles, rows) {
+function table(key, titles, rows) {
   const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, String(cell))));
   const made = element("table", {}, row("th", titles), ...rows.map((cells) => row("td", cells)));
-  return element("div", { className: "wide" }, made);
+  return element("div", { class: "wide", tabindex: 0, "data-key": key }, made);
 }
 
 /** A row for each run of layers that are alike, and a column for each role. */
@@ -25,69 +32,139 @@ function layerTable(layers) {
     else runs.push({ first: name, last: name, cells });
   }
   const rows = runs.map(({ first, last, cells }) => [first === last ? first : `${first}–${last}`, ...cells]);
-  return table(["Layers", ...roles], rows);
+  return table("layers", ["Layers", ...roles], rows);
 }
 
-function describe(model, now) {
-  const earlier = before?.models.find(({ name }) => name === model.name);
-  const rate = (key) => (earlier ? (Math.max(0, model[key] - earlier[key]) / (now - before.time)).toFixed(1) : "…");
-  const figures = {
-    "Replicas ready": model.asleep ? "asleep" : `${model.replicas.length} of ${model.wanted}`,
-    Weights: size(model.weights.bytes),
-    Context: model.context.toLocaleString(),
-    "Output tokens/s": rate("generation_tokens"),
-    "Prompt tokens/s": rate("prompt_tokens"),
-    "From the prefix cache": percent(model.prefix_cache_hits, model.prompt_tokens),
-    Restarts: model.restarts,
-    Wakes: model.wakes,
-  };
-  const listed = Object.entries(figures).map(([name, value]) =>
-    element("div", {}, element("dt", {}, name), element("dd", {}, String(value))),
+function quantization({ layers }) {
+  const numbered = layers.filter(({ name }) => name);
+  const others = layers.filter(({ name }) => !name).flatMap(({ formats }) => Object.entries(formats));
+  return [
+    element("h3", {}, "Quantization"),
+    numbered.length ? layerTable(numbered) : element("p", {}, "This model's engine reads the checkpoint itself."),
+    element("p", {}, others.map(([role, format]) => `${role}: ${format}`).sort().join(" · ")),
+  ];
+}
+
+/** `served` is the gateway's description of a model, and `deployed` is the controller's, if it has given one. */
+function figureList(served, deployed, rateOf, controllerClass) {
+  const figure = (name, value, className = "") =>
+    element("div", { class: className }, element("dt", {}, name), element("dd", {}, String(value)));
+  return element(
+    "dl",
+    { "data-key": "figures" },
+    figure("Replicas ready", served.asleep ? "asleep" : `${served.replicas.length} of ${served.wanted}`),
+    figure("Weights", deployed?.weights ? size(deployed.weights.bytes) : UNKNOWN, controllerClass),
+    figure("Context", served.context.toLocaleString()),
+    figure("Output tokens/s", rateOf(served, "generation_tokens")),
+    figure("Prompt tokens/s", rateOf(served, "prompt_tokens")),
+    figure("From the prefix cache", percent(served.prefix_cache_hits, served.prompt_tokens)),
+    figure("Restarts", deployed?.restarts ?? UNKNOWN, controllerClass),
+    figure("Wakes", deployed?.wakes ?? UNKNOWN, controllerClass),
   );
-  const replicas = model.replicas.map((load, at) => [
-    at + 1,
+}
+
+function loadTable(loads) {
+  const rows = loads.map((load, index) => [
+    index + 1,
     load.running,
     load.waiting,
     percent(load.used_pages, load.total_pages),
     load.preemptions,
   ]);
-  const outside = model.weights.layers.filter(({ name }) => !name).flatMap(({ formats }) => Object.entries(formats));
-  const layers = model.weights.layers.filter(({ name }) => name);
+  return table("loads", ["Replica", "Running", "Waiting", "KV cache", "Preemptions"], rows);
+}
+
+const remark = (text) => element("p", {}, text);
+const warning = (text) => element("p", { class: "problem" }, text);
+
+function replicaState({ state, progress, problem, last_restart_cause: cause }) {
+  if (state === "ready") return cause && remark(`A replica is ready again after a restart. ${sentence(cause)}`);
+  const text = `A replica is ${state}${progress && ` (${progress})`}.`;
+  const reasons = [...new Set([cause, problem])].filter(Boolean).map(sentence);
+  return reasons.length ? warning([text, ...reasons].join(" ")) : remark(text);
+}
+
+function failureOf({ name, base, cause }) {
+  return warning(`${base ? `Its adapter ${name}` : "It"} failed to load. ${sentence(cause)}`);
+}
+
+/** Says what keeps a model, its replicas or its adapters from answering. */
+function states(name, served, deployed) {
+  const replicas = deployed?.replicas ?? [];
+  const failures = heard.controller?.said.failures.filter((failure) => (failure.base || failure.name) === name) ?? [];
+  const problem = deployed?.problem || served?.problem;
+  const isToldByReplica = replicas.some((replica) => replica.problem === problem);
+  return [
+    deployed && !served && remark("It is loading, and does not answer yet."),
+    problem && !isToldByReplica && warning(sentence(problem)),
+    ...replicas.map(replicaState),
+    ...failures.map(failureOf),
+  ];
+}
+
+function modelSection(name, mesh, rateOf) {
+  const served = named(mesh, name);
+  const deployed = named(heard.controller?.said, name);
+  const controllerClass = mesh.controller ? "" : "stale";
   return element(
     "section",
-    {},
-    element("h2", {}, model.name),
-    model.problem && element("p", { className: "problem" }, model.problem),
-    element("dl", {}, ...listed),
-    element("p", {}, model.adapters.length ? `Adapters: ${model.adapters.join(", ")}` : ""),
-    table(["Replica", "Running", "Waiting", "KV cache", "Preemptions"], replicas),
-    element("h3", {}, "Quantization"),
-    layers.length ? layerTable(layers) : element("p", {}, "This model's engine reads the checkpoint itself."),
-    element("p", {}, outside.map(([role, format]) => `${role}: ${format}`).sort().join(" · ")),
+    { "data-key": `model ${name}` },
+    element("h2", {}, name),
+    element("div", { class: controllerClass }, ...states(name, served, deployed)),
+    served && figureList(served, deployed, rateOf, controllerClass),
+    served?.adapters.length && element("p", { "data-key": "adapters" }, `Adapters: ${served.adapters.join(", ")}`),
+    served?.replicas.length && loadTable(served.replicas),
+    deployed?.weights && element("div", { "data-key": "quantization" }, ...quantization(deployed.weights)),
   );
 }
 
-async function refresh() {
-  const view = byId("mesh-view");
-  if (view.hidden || document.hidden) return;
-  try {
-    const mesh = await (await call("page/mesh")).json();
-    const nodes = Object.entries(mesh.store_bytes).map(([node, bytes]) => [node, size(bytes)]);
-    const scrolled = [...view.querySelectorAll(".wide")].map((each) => each.scrollLeft);
-    view.replaceChildren(
-      ...mesh.models.map((model) => describe(model, mesh.time)),
-      element("section", {}, element("h2", {}, "Shared memory"), table(["Node", "Shard store"], nodes)),
-    );
-    view.querySelectorAll(".wide").forEach((each, at) => (each.scrollLeft = scrolled[at] ?? 0));
-    before = mesh;
-    report(null);
-  } catch (error) {
-    report(error);
+function storeSection(mesh) {
+  const nodes = Object.entries(heard.controller.said.store_bytes).map(([node, bytes]) => [node, size(bytes)]);
+  const attributes = { class: mesh.controller ? "" : "stale", "data-key": "store" };
+  return element("section", attributes, element("h2", {}, "Shared memory"), table("nodes", ["Node", "Shard store"], nodes));
+}
+
+function showFigures(mesh, before) {
+  function rateOf(model, counter) {
+    const earlier = named(before, model.name);
+    if (!earlier || model[counter] < earlier[counter]) return "…";
+    return ((model[counter] - earlier[counter]) / (mesh.time - before.time)).toFixed(1);
+  }
+  const { models = [], failures = [] } = heard.controller?.said ?? {};
+  const names = [...new Set([...mesh.models, ...models, ...failures].map(({ name, base }) => base || name))].sort();
+  const sections = names.map((name) => modelSection(name, mesh, rateOf));
+  if (!names.length && mesh.controller) sections.push(element("p", { "data-key": "none" }, "No model is deployed."));
+  if (heard.controller) sections.push(storeSection(mesh));
+  patch(byId("figures"), sections);
+}
+
+function silenceOf(who, last) {
+  const since = `Nothing has been heard from ${who} since ${timeOfDay(last?.at ?? firstAskedAt)}`;
+  return last ? `${since}. The faded figures are from then.` : `${since}, when this page first asked.`;
+}
+
+export async function refreshMesh() {
+  if (isAsking || byId("mesh-view").hidden || document.hidden) return;
+  isAsking = true;
+  firstAskedAt ??= new Date();
+  const { mesh, error } = await ask("page/mesh").then((mesh) => ({ mesh }), (error) => ({ error }));
+  isAsking = false;
+  byId("figures").classList.toggle("stale", !mesh);
+  if (mesh) {
+    const before = heard.gateway?.said;
+    heard.gateway = { at: new Date(), said: mesh };
+    if (mesh.controller) heard.controller = { at: new Date(), said: mesh.controller };
+    showFigures(mesh, before);
+    show(byId("updated"), `Updated at ${timeOfDay(heard.gateway.at)}`);
+    show(byId("mesh-problem"), mesh.controller ? "" : silenceOf("the controller", heard.controller));
+  } else if (error.status) {
+    const age = heard.gateway ? ` The faded figures are from ${timeOfDay(heard.gateway.at)}.` : "";
+    show(byId("mesh-problem"), error.message + age);
+    revealKeyFor(error);
+  } else {
+    show(byId("mesh-problem"), `${error.message} ${silenceOf("it", heard.gateway)}`);
   }
 }
 
-addEventListener("hashchange", refresh);
-for (;;) {
-  await refresh();
-  await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
-}
+setInterval(refreshMesh, POLL_MILLISECONDS);
+document.addEventListener("visibilitychange", refreshMesh);

@@ -1,20 +1,16 @@
 """Serves the page's files, and the two things that it asks for besides the public API."""
 
-from importlib import resources
-
 from fastapi import FastAPI, Request, Response
-from markdown_it import MarkdownIt
 
 from quantmesh_gateway.api.http_front import json_response
+from quantmesh_gateway.api.page import markdown
+from quantmesh_gateway.api.page.files import PAGE_FILES
+from quantmesh_gateway.api.page.overview import describe_mesh
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_protos import limits
 from quantmesh_protos.errors import TooLargeError
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page/style.css": ("style.css", "text/css"),
-    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("app", "chat", "mesh")},
-}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
@@ -24,14 +20,11 @@ _HEADERS = {
 
 
 def add_page(app: FastAPI, dispatcher: Dispatcher) -> None:
-    # HTML in a model's text stays text, and no image is loaded, since its address could carry the chat away.
-    markdown = MarkdownIt("js-default", {"breaks": True}).disable("image")
-
     async def file(request: Request) -> Response:
-        name, media_type = _FILES[request.scope["path"]]
-        return Response((resources.files(__package__) / name).read_bytes(), headers=_HEADERS, media_type=media_type)
+        found = PAGE_FILES[request.scope["path"]]
+        return Response(found.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[found.suffix])
 
-    for path in _FILES:
+    for path in PAGE_FILES:
         app.add_api_route(path, file, include_in_schema=False)
 
     @app.post("/page/markdown", include_in_schema=False)
@@ -44,4 +37,4 @@ def add_page(app: FastAPI, dispatcher: Dispatcher) -> None:
 
     @app.get("/page/mesh", include_in_schema=False)
     async def mesh() -> Response:
-        return json_response(await dispatcher.metrics.overview(dispatcher.router))
+        return json_response(await describe_mesh(dispatcher.router, dispatcher.metrics))

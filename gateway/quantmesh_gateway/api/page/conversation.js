@@ -1,0 +1,82 @@
+// The chat's turns: what is sent to the model, and what comes back after a reload. Nothing here touches the page.
+//
+// A turn has these fields:
+//   question   What the user wrote.
+//   reply      Null until the first token, and then { model, content, reasoning, tokens, rate }.
+//   status     "writing", "done", "stopped", "length" (the reply met the limit), "full" (the chat does not fit
+//              the context), or "failed".
+//   problem    A sentence on what went wrong, or "".
+//   leftOut    True if the turn is no longer sent, to make room in the context.
+
+import { tabStorage } from "./storage.js";
+
+export class Conversation {
+  turns = [];
+  /** The turns that "New chat" put away. */
+  cleared = [];
+
+  constructor() {
+    Object.assign(this, JSON.parse(tabStorage.get("chat")));
+    for (const turn of [...this.turns, ...this.cleared].filter(({ status }) => status === "writing")) {
+      turn.status = "failed";
+      turn.problem = "The page was left or reloaded.";
+    }
+  }
+
+  /** Tells whether the browser has kept it. */
+  save() {
+    return tabStorage.set("chat", JSON.stringify(this)) || !this.turns.length;
+  }
+
+  add(question) {
+    const turn = { question, reply: null, status: "writing", problem: "", leftOut: false };
+    this.turns.push(turn);
+    return turn;
+  }
+
+  remove(turn) {
+    this.turns = this.turns.filter((other) => other !== turn);
+  }
+
+  moveToEnd(turn) {
+    this.remove(turn);
+    this.turns.push(turn);
+  }
+
+  clear() {
+    if (!this.turns.length) return;
+    this.cleared = this.turns;
+    this.turns = [];
+  }
+
+  undoClear() {
+    this.turns = this.cleared;
+    this.cleared = [];
+  }
+
+  /** Lists the other turns that the model reads with this one. A question that got no reply is not among them. */
+  contextOf(turn) {
+    return this.turns.filter((other) => other !== turn && other.reply && !other.leftOut);
+  }
+
+  messagesFor(turn, systemPrompt) {
+    const earlier = this.contextOf(turn).flatMap(({ question, reply }) => [
+      { role: "user", content: question },
+      { role: "assistant", content: reply.content, reasoning_content: reply.reasoning },
+    ]);
+    const system = systemPrompt ? [{ role: "system", content: systemPrompt }] : [];
+    return [...system, ...earlier, { role: "user", content: turn.question }];
+  }
+
+  /** Leaves out the older half of a turn's context, so that there is room for several more. Returns those turns. */
+  leaveOutOldest(turn) {
+    const context = this.contextOf(turn);
+    const oldest = context.slice(0, Math.ceil(context.length / 2));
+    for (const other of oldest) other.leftOut = true;
+    return oldest;
+  }
+
+  includeAgain(turns = this.turns) {
+    for (const turn of turns) turn.leftOut = false;
+  }
+}
