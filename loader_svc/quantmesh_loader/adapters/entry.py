@@ -102,7 +102,7 @@ def _bind(origin: str, model: ModelSpec, form: Family | Gguf, modules: Mapping[s
             raise InvalidArgumentError(
                 f"{origin}: it takes {module} for {found}, and this model's is {wanted}; is it for another model?"
             )
-        order = role_by_role(model, parts, heights, form.interleaving_of(module))
+        order = role_by_role(model, parts, heights, form.for_module(module).interleaving)
         ups = np.split(change.up if order is None else change.up[order], list(itertools.accumulate(heights[:-1])))
         changes |= {part.name: replace(change, up=up) for part, up in zip(parts, ups, strict=True)}
     computed = {spec.name for spec in tensor_specs(model)}

@@ -48,8 +48,8 @@ _NAMES_IN_GGUF = glm4_moe.NAMES_IN_GGUF | under(
     GGUF_LAYER,
     **dict.fromkeys(_QUERIES, "attn_q_b attn_q"),
     **dict.fromkeys(_LATENTS, "attn_kv_a_mqa"),
-    latent_key="attn_k_b",
-    latent_value="attn_v_b",
+    latent_key="attn_k_b attn_kv_b",
+    latent_value="attn_v_b attn_kv_b",
     query_latent="attn_q_a",
     query_latent_norm="attn_q_a_norm",
     latent_norm="attn_kv_a_norm",
@@ -109,10 +109,8 @@ def _transpose_keys(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tenso
 
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:
-    if "attention.key_length_mla" not in metadata:
-        raise metadata.error(
-            "deepseek2.attention.key_length_mla is missing, as in files from before April 2025; use a newer one"
-        )
+    # Files from before April 2025 give a head's sizes under the usual keys, and keep kv_b_proj whole.
+    suffix = "_mla" if "attention.key_length_mla" in metadata else ""
     if metadata.number("attention.temperature_scale", 0):
         raise metadata.error("deepseek2.attention.temperature_scale is not supported")
     rotary = metadata.count("rope.dimension_count")
@@ -120,9 +118,9 @@ def _from_gguf(metadata: Settings) -> dict[str, Any]:
         "kv_lora_rank": metadata.count("attention.kv_lora_rank"),
         "partial_rotary_factor": 1,
         "q_lora_rank": metadata.count("attention.q_lora_rank", 0, least=0),
-        "qk_nope_head_dim": metadata.count("attention.key_length_mla") - rotary,
+        "qk_nope_head_dim": metadata.count(f"attention.key_length{suffix}") - rotary,
         "qk_rope_head_dim": rotary,
-        "v_head_dim": metadata.count("attention.value_length_mla"),
+        "v_head_dim": metadata.count(f"attention.value_length{suffix}"),
     }
     if weight := 10 * metadata.number("rope.scaling.yarn_log_multiplier", 0):
         magnitude = metadata.number("rope.scaling.yarn_attn_factor", 1)
@@ -134,7 +132,16 @@ FAMILY = Family(
     "deepseek_v3",
     "DeepseekV3ForCausalLM",
     describe,
-    Gguf("deepseek2", _from_gguf, names=_NAMES_IN_GGUF, interleaved_rope=True, interleaving={_QUERIES: _heads}),
+    Gguf(
+        "deepseek2",
+        _from_gguf,
+        names=_NAMES_IN_GGUF,
+        interleaved_rope=True,
+        interleaving={_QUERIES: _heads},
+        older_modules={
+            "attn_kv_b": {"interleaving": {_HEADS: _heads}, "adjust": _transpose_keys, "stored_shape": _stored_shape}
+        },
+    ),
     _DEFAULTS,
     _NAMES,
     bias_flags={"attention_bias": ("query_latent", *_LATENTS, "output")},

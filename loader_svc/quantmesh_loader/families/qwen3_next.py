@@ -43,7 +43,7 @@ FAMILY = replace(
         qwen3_5_moe.from_gguf,
         names=_NAMES_IN_GGUF,
         interleaving={**qwen3_5.GATE_BY_HEAD, _RATES: _key_heads},
-        interleaving_by_module={"ssm_in": {_PROJECTIONS: _key_heads}},
+        older_modules={"ssm_in": {"interleaving": {_PROJECTIONS: _key_heads}}},
     ),
     defaults=qwen3_5_moe.DEFAULTS | {"intermediate_size": 5632, "num_experts": 512, "num_experts_per_tok": 10},
     names={**qwen3_5_moe.FAMILY.names, **_FUSED},

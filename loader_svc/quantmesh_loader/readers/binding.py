@@ -54,18 +54,19 @@ def bind(
 
     bound: dict[str, Tensor] = {}
     for module, parts in sharing.items():
-        shapes = [form.stored_shape(spec, part) for part in parts]
+        layout = form.for_module(module)
+        shapes = [layout.stored_shape(spec, part) for part in parts]
         heights = [shape[0] for shape in shapes]
         ends = list(itertools.accumulate(heights))
         weight = take(module, "weight", (ends[-1], *shapes[0][1:]), parts[0].is_matrix)
         bias = take(module, "bias", (ends[-1],), False) if parts[0].role in biased else None
-        if (order := role_by_role(spec, parts, heights, form.interleaving_of(module))) is not None:
+        if (order := role_by_role(spec, parts, heights, layout.interleaving)) is not None:
             weight, bias = weight.take_rows(order), bias and bias.take_rows(order)
         for part, height, end in zip(parts, heights, ends, strict=True):
             alike = [part, head_spec(spec)] if part.role == "embedding" and spec.tied_embedding else [part]
             known = (name for each in alike for table in (names, other_names) for name in each.modules(table))
-            own = form.adjust(spec, part, weight.slice_rows(end - height, end))
-            bound[part.name] = replace(own, modules=tuple(dict.fromkeys(known)))
+            tensor = layout.adjust(spec, part, weight.slice_rows(end - height, end))
+            bound[part.name] = replace(tensor, modules=tuple(dict.fromkeys(known)))
             if bias:
                 bound[part.bias_name] = bias.slice_rows(end - height, end)
     if unused:

@@ -26,7 +26,11 @@ def find_models(folder: Path) -> dict[str, Path]:
     if _has_weights(files):
         return {}
     found = {name: folder / file for name, file in _gguf_models(folder, files).items()}
+    # A checkpoint that lacks its weights must not be replaced by another, such as an earlier step of its training.
+    only_gguf = _is_checkpoint(folder, files)
     for name, path in _models_below(folder, folder, _DEPTH):
+        if only_gguf and path.is_dir():
+            continue
         if found.setdefault(name, path) != path:
             raise InvalidArgumentError(f"{path} and {found[name]} would have the same name; rename one")
     return dict(sorted(found.items()))

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from quantmesh_loader.settings import Settings
@@ -51,13 +51,15 @@ class Gguf:
     epsilon_keys: tuple[str, str] = ("attention.layer_norm_rms_epsilon", "rms_norm_eps")  # here, and in config.json
     interleaved_rope: bool = False  # the rows of queries and keys are reordered, to rotate the pairs (2i, 2i + 1)
     interleaving: Interleaving = field(default_factory=dict)
-    # This replaces `interleaving` in certain modules, which are known by the last part of their names.
-    interleaving_by_module: Mapping[str, Interleaving] = field(default_factory=dict)
     adjust: Adjust = _as_stored
     stored_shape: StoredShape = _own_shape
+    # Older converters wrote some modules as safetensors hold them. Each is known by the last part of its name, and
+    # has its own values for the three fields above.
+    older_modules: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
-    def interleaving_of(self, module: str) -> Interleaving:
-        return self.interleaving_by_module.get(module.rpartition(".")[2], self.interleaving)
+    def for_module(self, module: str) -> "Gguf":
+        changes = self.older_modules.get(module.rpartition(".")[2])
+        return replace(self, **changes) if changes else self
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,9 @@ class Family:
     converts_for_vllm: bool = False  # otherwise vLLM reads its checkpoints itself
     is_encoder: bool = False
 
-    def interleaving_of(self, module: str) -> Interleaving:
-        return self.interleaving
+    def for_module(self, module: str) -> "Family":
+        """Gives the form in which one module is stored. Unlike in GGUF, that is the same for all."""
+        return self
 
     def make_spec(self, config: Settings) -> ModelSpec:
         """Reads a config, which is in the words of config.json even if it came from GGUF."""

@@ -76,22 +76,41 @@ def test_fp8_experts_in_one_stack_match_their_dense_values(tmp_path, transposed,
         loading.entry(folder)
 
 
-def test_a_qwen3_next_file_with_one_fused_input_projection_matches_transformers(tmp_path):
-    """The first converter wrote in_proj_qkvz as ssm_in, unchanged. Every other tensor is today's converter's."""
-    folder = tiny.save(tmp_path / "model", **MODELS["qwen3_next"])
-    reader = gguf.GGUFReader(converter.convert(folder, tmp_path / "new.gguf"))
-    writer = gguf.GGUFWriter(tmp_path / "old.gguf", "qwen3next")
-    for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
-            writer.add_key_value(key, field.contents(), *field.types)
+def write_older_gguf(folder, path, fused, split, change_keys=lambda _: None):
+    """Writes what today's converter does, but with one module as safetensors hold it, in place of its `split` parts."""
+    reader = gguf.GGUFReader(converter.convert(folder, path.with_name("new.gguf")))
+    architecture = reader.fields.pop("general.architecture").contents()
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    change_keys(values)
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in values.items():
+        writer.add_key_value(key, value, *reader.fields[key].types)
     for tensor in reader.tensors:
-        if not tensor.name.endswith((".attn_qkv.weight", ".attn_gate.weight")):
+        if tensor.name.split(".")[-2] not in split:
             writer.add_tensor(tensor.name, tensor.data)
     for name, weight in load_file(folder / "model.safetensors").items():
-        if "in_proj_qkvz" in name:
-            writer.add_tensor(f"blk.{name.split('.')[2]}.ssm_in.weight", weight.numpy())
+        if module := fused.get(name.split(".")[-2]):
+            writer.add_tensor(f"blk.{name.split('.')[2]}.{module}.weight", weight.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    assert relative_error(loading.logits(tmp_path / "old.gguf", **EXACT), tiny.logits(folder)) < MATCH
+    return path
+
+
+def test_a_qwen3_next_file_with_one_fused_input_projection_matches_transformers(tmp_path):
+    folder = tiny.save(tmp_path / "model", **MODELS["qwen3_next"])
+    file = write_older_gguf(folder, tmp_path / "old.gguf", {"in_proj_qkvz": "ssm_in"}, ("attn_qkv", "attn_gate"))
+    assert relative_error(loading.logits(file, **EXACT), tiny.logits(folder)) < MATCH
+
+
+def test_a_deepseek_file_with_keys_and_values_in_one_projection_matches_transformers(tmp_path):
+    def describe_whole_heads(values):
+        values["deepseek2.attention.head_count_kv"] = values["deepseek2.attention.head_count"]
+        for key in ("deepseek2.attention.key_length", "deepseek2.attention.value_length"):
+            values[key] = values.pop(f"{key}_mla")
+
+    folder = tiny.save(tmp_path / "model", **MODELS["deepseek_v3"])
+    fused = {"kv_b_proj": "attn_kv_b"}
+    file = write_older_gguf(folder, tmp_path / "old.gguf", fused, ("attn_k_b", "attn_v_b"), describe_whole_heads)
+    assert relative_error(loading.logits(file, **EXACT), tiny.logits(folder)) < MATCH
