@@ -28,6 +28,7 @@ Batch::Batch(NamedArrays arrays, const BatchLimits& limits) : arrays_(std::move(
       throw std::invalid_argument("the input " + name + " is missing, or has the wrong size");
   }
   read_segments();
+  read_totals();
   read_selected();
   if (arrays_.ints.contains("adapters")) read_adapters();
   for (const auto& [group, window] : limits.windows) read_tables(group, window, limits.pages);
@@ -56,6 +57,15 @@ void Batch::read_segments() {
       runs.push_back({segment, row + i, start + i, std::min(kRunTokens, length - i), start + length - 1});
   }
   require(positions.size() == tokens.size(), "the segments do not add up to the tokens");
+}
+
+void Batch::read_totals() {
+  const bool are_given = arrays_.ints.contains("totals");
+  require(!are_given || ints("totals").size() == lengths_.size(), "each segment has one total");
+  for (int segment = 0; segment < segments; segment++) {
+    const int total = are_given ? ints("totals")[segment] : starts_[segment] + lengths_[segment];
+    totals.insert(totals.end(), lengths_[segment], total);
+  }
 }
 
 void Batch::read_selected() {

@@ -51,6 +51,7 @@ class Batch {
 
   std::span<const int32_t> tokens, selected;
   std::vector<int> positions;  // of each token
+  std::vector<int> totals;     // likewise, the length of its sequence
   std::vector<int> adapters;   // likewise, with 0 for none; empty if the batch names none
   int segments;
   std::vector<Run> runs;
@@ -61,6 +62,7 @@ class Batch {
  private:
   std::span<const int32_t> ints(const std::string& name) const;
   void read_segments();
+  void read_totals();
   void read_selected();
   void read_adapters();
   void read_tables(int group, int window, int page_limit);

@@ -258,6 +258,7 @@ NB_MODULE(_native, module) {
       .def("add", &Self::add)
       .def("scale", &Self::scale)
       .def("scale_by_position", &Self::scale_by_position)
+      .def("choose_by_length", &Self::choose_by_length)
       .def("rope_table", &Self::rope_table)
       .def("rope", &Self::rope)
       .def("kv_cache", &Self::kv_cache)

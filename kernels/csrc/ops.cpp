@@ -214,6 +214,16 @@ Program::Id Program::scale_by_position(Id id, float growth, int period) {
   });
 }
 
+Program::Id Program::choose_by_length(Id short_id, Id long_id, int limit) {
+  const Value &if_short = read(short_id), &if_long = read(long_id);
+  require(if_short.rows == &every_ && if_long.rows == &every_ && if_short.width == if_long.width,
+          "a choice by length needs two values of one width, with every token");
+  const Value& out = create(if_short.width, &every_);
+  return record_rowwise(out, [this, &if_short, &if_long, &out, limit](int row) {
+    std::copy_n((batch_->totals[row] > limit ? if_long : if_short).row(row), out.width, out.row(row));
+  });
+}
+
 Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude) {
   const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), &every_);
   return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude](int row) {

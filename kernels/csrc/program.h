@@ -105,6 +105,7 @@ class Program {
   Id add(Id a, Id b);
   Id scale(Id x, float factor, float cap);
   Id scale_by_position(Id x, float growth, int period);
+  Id choose_by_length(Id if_short, Id if_long, int limit);
   Id rope_table(std::vector<float> frequencies, float magnitude);
   Id rope(Id x, Id table, int head_size);
   // Gives a handle for `attention`.

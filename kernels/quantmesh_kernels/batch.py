@@ -3,6 +3,7 @@
     tokens            [token]     segment after segment
     positions         [segment]   of its first token
     lengths           [segment]   its number of tokens
+    totals            [segment]   its sequence's length, which may reach beyond it; it is left out if none does
     selected          [row]       the indexes in `tokens` whose results are wanted
     pages.G           [page]      the page tables of cache group G, segment after segment
     page_counts.G     [segment]   the length of its table
@@ -42,6 +43,7 @@ class Segment(NamedTuple):
     tables: Sequence[PageTable]  # by cache group
     state: tuple[int, int] | None = None  # its source and its slot, if the model has a recurrent state
     adapter: int = 0
+    prompt_length: int = 0  # It matters only where the prompt goes on beyond this part.
 
 
 def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Iterable[int]) -> dict[str, Array]:
@@ -59,6 +61,8 @@ def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Ite
         columns["state_sources"], columns["state_slots"] = zip(*states, strict=True)
     if any(adapters := [segment.adapter for segment in segments]):
         columns["adapters"] = adapters
+    if any(segment.prompt_length > segment.position + segment.length for segment in segments):
+        columns["totals"] = [max(segment.prompt_length, segment.position + segment.length) for segment in segments]
     return {name: np.fromiter(values, np.int32) for name, values in columns.items()}
 
 
@@ -68,3 +72,8 @@ def token_positions(batch: Batch) -> Array:
     first_rows = np.cumsum(lengths) - lengths
     positions: Array = np.arange(len(batch["tokens"])) + np.repeat(batch["positions"] - first_rows, lengths)
     return positions.astype(np.int32)
+
+
+def token_totals(batch: Batch) -> Array:
+    """Gives the length of each token's sequence."""
+    return np.repeat(batch.get("totals", batch["positions"] + batch["lengths"]), batch["lengths"])

@@ -179,6 +179,9 @@ class _Recorder:
     def scale_by_position(self, x: int, growth: float, period: int) -> int:
         return self._program.scale_by_position(x, growth, period)
 
+    def choose_by_length(self, short: int, long: int, limit: int) -> int:
+        return self._program.choose_by_length(short, long, limit)
+
     def rope_table(self, frequencies: Floats, magnitude: float) -> int:
         return self._program.rope_table(_listed(frequencies), magnitude)
 

@@ -175,6 +175,9 @@ class Ops(Protocol[V]):
     def scale_by_position(self, x: V, growth: float, period: int) -> V:
         """`x * (1 + growth * ln(1 + position // period))`."""
 
+    def choose_by_length(self, short: V, long: V, limit: int) -> V:
+        """Each token's row of `short`, or its row of `long` if its sequence has more than `limit` tokens."""
+
     def rope_table(self, frequencies: Floats, magnitude: float) -> V:
         """The cosines, then the sines, of each token's position times the frequencies."""
 

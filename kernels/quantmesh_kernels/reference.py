@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantmesh_kernels.batch import Batch, token_positions
+from quantmesh_kernels.batch import Batch, token_positions, token_totals
 from quantmesh_kernels.ops import (
     PAGE,
     SWIGLU_LIMIT,
@@ -129,6 +129,9 @@ class Eager:
     def scale_by_position(self, x: Tensor, growth: float, period: int) -> Tensor:
         periods = torch.from_numpy(token_positions(self.batch) // period)
         return x * (1 + growth * periods.float().log1p())[:, None]
+
+    def choose_by_length(self, short: Tensor, long: Tensor, limit: int) -> Tensor:
+        return torch.where(torch.from_numpy(token_totals(self.batch))[:, None] > limit, long, short)
 
     def rope_table(self, frequencies: Floats, magnitude: float) -> Tensor:
         positions = torch.from_numpy(token_positions(self.batch))

@@ -65,7 +65,7 @@ class Passes:
         self._dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
         self._scratch, self._tokens, self._width = scratch, scratch["tokens"], checkpoint.spec.hidden_size
         self._ops = TracingOps(checkpoint, scratch, self._dtype)
-        self._decoder = Decoder(checkpoint.spec, self._ops.shard, self._tokens.shape[1])
+        self._decoder = Decoder(checkpoint.spec, self._ops.shard)
         self._layers = len(checkpoint.spec.layers) - self._decoder.has_prediction_head
         self._shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
 

@@ -61,6 +61,11 @@ def test_steps_that_are_launched_ahead_give_the_cpus_text(small):
     assert_as_on_the_cpu(small, prompts, params, speculative_config="method=none", max_num_seqs=3)
 
 
+def test_a_reply_that_crosses_longropes_switch_while_its_token_is_awaited_goes_on(tmp_path):
+    folder = tiny.save(tmp_path, **MODELS["phi3_128k"] | {"num_hidden_layers": 1})
+    assert_as_on_the_cpu(folder, [tiny.TOKENS[:30]], SamplingParams(seed=1, **FEW), speculative_config="method=none")
+
+
 def test_a_step_is_launched_before_the_tokens_of_the_one_before_are_read(small, monkeypatch):
     launched, launch = [], GpuStep.launch
     engine = loading.engine(small, **IN_FLOAT32, speculative_config="method=none")

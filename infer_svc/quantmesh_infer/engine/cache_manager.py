@@ -2,7 +2,8 @@
 
 A window group gives up a page once no later token can see it. A prefix can be reused only where every group still has
 what the next token sees. So the pages that slide out are kept, as idle ones, at the places where another request is
-likely to branch off, and the rest are free at once. A recurrent state gets its snapshots at the same places.
+likely to branch off, and the rest are free at once. A recurrent state gets its snapshots at the same places,
+and one more that follows the sequence, so that a request which is given up and sent again goes on from there.
 """
 
 import bisect
@@ -43,7 +44,7 @@ class SequenceCache:
     def segment(self, stop: int, adapter: int = 0) -> Segment:
         """Describes its next step, which has been reserved."""
         state = (self.state.source, self.state.slot) if self.state else None
-        return Segment(self.length, stop - self.length, self.tables, state, adapter)
+        return Segment(self.length, stop - self.length, self.tables, state, adapter, self.prompt_length)
 
     @property
     def pages(self) -> list[int]:
@@ -125,6 +126,11 @@ class CacheManager:
             ends += (block for block in cache.snapshot_blocks if block * PAGE > cache.length)
         return min(length, min(ends) * PAGE)
 
+    def best_stop(self, start: int, stop: int) -> int:
+        """Moves a stop within a prompt back to the end of a block, if a recurrent state can get a snapshot there."""
+        aligned = stop - stop % PAGE
+        return aligned if self.states and self.reuses_prefixes and aligned > start else stop
+
     def pages_to_reserve(self, cache: SequenceCache, length: int) -> int:
         return max(0, pages_for(length) - cache.blocks) * len(self._windows)
 
@@ -184,9 +190,8 @@ class CacheManager:
             return
         self.states.commit(cache.state)
         block, within = divmod(cache.length, PAGE)
-        is_decoding = cache.length > cache.prompt_length
-        if not within and block <= len(hashes) and (is_decoding or block in cache.snapshot_blocks):
-            self.states.snapshot(cache.state, hashes[block - 1], rolling=is_decoding)
+        if not within and block <= len(hashes):
+            self.states.snapshot(cache.state, hashes[block - 1], rolling=block not in cache.snapshot_blocks)
 
     def _last_in_any(self, hashes: Sequence[bytes], end: int) -> int:
         """Finds the least of the last blocks, up to `end`, from which each window group and the state can go on."""

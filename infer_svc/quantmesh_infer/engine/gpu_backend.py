@@ -56,7 +56,7 @@ def compile_ahead(manifest: Manifest, options: ModelOptions, rank: int) -> None:
     config = StepConfig(sizing.step_tokens(options), 1, dtype, placements=placements)
     # With no process group nothing is exchanged, so the description needs only to know its rank.
     comm = cast(Communicator, _RankAlone(rank)) if len(manifest.shards) > 1 else None
-    for index, describe in enumerate(describe_model(blank_shard(manifest, rank), length, comm)):
+    for index, describe in enumerate(describe_model(blank_shard(manifest, rank), comm)):
         if gpu_records.read(_check_record(device, manifest, rank, dtype, index)) is None:
             model_check.compile_kernels(describe, config, device)
 

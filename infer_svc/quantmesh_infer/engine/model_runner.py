@@ -54,7 +54,7 @@ class ModelRunner:
         try:
             config, cache_notice = self._size_cache(options, shares_memory)
             steps = [
-                self._backend.compile(each, config) for each in describe_model(self.shard, self.max_model_len, comm)
+                self._backend.compile(each, config) for each in describe_model(self.shard, comm)
             ]
         except BaseException as error:
             self.close()

@@ -22,6 +22,7 @@ from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
 from quantmesh_infer.engine.sizing import LEAST_PROMPT_TOKENS
 from quantmesh_infer.engine.speculation.speculator import Speculator
+from quantmesh_infer.model.decoder import rope_switches
 from quantmesh_kernels.batch import make_batch
 from quantmesh_kernels.draws import Draw
 from quantmesh_kernels.ops import PAGE, Floats
@@ -61,7 +62,8 @@ class NativeEngine:
         one_context = pages_for(self.max_model_len) * len(runner.windows)
         retained = one_context if options.enable_prefix_caching else 0
         self.cache = CacheManager(runner.pages, runner.windows, retained, runner.state_slots)
-        self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens)
+        switches = rope_switches(runner.shard.manifest.spec)
+        self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens, switches)
         self.scheduler.prefill_budget = LEAST_PROMPT_TOKENS
         self._requests: dict[Hashable, Request] = {}
         self._processors: dict[Request, LogitsProcessor] = {}

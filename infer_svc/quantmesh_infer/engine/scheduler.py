@@ -5,8 +5,13 @@ as its budget goes. `schedule` only plans and reserves: nothing counts as comput
 
 The outputs of one API request are a group. Every group's first output has priority over any group's second, and so on;
 among equals, the older one has. So a group takes slots and pages only as far as other groups leave them.
+
+LongRoPE rotates all of a sequence's keys differently once the sequence is longer than a switch. A request that passes
+one is therefore computed again, and its blocks get other hashes.
 """
 
+import bisect
+import sys
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +39,7 @@ class Request:
     salt: bytes = b""  # of those hashes
     adapter: int = 0  # its number, if it has one
     cached_tokens: int | None = None  # that the prefix cache had when it first ran
+    switches_passed: int = 0  # Of LongRoPE's, by the tokens that its cache and its hashes are for.
     _owns_tokens: bool = False
 
     def append(self, token: int) -> None:
@@ -69,8 +75,9 @@ class Chunk(NamedTuple):
 class Scheduler:
     """Shares each step among the requests. The cache must have room for any one of them, so the first can go on."""
 
-    def __init__(self, cache: CacheManager, max_running: int, token_budget: int) -> None:
+    def __init__(self, cache: CacheManager, max_running: int, token_budget: int, rope_switches: Sequence[int] = ()) -> None:
         self.cache = cache
+        self._rope_switches = rope_switches
         self.running: dict[Request, SequenceCache] = {}
         self.solo: Request | None = None  # the request that has the last step to itself
         self.preemptions = 0
@@ -87,7 +94,7 @@ class Scheduler:
         return len(self._arrivals) - len(self.running)
 
     def add(self, request: Request) -> None:
-        self._hash_blocks(request)
+        self._hash_blocks(request, request.tokens)
         self._arrivals[request] = None
         self._ranking = None
 
@@ -99,6 +106,8 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """Plans the next step, and reserves its pages."""
         self._stops = {}
+        if self._rope_switches:
+            self._restart_switched()
         last_was_shared = self.solo is None
         self.solo = None
         if last_was_shared:  # suspects get every other step
@@ -134,16 +143,31 @@ class Scheduler:
         if request.unscored:
             request.unscored = request.unscored[len(request.unscored_before(computed)) :]
         if len(request.block_hashes) < computed // PAGE:
-            self._hash_blocks(request)
+            self._hash_blocks(request, request.tokens)
         self.cache.commit(self.running[request], computed, request.block_hashes)
+
+    def draft_room(self, request: Request) -> int:
+        """Counts the guessed tokens that a request's step may have. None may be its last, or lie beyond a switch."""
+        next_switch = (*self._rope_switches, sys.maxsize)[request.switches_passed]
+        return min(request.limit - 1, next_switch) - len(request.tokens)
+
+    def _restart_switched(self) -> None:
+        for request in self._arrivals:
+            passed = bisect.bisect_left(self._rope_switches, len(request.tokens))
+            if passed > request.switches_passed:
+                self._release(request)
+                request.switches_passed = passed
+                request.block_hashes = []
+                self._hash_blocks(request, request.tokens[:-1])  # A device may still be sampling the last token.
 
     @property
     def _max_running(self) -> int:
         return min(self._max_num_seqs, self.cache.most_sequences or self._max_num_seqs)
 
-    def _hash_blocks(self, request: Request) -> None:
+    def _hash_blocks(self, request: Request, tokens: Sequence[int]) -> None:
         if self.cache.reuses_prefixes:
-            extend_block_hashes(request.block_hashes, request.tokens, PAGE, request.salt)
+            salt = request.salt + b"\xff" * request.switches_passed
+            extend_block_hashes(request.block_hashes, tokens, PAGE, salt)
 
     @property
     def _priority(self) -> dict[Request, int]:
@@ -237,6 +261,8 @@ class Scheduler:
             taken = sum(len(other.unscored_before(end)) for other, end in self._stops.items() if other is not request)
             if len(request.unscored) > _SCORED_TOKENS - taken:
                 stop = min(stop, request.unscored[_SCORED_TOKENS - taken])
+        if stop < len(request.tokens):
+            stop = self.cache.best_stop(start, stop)
         if stop <= start or not self._reserve(request, stop):
             return 0
         self._stops[request] = stop

@@ -17,7 +17,7 @@ _NO_STATE = -1
 class SequenceState:
     source: int  # the slot that holds its committed state; if that is not `slot`, the next step leaves it as it is
     slot: int  # where its next step writes
-    rolling: bytes | None = None  # the hash of its latest snapshot while decoding
+    rolling: bytes | None = None  # The hash of the snapshot that follows the sequence.
 
 
 class StateSlots:
@@ -54,7 +54,7 @@ class StateSlots:
     def snapshot(self, state: SequenceState, block_hash: bytes, rolling: bool) -> None:
         """Leaves a committed state where it is, if there is another slot to go on in.
 
-        A `rolling` snapshot replaces the sequence's last such one, so that a long reply does not evict all others.
+        A `rolling` snapshot replaces the sequence's last such one, so that a long sequence does not evict all others.
         """
         if not self.pool.free or block_hash in self.pool:
             return

@@ -12,6 +12,7 @@ from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.logits_processor import LEAST_LOGPROB
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.sizing import Claim
+from quantmesh_infer.model.decoder import rope_switches
 from quantmesh_protos import limits
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError, InvalidArgumentError, QuantmeshError, invalid
@@ -39,9 +40,20 @@ _SAME_PARAMS = {"temperature", "top_p", "top_k", "min_p", "logit_bias", "logprob
 _SAME_PARAMS |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 
+def _context_length(entry: Entry, options: ModelOptions) -> int:
+    """vLLM takes LongRoPE's long factors for every sequence if its context is long, which is wrong for short ones."""
+    switches = rope_switches(entry.manifest.spec)
+    if not switches:
+        return options.max_model_len or -1  # That is as much as fits.
+    if (options.max_model_len or 0) > switches[0]:
+        reason = f"beyond {switches[0]}, vLLM gives short prompts LongRoPE's long factors"
+        raise invalid("max_model_len", f"{reason}; lower it, or give --engine native")
+    return options.max_model_len or switches[0]
+
+
 def engine_arguments(entry: Entry, options: ModelOptions) -> dict[str, Any]:
     arguments = options.model_dump(include=_SAME_OPTIONS) | {
-        "max_model_len": options.max_model_len or -1,  # as much as fits
+        "max_model_len": _context_length(entry, options),
         "gpu_memory_utilization": options.gpu_memory_utilization,
         "distributed_executor_backend": "uni" if options.tensor_parallel_size == 1 else "mp",
         "structured_outputs_config": {"backend": "guidance"},

@@ -36,6 +36,15 @@ def declare_states(spec: ModelSpec, shard: Shard | None = None) -> list[StateCac
     return [each for each in _declare(spec, shard) if isinstance(each, StateCache)]
 
 
+def rope_switches(spec: ModelSpec) -> list[int]:
+    """Lists the lengths beyond which LongRoPE takes its long factors, for all of a sequence's positions."""
+    return sorted({rope.short_positions for rope in spec.ropes if _has_long_factors(rope)})
+
+
+def _has_long_factors(rope: ModelSpec.Rope) -> bool:
+    return bool(rope.long_frequencies) and rope.long_frequencies != rope.frequencies
+
+
 def _declare(spec: ModelSpec, shard: Shard | None) -> Iterator[KvCache | StateCache]:
     for index, layer in enumerate(spec.layers[:1] if spec.HasField("encoder") else spec.layers):
         if found := _mixer_of(layer):
@@ -54,7 +63,6 @@ class Decoder:
 
     spec: ModelSpec
     shard: Shard
-    max_model_len: int
     comm: "Communicator | None" = None
 
     @property
@@ -136,9 +144,11 @@ class Decoder:
         return scope.all_reduce(scope.ops.embed(self.shard.matrices[table], first_row, self.spec.vocab_size))
 
     def _rope_table(self, ops: Ops[V], rope: ModelSpec.Rope) -> V:
-        is_long = rope.long_frequencies and self.max_model_len > rope.short_positions
-        frequencies = rope.long_frequencies if is_long else rope.frequencies
-        return ops.rope_table(np.array(frequencies, np.float32), rope.magnitude)
+        table = ops.rope_table(np.array(rope.frequencies, np.float32), rope.magnitude)
+        if not _has_long_factors(rope):
+            return table
+        long_table = ops.rope_table(np.array(rope.long_frequencies, np.float32), rope.magnitude)
+        return ops.choose_by_length(table, long_table, rope.short_positions)
 
     def _logits(self, scope: Scope[V], hidden: V) -> V:
         spec = self.spec

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
 
 
-def describe_model(shard: Shard, max_model_len: int, comm: "Communicator | None") -> list[Description]:
+def describe_model(shard: Shard, comm: "Communicator | None") -> list[Description]:
     """Gives the model's description, and then its prediction head's, if it has one."""
     spec = shard.manifest.spec
     if spec.HasField("encoder"):
         return [Encoder(spec, shard)]
-    decoder = Decoder(spec, shard, max_model_len, comm)
+    decoder = Decoder(spec, shard, comm)
     return [decoder, decoder.predict] if decoder.has_prediction_head else [decoder]

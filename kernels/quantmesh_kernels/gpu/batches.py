@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from quantmesh_kernels.batch import Batch, token_positions
+from quantmesh_kernels.batch import Batch, token_positions, token_totals
 from quantmesh_kernels.ops import PAGE, KvCache, StateCache
 from quantmesh_kernels.weight import Array
 
@@ -30,6 +30,7 @@ class Inputs(NamedTuple):
     """A batch on the device. Its arrays are int32, and those of `Ops.input` hold the bits of floats.
 
     tokens, positions   [token]
+    totals              [token]        the length of its sequence; only if the program reads that
     selected            [row]
     runs.G              [run, 5]       its first row, its tokens, its first position and its segment's end within its
                                        page table in cache group G, and where that table begins
@@ -68,6 +69,7 @@ class Needs:
 
     cache_groups: list[int] = field(default_factory=list)
     inputs: dict[str, int] = field(default_factory=dict)  # With their widths.
+    totals: bool = False
     caches: list[KvCache] = field(default_factory=list)
     states: list[StateCache] = field(default_factory=list)
 
@@ -80,6 +82,8 @@ def encode(batch: Batch, needs: Needs, spare_slot: int, adapter_slots: Mapping[i
     selected = batch["selected"]
     arrays = {"tokens": batch["tokens"], "positions": token_positions(batch), "selected": selected}
     arrays |= {name: batch[name].view(np.int32).reshape(count, -1) for name in needs.inputs}
+    if needs.totals:
+        arrays["totals"] = token_totals(batch)
 
     run_tokens = _RUN_LENGTHS[bisect.bisect_left(_RUN_LENGTHS[:-1], lengths.max())]
     segments, offsets, run_lengths = _cut(lengths, run_tokens)

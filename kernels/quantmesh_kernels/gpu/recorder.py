@@ -235,6 +235,13 @@ class _Recorder:
 
         return self._record(run, x.width, x)
 
+    def choose_by_length(self, short: Value, long: Value, limit: int) -> Value:
+        def run(context: Context, short: Tensor, long: Tensor) -> Tensor:
+            return torch.where(context.inputs.arrays["totals"][:, None] > limit, long, short)
+
+        self.needs.totals = True
+        return self._record(run, short.width, short, long)
+
     def rope_table(self, frequencies: Floats, magnitude: float) -> Value:
         held = self._device.upload(frequencies)
 

@@ -35,7 +35,7 @@ def run(model, ranks, batches=(WHOLE,), host=None, backend=cpu.compile_step, int
         comm = rendezvous.join(address, rank, entry.manifest.spec, checked, host, descriptor)
         try:
             settings = StepConfig(70, 5, "float32", int8_activations=int8)
-            step = backend(Decoder(entry.manifest.spec, map_shard(entry, rank), 1024, comm), settings)
+            step = backend(Decoder(entry.manifest.spec, map_shard(entry, rank), comm), settings)
             logits = np.concatenate([step(batch)["logits"] for batch in batches])
             finished.wait()
             return logits

@@ -273,3 +273,14 @@ def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, reta
     assert all(len(each.tokens) == each.limit for each in requests)
     assert pool.used == 0
     assert not slots or scheduler.cache.states.pool.used == 0
+
+
+@pytest.mark.parametrize("windows", [(0,), (0, 32)])
+def test_a_recurrent_prompt_that_is_given_up_and_sent_again_goes_on_where_it_stopped(windows):
+    scheduler = make_scheduler(pages=400, max_running=2, token_budget=100, retained=400, windows=windows, slots=4)
+    scheduler.add(first := request(1, 2000))
+    computed = sum(len(step(scheduler).tokens) for _ in range(10))
+    scheduler.remove(first)
+    scheduler.add(again := request(1, 2000))
+    step(scheduler)
+    assert again.cached_tokens == computed > 900

@@ -26,7 +26,7 @@ each_set = pytest.mark.parametrize(
 def compile_model(model, backend, **settings):
     with loading.entry(model) as entry:
         step = backend(
-            Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(256, PAGES, state_slots=PAGES, **settings)
+            Decoder(entry.manifest.spec, map_shard(entry)), StepConfig(256, PAGES, state_slots=PAGES, **settings)
         )
     return lambda batch: step(batch)["logits"]
 
@@ -101,7 +101,7 @@ def test_the_recorded_program_does_not_grow_with_the_experts(tmp_path, layers):
     for experts in (8, 128):
         folder = tiny.save(tmp_path / str(experts), model_type="qwen3_moe", num_experts=experts, **sizes)
         with loading.entry(folder) as entry:
-            step = cpu.compile_step(Decoder(entry.manifest.spec, map_shard(entry), 1024), StepConfig(8, 1, "float32"))
+            step = cpu.compile_step(Decoder(entry.manifest.spec, map_shard(entry)), StepConfig(8, 1, "float32"))
         counts.append(step.op_count)
     assert counts[0] == counts[1] < 20 * layers
     logits = step(batch_of(tiny.TOKENS[:8], [(0, 8, [0])], range(8)))["logits"]

@@ -113,13 +113,6 @@ def test_an_original_context_at_the_top_level_goes_before_the_ropes_own(tmp_path
     assert error(tmp_path, tiny.logits(tmp_path)) < MATCH < error(tmp_path, before)
 
 
-def test_longrope_takes_its_factors_from_max_model_len(tmp_path):
-    folder, tokens = tiny.save(tmp_path, **MODELS["phi3_128k"]), tiny.TOKENS[:30]
-    short = tiny.logits(folder, tokens)
-    assert error(folder, short, tokens, max_model_len=32) < MATCH
-    assert error(folder, short, tokens) > 0.1
-
-
 @pytest.mark.parametrize(
     ("name", "older"),
     [

@@ -113,7 +113,7 @@ class Speculator:
     def _best_offer(
         self, request: Request, processor: LogitsProcessor, most: int, least: float, step_seconds: float
     ) -> tuple[Drafter, Offer]:
-        most = min(most, request.limit - len(request.tokens) - 1)
+        most = min(most, self._scheduler.draft_room(request))
         if len(request.tokens) - self._scheduler.running[request].length > _MOST_LAG:
             most = 0
         best, best_worth = (self._drafters[0], Offer([], 0.0)), 0.0
