@@ -1,4 +1,4 @@
-"""The public interface, as lines of text. Running it adds the new ones to interface.txt, and never removes one."""
+"""The public interface, as lines of text. Running it writes them to interface.txt."""
 
 import dataclasses
 import inspect
@@ -106,4 +106,4 @@ def recorded():
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(describe() | recorded())))
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(describe())))

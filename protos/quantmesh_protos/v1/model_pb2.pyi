@@ -578,7 +578,7 @@ class ModelSpec(_message.Message):
 
         @_builtins.property
         def long_frequencies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-            """LongRoPE: replaces `frequencies` when the context is set longer than `short_positions`."""
+            """LongRoPE: replaces `frequencies` in a sequence that is longer than `short_positions`."""
 
         def __init__(
             self,
