@@ -42,7 +42,7 @@ def test_a_plan_of_the_second_release_gives_each_matrix_its_format(llama):
     plan = HERE / "plan-0.2.yaml"
     for module, rule in yaml.safe_load(plan.read_text())["rules"].items():
         weight = loading.stored(llama, loading.role_of(f"{module}.weight"), quantization="auto", quant_kwargs=plan)
-        assert (weight.bits, weight.group_size) == (rule["num_bits"], rule["group_size"])
+        assert (weight.bits, weight.scale[0].size) == (rule["num_bits"], rule["group_size"])
 
 
 def export_with(release, model, folder, method):

@@ -53,9 +53,7 @@ class ModelRunner:
         self.overlaps = self._backend.overlaps
         try:
             config, cache_notice = self._size_cache(options, shares_memory)
-            steps = [
-                self._backend.compile(each, config) for each in describe_model(self.shard, comm)
-            ]
+            steps = [self._backend.compile(each, config) for each in describe_model(self.shard, comm)]
         except BaseException as error:
             self.close()
             if isinstance(error, UnsupportedOpError):

@@ -75,7 +75,9 @@ class Chunk(NamedTuple):
 class Scheduler:
     """Shares each step among the requests. The cache must have room for any one of them, so the first can go on."""
 
-    def __init__(self, cache: CacheManager, max_running: int, token_budget: int, rope_switches: Sequence[int] = ()) -> None:
+    def __init__(
+        self, cache: CacheManager, max_running: int, token_budget: int, rope_switches: Sequence[int] = ()
+    ) -> None:
         self.cache = cache
         self._rope_switches = rope_switches
         self.running: dict[Request, SequenceCache] = {}
