@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import peer
+from quantmesh.bench.endpoint import has_output
 from tests.support.server import QUIET_VLLM
 
 _START_SECONDS = 600
@@ -52,7 +53,8 @@ class Server:
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens) or cached > known:
             raise IncompleteError(f"{self.name} did other work than was asked: {lines[-1:]}")
-        return times
+        choices = [json.loads(line).get("choices") for line in lines]
+        return [at for at, found in zip(times, choices, strict=True) if not found or has_output(found[0])]
 
     def chat(self, message: str, tokens: int) -> tuple[str, int, float]:
         """Gives a greedy reply, its number of tokens, and the seconds from its first token to its last."""

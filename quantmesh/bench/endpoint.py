@@ -60,7 +60,7 @@ class Endpoint:
                     event = json.loads(data)
                     if event.get("error"):
                         raise UnavailableError(f"{self.url} failed in a stream: {event['error']!r:.300}")
-                    if any(map(_has_output, event.get("choices") or ())):
+                    if any(map(has_output, event.get("choices") or ())):
                         times.append(time.perf_counter() - start)
                     usage = event.get("usage") or usage
             if not usage or not times:
@@ -97,7 +97,7 @@ class Endpoint:
             raise QuantmeshError(f"{self.url}{route} does not answer as the OpenAI API does: {error!r}") from None
 
 
-def _has_output(choice: Mapping[str, Any]) -> bool:
+def has_output(choice: Mapping[str, Any]) -> bool:
     """Whether an event shows that the model has run. A stream may open, and be kept alive, with empty ones."""
     delta = choice.get("delta") or {}
     has_delta = any(value for name, value in delta.items() if name != "role")
