@@ -98,7 +98,7 @@ def test_models_and_health(server, client, channel):
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [("smol", 8192)]
     assert server.health() == 200
     assert list(InferenceStub(channel).ListModels(pb.ListModelsRequest()).models) == [
-        pb.ModelInfo(name="smol", max_model_len=8192)
+        pb.ModelInfo(name="smol", max_model_len=8192, capabilities=["chat", "completion"])
     ]
     status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
     assert status == health_pb2.HealthCheckResponse.SERVING
