@@ -33,6 +33,7 @@ async def apply(
 ) -> None:
     async with discovery.ray_cluster(cluster):
         from quantmesh.cli import actors
+        from quantmesh_infer.control import mesh_settings
 
         if dry_run:
             try:
@@ -41,13 +42,15 @@ async def apply(
                 return await apply_to(None, models, written, prune, dry_run)
         else:
             controller = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
-            gateway, addresses = await actors.ensure_gateway(mesh, controller)
         async with admin.connect(controller) as mesh_admin:
+            # While `serve` runs, the file describes its gateway, and no second one may open beside that.
+            if dry_run or (mesh_settings.is_gateway_in_serve() and (await mesh_admin.status()).gateways):
+                return await apply_to(mesh_admin, models, written, prune, dry_run)
+            gateway, addresses = await actors.ensure_gateway(mesh, controller)
             await apply_to(mesh_admin, models, written, prune, dry_run)
-        if not dry_run:
-            for model in models:
-                await gateway.until_answering.remote(model.name)
-            print_addresses(*addresses, None, mesh)
+        for model in models:
+            await gateway.until_answering.remote(model.name)
+        print_addresses(*addresses, None, mesh)
 
 
 async def start_controller(mesh: MeshOptions, allow_remote_code: bool) -> None:

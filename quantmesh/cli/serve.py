@@ -96,7 +96,7 @@ async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, written: Mes
 def _record_settings(mesh: MeshOptions, written: MeshOptions) -> None:
     from quantmesh_infer.control import mesh_settings  # It imports Ray, whose settings have to be made first.
 
-    mesh_settings.record_gateway(mesh)
+    mesh_settings.record_gateway(mesh, is_in_serve=True)
     mesh_settings.record_mesh_file(digest_options(written, written.model_fields_set))
 
 

@@ -13,7 +13,7 @@ import yaml
 from peft import PeftModel
 from transformers import PreTrainedTokenizerFast
 
-from tests.support import adapters, tiny
+from tests.support import adapters, scripted, tiny
 from tests.support.server import command, launch_command, wait_until
 from tests.support.traffic import connect
 
@@ -227,3 +227,23 @@ def test_a_model_that_cannot_wake_keeps_its_cause_once_it_sleeps_again(server, f
         best_logprob(server, "n")
     wait_until(lambda: not server.replicas("n"))
     assert "has changed since it was deployed" in server.admin("status")
+
+
+@pytest.mark.slow
+def test_an_adapters_own_end_token_ends_a_reply_under_a_grammar(server, tmp_path):
+    base = scripted.save(tmp_path / "base")
+    adapter = adapters.save_with_infill_template(base, tmp_path / "adapter")
+    server.admin("deploy", base, "--served-model-name", "s", "--max-model-len", 256, "--lora-modules", f"a={adapter}")
+    request = {"messages": CHAT, "temperature": 0, "max_tokens": 8, "extra_body": {"structured_outputs": {"regex": "[ -~]*"}}}
+    connect(server.url).chat.completions.create(model="s", **request)  # The base's vocabulary is sent first.
+    [choice] = connect(server.url).chat.completions.create(model="a", **request).choices
+    assert (choice.message.content, choice.finish_reason) == ("a + b", "stop")
+
+
+@pytest.mark.slow
+def test_a_new_admin_key_in_the_file_is_named_although_the_mesh_refuses_it(folder):
+    file = write(folder, model(), admin_key="first")
+    with launch_command("serve", "--config", file, "--store", folder / "store") as keyed:
+        assert apply(keyed.wait(), file) == ["Nothing to change"]
+        result = run(keyed, "apply", write(folder, model(), admin_key="second"))
+    assert (result.returncode, "another admin_key than" in result.stderr) == (1, True), result.stderr

@@ -1,6 +1,8 @@
 """Random LoRA adapters from PEFT, and PEFT's own logits under them."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -19,6 +21,15 @@ def save(base, folder, seed=0, **settings):
         if "lora_B" in name:
             parameter.data.normal_(0, 0.1)
     model.save_pretrained(folder, save_embedding_layers=False)
+    return folder
+
+
+def save_with_infill_template(scripted_base, folder):
+    """Gives an adapter whose template has the scripted model write "a + b", and then this adapter's own end token."""
+    save(scripted_base, folder, target_modules=["q_proj"])
+    shutil.copy(scripted_base / "tokenizer.json", folder)
+    config = {"eos_token": "<|file_sep|>", "chat_template": "{{ messages[0].content }}<|fim_middle|>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -87,6 +87,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             failures=status.describe_failures(self._controller),
             controller=status.describe_process(here()),
             controller_address=self.address,
+            gateways=self._controller.gateways,
             loaders=[status.describe_process(place) for place, _ in loaders],
         )
 

@@ -57,6 +57,7 @@ class Controller:
         self._retrying: asyncio.Task[None] | None = None  # One failed adapter at a time is tried again.
         self._pins = Pins()
         self.failures = Failures()
+        self.gateways = 0  # that follow the routes
         self.changed = asyncio.Event()  # set, and replaced, when there is news for the gateways
         self._restore()
 

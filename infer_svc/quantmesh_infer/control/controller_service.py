@@ -46,10 +46,12 @@ class ControllerService(controller_pb2_grpc.ControllerServicer):
             await changed.wait()
 
     async def ReportDemand(self, request_iterator: AsyncIterator[Demand], context: _Context) -> ReportDemandResponse:
+        self._controller.gateways += 1  # Each gateway has one such stream open.
         try:
             async for demand in request_iterator:
                 self._controller.report_demand(context, dict(demand.outputs))
         finally:
+            self._controller.gateways -= 1
             self._controller.report_demand(context, {})
         return ReportDemandResponse()
 

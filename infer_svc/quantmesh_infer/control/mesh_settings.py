@@ -11,6 +11,7 @@ from quantmesh_protos.options import MeshOptions
 
 _CONTROLLER = "settings/controller"
 _GATEWAY = "settings/gateway"
+_IS_IN_SERVE = "settings/is-in-serve"
 _TLS_FILES = "settings/tls-files"
 _MESH_FILE = "settings/mesh-file"
 _CONTROLLER_OPTIONS = {"store", "store_max_bytes", "model_root", "ray_address"}
@@ -22,11 +23,17 @@ def record_controller(mesh: MeshOptions, is_on_cluster: bool) -> None:
     cluster.put_json(_CONTROLLER, digest_options(running, _CONTROLLER_OPTIONS))
 
 
-def record_gateway(mesh: MeshOptions) -> None:
+def record_gateway(mesh: MeshOptions, is_in_serve: bool = False) -> None:
     """Records the options of the mesh's first gateway. A mesh file says nothing about further ones."""
     cluster.put_json(_GATEWAY, digest_options(mesh, MeshOptions.model_fields.keys() - _CONTROLLER_OPTIONS))
+    cluster.put_json(_IS_IN_SERVE, is_in_serve)
     paths = {"ssl_certfile": mesh.ssl_certfile, "ssl_keyfile": mesh.ssl_keyfile}
     cluster.put_json(_TLS_FILES, {name: (path, _digest_file(path)) for name, path in paths.items() if path})
+
+
+def is_gateway_in_serve() -> bool:
+    """Tells whether the mesh's first gateway was last started by `serve`, in its own process. It may have ended."""
+    return bool(cluster.get_json(_IS_IN_SERVE))
 
 
 def record_mesh_file(written: Mapping[str, str]) -> None:

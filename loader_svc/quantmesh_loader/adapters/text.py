@@ -36,7 +36,8 @@ def read_adapter_text(source: Source, base: TextSpec, options: TextOptions, repo
     served = apply_overrides(base, options.model_copy(update={"chat_template": None}), report)
     tokenizer = Tokenizer.from_str(served.tokenizer_json)
     for spelling, token_id in _added_tokens(source).items():
-        is_used = spelling in used or spelling in changes.special_tokens.values()
+        # A run of spaces in a template is its indentation.
+        is_used = (spelling.strip() and spelling in used) or spelling in changes.special_tokens.values()
         if is_used and tokenizer.token_to_id(spelling) != token_id:
             raise _foreign_token(source, spelling)
     if end := changes.special_tokens.get("eos_token"):

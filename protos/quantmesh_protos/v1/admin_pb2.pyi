@@ -611,8 +611,11 @@ class StatusResponse(_message.Message):
     CONTROLLER_ADDRESS_FIELD_NUMBER: _builtins.int
     LOADERS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
+    GATEWAYS_FIELD_NUMBER: _builtins.int
     controller_address: _builtins.str
     """HOST:PORT, where further gateways follow the routes."""
+    gateways: _builtins.int
+    """How many gateways follow the routes."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]: ...
     @_builtins.property
@@ -631,10 +634,11 @@ class StatusResponse(_message.Message):
         controller_address: _builtins.str = ...,
         loaders: _abc.Iterable[Global___Process] | None = ...,
         failures: _abc.Iterable[Global___LoadFailure] | None = ...,
+        gateways: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "controller_address", b"controller_address", "failures", b"failures", "loaders", b"loaders", "models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "controller_address", b"controller_address", "failures", b"failures", "gateways", b"gateways", "loaders", b"loaders", "models", b"models"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,92 @@
+"""Which mesh options need a restart, and what a `scale` leaves as it is."""
+
+import pytest
+
+from quantmesh_infer.control import cluster, mesh_settings
+from quantmesh_infer.control.scaling_policy import complete_changes
+from quantmesh_protos.mesh_digests import digest_options
+from quantmesh_protos.options import MeshOptions
+
+VALUES = {
+    "host": "::1",
+    "port": 9000,
+    "grpc_port": 9001,
+    "store": "/store",
+    "store_max_bytes": 5,
+    "ray_address": "auto",
+    "api_key": "a",
+    "admin_key": "b",
+    "model_root": "/models",
+    "ssl_certfile": "/chain.pem",
+    "ssl_keyfile": "/key.pem",
+    "allowed_origins": "*",
+    "max_queue_length": 7,
+}
+
+
+@pytest.fixture(autouse=True)
+def records(monkeypatch):
+    """Stands in for Ray's key-value store."""
+    stored = {}
+    monkeypatch.setattr(cluster, "put", stored.__setitem__)
+    monkeypatch.setattr(cluster, "get", stored.get)
+
+
+def start(in_file, flags=None):
+    mesh = MeshOptions(**in_file | (flags or {}))
+    mesh_settings.record_controller(mesh, is_on_cluster=bool(mesh.ray_address))
+    mesh_settings.record_gateway(mesh)
+    mesh_settings.record_mesh_file(digest_options(MeshOptions(**in_file), in_file))
+
+
+def needing_restart(in_file):
+    return mesh_settings.needing_restart(digest_options(MeshOptions(**in_file), in_file))
+
+
+@pytest.mark.parametrize("name", MeshOptions.model_fields)
+def test_every_option_needs_a_restart_when_it_is_added_or_taken_out(name):
+    start({})
+    assert needing_restart({name: VALUES[name]}) == [name]
+    start({name: VALUES[name]})
+    assert needing_restart({name: VALUES[name]}) == []
+    assert needing_restart({}) == ([] if name == "ray_address" else [name])
+
+
+def test_an_option_that_a_flag_overrides_counts_only_once_the_file_changes_it():
+    start({"port": 1}, {"port": 2, "api_key": "a"})
+    assert [needing_restart(in_file) for in_file in ({"port": 1}, {"port": 2}, {}, {"api_key": "a"})] == [[]] * 4
+    assert needing_restart({"port": 3, "api_key": "b"}) == ["api_key", "port"]
+
+
+def test_another_spelling_or_a_default_needs_no_restart():
+    start({"allowed_origins": "http://a, http://b", "store": "/a/b", "port": 8000})
+    assert needing_restart({"allowed_origins": ["http://b", "http://a"], "store": "/a/./b/", "host": "127.0.0.1"}) == []
+
+
+def test_a_certificate_that_is_replaced_under_its_path_needs_a_restart(tmp_path):
+    in_file = {"ssl_certfile": tmp_path / "chain.pem"}
+    in_file["ssl_certfile"].write_text("first")
+    start(in_file)
+    assert needing_restart(in_file) == []
+    in_file["ssl_certfile"].write_text("second")
+    assert needing_restart(in_file) == ["ssl_certfile"]
+
+
+@pytest.mark.parametrize(
+    ("present", "changes", "expected"),
+    [
+        ((1, None, 4), {"min_replicas": 0}, (1, 0, 4)),
+        ((3, None, None), {"min_replicas": 0}, (3, 0, None)),
+        ((3, None, None), {"max_replicas": 2}, (2, None, 2)),
+        ((3, None, None), {"min_replicas": 5}, (5, 5, None)),
+        ((0, None, None), {"min_replicas": 0}, (1, 0, None)),
+        ((0, None, None), {"idle_timeout": 5}, (0, None, None)),
+        ((1, 0, 4), {"idle_timeout": 5}, (1, 0, 4)),
+        ((1, 0, 4), {"replicas": 2}, (2, None, None)),
+    ],
+)
+def test_a_scale_keeps_what_it_is_not_given_unless_it_fixes_the_count(present, changes, expected):
+    names = ("replicas", "min_replicas", "max_replicas")
+    assert complete_changes(dict(zip(names, present, strict=True)), changes) == changes | dict(
+        zip(names, expected, strict=True)
+    )
