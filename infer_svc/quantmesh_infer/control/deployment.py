@@ -119,8 +119,8 @@ class Deployment:
         return next((node for replica in self.replicas for node in replica.nodes()), None)
 
     def entries_on(self, node_id: str) -> list[str]:
-        """Lists the folders of its entries in a node's store."""
-        by_node = self.entries, self.draft_entries, *(each.entries for each in self.usable_adapters)
+        """Lists the folders of its entries in a node's store, with those of the adapters that requests can name."""
+        by_node = self.entries, self.draft_entries, *(each.entries for each in self.served_adapters.values())
         return [entries[node_id] for entries in by_node if entries.get(node_id)]
 
     def is_loaded_on(self, node_id: str) -> bool:
