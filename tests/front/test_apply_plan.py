@@ -14,7 +14,9 @@ def model(name, *adapters, **options):
 
 
 def summaries(running, wanted, prune=False, failures=()):
-    models = [ModelStatus(name=each.name, options=each.model_dump_json(), adapters=each.lora_modules) for each in running]
+    models = [
+        ModelStatus(name=each.name, options=each.model_dump_json(), adapters=each.lora_modules) for each in running
+    ]
     status = StatusResponse(models=models, failures=failures)
     return [change.summary for change in plan(status, wanted, [ModelComparison()] * len(wanted), prune)]
 

@@ -234,7 +234,12 @@ def test_an_adapters_own_end_token_ends_a_reply_under_a_grammar(server, tmp_path
     base = scripted.save(tmp_path / "base")
     adapter = adapters.save_with_infill_template(base, tmp_path / "adapter")
     server.admin("deploy", base, "--served-model-name", "s", "--max-model-len", 256, "--lora-modules", f"a={adapter}")
-    request = {"messages": CHAT, "temperature": 0, "max_tokens": 8, "extra_body": {"structured_outputs": {"regex": "[ -~]*"}}}
+    request = {
+        "messages": CHAT,
+        "temperature": 0,
+        "max_tokens": 8,
+        "extra_body": {"structured_outputs": {"regex": "[ -~]*"}},
+    }
     connect(server.url).chat.completions.create(model="s", **request)  # The base's vocabulary is sent first.
     [choice] = connect(server.url).chat.completions.create(model="a", **request).choices
     assert (choice.message.content, choice.finish_reason) == ("a + b", "stop")
