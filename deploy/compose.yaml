@@ -8,6 +8,9 @@ services:
     # gpus: all # with NVIDIA's container toolkit
     shm_size: 8gb # the store is here, and a container's default is 64 MB
     stop_grace_period: 70s # open requests get a minute to finish
+    environment: # each is passed on if it is set
+      - QUANTMESH_API_KEY
+      - QUANTMESH_ADMIN_KEY
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:50051:50051

@@ -68,4 +68,4 @@ def serve_loader(
     register = functools.partial(
         loader_pb2_grpc.add_LoaderServicer_to_server, _Loader(store, allow_remote_code, max_bytes)
     )
-    return channels.serve({loader_pb2.DESCRIPTOR: register}, host, port, guards.require(secret))
+    return guards.serve_to_mesh({loader_pb2.DESCRIPTOR: register}, host, port, secret)

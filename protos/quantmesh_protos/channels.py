@@ -13,13 +13,17 @@ from grpc_reflection.v1alpha import reflection
 
 from quantmesh_protos import limits
 from quantmesh_protos.errors import QuantmeshError, invalid
+from quantmesh_protos.local_users import is_loopback
+
+# The services of some .proto files, each with the function that adds it to a server.
+Services = Mapping[FileDescriptor, Callable[[grpc.aio.Server], None]]
 
 # A large vocabulary's tokenizer takes tens of megabytes; gRPC's default limit is 4 MiB.
 _MESSAGE_BYTES = 256 << 20
 # A status goes in metadata, at up to three bytes for one. Past 8 KiB a client may drop it, and report that instead.
 _DETAIL_BYTES = 2500
 # A proxy named in the environment is for the outside world.
-_CHANNEL_OPTIONS = (
+CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", _MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -30,7 +34,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 # With SO_REUSEPORT, a second server on a port would silently take half of the calls.
-_SERVER_OPTIONS = (
+SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),
     ("grpc.http2.max_ping_strikes", 0),
     # By default, gRPC cancels calls at random once a thousand are waiting to be accepted.
@@ -57,19 +61,24 @@ def open_channel(address: str, ca_file: str | None = None) -> grpc.Channel:
     With TLS if the address begins with https://, or if there is a file of certificates to trust.
     """
     if tls := _credentials(address, ca_file):
-        return grpc.secure_channel(address.removeprefix(_TLS_SCHEME), tls, _CHANNEL_OPTIONS)
-    return grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.secure_channel(address.removeprefix(_TLS_SCHEME), tls, CHANNEL_OPTIONS)
+    return grpc.insecure_channel(address, CHANNEL_OPTIONS)
 
 
 def open_async_channel(address: str, ca_file: str | None = None) -> grpc.aio.Channel:
     if tls := _credentials(address, ca_file):
-        return grpc.aio.secure_channel(address.removeprefix(_TLS_SCHEME), tls, _CHANNEL_OPTIONS)
-    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        return grpc.aio.secure_channel(address.removeprefix(_TLS_SCHEME), tls, CHANNEL_OPTIONS)
+    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
 
 
 def open_mesh_channel(address: str, secret: str) -> grpc.aio.Channel:
-    """Opens a channel to a controller, a loader or a worker."""
-    return open_async_channel(address)
+    """Opens a channel to a controller, a loader or a worker. Unless it stays on loopback, it has mutual TLS."""
+    if is_loopback(split_address(address)[0]):
+        return open_async_channel(address)
+    from quantmesh_protos import mesh_tls  # A mesh on one machine starts sooner without this import.
+
+    options = (*CHANNEL_OPTIONS, *mesh_tls.CHANNEL_OPTIONS)
+    return grpc.aio.secure_channel(address, mesh_tls.channel_credentials(secret), options)
 
 
 def _credentials(address: str, ca_file: str | None) -> grpc.ChannelCredentials | None:
@@ -93,7 +102,7 @@ async def report_errors(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIte
 
 @contextlib.asynccontextmanager
 async def serve(
-    services: Mapping[FileDescriptor, Callable[[grpc.aio.Server], None]],
+    services: Services,
     host: str,
     port: int,
     guard: grpc.aio.ServerInterceptor | None,
@@ -102,12 +111,12 @@ async def serve(
     message_bytes: int = _MESSAGE_BYTES,
     checks: Any = None,
 ) -> AsyncIterator[str]:
-    """Serve the services of some .proto files, each with its way to register, plus health checks and reflection.
+    """Serves the services, with health checks and reflection.
 
     `checks` is a health servicer that the caller keeps up to date.
     """
     options = (
-        *_SERVER_OPTIONS,
+        *SERVER_OPTIONS,
         ("grpc.max_receive_message_length", message_bytes),
         ("grpc.server_handshake_timeout_ms", limits.STALL_SECONDS * 1000),
     )

@@ -33,7 +33,22 @@ def parse_document(origin: str, text: str, is_json: bool) -> Any:
         return json.loads(text, object_pairs_hook=_unique) if is_json else yaml.load(text, _Yaml)
     except (ValueError, TypeError, yaml.YAMLError, RecursionError) as error:
         problem = " ".join(str(error).split()).replace('"<unicode string>", ', "")
+        problem += _likely_cause(text, error)
         raise InvalidArgumentError(f"{origin} is not valid {'JSON' if is_json else 'YAML'}: {problem}") from None
+
+
+def _likely_cause(text: str, error: Exception) -> str:
+    """Names a slip that the parser's own message does not show, as the end of that message."""
+    if text.lstrip().startswith("```"):
+        return "; remove the lines with ```, which belong to Markdown"
+    if "\N{NO-BREAK SPACE}" in text:
+        line = text.partition("\N{NO-BREAK SPACE}")[0].count("\n") + 1
+        return f"; line {line} has a no-break space, so type its spaces again"
+    if "'\\t'" in str(error):
+        return "; indent with spaces, and not with tabs"
+    if "${" in str(error) and "flow" in str(error):
+        return "; between brackets or braces, a value with ${NAME} needs quotes"
+    return ""
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

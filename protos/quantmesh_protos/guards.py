@@ -1,13 +1,15 @@
 """Refuses gRPC calls that lack a key."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import grpc
 
-from quantmesh_protos.channels import report_errors
+from quantmesh_protos import channels
 from quantmesh_protos.errors import QuantmeshError, UnauthenticatedError
 from quantmesh_protos.keys import SECRET_VARIABLE, matches
+from quantmesh_protos.local_users import is_loopback
 
 _OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
@@ -31,10 +33,16 @@ class Guard(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
     async def refuse(self, context: grpc.aio.ServicerContext[Any, Any], method: str, error: QuantmeshError) -> None:
-        async with report_errors(context):
+        async with channels.report_errors(context):
             raise error
 
 
-def require(secret: str) -> Guard:
+def serve_to_mesh(services: channels.Services, host: str, port: int, secret: str) -> AbstractAsyncContextManager[str]:
+    """Serves only callers that know the mesh's secret, and gives the address. They use `open_mesh_channel`."""
     problem = f"this port takes calls from its own mesh only; give every part of the mesh the same {SECRET_VARIABLE}"
-    return Guard(lambda _, authorization: None if matches(authorization, secret) else UnauthenticatedError(problem))
+    guard = Guard(lambda _, authorization: None if matches(authorization, secret) else UnauthenticatedError(problem))
+    if is_loopback(host):
+        return channels.serve(services, host, port, guard)
+    from quantmesh_protos import mesh_tls  # A mesh on one machine starts sooner without this import.
+
+    return channels.serve(services, host, port, guard, tls=mesh_tls.server_credentials(secret))

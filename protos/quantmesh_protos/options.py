@@ -85,7 +85,7 @@ class TextOptions(_Trusting):
     parse_special_tokens: bool = Field(
         default=False, description="Read the spelling of a special token in a chat's messages as that token."
     )
-    reasoning_parser: Annotated[str, _naming(THOUGHT_FORMATS)] = Field(
+    reasoning_parser: Annotated[str, BeforeValidator(lambda name: name or "auto"), _naming(THOUGHT_FORMATS)] = Field(
         default="auto", description="The format of thoughts: auto, none or a format's name."
     )
     tool_call_parser: Annotated[str, _naming(CALL_FORMATS)] = Field(

@@ -118,10 +118,10 @@ class ControllerActor(_Service):
             admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
         }
         port = cluster.get_json(_CONTROLLER).get("port", 0)  # gateways come back to the same one
-        guard = guards.require(cluster.secret())
         while not admin.address:
             try:
-                admin.address = await self._held.enter_async_context(channels.serve(services, here().host, port, guard))
+                serving = guards.serve_to_mesh(services, here().host, port, cluster.secret())
+                admin.address = await self._held.enter_async_context(serving)
             except QuantmeshError:  # a connection has borrowed it
                 await asyncio.sleep(0.2)
         port = int(admin.address.rpartition(":")[2])

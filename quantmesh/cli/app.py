@@ -1,6 +1,7 @@
 """The `quantmesh` command. Only the subcommand that is named gets imported, so that help comes at once."""
 
 import gc
+import io
 import logging
 import os
 import pkgutil
@@ -82,6 +83,7 @@ def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
 
 def prepare(given: Sequence[str]) -> tuple[Any, Rewritten]:
     """Gives the command that parses a command line, and that line in our own flags."""
+    drop_service_links()
     arguments = respell(given)
     if arguments and arguments[0].startswith("-") and arguments[0] not in (*_HELP, "--version"):
         arguments.insert(0, "serve")  # llama-server has no subcommands
@@ -105,11 +107,12 @@ def _postpone_garbage_collection() -> None:
 
 def main() -> None:
     _postpone_garbage_collection()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's name may have letters that the locale lacks.
     logging.basicConfig(format="%(message)s")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every fork here is followed by an exec
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that a stopping service closes
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin for a while after each import
-    drop_service_links()
     try:
         root, line = prepare(sys.argv[1:])
         for message in [f"error: {each}" for each in line.refusals] or [f"Note: {each}" for each in line.notices]:

@@ -76,13 +76,12 @@ def serve(
         mesh = mesh_options(given_flags(context, values))
         models = models_in(only) or [only]
     else:
-        from quantmesh.cli.mesh_file import read_mesh_file, written_options
+        from quantmesh.cli.mesh_file import open_mesh_file
 
         flags = given_flags(context, values)
         for name in flags.keys() & DeployOptions.model_fields:
             raise InvalidArgumentError(f"with --config, {name} belongs in the file, under its model")
-        models, mesh = read_mesh_file(config, flags)
-        written = written_options(config)
+        models, mesh, written = open_mesh_file(config, flags)
     import uvloop
 
     from quantmesh.cli import serve
@@ -126,11 +125,10 @@ def apply(
 ) -> None:
     from quantmesh.cli import discovery, on_cluster
     from quantmesh.cli.apply import apply as apply_to
-    from quantmesh.cli.mesh_file import read_mesh_file, written_options
+    from quantmesh.cli.mesh_file import open_mesh_file
 
     flags = given_flags(context, values)
-    models, mesh = read_mesh_file(file, flags, is_applied=True)
-    written = written_options(file)
+    models, mesh, written = open_mesh_file(file, flags, is_applied=True)
     digests = digest_options(written, written.model_fields_set)
     if cluster := discovery.cluster_address(address, mesh.ray_address):
         # This command may start the services, with its own flags and variables in place of the file's options.

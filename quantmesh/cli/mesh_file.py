@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantmesh.cli.guard_checks import mesh_options
 from quantmesh.cli.model_paths import with_whole_paths
@@ -51,20 +51,34 @@ class _Folder:
         return os.path.abspath(self.path / os.path.expanduser(self.locate(name)))
 
 
-def read_mesh_file(
-    path: Path, flags: Mapping[str, Any], is_applied: bool = False
-) -> tuple[list[DeployOptions], MeshOptions]:
+class MeshFile(NamedTuple):
+    models: list[DeployOptions]
+    mesh: MeshOptions
+    # The mesh options that the file itself sets, without the flags and variables that override them.
+    written: MeshOptions
+
+
+def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[DeployOptions], MeshOptions]:
+    """Gives the models and the options of the mesh that a file starts."""
+    file = open_mesh_file(path, flags)
+    return file.models, file.mesh
+
+
+def open_mesh_file(path: Path, flags: Mapping[str, Any], is_applied: bool = False) -> MeshFile:
     """Reads a mesh file, and makes its paths whole. `flags` are mesh options that override the file's.
 
     When the file `is_applied` to a running mesh, nothing in the result depends on the working folder.
     """
     document = read_document(path)
-    folder = _folder_of(path, is_applied)
+    is_piped = not path.is_file() or path == Path("/dev/stdin")
+    folder = _Folder(Path.cwd() if is_piped else path.parent.resolve(), is_applied)
     place = str(path)
     try:
         values = _options(document)
         listed = values.pop("models", None)
-        mesh = mesh_options(flags, _read_mesh(values, folder))
+        in_file = _read_mesh(values, folder)
+        mesh = mesh_options(flags, in_file)
+        written = MeshOptions(**in_file)
         if values.get(_RETIRED_OPTION) and not mesh.admin_key:
             raise InvalidArgumentError(f"{_RETIRED_OPTION}: it needs an admin_key")
         if not isinstance(listed, list) or not listed:
@@ -77,19 +91,7 @@ def read_mesh_file(
                 raise InvalidArgumentError(f"the name {model.name!r} is taken; give it a served_model_name")
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{place}: {error}") from None
-    return list(models.values()), mesh
-
-
-def written_options(path: Path) -> MeshOptions:
-    """Gives only the mesh options that a valid file sets, without any flag or variable that overrides them."""
-    given = _options(read_document(path))
-    del given["models"]
-    return MeshOptions(**_read_mesh(given, _folder_of(path, is_applied=True)))
-
-
-def _folder_of(path: Path, is_applied: bool) -> _Folder:
-    is_piped = not path.is_file() or path == Path("/dev/stdin")
-    return _Folder(Path.cwd() if is_piped else path.parent.resolve(), is_applied)
+    return MeshFile(list(models.values()), mesh, written)
 
 
 def _read_mesh(given: Mapping[str, Any], folder: _Folder) -> dict[str, Any]:
@@ -106,8 +108,6 @@ def _read_mesh(given: Mapping[str, Any], folder: _Folder) -> dict[str, Any]:
 
 def _read_model(given: Mapping[str, Any], folder: _Folder) -> DeployOptions:
     values = {key: expand(key, value) for key, value in given.items()}
-    if values.get("reasoning_parser", "") is None:  # That was its default until release 0.2.
-        del values["reasoning_parser"]
     for key in _SETTINGS_OPTIONS:
         if isinstance(values.get(key), str):
             values[key] = folder.locate(values[key].strip())

@@ -59,7 +59,7 @@ def _look_up(option: str, reference: re.Match[str]) -> str:
     if not (name := reference["name"]):
         spelled = reference[0].partition(":-")[0]
         raise invalid(option, f"{reference[0]:.80} is not expanded; write {_respell(spelled)}, or $${{ for a plain ${{")
-    if not (value := os.environ.get(name, "")).strip():
+    if not (value := os.environ.get(name, "").strip()):  # A secret that came from a file often ends in a newline.
         state = "empty" if name in os.environ else "not set"
         raise invalid(option, f"the variable {name} is {state}; set it, or write $${{{name}}} for that text itself")
     return value

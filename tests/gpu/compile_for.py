@@ -12,7 +12,6 @@ a value back midway, which no CUDA graph could hold.
 import collections
 import contextlib
 import json
-import os
 import re
 import sys
 import threading
@@ -103,7 +102,8 @@ def run_step(runner, count, adapter):
 
 def run_model(path, options, steps, adapter):
     """Starts every rank, and runs a step of each of these lengths."""
-    descriptor, address = rendezvous.open_rendezvous(None)
+    held = contextlib.ExitStack()
+    address = rendezvous.open_rendezvous(None, held)
     ranks = options.tensor_parallel_size
 
     def run_rank(rank):
@@ -125,7 +125,7 @@ def run_model(path, options, steps, adapter):
 
     with ThreadPoolExecutor(ranks) as threads:
         runs = [threads.submit(run_rank, rank) for rank in range(ranks)]
-    os.close(descriptor)
+    held.close()
     if errors := [run.exception() for run in runs if run.exception()]:
         raise ExceptionGroup("a rank failed", errors)
 

@@ -109,9 +109,10 @@ def test_admin_needs_its_own_key_from_another_machine(cluster):
             process.communicate()
 
 
-def test_a_key_that_the_running_gateway_lacks_is_not_dropped_in_silence(cluster, llama):
-    result = cluster.run("quantmesh", "deploy", llama, "--ray-address", HEAD, "--api-key", "k")
-    assert "started without this --api-key" in result.stderr
+def test_an_option_that_the_running_gateway_lacks_is_not_dropped_in_silence(cluster, llama):
+    given = ["--api-key", "k", "--port", 8001, "--grpc-port", 50051, "--max-queue-length", 9]
+    result = cluster.run("quantmesh", "deploy", llama, "--ray-address", HEAD, *given)
+    assert "started without this --port, --api-key, --max-queue-length, and" in result.stderr
 
 
 def test_a_running_controller_cannot_be_made_to_trust_remote_code(cluster):

@@ -26,8 +26,7 @@ def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack
     """Starts every rank, and gives rank 0. Closing `held` ends the others."""
     if options.workers == 1:
         return open_engine(entry, options, draft=draft)
-    descriptor, address = rendezvous.open_rendezvous(None)
-    held.callback(os.close, descriptor)
+    address = rendezvous.open_rendezvous(None, held)
     comm = rendezvous.join(address, 0, entry.manifest.spec, options)
 
     def abort_after(child: subprocess.Popen[bytes]) -> None:

@@ -60,7 +60,7 @@ class WorkerActor:
     def __init__(self) -> None:
         process.prepare()
         self._held = contextlib.AsyncExitStack()  # until the process ends
-        self._descriptor = -1
+        self._rendezvous = contextlib.ExitStack()
         self._worker: Worker | None = None  # on rank 0
 
     async def locate(self) -> Place:
@@ -81,8 +81,8 @@ class WorkerActor:
         return await asyncio.to_thread(devices.gpu_problem, options)
 
     async def open_rendezvous(self, across_nodes: bool) -> str:
-        self._descriptor, address = rendezvous.open_rendezvous(process.here().host if across_nodes else None)
-        return address
+        host = process.here().host if across_nodes else None
+        return await asyncio.to_thread(rendezvous.open_rendezvous, host, self._rendezvous)
 
     async def start(
         self, path: str, draft_path: str, options: ModelOptions, rank: int, address: str, secret: str, neighbours: int
@@ -94,7 +94,7 @@ class WorkerActor:
             entry, comm = self._held.enter_context(Entry(Path(path))), None
             self._entry = entry
             if address:
-                comm = rendezvous.join(address, rank, entry.manifest.spec, options, host, self._descriptor)
+                comm = rendezvous.join(address, rank, entry.manifest.spec, options, host)
             opened = kind(entry, options, comm, True)
             opened.share(neighbours)
             return opened

@@ -16,7 +16,7 @@ import grpc
 from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_infer.engine.interface import Engine, Result
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_protos import channels, errors, guards
+from quantmesh_protos import errors, guards
 from quantmesh_protos.failures import failed, is_last
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, Load, Output, Outputs, Submit
@@ -187,7 +187,7 @@ async def serve_worker(engine: Engine, host: str, secret: str) -> AsyncIterator[
     worker = Worker(engine)
     try:
         register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
-        async with channels.serve({DESCRIPTOR: register}, host, 0, guards.require(secret)) as address:
+        async with guards.serve_to_mesh({DESCRIPTOR: register}, host, 0, secret) as address:
             yield address, worker
     finally:
         worker.inbox.put(None)

@@ -1,5 +1,6 @@
 """Tensor parallelism. The ranks are threads here, with real communicators between them."""
 
+import contextlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -27,12 +28,13 @@ WHOLE = batch_of(tiny.TOKENS, [(0, 70, range(5))], range(70))
 
 def run(model, ranks, batches=(WHOLE,), host=None, backend=cpu.compile_step, int8=False, **options):
     """The logits of all the batches, on which every rank must agree."""
-    descriptor, address = rendezvous.open_rendezvous(host)
+    held = contextlib.ExitStack()
+    address = rendezvous.open_rendezvous(host, held)
     checked = ModelOptions(model=model, tensor_parallel_size=ranks)
     finished = threading.Barrier(ranks)
 
     def one(rank):
-        comm = rendezvous.join(address, rank, entry.manifest.spec, checked, host, descriptor)
+        comm = rendezvous.join(address, rank, entry.manifest.spec, checked, host)
         try:
             settings = StepConfig(70, 5, "float32", int8_activations=int8)
             step = backend(Decoder(entry.manifest.spec, map_shard(entry, rank), comm), settings)
@@ -44,10 +46,8 @@ def run(model, ranks, batches=(WHOLE,), host=None, backend=cpu.compile_step, int
             finished.abort()
             raise
 
-    with loading.entry(model, tensor_parallel_size=ranks, **options) as entry, ThreadPoolExecutor(ranks) as pool:
+    with held, loading.entry(model, tensor_parallel_size=ranks, **options) as entry, ThreadPoolExecutor(ranks) as pool:
         first, *others = pool.map(one, range(ranks))
-    if host is None:
-        os.close(descriptor)
     assert all(each.tobytes() == first.tobytes() for each in others)
     return first
 
