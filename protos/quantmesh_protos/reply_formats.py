@@ -5,6 +5,7 @@ A pattern is literal text, or a tuple of such texts to choose from, with these e
     ~                   optional whitespace; a space or a newline after it is what an example has there
     $name, $key, $type  the function's name, a parameter's, and the word for a value's type
     $id, $n             an id and a number that the model makes up
+    $channel, $syntax   in Harmony, a channel that may have a recipient, and an optional word for the arguments' syntax
 
 A row's first name is ours, and the others are vLLM's. Where rows share a name, the chat template decides among them.
 """
@@ -22,7 +23,9 @@ class Parameters:
     opening: str
     closing: str = ""  # ends a raw value
     separator: str = ""
-    values: Literal["raw", "gemma", "python"] = "raw"  # a raw string has no quotes, and other raw values are JSON
+    # A raw string has no quotes, and other raw values are JSON. As elements, lists and objects are nested XML.
+    values: Literal["raw", "gemma", "python", "elements"] = "raw"
+    prefix: str = ""  # before each tag of an element
     padding: str = ""  # on both sides of a raw value
     types: tuple[str, ...] = ()  # for $type: the word for a string, and then those for the rest
     reprs: bool = False  # a raw list or object may be in Python's syntax
@@ -42,7 +45,10 @@ class CallFormat:
     closing: str = ""
     parameters: Parameters | None = None
     marker_optional: bool = False  # a reply may also begin with a head
-    ends_thought: bool = False  # the marker may come in place of a thought's closing
+    common_marker: bool = False  # text may hold the marker, so only a head after it makes a call
+    text_opening: str = ""  # comes before any text
+    # The marker may come in place of a thought's closing. Otherwise, calls in a thought count only if nothing follows.
+    ends_thought: bool = False
     sorts_keys: bool = False  # of its JSON objects
     short_ids: bool = False  # the templates insist on nine letters and digits
     signs: tuple[str, ...] = ()  # for a template that writes no calls: its prompt and vocabulary have all of these
@@ -59,6 +65,7 @@ class ThoughtFormat:
     answer_closing: Pattern = ""
     joint: str = ""  # may stand between any two channels
     efforts: tuple[str, ...] = ()  # the only ones that the model knows, where its template passes any on
+    recurs: bool = False  # a thought, or its closing alone, may also come in the middle of the answer
 
 
 def _object(name: str = "name", arguments: str = "arguments", before: str = "") -> str:
@@ -105,7 +112,9 @@ def _deepseek_calls(name: str, head: str, tail: str = "") -> CallFormat:
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 _DSML = f"{_BAR}DSML{_BAR}"
 _PYTHON = Parameters("~$key=", separator=",~ ", values="python")
-_HARMONY_TYPES = (" json", "~ <|constrain|>~json", "")
+_HARMONY_TYPES = ("$syntax", "~ <|constrain|>~json")
+_MINIMAX = "]<]minimax[>["
+_GIGACHAT_END = "<|message_sep|>\n\n"
 _GLIMMER = _invoked(("muse_glimmer",), "atem:function_calls", "atem:")
 _PHI = _listed(("phi4_mini_json",), "<|tool_call|>", "<|/tool_call|>")
 
@@ -164,6 +173,15 @@ CALL_FORMATS = (
         parameters=Parameters('~<param name="$key">', "</param>", reprs=True, cdata=True),
     ),
     _invoked(("minimax_m2",), "minimax:tool_call"),
+    CallFormat(
+        ("minimax_m3",),
+        marker=f"{_MINIMAX}<tool_call>",
+        head=f'~\n{_MINIMAX}<invoke name="$name">',
+        tail=f"{_MINIMAX}</invoke>",
+        separator="~",
+        closing=f"~\n{_MINIMAX}</tool_call>",
+        parameters=Parameters(f"{_MINIMAX}<$key>", values="elements", prefix=_MINIMAX),
+    ),
     _invoked(("deepseek_v32",), f"{_DSML}function_calls", _DSML, ' string="$type"', ("true", "false")),
     _invoked(("deepseek_v4",), f"{_DSML}tool_calls", _DSML, ' string="$type"', ("true", "false")),
     replace(
@@ -194,6 +212,7 @@ CALL_FORMATS = (
         tail="~}<tool_call|>",
         separator="~<|tool_call>",
         parameters=Parameters("~$key:", separator=",", values="gemma"),
+        ends_thought=True,
     ),
     CallFormat(
         ("lfm2",),
@@ -237,7 +256,7 @@ CALL_FORMATS = (
         marker="",
         head=tuple(
             f"{start}{kind}<|message|>"
-            for start in ("<|channel|>commentary to=functions.$name", " to=functions.$name<|channel|>commentary")
+            for start in ("<|channel|>$channel to=functions.$name", " to=functions.$name<|channel|>$channel")
             for kind in _HARMONY_TYPES
         ),
         separator="<|end|><|start|>assistant",
@@ -268,6 +287,22 @@ CALL_FORMATS = (
     CallFormat(("minimax",), "<tool_calls>", f"~\n{_object()}", "~}", "~", closing="~\n</tool_calls>"),
     CallFormat(("functionary",), "<function=", "$name>", "~</function>", "~<function="),
     CallFormat(("gigachat3",), "<|function_call|>", f"~{_object()}", "~}"),
+    CallFormat(
+        ("gigachat3",),
+        marker=_GIGACHAT_END,
+        head=f"function call<|role_sep|>\n{_object()}",
+        tail=("~}", f"~}}{_GIGACHAT_END}"),
+        common_marker=True,
+    ),
+    CallFormat(  # The prompt ends with the first marker.
+        ("functionary",),
+        marker=">>>",
+        head="$name\n",
+        separator="~>>>",
+        marker_optional=True,
+        common_marker=True,
+        text_opening="all\n",
+    ),
     CallFormat(
         ("solar_open",),
         marker="<|tool_calls|>",
@@ -321,7 +356,7 @@ THOUGHT_FORMATS = (
         ThoughtFormat((name,), "<|START_THINKING|>", "<|END_THINKING|>", f"<|START_{tag}|>", f"<|END_{tag}|>")
         for name, tag in (("cohere_command3", "RESPONSE"), ("cohere_command4", "TEXT"))
     ),
-    ThoughtFormat(("gemma4",), "<|channel>thought", "<channel|>"),
+    ThoughtFormat(("gemma4",), "<|channel>thought", "<channel|>", recurs=True),
     ThoughtFormat(("mistral",), "[THINK]", "[/THINK]"),
     ThoughtFormat(("seed_oss",), "<seed:think>", "</seed:think>"),
     ThoughtFormat(("minimax_m3",), "<mm:think>", "</mm:think>"),

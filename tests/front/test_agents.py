@@ -442,9 +442,12 @@ def test_inspect_and_llm_say_what_was_found(folder, caplog):
     found = json.loads(subprocess.check_output(command("inspect", folder, "--json")))
     assert (found["chat"]["tool_call_format"], found["chat"]["reasoning_format"]) == ("hermes", "think")
     unknown_calls = "{{ tools }}{{ messages }}"
-    with LLM(folder, threads=1, max_model_len=512, chat_template=unknown_calls) as other:
-        with caplog.at_level(logging.WARNING), pytest.raises(QuantmeshError, match=r"tools.*--tool-call-parser"):
-            other.chat(HELLO, tools=CHAT_TOOLS)
+    with (
+        LLM(folder, threads=1, max_model_len=512, chat_template=unknown_calls) as other,
+        caplog.at_level(logging.WARNING),
+        pytest.raises(QuantmeshError, match=r"tools.*--tool-call-parser"),
+    ):
+        other.chat(HELLO, tools=CHAT_TOOLS)
     assert "Requests with tools will be refused" in caplog.text
     with pytest.raises(QuantmeshError, match=r"tool_call_parser.*hermes"):
         LLM(folder, tool_call_parser="hermez")

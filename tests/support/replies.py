@@ -12,6 +12,7 @@ from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_infer.engine.grammars import Grammars
+from quantmesh_protos.reply_formats import CALL_FORMATS
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support import converter, tiny
@@ -20,7 +21,7 @@ TEMPLATES = converter.SOURCE / "models/templates"
 END = tiny.SPECIALS.index("</s>")
 USER = [{"role": "user", "content": "Hi"}]
 # What real vocabularies have as single tokens: barred tags are special, and most others are plain added tokens.
-_SPECIAL = re.compile(r"<[|\uff5c][^<>\s{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\uff5cDSML\uff5c")
+_SPECIAL = re.compile(r"<[|\uff5c][^<>\s{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\uff5cDSML\uff5c|\]<\]minimax\[>\[")
 _ADDED = re.compile(r"</?(?:\w+[:|])?(?:think|tool_calls?|tool_response|arg_key|arg_value)(?::\w+)?>")
 _SANDBOX = Sandbox()  # shared, since a child takes a while to start
 
@@ -42,6 +43,18 @@ def model_of(source, tags=None, **spec):
 @functools.cache
 def real_model(name, **spec):
     return model_of(template(name), **spec)
+
+
+@functools.cache
+def model_named(name, tokens=True):
+    """`name` is a template's, or a format's for a template that knows nothing of tools.
+
+    Unless `tokens`, the vocabulary has no token for any tag.
+    """
+    form = next((row for row in CALL_FORMATS if name in row.names), None)
+    if form is None:
+        return real_model(name) if tokens else model_of(template(name), "")
+    return model_of(tiny.TEMPLATE, form.marker + form.closing if tokens else "", tool_call_parser=name)
 
 
 def start(model, messages=USER, sampling=None, split=None, **options):

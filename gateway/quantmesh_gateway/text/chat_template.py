@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import json
+import re
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,6 +23,8 @@ from quantmesh_protos.reply_formats import ThoughtFormat
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _TAGS_LENGTH = 80  # characters, more than a template puts between the start of a turn and its text
+# FireFunction's template joins two variables of its own to its text: the tools as JSON, and the date.
+_TAKES_FUNCTIONS = re.compile(r"\+ *functions *-?%}")
 _UNKNOWN_CALLS = "the format of this model's tool calls is not known; name it with --tool-call-parser"
 
 
@@ -92,6 +97,12 @@ class ChatTemplate:
         if traits.thoughts and start == "thought" and (skip_thought or chat.reasoning_effort == "none"):
             text, start = text + example(traits.thoughts.closing), "thought over"
         calls = traits.calls if tools.functions else None
+        if traits.calls and not calls and text.endswith(traits.calls.marker):  # Only text can follow.
+            text += traits.calls.text_opening
+        if calls and calls.text_opening.strip() in tools.functions:
+            raise invalid(
+                "tools", f"this model cannot tell a call of {calls.text_opening.strip()} from text; rename it"
+            )
         return text, ReplyShape(speller, traits.thoughts, calls, tools if calls else ToolUse(), start)
 
     def _source(self, with_tools: bool) -> str:
@@ -167,6 +178,10 @@ class ChatTemplate:
 
     def _run(self, source: str, variables: Json) -> str:
         variables = {**self._spec.special_tokens, "documents": None, "tools": None, **variables}
+        if _TAKES_FUNCTIONS.search(source):
+            functions = json.dumps(variables["tools"] or [], indent=4, ensure_ascii=False, default=str)
+            # The time of day is left out, or no two prompts would share a cached prefix.
+            variables = {"functions": functions, "datetime": time.strftime("%b %d %Y")} | variables
         seconds = seconds_to_render(variables["messages"])
         return restore_marks(self._sandbox.run("render", source, variables, 2 * limits.BODY_BYTES, seconds=seconds))
 

@@ -7,31 +7,21 @@ from typing import Any, NamedTuple
 
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
-from quantmesh_gateway.text.replies.arguments import Types
+from quantmesh_gateway.text.replies.branches import Signature
 from quantmesh_gateway.text.replies.layout import reply_rules
+from quantmesh_gateway.text.replies.patterns import choices
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.sandbox import RefusedError
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_json
 
-# Written out, because llguidance's own JSON has no \/ in its strings.
-_ANY_OBJECT = r"""object
-object: "{" GAP? (member ("," GAP? member)*)? "}"
-member: STRING GAP? ":" GAP? value GAP?
-array: "[" GAP? (value GAP? ("," GAP? value GAP?)*)? "]"
-value: object | array | STRING | NUMBER | "true" | "false" | "null"
-GAP: / |\n[ \t]{0,32}/
-NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/
-STRING: "\"" (/[^"\\\x00-\x1f]/ | /\\["\\\/bfnrt]/ | ESCAPE | SURROGATES)* "\""
-ESCAPE: /\\u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}/
-SURROGATES: /\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}/"""
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
 
 
 class Constraint(NamedTuple):
     grammar: str  # empty if the reply is free
-    types: Mapping[str, Types]  # by function, where its arguments are not JSON
+    types: Mapping[str, Signature]  # by function, where its arguments are not JSON
 
 
 FREE = Constraint("", {})
@@ -62,7 +52,7 @@ def _structured(encoder: PromptEncoder, structure: Mapping[str, Any], name: str)
     """The body of a rule, and any further rules that it needs."""
     [(kind, value)] = structure.items()
     if kind == "json_object":
-        return _ANY_OBJECT
+        return _schema_rule(encoder, {"type": "object"}, name, "it")
     if kind == "json":
         if not isinstance(schema := parse_json(name, value), dict):
             raise invalid(name, "a schema should be a JSON object")
@@ -77,7 +67,7 @@ def _structured(encoder: PromptEncoder, structure: Mapping[str, Any], name: str)
     return rule
 
 
-def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: str) -> tuple[str, Types]:
+def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: str) -> tuple[str, Signature]:
     """Defines the rule for a function's arguments.
 
     Unless the function is strict, its schema is enforced as far as it can be.
@@ -91,13 +81,14 @@ def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: 
         schema = json.loads(json.dumps(schema, sort_keys=True))
     strict, subject = bool(function.get("strict")), f"{function['name']}'s schema"
 
-    def write(schema: Json) -> tuple[str, Types]:
-        if not (form := shape.calls and shape.calls.parameters):
-            return f"{rule}: {_schema_rule(encoder, schema, 'tools', subject, lenient=not strict)}", {}
-        # A string may hold ordinary added tokens, such as <table>.
-        barred = {*encoder.special_tokens, *encoder.end_token_ids, *shape.speller.stand_ins}
+    def write(schema: Json) -> tuple[str, Signature]:
+        if not shape.calls or not (form := shape.calls.parameters):
+            return f"{rule}: {_schema_rule(encoder, schema, 'tools', subject, lenient=not strict)}", ()
+        # A string may hold any token whose text reaches the parser, such as <table> or one of the format's markers.
+        barred = {*encoder.special_tokens.keys() - shape.speller.stand_ins.keys(), *encoder.end_token_ids}
         tags = [token for token in encoder.opaque_tokens.values() if token not in barred]
-        job = ("parameter_rules", dataclasses.asdict(form), shape.speller.tokens, tags, rule, schema, not strict)
+        tail = choices(shape.calls.tail)[0]
+        job = ("parameter_rules", dataclasses.asdict(form), tail, shape.speller.tokens, tags, rule, schema, not strict)
         rules, types = _compile(encoder, "tools", subject, 0, *job)
         return rules, types
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import regex
 
 from quantmesh_gateway.text.conversation import Json, ToolUse
+from quantmesh_gateway.text.replies.branches import Schema
 from quantmesh_gateway.text.replies.parser import ReplyParser
 from quantmesh_gateway.text.replies.patterns import Speller, choices, escape, joined
 from quantmesh_gateway.text.replies.shape import ReplyShape
@@ -27,9 +28,9 @@ _QUESTION, _THOUGHT, _ANSWER, _RESULT, _RULE = (
 _USER: Json = {"role": "user", "content": _QUESTION}
 _SYSTEM: Json = {"role": "system", "content": _RULE}
 _CALLS = {"probe_one": {"text": "a b", "count": 7}, "probe_two": {"text": "c"}}
-_TYPES = {"text": ["string"], "count": ["integer"]}
-_PROPERTIES = {key: {"type": kind, "description": key} for key, [kind] in _TYPES.items()}
+_PROPERTIES = {key: {"type": kind, "description": key} for key, kind in (("text", "string"), ("count", "integer"))}
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": ["text"]}
+_SIGNATURE = Schema(_SCHEMA, lenient=True).signature(nested=False)
 _TOOLS = [
     {"type": "function", "function": {"name": name, "description": "A probe", "parameters": _SCHEMA}} for name in _CALLS
 ]
@@ -202,7 +203,7 @@ def _find_calls(row: CallFormat, text: str, wanted: Json) -> int | None:
     if not (found := regex.search(f"(?:{marker}){'?' if row.marker_optional else ''}{head}", text)):
         return None
     parser = ReplyParser(
-        ReplyShape(calls=row, tools=ToolUse(dict.fromkeys(_CALLS, _SCHEMA))), dict.fromkeys(_CALLS, _TYPES)
+        ReplyShape(calls=row, tools=ToolUse(dict.fromkeys(_CALLS, _SCHEMA))), dict.fromkeys(_CALLS, _SIGNATURE)
     )
     calls = parser.push(text[found.start() :], ended=True).calls
     try:

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from quantmesh_loader.progress import Report
 from quantmesh_loader.readers.hf.templates import read_templates
-from quantmesh_loader.readers.hf.text import _special_tokens
+from quantmesh_loader.readers.hf.text import read_special_tokens
 from quantmesh_loader.readers.text import apply_overrides
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.gguf_header import read_header
@@ -61,7 +61,7 @@ def _read_folder(source: Source) -> TextSpec:
     return TextSpec(
         chat_template=templates.get("default", ""),
         tool_template=templates.get("tool_use", ""),
-        special_tokens=_special_tokens(source.path, config)[0],
+        special_tokens=read_special_tokens(source.path, config)[0],
     )
 
 

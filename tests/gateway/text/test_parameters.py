@@ -72,9 +72,9 @@ def test_a_string_stays_a_string_and_other_values_are_typed(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(name):
-    schema = {"properties": {"a": {"type": "string", "pattern": "^a+$"}}}
+    schema = {"properties": {"a": {"type": "string", "format": "email"}}}
     assert through(name, {"a": "aa"}, schema, strict=False) == {"a": "aa"}
-    with pytest.raises(QuantmeshError, match=r"f's schema cannot be enforced.*pattern"):
+    with pytest.raises(QuantmeshError, match=r"f's schema cannot be enforced.*format"):
         through(name, {"a": "aa"}, schema)
 
 

@@ -2,22 +2,34 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import regex
 
+from quantmesh_gateway.text.replies.branches import Signature, Slot
 from quantmesh_gateway.text.replies.cursor import Cursor, Waiting
-from quantmesh_gateway.text.replies.patterns import ANY_KEY, GEMMA_QUOTE, Speller, escape
-from quantmesh_gateway.text.replies.syntax import KEYWORD_STRING, NUMBER, PYTHON_STRING
-from quantmesh_protos.reply_formats import Parameters
-
-Types = Mapping[str, Collection[str]]  # the JSON types that a function's parameters may have, by name
+from quantmesh_gateway.text.replies.patterns import GAP, GEMMA_QUOTE, Speller, choices, escape
+from quantmesh_gateway.text.replies.syntax import (
+    ANY_KEY,
+    CDATA_CLOSING,
+    CDATA_OPENING,
+    GEMMA_KEY,
+    ITEM,
+    NUMBER,
+    PYTHON_STRING,
+    RawTags,
+    first_tag,
+)
+from quantmesh_protos.reply_formats import CallFormat, Parameters
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _SCALAR = rf"(?:{NUMBER})(?=[^0-9.eE+-])|true|false|null|{'|'.join(_WORDS)}"
-_ESCAPES = regex.compile(r"""\\(?:[\\'"abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})""")
+_SURROGATE_PAIR = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_ESCAPE = r"""\\(?:[\\'"abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})"""
+_ANY_ESCAPE = r"\\(?s:.)"
 _STARTS = {"{": {"object"}, "[": {"array"}, "t": {"boolean"}, "f": {"boolean"}, "n": {"null"}}
+_EMPTY = {"string": '""', "array": "[]", "object": "{}"}  # what an empty element is, by the first type that it may have
 
 
 class ArgumentReader:
@@ -28,8 +40,10 @@ class ArgumentReader:
     ) -> None:
         self._cursor, self._speller, self._spell, self._emit = cursor, speller, spell, emit
 
-    def read(self, form: Parameters | None, types: Types) -> Waiting[bool]:
-        return self._parameters(form, types) if form else self._json_object()
+    def read(self, call: CallFormat, signature: Signature) -> Waiting[bool]:
+        if not call.parameters:
+            return self._json_object()
+        return self._parameters(call.parameters, first_tag(choices(call.tail)[0]), signature)
 
     def _json_object(self) -> Waiting[bool]:
         cursor, depth, in_string = self._cursor, 0, False
@@ -45,56 +59,123 @@ class ArgumentReader:
                 return True
         return False
 
-    def _parameters(self, form: Parameters, types: Types) -> Waiting[bool]:
-        keys = f"(?P<key>{'|'.join([*map(escape, types), ANY_KEY])})"
-        opening = self._speller.regex(form.opening + form.padding, key=keys, type="(?P<type>[a-z]+)")
-        separator, comma = "", ""
+    def _parameters(self, form: Parameters, tail: str, signature: Signature) -> Waiting[bool]:
+        cursor, arguments = self._cursor, signature[0]
+        tags = RawTags.of(form, tail, self._speller)
+        start, end = self._speller.regex(tags.opening), self._speller.regex(tail)
+        opening = self._speller.regex(form.opening + form.padding, key=_key(arguments), type="(?P<type>[a-z]+)")
+        separator = comma = ""
         self._emit("{")
-        while found := (yield from self._cursor.take(separator + opening)):
+        while True:
+            if form.values == "raw" and tags.looks_ahead:  # The grammar may have overruled a tag; see parameters.py.
+                yield from cursor.take(f"{start}(?={end})|{end}(?={start})")
+            if not (found := (yield from cursor.take(separator + opening))):
+                break
             self._emit(f"{comma}{_quoted(found['key'])}: ")
-            separator, comma = self._speller.regex(form.separator), ", "
-            if form.values != "raw":
-                whole = yield from self._literal(form.values == "gemma", keyword=True)
-            elif form.types:
-                whole = yield from self._raw(form, {"string"} if found["type"] == form.types[0] else ())
+            separator = self._speller.regex(form.separator)
+            comma = ", "
+            slot = _member(signature, arguments, found["key"])
+            if form.values == "elements":
+                whole = yield from self._element(self._speller.regex(form.prefix), signature, slot)
+            elif form.values != "raw":
+                whole = yield from self._literal(form.values == "gemma")
             else:
-                whole = yield from self._raw(form, types.get(found["key"], ()))
+                types = slot["types"]
+                if form.types:
+                    types = ["string"] if found["type"] == form.types[0] else []
+                whole = yield from self._raw(form, types, f"(?={start}|{end})" if tags.looks_ahead else "")
             if not whole:
                 return False
-        self._emit("" if self._cursor.ended else "}")
-        return not self._cursor.ended
-
-    def _raw(self, form: Parameters, types: Collection[str]) -> Waiting[bool]:
-        closing = f"(?:{escape(form.padding)})?{self._speller.regex(form.closing)}"
-        if form.cdata and (yield from self._cursor.take(escape("<![CDATA["))):
-            return (yield from self._string(f"(?:{escape(']]>')})?{closing}"))
-        if set(types) == {"string"}:
-            return (yield from self._string(closing))
-        parts: list[str] = []
-        yield from self._cursor.seek(closing, parts.append)
-        if whole := bool((yield from self._cursor.take(closing))):
-            self._emit(_typed(self._spell("".join(parts)), types))
+        if whole := bool((yield from cursor.take(f"(?={end})"))):
+            self._emit("}")
         return whole
+
+    def _raw(self, form: Parameters, types: Collection[str], follower: str) -> Waiting[bool]:
+        cursor = self._cursor
+        closing = self._speller.regex(form.closing) + follower
+        if "string" not in types:
+            return (yield from self._typed_value(GAP + closing, types))
+        if form.cdata and (yield from cursor.take(escape(CDATA_OPENING))):
+            return (yield from self._string(escape(CDATA_CLOSING) + closing))
+        if form.padding and (yield from cursor.take(closing)):
+            self._emit('""')
+            return True
+        closing = escape(form.padding) + closing
+        return (yield from self._string(closing) if len(types) == 1 else self._typed_value(closing, types))
+
+    def _typed_value(self, closing: str, types: Collection[str]) -> Waiting[bool]:
+        """Reads a value whose type shows only at its end. The strings in a list or an object may hold the closing."""
+        cursor = self._cursor
+        parts: list[str] = []
+        has_strings = "string" not in types and (yield from cursor.take(r"(?=\s*[\[{])"))
+        while (yield from cursor.seek(f"[\"']|{closing}" if has_strings else closing, parts.append)):
+            if (yield from cursor.take(closing)):
+                self._emit(_typed(self._spell("".join(parts)), types))
+                return True
+            if not (quote := (yield from cursor.take("[\"']"))):
+                break
+            parts.append(quote[0])
+            while (yield from cursor.seek(rf"\\|{quote[0]}", parts.append)):
+                sign = yield from cursor.take(f"{_ANY_ESCAPE}|{quote[0]}")
+                parts.append(sign[0] if sign else "")
+                if not sign or sign[0] == quote[0]:
+                    break
+        return False
 
     def _string(self, closing: str) -> Waiting[bool]:
         self._emit('"')
-        yield from self._cursor.seek(closing, lambda text: self._emit(_quoted(self._spell(text))[1:-1]))
+        yield from self._cursor.seek(closing, self._emit_text)
         if whole := bool((yield from self._cursor.take(closing))):
             self._emit('"')
         return whole
 
-    def _literal(self, is_gemma: bool, keyword: bool = False) -> Waiting[bool]:
-        """Reads a value in Gemma's syntax or in Python's. Only its strings, keys and constants differ from JSON's."""
-        cursor, quote, depth = self._cursor, self._speller.regex(GEMMA_QUOTE), 0
-        while True:
-            string = f"(?:{KEYWORD_STRING})(?=[,)])" if keyword and not depth else PYTHON_STRING
-            if is_gemma and depth and (key := (yield from cursor.take(rf"\s*({ANY_KEY}):"))):
-                self._emit(f"{_quoted(key[1])}: ")
-            elif is_gemma and (yield from cursor.take(rf"\s*{quote}")):
-                if not (yield from self._string(quote)):
+    def _emit_text(self, text: str) -> None:
+        self._emit(_quoted(self._spell(text))[1:-1])
+
+    def _element(self, prefix: str, signature: Signature, slot: Slot) -> Waiting[bool]:
+        """Reads an element from after its opening tag. Each tag follows `prefix`."""
+        cursor = self._cursor
+        parents: list[tuple[Slot, bool]] = []  # the open lists and objects, each with whether it is a list
+        closing = f"{prefix}</[^>]*>"
+        is_open = True  # The last thing read was the opening tag of the element that `slot` describes.
+        while is_open or parents:
+            if is_open and (first := (yield from cursor.take(f"(?={prefix}<{_key(slot)}>)"))):
+                parents.append((slot, first["key"] == ITEM and "array" in slot["types"]))
+                self._emit("[" if parents[-1][1] else "{")
+            elif is_open:
+                is_open = False
+                if not (yield from self._leaf(closing, slot["types"])):
                     return False
-            elif not is_gemma and (text := (yield from cursor.take(rf"\s*({string})"))):
-                self._emit(_quoted(_unescape(self._spell(text[1][1:-1]))))
+                continue
+            parent, is_list = parents[-1]
+            if child := (yield from cursor.take(f"{prefix}<{_key(parent)}>")):
+                key = child["key"]
+                self._emit(("" if is_open else ", ") + ("" if is_list else f"{_quoted(key)}: "))
+                slot = signature[parent["items"]] if is_list else _member(signature, parent, key)
+                is_open = True
+            elif (yield from cursor.take(closing)):
+                self._emit("]" if parents.pop()[1] else "}")
+            else:
+                return False
+        return True
+
+    def _leaf(self, closing: str, types: Collection[str]) -> Waiting[bool]:
+        if (yield from self._cursor.take(closing)):
+            self._emit(next((empty for kind, empty in _EMPTY.items() if kind in types), "null"))
+            return True
+        return (yield from self._string(closing) if set(types) == {"string"} else self._typed_value(closing, types))
+
+    def _literal(self, is_gemma: bool) -> Waiting[bool]:
+        """Reads a value in Gemma's syntax or in Python's. Only its strings, keys and constants differ from JSON's."""
+        cursor = self._cursor
+        quote = self._speller.regex(GEMMA_QUOTE) if is_gemma else "[\"']"
+        depth = 0
+        while True:
+            if opening := (yield from cursor.take(rf"\s*({quote})")):
+                if not (yield from self._string(quote) if is_gemma else self._python_string(opening[1], not depth)):
+                    return False
+            elif is_gemma and depth and (key := (yield from cursor.take(rf"{GAP}({GEMMA_KEY}):"))):
+                self._emit(f"{_quoted(key[1])}: ")
             elif sign := (yield from cursor.take(rf"\s*({_SCALAR}|[][{{}},:])")):
                 self._emit(_WORDS.get(sign[1], sign[1]) + (" " if sign[1] in ",:" else ""))
                 depth += (sign[1] in "[{") - (sign[1] in "]}")
@@ -103,13 +184,40 @@ class ArgumentReader:
             if not depth:
                 return True
 
+    def _python_string(self, quote: str, is_keyword: bool) -> Waiting[bool]:
+        """Reads a string from after its first quote. `KEYWORD_STRING` says where that of a parameter ends."""
+        cursor = self._cursor
+        closing = quote + ("(?=[,)])" if is_keyword else "")
+        self._emit('"')
+        while (yield from cursor.seek(rf"\\|{closing}", self._emit_text)):
+            if (yield from cursor.take(closing)):
+                self._emit('"')
+                return True
+            # The longest is tried first, since each can be the start of the one before.
+            for pattern in (_SURROGATE_PAIR, _ESCAPE, _ANY_ESCAPE):
+                if found := (yield from cursor.take(pattern)):
+                    self._emit_text(_unescape(self._spell(found[0])))
+                    break
+            else:
+                break
+        return False
+
+
+def _key(slot: Slot) -> str:
+    """Matches an object's keys. An undeclared one is matched lazily, or it could run on through stand-ins."""
+    return f"(?P<key>{'|'.join([*map(escape, slot['members']), f'{ANY_KEY}?'])})"
+
+
+def _member(signature: Signature, parent: Slot, key: str) -> Slot:
+    return signature[parent["members"].get(key, parent["others"])]
+
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
 def _unescape(text: str) -> str:
-    plain = _ESCAPES.sub(lambda found: found[0].encode().decode("unicode_escape"), text)
+    plain = regex.sub(_ESCAPE, lambda found: found[0].encode().decode("unicode_escape"), text)
     return plain.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 

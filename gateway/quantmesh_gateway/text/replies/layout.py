@@ -1,10 +1,11 @@
 """Writes the grammar of a whole reply, around the rules of its answer and of its calls' arguments."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from quantmesh_gateway.text.replies.patterns import NEWLINES, Speller, choices, escape, joined
-from quantmesh_gateway.text.replies.rules import ANY_TEXT, Rules
+from quantmesh_gateway.text.replies.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, Rules
 from quantmesh_gateway.text.replies.shape import ReplyShape
+from quantmesh_gateway.text.replies.syntax import first_tag
 from quantmesh_protos.reply_formats import CallFormat, ThoughtFormat
 
 
@@ -23,84 +24,120 @@ class _Layout:
 
     def start(self) -> str:
         shape, thoughts = self._shape, self._shape.thoughts
-        body = self._rules.add(self._channels(shape.channels) if shape.channels else self._body())
-        if not thoughts or shape.start not in ("start", "thought"):
+        if thoughts and shape.channels:
+            return self._channels(thoughts)
+        body = self._rules.add(self._body())
+        if thoughts and shape.start == "thought":
+            return self._thought(thoughts, body)
+        if not thoughts or not (shape.may_open_thought if self._is_free else shape.start == "start"):
             return body
-        thought = self._rules.add(self._thought(thoughts, body))
-        if shape.start == "thought":
-            return thought
-        opening = self._spell(thoughts.opening)
-        if shape.channels:
-            return f"{body} | {self._joint(thoughts)} {opening} {thought}"
-        if len(pieces := shape.speller.pieces(f"~{thoughts.opening}")) == 1:  # or free text would swallow it
-            return f"{body} | {self._rules.add(f'/{pieces[0]}/', '[lazy]')} {thought}"
-        return f"{body} | {self._spell(f'~{thoughts.opening}')} {thought}"
+        # The opening is lazy, or free text would swallow it.
+        options = [body, f"{self._rules.until(f'~{thoughts.opening}', NO_TEXT)} {self._thought(thoughts, body)}"]
+        if shape.may_skip_thought and not self._is_free:  # Free text may begin with a closing anyway.
+            options.append(f"{self._rules.until(f'~{thoughts.closing}', NO_TEXT)} /{NEWLINES}/ {body}")
+        return " | ".join(options)
 
     def _thought(self, form: ThoughtFormat, body: str) -> str:
         """A thought from after its opening, and the rest of the reply."""
-        calls, rules = self._shape.calls, self._rules
-        enders = [form.closing]
-        endings = [
-            f"{rules.until(form.closing)} {'' if form.answer_opening or self._is_free else f'/{NEWLINES}/'} {body}"
-        ]
+        calls, rules = self._shape.calls_in_thought, self._rules
+        thought = rules.new_name()
+        after_marker = rules.new_name()
+        enders = [form.closing, *([calls.marker] if calls else [])]
+        gap = "" if form.answer_opening or self._is_free else f"/{NEWLINES}/"
+
+        def endings(text: str) -> list[str]:
+            return [
+                f"{rules.until(form.closing, text)} {gap} {body}",
+                *([f"{rules.until(calls.marker, text)} {after_marker}"] if calls else []),
+                *([f"{text}?"] if self._is_free else []),
+            ]
+
+        rules.define(thought, f"{rules.tagged(*enders)} ({' | '.join(endings(FREE_TEXT))})")
         if calls and calls.ends_thought:
-            enders.append(calls.marker)
-            endings.append(f"{rules.until(calls.marker)} {self._calls}")
-        if self._is_free:
-            endings.append(f"/{ANY_TEXT}/?")
-        return f"{rules.tagged(*enders)} ({' | '.join(endings)})"
+            rules.define(after_marker, self._calls)
+        elif calls:  # If the thought goes on after the calls, they were only a draft.
+            rules.define(after_marker, f"{self._calls} {thought}? | {self._no_call(thought, enders, endings)}")
+        return thought
 
     def _body(self) -> str:
-        form = self._shape.calls
+        shape, form = self._shape, self._shape.calls
         if not form:
             return self._answer
-        if self._is_free:
-            return self._text_and_calls(form)
         at_once = f"{self._spell(f'~{form.marker}')}{'?' if form.marker_optional else ''} {self._calls}"
-        return at_once if self._shape.tools.required else f"{self._answer} | {at_once}"
+        if shape.tools.required:
+            return at_once
+        if self._is_free and not shape.text_opening:
+            return self._text_and_calls(form, may_begin_call=form.marker_optional or not form.marker)
+        text = self._answer or self._text_and_calls(form, may_begin_call=False)
+        return f"{self._spell(shape.text_opening)} {text} | {at_once}"
 
-    def _text_and_calls(self, form: CallFormat) -> str:
-        rules, text, unmarked = self._rules, f"/{ANY_TEXT}/", ""
+    def _text_and_calls(self, form: CallFormat, may_begin_call: bool) -> str:
+        """Free text, and then any calls. With `may_begin_call`, calls at the very start need no marker."""
+        rules = self._rules
+        name = rules.new_name()
+        after_marker = rules.new_name() if form.common_marker else self._calls
         # Where two sets of tokens overlap, llguidance follows only one of them.
-        openings = [self._shape.thoughts.opening] if self._shape.thoughts else []
-        if form.marker_optional or not form.marker:
-            names = "|".join(map(escape, self._shape.tools.functions))
-            rules.define(
-                "UNLIKE_A_CALL", f"{text} & ~/{Speller({}).regex(self._shape.first_head, name=names)}{ANY_TEXT}/"
-            )
-            text, unmarked = "UNLIKE_A_CALL", f" | {self._calls}"
-        if not form.marker:
-            return f"{rules.tagged(*openings, text=text)} {text}?{unmarked}"
-        rules.define("SPELLED", f"{text} /{escape(form.marker)}/")
-        markers = [rules.add("SPELLED", "[lazy]")]
-        if any(isinstance(piece, int) for piece in self._shape.speller.pieces(form.marker)):
-            markers.append(rules.until(form.marker).replace(f"/{ANY_TEXT}/", text))
-        tagged = rules.tagged(form.marker, *openings, text=text)
-        return f"{tagged} ({text}? | ({' | '.join(markers)}) {self._calls}){unmarked}"
+        enders = [form.marker, *([self._shape.thoughts.opening] if self._shape.thoughts else [])]
+
+        def endings(text: str) -> list[str]:
+            if not form.marker:
+                return [f"{text}?"]
+            markers = [rules.add(rules.terminal(f"{text} /{escape(form.marker)}/"), "[lazy]")]  # as spelled out
+            if self._shape.speller.first_token(form.marker) is not None:
+                markers.append(rules.until(form.marker, text))
+            return [f"{text}?", f"({' | '.join(markers)}) {after_marker}"]
+
+        text = self._unlike_a_call(Speller({})) if may_begin_call else FREE_TEXT
+        rules.define(name, f"{rules.tagged(*enders, text=text)} ({' | '.join(endings(text))})")
+        if form.common_marker:
+            rules.define(after_marker, f"{self._calls} | {self._no_call(name, enders, endings)}")
+        return f"{name} | {self._calls}" if may_begin_call else name
+
+    def _no_call(self, name: str, enders: Sequence[str], endings: Callable[[str], list[str]]) -> str:
+        """Goes on with the text whose rule is `name`, after a marker that begins no call."""
+        text = self._unlike_a_call(self._shape.speller)
+        tag = self._rules.up_to_tag(*enders, *self._shape.first_head, text=text)
+        return " | ".join([*endings(text), *([f"{tag} {name}"] if tag else [])])
+
+    def _unlike_a_call(self, speller: Speller) -> str:
+        """Any text that does not begin as a call does. No text holds a call's start if that has a token."""
+        heads = tuple(head for head in self._shape.first_head if speller.first_token(head) is None)
+        if not heads:
+            return FREE_TEXT
+        names = "|".join(map(escape, self._shape.tools.functions))
+        return self._rules.terminal(f"{FREE_TEXT} & ~/{speller.regex(heads, name=names)}{ANY_TEXT}/")
 
     def _channels(self, form: ThoughtFormat) -> str:
-        shape, joint, closing = self._shape, self._joint(form), choices(form.answer_closing)[0]
+        shape, rules = self._shape, self._rules
+        joint = self._joint(form)
+        closing = choices(form.answer_closing)[0]
+        channels = rules.new_name()
+        thought = self._thought(form, channels)
+        opening = self._spell(form.answer_opening)
+        thinks = f"{self._spell(form.opening)} {thought}"
         calls = f"{self._spell(shape.calls.marker)} {self._calls} {joint}" if shape.calls else ""
-        opening = "" if shape.start == "answer" else self._spell(form.answer_opening)
-        text = f"{opening} {self._rules.tagged(closing)}"
-        if shape.tools.required:  # some templates put an empty answer before the calls
-            options = [calls, f"{opening} {self._spell(closing)} {joint} {calls}"]
+        if shape.tools.required:  # Some templates put an empty answer before the calls.
+            answer = f"{self._spell(closing)} {joint} {calls}"
         elif self._answer:
-            options = [calls, f"{opening} {self._answer} ({self._spell(closing)} {joint})?"]
+            answer = f"{self._answer} ({self._spell(closing)} {joint})?"
         else:
-            options = [calls, f"{text} (/{ANY_TEXT}/? | {self._rules.until(closing)} {joint} ({calls})?)"]
-        if shape.start == "answer":
-            return options[1]
-        return f"{joint} ({' | '.join(filter(None, options))})"
+            more = f"{rules.until(closing)} {joint} ({calls} | {thinks})?"
+            answer = f"{rules.tagged(closing)} ({FREE_TEXT}? | {more})"
+        rules.define(channels, f"{joint} ({' | '.join(filter(None, [calls, thinks, f'{opening} {answer}']))})")
+        return {"answer": answer, "thought": thought}.get(shape.start, channels)
 
     def _joint(self, form: ThoughtFormat) -> str:
         return f"{self._spell(form.joint)}?" if form.joint else ""
 
     def _after_marker(self, form: CallFormat, arguments: Mapping[str, str]) -> str:
+        tail = form.tail
+        if form.parameters and form.parameters.values == "raw":  # Their rule takes the tail's first tag.
+            tail = choices(tail)[0].removeprefix(first_tag(choices(tail)[0]))
+
         def calls(*before: str | tuple[str, ...]) -> str:
             heads = joined(*before, form.head)
             options = (f"{self._spell(heads, name=escape(name))} {rule}" for name, rule in arguments.items())
-            return self._rules.add(f"({' | '.join(options)}) {self._spell(form.tail)}")
+            return self._rules.add(f"({' | '.join(options)}) {self._spell(tail)}")
 
         more = f"{calls(form.separator)}*" if form.separator and self._shape.tools.parallel else ""
         return self._rules.add(f"{calls(form.opening)} {more} {self._spell(form.closing)} {self._spell('~')}?")

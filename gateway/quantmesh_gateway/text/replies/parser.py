@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from quantmesh_gateway.text.replies.arguments import ArgumentReader, Types
+from quantmesh_gateway.text.replies.arguments import ArgumentReader
+from quantmesh_gateway.text.replies.branches import Signature
 from quantmesh_gateway.text.replies.cursor import Cursor, Waiting
 from quantmesh_gateway.text.replies.patterns import GAP, NEWLINES, escape
 from quantmesh_gateway.text.replies.shape import ReplyShape
@@ -14,6 +15,7 @@ from quantmesh_protos.v1.inference_pb2 import ToolCall
 
 _NEVER = "(?!)"
 _STAND_INS = re.compile("[\ud800-\udfff]")
+_STOP_STAND_IN = "[\ud800-\udbff]"  # for an end token that is among the stop strings
 
 
 @dataclass
@@ -33,7 +35,7 @@ class ReplyParser:
     """
 
     def __init__(
-        self, shape: ReplyShape, types: Mapping[str, Types], keep_thought: bool = False, after_text: bool = True
+        self, shape: ReplyShape, types: Mapping[str, Signature], keep_thought: bool = False, after_text: bool = True
     ) -> None:
         self.calls = 0
         self.calls_closed = False
@@ -44,6 +46,7 @@ class ReplyParser:
         self._arguments = ArgumentReader(
             self._cursor, shape.speller, lambda text: text.translate(spellings), self._add_arguments
         )
+        self._draft: list[ToolCall] | None = None  # calls inside a thought, which are held back
         self._reading = self._reply()
         next(self._reading, None)
 
@@ -71,20 +74,29 @@ class ReplyParser:
     def _add_arguments(self, text: str) -> None:
         if not (text := _STAND_INS.sub("", text)):  # as of an end token that is among the stop strings
             return
-        if not self._parts.calls:
-            self._parts.calls.append(ToolCall(index=self.calls - 1))
-        self._parts.calls[-1].arguments += text
+        if not self._new_calls:
+            self._new_calls.append(ToolCall(index=self.calls - 1))
+        self._new_calls[-1].arguments += text
+
+    @property
+    def _new_calls(self) -> list[ToolCall]:
+        return self._parts.calls if self._draft is None else self._draft
+
+    def _add_tag(self, text: str) -> None:
+        self._add_content(text if self._keep_thought else "")
 
     def _reply(self) -> Waiting[None]:
-        thoughts, start = self._shape.thoughts, self._shape.start
-        if thoughts and start == "thought":
+        shape, thoughts = self._shape, self._shape.thoughts
+        if thoughts and shape.start == "thought":
             yield from self._thought(thoughts)
-        if channels := self._shape.channels:
-            yield from self._channels(channels)
+        if shape.channels:
+            yield from self._channels(shape.channels)
             return
-        if thoughts and start == "start" and (opening := (yield from self._take(f"~{thoughts.opening}"))):
-            self._add_content(opening if self._keep_thought else "")
+        if thoughts and shape.may_open_thought and (opening := (yield from self._take(f"~{thoughts.opening}"))):
+            self._add_tag(opening)
             yield from self._thought(thoughts)
+        elif thoughts and shape.may_skip_thought:
+            yield from self._close_thought(thoughts)
         yield from self._answer()
 
     def _take(self, pattern: str | tuple[str, ...]) -> Waiting[str]:
@@ -93,18 +105,44 @@ class ReplyParser:
 
     def _thought(self, form: ThoughtFormat) -> Waiting[None]:
         """Reads a thought from after its opening."""
-        calls, gap = self._shape.calls, "" if self._keep_thought else GAP
-        closing = gap + self._regex(form.closing)
+        calls = self._shape.calls_in_thought
+        gap = "" if self._keep_thought else GAP
+        marker = GAP + self._regex(calls.marker) if calls else _NEVER
         self.thinking = True
         yield from self._cursor.skip(gap or _NEVER)
-        ender = f"{closing}|{GAP}{self._regex(calls.marker)}" if calls and calls.ends_thought else closing
-        yield from self._cursor.seek(ender, self._add_thought)
-        closed = yield from self._cursor.take(closing)
+        while (yield from self._cursor.seek(f"{gap}{self._regex(form.closing)}|{marker}", self._add_thought)):
+            self.thinking = False
+            if (yield from self._close_thought(form)) or (calls and calls.ends_thought):
+                break
+            if (yield from self._calls_in_thought(form, marker)):
+                break
+            self.thinking = True
         self.thinking = False
-        if self._keep_thought:
-            self._add_content(closed[0] if closed else "")
-        elif not form.answer_opening:
+
+    def _close_thought(self, form: ThoughtFormat) -> Waiting[bool]:
+        closing = yield from self._take(f"~{form.closing}")
+        self._add_tag(closing)
+        if closing and not self._keep_thought and not form.answer_opening:
             yield from self._cursor.skip(NEWLINES)
+        return bool(closing)
+
+    def _calls_in_thought(self, form: ThoughtFormat, marker: str) -> Waiting[bool]:
+        """Reads from a marker in a thought. Calls count if they are the reply's end, and are otherwise a draft."""
+        draft: list[ToolCall] = []
+        transcript: list[str] = []
+        self._draft = draft
+        self._cursor.transcript = transcript
+        if not (yield from self._calls(leading=False)):
+            yield from self._cursor.take(marker)
+        self._draft = self._cursor.transcript = None
+        ending = rf"{GAP}(?:{self._regex(form.closing)}{GAP})?{_STOP_STAND_IN}?"
+        if self.calls_closed and (yield from self._cursor.ends_with(ending)):
+            self._parts.calls += draft
+            return True
+        self.calls = 0
+        self.calls_closed = False
+        self._add_thought("".join(transcript))
+        return False
 
     def _channels(self, form: ThoughtFormat) -> Waiting[None]:
         closing, is_open = self._regex(form.answer_closing), self._shape.start == "answer"
@@ -122,15 +160,22 @@ class ReplyParser:
             is_open = False
 
     def _answer(self) -> Waiting[None]:
-        form = self._shape.calls
+        form, thoughts = self._shape.calls, self._shape.thoughts
         if (yield from self._calls(leading=True)):
             return
+        yield from self._take(self._shape.text_opening)
         marker = GAP + self._marker(form) if form and form.marker and self._after_text else _NEVER
-        while (yield from self._cursor.seek(marker, self._add_content)):
-            if (yield from self._calls(leading=False)):
+        recurs = thoughts and thoughts.recurs and self._after_text
+        tag = self._regex((thoughts.opening, thoughts.closing)) if thoughts and recurs else _NEVER
+        while (yield from self._cursor.seek(f"{marker}|{tag}", self._add_content)):
+            if thoughts and (found := (yield from self._cursor.take(tag))):
+                self._add_tag(found[0])
+                if re.fullmatch(self._regex(thoughts.opening), found[0]):
+                    yield from self._thought(thoughts)
+            elif (yield from self._calls(leading=False)):
                 return
-            cut_short = yield from self._cursor.take(marker)
-            self._add_content(cut_short[0] if cut_short else "")
+            elif no_call := (yield from self._cursor.take(marker)):
+                self._add_content(no_call[0])
 
     def _marker(self, form: CallFormat) -> str:
         """The marker, which a model may also spell out."""
@@ -149,13 +194,13 @@ class ReplyParser:
         head = yield from self._cursor.take(marker + self._regex(self._shape.first_head, name=name))
         while head:
             new_id = secrets.token_hex(5)[:9] if form.short_ids else f"call_{secrets.token_hex(12)}"
-            self._parts.calls.append(ToolCall(index=self.calls, id=new_id, name=head["name"]))
+            self._new_calls.append(ToolCall(index=self.calls, id=new_id, name=head["name"]))
             self.calls += 1
-            whole = yield from self._arguments.read(form.parameters, self._types.get(head["name"], {}))
+            whole = yield from self._arguments.read(form, self._types.get(head["name"], ()))
             if not whole or not (yield from self._cursor.take(self._regex(form.tail))):
                 return True
-            following = self._regex(form.separator) + self._regex(form.head, name=name) if form.separator else _NEVER
-            head = yield from self._cursor.take(following)
+            following = self._regex(form.separator) + self._regex(form.head, name=name)
+            head = yield from self._cursor.take(following if form.separator and self._shape.tools.parallel else _NEVER)
         if self.calls:
             self.calls_closed = bool((yield from self._cursor.take(self._regex(form.closing))))
         return self.calls > 0

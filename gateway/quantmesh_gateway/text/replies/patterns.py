@@ -11,12 +11,16 @@ from collections.abc import Collection, Iterator, Mapping
 from quantmesh_protos.reply_formats import CallFormat, Pattern, ThoughtFormat
 
 GAP = r"[ \n\t]{0,16}"  # bounded, or a small model may write nothing else
-ANY_KEY = r"[A-Za-z0-9_.\x2d]{1,128}"
 GEMMA_QUOTE = '<|"|>'
 NEWLINES = r"\n{0,4}"  # after a thought, and no part of the answer
 
 _SIGNS = re.compile(r"(~[ \n]?|\$[a-z]+)")
-_MADE_UP = {"id": r"[A-Za-z0-9_\x2d]{1,64}", "n": "[0-9]{1,4}"}
+_MADE_UP = {
+    "id": r"[A-Za-z0-9_\x2d]{1,64}",
+    "n": "[0-9]{1,4}",
+    "channel": "commentary|analysis",
+    "syntax": "(?: json| code)?",
+}
 _LAST_SURROGATE = 0xDFFF  # stop strings take theirs from the other end
 
 Piece = str | int  # a regular expression, or a token's id
@@ -40,7 +44,7 @@ def joined(*patterns: Pattern) -> tuple[str, ...]:
 
 def example(pattern: Pattern, **values: str) -> str:
     """Writes a pattern as a model usually does."""
-    values = {"id": "000000000", "n": "0"} | values
+    values = {"id": "000000000", "n": "0", "channel": "commentary", "syntax": " json"} | values
     return _SIGNS.sub(lambda sign: values[sign[0][1:]] if sign[0][0] == "$" else sign[0][1:], choices(pattern)[0])
 
 
@@ -84,6 +88,15 @@ class Speller:
             else:
                 merged.append(piece)
         return merged
+
+    def first_token(self, pattern: str) -> int | None:
+        found = self._spelled.search(pattern)
+        return self.tokens[found[0]] if found else None
+
+    def split(self, literal: str) -> list[str]:
+        """Splits a text into its tokens and its other characters."""
+        parts = self._spelled.split(literal)
+        return [each for part in parts for each in ([part] if part in self.tokens else part)]
 
     def lark(self, pattern: Pattern, **values: str) -> str:
         return f"({' | '.join(as_lark(self.pieces(each, **values)) for each in choices(pattern))})"

@@ -1,55 +1,71 @@
-"""Collects the rules of a grammar, in llguidance's dialect of Lark."""
+"""Writes rules for text that may hold tags, which are the tokens that llguidance matches by id and never as text."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
 from quantmesh_gateway.text.replies.patterns import Speller, as_lark
 
 ANY_TEXT = "(?s:.*)"
+FREE_TEXT = f"/{ANY_TEXT}/"
+NO_TEXT = '""'
 
 
-class Rules:
-    """Rules whose names begin with `prefix`. `tags` are the ids of tokens that free text may hold besides text."""
+class Rules(RuleSet):
+    """The rules of a reply. `tags` are the ids of tokens that free text may hold besides text."""
 
     def __init__(self, speller: Speller, prefix: str, tags: Collection[int]) -> None:
-        self.speller, self._prefix, self._tags = speller, prefix, tags
-        self._lines: list[str] = []
-        self._names: dict[tuple[str, str], str] = {}
-        self._numbers = itertools.count()
+        super().__init__(prefix)
+        self.speller = speller
+        self._tags = tags
+        self._terminals: dict[str, str] = {}  # by their bodies
 
-    def __str__(self) -> str:
-        return "\n".join(self._lines)
+    def terminal(self, body: str) -> str:
+        """Gives the name of a terminal with that body."""
+        if body not in self._terminals:
+            self._terminals[body] = self.new_name().upper()
+            self.define(self._terminals[body], body)
+        return self._terminals[body]
 
-    def new_name(self) -> str:
-        return f"{self._prefix}_{next(self._numbers)}"
-
-    def define(self, head: str, body: str) -> None:
-        self._lines.append(f"{head}: {body}")
-
-    def add(self, body: str, attributes: str = "") -> str:
-        """Gives the name of a rule with that body."""
-        if (body, attributes) not in self._names:
-            name = self._names[body, attributes] = self.new_name()
-            self.define(name + attributes, body)
-        return self._names[body, attributes]
-
-    def tagged(self, *enders: str, text: str = f"/{ANY_TEXT}/") -> str:
-        """Any text that ends in a tag, but for the tags that begin one of the patterns."""
-        barred = {next((p for p in self.speller.pieces(each) if isinstance(p, int)), None) for each in enders}
-        tags = sorted(set(self._tags) - barred)
+    def up_to_tag(self, *enders: str, text: str = FREE_TEXT) -> str:
+        """Text and then one tag, but not the first tag of one of the patterns. Empty if there is no such tag."""
+        tags = sorted(set(self._tags) - set(map(self.speller.first_token, enders)))
         runs = [[tag for _, tag in run] for _, run in itertools.groupby(enumerate(tags), lambda at: at[1] - at[0])]
         listed = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
-        return f"{self.add(f'{text}? <[{listed}]>')}*" if runs else ""
+        return self.add(f"{text}? <[{listed}]>") if runs else ""
 
-    def until(self, ender: str) -> str:
-        """Text without tags, and then the pattern."""
+    def tagged(self, *enders: str, text: str = FREE_TEXT) -> str:
+        """Any number of `up_to_tag`."""
+        once = self.up_to_tag(*enders, text=text)
+        return once and f"{once}*"
+
+    def until(self, ender: str, text: str = FREE_TEXT) -> str:
+        """Text without tags, and then the pattern. `text` is an expression that may be part of a terminal."""
         first, *rest = self.speller.pieces(ender)
         if isinstance(first, int):
-            return f"/{ANY_TEXT}/? {as_lark([first, *rest])}"
-        if rest:
-            return as_lark([ANY_TEXT + first, *rest])
-        return self.add(f"/{ANY_TEXT}{first}/", "[lazy]")
+            return f"{self.terminal(text)} {as_lark([first, *rest])}"
+        lexeme = self.terminal(f"{text} /{first}/")
+        return f"{lexeme} {as_lark(rest)}" if rest else self.add(lexeme, "[lazy]")
 
-    def text_until(self, ender: str) -> str:
-        """Any text, and then the pattern."""
-        return self.add(f"{self.tagged(ender)} {self.until(ender)}")
+    def text_until(self, enders: Sequence[str], text: str = FREE_TEXT, first_text: str = "") -> list[str]:
+        """Gives a rule for each pattern: a text that has none of them, and then that one.
+
+        Free text may hold tags. `first_text` then narrows what comes before the first of those.
+        """
+        if text != FREE_TEXT:
+            spelled = [self.speller.pieces(each)[0] for each in enders if self.speller.first_token(each) is None]
+            if spelled:
+                text = self.terminal(f"{self.terminal(text)} & ~/{ANY_TEXT}({'|'.join(map(str, spelled))}){ANY_TEXT}/")
+            return [self.add(self.until(each, text)) for each in enders]
+        endings = [self.add(f"{self.tagged(*enders)} {self.until(each)}") for each in enders]
+        if not first_text:
+            return endings
+        tag = self.up_to_tag(*enders, text=first_text)
+        return [
+            self.add(self.until(each, first_text) + (tag and f" | {tag} {ending}"))
+            for each, ending in zip(enders, endings, strict=True)
+        ]
+
+    def by_character(self, literal: str) -> str:
+        """A text with a lexeme for each character. It can follow such lexemes, though the lexer never goes back."""
+        return " ".join(as_lark(self.speller.pieces(each)) for each in self.speller.split(literal))

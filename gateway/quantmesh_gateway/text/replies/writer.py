@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from quantmesh_gateway.text.replies.patterns import GEMMA_QUOTE, example
+from quantmesh_gateway.text.replies.syntax import CDATA_CLOSING, CDATA_OPENING, ITEM
 from quantmesh_protos.reply_formats import CallFormat, Parameters
 
 
@@ -31,11 +32,25 @@ def _arguments(form: Parameters | None, arguments: Any) -> str:
 
 
 def _parameter(form: Parameters, key: str, value: Any) -> str:
+    if form.values == "elements":
+        return _element(form.prefix, key, value)
     is_string = isinstance(value, str)
+    if is_string and form.cdata and "<" in value:
+        value = CDATA_OPENING + value + CDATA_CLOSING
     opening = example(form.opening, key=key, type=form.types[not is_string] if form.types else "")
     if form.values == "raw":
         return f"{opening}{form.padding}{value if is_string else to_json(value)}{form.padding}{form.closing}"
     return opening + (_gemma(value) if form.values == "gemma" else to_json(value) if is_string else repr(value))
+
+
+def _element(prefix: str, key: str, value: Any) -> str:
+    if isinstance(value, Mapping):
+        content = "".join(_element(prefix, *member) for member in value.items())
+    elif isinstance(value, list):
+        content = "".join(_element(prefix, ITEM, item) for item in value)
+    else:
+        content = value if isinstance(value, str) else to_json(value)
+    return f"{prefix}<{key}>{content}{prefix}</{key}>"
 
 
 def _gemma(value: Any) -> str:

@@ -20,7 +20,7 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
     folder = tokenizer_file.parent
     config = Settings.from_json(folder / "tokenizer_config.json")
     templates = read_templates(folder, config)
-    special_tokens, unnamed_special_tokens = _special_tokens(folder, config)
+    special_tokens, unnamed_special_tokens = read_special_tokens(folder, config)
     generation = Settings.from_json(folder / "generation_config.json").values
     spec = TextSpec(
         chat_template=templates.get("default", ""),
@@ -56,7 +56,7 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
     )
 
 
-def _special_tokens(folder: Path, config: Settings) -> tuple[dict[str, str], list[str]]:
+def read_special_tokens(folder: Path, config: Settings) -> tuple[dict[str, str], list[str]]:
     """Lists the special tokens: those with a name such as "bos_token", and the others."""
     named, others = {}, []
     for settings in (Settings.from_json(folder / "special_tokens_map.json"), config):

@@ -1,0 +1,237 @@
+"""Random replies, full of their own format's markers, as a model's real chat template writes them."""
+
+import itertools
+import json
+import re
+from dataclasses import dataclass, field
+
+from quantmesh_gateway.text import grammar
+from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.replies.parser import ReplyParser
+from quantmesh_gateway.text.replies.patterns import example
+from quantmesh_gateway.text.reply_text import ReplyText
+from quantmesh_gateway.text.stops import StopStrings
+from quantmesh_infer.engine.grammars import Grammars
+from quantmesh_protos.sampling import SamplingParams
+from quantmesh_protos.v1.inference_pb2 import Completion
+from tests.support.replies import END
+
+STRING = {"type": "string"}
+PLACE = {"type": "object", "properties": {"x": {"type": "number"}, "full name": STRING}, "additionalProperties": False}
+PROPERTIES = {
+    "text": STRING,
+    "digits": STRING,
+    "count": {"type": "integer"},
+    "exact": {"type": "boolean"},
+    "names": {"type": "array", "items": STRING},
+    "place": PLACE,
+    "files": {"type": "object", "additionalProperties": STRING},
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {key: each | {"description": "Some"} for key, each in PROPERTIES.items()},
+    "required": ["text"],
+}
+NAMES = ("note", "note_2")
+TOOLS = [{"type": "function", "function": {"name": n, "description": "Does", "parameters": SCHEMA}} for n in NAMES]
+QUESTION = [{"role": "user", "content": "QUESTION"}]
+
+# A template passes this on as it is, or escaped. No token spans it, so a marker with it inside is spelled out.
+_CUT = "\ue000"
+_CUTS = re.compile(rf"{_CUT}|\\ue000")
+_PLAIN = ["a", "b c", " ", "\n", "\n\n", "\t", "12", "null", "K\u00f6ln", "\u6f22\U0001f642", "&amp;"]
+_SIGNS = ['"', "'", "\\", "\\n", "{", "}", "[", "]", "(", ")", ",", ":", "<", ">", "</", "=", "]]>", "<![CDATA["]
+_TAG = re.compile(r"\]<\]minimax\[>\[|<[^<>]{1,40}>|\[/?[A-Z_]{4,}\]|>>>|```|functools\[")
+_SAMPLE = {"text": "a", "names": ["b"]}
+
+
+@dataclass
+class Reply:
+    thought: str = ""
+    text: str = ""
+    calls: list = field(default_factory=list)  # of names and arguments
+
+
+def uncut(value):
+    return json.loads(json.dumps(value, ensure_ascii=False).replace(_CUT, ""))
+
+
+class Speaker:
+    """Writes replies as one model would, and reads them as the gateway does."""
+
+    def __init__(self, model, tool_choice="auto"):
+        self.model = model
+        self.traits = model.encoder.chat_template.traits
+        self.prompt = model.encoder.prompt(self._chat(tool_choice=tool_choice))
+        self.constraint = grammar.build(model.encoder, None, self.prompt.reply, "")
+        self._matcher = Grammars(model.vocabulary()).start(self.constraint.grammar)
+        assert not self._matcher.get_error()
+        self.most_calls = 3 if self.traits.calls.separator and not getattr(self.traits.past_calls, "singly", 0) else 1
+        self._before, sample, self._after = self._find_calls()
+        thoughts = self.traits.thoughts
+        self._markers = sorted(set(_TAG.findall(sample + (thoughts.opening + thoughts.closing if thoughts else ""))))
+        self._markers = [each for each in self._markers if not any(name in each for name in NAMES)]
+
+    def _chat(self, *messages, **options):
+        return Conversation([*QUESTION, *messages], TOOLS, reasoning_effort="high", **options)
+
+    def _rendered(self, calls=(), **message):
+        """The template's text for the assistant's message, from the question on."""
+        listed = [{"id": f"abcdefgh{at}", "function": {"name": n, "arguments": a}} for at, (n, a) in enumerate(calls)]
+        chat = self._chat({"role": "assistant", "tool_calls": listed, **message}, add_generation_prompt=False)
+        return self.model.encoder.prompt(chat).text.partition("QUESTION")[2]
+
+    def _closed(self, text):
+        """One of DeepSeek's templates ends its turn after each call but the first, and not after a single one."""
+        form = self.traits.calls
+        closing = example(form.closing)
+        if "calls\u2581end" not in closing:
+            return text
+        calls = "".join(text.rpartition(example(form.tail))[:2])
+        return re.sub(f"{re.escape(closing)}|<.end\u2581of\u2581sentence.>", "", calls) + closing
+
+    def _find_calls(self):
+        """Splits the template's text for a call. A history has more around it than a model writes."""
+        called = self._closed(self._rendered([(NAMES[0], _SAMPLE)]))
+        answered = self._rendered(content="ANSWER")
+        differs_at = next(at for at in itertools.count() if called[: at + 1] != answered[: at + 1])
+        thought = self.tokens(self._thought(""))
+        for begin in sorted(range(max(0, differs_at - 60), differs_at + 40), key=lambda at: abs(at - differs_at)):
+            tokens = self.tokens(called[begin:])
+            taken = self._matcher.deep_copy().try_consume_tokens(thought + tokens) - len(thought)
+            for end in range(taken, max(taken - 30, 10), -1):
+                if self.allows(thought + tokens[:end]) and self.read(thought + tokens[:end]).calls:
+                    sample = self.model.encoder.decode(tokens[:end]).removesuffix("</s>")
+                    if self.read(thought + tokens[:end]).text:
+                        break
+                    call = self._without_empty_channels(sample)
+                    return called[: begin + len(sample) - len(call)], call, called[begin + len(sample) :]
+        raise AssertionError(f"the grammar does not take {called[differs_at:]!r}")
+
+    def _without_empty_channels(self, text):
+        if form := self.prompt.reply.channels:
+            return text.removeprefix(example(form.answer_opening) + example(form.answer_closing)).removeprefix(
+                form.joint
+            )
+        return text
+
+    def _thought(self, text):
+        form = self.traits.thoughts
+        if self.prompt.reply.start == "thought":
+            return text + form.closing + form.joint
+        return text and form.opening + text + form.closing + form.joint
+
+    def write(self, reply):
+        """The calls are the template's own. Not every template writes a thought and a text beside those."""
+        thoughts, form = self.traits.thoughts, self.traits.calls
+        text = reply.text
+        if text and self.prompt.reply.channels:
+            text = example(thoughts.answer_opening) + text
+            text += example(thoughts.answer_closing) + thoughts.joint if reply.calls else ""
+        elif text:
+            text = form.text_opening + text
+        calls = self._calls(reply.calls) if reply.calls else ""
+        if text and calls and form.marker_optional and not calls.lstrip().startswith(form.marker):
+            text += form.marker
+        return self._thought(reply.thought) + text + calls
+
+    def _calls(self, calls):
+        form = self.traits.calls.parameters
+        if form and form.values == "python":  # These templates escape nothing, where Python's syntax needs that.
+            strings = [value for _, arguments in calls for value in arguments.values() if isinstance(value, str)]
+            numbers = itertools.count()
+            calls = [
+                (name, {key: f"@{next(numbers)}@" if isinstance(value, str) else value for key, value in given.items()})
+                for name, given in calls
+            ]
+        text = self._closed(self._rendered(calls))
+        assert text.startswith(self._before)
+        assert text.endswith(self._after)
+        text = text.removeprefix(self._before).removesuffix(self._after)
+        return re.sub("[\"']@([0-9]+)@[\"']", lambda found: repr(strings[int(found[1])]), text)
+
+    def tokens(self, text):
+        return [token for part in _CUTS.split(text) for token in self.model.encoder.encode(part, False)]
+
+    def allows(self, tokens):
+        matcher = self._matcher.deep_copy()
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    def read(self, tokens, cuts=()):
+        """Parses a reply that comes in pieces, which begin at `cuts`."""
+        encoder = self.model.encoder
+        parser = ReplyParser(self.prompt.reply, self.constraint.types)
+        text = ReplyText(encoder, self.prompt, SamplingParams(), StopStrings(encoder, [], True), parser)
+        whole = Completion()
+        for start, end in itertools.pairwise([0, *cuts, len(tokens)]):
+            text.write(whole, tokens[start:end])
+        whole.finish_reason = "stop"
+        text.write(whole, [END])
+        calls = [
+            (call.name, json.loads("".join(each.arguments for each in whole.tool_calls if each.index == call.index)))
+            for call in whole.tool_calls
+            if call.name
+        ]
+        assert whole.finish_reason == ("tool_calls" if calls else "stop")
+        return Reply(whole.reasoning_content, whole.text, calls)
+
+    def random_reply(self, random):
+        thoughts, form = self.traits.thoughts, self.traits.calls
+        reply = Reply(calls=[self._random_call(random) for _ in range(random.randint(0, self.most_calls))])
+        if thoughts and self.prompt.reply.start != "answer" and random.random() < 0.7:
+            barred = [thoughts.closing, *[form.marker] * form.ends_thought]
+            reply.thought = f"Hm{self._random_text(random, lambda text: not any(each in text for each in barred))}."
+        if not reply.calls or random.random() < 0.5:
+            barred = ["" if form.common_marker else form.marker]
+            barred += [thoughts.opening, thoughts.closing, example(thoughts.answer_closing)] if thoughts else []
+            text = self._random_text(random, lambda text: not any(each and each in text for each in barred))
+            reply.text = f"So{text}."
+        return reply
+
+    def _random_call(self, random):
+        def string():
+            return self._random_text(random, self._can_be_told)
+
+        def parameter():
+            """In a raw string, a marker may also be its token, unless that begins the closing."""
+            text = string()
+            form = self.traits.calls.parameters
+            if not form or form.values == "python" or random.random() < 0.5:
+                return text
+            closing = {"gemma": '<|"|>', "elements": form.prefix}.get(form.values, form.closing)
+            tokens = [each for each in self.prompt.reply.speller.tokens if each not in closing]
+            longer = text + random.choice(tokens or [""]) + string()
+            return longer if self._can_be_told(uncut(longer)) else text
+
+        values = {
+            "digits": random.choice(["12", "true", "[1]", "", " "]),
+            "count": random.randint(-999, 999),
+            "exact": random.random() < 0.5,
+            "names": [string() for _ in range(random.randint(0, 2))],
+            "place": {"full name": string(), "x": random.choice([1.5, -2, 0.25])},
+            "files": {random.choice(["src/a.py", "\u00e9 $", "item"]): string()},
+        }
+        members = [("text", parameter()), *random.sample(sorted(values.items()), random.randint(0, len(values)))]
+        return random.choice(NAMES), dict(random.sample(members, len(members)))
+
+    def _random_text(self, random, is_fit):
+        while True:
+            parts = [random.choice(random.choice([_PLAIN, _SIGNS, self._markers or _SIGNS])) for _ in range(8)]
+            text = "".join(parts[: random.randint(0, 8)])
+            if is_fit(text):
+                return _TAG.sub(lambda found: _CUT.join(found[0]), text)
+
+    def _can_be_told(self, value):
+        """Whether the format can tell a string that is spelled out from its end."""
+        call, speller = self.traits.calls, self.prompt.reply.speller
+        form = call.parameters
+        if not form or form.values == "python":
+            return True
+        closing = {"gemma": '<|"|>', "elements": form.prefix}.get(form.values, form.padding + form.closing)
+        if any(token in closing for token in speller.tokens):
+            return True
+        if form.values != "raw":
+            return (value + closing).index(closing) == len(value)
+        followers = [example(form.opening, key="\0", type="").partition("\0")[0], example(call.tail).partition(">")[0]]
+        ending = rf"{re.escape(closing)}\s*({'|'.join(re.escape(each.strip()) for each in followers)})"
+        return not re.search(ending, form.padding + value)
