@@ -88,7 +88,7 @@ class Speaker:
         if "calls\u2581end" not in closing:
             return text
         calls = "".join(text.rpartition(example(form.tail))[:2])
-        return re.sub(f"{re.escape(closing)}|<.end\u2581of\u2581sentence.>", "", calls) + closing
+        return re.sub(f"{re.escape(closing)}<.end\u2581of\u2581sentence.>", "", calls) + closing
 
     def _find_calls(self):
         """Splits the template's text for a call. A history has more around it than a model writes."""
@@ -189,19 +189,15 @@ class Speaker:
         return reply
 
     def _random_call(self, random):
-        def string():
-            return self._random_text(random, self._can_be_told)
+        form = self.traits.calls.parameters
+        closing = form and {"gemma": '<|"|>', "elements": form.prefix}.get(form.values, form.closing)
+        tokens = [each for each in self.prompt.reply.speller.tokens if each not in (closing or "") and "\n" not in each]
 
-        def parameter():
-            """In a raw string, a marker may also be its token, unless that begins the closing."""
-            text = string()
-            form = self.traits.calls.parameters
-            if not form or form.values == "python" or random.random() < 0.5:
-                return text
-            closing = {"gemma": '<|"|>', "elements": form.prefix}.get(form.values, form.closing)
-            tokens = [each for each in self.prompt.reply.speller.tokens if each not in closing]
-            longer = text + random.choice(tokens or [""]) + string()
-            return longer if self._can_be_told(uncut(longer)) else text
+        def string():
+            """A marker in it may also be its token, unless that is a part of the closing."""
+            text = self._random_text(random, self._can_be_told)
+            longer = text + random.choice(tokens or [""]) + self._random_text(random, self._can_be_told)
+            return longer if random.random() < 0.5 and self._can_be_told(uncut(longer)) else text
 
         values = {
             "digits": random.choice(["12", "true", "[1]", "", " "]),
@@ -211,7 +207,7 @@ class Speaker:
             "place": {"full name": string(), "x": random.choice([1.5, -2, 0.25])},
             "files": {random.choice(["src/a.py", "\u00e9 $", "item"]): string()},
         }
-        members = [("text", parameter()), *random.sample(sorted(values.items()), random.randint(0, len(values)))]
+        members = [("text", string()), *random.sample(sorted(values.items()), random.randint(0, len(values)))]
         return random.choice(NAMES), dict(random.sample(members, len(members)))
 
     def _random_text(self, random, is_fit):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from quantmesh_gateway.text.conversation import Json
@@ -16,6 +17,7 @@ from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_json
 
+_NEEDS_ESCAPE = re.compile(r"""["'\\\x00-\x1f]""")
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
 
 
@@ -52,11 +54,11 @@ def _structured(encoder: PromptEncoder, structure: Mapping[str, Any], name: str)
     """The body of a rule, and any further rules that it needs."""
     [(kind, value)] = structure.items()
     if kind == "json_object":
-        return _schema_rule(encoder, {"type": "object"}, name, "it")
+        return _schema_rule(encoder, {"type": "object"}, name, "it", _string_tags(encoder))
     if kind == "json":
         if not isinstance(schema := parse_json(name, value), dict):
             raise invalid(name, "a schema should be a JSON object")
-        return _schema_rule(encoder, schema, name, "it")
+        return _schema_rule(encoder, schema, name, "it", _string_tags(encoder))
     if kind == "grammar":
         return str(_compile(encoder, name, "it", len(value), "grammar_rule", value))
     if kind == "choice":  # as one terminal, since the parser can follow only so many alternatives
@@ -80,13 +82,11 @@ def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: 
     if shape.calls and shape.calls.sorts_keys:
         schema = json.loads(json.dumps(schema, sort_keys=True))
     strict, subject = bool(function.get("strict")), f"{function['name']}'s schema"
+    tags = _string_tags(encoder, shape.speller.stand_ins)
 
     def write(schema: Json) -> tuple[str, Signature]:
         if not shape.calls or not (form := shape.calls.parameters):
-            return f"{rule}: {_schema_rule(encoder, schema, 'tools', subject, lenient=not strict)}", ()
-        # A string may hold any token whose text reaches the parser, such as <table> or one of the format's markers.
-        barred = {*encoder.special_tokens.keys() - shape.speller.stand_ins.keys(), *encoder.end_token_ids}
-        tags = [token for token in encoder.opaque_tokens.values() if token not in barred]
+            return f"{rule}: {_schema_rule(encoder, schema, 'tools', subject, tags, lenient=not strict)}", ()
         tail = choices(shape.calls.tail)[0]
         job = ("parameter_rules", dataclasses.asdict(form), tail, shape.speller.tokens, tags, rule, schema, not strict)
         rules, types = _compile(encoder, "tools", subject, 0, *job)
@@ -100,8 +100,23 @@ def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: 
         return write({"type": "object"})
 
 
-def _schema_rule(encoder: PromptEncoder, schema: Json, name: str, subject: str, lenient: bool = False) -> str:
-    return str(_compile(encoder, name, subject, len(json.dumps(schema)), "schema_rule", schema, lenient))
+def _string_tags(encoder: PromptEncoder, markers: Collection[int] = ()) -> list[int]:
+    """Lists the tokens that a string may hold although llguidance does not take them as text, such as <table>.
+
+    The text of a special token does not reach the caller, unless it is one of the `markers` that the parser spells.
+    """
+    barred = {*encoder.special_tokens.keys() - set(markers), *encoder.end_token_ids}
+    return [
+        token
+        for spelling, token in encoder.opaque_tokens.items()
+        if token not in barred and not _NEEDS_ESCAPE.search(spelling)
+    ]
+
+
+def _schema_rule(
+    encoder: PromptEncoder, schema: Json, name: str, subject: str, tags: list[int], lenient: bool = False
+) -> str:
+    return str(_compile(encoder, name, subject, len(json.dumps(schema)), "schema_rule", schema, lenient, tags))
 
 
 def _compile(encoder: PromptEncoder, name: str, subject: str, size: int, *job: Any) -> Any:

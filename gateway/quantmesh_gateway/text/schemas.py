@@ -4,6 +4,7 @@ A `ValueError` completes the sentence "the schema ...".
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import regex
@@ -38,8 +39,11 @@ def grammar_rule(text: str) -> str:
     return rule
 
 
-def schema_rule(schema: Json, lenient: bool) -> str:
-    """The body of a rule for a schema. If `lenient`, a keyword that cannot be enforced is left out, not refused."""
+def schema_rule(schema: Json, lenient: bool, tags: Collection[int] = ()) -> str:
+    """The body of a rule for a schema. If `lenient`, a keyword that cannot be enforced is left out, not refused.
+
+    `tags` are the ids of tokens that a string may hold besides text.
+    """
     for node in references.reachable(schema):
         _narrow_bounds(node)
         _check_constants(node, lenient)
@@ -56,7 +60,7 @@ def schema_rule(schema: Json, lenient: bool) -> str:
     try:
         if not is_one_document:
             raise ValueError("cannot be enforced: it has an $id inside it")
-        check_rule(rule := json_rules.value_rule(schema, lenient))
+        check_rule(rule := json_rules.value_rule(schema, lenient, tags))
     except (ValueError, RecursionError) as error:
         if json_rules.has_grammar(schema):
             raise ValueError(str(error)) from None

@@ -9,7 +9,7 @@ from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.replies import cursor
 from quantmesh_gateway.text.replies.writer import write_calls
 from quantmesh_protos.v1.worker_pb2 import Output
-from tests.support.replies import USER, model_named, start, written
+from tests.support.replies import USER, model_named, model_of, start, template, written
 
 QWEN3, QWEN35, GEMMA4, GPT_OSS = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "openai-gpt-oss-120b"
 FUNCTIONARY, LFM = "meetkai-functionary-medium-v3.2", "LFM2.5-8B-A1B"
@@ -205,3 +205,16 @@ def test_a_custom_tools_input_is_held_to_its_grammar(name, syntax, definition, g
     options = {"tools": tools({"input": held}, ["input"], strict=True), "reasoning_effort": "none"}
     assert parts(model, call_text(model, input=good), **options) == (None, "", [{"input": good}])
     assert parts(model, call_text(model, input=bad), **options) is None
+
+
+@pytest.mark.parametrize("name", ["google-gemma-2-2b-it", QWEN35, LFM])
+def test_a_string_may_hold_a_tag_that_is_one_token(name):
+    """Gemma's vocabulary has a token for each of many HTML tags, and Qwen's has one for <tool_response>."""
+    model = model_of(template(name), template(name) + "<tool_response>")
+    value = "<tool_response><tool_response>a<tool_response>"
+    assert len(model.encoder.encode(value)) == 4
+    listed = {"text": PROPERTIES["text"], "more": {"type": "array", "items": PROPERTIES["text"]}}
+    call = call_text(model, text=value, more=[value])
+    assert parts(model, call, tools=tools(listed), reasoning_effort="none")[2] == [{"text": value, "more": [value]}]
+    answer, sampling = json.dumps({"a": value}), {"structured_outputs": {"json_object": True}}
+    assert parts(model, answer, tools=None, sampling=sampling, reasoning_effort="none") == (None, answer, [])

@@ -6,7 +6,7 @@ written here. llguidance gets the rest: bounded numbers, formats, and keywords t
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import regex
@@ -36,13 +36,13 @@ _UNWRITTEN = {
 }
 
 
-def value_rule(schema: Json, lenient: bool) -> str:
+def value_rule(schema: Json, lenient: bool, tags: Collection[int] = ()) -> str:
     """Gives the body of a rule, for a schema that llguidance has accepted and that has no `oneOf`.
 
     Keys come in any order if `lenient`. Otherwise the required ones keep theirs, since people put a reasoning before
     its answer. That loses nothing: a required key cannot be skipped, and the optional ones may stand anywhere.
     """
-    rules = RuleSet("json")
+    rules = RuleSet("json", tags)
     start = _Writer(rules, schema, lenient).value(schema)
     if start is None:
         raise ValueError("cannot be enforced: no value matches it")
@@ -155,7 +155,9 @@ class _Writer:
             is_known = not guidance.problem(guidance.json_rule({"format": schema["format"]}, lenient=False))
             if is_known:
                 return self._delegated(constraints)
-        if len(constraints) > 1 and guidance.is_unsatisfiable(constraints):
+        if constraints.keys() <= {"type", "format"}:
+            return self._strings.free()
+        if guidance.is_unsatisfiable(constraints):
             return None
         try:
             return self._strings.constrained(constraints)

@@ -49,24 +49,28 @@ class JsonStrings:
         self._rules = rules
         self._writer = _Writer(rules, _json_spellings)
 
+    def free(self) -> str:
+        """Any string. It may hold the rules' tags, which a model writes as one token wherever they stand."""
+        return self._rules.quoted(_QUOTE, self._writer.expression(ANY_TEXT))
+
     def constrained(self, schema: Mapping[str, Any]) -> str:
         value, is_regular = self._writer.value(schema)
-        define = self._writer.terminal if is_regular else self._rules.add
+        define = self._rules.terminal if is_regular else self._rules.add
         return define(f"{_QUOTE} {value} {_QUOTE}")
 
     def one_of(self, texts: Iterable[str]) -> str:
         """Letters and digits of ASCII are not escaped here: no model does that, and the grammar stays small."""
         options = dict.fromkeys(" ".join(self._constant_parts(text)) for text in texts)
-        return self._writer.terminal(f"{_QUOTE} ({' | '.join(options)}) {_QUOTE}")
+        return self._rules.terminal(f"{_QUOTE} ({' | '.join(options)}) {_QUOTE}")
 
     def other_key(self, pattern: str | None, barred_names: Collection[str], barred_patterns: Iterable[str]) -> str:
         """Gives the strings that match `pattern`, if there is one, and nothing that is barred."""
         barred = [self.constrained({"pattern": each}) for each in sorted(barred_patterns)]
         if barred_names:
             names = self._writer.expression(Choice(tuple(map(regular_expressions.literal, barred_names))))
-            barred.append(self._writer.terminal(f"{_QUOTE} {names} {_QUOTE}"))
+            barred.append(self._rules.terminal(f"{_QUOTE} {names} {_QUOTE}"))
         allowed = self.constrained({} if pattern is None else {"pattern": pattern})
-        return self._writer.terminal(" & ~".join([allowed, *barred]))
+        return self._rules.terminal(" & ~".join([allowed, *barred]))
 
     def _constant_parts(self, text: str) -> Iterable[str]:
         plain = ""
@@ -86,13 +90,6 @@ class _Writer:
     def __init__(self, rules: RuleSet, spell: Callable[[Ranges], str]) -> None:
         self._rules = rules
         self._spell = spell
-        self._terminals: dict[str, str] = {}  # by their bodies
-
-    def terminal(self, body: str) -> str:
-        if body not in self._terminals:
-            self._terminals[body] = self._rules.new_name().upper()
-            self._rules.define(self._terminals[body], body)
-        return self._terminals[body]
 
     def value(self, schema: Mapping[str, Any]) -> tuple[str, bool]:
         """Gives an expression for a string's characters, and whether it may be part of a terminal."""
@@ -115,7 +112,7 @@ class _Writer:
         except RecursionError:
             raise ValueError("cannot be enforced: a pattern or a grammar is nested too deep") from None
         if len(conditions) > 1:
-            return self.terminal(" & ".join(map(self.terminal, conditions))), True
+            return self._rules.terminal(" & ".join(map(self._rules.terminal, conditions))), True
         return conditions[0] if conditions else self.expression(ANY_TEXT), True
 
     def _grammar(self, definitions: Mapping[str, Node]) -> tuple[str, bool]:
@@ -138,7 +135,7 @@ class _Writer:
     def expression(self, node: Node, names: Mapping[str, str] | None = None) -> str:
         match node:
             case Characters(ranges):
-                return self.terminal(f"/{self._spell(ranges)}/")
+                return self._rules.terminal(f"/{self._spell(ranges)}/")
             case Reference(name) if names:
                 return names[name]
             case Series(items):

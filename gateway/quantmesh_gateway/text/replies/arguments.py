@@ -49,7 +49,7 @@ class ArgumentReader:
         cursor, depth, in_string = self._cursor, 0, False
         if not (yield from cursor.take(r"\s*(?=\{)")):
             return False
-        while (yield from cursor.seek(r'["\\]' if in_string else r'["{}]', self._emit)):
+        while (yield from cursor.seek(r'["\\]' if in_string else r'["{}]', lambda text: self._emit(self._spell(text)))):
             if not (sign := (yield from cursor.take(r"\\.|[^\\]"))):
                 break
             self._emit(sign[0])
@@ -185,7 +185,7 @@ class ArgumentReader:
                 return True
 
     def _python_string(self, quote: str, is_keyword: bool) -> Waiting[bool]:
-        """Reads a string from after its first quote. `KEYWORD_STRING` says where that of a parameter ends."""
+        """Reads a string from after its first quote. `keyword_text` says where that of a parameter ends."""
         cursor = self._cursor
         closing = quote + ("(?=[,)])" if is_keyword else "")
         self._emit('"')

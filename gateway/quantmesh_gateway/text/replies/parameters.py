@@ -160,5 +160,6 @@ class _RawWriter:
             return self._values.literal(branch)
         lenient = self._schema.lenient
         part = copy.deepcopy(references.standalone(branch, self._schema.root))
-        value = self._rules.add(schemas.schema_rule(part, lenient))
+        tags = set(self._rules.tags) - {self._rules.speller.first_token(self._form.closing)}
+        value = self._rules.add(schemas.schema_rule(part, lenient, tags))
         return f"({value} | {self._values.literal(branch)})" if self._form.reprs and lenient else value

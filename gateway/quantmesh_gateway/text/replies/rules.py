@@ -1,6 +1,5 @@
 """Writes rules for text that may hold tags, which are the tokens that llguidance matches by id and never as text."""
 
-import itertools
 from collections.abc import Collection, Sequence
 
 from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
@@ -12,27 +11,16 @@ NO_TEXT = '""'
 
 
 class Rules(RuleSet):
-    """The rules of a reply. `tags` are the ids of tokens that free text may hold besides text."""
+    """The rules of a reply, in a format whose patterns `speller` spells."""
 
     def __init__(self, speller: Speller, prefix: str, tags: Collection[int]) -> None:
-        super().__init__(prefix)
+        super().__init__(prefix, tags)
         self.speller = speller
-        self._tags = tags
-        self._terminals: dict[str, str] = {}  # by their bodies
-
-    def terminal(self, body: str) -> str:
-        """Gives the name of a terminal with that body."""
-        if body not in self._terminals:
-            self._terminals[body] = self.new_name().upper()
-            self.define(self._terminals[body], body)
-        return self._terminals[body]
 
     def up_to_tag(self, *enders: str, text: str = FREE_TEXT) -> str:
         """Text and then one tag, but not the first tag of one of the patterns. Empty if there is no such tag."""
-        tags = sorted(set(self._tags) - set(map(self.speller.first_token, enders)))
-        runs = [[tag for _, tag in run] for _, run in itertools.groupby(enumerate(tags), lambda at: at[1] - at[0])]
-        listed = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
-        return self.add(f"{text}? <[{listed}]>") if runs else ""
+        tag = self.any_tag(barred=[self.speller.first_token(each) for each in enders])
+        return tag and self.add(f"{text}? {tag}")
 
     def tagged(self, *enders: str, text: str = FREE_TEXT) -> str:
         """Any number of `up_to_tag`."""

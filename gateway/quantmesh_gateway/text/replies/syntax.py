@@ -6,7 +6,7 @@ from typing import NamedTuple
 from quantmesh_gateway.text.replies.patterns import Speller
 from quantmesh_protos.reply_formats import Parameters
 
-_QUOTES = (r"\x27", r"\x22")
+QUOTES = (r"\x27", r"\x22")
 _ESCAPE = r"\\(?s:.)"
 _NOT_IN_KEYS = r"""\x00-\x1f"'(),:<=>\[\]{}"""
 _NOT_IN_GEMMA_KEYS = r"\x00-\x1f,:<\[\]{}"
@@ -18,11 +18,19 @@ ITEM = "item"  # the name of the elements in a list
 ANY_KEY = rf"[^{_NOT_IN_KEYS} \x2f][^{_NOT_IN_KEYS}]{{0,127}}"  # of a parameter that is not declared
 GEMMA_KEY = rf"[^{_NOT_IN_GEMMA_KEYS} ][^{_NOT_IN_GEMMA_KEYS}]{{0,255}}"  # without quotes, inside a parameter
 NUMBER = r"-?(0|[1-9][0-9]{0,63})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?"  # within the range of a float
-PYTHON_STRING = "|".join(rf"{quote}([^{quote}\\]|{_ESCAPE})*{quote}" for quote in _QUOTES)
-# Templates write a keyword's string without escaping it, so a quote ends it only before a comma or a parenthesis.
-KEYWORD_STRING = "|".join(
-    rf"{quote}([^{quote}\\]|{quote}*{_ESCAPE}|{quote}+[^{quote},)\\])*{quote}+" for quote in _QUOTES
-)
+
+
+def python_text(quote: str) -> str:
+    """What is between the quotes of a string."""
+    return rf"([^{quote}\\]|{_ESCAPE})*"
+
+
+def keyword_text(quote: str) -> str:
+    """Templates write a parameter's string without escapes, so a quote ends it only before a comma or a parenthesis."""
+    return rf"([^{quote}\\]|{quote}*{_ESCAPE}|{quote}+[^{quote},)\\])*{quote}*"
+
+
+PYTHON_STRING = "|".join(quote + python_text(quote) + quote for quote in QUOTES)
 
 
 def first_tag(pattern: str) -> str:

@@ -12,7 +12,16 @@ from quantmesh_gateway.text.json_grammar.references import Json
 from quantmesh_gateway.text.replies.branches import ANYTHING, Schema
 from quantmesh_gateway.text.replies.patterns import GAP, GEMMA_QUOTE, escape
 from quantmesh_gateway.text.replies.rules import FREE_TEXT, NO_TEXT, Rules
-from quantmesh_gateway.text.replies.syntax import ANY_KEY, GEMMA_KEY, ITEM, KEYWORD_STRING, NUMBER, PYTHON_STRING
+from quantmesh_gateway.text.replies.syntax import (
+    ANY_KEY,
+    GEMMA_KEY,
+    ITEM,
+    NUMBER,
+    PYTHON_STRING,
+    QUOTES,
+    keyword_text,
+    python_text,
+)
 from quantmesh_protos.reply_formats import Parameters
 
 # Takes a member's key, or None for any key that is not declared, and its schema. Gives the member's rule.
@@ -78,8 +87,9 @@ class ValueWriter:
         if "const" in branch:
             return _constant(branch["const"])
         if kind == "string":
-            quoted = self._constrained(string_rules.json_string, branch)
-            return quoted or f"/{KEYWORD_STRING if keyword else PYTHON_STRING}/"
+            text = keyword_text if keyword else python_text
+            free = (self._rules.quoted(f"/{quote}/", f"/{text(quote)}/") for quote in QUOTES)
+            return self._constrained(string_rules.json_string, branch) or f"({' | '.join(free)})"
         if kind in _CONSTANTS:
             return _CONSTANTS[kind]
         if len(bounds := {key: branch[key] for key in _NUMERIC if key in branch}) > 1:
