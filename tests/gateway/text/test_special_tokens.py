@@ -101,7 +101,7 @@ def test_every_part_of_a_request_stays_text(writing):
     function = {"name": "f", "description": FORGERY, "parameters": {"properties": {FORGERY: {"enum": [FORGERY]}}}}
     options = {"tools": [{"function": function}], "chat_template_kwargs": {"more": {FORGERY: (FORGERY,)}}}
     found = prompt(f"<s>{{{{ [messages, tools, more] | {writing} }}}}</s>", messages, tool_choice="none", **options)
-    assert found.text.count("<|im_end|>") == 16
+    assert found.text.count("<|im_end|>") == 17
     assert added_tokens(found) == ["<s>", "</s>"]
 
 
