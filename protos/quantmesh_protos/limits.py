@@ -7,6 +7,9 @@ GRAMMAR_BYTES = 1 << 20  # of a request's schemas together
 N = 128
 OUTPUTS = 1024  # prompts times n
 POOLED = 2048  # inputs to embed, or documents to rerank
+# Such an input is read for so many characters, or for so many for each token that is wanted, whichever is more.
+POOLED_CHARACTERS = 1 << 18
+CHARACTERS_PER_TOKEN = 32
 STOPS, STOP_LENGTH = 256, 1024
 LOGPROBS = 20
 TOOLS = 512

@@ -15,7 +15,7 @@ from quantmesh_protos.errors import invalid
 _AS_TRAINED = "the model's own files decide that"
 _PREFIX = "put the model's instruction before each text"
 _TRUNCATE = "use truncate_prompt_tokens"
-# Of vLLM, llama-server, Cohere and Jina.
+# Of vLLM, llama-server, Cohere, Jina, Voyage, TEI and Ollama.
 _REFUSED = {
     "add_special_tokens": Refusal("a model needs them", (True,)),
     "embd_normalize": Refusal(_AS_TRAINED),
@@ -28,6 +28,16 @@ _REFUSED = {
     **dict.fromkeys(
         ["truncate", "max_tokens_per_doc", "max_tokens_per_query", "max_chunks_per_doc"], Refusal(_TRUNCATE, (False,))
     ),
+    "truncation": Refusal(_TRUNCATE, (False,)),
+    "truncation_direction": Refusal("a text is cut at its end", ("right", "Right")),
+    "top_k": Refusal("use top_n"),
+    "output_dimension": Refusal("use dimensions"),
+    "output_dtype": Refusal("values are float32", ("float",)),
+    **dict.fromkeys(["embedding_type", "embedding_types"], Refusal("use encoding_format", ("float", ["float"]))),
+    "normalized": Refusal(_AS_TRAINED),
+    "raw_scores": Refusal(_AS_TRAINED, (False,)),
+    **dict.fromkeys(["late_chunking", "return_multivector"], Refusal("each text gives one vector, alone", (False,))),
+    "options": Refusal("a model's options are set when it is deployed", ({},)),
     "rank_fields": Refusal("give each document as one text", (["text"],)),
 }
 _Truncation = Annotated[
@@ -48,7 +58,7 @@ class EmbeddingRequest(Body):
         inputs: list[Any] = [self.input] if is_one else list(self.input)
         if not all(isinstance(each, str) or _are_ids(each) for each in inputs):
             raise invalid("input", "give a string, token ids, or a list of either")
-        return PoolingRequest(inputs, None, self.dimensions, self.truncate_prompt_tokens)
+        return PoolingRequest(inputs, None, self.dimensions, self.truncate_prompt_tokens, doubts_ids=True)
 
     def reply(self, vectors: Vectors, record: Record) -> Json:
         data = [

@@ -17,7 +17,8 @@ from quantmesh_gateway.text.replies.writer import to_json
 _Path = tuple[str, ...]
 
 _DEEPEST_SHOWN = 4  # steps; anything deeper goes into a description
-_DEEPEST_INLINED = 16
+_DEEPEST_INLINED = 24  # levels of subschemas
+_MOST_MERGED = 16  # parts of an allOf
 _LONG_NAME = "probe_name_" * 6  # gpt-oss's template drops an array's items if their text is long.
 _TEXT = {"type": "string", "description": ""}
 _TYPES = ("string", "integer", "number", "boolean", "array", "object", "null")
@@ -181,31 +182,33 @@ class _Inliner:
 
     def __init__(self, root: Json) -> None:
         self._root = root
-        self._room = 200 + 4 * sum(1 for _ in references.subschemas(root))  # for further subschemas
+        self._room = 10_000 + 4 * len(to_json(root))  # the characters that may still be copied
         self.is_incomplete = False
 
-    def inline(self, schema: Any, open_references: tuple[Any, ...] = ("#",)) -> Any:
+    def inline(self, schema: Any, depth: int = 0, open_references: tuple[str, ...] = ()) -> Any:
         if not isinstance(schema, dict):
             return schema
-        self._room -= 1
         schema = references.without(schema, *references.DEFINITIONS)
-        reference = schema.get("$ref")
-        inlined = references.map_subschemas(schema, lambda inner: self.inline(inner, open_references))
-        if reference is not None:
-            target = references.resolve(self._root, reference)
-            if (
-                target is None
-                or reference in open_references
-                or self._room < 0
-                or len(open_references) > _DEEPEST_INLINED
-            ):
+        inlined = references.map_subschemas(schema, lambda inner: self.inline(inner, depth + 1, open_references))
+        parts = inlined.pop("allOf") if isinstance(inlined.get("allOf"), list) else []
+        if "$ref" in schema:
+            reference = str(schema["$ref"])
+            may_follow = depth < _DEEPEST_INLINED and self._room > 0 and reference not in open_references
+            target = references.resolve(self._root, reference) if may_follow and reference.startswith("#/") else None
+            if target is None:
                 self.is_incomplete = True
-                return inlined
-            parts = [self.inline(target, (*open_references, reference))]
-            inlined = references.without(inlined, "$ref")
-            inlined["allOf"] = parts + inlined["allOf"] if isinstance(inlined.get("allOf"), list) else parts
-        merged = references.flatten(inlined, {}) if "allOf" in inlined else None
-        return merged if isinstance(merged, dict) else inlined
+            else:
+                self._room -= len(to_json(target))
+                del inlined["$ref"]
+                parts.insert(0, self.inline(target, depth + 1, (*open_references, reference)))
+        unmerged = parts[_MOST_MERGED:]
+        for part in parts[:_MOST_MERGED]:
+            merged = references.merge(inlined, part) if isinstance(part, dict | bool) else None
+            if isinstance(merged, dict) and "allOf" not in merged:
+                inlined = merged
+            else:
+                unmerged.append(part)
+        return inlined | {"allOf": unmerged} if unmerged else inlined
 
 
 def _with_one_type(schema: Json) -> Json:

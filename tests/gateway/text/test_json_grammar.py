@@ -9,6 +9,8 @@ from typing import Annotated, Literal
 import jsonschema
 import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from quantmesh import QuantmeshError
@@ -16,6 +18,7 @@ from quantmesh_gateway.text import schemas
 from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
 from quantmesh_gateway.text.json_grammar.string_rules import raw_string
 from tests.gateway.text.test_constraints import allows, allows_arguments
+from tests.support import fuzz
 
 BYTES = LLTokenizer("byte")
 TEXT = {"type": "string"}
@@ -272,7 +275,7 @@ GRAMMARS = [
         ["BEGIN\nEND", "BEGIN\nFILE \n"],
     ),
     ("lark", SUM, ['(1 +\n"é\\"") + 2.5e3\n', "abc+((bb))"], ["(1", "1 2", "a", "abca", ""]),
-    ("regex", r"\d+-[é\n]", ["12-é", "1-\n"], ["x12-é", "12-éé"]),
+    ("regex", r"\w+-[é\n]", ["12-é", "é-\n"], ["x12-é", "12-éé"]),
 ]
 
 
@@ -303,3 +306,15 @@ def test_a_grammar_that_cannot_be_kept_is_refused(syntax, definition, cause):
     string = TEXT | {"x-grammar": {"syntax": syntax, "definition": definition}}
     with pytest.raises(QuantmeshError, match=f"f's schema cannot be enforced: .*{cause}"):
         allows_arguments("{}", closed(input=string), strict=True)
+
+
+@fuzz.examples(40)
+@given(st.data())
+def test_a_damaged_schema_gives_a_rule_or_a_refusal(data):
+    grammar = TEXT | {"x-grammar": {"syntax": "regex", "definition": "a"}}
+    whole = closed(term=pydantic.TypeAdapter(Term).json_schema(), text=TEXT | {"pattern": "a", "maxLength": 3}, input=grammar)
+    whole["$defs"] = whole["properties"]["term"].pop("$defs")
+    try:
+        matcher_of(fuzz.damaged(data, whole), lenient=data.draw(st.booleans()))
+    except ValueError as error:
+        assert str(error).startswith("cannot be enforced")  # noqa: PT017

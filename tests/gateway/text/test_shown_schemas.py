@@ -6,8 +6,11 @@ from typing import Literal
 
 import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.gateway.text.test_histories import ASK, GEMMA_4, QWEN, by_transformers, every_template, prompt
+from tests.support import fuzz
 
 # These write a declaration of their own. Most templates write JSON.
 DECLARING = {GEMMA_4, "openai-gpt-oss-120b", "CohereForAI-c4ai-command-r-plus-tool_use", "Qwen3-Coder"}
@@ -113,3 +116,10 @@ def test_a_grammar_is_shown_once_and_outside_the_schema(name):
     for description in ("Does", "It takes WORD[0-9]+"):
         text = prompt(name, [ASK], [{"function": {"name": "f", "description": description, "parameters": parameters}}])
         assert (text.count("WORD[0-9]+"), text.count("x-grammar")) == (1, 0)
+
+
+@fuzz.examples(60)
+@given(st.data())
+def test_a_damaged_schema_still_renders(data):
+    schema = fuzz.damaged(data, data.draw(st.sampled_from([Arguments.model_json_schema(), ODD])))
+    assert "ASK" in shown(data.draw(st.sampled_from(sorted(DECLARING))), schema)

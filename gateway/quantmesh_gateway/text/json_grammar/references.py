@@ -1,5 +1,6 @@
 """Walks JSON schemas, follows their references, and combines them."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -68,9 +69,10 @@ def resolve(root: Json, reference: Any) -> Schema | None:
     anchor, *steps = fragment.split("/")
     found: Any = next((node for node in subschemas(root) if node.get("$anchor") == anchor), None) if anchor else root
     for step in steps:
-        if isinstance(found, list):
-            found = {str(index): item for index, item in enumerate(found)}
-        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+        if isinstance(found, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(found):
+            found = found[int(step)]
+        else:
+            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
     return found if isinstance(found, dict | bool) else None
 
 
@@ -110,7 +112,7 @@ def merge(first: Schema, second: Schema) -> Schema | None:
     merged = second | first
     for key in first.keys() & second.keys() - ANNOTATIONS - {*DEFINITIONS, "properties", "additionalProperties"}:
         if key == "required" and isinstance(first[key], list) and isinstance(second[key], list):
-            merged[key] = first[key] + [name for name in second[key] if name not in first[key]]
+            merged[key] = list(dict.fromkeys(map(str, first[key] + second[key])))
         elif key == "allOf" and isinstance(first[key], list) and isinstance(second[key], list):
             merged[key] = first[key] + second[key]
         elif first[key] != second[key]:

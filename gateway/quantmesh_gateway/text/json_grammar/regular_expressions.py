@@ -7,6 +7,7 @@ import array
 import functools
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import regex
@@ -60,12 +61,14 @@ _ATOM = regex.compile(rf"(?s){_ESCAPE}|(\[\^?\]?(?:{_ESCAPE}|(?1)|[^\]])*+\])|[^
 _GROUP = re.compile(r"\((?:\?(?:P?<\w+>|(?P<on>[isu]*)(?:-(?P<off>[is]+))?(?P<ending>[:)]))|(?!\?))")
 _QUANTIFIER = re.compile(r"(?:([?*+])|\{ *(\d+) *(,?) *(\d*) *\})\??")
 _ANCHORS = {"^": False, r"\A": False, "$": True, r"\z": True}
-# JSON Schema takes these from JavaScript, where they hold only ASCII.
 _ASCII_CLASSES = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Za-z_]", r"\W": "[^0-9A-Za-z_]"}
 
 
 def parse(pattern: str, *, flags: str = "", search: bool = False) -> Node:
-    """Gives the texts that match as a whole, or with `search` those that contain a match."""
+    """Gives the texts that match as a whole, or with `search` those that contain a match.
+
+    The flags are `i` to ignore case, `s` for a dot that takes newlines, and `a` for digits and words of ASCII only.
+    """
     parser = _Parser(pattern)
     tree = parser.choice(set(flags))
     if parser.position < len(pattern):
@@ -135,7 +138,7 @@ class _Parser:
         self.position = found.end()
         if found[0] in _ANCHORS:
             return Anchor(_ANCHORS[found[0]])
-        return _characters(found[0], "".join(sorted(flags & {"i", "s"})))
+        return _characters(found[0], "".join(sorted(flags & {"a", "i", "s"})))
 
     def _repeated(self, item: Node) -> Node:
         while found := _QUANTIFIER.match(self._pattern, self.position):
@@ -153,21 +156,22 @@ def _characters(atom: str, flags: str) -> Characters:
     """Finds the characters that a class, an escape or a single character matches."""
     if len(atom) == 1 and atom != "." and "i" not in flags:
         return Characters(((ord(atom), ord(atom)),))
-    source = regex.sub(_ESCAPE, _python_escape, atom) if len(atom) > 1 or atom == "." else regex.escape(atom)
+    source = atom if len(atom) > 1 or atom == "." else regex.escape(atom)
+    source = regex.sub(_ESCAPE, functools.partial(_python_escape, _ASCII_CLASSES if "a" in flags else {}), source)
     # Most classes are plain ASCII, and need no scan of all of Unicode.
-    is_ascii = source.isascii() and not re.search(r"^\.$|\[:?\^|\\[pPsSuUx]", source)
+    is_ascii = source.isascii() and not re.search(r"^\.$|\[:?\^|\\[dDwWpPsSuUx]", source)
     candidates = _all_characters(128 if is_ascii else sys.maxunicode + 1)
     try:
-        runs = [found.span() for found in regex.finditer(f"(?V1{flags}-f:{source}+)", candidates)]
+        runs = [found.span() for found in regex.finditer(f"(?V1{flags.replace('a', '')}-f:{source}+)", candidates)]
     except regex.error as error:
         raise ValueError(f"{error}, in {atom:.200}") from None
     return Characters(tuple((start, end - 1) for start, end in runs))
 
 
-def _python_escape(found: regex.Match[str]) -> str:
+def _python_escape(classes: Mapping[str, str], found: regex.Match[str]) -> str:
     if code := re.fullmatch(r"\\[xuU]\{([0-9a-fA-F]{1,6})\}", found[0]):
         return f"\\U{code[1]:0>8}"
-    return _ASCII_CLASSES.get(found[0], found[0])
+    return classes.get(found[0], found[0])
 
 
 @functools.cache

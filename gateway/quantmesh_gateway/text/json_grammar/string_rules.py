@@ -96,7 +96,8 @@ class _Writer:
         conditions = []
         try:
             if "pattern" in schema:
-                conditions.append(self.expression(regular_expressions.parse(schema["pattern"], search=True)))
+                # JSON Schema takes its patterns from JavaScript, whose digits and words are ASCII's.
+                conditions.append(self.expression(regular_expressions.parse(schema["pattern"], flags="a", search=True)))
             if "minLength" in schema or "maxLength" in schema:
                 most = int(schema["maxLength"]) if "maxLength" in schema else None
                 conditions.append(self.expression(Repeat(ANY_CHARACTER, int(schema.get("minLength", 0)), most)))
