@@ -81,8 +81,8 @@ class SchemaView:
         if inliner.is_incomplete:
             hidden |= {key: root[key] for key in references.DEFINITIONS if key in root}
         given.setdefault("properties", {})
-        if self._shows(("properties",), "string", "description"):
-            for name in [name for name in hidden.get("properties", {}) if name in given["properties"]]:
+        if isinstance(hidden.get("properties"), dict) and self._shows(("properties",), "string", "description"):
+            for name in [name for name in hidden["properties"] if name in given["properties"]]:
                 note = f"Its JSON Schema also has: {to_json(hidden['properties'].pop(name))}"
                 given["properties"][name] = _with_note(given["properties"][name], note)
         if not hidden.get("properties"):
