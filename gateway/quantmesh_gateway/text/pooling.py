@@ -107,8 +107,8 @@ class Pooling:
                 heads = [read_query(queries[index], self._spec.prompt), self._read(given)]
             if not self._limit and not all(head.is_whole for head in heads):
                 raise self._too_long(f"more than {self._model.max_model_len}")
-            parts = map(_first_tokens, heads, self._kept_lengths([head.length for head in heads]))
-            whole = self._model.encoder.tokenizer.post_process(*parts)
+            first, *rest = map(_first_tokens, heads, self._kept_lengths([head.length for head in heads]))
+            whole = self._model.encoder.tokenizer.post_process(first, rest[0] if rest else None)
             yield whole.ids, whole.type_ids.count(0)
 
     def _read(self, text: str, prefix: str = "") -> _Head:

@@ -312,7 +312,9 @@ def test_a_grammar_that_cannot_be_kept_is_refused(syntax, definition, cause):
 @given(st.data())
 def test_a_damaged_schema_gives_a_rule_or_a_refusal(data):
     grammar = TEXT | {"x-grammar": {"syntax": "regex", "definition": "a"}}
-    whole = closed(term=pydantic.TypeAdapter(Term).json_schema(), text=TEXT | {"pattern": "a", "maxLength": 3}, input=grammar)
+    whole = closed(
+        term=pydantic.TypeAdapter(Term).json_schema(), text=TEXT | {"pattern": "a", "maxLength": 3}, input=grammar
+    )
     whole["$defs"] = whole["properties"]["term"].pop("$defs")
     try:
         matcher_of(fuzz.damaged(data, whole), lenient=data.draw(st.booleans()))
