@@ -11,7 +11,7 @@ from quantmesh_protos.v1.admin_pb2 import LoadFailure, ModelStatus, Process, Rep
 from quantmesh_protos.v1.controller_pb2 import Stats
 
 
-def describe(stats=None):
+def describe(stats=None, unusable=()):
     """Describes a mesh whose controller gives those stats, or without them refuses every connection."""
 
     async def give_stats(seconds):
@@ -20,6 +20,8 @@ def describe(stats=None):
     async def run(port):
         router = Router()
         router.follow(f"127.0.0.1:{port}", "secret")
+        router._models = dict.fromkeys(unusable)
+        router._unusable = dict(unusable)
         if stats is not None:
             router.ask_stats = give_stats
         try:
@@ -54,3 +56,9 @@ def test_failures_and_crashes_come_with_their_causes_and_without_the_admins_deta
     assert (model["restarts"], model["replicas"][0]["last_restart_cause"]) == (3, "rank 0 died")
     assert controller["failures"] == [{"name": "broken", "base": "", "cause": "it has no config.json"}]
     assert "private" not in json.dumps(controller)
+
+
+def test_a_model_that_the_gateway_cannot_use_does_not_pass_for_one_that_loads():
+    stats = Stats(models=[ModelStatus(name="m"), ModelStatus(name="new")])
+    unusable, loading = describe(stats, {"m": "it is damaged"})["controller"]["models"]
+    assert (unusable["problem"], loading["problem"]) == ("the tokenizer of 'm' cannot be used: it is damaged", "")

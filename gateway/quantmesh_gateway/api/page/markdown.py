@@ -73,6 +73,8 @@ def _is_word_edge(outside: str, inside: str, marks: str, is_double: bool) -> boo
     # Chinese and Japanese have no spaces, and Korean joins particles to words. A single `*` there is often a product.
     if is_double and unicodedata.east_asian_width(outside) in "WF":
         return True
+    if is_double and outside in ":<>" and inside.isalnum():
+        return True
     if outside.isspace():
         return is_double or inside.isalnum() or inside in marks or not inside.isascii()
     if outside in marks or outside in _JOINING_MARKS or (not outside.isascii() and not outside.isalnum()):
@@ -144,6 +146,26 @@ def _cells(row: str, columns: int) -> list[str]:
     return [*cells[: columns - 1], "|".join(cells[columns - 1 :])]
 
 
+def _restore_pointers(state: StateCore) -> None:
+    """Undoes italics around what reads as code, such as the middle of `int *p = (int*) q`."""
+    for block in state.tokens:
+        children = block.children or []
+        signs_of_code = 0
+        open_parentheses = 0
+        # Each opening has its index, and both counts as they were there.
+        openings: list[tuple[int, tuple[int, int]]] = []
+        for index, token in enumerate(children):
+            if token.type == "text":
+                signs_of_code += sum(map(token.content.count, "=;{}"))
+                open_parentheses += token.content.count("(") - token.content.count(")")
+            elif token.type == "em_open":
+                openings.append((index, (signs_of_code, open_parentheses)))
+            elif token.type == "em_close":
+                start, counts = openings.pop()
+                if counts != (signs_of_code, open_parentheses):
+                    children[start] = children[index] = Token("text", "", 0, content="*")
+
+
 def _set_attributes(state: StateCore) -> None:
     for token in state.tokens:
         if token.type == "list_item_open" and token.info:
@@ -181,6 +203,7 @@ class _Markdown(MarkdownIt):
         self.block.ruler.at("table", _table, {"alt": ["paragraph"]})
         self.block.ruler.at("blockquote", _quote, {"alt": ["paragraph", "blockquote", "list"]})
         self.block.ruler.after("fence", "math", _displayed_math, {"alt": ["paragraph", "blockquote", "list"]})
+        self.core.ruler.push("pointers", _restore_pointers)
         self.core.ruler.push("attributes", _set_attributes)
         self.add_render_rule("fence", _render_code)
         self.add_render_rule("code_block", _render_code)

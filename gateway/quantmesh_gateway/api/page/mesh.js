@@ -57,7 +57,7 @@ function figureList(served, deployed, rateOf, controllerClass) {
     figure("Context", served.context.toLocaleString()),
     figure("Output tokens/s", rateOf(served, "generation_tokens")),
     figure("Prompt tokens/s", rateOf(served, "prompt_tokens")),
-    figure("From the prefix cache", percent(served.prefix_cache_hits, served.prompt_tokens)),
+    figure("Prefix cache hits", percent(served.prefix_cache_hits, served.prompt_tokens)),
     figure("Restarts", deployed?.restarts ?? UNKNOWN, controllerClass),
     figure("Wakes", deployed?.wakes ?? UNKNOWN, controllerClass),
   );
@@ -95,7 +95,7 @@ function states(name, served, deployed) {
   const problem = deployed?.problem || served?.problem;
   const isToldByReplica = replicas.some((replica) => replica.problem === problem);
   return [
-    deployed && !served && remark("It is loading, and does not answer yet."),
+    deployed && !served && !problem && remark("It is loading, and does not answer yet."),
     problem && !isToldByReplica && warning(sentence(problem)),
     ...replicas.map(replicaState),
     ...failures.map(failureOf),

@@ -7,6 +7,7 @@ from google.protobuf.json_format import MessageToDict
 from quantmesh_gateway.routing.metrics import Metrics, ask_mesh
 from quantmesh_gateway.routing.router import Model, Router
 from quantmesh_gateway.text.conversation import Json
+from quantmesh_protos.errors import InternalError, QuantmeshError
 from quantmesh_protos.v1.admin_pb2 import ModelStatus
 from quantmesh_protos.v1.controller_pb2 import Stats
 from quantmesh_protos.v1.worker_pb2 import Load
@@ -25,7 +26,7 @@ async def describe_mesh(router: Router, metrics: Metrics) -> Json:
     return {
         "time": time.monotonic(),
         "models": [_served(model, loads[model.name], metrics) for model in models],
-        "controller": None if stats is None else _from_controller(stats),
+        "controller": None if stats is None else _from_controller(stats, router),
     }
 
 
@@ -35,7 +36,7 @@ def _served(model: Model, loads: list[Load], metrics: Metrics) -> Json:
         "name": model.name,
         "context": model.route.max_model_len,
         "wanted": model.route.wanted,
-        "adapters": sorted(model.route.adapters),
+        "adapters": sorted(model.route.adapters.keys() - model.route.adapter_problems.keys()),
         "asleep": model.is_asleep,
         "problem": model.route.problem,
         "replicas": [MessageToDict(load, True, True) for load in loads],
@@ -43,23 +44,32 @@ def _served(model: Model, loads: list[Load], metrics: Metrics) -> Json:
     }
 
 
-def _from_controller(stats: Stats) -> Json:
+def _from_controller(stats: Stats, router: Router) -> Json:
     """Leaves out the processes and the options, which are for those who have the admin key."""
     return {
-        "models": [_deployed(model, stats) for model in stats.models],
+        "models": [_deployed(model, stats, router) for model in stats.models],
         "failures": [{"name": each.name, "base": each.base, "cause": each.cause} for each in stats.failures],
         "store_bytes": dict(stats.store_bytes),
     }
 
 
-def _deployed(model: ModelStatus, stats: Stats) -> Json:
+def _deployed(model: ModelStatus, stats: Stats, router: Router) -> Json:
     """A model has no figures during its first load."""
     name = model.name
     return {
         "name": name,
-        "problem": model.problem,
+        "problem": model.problem or _why_unusable(name, router),
         "replicas": [{field: getattr(replica, field) for field in _REPLICA_FIELDS} for replica in model.replicas],
         "wakes": stats.wakes.get(name),
         "restarts": stats.restarts.get(name),
         "weights": MessageToDict(stats.weights[name], True) if name in stats.weights else None,
     }
+
+
+def _why_unusable(name: str, router: Router) -> str:
+    """The gateway may be unable to serve a model whose replicas are well, as when its tokenizer cannot be built."""
+    try:
+        router.find(name)
+    except QuantmeshError as error:
+        return str(error) if isinstance(error, InternalError) else ""
+    return ""
