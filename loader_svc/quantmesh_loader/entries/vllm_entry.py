@@ -28,7 +28,7 @@ from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf.config import quantization_files
 from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.sources.source import Source
+from quantmesh_loader.sources.source import Source, local_path
 from quantmesh_loader.spec.splits import ByColumns
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.documents import read_text_file
@@ -66,6 +66,8 @@ def plan(
 ) -> Plan:
     """`read_text` gives the tokenizer and template that go beside the weights."""
     if reason := _passing_reason(source, weights):
+        if not source.commit and source.path != local_path(source.name, None):
+            raise invalid("model", f"vLLM reads this checkpoint itself, so name its own folder, {source.path}")
         method = json.dumps({"quant_method": weights.quantization})
         notice = f"vLLM reads the checkpoint itself: {reason}"
         return Plan(Manifest(passed_through=True, quantization=method, notices=[notice]), [{}], {})

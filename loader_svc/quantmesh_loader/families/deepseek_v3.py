@@ -20,6 +20,7 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 _LATENT_NORM = ModelSpec.Norm(epsilon=1e-6)  # whatever the config says
 _QUERIES, _LATENTS, _HEADS = ("query", "rotary_query"), ("latent", "rotary_key"), ("latent_key", "latent_value")
+_PUBLISHED_SHAPE = (7168, 256)  # DeepSeek V3's hidden size, and its number of experts
 _DEFAULTS = {
     "first_k_dense_replace": 3,
     "kv_lora_rank": 512,
@@ -122,6 +123,10 @@ def _from_gguf(metadata: Settings) -> dict[str, Any]:
         "qk_rope_head_dim": rotary,
         "v_head_dim": metadata.count(f"attention.value_length{suffix}"),
     }
+    shape = (metadata.count("embedding_length"), metadata.count("expert_count", 0, least=0))
+    if "expert_group_count" not in metadata and shape == _PUBLISHED_SHAPE:
+        # Older converters left out the groups of experts, which V3, R1 and their fine-tunes all route by.
+        config |= {key: _DEFAULTS[key] for key in ("n_group", "topk_group")}
     if weight := 10 * metadata.number("rope.scaling.yarn_log_multiplier", 0):
         magnitude = metadata.number("rope.scaling.yarn_attn_factor", 1)
         config["rope_scaling"] = {"mscale_all_dim": weight, "attention_factor": magnitude}

@@ -28,7 +28,7 @@ def find_models(folder: Path) -> dict[str, Path]:
     found = {name: folder / file for name, file in _gguf_models(folder, files).items()}
     # A checkpoint that lacks its weights must not be replaced by another, such as an earlier step of its training.
     only_gguf = _is_checkpoint(folder, files)
-    for name, path in _models_below(folder, folder, _DEPTH):
+    for name, path in _search(folder, folder, _DEPTH):
         if only_gguf and path.is_dir():
             continue
         if found.setdefault(name, path) != path:
@@ -36,22 +36,16 @@ def find_models(folder: Path) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
-def only_model_below(folder: Path) -> Path | None:
-    """Gives the folder's model, if it has just one and that lies in a subfolder."""
-    found = list(_instead_of(folder).values())
-    return found[0] if len(found) == 1 else None
-
-
 def find_one_model(name: str, folder: Path) -> Path:
     """Gives the path that a folder stands for, when a command needs one model."""
-    found = _instead_of(folder)
+    found = models_below(folder)
     if len(found) > 1:
         choices = ", ".join(str(path.relative_to(folder)) for path in found.values())
         raise InvalidArgumentError(f"{name} is a folder of models; name one of them: {choices:.1000}")
     return next(iter(found.values()), folder)
 
 
-def _instead_of(folder: Path) -> dict[str, Path]:
+def models_below(folder: Path) -> dict[str, Path]:
     """Gives the models in the subfolders, unless the folder has a model or an adapter itself."""
     files = os.listdir(folder)
     if "adapter_config.json" in files or _gguf_models(folder, files):
@@ -68,7 +62,7 @@ def without_companions(folder: Path) -> list[str]:
     return [file for file in files if not file.endswith(".gguf") or selection.gguf_stem(file) in by_header]
 
 
-def _models_below(root: Path, parent: Path, depth: int) -> Iterator[tuple[str, Path]]:
+def _search(root: Path, parent: Path, depth: int) -> Iterator[tuple[str, Path]]:
     for folder in sorted(parent.iterdir()):
         if companions.is_hidden(folder.name):
             continue
@@ -82,7 +76,7 @@ def _models_below(root: Path, parent: Path, depth: int) -> Iterator[tuple[str, P
             yield name, folder / next(iter(inside.values()))
         else:
             yield from ((f"{name}/{stem}", folder / file) for stem, file in inside.items())
-        below = list(_models_below(root, folder, depth - 1)) if depth > 1 and not _has_weights(files) else []
+        below = list(_search(root, folder, depth - 1)) if depth > 1 and not _has_weights(files) else []
         yield from below
         # A checkpoint that lacks its weights counts too, so that its load can say what is missing.
         if not (inside or below) and _is_checkpoint(folder, files):

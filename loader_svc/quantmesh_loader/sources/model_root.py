@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from quantmesh_loader.sources import selection
+from quantmesh_loader.sources import local_models, selection
 from quantmesh_loader.sources.source import HUB_ID, small_files_in
 from quantmesh_protos.errors import PermissionDeniedError
 from quantmesh_protos.keys import NO_FILES
@@ -58,6 +58,11 @@ def _read_beside(path: Path) -> Iterator[Path]:
     if os.path.isdir(path):
         yield from (file for file in path.iterdir() if not file.is_dir())
         yield from small_files_in(path, code=True)
+        for inner in local_models.models_below(path).values():
+            # The outermost folder comes first, so that a refusal names a link and nothing that lies behind it.
+            yield from (path / folder for folder in reversed(inner.relative_to(path).parents))
+            yield inner
+            yield from _read_beside(inner)
     elif os.path.exists(path) and path.suffix == ".json":
         yield from small_files_in(path.parent, code=True)
     elif os.path.exists(path):

@@ -88,7 +88,10 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
     """
     name, revision, load_format = options.model, options.revision, options.load_format
     commit = ""
-    if (path := local_path(name, revision)) is None:
+    path = local_path(name, revision)
+    if path is not None and path.is_dir():
+        path = local_models.find_one_model(name, path)
+    if path is None:
         from quantmesh_loader.sources import hub  # slow to import, and a local model has no need of it
 
         repo, tag = hub_id(name)

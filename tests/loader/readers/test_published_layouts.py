@@ -9,6 +9,8 @@ import transformers
 from safetensors.torch import load_file
 
 from quantmesh import QuantmeshError
+from quantmesh_loader.families import deepseek_v3
+from quantmesh_loader.settings import Settings
 from tests.support import converter, loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS
@@ -114,3 +116,25 @@ def test_a_deepseek_file_with_keys_and_values_in_one_projection_matches_transfor
     fused = {"kv_b_proj": "attn_kv_b"}
     file = write_older_gguf(folder, tmp_path / "old.gguf", fused, ("attn_k_b", "attn_v_b"), describe_whole_heads)
     assert relative_error(loading.logits(file, **EXACT), tiny.logits(folder)) < MATCH
+
+
+def test_a_deepseek_v3_file_that_omits_its_groups_of_experts_routes_as_published():
+    published = transformers.DeepseekV3Config()
+    metadata = {
+        "embedding_length": published.hidden_size,
+        "expert_count": published.n_routed_experts,
+        "expert_used_count": published.num_experts_per_tok,
+        "expert_shared_count": published.n_shared_experts,
+        "expert_feed_forward_length": published.moe_intermediate_size,
+        "attention.kv_lora_rank": published.kv_lora_rank,
+        "attention.key_length": published.qk_head_dim,
+        "attention.value_length": published.v_head_dim,
+        "rope.dimension_count": published.qk_rope_head_dim,
+    }
+
+    def groups(**changes):
+        config = deepseek_v3.FAMILY.gguf.read_config(Settings("file", metadata | changes))
+        return config["n_group"], config["topk_group"]
+
+    assert groups() == (published.n_group, published.topk_group)
+    assert groups(expert_count=384) == groups(expert_group_count=1) == (1, 1)

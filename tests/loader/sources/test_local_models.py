@@ -5,16 +5,20 @@ import shutil
 from pathlib import Path
 
 import gguf
+import httpx
 import numpy as np
 import pytest
 
 from quantmesh import QuantmeshError
 from quantmesh.cli.model_folder import models_in
 from quantmesh_loader.sources import selection
-from quantmesh_protos.options import DeployOptions
+from quantmesh_loader.sources.model_root import check_within
+from quantmesh_protos.options import DeployOptions, ModelOptions
 from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.gguf_export import Type, export
+from tests.support.server import launch
+from tests.support.traffic import text
 
 APPLE_DOUBLE = b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X        "
 
@@ -146,3 +150,44 @@ def test_no_companion_on_the_hub_is_taken_for_the_model(tag):
     assert selection.choose("owner/repo", [*others, "m-Q8_0.gguf"], tag, "auto", None) == ["m-Q8_0.gguf"]
     with pytest.raises(QuantmeshError, match=r"no model among .*mtp-m-Q8_0.gguf is a prediction head"):
         selection.choose("owner/repo", others, tag, "auto", None)
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_a_load_takes_the_only_model_below_a_folder_and_lists_several(llama, model_file, tmp_path, is_gguf):
+    name = "a/one/one.gguf" if is_gguf else "a/one"
+    place(tmp_path, name, model_file if is_gguf else llama)
+    assert relative_error(loading.logits(tmp_path, **EXACT), tiny.logits(llama)) < MATCH
+    place(tmp_path, "two/two.gguf", model_file)
+    with pytest.raises(QuantmeshError, match=f"is a folder of models; name one of them: {name}, two/two.gguf"):
+        loading.entry(tmp_path)
+
+
+def test_a_checkpoint_that_lacks_its_weights_is_not_replaced_by_one_inside_it(llama, tmp_path):
+    place(tmp_path, "config.json", llama / "config.json")
+    place(tmp_path, "checkpoint-500", llama)
+    assert not served(tmp_path)
+    with pytest.raises(QuantmeshError, match=r"has no \.safetensors or \.bin file"):
+        loading.entry(tmp_path)
+
+
+def test_the_model_below_a_folder_must_lie_in_the_model_root(model_file, tmp_path):
+    link = place(tmp_path, "one/one.gguf", model_file)
+    with pytest.raises(QuantmeshError, match="leads outside this mesh's --model-root"):
+        check_within(ModelOptions(model=tmp_path), str(tmp_path))
+    link.unlink()
+    shutil.copy(model_file, link)
+    check_within(ModelOptions(model=tmp_path), str(tmp_path))
+    (tmp_path / "two").symlink_to(model_file.parent)
+    with pytest.raises(QuantmeshError, match="/two leads outside"):
+        check_within(ModelOptions(model=tmp_path), str(tmp_path))
+
+
+@pytest.mark.slow
+def test_a_server_answers_under_the_names_of_lm_studios_folder(model_file, tmp_path):
+    add_companions(place(tmp_path, "a/one-GGUF/one.gguf", model_file).parent)
+    place(tmp_path, "a/two-GGUF/two.gguf", model_file)
+    with launch(tmp_path) as server:
+        names = [each["id"] for each in httpx.get(f"{server.wait().url}/v1/models").json()["data"]]
+        assert names == ["a/one-GGUF", "a/two-GGUF"]
+        first, second = (text(server.url, model=name) for name in names)
+    assert first == second != ""
