@@ -8,7 +8,6 @@ import hashlib
 from quantmesh_loader import pipeline
 from quantmesh_loader.entries.store import Store
 from quantmesh_loader.progress import Report
-from quantmesh_loader.sources import selection
 from quantmesh_loader.sources.source import find_adapter, find_model, hub_id, local_path
 from quantmesh_loader.sources.version import digesting
 from quantmesh_protos.options import ModelOptions, TextOptions
@@ -56,7 +55,7 @@ def adapter_version(name: str, report: Report, reads_weights: bool) -> LoadedAda
 
         repo, tag = hub_id(name)
         remote = Repository(repo, None, report)
-        selection.choose_adapter(name, remote.files, tag)
+        remote.choose_adapter(name, tag)
         return LoadedAdapter(revision=remote.commit)
     source = find_adapter(name, None, report)
     if not reads_weights:

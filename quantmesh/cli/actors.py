@@ -20,9 +20,6 @@ from quantmesh_protos.options import MeshOptions
 
 _CONTROLLER, _GATEWAY = "controller", "gateway"
 _GATEWAY_SECONDS = 5  # between looks for one, while the cluster has none
-# These options are settled when the controller starts, and all the others when the gateway does.
-_CONTROLLER_OPTIONS = ("store", "store_max_bytes", "model_root")
-_GATEWAY_OPTIONS = tuple(name for name in MeshOptions.model_fields if name not in (*_CONTROLLER_OPTIONS, "ray_address"))
 
 
 class _Service:
@@ -125,7 +122,7 @@ class ControllerActor(_Service):
             except QuantmeshError:  # a connection has borrowed it
                 await asyncio.sleep(0.2)
         port = int(admin.address.rpartition(":")[2])
-        settled = mesh.model_dump(include=set(_CONTROLLER_OPTIONS))
+        settled = mesh.model_dump(include=set(mesh_settings.CONTROLLER_OPTIONS))
         cluster.put_json(_CONTROLLER, {"port": port, "remote_code": allow_remote_code, **settled})
         self._watching = tasks.supervise("watches the gateway", _watch_gateway)
         return admin.address
@@ -154,7 +151,7 @@ class GatewayActor(_Service):
         bound = {"port": self._gateway.url, "grpc_port": self._gateway.grpc_address}
         running = dict(self._mesh)
         running |= {name: getattr(mesh, name) and channels.split_address(url)[1] for name, url in bound.items()}
-        return _differences(mesh, running, _GATEWAY_OPTIONS)
+        return _differences(mesh, running, mesh_settings.GATEWAY_OPTIONS)
 
     async def until_answering(self, name: str) -> None:
         await self._gateway.router.until_answering(name)
@@ -185,7 +182,7 @@ async def ensure_controller(
         raise QuantmeshError(
             "this cluster's controller was started without --trust-remote-code, and that cannot change"
         )
-    differing = _differences(mesh, cluster.get_json(_CONTROLLER), _CONTROLLER_OPTIONS)
+    differing = _differences(mesh, cluster.get_json(_CONTROLLER), mesh_settings.CONTROLLER_OPTIONS)
     if "store" in differing and mesh.store == os.environ.get("QUANTMESH_STORE"):
         differing.remove("store")  # That variable is each node's own, and every job inherits the head's.
     _refuse_differences(_CONTROLLER, differing)

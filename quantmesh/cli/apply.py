@@ -58,6 +58,11 @@ async def apply(
             failures.append(f"{change.summary.partition(': ')[0]}: {change.problem}")
     if failures:
         raise QuantmeshError("\nerror: ".join(failures))
+    if mesh and prune and not dry_run:
+        # Every model of the file is served now, so any failure that is left is of a name that is no longer wanted.
+        for failure in (await mesh.status()).failures:
+            if not failure.base:
+                await mesh.undeploy(failure.name)
     if not any(change.make for change in changes):
         print("Nothing to change")
 
@@ -106,9 +111,6 @@ def plan(
     for name in unlisted:
         if name not in wanted:
             changes.append(_undeploy(name) if prune else Change(f"keep {name}: only --prune removes it"))
-    if prune:
-        failed = {failure.name for failure in status.failures if not failure.base}
-        changes += map(_undeploy, sorted(failed - names - wanted.keys()))
     return changes
 
 

@@ -137,7 +137,7 @@ def test_a_dry_run_notices_missing_files_and_a_failure_holds_up_no_other_model(s
         assert "do not unload the adapter tuned" in result.stdout
         assert listed(server).keys() == {"m", *adapted}
     pruned = apply(server, write(folder, model(lora_modules={"plain": "plain"})), "--prune")
-    assert pruned == ["unload the adapter tuned", "undeploy absent", "undeploy broken"]
+    assert pruned == ["unload the adapter tuned"]
     assert failures(server) == {}
 
 

@@ -14,18 +14,20 @@ _GATEWAY = "settings/gateway"
 _IS_IN_SERVE = "settings/is-in-serve"
 _TLS_FILES = "settings/tls-files"
 _MESH_FILE = "settings/mesh-file"
-_CONTROLLER_OPTIONS = {"store", "store_max_bytes", "model_root", "ray_address"}
+# These options are settled when the controller starts, and all the others when the gateway does.
+CONTROLLER_OPTIONS = ("store", "store_max_bytes", "model_root")
+GATEWAY_OPTIONS = tuple(name for name in MeshOptions.model_fields if name not in (*CONTROLLER_OPTIONS, "ray_address"))
 
 
 def record_controller(mesh: MeshOptions, is_on_cluster: bool) -> None:
     # A Ray job is on a cluster without naming it.
     running = mesh.model_copy(update={"ray_address": "auto" if is_on_cluster else None})
-    cluster.put_json(_CONTROLLER, digest_options(running, _CONTROLLER_OPTIONS))
+    cluster.put_json(_CONTROLLER, digest_options(running, (*CONTROLLER_OPTIONS, "ray_address")))
 
 
 def record_gateway(mesh: MeshOptions, is_in_serve: bool = False) -> None:
     """Records the options of the mesh's first gateway. A mesh file says nothing about further ones."""
-    cluster.put_json(_GATEWAY, digest_options(mesh, MeshOptions.model_fields.keys() - _CONTROLLER_OPTIONS))
+    cluster.put_json(_GATEWAY, digest_options(mesh, GATEWAY_OPTIONS))
     cluster.put_json(_IS_IN_SERVE, is_in_serve)
     paths = {"ssl_certfile": mesh.ssl_certfile, "ssl_keyfile": mesh.ssl_keyfile}
     cluster.put_json(_TLS_FILES, {name: (path, _digest_file(path)) for name, path in paths.items() if path})
