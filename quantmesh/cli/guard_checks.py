@@ -7,6 +7,7 @@ from typing import Any
 
 from quantmesh.cli.placeholders import refuse_unexpanded
 from quantmesh_protos.errors import invalid
+from quantmesh_protos.keys import SECRET_VARIABLE
 from quantmesh_protos.options import MeshOptions
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ def mesh_options(flags: Mapping[str, Any], in_file: Mapping[str, Any] | None = N
             values[option] = value
     if "api_key" not in values and _KEY_FILE_VARIABLE in os.environ:
         raise invalid("api_key", f"{_KEY_FILE_VARIABLE} is not read; put one key in {_VARIABLES['api_key']}")
+    refuse_unexpanded(SECRET_VARIABLE, os.environ.get(SECRET_VARIABLE, ""))
     return MeshOptions(**values)
 
 

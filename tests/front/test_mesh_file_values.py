@@ -62,6 +62,11 @@ def test_a_key_in_any_servers_variable_guards_the_mesh_and_an_empty_one_stops_it
         start(**{variable: "$(TEAM_KEY)"})
 
 
+def test_a_placeholder_is_no_secret_for_a_mesh(start):
+    with pytest.raises(QuantmeshError, match=r"QUANTMESH_MESH_SECRET: .* is a placeholder"):
+        start(QUANTMESH_MESH_SECRET="${SECRET}")
+
+
 def test_the_links_to_kubernetes_services_are_no_ports(start):
     mesh = start(QUANTMESH_PORT="tcp://10.0.0.7:8001", QUANTMESH_GRPC_PORT="tcp://10.0.0.8:50052")
     assert (mesh.port, mesh.grpc_port) == (8000, 50051)
