@@ -113,7 +113,8 @@ def test_a_line_of_llama_server_serves(llama, tmp_path, monkeypatch):
     export(llama, file := tmp_path / "model.gguf")
     monkeypatch.setitem(os.environ, "LLAMA_API_KEY", "secret")
     with launch_command("-m", file, "-c", 96, "-t", 1, "-np", 2, "-ngl", 99, "--alias", "chat", "--jinja") as server:
-        [model] = httpx.get(f"{server.wait().url}/v1/models").json()["data"]
+        assert httpx.get(f"{server.wait().url}/v1/models").status_code == 401
+        [model] = httpx.get(f"{server.url}/v1/models", headers={"Authorization": "Bearer secret"}).json()["data"]
         assert (model["id"], model["max_model_len"]) == ("chat", 96)
         assert "Note: --jinja is not needed" in server.output
-        assert "LLAMA_API_KEY is not read" in server.output
+        assert "api_key is taken from LLAMA_API_KEY" in server.output
