@@ -166,10 +166,10 @@ CALL_FORMATS = (
     ),
     CallFormat(
         ("minicpm5",),
-        marker="<function",
-        head=' name="$name">',
+        marker='<function name="',  # Text may hold less than this, as in #include <functional>.
+        head='$name">',
         tail="~</function>",
-        separator="~\n<function",
+        separator='~\n<function name="',
         parameters=Parameters('~<param name="$key">', "</param>", reprs=True, cdata=True),
     ),
     _invoked(("minimax_m2",), "minimax:tool_call"),

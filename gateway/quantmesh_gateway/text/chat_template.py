@@ -34,7 +34,10 @@ class ChatTemplate:
     def __init__(
         self, spec: TextSpec, tokenizer: Tokenizer, opaque_tokens: Mapping[str, int], sandbox: Sandbox
     ) -> None:
-        self._spec, self._tokenizer, self._opaque, self._sandbox = spec, tokenizer, opaque_tokens, sandbox
+        self._spec = spec
+        self._tokenizer = tokenizer
+        self._opaque = opaque_tokens
+        self._sandbox = sandbox
         self._added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         self._probed: dict[str, tuple[Traits, Speller]] = {}  # by source
         self._fitters: dict[str, history.HistoryFitter] = {}  # by source
@@ -48,7 +51,8 @@ class ChatTemplate:
     def controls(self) -> ControlTokens:
         traits = self.traits
         templates = [self._spec.chat_template, self._spec.tool_template, *history.SPELLED_TAGS]
-        markers, thought_tags = tokens_in(traits.calls, self._added), tokens_in(traits.thoughts, self._added)
+        markers = tokens_in(traits.calls, self._added)
+        thought_tags = tokens_in(traits.thoughts, self._added)
         has_channels = traits.thoughts and traits.thoughts.answer_opening  # whose tags would let a reply forge a turn
         templates += [*markers, *thought_tags]
         return ControlTokens(self._tokenizer, "".join(templates), set() if has_channels else markers | thought_tags)
@@ -75,8 +79,10 @@ class ChatTemplate:
 
         With `skip_thought`, a thought that the template opens is closed at once.
         """
-        messages, functions = plain_messages(chat.messages), plain_tools(chat.tools)
-        tools, extra = tool_use(chat, functions), chat.chat_template_kwargs or {}
+        messages = plain_messages(chat.messages)
+        functions = plain_tools(chat.tools)
+        tools = tool_use(chat, functions)
+        extra = chat.chat_template_kwargs or {}
         if chat.continue_final_message and chat.add_generation_prompt:
             raise invalid("continue_final_message", "it cannot be combined with add_generation_prompt")
         if not isinstance(extra, dict) or {"messages", "tools"} & extra.keys():
@@ -95,7 +101,8 @@ class ChatTemplate:
         continued = messages[-1] if chat.continue_final_message else None
         start = _start(text, traits.thoughts, continued)
         if traits.thoughts and start == "thought" and (skip_thought or chat.reasoning_effort == "none"):
-            text, start = text + example(traits.thoughts.closing), "thought over"
+            text = text + example(traits.thoughts.closing)
+            start = "thought over"
         calls = traits.calls if tools.functions else None
         if traits.calls and not calls and text.endswith(traits.calls.marker):  # Only text can follow.
             text += traits.calls.text_opening

@@ -188,7 +188,7 @@ class Generation:
         if (
             budget is None
             or not shape.thoughts
-            or not self._thinking
+            or not (self._parser and self._parser.may_close_thought)
             or self._spent < budget
             or self._text.in_character
         ):

@@ -31,7 +31,8 @@ FREE = Constraint("", {})
 
 def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, shape: ReplyShape, name: str) -> Constraint:
     """Writes the reply's grammar. `name` is what the caller calls `structure`."""
-    answer, functions = _structured(encoder, structure, name) if structure else "", shape.tools.functions
+    answer = _structured(encoder, structure, name) if structure else ""
+    functions = shape.tools.functions
     if not functions and not (answer and shape.thoughts):
         return Constraint(f"start: {answer}" if answer else "", {})
     if sum(len(json.dumps(each.get("parameters"))) for each in functions.values()) > limits.GRAMMAR_BYTES:
@@ -75,13 +76,15 @@ def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: 
     Unless the function is strict, its schema is enforced as far as it can be.
     """
     schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
-    declared, required = schema.get("properties"), schema.get("required", [])
+    declared = schema.get("properties")
+    required = schema.get("required", [])
     plain = isinstance(required, list) and not _COMBINING & schema.keys()
     if plain and isinstance(declared, dict) and all(str(key) in declared for key in required):
         schema["additionalProperties"] = False  # a function would not know what to do with others
     if shape.calls and shape.calls.sorts_keys:
         schema = json.loads(json.dumps(schema, sort_keys=True))
-    strict, subject = bool(function.get("strict")), f"{function['name']}'s schema"
+    strict = bool(function.get("strict"))
+    subject = f"{function['name']}'s schema"
     tags = _string_tags(encoder, shape.speller.stand_ins)
 
     def write(schema: Json) -> tuple[str, Signature]:

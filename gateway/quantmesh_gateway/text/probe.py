@@ -77,7 +77,8 @@ def probe(render: Render, source: str, tokens: Collection[str], call_parser: str
     tools = found.place_of_tools()
     calls, past_calls = found.call_format(_candidates(CALL_FORMATS, call_parser), thoughts)
     if not calls and tools == "unknown":  # the prompt then teaches the model a format
-        calls, past_calls = HERMES if call_parser == "auto" else None, None
+        calls = HERMES if call_parser == "auto" else None
+        past_calls = None
     elif not calls and not past_calls:
         said = "\n".join([render([_USER], {"tools": _TOOLS, "add_generation_prompt": True}), *tokens])
         fits = (

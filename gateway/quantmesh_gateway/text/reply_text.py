@@ -21,7 +21,9 @@ class ReplyText:
         stops: StopStrings,
         parser: ReplyParser | None,
     ) -> None:
-        self._params, self._stops, self._parser = params, stops, parser
+        self._params = params
+        self._stops = stops
+        self._parser = parser
         self._detokenizer = Detokenizer(encoder.tokenizer, prompt.token_ids, params.skip_special_tokens)
         self._filter = StopFilter(stops.strings)
         speller = prompt.reply.speller
@@ -42,7 +44,8 @@ class ReplyText:
 
     def write(self, piece: Completion, token_ids: Sequence[int]) -> None:
         """Adds the text of some tokens to a piece, which has the engine's finish reason."""
-        ended, self._count = piece.finish_reason, self._count + len(token_ids)
+        ended = piece.finish_reason
+        self._count = self._count + len(token_ids)
         hidden = ended == "stop" and not self._params.include_stop_str_in_output
         text = "".join(self._spell(token, hidden) for token in token_ids) + (self._detokenizer.flush() if ended else "")
         parts = self._parser.push(text, bool(ended)) if self._parser else Parts(content=text)
@@ -50,7 +53,8 @@ class ReplyText:
             piece.finish_reason = "tool_calls"
         text = self._filter.push(parts.content.translate(self._spellings), self._count > self._params.min_tokens)
         if self._filter.stopped:
-            piece.finish_reason, piece.stop_string = "stop", self._stops.spell(self._filter.match)
+            piece.finish_reason = "stop"
+            piece.stop_string = self._stops.spell(self._filter.match)
             text += piece.stop_string if self._params.include_stop_str_in_output else ""
         else:
             text += self._filter.flush() if ended or parts.calls else ""

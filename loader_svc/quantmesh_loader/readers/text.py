@@ -33,29 +33,29 @@ def find_text(name: str, report: Report = lambda *_: None, trust_remote_code: bo
     return text
 
 
-def apply_overrides(own: TextSpec, options: TextOptions, report: Report) -> TextSpec:
+def apply_overrides(stored: TextSpec, options: TextOptions, report: Report) -> TextSpec:
     text = TextSpec()
-    text.CopyFrom(own)
+    text.CopyFrom(stored)
     if options.tokenizer is not None:
         text = find_text(options.tokenizer, report, options.trust_remote_code)
         if not text.chat_template:
-            text.chat_template, text.tool_template = own.chat_template, own.tool_template
-        text.sampling_defaults.MergeFrom(own.sampling_defaults)
-        text.end_token_ids[:] = sorted({*text.end_token_ids, *own.end_token_ids})
-        text.suppressed_token_ids[:] = sorted({*text.suppressed_token_ids, *own.suppressed_token_ids})
-        for name, token in own.special_tokens.items():
+            text.chat_template, text.tool_template = stored.chat_template, stored.tool_template
+        text.sampling_defaults.MergeFrom(stored.sampling_defaults)
+        text.end_token_ids[:] = sorted({*text.end_token_ids, *stored.end_token_ids})
+        text.suppressed_token_ids[:] = sorted({*text.suppressed_token_ids, *stored.suppressed_token_ids})
+        for name, token in stored.special_tokens.items():
             text.special_tokens.setdefault(name, token)
-    elif own.tokenizer_problem:
-        raise InvalidArgumentError(f"{own.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
+    elif stored.tokenizer_problem:
+        raise InvalidArgumentError(f"{stored.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
     if options.chat_template is not None:
         text.chat_template, text.tool_template = _read_template(options.chat_template), ""
     text.parse_special_tokens = options.parse_special_tokens
     return text
 
 
-def for_serving(own: TextSpec, options: LoadOptions, spec: ModelSpec, report: Report) -> TextSpec:
+def for_serving(stored: TextSpec, options: LoadOptions, spec: ModelSpec, report: Report) -> TextSpec:
     """Applies the overrides, and settles how replies are parsed."""
-    text = apply_overrides(own, options.text, report)
+    text = apply_overrides(stored, options.text, report)
     text.reasoning_parser = options.text.reasoning_parser or "auto"
     text.tool_call_parser = options.text.tool_call_parser
     if spec.HasField("pooling"):

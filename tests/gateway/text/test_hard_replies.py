@@ -218,3 +218,16 @@ def test_a_string_may_hold_a_tag_that_is_one_token(name):
     assert parts(model, call, tools=tools(listed), reasoning_effort="none")[2] == [{"text": value, "more": [value]}]
     answer, sampling = json.dumps({"a": value}), {"structured_outputs": {"json_object": True}}
     assert parts(model, answer, tools=None, sampling=sampling, reasoning_effort="none") == (None, answer, [])
+
+
+def test_text_that_begins_like_a_marker_forces_no_call():
+    found = parts(model_named("openbmb-MiniCPM5-1B"), "#include <functional>", reasoning_effort="none")
+    assert found == (None, "#include <functional>", [])
+
+
+def test_a_budget_does_not_close_a_thought_in_the_middle_of_a_tag():
+    model = model_named("Kimi-K3")
+    generation = start(model, tools=tools(), sampling={"thinking_token_budget": 2}, **THINKING)
+    for token in model.encoder.encode("a<|close|>think<|sep|>"):
+        generation.advance(Output(token_id=token))
+        assert not generation.diverted

@@ -78,7 +78,9 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(name):
         through(name, {"a": "aa"}, schema)
 
 
-@pytest.mark.parametrize("name", [*NAMES, "openai-gpt-oss-120b", "meta-llama-Llama-3.1-8B-Instruct", "muse-glimmer"])
+@pytest.mark.parametrize(
+    "name", [*NAMES, "MiniMax-M3", "openai-gpt-oss-120b", "meta-llama-Llama-3.1-8B-Instruct", "muse-glimmer"]
+)
 def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(name):
     model, random, finished = real_model(name), np.random.default_rng(0), 0
     grammars = Grammars(model.vocabulary())

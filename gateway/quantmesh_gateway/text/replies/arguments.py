@@ -38,7 +38,10 @@ class ArgumentReader:
     def __init__(
         self, cursor: Cursor, speller: Speller, spell: Callable[[str], str], emit: Callable[[str], object]
     ) -> None:
-        self._cursor, self._speller, self._spell, self._emit = cursor, speller, spell, emit
+        self._cursor = cursor
+        self._speller = speller
+        self._spell = spell
+        self._emit = emit
 
     def read(self, call: CallFormat, signature: Signature) -> Waiting[bool]:
         if not call.parameters:
@@ -46,7 +49,9 @@ class ArgumentReader:
         return self._parameters(call.parameters, first_tag(choices(call.tail)[0]), signature)
 
     def _json_object(self) -> Waiting[bool]:
-        cursor, depth, in_string = self._cursor, 0, False
+        cursor = self._cursor
+        depth = 0
+        in_string = False
         if not (yield from cursor.take(r"\s*(?=\{)")):
             return False
         while (yield from cursor.seek(r'["\\]' if in_string else r'["{}]', lambda text: self._emit(self._spell(text)))):
@@ -60,9 +65,11 @@ class ArgumentReader:
         return False
 
     def _parameters(self, form: Parameters, tail: str, signature: Signature) -> Waiting[bool]:
-        cursor, arguments = self._cursor, signature[0]
+        cursor = self._cursor
+        arguments = signature[0]
         tags = RawTags.of(form, tail, self._speller)
-        start, end = self._speller.regex(tags.opening), self._speller.regex(tail)
+        start = self._speller.regex(tags.opening)
+        end = self._speller.regex(tail)
         opening = self._speller.regex(form.opening + form.padding, key=_key(arguments), type="(?P<type>[a-z]+)")
         separator = comma = ""
         self._emit("{")

@@ -18,12 +18,16 @@ def reply_rules(shape: ReplyShape, answer: str, arguments: Mapping[str, str], ta
 
 class _Layout:
     def __init__(self, shape: ReplyShape, rules: Rules, answer: str, arguments: Mapping[str, str]) -> None:
-        self._shape, self._rules, self._answer, self._spell = shape, rules, answer, shape.speller.lark
+        self._shape = shape
+        self._rules = rules
+        self._answer = answer
+        self._spell = shape.speller.lark
         self._calls = self._after_marker(shape.calls, arguments) if shape.calls else ""
         self._is_free = not answer and not shape.tools.required
 
     def start(self) -> str:
-        shape, thoughts = self._shape, self._shape.thoughts
+        shape = self._shape
+        thoughts = self._shape.thoughts
         if thoughts and shape.channels:
             return self._channels(thoughts)
         body = self._rules.add(self._body())
@@ -39,7 +43,8 @@ class _Layout:
 
     def _thought(self, form: ThoughtFormat, body: str) -> str:
         """A thought from after its opening, and the rest of the reply."""
-        calls, rules = self._shape.calls_in_thought, self._rules
+        calls = self._shape.calls_in_thought
+        rules = self._rules
         thought = rules.new_name()
         after_marker = rules.new_name()
         enders = [form.closing, *([calls.marker] if calls else [])]
@@ -60,7 +65,8 @@ class _Layout:
         return thought
 
     def _body(self) -> str:
-        shape, form = self._shape, self._shape.calls
+        shape = self._shape
+        form = self._shape.calls
         if not form:
             return self._answer
         at_once = f"{self._spell(f'~{form.marker}')}{'?' if form.marker_optional else ''} {self._calls}"
@@ -108,7 +114,8 @@ class _Layout:
         return self._rules.terminal(f"{FREE_TEXT} & ~/{speller.regex(heads, name=names)}{ANY_TEXT}/")
 
     def _channels(self, form: ThoughtFormat) -> str:
-        shape, rules = self._shape, self._rules
+        shape = self._shape
+        rules = self._rules
         joint = self._joint(form)
         closing = choices(form.answer_closing)[0]
         channels = rules.new_name()

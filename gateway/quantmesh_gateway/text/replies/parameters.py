@@ -128,7 +128,8 @@ class _RawWriter:
 
     def _string(self, text: str, is_terminal: bool, is_constant: bool) -> Iterator[tuple[str, _Taken]]:
         """Gives the ways to write a string and its closing."""
-        form, rules = self._form, self._rules
+        form = self._form
+        rules = self._rules
         closing = form.padding + form.closing
         followers: dict[_Taken, str] = {"opening": self._tags.opening, "tail": self._tags.tail}
         if is_constant or not self._tags.looks_ahead:

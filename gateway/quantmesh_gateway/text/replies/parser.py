@@ -40,8 +40,13 @@ class ReplyParser:
         self.calls = 0
         self.calls_closed = False
         self.thinking = False
-        self._shape, self._types, self._keep_thought, self._after_text = shape, types, keep_thought, after_text
-        self._cursor, self._parts, self._regex = Cursor(), Parts(), shape.speller.regex
+        self._shape = shape
+        self._types = types
+        self._keep_thought = keep_thought
+        self._after_text = after_text
+        self._cursor = Cursor()
+        self._parts = Parts()
+        self._regex = shape.speller.regex
         spellings = {ord(shape.speller.stand_ins[index]): text for text, index in shape.speller.tokens.items()}
         self._arguments = ArgumentReader(
             self._cursor, shape.speller, lambda text: text.translate(spellings), self._add_arguments
@@ -59,8 +64,14 @@ class ReplyParser:
                 self._cursor.text = self._cursor.text[: min((at for at in tags if at >= 0), default=None)]
             self._cursor.ended = True
             next(self._reading, None)
-        parts, self._parts = self._parts, Parts()
+        parts = self._parts
+        self._parts = Parts()
         return parts
+
+    @property
+    def may_close_thought(self) -> bool:
+        """Whether the grammar takes a thought's closing next. It does not in the middle of a tag of several tokens."""
+        return self.thinking and not _STAND_INS.search(self._cursor.text)
 
     def _add_content(self, text: str) -> None:
         self._parts.content += text
@@ -86,7 +97,8 @@ class ReplyParser:
         self._add_content(text if self._keep_thought else "")
 
     def _reply(self) -> Waiting[None]:
-        shape, thoughts = self._shape, self._shape.thoughts
+        shape = self._shape
+        thoughts = self._shape.thoughts
         if thoughts and shape.start == "thought":
             yield from self._thought(thoughts)
         if shape.channels:
@@ -145,7 +157,8 @@ class ReplyParser:
         return False
 
     def _channels(self, form: ThoughtFormat) -> Waiting[None]:
-        closing, is_open = self._regex(form.answer_closing), self._shape.start == "answer"
+        closing = self._regex(form.answer_closing)
+        is_open = self._shape.start == "answer"
         while self._cursor.text or not self._cursor.ended:
             if not is_open:
                 yield from self._take(form.joint)
@@ -160,7 +173,8 @@ class ReplyParser:
             is_open = False
 
     def _answer(self) -> Waiting[None]:
-        form, thoughts = self._shape.calls, self._shape.thoughts
+        form = self._shape.calls
+        thoughts = self._shape.thoughts
         if (yield from self._calls(leading=True)):
             return
         yield from self._take(self._shape.text_opening)
