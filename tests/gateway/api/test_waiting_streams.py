@@ -14,6 +14,7 @@ from openai.types.responses import ResponseStreamEvent
 from quantmesh import Client, SamplingParams
 from quantmesh.bench.endpoint import Endpoint
 from quantmesh_gateway.api import keep_alive
+from quantmesh_gateway.api.anthropic import replies as anthropic_replies
 from quantmesh_gateway.routing import dispatch
 from quantmesh_protos import channels, keys
 from quantmesh_protos.v1.inference_pb2 import GenerateRequest
@@ -100,13 +101,33 @@ def test_the_official_clients_gather_the_same_reply_around_the_silences(mesh, gp
     assert (thought.thinking, text.text) == (THOUGHT, ANSWER)
 
 
+@pytest.mark.parametrize(("thinking", "expected"), [("disabled", [ANSWER]), ("adaptive", ["", THOUGHT, ANSWER])])
+def test_a_long_wait_has_events_that_anthropics_client_does_not_drop(
+    mesh, claude, impatient, monkeypatch, thinking, expected
+):
+    monkeypatch.setattr(anthropic_replies, "PINGS_ONLY_SECONDS", 0)
+    asked = {"model": "m", "messages": HELLO, "max_tokens": 100, "thinking": {"type": thinking}}
+    with mesh.stalled(), claude.messages.stream(**asked) as stream:
+        for event in stream:
+            if event.type == "content_block_delta" and "" in event.delta.to_dict().values():
+                mesh.allow(3)  # The engine goes on only after the client has seen a filler.
+        content = stream.get_final_message().content
+    assert [block.text if block.type == "text" else block.thinking for block in content] == expected
+
+    def count(blocks):
+        messages = [*HELLO, {"role": "assistant", "content": blocks}, *HELLO]
+        return claude.messages.count_tokens(model="m", messages=messages).input_tokens
+
+    assert count(content) == count(content[-2:])
+
+
 def test_a_response_in_progress_has_the_text_that_was_streamed_so_far(mesh, gpt, impatient):
-    with mesh.stalled(), gpt.responses.stream(model="m", input="Hello") as stream:
+    with mesh.stalled(after_steps=3), gpt.responses.stream(model="m", input="Hello") as stream:
         events = []
         for event in stream:
             events.append(event)
-            if event.type == "response.in_progress":
-                mesh.allow(3)
+            if event.type == "response.in_progress" and event.response.output:
+                mesh.allow(None)
         assert stream.get_final_response().output_text == ANSWER
     assert [event.sequence_number for event in events] == list(range(len(events)))
     streamed = ""
@@ -141,12 +162,12 @@ def test_grpc_is_kept_alive_and_the_python_client_hides_that(mesh, impatient):
 
 def test_nothing_follows_an_outputs_last_chunk(mesh, gpt, impatient):
     chunks = []
-    with mesh.stalled():
+    with mesh.stalled(after_steps=3):
         for chunk in gpt.completions.create(model="m", prompt=[scripted.ANSWER[-1], "\n"], stream=True):
             [choice] = chunk.choices
             chunks.append(choice)
-            if not choice.text and not choice.finish_reason:
-                mesh.allow(3)
+            if not choice.text and not choice.finish_reason and any(each.finish_reason for each in chunks):
+                mesh.allow(None)
     after_first = list(itertools.dropwhile(lambda choice: not choice.finish_reason, chunks))[1:]
     assert {choice.index for choice in after_first} == {1}
     assert any(not choice.text and not choice.finish_reason for choice in after_first)

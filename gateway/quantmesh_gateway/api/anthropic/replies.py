@@ -1,5 +1,6 @@
 """A message: its content blocks, whole and as the events of a stream. Also this dialect's errors."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,13 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# By a block's type: the type of its deltas, and their field for text.
+_DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
+PINGS_ONLY_SECONDS = 240.0  # Claude Code's shortest limit on a stream without events is 300 s.
 
 
 def error_body(error: QuantmeshError) -> Json:
@@ -35,6 +43,7 @@ class MessagesReply:
     def __init__(self, request: MessagesRequest, request_id: str, model: Model) -> None:
         self._head = {"id": f"msg_{request_id}", "type": "message", "role": "assistant", "model": model.name}
         self._shows_thought = not request.thinking or request.thinking.display != "omitted"
+        self._began = time.monotonic()
         self._index, self._kind = -1, ""  # of the open block
         self._hidden: list[str] = []  # its thought so far, if that is not shown
 
@@ -58,7 +67,17 @@ class MessagesReply:
         return _event("message_start", message=self._head | unended)
 
     def keep_alive_event(self, index: int) -> str:
-        return _event("ping")
+        """Anthropic's clients drop a ping unseen, and Claude Code gives up after some minutes of nothing else.
+
+        An empty delta counts, but needs a block. So a long wait opens one, which stays empty unless text comes first.
+        """
+        events = [_event("ping")]
+        if not self._kind and time.monotonic() - self._began >= PINGS_ONLY_SECONDS:
+            events += self._begin("text", text="")
+        if self._kind:
+            kind, field = _DELTAS[self._kind]
+            events.append(self._delta(kind, **{field: ""}))
+        return "".join(events)
 
     def events(self, piece: Completion) -> str:
         return "".join(self._advance(piece))

@@ -167,7 +167,9 @@ def _assistant(blocks: list[Json], field: str) -> Json:
         elif block.get("type") != "redacted_thinking":  # which only the server that wrote it can read
             texts.append(_text(block, field))
     more = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-    return {"role": "assistant", "content": "\n".join(texts)} | {key: value for key, value in more.items() if value}
+    return {"role": "assistant", "content": "\n".join(filter(None, texts))} | {
+        key: value for key, value in more.items() if value
+    }
 
 
 def _others(role: str, blocks: list[Json], tools: OfferedTools, field: str) -> Iterator[Json]:
