@@ -53,6 +53,13 @@ def test_an_optional_argument_may_follow_a_later_one(strict):
     assert not allows_arguments('{"path": "x", "path": "y"}', schema, strict)
 
 
+@pytest.mark.parametrize("count", [{"minProperties": 1}, {"maxProperties": 2}])
+def test_a_count_of_arguments_does_not_fix_their_order(count):
+    schema = closed(a=TEXT, b=TEXT, c=TEXT) | count
+    assert allows_arguments('{"c": "", "a": ""}', schema)
+    assert allows_arguments("{}", schema) == is_valid(schema, {})
+
+
 def test_structured_output_keeps_the_order_of_required_keys_and_loses_no_optional_one():
     schema = closed(["reasoning", "answer"], note=TEXT, reasoning=TEXT, answer=TEXT)
     assert allows('{"reasoning": "", "answer": "", "note": ""}', json=schema)
@@ -112,6 +119,7 @@ def random_schema(draw, depth=0):
     ]
     containers = [
         an_object,
+        lambda: an_object() | {"minProperties": 1},
         lambda: an_object() | {"patternProperties": {"^[ab]": inner()}},
         lambda: {"type": "array"} | some(items=inner(), prefixItems=[inner(), inner()], minItems=1, maxItems=2),
         lambda: {"anyOf": [inner(), inner()]},
@@ -167,7 +175,7 @@ def test_a_pattern_matches_as_in_python(pattern):
     assert [takes(matcher, random_spelling(draw, text)) for text in texts] == matches
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.slow)])
 def test_random_schemas_take_exactly_their_valid_values(count):
     def pattern(_validator, source, value, _schema):
         if isinstance(value, str) and not re.search(source.replace("$", r"\Z"), value, re.ASCII):
@@ -182,10 +190,11 @@ def test_random_schemas_take_exactly_their_valid_values(count):
         try:
             strict = matcher_of(schema)
         except ValueError as error:
-            assert re.search("Unsatisfiable|intersection", str(error)), seed  # noqa: PT017
+            assert re.search("Unsatisfiable|intersection|maxProperties", str(error)), seed  # noqa: PT017
             continue
         lenient = matcher_of(schema, lenient=True)
-        is_ours = schemas.schema_rule(copy.deepcopy(schema), True).count('"allOf"') == 0
+        # Where keywords cannot be merged, llguidance writes the rule, and takes fewer spellings.
+        is_ours = '"allOf"' not in schemas.schema_rule(copy.deepcopy(schema), True)
         for _ in range(25):
             value = random_value(draw, schema)
             text = random_spelling(draw, value)

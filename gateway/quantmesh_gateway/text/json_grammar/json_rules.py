@@ -187,9 +187,14 @@ class _Writer:
 
     def _object(self, schema: Json) -> str | None:
         required = list(dict.fromkeys(schema.get("required", [])))
-        if schema.keys() & {"minProperties", "maxProperties"} or len(required) > TRACKED_MEMBERS:
-            return self._delegated(schema)
         declared = schema.get("properties", {})
+        least = schema.get("minProperties", 0)
+        needs_count = "maxProperties" in schema or least > max(len(required), 1)
+        # With optional properties, llguidance counts only up to one. If it is lenient, it ignores any other count.
+        can_count = declared.keys() <= set(required) or schema.get("maxProperties") in (0, 1)
+        is_counted = needs_count and (can_count or not self._lenient)
+        if is_counted or len(required) > TRACKED_MEMBERS:
+            return self._delegated(schema)
         patterns = schema.get("patternProperties", {})
         rest = schema.get("additionalProperties", True)
         names = list(declared | dict.fromkeys(required))
@@ -208,7 +213,11 @@ class _Writer:
                 key = self._strings.other_key(pattern, names, barred_patterns=patterns.keys() - {pattern})
                 others.append(self._member(key, value))
         other = self._rules.add(" | ".join(others)) if others else ""
+        if least and not members and not other:
+            return None
         inside = any_order(self._rules, members, len(required), other, _COMMA, ordered=not self._lenient)
+        if least:
+            inside = inside.removesuffix("?")
         return f'"{{" {_GAP} {inside} "}}"'
 
     def _member(self, key: str, value: str) -> str:

@@ -14,6 +14,10 @@ ANNOTATIONS = frozenset(
     ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema")
 )
 NAMING = ("properties", "patternProperties", *DEFINITIONS)  # These hold schemas by name.
+_TIGHTER: dict[str, Callable[[float, float], float]] = {
+    **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"), max),
+    **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"), min),
+}
 _NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
@@ -115,6 +119,12 @@ def merge(first: Schema, second: Schema) -> Schema | None:
             merged[key] = list(dict.fromkeys(map(str, first[key] + second[key])))
         elif key == "allOf" and isinstance(first[key], list) and isinstance(second[key], list):
             merged[key] = first[key] + second[key]
+        elif key in _TIGHTER and all(isinstance(side[key], int | float) for side in (first, second)):
+            merged[key] = _TIGHTER[key](first[key], second[key])
+        elif key == "type" and first[key] != second[key]:
+            if not (shared := _shared_types(first[key], second[key])):
+                return False
+            merged[key] = shared[0] if len(shared) == 1 else shared
         elif first[key] != second[key]:
             return None
     if all(side.keys() & {"items", "prefixItems"} for side in (first, second)) and any(
@@ -134,6 +144,14 @@ def merge(first: Schema, second: Schema) -> Schema | None:
     if "additionalProperties" in merged:
         merged["additionalProperties"] = _both(*rests)
     return merged
+
+
+def _shared_types(first: Any, second: Any) -> list[str]:
+    sides = [set(map(str, types if isinstance(types, list) else [types])) for types in (first, second)]
+    shared = sides[0] & sides[1]
+    if "number" not in shared and all(side & {"integer", "number"} for side in sides):
+        shared.add("integer")
+    return sorted(shared)
 
 
 def _both(first: Schema, second: Schema) -> Schema:
