@@ -17,6 +17,7 @@ from typing import Any
 from quantmesh_gateway.text import template
 
 _STACK_BYTES = 1 << 20  # less than any thread of a worker has, so what compiles here compiles there
+_KEPT_BYTES = 8 << 20
 
 
 def _on_small_stack(module: str, name: str, *arguments: Any) -> Any:
@@ -40,14 +41,25 @@ def main(memory: int) -> None:
         hard = resource.getrlimit(kind)[1]
         resource.setrlimit(kind, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    kept: dict[bytes, str] = {}  # An agent sends the same tools on every turn.
+    kept_bytes = 0
     for line in sys.stdin.buffer:
+        if line in kept:
+            print(kept[line], flush=True)
+            continue
         seconds, job, *arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even inside native code
         try:
-            reply = [None, _JOBS[job](*arguments)]
+            reply = json.dumps([None, _JOBS[job](*arguments)])
         except ValueError as error:
-            reply = [str(error)[:1000], None]
-        print(json.dumps(reply), flush=True)
+            reply = json.dumps([str(error)[:1000], None])
+        print(reply, flush=True)
+        if kept_bytes > _KEPT_BYTES:
+            kept.clear()
+            kept_bytes = 0
+        if job != "render":  # A template may read the clock.
+            kept[line] = reply
+            kept_bytes += len(line) + len(reply)
 
 
 if __name__ == "__main__":
