@@ -1,6 +1,7 @@
 """The grammar of a schema takes what jsonschema calls valid, however it is spelled, and nothing else."""
 
 import copy
+import dataclasses
 import json
 import random
 import re
@@ -17,8 +18,10 @@ from quantmesh import QuantmeshError
 from quantmesh_gateway.text import schemas
 from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
 from quantmesh_gateway.text.json_grammar.string_rules import raw_string
+from quantmesh_protos import limits
 from tests.gateway.text.test_constraints import allows, allows_arguments
 from tests.support import fuzz
+from tests.support.replies import real_model, written
 
 BYTES = LLTokenizer("byte")
 TEXT = {"type": "string"}
@@ -154,14 +157,14 @@ def random_spelling(draw, value):
 def random_reply(draw, matcher):
     """Follows the mask, as a model does. Gives None if the reply does not end soon."""
     matcher = matcher.deep_copy()
-    written = []
-    while len(written) < 80 and not matcher.is_accepting():
+    reply = []
+    while len(reply) < 80 and not matcher.is_accepting():
         mask = matcher.compute_bitmask()
-        assert not matcher.get_error(), bytes(written)
+        assert not matcher.get_error(), bytes(reply)
         allowed = [byte for byte in range(255) if mask[byte // 8] >> byte % 8 & 1]
-        written += draw.choices(allowed, [30 if chr(byte) in '"]},\\ab' else 1 for byte in allowed])
-        matcher.consume_token(written[-1])
-    return json.loads(bytes(written)) if matcher.is_accepting() else None
+        reply += draw.choices(allowed, [30 if chr(byte) in '"]},\\ab' else 1 for byte in allowed])
+        matcher.consume_token(reply[-1])
+    return json.loads(bytes(reply)) if matcher.is_accepting() else None
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -329,3 +332,19 @@ def test_a_damaged_schema_gives_a_rule_or_a_refusal(data):
         matcher_of(fuzz.damaged(data, whole), lenient=data.draw(st.booleans()))
     except ValueError as error:
         assert str(error).startswith("cannot be enforced")  # noqa: PT017
+
+
+@pytest.mark.slow
+def test_the_most_tools_that_a_request_may_have_fit_in_one_grammar():
+    others = {
+        "count": {"type": "integer", "minimum": 0},
+        "names": {"items": TEXT},
+        "place": closed(x={"type": "number"}),
+    }
+    tools = [
+        {"function": {"name": f"f{number}", "parameters": closed(**{f"text{number}": TEXT}, **others)}}
+        for number in range(limits.TOOLS)
+    ]
+    model = dataclasses.replace(real_model("Qwen-Qwen3-0.6B"), max_model_len=1 << 20)
+    reply = '<tool_call>\n{"name": "f500", "arguments": {"count": 1, "text500": "a"}}\n</tool_call>'
+    assert written(model, reply, tools=tools).finish_reason == "tool_calls"

@@ -18,8 +18,10 @@ from quantmesh_gateway.text.json_grammar.string_rules import JsonStrings
 
 TRACKED_MEMBERS = 64  # the bits of a rule's parameter in llguidance
 
-_GAP = f"/{guidance.WHITESPACE}/?"
-_COMMA = f'"," {_GAP}'
+# Whitespace is part of the sign beside it. That saves symbols, of which a request's whole grammar may have 65,000.
+_GAP = f"(?:{guidance.WHITESPACE})?"
+_COMMA = f"/{_GAP},{_GAP}/"
+_COLON = f"/{_GAP}:{_GAP}/"
 _SCALARS = {
     "null": '"null"',
     "boolean": '"true" | "false"',
@@ -180,10 +182,10 @@ class _Writer:
         rest = ""
         if most is None or most > len(leading):
             count = f"{{{max(least - len(leading), 0)},{'' if most is None else most - len(leading)}}}"
-            rest = f"({_COMMA} {item} {_GAP}){count}"
+            rest = f"({_COMMA} {item}){count}"
         for index, rule in reversed(list(enumerate(leading[:most]))):
-            rest = self._rules.add(f"{_COMMA if index else ''} {rule} {_GAP} {rest}") + ("" if index < least else "?")
-        return f'"[" {_GAP} {rest} "]"'
+            rest = self._rules.add(f"{_COMMA if index else ''} {rule} {rest}") + ("" if index < least else "?")
+        return rf"/\[{_GAP}/ {rest} /{_GAP}\]/"
 
     def _object(self, schema: Json) -> str | None:
         required = list(dict.fromkeys(schema.get("required", [])))
@@ -204,24 +206,21 @@ class _Writer:
             parts += [declared[name]] if name in declared else []
             value = self.value({"allOf": parts} if len(parts) > 1 else parts[0] if parts else rest)
             if value is not None:
-                members.append(self._member(self._strings.one_of([name]), value))
+                members.append(f"{self._strings.one_of([name])} {_COLON} {value}")
             elif name in required:
                 return None
         others = []
         for pattern, inner in [*patterns.items(), (None, rest)]:
             if (value := self.value(inner)) is not None:
                 key = self._strings.other_key(pattern, names, barred_patterns=patterns.keys() - {pattern})
-                others.append(self._member(key, value))
+                others.append(f"{key} {_COLON} {value}")
         other = self._rules.add(" | ".join(others)) if others else ""
         if least and not members and not other:
             return None
         inside = any_order(self._rules, members, len(required), other, _COMMA, ordered=not self._lenient)
         if least:
             inside = inside.removesuffix("?")
-        return f'"{{" {_GAP} {inside} "}}"'
-
-    def _member(self, key: str, value: str) -> str:
-        return self._rules.add(f'{key} {_GAP} ":" {_GAP} {value} {_GAP}')
+        return rf"/\{{{_GAP}/ {inside} /{_GAP}\}}/"
 
 
 def has_grammar(schema: Any) -> bool:
