@@ -5,7 +5,6 @@ import itertools
 import os
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
-from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
@@ -106,11 +105,6 @@ class VllmEngine:
 
         self.kernels = f"vLLM {vllm.__version__}"
         self.notices: list[str] = []
-        if metadata.version("llguidance").startswith("1.7."):
-            self.notices.append(
-                "With the llguidance that vLLM requires, a reply under a JSON schema cannot write a printable "
-                "character as \\uXXXX"
-            )
         self.vocab_size: int = self._engine.model_config.get_vocab_size()
         self.max_model_len: int = self._engine.model_config.max_model_len
         self._scheduler = self._engine.engine_core.engine_core.scheduler
