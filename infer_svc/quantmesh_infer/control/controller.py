@@ -231,10 +231,10 @@ class Controller:
     def _deployments(self) -> list[Deployment]:
         return [*self.serving.values(), *self.pending.values()]
 
-    def _ranks_on(self, node_id: str, own: Deployment) -> int:
+    def _ranks_on(self, node_id: str, asking: Deployment) -> int:
         demand = self._autoscaler.demand
         return shares.cpu_ranks(
-            [each for each in self._deployments() if each is own or demand[each.options.name]], node_id
+            [each for each in self._deployments() if each is asking or demand[each.options.name]], node_id
         )
 
     async def _make_gpu_room(self, asking: Deployment) -> bool:

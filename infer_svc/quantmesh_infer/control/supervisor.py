@@ -12,6 +12,7 @@ from typing import Any
 
 from quantmesh_infer.control import cluster, spares
 from quantmesh_infer.control.deployment import Deployment
+from quantmesh_infer.control.held_adapters import HeldAdapters
 from quantmesh_infer.control.loaders import Loaders
 from quantmesh_infer.control.loading import Loading, Report, UnusableGpuError
 from quantmesh_infer.control.placement import Placement, gpus_per_worker
@@ -88,9 +89,7 @@ class ReplicaSupervisor:
         self._inquests: set[asyncio.Task[None]] = set()
         self._placement: Placement | None = None
         self._gpu_seats: list[Seat] = []  # where it has started, if that is on GPUs
-        # The ids of those that its workers hold, if that is known.
-        self._adapters: set[str] | None = set() if deployment.options.engine == "vllm" else None
-        self._adapter_lock = asyncio.Lock()
+        self._adapters = HeldAdapters(deployment, self._load)
         self._shares_changed = asyncio.Event()
         self._task = tasks.supervise(f"keeps a replica of {deployment.options.name!r}", self._run)
 
@@ -223,7 +222,7 @@ class ReplicaSupervisor:
         spares.kill(self.workers)  # an earlier controller may have left some half started
         seats = await self._until_placed()
         self.workers, warm = self._site.pool.take(seats)
-        self._adapters = set()
+        self._adapters.note_new_workers()
         patience = FROZEN_SECONDS if warm else START_SECONDS if self.restarts else _MEET_SECONDS
         actors, self.places, located = find(self.workers), [], asyncio.Event()
         for node in self.nodes():
@@ -299,7 +298,7 @@ class ReplicaSupervisor:
                 others = self.claims[place.node_id].page_bytes if place.node_id in self.claims else 0
                 self.claims[place.node_id] = replace(claim, page_bytes=claim.page_bytes + others)
         await self._take_pulse(actors, 0, starting=True)
-        while self._lacks_adapters:
+        while self._adapters.are_outdated:
             await self._hold_adapters()
         self.started = results[0][0]
         for notice in self.started.notices:
@@ -354,31 +353,9 @@ class ReplicaSupervisor:
             with contextlib.suppress(RankLostError):
                 await self._hold_adapters()
 
-    @property
-    def _lacks_adapters(self) -> bool:
-        """Whether its workers hold any others than the deployment's."""
-        return self._adapters != {each.id for each in self._deployment.usable_adapters}
-
     async def _hold_adapters(self) -> None:
-        deployment, places, workers = self._deployment, self.places, self.workers
-        async with self._adapter_lock, contextlib.AsyncExitStack() as held:
-            while workers is self.workers and self._lacks_adapters:
-                for node in {place.node_id for place in places}:
-                    while not deployment.is_loaded_on(node):
-                        await self._load(node, held)
-                with contextlib.suppress(KeyError):  # an adapter came meanwhile
-                    paths = {
-                        each.id: [each.entries[at.node_id] for at in places] for each in deployment.usable_adapters
-                    }
-                    self._adapters = None
-                    error = await ask(0, _MEET_SECONDS, find(workers)[0].set_adapters.remote(paths))
-                    if isinstance(error, NotFoundError):
-                        for place in places:
-                            deployment.forget_entries(place.node_id)
-                    elif error:
-                        raise error
-                    elif workers is self.workers:
-                        self._adapters = set(paths)
+        workers = self.workers
+        await self._adapters.update(workers, self.places, are_running=lambda: workers is self.workers)
 
     async def _start_ranks(self, actors: list[Any]) -> list[tuple[Started, Claim | None]]:
         options, secret, address = self._deployment.model_options(), cluster.secret(), ""
