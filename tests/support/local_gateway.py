@@ -13,24 +13,28 @@ from typing import Any
 from anyio.from_thread import start_blocking_portal
 
 from quantmesh_gateway.api.server import Gateway, serve_gateway
+from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.worker.service import serve_worker
 from quantmesh_protos import channels
 from quantmesh_protos.capabilities import capabilities
 from quantmesh_protos.options import MeshOptions
 from quantmesh_protos.v1 import controller_pb2, controller_pb2_grpc
 from tests.support import loading
+from tests.support.server import wait_until
 
 _SECRET = "s"
 
 
 @dataclass
 class LocalMesh:
+    engine: Engine
     gateways: list[Gateway] = field(default_factory=list)
     _steps_left: int | None = None
     _changed: threading.Condition = field(default_factory=threading.Condition)
 
     @contextlib.contextmanager
     def stalled(self, after_steps: int = 0) -> Iterator[None]:
+        wait_until(lambda: not self.engine.busy)  # What an earlier test left running would use up the steps.
         self.allow(after_steps)
         try:
             yield
@@ -53,10 +57,10 @@ class LocalMesh:
 @contextlib.contextmanager
 def local_mesh(folder: Any, api_keys: list[str], **options: Any) -> Iterator[LocalMesh]:
     """Serves a model as `m`, through one gateway for each API key."""
-    mesh = LocalMesh()
     engine = loading.engine(folder, threads=1, **options)
     with loading.entry(folder, threads=1, **options) as entry:
         text = entry.manifest.text
+    mesh = LocalMesh(engine)
     step = engine.step
 
     def step_in_turn(*arguments: Any) -> Any:

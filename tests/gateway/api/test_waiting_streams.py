@@ -122,7 +122,10 @@ def test_a_long_wait_has_events_that_anthropics_client_does_not_drop(
 
 
 def test_a_response_in_progress_has_the_text_that_was_streamed_so_far(mesh, gpt, impatient):
-    with mesh.stalled(after_steps=3), gpt.responses.stream(model="m", input="Hello") as stream:
+    with (
+        mesh.stalled(after_steps=3),
+        gpt.responses.stream(model="m", input="Hello", reasoning={"effort": "none"}) as stream,
+    ):
         events = []
         for event in stream:
             events.append(event)
