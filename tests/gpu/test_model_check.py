@@ -99,7 +99,7 @@ def test_a_failure_gets_a_notice_and_is_remembered(small, tmp_path, monkeypatch)
     monkeypatch.setattr(model_check, "_DEPTH_PAGES", 1)
     plant(monkeypatch, is_attention, one_wrong_value)
     for _ in range(2):
-        engine = loading.engine(small, device="cuda")
+        engine = loading.engine(small, device="cuda", kv_cache_memory_bytes=1 << 24)
         [notice] = engine.notices
         assert "attention with heads of 32 has an error" in notice
         assert relative_error(engine.logits([5, 6, 7]), tiny.logits(small, [5, 6, 7])) < MATCH

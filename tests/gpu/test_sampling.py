@@ -44,7 +44,8 @@ def test_the_device_picks_the_hosts_token(settings):
 def test_a_nucleus_of_any_size_is_drawn_from_and_a_nan_is_reported():
     logits = np.zeros((5, VOCABULARY), np.float32)
     logits[3:, 9] = np.nan
-    settings = [SamplingParams(top_p=0.9), SamplingParams(top_k=2000), SamplingParams(), SamplingParams()]
+    top_p = 2249.5 / VOCABULARY  # It lies between two tokens, so the order of a sum cannot move the nucleus's edge.
+    settings = [SamplingParams(top_p=top_p), SamplingParams(top_k=2000), SamplingParams(), SamplingParams()]
     drawn = on_device(logits, draws_for([*settings, SamplingParams(temperature=0)]))
     assert [each.token for each in drawn[:3]] == [
         int(uniform(7, n) * size) for n, size in enumerate((2250, 2000, 2500))

@@ -56,7 +56,7 @@ def plan_budget(manifest: Manifest, rank: int, options: ModelOptions, share: int
         tokens = long_tokens
         fixed = with_long_steps
     notice = ""
-    if free < share:
+    if free < share and (options.kv_cache_memory_bytes or share) > allowed - fixed:
         notice = f"The model's share of the GPU is {share:,} bytes, but other programs have left only {free:,}"
     return Budget(tokens, fixed, allowed - fixed, notice)
 
