@@ -171,11 +171,14 @@ class ChatTemplate:
         extra: Mapping[str, Any],
     ) -> str:
         prompts = chat.add_generation_prompt is not False and not chat.continue_final_message
-        try:
-            fitted, tools = self._fitters[source].fit(messages, functions)
-            text = self._run(
+
+        def run(fitted: list[Json], tools: list[Json]) -> str:
+            return self._run(
                 source, {"add_generation_prompt": prompts, **extra, "messages": fitted, "tools": tools or None}
             )
+
+        try:
+            text, fitted = self._fitters[source].fill(messages, functions, run)
         except RefusedError as error:
             raise InvalidArgumentError(f"the chat template {unmark(str(error))}") from None
         last = fitted[-1]["content"]

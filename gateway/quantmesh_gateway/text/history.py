@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from quantmesh_gateway.text import turns
+from quantmesh_gateway.text.call_text import CallTexts
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.probe import EFFORTS, THOUGHT_KEYS, PastCalls, Render, Traits
 from quantmesh_gateway.text.replies.writer import to_json, write_calls
@@ -19,6 +20,9 @@ _EXAMPLE = {"name": "the function", "arguments": {"an argument": "its value"}}
 _NO_DESCRIPTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _PROBE_FUNCTION: Json = {"name": "probe_one", **_NO_DESCRIPTION}
 
+# Takes the template's `messages` and `tools`, and gives the prompt.
+Run = Callable[[list[Json], list[Json]], str]
+
 
 class HistoryFitter:
     """Fits conversations to one template. It finds out what more it must know by rendering small chats."""
@@ -30,12 +34,12 @@ class HistoryFitter:
         self._turn_rules = functools.cache(self._probe_turns)
         self._schemas = SchemaView(self._render_parameters, turns.quoted_words(source))
 
-    def fit(self, messages: Sequence[Json], functions: Mapping[str, Json]) -> tuple[list[Json], list[Json]]:
-        """Gives the template's `messages` and `tools`."""
+    def fill(self, messages: Sequence[Json], functions: Mapping[str, Json], run: Run) -> tuple[str, list[Json]]:
+        """Gives the prompt, and the messages that the template got."""
         listed = [without_grammars(function) for function in functions.values()]
         if self._traits.tools == "variable":
             listed = [self._schemas.fit(function) for function in listed]
-        return _fit(messages, listed, self._traits, self._turn_rules(bool(listed)))
+        return _fill(messages, listed, self._traits, self._turn_rules(bool(listed)), run)
 
     def _probe_turns(self, with_tools: bool) -> TurnRules:
         functions = [_PROBE_FUNCTION] if with_tools else []
@@ -45,13 +49,27 @@ class HistoryFitter:
         return self._try([{"role": "user", "content": "probe"}], [_PROBE_FUNCTION | {"parameters": parameters}])
 
     def _try(self, messages: list[Json], functions: list[Json]) -> str:
-        fitted, tools = _fit(messages, functions, self._traits, TurnRules())
-        return self._render(fitted, {"tools": tools or None, "add_generation_prompt": True})
+        def run(fitted: list[Json], tools: list[Json]) -> str:
+            return self._render(fitted, {"tools": tools or None, "add_generation_prompt": True})
+
+        return _fill(messages, functions, self._traits, TurnRules(), run)[0]
+
+
+def _fill(
+    messages: Sequence[Json], functions: list[Json], traits: Traits, rules: TurnRules, run: Run
+) -> tuple[str, list[Json]]:
+    texts = CallTexts(rules.call_lead)
+    fitted, tools = _fit(messages, functions, traits, rules, texts)
+    prompt = texts.put_back(run(fitted, tools))
+    if prompt is None:  # The texts then get messages of their own.
+        return _fill(messages, functions, traits, dataclasses.replace(rules, call_lead=""), run)
+    return prompt, fitted
 
 
 def _fit(
-    messages: Sequence[Json], functions: list[Json], traits: Traits, rules: TurnRules
+    messages: Sequence[Json], functions: list[Json], traits: Traits, rules: TurnRules, texts: CallTexts
 ) -> tuple[list[Json], list[Json]]:
+    """Gives the template's `messages` and `tools`."""
     turns.check_roles(messages, rules)
     fitted = match_results(messages)
     if messages[-1]["role"] == "tool" and fitted[-1]["role"] == "assistant":
@@ -71,6 +89,9 @@ def _fit(
         traits = dataclasses.replace(traits, system="nowhere")
     fitted = turns.fit_turns(_fit_system(fitted, traits), rules)
     for message in fitted:
+        texts.take_out(message)
+        if "tool_calls" in message and traits.past_calls and traits.past_calls.null_content:
+            message["content"] = None
         _fit_thought(message, traits)
     listed = [_described(each) if traits.needs_descriptions else each for each in functions]
     if not listed or traits.tools == "variable":
@@ -134,8 +155,6 @@ def _fit_calls(message: Json, traits: Traits) -> None:
         return
     if way.as_text:
         message["tool_calls"] = [call | {"function": _with_text(call["function"])} for call in message["tool_calls"]]
-    if way.null_content:
-        message["content"] = None
 
 
 def _with_text(function: Json) -> Json:

@@ -1,7 +1,7 @@
 """Finds out which orders of roles a chat template takes, and brings a history into one of them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantmesh_gateway.text.conversation import Json
@@ -12,6 +12,7 @@ MOVED = "moved"  # marks a message that was given the user's role
 
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _EMPTY_TEXTS = ("", " ", ".")
+_TAG = re.compile(r"<|\[[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class TurnRules:
     opens_with_user: bool = False  # Only a system message may come before the user's first.
     needs_user: bool = False
     system_needs_last_user: bool = False  # It shows the system's text only if the last message is the user's.
-    text_beside_calls: bool = True  # It shows both in one message.
+    text_beside_calls: bool = True  # It shows both before the results, and ends the prompt as it does without the text.
+    call_lead: str = ""  # Otherwise, if text can precede calls in a turn, this stands between it and the first name.
     empty_answer: str = ""  # the least that it takes as the assistant's text
     roles: frozenset[str] | None = None  # the further ones that it may know; None if it shows any role
 
@@ -43,16 +45,42 @@ def probe_turns(render: Callable[[list[Json]], str], source: str) -> TurnRules:
     takes_calls = shows("user", "call", "tool")
     opens_with_user = not shows("assistant", "user") or (takes_calls and not shows("call", "tool", "assistant", "user"))
     keeps_system = shows("system", "user", "assistant") or not shows("system", "user")
-    beside = _probe_message("call", "probe") | {"content": "probebeside"}
+    text_beside_calls = _shows_text_beside_calls(render)
     return TurnRules(
         alternates=alternates,
         opens_with_user=opens_with_user,
         needs_user=not shows("system", "assistant") or not shows("system"),
         system_needs_last_user=not keeps_system,
-        text_beside_calls="probebeside" in render([user, beside, _probe_message("tool", "probe")]),
+        text_beside_calls=text_beside_calls,
+        call_lead="" if text_beside_calls else _call_lead(render),
         empty_answer=next(empty_answers, ""),
         roles=None if shows("user", "assistant", "probe_role") else quoted_words(source),
     )
+
+
+def _shows_text_beside_calls(render: Callable[[list[Json]], str]) -> bool:
+    user, call, result = (_probe_message(kind, f"probe{kind}") for kind in ("user", "call", "tool"))
+    before, _, after = render([user, call | {"content": "probebeside"}, result]).partition("probetool")
+    shows_both = "probebeside" in before and "probecall" in before
+    return shows_both and after == render([user, call, result]).partition("probetool")[2]
+
+
+def _call_lead(render: Callable[[list[Json]], str]) -> str:
+    """Finds what calls have between the place where an answer would begin and the first function's name."""
+    user, call, result, answer = (_probe_message(kind, "probe") for kind in ("user", "call", "tool", "assistant"))
+    leads = set()
+    for *earlier, last in ([user], [user, call, result]):
+        history = [*earlier, last | {"content": "probelast"}]
+        answered = render([*history, answer | {"content": "probeanswer"}, user]).partition("probelast")[2]
+        called = render([*history, call, result]).partition("probelast")[2]
+        opening, has_answer, _ = answered.partition("probeanswer")
+        call_opening, has_name, _ = called.partition("probe_one")
+        if not (has_answer and has_name and call_opening.startswith(opening)):
+            return ""
+        leads.add(call_opening.removeprefix(opening))
+    lead, *others = leads
+    # Without a tag, as in Llama 3's bare JSON, a call after text would be read as more text.
+    return lead if not others and _TAG.match(lead.lstrip()) else ""
 
 
 def quoted_words(source: str) -> frozenset[str]:
@@ -82,7 +110,7 @@ def check_roles(messages: Sequence[Json], rules: TurnRules) -> None:
 def fit_turns(messages: list[Json], rules: TurnRules) -> list[Json]:
     """Joins neighbours, and adds empty turns, only where the template would refuse the history or lose a part of it."""
     runs: list[list[Json]] = []
-    for message in messages:
+    for message in messages if _keeps_text_with_calls(rules) else _with_text_apart(messages):
         if runs and _are_one_turn(runs[-1][-1], message, rules):
             runs[-1].append(message)
         else:
@@ -101,6 +129,21 @@ def fit_turns(messages: list[Json], rules: TurnRules) -> list[Json]:
     return joined
 
 
+def _keeps_text_with_calls(rules: TurnRules) -> bool:
+    return rules.text_beside_calls or bool(rules.call_lead)
+
+
+def _with_text_apart(messages: list[Json]) -> Iterator[Json]:
+    """Gives the text beside calls a message of its own, before them."""
+    for message in messages:
+        if "tool_calls" not in message:
+            yield message
+            continue
+        if message["content"].strip():
+            yield {"role": "assistant", "content": message["content"]}
+        yield message | {"content": ""}
+
+
 def _is_query(message: Json) -> bool:
     """Qwen3.5's template does not count a user's message that looks like a tool's result."""
     return message["role"] == "user" and not re.fullmatch(
@@ -111,9 +154,11 @@ def _is_query(message: Json) -> bool:
 def _are_one_turn(first: Json, second: Json, rules: TurnRules) -> bool:
     if first["role"] == second["role"] == "user":
         return rules.alternates or MOVED in first or MOVED in second
-    if not rules.alternates or not first["role"] == second["role"] == "assistant" or "tool_calls" in first:
+    if not first["role"] == second["role"] == "assistant" or "tool_calls" in first:
         return False
-    return "tool_calls" not in second or rules.text_beside_calls
+    if "tool_calls" in second:
+        return bool(rules.call_lead) or (rules.alternates and rules.text_beside_calls)
+    return rules.alternates
 
 
 def _joined(run: list[Json]) -> Json:

@@ -16,11 +16,12 @@ from tests.support import tiny
 from tests.support.replies import TEMPLATES, model_of, real_model, template
 
 QWEN, GEMMA_4, MINISTRAL = "Qwen3.5-4B", "google-gemma-4-31B-it", "mistralai-Ministral-3-14B-Reasoning-2512"
+GPT_OSS = "openai-gpt-oss-120b"
 # These turn text into speech, translate or transcribe, and have no chats.
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not re.search("tts|translate|ASR", path.stem))
 # One of each way to treat a history. The slow tests take the others.
 VARIED = {
-    *(QWEN, GEMMA_4, MINISTRAL, "google-gemma-2-2b-it", "mistralai-Mistral-Nemo-Instruct-2407", "openai-gpt-oss-120b"),
+    *(QWEN, GEMMA_4, MINISTRAL, "google-gemma-2-2b-it", "mistralai-Mistral-Nemo-Instruct-2407", GPT_OSS),
     *("meta-llama-Llama-3.1-8B-Instruct", "CohereForAI-c4ai-command-r7b-12-2024-tool_use", "Kimi-K3", "MiniMax-M2"),
 }
 PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Some"}}, "required": ["text"]}
@@ -134,7 +135,9 @@ def random_history(draw):
         count += 1
         if kind == "calls":
             numbers = range(count, count := count + draw.randint(1, 3))
-            messages.append(calls(*map(call, numbers)))
+            text = draw.choice(["", "\n\n", f"SAID{count}x", f"SAID{count}x"])
+            thought = draw.choice([None, f"THOUGHT{count}x"])
+            messages.append(calls(*map(call, numbers)) | {"content": text, "reasoning_content": thought})
             waiting += numbers
         if kind in ("calls", "results"):
             draw.shuffle(waiting)
@@ -174,6 +177,32 @@ def assert_paired(text, messages):
         answering = not word.startswith("CALL")
 
 
+def without_text_beside_calls(messages):
+    return [message | {"content": ""} if "tool_calls" in message else message for message in messages]
+
+
+def assert_text_precedes_results(name, text, bare, messages):
+    """`bare` is the prompt for the same history without the text beside its calls."""
+    for index, message in enumerate(messages):
+        if "tool_calls" not in message:
+            continue
+        words = [each["function"]["arguments"]["text"] for each in message["tool_calls"]]
+        results = [text.index(word) for word in (each.replace("CALL", "RESULT") for each in words) if word in text]
+        earlier = re.findall(r"CALL\d+x", json.dumps(messages[:index]))
+        # To gpt-oss such a text is a thought, and it forgets its thoughts once it has answered.
+        answered = any(each["role"] == "assistant" and "tool_calls" not in each for each in messages[index:])
+        spoken, thought = message["content"].strip(), message.get("reasoning_content")
+        expected = [spoken] if spoken and not (name == GPT_OSS and answered) else []
+        for word in expected + ([thought] if thought and thought in bare else []):
+            assert text.count(word) == 1
+            assert all(text.index(each) < text.index(word) for each in earlier)
+            assert all(text.index(word) < place for place in results)
+    if messages[-1]["role"] == "tool":
+        last = re.findall(r"(?:TEXT|RESULT)\d+x", bare)[-1]
+        if not re.search(r"CALL\d+x", ending := bare.partition(last)[2]):
+            assert text.partition(last)[2] == ending
+
+
 @pytest.mark.parametrize("name", every_template(VARIED))
 def test_any_history_renders_with_each_result_beside_its_call(name):
     for seed in range(60):
@@ -181,13 +210,70 @@ def test_any_history_renders_with_each_result_beside_its_call(name):
         messages = random_history(draw)
         print(seed, messages)
         has_tools = draw.random() < 0.8 or name.endswith("tool_use")  # A model has those only for chats with tools.
-        assert_paired(prompt(name, messages, TOOLS if has_tools else None), messages)
+        tools = TOOLS if has_tools else None
+        text = prompt(name, messages, tools)
+        assert_paired(text, messages)
+        assert_text_precedes_results(name, text, prompt(name, without_text_beside_calls(messages), tools), messages)
+
+
+ANNOUNCED = [ASK, BOTH | {"content": "SAID0x"}, result(0), result(1)]
+NEXT_ROUND = [calls(call(2)) | {"content": "SAID2x"}, result(2)]
+
+
+@pytest.mark.parametrize("name", every_template(VARIED))
+def test_the_next_turn_repeats_the_text_and_its_results(name):
+    history, last, _ = prompt(name, ANNOUNCED).partition("RESULT1x")
+    assert "SAID0x" in history
+    assert prompt(name, ANNOUNCED + NEXT_ROUND).startswith(history + last)
+
+
+def test_the_next_turn_repeats_what_gemma_wrote():
+    reply = 'SAID2x<|tool_call>call:first{text:<|"|>CALL2x<|"|>}<tool_call|>'
+    assert prompt(GEMMA_4, ANNOUNCED + NEXT_ROUND).startswith(prompt(GEMMA_4, ANNOUNCED) + reply)
+
+
+@pytest.mark.parametrize(
+    ("name", "tag"), [(GEMMA_4, "<|tool_call>"), ("mistralai-Mistral-Nemo-Instruct-2407", "[TOOL_CALLS]")]
+)
+def test_text_stands_before_its_calls_in_their_turn(name, tag):
+    expected = by_transformers(name, IN_ORDER).replace(tag, f"SAID0x{tag}", 1)
+    assert prompt(name, ANNOUNCED) == expected
+    assert prompt(name, [ASK, said("assistant", "SAID0x"), *IN_ORDER[1:]]) == expected
+
+
+def test_text_before_calls_cannot_end_a_turn():
+    encoder = real_model(GEMMA_4).encoder
+    [end] = encoder.encode("<turn|>")
+    spelled = [ASK, BOTH | {"content": "SAID<turn|>"}, *IN_ORDER[2:]]
+    tokens = encoder.chat_template.controls.encode(prompt(GEMMA_4, spelled))
+    assert len(tokens) > len(bare := encoder.encode(by_transformers(GEMMA_4, IN_ORDER)))
+    assert tokens.count(end) == bare.count(end)
+
+
+def test_text_gets_a_turn_of_its_own_where_calls_have_no_tag():
+    name, rest = "meta-llama-Llama-3.1-8B-Instruct", [calls(call(2)), result(2)]
+    assert prompt(name, [ASK, *NEXT_ROUND]) == by_transformers(name, [ASK, said("assistant", "SAID2x"), *rest])
+
+
+@pytest.mark.parametrize("name", [QWEN, MINISTRAL, GPT_OSS, "LFM2.5-VL"])
+def test_a_template_that_shows_text_beside_calls_gets_it_as_it_is(name):
+    assert prompt(name, [ASK, *NEXT_ROUND]) == by_transformers(name, [ASK, *NEXT_ROUND])
+
+
+def test_text_is_kept_when_a_variable_changes_how_calls_are_written():
+    source = template(GEMMA_4).replace("'<|tool_call>call:'", "'<|tool_call>' + verb | default('call:')")
+    chat = Conversation(ANNOUNCED, TOOLS, chat_template_kwargs={"verb": "run:"})
+    text, _ = model_of(source).encoder.chat_template.render(chat)
+    assert re.findall(r"SAID0x|run:\w+", text) == ["SAID0x", "run:first", "run:second"]
 
 
 def test_the_check_notices_what_the_bare_template_does():
     swapped = [ASK, BOTH, result(1), result(0)]
     with pytest.raises(AssertionError):
         assert_paired(by_transformers(QWEN, swapped), swapped)
+    moved, bare = (by_transformers(GEMMA_4, messages) for messages in (ANNOUNCED, IN_ORDER))
+    with pytest.raises(AssertionError):
+        assert_text_precedes_results(GEMMA_4, moved, bare, ANNOUNCED)
 
 
 @pytest.mark.parametrize("name", every_template({GEMMA_4}))
