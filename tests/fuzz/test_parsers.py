@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from quantmesh import QuantmeshError
 from quantmesh_gateway.text.conversation import ToolUse
+from quantmesh_gateway.text.replies.branches import Schema
 from quantmesh_gateway.text.replies.parser import ReplyParser
 from quantmesh_gateway.text.replies.patterns import GEMMA_QUOTE, example
 from quantmesh_gateway.text.replies.shape import ReplyShape
@@ -119,10 +120,11 @@ def test_any_reply_is_parsed_the_same_however_it_is_cut(data, calls, thoughts):
     whole = "".join(data.draw(st.lists(words, max_size=10)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)), max_size=20)))
     shape = ReplyShape(thoughts=thoughts, calls=calls, tools=ToolUse({"f": {}}))
+    signature = Schema({"type": "object", "properties": {"a": {"type": "string"}}}, lenient=True).signature(nested=True)
     switches = data.draw(st.tuples(st.booleans(), st.booleans()))
 
     def parse(pieces):
-        parser, thought, content, found = ReplyParser(shape, {"f": {"a": ["string"]}}, *switches), "", "", {}
+        parser, thought, content, found = ReplyParser(shape, {"f": signature}, *switches), "", "", {}
         for parts in [*map(parser.push, pieces), parser.push("", ended=True)]:
             thought, content = thought + parts.reasoning, content + parts.content
             for part in parts.calls:

@@ -41,6 +41,7 @@ _CUT = "\ue000"
 _CUTS = re.compile(rf"{_CUT}|\\ue000")
 _PLAIN = ["a", "b c", " ", "\n", "\n\n", "\t", "12", "null", "K\u00f6ln", "\u6f22\U0001f642", "&amp;"]
 _SIGNS = ['"', "'", "\\", "\\n", "{", "}", "[", "]", "(", ")", ",", ":", "<", ">", "</", "=", "]]>", "<![CDATA["]
+_CODE = ["'", '"', "', ", '", ', "')", '")', "')]", '")]', "'), ", "end=", "text=", "count=", "print(", "note(", "]"]
 _TAG = re.compile(r"\]<\]minimax\[>\[|<[^<>]{1,40}>|\[/?[A-Z_]{4,}\]|>>>|```|functools\[")
 _SAMPLE = {"text": "a", "names": ["b"]}
 
@@ -137,18 +138,17 @@ class Speaker:
 
     def _calls(self, calls):
         form = self.traits.calls.parameters
-        if form and form.values == "python":  # These templates escape nothing, where Python's syntax needs that.
-            strings = [value for _, arguments in calls for value in arguments.values() if isinstance(value, str)]
-            numbers = itertools.count()
+        if form and form.values == "python":  # These templates escape nothing, but a backslash begins an escape.
+            is_escaped = json.dumps("\\") in self._rendered([(NAMES[0], {"text": "\\"})])
+            backslash = "\\" if is_escaped else "\\\\"
             calls = [
-                (name, {key: f"@{next(numbers)}@" if isinstance(value, str) else value for key, value in given.items()})
+                (name, {k: v.replace("\\", backslash) if isinstance(v, str) else v for k, v in given.items()})
                 for name, given in calls
             ]
         text = self._closed(self._rendered(calls))
         assert text.startswith(self._before)
         assert text.endswith(self._after)
-        text = text.removeprefix(self._before).removesuffix(self._after)
-        return re.sub("[\"']@([0-9]+)@[\"']", lambda found: repr(strings[int(found[1])]), text)
+        return text.removeprefix(self._before).removesuffix(self._after)
 
     def tokens(self, text):
         return [token for part in _CUTS.split(text) for token in self.model.encoder.encode(part, False)]
@@ -195,7 +195,7 @@ class Speaker:
 
         def string():
             """A marker in it may also be its token, unless that is a part of the closing."""
-            text = self._random_text(random, self._can_be_told)
+            text = self._random_text(random, self._can_be_told, [_CODE] * 2 if form and form.values == "python" else [])
             longer = text + random.choice(tokens or [""]) + self._random_text(random, self._can_be_told)
             return longer if random.random() < 0.5 and self._can_be_told(uncut(longer)) else text
 
@@ -210,9 +210,10 @@ class Speaker:
         members = [("text", string()), *random.sample(sorted(values.items()), random.randint(0, len(values)))]
         return random.choice(NAMES), dict(random.sample(members, len(members)))
 
-    def _random_text(self, random, is_fit):
+    def _random_text(self, random, is_fit, more_kinds=()):
+        kinds = [_PLAIN, _SIGNS, self._markers or _SIGNS, *more_kinds]
         while True:
-            parts = [random.choice(random.choice([_PLAIN, _SIGNS, self._markers or _SIGNS])) for _ in range(8)]
+            parts = [random.choice(random.choice(kinds)) for _ in range(8)]
             text = "".join(parts[: random.randint(0, 8)])
             if is_fit(text):
                 return _TAG.sub(lambda found: _CUT.join(found[0]), text)
@@ -221,8 +222,11 @@ class Speaker:
         """Whether the format can tell a string that is spelled out from its end."""
         call, speller = self.traits.calls, self.prompt.reply.speller
         form = call.parameters
-        if not form or form.values == "python":
+        if not form:
             return True
+        if form.values == "python":
+            ending = rf"\)\s*{re.escape(example(call.closing))}|\),\s*({'|'.join(NAMES)})\("
+            return not re.search(rf"[\"'](,\s*({'|'.join(PROPERTIES)})=|{ending})", value)
         closing = {"gemma": '<|"|>', "elements": form.prefix}.get(form.values, form.padding + form.closing)
         if any(token in closing for token in speller.tokens):
             return True

@@ -44,6 +44,7 @@ class ToolUse:
     functions: Mapping[str, Json] = field(default_factory=dict)  # by name; empty when it may call nothing
     required: bool = False
     parallel: bool = True
+    barred: Sequence[str] = ()  # the names of the other tools that the model is shown
 
 
 def plain_messages(messages: Sequence[Message]) -> list[Json]:
@@ -131,6 +132,7 @@ def plain_tools(tools: Any) -> dict[str, Json]:
 
 def tool_use(conversation: Conversation, functions: Mapping[str, Json]) -> ToolUse:
     choice, parallel = conversation.tool_choice, conversation.parallel_tool_calls is not False
+    offered = functions
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
         allowed = choice.get("allowed_tools")
         mode, tools = (allowed.get("mode"), allowed.get("tools")) if isinstance(allowed, Mapping) else (None, None)
@@ -138,12 +140,15 @@ def tool_use(conversation: Conversation, functions: Mapping[str, Json]) -> ToolU
             raise invalid("tool_choice", "allowed_tools needs a mode, auto or required, and a list of tools")
         choice, functions = mode, _chosen(tools, functions)
     if isinstance(choice, Mapping):
-        return ToolUse(_chosen([choice], functions), required=True, parallel=False)
+        functions = _chosen([choice], functions)
+        choice = "required"
+        parallel = False
     if choice not in (None, "auto", "none", "required"):
         raise invalid("tool_choice", f"give auto, none, required or a function, not {choice!r:.40}")
     if choice == "required" and not functions:
         raise invalid("tool_choice", "required needs tools")
-    return ToolUse() if choice == "none" else ToolUse(functions, choice == "required", parallel)
+    barred = [name for name in offered if name not in functions]
+    return ToolUse() if choice == "none" else ToolUse(functions, choice == "required", parallel, barred)
 
 
 def _chosen(tools: Sequence[Any], functions: Mapping[str, Json]) -> dict[str, Json]:

@@ -31,6 +31,14 @@ FREE = Constraint("", {})
 
 def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, shape: ReplyShape, name: str) -> Constraint:
     """Writes the reply's grammar. `name` is what the caller calls `structure`."""
+    constraint = _written(encoder, structure, shape, name)
+    if constraint.grammar:
+        field, subject = ("tools", "the grammar of all tools") if shape.tools.functions else (name, "its grammar")
+        _compile(encoder, field, subject, 0, "check_size", constraint.grammar, seconds=2 * limits.SANDBOX_SECONDS)
+    return constraint
+
+
+def _written(encoder: PromptEncoder, structure: Mapping[str, Any] | None, shape: ReplyShape, name: str) -> Constraint:
     answer = _structured(encoder, structure, name) if structure else ""
     functions = shape.tools.functions
     if not functions and not (answer and shape.thoughts):
@@ -90,9 +98,9 @@ def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: 
     def write(schema: Json) -> tuple[str, Signature]:
         if not shape.calls or not (form := shape.calls.parameters):
             return f"{rule}: {_schema_rule(encoder, schema, 'tools', subject, tags, lenient=not strict)}", ()
-        tail = choices(shape.calls.tail)[0]
-        job = ("parameter_rules", dataclasses.asdict(form), tail, shape.speller.tokens, tags, rule, schema, not strict)
-        rules, types = _compile(encoder, "tools", subject, 0, *job)
+        ending = [choices(each)[0] for each in (shape.calls.tail, shape.calls.closing)]
+        given = (dataclasses.asdict(form), ending, shape.speller.tokens, tags, rule, schema, not strict)
+        rules, types = _compile(encoder, "tools", subject, 0, "parameter_rules", *given)
         return rules, types
 
     try:
@@ -122,11 +130,13 @@ def _schema_rule(
     return str(_compile(encoder, name, subject, len(json.dumps(schema)), "schema_rule", schema, lenient, tags))
 
 
-def _compile(encoder: PromptEncoder, name: str, subject: str, size: int, *job: Any) -> Any:
+def _compile(
+    encoder: PromptEncoder, name: str, subject: str, size: int, *job: Any, seconds: int = limits.SANDBOX_SECONDS
+) -> Any:
     """Runs a job of `schemas.py`. An error names the request's field, and the subject within it."""
     if size > limits.GRAMMAR_BYTES:
         raise invalid(name, f"{subject} may have {limits.GRAMMAR_BYTES:,} bytes at most")
     try:
-        return encoder.sandbox.run(*job)
+        return encoder.sandbox.run(*job, seconds=seconds)
     except RefusedError as error:
         raise invalid(name, f"{subject} {error}") from None

@@ -30,6 +30,7 @@ def _on_small_stack(module: str, name: str, *arguments: Any) -> Any:
 _JOBS: dict[str, Callable[..., Any]] = {
     "render": template.render,
     "check_rule": functools.partial(_on_small_stack, "schemas", "check_rule"),
+    "check_size": functools.partial(_on_small_stack, "schemas", "check_size"),
     "schema_rule": functools.partial(_on_small_stack, "schemas", "schema_rule"),
     "grammar_rule": functools.partial(_on_small_stack, "schemas", "grammar_rule"),
     "parameter_rules": functools.partial(_on_small_stack, "replies.parameters", "parameter_rules"),

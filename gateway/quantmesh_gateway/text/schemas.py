@@ -29,6 +29,12 @@ def check_rule(rule: str) -> None:
         raise ValueError("cannot be enforced: no text matches it")
 
 
+def check_size(grammar: str) -> None:
+    """Refuses a reply's whole grammar if its parts, each of which compiles, are too large together."""
+    if guidance.has_too_many_symbols(grammar):
+        raise ValueError("is too large: it may have about 65,000 symbols, so give fewer or simpler schemas")
+
+
 def grammar_rule(text: str) -> str:
     """The body of a rule for a grammar in GBNF or in Lark."""
     try:

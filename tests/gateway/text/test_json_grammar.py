@@ -19,6 +19,7 @@ from quantmesh_gateway.text import schemas
 from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
 from quantmesh_gateway.text.json_grammar.string_rules import raw_string
 from quantmesh_protos import limits
+from quantmesh_protos.errors import InvalidArgumentError
 from tests.gateway.text.test_constraints import allows, allows_arguments
 from tests.support import fuzz
 from tests.support.replies import real_model, written
@@ -348,3 +349,14 @@ def test_the_most_tools_that_a_request_may_have_fit_in_one_grammar():
     model = dataclasses.replace(real_model("Qwen-Qwen3-0.6B"), max_model_len=1 << 20)
     reply = '<tool_call>\n{"name": "f500", "arguments": {"count": 1, "text500": "a"}}\n</tool_call>'
     assert written(model, reply, tools=tools).finish_reason == "tool_calls"
+
+
+def test_tools_that_are_too_large_together_are_refused_by_the_gateway():
+    def tools(count):
+        lists = {f"list{at}": {"type": "array", "items": TEXT, "maxItems": 10**6 + at} for at in range(40)}
+        return [{"function": {"name": f"f{number}", "parameters": closed(**lists)}} for number in range(count)]
+
+    model = dataclasses.replace(real_model("Qwen-Qwen3-0.6B"), max_model_len=1 << 20)
+    assert written(model, "Hi", tools=tools(2)).text == "Hi"
+    with pytest.raises(InvalidArgumentError, match=r"tools.*too large.*65,000 symbols"):
+        written(model, "Hi", tools=tools(40))

@@ -15,6 +15,8 @@ Json = dict[str, Any]
 WHITESPACE = r" |\n[ \t]{0,32}"  # It is bounded, or a small model may write nothing else.
 _ESCAPES = {"json_allow_general_unicode_escapes": True}
 _BYTES = LLTokenizer("byte")
+_TOKEN_SET = re.compile(r"<\[[0-9,-]+\]>")
+_TOO_LARGE = re.compile(r"symbols\.len\(\)|grammar size .*too big")
 
 
 def json_rule(schema: Json, lenient: bool, **options: Any) -> str:
@@ -47,6 +49,13 @@ def is_stuck(rule: str, text: bytes = b"") -> bool:
         return True
     matcher.compute_bitmask()
     return matcher.get_error().startswith("NoExtension")
+
+
+def has_too_many_symbols(grammar: str) -> bool:
+    """Tells whether a whole grammar is too large. llguidance only finds out as it makes a matcher, and panics."""
+    stand_ins: dict[str, int] = {}  # Each set of the model's tokens becomes a token of the vocabulary that is at hand.
+    in_bytes = _TOKEN_SET.sub(lambda found: f"<[{stand_ins.setdefault(found[0], len(stand_ins) % 256)}]>", grammar)
+    return bool(_TOO_LARGE.search(LLMatcher(_BYTES, in_bytes, log_level=0).get_error().partition("\n")[0]))
 
 
 def is_unsatisfiable(schema: Json) -> bool:

@@ -2,14 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import regex
 
-from quantmesh_gateway.text.replies.branches import Signature, Slot
+from quantmesh_gateway.text.replies.branches import Keywords, Signature, Slot
 from quantmesh_gateway.text.replies.cursor import Cursor, Waiting
-from quantmesh_gateway.text.replies.patterns import GAP, GEMMA_QUOTE, Speller, choices, escape
+from quantmesh_gateway.text.replies.patterns import GAP, GEMMA_QUOTE, any_of, choices, escape, joined
+from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.replies.syntax import (
     ANY_KEY,
     CDATA_CLOSING,
@@ -19,6 +20,7 @@ from quantmesh_gateway.text.replies.syntax import (
     NUMBER,
     PYTHON_STRING,
     RawTags,
+    any_key,
     first_tag,
 )
 from quantmesh_protos.reply_formats import CallFormat, Parameters
@@ -30,23 +32,26 @@ _ESCAPE = r"""\\(?:[\\'"abfnrtv]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA
 _ANY_ESCAPE = r"\\(?s:.)"
 _STARTS = {"{": {"object"}, "[": {"array"}, "t": {"boolean"}, "f": {"boolean"}, "n": {"null"}}
 _EMPTY = {"string": '""', "array": "[]", "object": "{}"}  # what an empty element is, by the first type that it may have
+_ANY_KEYWORDS = Keywords(required=[], once=[], repeatable=[None])
+_KEY_WITHOUT_TOKENS = any_key(barred=r"\ud800-\udfff")
 
 
 class ArgumentReader:
     """`spell` replaces the stand-ins in a text. Each reader tells whether it got to the end of its part."""
 
     def __init__(
-        self, cursor: Cursor, speller: Speller, spell: Callable[[str], str], emit: Callable[[str], object]
+        self, cursor: Cursor, shape: ReplyShape, spell: Callable[[str], str], emit: Callable[[str], object]
     ) -> None:
         self._cursor = cursor
-        self._speller = speller
+        self._speller = shape.speller
+        self._tools = shape.tools
         self._spell = spell
         self._emit = emit
 
     def read(self, call: CallFormat, signature: Signature) -> Waiting[bool]:
         if not call.parameters:
             return self._json_object()
-        return self._parameters(call.parameters, first_tag(choices(call.tail)[0]), signature)
+        return self._parameters(call, call.parameters, signature)
 
     def _json_object(self) -> Waiting[bool]:
         cursor = self._cursor
@@ -64,9 +69,11 @@ class ArgumentReader:
                 return True
         return False
 
-    def _parameters(self, form: Parameters, tail: str, signature: Signature) -> Waiting[bool]:
+    def _parameters(self, call: CallFormat, form: Parameters, signature: Signature) -> Waiting[bool]:
         cursor = self._cursor
         arguments = signature[0]
+        written: set[str] = set()
+        tail = first_tag(choices(call.tail)[0])
         tags = RawTags.of(form, tail, self._speller)
         start = self._speller.regex(tags.opening)
         end = self._speller.regex(tail)
@@ -84,8 +91,11 @@ class ArgumentReader:
             slot = _member(signature, arguments, found["key"])
             if form.values == "elements":
                 whole = yield from self._element(self._speller.regex(form.prefix), signature, slot)
-            elif form.values != "raw":
-                whole = yield from self._literal(form.values == "gemma")
+            elif form.values == "python":
+                written.add(found["key"])
+                whole = yield from self._keyword(call, form, arguments.get("keywords", _ANY_KEYWORDS), written)
+            elif form.values == "gemma":
+                whole = yield from self._literal(is_gemma=True)
             else:
                 types = slot["types"]
                 if form.types:
@@ -172,6 +182,22 @@ class ArgumentReader:
             return True
         return (yield from self._string(closing) if set(types) == {"string"} else self._typed_value(closing, types))
 
+    def _keyword(self, call: CallFormat, form: Parameters, keywords: Keywords, written: set[str]) -> Waiting[bool]:
+        """Reads a parameter's value in Python's syntax. `keywords.py` says where its string ends."""
+        if not (quote := (yield from self._cursor.take("[\"']"))):
+            return (yield from self._literal(is_gemma=False))
+        spell = self._speller.regex
+        names = any_of([*self._tools.functions, *self._tools.barred])
+        ending = spell((*joined(call.tail, call.closing), *joined(call.tail, call.separator, call.head)), name=names)
+        followers = [ending]
+        if keys := [*(key for key in keywords["once"] if key not in written), *keywords["repeatable"]]:
+            patterns = (_KEY_WITHOUT_TOKENS if key is None else escape(key) for key in keys)
+            followers.append(spell(joined(form.separator, form.opening), key="|".join(patterns)))
+        whole = yield from self._python_string(quote[0], followers)
+        if whole and not written.issuperset(keywords["required"]):
+            yield from self._cursor.take(ending)  # The grammar has overruled it.
+        return whole
+
     def _literal(self, is_gemma: bool) -> Waiting[bool]:
         """Reads a value in Gemma's syntax or in Python's. Only its strings, keys and constants differ from JSON's."""
         cursor = self._cursor
@@ -179,7 +205,7 @@ class ArgumentReader:
         depth = 0
         while True:
             if opening := (yield from cursor.take(rf"\s*({quote})")):
-                if not (yield from self._string(quote) if is_gemma else self._python_string(opening[1], not depth)):
+                if not (yield from self._string(quote) if is_gemma else self._python_string(opening[1])):
                     return False
             elif is_gemma and depth and (key := (yield from cursor.take(rf"{GAP}({GEMMA_KEY}):"))):
                 self._emit(f"{_quoted(key[1])}: ")
@@ -191,15 +217,18 @@ class ArgumentReader:
             if not depth:
                 return True
 
-    def _python_string(self, quote: str, is_keyword: bool) -> Waiting[bool]:
-        """Reads a string from after its first quote. `keyword_text` says where that of a parameter ends."""
+    def _python_string(self, quote: str, followers: Sequence[str] = ("",)) -> Waiting[bool]:
+        """Reads a string from after its first quote, up to a quote before one of the `followers`."""
         cursor = self._cursor
-        closing = quote + ("(?=[,)])" if is_keyword else "")
         self._emit('"')
-        while (yield from cursor.seek(rf"\\|{closing}", self._emit_text)):
-            if (yield from cursor.take(closing)):
-                self._emit('"')
-                return True
+        while (yield from cursor.seek(rf"\\|{quote}", self._emit_text)):
+            if (yield from cursor.take(quote)):
+                for follower in followers:
+                    if (yield from cursor.take(f"(?={follower})")):
+                        self._emit('"')
+                        return True
+                self._emit_text(quote)
+                continue
             # The longest is tried first, since each can be the start of the one before.
             for pattern in (_SURROGATE_PAIR, _ESCAPE, _ANY_ESCAPE):
                 if found := (yield from cursor.take(pattern)):

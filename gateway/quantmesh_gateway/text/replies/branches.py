@@ -5,7 +5,7 @@ A `ValueError` completes the sentence "the schema ...".
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from quantmesh_gateway.text.json_grammar import references
 from quantmesh_gateway.text.json_grammar.references import Json
@@ -21,6 +21,14 @@ _LOGIC = ("not", "if", "dependentSchemas")
 _DEEPEST = 32
 
 
+class Keywords(TypedDict):
+    """The keys that a function takes in Python's syntax. They decide where a string ends; see `keywords.py`."""
+
+    required: list[str]
+    once: list[str]  # those that may not come again, the required ones among them
+    repeatable: list[str | None]  # None stands for any key that is not declared.
+
+
 class Slot(TypedDict):
     """What a value may be. A number is the index of another slot, since a schema may refer to itself."""
 
@@ -28,6 +36,7 @@ class Slot(TypedDict):
     members: dict[str, int]  # an object's declared properties
     others: int  # its other properties
     items: int  # a list's items
+    keywords: NotRequired[Keywords]  # only in the slot of all the arguments
 
 
 # The parser needs a function's slots to tell the string "1" from the number. The first is that of all the arguments.

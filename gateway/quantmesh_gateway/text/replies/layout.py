@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from quantmesh_gateway.text.replies.patterns import NEWLINES, Speller, choices, escape, joined
+from quantmesh_gateway.text.replies.patterns import NEWLINES, Speller, any_of, choices, escape, joined
 from quantmesh_gateway.text.replies.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, Rules
 from quantmesh_gateway.text.replies.shape import ReplyShape
-from quantmesh_gateway.text.replies.syntax import first_tag
+from quantmesh_gateway.text.replies.syntax import CALL_ENDING, first_tag
 from quantmesh_protos.reply_formats import CallFormat, ThoughtFormat
 
 
@@ -110,7 +110,7 @@ class _Layout:
         heads = tuple(head for head in self._shape.first_head if speller.first_token(head) is None)
         if not heads:
             return FREE_TEXT
-        names = "|".join(map(escape, self._shape.tools.functions))
+        names = any_of(self._shape.tools.functions)
         return self._rules.terminal(f"{FREE_TEXT} & ~/{speller.regex(heads, name=names)}{ANY_TEXT}/")
 
     def _channels(self, form: ThoughtFormat) -> str:
@@ -137,6 +137,8 @@ class _Layout:
         return f"{self._spell(form.joint)}?" if form.joint else ""
 
     def _after_marker(self, form: CallFormat, arguments: Mapping[str, str]) -> str:
+        if form.parameters and form.parameters.values == "python":
+            return self._python_calls(form, arguments)
         tail = form.tail
         if form.parameters and form.parameters.values == "raw":  # Their rule takes the tail's first tag.
             tail = choices(tail)[0].removeprefix(first_tag(choices(tail)[0]))
@@ -148,3 +150,20 @@ class _Layout:
 
         more = f"{calls(form.separator)}*" if form.separator and self._shape.tools.parallel else ""
         return self._rules.add(f"{calls(form.opening)} {more} {self._spell(form.closing)} {self._spell('~')}?")
+
+    def _python_calls(self, form: CallFormat, arguments: Mapping[str, str]) -> str:
+        """A call's tail is one lexeme with what follows it, since only both end a string; see `keywords.py`."""
+        rules = self._rules
+        tools = self._shape.tools
+        following = joined(form.tail, form.separator, form.head)
+        last = rules.at_once(joined(form.tail, form.closing))
+        offered = any_of([*tools.functions, *tools.barred])
+        rules.define(CALL_ENDING, f"{last} | {rules.at_once(following, name=offered)}")
+
+        def calls(spell: Callable[..., str], head: tuple[str, ...]) -> str:
+            return rules.add(" | ".join(f"{spell(head, name=escape(name))} {rule}" for name, rule in arguments.items()))
+
+        more = f"{calls(rules.at_once, following)}*" if tools.parallel else ""
+        if names := any_of(self._shape.overruled_names):  # The list is closed in place of such a call.
+            last = f"({last} | {rules.at_once(following, name=names)} {self._spell(form.closing)})"
+        return rules.add(f"{calls(self._spell, self._shape.first_head)} {more} {last} {self._spell('~')}?")

@@ -12,10 +12,11 @@ from quantmesh_gateway.text.json_grammar import references
 from quantmesh_gateway.text.json_grammar.json_rules import TRACKED_MEMBERS
 from quantmesh_gateway.text.json_grammar.one_of import settle_one_of
 from quantmesh_gateway.text.json_grammar.references import Json
-from quantmesh_gateway.text.replies.branches import Schema, Slot
+from quantmesh_gateway.text.replies.branches import Keywords, Schema, Slot
+from quantmesh_gateway.text.replies.keywords import KeywordWriter
 from quantmesh_gateway.text.replies.patterns import Speller, escape
 from quantmesh_gateway.text.replies.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, Rules
-from quantmesh_gateway.text.replies.syntax import CDATA_CLOSING, CDATA_OPENING, RawTags
+from quantmesh_gateway.text.replies.syntax import CALL_ENDING, CDATA_CLOSING, CDATA_OPENING, RawTags
 from quantmesh_gateway.text.replies.values import ValueWriter, key_pattern
 from quantmesh_protos.reply_formats import Parameters
 
@@ -24,26 +25,37 @@ _Taken = Literal["nothing", "opening", "tail"]
 
 
 def parameter_rules(
-    fields: Json, tail: str, tokens: Mapping[str, int], tags: Sequence[int], name: str, root: Json, lenient: bool
+    fields: Json,
+    ending: Sequence[str],
+    tokens: Mapping[str, int],
+    tags: Sequence[int],
+    name: str,
+    root: Json,
+    lenient: bool,
 ) -> tuple[str, list[Slot]]:
     """Gives rules among which `name` is a function's arguments, and the function's signature.
 
-    `fields` are those of `Parameters`, and `tail` is the call's. Raw parameters take the first tag of that with them.
+    `fields` are those of `Parameters`, and `ending` is the call's tail and the closing of all calls. Raw parameters
+    take the first tag of the tail with them.
     """
     form = Parameters(**fields)
     rules = Rules(Speller(tokens), name, tags)
     schema = Schema(root, lenient)
     try:
         settle_one_of(root, lenient)
-        rules.define(name, _arguments(form, tail, rules, schema))
+        body, keywords = _arguments(form, ending, rules, schema)
+        rules.define(name, body)
         signature = schema.signature(nested=form.values == "elements")
     except (TypeError, AttributeError, RecursionError):
         raise ValueError("cannot be enforced: it is no JSON schema, or is nested too deep") from None
-    schemas.check_rule(f"{name}\n{rules}")
+    if keywords:
+        signature[0]["keywords"] = keywords
+    schemas.check_rule(f'{name}\n{rules}\n{CALL_ENDING}: ")"')  # The reply's layout has the real one.
     return str(rules), signature
 
 
-def _arguments(form: Parameters, tail: str, rules: Rules, schema: Schema) -> str:
+def _arguments(form: Parameters, ending: Sequence[str], rules: Rules, schema: Schema) -> tuple[str, Keywords | None]:
+    tail, closing = ending
     arguments, *others = schema.branches(schema.root)
     if others:
         schema.unenforced("a choice among objects")
@@ -51,15 +63,17 @@ def _arguments(form: Parameters, tail: str, rules: Rules, schema: Schema) -> str
     schema.check(arguments)
     values = ValueWriter(form, rules, schema)
     if form.values == "raw":
-        return _RawWriter(form, RawTags.of(form, tail, rules.speller), rules, schema, values).arguments(arguments)
+        return _RawWriter(form, RawTags.of(form, tail, rules.speller), rules, schema, values).arguments(arguments), None
+    if form.values == "python":
+        return KeywordWriter(form, tail + closing, rules, schema, values).arguments(arguments)
 
     def parameter(key: str | None, inner: Any) -> str:
         if form.values == "elements":
             return values.element(key, inner, form.prefix)
-        literals = " | ".join(values.literal(branch, keyword=True) for branch in schema.branches(inner))
+        literals = " | ".join(values.literal(branch) for branch in schema.branches(inner))
         return rules.add(f"{rules.speller.lark(form.opening, key=key_pattern(key))} ({literals})")
 
-    return values.members(arguments, parameter, rules.speller.lark(form.separator))
+    return values.members(arguments, parameter, rules.speller.lark(form.separator)), None
 
 
 class _RawWriter:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from quantmesh_gateway.text.replies.arguments import ArgumentReader
 from quantmesh_gateway.text.replies.branches import Signature
 from quantmesh_gateway.text.replies.cursor import Cursor, Waiting
-from quantmesh_gateway.text.replies.patterns import GAP, NEWLINES, escape
+from quantmesh_gateway.text.replies.patterns import GAP, NEWLINES, any_of, escape, joined
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_protos.reply_formats import CallFormat, ThoughtFormat
 from quantmesh_protos.v1.inference_pb2 import ToolCall
@@ -49,7 +49,7 @@ class ReplyParser:
         self._regex = shape.speller.regex
         spellings = {ord(shape.speller.stand_ins[index]): text for text, index in shape.speller.tokens.items()}
         self._arguments = ArgumentReader(
-            self._cursor, shape.speller, lambda text: text.translate(spellings), self._add_arguments
+            self._cursor, shape, lambda text: text.translate(spellings), self._add_arguments
         )
         self._draft: list[ToolCall] | None = None  # calls inside a thought, which are held back
         self._reading = self._reply()
@@ -199,7 +199,7 @@ class ReplyParser:
         """Reads the calls, if they come next. Nothing follows them."""
         if not (form := self._shape.calls):
             return False
-        names = "|".join(map(escape, self._shape.tools.functions))
+        names = any_of(self._shape.tools.functions)
         # Nothing marks the end of some names, and one may be the start of another.
         name = f"(?P<name>{names})" + (r"(?=[^\w.:/-])" if form.head[-5:] == "$name" else "")
         marker = (GAP if form.marker else "") + self._marker(form)
@@ -216,5 +216,7 @@ class ReplyParser:
             following = self._regex(form.separator) + self._regex(form.head, name=name)
             head = yield from self._cursor.take(following if form.separator and self._shape.tools.parallel else _NEVER)
         if self.calls:
+            if overruled := any_of(self._shape.overruled_names):
+                yield from self._cursor.take(self._regex(joined(form.separator, form.head), name=overruled))
             self.calls_closed = bool((yield from self._cursor.take(self._regex(form.closing))))
         return self.calls > 0

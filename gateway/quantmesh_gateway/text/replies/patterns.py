@@ -6,7 +6,7 @@ surrogate that no real text has, so that both tell a token from its spelling.
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from quantmesh_protos.reply_formats import CallFormat, Pattern, ThoughtFormat
 
@@ -29,6 +29,10 @@ Piece = str | int  # a regular expression, or a token's id
 def escape(text: str) -> str:
     """Escapes a text for the regular expressions of both Python and llguidance."""
     return "".join(each if each.isalnum() or not each.isascii() else f"\\x{ord(each):02x}" for each in text)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(escape, texts))
 
 
 def choices(pattern: Pattern) -> tuple[str, ...]:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
-from quantmesh_gateway.text.replies.patterns import Speller, as_lark
+from quantmesh_gateway.text.replies.patterns import Speller, as_lark, choices
+from quantmesh_protos.reply_formats import Pattern
 
 ANY_TEXT = "(?s:.*)"
 FREE_TEXT = f"/{ANY_TEXT}/"
@@ -27,13 +28,17 @@ class Rules(RuleSet):
         once = self.up_to_tag(*enders, text=text)
         return once and f"{once}*"
 
-    def until(self, ender: str, text: str = FREE_TEXT) -> str:
+    def until(self, ender: str, text: str = FREE_TEXT, **values: str) -> str:
         """Text without tags, and then the pattern. `text` is an expression that may be part of a terminal."""
-        first, *rest = self.speller.pieces(ender)
+        first, *rest = self.speller.pieces(ender, **values)
         if isinstance(first, int):
             return f"{self.terminal(text)} {as_lark([first, *rest])}"
         lexeme = self.terminal(f"{text} /{first}/")
         return f"{lexeme} {as_lark(rest)}" if rest else self.add(lexeme, "[lazy]")
+
+    def at_once(self, pattern: Pattern, **values: str) -> str:
+        """The pattern, whose text up to any token is one lazy lexeme. That cuts off any other text that could go on."""
+        return f"({' | '.join(self.until(each, NO_TEXT, **values) for each in choices(pattern))})"
 
     def text_until(self, enders: Sequence[str], text: str = FREE_TEXT, first_text: str = "") -> list[str]:
         """Gives a rule for each pattern: a text that has none of them, and then that one.

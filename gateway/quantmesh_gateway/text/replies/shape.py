@@ -30,6 +30,13 @@ class ReplyShape:
         return joined(self.calls.opening, self.calls.head) if self.calls else ()
 
     @property
+    def overruled_names(self) -> list[str]:
+        """The tools whose call may not follow another, though its start ends a string in Python's syntax."""
+        if not (self.calls and self.calls.parameters and self.calls.parameters.values == "python"):
+            return []
+        return [*self.tools.barred, *(() if self.tools.parallel else self.tools.functions)]
+
+    @property
     def text_opening(self) -> str:
         """What the model must write before any text, in a format of calls that has such a thing."""
         return self.calls.text_opening if self.calls and self.start != "answer" else ""

@@ -14,20 +14,23 @@ _NOT_IN_GEMMA_KEYS = r"\x00-\x1f,:<\[\]{}"
 CDATA_OPENING = "<![CDATA["
 CDATA_CLOSING = "]]>"
 ITEM = "item"  # the name of the elements in a list
+CALL_ENDING = "call_ending"  # the name of the rule for what may follow a call's arguments in Python's syntax
 
-ANY_KEY = rf"[^{_NOT_IN_KEYS} \x2f][^{_NOT_IN_KEYS}]{{0,127}}"  # of a parameter that is not declared
 GEMMA_KEY = rf"[^{_NOT_IN_GEMMA_KEYS} ][^{_NOT_IN_GEMMA_KEYS}]{{0,255}}"  # without quotes, inside a parameter
 NUMBER = r"-?(0|[1-9][0-9]{0,63})(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?"  # within the range of a float
+
+
+def any_key(barred: str = "") -> str:
+    """The key of a parameter that is not declared. `barred` is a part of a character class."""
+    return rf"[^{_NOT_IN_KEYS}{barred} \x2f][^{_NOT_IN_KEYS}{barred}]{{0,127}}"
+
+
+ANY_KEY = any_key()
 
 
 def python_text(quote: str) -> str:
     """What is between the quotes of a string."""
     return rf"([^{quote}\\]|{_ESCAPE})*"
-
-
-def keyword_text(quote: str) -> str:
-    """Templates write a parameter's string without escapes, so a quote ends it only before a comma or a parenthesis."""
-    return rf"([^{quote}\\]|{quote}*{_ESCAPE}|{quote}+[^{quote},)\\])*{quote}*"
 
 
 PYTHON_STRING = "|".join(quote + python_text(quote) + quote for quote in QUOTES)

@@ -19,7 +19,6 @@ from quantmesh_gateway.text.replies.syntax import (
     NUMBER,
     PYTHON_STRING,
     QUOTES,
-    keyword_text,
     python_text,
 )
 from quantmesh_protos.reply_formats import Parameters
@@ -73,8 +72,8 @@ class ValueWriter:
             return f"{text} {self._rules.by_character(ender)}"
         return self._rules.text_until([ender], text)[0]
 
-    def literal(self, branch: Json, keyword: bool = False) -> str:
-        """A value in Gemma's syntax or in Python's. A `keyword` is a parameter, and not a part of one."""
+    def literal(self, branch: Json, free_string: str = "") -> str:
+        """A value in Gemma's syntax or in Python's. `free_string` replaces Python's string without constraints."""
         kind = branch["type"]
         self._schema.check(branch)
         if kind == "string" and self._form.values == "gemma":
@@ -87,9 +86,8 @@ class ValueWriter:
         if "const" in branch:
             return _constant(branch["const"])
         if kind == "string":
-            text = keyword_text if keyword else python_text
-            free = (self._rules.quoted(f"/{quote}/", f"/{text(quote)}/") for quote in QUOTES)
-            return self._constrained(string_rules.json_string, branch) or f"({' | '.join(free)})"
+            free = (self._rules.quoted(f"/{quote}/", f"/{python_text(quote)}/") for quote in QUOTES)
+            return self._constrained(string_rules.json_string, branch) or free_string or f"({' | '.join(free)})"
         if kind in _CONSTANTS:
             return _CONSTANTS[kind]
         if len(bounds := {key: branch[key] for key in _NUMERIC if key in branch}) > 1:
