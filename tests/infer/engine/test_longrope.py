@@ -36,16 +36,25 @@ def test_logits_match_transformers_at_every_length(phi, length):
     assert relative_error(loading.logits(phi, tokens, **EXACT), tiny.logits(phi, tokens)) < MATCH
 
 
-@pytest.mark.parametrize("speculation", [{"method": "none"}, {"method": "ngram", "num_speculative_tokens": 6}])
-def test_a_reply_that_crosses_the_original_context_is_computed_again(phi, speculation):
+def test_a_reply_that_crosses_the_original_context_is_computed_again(phi):
     # The prompts share their first block, whose keys differ between the short ones and the long ones.
     prompts = [TOKENS[:18], TOKENS[:40], [*TOKENS[:16], *[7, 8] * 6], TOKENS[:32], TOKENS[:17]]
     expected = [continuation(phi, prompt) for prompt in prompts]
-    with LLM(phi, speculative_config=speculation, **EXACT) as llm:
+    with LLM(phi, **EXACT) as llm:
         in_turn = [llm.generate([prompt], GREEDY)[0] for prompt in prompts]
         together = llm.generate(prompts, GREEDY)
     for results in (in_turn, together):
         assert [(each.outputs[0].token_ids, each.outputs[0].cumulative_logprob) for each in results] == expected
+
+
+def test_no_draft_reaches_across_the_original_context(phi):
+    prompt = TOKENS[:20] + [7] * 8
+    params = GREEDY.model_copy(update={"logit_bias": {7: 100}})  # Every guess is right.
+    rows = [tiny.logits(phi, prompt + [7] * count)[-1].astype(np.float64) for count in range(params.max_tokens)]
+    expected = sum(row[7] - np.logaddexp.reduce(row) for row in rows)
+    with LLM(phi, speculative_config={"method": "ngram", "num_speculative_tokens": 6}, **EXACT) as llm:
+        [result] = llm.generate([prompt], params)
+    assert result.outputs[0].cumulative_logprob == pytest.approx(expected, abs=2e-3)
 
 
 def test_vllm_gets_only_the_context_in_which_its_factors_are_right(phi):
