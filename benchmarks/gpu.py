@@ -77,7 +77,7 @@ def _llama_server(plan: Plan, slots: int) -> contextlib.AbstractContextManager[S
 
 
 def race(plan: Plan) -> str:
-    """The peer counts at its best: with one slot for one client, and with many for many."""
+    """The peer has one slot for one client, and 64 for many."""
     rows = []
     with _quantmesh(plan) as ours:
         time.sleep(_SPARE_SECONDS)

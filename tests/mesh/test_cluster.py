@@ -158,7 +158,8 @@ def test_one_node_calibrates_for_all(cluster, tmp_path):
     assert result.returncode == 0, result.stdout
     assert {node for nodes in nodes_of(cluster.replicas()) for node in nodes} == set(ADDRESSES)
     caches = [cluster.folder / f"cache-{node}/quantmesh/calibration" for node in (0, 1)]
-    assert sorted(len(list(cache.glob("*.lock"))) for cache in caches) == [0, 1]
+    # Both nodes have the statistics, but only the one that gathered them has a link to them.
+    assert sorted(sum(path.is_symlink() for path in cache.iterdir()) for cache in caches) == [0, 1]
     first, second = (max(cluster.store(node).glob("*/rank-1.bin"), key=os.path.getmtime) for node in (0, 1))
     assert first.read_bytes() == second.read_bytes()
 

@@ -128,6 +128,8 @@ def test_apply_serves_a_replaced_checkpoint_and_keeps_a_loaded_adapter(server, f
 
 @pytest.mark.slow
 def test_a_dry_run_notices_missing_files_and_a_failure_holds_up_no_other_model(server, folder):
+    if "tuned" not in listed(server):
+        server.admin("load-adapter", "m", "tuned", folder / "tuned")
     file = write(folder, model("absent", "absent.gguf"), model(lora_modules={"plain": "plain", "lost": "lost"}))
     for arguments, adapted in ((["--dry-run"], {"tuned"}), ([], {"tuned", "plain"})):
         result = run(server, "apply", file, "--prune", *arguments)
