@@ -17,7 +17,8 @@ PROTOS = HERE.parents[1] / "protos/quantmesh_protos/v1"
 
 @pytest.fixture(scope="module")
 def server(smol):
-    with launch(smol, "--served-model-name", "smol", "--quantization", "int8", "--api-key", "key") as launched:
+    keys = ("--api-key", "key", "--admin-key", "admin")
+    with launch(smol, "--served-model-name", "smol", "--quantization", "int8", *keys) as launched:
         yield launched.wait()
 
 

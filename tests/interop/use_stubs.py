@@ -15,5 +15,6 @@ with grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)]) as chan
         sampling={"temperature": 0, "max_tokens": 40, "structured_outputs": {"regex": "The capital of France is \\w+"}},
     )
     pieces = inference_pb2_grpc.InferenceStub(channel).Chat(request, metadata=[("authorization", "Bearer key")])
-    [model] = admin_pb2_grpc.AdminStub(channel).Status(admin_pb2.StatusRequest()).models
+    admin = admin_pb2_grpc.AdminStub(channel)
+    [model] = admin.Status(admin_pb2.StatusRequest(), metadata=[("authorization", "Bearer admin")]).models
     print(json.dumps(["".join(piece.text for piece in pieces), model.name]))
