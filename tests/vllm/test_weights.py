@@ -94,7 +94,9 @@ def test_every_architecture_from_a_gguf_file(score, tmp_path):
         if all_families()[settings["model_type"]].converts_for_vllm
     }
     files = [export(folder, tmp_path / f"{name}.gguf", Type.F32) for name, folder in folders.items()]
-    exact = SMALL | {"dtype": "float32", "engine_kwargs": {"enforce_eager": True, "quantization": "quantmesh"}}
+    # The context goes straight to vLLM, so that LongRoPE's long factors are compared too.
+    arguments = {"enforce_eager": True, "quantization": "quantmesh", "max_model_len": SMALL["max_model_len"]}
+    exact = SMALL | {"dtype": "float32", "max_model_len": None, "engine_kwargs": arguments}
     scores, _ = score("engine", *(exact | {"model": file} for file in files))
     errors = {
         file.stem: error(own, loading.logits(file, max_model_len=256, **EXACT))
