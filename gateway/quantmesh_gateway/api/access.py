@@ -16,8 +16,7 @@ import grpc
 
 from quantmesh_protos import channels, keys
 from quantmesh_protos.errors import PermissionDeniedError, UnauthenticatedError, UnavailableError, invalid
-from quantmesh_protos.local_users import is_loopback as is_loopback
-from quantmesh_protos.local_users import socket_users
+from quantmesh_protos.local_users import is_loopback, socket_users
 from quantmesh_protos.options import MeshOptions
 
 STARTING = "the mesh is still starting; try again shortly"
