@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarks.turns import Outcome
-from quantmesh_infer.engine import machine
+from quantmesh_infer.engine.backends import machine
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

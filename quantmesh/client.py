@@ -8,8 +8,8 @@ from quantmesh import inputs
 from quantmesh.outputs import CompletionOutput, RequestOutput, collect, delta
 from quantmesh.rpc_requests import WINDOW, explaining, has_tokens, make_request, start
 from quantmesh_gateway.text.conversation import Message
-from quantmesh_protos import channels, keys
 from quantmesh_protos.options import DEFAULT_ADDRESS
+from quantmesh_protos.runtime import channels, keys
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 

@@ -9,9 +9,9 @@ from typing import cast
 
 from quantmesh_gateway.text.generation import Generation
 from quantmesh_gateway.text.model_text import ModelText
-from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.engine.request_group import RequestGroup
+from quantmesh_infer.engine.sampling.grammars import Grammars
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.failures import check_output
 from quantmesh_protos.v1.inference_pb2 import Completion

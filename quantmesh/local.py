@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from quantmesh.progress import LoadProgress
 from quantmesh_gateway.text.sandbox import Sandbox
-from quantmesh_infer.engine import devices
+from quantmesh_infer.engine.backends import devices
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.adapter_text import with_adapter_text
 from quantmesh_protos.entry import Entry

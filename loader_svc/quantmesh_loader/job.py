@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from quantmesh_loader.watchdog import Watchdog
-from quantmesh_protos import errors, memory
+from quantmesh_protos import errors
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import memory
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadEvent, LoadRequest
 
 _POLL_SECONDS = 1

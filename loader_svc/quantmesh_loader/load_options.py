@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from quantmesh_protos import memory
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions, SourceOptions, TextOptions, WeightOptions
+from quantmesh_protos.runtime import memory
 
 BUDGET_KEYS = ("bits_per_weight", "max_bytes")
 _MEMORY_SHARE = 0.4  # the KV cache may take half

@@ -12,9 +12,9 @@ import grpc
 
 from quantmesh_loader.job import LoadJob
 from quantmesh_loader.sources.model_root import check_path, check_within
-from quantmesh_protos import channels, guards
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import channels, guards
 from quantmesh_protos.v1 import loader_pb2, loader_pb2_grpc
 
 

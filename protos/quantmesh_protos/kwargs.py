@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantmesh_protos.documents import parse_document, read_document
 from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.runtime.documents import parse_document, read_document
 
 _FORMS = "a mapping, a JSON object, key=value pairs, or a JSON or YAML file"
 _LISTS = ("ignore", "ignore_keys")

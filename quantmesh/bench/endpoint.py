@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from quantmesh_protos import keys
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, UnavailableError
+from quantmesh_protos.runtime import keys
 
 _TIMEOUT_SECONDS = 600
 

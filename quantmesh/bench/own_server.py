@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from quantmesh.cli.guard_checks import MESH_VARIABLES
-from quantmesh.cli.model_paths import with_whole_paths
+from quantmesh.mesh.guard_checks import MESH_VARIABLES
+from quantmesh.mesh.model_paths import with_whole_paths
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions
 

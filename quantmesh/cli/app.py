@@ -14,7 +14,7 @@ import typer
 
 from quantmesh.cli.arguments import Rewritten, respell, translate
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.variables import drop_service_links
+from quantmesh_protos.runtime.variables import drop_service_links
 
 # Each one's function, and its help.
 _COMMANDS = {

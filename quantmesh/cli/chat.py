@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from quantmesh.cli import terminal
 from quantmesh.rpc_requests import explaining, has_tokens
-from quantmesh_protos import channels, keys
 from quantmesh_protos.errors import NotFoundError
+from quantmesh_protos.runtime import channels, keys
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 

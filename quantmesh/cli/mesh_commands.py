@@ -18,7 +18,7 @@ from quantmesh.cli.flags import (
     pick,
     with_flags,
 )
-from quantmesh.cli.guard_checks import mesh_options
+from quantmesh.mesh.guard_checks import mesh_options
 from quantmesh_protos.errors import InvalidArgumentError, UnauthenticatedError, UnavailableError
 from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import (
@@ -31,7 +31,7 @@ from quantmesh_protos.options import (
 )
 
 if TYPE_CHECKING:
-    from quantmesh.cli.admin import MeshAdmin
+    from quantmesh.mesh.admin import MeshAdmin
 
 T = TypeVar("T")
 
@@ -70,13 +70,13 @@ def serve(
         context.fail("Give either MODEL or --config.")
     written = None
     if config is None:
-        from quantmesh.cli.model_folder import models_in
+        from quantmesh.mesh.model_folder import models_in
 
         only = pick(DeployOptions, values, model=model)
         mesh = mesh_options(given_flags(context, values))
         models = models_in(only) or [only]
     else:
-        from quantmesh.cli.mesh_file import open_mesh_file
+        from quantmesh.mesh.mesh_file import open_mesh_file
 
         flags = given_flags(context, values)
         for name in flags.keys() & DeployOptions.model_fields:
@@ -97,10 +97,10 @@ def deploy(
     context: typer.Context, model: ModelArgument, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any
 ) -> None:
     options = pick(DeployOptions, values, model=model)
-    from quantmesh.cli import discovery
+    from quantmesh.mesh import discovery
 
     if cluster := discovery.cluster_address(address, values["ray_address"]):
-        from quantmesh.cli import on_cluster
+        from quantmesh.mesh import on_cluster
 
         mesh = mesh_options(given_flags(context, values))
         return asyncio.run(on_cluster.deploy(cluster, options, mesh))
@@ -123,9 +123,9 @@ def apply(
     ssl_ca_certs: _CaFile = None,
     **values: Any,
 ) -> None:
-    from quantmesh.cli import discovery, on_cluster
-    from quantmesh.cli.apply import apply as apply_to
-    from quantmesh.cli.mesh_file import open_mesh_file
+    from quantmesh.mesh import discovery, on_cluster
+    from quantmesh.mesh.apply import apply as apply_to
+    from quantmesh.mesh.mesh_file import open_mesh_file
 
     flags = given_flags(context, values)
     models, mesh, written = open_mesh_file(file, flags, is_applied=True)
@@ -223,7 +223,8 @@ def status(address: _Address = None, ssl_ca_certs: _CaFile = None, as_json: Json
 def gateway(context: typer.Context, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
     import uvloop
 
-    from quantmesh.cli import admin, serve
+    from quantmesh.cli import serve
+    from quantmesh.mesh import admin
 
     mesh = mesh_options(given_flags(context, values))
     uvloop.run(serve.gateway(mesh, admin.Endpoint(address, values["admin_key"], ssl_ca_certs)))
@@ -249,7 +250,7 @@ def chat(
 @with_flags(MeshOptions, only=("store", "store_max_bytes", "ray_address", "model_root"))
 def controller(context: typer.Context, trust_remote_code: _Trust = False, **values: Any) -> None:
     mesh = mesh_options(given_flags(context, values))
-    from quantmesh.cli import on_cluster
+    from quantmesh.mesh import on_cluster
 
     asyncio.run(on_cluster.start_controller(mesh, trust_remote_code))
 
@@ -264,6 +265,6 @@ def loader(trust_remote_code: _Trust = False, **values: Any) -> None:
 def _call(
     address: str | None, ca_file: str | None, values: dict[str, Any], method: Callable[["MeshAdmin"], Awaitable[T]]
 ) -> T:
-    from quantmesh.cli import admin, discovery
+    from quantmesh.mesh import admin, discovery
 
     return discovery.call(admin.Endpoint(address, values["admin_key"], ca_file), values["ray_address"], method)

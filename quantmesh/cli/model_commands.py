@@ -91,7 +91,8 @@ def inspect(
     from quantmesh.cli import reports
     from quantmesh.progress import LoadProgress
     from quantmesh_gateway.text.prompt_encoder import PromptEncoder
-    from quantmesh_infer.engine import machine, sizing
+    from quantmesh_infer.engine.backends import machine
+    from quantmesh_infer.engine.cache import sizing
     from quantmesh_infer.model.decoder import declare_states
     from quantmesh_loader import inspection, writing
     from quantmesh_loader.progress import HUB_WAIT

@@ -11,13 +11,13 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING
 
-from quantmesh.cli import admin, discovery
-from quantmesh_infer.control.embedded_ray import embedded_ray
-from quantmesh_protos import keys, tasks
+from quantmesh.mesh import admin, discovery
+from quantmesh_infer.control.ray.embedded import embedded_ray
 from quantmesh_protos.errors import QuantmeshError, UnavailableError
-from quantmesh_protos.local_users import is_loopback
 from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import DeployOptions, MeshOptions
+from quantmesh_protos.runtime import keys, tasks
+from quantmesh_protos.runtime.local_users import is_loopback
 
 if TYPE_CHECKING:
     from quantmesh_gateway.api.server import Gateway
@@ -137,7 +137,7 @@ async def _start_controller(
         if mesh.store:
             os.environ["QUANTMESH_STORE"] = os.path.abspath(os.path.expanduser(mesh.store))
         stack.depend_on(await stack.enter_async_context(embedded_ray()))
-    from quantmesh.cli import actors  # after Ray's settings are made
+    from quantmesh.mesh import actors  # after Ray's settings are made
 
     controller = await actors.ensure_controller(mesh, secret, allow_remote_code, reserves_cpus=bool(mesh.ray_address))
 

@@ -5,8 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 
-from quantmesh_protos.cache_folder import cache_folder
 from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.runtime.cache_folder import cache_folder
 from quantmesh_protos.v1.inference_pb2 import Completion
 
 Reply = Generator[Completion, None, None]  # closing it ends the request

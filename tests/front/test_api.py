@@ -17,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from quantmesh import LLM, Client, QuantmeshError, SamplingParams
-from quantmesh_protos.channels import open_channel
+from quantmesh_protos.runtime.channels import open_channel
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.server import command, launch, wait_until

@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantmesh.cli.apply import plan
+from quantmesh.mesh.apply import plan
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1.admin_pb2 import LoadFailure, ModelComparison, ModelStatus, StatusResponse

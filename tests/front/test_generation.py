@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer
 
 from quantmesh import LLM, Client, SamplingParams
-from quantmesh_protos.channels import open_channel
+from quantmesh_protos.runtime.channels import open_channel
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support import tiny

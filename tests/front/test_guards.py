@@ -16,8 +16,9 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quantmesh import Client, QuantmeshError
-from quantmesh_protos import keys, limits
-from quantmesh_protos.channels import open_channel
+from quantmesh_protos import limits
+from quantmesh_protos.runtime import keys
+from quantmesh_protos.runtime.channels import open_channel
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support import tiny

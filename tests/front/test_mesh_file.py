@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from quantmesh import LLM, Client, QuantmeshError, SamplingParams
-from quantmesh.cli.mesh_file import read_mesh_file
+from quantmesh.mesh.mesh_file import read_mesh_file
 from tests.support.server import command, launch, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from quantmesh import QuantmeshError
-from quantmesh.cli import app, on_cluster, serve
-from quantmesh.cli.guard_checks import mesh_options
-from quantmesh.cli.mesh_file import open_mesh_file
+from quantmesh.cli import app, serve
+from quantmesh.mesh import on_cluster
+from quantmesh.mesh.guard_checks import mesh_options
+from quantmesh.mesh.mesh_file import open_mesh_file
 
 GUARDS = ["api_key", "admin_key", "ssl_certfile", "ssl_keyfile", "model_root"]
 

@@ -28,8 +28,9 @@ import triton
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
-from quantmesh_infer.engine import gpu_backend, rendezvous
+from quantmesh_infer.engine.backends import gpu
 from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.ranks import rendezvous
 from quantmesh_kernels.batch import PageTable, Segment, make_batch
 from quantmesh_kernels.draws import Draw
 from quantmesh_kernels.gpu import device, model_check, self_check
@@ -84,7 +85,7 @@ def absent_gpu(name, is_plain):
         mock.patch.object(device, "open_device", open_device),
         mock.patch.object(torch.cuda, "set_device"),
         mock.patch.object(rendezvous, "join_devices"),
-        mock.patch.multiple(gpu_backend.GpuBackend, **backend),
+        mock.patch.multiple(gpu.GpuBackend, **backend),
     ):
         yield launches
 
@@ -137,7 +138,7 @@ def compile_ahead(path, options):
         Entry(Path(path)) as entry,
         mock.patch.object(model_check, "compile_kernels", lambda *given: kernels.extend(compile_kernels(*given))),
     ):
-        gpu_backend.compile_ahead(entry.manifest, options, 0)
+        gpu.compile_ahead(entry.manifest, options, 0)
     return kernels
 
 

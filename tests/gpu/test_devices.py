@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from quantmesh import LLM, QuantmeshError, SamplingParams, local
-from quantmesh_infer.engine import devices, gpu_probe, gpu_records, visible_gpus
+from quantmesh_infer.engine.backends import devices, gpu_probe, gpu_records, visible_gpus
 from quantmesh_kernels.gpu import self_check
 from quantmesh_kernels.gpu.device import open_device
 from quantmesh_protos.options import ModelOptions

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from quantmesh import LLM, LoRARequest, QuantmeshError, SamplingParams
-from quantmesh_infer.engine import devices, gpu_memory
+from quantmesh_infer.engine.backends import devices, gpu_memory
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_kernels.gpu.low_rank import Adapters
 from quantmesh_kernels.gpu.step import GpuStep

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from quantmesh import LLM, SamplingParams
-from quantmesh_infer.engine import devices
+from quantmesh_infer.engine.backends import devices
 from tests.support import embedders
 from tests.support.server import is_alive, launch, wait_until
 from tests.support.traffic import connect

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import triton
 
-from quantmesh_infer.engine.gpu_backend import GpuBackend
+from quantmesh_infer.engine.backends.gpu import GpuBackend
 from quantmesh_kernels import reference
 from quantmesh_kernels.gpu import attention_kernels, model_check, product_kernels
 from quantmesh_kernels.gpu.device import Device, open_device

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer.engine import devices
+from quantmesh_infer.engine.backends import devices
 from tests.support import gptq, loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS

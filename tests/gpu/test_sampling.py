@@ -8,7 +8,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from quantmesh import SamplingParams
-from quantmesh_infer.engine.sampler import carry_out, sampler_settings, uniform
+from quantmesh_infer.engine.sampling.sampler import carry_out, sampler_settings, uniform
 from quantmesh_kernels.draws import Adjustments, Draw
 from quantmesh_kernels.gpu import sampling
 from quantmesh_kernels.gpu.device import open_device

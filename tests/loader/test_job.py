@@ -14,9 +14,9 @@ from quantmesh_loader import job as job_module
 from quantmesh_loader import progress, watchdog
 from quantmesh_loader.entries.store import Store
 from quantmesh_loader.job import LoadJob
-from quantmesh_protos import memory
 from quantmesh_protos.errors import InternalError
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import memory
 from tests.support import tiny
 
 

@@ -10,10 +10,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quantmesh_loader.entries.store import Store
 from quantmesh_loader.service import serve_loader
-from quantmesh_protos.channels import open_async_channel
 from quantmesh_protos.entry import MANIFEST_FILE
-from quantmesh_protos.keys import bearing, mesh_secret
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime.channels import open_async_channel
+from quantmesh_protos.runtime.keys import bearing, mesh_secret
 from quantmesh_protos.v1.loader_pb2 import LoadRequest
 from quantmesh_protos.v1.loader_pb2_grpc import LoaderStub
 from tests.support.server import command

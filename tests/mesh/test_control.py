@@ -17,8 +17,8 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from quantmesh import LLM, SamplingParams
-from quantmesh_infer.engine.machine import usable_cores
-from quantmesh_protos.channels import open_channel
+from quantmesh_infer.engine.backends.machine import usable_cores
+from quantmesh_protos.runtime.channels import open_channel
 from quantmesh_protos.v1.admin_pb2 import DeployRequest
 from quantmesh_protos.v1.admin_pb2_grpc import AdminStub
 from tests.support import tiny

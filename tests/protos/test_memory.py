@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantmesh_protos import memory
+from quantmesh_protos.runtime import memory
 
 MB = 1 << 20
 V2 = {

@@ -7,7 +7,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from quantmesh_protos import channels, guards, keys, mesh_tls
+from quantmesh_protos.runtime import channels, guards, keys, mesh_tls
 
 SECRET = "the mesh's secret"
 PROMPT = "a private prompt"

@@ -1,6 +1,6 @@
 import asyncio
 
-from quantmesh_protos import tasks
+from quantmesh_protos.runtime import tasks
 
 
 def test_a_cancellation_that_comes_with_the_workers_answer_is_not_lost():

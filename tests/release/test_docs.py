@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from quantmesh import LLM
-from quantmesh.cli.mesh_file import read_mesh_file
+from quantmesh.mesh.mesh_file import read_mesh_file
 from tests.support import command_line, tiny
 from tests.support.command_line import commands, parse
 from tests.support.server import command, launch

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from quantmesh.cli.mesh_file import read_mesh_file
+from quantmesh.mesh.mesh_file import read_mesh_file
 from quantmesh_kernels import _native
 from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error

@@ -52,7 +52,7 @@ torch.cuda.get_device_capability = lambda _: {capability!r}
 
 def _before_the_check(folder, program):
     """Variables under which the process that examines the GPUs, and no other, first runs a program."""
-    guard = 'import sys\nif "quantmesh_infer.engine.gpu_check" in sys.orig_argv:\n'
+    guard = 'import sys\nif "quantmesh_infer.engine.backends.gpu_check" in sys.orig_argv:\n'
     (folder / "sitecustomize.py").write_text(guard + textwrap.indent(program, "    "))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 

@@ -13,11 +13,11 @@ from typing import Any
 from anyio.from_thread import start_blocking_portal
 
 from quantmesh_gateway.api.server import Gateway, serve_gateway
+from quantmesh_infer.control.capabilities import capabilities
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.worker.service import serve_worker
-from quantmesh_protos import channels
-from quantmesh_protos.capabilities import capabilities
 from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.runtime import channels
 from quantmesh_protos.v1 import controller_pb2, controller_pb2_grpc
 from tests.support import loading
 from tests.support.server import wait_until

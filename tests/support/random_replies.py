@@ -11,7 +11,7 @@ from quantmesh_gateway.text.replies.parser import ReplyParser
 from quantmesh_gateway.text.replies.patterns import example
 from quantmesh_gateway.text.reply_text import ReplyText
 from quantmesh_gateway.text.stops import StopStrings
-from quantmesh_infer.engine.grammars import Grammars
+from quantmesh_infer.engine.sampling.grammars import Grammars
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion
 from tests.support.replies import END

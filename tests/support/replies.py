@@ -11,7 +11,7 @@ from quantmesh_gateway.text.generation import GenerationRequest, plan
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
 from quantmesh_gateway.text.sandbox import Sandbox
-from quantmesh_infer.engine.grammars import Grammars
+from quantmesh_infer.engine.sampling.grammars import Grammars
 from quantmesh_protos.reply_formats import CALL_FORMATS
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Output

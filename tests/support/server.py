@@ -18,9 +18,9 @@ import psutil
 from google.protobuf.json_format import MessageToDict
 from prometheus_client.parser import text_string_to_metric_families
 
-from quantmesh.cli.admin import owner_proof
-from quantmesh_protos.channels import open_channel
-from quantmesh_protos.keys import bearing, mesh_secret
+from quantmesh.mesh.admin import owner_proof
+from quantmesh_protos.runtime.channels import open_channel
+from quantmesh_protos.runtime.keys import bearing, mesh_secret
 from quantmesh_protos.v1.admin_pb2 import StatusRequest
 from quantmesh_protos.v1.admin_pb2_grpc import AdminStub
 from quantmesh_protos.v1.worker_pb2 import GetLoadRequest

@@ -14,10 +14,10 @@ from urllib.parse import unquote, urlsplit
 
 import grpc
 
-from quantmesh_protos import channels, keys
 from quantmesh_protos.errors import PermissionDeniedError, UnauthenticatedError, UnavailableError, invalid
-from quantmesh_protos.local_users import is_loopback, socket_users
 from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.runtime import channels, keys
+from quantmesh_protos.runtime.local_users import is_loopback, socket_users
 
 STARTING = "the mesh is still starting; try again shortly"
 OWNER_ONLY = (

@@ -10,8 +10,9 @@ import grpc
 
 from quantmesh_gateway.api import access
 from quantmesh_gateway.routing.router import Router
-from quantmesh_protos import channels, errors, keys, tasks
+from quantmesh_protos import errors
 from quantmesh_protos.options import DeployOptions, MeshOptions
+from quantmesh_protos.runtime import channels, keys, tasks
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 

@@ -14,9 +14,10 @@ from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_gateway.text.pooling import PoolingRequest, Vectors, best_first
-from quantmesh_protos import channels, guards, limits
+from quantmesh_protos import limits
 from quantmesh_protos.errors import OverloadedError, QuantmeshError
 from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.runtime import channels, guards
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1 import inference_pb2_grpc
 

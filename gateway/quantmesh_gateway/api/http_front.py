@@ -15,9 +15,10 @@ from quantmesh_gateway.api.anthropic import replies as anthropic
 from quantmesh_gateway.api.openai import replies as openai
 from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
-from quantmesh_protos import limits, tasks
+from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError, TooLargeError
 from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.runtime import tasks
 
 _UNLOGGED_PATHS = ("/health", "/metrics", "/page/mesh", "/page/markdown")  # machines poll them
 _RETRY = {"retry-after": "1"}

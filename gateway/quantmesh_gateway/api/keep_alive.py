@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
-from quantmesh_protos import tasks
+from quantmesh_protos.runtime import tasks
 from quantmesh_protos.v1.inference_pb2 import Completion
 
 T = TypeVar("T")

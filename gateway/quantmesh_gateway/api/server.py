@@ -19,9 +19,10 @@ from quantmesh_gateway.api.http_server import serve_http
 from quantmesh_gateway.api.rest_api import create_app
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.routing.router import Router
-from quantmesh_protos import channels, limits, tasks
+from quantmesh_protos import limits
 from quantmesh_protos.errors import InternalError, QuantmeshError
 from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.runtime import channels, tasks
 from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 
 

@@ -9,8 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 import grpc
 
 from quantmesh_gateway.text.model_text import ModelText
-from quantmesh_protos import channels, keys, tasks
 from quantmesh_protos.failures import check_output, is_last
+from quantmesh_protos.runtime import channels, keys, tasks
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Group, Load, Output, Submit
 

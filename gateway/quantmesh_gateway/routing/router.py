@@ -15,8 +15,8 @@ from quantmesh_gateway.routing.demand import Demand
 from quantmesh_gateway.routing.encoders import Encoders
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompt_encoder import PromptEncoder
-from quantmesh_protos import channels, keys, tasks
 from quantmesh_protos.errors import InternalError, NotFoundError, UnavailableError
+from quantmesh_protos.runtime import channels, keys, tasks
 from quantmesh_protos.v1 import controller_pb2_grpc
 from quantmesh_protos.v1.controller_pb2 import GetStatsRequest, GetTextRequest, Route, Routes, Stats, WatchRoutesRequest
 from quantmesh_protos.v1.model_pb2 import TextSpec

@@ -9,10 +9,10 @@ from quantmesh_infer.control import comparison, mesh_settings, status
 from quantmesh_infer.control.controller import Controller
 from quantmesh_infer.control.deployment import Adapter
 from quantmesh_infer.worker.process import here
-from quantmesh_protos import channels, keys
-from quantmesh_protos.documents import parse_document
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import MAX_REPLICAS, SCALING_OPTIONS, DeployOptions
+from quantmesh_protos.runtime import channels, keys
+from quantmesh_protos.runtime.documents import parse_document
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 

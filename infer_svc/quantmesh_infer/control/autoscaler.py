@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from quantmesh_infer.control import scaling_policy
 from quantmesh_infer.control.deployment import Deployment
-from quantmesh_infer.control.loaders import Loaders
-from quantmesh_protos import tasks
+from quantmesh_infer.control.ray.loaders import Loaders
+from quantmesh_protos.runtime import tasks
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import contextlib
 
 from quantmesh_infer.control.deployment import Deployment
-from quantmesh_infer.control.loaders import Loaders
+from quantmesh_infer.control.ray.loaders import Loaders
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.v1.admin_pb2 import ModelComparison

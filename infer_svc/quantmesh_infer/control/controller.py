@@ -11,21 +11,22 @@ import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from quantmesh_infer.control import adapters, cluster, scaling_policy, shares, spares
+from quantmesh_infer.control import adapters, scaling_policy, shares
 from quantmesh_infer.control.autoscaler import Autoscaler
 from quantmesh_infer.control.deployment import Adapter, Deployment
 from quantmesh_infer.control.failures import Failures
-from quantmesh_infer.control.loaders import Loaders
 from quantmesh_infer.control.loading import Loading, Report, UnusableGpuError
+from quantmesh_infer.control.ray import cluster, spares
+from quantmesh_infer.control.ray.loaders import Loaders
 from quantmesh_infer.control.scaling_policy import History
 from quantmesh_infer.control.supervisor import ReplicaSupervisor, Site
-from quantmesh_infer.engine import devices
+from quantmesh_infer.engine.backends import devices
 from quantmesh_infer.worker import process
-from quantmesh_protos import tasks
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError
-from quantmesh_protos.memory import Memory
 from quantmesh_protos.options import DeployOptions
 from quantmesh_protos.pins import Pins
+from quantmesh_protos.runtime import tasks
+from quantmesh_protos.runtime.memory import Memory
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 
 _STATE, _ROOMS = "models", "rooms"

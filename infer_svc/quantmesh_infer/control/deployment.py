@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from quantmesh_infer.control import cluster
+from quantmesh_infer.control.capabilities import capabilities
+from quantmesh_infer.control.ray import cluster
 from quantmesh_infer.control.scaling_policy import History
 from quantmesh_infer.worker.process import Seat
 from quantmesh_protos.adapter_text import with_adapter_text
-from quantmesh_protos.capabilities import capabilities
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions, ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadRequest

@@ -1,6 +1,6 @@
 """Remembers the deploys that failed, so that `status`, the page and requests for those names can say why."""
 
-from quantmesh_infer.control import cluster
+from quantmesh_infer.control.ray import cluster
 from quantmesh_protos.v1.admin_pb2 import LoadFailure
 
 _KEY = "failures"

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 
 from quantmesh_infer.control.deployment import Deployment
-from quantmesh_infer.control.ranks import ask, find
+from quantmesh_infer.control.ray.ranks import ask, find
 from quantmesh_infer.worker.process import Place
 from quantmesh_protos.errors import NotFoundError
 

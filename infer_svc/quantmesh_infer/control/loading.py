@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from quantmesh_infer.control.deployment import Adapter, Deployment
-from quantmesh_infer.control.loaders import Loaders
+from quantmesh_infer.control.ray.loaders import Loaders
 from quantmesh_protos.errors import QuantmeshError, StoreFullError
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.loader_pb2 import Loaded, Progress

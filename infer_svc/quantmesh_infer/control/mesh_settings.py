@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from quantmesh_infer.control import cluster
+from quantmesh_infer.control.ray import cluster
 from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import MeshOptions
 

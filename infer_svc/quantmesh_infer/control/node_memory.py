@@ -7,7 +7,7 @@ other programs count against it. Caches of a fixed size come first, and the othe
 import bisect
 from collections.abc import Sequence
 
-from quantmesh_infer.engine.sizing import Claim
+from quantmesh_infer.engine.cache.sizing import Claim
 
 _TOLERANCE = 0.1  # a smaller change in the room is noise, and moves no context
 

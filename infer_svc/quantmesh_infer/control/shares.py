@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from quantmesh_infer.control import node_memory
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.supervisor import ReplicaSupervisor
-from quantmesh_infer.engine.cache_layout import longest_sequence
+from quantmesh_infer.engine.cache.layout import longest_sequence
 from quantmesh_infer.worker.process import Seat
 
 logger = logging.getLogger(__name__)

@@ -10,20 +10,20 @@ from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from quantmesh_infer.control import cluster, spares
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.held_adapters import HeldAdapters
-from quantmesh_infer.control.loaders import Loaders
 from quantmesh_infer.control.loading import Loading, Report, UnusableGpuError
-from quantmesh_infer.control.placement import Placement, gpus_per_worker
-from quantmesh_infer.control.ranks import WATCH_SECONDS, RankLostError, ask, ask_all, find, ping
-from quantmesh_infer.control.watchdog import FROZEN_SECONDS, START_SECONDS
-from quantmesh_infer.engine.sizing import Claim
+from quantmesh_infer.control.ray import cluster, spares
+from quantmesh_infer.control.ray.loaders import Loaders
+from quantmesh_infer.control.ray.placement import Placement, gpus_per_worker
+from quantmesh_infer.control.ray.ranks import WATCH_SECONDS, RankLostError, ask, ask_all, find, ping
+from quantmesh_infer.control.ray.watchdog import FROZEN_SECONDS, START_SECONDS
+from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.worker.actor import Pulse, Started
 from quantmesh_infer.worker.process import Place, Remains, Seat
-from quantmesh_protos import tasks
 from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError, UnavailableError
-from quantmesh_protos.memory import Memory
+from quantmesh_protos.runtime import tasks
+from quantmesh_protos.runtime.memory import Memory
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.model_pb2 import Manifest
 

@@ -1,6 +1,6 @@
 """Opens the engine that a model's options ask for."""
 
-from quantmesh_infer.engine import sizing
+from quantmesh_infer.engine.cache import sizing
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.native_engine import NativeEngine

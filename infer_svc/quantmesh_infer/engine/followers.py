@@ -13,10 +13,10 @@ import sys
 import threading
 from pathlib import Path
 
-from quantmesh_infer.engine import rendezvous
 from quantmesh_infer.engine.factory import open_engine
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.ranks import rendezvous
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.engine.sizing import Claim
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.draws import Draw, Drawn
 from quantmesh_kernels.ops import Description, Floats, Step, StepConfig

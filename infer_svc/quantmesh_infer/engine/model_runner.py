@@ -7,12 +7,13 @@ from typing import cast
 
 import numpy as np
 
-from quantmesh_infer.engine import sampler, sizing
 from quantmesh_infer.engine.adapters import Adapters
-from quantmesh_infer.engine.cache_layout import pages_needed, plan_layout
-from quantmesh_infer.engine.cpu_backend import CpuBackend
-from quantmesh_infer.engine.gpu_memory import CONTEXT_BYTES
+from quantmesh_infer.engine.backends.cpu import CpuBackend
+from quantmesh_infer.engine.backends.gpu_memory import CONTEXT_BYTES
+from quantmesh_infer.engine.cache import sizing
+from quantmesh_infer.engine.cache.layout import pages_needed, plan_layout
 from quantmesh_infer.engine.interface import Backend, StepResults
+from quantmesh_infer.engine.sampling import sampler
 from quantmesh_infer.model.decoder import declare_caches, declare_states
 from quantmesh_infer.model.descriptions import describe_model
 from quantmesh_infer.model.shard import Shard, map_shard
@@ -20,10 +21,10 @@ from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.draws import Draw, Drawn
 from quantmesh_kernels.ops import PAGE, AdaptableStep, Floats, StepConfig, UnsupportedOpError
-from quantmesh_protos import memory
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError, NotFoundError, QuantmeshError, invalid
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import memory
 
 _TRIM_CACHE = "trim_cache"  # a message between two batches; its values are the first page and state slot to go
 _ADAPTERS = "set_adapters"  # likewise; its values are the bytes of some JSON
@@ -236,6 +237,6 @@ def _open_backend(
 ) -> Backend:
     if options.device != "cuda":
         return beside._backend if beside else CpuBackend(shard, options, comm)
-    from quantmesh_infer.engine.gpu_backend import GpuBackend
+    from quantmesh_infer.engine.backends.gpu import GpuBackend
 
     return GpuBackend(shard, options, comm, beside.gpu_bytes if beside else 0)

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from quantmesh_infer.engine.cache_layout import pages_for
-from quantmesh_infer.engine.cache_manager import CacheManager
+from quantmesh_infer.engine.cache.layout import pages_for
+from quantmesh_infer.engine.cache.manager import CacheManager
+from quantmesh_infer.engine.cache.sizing import LEAST_PROMPT_TOKENS
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
-from quantmesh_infer.engine.logits_processor import LogitsProcessor, Row
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.request_group import RequestGroup
+from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor, Row
 from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
-from quantmesh_infer.engine.sizing import LEAST_PROMPT_TOKENS
 from quantmesh_infer.engine.speculation.speculator import Speculator
 from quantmesh_infer.model.decoder import rope_switches
 from quantmesh_kernels.batch import make_batch

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from quantmesh_infer.engine.cache_layout import pages_for
-from quantmesh_infer.engine.cache_manager import CacheManager, SequenceCache
+from quantmesh_infer.engine.cache.layout import pages_for
+from quantmesh_infer.engine.cache.manager import CacheManager, SequenceCache
+from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.engine.sizing import Claim
 from quantmesh_infer.model.encoder import PLACES
 from quantmesh_kernels.batch import Batch, make_batch, token_positions
 from quantmesh_kernels.ops import Floats

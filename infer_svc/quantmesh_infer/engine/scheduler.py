@@ -17,7 +17,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from quantmesh_infer.engine.cache_manager import CacheManager, SequenceCache
+from quantmesh_infer.engine.cache.manager import CacheManager, SequenceCache
 from quantmesh_kernels.batch import Batch, make_batch
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.block_hashes import extend_block_hashes

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
-from quantmesh_infer.engine.logits_processor import LEAST_LOGPROB
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.engine.sizing import Claim
+from quantmesh_infer.engine.sampling.logits_processor import LEAST_LOGPROB
 from quantmesh_infer.model.decoder import rope_switches
 from quantmesh_protos import limits
 from quantmesh_protos.entry import Entry

@@ -10,21 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from quantmesh_infer.engine import devices, rendezvous, visible_gpus
+from quantmesh_infer.engine.backends import devices, visible_gpus
+from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.engine.factory import open_engine
 from quantmesh_infer.engine.interface import Rank
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.pooling_engine import PoolingEngine
-from quantmesh_infer.engine.sizing import Claim
+from quantmesh_infer.engine.ranks import rendezvous
 from quantmesh_infer.worker import process
 from quantmesh_infer.worker.process import Place, Seat
 from quantmesh_infer.worker.service import Worker, serve_worker
 from quantmesh_kernels.communicator import Communicator
-from quantmesh_protos import memory
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.memory import Memory
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import memory
+from quantmesh_protos.runtime.memory import Memory
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantmesh_protos import memory
-from quantmesh_protos.variables import drop_service_links
+from quantmesh_protos.runtime import memory
+from quantmesh_protos.runtime.variables import drop_service_links
 
 HOME_VARIABLE = "QUANTMESH_USER_HOME"  # the user's own, where Ray's processes were given another
 NICENESS_VARIABLE = "RAY_worker_niceness"  # Ray's default of 15 lets any other program starve a server

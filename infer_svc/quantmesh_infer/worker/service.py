@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 import grpc
 
-from quantmesh_infer.engine.grammars import Grammars
 from quantmesh_infer.engine.interface import Engine, Result
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_protos import errors, guards
+from quantmesh_infer.engine.sampling.grammars import Grammars
+from quantmesh_protos import errors
 from quantmesh_protos.failures import failed, is_last
+from quantmesh_protos.runtime import guards
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, Load, Output, Outputs, Submit
 

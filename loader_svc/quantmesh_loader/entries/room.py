@@ -5,8 +5,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantmesh_protos import memory
 from quantmesh_protos.errors import StoreFullError
+from quantmesh_protos.runtime import memory
 
 _ON_DISK = "keep the store on a disk with --store"
 

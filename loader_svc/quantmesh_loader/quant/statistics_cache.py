@@ -16,8 +16,8 @@ from pathlib import Path
 from quantmesh_loader import writing
 from quantmesh_loader.progress import Report, following_writes
 from quantmesh_loader.quant.statistics import digest_statistics
-from quantmesh_protos.cache_folder import cache_folder
 from quantmesh_protos.errors import InvalidArgumentError
+from quantmesh_protos.runtime.cache_folder import cache_folder
 
 SCRATCH = "scratch"  # within a run's folder
 _PIECE_BYTES = 1 << 24

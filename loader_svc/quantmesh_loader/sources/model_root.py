@@ -8,8 +8,8 @@ from pathlib import Path
 from quantmesh_loader.sources import local_models, selection
 from quantmesh_loader.sources.source import HUB_ID, small_files_in
 from quantmesh_protos.errors import PermissionDeniedError
-from quantmesh_protos.keys import NO_FILES
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime.keys import NO_FILES
 
 
 def check_within(options: ModelOptions, root: str) -> None:

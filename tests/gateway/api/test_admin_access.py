@@ -9,13 +9,13 @@ import grpc
 import pytest
 
 from quantmesh import QuantmeshError
-from quantmesh.cli import admin
+from quantmesh.mesh import admin
 from quantmesh_gateway.api.access import identify_admin, key_digest
 from quantmesh_gateway.api.server import serve_gateway
 from quantmesh_loader.sources.model_root import check_path, check_within
-from quantmesh_protos import channels, guards, keys
-from quantmesh_protos.local_users import socket_users
 from quantmesh_protos.options import MeshOptions, ModelOptions
+from quantmesh_protos.runtime import channels, guards, keys
+from quantmesh_protos.runtime.local_users import socket_users
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from quantmesh_protos import channels, keys
-from quantmesh_protos.capabilities import capabilities
+from quantmesh_infer.control.capabilities import capabilities
+from quantmesh_protos.runtime import channels, keys
 from quantmesh_protos.v1.inference_pb2 import ListModelsRequest
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 from quantmesh_protos.v1.model_pb2 import TextSpec

@@ -16,7 +16,7 @@ from quantmesh.bench.endpoint import Endpoint
 from quantmesh_gateway.api import keep_alive
 from quantmesh_gateway.api.anthropic import replies as anthropic_replies
 from quantmesh_gateway.routing import dispatch
-from quantmesh_protos import channels, keys
+from quantmesh_protos.runtime import channels, keys
 from quantmesh_protos.v1.inference_pb2 import GenerateRequest
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support import scripted

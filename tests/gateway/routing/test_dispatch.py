@@ -8,7 +8,7 @@ from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.routing.router import Router
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_infer.worker.service import serve_worker
-from quantmesh_protos import channels
+from quantmesh_protos.runtime import channels
 from quantmesh_protos.v1 import controller_pb2, controller_pb2_grpc
 from tests.support import loading, tiny
 

@@ -8,7 +8,7 @@ import pytest
 
 from quantmesh import QuantmeshError
 from quantmesh_gateway.text.replies.writer import write_calls
-from quantmesh_infer.engine.grammars import Grammars
+from quantmesh_infer.engine.sampling.grammars import Grammars
 from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support.replies import END, real_model, start, written
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from quantmesh_infer.control import cluster, mesh_settings
+from quantmesh_infer.control import mesh_settings
+from quantmesh_infer.control.ray import cluster
 from quantmesh_infer.control.scaling_policy import complete_changes
 from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import MeshOptions

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantmesh_infer.control.node_memory import divide, settle_room
-from quantmesh_infer.engine.sizing import Claim
+from quantmesh_infer.engine.cache.sizing import Claim
 
 
 def test_replicas_share_half_of_the_room():

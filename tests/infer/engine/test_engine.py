@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quantmesh import QuantmeshError, SamplingParams
-from quantmesh_infer.engine import machine
+from quantmesh_infer.engine.backends import machine
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_protos.sampling import to_message
 from quantmesh_protos.v1.worker_pb2 import Group, Submit

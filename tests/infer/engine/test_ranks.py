@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer.engine import rendezvous
+from quantmesh_infer.engine.ranks import rendezvous
 from quantmesh_infer.model.decoder import Decoder
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels import cpu, reference

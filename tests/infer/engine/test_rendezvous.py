@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
-from quantmesh_infer.engine import rendezvous
-from quantmesh_infer.engine.rank_store import RankStore
-from quantmesh_protos.channels import open_channel
+from quantmesh_infer.engine.ranks import rendezvous
+from quantmesh_infer.engine.ranks.rank_store import RankStore
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime.channels import open_channel
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 HOST = "127.0.0.1"

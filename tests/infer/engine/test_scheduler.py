@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantmesh_infer.engine.cache_layout import pages_needed
-from quantmesh_infer.engine.cache_manager import CacheManager
+from quantmesh_infer.engine.cache.layout import pages_needed
+from quantmesh_infer.engine.cache.manager import CacheManager
 from quantmesh_infer.engine.scheduler import Request, Scheduler
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer.engine import sizing
+from quantmesh_infer.engine.cache import sizing
 from quantmesh_infer.model.decoder import declare_states
 from tests.support import converter, llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error

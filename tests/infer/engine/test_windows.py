@@ -8,7 +8,7 @@ import pytest
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
 from quantmesh_infer.engine import model_runner
-from quantmesh_infer.engine.cache_layout import CacheLayout, longest_sequence, pages_needed, plan_layout
+from quantmesh_infer.engine.cache.layout import CacheLayout, longest_sequence, pages_needed, plan_layout
 from quantmesh_kernels.ops import KvCache, Placement
 from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from quantmesh_loader.entries.store import Store
-from quantmesh_protos import memory
 from quantmesh_protos.errors import StoreFullError
+from quantmesh_protos.runtime import memory
 from tests.loader.entries.test_store_neighbours import load
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from quantmesh import LLM, QuantmeshError
 from quantmesh_loader.service import serve_loader
-from quantmesh_protos.channels import open_async_channel
-from quantmesh_protos.keys import bearing
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime.channels import open_async_channel
+from quantmesh_protos.runtime.keys import bearing
 from quantmesh_protos.v1.loader_pb2 import LoadRequest
 from quantmesh_protos.v1.loader_pb2_grpc import LoaderStub
 from tests.support import tiny

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from quantmesh import QuantmeshError
-from quantmesh.cli.model_folder import models_in
+from quantmesh.mesh.model_folder import models_in
 from quantmesh_loader.sources import selection
 from quantmesh_loader.sources.model_root import check_within
 from quantmesh_protos.options import DeployOptions, ModelOptions

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from quantmesh_infer.engine.cache_layout import pages_needed
-from quantmesh_infer.engine.cache_manager import CacheManager, SequenceCache
+from quantmesh_infer.engine.cache.layout import pages_needed
+from quantmesh_infer.engine.cache.manager import CacheManager, SequenceCache
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.scheduler import Request
 from quantmesh_kernels.batch import Segment, make_batch

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from quantmesh_infer.engine.logits_processor import LogitsProcessor
+from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
 from quantmesh_infer.engine.scheduler import Request
 
 _PRIOR_WEIGHT = 4  # in guesses

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from quantmesh_infer.engine.logits_processor import LogitsProcessor
+from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
 from quantmesh_infer.engine.scheduler import Request
 from quantmesh_infer.engine.speculation.drafter import HitRate
 

@@ -4,7 +4,7 @@ import bisect
 import sys
 from collections.abc import Iterator, Sequence
 
-from quantmesh_infer.engine.logits_processor import LogitsProcessor
+from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
 from quantmesh_infer.engine.scheduler import Request
 from quantmesh_infer.engine.speculation.drafter import HitRate
 

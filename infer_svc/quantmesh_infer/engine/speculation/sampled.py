@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from quantmesh_infer.engine.logits_processor import LogitsProcessor
+from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
 from quantmesh_infer.engine.scheduler import Request
 from quantmesh_infer.engine.speculation.drafter import HitRate
 from quantmesh_kernels.draws import Draw, Drawn

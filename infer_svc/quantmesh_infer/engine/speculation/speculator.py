@@ -5,8 +5,8 @@ import operator
 import time
 from collections.abc import Mapping, Sequence
 
-from quantmesh_infer.engine.logits_processor import LogitsProcessor
 from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
 from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
 from quantmesh_infer.engine.speculation.draft_model import DraftModel
 from quantmesh_infer.engine.speculation.drafter import Drafter

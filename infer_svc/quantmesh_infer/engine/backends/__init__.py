@@ -1,0 +1,1 @@
+"""The CPU and GPU back ends, and the choice and checks of a device."""

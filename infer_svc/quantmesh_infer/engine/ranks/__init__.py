@@ -1,0 +1,1 @@
+"""Tensor parallelism: how the ranks of a replica meet, and how a batch reaches them."""

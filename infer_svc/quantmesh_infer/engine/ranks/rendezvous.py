@@ -1,0 +1,141 @@
+"""Brings the ranks of one replica together, and gives each its communicator.
+
+On one machine they share memory that has no name, so a crash leaves nothing behind. Across machines, the same exchanges
+go through `torch.distributed`. That checks nobody, so rank 0 draws a token, which only its replica's ranks are told.
+"""
+
+import contextlib
+import datetime
+import hmac
+import mmap
+import os
+import secrets
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from quantmesh_infer.engine.cache.sizing import MAX_PAGES, step_tokens
+from quantmesh_kernels.communicator import Communicator, Transfer, communicator_bytes
+from quantmesh_kernels.weight import Array
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+_PROOF_TIME = datetime.timedelta(minutes=2)
+# An idle rank waits in an exchange, and the controller ends one that is stuck.
+_FOREVER = datetime.timedelta(days=3650)
+_ADDRESS_BYTES = 512
+# The store of each process group, since torch does not keep one alive that is written in Python.
+_STORES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def open_rendezvous(host: str | None, held: contextlib.ExitStack) -> str:
+    """On rank 0, gives the address at which the ranks join until `held` closes. Without a host, all are local.
+
+    The address is a secret. It is a path that only this user can open, or else TOKEN@HOST:PORT.
+    """
+    if host is None:
+        descriptor = os.memfd_create("quantmesh-ranks")
+        held.callback(os.close, descriptor)
+        return f"/proc/{os.getpid()}/fd/{descriptor}"
+    from quantmesh_infer.engine.ranks import rank_store  # It imports torch.
+
+    token = secrets.token_hex(32)
+    return f"{token}@{rank_store.serve(host, token, held)}"
+
+
+def join(address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: str = "") -> Communicator:
+    """Joins as one rank, whose machine has the address `host`."""
+    ranks, tokens = options.tensor_parallel_size, step_tokens(options)
+    widest = max(_exchanged_widths(spec))
+    page_tables = MAX_PAGES * (1 + min(options.max_num_seqs, 64))  # they are nearly all of a large batch
+    size = communicator_bytes(ranks, tokens * widest + page_tables)
+    if not address.startswith("/"):
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))
+        comm = Communicator(rank, ranks, memory, _connect(address, rank, ranks, host))
+        machines = comm.all_gather(np.array(zlib.crc32(host.encode()), np.uint32))
+        comm.neighbours, comm.host = int((machines == machines[rank]).sum()), host
+        return comm
+    with open(address, "r+b") as file:
+        file.truncate(size)
+        return Communicator(rank, ranks, mmap.mmap(file.fileno(), size))
+
+
+def _exchanged_widths(spec: ModelSpec) -> Iterator[int]:
+    yield from (spec.hidden_size, spec.vocab_size, len(spec.layers) * spec.layer_inputs.size)
+    for layer in spec.layers:
+        yield layer.attention.heads * layer.attention.head_size
+        yield layer.latent_attention.heads * layer.latent_attention.value_size
+        yield layer.delta_net.value_heads * layer.delta_net.value_size
+        yield layer.mamba.heads * layer.mamba.head_size
+        yield layer.experts.latent_size
+
+
+def join_devices(comm: Communicator, nccl: bool) -> Any:
+    """Makes a process group for values on GPUs. Triton's interpreter has them in main memory, and takes Gloo."""
+    if not comm.host:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    held = contextlib.ExitStack()
+    address = open_rendezvous(comm.host or None, held) if comm.rank == 0 else ""
+    address = comm.all_gather(np.frombuffer(address.encode().ljust(_ADDRESS_BYTES), np.int32))[0].tobytes().decode()
+    group = _process_group(address.strip(), comm.rank, comm.ranks, comm.host or "127.0.0.1", nccl)
+    # NCCL reads the store as late as its first exchange. A local store's descriptor is never closed, because every rank
+    # writes to its path when it ends, and by then the number could be another file's.
+    if comm.host:
+        weakref.finalize(group, held.close)
+    return group
+
+
+def _process_group(address: str, rank: int, ranks: int, host: str, nccl: bool = False) -> Any:
+    import torch
+
+    from quantmesh_infer.engine.ranks.rank_store import RankStore
+
+    distributed: Any = torch.distributed
+    token, _, place = address.rpartition("@")
+    store = RankStore(place, token) if token else distributed.FileStore(address, -1)
+    if nccl:  # NCCL's sockets admit only those who have read its random id from the store.
+        group = distributed.ProcessGroupNCCL(store, rank, ranks, distributed.ProcessGroupNCCL.Options())
+    else:
+        settings = distributed.ProcessGroupGloo._Options()
+        settings._devices = [distributed.ProcessGroupGloo.create_device(hostname=host)]
+        settings._timeout = _FOREVER
+        group = distributed.ProcessGroupGloo(store, rank, ranks, settings)
+        check_peers(group, token or address)
+    _STORES[group] = store
+    return group
+
+
+def check_peers(group: Any, token: str) -> None:
+    """Has each pair of ranks prove to each other that they know the token, before any value passes between them.
+
+    Gloo gives a peer's place to whoever connects first. A proof holds for one direction of one pair, so it cannot
+    be passed on.
+    """
+    import torch
+
+    def proofs(pairs: Sequence[tuple[int, int]]) -> bytes:
+        return b"".join(
+            hmac.digest(token.encode(), f"{source} to {target}".encode(), "sha256") for source, target in pairs
+        )
+
+    peers = range(group.size())
+    sent = torch.frombuffer(bytearray(proofs([(group.rank(), peer) for peer in peers])), dtype=torch.uint8)
+    received = torch.zeros_like(sent)
+    group.alltoall_base(received, sent, [], []).wait(_PROOF_TIME)
+    if not hmac.compare_digest(received.numpy().tobytes(), proofs([(peer, group.rank()) for peer in peers])):
+        raise PermissionError("a process that is no rank of this replica has connected to its ranks")
+
+
+def _connect(address: str, rank: int, ranks: int, host: str) -> Transfer:
+    import torch
+
+    group = _process_group(address, rank, ranks, host)
+
+    def transfer(slots: Array) -> None:
+        rows = [torch.from_numpy(row) for row in slots]
+        group.allgather([rows], [rows[rank].clone()]).wait()
+
+    return transfer

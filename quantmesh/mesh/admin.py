@@ -1,0 +1,120 @@
+"""A client of `Admin`, at a gateway or at the controller of a Ray cluster."""
+
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from quantmesh.mesh.model_paths import in_working_folder, with_whole_paths
+from quantmesh_protos import errors
+from quantmesh_protos.options import DEFAULT_ADDRESS, DeployOptions
+from quantmesh_protos.runtime import channels, keys
+from quantmesh_protos.runtime.local_users import is_loopback, socket_users
+from quantmesh_protos.v1 import admin_pb2 as pb
+from quantmesh_protos.v1 import admin_pb2_grpc
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where `Admin` is reached. Without an address, it is the mesh of this Ray job, or the one on this machine."""
+
+    address: str | None
+    key: str | None = None
+    ca_file: str | None = None
+    is_controller: bool = False  # The key is then the mesh's secret.
+
+
+class MeshAdmin:
+    def __init__(self, channel: grpc.aio.Channel, metadata: keys.Metadata) -> None:
+        self._stub = admin_pb2_grpc.AdminStub(channel)
+        self._metadata = metadata
+
+    async def deploy(self, options: DeployOptions, drop_adapters: Sequence[str] = (), take_names: bool = False) -> None:
+        from quantmesh.progress import LoadProgress  # the actors import this module too, and start sooner without it
+
+        request = pb.DeployRequest(options=_as_json(options), drop_adapters=drop_adapters, take_names=take_names)
+        call = self._stub.Deploy(request, metadata=self._metadata)
+        notices: dict[str, None] = {}
+        try:
+            with LoadProgress() as show:
+                async for event in call:
+                    if event.notice:
+                        notices[event.notice] = None
+                    else:
+                        show(event.stage, event.done_bytes, event.total_bytes)
+        except grpc.RpcError as error:
+            raise errors.from_rpc(error) from None
+        finally:
+            call.cancel()
+        for notice in notices:
+            print(notice, file=sys.stderr)
+
+    async def scale(self, name: str, changes: Mapping[str, Any]) -> None:
+        """Changes scaling options. One whose value is None is not given."""
+        await _answer(self._stub.Scale(pb.ScaleRequest(name=name, **changes), metadata=self._metadata))
+
+    async def undeploy(self, name: str, cause: str = "") -> None:
+        await _answer(self._stub.Undeploy(pb.UndeployRequest(name=name, cause=cause), metadata=self._metadata))
+
+    async def load_adapter(self, model: str, name: str, path: str, take_name: bool = False) -> None:
+        request = pb.LoadAdapterRequest(model=model, name=name, path=in_working_folder(path), take_name=take_name)
+        await _answer(self._stub.LoadAdapter(request, metadata=self._metadata))
+
+    async def unload_adapter(self, name: str) -> None:
+        await _answer(self._stub.UnloadAdapter(pb.UnloadAdapterRequest(name=name), metadata=self._metadata))
+
+    async def compare(
+        self, models: Sequence[DeployOptions], mesh_options: Mapping[str, str], dry_run: bool
+    ) -> pb.CompareResponse:
+        request = pb.CompareRequest(models=map(_as_json, models), mesh_options=mesh_options, dry_run=dry_run)
+        response: pb.CompareResponse = await _answer(self._stub.Compare(request, metadata=self._metadata))
+        return response
+
+    async def status(self) -> pb.StatusResponse:
+        status: pb.StatusResponse = await _answer(self._stub.Status(pb.StatusRequest(), metadata=self._metadata))
+        return status
+
+
+@contextlib.asynccontextmanager
+async def connect(endpoint: Endpoint) -> AsyncIterator[MeshAdmin]:
+    address = endpoint.address or DEFAULT_ADDRESS
+    if endpoint.is_controller:
+        channel = channels.open_mesh_channel(address, endpoint.key or "")
+        problem = f"no controller answers at {address}, or its mesh has another {keys.SECRET_VARIABLE}"
+    else:
+        channel = channels.open_async_channel(address, endpoint.ca_file)
+        problem = (
+            f"no mesh answers at {address}; start one, or give its gRPC port with --address, "
+            "and for TLS an https:// before that or --ssl-ca-certs"
+        )
+    async with channel:
+        while (state := channel.get_state(try_to_connect=True)) != grpc.ChannelConnectivity.READY:
+            if state == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+                raise errors.UnavailableError(problem)
+            await channel.wait_for_state_change(state)
+        proof = () if endpoint.is_controller else owner_proof(address)
+        yield MeshAdmin(channel, (*keys.bearing(endpoint.key), *proof))
+
+
+def owner_proof(address: str) -> keys.Metadata:
+    """Shows a gateway on this machine that its owner calls. Another machine or another user's port gets nothing."""
+    host, port = channels.split_address(address)
+    is_local = is_loopback(host) or host in ("0.0.0.0", "::")
+    if is_local and socket_users(port) <= {os.geteuid()} and (secret := keys.known_secret()):
+        return ((keys.OWNER_HEADER, keys.owner_token(secret, port)),)
+    return ()
+
+
+def _as_json(options: DeployOptions) -> str:
+    return with_whole_paths(options).model_dump_json()
+
+
+async def _answer(call: Any) -> Any:
+    try:
+        return await call
+    except grpc.RpcError as error:
+        raise errors.from_rpc(error) from None
