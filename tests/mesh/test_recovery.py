@@ -140,7 +140,7 @@ def test_a_new_controller_takes_over_the_same_workers(server, whole):
 
 
 @pytest.mark.slow
-def test_a_request_fails_only_after_two_crashes_alone_and_others_survive(server):
+def test_a_request_fails_only_after_two_crashes_in_quarantine_and_others_survive(server):
     """Whenever the long prompt has begun to fill a worker's pages, that worker is killed."""
     kills, innocent = 0, stream(server.url, 2 * LONG)
     begun = next(innocent)

@@ -27,7 +27,9 @@ _WAIT_SECONDS = 120  # for a replica to come back
 _PREFIX_TOKENS = 32
 _PREFIX_BIAS = 4  # the extra requests that a replica may have, and still be preferred for a prefix
 _FATAL_CRASHES = 2
-_SILENT_LOSSES = 3  # that make a suspect too, since a worker may die before it says what it runs
+# A worker can crash before it reports which request it was running. After this many such crashes, the request is
+# quarantined: it runs in a step of its own, so that it cannot take others down.
+_CRASHES_BEFORE_QUARANTINE = 3
 _SMALL_BYTES, _LARGE_BYTES = 1 << 16, 1 << 20
 _PREPARING_THREADS = 8
 _GROUPS_AT_ONCE = 2  # of one request for vectors, for each replica
@@ -134,12 +136,14 @@ class Dispatcher:
 
     async def _pool(self, model: Model, group: Group, turns: asyncio.Semaphore) -> bytes:
         async with turns:
-            for _ in range(_SILENT_LOSSES):
+            for _ in range(_CRASHES_BEFORE_QUARANTINE):
                 running = (await self._choose(model, ())).run(group, Submit(group=group.id), model.text)
                 with contextlib.suppress(ReplicaLostError):
                     async with contextlib.aclosing(running) as outputs:
                         return (await anext(outputs)).vectors
-        raise InternalError(f"this request lost its worker {_SILENT_LOSSES} times, so it is not tried again")
+        raise InternalError(
+            f"this request lost its worker {_CRASHES_BEFORE_QUARANTINE} times, so it is not tried again"
+        )
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have finished."""
@@ -156,19 +160,19 @@ class Dispatcher:
 
         A request that was running on a lost replica, and got no token from it, may have killed it.
 
-        It then runs alone, and only crashes in its own steps count against it.
+        It is then quarantined, and only crashes in its own steps count against it.
         """
-        suspect, meter = False, self.metrics.meter(record, len(generation.prompt.token_ids))
+        quarantined, meter = False, self.metrics.meter(record, len(generation.prompt.token_ids))
         crashes = fruitless = 0
         while crashes < _FATAL_CRASHES:
             replica = await self._choose(model, block_hashes)
-            submit, ran_alone = generation.remaining(alone=suspect), False
+            submit, ran_in_quarantine = generation.remaining(quarantined=quarantined), False
             fruitless += 1
-            suspect = suspect or fruitless >= _SILENT_LOSSES
+            quarantined = quarantined or fruitless >= _CRASHES_BEFORE_QUARANTINE
             with contextlib.suppress(ReplicaLostError):
                 async with contextlib.aclosing(replica.run(generation.group, submit, model.text)) as outputs:
                     async for output in outputs:
-                        suspect, ran_alone = output.running, output.alone
+                        quarantined, ran_in_quarantine = output.running, output.quarantined
                         if output.running:
                             continue
                         crashes = fruitless = 0
@@ -181,7 +185,7 @@ class Dispatcher:
                             return
                         if generation.diverted:
                             break
-            crashes += ran_alone
+            crashes += ran_in_quarantine
         raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
 
     async def _until_ready(self, began: Model) -> list[ReplicaConnection]:

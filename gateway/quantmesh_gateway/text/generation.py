@@ -141,11 +141,15 @@ class Generation:
         self._tokens: list[int] = []
         self._cached = self._reasoning_tokens = self._spent = 0  # the last is without the thought's opening
 
-    def remaining(self, alone: bool = False) -> Submit:
+    def remaining(self, quarantined: bool = False) -> Submit:
         """Makes the message that runs the output, from the tokens that it already has."""
         self.diverted = False
         return Submit(
-            group=self.group.id, prompt=self.prompt_index, seed=self._seed, resumed_token_ids=self._tokens, alone=alone
+            group=self.group.id,
+            prompt=self.prompt_index,
+            seed=self._seed,
+            resumed_token_ids=self._tokens,
+            quarantined=quarantined,
         )
 
     def advance(self, output: Output) -> Completion:

@@ -127,7 +127,7 @@ class NativeEngine:
             tokens,
             limit,
             unscored=range(len(tokens) - 1 if is_scored else 0),
-            alone=submit.alone,
+            quarantined=submit.quarantined,
             group=shared,
             block_hashes=list(shared.prompts[submit.prompt].block_hashes) if self.cache.reuses_prefixes else [],
             salt=shared.salt,
@@ -216,9 +216,9 @@ class NativeEngine:
         return logits
 
     def _schedule(self, announce: Announce) -> list[Chunk]:
-        last_solo = self.scheduler.solo
+        last_quarantined = self.scheduler.quarantined
         chunks = self.scheduler.schedule()
-        self._announce(announce, last_solo)
+        self._announce(announce, last_quarantined)
         return chunks
 
     def _launch(self, chunks: list[Chunk]) -> _Launched:
@@ -231,7 +231,7 @@ class NativeEngine:
         """A draft leaves the next positions open, and a request that may crash a worker needs steps of its own."""
         if not self._runner.overlaps or any(chunk.draft for chunk in chunks):
             return False
-        if any(request.alone for request in self._processors):
+        if any(request.quarantined for request in self._processors):
             return False
         return not (self._speculator and self._speculator.wants_to_draft(chunks, self._processors))
 
@@ -314,16 +314,16 @@ class NativeEngine:
                 self.abort(chunk.request.id)
         return results
 
-    def _announce(self, announce: Announce, last_solo: Request | None) -> None:
-        """Says who runs, so that a crash is blamed only on them, and counted only against one that ran alone."""
-        solo = self.scheduler.solo
-        if last_solo and last_solo is not solo and last_solo.alone and last_solo.id in self._requests:
-            announce(last_solo.id, False)
+    def _announce(self, announce: Announce, previous: Request | None) -> None:
+        """Says who runs, so that a crash is blamed only on them, and counted only against a quarantined one."""
+        quarantined = self.scheduler.quarantined
+        if previous and previous is not quarantined and previous.quarantined and previous.id in self._requests:
+            announce(previous.id, False)
         for request in self._unannounced & self.scheduler.running.keys():
             self._unannounced.remove(request)
             announce(request.id, False)
-        if solo and solo is not last_solo:
-            announce(solo.id, True)
+        if quarantined and quarantined is not previous:
+            announce(quarantined.id, True)
 
     def _trim_cache(self) -> None:
         if firsts := self.cache.shrink():
@@ -333,7 +333,7 @@ class NativeEngine:
 def _accept(request: Request, output: Output) -> Output:
     """Adds a sampled token to its request, and completes its output."""
     request.append(output.token_id)
-    request.alone = False
+    request.quarantined = False
     if request.cached_tokens:
         output.cached_tokens, request.cached_tokens = request.cached_tokens, 0  # they are reported once
     if not output.finish_reason and len(request.tokens) == request.limit:

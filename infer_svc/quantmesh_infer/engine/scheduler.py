@@ -33,7 +33,8 @@ class Request:
     tokens: list[int]  # the prompt, then the output so far
     limit: int  # the length at which it ends
     unscored: range = range(0)  # positions before the last whose logits are still wanted
-    alone: bool = False  # it may have crashed a worker: until its next token, it shares no step
+    # A quarantined request may have crashed a worker, so it shares no step until its next token.
+    quarantined: bool = False
     group: Hashable = field(default_factory=object)
     block_hashes: list[bytes] = field(default_factory=list)  # of the whole blocks of `tokens`
     salt: bytes = b""  # of those hashes
@@ -81,7 +82,8 @@ class Scheduler:
         self.cache = cache
         self._rope_switches = rope_switches
         self.running: dict[Request, SequenceCache] = {}
-        self.solo: Request | None = None  # the request that has the last step to itself
+        # This is the quarantined request that had the last step to itself, if one did.
+        self.quarantined: Request | None = None
         self.preemptions = 0
         self.prefill_budget = token_budget  # the most prompt tokens in a step that decoding requests wait for
         self._max_num_seqs = max_running
@@ -110,15 +112,16 @@ class Scheduler:
         self._stops = {}
         if self._rope_switches:
             self._restart_switched()
-        last_was_shared = self.solo is None
-        self.solo = None
-        if last_was_shared:  # suspects get every other step
-            self._plan_solo()
+        last_was_shared = self.quarantined is None
+        self.quarantined = None
+        # Quarantined requests get every other step.
+        if last_was_shared:
+            self._plan_quarantined()
         # A round that plans nothing has preempted every running request, so the first in priority runs in the next.
         while self._arrivals and not self._stops:
             self._plan_shared()
             if not self._stops:
-                self._plan_solo()
+                self._plan_quarantined()
         return [self._chunk(request, stop) for request, stop in self._stops.items()]
 
     def batch(self, chunks: Sequence[Chunk]) -> Batch:
@@ -195,7 +198,7 @@ class Scheduler:
 
     def _is_decoding(self, request: Request) -> bool:
         """Tells whether it runs, shares its steps, and lacks only its last token."""
-        if request not in self.running or request.alone or request.unscored:
+        if request not in self.running or request.quarantined or request.unscored:
             return False
         return 0 < self.running[request].length == len(request.tokens) - 1
 
@@ -206,10 +209,10 @@ class Scheduler:
             return self._token_budget
         return min(self.prefill_budget, self._token_budget - decoding)
 
-    def _plan_solo(self) -> None:
+    def _plan_quarantined(self) -> None:
         for request in self._priority:
-            if request.alone and self._extend(request, max(1, self._prompt_tokens())):
-                self.solo = request
+            if request.quarantined and self._extend(request, max(1, self._prompt_tokens())):
+                self.quarantined = request
                 return
 
     def _plan_shared(self) -> None:
@@ -226,7 +229,7 @@ class Scheduler:
         prompts = [
             request
             for request in self._priority
-            if not request.alone and request not in self._stops and self._can_have_slot(request)
+            if not request.quarantined and request not in self._stops and self._can_have_slot(request)
         ]
         budget = self._prompt_tokens()
         budget -= self._give(prompts, budget - budget // 2)

@@ -171,11 +171,11 @@ class VllmEngine:
             self._engine.abort_request([name])
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
-        """Runs vLLM's step. No request gets one to itself, so a suspect is announced as alone all the same."""
+        """Runs vLLM's step. A quarantined request gets no step to itself here, but is announced as if it did."""
         while self._unannounced:
             if (name := self._unannounced.pop()) in self._requests:
                 request_id, _, submit = self._requests[name]
-                announce(request_id, submit.alone)
+                announce(request_id, submit.quarantined)
         results = []
         for reply in self._engine.step():
             if reply.request_id in self._requests:

@@ -110,11 +110,11 @@ class Worker(worker_pb2_grpc.WorkerServicer):
                 self._send(held)
                 held, sent = [], time.monotonic()
 
-    def _announce(self, key: Hashable, alone: bool) -> None:
+    def _announce(self, key: Hashable, quarantined: bool) -> None:
         stream, request_id = cast(tuple[_Stream, int], key)
-        notice = Output(id=request_id, running=True, alone=alone)
+        notice = Output(id=request_id, running=True, quarantined=quarantined)
         self._loop.call_soon_threadsafe(stream.steps.put_nowait, Outputs(outputs=[notice]))
-        if alone:
+        if quarantined:
             time.sleep(_SEND_SECONDS)  # so that the gateway has heard of it, should the step kill this process
 
     async def _prepare(self, stream: _Stream, grammars: Grammars, shared: RequestGroup, submit: Submit) -> None:

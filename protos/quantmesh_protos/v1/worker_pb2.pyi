@@ -90,7 +90,7 @@ class Submit(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     RESUMED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    ALONE_FIELD_NUMBER: _builtins.int
+    QUARANTINED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Unique within the stream."""
     group: _builtins.int
@@ -98,8 +98,8 @@ class Submit(_message.Message):
     prompt: _builtins.int
     """An index into the group's."""
     seed: _builtins.int
-    alone: _builtins.bool
-    """It may have crashed a worker, so until its first token it shares no step."""
+    quarantined: _builtins.bool
+    """A quarantined request may have crashed a worker, so it shares no step until its first token."""
     @_builtins.property
     def resumed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its output from before it was resumed."""
@@ -112,11 +112,11 @@ class Submit(_message.Message):
         prompt: _builtins.int = ...,
         seed: _builtins.int = ...,
         resumed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        alone: _builtins.bool = ...,
+        quarantined: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "group", b"group", "id", b"id", "prompt", b"prompt", "resumed_token_ids", b"resumed_token_ids", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "id", b"id", "prompt", b"prompt", "quarantined", b"quarantined", "resumed_token_ids", b"resumed_token_ids", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -221,7 +221,7 @@ class Output(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
-    ALONE_FIELD_NUMBER: _builtins.int
+    QUARANTINED_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
@@ -232,7 +232,7 @@ class Output(_message.Message):
     """With the last token: "stop" if it is an end token, otherwise "length"."""
     running: _builtins.bool
     """It has begun to run; there is no token."""
-    alone: _builtins.bool
+    quarantined: _builtins.bool
     """With `running`: the steps from now on are its own, until the next such output or its first token."""
     cached_tokens: _builtins.int
     vectors: _builtins.bytes
@@ -255,7 +255,7 @@ class Output(_message.Message):
         finish_reason: _builtins.str = ...,
         failure: Global___Failure | None = ...,
         running: _builtins.bool = ...,
-        alone: _builtins.bool = ...,
+        quarantined: _builtins.bool = ...,
         logprobs: _inference_pb2.TokenLogprobs | None = ...,
         prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
         cached_tokens: _builtins.int = ...,
@@ -263,7 +263,7 @@ class Output(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "cached_tokens", b"cached_tokens", "failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "running", b"running", "token_id", b"token_id", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "quarantined", b"quarantined", "running", b"running", "token_id", b"token_id", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

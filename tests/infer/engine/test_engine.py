@@ -150,11 +150,11 @@ def test_only_requests_that_run_are_announced(llama):
     engine, heard = loading.engine(llama, max_num_seqs=2), []
     add(engine, "stream", [5])
     engine.step(lambda *news: heard.append(news))
-    add(engine, "suspect", [6] * 1000, alone=True)
+    add(engine, "quarantined", [6] * 1000, quarantined=True)
     add(engine, "queued", [7])
     for _ in range(2):
         engine.step(lambda *news: heard.append(news))
-    assert heard == [("stream", False), ("suspect", False), ("suspect", True), ("suspect", False)]
+    assert heard == [("stream", False), ("quarantined", False), ("quarantined", True), ("quarantined", False)]
 
 
 @pytest.mark.parametrize(("processors", "expected"), [(range(32), 16), (range(16), 16), ([0, 1, 16, 17], 4)])

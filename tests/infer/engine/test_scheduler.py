@@ -24,7 +24,7 @@ def step(scheduler):
     for each, _, stop, *_ in chunks:
         if stop == len(each.tokens):
             each.tokens.append(each.id)
-            each.alone = False
+            each.quarantined = False
         scheduler.commit(each, stop)
         if len(each.tokens) == each.limit:
             scheduler.remove(each)
@@ -79,12 +79,12 @@ def test_a_scored_prompt_gives_every_position_once_and_bypasses_the_prefix_cache
     assert steps == [list(range(128)), list(range(128, 256)), list(range(256, 300))]
 
 
-def test_a_suspect_has_steps_to_itself_in_turn_with_the_streams():
+def test_a_quarantined_request_has_steps_to_itself_in_turn_with_the_streams():
     scheduler = make_scheduler(pages=100, max_running=8, token_budget=10)
     scheduler.prefill_budget = 8
     scheduler.add(request(1, 3))
     step(scheduler)
-    scheduler.add(Request(2, [2] * 15, 16, alone=True))
+    scheduler.add(Request(2, [2] * 15, 16, quarantined=True))
     assert [step(scheduler).tokens for _ in range(4)] == [[2] * 8, [1], [2] * 7, [1]]
 
 
@@ -263,7 +263,7 @@ def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, reta
     for name, (prompt, output, pause) in enumerate(arrivals):
         shared = chance.randint(0, prompt)
         requests.append(each := Request(name % 2, [1] * shared + [name % 3] * (prompt - shared), prompt + output))
-        each.group, each.alone = chance.randrange(3), budget > 3 and chance.random() < 0.2
+        each.group, each.quarantined = chance.randrange(3), budget > 3 and chance.random() < 0.2
         scheduler.add(each)
         for _ in range(pause):
             if scheduler.running or scheduler.waiting:

@@ -129,4 +129,4 @@ class Speculator:
 def _is_decoding(chunk: Chunk) -> bool:
     """Tells whether it ends in a sampled token, after no more tokens than a wrong draft leaves to run again."""
     is_short = chunk.stop - chunk.start <= 1 + MOST_DRAFT_TOKENS
-    return is_short and not chunk.request.alone and chunk.wanted == [len(chunk.request.tokens) - 1]
+    return is_short and not chunk.request.quarantined and chunk.wanted == [len(chunk.request.tokens) - 1]
