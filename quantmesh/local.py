@@ -89,7 +89,7 @@ def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> L
         if will_chat:
             sandbox.warm_up()
         from quantmesh_gateway.text.model_text import ModelText
-        from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+        from quantmesh_gateway.text.prompts.encoder import PromptEncoder
         from quantmesh_infer.engine.followers import start_engine
 
         engine = start_engine(opened.entry, opened.options, held, opened.draft)
@@ -107,7 +107,7 @@ def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> L
 def _load_adapter(
     options: ModelOptions, store: str | None, base: Loaded, text: "ModelText", held: contextlib.ExitStack, path: str
 ) -> tuple[list[str], "ModelText"]:
-    from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+    from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 
     settled = {"revision": base.revision or None, "quant_kwargs": json.loads(base.quant_kwargs)}
     with LoadJob(options.model_copy(update=settled), store, None, base.version, [AdapterSource(path=path)]) as job:

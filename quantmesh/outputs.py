@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from quantmesh_gateway.text.joiner import Joiner
+from quantmesh_gateway.text.output.joiner import Joiner
 from quantmesh_protos.v1.inference_pb2 import Completion, TokenLogprobs, ToolCall
 
 

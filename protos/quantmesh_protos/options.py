@@ -3,14 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationInfo
 
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.kwargs import parse_kwargs
-from quantmesh_protos.reply_formats import CALL_FORMATS, THOUGHT_FORMATS, CallFormat, ThoughtFormat
+from quantmesh_protos.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from quantmesh_protos.speculation import SpeculativeConfig, parse_speculative_config
 from quantmesh_protos.validation import Checked
 
@@ -25,9 +24,9 @@ _Group = TypeVar("_Group", bound=Checked)
 _Source = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
 
 
-def _naming(formats: Sequence[CallFormat | ThoughtFormat]) -> AfterValidator:
+def _naming(parsers: frozenset[str]) -> AfterValidator:
     def check(name: str) -> str:
-        if name not in (names := ["auto", "none", *sorted({each for row in formats for each in row.names})]):
+        if name not in (names := ["auto", "none", *sorted(parsers)]):
             raise ValueError(f"give one of {', '.join(names)}")
         return name
 
@@ -85,10 +84,10 @@ class TextOptions(_Trusting):
     parse_special_tokens: bool = Field(
         default=False, description="Read the spelling of a special token in a chat's messages as that token."
     )
-    reasoning_parser: Annotated[str, BeforeValidator(lambda name: name or "auto"), _naming(THOUGHT_FORMATS)] = Field(
+    reasoning_parser: Annotated[str, BeforeValidator(lambda name: name or "auto"), _naming(REASONING_PARSERS)] = Field(
         default="auto", description="The format of thoughts: auto, none or a format's name."
     )
-    tool_call_parser: Annotated[str, _naming(CALL_FORMATS)] = Field(
+    tool_call_parser: Annotated[str, _naming(TOOL_CALL_PARSERS)] = Field(
         default="auto", description="The format of tool calls: auto, none or a format's name."
     )
 

@@ -15,7 +15,7 @@ from quantmesh.calibration import texts
 from quantmesh.calibration.collector import Collector
 from quantmesh.calibration.scratch import Scratch
 from quantmesh.calibration.tracing import TracingOps
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 from quantmesh_infer.engine.backends import machine
 from quantmesh_infer.model.decoder import Decoder
 from quantmesh_loader.checkpoint import Checkpoint

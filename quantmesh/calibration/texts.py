@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 from quantmesh_infer.engine.factory import open_engine
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_loader import pipeline

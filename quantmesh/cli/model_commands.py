@@ -90,7 +90,7 @@ def inspect(
     options = pick(ModelOptions, values, model=model)
     from quantmesh.cli import reports
     from quantmesh.progress import LoadProgress
-    from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+    from quantmesh_gateway.text.prompts.encoder import PromptEncoder
     from quantmesh_infer.engine.backends import machine
     from quantmesh_infer.engine.cache import sizing
     from quantmesh_infer.model.decoder import declare_states

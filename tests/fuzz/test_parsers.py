@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from quantmesh import QuantmeshError
 from quantmesh_gateway.text.conversation import ToolUse
 from quantmesh_gateway.text.replies.branches import Schema
+from quantmesh_gateway.text.replies.formats import CALL_FORMATS, THOUGHT_FORMATS
 from quantmesh_gateway.text.replies.parser import ReplyParser
 from quantmesh_gateway.text.replies.patterns import GEMMA_QUOTE, example
 from quantmesh_gateway.text.replies.shape import ReplyShape
@@ -23,7 +24,6 @@ from quantmesh_loader.readers import reading, text
 from quantmesh_loader.sources import source
 from quantmesh_protos.entry import MANIFEST_FILE, Entry
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.reply_formats import CALL_FORMATS, THOUGHT_FORMATS
 from tests.support import compressed, gguf_export, gptq, loading, tiny
 from tests.support.families import MODELS
 from tests.support.fuzz import SCALARS, VALUES, damaged, examples

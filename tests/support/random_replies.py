@@ -5,12 +5,12 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from quantmesh_gateway.text import grammar
 from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.grammars import request_grammar
+from quantmesh_gateway.text.output.reply_text import ReplyText
+from quantmesh_gateway.text.output.stops import StopStrings
 from quantmesh_gateway.text.replies.parser import ReplyParser
 from quantmesh_gateway.text.replies.patterns import example
-from quantmesh_gateway.text.reply_text import ReplyText
-from quantmesh_gateway.text.stops import StopStrings
 from quantmesh_infer.engine.sampling.grammars import Grammars
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion
@@ -64,7 +64,7 @@ class Speaker:
         self.model = model
         self.traits = model.encoder.chat_template.traits
         self.prompt = model.encoder.prompt(self._chat(tool_choice=tool_choice))
-        self.constraint = grammar.build(model.encoder, None, self.prompt.reply, "")
+        self.constraint = request_grammar.build(model.encoder, None, self.prompt.reply, "")
         self._matcher = Grammars(model.vocabulary()).start(self.constraint.grammar)
         assert not self._matcher.get_error()
         self.most_calls = 3 if self.traits.calls.separator and not getattr(self.traits.past_calls, "singly", 0) else 1

@@ -9,10 +9,10 @@ from quantmesh.outputs import collect
 from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.generation import GenerationRequest, plan
 from quantmesh_gateway.text.model_text import ModelText
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
+from quantmesh_gateway.text.replies.formats import CALL_FORMATS
 from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_infer.engine.sampling.grammars import Grammars
-from quantmesh_protos.reply_formats import CALL_FORMATS
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support import converter, tiny

@@ -14,7 +14,7 @@ from quantmesh_gateway.routing.dispatch import Dispatcher, Running
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.generation import GenerationRequest
-from quantmesh_gateway.text.joiner import Joiner
+from quantmesh_gateway.text.output.joiner import Joiner
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from quantmesh_gateway.text.conversation import SWITCHES, Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
-from quantmesh_gateway.text.infill import before_suffix
 from quantmesh_gateway.text.pooling import PoolingRequest
-from quantmesh_gateway.text.prompt_encoder import Input
+from quantmesh_gateway.text.prompts.encoder import Input
+from quantmesh_gateway.text.prompts.infill import before_suffix
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.request_json import parse_json

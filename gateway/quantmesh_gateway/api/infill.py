@@ -12,7 +12,7 @@ from quantmesh_gateway.api.openai.request_fields import Refusal
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.generation import GenerationRequest
-from quantmesh_gateway.text.infill import Infill
+from quantmesh_gateway.text.prompts.infill import Infill
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion
 

@@ -6,7 +6,7 @@ import gc
 import logging
 from collections.abc import Awaitable, Callable, Collection
 
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_protos.v1.model_pb2 import TextSpec
 

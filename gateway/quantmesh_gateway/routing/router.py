@@ -14,7 +14,7 @@ from quantmesh_gateway.routing.connection import ReplicaConnection
 from quantmesh_gateway.routing.demand import Demand
 from quantmesh_gateway.routing.encoders import Encoders
 from quantmesh_gateway.text.model_text import ModelText
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 from quantmesh_protos.errors import InternalError, NotFoundError, UnavailableError
 from quantmesh_protos.runtime import channels, keys, tasks
 from quantmesh_protos.v1 import controller_pb2_grpc

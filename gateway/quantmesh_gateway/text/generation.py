@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from quantmesh_gateway.text import grammar
 from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.grammars import request_grammar
 from quantmesh_gateway.text.model_text import ModelText
-from quantmesh_gateway.text.prompt_encoder import Input, Prompt, PromptEncoder
+from quantmesh_gateway.text.output.reply_text import ReplyText
+from quantmesh_gateway.text.output.stops import StopStrings
+from quantmesh_gateway.text.prompts.encoder import Input, Prompt, PromptEncoder
 from quantmesh_gateway.text.replies.parser import ReplyParser
 from quantmesh_gateway.text.replies.patterns import example
-from quantmesh_gateway.text.reply_text import ReplyText
-from quantmesh_gateway.text.stops import StopStrings
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.sampling import SamplingParams
@@ -55,7 +55,9 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
     for given in request.inputs:
         prompts.append(model.encoder.prompt(given, request.add_special_tokens, model.max_model_len, budget == 0))
         sampling.check_prompt(prompts[-1].token_ids, model.vocab_size, model.max_model_len)
-    constraint = grammar.build(model.encoder, params.structured_outputs, prompts[0].reply, request.structure_name)
+    constraint = request_grammar.build(
+        model.encoder, params.structured_outputs, prompts[0].reply, request.structure_name
+    )
     if constraint.grammar and params.ignore_eos:
         raise invalid("ignore_eos", "it cannot be combined with structured output or tools")
     shared = Shared(model.encoder, prompts, params, constraint, model.max_model_len, request.cache_salt)
@@ -92,7 +94,7 @@ class Shared:
         encoder: PromptEncoder,
         prompts: Sequence[Prompt],
         params: SamplingParams,
-        constraint: grammar.Constraint = grammar.FREE,
+        constraint: request_grammar.Constraint = request_grammar.FREE,
         max_model_len: int = 0,
         cache_salt: str = "",
     ) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.v1.worker_pb2 import Vocabulary

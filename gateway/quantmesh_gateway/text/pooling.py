@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenizers import Encoding
 
 from quantmesh_gateway.text.model_text import ModelText
-from quantmesh_gateway.text.prompt_encoder import CHUNK, check_unicode
+from quantmesh_gateway.text.prompts.encoder import CHUNK, check_unicode
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import ContextLengthError, InternalError, InvalidArgumentError, invalid
 from quantmesh_protos.v1.inference_pb2 import TokenIds

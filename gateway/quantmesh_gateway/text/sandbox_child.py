@@ -14,7 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from quantmesh_gateway.text import template
+from quantmesh_gateway.text.prompts import jinja
 
 _STACK_BYTES = 1 << 20  # less than any thread of a worker has, so what compiles here compiles there
 _KEPT_BYTES = 8 << 20
@@ -28,12 +28,12 @@ def _on_small_stack(module: str, name: str, *arguments: Any) -> Any:
 
 
 _JOBS: dict[str, Callable[..., Any]] = {
-    "render": template.render,
-    "check_rule": functools.partial(_on_small_stack, "schemas", "check_rule"),
-    "check_size": functools.partial(_on_small_stack, "schemas", "check_size"),
-    "schema_rule": functools.partial(_on_small_stack, "schemas", "schema_rule"),
-    "grammar_rule": functools.partial(_on_small_stack, "schemas", "grammar_rule"),
-    "parameter_rules": functools.partial(_on_small_stack, "replies.parameters", "parameter_rules"),
+    "render": jinja.render,
+    "check_rule": functools.partial(_on_small_stack, "json_grammar.schemas", "check_rule"),
+    "check_size": functools.partial(_on_small_stack, "json_grammar.schemas", "check_size"),
+    "schema_rule": functools.partial(_on_small_stack, "json_grammar.schemas", "schema_rule"),
+    "grammar_rule": functools.partial(_on_small_stack, "json_grammar.schemas", "grammar_rule"),
+    "parameter_rules": functools.partial(_on_small_stack, "grammars.parameters", "parameter_rules"),
 }
 
 

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from quantmesh import QuantmeshError
 from quantmesh_gateway.api.anthropic.requests import CountRequest
-from quantmesh_gateway.text import template as jinja
 from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.prompts import jinja as jinja
 from tests.support import tiny
 from tests.support.replies import TEMPLATES, model_of, real_model, template
 

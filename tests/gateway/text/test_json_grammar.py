@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from quantmesh import QuantmeshError
-from quantmesh_gateway.text import schemas
+from quantmesh_gateway.text.json_grammar import schemas
 from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
 from quantmesh_gateway.text.json_grammar.string_rules import raw_string
 from quantmesh_protos import limits

@@ -7,10 +7,10 @@ from quantmesh import QuantmeshError
 from quantmesh_gateway.api.embeddings import EmbeddingRequest, RerankRequest
 from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.generation import GenerationRequest, plan
-from quantmesh_gateway.text.infill import Infill
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.pooling import Pooling, PoolingRequest
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.infill import Infill
 from quantmesh_protos.v1.model_pb2 import TextSpec
 from tests.support import tiny
 

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from quantmesh_protos.reply_formats import CALL_FORMATS
+from quantmesh_gateway.text.replies.formats import CALL_FORMATS, THOUGHT_FORMATS
+from quantmesh_protos.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from tests.support.random_replies import Reply, Speaker, uncut
 from tests.support.replies import TEMPLATES, model_named
 
@@ -42,6 +43,11 @@ def test_random_replies_pass_the_grammar_and_parse_back_however_they_are_cut(nam
     reply = Reply(calls=[("note", ARGUMENTS), ("note_2", {"text": ""})][: speaker.most_calls])
     assert_parses_back(forced, reply, choices)
     assert not forced.allows(forced.tokens(forced.write(reply).replace("-7", "x")))
+
+
+def test_the_options_take_the_names_of_the_formats_and_no_others():
+    assert {name for row in CALL_FORMATS for name in row.names} == TOOL_CALL_PARSERS
+    assert {name for row in THOUGHT_FORMATS for name in row.names} == REASONING_PARSERS
 
 
 @pytest.mark.slow

@@ -15,10 +15,10 @@ from quantmesh_gateway.api.openai.requests import CompletionRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.generation import Generation, GenerationRequest, Shared, plan
-from quantmesh_gateway.text.joiner import Joiner
 from quantmesh_gateway.text.model_text import ModelText
-from quantmesh_gateway.text.prompt_encoder import Prompt, PromptEncoder
-from quantmesh_gateway.text.stops import StopFilter
+from quantmesh_gateway.text.output.joiner import Joiner
+from quantmesh_gateway.text.output.stops import StopFilter
+from quantmesh_gateway.text.prompts.encoder import Prompt, PromptEncoder
 from quantmesh_loader.readers.text import read_text
 from quantmesh_protos import failures, sampling
 from quantmesh_protos.v1.controller_pb2 import Route

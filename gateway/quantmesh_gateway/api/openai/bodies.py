@@ -16,7 +16,7 @@ from quantmesh_gateway.api.openai.request_fields import (
 from quantmesh_gateway.api.openai.translations import translate_options
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.generation import GenerationRequest
-from quantmesh_gateway.text.prompt_encoder import Input
+from quantmesh_gateway.text.prompts.encoder import Input
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_json
 from quantmesh_protos.sampling import SamplingParams

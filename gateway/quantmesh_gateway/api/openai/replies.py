@@ -10,7 +10,7 @@ from quantmesh_gateway.api.openai.custom_tools import InputReader
 from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.text_offsets import Offsets, prompt_offsets
+from quantmesh_gateway.text.output.text_offsets import Offsets, prompt_offsets
 from quantmesh_protos import limits
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall

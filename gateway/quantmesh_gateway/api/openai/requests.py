@@ -11,8 +11,8 @@ from quantmesh_gateway.api.openai.request_fields import refused_but
 from quantmesh_gateway.api.openai.translations import translate_thinking
 from quantmesh_gateway.text.conversation import Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
-from quantmesh_gateway.text.infill import before_suffix
-from quantmesh_gateway.text.prompt_encoder import Input
+from quantmesh_gateway.text.prompts.encoder import Input
+from quantmesh_gateway.text.prompts.infill import before_suffix
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
 

@@ -9,6 +9,7 @@ import regex
 
 from quantmesh_gateway.text.replies.branches import Keywords, Signature, Slot
 from quantmesh_gateway.text.replies.cursor import Cursor, Waiting
+from quantmesh_gateway.text.replies.formats import CallFormat, Parameters
 from quantmesh_gateway.text.replies.patterns import GAP, GEMMA_QUOTE, any_of, choices, escape, joined
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.replies.syntax import (
@@ -23,7 +24,6 @@ from quantmesh_gateway.text.replies.syntax import (
     any_key,
     first_tag,
 )
-from quantmesh_protos.reply_formats import CallFormat, Parameters
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _SCALAR = rf"(?:{NUMBER})(?=[^0-9.eE+-])|true|false|null|{'|'.join(_WORDS)}"

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from quantmesh_gateway.text.replies.arguments import ArgumentReader
 from quantmesh_gateway.text.replies.branches import Signature
 from quantmesh_gateway.text.replies.cursor import Cursor, Waiting
+from quantmesh_gateway.text.replies.formats import CallFormat, ThoughtFormat
 from quantmesh_gateway.text.replies.patterns import GAP, NEWLINES, any_of, escape, joined
 from quantmesh_gateway.text.replies.shape import ReplyShape
-from quantmesh_protos.reply_formats import CallFormat, ThoughtFormat
 from quantmesh_protos.v1.inference_pb2 import ToolCall
 
 _NEVER = "(?!)"

@@ -8,7 +8,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from quantmesh_protos.reply_formats import CallFormat, Pattern, ThoughtFormat
+from quantmesh_gateway.text.replies.formats import CallFormat, Pattern, ThoughtFormat
 
 GAP = r"[ \n\t]{0,16}"  # bounded, or a small model may write nothing else
 GEMMA_QUOTE = '<|"|>'

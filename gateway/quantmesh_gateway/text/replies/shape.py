@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from quantmesh_gateway.text.conversation import ToolUse
+from quantmesh_gateway.text.replies.formats import CallFormat, ThoughtFormat
 from quantmesh_gateway.text.replies.patterns import Speller, choices, joined
-from quantmesh_protos.reply_formats import CallFormat, ThoughtFormat
 
 # Where the prompt leaves off: before everything, inside a thought, after it, or inside the answer.
 Start = Literal["start", "thought", "thought over", "answer"]

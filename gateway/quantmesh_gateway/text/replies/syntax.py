@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
+from quantmesh_gateway.text.replies.formats import Parameters
 from quantmesh_gateway.text.replies.patterns import Speller
-from quantmesh_protos.reply_formats import Parameters
 
 QUOTES = (r"\x27", r"\x22")
 _ESCAPE = r"\\(?s:.)"

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from quantmesh_gateway.text.replies.formats import CallFormat, Parameters
 from quantmesh_gateway.text.replies.patterns import GEMMA_QUOTE, example
 from quantmesh_gateway.text.replies.syntax import CDATA_CLOSING, CDATA_OPENING, ITEM
-from quantmesh_protos.reply_formats import CallFormat, Parameters
 
 
 def to_json(value: Any) -> str:

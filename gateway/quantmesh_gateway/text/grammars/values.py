@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from quantmesh_gateway.text import schemas
-from quantmesh_gateway.text.json_grammar import string_grammars, string_rules
+from quantmesh_gateway.text.grammars.rules import FREE_TEXT, NO_TEXT, Rules
+from quantmesh_gateway.text.json_grammar import schemas, string_grammars, string_rules
 from quantmesh_gateway.text.json_grammar.json_rules import TRACKED_MEMBERS, any_order
 from quantmesh_gateway.text.json_grammar.references import Json
 from quantmesh_gateway.text.replies.branches import ANYTHING, Schema
+from quantmesh_gateway.text.replies.formats import Parameters
 from quantmesh_gateway.text.replies.patterns import GAP, GEMMA_QUOTE, escape
-from quantmesh_gateway.text.replies.rules import FREE_TEXT, NO_TEXT, Rules
 from quantmesh_gateway.text.replies.syntax import (
     ANY_KEY,
     GEMMA_KEY,
@@ -21,7 +21,6 @@ from quantmesh_gateway.text.replies.syntax import (
     QUOTES,
     python_text,
 )
-from quantmesh_protos.reply_formats import Parameters
 
 # Takes a member's key, or None for any key that is not declared, and its schema. Gives the member's rule.
 MemberWriter = Callable[[str | None, Any], str]

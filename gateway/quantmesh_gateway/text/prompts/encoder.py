@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from quantmesh_gateway.text import infill
-from quantmesh_gateway.text.chat_template import ChatTemplate
 from quantmesh_gateway.text.conversation import Conversation, plain_messages
-from quantmesh_gateway.text.infill import Infill
+from quantmesh_gateway.text.prompts import infill
+from quantmesh_gateway.text.prompts.chat_template import ChatTemplate
+from quantmesh_gateway.text.prompts.infill import Infill
+from quantmesh_gateway.text.prompts.special_tokens import ControlTokens, any_of, unmark
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.sandbox import Sandbox
-from quantmesh_gateway.text.special_tokens import ControlTokens, any_of, unmark
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import InvalidArgumentError, too_long
 from quantmesh_protos.v1.model_pb2 import TextSpec

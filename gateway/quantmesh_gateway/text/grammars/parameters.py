@@ -7,18 +7,17 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from quantmesh_gateway.text import schemas
-from quantmesh_gateway.text.json_grammar import references
+from quantmesh_gateway.text.grammars.keywords import KeywordWriter
+from quantmesh_gateway.text.grammars.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, Rules
+from quantmesh_gateway.text.grammars.values import ValueWriter, key_pattern
+from quantmesh_gateway.text.json_grammar import references, schemas
 from quantmesh_gateway.text.json_grammar.json_rules import TRACKED_MEMBERS
 from quantmesh_gateway.text.json_grammar.one_of import settle_one_of
 from quantmesh_gateway.text.json_grammar.references import Json
 from quantmesh_gateway.text.replies.branches import Keywords, Schema, Slot
-from quantmesh_gateway.text.replies.keywords import KeywordWriter
+from quantmesh_gateway.text.replies.formats import Parameters
 from quantmesh_gateway.text.replies.patterns import Speller, escape
-from quantmesh_gateway.text.replies.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, Rules
 from quantmesh_gateway.text.replies.syntax import CALL_ENDING, CDATA_CLOSING, CDATA_OPENING, RawTags
-from quantmesh_gateway.text.replies.values import ValueWriter, key_pattern
-from quantmesh_protos.reply_formats import Parameters
 
 # What a raw value's rule has taken after its closing: nothing, the next parameter's opening, or the call's tail.
 _Taken = Literal["nothing", "opening", "tail"]

@@ -10,16 +10,16 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from quantmesh_gateway.text import history
 from quantmesh_gateway.text.conversation import Conversation, Json, ToolUse, plain_messages, plain_tools, tool_use
-from quantmesh_gateway.text.probe import Traits, probe
+from quantmesh_gateway.text.prompts import history
+from quantmesh_gateway.text.prompts.probe import Traits, probe
+from quantmesh_gateway.text.prompts.special_tokens import ControlTokens, mark_values, restore_marks, unmark
+from quantmesh_gateway.text.replies.formats import ThoughtFormat
 from quantmesh_gateway.text.replies.patterns import Speller, example, tokens_in
 from quantmesh_gateway.text.replies.shape import ReplyShape, Start
 from quantmesh_gateway.text.sandbox import RefusedError, Sandbox, TooComplexError, seconds_to_render
-from quantmesh_gateway.text.special_tokens import ControlTokens, mark_values, restore_marks, unmark
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
-from quantmesh_protos.reply_formats import ThoughtFormat
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 _TAGS_LENGTH = 80  # characters, more than a template puts between the start of a turn and its text

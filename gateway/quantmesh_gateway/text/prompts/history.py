@@ -5,15 +5,15 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from quantmesh_gateway.text import turns
-from quantmesh_gateway.text.call_text import CallTexts
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.probe import EFFORTS, THOUGHT_KEYS, PastCalls, Render, Traits
+from quantmesh_gateway.text.prompts import turns
+from quantmesh_gateway.text.prompts.call_text import CallTexts
+from quantmesh_gateway.text.prompts.probe import EFFORTS, THOUGHT_KEYS, PastCalls, Render, Traits
+from quantmesh_gateway.text.prompts.shown_schemas import SchemaView, without_grammars
+from quantmesh_gateway.text.prompts.tool_results import match_results, short_id
+from quantmesh_gateway.text.prompts.turns import MOVED, TurnRules
+from quantmesh_gateway.text.replies.formats import HERMES
 from quantmesh_gateway.text.replies.writer import to_json, write_calls
-from quantmesh_gateway.text.results import match_results, short_id
-from quantmesh_gateway.text.shown_schemas import SchemaView, without_grammars
-from quantmesh_gateway.text.turns import MOVED, TurnRules
-from quantmesh_protos.reply_formats import HERMES
 
 SPELLED_TAGS = ("<tools>", "</tools>", "<tool_response>", "</tool_response>")  # what is added for some templates
 _EXAMPLE = {"name": "the function", "arguments": {"an argument": "its value"}}

@@ -10,10 +10,10 @@ import regex
 
 from quantmesh_gateway.text.conversation import Json, ToolUse
 from quantmesh_gateway.text.replies.branches import Schema
+from quantmesh_gateway.text.replies.formats import CALL_FORMATS, HERMES, THOUGHT_FORMATS, CallFormat, ThoughtFormat
 from quantmesh_gateway.text.replies.parser import ReplyParser
 from quantmesh_gateway.text.replies.patterns import Speller, choices, escape, joined
 from quantmesh_gateway.text.replies.shape import ReplyShape
-from quantmesh_protos.reply_formats import CALL_FORMATS, HERMES, THOUGHT_FORMATS, CallFormat, ThoughtFormat
 
 Format = TypeVar("Format", CallFormat, ThoughtFormat)
 # Takes the messages and further variables. Gives the text, or "" if the template refuses.

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from quantmesh_gateway.text.grammars.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, Rules
+from quantmesh_gateway.text.replies.formats import CallFormat, ThoughtFormat
 from quantmesh_gateway.text.replies.patterns import NEWLINES, Speller, any_of, choices, escape, joined
-from quantmesh_gateway.text.replies.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, Rules
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.replies.syntax import CALL_ENDING, first_tag
-from quantmesh_protos.reply_formats import CallFormat, ThoughtFormat
 
 
 def reply_rules(shape: ReplyShape, answer: str, arguments: Mapping[str, str], tags: Collection[int]) -> str:

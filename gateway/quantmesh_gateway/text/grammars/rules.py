@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
+from quantmesh_gateway.text.replies.formats import Pattern
 from quantmesh_gateway.text.replies.patterns import Speller, as_lark, choices
-from quantmesh_protos.reply_formats import Pattern
 
 ANY_TEXT = "(?s:.*)"
 FREE_TEXT = f"/{ANY_TEXT}/"

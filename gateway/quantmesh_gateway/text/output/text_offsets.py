@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 
 
 class Offsets:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.probe import THOUGHT_KEYS
+from quantmesh_gateway.text.prompts.probe import THOUGHT_KEYS
 from quantmesh_protos.errors import invalid
 
 MOVED = "moved"  # marks a message that was given the user's role

@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.grammars.layout import reply_rules
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 from quantmesh_gateway.text.replies.branches import Signature
-from quantmesh_gateway.text.replies.layout import reply_rules
 from quantmesh_gateway.text.replies.patterns import choices
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.sandbox import RefusedError

@@ -10,14 +10,14 @@ skips that ending.
 
 from typing import Any
 
+from quantmesh_gateway.text.grammars.rules import Rules
+from quantmesh_gateway.text.grammars.values import ValueWriter, key_pattern
 from quantmesh_gateway.text.json_grammar.json_rules import TRACKED_MEMBERS
 from quantmesh_gateway.text.json_grammar.references import Json
 from quantmesh_gateway.text.replies.branches import Keywords, Schema
+from quantmesh_gateway.text.replies.formats import Parameters
 from quantmesh_gateway.text.replies.patterns import as_lark, joined
-from quantmesh_gateway.text.replies.rules import Rules
 from quantmesh_gateway.text.replies.syntax import CALL_ENDING, QUOTES, python_text
-from quantmesh_gateway.text.replies.values import ValueWriter, key_pattern
-from quantmesh_protos.reply_formats import Parameters
 
 
 class KeywordWriter:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantmesh_gateway.text.prompt_encoder import PromptEncoder
+from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 
 _SURROGATES = range(0xD800, 0xE000)
 

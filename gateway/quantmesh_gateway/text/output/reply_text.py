@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from quantmesh_gateway.text.detokenizer import Detokenizer
-from quantmesh_gateway.text.prompt_encoder import Prompt, PromptEncoder
+from quantmesh_gateway.text.output.detokenizer import Detokenizer
+from quantmesh_gateway.text.output.stops import StopFilter, StopStrings
+from quantmesh_gateway.text.prompts.encoder import Prompt, PromptEncoder
 from quantmesh_gateway.text.replies.parser import Parts, ReplyParser
-from quantmesh_gateway.text.stops import StopFilter, StopStrings
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion
 
