@@ -122,7 +122,7 @@ class Driver:
         while not inbox:
             for generation in [each for each in self._unsubmitted if self._running[each].inbox is inbox]:
                 del self._unsubmitted[generation]
-                group, submit = self._running[generation].group, generation.remaining()
+                group, submit = self._running[generation].group, generation.to_submit()
                 matcher = None
                 if group.grammar:
                     grammars = self._grammars_for(self._running[generation].text)
@@ -133,11 +133,11 @@ class Driver:
                 self._running[generation].inbox.append((generation, output))
         generation, output = inbox.popleft()
         piece = generation.advance(check_output(output))
-        if piece.finish_reason or generation.diverted:
+        if piece.finish_reason or generation.needs_resubmit:
             self._withdraw(engine, generation)
         if piece.finish_reason:
             del self._running[generation]
-        elif generation.diverted:
+        elif generation.needs_resubmit:
             self._unsubmitted[generation] = None
         return generation, piece
 

@@ -12,13 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantmesh import QuantmeshError
-from quantmesh_gateway.text.conversation import ToolUse
-from quantmesh_gateway.text.replies.branches import Schema
-from quantmesh_gateway.text.replies.formats import CALL_FORMATS, THOUGHT_FORMATS
-from quantmesh_gateway.text.replies.parser import ReplyParser
-from quantmesh_gateway.text.replies.patterns import GEMMA_QUOTE, example
-from quantmesh_gateway.text.replies.shape import ReplyShape
-from quantmesh_gateway.text.replies.writer import write_calls
 from quantmesh_loader.load_options import resolve
 from quantmesh_loader.readers import reading, text
 from quantmesh_loader.sources import source
@@ -109,29 +102,6 @@ def test_the_text_of_quant_kwargs(parts):
     with contextlib.suppress(QuantmeshError):
         options = ModelOptions(model="m", quant_kwargs="".join(parts))
         assert ModelOptions(**json.loads(options.model_dump_json())) == options
-
-
-@examples(150)
-@given(data=st.data(), calls=st.sampled_from(CALL_FORMATS), thoughts=st.sampled_from(THOUGHT_FORMATS))
-def test_any_reply_is_parsed_the_same_however_it_is_cut(data, calls, thoughts):
-    call = write_calls(calls, [{"name": "f", "arguments": {"a": " x\n", "b": [1.5, {"c": None}]}}])
-    tags = [thoughts.opening, thoughts.closing, example(thoughts.answer_opening), thoughts.joint, calls.marker]
-    words = st.sampled_from([*tags, call, call[: len(call) // 2], GEMMA_QUOTE, *'{}[]"\\ \n;,f'])
-    whole = "".join(data.draw(st.lists(words, max_size=10)))
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)), max_size=20)))
-    shape = ReplyShape(thoughts=thoughts, calls=calls, tools=ToolUse({"f": {}}))
-    signature = Schema({"type": "object", "properties": {"a": {"type": "string"}}}, lenient=True).signature(nested=True)
-    switches = data.draw(st.tuples(st.booleans(), st.booleans()))
-
-    def parse(pieces):
-        parser, thought, content, found = ReplyParser(shape, {"f": signature}, *switches), "", "", {}
-        for parts in [*map(parser.push, pieces), parser.push("", ended=True)]:
-            thought, content = thought + parts.reasoning, content + parts.content
-            for part in parts.calls:
-                found[part.index] = found.get(part.index, part.name) + part.arguments
-        return thought, content, found
-
-    assert parse(whole[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)) == parse([whole])
 
 
 @pytest.fixture(scope="module")

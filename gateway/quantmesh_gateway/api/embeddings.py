@@ -58,7 +58,7 @@ class EmbeddingRequest(Body):
         inputs: list[Any] = [self.input] if is_one else list(self.input)
         if not all(isinstance(each, str) or _are_ids(each) for each in inputs):
             raise invalid("input", "give a string, token ids, or a list of either")
-        return PoolingRequest(inputs, None, self.dimensions, self.truncate_prompt_tokens, doubts_ids=True)
+        return PoolingRequest(inputs, None, self.dimensions, self.truncate_prompt_tokens, ids_may_be_openais=True)
 
     def reply(self, vectors: Vectors, record: Record) -> Json:
         data = [

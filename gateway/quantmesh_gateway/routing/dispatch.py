@@ -166,7 +166,7 @@ class Dispatcher:
         crashes = fruitless = 0
         while crashes < _FATAL_CRASHES:
             replica = await self._choose(model, block_hashes)
-            submit, ran_in_quarantine = generation.remaining(quarantined=quarantined), False
+            submit, ran_in_quarantine = generation.to_submit(quarantined=quarantined), False
             fruitless += 1
             quarantined = quarantined or fruitless >= _CRASHES_BEFORE_QUARANTINE
             with contextlib.suppress(ReplicaLostError):
@@ -183,7 +183,7 @@ class Dispatcher:
                             yield (piece := generation.advance(output))
                         if piece.finish_reason:
                             return
-                        if generation.diverted:
+                        if generation.needs_resubmit:
                             break
             crashes += ran_in_quarantine
         raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")

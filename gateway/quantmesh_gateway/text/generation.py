@@ -130,7 +130,7 @@ class Generation:
         encoder, params = shared.encoder, shared.params
         self.group, self.prompt_index = shared.group, index // params.n
         self.prompt = prompt = shared.prompts[self.prompt_index]
-        self.diverted = False  # it has added tokens of its own, so it must be aborted and submitted again
+        self.needs_resubmit = False  # it has added tokens of its own, so it must be aborted and submitted again
         self._shared, self._encoder, self._params, self._index = shared, encoder, params, index
         self._seed = _seed(params, index)
         self._parser: ReplyParser | None = None
@@ -143,9 +143,9 @@ class Generation:
         self._tokens: list[int] = []
         self._cached = self._reasoning_tokens = self._spent = 0  # the last is without the thought's opening
 
-    def remaining(self, quarantined: bool = False) -> Submit:
+    def to_submit(self, quarantined: bool = False) -> Submit:
         """Makes the message that runs the output, from the tokens that it already has."""
-        self.diverted = False
+        self.needs_resubmit = False
         return Submit(
             group=self.group.id,
             prompt=self.prompt_index,
@@ -160,7 +160,7 @@ class Generation:
         self._add(piece, [output.token_id])
         if not piece.finish_reason and (closing := self._forced_closing()):
             self._add(piece, closing)
-            self.diverted = True
+            self.needs_resubmit = True
         if output.HasField("logprobs"):
             piece.logprobs.append(output.logprobs)
         if is_first:

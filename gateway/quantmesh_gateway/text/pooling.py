@@ -33,7 +33,9 @@ class PoolingRequest:
     dimensions: int | None = None
     truncate_prompt_tokens: int | None = None
     name: str = "input"  # for errors
-    doubts_ids: bool = False  # Its ids may be those of OpenAI's tokenizer, which clients send without being asked.
+    ids_may_be_openais: bool = (
+        False  # Its ids may be those of OpenAI's tokenizer, which clients send without being asked.
+    )
 
 
 class _Head(NamedTuple):
@@ -151,7 +153,7 @@ class Pooling:
         if self._limit and len(ids) > self._limit + len(frame):
             ids = ids[: len(first) + self._limit] + last
         self._check_length(ids)
-        if self._request.doubts_ids and not self._cannot_be_openais(ids, frame):
+        if self._request.ids_may_be_openais and not self._cannot_be_openais(ids, frame):
             raise self._foreign_ids("cannot be told from another tokenizer's")
         return ids
 

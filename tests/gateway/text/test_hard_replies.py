@@ -230,4 +230,4 @@ def test_a_budget_does_not_close_a_thought_in_the_middle_of_a_tag():
     generation = start(model, tools=tools(), sampling={"thinking_token_budget": 2}, **THINKING)
     for token in model.encoder.encode("a<|close|>think<|sep|>"):
         generation.advance(Output(token_id=token))
-        assert not generation.diverted
+        assert not generation.needs_resubmit

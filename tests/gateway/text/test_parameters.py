@@ -94,7 +94,7 @@ def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(name):
             arguments += "".join(call.arguments for call in piece.tool_calls)
             if token == END:
                 assert piece.finish_reason == "tool_calls", model.encoder.decode(
-                    generation.remaining().resumed_token_ids
+                    generation.to_submit().resumed_token_ids
                 )
                 jsonschema.validate(json.loads(arguments), SCHEMA)
                 finished += 1

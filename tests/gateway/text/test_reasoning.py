@@ -110,10 +110,10 @@ def test_a_budget_closes_a_thought_between_characters():
     model = real_model(QWEN35)
     generation, pieces = start(model, sampling={"thinking_token_budget": 2}), []
     for token in model.encoder.encode("a\u6f22"):
-        assert not generation.diverted
+        assert not generation.needs_resubmit
         pieces.append(generation.advance(Output(token_id=token)))
-    assert generation.diverted
-    assert model.encoder.decode(generation.remaining().resumed_token_ids) == "a\u6f22</think>"
+    assert generation.needs_resubmit
+    assert model.encoder.decode(generation.to_submit().resumed_token_ids) == "a\u6f22</think>"
     assert "".join(piece.reasoning_content for piece in pieces) == "a\u6f22"
     with pytest.raises(QuantmeshError, match=r"thinking_token_budget.*logprobs"):
         start(model, sampling={"thinking_token_budget": 2, "logprobs": 0})

@@ -180,7 +180,7 @@ def test_no_offset_points_past_a_stop_string():
 def test_no_output_hands_the_engine_the_seed_that_means_random():
     model = ModelText(ENCODERS["byte level"], 400, 400)
     first, second = (
-        [g.remaining().seed for g in plan(model, GenerationRequest(["a"], {"seed": -3, "n": 4}))] for _ in "12"
+        [g.to_submit().seed for g in plan(model, GenerationRequest(["a"], {"seed": -3, "n": 4}))] for _ in "12"
     )
     assert first == second
     assert len(set(first) - {-1}) == 4

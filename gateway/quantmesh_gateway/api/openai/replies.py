@@ -10,7 +10,7 @@ from quantmesh_gateway.api.openai.custom_tools import InputReader
 from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.output.text_offsets import Offsets, prompt_offsets
+from quantmesh_gateway.text.output.text_offsets import TextOffsets, prompt_offsets
 from quantmesh_protos import limits
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall
@@ -42,7 +42,7 @@ class _Scored(NamedTuple):
 class _TextScores:
     """The scored tokens of one completion. Each waits for the text before it, which a stop string may yet cut."""
 
-    def __init__(self, offsets: Offsets, echoed: Sequence[_Scored]) -> None:
+    def __init__(self, offsets: TextOffsets, echoed: Sequence[_Scored]) -> None:
         self._offsets, self._waiting, self._length = offsets, list(echoed), 0
 
     def push(self, text: str, scores: Sequence[TokenLogprobs], is_last: bool) -> Json:
@@ -176,7 +176,7 @@ class Reply:
         if request.top_count is None:
             return {"text": echo + text, "logprobs": None}
         if ids:
-            offsets = Offsets(self._encoder, ids, request.skip_special_tokens is not False, len(echo))
+            offsets = TextOffsets(self._encoder, ids, request.skip_special_tokens is not False, len(echo))
             self._scores[piece.index] = _TextScores(offsets, self._score_echo(piece) if request.echo else [])
         logprobs = self._scores[piece.index].push(echo + text, scores, bool(piece.finish_reason))
         return {"text": echo + text, "logprobs": logprobs}

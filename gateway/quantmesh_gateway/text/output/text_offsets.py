@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 
 
-class Offsets:
+class TextOffsets:
     """Counts characters as tokens are decoded. The tokens of one character all begin where it does."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Offsets:
 def prompt_offsets(encoder: PromptEncoder, token_ids: Sequence[int], text: str | None) -> list[int]:
     """Finds each token in the prompt's text, or in the text of its ids. A BOS that was added takes no room."""
     if text is None:
-        return list(map(Offsets(encoder, (), skip_special_tokens=False).push, token_ids))
+        return list(map(TextOffsets(encoder, (), skip_special_tokens=False).push, token_ids))
     [found] = encoder.tokenizer.encode_batch([text])
     spans = found.offsets
     if found.ids != list(token_ids):  # nothing was added, or no second BOS
