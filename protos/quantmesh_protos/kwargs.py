@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quantmesh_protos.documents import parse_json, parse_yaml, read_document
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.runtime.documents import parse_document, read_document
 
 _FORMS = "a mapping, a JSON object, key=value pairs, or a JSON or YAML file"
 _LISTS = ("ignore", "ignore_keys")
@@ -21,7 +21,7 @@ def parse_kwargs(name: str, given: Any) -> dict[str, Any] | None:
     elif isinstance(given, str):
         text = given.strip()
         if text.startswith(("{", "[")):
-            given = parse_document(name, text, is_json=True)
+            given = parse_json(name, text)
         elif "=" in text and not os.path.isfile(text):
             given = _pairs(name, text)
         else:
@@ -78,4 +78,4 @@ def _value(name: str, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        return parse_document(f"{name}: {text}", text, is_json=False) if text.startswith(("[", "{")) else text
+        return parse_yaml(f"{name}: {text}", text) if text.startswith(("[", "{")) else text

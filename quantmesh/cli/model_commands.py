@@ -143,7 +143,8 @@ def evaluate(
     **values: Any,
 ) -> None:
     options = pick(ModelOptions, values, model=model)
-    from quantmesh.cli import evaluation, reports
+    from quantmesh import evaluation
+    from quantmesh.cli import reports
 
     results = evaluation.evaluate(options, against, text, window, values["store"])
     if as_json:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from quantmesh.mesh.guard_checks import mesh_options
 from quantmesh.mesh.model_paths import with_whole_paths
 from quantmesh.mesh.placeholders import expand
+from quantmesh_protos.documents import read_document
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import DeployOptions, MeshOptions
-from quantmesh_protos.runtime.documents import read_document
 from quantmesh_protos.validation import suggest
 
 logger = logging.getLogger(__name__)

@@ -92,7 +92,7 @@ def test_a_text_counts_by_its_content_however_it_is_saved(model, text, tmp_path)
         return loading.logits(model, quantization="int4", quant_kwargs={"calibration": str(file)})
 
     file, content = tmp_path / "own.txt", open(text).read()  # noqa: SIM115
-    file.write_text(content.replace("\n", "\r\n"), "utf-16", newline="")
+    file.write_text(content.replace("\n", "\r\n"), "utf-8-sig", newline="")
     np.testing.assert_array_equal(logits(file), logits(text))
     file.write_text(content.upper())
     assert not np.array_equal(logits(file), logits(text))

@@ -9,10 +9,10 @@ from quantmesh_infer.control import comparison, mesh_settings, status
 from quantmesh_infer.control.controller import Controller
 from quantmesh_infer.control.deployment import Adapter
 from quantmesh_infer.worker.process import here
+from quantmesh_protos.documents import parse_json
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import MAX_REPLICAS, SCALING_OPTIONS, DeployOptions
 from quantmesh_protos.runtime import channels, keys
-from quantmesh_protos.runtime.documents import parse_document
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 
@@ -111,7 +111,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
 
 
 def _read_options(text: str) -> DeployOptions:
-    if not isinstance(values := parse_document("options", text, is_json=True), dict):
+    if not isinstance(values := parse_json("options", text), dict):
         raise InvalidArgumentError("options should be a JSON object")
     for name in ("quant_kwargs", "engine_kwargs", "speculative_config"):
         if isinstance(values.get(name), str):  # a string may name a file, which is for the caller to read

@@ -33,7 +33,7 @@ from quantmesh_loader.spec.splits import ByColumns
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import TextOptions, WeightOptions
-from quantmesh_protos.runtime.documents import read_text_file
+from quantmesh_protos.runtime.text_files import read_text_file
 from quantmesh_protos.v1.model_pb2 import Manifest, TextSpec
 
 _CONVERTED = ("gptq", "awq", "compressed-tensors", "fp8", "gguf")  # the stored methods that vLLM gets from the loader

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from quantmesh import QuantmeshError, load_tokenizer
-from quantmesh.cli.evaluation import evaluate
+from quantmesh.evaluation import evaluate
 from quantmesh_loader.exporter.export import export as export_folder
 from quantmesh_loader.job import LoadJob
 from quantmesh_loader.readers import text
@@ -104,7 +104,7 @@ def test_a_template_may_not_lead_outside_the_model_root(with_templates, tmp_path
         check_within(options, str(with_templates))
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\r"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\r")])
 def test_text_files_read_the_same_however_they_were_saved(llama, folder, tmp_path, store, encoding, newline):
     def perplexity(name, **saving):
         (tmp_path / name).write_text("The tower\nis old.\n\nIt stands.\n", **saving)
@@ -118,8 +118,9 @@ def test_text_files_read_the_same_however_they_were_saved(llama, folder, tmp_pat
     assert text.apply_overrides(text.read_text(llama), options, print).chat_template == template
 
 
-def test_a_template_in_another_encoding_is_refused(folder):
-    (folder / "chat_template.jinja").write_text("Café {{ messages }}", "cp1252")
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_template_in_another_encoding_is_refused(folder, encoding):
+    (folder / "chat_template.jinja").write_text("Café {{ messages }}", encoding)
     with pytest.raises(QuantmeshError, match=r"chat_template\.jinja .* not UTF-8"):
         text.read_text(folder)
 

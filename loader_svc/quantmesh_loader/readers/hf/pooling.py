@@ -9,8 +9,8 @@ from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import MODULES_FILE, POOLING_FILE
 from quantmesh_loader.spec import config as read
 from quantmesh_loader.spec.family import Family
+from quantmesh_protos.documents import read_document
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.runtime.documents import read_document
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 _Pooling = ModelSpec.Pooling

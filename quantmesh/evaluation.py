@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from quantmesh import local
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.runtime.documents import read_text_file
+from quantmesh_protos.runtime.text_files import read_text_file
 
 _ROWS = 32  # of logits in float64 at a time
 

@@ -1,0 +1,109 @@
+"""Parses the JSON and YAML in which users write options. A key given twice is an error, since one value would be lost.
+
+Every file goes to the YAML parser, whatever its name is, because JSON is a subset of YAML. That parser also decodes the
+bytes: UTF-8 or UTF-16, with any line endings.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from quantmesh_protos.errors import InvalidArgumentError
+
+_VISIBLE_CHARACTER = re.compile(rb"[!-~]")
+_JSON_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+")
+# This is how PyYAML's messages name text that it was given directly.
+_UNNAMED_SOURCE = re.compile(r'"<(unicode|byte) string>", ')
+_MERGE_KEY = "<<"
+
+
+def read_document(path: Path) -> Any:
+    """Reads a YAML or JSON file."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvalidArgumentError(f"{path} cannot be read: {error.strerror}") from None
+    if not _VISIBLE_CHARACTER.search(data):
+        raise InvalidArgumentError(f"{path} is empty")
+    return parse_yaml(str(path), data)
+
+
+def parse_yaml(origin: str, text: str | bytes) -> Any:
+    """Parses YAML or JSON. `origin` names the text in an error."""
+    try:
+        return yaml.load(text, _Loader)
+    except (ValueError, TypeError, yaml.YAMLError, RecursionError) as error:
+        problem = _UNNAMED_SOURCE.sub("", " ".join(str(error).split()))
+        raise InvalidArgumentError(f"{origin} is not valid YAML or JSON: {problem}{_likely_cause(error)}") from None
+
+
+def parse_json(origin: str, text: str) -> Any:
+    """Parses strict JSON. `origin` names the text in an error."""
+    try:
+        return json.loads(text, object_pairs_hook=_with_unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"{origin} is not valid JSON: {error}") from None
+
+
+def _likely_cause(error: Exception) -> str:
+    """Names a mistake that the parser's message does not show. The result is appended to that message."""
+    if isinstance(error, yaml.reader.ReaderError):
+        return "; it is not UTF-8 text, so save it as UTF-8"
+    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+        return ""
+    text = error.problem_mark.buffer or ""
+    if text.lstrip("\N{BYTE ORDER MARK} \r\n").startswith("```"):
+        return "; remove the lines with ```, which belong to Markdown"
+    if "\N{NO-BREAK SPACE}" in text:
+        line = text.partition("\N{NO-BREAK SPACE}")[0].count("\n") + 1
+        return f"; line {line} has a no-break space, so type its spaces again"
+    if "'\\t'" in str(error):
+        return "; indent with spaces, and not with tabs"
+    if "${" in str(error) and "flow" in str(error):
+        return "; between brackets or braces, a value with ${NAME} needs quotes"
+    return ""
+
+
+def _with_unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    values: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key} is given twice")
+        values[key] = value
+    return values
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, and reads the three things that JSON has and PyYAML's YAML 1.1 lacks."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _with_unique_keys((key.value, value) for key, value in node.value if key.value != _MERGE_KEY)
+        return super().construct_mapping(node, deep)
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        """Joins the pair of escapes by which JSON writes a character such as an emoji."""
+        text = str(super().construct_scalar(node))
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+    def scan_to_next_token(self) -> None:
+        """Takes a tab for a space where indentation has no meaning."""
+        super().scan_to_next_token()
+        while self._is_outside_blocks and self.peek() == "\t":
+            self.forward()
+            super().scan_to_next_token()
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        """Takes JSON's 1e-5 for a number. In an indented block such a word stays text, as the commit 12e3456 must."""
+        token: yaml.ScalarToken = super().scan_plain()
+        if self._is_outside_blocks and _JSON_EXPONENT.fullmatch(token.value):
+            # YAML 1.1 needs a point and a signed exponent. Seventeen digits keep every float64.
+            token.value = f"{float(token.value):.16e}"
+        return token
+
+    @property
+    def _is_outside_blocks(self) -> bool:
+        return bool(self.indent < 0)
