@@ -3,10 +3,11 @@
 
 namespace qm {
 
-int Program::site(const std::string& name, const Matrix& matrix, Id x) {
+int Program::add_adapter_target(const std::string& name, const Matrix& matrix, Id x) {
   require(outputs_.empty(), "the program is finished");
   const int width = read(x).width;
-  const Site& found = sites_.try_emplace(name, Site{int(sites_.size()), matrix.rows, width}).first->second;
+  const AdapterTarget& found =
+      adapter_targets_.try_emplace(name, AdapterTarget{int(adapter_targets_.size()), matrix.rows, width}).first->second;
   require(found.height == matrix.rows && found.width == width, "two matrices have one name");
   return found.index;
 }
@@ -14,12 +15,13 @@ int Program::site(const std::string& name, const Matrix& matrix, Id x) {
 void Program::add_adapter(int number, const std::map<std::string, LowRank>& by_name) {
   const std::lock_guard lock(pool_.mutex);
   require(!outputs_.empty() && number >= 1 && !adapters_.contains(number), "this adapter cannot be added now");
-  Adapter adapter(sites_.size());
+  Adapter adapter(adapter_targets_.size());
   for (const auto& [name, change] : by_name) {
-    const auto found = sites_.find(name);
-    require(found != sites_.end(), "an adapter names a matrix that it cannot change");
+    const auto found = adapter_targets_.find(name);
+    require(found != adapter_targets_.end(), "an adapter names a matrix that it cannot change");
     const auto& [index, height, width] = found->second;
-    const size_t rank = change.rank, panels = ceil_div(height, kPanel);
+    const size_t rank = change.rank;
+    const size_t panels = ceil_div(height, kPanel);
     require(change.rank >= 1 && change.rank <= 1 << 12 && change.down.size() == rank * width &&
                 change.up.size() == panels * rank * kPanel,
             "an adapter does not fit its matrix");
@@ -36,36 +38,41 @@ void Program::remove_adapter(int number) {
 
 void Program::assign_adapters(const Batch& batch) {
   constexpr int kGroupRows = 8;
-  for (Rows* own : {&every_, &selected_}) {
-    *own = {own->count, {}, {}, {}};
-    if (batch.adapters.empty()) continue;
-    for (int row = 0; row < own->count; row++) {
-      const int number = batch.adapters[own == &every_ ? row : batch.selected[row]];
+  for (Rows* step_rows : {&every_, &selected_}) {
+    *step_rows = {step_rows->count, {}, {}, {}};
+    if (batch.adapters.empty())
+      continue;
+    for (int row = 0; row < step_rows->count; row++) {
+      const int number = batch.adapters[step_rows == &every_ ? row : batch.selected[row]];
       require(!number || adapters_.contains(number), "a batch names an adapter that was not added");
-      own->adapters.push_back(number ? &adapters_[number] : nullptr);
-      if (number) own->by_adapter.push_back(row);
+      step_rows->adapters.push_back(number ? &adapters_[number] : nullptr);
+      if (number)
+        step_rows->by_adapter.push_back(row);
     }
-    const auto adapter_of = [own](int row) { return own->adapters[row]; };
-    std::ranges::stable_sort(own->by_adapter, {}, adapter_of);
-    for (int i = 0; i < int(own->by_adapter.size()); i++)
-      if (!i || i - own->groups.back() == kGroupRows ||
-          adapter_of(own->by_adapter[i]) != adapter_of(own->by_adapter[i - 1]))
-        own->groups.push_back(i);
-    own->groups.push_back(int(own->by_adapter.size()));
+    const auto adapter_of = [step_rows](int row) { return step_rows->adapters[row]; };
+    std::ranges::stable_sort(step_rows->by_adapter, {}, adapter_of);
+    for (int i = 0; i < int(step_rows->by_adapter.size()); i++)
+      if (!i || i - step_rows->groups.back() == kGroupRows ||
+          adapter_of(step_rows->by_adapter[i]) != adapter_of(step_rows->by_adapter[i - 1]))
+        step_rows->groups.push_back(i);
+    step_rows->groups.push_back(int(step_rows->by_adapter.size()));
   }
 }
 
 void Program::reduce_for_adapters(const Value& x, const std::vector<Projection>& projections) {
-  const Rows& own = *x.rows;
-  if (own.by_adapter.empty()) return;
+  const Rows& step_rows = *x.rows;
+  if (step_rows.by_adapter.empty())
+    return;
   reduced_.resize(std::max(reduced_.size(), reduced_at(x, projections.size(), 0)));
   const int count = int(projections.size());
-  pool_.run(int(own.groups.size() - 1) * count, [&](int task, int) {
-    const int index = task % count, site = projections[index].site;
-    const std::span group(own.by_adapter.begin() + own.groups[task / count],
-                          own.by_adapter.begin() + own.groups[task / count + 1]);
-    if (site < 0) return;
-    const LowRank& change = (*own.adapters[group[0]])[site];
+  pool_.run(int(step_rows.groups.size() - 1) * count, [&](int task, int) {
+    const int index = task % count;
+    const int adapter_target = projections[index].adapter_target;
+    const std::span group(step_rows.by_adapter.begin() + step_rows.groups[task / count],
+                          step_rows.by_adapter.begin() + step_rows.groups[task / count + 1]);
+    if (adapter_target < 0)
+      return;
+    const LowRank& change = (*step_rows.adapters[group[0]])[adapter_target];
     std::vector<const float*> inputs;
     std::vector<float*> outputs;
     for (const int row : group) {
@@ -78,10 +85,12 @@ void Program::reduce_for_adapters(const Value& x, const std::vector<Projection>&
 
 void Program::add_adapted(const Value& x, const Projection& projection, size_t index, int panel, int first, int count,
                           float* sums) const {
-  if (x.rows->by_adapter.empty() || projection.site < 0) return;
+  if (x.rows->by_adapter.empty() || projection.adapter_target < 0)
+    return;
   for (int row = first; row < first + count; row++, sums += kPanel) {
-    if (!x.rows->adapters[row]) continue;
-    if (const LowRank& change = (*x.rows->adapters[row])[projection.site]; change.rank)
+    if (!x.rows->adapters[row])
+      continue;
+    if (const LowRank& change = (*x.rows->adapters[row])[projection.adapter_target]; change.rank)
       kernels_.expand(change.up.data() + size_t(panel) * change.rank * kPanel, change.rank,
                       reduced_.data() + reduced_at(x, index, row), sums);
   }

@@ -17,35 +17,41 @@ class Program::Attention {
     require(scoring_.sinks.empty() || scoring_.sinks.size() == size_t(queries.width / head_size),
             "the sinks do not fit the queries");
     require(!scoring_.two_way || !cache_.window, "two-way attention has no window");
-    sharers_ = queries.width / kv_heads / head_size;
+    group_size_ = queries.width / kv_heads / head_size;
     partial_ = partial_floats(head_size);
-    program.need_scratch(kernel_scratch() + partial_ * sharers_ * kRunTokens);
+    program.need_scratch(kernel_scratch() + partial_ * group_size_ * kRunTokens);
     out_ = &program.create(queries.width, queries.rows);
   }
 
   // With `keys` and `values`, it stores those first.
   void run(const std::vector<Run>& runs, const Value* keys, const Value* values) const {
     Pool& pool = program_.pool_;
-    const int count = int(runs.size()), tasks = kv_heads * count;
+    const int count = int(runs.size());
+    const int tasks = kv_heads * count;
     int spans = 1;
     if (pool.threads() > 1 && tasks < kTasksPerThread * pool.threads() && rows(q_) <= kMostSplitRows)
-      for (const Run& run : runs) spans = std::max(spans, last_span(run) - first_span(run) + 1);
-    const int parts = std::clamp(pool.threads() / std::max(tasks * spans, 1), 1, sharers_);
+      for (const Run& run : runs)
+        spans = std::max(spans, last_span(run) - first_span(run) + 1);
+    const int parts = std::clamp(pool.threads() / std::max(tasks * spans, 1), 1, group_size_);
     // A run that is its segment's only one can store and attend in one go, while the lines are still in its cache.
-    const bool alone = parts == 1 && spans == 1 && count == program_.batch_->segments;
-    if (keys && !alone)
+    const bool stores_inline = parts == 1 && spans == 1 && count == program_.batch_->segments;
+    if (keys && !stores_inline)
       pool.run(tasks, [&](int task, int) { store(runs[task % count], task / count, *keys, *values); });
-    if (spans > 1) return run_by_span(runs, spans);
+    if (spans > 1)
+      return run_by_span(runs, spans);
 
     pool.run(tasks * parts, [&](int task, int thread) {
       const Run& run = runs[task % count];
-      const int head = task / count / parts, part = task / count % parts;
-      if (keys && alone) store(run, head, *keys, *values);
-      const int from = sharers_ * part / parts;
-      const Heads heads{head, head * sharers_ + from, sharers_ * (part + 1) / parts - from};
+      const int head = task / count / parts;
+      const int part = task / count % parts;
+      if (keys && stores_inline)
+        store(run, head, *keys, *values);
+      const int from = group_size_ * part / parts;
+      const Heads heads{head, head * group_size_ + from, group_size_ * (part + 1) / parts - from};
       float* partials = program_.scratch(thread) + kernel_scratch();
       std::fill_n(partials, partial_ * heads.count * run.tokens, 0.0f);
-      for (int span = first_span(run); span <= last_span(run); span++) attend(run, heads, span, partials, thread);
+      for (int span = first_span(run); span <= last_span(run); span++)
+        attend(run, heads, span, partials, thread);
       finish(run, heads, partials);
     });
   }
@@ -54,7 +60,7 @@ class Program::Attention {
 
  private:
   static constexpr int kTasksPerThread = 4;
-  static constexpr int kMostSplitRows = 16;  // which bounds the memory for their partials
+  static constexpr int kMostSplitRows = 16;  // This bounds the memory for partial results.
 
   // Some of the query heads that share one KV head.
   struct Heads {
@@ -72,25 +78,26 @@ class Program::Attention {
 
   void run_by_span(const std::vector<Run>& runs, int spans) const {
     const int count = int(runs.size());
-    const size_t span_floats = partial_ * sharers_ * rows(q_);
+    const size_t span_floats = partial_ * group_size_ * rows(q_);
     std::vector<float>& all = program_.partials_;  // [KV head, span, token, head]
     all.resize(std::max(all.size(), span_floats * spans * kv_heads));
     const auto place = [&](const Run& run, int head, int span) {
-      return all.data() + span_floats * (head * spans + span) + partial_ * sharers_ * run.row;
+      return all.data() + span_floats * (head * spans + span) + partial_ * group_size_ * run.row;
     };
     program_.pool_.run(kv_heads * count * spans, [&](int task, int thread) {
       const Run& run = runs[task / spans % count];
-      const int head = task / spans / count, span = task % spans;
-      std::fill_n(place(run, head, span), partial_ * sharers_ * run.tokens, 0.0f);
-      attend(run, {head, head * sharers_, sharers_}, first_span(run) + span, place(run, head, span), thread);
+      const int head = task / spans / count;
+      const int span = task % spans;
+      std::fill_n(place(run, head, span), partial_ * group_size_ * run.tokens, 0.0f);
+      attend(run, {head, head * group_size_, group_size_}, first_span(run) + span, place(run, head, span), thread);
     });
     program_.pool_.run(kv_heads * count, [&](int task, int) {
       const Run& run = runs[task % count];
       const int head = task / count;
       for (int span = 1; span < spans; span++)
-        for (size_t at = 0; at < partial_ * sharers_ * run.tokens; at += partial_)
+        for (size_t at = 0; at < partial_ * group_size_ * run.tokens; at += partial_)
           program_.kernels_.merge(place(run, head, span) + at, head_size, place(run, head, 0) + at);
-      finish(run, {head, head * sharers_, sharers_}, place(run, head, 0));
+      finish(run, {head, head * group_size_, group_size_}, place(run, head, 0));
     });
   }
 
@@ -103,7 +110,8 @@ class Program::Attention {
 
   // Attention depends only on distances, so the kernels count positions from the start of the page table.
   void attend(const Run& run, Heads heads, int span, float* partials, int thread) const {
-    if (span > last_span(run)) return;
+    if (span > last_span(run))
+      return;
     const auto& [pages, first_position] = table_of(run);
     const Queries some{.in = q_.row(run.row) + heads.first * head_size,
                        .stride = size_t(q_.width),
@@ -131,13 +139,15 @@ class Program::Attention {
   const Value& q_;
   const Scoring scoring_;
   KvCache cache_;
-  int sharers_;  // the query heads of one KV head
+  int group_size_;  // The query heads that share one KV head.
   size_t partial_;
   const Value* out_;
 };
 
 Program::Id Program::attention(Id queries, Id keys, Id values, int handle, Scoring scoring) {
-  const Value &q = read(queries), &k = read(keys), &v = read(values);
+  const Value& q = read(queries);
+  const Value& k = read(keys);
+  const Value& v = read(values);
   require(q.rows == &every_ && k.rows == &every_ && v.rows == &every_, "attention reads every token");
   const Attention op(*this, handle, q, std::move(scoring));
   require(k.width == op.kv_heads * op.head_size && k.width == v.width, "the keys and values do not fit the cache");

@@ -30,15 +30,19 @@ Batch::Batch(NamedArrays arrays, const BatchLimits& limits) : arrays_(std::move(
   read_segments();
   read_totals();
   read_selected();
-  if (arrays_.ints.contains("adapters")) read_adapters();
-  for (const auto& [group, window] : limits.windows) read_tables(group, window, limits.pages);
+  if (arrays_.ints.contains("adapters"))
+    read_adapters();
+  for (const auto& [group, window] : limits.windows)
+    read_tables(group, window, limits.pages);
   check_sharing();
-  if (limits.state_slots) read_states(limits.state_slots);
+  if (limits.state_slots)
+    read_states(limits.state_slots);
 }
 
 std::span<const int32_t> Batch::ints(const std::string& name) const {
   const auto found = arrays_.ints.find(name);
-  if (found == arrays_.ints.end()) throw std::invalid_argument("the batch has no int32 array " + name);
+  if (found == arrays_.ints.end())
+    throw std::invalid_argument("the batch has no int32 array " + name);
   return found->second;
 }
 
@@ -49,10 +53,13 @@ void Batch::read_segments() {
           "the segments do not add up to the tokens");
   segments = int(lengths_.size());
   for (int segment = 0; segment < segments; segment++) {
-    const int row = int(positions.size()), start = starts_[segment], length = lengths_[segment];
+    const int row = int(positions.size());
+    const int start = starts_[segment];
+    const int length = lengths_[segment];
     require(length >= 1 && length <= int(tokens.size()) - row, "the segments do not add up to the tokens");
     require(start >= 0 && start <= kMaxExtent - length, "a position is out of range");
-    for (int i = 0; i < length; i++) positions.push_back(start + i);
+    for (int i = 0; i < length; i++)
+      positions.push_back(start + i);
     for (int i = 0; i < length; i += kRunTokens)
       runs.push_back({segment, row + i, start + i, std::min(kRunTokens, length - i), start + length - 1});
   }
@@ -94,7 +101,8 @@ void Batch::read_tables(int group, int window, int page_limit) {
   require(all_below(pages, page_limit) && all_below(counts, page_limit + 1), "a page is out of range");
   require(all_below(skipped, kMaxExtent / kPage), "a page table begins out of range");
   for (int segment = 0; segment < segments; segment++) {
-    const int start = starts_[segment], first = skipped[segment] * kPage;
+    const int start = starts_[segment];
+    const int first = skipped[segment] * kPage;
     require(first <= std::max(0, start + 1 - window), "a page table begins after a position that a token sees");
     const int needed = ceil_div(start + lengths_[segment] - first, kPage);
     require(needed <= counts[segment] && size_t(counts[segment]) <= pages.size(), "a sequence has too few pages");
@@ -120,14 +128,15 @@ void Batch::read_states(int slot_limit) {
 
 // Segments may share the pages that they only read. Their threads would race over any other, and so would two groups.
 void Batch::check_sharing() const {
-  std::map<int32_t, const int32_t*> written;  // with the place where each page is listed
-  for (const auto& [group, own] : tables)
+  std::map<int32_t, const int32_t*> written;  // Each written page, and the place where it is listed.
+  for (const auto& [group, by_segment] : tables)
     for (int segment = 0; segment < segments; segment++) {
-      const auto& [pages, first] = own[segment];
-      for (const int32_t& page : pages.subspan((starts_[segment] - first) / kPage)) written[page] = &page;
+      const auto& [pages, first] = by_segment[segment];
+      for (const int32_t& page : pages.subspan((starts_[segment] - first) / kPage))
+        written[page] = &page;
     }
-  for (const auto& [group, own] : tables)
-    for (const PageTable& table : own)
+  for (const auto& [group, by_segment] : tables)
+    for (const PageTable& table : by_segment)
       for (const int32_t& page : table.pages) {
         const auto found = written.find(page);
         require(found == written.end() || found->second == &page, "a page that the step writes is listed twice");

@@ -10,7 +10,7 @@
 namespace qm {
 
 struct NamedArrays {
-  std::map<std::string, std::vector<int32_t>> ints;  // copied, so that they cannot change after their checks
+  std::map<std::string, std::vector<int32_t>> ints;  // They are copied, so that they cannot change after their checks.
   std::map<std::string, std::span<const float>> floats;
 };
 
@@ -18,8 +18,8 @@ struct NamedArrays {
 struct BatchLimits {
   int tokens, pages, vocabulary;
   std::map<std::string, int> input_widths;
-  std::map<int, int> windows;  // of each cache group: the most positions that a token sees
-  int state_slots = 0;         // none if the program has no state
+  std::map<int, int> windows;  // For each cache group, the most positions that a token sees.
+  int state_slots = 0;         // Zero if the program has no recurrent state.
 };
 
 // The tokens of one sequence, and where its recurrent state comes from and goes.
@@ -27,18 +27,18 @@ struct StateSegment {
   int row, length, source, slot;
 };
 
-constexpr int kRunTokens = 48;  // whole passes of kMaxQueries, and whole pages
+constexpr int kRunTokens = 48;  // A run is a whole number of passes of kMaxQueries, and of pages.
 
 // Consecutive tokens of one segment, which attend as one task.
 struct Run {
   int segment, row, position, tokens;
-  int last_position;  // of its segment
+  int last_position;  // The last position of its segment.
 };
 
 // A segment's pages in one cache group.
 struct PageTable {
   std::span<const int32_t> pages;
-  int first_position;  // that they hold
+  int first_position;  // The position at which the first page begins.
 };
 
 class Batch {
@@ -50,13 +50,13 @@ class Batch {
   const float* input(const std::string& name) const { return arrays_.floats.at(name).data(); }
 
   std::span<const int32_t> tokens, selected;
-  std::vector<int> positions;  // of each token
-  std::vector<int> totals;     // likewise, the length of its sequence
-  std::vector<int> adapters;   // likewise, with 0 for none; empty if the batch names none
+  std::vector<int> positions;  // Each token's position.
+  std::vector<int> totals;     // The length of each token's sequence.
+  std::vector<int> adapters;   // Each token's adapter, or 0. It is empty if the batch names none.
   int segments;
   std::vector<Run> runs;
-  std::vector<Run> selected_runs;                // whose rows count the selected tokens
-  std::map<int, std::vector<PageTable>> tables;  // by cache group, then by segment
+  std::vector<Run> selected_runs;                // Their rows count the selected tokens.
+  std::map<int, std::vector<PageTable>> tables;  // By cache group, and then by segment.
   std::vector<StateSegment> states;
 
  private:
@@ -70,7 +70,7 @@ class Batch {
   void check_sharing() const;
 
   NamedArrays arrays_;
-  std::span<const int32_t> starts_, lengths_;  // of each segment
+  std::span<const int32_t> starts_, lengths_;  // Each segment's first position, and its length.
 };
 
 }  // namespace qm

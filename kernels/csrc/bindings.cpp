@@ -26,7 +26,8 @@ Buffer view(const TypedBytes& array) { return {{array.first.data(), array.first.
 
 std::map<std::string, LevelBuffer> view(const Levels& levels) {
   std::map<std::string, LevelBuffer> views;
-  for (const auto& [name, level] : levels) views[name] = {view(get<0>(level)), get<1>(level), get<2>(level)};
+  for (const auto& [name, level] : levels)
+    views[name] = {view(get<0>(level)), get<1>(level), get<2>(level)};
   return views;
 }
 
@@ -60,7 +61,7 @@ struct HeldProgram : Program {
     std::vector<Projection> projections;
     for (auto& [object, bias, name] : from) {
       const Matrix& matrix = hold(object);
-      projections.push_back({&matrix, std::move(bias), name.empty() ? -1 : site(name, matrix, x)});
+      projections.push_back({&matrix, std::move(bias), name.empty() ? -1 : add_adapter_target(name, matrix, x)});
     }
     return projections;
   }
@@ -71,7 +72,8 @@ struct HeldProgram : Program {
   std::vector<Expert> hold(Experts from) {
     std::vector<Expert> experts(from.size());
     for (size_t i = 0; i < from.size(); i++)
-      for (Staged& part : from[i]) experts[i].push_back(hold(std::move(part)));
+      for (Staged& part : from[i])
+        experts[i].push_back(hold(std::move(part)));
     return experts;
   }
 
@@ -110,7 +112,8 @@ void run(HeldProgram& program, const std::map<std::string, AnyArray>& batch,
     }
   }
   std::map<std::string, std::span<float>> results;
-  for (const auto& [name, output] : outputs) results[name] = {output.data(), output.size()};
+  for (const auto& [name, output] : outputs)
+    results[name] = {output.data(), output.size()};
   const nb::gil_scoped_release released;
   program.run(std::move(arrays), results);
 }
@@ -123,7 +126,8 @@ void round_panel(const std::string& instruction_set, Floats<const float> values,
                  Floats<const float> ratios, Floats<const float> units, int most_units,
                  Floats<const float> given_scales, Floats<const float> given_zeros, Floats<float> codes,
                  Floats<float> scales, Floats<float> losses) {
-  const size_t columns = importance.size(), pieces = ends.size();
+  const size_t columns = importance.size();
+  const size_t pieces = ends.size();
   const auto data = [](const auto& array, size_t size) {
     require(array.size() == size || !array.size(), "an array does not fit the panel");
     return array.size() ? array.data() : nullptr;
@@ -165,12 +169,15 @@ void round_panel(const std::string& instruction_set, Floats<const float> values,
 std::vector<std::string> checked_instruction_sets() {
   const std::vector<std::string> names = instruction_sets();
   const std::string best = best_instruction_set();
-  if (!names.empty() && names.front() == best) return names;
+  if (!names.empty() && names.front() == best)
+    return names;
 
   const std::string message = "quantmesh's kernels were compiled for another processor, and this one's are " + best +
                               ": run `make install KERNELS=all` in the checkout";
-  if (names.empty()) throw std::runtime_error(message);
-  if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) < 0) throw nb::python_error();
+  if (names.empty())
+    throw std::runtime_error(message);
+  if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) < 0)
+    throw nb::python_error();
   return names;
 }
 
@@ -218,9 +225,9 @@ NB_MODULE(_native, module) {
           },
           "rank"_a, "ranks"_a, "memory"_a.noconvert(), "transfer"_a.none(), nb::keep_alive<1, 4>())
       .def("exchange",
-           [](Communicator& self, Floats<const float> own) {
+           [](Communicator& self, Floats<const float> contribution) {
              const nb::gil_scoped_release released;
-             self.exchange({own.data(), own.size()}, own.size());
+             self.exchange({contribution.data(), contribution.size()}, contribution.size());
              return self.set();
            })
       .def("abort", &Communicator::abort);

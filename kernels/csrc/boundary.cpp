@@ -14,12 +14,15 @@ void check_size(const Buffer& buffer, size_t bytes) {
 }
 
 bool is_minifloat(const std::vector<float>& table, int mantissa_bits) {
-  const int half = int(table.size()) / 2, one = 1 << mantissa_bits;
+  const int half = int(table.size()) / 2;
+  const int one = 1 << mantissa_bits;
   int scale;
-  if (std::frexp(table[1], &scale) != 0.5f || std::abs(scale) > 32) return false;
+  if (std::frexp(table[1], &scale) != 0.5f || std::abs(scale) > 32)
+    return false;
   for (int code = 0; code < half; code++) {
     const float value = table[1] * (code < one ? float(code) : std::ldexp(float(one + code % one), code / one - 1));
-    if (table[code] != value || table[half + code] != -value) return false;
+    if (table[code] != value || table[half + code] != -value)
+      return false;
   }
   return true;
 }
@@ -65,7 +68,8 @@ CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
   require(bits ? scale[0].data != nullptr : levels.empty() && table.empty(), "codes, and only codes, have scales");
   require(minimum[0].data || !minimum[1].data, "a coarse minimum needs a fine one");
   require(is_float(scale[1].type) && is_float(minimum[1].type), "coarse levels are floats");
-  if (!table.empty()) bind_table(table);
+  if (!table.empty())
+    bind_table(table);
 }
 
 void CheckedMatrix::bind(Level& level, const LevelBuffer& from) {

@@ -13,7 +13,8 @@
 namespace qm {
 
 inline void require(bool holds, const char* problem) {
-  if (!holds) throw std::invalid_argument(problem);
+  if (!holds)
+    throw std::invalid_argument(problem);
 }
 
 // No width, count or position comes near this, so that their sums fit an int.
@@ -26,7 +27,7 @@ struct Buffer {
 
 struct LevelBuffer {
   Buffer buffer;
-  int size, offset;  // of its groups, in columns
+  int size, offset;  // The size and offset of its groups, in columns.
 };
 
 // A Matrix whose buffers are known to be large enough. The buffers must outlive it.

@@ -21,29 +21,32 @@ Communicator::Communicator(int rank, int ranks, std::span<float> memory, Transfe
   slots_ = memory.data() + kHeaderFloats;
 }
 
-void Communicator::exchange(std::span<const float> own, size_t most) {
-  require(own.size() <= most && most <= capacity_, "an exchange is larger than the communicator");
+void Communicator::exchange(std::span<const float> contribution, size_t most) {
+  require(contribution.size() <= most && most <= capacity_, "an exchange is larger than the communicator");
   exchanges_++;
-  std::ranges::copy(own, slot(rank_));
+  std::ranges::copy(contribution, slot(rank_));
   transfer_ ? transfer_(set(), most) : barrier();
 }
 
 void Communicator::barrier() {
   Header& header = *header_;
-  const uint32_t all = exchanges_ * ranks_;  // it wraps, as the arrivals do
+  const uint32_t all = exchanges_ * ranks_;  // This count wraps around, as that of the arrivals does.
   const auto done = [&](uint32_t arrivals) { return int32_t(arrivals - all) >= 0 || header.aborted; };
-  if (++header.arrivals == all && header.sleepers) syscall(SYS_futex, &header.arrivals, FUTEX_WAKE, INT_MAX, 0, 0, 0);
+  if (++header.arrivals == all && header.sleepers)
+    syscall(SYS_futex, &header.arrivals, FUTEX_WAKE, INT_MAX, 0, 0, 0);
   if (!spin_until([&] { return done(header.arrivals); })) {
     header.sleepers++;
-    for (uint32_t seen; !done(seen = header.arrivals);) syscall(SYS_futex, &header.arrivals, FUTEX_WAIT, seen, 0, 0, 0);
+    for (uint32_t seen; !done(seen = header.arrivals);)
+      syscall(SYS_futex, &header.arrivals, FUTEX_WAIT, seen, 0, 0, 0);
     header.sleepers--;
   }
-  if (header.aborted) throw std::runtime_error("another rank has stopped");
+  if (header.aborted)
+    throw std::runtime_error("another rank has stopped");
 }
 
 void Communicator::abort() {
   header_->aborted = 1;
-  header_->arrivals++;  // so that no rank goes to sleep on the old count
+  header_->arrivals++;  // The count changes, so that no rank goes to sleep on the old one.
   syscall(SYS_futex, &header_->arrivals, FUTEX_WAKE, INT_MAX, 0, 0, 0);
 }
 

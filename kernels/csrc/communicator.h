@@ -1,4 +1,7 @@
 // Where the ranks of one replica exchange floats.
+//
+// Each rank writes its part to a slot, and all sum the slots in rank order, so logits are bit-identical at one rank
+// count. On one machine the slots are shared memory. Across machines, a `torch.distributed` all-gather fills them.
 #pragma once
 
 #include <atomic>
@@ -24,7 +27,7 @@ class Communicator {
   size_t capacity() const { return capacity_; }
 
   // Gives this rank's floats, and waits for the others'. None has more than `most`.
-  void exchange(std::span<const float> own, size_t most);
+  void exchange(std::span<const float> contribution, size_t most);
   // After an exchange.
   int set() const { return exchanges_ % 2; }
   const float* from(int rank) const { return slot(rank); }

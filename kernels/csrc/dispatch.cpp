@@ -19,9 +19,11 @@ namespace {
 std::vector<std::pair<std::string, const Kernels*>> runnable() {
   std::vector<std::pair<std::string, const Kernels*>> sets;
 #define QM_SET(isa, name, condition) \
-  if (condition) sets.emplace_back(name, &isa##_kernels);
+  if (condition)                     \
+    sets.emplace_back(name, &isa##_kernels);
 #define QM_UNBUILT_SET(name, condition) \
-  if (condition) sets.emplace_back(name, nullptr);
+  if (condition)                        \
+    sets.emplace_back(name, nullptr);
 #include "instruction_sets.inc"
   return sets;
 }
@@ -33,13 +35,15 @@ std::string best_instruction_set() { return runnable().front().first; }
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const auto& [name, kernels] : runnable())
-    if (kernels) names.push_back(name);
+    if (kernels)
+      names.push_back(name);
   return names;
 }
 
 const Kernels& kernels_for(const std::string& instruction_set) {
   for (const auto& [name, kernels] : runnable())
-    if (kernels && name == instruction_set) return *kernels;
+    if (kernels && name == instruction_set)
+      return *kernels;
   throw std::invalid_argument("this processor cannot run " + instruction_set + ", or it was not compiled");
 }
 

@@ -1,4 +1,8 @@
 // Grouped products, in which each matrix reads rows of its own: a layer's experts, and a matrix for each head.
+//
+// A layer's experts are one op, however many there are. It sorts the pairs of token and expert, and runs each stage as
+// one parallel loop over the experts that have any, so experts may have any formats. In the down projection a thread
+// owns columns of the result and adds the experts in order, which keeps the sum independent of the batch.
 #include <utility>
 
 #include "program.h"
@@ -14,7 +18,7 @@ size_t staged_floats(const StagedProjection& part) {
 }
 
 void check_part(const StagedProjection& part, int rows, int inputs) {
-  const auto& [matrix, bias, site] = part.projection;
+  const auto& [matrix, bias, adapter_target] = part.projection;
   require(matrix->rows == rows, "the experts' matrices do not fit each other");
   require(size_t(matrix->columns) == (part.permutation.empty() ? inputs : part.permutation.size()),
           "a matrix does not fit its input");
@@ -80,7 +84,8 @@ class Program::GroupedExperts {
     program_.for_rows(int(pairs_.size()), x_.width, [&](int pair, int thread) {
       const Group& group = groups_[pairs_[pair].group];
       stage(group, 0, pair, x_.row(pairs_[pair].token), thread);
-      if (!shares_input_[group.expert]) stage(group, 1, pair, x_.row(pairs_[pair].token), thread);
+      if (!shares_input_[group.expert])
+        stage(group, 1, pair, x_.row(pairs_[pair].token), thread);
     });
     activate();
     program_.for_rows(int(pairs_.size()), height_, [&](int pair, int thread) {
@@ -115,18 +120,21 @@ class Program::GroupedExperts {
   void each_route(Use use) const {
     for (int token = 0; token < rows(x_); token++)
       for (int slot = 0; slot < chosen_.width; slot++) {
-        const float expert = chosen_.row(token)[slot], weight = weights_.row(token)[slot];
-        if (weight != 0 && expert >= 0 && expert < float(experts_.size())) use(token, int(expert), weight);
+        const float expert = chosen_.row(token)[slot];
+        const float weight = weights_.row(token)[slot];
+        if (weight != 0 && expert >= 0 && expert < float(experts_.size()))
+          use(token, int(expert), weight);
       }
   }
 
   void sort_pairs() {
-    by_expert_.assign(experts_.size(), 0);  // first each one's number of pairs, then its group
+    by_expert_.assign(experts_.size(), 0);  // It first holds each expert's number of pairs, and then its group.
     each_route([&](int, int expert, float) { by_expert_[expert]++; });
     groups_.clear();
     int total = 0;
     for (int expert = 0; expert < int(experts_.size()); expert++) {
-      if (!by_expert_[expert]) continue;
+      if (!by_expert_[expert])
+        continue;
       groups_.push_back({expert, total, 0});
       total += std::exchange(by_expert_[expert], int(groups_.size()) - 1);
     }
@@ -155,10 +163,13 @@ class Program::GroupedExperts {
 
   // A task owns some columns of the result, and adds the experts in order. So a token's sum is the same in any batch.
   void project_down() const {
-    const int width = out_->width, panels = ceil_div(width, kPanel);
-    const int tasks = std::min(panels, 2 * program_.pool_.threads());  // few, so that each reads long runs of weights
+    const int width = out_->width;
+    const int panels = ceil_div(width, kPanel);
+    // There are few tasks, so that each reads long runs of weights.
+    const int tasks = std::min(panels, 2 * program_.pool_.threads());
     program_.pool_.run(tasks, [&](int task, int thread) {
-      const int begin = panels * task / tasks, end = panels * (task + 1) / tasks;
+      const int begin = panels * task / tasks;
+      const int end = panels * (task + 1) / tasks;
       for (int token = 0; token < rows(x_); token++)
         std::fill(out_->row(token) + begin * kPanel, out_->row(token) + std::min(end * kPanel, width), 0.0f);
       float* sums = program_.scratch(thread);
@@ -169,7 +180,8 @@ class Program::GroupedExperts {
           for (int i = 0; i < group.count; i++) {
             const Pair pair = pairs_[group.first + i];
             float* __restrict to = out_->row(pair.token) + panel * kPanel;
-            for (int column = 0; column < count; column++) to[column] += pair.weight * sums[i * kPanel + column];
+            for (int column = 0; column < count; column++)
+              to[column] += pair.weight * sums[i * kPanel + column];
           }
         }
     });
@@ -179,10 +191,10 @@ class Program::GroupedExperts {
   const Value &x_, &chosen_, &weights_;
   const std::vector<Expert> experts_;
   const Activation activation_;
-  const int down_;                    // the index of the last part
-  const int height_;                  // of an expert's hidden layer
-  std::vector<bool> shares_input_;    // whether an expert's first parts read one form of it
-  std::vector<const Value*> staged_;  // the inputs of each part
+  const int down_;                    // The index of an expert's down projection.
+  const int height_;                  // The size of an expert's hidden layer.
+  std::vector<bool> shares_input_;    // Whether an expert's first parts read the input in one form.
+  std::vector<const Value*> staged_;  // The inputs of each part.
   const Value *hidden_, *out_;
 
   std::vector<int> by_expert_;
@@ -196,7 +208,8 @@ Program::Id Program::linear_by_head(Id id, StagedProjection part, int heads) {
   const int all_rows = part.projection.matrix->rows;
   require(heads >= 1 && heads <= all_rows / kPanel && x.width % heads == 0 && all_rows % (heads * kPanel) == 0,
           "the heads do not fit their input, or are not whole panels");
-  const int inputs = x.width / heads, panels = all_rows / heads / kPanel;
+  const int inputs = x.width / heads;
+  const int panels = all_rows / heads / kPanel;
   check_part(part, all_rows, inputs);
   const size_t staged_at = ceil_div(int(part.permutation.size()), kTile) * kTile;
   const size_t sums_at = staged_at + staged_floats(part) * limits_.tokens;
@@ -205,18 +218,23 @@ Program::Id Program::linear_by_head(Id id, StagedProjection part, int heads) {
   return record([=, this, &x, &out, part = std::move(part)] {
     const int count = rows(x);
     pool_.run(count ? heads : 0, [&](int head, int thread) {
-      float *staged = scratch(thread) + staged_at, *sums = scratch(thread) + sums_at;
-      for (int row = 0; row < count; row++) stage(part, x.row(row) + head * inputs, staged, row, count, thread);
+      float* staged = scratch(thread) + staged_at;
+      float* sums = scratch(thread) + sums_at;
+      for (int row = 0; row < count; row++)
+        stage(part, x.row(row) + head * inputs, staged, row, count, thread);
       for (int panel = head * panels; panel < (head + 1) * panels; panel++) {
         multiply(part.projection, panel, staged_input(part, staged, count), sums);
-        for (int row = 0; row < count; row++) std::copy_n(sums + row * kPanel, kPanel, out.row(row) + panel * kPanel);
+        for (int row = 0; row < count; row++)
+          std::copy_n(sums + row * kPanel, kPanel, out.row(row) + panel * kPanel);
       }
     });
   });
 }
 
 Program::Id Program::moe(Id x_id, Id chosen_id, Id weights_id, std::vector<Expert> experts, Activation activation) {
-  const Value &x = read(x_id), &chosen = read(chosen_id), &weights = read(weights_id);
+  const Value& x = read(x_id);
+  const Value& chosen = read(chosen_id);
+  const Value& weights = read(weights_id);
   require(chosen.rows == x.rows && weights.rows == x.rows && chosen.width == weights.width,
           "the routes do not fit the rows");
   require(size_t(limits_.tokens) * chosen.width <= kMaxExtent, "a step has too many pairs of a token and an expert");

@@ -1,21 +1,31 @@
 // What each instruction set provides. Every function is plain arithmetic on one thread, and checks nothing.
+//
+// math/ is written once, and compiled over each header in isa/. The best set that the processor has is chosen at run
+// time. The callers check shapes when an op is recorded, and indexes at each step.
+//
+// The integer family of products multiplies codes by activations quantized to int8. The float family takes dense
+// weights, FP8, FP6 and tables of any 16 floats, and any weight under `--activations float`.
+//
+// On one instruction set, logits are bit-identical however requests are batched, chunked or threaded. Every kernel
+// shape sums a row in the same order, the compiler may not fuse operations by itself, and attention always reads the
+// stored keys and values.
 #pragma once
 
 #include "weight.h"
 
 namespace qm {
 
-constexpr int kPage = 16;            // positions in a page of the KV cache
-constexpr int kMaxQueries = 6;       // query heads whose scores a thread holds at once
-constexpr int kAttentionSpan = 512;  // positions that are attended to at a time
+constexpr int kPage = 16;            // The positions in one page of the KV cache.
+constexpr int kMaxQueries = 6;       // A thread holds the scores of this many queries at once.
+constexpr int kAttentionSpan = 512;  // Attention takes this many positions at a time.
 
 // 256 activations of one token, quantized by blocks of 32. A batch is stored as [chunk, token].
 struct alignas(kLine) QuantizedChunk {
   int8_t values[kChunk];
   float scale[kChunk / 32];
-  float sum32[kChunk / 32];  // scale times the sum of 32 values, which the weights' offsets multiply
+  float sum32[kChunk / 32];  // The scale times the sum of 32 values. The weights' offsets multiply it.
   float sum16[kChunk / 16];
-  int32_t start32[kChunk / 32];  // the sum of 32 values, as the instruction set's `centring` writes it
+  int32_t start32[kChunk / 32];  // The sum of 32 values, as `centring_term` writes it.
   int32_t start16[kChunk / 16];
 };
 
@@ -26,7 +36,7 @@ struct Input {
   const QuantizedChunk* quantized;
   const float* floats;  // [token, columns]
   int tokens;
-  int chunk_stride = tokens;  // from one of a token's chunks to the next
+  int chunk_stride = tokens;  // The distance between two chunks of one token.
 };
 
 // The keys and values of one head of one layer. Both are tiles of 16, as dense weights are. A page of int8
@@ -44,12 +54,12 @@ struct Queries {
   const float* in;  // [token, stride], at the first of the heads
   size_t stride;
   int tokens, heads;
-  int position;          // of the first token
-  const int32_t* pages;  // the sequence's
-  int window;            // 0: none
-  float scale, cap;      // cap 0: none
-  int begin, end;        // the span's positions; `begin` is the start of a page
-  int last_position;     // of their sequence if they all see up to there, or else -1
+  int position;          // The position of the first token.
+  const int32_t* pages;  // The sequence's page table.
+  int window;            // Zero means no sliding window.
+  float scale, cap;      // A cap of zero means no soft cap.
+  int begin, end;        // The span's positions. `begin` is the start of a page.
+  int last_position;     // In two-way attention, the sequence's last position. Otherwise -1.
 };
 
 // One query's attention over some spans is its weighted sum of values, its largest score, and the sum of its weights.
@@ -60,15 +70,16 @@ constexpr size_t partial_floats(int head_size) { return head_size + 2; }
 struct Scan {
   const float *queries, *keys;  // [token, key_stride], at the head
   const float* values;          // [token, value_stride], likewise
-  float* out;                   // as the values
+  float* out;                   // It is laid out as the values are.
   size_t key_stride, value_stride;
   const float *kept, *rate;  // [token]: the factors of the old state and of the change
   int tokens, key_size, value_size;
-  bool corrects;  // the change is what the state lacks of the value, as in the delta rule, and not the value itself
-  float skip;     // otherwise, this much of the value joins the result
+  // In the delta rule, the change is what the state lacks of the value. Otherwise it is the value.
+  bool corrects;
+  float skip;  // Without `corrects`, this much of the value joins the result.
 };
 
-constexpr int kMostPiece = 128;  // columns that are rounded with one choice of scale
+constexpr int kMostPiece = 128;  // At most this many columns are rounded with one choice of scale.
 
 // One panel to be rounded. Its columns are in the order in which they are taken, and arrays end in [64 rows].
 struct Rounding {
@@ -76,11 +87,11 @@ struct Rounding {
   int columns;
   // Row j has j entries: how much of each earlier column's error joins column j. Null: none.
   const Half* feedback;
-  const float* importance;  // of each column's error, with no rows
-  const int32_t* ends;      // of the pieces, with no rows
+  const float* importance;  // [column], with no rows: what each column's error counts for.
+  const int32_t* ends;      // [piece], with no rows: where each piece ends.
   int pieces;
   int bits;
-  const float* table;  // 16 entries that rise, or null for integers about the middle code
+  const float* table;  // A table has 16 rising entries. Null means integers about the middle code.
   // A piece's scale is the best of these times its largest value. It is a float16, or with `units` a multiple of one.
   const float* ratios;
   int ratio_count;

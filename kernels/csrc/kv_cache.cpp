@@ -10,8 +10,10 @@ namespace {
 // Gives back the system's pages that lie wholly in the range.
 void discard(uint8_t* begin, uint8_t* end) {
   const uintptr_t size = sysconf(_SC_PAGESIZE);
-  const uintptr_t from = (uintptr_t(begin) + size - 1) / size * size, to = uintptr_t(end) / size * size;
-  if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_DONTNEED);
+  const uintptr_t from = (uintptr_t(begin) + size - 1) / size * size;
+  const uintptr_t to = uintptr_t(end) / size * size;
+  if (from < to)
+    madvise(reinterpret_cast<void*>(from), to - from, MADV_DONTNEED);
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
 // Each op checks its operands once, when it is recorded, and shares its kernel out among the threads when it runs.
+//
+// Q, K and V stay separate matrices, so their formats may differ. They share one quantized input and one parallel loop,
+// as gate and up do.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -16,11 +19,14 @@ int panels_of(const Projection& projection) { return ceil_div(projection.matrix-
 // groups shrink, until each thread has several tasks.
 template <class Work>
 void Program::for_panels(int panels, int tokens, const Work& work) {
-  constexpr int kLeastTokens = 48, kMostTokens = 132, kTasksPerThread = 4;
+  constexpr int kLeastTokens = 48;
+  constexpr int kMostTokens = 132;
+  constexpr int kTasksPerThread = 4;
   const int for_threads = std::min(ceil_div(kTasksPerThread * pool_.threads(), panels), tokens / kLeastTokens);
   const int groups = std::max(ceil_div(tokens, kMostTokens), for_threads);
   pool_.run(groups * panels, [&](int task, int thread) {
-    const int group = task / panels, first = tokens * int64_t(group) / groups;
+    const int group = task / panels;
+    const int first = tokens * int64_t(group) / groups;
     work(task % panels, first, int(tokens * int64_t(group + 1) / groups) - first, thread);
   });
 }
@@ -31,8 +37,8 @@ Program::Id Program::embed(const Matrix& table, int first, int vocabulary) {
   const Value& out = create(table.columns, &every_);
   batch_limits_.vocabulary = std::min(batch_limits_.vocabulary, vocabulary);
   return record_rowwise(out, [this, &table, &out, first](int row) {
-    if (const int own = batch_->tokens[row] - first; own >= 0 && own < table.rows)
-      kernels_.read_row(table, own, out.row(row));
+    if (const int table_row = batch_->tokens[row] - first; table_row >= 0 && table_row < table.rows)
+      kernels_.read_row(table, table_row, out.row(row));
     else
       std::fill_n(out.row(row), out.width, 0.0f);
   });
@@ -62,7 +68,8 @@ Program::Id Program::permute(Id id, std::vector<int32_t> columns) {
 }
 
 Program::Id Program::concat(Id first, Id second) {
-  const Value &a = read(first), &b = read(second);
+  const Value& a = read(first);
+  const Value& b = read(second);
   require(a.rows == b.rows, "values side by side have different rows");
   const Value& out = create(a.width + b.width, a.rows);
   return record_rowwise(out, [&a, &b, &out](int row) {
@@ -71,7 +78,8 @@ Program::Id Program::concat(Id first, Id second) {
 }
 
 Program::Id Program::quantize(Id id) {
-  const Value &x = read(id), &out = create(x.width, x.rows, true);
+  const Value& x = read(id);
+  const Value& out = create(x.width, x.rows, true);
   return record_rowwise(out, [this, &x, &out](int row) {
     kernels_.quantize(x.row(row), x.width, reinterpret_cast<QuantizedChunk*>(out.data) + row, rows(out));
   });
@@ -81,7 +89,7 @@ std::vector<const Program::Value*> Program::read_inputs(const Value& source, con
                                                         const std::vector<Projection>& projections) {
   require(!inputs.empty() && inputs.size() == projections.size(), "each projection has one input");
   std::vector<const Value*> values;
-  for (const auto& [matrix, bias, site] : projections) {
+  for (const auto& [matrix, bias, adapter_target] : projections) {
     const Value& x = *values.emplace_back(&read(inputs[values.size()], true));
     require(matrix && x.width == matrix->columns, "a matrix does not fit its input");
     require(x.rows == source.rows, "the inputs have different rows");
@@ -93,7 +101,8 @@ std::vector<const Program::Value*> Program::read_inputs(const Value& source, con
 
 void Program::multiply(const Projection& projection, int panel, const Input& x, float* sums) const {
   kernels_.multiply(*projection.matrix, panel, x, sums);
-  if (projection.bias.empty()) return;
+  if (projection.bias.empty())
+    return;
   const int count = std::min(kPanel, projection.matrix->rows - panel * kPanel);
   for (int row = 0; row < x.tokens; row++)
     kernels_.add(sums + row * kPanel, projection.bias.data() + panel * kPanel, count, sums + row * kPanel);
@@ -104,13 +113,15 @@ void Program::multiply_gated(const Projection& first, const Input& x, const Proj
                              Activation activation, int panel, float* sums, float* out) const {
   float* factors = sums + size_t(x.tokens) * kPanel;
   multiply(first, panel, x, sums);
-  if (second) multiply(*second, panel, second_x, factors);
+  if (second)
+    multiply(*second, panel, second_x, factors);
   activate_panel(first.matrix->rows, panel, x.tokens, activation, sums, second ? factors : nullptr, out);
 }
 
 void Program::activate_panel(int height, int panel, int tokens, Activation activation, const float* sums,
                              const float* factors, float* out) const {
-  const int start = panel * kPanel, width = std::min(kPanel, height - start);
+  const int start = panel * kPanel;
+  const int width = std::min(kPanel, height - start);
   for (size_t row = 0; row < size_t(tokens); row++)
     kernels_.activate(sums + row * kPanel, activation, factors ? factors + row * kPanel : nullptr, width,
                       out + row * height + start);
@@ -131,12 +142,15 @@ std::vector<Program::Id> Program::linear(Id id, const std::vector<Id>& inputs, s
     reduce_for_adapters(x, projections);
     for_panels(panels, rows(*xs[0]), [&](int panel, int token, int count, int thread) {
       size_t i = 0;
-      while (panel >= panels_of(projections[i])) panel -= panels_of(projections[i++]);
+      while (panel >= panels_of(projections[i]))
+        panel -= panels_of(projections[i++]);
       float* sums = scratch(thread);
       multiply(projections[i], panel, input_of(*xs[i], token, count), sums);
       add_adapted(x, projections[i], i, panel, token, count, sums);
-      const int first = panel * kPanel, width = std::min(kPanel, outs[i]->width - first);
-      for (int row = 0; row < count; row++) std::copy_n(sums + row * kPanel, width, outs[i]->row(token + row) + first);
+      const int first = panel * kPanel;
+      const int width = std::min(kPanel, outs[i]->width - first);
+      for (int row = 0; row < count; row++)
+        std::copy_n(sums + row * kPanel, width, outs[i]->row(token + row) + first);
     });
   });
   return ids;
@@ -172,14 +186,15 @@ Program::Id Program::norm(Id id, std::vector<float> weight, std::vector<float> b
   return record_rowwise(out, [=, this, &x, &out, weight = std::move(weight), bias = std::move(bias)](int row) {
     const int n = int(weight.size()) / groups;
     for (int at = 0, group = 0; at < x.width; at += n, group = group + 1 < groups ? group + 1 : 0) {
-      const float* own_bias = bias.empty() ? nullptr : bias.data() + group * n;
-      kernels_.norm(x.row(row) + at, weight.data() + group * n, own_bias, epsilon, centre, n, out.row(row) + at);
+      const float* group_bias = bias.empty() ? nullptr : bias.data() + group * n;
+      kernels_.norm(x.row(row) + at, weight.data() + group * n, group_bias, epsilon, centre, n, out.row(row) + at);
     }
   });
 }
 
 Program::Id Program::add(Id first, Id second) {
-  const Value &a = read(first), &b = read(second);
+  const Value& a = read(first);
+  const Value& b = read(second);
   require(a.width == b.width && a.rows == b.rows, "the terms of a sum have different shapes");
   const Value& out = create(a.width, a.rows);
   return record_rowwise(out,
@@ -187,17 +202,20 @@ Program::Id Program::add(Id first, Id second) {
 }
 
 Program::Id Program::scale(Id id, float factor, float cap) {
-  const Value &x = read(id), &out = create(x.width, x.rows);
+  const Value& x = read(id);
+  const Value& out = create(x.width, x.rows);
   return record_rowwise(
       out, [this, &x, &out, factor, cap](int row) { kernels_.scale(x.row(row), factor, cap, x.width, out.row(row)); });
 }
 
 Program::Id Program::gate(Id id, Id gates_id, Activation activation) {
-  const Value &x = read(id), &gates = read(gates_id);
+  const Value& x = read(id);
+  const Value& gates = read(gates_id);
   require(gates.rows == x.rows && (gates.width == x.width || gates.width == 1), "the gates do not fit their input");
   const Value& out = create(x.width, x.rows);
   return record_rowwise(out, [this, &x, &gates, &out, activation](int row) {
-    if (gates.width == x.width) return kernels_.activate(gates.row(row), activation, x.row(row), x.width, out.row(row));
+    if (gates.width == x.width)
+      return kernels_.activate(gates.row(row), activation, x.row(row), x.width, out.row(row));
     float factor;
     kernels_.activate(gates.row(row), activation, nullptr, 1, &factor);
     kernels_.scale(x.row(row), factor, 0, x.width, out.row(row));
@@ -215,7 +233,8 @@ Program::Id Program::scale_by_position(Id id, float growth, int period) {
 }
 
 Program::Id Program::choose_by_length(Id short_id, Id long_id, int limit) {
-  const Value &if_short = read(short_id), &if_long = read(long_id);
+  const Value& if_short = read(short_id);
+  const Value& if_long = read(long_id);
   require(if_short.rows == &every_ && if_long.rows == &every_ && if_short.width == if_long.width,
           "a choice by length needs two values of one width, with every token");
   const Value& out = create(if_short.width, &every_);
@@ -236,7 +255,8 @@ Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude)
 }
 
 Program::Id Program::rope(Id id, Id table_id, int head_size) {
-  const Value &x = read(id), &table = read(table_id);
+  const Value& x = read(id);
+  const Value& table = read(table_id);
   require(head_size >= table.width && x.width % head_size == 0 && x.rows == table.rows,
           "a RoPE table does not fit its input");
   const Value& out = create(x.width, x.rows);

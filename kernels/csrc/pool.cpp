@@ -8,7 +8,8 @@
 namespace qm {
 namespace {
 
-constexpr int kNeighbours = 4;  // that a helper takes tasks from; the caller looks at all
+// A helper thread takes tasks from this many others. The calling thread looks at all.
+constexpr int kNeighbours = 4;
 
 uint64_t range_of(int begin, int end) { return uint64_t(end) << 32 | uint32_t(begin); }
 
@@ -18,7 +19,8 @@ double now() { return std::chrono::duration<double>(std::chrono::steady_clock::n
 
 template <class Ready>
 void Pool::Signal::wait(Ready ready) {
-  if (spin_until(ready)) return;
+  if (spin_until(ready))
+    return;
   std::unique_lock lock(mutex_);
   sleepers_++;
   woken_.wait(lock, ready);
@@ -26,7 +28,8 @@ void Pool::Signal::wait(Ready ready) {
 }
 
 void Pool::Signal::notify() {
-  if (sleepers_ == 0) return;
+  if (sleepers_ == 0)
+    return;
   {
     std::lock_guard lock(mutex_);
   }  // a sleeper has now either seen the change or begun to wait
@@ -42,7 +45,8 @@ void Pool::want(int threads) { wanted_ = std::clamp(threads, 1, most_); }
 
 void Pool::resize() {
   const int wanted = wanted_;
-  if (wanted == int(helpers_.size()) + 1 && wanted == threads_) return;
+  if (wanted == int(helpers_.size()) + 1 && wanted == threads_)
+    return;
   stop();
   threads_ = wanted;
   for (int thread = 1; thread < wanted && !trace; thread++)
@@ -58,7 +62,8 @@ void Pool::resize() {
 void Pool::stop() {
   stopping_ = true;
   posted_.notify();
-  for (std::thread& helper : helpers_) helper.join();
+  for (std::thread& helper : helpers_)
+    helper.join();
   helpers_.clear();
   stopping_ = false;
 }
@@ -80,7 +85,8 @@ void Pool::take_tasks(int thread) {
   int done = 0;
   for (int i = 0; i < (thread ? std::min(1 + kNeighbours, threads_) : threads_); i++)
     done += drain((thread + i) % threads_, thread);
-  if (done && (unfinished_ -= done) == 0) finished_.notify();
+  if (done && (unfinished_ -= done) == 0)
+    finished_.notify();
 }
 
 // Claims shrink as the work runs out: long runs keep memory streaming, and short ones let all threads end together.
@@ -89,8 +95,11 @@ int Pool::drain(int owner, int thread) {
   std::atomic<uint64_t>& bounds = ranges_[owner].bounds;
   for (int done = 0;;) {
     uint64_t seen = bounds;
-    const int begin = int(uint32_t(seen)), end = int(seen >> 32), count = std::max(1, (end - begin) / 3);
-    if (begin == end) return done;
+    const int begin = int(uint32_t(seen));
+    const int end = int(seen >> 32);
+    const int count = std::max(1, (end - begin) / 3);
+    if (begin == end)
+      return done;
     const int first = owner == thread ? begin : end - count;
     if (!bounds.compare_exchange_weak(seen, owner == thread ? range_of(begin + count, end) : range_of(begin, first)))
       continue;

@@ -29,7 +29,7 @@ class Pool {
   // Whether any task has ended since the last call. Any thread may ask, to tell a long step from a stuck one.
   bool take_progress() { return progressed_.exchange(false); }
 
-  std::mutex mutex;  // held by whoever calls `run`
+  std::mutex mutex;  // The caller of `run` holds it.
 
   // For a model of machines with more cores: while it is set, the caller runs every task, and times it.
   std::optional<std::vector<std::vector<double>>> trace;  // [loop, task], in seconds
@@ -40,13 +40,17 @@ class Pool {
     const auto noted = [&](int task, int thread) {
       work(task, thread);
       // Written only after it was taken, so that the threads keep sharing its cache line.
-      if (!progressed_.load(std::memory_order_relaxed)) progressed_ = true;
+      if (!progressed_.load(std::memory_order_relaxed))
+        progressed_ = true;
     };
     const auto call = [](const void* erased, int begin, int end, int thread) {
-      for (int task = begin; task < end; task++) (*static_cast<decltype(&noted)>(erased))(task, thread);
+      for (int task = begin; task < end; task++)
+        (*static_cast<decltype(&noted)>(erased))(task, thread);
     };
-    if (trace) return time(tasks, call, &noted);
-    if (tasks <= 1 || threads_ == 1) return call(&noted, 0, tasks, 0);
+    if (trace)
+      return time(tasks, call, &noted);
+    if (tasks <= 1 || threads_ == 1)
+      return call(&noted, 0, tasks, 0);
     share(tasks, call, &noted);
   }
 

@@ -15,7 +15,8 @@ inline bool has_newer(int bit) {
 
 // Linux gives a process the tile registers only when it asks.
 inline bool may_use_amx() {
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
   unsigned a, b, c, d;
   const bool has_tiles_of_bytes = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 24 & 3) == 3;
   return has_tiles_of_bytes && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;

@@ -10,9 +10,11 @@ namespace qm {
 
 Memory::Memory(size_t bytes) : bytes_(bytes) {
   void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  if (mapped == MAP_FAILED)
+    throw std::bad_alloc();
 #ifdef MADV_NOHUGEPAGE
-  madvise(mapped, bytes, MADV_NOHUGEPAGE);  // or the first token would cost 2 MB in every head of every layer
+  // With huge pages, the first token would cost 2 MB in every head of every layer.
+  madvise(mapped, bytes, MADV_NOHUGEPAGE);
 #endif
   data_ = static_cast<uint8_t*>(mapped);
 }
@@ -25,7 +27,7 @@ Program::Program(const Kernels& kernels, Pool& pool, Limits limits)
   require(limits.pages >= 1 && limits.pages <= kMaxExtent / kPage, "the number of pages is out of range");
   require(limits.state_slots >= 1 && limits.state_slots <= 1 << 16, "the number of state slots is out of range");
   require(size_of(limits.kv_type) > 1 || limits.kv_type == Type::kInt8, "the KV cache holds floats or int8");
-  need_scratch(size_t(limits.tokens) * 2 * kPanel);  // the sums of two panels
+  need_scratch(size_t(limits.tokens) * 2 * kPanel);  // A gated product holds the sums of two panels.
 }
 
 const Program::Value& Program::read(Id id, bool may_be_quantized) {
@@ -50,17 +52,20 @@ Program::Id Program::record(std::function<void()> op) {
 void Program::finish(const std::map<std::string, Id>& outputs) {
   require(outputs_.empty(), "the program is finished");
   require(!outputs.empty(), "a program has at least one output");
-  std::set<const Value*> given;  // the caller brings their memory
+  std::set<const Value*> given;  // The caller provides the outputs' memory.
   for (const auto& [name, id] : outputs) {
     read(id);
     require(given.insert(&values_[id]).second, "two outputs are one value");
   }
-  for (const auto& [name, id] : outputs) outputs_[name] = &values_[id];
-  for (int thread = 0; thread < pool_.most_threads(); thread++) scratch_.emplace_back(scratch_floats_ * sizeof(float));
+  for (const auto& [name, id] : outputs)
+    outputs_[name] = &values_[id];
+  for (int thread = 0; thread < pool_.most_threads(); thread++)
+    scratch_.emplace_back(scratch_floats_ * sizeof(float));
 
-  std::multimap<size_t, const Value*> occupants;  // of each allocation, by its size
+  std::multimap<size_t, const Value*> occupants;  // The value that last used each allocation, by its size.
   for (Value& value : values_) {
-    if (given.contains(&value)) continue;
+    if (given.contains(&value))
+      continue;
     const size_t row =
         value.quantized ? ceil_div(value.width, kChunk) * sizeof(QuantizedChunk) : value.width * sizeof(float);
     const size_t bytes = row * limits_.tokens;
@@ -97,7 +102,8 @@ void Program::run(NamedArrays arrays, const std::map<std::string, std::span<floa
   }
   batch_ = &batch;
   pool_.resize();
-  for (const auto& op : ops_) op();
+  for (const auto& op : ops_)
+    op();
 }
 
 }  // namespace qm

@@ -30,8 +30,8 @@ class Memory {
 };
 
 struct Limits {
-  int tokens;  // in one step
-  int pages;   // in the KV cache
+  int tokens;  // The most tokens in one step.
+  int pages;   // The pages in the KV cache.
   int state_slots;
   Type kv_type;
 };
@@ -40,19 +40,19 @@ struct Limits {
 struct Projection {
   const Matrix* matrix;
   std::vector<float> bias;
-  int site = -1;  // its place in an adapter; the program gives it one if it has a name
+  int adapter_target = -1;  // Its index in an adapter. Only a projection with a name has one.
 };
 
 // An adapter's change to one matrix. quantmesh_kernels/adapters.py has the layout.
 struct LowRank {
-  int rank = 0;  // 0: none
+  int rank = 0;  // Zero means no change.
   std::span<const float> down, up;
 };
 
 // A projection whose op puts the input into the form that it reads.
 struct StagedProjection {
   Projection projection;
-  std::vector<int32_t> permutation;  // as for `permute`; empty: none
+  std::vector<int32_t> permutation;  // It is as for `permute`, or empty for none.
   bool quantized;
 };
 // The activated matrix, then any whose product is its factor, then the down projection.
@@ -82,7 +82,8 @@ inline void permute_row(const float* from, const std::vector<int32_t>& columns, 
 
 class Program {
  public:
-  using Id = int;  // names a value: a matrix with a row for each token, or for some of them
+  // An id names a value: a matrix with a row for each token, or for some of them.
+  using Id = int;
 
   // Programs may share a pool, and then run one at a time.
   Program(const Kernels& kernels, Pool& pool, Limits limits);
@@ -128,8 +129,8 @@ class Program {
   Id all_reduce(Id x, Communicator& comm);
   Id all_gather(Id x, std::vector<int32_t> widths, Communicator& comm);
 
-  // Gives the site of the matrix of that name, whose input is `x`.
-  int site(const std::string& name, const Matrix& matrix, Id x);
+  // Lets adapters change the matrix of that name, whose input is `x`, and gives its index among their targets.
+  int add_adapter_target(const std::string& name, const Matrix& matrix, Id x);
   // Batches then name an adapter by its number, from 1. Its arrays must last until it is removed.
   void add_adapter(int number, const std::map<std::string, LowRank>& by_name);
   void remove_adapter(int number);
@@ -147,24 +148,24 @@ class Program {
   class Attention;
   class GroupedExperts;
 
-  struct Site {
+  struct AdapterTarget {
     int index, height, width;
   };
-  using Adapter = std::vector<LowRank>;  // by site
+  using Adapter = std::vector<LowRank>;  // It has an entry for each target.
 
   // The tokens that a value has rows for in this step.
   struct Rows {
     int count = 0;
-    std::vector<const Adapter*> adapters;  // of each row, or empty if none has one
-    std::vector<int> by_adapter;           // the rows that have one, with those of each together
-    std::vector<int> groups;               // where runs of those begin that share one and make a task, and their end
+    std::vector<const Adapter*> adapters;  // Each row's adapter. It is empty if no row has one.
+    std::vector<int> by_adapter;           // The rows that have an adapter, sorted by it.
+    std::vector<int> groups;               // The bounds of the tasks in `by_adapter`. A task has one adapter.
   };
 
   struct Value {
     int width;
     const Rows* rows;
     bool quantized;
-    size_t born, last_read;  // as indexes of ops
+    size_t born, last_read;  // The indexes of the ops that make it, and that read it last.
     uint8_t* data = nullptr;
 
     float* row(int index) const { return reinterpret_cast<float*>(data) + size_t(index) * width; }
@@ -198,10 +199,12 @@ class Program {
   // Calls work(row, thread) for each of `count` rows.
   template <class Work>
   void for_rows(int count, int width, const Work& work) {
-    constexpr int kTaskFloats = 16384;  // fewer are done sooner than another thread can be told of them
+    // Fewer floats than this are done sooner than another thread can be told of them.
+    constexpr int kTaskFloats = 16384;
     const int step = ceil_div(kTaskFloats, width);
     pool_.run(ceil_div(count, step), [&](int task, int thread) {
-      for (int row = task * step; row < std::min(count, (task + 1) * step); row++) work(row, thread);
+      for (int row = task * step; row < std::min(count, (task + 1) * step); row++)
+        work(row, thread);
     });
   }
   // Records an op that calls work(row) for each row of `out`.
@@ -231,7 +234,8 @@ class Program {
 
   static int rows(const Value& value) { return value.rows->count; }
   static Input input_of(const Value& x, int first, int tokens) {
-    if (!x.quantized) return {nullptr, x.row(first), tokens};
+    if (!x.quantized)
+      return {nullptr, x.row(first), tokens};
     return {reinterpret_cast<const QuantizedChunk*>(x.data) + first, nullptr, tokens, rows(x)};
   }
   void need_scratch(size_t floats) { scratch_floats_ = std::max(scratch_floats_, floats); }
@@ -242,19 +246,19 @@ class Program {
   BatchLimits batch_limits_;
   std::deque<Value> values_;
   std::vector<std::function<void()>> ops_;
-  std::map<std::string, Value*> outputs_;  // empty until the program is finished
+  std::map<std::string, Value*> outputs_;  // It is empty until the program is finished.
   std::deque<Memory> memory_, scratch_;
-  size_t scratch_floats_ = 0;    // of each thread
-  std::vector<float> partials_;  // of an attention that is split by span
+  size_t scratch_floats_ = 0;    // The size of each thread's scratch.
+  std::vector<float> partials_;  // The partial results of an attention that is split by span.
   std::map<int, Slab> slabs_;
   std::vector<KvCache> caches_;
   std::vector<StateCache> states_;
-  std::map<std::string, Site> sites_;
+  std::map<std::string, AdapterTarget> adapter_targets_;
   std::map<int, Adapter> adapters_;
   int most_rank_ = 0;
   std::vector<float> reduced_;  // [projection, row, most_rank_], within one op
 
-  const Batch* batch_ = nullptr;  // during a step
+  const Batch* batch_ = nullptr;  // It is valid during a step.
   Rows every_, selected_;
   Pool& pool_;
 };

@@ -1,4 +1,6 @@
 // The states of recurrent layers, and the ops that advance them.
+//
+// The heads of a scan run in parallel, each with a part of its state in the first-level cache.
 #include <cmath>
 
 #include "program.h"
@@ -7,7 +9,7 @@ namespace qm {
 namespace {
 
 constexpr int kMostTaps = 16;
-constexpr int kConvColumns = 512;  // in one task
+constexpr int kConvColumns = 512;  // One task convolves this many columns.
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
@@ -28,12 +30,12 @@ Program::StateCache Program::state_of(int handle) const {
 }
 
 float* Program::StateCache::begin(const StateSegment& segment, size_t offset, size_t count) const {
-  float* own = slots + segment.slot * slot_floats() + offset;
+  float* state = slots + segment.slot * slot_floats() + offset;
   if (segment.source < 0)
-    std::fill_n(own, count, 0.0f);
+    std::fill_n(state, count, 0.0f);
   else if (segment.source != segment.slot)
-    std::copy_n(slots + segment.source * slot_floats() + offset, count, own);
-  return own;
+    std::copy_n(slots + segment.source * slot_floats() + offset, count, state);
+  return state;
 }
 
 Program::Id Program::causal_conv(Id id, std::vector<float> weights, std::vector<float> bias, Activation activation,
@@ -50,20 +52,24 @@ Program::Id Program::causal_conv(Id id, std::vector<float> weights, std::vector<
     const int parts = ceil_div(x.width, kConvColumns);
     pool_.run(batch_->segments * parts, [&](int task, int) {
       const StateSegment& segment = batch_->states[task / parts];
-      const int column = task % parts * kConvColumns, n = std::min(kConvColumns, x.width - column);
+      const int column = task % parts * kConvColumns;
+      const int n = std::min(kConvColumns, x.width - column);
       float* kept = state.begin(segment, size_t(column) * past, size_t(n) * past);  // [past, n]
       const auto input = [&](int token) {
         return token < 0 ? kept + (past + token) * n : x.row(segment.row + token) + column;
       };
       for (int token = 0; token < segment.length; token++) {
         const float* inputs[kMostTaps];
-        for (int tap = 0; tap <= past; tap++) inputs[tap] = input(token - past + tap);
+        for (int tap = 0; tap <= past; tap++)
+          inputs[tap] = input(token - past + tap);
         float* result = out.row(segment.row + token) + column;
         kernels_.convolve(inputs, weights.data() + column, x.width, past + 1, n, result);
-        if (!bias.empty()) kernels_.add(result, bias.data() + column, n, result);
+        if (!bias.empty())
+          kernels_.add(result, bias.data() + column, n, result);
         kernels_.activate(result, activation, nullptr, n, result);
       }
-      for (int row = 0; row < past; row++) std::copy_n(input(segment.length - past + row), n, kept + row * n);
+      for (int row = 0; row < past; row++)
+        std::copy_n(input(segment.length - past + row), n, kept + row * n);
     });
   });
 }
@@ -73,10 +79,15 @@ Program::Id Program::scan(const std::vector<Id>& inputs, std::vector<float> deca
   const StateCache state = state_of(handle);
   const bool corrects = skip.empty();
   require(inputs.size() == (corrects ? 5 : 4), "a scan has either beta or a skip");
-  for (const Id id : inputs) require(read(id).rows == &every_, "a scan reads every token");
-  const Value &q = read(inputs[0]), &k = read(inputs[1]), &v = read(inputs[2]);
-  const Value &times = read(inputs[3]), &beta = read(inputs.back());
-  const int heads = times.width, value_size = state.columns;
+  for (const Id id : inputs)
+    require(read(id).rows == &every_, "a scan reads every token");
+  const Value& q = read(inputs[0]);
+  const Value& k = read(inputs[1]);
+  const Value& v = read(inputs[2]);
+  const Value& times = read(inputs[3]);
+  const Value& beta = read(inputs.back());
+  const int heads = times.width;
+  const int value_size = state.columns;
   require(beta.width == heads && decay.size() == size_t(heads) && time_bias.size() == size_t(heads) &&
               (corrects || skip.size() == size_t(heads)),
           "a scan's constants do not fit its heads");
@@ -89,12 +100,16 @@ Program::Id Program::scan(const std::vector<Id>& inputs, std::vector<float> deca
                  skip = std::move(skip)] {
     pool_.run(batch_->segments * heads, [&](int task, int thread) {
       const StateSegment& segment = batch_->states[task / heads];
-      const int head = task % heads, row = segment.row;
-      float *kept = scratch(thread), *rate = kept + segment.length;
+      const int head = task % heads;
+      const int row = segment.row;
+      float* kept = scratch(thread);
+      float* rate = kept + segment.length;
       for (int token = 0; token < segment.length; token++) {
         const float step = softplus(times.row(row + token)[head] + time_bias[head]);
         kept[token] = std::exp(decay[head] * step);
-        if (kept[token] < 1e-20f) kept[token] = 0;  // or the products would be slow subnormals
+        // A tiny factor is flushed to zero, or the products would be slow subnormals.
+        if (kept[token] < 1e-20f)
+          kept[token] = 0;
         rate[token] = corrects ? 1 / (1 + std::exp(-beta.row(row + token)[head])) : step;
       }
       const Scan scan{.queries = q.row(row) + head / sharers * key_size,

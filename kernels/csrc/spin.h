@@ -15,14 +15,15 @@ bool spin_until(Ready ready) {
   const auto deadline = std::chrono::steady_clock::now() + kSpin;
   do {
     for (int i = 0; i < 256; i++) {
-      if (ready()) return true;
+      if (ready())
+        return true;
 #if defined(__x86_64__)
       __builtin_ia32_pause();
 #elif defined(__aarch64__)
       asm volatile("yield");
 #endif
     }
-    std::this_thread::yield();  // whoever we wait for may want this core
+    std::this_thread::yield();  // The thread that this one waits for may need this core.
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
 }

@@ -6,11 +6,11 @@
 
 namespace qm {
 
-constexpr int kTile = 16;    // rows in one 64-byte vector of codes
-constexpr int kPanel = 64;   // rows that a thread takes at a time
-constexpr int kBlock = 32;   // columns packed together, and activations that share a scale
-constexpr int kChunk = 256;  // columns whose scales are expanded at a time
-constexpr int kLine = 64;    // bytes in a cache line
+constexpr int kTile = 16;    // The rows in one 64-byte vector of codes.
+constexpr int kPanel = 64;   // The rows that a thread takes at a time.
+constexpr int kBlock = 32;   // The columns that are packed together, and whose activations share a scale.
+constexpr int kChunk = 256;  // The columns whose scales are expanded at a time.
+constexpr int kLine = 64;    // The bytes in a cache line.
 
 enum class Type { kFloat32, kFloat16, kBFloat16, kUint8, kInt8, kE4M3, kE8M0 };
 
@@ -43,23 +43,25 @@ struct Level {
   const uint8_t* data = nullptr;  // [panel, group, 64]; null when the matrix has no such level
   Type type = Type::kFloat32;
   size_t panel_bytes = 0;
-  const int32_t* group = nullptr;  // of each stretch
-  int regular_size = 0;            // of its groups, if the first is whole
+  const int32_t* group = nullptr;  // The group of each stretch of columns.
+  int regular_size = 0;            // The size of its groups, if the first is whole.
 };
 
 // weight = scale[0] * scale[1] * (table[code] - zero) - minimum[0] * minimum[1]
 struct Matrix {
-  int rows = 0, columns = 0;
-  int bits = 0;              // 0: dense values of `type`
-  Type type = Type::kUint8;  // of what `codes` points at
-  int stretch = kChunk;      // no group boundary falls inside this many columns: a power of two, from 16
+  int rows = 0;
+  int columns = 0;
+  int bits = 0;              // Zero means dense values of `type`.
+  Type type = Type::kUint8;  // The type that `codes` points at.
+  // No group boundary falls inside this many columns. It is a power of two, from 16.
+  int stretch = kChunk;
   const uint8_t* codes = nullptr;
   size_t tile_bytes = 0;
   Level scale[2], minimum[2], zero;
   float constant_zero = 0;
   // A table holds small integers, or the values of a minifloat, or any 16 floats.
-  int table_bits = 0;           // 5 or 8 for integers
-  uint8_t byte_table[16] = {};  // the integers plus 2^(table_bits - 1)
+  int table_bits = 0;           // A table of integers has 5 or 8 bits.
+  uint8_t byte_table[16] = {};  // Each integer plus 2^(table_bits - 1).
   Minifloat minifloat;
   const float* float_table = nullptr;
 

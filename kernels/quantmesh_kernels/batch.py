@@ -38,10 +38,10 @@ class PageTable(NamedTuple):
 class Segment(NamedTuple):
     """The part of one sequence that a step computes."""
 
-    position: int  # of its first token
+    position: int  # The position of its first token.
     length: int
-    tables: Sequence[PageTable]  # by cache group
-    state: tuple[int, int] | None = None  # its source and its slot, if the model has a recurrent state
+    tables: Sequence[PageTable]  # There is one table for each cache group.
+    state: tuple[int, int] | None = None  # The slots that a recurrent state is read from and written to.
     adapter: int = 0
     prompt_length: int = 0  # It matters only where the prompt goes on beyond this part.
 

@@ -22,18 +22,25 @@ def communicator_bytes(ranks: int, capacity: int) -> int:
 
 class Communicator:
     def __init__(self, rank: int, ranks: int, memory: mmap.mmap, transfer: Transfer | None = None) -> None:
-        self.rank, self.ranks = rank, ranks
-        self.neighbours = ranks  # on this machine, itself included
-        self.host = ""  # this rank's address, if the ranks are on several machines
+        self.rank = rank
+        self.ranks = ranks
+        self.neighbours = ranks  # The ranks on this machine, this one included.
+        self.host = ""  # This rank's address, if the ranks are on several machines.
         floats = np.frombuffer(memory, np.float32)
-        slots = self._slots = floats[_HEADER_FLOATS:].reshape(2, ranks, -1)
+        slots = floats[_HEADER_FLOATS:].reshape(2, ranks, -1)
+        self._slots = slots
         fill = (lambda which, count: transfer(slots[which, :, :count])) if transfer else None
         self.native = _native.Communicator(rank, ranks, floats, fill)
 
-    def all_gather(self, own: Array) -> Array:
+    def all_gather(self, contribution: Array) -> Array:
         """Stacks every rank's array. All have the same shape and a type of four bytes."""
-        which = self.native.exchange(np.ascontiguousarray(own).reshape(-1).view(np.float32))
-        return self._slots[which, :, : own.size].copy().view(own.dtype).reshape(self.ranks, *own.shape)
+        which = self.native.exchange(np.ascontiguousarray(contribution).reshape(-1).view(np.float32))
+        return (
+            self._slots[which, :, : contribution.size]
+            .copy()
+            .view(contribution.dtype)
+            .reshape(self.ranks, *contribution.shape)
+        )
 
     def send_arrays(self, arrays: Mapping[str, Array]) -> None:
         """Sends named flat arrays, each with a type of four bytes, from rank 0 to all the others."""

@@ -45,7 +45,8 @@ class NativeStep:
     """A `Step` that a native program runs."""
 
     def __init__(self, program: _native.Program) -> None:
-        self._program, self._shapes = program, program.output_shapes()
+        self._program = program
+        self._shapes = program.output_shapes()
         self.op_count = program.op_count()
 
     def __call__(self, batch: Batch) -> dict[str, Floats]:
@@ -86,7 +87,8 @@ def compile_step(
 class Products:
     """Single products on one pool of threads, for a model that something else runs."""
 
-    _TOKENS = 64  # at a time, since every product keeps buffers of its own
+    # Tokens are multiplied this many at a time, since every product keeps buffers of its own.
+    _TOKENS = 64
 
     def __init__(self, threads: int) -> None:
         self._pool = Pool(threads)
@@ -102,9 +104,9 @@ class Products:
         def multiply(x: Floats) -> Floats:
             result = np.empty((len(x), rows), np.float32)
             for start in range(0, len(x), self._TOKENS):
-                own = x[start : start + self._TOKENS]
-                batch = make_batch([0] * len(own), [Segment(0, len(own), [])], range(len(own)))
-                result[start : start + len(own)] = step(batch | {"x": own.reshape(-1)})["y"]
+                inputs = x[start : start + self._TOKENS]
+                batch = make_batch([0] * len(inputs), [Segment(0, len(inputs), [])], range(len(inputs)))
+                result[start : start + len(inputs)] = step(batch | {"x": inputs.reshape(-1)})["y"]
             return result
 
         return multiply
@@ -119,9 +121,11 @@ def _listed(vector: Floats | None) -> list[float]:
 
 
 def _bind(weight: PackedWeight) -> _native.Matrix:
-    layout, arrays = stored_layout(weight.layout, "cpu"), weight.arrays
+    layout = stored_layout(weight.layout, "cpu")
+    arrays = weight.arrays
     levels = {name: (_typed_bytes(arrays[name]), size, offset) for name, (size, offset) in layout["groups"].items()}
-    codes, table = _typed_bytes(arrays["codes"]), _listed(arrays.get("table"))
+    codes = _typed_bytes(arrays["codes"])
+    table = _listed(arrays.get("table"))
     rows, columns = layout["shape"]
     return _native.Matrix(rows, columns, layout["bits"], codes, levels, layout["zero"], table)
 
@@ -134,7 +138,8 @@ class _Recorder:
     """`Ops` whose values are the ids of a native program's values."""
 
     def __init__(self, program: _native.Program, config: StepConfig) -> None:
-        self._program, self._config = program, config
+        self._program = program
+        self._config = config
         self._caches: dict[KvCache, int] = {}
         self._inputs: dict[tuple[int, bytes | None, bool], int] = {}
 
@@ -204,7 +209,8 @@ class _Recorder:
         return self._program.state_cache(cache.rows, cache.columns)
 
     def causal_conv(self, x: int, convolution: Convolution, state: int) -> int:
-        taps, bias = _listed(convolution.taps.T.ravel()), _listed(convolution.bias)
+        taps = _listed(convolution.taps.T.ravel())
+        bias = _listed(convolution.bias)
         return self._program.causal_conv(x, taps, bias, _native.Activation[convolution.activation], state)
 
     def delta_rule(
@@ -242,14 +248,16 @@ class _Recorder:
         return self._program.all_gather(x, widths, comm.native)
 
     def _staged(self, linear: Linear) -> tuple[_native.Matrix, list[float], list[int], bool]:
-        matrix, permutation = _bind(linear.weight), linear.weight.arrays.get("permutation")
+        matrix = _bind(linear.weight)
+        permutation = linear.weight.arrays.get("permutation")
         quantized = self._config.int8_activations and matrix.fits_int8
         return matrix, _listed(linear.bias), [] if permutation is None else permutation.tolist(), quantized
 
     def _operands(
         self, x: int, linears: Sequence[Linear]
     ) -> tuple[list[int], list[tuple[_native.Matrix, list[float], str]]]:
-        inputs, projections = [], []
+        inputs = []
+        projections = []
         for linear in linears:
             matrix = _bind(linear.weight)
             quantized = self._config.int8_activations and matrix.fits_int8

@@ -31,7 +31,8 @@ TILE = 16
 BLOCK = 32
 
 _QUADS = BLOCK // 4
-_BAND = 1 << 20  # codes converted at a time, so that the temporaries stay in cache
+# Codes are converted this many at a time, so that the temporaries stay in the cache.
+_BAND = 1 << 20
 
 
 def _fields(bits: int) -> Iterator[tuple[int, int, int, int, np.uint32]]:
@@ -60,7 +61,8 @@ def pack_codes(codes: Array, bits: int, are_floats: bool = False) -> Array:
     if not bits:
         return interleave(codes, TILE)
     codes = np.ascontiguousarray(_as_words(pad(codes, BLOCK))) if are_floats else pad(codes, BLOCK)
-    tiles, blocks = codes.shape[0] // TILE, codes.shape[1] // BLOCK
+    tiles = codes.shape[0] // TILE
+    blocks = codes.shape[1] // BLOCK
     lanes = codes.view(np.uint32).reshape(tiles, TILE, blocks, _QUADS)
     packed = np.empty((tiles, blocks, bits, TILE), np.uint32)
     band = max(1, _BAND // (TILE * codes.shape[1]))

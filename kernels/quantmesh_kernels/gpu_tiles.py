@@ -47,14 +47,14 @@ _EACH_BYTE = 0x01010101
 
 
 class Field(NamedTuple):
-    width: int  # in bits
+    width: int  # In bits.
     low: int  # The lowest bit of the code that it holds.
-    start: int  # in words
+    start: int  # In words.
 
 
 class Plane(NamedTuple):
-    span: int  # in columns
-    start: int  # in words
+    span: int  # In columns.
+    start: int  # In words.
 
 
 class Level(NamedTuple):

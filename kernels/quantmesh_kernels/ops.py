@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.packing import PackedWeight
 
-if TYPE_CHECKING:  # it needs the native extension
+# The communicator needs the native extension.
+if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
 
-PAGE = 16  # positions in a page of the KV cache
+PAGE = 16  # The positions in one page of the KV cache.
 
 Floats = NDArray[np.float32]
 # "clamped_swiglu" of x, with a factor y, is x' * sigmoid(1.702 * x') * (clamp(y, -7, 7) + 1), where x' is min(x, 7).
 Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "sigmoid", "relu_squared", "clamped_swiglu"]
-SWIGLU_SLOPE, SWIGLU_LIMIT = 1.702, 7.0
+SWIGLU_SLOPE = 1.702
+SWIGLU_LIMIT = 7.0
 V = TypeVar("V")
 
 
@@ -26,7 +28,7 @@ V = TypeVar("V")
 class Linear:
     weight: PackedWeight
     bias: Floats | None = None
-    name: str = ""  # by which an adapter may change it, except in an expert
+    name: str = ""  # An adapter finds the matrix by this name. Experts have none.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class Norm:
     bias: Floats | None
     epsilon: float
     centre: bool = False
-    groups: int = 1  # equal parts of the weight, each of which is normalized alone
+    groups: int = 1  # The weight has this many equal parts, which are normalized separately.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +59,7 @@ class KvCache:
     layer: int
     heads: int
     head_size: int
-    window: int = 0  # positions that a token sees, its own included; 0: all
+    window: int = 0  # The positions that a token sees, itself included. Zero means all.
 
     def page_bytes(self, dtype: str) -> int:
         """Gives the size of one page of it. An int8 head has a float32 scale."""
@@ -92,7 +94,7 @@ class Convolution:
 class Recurrence:
     """The constants of a recurrent layer's scan, with an entry for each value head."""
 
-    decay: Floats  # negative
+    decay: Floats  # Each is negative.
     time_bias: Floats
     key_size: int
 
@@ -100,7 +102,7 @@ class Recurrence:
 class Placement(NamedTuple):
     """Where a KV cache lies. Caches of different groups may share a slab, since no page is in two groups at once."""
 
-    group: int  # whose page tables it uses
+    group: int  # The cache uses this group's page tables.
     slab: int
 
 
@@ -108,8 +110,9 @@ class Placement(NamedTuple):
 class Attention:
     scale: float
     cap: float = 0.0
-    sinks: Floats | None = None  # for each query head, one more score, which counts only in the softmax's sum
-    two_way: bool = False  # a token also sees the later ones of its segment
+    # A sink is one more score for each query head, which counts only in the softmax's sum.
+    sinks: Floats | None = None
+    two_way: bool = False  # Whether a token also sees the later ones of its segment.
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,14 +120,15 @@ class Routing:
     """How a token's experts are chosen, and weighted, from the router's logits."""
 
     active: int
-    renormalize: bool  # the chosen scores are divided by their sum plus `epsilon`
+    renormalize: bool  # Whether the chosen scores are divided by their sum plus `epsilon`.
     epsilon: float = 0.0
-    sigmoid: bool = False  # gives the scores, in place of a softmax
-    bias: Floats | None = None  # added to sigmoid scores for the choice, and not for the weights
+    sigmoid: bool = False  # Whether a sigmoid gives the scores, in place of a softmax.
+    # It is added to sigmoid scores for the choice of experts, and not for their weights.
+    bias: Floats | None = None
     # With sigmoid scores, only the experts of the best groups can be chosen. A group counts as its best two.
     groups: int = 1
     active_groups: int = 1
-    scales: Floats | None = None  # multiply each expert's weight, last
+    scales: Floats | None = None  # Each expert's weight is finally multiplied by its scale.
 
 
 class Routes(NamedTuple, Generic[V]):
@@ -235,12 +239,12 @@ class Ops(Protocol[V]):
 class StepConfig:
     """The limits and choices that a description is compiled under."""
 
-    max_tokens: int  # in one step
+    max_tokens: int  # The most tokens in one step.
     pages: int
     kv_dtype: str = "float16"
     int8_activations: bool = True
     threads: int = 1
-    placements: Mapping[int, Placement] = field(default_factory=dict)  # by layer
+    placements: Mapping[int, Placement] = field(default_factory=dict)  # The keys are layers.
     state_slots: int = 1
 
     def place(self, cache: KvCache) -> Placement:

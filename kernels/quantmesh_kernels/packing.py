@@ -59,9 +59,11 @@ def pack(weight: QuantWeight, device: str = "cpu") -> PackedWeight:
         "groups": {name: [level.size, level.offset] for name, level in levels.items()},
     }
 
-    codes, permutation = weight.codes, weight.permutation
+    codes = weight.codes
+    permutation = weight.permutation
     if (places := _widened_places(layout)) is not None:
-        codes, permutation = np.zeros((rows, places[-1] + 1), np.uint8), np.full(places[-1] + 1, -1, np.int32)
+        codes = np.zeros((rows, places[-1] + 1), np.uint8)
+        permutation = np.full(places[-1] + 1, -1, np.int32)
         codes[:, places] = weight.codes
         permutation[places] = np.arange(columns) if weight.permutation is None else weight.permutation
     if device == "cpu":
@@ -102,17 +104,21 @@ def stack_shapes(panel: PackedWeight, rows: int) -> tuple[str, dict[str, tuple[i
 
 
 def unpack(packed: PackedWeight) -> QuantWeight:
-    layout, arrays = json.loads(packed.layout), packed.arrays
-    (rows, columns), bits = layout["shape"], layout["bits"]
+    layout = json.loads(packed.layout)
+    arrays = packed.arrays
+    (rows, columns) = layout["shape"]
+    bits = layout["bits"]
     if layout["device"] == "cpu":
         codes = cpu_codes.unpack_codes(arrays["codes"], bits, _are_floats(bits, arrays.get("table")))
         values = {name: separate(arrays[name]) for name in layout["groups"]}
     elif bits:
         codes, values = gpu_tiles.unpack_tiles(arrays["codes"], _widened(layout))
     else:
-        codes, values = arrays["codes"], {}
+        codes = arrays["codes"]
+        values = {}
     levels = {name: Grouped(values[name][:rows], *group) for name, group in layout["groups"].items()}
-    places, permutation = _widened_places(layout), arrays.get("permutation")
+    places = _widened_places(layout)
+    permutation = arrays.get("permutation")
     kept = slice(columns) if places is None else places
     return QuantWeight(
         codes[:rows, kept],

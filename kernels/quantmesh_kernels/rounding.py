@@ -10,7 +10,7 @@ from quantmesh_kernels.ops import Floats
 from quantmesh_kernels.panels import PANEL, interleave, separate
 from quantmesh_kernels.weight import Array
 
-MOST_PIECE = 128  # columns that are rounded with one choice of scale
+MOST_PIECE = 128  # At most this many columns are rounded with one choice of scale.
 _NONE = np.empty(0, np.float32)
 
 
@@ -18,7 +18,8 @@ class Search(NamedTuple):
     """Each piece's scale is the best of some `ratios` times its largest value."""
 
     ratios: Floats
-    table: Floats | None = None  # it rises; without it, the codes are integers about the middle one
+    # A table's values rise. Without one, the codes are integers about the middle code.
+    table: Floats | None = None
     units: Floats | None = None  # [row, piece]: the scale is a multiple of this, and otherwise a float16
     most_units: int = 0
 
@@ -33,7 +34,8 @@ class Given(NamedTuple):
 class Rounded(NamedTuple):
     codes: Array
     scales: Floats  # [row, piece], in any units; only after a search
-    losses: Floats  # of each row: its squared misses, each times its column's importance
+    # For each row, the sum of its squared errors times their columns' importance.
+    losses: Floats
 
 
 def round_with_feedback(
@@ -56,13 +58,13 @@ def round_with_feedback(
 
     inputs = map(by_panel, (values, search.units, *(given or (None, None))))
     outputs: list[Array] = [np.zeros((panels, width, PANEL), np.float32) for width in (values.shape[1], len(ends), 1)]
-    for panel, (own, units, given_scales, given_zeros) in enumerate(zip(*inputs, strict=True)):
-        codes, chosen, losses = (each[panel].ravel() for each in outputs)
+    for panel, (panel_values, units, given_scales, given_zeros) in enumerate(zip(*inputs, strict=True)):
+        codes, chosen, losses = (output[panel].ravel() for output in outputs)
         _native.round_panel(
             instruction_set or _native.instruction_sets()[0],
-            own, triangle, importance, ends, bits, table, search.ratios, units, search.most_units,
+            panel_values, triangle, importance, ends, bits, table, search.ratios, units, search.most_units,
             given_scales, given_zeros, codes, chosen, losses,
         )  # fmt: skip
     outputs[0] = outputs[0].astype(np.uint8)
-    codes, chosen, losses = (separate(each)[: len(values)] for each in outputs)
+    codes, chosen, losses = (separate(output)[: len(values)] for output in outputs)
     return Rounded(codes, chosen, losses[:, 0])

@@ -64,7 +64,7 @@ class QuantWeight:
     zero: Grouped | int = 0
     minimum: tuple[Grouped, ...] = ()
     table: NDArray[np.float32] | None = None  # [2**bits]; None maps each code to itself
-    permutation: NDArray[np.int32] | None = None  # column c of `codes` multiplies input permutation[c]
+    permutation: NDArray[np.int32] | None = None  # Column c of `codes` multiplies input permutation[c].
 
     def __post_init__(self) -> None:
         if self.codes.ndim != 2 or not self.codes.size:

@@ -42,7 +42,7 @@ from tests.gpu import sass
 class Card(NamedTuple):
     target: GPUTarget
     processors: int
-    shared_bytes: int  # that one thread block may ask for
+    shared_bytes: int  # The most that one thread block may ask for.
 
 
 # An A100, an RTX 3090, an RTX 4090, an H100, a B200, an RTX 5090 and an MI300X.
@@ -61,10 +61,12 @@ MEMORY = 80 << 30
 @contextlib.contextmanager
 def absent_gpu(name, is_plain):
     """Stands in for the driver and for NCCL. Gives a list, which gathers a kernel for each launch."""
-    card, launches, lock = CARDS[name], [], threading.Lock()
+    card = CARDS[name]
+    launches = []
+    lock = threading.Lock()
 
     def compile_only(function, grid, *arguments, **options):
-        assert all(each.is_meta for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)), function
+        assert all(leaf.is_meta for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)), function
         assert max(grid[1:], default=1) < 1 << 16, (function, grid)
         with lock:
             launches.append(function.warmup(*arguments, grid=grid, **options))
@@ -133,7 +135,8 @@ def run_model(path, options, steps, adapter):
 
 def compile_ahead(path, options):
     """Gives the kernels that a start compiles while it converts the model."""
-    kernels, compile_kernels = [], model_check.compile_kernels
+    kernels = []
+    compile_kernels = model_check.compile_kernels
     with (
         Entry(Path(path)) as entry,
         mock.patch.object(model_check, "compile_kernels", lambda *given: kernels.extend(compile_kernels(*given))),
@@ -154,19 +157,23 @@ def describe(name, kernel):
         "bytes": len(kernel.kernel),
         "shared": kernel.metadata.shared,
         "limit": CARDS[name].shared_bytes,
-        "tensor_cores": any(each in code for each in ("mma.sync", "wgmma", "tcgen05.mma", "v_mfma")),
+        "tensor_cores": any(opcode in code for opcode in ("mma.sync", "wgmma", "tcgen05.mma", "v_mfma")),
     }
     if name == "sm_90" or (not is_amd and kernel.name in ("multiply_few", "multiply_many")):
         instructions, registers, spilled = sass.disassemble(kernel.kernel)
         loop = next(iter(sass.product_loops(instructions)), [])
         facts |= {"registers": registers, "spilled": spilled, "hazards": sass.count_hazards(instructions)}
-        facts |= {"loop": len(loop), "wide_loads": sum(bool(re.match(r"LDG.*\.128", each.opcode)) for each in loop)}
+        facts |= {
+            "loop": len(loop),
+            "wide_loads": sum(bool(re.match(r"LDG.*\.128", instruction.opcode)) for instruction in loop),
+        }
     return facts
 
 
 def main(targets, models=(), ahead=False, plain=False, self_check_dtype=None):
     """A model is a store entry, options, steps and any adapter's entry. With `ahead`, it is first compiled ahead."""
-    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None  # vLLM sets one, and then constants must fit JSON
+    # vLLM sets such a hook, and then constants must fit JSON.
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: None
     for name in targets:
         early = []
         with absent_gpu(name, plain) as launches:

@@ -32,10 +32,14 @@ def disassemble(cubin):
 
 def product_loops(code):
     """Gives the body of each loop that has an instruction of the tensor cores, the shortest first."""
-    jumps = [(each, re.search(r"0x([0-9a-f]+)$", each.operands)) for each in code if each.opcode.startswith("BRA")]
+    jumps = [
+        (instruction, re.search(r"0x([0-9a-f]+)$", instruction.operands))
+        for instruction in code
+        if instruction.opcode.startswith("BRA")
+    ]
     spans = [range(int(target[1], 16), jump.address + 1) for jump, target in jumps if target]
-    bodies = [[each for each in code if each.address in span] for span in spans]
-    return sorted((body for body in bodies if any("MMA" in each.opcode for each in body)), key=len)
+    bodies = [[instruction for instruction in code if instruction.address in span] for span in spans]
+    return sorted((body for body in bodies if any("MMA" in instruction.opcode for instruction in body)), key=len)
 
 
 def count_hazards(code):
@@ -71,4 +75,7 @@ def _written(opcode, operands):
         return set()
     is_quad = ".128" in opcode or opcode.endswith("88.4")
     is_pair = ".64" in opcode or "WIDE" in opcode or opcode == "CS2R" or opcode.endswith("88.2")
-    return set(range(int(target[1]), int(target[1]) + (4 if is_quad else 2 if is_pair else 1)))
+    first = int(target[1])
+    if is_quad:
+        return set(range(first, first + 4))
+    return {first, first + 1} if is_pair else {first}

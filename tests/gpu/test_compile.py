@@ -21,7 +21,9 @@ from tests.support import adapters, embedders, gptq, loading
 from tests.support.families import FAMILIES
 
 TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942")
-PROMPT, DECODE = 512, 1  # tokens in a step
+# The tokens in a step.
+PROMPT = 512
+DECODE = 1
 KERNELS = {"_embed", "_norm", "paged_attention"}
 PRODUCTS = {"multiply_few", "multiply_many"}
 Q4_K_M = {"attn_v": "Q6_K", "ffn_down": "Q6_K", "blk.": "Q4_K", "token_embd": "Q4_K", "output": "Q6_K"}
@@ -33,8 +35,10 @@ def compile_launches(targets=TARGETS, **job):
     command = [sys.executable, "-m", "tests.gpu.compile_for", json.dumps({"targets": targets, **job})]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = [json.loads(line) for line in printed.splitlines()]
-    assert {(each["target"], each["name"]) for each in kernels} >= {(t, name) for t in targets for name in KERNELS}
-    too_large = [each for each in kernels if each["shared"] > each["limit"]]
+    assert {(kernel["target"], kernel["name"]) for kernel in kernels} >= {
+        (t, name) for t in targets for name in KERNELS
+    }
+    too_large = [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]]
     assert not too_large, "\n".join(map(str, too_large))
     for kernel in kernels:
         assert kernel["bytes"] > 0
@@ -53,8 +57,8 @@ def run(model, steps=(PROMPT, DECODE), **options):
 def compile_runs(runs, **job):
     """Loads each model, and compiles what the engine launches for it."""
     with contextlib.ExitStack() as held:
-        entries = [held.enter_context(loading.entry(**each["options"])) for each in runs]
-        models = [each | {"entry": str(entry.path)} for each, entry in zip(runs, entries, strict=True)]
+        entries = [held.enter_context(loading.entry(**settings["options"])) for settings in runs]
+        models = [settings | {"entry": str(entry.path)} for settings, entry in zip(runs, entries, strict=True)]
         return compile_launches(models=models, **job)
 
 
@@ -110,14 +114,15 @@ def test_the_main_loops_stay_as_short_as_a_kernel_written_for_one_format(tmp_pat
     model = checkpoints.dense(tmp_path / "dense", intermediate_size=14336, num_hidden_layers=2)
     options = {"quantization": "int4", "quant_kwargs": checkpoints.ONLY_DOWN | {"group_size": 128}}
     if kind != "int4":
-        model, options = checkpoints.write_gguf(model, tmp_path / "model.gguf", {"ffn_down": kind}), {}
+        model = checkpoints.write_gguf(model, tmp_path / "model.gguf", {"ffn_down": kind})
+        options = {}
     kernels = compile_runs([run(model, [DECODE, 16], **options)], targets=["sm_80", "sm_89", "sm_90"])
-    down = [each for each in kernels if each["name"] in PRODUCTS and "columns=14336" in each["constants"]["L"]]
+    down = [kernel for kernel in kernels if kernel["name"] in PRODUCTS and "columns=14336" in kernel["constants"]["L"]]
     # Q4_K fills its 80 registers at one token, and from Triton 3.7 on one address goes to the stack.
     for kernel in down:
         assert kernel["spilled"] <= (8 if (kind, kernel["name"]) == ("Q4_K", "multiply_few") else 0)
     for_one, for_many = (
-        max((each for each in named(down, name) if each["target"] == "sm_90"), key=lambda each: each["loop"])
+        max((kernel for kernel in named(down, name) if kernel["target"] == "sm_90"), key=lambda kernel: kernel["loop"])
         for name in ("multiply_few", "multiply_many")
     )
     assert 0 < for_one["loop"] <= 1.1 * few
@@ -132,12 +137,13 @@ def test_each_family_compiles_in_each_type_and_on_two_ranks(tmp_path, family):
     kernels = compile_runs(
         [
             run(model, dtype="bfloat16"),
-            run(model, [DECODE], dtype="float16"),  # it has the tiles of bfloat16
-            run(model, [PROMPT], dtype="float32"),  # its prompts need the most shared memory
+            run(model, [DECODE], dtype="float16"),  # It has the tiles of bfloat16.
+            run(model, [PROMPT], dtype="float32"),  # Its prompts need the most shared memory.
             run(model, [DECODE], dtype="bfloat16", tensor_parallel_size=2),
         ]
     )
-    assert str(FAMILIES[family].published.get("head_dim", 512 + 64)) in constants(kernels, "S", "size")  # or a latent's
+    # A family with latent attention has a head of 512 + 64.
+    assert str(FAMILIES[family].published.get("head_dim", 512 + 64)) in constants(kernels, "S", "size")
 
 
 @slow
@@ -146,7 +152,7 @@ def test_each_layout_compiles_for_a_prompt_and_for_decoding(dense_llama, tmp_pat
     models = list(write(dense_llama, tmp_path))
     runs = [run(model, [PROMPT], dtype="bfloat16", **options) for model, options in models]
     runs += [run(model, [DECODE], dtype="float16", **options) for model, options in models]
-    assert len(constants(compile_runs(runs), "L")) > len(models) / 2  # some formats share a layout
+    assert len(constants(compile_runs(runs), "L")) > len(models) / 2  # Some formats share a layout.
 
 
 @slow

@@ -65,7 +65,8 @@ def exact_product(x, weight, bias):
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_products_equal_numpy(name, dtype, tokens, plain):
     weight = WEIGHTS[name]
-    x, layer = normal(tokens, weight.shape[1]), linear(weight)
+    x = normal(tokens, weight.shape[1])
+    layer = linear(weight)
     actual = multiply(layer, x, dtype, plain=plain)
     assert relative_error(actual, exact_product(x, weight, layer.bias)) < TOLERANCE[dtype]
 
@@ -86,7 +87,8 @@ def test_gate_and_up_in_one_stack_equal_numpy(name, tokens, monkeypatch):
     monkeypatch.setattr(product, "FUSED_TOKENS", 64)  # The longest input then goes through torch's own product.
     gate = WEIGHTS[name]
     up = gate.take_rows(np.arange(gate.shape[0])[::-1])
-    x, first = normal(tokens, gate.shape[1]), linear(gate)
+    x = normal(tokens, gate.shape[1])
+    first = linear(gate)
     expected = exact_product(x, gate, first.bias) * exact_product(x, up, 0)
     actual = multiply(first, x, "bfloat16", second=linear(up, bias=False))
     assert relative_error(actual, expected) < 2**0.5 * TOLERANCE["bfloat16"]  # It is a product of two results.
@@ -111,7 +113,8 @@ def test_other_cards_read_the_same_layout(features):
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_embedding_rows_equal_the_matrix(name):
-    packed, matrix = pack(WEIGHTS[name], "cuda"), WEIGHTS[name].dequantize()
+    packed = pack(WEIGHTS[name], "cuda")
+    matrix = WEIGHTS[name].dequantize()
     np.testing.assert_array_equal(unpack(packed).dequantize(), matrix)
     step = compile_value(on_gpu("float16"), lambda ops: ops.select(ops.embed(packed, 10, 100)), StepConfig(3, 1))
     actual = step(batch_of([79, 80, 13], [(0, 3, [0])], range(3)))
@@ -164,20 +167,21 @@ def test_attention_in_a_prompt_and_in_decoding(dtype, heads, kv_heads, head_size
     tables = [
         pack(QuantWeight(normal(9, n * head_size, seed=i)), "cuda") for i, n in enumerate([heads, kv_heads, kv_heads])
     ]
-    tokens, pages = np.random.default_rng(0).integers(9, size=70).tolist(), [4, 0, 3, 6, 1]
+    tokens = np.random.default_rng(0).integers(9, size=70).tolist()
+    pages = [4, 0, 3, 6, 1]
     batches = [
         batch_of(tokens, [(0, 67, pages), (0, 3, [2])], range(70)),
         batch_of([1], [(67, 1, pages)], [0]),
         batch_of([2, 3, 4], [(3, 1, [2]), (68, 1, pages), (0, 1, [5])], [2, 1]),
     ]
-    ours, theirs = (
+    actual, expected = (
         compile_value(
             backend, lambda ops: ops.select(attend(ops, *map(ops.embed, tables), *shape)), StepConfig(70, 7, dtype)
         )
         for backend in (on_gpu(dtype), reference.compile_step)
     )
     for batch in batches:
-        assert relative_error(ours(batch), theirs(batch)) < TOLERANCE[dtype]
+        assert relative_error(actual(batch), expected(batch)) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(
@@ -212,9 +216,9 @@ def test_attention_with_its_norms_and_rope_in_drafts_and_in_a_split_context(
         batch_of([*range(9)] * 2, [(338, 18, deep)], []),
     ]
     backends = (on_gpu(dtype), reference.compile_step)
-    ours, theirs = (compile_value(backend, describe, StepConfig(32, 5, dtype)) for backend in backends)
+    actual, expected = (compile_value(backend, describe, StepConfig(32, 5, dtype)) for backend in backends)
     for batch in batches:
-        assert relative_error(ours(batch), theirs(batch)) < TOLERANCE[dtype]
+        assert relative_error(actual(batch), expected(batch)) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("tokens", [2, 9])
@@ -242,7 +246,8 @@ def test_grouped_experts_of_mixed_formats(tokens, renormalize):
         down = replace(down, permutation=np.int32(np.roll(range(70), 1))) if index == 0 else down
         return Mlp(linear(first), linear(second), "silu", linear(down))
 
-    experts, logits = list(map(expert, range(5))), normal(tokens, 5) + np.float32([0, 4, -9, 0, 0])
+    experts = list(map(expert, range(5)))
+    logits = normal(tokens, 5) + np.float32([0, 4, -9, 0, 0])
     check(
         "float32",
         lambda ops, x, logits: ops.moe(x, ops.route(logits, Routing(2, renormalize)), experts),

@@ -35,9 +35,10 @@ def random_logits(rows):
     return np.random.default_rng(0).normal(0, 4, (rows, VOCABULARY)).astype(np.float32)
 
 
-@pytest.mark.parametrize("settings", [SETTINGS, *([each] * 2 for each in SETTINGS[::5])])
+@pytest.mark.parametrize("settings", [SETTINGS, *([setting] * 2 for setting in SETTINGS[::5])])
 def test_the_device_picks_the_hosts_token(settings):
-    logits, draws = random_logits(len(settings)), draws_for(settings)
+    logits = random_logits(len(settings))
+    draws = draws_for(settings)
     assert on_device(logits, draws) == list(map(carry_out, logits, draws))
 
 
@@ -47,10 +48,10 @@ def test_a_nucleus_of_any_size_is_drawn_from_and_a_nan_is_reported():
     top_p = 2249.5 / VOCABULARY  # It lies between two tokens, so the order of a sum cannot move the nucleus's edge.
     settings = [SamplingParams(top_p=top_p), SamplingParams(top_k=2000), SamplingParams(), SamplingParams()]
     drawn = on_device(logits, draws_for([*settings, SamplingParams(temperature=0)]))
-    assert [each.token for each in drawn[:3]] == [
+    assert [result.token for result in drawn[:3]] == [
         int(uniform(7, n) * size) for n, size in enumerate((2250, 2000, 2500))
     ]
-    assert [each.is_finite for each in drawn] == [True, True, True, False, False]
+    assert [result.is_finite for result in drawn] == [True, True, True, False, False]
 
 
 def test_penalties_masks_and_log_probabilities_equal_torch():

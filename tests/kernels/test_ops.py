@@ -82,15 +82,16 @@ def test_stored_values_round_as_in_torch(isa, kv_dtype):
 
 def test_spare_threads_share_out_the_heads_of_one_group(isa):
     inputs = [normal(5, n * 16, seed=seed) for seed, n in enumerate([7, 1, 1])]
-    one, several = (
+    single, several = (
         run_rows(lambda ops, *x: attend(ops, *x, 1, 16), inputs, on(isa), threads=threads) for threads in (1, 3)
     )
-    np.testing.assert_array_equal(one, several)
+    np.testing.assert_array_equal(single, several)
 
 
 @pytest.mark.parametrize("window", [0, 600])
 def test_a_long_context_gives_the_same_bits_in_any_chunks_and_split_among_threads(isa, window):
-    count, widths = 1100, {"q": 4 * 24, "k": 2 * 24, "v": 2 * 24}
+    count = 1100
+    widths = {"q": 4 * 24, "k": 2 * 24, "v": 2 * 24}
     inputs = {name: normal(count, width, seed=ord(name)) for name, width in widths.items()}
 
     def describe(ops):
@@ -98,7 +99,8 @@ def test_a_long_context_gives_the_same_bits_in_any_chunks_and_split_among_thread
         return {"out": ops.select(attend(ops, *values, 2, 24, 0.4, window))}
 
     def run(backend, threads, cuts):
-        step, rows = backend(describe, StepConfig(count, 69, "float32", threads=threads)), []
+        step = backend(describe, StepConfig(count, 69, "float32", threads=threads))
+        rows = []
         for start, stop in itertools.pairwise([0, *cuts, count]):
             batch = batch_of([0] * (stop - start), [(start, stop - start, range(69))], range(stop - start))
             rows.append(step({**batch, **{name: x[start:stop].ravel() for name, x in inputs.items()}})["out"])
@@ -128,7 +130,8 @@ def mixed_experts(gated):
 
 @pytest.mark.parametrize(("tokens", "gated", "renormalize"), [(1, True, True), (40, True, False), (40, False, True)])
 def test_routed_experts_of_mixed_formats(isa, tokens, gated, renormalize):
-    experts, logits = mixed_experts(gated), normal(tokens, 6) + np.float32([0, 3, -20, 1, 0, 0])
+    experts = mixed_experts(gated)
+    logits = normal(tokens, 6) + np.float32([0, 3, -20, 1, 0, 0])
 
     def describe(ops, x, logits):
         return ops.moe(x, ops.route(logits, Routing(3, renormalize)), experts)
@@ -137,7 +140,8 @@ def test_routed_experts_of_mixed_formats(isa, tokens, gated, renormalize):
 
 
 def test_a_grouped_expert_gives_the_bits_of_the_same_mlp_alone(isa):
-    experts, x = mixed_experts(gated=True), normal(9, 150)
+    experts = mixed_experts(gated=True)
+    x = normal(9, 150)
     for index, expert in enumerate(experts):
         logits = np.tile(np.eye(6, dtype=np.float32)[index], (9, 1))
 
@@ -158,10 +162,12 @@ def test_among_equal_scores_the_first_experts_win(isa):
 
 def test_a_step_reads_named_inputs_and_gives_named_outputs(isa):
     def describe(ops):
-        a, b = ops.input("a", 7), ops.input("b", 7)
+        a = ops.input("a", 7)
+        b = ops.input("b", 7)
         return {"sum": ops.select(ops.add(a, b)), "double": ops.select(ops.scale(a, 2))}
 
-    a, b = normal(3, 7), normal(3, 7, seed=1)
+    a = normal(3, 7)
+    b = normal(3, 7, seed=1)
     outputs = on(isa)(describe, StepConfig(3, 1))(
         batch_of([0] * 3, [(0, 3, [])], [2, 0]) | {"a": a.ravel(), "b": b.ravel()}
     )

@@ -32,7 +32,8 @@ def test_ci_covers_avx512():
 @pytest.mark.parametrize("int8", [True, False])
 def test_products_equal_numpy(isa, name, int8):
     weight = LAYOUTS[name]
-    x, bias = whole_numbers(weight, 11), np.linspace(-500, 500, 70, dtype=np.float32)
+    x = whole_numbers(weight, 11)
+    bias = np.linspace(-500, 500, 70, dtype=np.float32)
     expected = x.astype(np.float64) @ weight.dequantize().T + bias
     assert relative_error(multiply(weight, x, isa, bias, int8_activations=int8), expected) < 2e-6
 
@@ -61,7 +62,8 @@ def test_tiles_equal_numpy_and_give_the_bits_of_vectors(name, tokens):
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_tokens_in_groups_and_on_many_threads_get_the_same_bits(threads):
-    weight, x = LAYOUTS["a K-quant of 4 bits"], np.random.default_rng(3).normal(size=(301, 288))
+    weight = LAYOUTS["a K-quant of 4 bits"]
+    x = np.random.default_rng(3).normal(size=(301, 288))
     alone = np.concatenate(
         [multiply(weight, x[start : start + 43], INSTRUCTION_SETS[0]) for start in range(0, 301, 43)]
     )
@@ -121,11 +123,12 @@ def test_every_small_float_is_read_exactly(isa, fields):
 def test_groups_of_any_size_run(isa, group):
     rng = np.random.default_rng(5)
     weight = random_weight(4, group=group, zero=random_level(rng, SHAPE, group, np.uint8, 0, 16))
-    for each in (weight.slice_columns(5, 299), replace(weight, permutation=rng.permutation(304).astype(np.int32))):
-        x, matrix = rng.choice([-127.0, 127.0], (3, each.shape[1])), each.dequantize()
-        np.testing.assert_array_equal(unpack(pack(each)).dequantize(), matrix)
-        np.testing.assert_array_equal(read_rows(each, isa), matrix)
-        assert relative_error(multiply(each, x, isa), x @ matrix.T) < 2e-6
+    for variant in (weight.slice_columns(5, 299), replace(weight, permutation=rng.permutation(304).astype(np.int32))):
+        x = rng.choice([-127.0, 127.0], (3, variant.shape[1]))
+        matrix = variant.dequantize()
+        np.testing.assert_array_equal(unpack(pack(variant)).dequantize(), matrix)
+        np.testing.assert_array_equal(read_rows(variant, isa), matrix)
+        assert relative_error(multiply(variant, x, isa), x @ matrix.T) < 2e-6
 
 
 @each_set

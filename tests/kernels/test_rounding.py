@@ -6,7 +6,8 @@ import pytest
 from quantmesh_kernels.cpu import instruction_sets
 from quantmesh_kernels.rounding import Given, Search, round_with_feedback
 
-ROWS, COLUMNS = 70, 200
+ROWS = 70
+COLUMNS = 200
 ENDS = [*range(32, COLUMNS, 32), COLUMNS]
 TABLE = np.float32([-16, -10, -6, -2, 1, 4, 8, 13])
 
@@ -27,7 +28,8 @@ def problem():
 @pytest.mark.parametrize("isa", instruction_sets())
 def test_given_scales_give_the_codes_of_gptq(isa, problem):
     values, products, importance, feedback = problem
-    left, expected = values.astype(np.float64), np.empty(values.shape)
+    left = values.astype(np.float64)
+    expected = np.empty(values.shape)
     factor = np.linalg.cholesky(np.linalg.inv(products)).T
     for column in range(COLUMNS):
         expected[:, column] = np.clip(np.rint(left[:, column] / 0.4), -7, 8)
@@ -36,7 +38,7 @@ def test_given_scales_give_the_codes_of_gptq(isa, problem):
         )
     given = Given(np.full_like(values, 0.4), np.full_like(values, 7))
     found = round_with_feedback(values, importance, feedback, ENDS, 4, given, isa)
-    assert (found.codes == expected + 7).all(axis=1).mean() > 0.95  # a near tie sends the rest of a row another way
+    assert (found.codes == expected + 7).all(axis=1).mean() > 0.95  # A near tie sends the rest of a row another way.
 
 
 @pytest.mark.parametrize("in_units", [False, True])

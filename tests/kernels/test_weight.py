@@ -24,7 +24,8 @@ def test_a_weight_means_what_its_formula_says():
 @settings(deadline=None, derandomize=True)
 @given(st.data())
 def test_slices_of_slices_equal_slices_of_the_matrix(data):
-    rng, shape = np.random.default_rng(0), (9, 600)
+    rng = np.random.default_rng(0)
+    shape = (9, 600)
     levels = (random_level(rng, shape, 32, np.uint8, 1, 64), random_level(rng, shape, 256, np.float16))
     weight = random_weight(4, shape, scale=levels, minimum=levels, zero=random_level(rng, shape, 48, np.uint8, 0, 16))
     expected = weight.dequantize()
@@ -32,7 +33,8 @@ def test_slices_of_slices_equal_slices_of_the_matrix(data):
         start = data.draw(st.integers(0, weight.shape[1] - 1))
         stop = data.draw(st.integers(start + 1, weight.shape[1]))
         rows = np.array(data.draw(st.permutations(range(9))))
-        weight, expected = weight.slice_columns(start, stop).take_rows(rows), expected[rows, start:stop]
+        weight = weight.slice_columns(start, stop).take_rows(rows)
+        expected = expected[rows, start:stop]
         np.testing.assert_array_equal(weight.dequantize(), expected)
 
 

@@ -9,7 +9,7 @@ using Words = uint16_t __attribute__((vector_size(sizeof(U))));
 using Bytes = int8_t __attribute__((vector_size(sizeof(U))));
 
 // Each half of a lane sums one pair of every quad.
-constexpr int32_t centring(int first, int second) { return int32_t(uint16_t(-first) | uint32_t(-second) << 16); }
+constexpr int32_t centring_term(int first, int second) { return int32_t(uint16_t(-first) | uint32_t(-second) << 16); }
 
 QM_INLINE I add_words(I a, I b) { return pinned((I)((Words)a + (Words)b)); }
 
@@ -41,13 +41,14 @@ struct Dot<8, Centred, Reused> {
     Codes(U magnitudes, U signs) : magnitudes(magnitudes), signs(signs) {}
     Codes(const Codes& other) : magnitudes(other.magnitudes), signs(other.signs) {}
   };
-  static constexpr int kCentre = 128, kChain = 8;
+  static constexpr int kCentre = 128;
+  static constexpr int kChain = 8;
   static constexpr bool kBiased = Reused;
   static constexpr Shape kShape = reused_shape(8, Centred);
 
   static QM_INLINE Codes prepare(U codes) {
-    const U own = codes ^ 0x80808080;
-    return {magnitudes_of(own), Reused ? (U)((Bytes)own < 0) : own};
+    const U centred = codes ^ 0x80808080;
+    return {magnitudes_of(centred), Reused ? (U)((Bytes)centred < 0) : centred};
   }
   // Preparing the table saves preparing every code.
   static QM_INLINE Codes translate(const uint8_t* table, U codes) {

@@ -15,11 +15,13 @@ QM_INLINE I widen(const uint8_t* p) { return I{p[0], p[1], p[2], p[3]}; }
 QM_INLINE I widen(const int8_t* p) { return I{p[0], p[1], p[2], p[3]}; }
 QM_INLINE U widen(const uint16_t* p) { return U{p[0], p[1], p[2], p[3]}; }
 QM_INLINE void narrow(int8_t* p, I x) {
-  for (int i = 0; i < kLanes; i++) p[i] = int8_t(x[i]);
+  for (int i = 0; i < kLanes; i++)
+    p[i] = int8_t(x[i]);
 }
 
 QM_INLINE F load(const Half* p) {
-  const U bits = widen(&p->bits), magnitude = bits & 0x7fff;
+  const U bits = widen(&p->bits);
+  const U magnitude = bits & 0x7fff;
   const U normal = (magnitude << 13) + (112 << 23);
   const U subnormal = (U)(__builtin_convertvector((I)magnitude, F) * 0x1p-24f);
   return (F)((magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal | 0x7f800000) | (bits >> 15 << 31));
@@ -32,14 +34,16 @@ QM_INLINE void store(Half* p, F x) {
   const U normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
   const U beyond = magnitude > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
   const U bits = (magnitude < (113 << 23) ? subnormal : magnitude < (143 << 23) ? normal : beyond) | ((U)x >> 31 << 15);
-  for (int i = 0; i < kLanes; i++) p[i].bits = uint16_t(bits[i]);
+  for (int i = 0; i < kLanes; i++)
+    p[i].bits = uint16_t(bits[i]);
 }
 
 // Replaces each byte, which is below 16, by its entry in the table.
 QM_INLINE U look_up(const uint8_t* table, U codes) {
   using Bytes = uint8_t __attribute__((vector_size(sizeof(U))));
   auto bytes = (Bytes)codes;
-  for (size_t i = 0; i < sizeof(U); i++) bytes[i] = table[bytes[i]];
+  for (size_t i = 0; i < sizeof(U); i++)
+    bytes[i] = table[bytes[i]];
   return (U)bytes;
 }
 
@@ -47,7 +51,7 @@ QM_INLINE U look_up(const uint8_t* table, U codes) {
 QM_INLINE I pinned(I x) { return x; }
 
 // What `Dot::start` needs of some activations, from the sums of the first and of the second pairs of their quads.
-constexpr int32_t centring(int first, int second) { return -(first + second); }
+constexpr int32_t centring_term(int first, int second) { return -(first + second); }
 
 // In each lane, the exact sum of products of four codes below 2^Bits, less kCentre, and four activations within ±127.
 // A sum is `first`, then `next` until it has kChain terms, then `finish`. Codes go through `prepare` once,

@@ -5,7 +5,7 @@
 namespace qm {
 namespace {
 
-constexpr int32_t centring(int first, int second) { return -(first + second); }
+constexpr int32_t centring_term(int first, int second) { return -(first + second); }
 
 constexpr int reused_bits(int bits) { return bits < 8 ? 7 : 8; }
 

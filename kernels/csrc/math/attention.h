@@ -24,7 +24,7 @@ QM_INLINE float* scales_of(uint8_t* pages, size_t page_bytes, int page) {
 // Writes the scale that fits a head into int8, and returns what to multiply the head by.
 float choose_scale(const float* head, int size, float& scale) {
   I top = {};  // compared as integers, a NaN is the largest
-  each(size, [&](auto at) QM_LAMBDA { top = larger(top, (I)at.load(head) & 0x7fffffff); });
+  for_each_vector(size, [&](auto at) QM_LAMBDA { top = larger(top, (I)at.load(head) & 0x7fffffff); });
   const int32_t top_bits = fold(top, larger);
   const float largest = read<float>(&top_bits);
   scale = largest / 127;
@@ -33,17 +33,19 @@ float choose_scale(const float* head, int size, float& scale) {
 
 void store_kv(const HeadCache& cache, int page, int slot, const float* key, const float* value) {
   with_cache_type(cache.type, [&]<class T>(T) {
-    float key_factor = 1, value_factor = 1;
+    float key_factor = 1;
+    float value_factor = 1;
     if constexpr (sizeof(T) == 1) {
       key_factor = choose_scale(key, cache.head_size, scales_of(cache.keys, cache.key_page_bytes, page)[slot]);
       value_factor = choose_scale(value, cache.head_size, scales_of(cache.values, cache.value_page_bytes, page)[slot]);
     }
     T* keys = reinterpret_cast<T*>(cache.keys + page * cache.key_page_bytes) + slot;
     T* values = reinterpret_cast<T*>(cache.values + page * cache.value_page_bytes) + slot * kTile;
-    each(cache.head_size, [&](auto at) QM_LAMBDA {
+    for_each_vector(cache.head_size, [&](auto at) QM_LAMBDA {
       T converted[kLanes];
       store(converted, at.load(key) * key_factor);
-      for (int i = 0; i < at.count; i++) keys[(at.at + i) * kPage] = converted[i];
+      for (int i = 0; i < at.count; i++)
+        keys[(at.at + i) * kPage] = converted[i];
       store(values + vector_offset(at.at / kLanes, kPage * kTile, 1), at.load(value) * value_factor);
     });
   });
@@ -89,15 +91,19 @@ void score_keys(const HeadCache& cache, const Pass<M>& pass) {
 }
 
 // Turns scores[begin, end) into weights that are zero outside [first, last]. Writes the largest score, and their sum.
-void weigh(float* scores, int begin, int end, int first, int last, float scale, float cap, float* summary) {
+void softmax(float* scores, int begin, int end, int first, int last, float scale, float cap, float* summary) {
   I lane;
-  for (int i = 0; i < kLanes; i++) lane[i] = i;
+  for (int i = 0; i < kLanes; i++)
+    lane[i] = i;
   const F hidden = splat(-__builtin_inff());
-  F top = hidden, total = {};
+  F top = hidden;
+  F total = {};
   for (int at = begin; at < end; at += kLanes) {
     F score = load(scores + at) * scale;
-    if (cap) score = soft_cap(score, cap);
-    if (at < first || at + kLanes > last) score = (lane + at >= first) & (lane + at <= last) ? score : hidden;
+    if (cap)
+      score = soft_cap(score, cap);
+    if (at < first || at + kLanes > last)
+      score = (lane + at >= first) & (lane + at <= last) ? score : hidden;
     top = larger(top, score);
     store(scores + at, score);
   }
@@ -144,30 +150,36 @@ void mix_values(const HeadCache& cache, const Pass<M>& pass, float* const (&out)
 }
 
 void merge(const float* partial, int head_size, float* into) {
-  const float *own = partial + head_size, *so_far = into + head_size;
-  if (own[1] == 0) return;
-  if (so_far[1] == 0) return void(std::memcpy(into, partial, partial_floats(head_size) * sizeof(float)));
-  const float top = larger(own[0], so_far[0]);
-  const F added = exp(splat(own[0] - top)), kept = exp(splat(so_far[0] - top));
-  each(head_size, [&](auto at) QM_LAMBDA { at.store(into, fma(at.load(partial), added, at.load(into) * kept)); });
-  into[head_size + 1] = own[1] * added[0] + so_far[1] * kept[0];
+  const float* summary = partial + head_size;
+  const float* so_far = into + head_size;
+  if (summary[1] == 0)
+    return;
+  if (so_far[1] == 0)
+    return void(std::memcpy(into, partial, partial_floats(head_size) * sizeof(float)));
+  const float top = larger(summary[0], so_far[0]);
+  const F added = exp(splat(summary[0] - top));
+  const F kept = exp(splat(so_far[0] - top));
+  for_each_vector(head_size,
+                  [&](auto at) QM_LAMBDA { at.store(into, fma(at.load(partial), added, at.load(into) * kept)); });
+  into[head_size + 1] = summary[1] * added[0] + so_far[1] * kept[0];
   into[head_size] = top;
 }
 
 void finish(const float* partial, int head_size, const float* sink, float* out) {
   const float total = partial[head_size + 1] + (sink ? exp(splat(*sink - partial[head_size]))[0] : 0);
-  each(head_size, [&](auto at) QM_LAMBDA { at.store(out, at.load(partial) / total); });
+  for_each_vector(head_size, [&](auto at) QM_LAMBDA { at.store(out, at.load(partial) / total); });
 }
 
 // Queries are counted head by head within each token. Here, positions count from the span's start.
 template <class T, int M>
 void attend_some(const HeadCache& cache, const Queries& queries, int from, float* scratch, float* partials) {
-  const auto own = [&](int m) { return queries.position + (from + m) / queries.heads - queries.begin; };
+  const auto position_of = [&](int m) { return queries.position + (from + m) / queries.heads - queries.begin; };
   const auto last_seen = [&](int m) {
-    return least(larger(own(m), queries.last_position - queries.begin), queries.end - queries.begin - 1);
+    return least(larger(position_of(m), queries.last_position - queries.begin), queries.end - queries.begin - 1);
   };
-  const auto first_seen = [&](int m) { return queries.window ? larger(0, own(m) + 1 - queries.window) : 0; };
-  if (first_seen(0) > last_seen(M - 1)) return;
+  const auto first_seen = [&](int m) { return queries.window ? larger(0, position_of(m) + 1 - queries.window) : 0; };
+  if (first_seen(0) > last_seen(M - 1))
+    return;
   const int32_t* pages = queries.pages + queries.begin / kPage;
   Pass<M> pass{{}, {}, pages, first_seen(0) / kPage * kPage, last_seen(M - 1) + 1, from == 0};
   const size_t size = partial_floats(cache.head_size);
@@ -179,14 +191,17 @@ void attend_some(const HeadCache& cache, const Queries& queries, int from, float
     out[m] = scratch + kMaxQueries * kAttentionSpan + m * size;
   }
   score_keys<T>(cache, pass);
-  if constexpr (sizeof(T) == 1) apply_scales(pass, cache.keys, cache.key_page_bytes);
+  if constexpr (sizeof(T) == 1)
+    apply_scales(pass, cache.keys, cache.key_page_bytes);
   for (int m = 0; m < M; m++)
-    weigh(pass.scores[m], pass.begin, pass.end, first_seen(m), last_seen(m), queries.scale, queries.cap,
-          out[m] + cache.head_size);
-  if constexpr (sizeof(T) == 1) apply_scales(pass, cache.values, cache.value_page_bytes);
+    softmax(pass.scores[m], pass.begin, pass.end, first_seen(m), last_seen(m), queries.scale, queries.cap,
+            out[m] + cache.head_size);
+  if constexpr (sizeof(T) == 1)
+    apply_scales(pass, cache.values, cache.value_page_bytes);
   mix_values<T>(cache, pass, out);
   for (int m = 0; m < M; m++)
-    if (first_seen(m) <= last_seen(m)) merge(out[m], cache.head_size, partials + (from + m) * size);
+    if (first_seen(m) <= last_seen(m))
+      merge(out[m], cache.head_size, partials + (from + m) * size);
 }
 
 void attend(const HeadCache& cache, const Queries& queries, float* scratch, float* partials) {

@@ -12,7 +12,8 @@ template <bool Ahead = false, int R, int M, class T>
 QM_INLINE void accumulate_floats(F (&sums)[R][M], const T* const (&w)[R], const float* const (&x)[M], int count,
                                  const T* const* next = nullptr) {
   for (int i = 0; i < count; i++) {
-    if constexpr (Ahead) QM_UNROLL for (int r = 0; r < R; r += kTileVectors) prefetch(next[r] + i * kTile, 1);
+    if constexpr (Ahead)
+      QM_UNROLL for (int r = 0; r < R; r += kTileVectors) prefetch(next[r] + i * kTile, 1);
     F column[R];
     QM_UNROLL for (int r = 0; r < R; r++) column[r] = load(w[r] + i * kTile);
     QM_UNROLL for (int m = 0; m < M; m++) {
@@ -31,7 +32,8 @@ void accumulate_panel(const T* panel, size_t tile_size, int count, const float* 
                       float* sums) {
   for (int token = 0; token < tokens; token += kMaxQueries)
     with_constant<kMaxQueries>(tokens - token, [&](auto constant) {
-      constexpr int M = constant, R = float_vectors(M);
+      constexpr int M = constant;
+      constexpr int R = float_vectors(M);
       const float* rows[M];
       QM_UNROLL for (int m = 0; m < M; m++) rows[m] = x + (token + m) * x_stride;
       for (int v = 0; v < kPanelVectors; v += R) {
@@ -64,13 +66,17 @@ void dequantize_block(const Matrix& matrix, int panel, int v, int block, const S
   const bool table = matrix.table_bits;
   QM_UNROLL for (int q = 0; q < kQuads; q++) {
     const int span = scales.at(block % kChunkBlocks * kBlock + q / 4 * 16);
-    const F scale = load(scales.scale[span] + v * kLanes), offset = load(scales.offset[span] + v * kLanes);
+    const F scale = load(scales.scale[span] + v * kLanes);
+    const F offset = load(scales.offset[span] + v * kLanes);
     U quad = unpack<Bits>(codes, q);
-    if (Bits <= 4 && table) quad = look_up(matrix.byte_table, quad);
+    if (Bits <= 4 && table)
+      quad = look_up(matrix.byte_table, quad);
     QM_UNROLL for (int i = 0; i < 4; i++) {
       F value;
-      if constexpr (Kind == Codes::kIntegers) value = to_float((I)(quad >> 8 * i & 0xff) - centre);
-      if constexpr (Kind == Codes::kFloatTable) value = look_up_floats(matrix.float_table, quad >> 8 * i);
+      if constexpr (Kind == Codes::kIntegers)
+        value = to_float((I)(quad >> 8 * i & 0xff) - centre);
+      if constexpr (Kind == Codes::kFloatTable)
+        value = look_up_floats(matrix.float_table, quad >> 8 * i);
       store(out + (4 * q + i) * kTile, fma(value, scale, -offset));
     }
   }
@@ -94,7 +100,7 @@ void dequantize_minifloats(const Matrix& matrix, int panel, int v, int block, co
 constexpr int kStep = 2 * kBlock;
 
 template <class Use>
-QM_INLINE void each_dequantized(const Matrix& matrix, int panel, int first, int last, Use use) {
+QM_INLINE void for_each_dequantized(const Matrix& matrix, int panel, int first, int last, Use use) {
   auto* dequantize = dequantize_minifloats;
   if (matrix.float_table)
     dequantize = dequantize_block<4, Codes::kFloatTable>;
@@ -103,7 +109,8 @@ QM_INLINE void each_dequantized(const Matrix& matrix, int panel, int first, int 
   Scales scales;
   alignas(kLine) float values[kPanel * kStep];
   for (int column = 0; column < matrix.columns; column += kStep) {
-    const int block = column / kBlock, count = least(kStep, matrix.columns - column);
+    const int block = column / kBlock;
+    const int count = least(kStep, matrix.columns - column);
     if (column % kChunk == 0)
       expand_scales<true>(matrix, panel, block, least(kChunkBlocks, blocks_of(matrix) - block), 0, scales);
     for (int v = first; v < last; v++)
@@ -120,7 +127,7 @@ void multiply_floats(const Matrix& matrix, int panel, const Input& input, float*
     return with_constant<kMaxQueries>(input.tokens,
                                       [&](auto m) { accumulate_minifloats<m>(matrix, panel, input.floats, sums); });
   if (matrix.bits)
-    return each_dequantized(matrix, panel, 0, kPanelVectors, [&](const float* values, int column, int count) {
+    return for_each_dequantized(matrix, panel, 0, kPanelVectors, [&](const float* values, int column, int count) {
       accumulate_panel(values, kStep * kTile, count, input.floats + column, columns, input.tokens, sums);
     });
   with_float_type(matrix.type, [&]<class T>(T) {
@@ -133,14 +140,18 @@ void multiply_floats(const Matrix& matrix, int panel, const Input& input, float*
 }
 
 void read_row(const Matrix& matrix, int row, float* out) {
-  const int panel = row / kPanel, v = row % kPanel / kLanes, lane = row % kLanes;
+  const int panel = row / kPanel;
+  const int v = row % kPanel / kLanes;
+  const int lane = row % kLanes;
   if (matrix.bits)
-    return each_dequantized(matrix, panel, v, v + 1, [&](const float* values, int column, int count) {
-      for (int i = 0; i < count; i++) out[column + i] = values[vector_offset(v, kStep * kTile, 1) + i * kTile + lane];
+    return for_each_dequantized(matrix, panel, v, v + 1, [&](const float* values, int column, int count) {
+      for (int i = 0; i < count; i++)
+        out[column + i] = values[vector_offset(v, kStep * kTile, 1) + i * kTile + lane];
     });
   with_float_type(matrix.type, [&]<class T>(T) {
     const T* values = reinterpret_cast<const T*>(codes_of(matrix, panel)) + vector_offset(v, matrix.columns * kTile, 1);
-    for (int i = 0; i < matrix.columns; i++) out[i] = load(values + i * kTile)[lane];
+    for (int i = 0; i < matrix.columns; i++)
+      out[i] = load(values + i * kTile)[lane];
   });
 }
 

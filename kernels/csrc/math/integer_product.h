@@ -2,6 +2,14 @@
 //
 // Whatever the shape, a row's sum is built the same way: span by span, from an exact integer. That is why a token's
 // result does not depend on its batch.
+//
+// A vector lane holds four inputs of one row, so there is no horizontal sum. Up to eight tokens, codes are unpacked in
+// registers, in one pass or two. For more, 64 rows by 256 columns are unpacked into the cache once. A symmetric
+// format's zero point is the sum's starting value. Prefetches are spread evenly over all the passes, so that memory and
+// arithmetic overlap; in a burst they are slower than none.
+//
+// K-quant scales are applied as floats. Applying them as integers would save about a tenth of the instructions, but
+// needs one scale for 256 activations, with which llama.cpp's KL divergence is half as high again.
 #pragma once
 
 #include "math/unpack.h"
@@ -15,18 +23,23 @@ namespace {
 void quantize(const float* x, int columns, QuantizedChunk* out, size_t chunk_stride) {
   constexpr int kVectors = kBlock / kLanes;
   U first_pairs;
-  for (int i = 0; i < kLanes; i++) first_pairs[i] = i % 4 < 2 ? ~0u : 0;
+  for (int i = 0; i < kLanes; i++)
+    first_pairs[i] = i % 4 < 2 ? ~0u : 0;
   for (int block = 0; block * kBlock < columns; block++) {
     const float* from = x + block * kBlock;
     float padded[kBlock];
     if (const int left = columns - block * kBlock; left < kBlock) {
-      for (int i = 0; i < kBlock; i++) padded[i] = i < left ? from[i] : 0;
+      for (int i = 0; i < kBlock; i++)
+        padded[i] = i < left ? from[i] : 0;
       from = padded;
     }
-    I top = {};  // compared as integers, a NaN is the largest, so it reaches the scale and is not lost
+    // Compared as integers, a NaN is the largest, so it reaches the scale and is not lost.
+    I top = {};
     QM_UNROLL for (int v = 0; v < kVectors; v++) top = larger(top, (I)load(from + v * kLanes) & 0x7fffffff);
     const int32_t top_bits = fold(top, larger);
-    const float largest = read<float>(&top_bits), scale = largest / 127, inverse = largest > 1e-30f ? 127 / largest : 0;
+    const float largest = read<float>(&top_bits);
+    const float scale = largest / 127;
+    const float inverse = largest > 1e-30f ? 127 / largest : 0;
 
     QuantizedChunk& chunk = out[block / kChunkBlocks * chunk_stride];
     const int b = block % kChunkBlocks;
@@ -41,11 +54,11 @@ void quantize(const float* x, int columns, QuantizedChunk* out, size_t chunk_str
       all[h] = int32_t(fold(halves[h], plus));
       first[h] = int32_t(fold(halves[h] & first_pairs, plus));
       chunk.sum16[2 * b + h] = scale * float(all[h]);
-      chunk.start16[2 * b + h] = centring(first[h], all[h] - first[h]);
+      chunk.start16[2 * b + h] = centring_term(first[h], all[h] - first[h]);
     }
     chunk.scale[b] = scale;
     chunk.sum32[b] = scale * float(all[0] + all[1]);
-    chunk.start32[b] = centring(first[0] + first[1], all[0] + all[1] - first[0] - first[1]);
+    chunk.start32[b] = centring_term(first[0] + first[1], all[0] + all[1] - first[0] - first[1]);
   }
 }
 
@@ -55,14 +68,15 @@ template <int Bits, int TableBits, int Span, bool Centred>
 struct PackedCodes {
   static constexpr int kBits = TableBits ? TableBits : Bits;
   using Product = Dot<kBits, Centred, false>;
-  static constexpr int kSpan = Span, kBlockBytes = Bits * kLine;
+  static constexpr int kSpan = Span;
+  static constexpr int kBlockBytes = Bits * kLine;
   static constexpr bool kCentred = Centred;
 
   const uint8_t* start;
   size_t tile_bytes;
   const uint8_t* table;
-  int blocks;    // in this chunk
-  size_t ahead;  // from here to the same place in the next chunk
+  int blocks;    // The blocks in this chunk.
+  size_t ahead;  // The distance to the same place in the next chunk.
 
   QM_INLINE U stored(int v, int block, int q) const {
     return unpack<Bits>(start + vector_offset(v, tile_bytes, 4) + block * kBlockBytes, q);
@@ -86,8 +100,8 @@ struct PackedCodes {
 template <int Lines>
 struct Fetch {
   const uint8_t* at;
-  size_t tile_bytes, step;  // from one block's lines to the next's
-  int last_block;           // after which the stream goes on elsewhere
+  size_t tile_bytes, step;  // The distances between tiles, and between two blocks' lines.
+  int last_block;           // After this block, the stream goes on `jump` bytes further.
   ptrdiff_t jump;
 
   // A chunk's only pass runs a little ahead of itself. Each of several passes takes its share of the next chunk.
@@ -106,7 +120,8 @@ struct Fetch {
   }
   QM_INLINE void leave(int block) {
     at += step + (block == last_block ? jump : 0);
-    asm("" : "+r"(at));  // or GCC keeps a pointer for each line, and runs out of registers
+    // Without this barrier, GCC keeps a pointer for each line and runs out of registers.
+    asm("" : "+r"(at));
   }
 };
 
@@ -114,7 +129,8 @@ struct Fetch {
 template <class P, int Span, bool Centred>
 struct UnpackedCodes {
   using Product = P;
-  static constexpr int kSpan = Span, kVectors = P::kShape.vectors;
+  static constexpr int kSpan = Span;
+  static constexpr int kVectors = P::kShape.vectors;
   static constexpr bool kCentred = Centred;
 
   struct Storage {
@@ -131,14 +147,17 @@ template <int All, int M, class Codes, class Ahead, class Levels>
 __attribute__((noinline)) void accumulate_codes(const Codes codes, Ahead fetch, const Levels& scales, int row,
                                                 int blocks, const QuantizedChunk* x, float* __restrict sums) {
   using P = typename Codes::Product;
-  constexpr int Span = Codes::kSpan, kSpanQuads = Span / 4, kChain = least(P::kChain, kSpanQuads);
-  constexpr int R = least(All, 4);  // at a time: more would not stay in registers
+  constexpr int Span = Codes::kSpan;
+  constexpr int kSpanQuads = Span / 4;
+  constexpr int kChain = least(P::kChain, kSpanQuads);
+  constexpr int R = least(All, 4);  // More vectors at a time would not stay in registers.
   F held[All][M];
   QM_UNROLL for (int r = 0; r < All; r++) QM_UNROLL for (int m = 0; m < M; m++) held[r][m] =
       load(sums + m * kPanel + row + r * kLanes);
   for (int block = 0; block < blocks; fetch.leave(block++)) {
     QM_UNROLL for (int piece = 0; piece < All / R * (kBlock / Span); piece++) {
-      const int first = piece / (kBlock / Span) * R, part = piece % (kBlock / Span);
+      const int first = piece / (kBlock / Span) * R;
+      const int part = piece % (kBlock / Span);
       I chain[R][M], total[R][M];
       QM_UNROLL for (int i = 0; i < kSpanQuads; i++) {
         const int q = part * kSpanQuads + i;
@@ -157,14 +176,18 @@ __attribute__((noinline)) void accumulate_codes(const Codes codes, Ahead fetch, 
           }
         }
       }
-      const int span = block * (kBlock / Span) + part, stretch = scales.at(span * Span);
-      if (first == 0) scales.read_ahead(stretch);
+      const int span = block * (kBlock / Span) + part;
+      const int stretch = scales.at(span * Span);
+      if (first == 0)
+        scales.read_ahead(stretch);
       QM_UNROLL for (int m = 0; m < M; m++) {
-        const F step = splat(x[m].scale[block]), sum = splat(Span == 32 ? x[m].sum32[span] : x[m].sum16[span]);
+        const F step = splat(x[m].scale[block]);
+        const F sum = splat(Span == 32 ? x[m].sum32[span] : x[m].sum16[span]);
         QM_UNROLL for (int r = 0; r < R; r++) {
           const int at = row + (first + r) * kLanes;
           F& out = held[first + r][m];
-          if constexpr (P::kBiased) total[r][m] -= codes.storage->biases[span][r];
+          if constexpr (P::kBiased)
+            total[r][m] -= codes.storage->biases[span][r];
           const F before = Codes::kCentred ? out : fma(-scales.offset_of(stretch, at), sum, out);
           out = fma(to_float(total[r][m]), scales.scale_of(stretch, at) * step, before);
         }
@@ -178,7 +201,7 @@ __attribute__((noinline)) void accumulate_codes(const Codes codes, Ahead fetch, 
 // Deals the tokens evenly into passes of at most `Most`. Calls use(first token, their number as a constant, pass,
 // passes).
 template <int Most, class Use>
-QM_INLINE void each_pass(int tokens, Use use) {
+QM_INLINE void for_each_pass(int tokens, Use use) {
   const int passes = ceil_div(tokens, Most);
   for (int pass = 0; pass < passes; pass++) {
     const int first = tokens * pass / passes;
@@ -192,7 +215,9 @@ void accumulate_many(const Codes codes, const Scales& scales, int blocks, const 
   using P = Dot<reused_bits(Codes::kBits), Codes::kCentred, true>;
   constexpr uint32_t kRecentre = 0x01010101u * (P::kCentre - Codes::Product::kCentre);
   using Unpacked = UnpackedCodes<P, Codes::kSpan, Codes::kCentred>;
-  constexpr int R = P::kShape.vectors, M = P::kShape.tokens, kSpanQuads = Codes::kSpan / 4;
+  constexpr int R = P::kShape.vectors;
+  constexpr int M = P::kShape.tokens;
+  constexpr int kSpanQuads = Codes::kSpan / 4;
   // The rows whose unpacked codes leave room in the first-level cache.
   constexpr int G = least<int>(kPanelVectors / R, 16384 / sizeof(Unpacked::Storage::quads));
   static_assert(kPanelVectors % (G * R) == 0);
@@ -208,13 +233,14 @@ void accumulate_many(const Codes codes, const Scales& scales, int blocks, const 
             unpacked[g].quads[block * kQuads + q][r] = P::prepare(bytes);
             if constexpr (P::kBiased) {
               bias = P::next(q % kSpanQuads ? bias : I{}, P::prepare(bytes), I{});
-              if ((q + 1) % kSpanQuads == 0) unpacked[g].biases[(block * kQuads + q) / kSpanQuads][r] = bias;
+              if ((q + 1) % kSpanQuads == 0)
+                unpacked[g].biases[(block * kQuads + q) / kSpanQuads][r] = bias;
             }
           }
         }
       }
 
-    each_pass<M>(tokens, [&](int token, auto m, int pass, int passes) QM_LAMBDA {
+    for_each_pass<M>(tokens, [&](int token, auto m, int pass, int passes) QM_LAMBDA {
       for (int g = 0; g < G; g++)
         accumulate_codes<R, m>(Unpacked{&unpacked[g]}, Fetch<4>(codes.from(v + g * R), m, pass, passes), scales,
                                (v + g * R) * kLanes, blocks, x + token, sums + token * kPanel);
@@ -239,10 +265,10 @@ void multiply_codes(const Matrix& matrix, int panel, const Input& input, [[maybe
     const QuantizedChunk* x = input.quantized + size_t(block / kChunkBlocks) * input.chunk_stride;
     if constexpr (kKQuant)
       if (direct) {
-        const ByteScales<Span, !Centred> own(matrix, panel, block);
+        const ByteScales<Span, !Centred> byte_scales(matrix, panel, block);
         for (int v = 0; v < kPanelVectors; v += packed_vectors(1))
-          accumulate_codes<packed_vectors(1), 1>(codes.from(v), Fetch<Bits>(codes.from(v), 1, 0, 1), own, v * kLanes,
-                                                 blocks, x, sums);
+          accumulate_codes<packed_vectors(1), 1>(codes.from(v), Fetch<Bits>(codes.from(v), 1, 0, 1), byte_scales,
+                                                 v * kLanes, blocks, x, sums);
         continue;
       }
     expand_scales<!Centred>(matrix, panel, block, blocks, -Codes::Product::kCentre, scales);
@@ -257,7 +283,7 @@ void multiply_codes(const Matrix& matrix, int panel, const Input& input, [[maybe
       accumulate_many(codes, scales, blocks, x, input.tokens, sums);
       continue;
     }
-    each_pass<kPackedTokens>(input.tokens, [&](int token, auto m, int pass, int passes) QM_LAMBDA {
+    for_each_pass<kPackedTokens>(input.tokens, [&](int token, auto m, int pass, int passes) QM_LAMBDA {
       constexpr int R = packed_vectors(m);
       for (int v = 0; v < kPanelVectors; v += R)
         accumulate_codes<R, m>(codes.from(v), Fetch<Bits>(codes.from(v), m, pass, passes), scales, v * kLanes, blocks,
@@ -275,11 +301,14 @@ void multiply_integers(const Matrix& matrix, int panel, const Input& input, bool
   };
   with_constant<8>(matrix.bits, [&](auto bits) {
     if constexpr (bits == 3 || bits == 4) {
-      if (matrix.table_bits == 5) return run.template operator()<bits, 5, true>();
-      if (matrix.table_bits == 8) return run.template operator()<bits, 8, true>();
+      if (matrix.table_bits == 5)
+        return run.template operator()<bits, 5, true>();
+      if (matrix.table_bits == 8)
+        return run.template operator()<bits, 8, true>();
     }
-    if constexpr (bits != 1 && bits != 7)  // no symmetric format has these widths
-      if (matrix.has_one_zero(1 << (bits - 1))) return run.template operator()<bits, 0, true>();
+    if constexpr (bits != 1 && bits != 7)  // No symmetric format has 1 or 7 bits.
+      if (matrix.has_one_zero(1 << (bits - 1)))
+        return run.template operator()<bits, 0, true>();
     run.template operator()<bits, 0, false>();
   });
 }

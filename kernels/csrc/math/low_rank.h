@@ -7,15 +7,17 @@ namespace qm {
 namespace {
 
 void reduce(const float* down, int rank, int columns, const float* const* x, int tokens, float* const* out) {
-  constexpr int kRows = 4, kTokens = kLanes == 16 ? 4 : 2;
+  constexpr int kRows = 4;
+  constexpr int kTokens = kLanes == 16 ? 4 : 2;
   for (int first = 0; first < rank; first += kRows) {
     const float* rows[kRows];
-    for (int r = 0; r < kRows; r++) rows[r] = down + size_t(least(first + r, rank - 1)) * columns;
+    for (int r = 0; r < kRows; r++)
+      rows[r] = down + size_t(least(first + r, rank - 1)) * columns;
     for (int token = 0; token < tokens; token += kTokens)
       with_constant<kTokens>(tokens - token, [&](auto constant) {
         constexpr int M = constant;
         F sums[kRows][M] = {};
-        each(columns, [&](auto at) QM_LAMBDA {
+        for_each_vector(columns, [&](auto at) QM_LAMBDA {
           QM_UNROLL for (int r = 0; r < kRows; r++) QM_UNROLL for (int m = 0; m < M; m++) sums[r][m] =
               fma(at.load(rows[r]), at.load(x[token + m]), sums[r][m]);
         });

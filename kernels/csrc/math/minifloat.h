@@ -17,7 +17,8 @@ void widen_block(const uint8_t* block, ptrdiff_t ahead, Half* out) {
   constexpr int kGap = 5 - ExponentBits;
   constexpr auto kMask = int16_t(0x8000 | ((1 << (Bits - 1)) - 1) << (16 - Bits - kGap));
   QM_UNROLL for (int q = 0; q < kQuads; q++) {
-    if (q < Bits) prefetch(block + ahead + q * kLine, 1);
+    if (q < Bits)
+      prefetch(block + ahead + q * kLine, 1);
     QM_UNROLL for (int v = 0; v < kTileVectors; v++) {
       const U words = unpack<Bits>(block + v * sizeof(U), q);
       Half* to = out + q * 4 * kTile + v * 2 * kLanes;
@@ -38,7 +39,9 @@ template <int M>
 void accumulate_minifloats(const Matrix& matrix, int panel, const float* x, float* sums) {
   constexpr int R = float_vectors(M);
   const auto widen = widener_of(matrix);
-  const int blocks = blocks_of(matrix), block_bytes = matrix.bits * kLine, lead = ceil_div(fetch_lead(M), block_bytes);
+  const int blocks = blocks_of(matrix);
+  const int block_bytes = matrix.bits * kLine;
+  const int lead = ceil_div(fetch_lead(M), block_bytes);
   Scales scales;
   alignas(kLine) Half halves[kPanel * kBlock];
   for (int block = 0; block < blocks; block++) {

@@ -7,9 +7,10 @@ namespace qm {
 namespace {
 
 void convolve(const float* const* inputs, const float* weights, size_t stride, int taps, int n, float* out) {
-  each(n, [&](auto at) QM_LAMBDA {
+  for_each_vector(n, [&](auto at) QM_LAMBDA {
     F sum = {};
-    for (int tap = 0; tap < taps; tap++) sum = fma(at.load(inputs[tap]), at.load(weights + tap * stride), sum);
+    for (int tap = 0; tap < taps; tap++)
+      sum = fma(at.load(inputs[tap]), at.load(weights + tap * stride), sum);
     at.store(out, sum);
   });
 }
@@ -19,17 +20,21 @@ template <int R, bool Whole>
 void scan_columns(const Scan& scan, int column, int width, float* __restrict tile) {
   const auto lanes = [width](int r) QM_LAMBDA { return Lanes<Whole>{r * kLanes, Whole ? kLanes : width}; };
   for (int token = 0; token < scan.tokens; token++) {
-    const float *key = scan.keys + token * scan.key_stride, *query = scan.queries + token * scan.key_stride;
+    const float* key = scan.keys + token * scan.key_stride;
+    const float* query = scan.queries + token * scan.key_stride;
     const F kept = splat(scan.kept[token]);
-    F change[R] = {}, result[R] = {};
+    F change[R] = {};
+    F result[R] = {};
     for (int i = 0; scan.corrects && i < scan.key_size; i++)
       QM_UNROLL for (int r = 0; r < R; r++) change[r] = fma(lanes(r).load(tile + i * width), splat(key[i]), change[r]);
     QM_UNROLL for (int r = 0; r < R; r++) {
       const F value = lanes(r).load(scan.values + token * scan.value_stride + column);
       change[r] = (value - change[r] * kept) * scan.rate[token];
-      if (!scan.corrects) result[r] = value * scan.skip;
+      if (!scan.corrects)
+        result[r] = value * scan.skip;
     }
-    for (int i = 0; i < scan.key_size; i++) QM_UNROLL for (int r = 0; r < R; r++) {
+    for (int i = 0; i < scan.key_size; i++)
+      QM_UNROLL for (int r = 0; r < R; r++) {
         const F updated = fma(change[r], splat(key[i]), lanes(r).load(tile + i * width) * kept);
         lanes(r).store(tile + i * width, updated);
         result[r] = fma(updated, splat(query[i]), result[r]);

@@ -8,7 +8,8 @@
 namespace qm {
 namespace {
 
-constexpr int kRoundedVectors = 4;  // at a time, so that their chains overlap
+// This many vectors are rounded together, so that their chains of instructions overlap.
+constexpr int kRoundedVectors = 4;
 
 // Columns that share a scale, with what the earlier pieces' errors add to them.
 struct Piece {
@@ -31,8 +32,13 @@ void round_piece(const Rounding& job, const Piece& piece, int row, const F* scal
   const float top = float((1 << job.bits) - 1);
   float bounds[16] = {};
   if (Table)
-    for (int code = 1; code < 1 << job.bits; code++) bounds[code] = (job.table[code - 1] + job.table[code]) / 2;
-  F own_errors[kMostPiece][R], scale[R], inverse[R], zero[R], loss[R] = {};
+    for (int code = 1; code < 1 << job.bits; code++)
+      bounds[code] = (job.table[code - 1] + job.table[code]) / 2;
+  F own_errors[kMostPiece][R];
+  F scale[R];
+  F inverse[R];
+  F zero[R];
+  F loss[R] = {};
   QM_UNROLL for (int r = 0; r < R; r++) {
     inverse[r] = inverse_of(scale[r] = scales[r]);
     zero[r] = splat(float(1 << (job.bits - 1)));
@@ -63,10 +69,12 @@ void round_piece(const Rounding& job, const Piece& piece, int row, const F* scal
         level = nearest_integer(steps, -zero[r], top - zero[r]);
         code = level + zero[r];
       }
-      const F rounded = level * scale[r], miss = target[r] - rounded;
+      const F rounded = level * scale[r];
+      const F miss = target[r] - rounded;
       own_errors[j][r] = load(job.values + at + r * kLanes) - rounded;
       loss[r] = fma(miss * job.importance[piece.first + j], miss, loss[r]);
-      if (!errors) continue;
+      if (!errors)
+        continue;
       store(job.codes + at + r * kLanes, code);
       store(errors + vector_offset(row / kLanes + r, size_t(job.columns) * kTile, 1) + (piece.first + j) * kTile,
             own_errors[j][r]);
@@ -80,10 +88,13 @@ template <bool Table>
 void choose_scales(const Rounding& job, const Piece& piece, int index, int row, F* best) {
   constexpr int R = kRoundedVectors;
   const size_t at = size_t(index) * kPanel + row;
-  F largest[R] = {}, least_loss[R] = {};
-  for (int j = 0; j < piece.count; j++) QM_UNROLL for (int r = 0; r < R; r++) {
-      const int own = row + r * kLanes;
-      const F x = load(job.values + size_t(piece.first + j) * kPanel + own) + load(piece.added + j * kPanel + own);
+  F largest[R] = {};
+  F least_loss[R] = {};
+  for (int j = 0; j < piece.count; j++)
+    QM_UNROLL for (int r = 0; r < R; r++) {
+      const int first_row = row + r * kLanes;
+      const F x =
+          load(job.values + size_t(piece.first + j) * kPanel + first_row) + load(piece.added + j * kPanel + first_row);
       largest[r] = ((I)x & 0x7fffffff) > ((I)largest[r] & 0x7fffffff) ? x : largest[r];
     }
   for (int attempt = 0; attempt < job.ratio_count; attempt++) {
@@ -91,7 +102,8 @@ void choose_scales(const Rounding& job, const Piece& piece, int index, int row, 
     QM_UNROLL for (int r = 0; r < R; r++) {
       const F wanted = largest[r] * job.ratios[attempt];
       if (job.units) {
-        const F unit = load(job.units + at + r * kLanes), most = splat(float(job.most_units));
+        const F unit = load(job.units + at + r * kLanes);
+        const F most = splat(float(job.most_units));
         stored[r] = nearest_integer(wanted * inverse_of(unit), -most - 1.0f, most);
         scales[r] = stored[r] * unit;
       } else {
@@ -116,7 +128,7 @@ void gather_feedback(const Rounding& job, const Piece& piece, const float* error
   for (int j = 0; j < piece.count; j++) {
     const size_t column = piece.first + j;
     const Half* from = job.feedback + column * (column - 1) / 2;
-    each(int(column), [&](auto at) QM_LAMBDA {
+    for_each_vector(int(column), [&](auto at) QM_LAMBDA {
       Half halves[kLanes] = {};
       std::memcpy(halves, from + at.at, at.count * sizeof(Half));
       at.store(rows + j * piece.stride, load(halves));
@@ -135,10 +147,13 @@ void round_pieces(const Rounding& job, float* scratch) {
   for (int index = 0, first = 0; index < job.pieces; first = job.ends[index++]) {
     const Piece piece{first, job.ends[index] - first, added, rows + first, size_t(job.columns)};
     std::memset(added, 0, piece.count * kPanel * sizeof(float));
-    if (job.feedback) gather_feedback(job, piece, errors, rows, added);
+    if (job.feedback)
+      gather_feedback(job, piece, errors, rows, added);
     for (int row = 0; row < kPanel; row += kRoundedVectors * kLanes) {
-      F scales[kRoundedVectors] = {}, losses[kRoundedVectors];
-      if (!job.given_scales) choose_scales<Table>(job, piece, index, row, scales);
+      F scales[kRoundedVectors] = {};
+      F losses[kRoundedVectors];
+      if (!job.given_scales)
+        choose_scales<Table>(job, piece, index, row, scales);
       round_piece<Table>(job, piece, row, scales, losses, errors);
       QM_UNROLL for (int r = 0; r < kRoundedVectors; r++)
           store(job.losses + row + r * kLanes, load(job.losses + row + r * kLanes) + losses[r]);

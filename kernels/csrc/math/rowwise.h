@@ -7,21 +7,24 @@ namespace qm {
 namespace {
 
 void norm(const float* x, const float* weight, const float* bias, float epsilon, bool centre, int n, float* out) {
-  F total = {}, squares = {};
-  if (centre) each(n, [&](auto at) QM_LAMBDA { total += at.load(x); });
+  F total = {};
+  F squares = {};
+  if (centre)
+    for_each_vector(n, [&](auto at) QM_LAMBDA { total += at.load(x); });
   const float mean = fold(total, plus) / n;
-  each(n, [&](auto at) QM_LAMBDA {
+  for_each_vector(n, [&](auto at) QM_LAMBDA {
     at.store(out, at.load(x) - mean);
     const F centred = at.load(out);  // read back, so that lanes past the end are zero again
     squares = fma(centred, centred, squares);
   });
   const float inverse = 1 / __builtin_sqrtf(fold(squares, plus) / n + epsilon);
-  each(n, [&](auto at)
-              QM_LAMBDA { at.store(out, fma(at.load(out) * inverse, at.load(weight), bias ? at.load(bias) : F{})); });
+  for_each_vector(n, [&](auto at) QM_LAMBDA {
+    at.store(out, fma(at.load(out) * inverse, at.load(weight), bias ? at.load(bias) : F{}));
+  });
 }
 
 void add(const float* a, const float* b, int n, float* out) {
-  each(n, [&](auto at) QM_LAMBDA { at.store(out, at.load(a) + at.load(b)); });
+  for_each_vector(n, [&](auto at) QM_LAMBDA { at.store(out, at.load(a) + at.load(b)); });
 }
 
 // The normal distribution function, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
@@ -35,27 +38,33 @@ QM_INLINE F normal_distribution(F x) {
 }
 
 void activate(const float* x, Activation activation, const float* factor, int n, float* out) {
-  each(n, [&](auto at) QM_LAMBDA {
+  for_each_vector(n, [&](auto at) QM_LAMBDA {
     F y = at.load(x);
-    if (activation == Activation::kSilu) y /= exp(-y) + 1.0f;
-    if (activation == Activation::kSigmoid) y = 1.0f / (exp(-y) + 1.0f);
+    if (activation == Activation::kSilu)
+      y /= exp(-y) + 1.0f;
+    if (activation == Activation::kSigmoid)
+      y = 1.0f / (exp(-y) + 1.0f);
     // (1 + tanh u) / 2 is the logistic function of 2u
-    if (activation == Activation::kGeluTanh) y /= exp(-1.59576912f * (y + 0.044715f * y * y * y)) + 1.0f;
-    if (activation == Activation::kGelu) y *= normal_distribution(y);
-    if (activation == Activation::kReluSquared) y = y < 0.0f ? F{} : y * y;
+    if (activation == Activation::kGeluTanh)
+      y /= exp(-1.59576912f * (y + 0.044715f * y * y * y)) + 1.0f;
+    if (activation == Activation::kGelu)
+      y *= normal_distribution(y);
+    if (activation == Activation::kReluSquared)
+      y = y < 0.0f ? F{} : y * y;
     F other = factor ? at.load(factor) : splat(1.0f);
     if (activation == Activation::kClampedSwiglu) {  // a NaN passes each comparison
       const F limit = splat(7.0f);
       y = y > limit ? limit : y;
       y /= exp(-1.702f * y) + 1.0f;
-      if (factor) other = (other > limit ? limit : other < -limit ? -limit : other) + 1.0f;
+      if (factor)
+        other = (other > limit ? limit : other < -limit ? -limit : other) + 1.0f;
     }
     at.store(out, y * other);
   });
 }
 
 void scale(const float* x, float factor, float cap, int n, float* out) {
-  each(n, [&](auto at) QM_LAMBDA {
+  for_each_vector(n, [&](auto at) QM_LAMBDA {
     const F y = at.load(x) * factor;
     at.store(out, cap ? soft_cap(y, cap) : y);
   });
@@ -63,12 +72,16 @@ void scale(const float* x, float factor, float cap, int n, float* out) {
 
 void rope(const float* x, const float* table, int pairs, int head_size, int heads, float* out) {
   for (int head = 0; head < heads; head++, x += head_size, out += head_size) {
-    each(pairs, [&](auto at) QM_LAMBDA {
-      const F a = at.load(x), b = at.load(x + pairs), cos = at.load(table), sin = at.load(table + pairs);
+    for_each_vector(pairs, [&](auto at) QM_LAMBDA {
+      const F a = at.load(x);
+      const F b = at.load(x + pairs);
+      const F cos = at.load(table);
+      const F sin = at.load(table + pairs);
       at.store(out, a * cos - b * sin);
       at.store(out + pairs, b * cos + a * sin);
     });
-    for (int i = 2 * pairs; i < head_size; i++) out[i] = x[i];
+    for (int i = 2 * pairs; i < head_size; i++)
+      out[i] = x[i];
   }
 }
 

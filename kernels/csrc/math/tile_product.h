@@ -8,9 +8,9 @@
 namespace qm {
 namespace {
 
-constexpr int kTileTokens = 12;                        // in a pass: their float sums stay in registers
-constexpr int kLeastTileTokens = 44;                   // for fewer, VNNI is as fast
-constexpr int kPassSteps = kPanelVectors / kSetTiles;  // for each block
+constexpr int kTileTokens = 12;       // A pass has as many tokens as can keep their float sums in registers.
+constexpr int kLeastTileTokens = 44;  // For fewer tokens, VNNI is as fast.
+constexpr int kPassSteps = kPanelVectors / kSetTiles;  // The steps for each block.
 
 // A chunk of a panel, a byte for each code. Centred codes are signed.
 struct TileCodes {
@@ -46,7 +46,8 @@ class TileSums {
   }
 
  private:
-  static constexpr unsigned kLead = 3, kRing = 4;
+  static constexpr unsigned kLead = 3;
+  static constexpr unsigned kRing = 4;
 
   QM_INLINE void advance() { step_ % 2 ? advance_with<1>() : advance_with<0>(); }
 
@@ -55,7 +56,8 @@ class TileSums {
   QM_INLINE void advance_with() {
     static_assert(kPassSteps == 2);
     if (step_ < kPassSteps * blocks_) {
-      const unsigned half = step_ >= blocks_, block = step_ - half * blocks_;
+      const unsigned half = step_ >= blocks_;
+      const unsigned block = step_ - half * blocks_;
       load_tile<input_tile(Set)>(x_->values + block * kBlock, sizeof *x_);
       load_tile<codes_tile(0)>(codes_.quads[kSetTiles * half] + block * kQuads, kLine);
       multiply_tiles<sums_tile(Set, 0), input_tile(Set), codes_tile(0), Centred>();
@@ -90,7 +92,8 @@ __attribute__((noinline)) void accumulate_tiles(const TileCodes& codes, TileFetc
       fetch();
       const int stretch = scales.at(block * kBlock);
       QM_UNROLL for (int m = 0; m < kTileTokens; m++) {
-        const F step = splat(x[m].scale[block]), sum = splat(x[m].sum32[block]);
+        const F step = splat(x[m].scale[block]);
+        const F sum = splat(x[m].sum32[block]);
         QM_UNROLL for (int r = 0; r < kSetTiles; r++) {
           const int at = row + r * kLanes;
           const F before = Centred ? held[r][m] : fma(-scales.offset_of(stretch, at), sum, held[r][m]);
@@ -99,7 +102,8 @@ __attribute__((noinline)) void accumulate_tiles(const TileCodes& codes, TileFetc
       }
     }
     QM_UNROLL for (int m = 0; m < kTileTokens; m++) {
-      if (m < done) continue;
+      if (m < done)
+        continue;
       QM_UNROLL for (int r = 0; r < kSetTiles; r++) store(sums + m * kPanel + row + r * kLanes, held[r][m]);
     }
   }
@@ -116,7 +120,8 @@ void accumulate_with_tiles(const Codes codes, const Scales& scales, int blocks, 
       QM_UNROLL for (int q = 0; q < kQuads; q++) unpacked.quads[v][block * kQuads + q] =
           (U)((Bytes)codes.bytes(v, block, q) - uint8_t(Codes::Product::kCentre));
 
-  const int bytes = blocks * Codes::kBlockBytes, steps = ceil_div(tokens, kTileTokens) * kPassSteps * blocks;
+  const int bytes = blocks * Codes::kBlockBytes;
+  const int steps = ceil_div(tokens, kTileTokens) * kPassSteps * blocks;
   const uint8_t* following = codes.start + codes.ahead;
   TileFetch fetch{following, following + bytes, codes.tile_bytes, ceil_div(bytes / kLine, steps)};
   for (int next = 0; next < tokens; next += kTileTokens) {

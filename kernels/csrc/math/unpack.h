@@ -96,7 +96,7 @@ struct ByteScales {
 
 // Calls use(stretch, vector, value) with the product of two levels, of which the coarse one may be absent.
 template <class Use>
-QM_INLINE void each_product(const Level& fine, const Level& coarse, int panel, int first, int count, Use use) {
+QM_INLINE void for_each_product(const Level& fine, const Level& coarse, int panel, int first, int count, Use use) {
   with_type(fine.type, [&]<class T>(T) QM_LAMBDA {
     F factor[kPanelVectors];
     QM_UNROLL for (F& f : factor) f = splat(1.0f);
@@ -118,29 +118,30 @@ QM_INLINE void each_product(const Level& fine, const Level& coarse, int panel, i
 template <bool Offsets>
 void expand_scales(const Matrix& matrix, int panel, int block, int blocks, float shift, Scales& out) {
   out.stretch_bits = __builtin_ctz(matrix.stretch);
-  const int first = out.at(block * kBlock), count = out.at(blocks * kBlock - 1) + 1;
+  const int first = out.at(block * kBlock);
+  const int count = out.at(blocks * kBlock - 1) + 1;
   const F zero = splat(matrix.constant_zero + shift);
   const bool plain_minimum = matrix.minimum[0].data && !matrix.zero.data && zero[0] == 0;
   if (plain_minimum || !Offsets) {
-    each_product(matrix.scale[0], matrix.scale[1], panel, first, count,
-                 [&](int s, int at, F scale) QM_LAMBDA { store(out.scale[s] + at, scale); });
+    for_each_product(matrix.scale[0], matrix.scale[1], panel, first, count,
+                     [&](int s, int at, F scale) QM_LAMBDA { store(out.scale[s] + at, scale); });
     if (Offsets)
-      each_product(matrix.minimum[0], matrix.minimum[1], panel, first, count,
-                   [&](int s, int at, F minimum) QM_LAMBDA { store(out.offset[s] + at, minimum); });
+      for_each_product(matrix.minimum[0], matrix.minimum[1], panel, first, count,
+                       [&](int s, int at, F minimum) QM_LAMBDA { store(out.offset[s] + at, minimum); });
     return;
   }
-  each_product(matrix.scale[0], matrix.scale[1], panel, first, count, [&](int s, int at, F scale) QM_LAMBDA {
+  for_each_product(matrix.scale[0], matrix.scale[1], panel, first, count, [&](int s, int at, F scale) QM_LAMBDA {
     store(out.scale[s] + at, scale);
     store(out.offset[s] + at, scale * zero);
   });
   if (matrix.zero.data)
-    each_product(matrix.zero, Level{}, panel, first, count, [&](int s, int at, F own) QM_LAMBDA {
-      store(out.offset[s] + at, load(out.scale[s] + at) * (zero + own));
+    for_each_product(matrix.zero, Level{}, panel, first, count, [&](int s, int at, F group_zero) QM_LAMBDA {
+      store(out.offset[s] + at, load(out.scale[s] + at) * (zero + group_zero));
     });
   if (matrix.minimum[0].data)
-    each_product(matrix.minimum[0], matrix.minimum[1], panel, first, count, [&](int s, int at, F minimum) QM_LAMBDA {
-      store(out.offset[s] + at, load(out.offset[s] + at) + minimum);
-    });
+    for_each_product(matrix.minimum[0], matrix.minimum[1], panel, first, count,
+                     [&](int s, int at, F minimum)
+                         QM_LAMBDA { store(out.offset[s] + at, load(out.offset[s] + at) + minimum); });
 }
 
 }  // namespace

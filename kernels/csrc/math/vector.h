@@ -56,7 +56,8 @@ QM_INLINE F load(const E8M0* p) { return (F)((U)widen(&p->bits) << 23); }
 QM_INLINE void store(float* p, F x) { write(p, x); }
 QM_INLINE void store(BFloat* p, F x) {
   const U rounded = x == x ? ((U)x + 0x7fff + ((U)x >> 16 & 1)) >> 16 : U{} + 0x7fc0;
-  for (int i = 0; i < kLanes; i++) p[i].bits = uint16_t(rounded[i]);
+  for (int i = 0; i < kLanes; i++)
+    p[i].bits = uint16_t(rounded[i]);
 }
 
 QM_INLINE void store(int8_t* p, F x) { narrow(p, (I)((U)(x + kRounder) - (U)splat(kRounder))); }
@@ -64,17 +65,23 @@ QM_INLINE void store(int8_t* p, F x) { narrow(p, (I)((U)(x + kRounder) - (U)spla
 // Calls `use` with a value of the C++ type.
 template <class Use>
 QM_INLINE void with_float_type(Type type, Use use) {
-  if (type == Type::kFloat16) return use(Half{});
-  if (type == Type::kBFloat16) return use(BFloat{});
+  if (type == Type::kFloat16)
+    return use(Half{});
+  if (type == Type::kBFloat16)
+    return use(BFloat{});
   use(float{});
 }
 
 template <class Use>
 QM_INLINE void with_type(Type type, Use use) {
-  if (type == Type::kUint8) return use(uint8_t{});
-  if (type == Type::kInt8) return use(int8_t{});
-  if (type == Type::kE4M3) return use(E4M3{});
-  if (type == Type::kE8M0) return use(E8M0{});
+  if (type == Type::kUint8)
+    return use(uint8_t{});
+  if (type == Type::kInt8)
+    return use(int8_t{});
+  if (type == Type::kE4M3)
+    return use(E4M3{});
+  if (type == Type::kE8M0)
+    return use(E8M0{});
   with_float_type(type, use);
 }
 
@@ -82,7 +89,8 @@ QM_INLINE void with_type(Type type, Use use) {
 template <int Max, class Use>
 QM_INLINE void with_constant(int n, Use use) {
   if constexpr (Max > 1)
-    if (n < Max) return with_constant<Max - 1>(n, use);
+    if (n < Max)
+      return with_constant<Max - 1>(n, use);
   use(std::integral_constant<int, Max>{});
 }
 
@@ -115,16 +123,19 @@ struct Lanes {
 };
 
 template <class Visit>
-QM_INLINE void each(int n, Visit visit) {
+QM_INLINE void for_each_vector(int n, Visit visit) {
   int at = 0;
-  for (; at + kLanes <= n; at += kLanes) visit(Lanes<true>{at, kLanes});
-  if (at < n) visit(Lanes<false>{at, n - at});
+  for (; at + kLanes <= n; at += kLanes)
+    visit(Lanes<true>{at, kLanes});
+  if (at < n)
+    visit(Lanes<false>{at, n - at});
 }
 
 // Within 2 units in the last place. Zero below -80, which keeps slow subnormals out of later products. NaN stays NaN.
 QM_INLINE F exp(F x) {
   const F bounded = x > 88.0f ? splat(88.0f) : x;
-  const F shifted = fma(bounded, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+  const F shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+  const F n = shifted - kRounder;
   const F r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));  // x - n ln 2, in two parts
   F series = splat(1.0f / 5040);
   constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
@@ -137,7 +148,8 @@ QM_INLINE F soft_cap(F x, float cap) { return cap - (2 * cap) / (exp(x * (2 / ca
 // Into the first-level cache, or only the second.
 template <int Level = 1>
 QM_INLINE void prefetch(const void* p, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const char*>(p) + at, 0, 4 - Level);
+  for (size_t at = 0; at < bytes; at += kLine)
+    __builtin_prefetch(static_cast<const char*>(p) + at, 0, 4 - Level);
 }
 
 }  // namespace

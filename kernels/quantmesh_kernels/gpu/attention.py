@@ -55,7 +55,12 @@ def choose_tiling(device: Device, shape: HeadShape, run_tokens: int, cache_items
 
     head_bytes = columns * max(cache_itemsize, device.dtype.itemsize)
     is_roomy = device.features.tensor_cores == "wgmma" and head_bytes <= 256 and not is_sliced
-    most_queries = 128 if is_roomy else 64 if head_bytes <= 256 or device.dtype.itemsize == 2 else 16
+    if is_roomy:
+        most_queries = 128
+    elif head_bytes <= 256 or device.dtype.itemsize == 2:
+        most_queries = 64
+    else:
+        most_queries = 16
     queries = max(16, min(most_queries, triton.next_power_of_2(run_tokens * shape.group)))
     if queries == 16:  # Decoding waits for memory, so a step loads as much as the registers hold.
         keys = min(128, 32768 // head_bytes, device.shared_bytes // (3 * head_bytes))
@@ -95,7 +100,8 @@ def attend(
         tokens = max(1, min(inputs.run_tokens, _STORED_AT_ONCE // triton.next_power_of_2(size)))
         arguments = new_keys, new_values, *slab, run_table, pages, shape, tokens
         device.launch(attention_kernels.store_keys, (runs, inputs.run_tokens // tokens, kv_heads), *arguments)
-        new_keys = new_values = None
+        new_keys = None
+        new_values = None
 
     tiling = choose_tiling(device, shape, inputs.run_tokens, slab.itemsize)
     per_block = kv_heads * triton.cdiv(size, tiling.columns)

@@ -54,7 +54,8 @@ class Graphs:
             if len(self._graphs) > _MOST_SHAPES:
                 self._graphs.popitem(last=False)
             return outputs
-        captured = self._graphs[shape] = self._graphs[shape] or self._capture(play)
+        captured = self._graphs[shape] or self._capture(play)
+        self._graphs[shape] = captured
         self._graphs.move_to_end(shape)
         captured.graph.replay()
         return captured.outputs

@@ -80,7 +80,7 @@ class _Trial:
             step.launch(batch, self._run_op)
 
     def _run_op(self, op: Op, context: Context, arguments: list[Any]) -> Any:
-        variant = op.kind, [each.squares.shape for each in arguments if isinstance(each, HalfNormed)]
+        variant = op.kind, [argument.squares.shape for argument in arguments if isinstance(argument, HalfNormed)]
         if op.kind is None or variant in self._seen:
             return self.run_other(op, context, arguments)
         self._seen.append(variant)
@@ -214,8 +214,8 @@ def _find_failure(op: Op, context: Context, arguments: list[Any], expected: Tens
 def _joined(made: Tensor | Sequence[Tensor | HalfNormed]) -> Tensor:
     """Puts an op's results one below the other, padded to one width, so that each is judged by its own size."""
     tensors = [made] if isinstance(made, Tensor) else made
-    results = [each.complete() if isinstance(each, HalfNormed) else each.float() for each in tensors]
-    return torch.nn.utils.rnn.pad_sequence([each.T for each in results]).flatten(1).T
+    results = [tensor.complete() if isinstance(tensor, HalfNormed) else tensor.float() for tensor in tensors]
+    return torch.nn.utils.rnn.pad_sequence([tensor.T for tensor in results]).flatten(1).T
 
 
 def _row_error(actual: Tensor, expected: Tensor) -> float:

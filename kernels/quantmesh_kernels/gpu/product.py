@@ -183,7 +183,12 @@ def choose_tiling(device: Device, stack: Stack, tokens_per_expert: int) -> Tilin
     if device.is_plain:  # Hopper has no wgmma for fewer than 64 rows.
         return Tiling(tokens=16, rows=32, columns=128, stages=1, most_splits=1)
     # With mma, warps that take different tokens each decode the same weights, so larger tiles gain nothing.
-    most_tokens = 16 if device.dtype.itemsize == 4 else 64 if device.features.tensor_cores == "mma" else 128
+    if device.dtype.itemsize == 4:
+        most_tokens = 16
+    elif device.features.tensor_cores == "mma":
+        most_tokens = 64
+    else:
+        most_tokens = 128
     tokens = max(16, min(most_tokens, triton.next_power_of_2(tokens_per_expert)))
     columns = 128
     layout = stack.layout

@@ -1,10 +1,7 @@
 """Records a description as a program, uploads its weights, and fuses the ops that one launch can do together."""
 
-import collections
-import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,9 +13,10 @@ from quantmesh_kernels.gpu.batches import Needs
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.expand import embed
 from quantmesh_kernels.gpu.experts import Experts, Router, multiply_by_head, split_by_head
+from quantmesh_kernels.gpu.fusion import HeadSource, NormFusions, SumAndNorm, fuse_norms
 from quantmesh_kernels.gpu.matrices import Stack, upload, upload_gated
 from quantmesh_kernels.gpu.norm import normalize
-from quantmesh_kernels.gpu.product import HalfNormed, can_fuse_norm, multiply, multiply_into_norm, split_parts
+from quantmesh_kernels.gpu.product import multiply, split_parts
 from quantmesh_kernels.gpu.program import Context, Op, Program, Value
 from quantmesh_kernels.ops import (
     Activation,
@@ -47,69 +45,10 @@ if TYPE_CHECKING:
 Uploaded = dict[PackedWeight, Stack]
 
 
-class _Source(NamedTuple):
-    """Where heads come from, for a kernel that can apply their norm and RoPE itself."""
-
-    value: Value
-    norm_weight: Tensor | None = None
-    epsilon: float = 0.0
-    rope_table: Value | None = None
-    head_size: int = 0
-
-    @property
-    def inputs(self) -> list[Value]:
-        return [self.value, self.rope_table or self.value]
-
-    def bind(self, values: Tensor, rope_table: Tensor) -> heads.Heads:
-        table = rope_table if self.rope_table else None
-        return heads.Heads(values, values.stride(0), self.norm_weight, self.epsilon, table)
-
-
-class _SumAndNorm(NamedTuple):
-    """The op of a residual's sum and its RMS norm, which the product before it may take over."""
-
-    op: Op
-    weight: Tensor
-    epsilon: float
-
-
 def record(describe: Description, config: StepConfig, device: Device, uploaded: Uploaded) -> Program:
     recorder = _Recorder(device, config, uploaded)
     outputs = describe(recorder)
-    return Program(_fuse_norms(recorder, set(outputs.values())), outputs, recorder.needs)
-
-
-def _fuse_norms(recorder: "_Recorder", outputs: set[Value]) -> list[Op]:
-    """Joins each product to the sum and norm that follow it, if only further products read that norm."""
-    readers = collections.defaultdict(list)
-    for op in recorder.ops:
-        for value in op.inputs:
-            readers[value].append(op)
-    replacements: dict[Op, Op | None] = {}
-    for norm in recorder.sums_and_norms:
-        residual, update = norm.op.inputs
-        normed = norm.op.outputs[1]
-        product = recorder.projections.get(update)
-        if product is None or readers[update] != [norm.op] or not outputs.isdisjoint([update, normed]):
-            continue
-        if all(reader in recorder.dense_products and reader.inputs[0] is normed for reader in readers[normed]):
-            run = functools.partial(_multiply_into_norm, product, norm)
-            inputs = [product.inputs[0], residual]
-            kind = ("into a norm", product.kind)
-            replacements[norm.op] = replace(product, run=run, inputs=inputs, outputs=norm.op.outputs, kind=kind)
-            replacements[product] = None
-    return [kept for op in recorder.ops if (kept := replacements.get(op, op))]
-
-
-def _multiply_into_norm(
-    product: Op, norm: _SumAndNorm, context: Context, x: Tensor | HalfNormed, residual: Tensor
-) -> tuple[Tensor, Tensor | HalfNormed]:
-    # An adapter's kernels read a norm's result too, so they need all of it.
-    if isinstance(x, Tensor) and can_fuse_norm(context.device, len(x)) and "adapters" not in context.inputs.arrays:
-        return multiply_into_norm(context.device, product.stacks[0], x, residual, norm.weight, norm.epsilon)
-    [update] = product.run(context, x)
-    total, normed = norm.op.run(context, residual, update)
-    return total, normed
+    return Program(fuse_norms(recorder.ops, recorder.fusions, set(outputs.values())), outputs, recorder.needs)
 
 
 def _add(context: Context, a: Tensor, b: Tensor) -> Tensor:
@@ -122,13 +61,11 @@ class _Recorder:
     def __init__(self, device: Device, config: StepConfig, uploaded: Uploaded) -> None:
         self.ops: list[Op] = []
         self.needs = Needs()
-        self.dense_products: set[Op] = set()  # Those that are not grouped by expert.
-        self.projections: dict[Value, Op] = {}  # The products of one matrix with no activation, by their results.
-        self.sums_and_norms: list[_SumAndNorm] = []
+        self.fusions = NormFusions()
         self._device = device
         self._config = config
         self._uploaded = uploaded
-        self._sources: dict[Value, _Source] = {}  # Of the results of norms and RoPEs.
+        self._sources: dict[Value, HeadSource] = {}  # Of the results of norms and RoPEs.
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> Value:
         [stack] = self._upload([Linear(table)])
@@ -170,9 +107,9 @@ class _Recorder:
 
             outputs = [Value(part.stop - part.start, x.is_selected) for part in stack.parts]
             self._record_product(run, [x], outputs, [stack], "linear")
-            self.dense_products.add(self.ops[-1])
+            self.fusions.dense_products.add(self.ops[-1])
             if len(outputs) == 1:
-                self.projections[outputs[0]] = self.ops[-1]
+                self.fusions.projections[outputs[0]] = self.ops[-1]
             results += outputs
         return results
 
@@ -195,7 +132,7 @@ class _Recorder:
 
         result = Value(stack.width, x.is_selected)
         self._record_product(run, inputs, [result], [stack], (activation, len(inputs)))
-        self.dense_products.add(self.ops[-1])
+        self.fusions.dense_products.add(self.ops[-1])
         return result
 
     def norm(self, x: Value, norm: Norm) -> Value:
@@ -212,11 +149,11 @@ class _Recorder:
         if self.ops[-1].run is _add and self.ops[-1].outputs == [x]:
             self.ops.append(Op(run, self.ops.pop().inputs, [x, normed]))
             if is_rms and len(weight) == x.width:
-                self.sums_and_norms.append(_SumAndNorm(self.ops[-1], weight, norm.epsilon))
+                self.fusions.sums_and_norms.append(SumAndNorm(self.ops[-1], weight, norm.epsilon))
         else:
             self.ops.append(Op(lambda context, x: run(context, x)[1], [x], [normed]))
         if is_rms:
-            self._sources[normed] = _Source(x, weight, norm.epsilon, head_size=len(norm.weight))
+            self._sources[normed] = HeadSource(x, weight, norm.epsilon, head_size=len(norm.weight))
         return normed
 
     def add(self, a: Value, b: Value) -> Value:
@@ -271,7 +208,7 @@ class _Recorder:
     def attention(self, queries: Value, keys: Value, values: Value, cache: KvCache, attention: Attention) -> Value:
         size = cache.head_size
         sources = [
-            self._source(queries, size) if size <= WIDEST_HEAD else _Source(queries),
+            self._source(queries, size) if size <= WIDEST_HEAD else HeadSource(queries),
             self._source(keys, size),
             self._source(values, size, takes_rope=False),
         ]
@@ -388,12 +325,12 @@ class _Recorder:
     def _upload_any(self, values: Floats | None) -> Tensor | None:
         return None if values is None else self._device.upload(values)
 
-    def _source(self, x: Value, head_size: int, takes_rope: bool = True) -> _Source:
+    def _source(self, x: Value, head_size: int, takes_rope: bool = True) -> HeadSource:
         """Looks through a RoPE and a norm of heads of that size."""
         source = self._sources.get(x)
         if source and source.head_size == head_size and (takes_rope or not source.rope_table):
             return source
-        return _Source(x)
+        return HeadSource(x)
 
     def _attender(self, cache: KvCache, attention: Attention) -> Callable[..., Tensor]:
         sinks = self._upload_any(attention.sinks)

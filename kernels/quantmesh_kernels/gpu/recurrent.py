@@ -9,7 +9,7 @@ from quantmesh_kernels.gpu.program import Context
 from quantmesh_kernels.ops import StateCache
 
 _CONV_COLUMNS = 256
-_SCAN_COLUMNS = 16  # of a head's state, which one program holds in registers
+_SCAN_COLUMNS = 16  # One program holds this many columns of a head's state in registers.
 
 
 @triton.jit
@@ -25,14 +25,15 @@ def _causal_conv(
     PAST: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    own = segments + 4 * tl.program_id(0)
-    row, length, source, slot = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+    segment = segments + 4 * tl.program_id(0)
+    row = tl.load(segment)
+    length = tl.load(segment + 1)
+    source = tl.load(segment + 2)
+    slot = tl.load(segment + 3)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
-    old, new = (
-        states + source.to(tl.int64) * PAST * WIDTH + columns,
-        states + slot.to(tl.int64) * PAST * WIDTH + columns,
-    )
+    old = states + source.to(tl.int64) * PAST * WIDTH + columns
+    new = states + slot.to(tl.int64) * PAST * WIDTH + columns
     inputs = x + row.to(tl.int64) * stride + columns
     for token in range(length):
         total = tl.zeros((COLUMNS,), tl.float32)
@@ -44,7 +45,8 @@ def _causal_conv(
         if bias is not None:
             total += tl.load(bias + columns, inside, 0)
         tl.store(out + (row + token) * WIDTH + columns, total, inside)
-    for kept in tl.static_range(PAST):  # oldest first, so a slot that is its own source is read before it is written
+    # The oldest goes first, so a slot that is its own source is read before it is written.
+    for kept in tl.static_range(PAST):
         back = length - PAST + kept
         last = tl.load(inputs + back * stride, inside & (back >= 0), 0).to(tl.float32)
         last += tl.load(old + (PAST + back) * WIDTH, inside & (back < 0) & (source >= 0), 0)
@@ -78,15 +80,21 @@ def _scan(
     VALUE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    own, head = segments + 4 * tl.program_id(0), tl.program_id(1)
-    row, length, source, slot = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
-    within, columns = tl.arange(0, triton.next_power_of_2(KEY)), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    segment = segments + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    row = tl.load(segment)
+    length = tl.load(segment + 1)
+    source = tl.load(segment + 2)
+    slot = tl.load(segment + 3)
+    within = tl.arange(0, triton.next_power_of_2(KEY))
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     inside = (within < KEY)[:, None] & (columns < VALUE)[None, :]
     places = (head * KEY + within[:, None]) * VALUE + columns[None, :]
     state = tl.load(states + source.to(tl.int64) * HEADS * KEY * VALUE + places, inside & (source >= 0), 0)
     for token in range(row, row + length):
         at = (token * (HEADS // SHARERS) + head // SHARERS) * KEY + within
-        key, query = tl.load(keys + at, within < KEY, 0)[:, None], tl.load(queries + at, within < KEY, 0)[:, None]
+        key = tl.load(keys + at, within < KEY, 0)[:, None]
+        query = tl.load(queries + at, within < KEY, 0)[:, None]
         outputs = (token * HEADS + head) * VALUE + columns
         state *= tl.load(kept + token * HEADS + head)
         value = tl.load(values + outputs, columns < VALUE, 0)
@@ -104,9 +112,9 @@ def scan(
 ) -> Tensor:
     """Runs the delta rule, or with `skip` the selective scan.
 
-    `inputs` are the queries, keys and values. `kept` and `rates` are each head's two factors for each token.
+    `inputs` are the queries, keys and values. `kept` and `rates` are tensor head's two factors for tensor token.
     """
-    queries, keys, values = (each.float().contiguous() for each in inputs)
+    queries, keys, values = (tensor.float().contiguous() for tensor in inputs)
     segments = context.inputs.arrays["states"]
     heads = kept.shape[1]
     key_size = state.rows // heads

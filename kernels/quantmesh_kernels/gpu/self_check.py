@@ -19,8 +19,10 @@ from quantmesh_kernels.weight import Grouped, QuantWeight
 
 # Relative errors. Rounding gives a fifth of these or less, and a kernel that is wrong gives about 1.
 BOUNDS = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-_VOCABULARY, _WIDTH, _HEAD_SIZE = 8, 1024, 128
-_PROMPT = [1, 5, 2, 7, 3, 0, 6, 4] * 2 + [2]  # ends on the second page
+_VOCABULARY = 8
+_WIDTH = 1024
+_HEAD_SIZE = 128
+_PROMPT = [1, 5, 2, 7, 3, 0, 6, 4] * 2 + [2]  # The prompt ends on the second page.
 _PAGES = [1, 0]
 _TABLES = [PageTable(_PAGES)]
 _BATCHES = {
@@ -28,7 +30,7 @@ _BATCHES = {
     "decoding": make_batch([3], [Segment(len(_PROMPT), 1, _TABLES)], [0]),
     "further decoding": make_batch(
         [6], [Segment(len(_PROMPT) + 1, 1, _TABLES)], [0]
-    ),  # replays the graph on new inputs
+    ),  # This batch replays the graph on new inputs.
 }
 
 
@@ -46,7 +48,8 @@ def relative_errors(device: Device) -> Iterator[tuple[str, float]]:
     config = StepConfig(len(_PROMPT), len(_PAGES), str(device.dtype).removeprefix("torch."))
     descriptions: dict[str, Description] = {"a product": _product, "attention": _attention}
     for name, describe in descriptions.items():
-        step, exact = compile_step(describe, config, device.plain()), reference.compile_step(describe, config)
+        step = compile_step(describe, config, device.plain())
+        exact = reference.compile_step(describe, config)
         for phase, batch in _BATCHES.items():
             expected = exact(batch)["result"]
             yield (
@@ -66,8 +69,10 @@ def _attention(ops: Ops[V]) -> dict[str, V]:
     """RoPE, then two query heads on one KV head: plain as in Llama, plus windowed and capped as in Gemma 2."""
     queries, keys, values = (ops.embed(_embedding(heads * _HEAD_SIZE, seed)) for seed, heads in enumerate((2, 1, 1)))
     table = ops.rope_table(np.logspace(0, -4, _HEAD_SIZE // 2, dtype=np.float32), 1.0)
-    queries, keys = ops.rope(queries, table, _HEAD_SIZE), ops.rope(keys, table, _HEAD_SIZE)
-    full, windowed = ops.kv_cache(KvCache(0, 1, _HEAD_SIZE)), ops.kv_cache(KvCache(1, 1, _HEAD_SIZE, window=8))
+    queries = ops.rope(queries, table, _HEAD_SIZE)
+    keys = ops.rope(keys, table, _HEAD_SIZE)
+    full = ops.kv_cache(KvCache(0, 1, _HEAD_SIZE))
+    windowed = ops.kv_cache(KvCache(1, 1, _HEAD_SIZE, window=8))
     plain = ops.attention(queries, keys, values, full, Attention(_HEAD_SIZE**-0.5, cap=0.0))
     capped = ops.attention(queries, keys, values, windowed, Attention(_HEAD_SIZE**-0.5, cap=2.0))
     return {"result": ops.add(plain, capped)}
@@ -80,7 +85,8 @@ def _embedding(width: int, seed: int) -> PackedWeight:
 
 @functools.cache
 def _k_quant() -> PackedWeight:
-    rng, rows = np.random.default_rng(0), 64
+    rng = np.random.default_rng(0)
+    rows = 64
 
     def two_levels(unit: float) -> tuple[Grouped, Grouped]:
         fine = rng.integers(1, 64, (rows, _WIDTH // 32), np.uint8)
