@@ -1,4 +1,4 @@
-"""Measures the CPU engine beside its peers, and rewrites the tables and the chart of docs/performance.md."""
+"""Measures the CPU engine beside its peers, and rewrites the tables and the chart in the docs."""
 
 import argparse
 import dataclasses

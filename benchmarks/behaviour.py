@@ -39,13 +39,14 @@ def _longest_pause(server: Server, chance: random.Random) -> float:
 
 def _megabytes(server: Server) -> float:
     """Of the worker's own memory, which leaves the weights out."""
-    workers = [each for each in psutil.Process(server.pid).children(True) if "WorkerActor" in each.cmdline()[0]]
-    return float(max(memory.rss - memory.shared for memory in (each.memory_info() for each in workers)) / 1e6)
+    workers = [child for child in psutil.Process(server.pid).children(True) if "WorkerActor" in child.cmdline()[0]]
+    return float(max(memory.rss - memory.shared for memory in (worker.memory_info() for worker in workers)) / 1e6)
 
 
 def _growth(plan: Plan, what: str, small: int) -> str:
     with servers.quantmesh(peer.model_file("135M", "Q8_0"), plan.threads, "--no-enable-prefix-caching") as server:
-        chance, parts = random.Random(), []
+        chance = random.Random()
+        parts = []
         server.complete(prompt(chance, 4), 4)
         fresh = _megabytes(server)
         for size in (small, 10 * small):
@@ -56,7 +57,9 @@ def _growth(plan: Plan, what: str, small: int) -> str:
 
 
 def behaviour(plan: Plan) -> str:
-    model, chance, rounds = peer.model_file("135M", "Q8_0"), random.Random(), range(plan.rounds)
+    model = peer.model_file("135M", "Q8_0")
+    chance = random.Random()
+    rounds = range(plan.rounds)
     with (
         servers.quantmesh(model, plan.threads) as server,
         LLM(model, threads=plan.threads, speculative_config="method=none") as llm,

@@ -29,7 +29,8 @@ class Shape:
     architecture: str
     vocabulary: int
     metadata: Mapping[str, Any]
-    types: Mapping[str, str]  # of the matrices, by a part of their names; the first that fits counts
+    # The matrices' types, by a part of their names. The first that matches counts.
+    types: Mapping[str, str]
     tied: bool = True
 
 
@@ -150,11 +151,13 @@ def _distinct_rows(kind: GGMLQuantizationType, columns: int) -> Array:
 
 
 def _add_module(writer: gguf.GGUFWriter, shape: Shape, module: str, parts: Sequence[TensorSpec], biased: bool) -> None:
-    first, rng = parts[0], np.random.default_rng(0)
+    first = parts[0]
+    rng = np.random.default_rng(0)
     rows = (sum(part.shape[0] for part in parts),) if first.expert is None else (len(parts), first.shape[0])
     name = module if module.endswith((".bias", "ssm_a")) else f"{module}.weight"
 
-    def small(*size: int) -> Array:  # so that every sum stays within float16
+    # Small values keep every sum within float16.
+    def small(*size: int) -> Array:
         return rng.normal(0, 0.01, size).astype(np.float32)
 
     if biased:

@@ -79,13 +79,13 @@ def _llama_server(plan: Plan, slots: int) -> contextlib.AbstractContextManager[S
 def race(plan: Plan) -> str:
     """The peer has one slot for one client, and 64 for many."""
     rows = []
-    with _quantmesh(plan) as ours:
+    with _quantmesh(plan) as product_server:
         time.sleep(_SPARE_SECONDS)
         for slots, cases in ((1, _ONE_CLIENT), (_MOST_CLIENTS, _MANY_CLIENTS)):
             with _llama_server(plan, slots) as peer:
                 for name, case in cases.items():
-                    outcome = turns.compare(case, ours, [peer], plan.rounds)
-                    rows.append((name, f"{outcome.ours:,.0f}", f"{outcome.theirs:,.0f}", outcome.ratio))
+                    outcome = turns.compare(case, product_server, [peer], plan.rounds)
+                    rows.append((name, f"{outcome.product_rate:,.0f}", f"{outcome.peer_rate:,.0f}", outcome.ratio))
     return page.table(("Tokens a second", "quantmesh", "llama-server", "Ratio"), rows)
 
 
@@ -98,14 +98,14 @@ def _time_start(starting: contextlib.AbstractContextManager[Server]) -> float:
 
 def starts(plan: Plan) -> str:
     first = _time_start(_quantmesh(plan))
-    ours = []
-    theirs = []
+    product_starts = []
+    peer_starts = []
     for _ in range(min(plan.rounds, 3)):
-        ours.append(_time_start(_quantmesh(plan)))
-        theirs.append(_time_start(_llama_server(plan, 1)))
+        product_starts.append(_time_start(_quantmesh(plan)))
+        peer_starts.append(_time_start(_llama_server(plan, 1)))
     rows = [
         ("First start, which converts, checks and compiles", f"{first:.1f}", ""),
-        ("Later starts", f"{statistics.median(ours):.1f}", f"{statistics.median(theirs):.1f}"),
+        ("Later starts", f"{statistics.median(product_starts):.1f}", f"{statistics.median(peer_starts):.1f}"),
     ]
     return page.table(("Seconds to the first token", "quantmesh", "llama-server"), rows)
 

@@ -105,15 +105,14 @@ def time_products(device: Device, kind: str, bandwidth: float) -> None:
         if not error < ERROR_BOUND:
             sys.exit(f"{kind} at {batch} tokens: a relative error of {error:.2g}, where the bound is {ERROR_BOUND}")
         rivals: list[list[Call]] = [
-            [functools.partial(multiply, device, each, x, torch.bfloat16) for each in stacks],
+            [functools.partial(multiply, device, stack, x, torch.bfloat16) for stack in stacks],
             [functools.partial(torch.matmul, x, matrix) for matrix in dense],
-            [functools.partial(torch._weight_int4pack_mm, x, *each) for each in torch_int4],
+            [functools.partial(torch._weight_int4pack_mm, x, *operands) for operands in torch_int4],
         ]
-        ours, *others = seconds_per_call(*(calls for calls in rivals if calls))
-        ratios = " | ".join([*(f"{other / ours:.2f}" for other in others), ""][:2])
-        print(
-            f"| {kind} | {batch} | {error:.1e} | {ours * 1e6:.1f} | {packed.nbytes / ours / bandwidth:.0%} | {ratios} |"
-        )
+        seconds, *others = seconds_per_call(*(calls for calls in rivals if calls))
+        ratios = " | ".join([*(f"{other / seconds:.2f}" for other in others), ""][:2])
+        share = packed.nbytes / seconds / bandwidth
+        print(f"| {kind} | {batch} | {error:.1e} | {seconds * 1e6:.1f} | {share:.0%} | {ratios} |")
 
 
 def main() -> None:

@@ -34,9 +34,12 @@ from quantmesh_loader.readers.gguf.blocks import READERS
 from quantmesh_protos.options import ModelOptions
 from tests.support import compressed, gguf_export, gptq, tiny, weights
 
-ROWS, COLUMNS, TOGETHER, BYTES = 1024, 2048, 8, 200e6
+ROWS = 1024
+COLUMNS = 2048
+TOGETHER = 8
+BYTES = 200e6
 
-Job = tuple[Callable[[], object], int]  # and the work that it does
+Job = tuple[Callable[[], object], int]  # A job is a function and the amount of work that it does.
 
 
 def models(folder: Path) -> Iterator[tuple[str, ModelOptions]]:
@@ -44,14 +47,17 @@ def models(folder: Path) -> Iterator[tuple[str, ModelOptions]]:
     dense = tiny.save(folder / "dense", dtype=torch.bfloat16, num_key_value_heads=8, **shape)
     for name in READERS:
         kind = GGMLQuantizationType[name]
-        own = (
+        random_tensors = (
             {}
             if name in ("F32", "F16", "BF16")
             else {"blk.0.ffn_up.weight": np.tile(weights.random_blocks(kind, 64, COLUMNS), (ROWS // 64, 1))}
         )
         types = {"blk.0.ffn_up.weight": kind}
         file = gguf_export.export(
-            dense, folder / f"{name}.gguf", lambda n, types=types: types.get(n, GGMLQuantizationType.F16), tensors=own
+            dense,
+            folder / f"{name}.gguf",
+            lambda n, types=types: types.get(n, GGMLQuantizationType.F16),
+            tensors=random_tensors,
         )
         yield "GGUF", ModelOptions(model=file)
     for bits, act_order in ((2, False), (3, False), (4, False), (4, True), (8, False)):
@@ -70,7 +76,9 @@ def compile_copies(weight: PackedWeight, threads: int) -> list[Job]:
     """One for each batch size. Its work is in bytes for one token, and in products for more."""
     count = round(BYTES / weight.nbytes / TOGETHER) * TOGETHER
     copies = {name: huge((count, *array.shape), array) for name, array in weight.arrays.items()}
-    linears = [Linear(replace(weight, arrays={name: each[i] for name, each in copies.items()})) for i in range(count)]
+    linears = [
+        Linear(replace(weight, arrays={name: stacked[i] for name, stacked in copies.items()})) for i in range(count)
+    ]
 
     def job(tokens: int, used: int) -> Job:
         inputs = pack(QuantWeight(np.random.default_rng(0).normal(size=(1, COLUMNS)).astype(np.float32)))
@@ -98,16 +106,19 @@ def huge(shape: tuple[int, ...], values: Array) -> Array:
 
 def ceilings(folder: Path, pool: ThreadPoolExecutor, threads: int) -> list[Job]:
     source = Path(__file__).with_name("ceilings.cpp")
-    header = next(name for name in cpu.instruction_sets() if name != "amx").replace("-", "_")  # the ceiling of vectors
+    # The ceiling is that of vector instructions, so AMX is left out.
+    header = next(name for name in cpu.instruction_sets() if name != "amx").replace("-", "_")
     flags = f'-std=c++20 -O3 -march=native -shared -fPIC -w -DQM_ISA_HEADER="isa/{header}.h"'.split()
     subprocess.run(
         ["c++", *flags, "-I", source.parents[1] / "kernels/csrc", source, "-o", folder / "probe"], check=True
     )
-    library, data = ctypes.CDLL(str(folder / "probe")), huge((threads, int(BYTES)), np.ones(1, np.uint8))
+    library = ctypes.CDLL(str(folder / "probe"))
+    data = huge((threads, int(BYTES)), np.ones(1, np.uint8))
 
     def job(function: Any, size: int, repeats: int = 4) -> Job:
         def run(row: Array) -> None:
-            for _ in range(repeats):  # so that waking the threads counts for little
+            # Several repeats make the time to wake the threads count for little.
+            for _ in range(repeats):
                 function(ctypes.c_void_p(row.ctypes.data), ctypes.c_size_t(size))
 
         return lambda: list(pool.map(run, data)), repeats * threads * size
@@ -123,12 +134,13 @@ def rate(job: Job) -> float:
 
 def datasheet(plan: Plan) -> str:
     """Each rate is divided by a ceiling that is measured next to it, since the machine's speed drifts."""
-    rows, limits = [], []
+    rows = []
+    limits = []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(plan.threads) as pool:
         probes = ceilings(Path(folder), pool, plan.threads)
         for source, options in models(Path(folder)):
             [group] = [
-                each for each in inspection.inspect(options, lambda *_: None)[0]["groups"] if each["role"] == "up"
+                group for group in inspection.inspect(options, lambda *_: None)[0]["groups"] if group["role"] == "up"
             ]
             with pipeline.ensure_entry(options, Store(f"{folder}/store"), lambda *_: None)[0] as entry:
                 jobs = compile_copies(map_shard(entry).matrices["layers.0.up"], plan.threads)
@@ -136,7 +148,8 @@ def datasheet(plan: Plan) -> str:
             limits += list(rates[:, :2])
             shares = np.median(rates[:, 2:] / rates[:, [0, 1, 1]], axis=0)
             cells = [
-                f"{own:.0f} ({share:.0%})" for own, share in zip(np.median(rates[:, 2:], axis=0), shares, strict=True)
+                f"{measured:.0f} ({share:.0%})"
+                for measured, share in zip(np.median(rates[:, 2:], axis=0), shares, strict=True)
             ]
             rows.append((source, group["format"], f"{group['file_bits']:.2f}", f"{group['memory_bits']:.2f}", *cells))
     low, middle, high = np.percentile(limits, [10, 50, 90], axis=0)

@@ -25,8 +25,8 @@ from tests.support import adapters
 from tests.support.server import command, launch, wait_until
 from tests.support.traffic import stream, text, traffic
 
-_SETTLE_SECONDS = 6  # for the spares to start
-_FREEZE_SECONDS = 40  # for the last frozen process to be replaced
+_SETTLE_SECONDS = 6  # The spare workers start within this time.
+_FREEZE_SECONDS = 40  # The last frozen process is replaced within this time.
 _FAULTS_IN_A_ROW = 4
 # With their weights.
 _FAULTS = {
@@ -58,7 +58,8 @@ def serve_start(model: Path, store: str) -> float:
 
 def run_start(model: Path, store: str) -> float:
     """The seconds from launching `quantmesh run` to the first token of its answer to a short chat."""
-    start, line = time.perf_counter(), command("run", model, "Hi", "--max-tokens", 1, "--store", store)
+    start = time.perf_counter()
+    line = command("run", model, "Hi", "--max-tokens", 1, "--store", store)
     with subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout
         if not process.stdout.read(1):
@@ -76,7 +77,8 @@ def llama_start(model: Path, repack: bool) -> float:
 def recovery(server: Any) -> float:
     """The longest gap in a 64-token stream whose worker is killed halfway."""
     time.sleep(_SETTLE_SECONDS)
-    worker, times = server.worker, []
+    worker = server.worker
+    times = []
     for index, _ in enumerate(stream(server.url, 64)):
         times.append(time.perf_counter())
         if index == 32:
@@ -87,7 +89,7 @@ def recovery(server: Any) -> float:
 def memory(server: Any) -> int:
     """Proportional set sizes, so that what processes share counts once."""
     time.sleep(_SETTLE_SECONDS)
-    return sum(each.memory_full_info().pss for each in server.descendants())
+    return sum(process.memory_full_info().pss for process in server.descendants())
 
 
 def decode_rate(server: Any, model: str) -> float:
@@ -102,7 +104,8 @@ def _fault(server: Any, store: str, kind: str, chance: random.Random) -> bool:
     try:
         status = server.status()
     except grpc.RpcError as error:
-        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:  # a frozen controller was never replaced
+        # This means that a frozen controller was never replaced.
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
             raise
         return False
     workers = [rank for model in status["models"] for replica in model["replicas"] for rank in replica["ranks"]]
@@ -113,7 +116,8 @@ def _fault(server: Any, store: str, kind: str, chance: random.Random) -> bool:
     victim = psutil.Process(chance.choice(victims)["pid"])
     if victim.status() == psutil.STATUS_STOPPED:
         return False
-    if action == "delete":  # and a worker is killed, so that the entry is missed
+    # A worker is killed too, so that the deleted entry is needed.
+    if action == "delete":
         shutil.rmtree(chance.choice(entries), ignore_errors=True)
     victim.send_signal(signal.SIGSTOP if action == "freeze" else signal.SIGKILL)
     return True
@@ -123,7 +127,8 @@ class _Sleeper:
     """A second name for the model, which sleeps whenever it is idle, and has an adapter now and then."""
 
     def __init__(self, server: Any, model: Path, adapter: Path) -> None:
-        self._server, self._adapter = server, adapter
+        self._server = server
+        self._adapter = adapter
         options = ["--min-replicas", 0, "--idle-timeout", 1, "--threads", 1, f"--lora-modules=tuned={adapter}"]
         server.admin("deploy", model, "--served-model-name", "sleeper", *options)
         self._expected = {name: text(server.url, 16, name) for name in ("sleeper", "tuned")}
@@ -135,7 +140,8 @@ class _Sleeper:
             if text(self._server.url, 16, self._name) != self._expected[self._name]:
                 sys.exit(f"{self._name} woke with another text")
             return True
-        name, self._name = self._name, "sleeper"
+        name = self._name
+        self._name = "sleeper"
         with contextlib.suppress(subprocess.CalledProcessError):
             if name == "tuned":
                 self._server.admin("unload-adapter", name)
@@ -148,7 +154,8 @@ class _Sleeper:
 
 def chaos(model: Path, faults: int) -> str:
     """Faults come up to two seconds apart. After a few with no answer between them, the next waits for one."""
-    chance, counts = random.Random(0), collections.Counter[str]()
+    chance = random.Random(0)
+    counts = collections.Counter[str]()
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as store,
         tempfile.TemporaryDirectory() as adapter,
@@ -157,9 +164,10 @@ def chaos(model: Path, faults: int) -> str:
         expected = [text(server.url, 16, seed=seed) for seed in range(3)]
         sleeper = _Sleeper(server, model, adapters.save(peer.smol_folder("1.7B"), Path(adapter)))
         time.sleep(_SETTLE_SECONDS)
-        actors, start = _actors(server), time.perf_counter()
+        actors = _actors(server)
+        start = time.perf_counter()
         with traffic(server.url, len(expected), 16) as texts:
-            answered = [0]  # at each fault
+            answered = [0]  # The count of answered requests at each fault.
             while counts.total() < faults:
                 time.sleep(chance.uniform(0, 2))
                 if len(answered) > _FAULTS_IN_A_ROW:
@@ -177,8 +185,8 @@ def chaos(model: Path, faults: int) -> str:
         time.sleep(_FREEZE_SECONDS)
         wait_until(lambda: [replica["state"] for replica in server.replicas()] == ["ready"] * 2)
         time.sleep(2 * _SETTLE_SECONDS)
-        changed = sum(each != wanted for own, wanted in zip(texts, expected, strict=True) for each in own)
-        frozen = sum(each.status() == psutil.STATUS_STOPPED for each in server.descendants())
+        changed = sum(text != wanted for replies, wanted in zip(texts, expected, strict=True) for text in replies)
+        frozen = sum(process.status() == psutil.STATUS_STOPPED for process in server.descendants())
         report = (
             f"{faults} faults in {seconds:.0f} s: {dict(sorted(counts.items()))}; {sum(map(len, texts))} requests "
             f"answered, none failed, {changed} changed; {_actors(server) - actors} more actors, {frozen} still frozen, "
@@ -191,7 +199,9 @@ def chaos(model: Path, faults: int) -> str:
 
 def _actors(server: Any) -> int:
     return sum(
-        "Actor" in " ".join(each.cmdline()) for each in server.descendants() if each.status() != psutil.STATUS_ZOMBIE
+        "Actor" in " ".join(process.cmdline())
+        for process in server.descendants()
+        if process.status() != psutil.STATUS_ZOMBIE
     )
 
 
@@ -213,12 +223,13 @@ def compare(model: Path, rounds: range) -> None:
         for name, values in zip(starts, zip(*times, strict=True), strict=True):
             print(f"{name}, seconds to the first token: {_spread(list(values))}", flush=True)
 
-        with started(model, store, "--threads", 2) as (server, _):  # or the second model would take one
+        # With fewer threads asked for, the second model would take one of them.
+        with started(model, store, "--threads", 2) as (server, _):
             print(f"Recovery, seconds to the next token: {_spread([recovery(server) for _ in rounds])}", flush=True)
 
-            one = memory(server)
+            one_replica = memory(server)
             server.admin("scale", "m", "--replicas", 2)
-            print(f"A second replica and its spare add {(memory(server) - one) / 1e6:.0f} MB", flush=True)
+            print(f"A second replica and its spare add {(memory(server) - one_replica) / 1e6:.0f} MB", flush=True)
             server.admin("scale", "m", "--replicas", 1)
 
             server.admin("deploy", model, "--served-model-name", "split", "--tensor-parallel-size", 2, "--threads", 1)

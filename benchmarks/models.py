@@ -15,7 +15,9 @@ from safetensors.torch import load_file, save_file
 from benchmarks import peer
 from tests.support import gguf_export, weights
 
-_VOCABULARY, _HEAD, _DISTINCT_ROWS = 49152, 64, 64
+_VOCABULARY = 49152
+_HEAD = 64
+_DISTINCT_ROWS = 64
 
 
 def random_dense(path: Path, kind: str) -> Path:
@@ -33,11 +35,14 @@ def random_experts(path: Path) -> Path:
 def _random(
     path: Path, name: str, layers: int, hidden: int, mlp: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int]
 ) -> Path:
-    kind, rng, donor = GGMLQuantizationType[name], np.random.default_rng(0), peer.smol_folder("135M")
+    kind = GGMLQuantizationType[name]
+    rng = np.random.default_rng(0)
+    donor = peer.smol_folder("135M")
     made: dict[tuple[int, ...], Any] = {}
 
     def tensor(role: str, shape: tuple[int, ...]) -> Any:
-        if len(shape) == 1 or role == "ffn_gate_inp":  # small norms keep every sum within float16
+        # Small norms keep every sum within float16.
+        if len(shape) == 1 or role == "ffn_gate_inp":
             return rng.normal(0, 0.01, shape).astype(np.float32)
         if shape not in made:
             if name in ("F32", "F16", "BF16"):
@@ -65,7 +70,8 @@ def _random(
 
 def _converted(suffix: str, convert: Callable[[torch.Tensor], dict[str, torch.Tensor]], config: dict[str, Any]) -> Path:
     """SmolLM2-1.7B, with each projection replaced by what `convert` makes of it."""
-    dense, folder = peer.smol_folder("1.7B"), peer.CACHE / f"SmolLM2-1.7B-Instruct-{suffix}"
+    dense = peer.smol_folder("1.7B")
+    folder = peer.CACHE / f"SmolLM2-1.7B-Instruct-{suffix}"
     if not folder.exists():
         partial = folder.with_name(f"{folder.name}.partial")
         shutil.copytree(dense, partial, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)

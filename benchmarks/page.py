@@ -29,13 +29,17 @@ def processor() -> str:
     return f"{name} ({', '.join([*numbers, machine.instruction_set()])})"
 
 
-def fill(part: str, text: str, name: str = "performance.md") -> None:
+def fill(part: str, text: str) -> None:
     """Replaces this processor's table of a part, which then comes first, and keeps those of the others."""
-    file, heading = _DOCS / name, f"On {processor()}:"
-    before, start, rest = file.read_text().partition(f"<!-- {part} -->\n")
+    marker = f"<!-- {part} -->\n"
+    [file] = [path for path in _DOCS.glob("*.md") if marker in path.read_text()]
+    heading = f"On {processor()}:"
+    before, start, rest = file.read_text().partition(marker)
     old, end, after = rest.partition("<!-- end -->")
     others = [
-        each.strip() for each in re.split(r"(?m)^(?=On .*:$)", old) if each.strip() and not each.startswith(heading)
+        section.strip()
+        for section in re.split(r"(?m)^(?=On .*:$)", old)
+        if section.strip() and not section.startswith(heading)
     ]
     file.write_text(before + start + "\n\n".join([heading, text, *others]) + "\n" + end + after)
 
@@ -44,13 +48,14 @@ def draw(columns: Sequence[str], rows: Mapping[str, Sequence[Outcome]]) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((8, 3.4), layout="constrained")
-    axes, width = figure.subplots(), 0.8 / len(columns)
+    axes = figure.subplots()
+    width = 0.8 / len(columns)
     for index, (column, colour) in enumerate(zip(columns, _COLOURS, strict=True)):
         ratios = [outcomes[index].ratio for outcomes in rows.values()]
         places = [row + (index - 1) * width for row in range(len(rows))]
-        whiskers = [[each.median - each.low for each in ratios], [each.high - each.median for each in ratios]]
+        whiskers = [[ratio.median - ratio.low for ratio in ratios], [ratio.high - ratio.median for ratio in ratios]]
         bars = axes.bar(
-            places, [each.median for each in ratios], width * 0.9, yerr=whiskers, label=column, color=colour
+            places, [ratio.median for ratio in ratios], width * 0.9, yerr=whiskers, label=column, color=colour
         )
         axes.bar_label(bars, fmt="%.1f", padding=2)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--")

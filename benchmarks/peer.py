@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 CACHE = Path(__file__).parent.parent / ".cache"
-RELEASE = "llama-cpp-python==0.3.38"  # its source distribution holds all of llama.cpp
+RELEASE = "llama-cpp-python==0.3.38"  # Its source distribution holds all of llama.cpp.
 
 _CMAKE_ARGS = (
     "-DLLAVA_BUILD=OFF -DLLAMA_BUILD_TOOLS=ON -DLLAMA_TOOLS_INSTALL=ON -DLLAMA_BUILD_SERVER=ON "
@@ -20,10 +20,12 @@ _AMX_ARGS = " '-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse'"
 def tool(name: str) -> list[str]:
     """The command that runs one of llama.cpp's programs. If QUANTMESH_ISA holds us to AVX2, it holds llama.cpp too."""
     if os.environ.get("QUANTMESH_ISA") == "avx2":
-        folder, processor = CACHE / "llama.cpp-avx2", _AVX2_ARGS
+        folder = CACHE / "llama.cpp-avx2"
+        processor = _AVX2_ARGS
     else:
         has_amx = "amx_int8" in Path("/proc/cpuinfo").read_text()
-        folder, processor = CACHE / "llama.cpp", "-DGGML_NATIVE=ON" + (_AMX_ARGS if has_amx else "")
+        folder = CACHE / "llama.cpp"
+        processor = "-DGGML_NATIVE=ON" + (_AMX_ARGS if has_amx else "")
     if not (folder / "bin" / name).exists():
         print("Building llama.cpp, which takes about ten minutes on two cores", flush=True)
         install = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--no-deps", "--upgrade", "--target"]

@@ -22,7 +22,9 @@ from quantmesh_loader.job import LoadJob
 from quantmesh_protos.options import ModelOptions
 
 KINDS = ("Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M")
-_WINDOW, _ROUNDS, _TOKENS = 512, 15, 16
+_WINDOW = 512
+_ROUNDS = 15
+_TOKENS = 16
 
 
 class Judge:
@@ -58,20 +60,22 @@ def _memory_bytes(model: Path, **options: Any) -> int:
     return int(inspection.inspect(ModelOptions(model=str(model), **options), lambda *_: None)[0]["memory_bytes"])
 
 
-def _decode_ratio(ours: LLM, theirs: LLM) -> float:
+def _decode_ratio(auto_model: LLM, gguf_model: LLM) -> float:
     def seconds(llm: LLM) -> float:
         start = time.perf_counter()
         llm.generate([[100]], SamplingParams(temperature=0, max_tokens=_TOKENS, ignore_eos=True))
         return time.perf_counter() - start
 
-    return statistics.median(seconds(theirs) / seconds(ours) for _ in range(_ROUNDS))
+    return statistics.median(seconds(gguf_model) / seconds(auto_model) for _ in range(_ROUNDS))
 
 
 def _first_load(dense: Path) -> str:
     """Times a load that has to calibrate, and gives the most memory that it held, without mapped files."""
-    options, peak = ModelOptions(model=str(dense), quantization="auto", quant_kwargs={"bits_per_weight": 4.5}), 0
+    options = ModelOptions(model=str(dense), quantization="auto", quant_kwargs={"bits_per_weight": 4.5})
+    peak = 0
     with tempfile.TemporaryDirectory(dir="/dev/shm") as store, LoadJob(options, store) as job:
-        start, [loader] = time.perf_counter(), psutil.Process().children()
+        start = time.perf_counter()
+        [loader] = psutil.Process().children()
         for _ in job.events():
             memory = loader.memory_info()
             peak = max(peak, memory.rss - memory.shared)
@@ -79,44 +83,53 @@ def _first_load(dense: Path) -> str:
 
 
 def _cell(divergences: list[float]) -> str:
-    return f"{statistics.mean(divergences):.4f} ({', '.join(f'{each:.3f}' for each in divergences)})"
+    return f"{statistics.mean(divergences):.4f} ({', '.join(f'{divergence:.3f}' for divergence in divergences)})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["135M", "1.7B"])
-    autos, int4s = [], []
+    autos = []
+    int4s = []
     curves: dict[str, dict[str, list[tuple[str, float, float]]]] = {}
     for size in parser.parse_args().sizes:
-        dense, files = peer.smol_folder(size), {kind: peer.model_file(size, kind, weighted=True) for kind in KINDS}
-        first_load, judge = _first_load(dense), Judge(dense)
+        dense = peer.smol_folder(size)
+        files = {kind: peer.model_file(size, kind, weighted=True) for kind in KINDS}
+        first_load = _first_load(dense)
+        judge = Judge(dense)
         with _opened(dense, quantization="int4") as llm:
             plain = judge.divergences(llm)
         with _opened(dense, quantization="int4", quant_kwargs={"calibration": "self"}) as llm:
             calibrated = judge.divergences(llm)
         int4s.append((size, _cell(plain), _cell(calibrated), f"{sum(calibrated) / sum(plain):.2f}", first_load))
         print(int4s[-1], flush=True)
-        curve = curves[f"SmolLM2-{size}"] = {"quantmesh, auto": [], "llama.cpp, with an importance matrix": []}
+        curves[f"SmolLM2-{size}"] = {"quantmesh, auto": [], "llama.cpp, with an importance matrix": []}
+        curve = curves[f"SmolLM2-{size}"]
         for kind, file in files.items():
             budget = _memory_bytes(file)
             with (
-                _opened(dense, quantization="auto", quant_kwargs={"max_bytes": budget}) as ours,
-                _opened(file) as theirs,
+                _opened(dense, quantization="auto", quant_kwargs={"max_bytes": budget}) as auto_model,
+                _opened(file) as gguf_model,
             ):
-                own, other, speed = judge.divergences(ours), judge.divergences(theirs), _decode_ratio(ours, theirs)
-            for points, name, divergences in zip(curve.values(), ("", kind), (own, other), strict=True):
+                auto_divergences = judge.divergences(auto_model)
+                other = judge.divergences(gguf_model)
+                speed = _decode_ratio(auto_model, gguf_model)
+            for points, name, divergences in zip(curve.values(), ("", kind), (auto_divergences, other), strict=True):
                 points.append((name, budget / 1e6, statistics.mean(divergences)))
-            lower = f"{1 - sum(own) / sum(other):.0%}"
-            autos.append((f"{size} {kind}", f"{budget / 1e6:,.0f}", _cell(other), _cell(own), lower, f"{speed:.2f}"))
+            lower = f"{1 - sum(auto_divergences) / sum(other):.0%}"
+            autos.append(
+                (f"{size} {kind}", f"{budget / 1e6:,.0f}", _cell(other), _cell(auto_divergences), lower, f"{speed:.2f}")
+            )
             print(autos[-1], flush=True)
     page.draw_sizes(curves)
     header = ("SmolLM2", "MB", "The file's KL", "`auto`'s KL", "Lower by", "Decode rate")
-    page.fill("auto", page.table(header, autos), "quantizing.md")
+    page.fill("auto", page.table(header, autos))
     titles = ("SmolLM2", "`int4`", "Calibrated `int4`", "Ratio", "First load with `auto`")
-    page.fill("int4", page.table(titles, int4s), "quantizing.md")
+    page.fill("int4", page.table(titles, int4s))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cache:  # so that calibration starts from nothing
+    # An empty cache makes calibration start from nothing.
+    with tempfile.TemporaryDirectory() as cache:
         os.environ |= {"HF_HOME": constants.HF_HOME, "XDG_CACHE_HOME": cache}
         main()

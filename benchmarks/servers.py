@@ -17,7 +17,8 @@ from quantmesh.bench.endpoint import has_output
 from tests.support.server import QUIET_VLLM
 
 _START_SECONDS = 600
-_SPARE_SECONDS = 5  # a spare worker starts after its replica, and must not run beside a measurement
+# A spare worker starts after its replica, and must not run beside a measurement.
+_SPARE_SECONDS = 5
 QUANTMESH = (sys.executable, "-m", "quantmesh")
 
 
@@ -27,7 +28,7 @@ class Server:
     port: int
     pid: int = 0
     grpc_port: int = 0
-    models: tuple[str, ...] = ("m",)  # a prompt's first token picks one
+    models: tuple[str, ...] = ("m",)  # A prompt's first token picks its model.
 
     def complete(self, prompt: Sequence[int], tokens: int, known: int = 0, stream: bool = True) -> list[float]:
         """When each event of a greedy stream came, in seconds. It fails if the cache had more than `known` tokens."""
@@ -41,7 +42,8 @@ class Server:
         }
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        times, lines = [], []
+        times = []
+        lines = []
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
             start = time.perf_counter()
             connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
@@ -71,7 +73,10 @@ class Server:
             lines = (line for line in connection.getresponse() if line.startswith(b"data: {"))
             events = [(time.perf_counter(), json.loads(line.removeprefix(b"data: "))) for line in lines]
         pieces = [
-            (at, text) for at, event in events for each in event["choices"] if (text := each["delta"].get("content"))
+            (at, text)
+            for at, event in events
+            for choice in event["choices"]
+            if (text := choice["delta"].get("content"))
         ]
         return (
             "".join(text for _, text in pieces),

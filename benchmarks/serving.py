@@ -40,8 +40,8 @@ def measure(
     model: Path, plan: Plan, cases: Sequence[Case], slots: int = turns.CLIENTS, context: int = 640
 ) -> list[Outcome]:
     print(model.name, flush=True)
-    with servers.quantmesh(model, plan.threads) as ours, _llama_servers(model, plan, slots, context) as peers:
-        return [turns.compare(case, ours, peers, plan.rounds) for case in cases]
+    with servers.quantmesh(model, plan.threads) as product, _llama_servers(model, plan, slots, context) as peers:
+        return [turns.compare(case, product, peers, plan.rounds) for case in cases]
 
 
 def one_file(model: Path, plan: Plan) -> str:
@@ -83,15 +83,15 @@ def types(plan: Plan) -> str:
     rows = []
     with (
         tempfile.TemporaryDirectory() as folder,
-        servers.quantmesh(peer.model_file("135M", "Q8_0"), plan.threads) as ours,
+        servers.quantmesh(peer.model_file("135M", "Q8_0"), plan.threads) as product,
     ):
         for kind in plan.types or READERS:
             print(kind, flush=True)
             file = models.random_dense(Path(folder) / "model.gguf", kind)
-            ours.replace_model(file, plan.threads)
+            product.replace_model(file, plan.threads)
             with _llama_servers(file, plan, 1) as peers:
                 cases = turns.decode(24), turns.prefill(128)
-                rows.append((kind, *(turns.compare(case, ours, peers, plan.rounds) for case in cases)))
+                rows.append((kind, *(turns.compare(case, product, peers, plan.rounds) for case in cases)))
     return page.table(("Type", "Decode", "Prefill, 128 tokens"), rows)
 
 
@@ -103,8 +103,8 @@ def vllm_is_fast() -> bool:
 def vllm(plan: Plan) -> str:
     cases = _cases(16) if vllm_is_fast() else _cases(16)[:1]
     with (
-        servers.quantmesh(peer.smol_folder("1.7B"), plan.threads, "--quantization", "int8") as ours,
-        servers.vllm(models.w8a8_folder(), plan.threads) as theirs,
+        servers.quantmesh(peer.smol_folder("1.7B"), plan.threads, "--quantization", "int8") as product,
+        servers.vllm(models.w8a8_folder(), plan.threads) as rival,
     ):
-        outcomes = [turns.compare(case, ours, [theirs], plan.rounds) for case in cases]
+        outcomes = [turns.compare(case, product, [rival], plan.rounds) for case in cases]
     return page.table(("SmolLM2", *COLUMNS[: len(cases)]), [("1.7B, int8 against W8A8", *outcomes)])

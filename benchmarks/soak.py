@@ -16,11 +16,12 @@ from tests.support.server import launch, wait_until
 
 _LEAVING = 0.2
 _GAUGES = ("queue_length", "num_requests_running", "num_requests_waiting", "kv_cache_usage_ratio")
-_TOLERANCE = 1.05  # of memory
+_TOLERANCE = 1.05  # Memory may grow by this factor after the warm-up.
 
 
 async def _ask(client: openai.AsyncOpenAI, chance: random.Random) -> str:
-    start, tokens = chance.randrange(len(tiny.PROSE) - 200), chance.randint(4, 48)
+    start = chance.randrange(len(tiny.PROSE) - 200)
+    tokens = chance.randint(4, 48)
     request: dict[str, Any] = {
         "model": "smol",
         "messages": [{"role": "user", "content": tiny.PROSE[start : start + chance.randint(10, 200)]}],
@@ -28,7 +29,8 @@ async def _ask(client: openai.AsyncOpenAI, chance: random.Random) -> str:
         "logprobs": chance.random() < 0.2,
         "extra_body": {"ignore_eos": True},
     }
-    streamed, leaves = chance.random() < 0.7, chance.random() < _LEAVING
+    streamed = chance.random() < 0.7
+    leaves = chance.random() < _LEAVING
     try:
         # One that leaves does so while it is queued, or after its first chunk.
         async with asyncio.timeout(chance.random() * 2 if leaves and (not streamed or chance.random() < 0.5) else None):
@@ -60,16 +62,16 @@ async def _load(url: str, clients: int, seconds: float, seed: int) -> Counter[st
             outcomes.update([await _ask(client, chance)])
 
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
-        await asyncio.gather(*(keep_asking(random.Random(seed + each)) for each in range(clients)))
+        await asyncio.gather(*(keep_asking(random.Random(seed + client)) for client in range(clients)))
     return outcomes
 
 
 def _at_rest(server: Any) -> float:
     """The megabytes of all its processes, once it has no request and no KV cache in use."""
     wait_until(lambda: not any(map(server.metrics().get, _GAUGES)), seconds=30, pause=0.5)
-    time.sleep(6)  # a spare worker may still be starting
+    time.sleep(6)  # A spare worker may still be starting.
     processes = [psutil.Process(server.process.pid), *server.descendants()]
-    return float(sum(each.memory_full_info().pss for each in processes) / 1e6)
+    return float(sum(process.memory_full_info().pss for process in processes) / 1e6)
 
 
 def main() -> None:
@@ -84,7 +86,8 @@ def main() -> None:
         warm = _at_rest(server)
         print(f"Warm-up: {dict(outcomes)}", flush=True)
         outcomes += (main_run := asyncio.run(_load(server.url, arguments.clients, arguments.seconds, seed=1)))
-        after, restarts = _at_rest(server), server.metrics()["replica_restarts_total"]
+        after = _at_rest(server)
+        restarts = server.metrics()["replica_restarts_total"]
     print(f"{arguments.clients} clients for {arguments.seconds:g} s: {dict(main_run)}; {restarts:g} restarts")
     print(f"KV use is back at zero. Memory: {fresh:.0f} MB at the start, {warm:.0f} MB warm, {after:.0f} MB at the end")
     if restarts or any(outcome.startswith("FAILED") for outcome in outcomes) or after > warm * _TOLERANCE:

@@ -18,7 +18,8 @@ from benchmarks import page, peer, servers, turns
 from benchmarks.servers import Server
 from benchmarks.serving import Plan
 
-_TOKENS, _CLIENT_TOKENS = 128, 48
+_TOKENS = 128
+_CLIENT_TOKENS = 48
 # The quickest of the settings tried, among them its --spec-default.
 _LLAMA_OPTIONS = "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 15"
 _RENAMES = (
@@ -49,8 +50,10 @@ def code_edits() -> Iterator[str]:
 
 def rewrites() -> Iterator[str]:
     for topic in _TOPICS.split():
-        paragraphs = [" ".join(each.split()) for each in topics[topic].split("\n\n") if each[:1].isalpha()]
-        text = " ".join(" ".join(each for each in paragraphs if len(each) > 100).split()[:110])
+        paragraphs = [
+            " ".join(paragraph.split()) for paragraph in topics[topic].split("\n\n") if paragraph[:1].isalpha()
+        ]
+        text = " ".join(" ".join(paragraph for paragraph in paragraphs if len(paragraph) > 100).split()[:110])
         careless = re.sub(
             r"\b(the|is|and)\b", lambda word: {"the": "teh", "is": "are"}.get(word[0], "adn"), text, count=4
         )
@@ -62,7 +65,9 @@ def stories() -> list[str]:
 
 
 def _in_turns(prompts: list[str], rivals: list[Server]) -> list[str]:
-    seconds, tokens, ratios = dict.fromkeys(rivals, 0.0), dict.fromkeys(rivals, 0), []
+    seconds = dict.fromkeys(rivals, 0.0)
+    tokens = dict.fromkeys(rivals, 0)
+    ratios = []
     plain, guessing, _ = rivals
     for turn, prompt in enumerate(prompts):
         replies = {server: server.chat(prompt, _TOKENS) for server in rivals[:: 1 if turn % 2 else -1]}
@@ -83,18 +88,19 @@ def _under_load(rivals: list[Server], rounds: int) -> list[str]:
             return sum(count for _, count, _ in replies) / (time.perf_counter() - start)
 
     rates = [{server: rate(server, turn) for server in rivals[:: 1 if turn % 2 else -1]} for turn in range(rounds)]
-    ratio = turns.spread([each[rivals[1]] / each[rivals[0]] for each in rates])
-    return [str(ratio), *(f"{statistics.median(each[server] for each in rates):.1f}" for server in rivals)]
+    ratio = turns.spread([by_server[rivals[1]] / by_server[rivals[0]] for by_server in rates])
+    return [str(ratio), *(f"{statistics.median(by_server[server] for by_server in rates):.1f}" for server in rivals)]
 
 
 def compare(plan: Plan) -> str:
-    model, rows = peer.model_file("1.7B", "Q4_K_M"), []
+    model = peer.model_file("1.7B", "Q4_K_M")
+    rows = []
     with (
         servers.quantmesh(model, plan.threads) as plain,
         servers.quantmesh(model, plan.threads, "--speculative-config", "method=auto") as guessing,
-        servers.llama_server(model, plan.threads, turns.CLIENTS, True, 1024, _LLAMA_OPTIONS.split()) as theirs,
+        servers.llama_server(model, plan.threads, turns.CLIENTS, True, 1024, _LLAMA_OPTIONS.split()) as rival,
     ):
-        rivals = [plain, guessing, theirs]
+        rivals = [plain, guessing, rival]
         for name, prompts in (
             ("Editing code", code_edits()),
             ("Correcting a text", rewrites()),

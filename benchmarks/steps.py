@@ -30,7 +30,8 @@ _COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
 _CONTEXT = 128
 _CORES = (8, 32, 64)
 # Assumed for a loop on many cores: waking the threads and hearing from the last, and each one's turn at the counter.
-_LOOP_SECONDS, _THREAD_SECONDS = 1e-6, 5e-8
+_LOOP_SECONDS = 1e-6
+_THREAD_SECONDS = 5e-8
 _SAMPLERS = 8
 # The clients, each one's prompt, and whether the step comes after that.
 _CASES = {"Decode": (1, 16, True), "Decode, 16 clients": (16, 2, True), "Prefill, 256 tokens": (1, 256, False)}
@@ -51,15 +52,16 @@ def curve(plan: Plan) -> str:
         runner = ModelRunner(entry, options.model_copy(update={"threads": plan.threads}))
 
     def seconds(start: int, count: int) -> float:
-        tokens, began = turns.prompt(random.Random(), count), time.perf_counter()
+        tokens = turns.prompt(random.Random(), count)
+        began = time.perf_counter()
         runner.run(make_batch(tokens, [Segment(start, count, [PageTable(range(16))])], range(count)))
         return time.perf_counter() - began
 
     seconds(0, _CONTEXT)
     rounds = [[seconds(_CONTEXT, count) for count in _COUNTS] for _ in range(5 * plan.rounds)]
-    costs = [f"{statistics.median(each[index] / each[0] for each in rounds):.2f}" for index in range(len(_COUNTS))]
-    one = statistics.median(each[0] for each in rounds)
-    return page.table(("Tokens", *map(str, _COUNTS)), [(f"Cost, in steps of {1000 * one:.0f} ms", *costs)])
+    costs = [f"{statistics.median(times[index] / times[0] for times in rounds):.2f}" for index in range(len(_COUNTS))]
+    single_token = statistics.median(times[0] for times in rounds)
+    return page.table(("Tokens", *map(str, _COUNTS)), [(f"Cost, in steps of {1000 * single_token:.0f} ms", *costs)])
 
 
 def _loop_seconds(tasks: Sequence[float], cores: int) -> float:
@@ -79,8 +81,8 @@ def add_requests(engine: NativeEngine, count: int, length: int, params: Sampling
 class _Trace(NamedTuple):
     """One step, in seconds."""
 
-    loops: list[list[float]]  # of each task
-    sampling: list[float]  # of each request
+    loops: list[list[float]]  # The time of each task in each parallel loop.
+    sampling: list[float]  # The time to sample each request.
     rest: float  # Python, and the native code between loops
 
     @property
@@ -99,9 +101,11 @@ def _trace(engine: NativeEngine, pool: cpu.Pool, clients: int, length: int, deco
             pass
     sampling: list[float] = []
     with mock.patch.object(engine, "_sample", timed(engine._sample, sampling)):
-        pool.trace, began = [], time.perf_counter()
+        pool.trace = []
+        began = time.perf_counter()
         engine.step()
-        seconds, loops = time.perf_counter() - began, pool.trace
+        seconds = time.perf_counter() - began
+        loops = pool.trace
     for name in range(clients):
         engine.abort(name)
     return _Trace(loops, sampling, seconds - sum(map(sum, (*loops, sampling))))
@@ -129,7 +133,8 @@ def many_cores(plan: Plan) -> str:
             engine._samplers = ThreadPoolExecutor(1)
             for name, case in _CASES.items():
                 rounds = (_trace(engine, pool, *case) for _ in range(plan.rounds))
-                traces[name, cores] = max(rounds, key=lambda each: each.speed_up(_CORES[-1]))  # the least disturbed
+                # The best round is the least disturbed one.
+                traces[name, cores] = max(rounds, key=lambda trace: trace.speed_up(_CORES[-1]))
     rows = []
     for name in _CASES:
         widest = traces[name, _CORES[-1]]

@@ -21,8 +21,9 @@ from benchmarks.texts import HELD_OUT
 from tests.support.server import launch, wait_until
 from tests.support.traffic import text
 
-_SETTLE_SECONDS = 7  # for a model to fall asleep, and for the spares to start
-_SLEEPERS, _IDLE_SECONDS = 20, 10
+_SETTLE_SECONDS = 7  # Within this time a model falls asleep and the spare workers start.
+_SLEEPERS = 20
+_IDLE_SECONDS = 10
 
 
 def _post(server: servers.Server, path: str, body: object) -> Any:
@@ -35,7 +36,9 @@ def _post(server: servers.Server, path: str, body: object) -> Any:
 
 
 def _wake(plan: Plan) -> tuple[str, str]:
-    model, ours, theirs = peer.model_file("1.7B", "Q4_K_M"), [], []
+    model = peer.model_file("1.7B", "Q4_K_M")
+    product_wakes = []
+    peer_wakes = []
     chat = {"model": "m", "messages": [{"role": "system", "content": "Hi"}], "max_tokens": 1}
 
     def first_token(server: servers.Server) -> float:
@@ -51,10 +54,10 @@ def _wake(plan: Plan) -> tuple[str, str]:
         Path(folder, "m.gguf").symlink_to(model)
         with servers.llama_router(Path(folder), plan.threads) as router:
             for _ in range(plan.rounds):
-                ours.append(first_token(server))
-                theirs.append(first_token(router))
+                product_wakes.append(first_token(server))
+                peer_wakes.append(first_token(router))
                 _post(router, "/models/unload", {"model": "m"})
-    measured = f"{turns.spread(ours)}; `llama-server`'s router: {turns.spread(theirs)}"
+    measured = f"{turns.spread(product_wakes)}; `llama-server`'s router: {turns.spread(peer_wakes)}"
     return "Seconds from a request for the sleeping 1.7B Q4_K_M model to its first token", measured
 
 
@@ -62,10 +65,10 @@ def _idle_cost(server: Any) -> tuple[float, float]:
     """Gives the MB that all of a mesh's processes hold, and the share of a core that they use."""
     time.sleep(_SETTLE_SECONDS)
     processes = [psutil.Process(server.process.pid), *server.descendants()]
-    before = sum(sum(each.cpu_times()[:2]) for each in processes)
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
     time.sleep(_IDLE_SECONDS)
-    used = sum(sum(each.cpu_times()[:2]) for each in processes) - before
-    return sum(each.memory_full_info().pss for each in processes) / 1e6, used / _IDLE_SECONDS
+    used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+    return sum(process.memory_full_info().pss for process in processes) / 1e6, used / _IDLE_SECONDS
 
 
 def _sleepers() -> tuple[str, str]:
@@ -85,7 +88,7 @@ def _sleepers() -> tuple[str, str]:
         (file := Path(store, "mesh.yaml")).write_text(json.dumps({"models": models}))
         server.admin("apply", file, stderr=subprocess.DEVNULL)
         text(server.url, 1, "m0")
-        wait_until(lambda: not any(each["replicas"] for each in server.status()["models"]))
+        wait_until(lambda: not any(model["replicas"] for model in server.status()["models"]))
         full = _idle_cost(server)
     measured = f"{full[0] - empty[0]:.0f} MB; {full[1]:.1%} of a core, against {empty[1]:.1%}"
     return f"What {_SLEEPERS} sleeping models and their spares add to an empty mesh", measured
@@ -95,11 +98,13 @@ def _adapters(plan: Plan) -> tuple[str, str]:
     from tests.support import adapters, tiny
 
     with tempfile.TemporaryDirectory() as folder:
-        first, flags = adapters.save(peer.smol_folder("1.7B"), Path(folder, "first"), r=16), []
-        for index in range(4):  # each has another scale, and so an entry of its own
-            own = shutil.copytree(first, Path(folder, str(index)))
-            tiny.edit_json(own / "adapter_config.json", lora_alpha=1 + index)
-            flags.append(f"--lora-modules=a{index}={own}")
+        first = adapters.save(peer.smol_folder("1.7B"), Path(folder, "first"), r=16)
+        flags = []
+        # Each copy has another scale, and so an entry of its own.
+        for index in range(4):
+            copy = shutil.copytree(first, Path(folder, str(index)))
+            tiny.edit_json(copy / "adapter_config.json", lora_alpha=1 + index)
+            flags.append(f"--lora-modules=a{index}={copy}")
         with servers.quantmesh(peer.model_file("1.7B", "Q4_K_M"), plan.threads, *flags) as server:
             outcome = turns.compare(
                 turns.clients(32), replace(server, models=("a0", "a1", "a2", "a3")), [server], 2 * plan.rounds
@@ -124,16 +129,16 @@ def _embeddings(plan: Plan) -> tuple[str, str]:
         with ThreadPoolExecutor(4) as pool:
             start = time.perf_counter()
             replies = list(pool.map(lambda body: _post(server, "/v1/embeddings", body), bodies))
-            return float(sum(each["usage"]["prompt_tokens"] for each in replies)) / (time.perf_counter() - start)
+            return float(sum(reply["usage"]["prompt_tokens"] for reply in replies)) / (time.perf_counter() - start)
 
     with tempfile.TemporaryDirectory() as folder:
         file = embedders.to_gguf(embedders.download(embedders.MINILM), Path(folder, "model.gguf"), "q8_0")
         with (
-            servers.quantmesh(file, plan.threads) as ours,
-            servers.llama_server(file, plan.threads, 1, True, 512, ["--embeddings"]) as one,
+            servers.quantmesh(file, plan.threads) as product,
+            servers.llama_server(file, plan.threads, 1, True, 512, ["--embeddings"]) as one_slot,
             servers.llama_server(file, plan.threads, 4, True, 512, ["--embeddings"]) as four,
         ):
-            outcome = turns.compare(rate, ours, [one, four], 2 * plan.rounds)
+            outcome = turns.compare(rate, product, [one_slot, four], 2 * plan.rounds)
     return "Embeddings of all-MiniLM-L6-v2 as Q8_0, against `llama-server`", str(outcome)
 
 

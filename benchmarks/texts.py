@@ -19,7 +19,7 @@ from types import ModuleType
 
 def _chat(modules: Sequence[ModuleType]) -> str:
     """In SmolLM2's template."""
-    members = ((module, *each) for module in modules for each in inspect.getmembers(module, inspect.isfunction))
+    members = ((module, *member) for module in modules for member in inspect.getmembers(module, inspect.isfunction))
     return "".join(
         f"<|im_start|>user\nWhat does `{module.__name__}.{name}` do?<|im_end|>\n"
         f"<|im_start|>assistant\n{inspect.getdoc(member)}<|im_end|>\n"
@@ -29,7 +29,9 @@ def _chat(modules: Sequence[ModuleType]) -> str:
 
 
 def _texts(subjects: str, programs: Sequence[ModuleType], described: Sequence[ModuleType], size: int) -> dict[str, str]:
-    prose = "\n".join(" ".join(each.split()) for subject in subjects.split() for each in topics[subject].split("\n\n"))
+    prose = "\n".join(
+        " ".join(paragraph.split()) for subject in subjects.split() for paragraph in topics[subject].split("\n\n")
+    )
     sources = [inspect.getsource(module) for module in programs]
     code = "".join(source[len(source) // 2 :][: size // len(programs)] for source in sources)
     return {"prose": prose[:size], "code": code, "chat": _chat(described)[:size]}

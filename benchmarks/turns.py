@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.servers import Server
 
 CLIENTS = 16
-_WORDS = range(300, 30000)  # ordinary tokens of any vocabulary
+_WORDS = range(300, 30000)  # These are ordinary tokens in any vocabulary.
 
 # A rate in tokens per second, from prompts that the generator makes. It does a part of its work, given a divisor.
 Case = Callable[[Server, random.Random, int], float]
@@ -45,7 +45,7 @@ def clients(tokens: int, count: int = CLIENTS) -> Case:
         prompts = [prompt(chance, tokens // 2 // divisor) for _ in range(count)]
         with ThreadPoolExecutor(count) as pool:
             start = time.perf_counter()
-            list(pool.map(lambda each: server.complete(each, tokens // divisor), prompts))
+            list(pool.map(lambda token_ids: server.complete(token_ids, tokens // divisor), prompts))
             return count * (tokens // divisor) / (time.perf_counter() - start)
 
     return run
@@ -66,28 +66,28 @@ def spread(values: Sequence[float]) -> Spread:
 
 @dataclass(frozen=True)
 class Outcome:
-    ours: float
-    theirs: float
+    product_rate: float
+    peer_rate: float
     ratio: Spread
 
     def __str__(self) -> str:
-        digits = 1 if self.theirs < 100 else 0
-        return f"{self.ratio}: {self.ours:.{digits}f} / {self.theirs:.{digits}f}"
+        digits = 1 if self.peer_rate < 100 else 0
+        return f"{self.ratio}: {self.product_rate:.{digits}f} / {self.peer_rate:.{digits}f}"
 
 
-def compare(case: Case, ours: Server, peers: Sequence[Server], rounds: int) -> Outcome:
+def compare(case: Case, product: Server, peers: Sequence[Server], rounds: int) -> Outcome:
     """Short trials warm each server up, and choose the peer's better setting."""
-    trials = dict.fromkeys((ours, *peers), 0.0)
+    trials = dict.fromkeys((product, *peers), 0.0)
     for order in (list(trials), peers[::-1]):
         for server in order:
             trials[server] = max(trials[server], case(server, random.Random(), 8))
     peer = max(peers, key=trials.__getitem__)
-    rates: dict[Server, list[float]] = {ours: [], peer: []}
+    rates: dict[Server, list[float]] = {product: [], peer: []}
     for turn in range(rounds):
         seed = random.random()
-        for server in (ours, peer)[:: 1 if turn % 2 else -1]:
+        for server in (product, peer)[:: 1 if turn % 2 else -1]:
             rates[server].append(case(server, random.Random(seed), 1))
-    ratios = spread([a / b for a, b in zip(rates[ours], rates[peer], strict=True)])
-    outcome = Outcome(statistics.median(rates[ours]), statistics.median(rates[peer]), ratios)
+    ratios = spread([a / b for a, b in zip(rates[product], rates[peer], strict=True)])
+    outcome = Outcome(statistics.median(rates[product]), statistics.median(rates[peer]), ratios)
     print(f"  {outcome}, against {peer.name}", flush=True)
     return outcome
