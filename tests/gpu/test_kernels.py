@@ -50,19 +50,19 @@ def exact_product(x, weight, bias):
     return x.astype(np.float64) @ weight.dequantize().T + bias
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tokens", "plain"),
-    [
-        ("float32", 3, False),
-        ("float16", 3, False),
-        ("bfloat16", 3, False),
-        pytest.param("float16", 20, False, marks=slow),
-        pytest.param("bfloat16", 1, False, marks=slow),
-        pytest.param("bfloat16", 70, False, marks=slow),
-        pytest.param("bfloat16", 3, True, marks=slow),
-    ],
-)
-@pytest.mark.parametrize("name", WEIGHTS)
+def product_cases():
+    """Every layout runs in bfloat16, and a sample of them in the other types. The slow tests have the rest."""
+    for index, name in enumerate(WEIGHTS):
+        yield name, "bfloat16", 3, False
+        yield pytest.param(name, "float32", 3, False, marks=() if index % 8 == 1 else slow)
+        yield pytest.param(name, "float16", 3, False, marks=() if index % 8 == 6 else slow)
+        yield pytest.param(name, "float16", 20, False, marks=slow)
+        yield pytest.param(name, "bfloat16", 1, False, marks=slow)
+        yield pytest.param(name, "bfloat16", 70, False, marks=slow)
+        yield pytest.param(name, "bfloat16", 3, True, marks=slow)
+
+
+@pytest.mark.parametrize(("name", "dtype", "tokens", "plain"), list(product_cases()))
 def test_products_equal_numpy(name, dtype, tokens, plain):
     weight = WEIGHTS[name]
     x = normal(tokens, weight.shape[1])
@@ -71,7 +71,7 @@ def test_products_equal_numpy(name, dtype, tokens, plain):
     assert relative_error(actual, exact_product(x, weight, layer.bias)) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 4, 17, 70, 130])
+@pytest.mark.parametrize("tokens", [1, pytest.param(2, marks=slow), 4, 17, 70, pytest.param(130, marks=slow)])
 def test_each_tile_shape_and_split(tokens):
     weight = random_weight(4, (130 if tokens > 100 else 30, 4400 if tokens == 1 else 2200))
     x = normal(tokens, weight.shape[1])
@@ -111,7 +111,9 @@ def test_other_cards_read_the_same_layout(features):
         assert relative_error(actual, exact_product(x, weight, 0)) < TOLERANCE["bfloat16"]
 
 
-@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow if index % 6 else ()) for index, name in enumerate(WEIGHTS)]
+)
 def test_embedding_rows_equal_the_matrix(name):
     packed = pack(WEIGHTS[name], "cuda")
     matrix = WEIGHTS[name].dequantize()
@@ -156,10 +158,10 @@ def test_rope(head_size, pairs):
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "head_size", "window", "cap"),
     [
-        ("float32", 2, 2, 64, 0, 0),
+        pytest.param("float32", 2, 2, 64, 0, 0, marks=slow),
         ("float32", 7, 1, 80, 21, 0),
         ("float16", 4, 2, 10, 0, 3),
-        ("bfloat16", 3, 1, 32, 70, 0),
+        pytest.param("bfloat16", 3, 1, 32, 70, 0, marks=slow),
     ],
 )
 def test_attention_in_a_prompt_and_in_decoding(dtype, heads, kv_heads, head_size, window, cap):

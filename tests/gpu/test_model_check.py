@@ -74,7 +74,11 @@ def no_compilation(_):
     ],
     ids=["no fault", "one wrong value", "a race", "a compiler's error"],
 )
-def test_a_fast_kernel_that_fails_gives_way_to_the_plain_one(monkeypatch, is_hit, damage, expected):
+@pytest.mark.parametrize("is_brief", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_fast_kernel_that_fails_gives_way_to_the_plain_one(monkeypatch, is_hit, damage, expected, is_brief):
+    if is_brief:
+        monkeypatch.setattr(model_check, "_LENGTHS", (2,))
+        monkeypatch.setattr(model_check, "_DEPTH_PAGES", 1)
     plant(monkeypatch, is_hit, damage)
     device = open_device("float16")
     program = record(describe, CONFIG, device, {})
