@@ -38,7 +38,7 @@ __all__ = [
     "load_tokenizer",
 ]
 
-# Imported on first use, so that the command line and a client do not pay for the engine.
+# Each name is imported on first use, so that the command line and a client do not pay for importing the engine.
 _MODULES = {
     "LLM": "quantmesh.llm",
     "AsyncClient": "quantmesh.async_client",

@@ -1,4 +1,4 @@
-"""A running mesh, over gRPC, for asyncio."""
+"""`AsyncClient`, the interface to a running mesh over gRPC for asyncio."""
 
 import asyncio
 import contextlib
@@ -62,7 +62,8 @@ class AsyncClient:
         model: str | None = None,
         cache_salt: str | None = None,
     ) -> AsyncGenerator[CompletionOutput, None]:
-        return self._stream(inputs.for_stream(inputs.generate_requests(prompt, sampling_params, cache_salt)), model)
+        requests = inputs.generate_requests(prompt, sampling_params, cache_salt)
+        return self._stream(inputs.for_stream(requests), model)
 
     def chat_stream(
         self,
@@ -73,9 +74,8 @@ class AsyncClient:
         cache_salt: str | None = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> AsyncGenerator[CompletionOutput, None]:
-        return self._stream(
-            inputs.for_stream(inputs.chat_requests(messages, sampling_params, cache_salt, options)), model
-        )
+        requests = inputs.chat_requests(messages, sampling_params, cache_salt, options)
+        return self._stream(inputs.for_stream(requests), model)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -91,7 +91,9 @@ class AsyncClient:
         return channels.open_async_channel(self._address, self._ca_file)
 
     async def _call(self, requests: Sequence[inputs.Asked], model: str | None) -> list[RequestOutput]:
-        window = asyncio.Semaphore(WINDOW // max((request.sampling.get("n", 1) for request in requests), default=1))
+        """Keeps a window of requests open at once, so that the mesh batches them."""
+        largest_n = max((request.sampling.get("n", 1) for request in requests), default=1)
+        window = asyncio.Semaphore(WINDOW // largest_n)
 
         async def run(request: inputs.Asked) -> RequestOutput:
             async with window:

@@ -1,4 +1,4 @@
-"""A running mesh, over gRPC."""
+"""`Client`, the interface to a running mesh over gRPC."""
 
 import os
 from collections.abc import Generator, Sequence
@@ -15,9 +15,10 @@ from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
 
 class Client:
-    """It generates and chats as `LLM` does. `model` may be left out when the mesh serves one.
+    """Generates and chats as `LLM` does, on a running mesh.
 
-    It uses TLS if the address begins with https://, or if `ssl_ca_certs` names a file of certificates to trust.
+    `model` may be left out when the mesh serves only one. The client uses TLS if the address begins with https://, or
+    if `ssl_ca_certs` names a file of certificates to trust.
     """
 
     def __init__(
@@ -61,7 +62,8 @@ class Client:
         model: str | None = None,
         cache_salt: str | None = None,
     ) -> Generator[CompletionOutput, None, None]:
-        return self._stream(inputs.for_stream(inputs.generate_requests(prompt, sampling_params, cache_salt)), model)
+        requests = inputs.generate_requests(prompt, sampling_params, cache_salt)
+        return self._stream(inputs.for_stream(requests), model)
 
     def chat_stream(
         self,
@@ -72,9 +74,8 @@ class Client:
         cache_salt: str | None = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> Generator[CompletionOutput, None, None]:
-        return self._stream(
-            inputs.for_stream(inputs.chat_requests(messages, sampling_params, cache_salt, options)), model
-        )
+        requests = inputs.chat_requests(messages, sampling_params, cache_salt, options)
+        return self._stream(inputs.for_stream(requests), model)
 
     def close(self) -> None:
         self._channel.close()
@@ -86,19 +87,21 @@ class Client:
         self.close()
 
     def _call(self, requests: Sequence[inputs.Asked], model: str | None) -> list[RequestOutput]:
-        calls: list[tuple[Any, bool]] = []
+        """Keeps a window of requests open at once, so that the mesh batches them."""
+        open_calls: list[tuple[Any, bool]] = []
         results = []
         try:
             with explaining(self._address):
-                for asked in requests:  # many at once, so that the mesh batches them
-                    request = make_request(asked, model)
-                    while len(calls) * max(1, request.sampling.n) >= WINDOW:
-                        results.append(collect(*calls[0]))
-                        del calls[0]
-                    calls.append((start(self._stub, request, self._metadata), asked.scores_prompt))
-                return results + [collect(*call) for call in calls]
+                for request in requests:
+                    message = make_request(request, model)
+                    while len(open_calls) * max(1, message.sampling.n) >= WINDOW:
+                        results.append(collect(*open_calls[0]))
+                        del open_calls[0]
+                    call = start(self._stub, message, self._metadata)
+                    open_calls.append((call, request.scores_prompt))
+                return results + [collect(call, scores_prompt) for call, scores_prompt in open_calls]
         finally:
-            for call, _ in calls:
+            for call, _ in open_calls:
                 call.cancel()
 
     def _stream(self, request: inputs.Asked, model: str | None) -> Generator[CompletionOutput, None, None]:

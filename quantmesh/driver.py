@@ -24,22 +24,28 @@ _Inbox = collections.deque[tuple[Generation, Output]]
 class _Running:
     group: RequestGroup
     text: ModelText
-    inbox: _Inbox  # of its caller
+    # All the generations of one caller share an inbox.
+    inbox: _Inbox
 
 
 class Driver:
-    """Whoever waits for a token runs the next step, and leaves the others' tokens in their inboxes.
+    """Shares an engine among threads without a thread of its own.
 
+    The caller that waits for a token runs the next step, and leaves the other callers' tokens in their inboxes.
     No lock is held between two pieces, so a stream that is left unread holds up nothing.
     """
 
     def __init__(self, engine: Engine, text: ModelText) -> None:
         self._engine: Engine | None = engine
         self._text = text
-        self._grammars: dict[tuple[int, ...], Grammars] = {}  # by end tokens, which an adapter may add to
+        # The key is the set of end tokens, to which an adapter may add.
+        self._grammars: dict[tuple[int, ...], Grammars] = {}
         self._lock = threading.Lock()
         self._running: dict[Generation, _Running] = {}
-        self._left: list[Generation] = []  # a stream may be collected while the lock is held, so it only notes them
+        # The garbage collector may close a stream while the lock is held. So a closing stream only lists its
+        # generations here, and the next holder of the lock aborts them.
+        self._abandoned: list[Generation] = []
+        # This is an ordered set of the generations that the engine does not have at present.
         self._unsubmitted: dict[Generation, None] = {}
 
     def run(
@@ -47,7 +53,7 @@ class Driver:
     ) -> Generator[tuple[Generation, Completion], None, None]:
         """Yields the pieces of all outputs, as they come. Closing it aborts those that have not finished.
 
-        `texts` has each request's text, where adapters give them others than the model's.
+        `texts` has a `ModelText` for each request. It is needed only where an adapter changes the model's.
         """
         inbox: _Inbox = collections.deque()
         unfinished = {generation for generations in requests for generation in generations}
@@ -64,10 +70,10 @@ class Driver:
                     unfinished.remove(generation)
                 yield generation, piece
         finally:
-            self._left += unfinished
+            self._abandoned += unfinished
             if self._lock.acquire(blocking=False):
                 try:
-                    self._drop_left()
+                    self._abort_abandoned()
                 finally:
                     self._lock.release()
 
@@ -93,11 +99,13 @@ class Driver:
 
     def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> None:
         with self._locked() as engine:
-            assert engine.capabilities.set_adapters  # the loader makes no adapter for any other engine
+            # The loader makes no adapter for an engine that lacks this.
+            assert engine.capabilities.set_adapters
             engine.capabilities.set_adapters(paths)
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
+        """Lets go of the engine for good, and holds the lock while the caller frees it."""
         with self._lock:
             self._engine = None
             yield
@@ -107,12 +115,12 @@ class Driver:
         with self._lock:
             if self._engine is None:
                 raise QuantmeshError("this LLM is closed; make a new one")
-            self._drop_left()
+            self._abort_abandoned()
             yield self._engine
 
-    def _drop_left(self) -> None:
-        while self._left:
-            generation = self._left.pop()
+    def _abort_abandoned(self) -> None:
+        while self._abandoned:
+            generation = self._abandoned.pop()
             self._running.pop(generation, None)
             self._unsubmitted.pop(generation, None)
             if self._engine:
@@ -120,14 +128,7 @@ class Driver:
 
     def _next_piece(self, engine: Engine, inbox: _Inbox) -> tuple[Generation, Completion]:
         while not inbox:
-            for generation in [each for each in self._unsubmitted if self._running[each].inbox is inbox]:
-                del self._unsubmitted[generation]
-                group, submit = self._running[generation].group, generation.to_submit()
-                matcher = None
-                if group.grammar:
-                    grammars = self._grammars_for(self._running[generation].text)
-                    matcher = grammars.start(group.grammar, submit.resumed_token_ids)
-                engine.add(generation, group, submit, matcher)
+            self._submit_waiting(engine, inbox)
             for key, output in engine.step():
                 generation = cast(Generation, key)
                 self._running[generation].inbox.append((generation, output))
@@ -141,13 +142,26 @@ class Driver:
             self._unsubmitted[generation] = None
         return generation, piece
 
+    def _submit_waiting(self, engine: Engine, inbox: _Inbox) -> None:
+        """Adds one caller's waiting generations to the engine, so that any error is raised to that caller."""
+        for generation in list(self._unsubmitted):
+            running = self._running[generation]
+            if running.inbox is not inbox:
+                continue
+            del self._unsubmitted[generation]
+            submit = generation.to_submit()
+            matcher = None
+            if running.group.grammar:
+                matcher = self._grammars_for(running.text).start(running.group.grammar, submit.resumed_token_ids)
+            engine.add(generation, running.group, submit, matcher)
+
     def _withdraw(self, engine: Engine, generation: Generation) -> None:
-        """Takes an output out of the engine, with the tokens that it has not yet read."""
+        """Aborts a generation in the engine, and discards its unread outputs."""
         engine.abort(generation)
         inbox = self._running[generation].inbox
-        for _ in range(len(inbox)):
-            if (waiting := inbox.popleft())[0] is not generation:
-                inbox.append(waiting)
+        kept = [(receiver, output) for receiver, output in inbox if receiver is not generation]
+        inbox.clear()
+        inbox.extend(kept)
 
     def _grammars_for(self, text: ModelText) -> Grammars:
         ends = text.encoder.end_token_ids

@@ -1,6 +1,7 @@
-"""`quantmesh eval`: how well a model predicts a text, and how far it is from another."""
+"""Measures how well a model predicts a text, and how far it is from a reference model, for `quantmesh eval`."""
 
 import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,10 @@ from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime.text_files import read_text_file
 
-_ROWS = 32  # of logits in float64 at a time
+# Only this many rows of logits are held in float64 at a time.
+_ROWS = 32
+# The reference takes these options from the model, and none that would change its weights.
+_SHARED_OPTIONS = {"tokenizer", "threads", "device", "trust_remote_code", "max_model_len"}
 
 
 def evaluate(
@@ -23,8 +27,9 @@ def evaluate(
     """
     text = read_text_file(file)
     models = [local.load(options, store)]
-    if against is not None:  # as it is stored, and as exactly as the kernels can
-        shared = options.model_dump(include={"tokenizer", "threads", "device", "trust_remote_code", "max_model_len"})
+    if against is not None:
+        # The reference runs as it is stored, and as exactly as the kernels can.
+        shared = options.model_dump(include=_SHARED_OPTIONS)
         models.append(local.load(ModelOptions(model=against, activations="float", **shared), store))
     encoder = models[0].text.encoder
     tokens = encoder.encode(text, add_special_tokens=False)
@@ -32,20 +37,18 @@ def evaluate(
         raise InvalidArgumentError(
             f"{options.model} and {against} tokenize the text differently, so they cannot be compared"
         )
-    window = min(window, *(model.engine.max_model_len for model in models))
-    vocabulary = min(model.engine.vocab_size for model in models)  # one may be padded
 
-    count, losses, divergence, agreed = 0, np.zeros(len(models)), 0.0, 0
-    for start in range(0, len(tokens), window - len(encoder.bos)):
-        piece = [*encoder.bos, *tokens[start : start + window - len(encoder.bos)]]
-        logits = [model.engine.capabilities.require_logits()(piece, "")[:-1, :vocabulary] for model in models]
-        for row in range(0, len(piece) - 1, _ROWS):
-            wanted = piece[row + 1 : row + 1 + _ROWS]
-            logs = np.stack([_log_softmax(each[row : row + _ROWS]) for each in logits])
-            count += len(wanted)
-            losses -= logs[:, np.arange(len(wanted)), wanted].sum(axis=1)
-            divergence += float((np.exp(logs[-1]) * (logs[-1] - logs[0])).sum())
-            agreed += int((logs[0].argmax(axis=1) == logs[-1].argmax(axis=1)).sum())
+    count = 0
+    losses = np.zeros(len(models))
+    divergence = 0.0
+    agreed = 0
+    for targets, logprobs in _predict(models, tokens, window):
+        measured = logprobs[0]
+        reference = logprobs[-1]
+        count += len(targets)
+        losses -= logprobs[:, np.arange(len(targets)), targets].sum(axis=1)
+        divergence += float((np.exp(reference) * (reference - measured)).sum())
+        agreed += int((measured.argmax(axis=1) == reference.argmax(axis=1)).sum())
     if not count:
         raise InvalidArgumentError(f"{file} is too short: it needs at least two tokens")
     if not np.isfinite(losses).all():
@@ -58,6 +61,23 @@ def evaluate(
             "top1_agreement": agreed / count,
         }
     return results
+
+
+def _predict(
+    models: Sequence[local.LocalModel], tokens: Sequence[int], window: int
+) -> Iterator[tuple[list[int], NDArray[np.float64]]]:
+    """Yields a few tokens at a time, with the `[models, tokens, vocabulary]` log-probabilities that predict them."""
+    bos = models[0].text.encoder.bos
+    window = min(window, *(model.engine.max_model_len for model in models))
+    # One model's vocabulary may be padded.
+    vocabulary = min(model.engine.vocab_size for model in models)
+    stride = window - len(bos)
+    for start in range(0, len(tokens), stride):
+        piece = [*bos, *tokens[start : start + stride]]
+        logits = [model.engine.capabilities.require_logits()(piece, "")[:-1, :vocabulary] for model in models]
+        for row in range(0, len(piece) - 1, _ROWS):
+            targets = piece[row + 1 : row + 1 + _ROWS]
+            yield targets, np.stack([_log_softmax(model_logits[row : row + _ROWS]) for model_logits in logits])
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -12,7 +12,7 @@ from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.validation import suggest
 
-# Text, token ids, or vLLM's {"prompt": text} and {"prompt_token_ids": ids}, which may have a "cache_salt".
+# A prompt is text, token ids, or vLLM's {"prompt": text} or {"prompt_token_ids": ids}, which may have a "cache_salt".
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Prompts = PromptInput | Sequence[PromptInput]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
@@ -25,7 +25,8 @@ class LoRARequest:
 
     lora_name: str
     lora_int_id: int
-    lora_path: str | os.PathLike[str]  # a PEFT folder, a GGUF file or a Hub id
+    # This is a PEFT folder, a GGUF file or a Hub id.
+    lora_path: str | os.PathLike[str]
 
 
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
@@ -33,7 +34,7 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 @dataclass(frozen=True)
 class Asked:
-    """One prompt or conversation of a call, with what goes with it."""
+    """One prompt or conversation of a call, with its sampling fields and its cache salt."""
 
     input: str | list[int] | Conversation
     sampling: dict[str, Any]
@@ -45,7 +46,7 @@ class Asked:
 
 
 class ChatOptions(TypedDict, total=False):
-    """As in the OpenAI API and vLLM."""
+    """The keyword arguments of `chat`, which mean what they do in the OpenAI API and in vLLM."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -64,15 +65,20 @@ def token_ids(values: Any) -> list[int]:
 
 
 def list_prompts(prompts: Any) -> list[str | list[int]]:
-    return [_prompt(each) for each in _each_prompt(prompts)]
+    """Turns one prompt or many into a list of texts and lists of token ids."""
+    return [_text_or_ids(prompt) for prompt in _as_list(prompts)]
 
 
-def _each_prompt(prompts: Any) -> list[Any]:
-    many = list(prompts) if isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping) else [prompts]
-    return [many] if many and isinstance(many[0], numbers.Integral) else many
+def _as_list(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        items = [prompts]
+    else:
+        items = list(prompts)
+    is_token_ids = bool(items) and isinstance(items[0], numbers.Integral)
+    return [items] if is_token_ids else items
 
 
-def _prompt(prompt: Any) -> str | list[int]:
+def _text_or_ids(prompt: Any) -> str | list[int]:
     if isinstance(prompt, Mapping):
         for name in ("multi_modal_data", "prompt_embeds"):
             if prompt.get(name) is not None:
@@ -82,18 +88,20 @@ def _prompt(prompt: Any) -> str | list[int]:
 
 
 def list_pairs(queries: Any, documents: Any) -> tuple[list[str], list[str]]:
-    """Gives a query for each document, and the documents."""
-    firsts, seconds = (list(each) if isinstance(each, list | tuple) else [each] for each in (queries, documents))
-    if len(firsts) not in (1, len(seconds)) or not all(isinstance(each, str) for each in (*firsts, *seconds)):
+    """Returns the queries and the documents as lists of equal length. A single query is repeated."""
+    queries = list(queries) if isinstance(queries, list | tuple) else [queries]
+    documents = list(documents) if isinstance(documents, list | tuple) else [documents]
+    repeated = queries * len(documents) if len(queries) == 1 else queries
+    if len(repeated) != len(documents) or not all(isinstance(text, str) for text in (*queries, *documents)):
         raise InvalidArgumentError("score takes texts: one query, or one for each document")
-    return firsts * len(seconds) if len(firsts) == 1 else firsts, seconds
+    return repeated, documents
 
 
 def generate_requests(prompts: Any, params: Params, cache_salt: str | None) -> list[Asked]:
     """Makes a request for each prompt."""
-    given = _each_prompt(prompts)
+    given = _as_list(prompts)
     return [
-        Asked(_prompt(prompt), fields, _cache_salt(cache_salt, prompt))
+        Asked(_text_or_ids(prompt), fields, _cache_salt(cache_salt, prompt))
         for prompt, fields in zip(given, _sampling_fields(params, len(given)), strict=True)
     ]
 
@@ -102,15 +110,16 @@ def chat_requests(messages: Any, params: Params, cache_salt: str | None, options
     """Makes a request for each conversation."""
     for name in options.keys() - ChatOptions.__optional_keys__:
         raise InvalidArgumentError(f"chat has no option {name!r}; {suggest(name, ChatOptions.__optional_keys__)}")
-    many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    given = messages if many else [messages]
+    is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+    conversations = messages if is_batch else [messages]
     return [
-        Asked(Conversation(each, **options), fields, _cache_salt(cache_salt))
-        for each, fields in zip(given, _sampling_fields(params, len(given)), strict=True)
+        Asked(Conversation(conversation, **options), fields, _cache_salt(cache_salt))
+        for conversation, fields in zip(conversations, _sampling_fields(params, len(conversations)), strict=True)
     ]
 
 
 def for_stream(requests: Sequence[Asked]) -> Asked:
+    """Returns the only request of a call, if it can be streamed."""
     if len(requests) != 1:
         raise InvalidArgumentError("a stream takes one prompt or conversation; open a stream for each")
     if requests[0].scores_prompt:
@@ -118,13 +127,13 @@ def for_stream(requests: Sequence[Asked]) -> Asked:
     return requests[0]
 
 
-def _cache_salt(of_call: Any, prompt: Any = None) -> str:
-    of_prompt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-    if not isinstance(of_call, str | None) or not isinstance(of_prompt, str | None):
+def _cache_salt(call_salt: Any, prompt: Any = None) -> str:
+    prompt_salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    if not isinstance(call_salt, str | None) or not isinstance(prompt_salt, str | None):
         raise invalid("cache_salt", "give a string")
-    if of_call and of_prompt and of_call != of_prompt:
+    if call_salt and prompt_salt and call_salt != prompt_salt:
         raise invalid("cache_salt", "a prompt has another one than the call; give one of them")
-    return of_call or of_prompt or ""
+    return call_salt or prompt_salt or ""
 
 
 def _sampling_fields(params: Params, count: int) -> list[dict[str, Any]]:
@@ -134,7 +143,7 @@ def _sampling_fields(params: Params, count: int) -> list[dict[str, Any]]:
     """
     if params is None:
         return [{"max_tokens": SamplingParams().max_tokens}] * count
-    each = params if isinstance(params, Sequence) else [params] * count
-    if len(each) != count or not all(isinstance(one, SamplingParams) for one in each):
+    per_request = params if isinstance(params, Sequence) else [params] * count
+    if len(per_request) != count or not all(isinstance(sampling, SamplingParams) for sampling in per_request):
         raise InvalidArgumentError(f"sampling_params: give one SamplingParams, or one for each of {count} prompts")
-    return [one.model_dump() for one in each]
+    return [sampling.model_dump() for sampling in per_request]

@@ -1,5 +1,6 @@
 """`LLM`, the interface to a model in this process."""
 
+import collections
 import contextlib
 import logging
 import os
@@ -38,7 +39,10 @@ logger = logging.getLogger(__name__)
 
 
 class LLM:
-    """`options` are the model options of `quantmesh serve`, with underscores. Threads may share it."""
+    """Runs a model in this process. Threads may share it.
+
+    `options` are the model options of `quantmesh serve`, with underscores.
+    """
 
     def __init__(
         self, model: str | os.PathLike[str], *, store: str | os.PathLike[str] | None = None, **options: Any
@@ -46,12 +50,15 @@ class LLM:
         checked = ModelOptions(model=os.fspath(model), **options)
         folder = os.fspath(store) if store else os.environ.get("QUANTMESH_STORE")
         loaded = local.load(checked, folder)
-        self._text, self._release = loaded.text, weakref.finalize(self, loaded.held.close)
+        self._text = loaded.text
+        self._release = weakref.finalize(self, loaded.held.close)
         self._driver = Driver(loaded.engine, loaded.text)
         self._has_chatted = False
-        self._load_adapter, self._adapter_lock = loaded.load_adapter, threading.Lock()
-        self._adapters: dict[str, list[str]] = {}  # each rank's entry, by id
-        self._adapter_texts: dict[str, ModelText] = {}  # by id
+        self._load_adapter = loaded.load_adapter
+        self._adapter_lock = threading.Lock()
+        # For the id of each loaded adapter, these hold the path of each rank's entry, and the adapter's text.
+        self._adapters: dict[str, list[str]] = {}
+        self._adapter_texts: dict[str, ModelText] = {}
 
     def generate(
         self,
@@ -104,7 +111,7 @@ class LLM:
     def embed(
         self, prompts: inputs.Prompts, *, dimensions: int | None = None, truncate_prompt_tokens: int | None = None
     ) -> list[EmbeddingRequestOutput]:
-        """Give a vector for one text or for each of many. One beyond the context is refused, unless it may be cut."""
+        """Embed one text or many. A text longer than the context is refused, unless it may be truncated."""
         request = PoolingRequest(inputs.list_prompts(prompts), None, dimensions, truncate_prompt_tokens, "prompts")
         return [
             EmbeddingRequestOutput(prompt_token_ids=ids, outputs=EmbeddingOutput(embedding=vector))
@@ -120,17 +127,18 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
     ) -> list[ScoringRequestOutput]:
         """Score how well each document answers the query, or its own query, with a cross-encoder."""
-        firsts, seconds = inputs.list_pairs(queries, documents)
+        query_list, document_list = inputs.list_pairs(queries, documents)
+        request = PoolingRequest(document_list, query_list, None, truncate_prompt_tokens, "documents")
         return [
             ScoringRequestOutput(prompt_token_ids=ids, outputs=ScoringOutput(score=score))
-            for ids, [score] in self._pool(PoolingRequest(seconds, firsts, None, truncate_prompt_tokens, "documents"))
+            for ids, [score] in self._pool(request)
         ]
 
     def logits(
         self, token_ids: Sequence[int], *, lora_request: inputs.LoRARequest | None = None
     ) -> NDArray[np.float32]:
-        """`[tokens, vocabulary]`, through the serving kernels. Row i predicts the token after token i."""
-        adapter = self._under(lora_request).adapter
+        """Compute `[tokens, vocabulary]` logits with the serving kernels. Row i predicts the token after token i."""
+        adapter = self._text_for(lora_request).adapter
         with self._driver.idle_engine() as engine:
             return engine.capabilities.require_logits()(inputs.token_ids(token_ids), adapter)
 
@@ -157,51 +165,58 @@ class LLM:
         results: list[tuple[list[int], list[float]]] = []
         for start in range(0, len(request.inputs), limits.POOLED):
             part = slice(start, start + limits.POOLED)
-            own = replace(request, inputs=request.inputs[part], queries=request.queries and request.queries[part])
-            pooling = Pooling(self._text, own)
+            queries = request.queries and request.queries[part]
+            pooling = Pooling(self._text, replace(request, inputs=request.inputs[part], queries=queries))
             vectors = pooling.finish([self._driver.pool(group) for group in pooling.groups])
             results += zip(pooling.prompts, vectors.tolist(), strict=True)
         return results
 
-    def _under(self, request: inputs.LoRARequest | None) -> ModelText:
-        """Gives the model under an adapter, which is loaded if it is new."""
+    def _text_for(self, request: inputs.LoRARequest | None) -> ModelText:
+        """Returns the `ModelText` for requests to an adapter, or to the base model. A new adapter is loaded first."""
         if request is None:
             return self._text
         if not isinstance(request, inputs.LoRARequest):
             raise invalid("lora_request", "give a LoRARequest, or a list with one or None for each prompt")
+        key = ascii(request)
         with self._adapter_lock:
-            if (key := ascii(request)) not in self._adapters:
+            if key not in self._adapters:
                 entries, self._adapter_texts[key] = self._load_adapter(os.fspath(request.lora_path))
                 paths = self._adapters | {key: entries}
                 self._driver.set_adapters(paths)
                 self._adapters = paths
         return replace(self._adapter_texts[key], adapter=key)
 
-    def _plan(self, asked: inputs.Asked, adapter: inputs.LoRARequest | None) -> list[Generation]:
-        request = GenerationRequest([asked.input], asked.sampling, cache_salt=asked.cache_salt)
-        return plan(self._under(adapter), request)
-
     def _run(self, requests: Sequence[inputs.Asked], adapters: inputs.Adapters) -> list[RequestOutput]:
-        listed = adapters if isinstance(adapters, Sequence) else [adapters] * len(requests)
-        if len(listed) != len(requests):
+        if not isinstance(adapters, Sequence):
+            adapters = [adapters] * len(requests)
+        if len(adapters) != len(requests):
             raise invalid("lora_request", f"give one, or one for each of {len(requests)} prompts")
-        planned = [self._plan(request, adapter) for adapter, request in zip(listed, requests, strict=True)]
-        pieces: dict[Generation, list[Completion]] = {each: [] for generations in planned for each in generations}
-        with contextlib.closing(self._driver.run(planned, list(map(self._under, listed)))) as running:
+        texts = [self._text_for(adapter) for adapter in adapters]
+        planned = [_plan(text, request) for text, request in zip(texts, requests, strict=True)]
+        pieces: dict[Generation, list[Completion]] = collections.defaultdict(list)
+        with contextlib.closing(self._driver.run(planned, texts)) as running:
             for generation, piece in running:
                 pieces[generation].append(piece)
         results = []
         for request, generations in zip(requests, planned, strict=True):
-            results.append(collect([piece for each in generations for piece in pieces[each]], request.scores_prompt))
+            request_pieces = [piece for generation in generations for piece in pieces[generation]]
+            results.append(collect(request_pieces, request.scores_prompt))
         return results
 
     def _stream(
         self, requests: Sequence[inputs.Asked], adapter: inputs.LoRARequest | None
     ) -> Generator[CompletionOutput, None, None]:
-        generations = self._plan(inputs.for_stream(requests), adapter)  # now, so that a bad one fails now
+        # Planning happens outside the generator, so that a bad request fails before its stream is read.
+        request = inputs.for_stream(requests)
+        text = self._text_for(adapter)
+        generations = _plan(text, request)
 
         def deltas() -> Generator[CompletionOutput, None, None]:
-            with contextlib.closing(self._driver.run([generations], [self._under(adapter)])) as running:
+            with contextlib.closing(self._driver.run([generations], [text])) as running:
                 yield from (delta(piece) for _, piece in running)
 
         return deltas()
+
+
+def _plan(text: ModelText, request: inputs.Asked) -> list[Generation]:
+    return plan(text, GenerationRequest([request.input], request.sampling, cache_salt=request.cache_salt))

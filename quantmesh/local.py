@@ -1,4 +1,8 @@
-"""Loads a model into this process, on the same loader, engine and text code as the mesh."""
+"""Loads a model into this process, on the same loader, engine and text code as the mesh.
+
+It uses neither gRPC nor Ray. Further ranks are child processes, so that they cannot disturb a Ray that the caller is
+using. The heavy imports wait until the loader's process has started, so that the two overlap.
+"""
 
 import contextlib
 import functools
@@ -31,14 +35,17 @@ logger = logging.getLogger(__name__)
 class LocalModel:
     engine: "Engine"
     text: "ModelText"
-    held: contextlib.ExitStack  # closing it ends the other ranks, and lets the store evict the weights
-    # Gives each rank's entry, which lasts as `held` does, and the text for the adapter's requests.
+    # Closing this ends the other ranks, and lets the store evict the weights.
+    held: contextlib.ExitStack
+    # Given an adapter's path, this returns each rank's entry and the text for the adapter's requests. The entries stay
+    # in the store until `held` is closed.
     load_adapter: Callable[[str], tuple[list[str], "ModelText"]]
 
 
 @dataclass(frozen=True)
 class _Opened:
-    options: ModelOptions  # with the device that the entry was made for
+    # These options name the device that the entry was made for.
+    options: ModelOptions
     loaded: Loaded
     entry: Entry
     draft: Entry | None
@@ -56,7 +63,7 @@ def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
 def _open(
     asked: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack, will_run: bool = False
 ) -> _Opened:
-    """Runs the loader, and shows its progress. If the model `will_run`, that is prepared for meanwhile."""
+    """Runs the loader, and shows its progress. If the model `will_run`, its engine is imported and compiled meanwhile."""
     options, notices = _choose_device(asked)
     with LoadJob(options, store, max_bytes) as job, LoadProgress() as show, ThreadPoolExecutor(1) as compiler:
         if will_run:
@@ -83,6 +90,7 @@ def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tup
 
 
 def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> LocalModel:
+    """Loads a model and starts its engine. With `will_chat`, the template's sandbox starts meanwhile."""
     with contextlib.ExitStack() as held:
         opened = _open(options, store, None, held, will_run=True)
         sandbox = Sandbox()
@@ -99,9 +107,8 @@ def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> L
             logger.warning(notice)
         text = ModelText(PromptEncoder(opened.loaded.text, sandbox), engine.vocab_size, engine.max_model_len)
         kept = held.pop_all()
-        return LocalModel(
-            engine, text, kept, functools.partial(_load_adapter, opened.options, store, opened.loaded, text, kept)
-        )
+        load_adapter = functools.partial(_load_adapter, opened.options, store, opened.loaded, text, kept)
+        return LocalModel(engine, text, kept, load_adapter)
 
 
 def _load_adapter(
@@ -109,6 +116,7 @@ def _load_adapter(
 ) -> tuple[list[str], "ModelText"]:
     from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 
+    # The adapter must be made for the very entry that the base model was loaded from.
     settled = {"revision": base.revision or None, "quant_kwargs": json.loads(base.quant_kwargs)}
     with LoadJob(options.model_copy(update=settled), store, None, base.version, [AdapterSource(path=path)]) as job:
         *_, last = job.events()

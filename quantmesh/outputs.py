@@ -11,27 +11,33 @@ from quantmesh_protos.v1.inference_pb2 import Completion, TokenLogprobs, ToolCal
 @dataclass(frozen=True, kw_only=True)
 class Logprob:
     logprob: float
-    rank: int  # 1 for the likeliest token
+    # The likeliest token has rank 1.
+    rank: int
     decoded_token: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompletionOutput:
-    """An output. In a stream it is what is new in one, and only the last has a finish reason."""
+    """One output of a request. In a stream it holds only what is new, and only the last has a finish reason."""
 
     index: int
     text: str
-    token_ids: list[int]  # with the end token, if the model gave one
-    finish_reason: str  # "stop", "length" or "tool_calls"
-    logprobs: list[dict[int, Logprob]] | None = None  # for each token: itself, then the likeliest, by id
+    # This includes the end token, if the model gave one.
+    token_ids: list[int]
+    # It is "stop", "length" or "tool_calls".
+    finish_reason: str
+    # Each position maps token ids to their scores: first the chosen token, and then the likeliest.
+    logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as an assistant's message holds them
+    # These have the form that they have in an assistant's message.
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
     reasoning_content: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RequestOutput:
-    prompt: str | None  # None when it was given as token ids
+    # It is None when the prompt was given as token ids.
+    prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -65,45 +71,50 @@ def collect(pieces: Iterable[Completion], scores_prompt: bool) -> RequestOutput:
     joiner = Joiner()
     for piece in pieces:
         joiner.add(piece)
-    wholes = joiner.finish()
-    first = wholes[0]
+    completions = joiner.finish()
+    first = completions[0]
     return RequestOutput(
         prompt=first.prompt if first.HasField("prompt") else None,
         prompt_token_ids=list(first.prompt_token_ids),
-        outputs=list(map(_output, wholes)),
+        outputs=list(map(_output, completions)),
         prompt_logprobs=[None, *map(_by_id, first.prompt_logprobs)] if scores_prompt else None,
         num_cached_tokens=first.usage.cached_tokens,
     )
 
 
-def _output(whole: Completion) -> CompletionOutput:
-    return CompletionOutput(
-        index=whole.index,
-        text=whole.text,
-        token_ids=list(whole.token_ids),
-        finish_reason=whole.finish_reason,
-        logprobs=list(map(_by_id, whole.logprobs)) or None,
-        cumulative_logprob=sum(each.chosen.logprob for each in whole.logprobs) if whole.logprobs else None,
-        tool_calls=list(map(_call, whole.tool_calls)),
-        reasoning_content=whole.reasoning_content or None,
-    )
-
-
 def delta(piece: Completion) -> CompletionOutput:
-    """As in OpenAI's streams, the parts of a call have its index, and only the first has its id and name."""
-    calls = [
-        {"index": call.index} | (_call(call) if call.id else {"function": {"arguments": call.arguments}})
-        for call in piece.tool_calls
-    ]
-    return replace(_output(piece), tool_calls=calls)
+    """Converts one piece of a stream."""
+    return replace(_output(piece), tool_calls=[_call_delta(call) for call in piece.tool_calls])
+
+
+def _output(completion: Completion) -> CompletionOutput:
+    logprobs = completion.logprobs
+    return CompletionOutput(
+        index=completion.index,
+        text=completion.text,
+        token_ids=list(completion.token_ids),
+        finish_reason=completion.finish_reason,
+        logprobs=list(map(_by_id, logprobs)) or None,
+        cumulative_logprob=sum(position.chosen.logprob for position in logprobs) if logprobs else None,
+        tool_calls=list(map(_call, completion.tool_calls)),
+        reasoning_content=completion.reasoning_content or None,
+    )
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _by_id(scores: TokenLogprobs) -> dict[int, Logprob]:
-    return {
-        each.token_id: Logprob(logprob=each.logprob, rank=each.rank, decoded_token=each.token.decode(errors="replace"))
-        for each in (scores.chosen, *scores.top)
-    }
+def _call_delta(call: ToolCall) -> dict[str, Any]:
+    """As in OpenAI's streams, every part of a call has its index, and only the first has its id and name."""
+    if call.id:
+        return {"index": call.index, **_call(call)}
+    return {"index": call.index, "function": {"arguments": call.arguments}}
+
+
+def _by_id(position: TokenLogprobs) -> dict[int, Logprob]:
+    by_id = {}
+    for score in (position.chosen, *position.top):
+        text = score.token.decode(errors="replace")
+        by_id[score.token_id] = Logprob(logprob=score.logprob, rank=score.rank, decoded_token=text)
+    return by_id

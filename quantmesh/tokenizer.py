@@ -9,7 +9,7 @@ from quantmesh_protos.errors import QuantmeshError
 
 
 def load_tokenizer(model: str | os.PathLike[str]) -> Tokenizer:
-    """From a .gguf file, which need hold no weights, or from a folder or a Hub id."""
+    """Loads the tokenizer of a folder, a Hub id or a .gguf file. The file need not hold any weights."""
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(find_text(os.fspath(model)).tokenizer_json)
     except OSError as error:

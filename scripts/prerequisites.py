@@ -13,7 +13,9 @@ import sys
 import sysconfig
 from importlib.util import find_spec
 
-OLDEST, NEWEST = (3, 11), (3, 14)  # Ray has wheels for no later Python
+OLDEST = (3, 11)
+# Ray has wheels for no later Python.
+NEWEST = (3, 14)
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 CXX20 = """
 #include <algorithm>
@@ -46,13 +48,15 @@ def check_headers() -> str:
 
 
 def check_compiler() -> str:
-    compiler = os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++"  # as scikit-build-core chooses
+    # This is how scikit-build-core chooses the compiler.
+    compiler = os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++"
     command = shlex.split(compiler)
     if not shutil.which(command[0]):
         return f"The C++ compiler {command[0]} is missing: install g++ (gcc-c++ on Fedora), or name another in CXX"
     command += ["-std=c++20", "-fsyntax-only", "-x", "c++", "-"]
     if platform.machine() == "x86_64":
-        command.append("-mavxvnni")  # the newest flag that the kernels use
+        # This is the newest flag that the kernels use.
+        command.append("-mavxvnni")
     if subprocess.run(command, input=CXX20, text=True, capture_output=True).returncode:
         return (
             f"The C++ compiler {command[0]} is too old or incomplete: "

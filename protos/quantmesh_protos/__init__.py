@@ -1,1 +1,4 @@
-"""The contracts between services: messages, options, errors, the store's entries and channel set-up."""
+"""The contracts between the services: messages, options, errors and the store's entries.
+
+`runtime/` holds what every service needs in order to run. It may import the contracts, and they never import it.
+"""

@@ -1,10 +1,10 @@
-"""Lays an adapter's own chat template over the text of its base model."""
+"""Applies an adapter's chat template and special tokens to the `TextSpec` of its base model."""
 
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 
 def with_adapter_text(base: TextSpec, changes: TextSpec) -> TextSpec:
-    """Gives the text for an adapter's requests. `changes` is a `LoadedAdapter.text`."""
+    """Returns the `TextSpec` for requests to an adapter. `changes` is the `text` of its `LoadedAdapter`."""
     text = TextSpec()
     text.CopyFrom(base)
     if changes.chat_template:

@@ -1,4 +1,7 @@
-"""Hashes the blocks of a sequence. A worker finds cached pages by them, and a gateway finds that worker."""
+"""Hashes the blocks of a sequence, for the prefix cache.
+
+A worker finds its cached pages by these hashes, and a gateway uses them to route a request to that worker.
+"""
 
 import array
 import hashlib

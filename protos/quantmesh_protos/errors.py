@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # the command line and a load's process start sooner without it
+# The command line and the loader's child process start sooner without importing gRPC.
+if TYPE_CHECKING:
     import grpc
 
 
@@ -11,8 +12,10 @@ class QuantmeshError(Exception):
 
     grpc_code = 9  # FAILED_PRECONDITION
     http_status = 400
-    param: str | None = None  # the request's field that is at fault
-    code: str | None = None  # OpenAI's name for it, where the status does not tell
+    # This names the field of the request that is at fault.
+    param: str | None = None
+    # This is OpenAI's error code, for errors that the status does not identify.
+    code: str | None = None
 
 
 class InvalidArgumentError(QuantmeshError):
@@ -21,7 +24,8 @@ class InvalidArgumentError(QuantmeshError):
 
 class ContextLengthError(InvalidArgumentError):
     code = "context_length_exceeded"
-    # Every message begins so. gRPC carries no more than that, and LangChain and LiteLLM look for these words.
+    # Every message begins with these words. They identify the error after it has crossed gRPC, and LangChain and
+    # LiteLLM look for them.
     opening = "the prompt is too long, and exceeds the context window"
 
 
@@ -76,6 +80,7 @@ _BY_CODE = {kind.grpc_code: kind for kind in QuantmeshError.__subclasses__()}
 
 
 def invalid(param: str, problem: str) -> InvalidArgumentError:
+    """Makes the error for a bad value of one option or request field."""
     error = InvalidArgumentError(f"{param}: {problem}")
     error.param = param
     return error
@@ -89,7 +94,7 @@ def too_long(tokens: str, max_model_len: int) -> ContextLengthError:
 
 
 def from_code(code: int, message: str) -> QuantmeshError:
-    """Rebuild an error from the number of its gRPC status."""
+    """Rebuilds an error from the number of its gRPC status."""
     if code == ContextLengthError.grpc_code and message.startswith(ContextLengthError.opening):
         return ContextLengthError(message)
     return _BY_CODE.get(code, QuantmeshError)(message)

@@ -1,4 +1,4 @@
-"""An error as one request's output, so that it does not end a stream which others share."""
+"""Carries an error as one request's output, so that it does not end the stream that other requests share."""
 
 from quantmesh_protos.errors import QuantmeshError, from_code
 from quantmesh_protos.v1.worker_pb2 import Failure, Output
@@ -9,6 +9,7 @@ def failed(error: QuantmeshError) -> Output:
 
 
 def check_output(output: Output) -> Output:
+    """Returns the output, or raises the error that it carries."""
     if output.HasField("failure"):
         raise from_code(output.failure.code, output.failure.message)
     return output

@@ -1,22 +1,37 @@
 """The bounds on one request. They are far above real use, and keep one client from taking a server's time or memory."""
 
 BODY_BYTES = 16 << 20
-HELD_BYTES = 256 << 20  # of all open requests together
+# This bounds the bodies of all open requests together.
+HELD_BYTES = 256 << 20
 JSON_DEPTH = 64
-GRAMMAR_BYTES = 1 << 20  # of a request's schemas together
+# This bounds all the schemas of one request together.
+GRAMMAR_BYTES = 1 << 20
+TOOLS = 512
+
+# A request may ask for N outputs for each prompt, and for OUTPUTS in all.
 N = 128
-OUTPUTS = 1024  # prompts times n
-POOLED = 2048  # inputs to embed, or documents to rerank
-# Such an input is read for so many characters, or for so many for each token that is wanted, whichever is more.
+OUTPUTS = 1024
+STOPS = 256
+STOP_LENGTH = 1024
+LOGPROBS = 20
+
+# A request may have this many inputs to embed, or documents to rerank.
+POOLED = 2048
+# Such an input is read up to POOLED_CHARACTERS, or up to CHARACTERS_PER_TOKEN for each wanted token if that is more.
 POOLED_CHARACTERS = 1 << 18
 CHARACTERS_PER_TOKEN = 32
-STOPS, STOP_LENGTH = 256, 1024
-LOGPROBS = 20
-TOOLS = 512
-TOKENIZED = 1 << 20  # tokens that are tokenized or detokenized without generating
-MARKDOWN_BYTES = 64 << 10  # of a reply that the page formats; a longer one is shown plain
-SANDBOX_SECONDS = 2  # of processor time, to render a template or check a schema
-RENDERED_IN_A_SECOND = 500  # messages and calls; k times as many get k * k seconds more
-RENDER_SECONDS = 300  # for the longest history
+
+# The routes that only tokenize or detokenize take this many tokens.
+TOKENIZED = 1 << 20
+# The chat page formats a reply up to this size, and shows a longer one as plain text.
+MARKDOWN_BYTES = 64 << 10
+
+# The sandbox gets this much processor time and memory to render a template or check a schema.
+SANDBOX_SECONDS = 2
 SANDBOX_BYTES = 1 << 30
-STALL_SECONDS = 60  # for a client to send or take the next bytes
+# A history with k times this many messages and tool calls gets k * k seconds more, up to RENDER_SECONDS.
+RENDERED_IN_A_SECOND = 500
+RENDER_SECONDS = 300
+
+# A client must send or take the next bytes within this time.
+STALL_SECONDS = 60

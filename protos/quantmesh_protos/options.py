@@ -13,34 +13,45 @@ from quantmesh_protos.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from quantmesh_protos.speculation import SpeculativeConfig, parse_speculative_config
 from quantmesh_protos.validation import Checked
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"  # of gRPC, under the default `MeshOptions`
+# The gRPC API has this address under the default `MeshOptions`.
+DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_REPLICAS = 1024
-# Those of a deployment's options that can change while it runs.
+# These options of a deployment can change while it runs.
 SCALING_OPTIONS = ("replicas", "min_replicas", "max_replicas", "idle_timeout", "placement_timeout")
-# Arguments of vLLM that the loader or the controller must know of too.
-_OWN_ARGUMENTS = {"model", "revision", "tokenizer", "dtype", "load_format", "tensor_parallel_size", "trust_remote_code"}
+# The loader or the controller needs these arguments of vLLM too, so they may not be hidden in `engine_kwargs`.
+_NOT_ENGINE_KWARGS = frozenset(
+    ("model", "revision", "tokenizer", "dtype", "load_format", "tensor_parallel_size", "trust_remote_code")
+)
+
+
+def _path_to_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
 
 _Group = TypeVar("_Group", bound=Checked)
-_Source = Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
+_TextOrPath = Annotated[str, BeforeValidator(_path_to_text)]
+_NonEmpty = Annotated[_TextOrPath, StringConstraints(min_length=1)]
 
 
-def _naming(parsers: frozenset[str]) -> AfterValidator:
+def _one_of(parsers: frozenset[str]) -> AfterValidator:
+    choices = ["auto", "none", *sorted(parsers)]
+
     def check(name: str) -> str:
-        if name not in (names := ["auto", "none", *sorted(parsers)]):
-            raise ValueError(f"give one of {', '.join(names)}")
+        if name not in choices:
+            raise ValueError(f"give one of {', '.join(choices)}")
         return name
 
     return AfterValidator(check)
 
 
-class _Trusting(Checked):
+class _RemoteCodeOption(Checked):
     trust_remote_code: bool = Field(default=False, description="Run the checkpoint's own config and tokenizer classes.")
 
 
-class SourceOptions(_Trusting):
+class SourceOptions(_RemoteCodeOption):
     """Which files a model is read from."""
 
-    model: _Source = Field(min_length=1, description="A .gguf file, a folder or a Hugging Face Hub id.")
+    model: _TextOrPath = Field(min_length=1, description="A .gguf file, a folder or a Hugging Face Hub id.")
     revision: str | None = Field(default=None, description="A branch, tag or commit of a Hub model.")
     load_format: Literal["auto", "gguf", "safetensors", "pt"] = Field(
         default="auto", description="Which files to read, where a model has several kinds."
@@ -73,21 +84,21 @@ class WeightOptions(Checked):
         return (self.quant_kwargs or {}).get("calibration")
 
 
-class TextOptions(_Trusting):
+class TextOptions(_RemoteCodeOption):
     """What replaces a model's own tokenizer and template, and how its replies are read."""
 
-    tokenizer: _Source | None = Field(
+    tokenizer: _TextOrPath | None = Field(
         default=None,
         description="A tokenizer.json, folder, .gguf file or Hub id to use in place of the model's tokenizer.",
     )
-    chat_template: _Source | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
+    chat_template: _TextOrPath | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
     parse_special_tokens: bool = Field(
         default=False, description="Read the spelling of a special token in a chat's messages as that token."
     )
-    reasoning_parser: Annotated[str, BeforeValidator(lambda name: name or "auto"), _naming(REASONING_PARSERS)] = Field(
+    reasoning_parser: Annotated[str, BeforeValidator(lambda name: name or "auto"), _one_of(REASONING_PARSERS)] = Field(
         default="auto", description="The format of thoughts: auto, none or a format's name."
     )
-    tool_call_parser: Annotated[str, _naming(TOOL_CALL_PARSERS)] = Field(
+    tool_call_parser: Annotated[str, _one_of(TOOL_CALL_PARSERS)] = Field(
         default="auto", description="The format of tool calls: auto, none or a format's name."
     )
 
@@ -138,20 +149,21 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
     )
 
     def model_post_init(self, _: Any) -> None:
-        for name, value in self:  # they go to the loader as JSON
+        # The options go to the loader as JSON, which cannot carry the undecodable bytes of a command line.
+        for name, value in self:
             try:
                 json.dumps(value, ensure_ascii=False).encode()
             except UnicodeEncodeError:
                 raise invalid(name, f"{value!a:.80} is not valid Unicode; write it in UTF-8") from None
         if self.engine_kwargs and self.engine != "vllm":
             raise invalid("engine_kwargs", "these are vLLM's arguments; add --engine vllm")
-        for key in _OWN_ARGUMENTS & (self.engine_kwargs or {}).keys():
+        for key in _NOT_ENGINE_KWARGS & (self.engine_kwargs or {}).keys():
             raise invalid("engine_kwargs", f"give {key} as an option of its own")
         if self.speculation.is_demanded and self.engine == "vllm":
             raise invalid("speculative_config", "this is the native engine's; give vLLM's in --engine-kwargs")
 
     def only(self, group: type[_Group]) -> _Group:
-        """Picks the options of one class that this one extends."""
+        """Picks out the options that a base class declares."""
         return group(**self.model_dump(include=set(group.model_fields)))
 
     @property
@@ -168,23 +180,30 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
         return self.served_model_name or self.model
 
 
-def _as_adapters(value: Any) -> Any:
+def _parse_adapters(value: Any) -> Any:
     """Reads vLLM's forms too: NAME=PATH, or an object with a name and a path, alone or in a list."""
     if not isinstance(value, str | list | tuple):
         return value or None
+    items = [value] if isinstance(value, str) else value
     paths = {}
-    for item in [value] if isinstance(value, str) else value:
-        given = json.loads(item) if isinstance(item, str) and item.startswith("{") else item
-        name, _, path = given.partition("=") if isinstance(given, str) else ("", "", "")
-        if isinstance(given, dict) and given.keys() <= {"name", "path", "base_model_name"}:
-            name, path = str(given.get("name", "")), given.get("path", "")
+    for item in items:
+        name, path = _parse_adapter(item)
         if not name or not path or name in paths:
             raise ValueError("give NAME=PATH for each adapter, with a name of its own")
         paths[name] = path
     return paths or None
 
 
-_Filled = Annotated[_Source, StringConstraints(min_length=1)]
+def _parse_adapter(item: Any) -> tuple[str, Any]:
+    """Returns an adapter's name and path. Both are empty if the item has no known form."""
+    if isinstance(item, str) and item.startswith("{"):
+        item = json.loads(item)
+    if isinstance(item, str):
+        name, _, path = item.partition("=")
+        return name, path
+    if isinstance(item, dict) and item.keys() <= {"name", "path", "base_model_name"}:
+        return str(item.get("name", "")), item.get("path", "")
+    return "", ""
 
 
 class DeployOptions(ModelOptions):
@@ -206,7 +225,7 @@ class DeployOptions(ModelOptions):
     idle_timeout: float = Field(
         default=300, gt=0, description="The seconds for which a replica must be unneeded before it goes."
     )
-    lora_modules: Annotated[dict[_Filled, _Filled] | None, BeforeValidator(_as_adapters)] = Field(
+    lora_modules: Annotated[dict[_NonEmpty, _NonEmpty] | None, BeforeValidator(_parse_adapters)] = Field(
         default=None,
         description="LoRA adapters, each as NAME=PATH: a PEFT folder, a GGUF file or a Hub id. Requests name one as "
         "their model.",
@@ -222,7 +241,7 @@ class DeployOptions(ModelOptions):
 
     @property
     def replica_range(self) -> tuple[int, int]:
-        """The fewest and the most. `replicas` stands in for a bound that is not given."""
+        """The fewest and the most replicas. `replicas` stands in for a bound that is not given."""
         least = self.replicas if self.min_replicas is None else self.min_replicas
         return least, self.max_replicas or max(least, self.replicas)
 
@@ -238,26 +257,28 @@ class DeployOptions(ModelOptions):
         return self.only(ModelOptions)
 
 
-def _as_origins(value: Any) -> Any:
+def _parse_origins(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     return json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
 
 
-def _folder(path: str) -> str:
+def _check_folder(path: str) -> str:
     if os.path.exists(path) and not os.path.isdir(path):
         raise ValueError("give a folder")
     return path
 
 
-# Whole, since the service that opens it may have another working folder.
-_File = Annotated[
-    _Source, StringConstraints(min_length=1), AfterValidator(lambda p: os.path.abspath(os.path.expanduser(p)))
-]
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+# The service that opens the path may have another working folder.
+_AbsolutePath = Annotated[_NonEmpty, AfterValidator(_absolute)]
 
 
 def _check_key(value: Any, field: ValidationInfo) -> str:
-    """Takes what a header can carry. The error leaves the value out, since it is a secret."""
+    """Accepts a key that an HTTP header can carry. The error leaves the value out, since it is a secret."""
     name = field.field_name or "key"
     if not isinstance(value, str):
         raise invalid(name, "give one key, as text; in YAML, put quotes around it")
@@ -270,10 +291,12 @@ _Key = Annotated[str, BeforeValidator(_check_key)]
 
 
 class MeshOptions(Checked):
+    """The options of a whole mesh: its ports, its store and who may use it."""
+
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that both public ports listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port of the OpenAI API. 0 picks a free one.")
     grpc_port: int = Field(default=50051, ge=0, le=65535, description="The port of the gRPC API. 0 picks a free one.")
-    store: _Source | None = Field(default=None, description="The shard store's folder. Default: one under /dev/shm.")
+    store: _TextOrPath | None = Field(default=None, description="The shard store's folder. Default: one under /dev/shm.")
     store_max_bytes: int | None = Field(
         default=None, gt=0, description="Unused entries are evicted to stay within this. Default: the free space."
     )
@@ -282,12 +305,12 @@ class MeshOptions(Checked):
     admin_key: _Key | None = Field(
         default=None, repr=False, description="The key that Admin calls must bear, except the owner's own commands."
     )
-    model_root: Annotated[_File, AfterValidator(_folder)] | None = Field(
+    model_root: Annotated[_AbsolutePath, AfterValidator(_check_folder)] | None = Field(
         default=None, description="The folder that holds every local file which an Admin call may load."
     )
-    ssl_certfile: _File | None = Field(default=None, description="A PEM certificate chain: both ports then use TLS.")
-    ssl_keyfile: _File | None = Field(default=None, description="Its private key. Default: in the certificate's file.")
-    allowed_origins: Annotated[tuple[str, ...] | None, BeforeValidator(_as_origins)] = Field(
+    ssl_certfile: _AbsolutePath | None = Field(default=None, description="A PEM certificate chain: both ports then use TLS.")
+    ssl_keyfile: _AbsolutePath | None = Field(default=None, description="Its private key. Default: in the certificate's file.")
+    allowed_origins: Annotated[tuple[str, ...] | None, BeforeValidator(_parse_origins)] = Field(
         default=None, description="The origins of web pages that may call the API, with commas between them, or *."
     )
     max_queue_length: int = Field(

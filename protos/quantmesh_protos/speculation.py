@@ -14,9 +14,10 @@ MOST_DRAFT_TOKENS = 15
 
 class SpeculativeConfig(Checked):
     method: Literal["auto", "none", "ngram", "draft_model", "mtp"] = "auto"
+    # These two describe the draft model.
     model: str | None = Field(default=None, min_length=1)
-    quantization: str | None = None  # of the draft model
-    # With a named method, each draft has this length. With "auto" it is the most.
+    quantization: str | None = None
+    # With a named method, each draft has this length. With "auto", it is an upper bound.
     num_speculative_tokens: int | None = Field(default=None, ge=1, le=MOST_DRAFT_TOKENS)
 
     def model_post_init(self, _: Any) -> None:
@@ -29,7 +30,7 @@ class SpeculativeConfig(Checked):
 
     @property
     def is_demanded(self) -> bool:
-        """Whether the user has asked for something, which an engine must then do or refuse."""
+        """Whether the user has asked for speculation explicitly, so that an engine must either do it or refuse."""
         return self.method != "none" and self != SpeculativeConfig()
 
 
@@ -38,7 +39,8 @@ def parse_speculative_config(given: Any) -> dict[str, Any] | None:
     values = parse_kwargs(OPTION, given)
     if values is None:
         return None
-    if "method" in values and values["method"] is None:  # as `method=none` is read
+    # The parser of key=value pairs reads `method=none` as a null.
+    if "method" in values and values["method"] is None:
         values["method"] = "none"
     try:
         SpeculativeConfig(**values)

@@ -1,4 +1,8 @@
-"""Gathers a mesh's options, so that a guard which was meant to be set is either in force or an error."""
+"""Gathers a mesh's options from flags, environment variables and a mesh file.
+
+A guard is an option that protects the mesh, such as a key or a certificate. A guard that the user meant to set must
+never be lost in silence, so one that is empty or still a placeholder is an error.
+"""
 
 import logging
 import os
@@ -13,7 +17,7 @@ from quantmesh_protos.runtime.keys import SECRET_VARIABLE
 logger = logging.getLogger(__name__)
 
 _GUARDS = ("api_key", "admin_key", "ssl_certfile", "ssl_keyfile", "model_root")
-# The variables by which vLLM and llama-server are guarded. They count where the option has no other value.
+# vLLM and llama-server take their guards from these variables. They count where the option has no other value.
 _FOREIGN_GUARDS = {
     "api_key": ("VLLM_API_KEY", "LLAMA_API_KEY"),
     "ssl_certfile": ("LLAMA_ARG_SSL_CERT_FILE",),
@@ -54,6 +58,7 @@ def _refuse_empty(option: str, value: Any, is_in_file: bool) -> None:
 
 
 def _read_foreign(option: str) -> str | None:
+    """Reads a guard from the variables of vLLM and llama-server."""
     found = {name: os.environ[name] for name in _FOREIGN_GUARDS.get(option, ()) if name in os.environ}
     way_out = f"set {_VARIABLES[option]}"
     for name, value in found.items():

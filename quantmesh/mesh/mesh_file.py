@@ -1,8 +1,9 @@
 """The YAML file of `quantmesh serve --config`: mesh options, and under `models` a list of model options."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,16 +30,18 @@ class _Folder:
     """The folder of a mesh file, against which its relative paths are read."""
 
     path: Path
+    # This is true under `quantmesh apply`, which must not depend on the working folder.
     is_applied: bool
 
     def locate(self, name: str) -> str:
-        """Gives the whole path of a file that exists. Anything else may be a Hub id, and comes back as it is."""
+        """Gives the absolute path of a file that exists. Anything else may be a Hub id, and comes back as it is."""
         given = os.path.expanduser(name)
-        if name and os.path.exists(beside := os.path.join(self.path, given)):
+        beside = os.path.join(self.path, given)
+        if name and os.path.exists(beside):
             return os.path.abspath(beside)
         if not os.path.exists(given):
             return name
-        # Release 0.2 read paths against the working folder. Its files still start a mesh, and only so.
+        # Release 0.2 read paths against the working folder. Such a file still starts a mesh, with a warning.
         problem = f"{name} is in the working folder, but a mesh file's paths start at the file's folder"
         problem += f"; write {os.path.relpath(given, self.path)}"
         if self.is_applied:
@@ -47,33 +50,26 @@ class _Folder:
         return os.path.abspath(given)
 
     def join(self, name: str) -> str:
-        """Gives the whole form of what can only be a path, whether or not it exists."""
+        """Gives the absolute form of what can only be a path, whether or not it exists."""
         return os.path.abspath(self.path / os.path.expanduser(self.locate(name)))
 
 
 class MeshFile(NamedTuple):
     models: list[DeployOptions]
     mesh: MeshOptions
-    # The mesh options that the file itself sets, without the flags and variables that override them.
+    # These are the mesh options that the file itself sets, without the flags and variables that override them.
     written: MeshOptions
 
 
-def read_mesh_file(path: Path, flags: Mapping[str, Any]) -> tuple[list[DeployOptions], MeshOptions]:
-    """Gives the models and the options of the mesh that a file starts."""
-    file = open_mesh_file(path, flags)
-    return file.models, file.mesh
-
-
 def open_mesh_file(path: Path, flags: Mapping[str, Any], is_applied: bool = False) -> MeshFile:
-    """Reads a mesh file, and makes its paths whole. `flags` are mesh options that override the file's.
+    """Reads a mesh file, and makes its paths absolute. `flags` are mesh options that override the file's.
 
     When the file `is_applied` to a running mesh, nothing in the result depends on the working folder.
     """
     document = read_document(path)
     is_piped = not path.is_file() or path == Path("/dev/stdin")
     folder = _Folder(Path.cwd() if is_piped else path.parent.resolve(), is_applied)
-    place = str(path)
-    try:
+    with _naming_place(str(path)):
         values = _options(document)
         listed = values.pop("models", None)
         in_file = _read_mesh(values, folder)
@@ -83,15 +79,23 @@ def open_mesh_file(path: Path, flags: Mapping[str, Any], is_applied: bool = Fals
             raise InvalidArgumentError(f"{_RETIRED_OPTION}: it needs an admin_key")
         if not isinstance(listed, list) or not listed:
             raise InvalidArgumentError("models should be a list of at least one model")
-        models: dict[str, DeployOptions] = {}
-        for index, given in enumerate(listed):
-            place = f"{path}: model {index + 1}"
-            model = _read_model(_options({"model": given} if isinstance(given, str) else given), folder)
-            if models.setdefault(model.name, model) is not model:
+    models: dict[str, DeployOptions] = {}
+    for number, given in enumerate(listed, start=1):
+        with _naming_place(f"{path}: model {number}"):
+            model = _read_model(given, folder)
+            if model.name in models:
                 raise InvalidArgumentError(f"the name {model.name!r} is taken; give it a served_model_name")
+            models[model.name] = model
+    return MeshFile(list(models.values()), mesh, written)
+
+
+@contextlib.contextmanager
+def _naming_place(place: str) -> Iterator[None]:
+    """Puts the place in the file before the message of an error."""
+    try:
+        yield
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{place}: {error}") from None
-    return MeshFile(list(models.values()), mesh, written)
 
 
 def _read_mesh(given: Mapping[str, Any], folder: _Folder) -> dict[str, Any]:
@@ -106,8 +110,10 @@ def _read_mesh(given: Mapping[str, Any], folder: _Folder) -> dict[str, Any]:
     return values
 
 
-def _read_model(given: Mapping[str, Any], folder: _Folder) -> DeployOptions:
-    values = {key: expand(key, value) for key, value in given.items()}
+def _read_model(given: Any, folder: _Folder) -> DeployOptions:
+    """Reads an item of `models`, which is a model's options or only its name."""
+    options = _options({"model": given} if isinstance(given, str) else given)
+    values = {key: expand(key, value) for key, value in options.items()}
     for key in _SETTINGS_OPTIONS:
         if isinstance(values.get(key), str):
             values[key] = folder.locate(values[key].strip())

@@ -8,7 +8,10 @@ from quantmesh_protos.options import DeployOptions
 
 
 def models_in(given: DeployOptions) -> list[DeployOptions]:
-    """Gives each model the folder's options, and lets it sleep. There are none if MODEL is itself a model."""
+    """Lists the models in the folder that `given` names, or none if that is itself a model.
+
+    Each gets the folder's options, and may sleep while it is idle.
+    """
     folder = Path(given.model).expanduser()
     found = find_models(folder) if folder.is_dir() else {}
     if len(found) > 1 and given.served_model_name:
@@ -17,8 +20,12 @@ def models_in(given: DeployOptions) -> list[DeployOptions]:
         raise invalid("lora_modules", f"{given.model} is a folder of models; add each adapter with load-adapter")
     if len(found) == 1 and all(path.is_file() and path.parent == folder for path in found.values()):
         return []
-    changes: dict[str, object] = {"min_replicas": given.min_replicas or 0}
-    return [
-        given.model_copy(update=changes | {"model": str(path), "served_model_name": given.served_model_name or name})
-        for name, path in found.items()
-    ]
+    models = []
+    for name, path in found.items():
+        changes = {
+            "model": str(path),
+            "served_model_name": given.served_model_name or name,
+            "min_replicas": given.min_replicas or 0,
+        }
+        models.append(given.model_copy(update=changes))
+    return models

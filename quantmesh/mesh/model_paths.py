@@ -6,7 +6,7 @@ from typing import Any
 
 from quantmesh_protos.options import DeployOptions
 
-# Given an option's value, it gives the whole path that this names. A Hub id or a template comes back as it is.
+# Such a function returns the absolute path that an option's value names. A Hub id or a template comes back as is.
 Locate = Callable[[str], str]
 
 
@@ -21,14 +21,14 @@ def with_whole_paths(options: DeployOptions, locate: Locate = in_working_folder)
     The model keeps the name that it was typed with.
     """
 
-    def whole(values: Mapping[str, Any], *keys: str) -> dict[str, str]:
+    def located(values: Mapping[str, Any], *keys: str) -> dict[str, str]:
         return {key: locate(values[key]) for key in keys if isinstance(values.get(key), str)}
 
-    changes: dict[str, Any] = whole(dict(options), "model", "tokenizer", "chat_template")
+    changes: dict[str, Any] = located(dict(options), "model", "tokenizer", "chat_template")
     if options.speculative_config:
-        changes["speculative_config"] = options.speculative_config | whole(options.speculative_config, "model")
+        changes["speculative_config"] = options.speculative_config | located(options.speculative_config, "model")
     if options.quant_kwargs and options.calibration != "self":
-        changes["quant_kwargs"] = options.quant_kwargs | whole(options.quant_kwargs, "calibration")
+        changes["quant_kwargs"] = options.quant_kwargs | located(options.quant_kwargs, "calibration")
     if options.lora_modules:
-        changes["lora_modules"] = options.lora_modules | whole(options.lora_modules, *options.lora_modules)
+        changes["lora_modules"] = options.lora_modules | located(options.lora_modules, *options.lora_modules)
     return options.model_copy(update=changes | {"served_model_name": options.name})

@@ -41,7 +41,7 @@ def refuse_unexpanded(option: str, value: str) -> None:
 
 
 def _expand_setting(option: str, value: Any) -> Any:
-    """Expands a value in a mapping. No type is declared for those of the kwargs, so a number's text is the number."""
+    """Expands a value in a mapping. The keys of kwargs have no declared types, so their values are read as JSON."""
     expanded = expand(option, value)
     if option.endswith("_kwargs") and isinstance(value, str) and expanded != value:
         with contextlib.suppress(ValueError):
@@ -59,12 +59,15 @@ def _look_up(option: str, reference: re.Match[str]) -> str:
     if not (name := reference["name"]):
         spelled = reference[0].partition(":-")[0]
         raise invalid(option, f"{reference[0]:.80} is not expanded; write {_respell(spelled)}, or $${{ for a plain ${{")
-    if not (value := os.environ.get(name, "").strip()):  # A secret that came from a file often ends in a newline.
+    # A secret that came from a file often ends in a newline.
+    value = os.environ.get(name, "").strip()
+    if not value:
         state = "empty" if name in os.environ else "not set"
         raise invalid(option, f"the variable {name} is {state}; set it, or write $${{{name}}} for that text itself")
     return value
 
 
 def _respell(placeholder: str) -> str:
+    """Writes another program's placeholder as `${NAME}`."""
     names = re.findall(_NAME, placeholder)
     return f"${{{names[-1] if names else 'NAME'}}}"

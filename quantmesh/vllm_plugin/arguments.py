@@ -17,6 +17,7 @@ from quantmesh_protos.validation import suggest
 
 logger = init_logger(f"vllm.{NAME}")
 
+# These are the keys that `model_loader_extra_config` may have.
 _EXTRAS = ("quantization", "quant_kwargs", "store")
 _DTYPES = {"half": "float16", "float": "float32"}
 
@@ -28,23 +29,8 @@ def point_at_store(arguments: Any) -> None:
     extras = dict(arguments.model_loader_extra_config or {})
     for key in extras.keys() - _EXTRAS:
         raise invalid("model_loader_extra_config", f"{NAME} has no option {key!r}; {suggest(key, _EXTRAS)}")
-    store, dtype = extras.pop("store", os.environ.get("QUANTMESH_STORE")), str(arguments.dtype).removeprefix("torch.")
-    forced = arguments.quantization == NAME
-    given: dict[str, Any] = {
-        "quantization": None if forced else arguments.quantization,
-        "dtype": _DTYPES.get(dtype, dtype),
-    }
-    options = ModelOptions(
-        **given | extras,
-        model=arguments.model,
-        revision=arguments.revision,
-        tokenizer=None if arguments.tokenizer == arguments.model else arguments.tokenizer,
-        tensor_parallel_size=arguments.tensor_parallel_size,
-        trust_remote_code=arguments.trust_remote_code,
-        device=current_platform.device_type,
-        engine="vllm",
-        engine_kwargs={"quantization": NAME} if forced else None,
-    )
+    store = extras.pop("store", os.environ.get("QUANTMESH_STORE"))
+    options = _model_options(arguments, extras)
     with LoadJob(options, store) as job:
         *_, last = job.events()
         entry = Entry(Path(last.loaded.path))
@@ -58,3 +44,24 @@ def point_at_store(arguments: Any) -> None:
         arguments.served_model_name = arguments.served_model_name or arguments.model
         arguments.model = arguments.tokenizer = str(entry.path)
         arguments.load_format, arguments.quantization, arguments.revision = NAME, None, None
+
+
+def _model_options(arguments: Any, extras: dict[str, Any]) -> ModelOptions:
+    """Translates vLLM's `EngineArgs` into the options of a load."""
+    dtype = str(arguments.dtype).removeprefix("torch.")
+    wants_our_kernels = arguments.quantization == NAME
+    given: dict[str, Any] = {
+        "quantization": None if wants_our_kernels else arguments.quantization,
+        "dtype": _DTYPES.get(dtype, dtype),
+    }
+    return ModelOptions(
+        **given | extras,
+        model=arguments.model,
+        revision=arguments.revision,
+        tokenizer=None if arguments.tokenizer == arguments.model else arguments.tokenizer,
+        tensor_parallel_size=arguments.tensor_parallel_size,
+        trust_remote_code=arguments.trust_remote_code,
+        device=current_platform.device_type,
+        engine="vllm",
+        engine_kwargs={"quantization": NAME} if wants_our_kernels else None,
+    )

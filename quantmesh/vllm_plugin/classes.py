@@ -1,4 +1,4 @@
-"""What vLLM is told of. The work is in modules that are imported once a model needs them."""
+"""The classes that are registered with vLLM. Their work is in modules that are imported once a model needs them."""
 
 from typing import Any, Self
 
@@ -46,4 +46,5 @@ class Config(QuantizationConfig):
             return None
         from quantmesh.vllm_plugin.linear import Method
 
-        return UnquantizedLinearMethod() if prefix.endswith(".gate") else Method()  # a router is stored dense
+        # The router of a mixture of experts is stored dense.
+        return UnquantizedLinearMethod() if prefix.endswith(".gate") else Method()

@@ -15,7 +15,7 @@ from quantmesh_kernels import cpu
 from quantmesh_kernels.ops import Linear
 from quantmesh_kernels.packing import PackedWeight, pack, unpack
 
-# torch.compile can carry a name to an operator, and not an object.
+# torch.compile can pass a string to an operator but not an object, so each layer's product is looked up by name.
 _PRODUCTS: dict[str, Callable[[Tensor], list[Tensor]]] = {}
 
 
@@ -36,13 +36,14 @@ class Method(LinearMethodBase):
     ) -> None:
         """Notes the layer's shape. There is no parameter to fill: `bind` brings the weights."""
         self._columns, self._heights = input_size_per_partition, output_partition_sizes
+        # With act-order on several ranks, these are the columns of the gathered input that this rank reads.
         self._inputs: Tensor | None = None
 
     def bind(self, layer: Any, name: str, parts: Sequence[PackedWeight], dtype: torch.dtype) -> None:
         device = json.loads(parts[0].layout)["device"]
-        own = [self._share(layer, part, rows, device) for part, rows in zip(parts, self._heights, strict=True)]
+        shards = [self._shard(layer, part, rows, device) for part, rows in zip(parts, self._heights, strict=True)]
         self._name, self._rows = name, sum(self._heights)
-        _PRODUCTS[name] = _on_gpu(own, dtype) if device == "cuda" else _on_cpu(own)
+        _PRODUCTS[name] = _on_gpu(shards, dtype) if device == "cuda" else _on_cpu(shards)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._inputs is not None:
@@ -50,13 +51,15 @@ class Method(LinearMethodBase):
         y: Tensor = torch.ops.quantmesh.linear(x, self._name, self._rows)
         return y if bias is None else y + bias
 
-    def _share(self, layer: Any, whole: PackedWeight, rows: int, device: str) -> PackedWeight:
+    def _shard(self, layer: Any, whole: PackedWeight, rows: int, device: str) -> PackedWeight:
         """Cuts out this rank's part. Act-order columns are split as they are stored, and read any rank's inputs."""
         if whole.shape == (rows, self._columns):
             return whole
         weight = unpack(whole)
         if rows < whole.shape[0]:
-            start = layer.tp_rank * (whole.shape[0] // rows) // layer.tp_size * rows  # ranks may share a KV head
+            # There may be fewer shards than ranks, because ranks may share a KV head.
+            shard_count = whole.shape[0] // rows
+            start = layer.tp_rank * shard_count // layer.tp_size * rows
             return pack(weight.take_rows(slice(start, start + rows)), device)
         start, stop = layer.tp_rank * self._columns, (layer.tp_rank + 1) * self._columns
         if weight.permutation is not None:

@@ -13,21 +13,27 @@ from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-# Parameters that vLLM makes for itself, and that no checkpoint need fill.
+# vLLM makes these parameters for itself, so a checkpoint need not fill them.
 _OPTIONAL = re.compile(r".*(\.[qkv]_scale|\.prob_scale|\.[qkv]_zero_point|g_idx\w*|\.input_scale)")
 
 
 def load_weights(model: Any, path: str, dtype: torch.dtype) -> None:
     with Entry(Path(path)) as entry:
         shard = map_shard(entry)
-    packed, loaded = for_our_kernels(shard), model.load_weights(as_checkpoint(shard))
+    packed = for_our_kernels(shard)
+    loaded = model.load_weights(as_checkpoint(shard))
     # vLLM makes no such check of a quantized model, and would run on whatever the memory holds.
-    if missing := [
-        name for name, _ in model.named_parameters() if name not in loaded and not _OPTIONAL.fullmatch(name)
-    ]:
-        raise QuantmeshError(f"vLLM's model has a parameter {missing[0]}, and the checkpoint has nothing for it")
+    for name, _ in model.named_parameters():
+        if name not in loaded and not _OPTIONAL.fullmatch(name):
+            raise QuantmeshError(f"vLLM's model has a parameter {name}, and the checkpoint has nothing for it")
     for name, layer in model.named_modules():
         if isinstance(getattr(layer, "quant_method", None), Method):
-            parent, _, own = name.rpartition(".")
-            sources = [name] if name in packed else [f"{parent}.{each}" for each in _FUSED.get(own, [own])]
-            layer.quant_method.bind(layer, f"{path}:{name}", [part for each in sources for part in packed[each]], dtype)
+            modules = [name] if name in packed else _unfused(name)
+            parts = [part for module in modules for part in packed[module]]
+            layer.quant_method.bind(layer, f"{path}:{name}", parts, dtype)
+
+
+def _unfused(name: str) -> list[str]:
+    """Names the checkpoint's modules that one layer of vLLM is made of."""
+    parent, _, leaf = name.rpartition(".")
+    return [f"{parent}.{part}" for part in _FUSED.get(leaf, [leaf])]

@@ -1,4 +1,4 @@
-"""Where quantmesh keeps what should outlive a reboot."""
+"""The folder in which quantmesh keeps the files that should outlive a reboot."""
 
 import os
 from pathlib import Path

@@ -15,16 +15,17 @@ from quantmesh_protos import limits
 from quantmesh_protos.errors import QuantmeshError, invalid
 from quantmesh_protos.runtime.local_users import is_loopback
 
-# The services of some .proto files, each with the function that adds it to a server.
+# This maps each .proto file to the function that adds its services to a server.
 Services = Mapping[FileDescriptor, Callable[[grpc.aio.Server], None]]
 
 # A large vocabulary's tokenizer takes tens of megabytes; gRPC's default limit is 4 MiB.
 _MESSAGE_BYTES = 256 << 20
-# A status goes in metadata, at up to three bytes for one. Past 8 KiB a client may drop it, and report that instead.
+# An error's message travels in metadata, where percent-encoding can triple its size. A client may drop metadata
+# beyond 8 KiB, and would then report that in place of the error.
 _DETAIL_BYTES = 2500
-# A proxy named in the environment is for the outside world.
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", _MESSAGE_BYTES),
+    # A proxy that the environment names is meant for the outside world.
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -33,8 +34,8 @@ CHANNEL_OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
-# With SO_REUSEPORT, a second server on a port would silently take half of the calls.
 SERVER_OPTIONS = (
+    # With SO_REUSEPORT, a second server on a port would silently take half of the calls.
     ("grpc.so_reuseport", 0),
     ("grpc.http2.max_ping_strikes", 0),
     # By default, gRPC cancels calls at random once a thousand are waiting to be accepted.
@@ -51,14 +52,17 @@ def join_address(host: str, port: int) -> str:
 
 def split_address(address: str) -> tuple[str, int]:
     """Gives the host and the port of a gRPC address. Without a port, gRPC takes 443."""
-    host, _, port = address.removeprefix(_TLS_SCHEME).rpartition(":")
-    return (host.strip("[]"), int(port)) if port.isdecimal() else (address.removeprefix(_TLS_SCHEME), 443)
+    address = address.removeprefix(_TLS_SCHEME)
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal():
+        return address, 443
+    return host.strip("[]"), int(port)
 
 
 def open_channel(address: str, ca_file: str | None = None) -> grpc.Channel:
     """Opens a blocking channel.
 
-    With TLS if the address begins with https://, or if there is a file of certificates to trust.
+    It uses TLS if the address begins with https://, or if there is a file of certificates to trust.
     """
     if tls := _credentials(address, ca_file):
         return grpc.secure_channel(address.removeprefix(_TLS_SCHEME), tls, CHANNEL_OPTIONS)
@@ -66,6 +70,7 @@ def open_channel(address: str, ca_file: str | None = None) -> grpc.Channel:
 
 
 def open_async_channel(address: str, ca_file: str | None = None) -> grpc.aio.Channel:
+    """Opens a channel for asyncio, by the same rules as `open_channel`."""
     if tls := _credentials(address, ca_file):
         return grpc.aio.secure_channel(address.removeprefix(_TLS_SCHEME), tls, CHANNEL_OPTIONS)
     return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
@@ -92,7 +97,7 @@ def _credentials(address: str, ca_file: str | None) -> grpc.ChannelCredentials |
 
 @contextlib.asynccontextmanager
 async def report_errors(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
-    """End the call with the status of any `QuantmeshError` raised inside."""
+    """Ends the call with the status of any `QuantmeshError` raised inside."""
     try:
         yield
     except QuantmeshError as error:
@@ -111,7 +116,7 @@ async def serve(
     message_bytes: int = _MESSAGE_BYTES,
     checks: Any = None,
 ) -> AsyncIterator[str]:
-    """Serves the services, with health checks and reflection.
+    """Serves the services with health checks and reflection, and yields the address that it listens on.
 
     `checks` is a health servicer that the caller keeps up to date.
     """
@@ -129,8 +134,8 @@ async def serve(
         await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection((*names, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    address = join_address(host, port)
     try:
-        address = join_address(host, port)
         port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError:
         raise QuantmeshError(f"cannot listen on {address}; choose another port") from None

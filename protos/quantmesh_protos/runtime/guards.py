@@ -15,7 +15,10 @@ _OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    """Refuses a call to a service of ours before reading it, if `check(method, authorization)` gives an error."""
+    """Refuses a call before reading its request, if `check(method, authorization)` returns an error.
+
+    Health checks and reflection are open to everyone.
+    """
 
     def __init__(self, check: Callable[[str, str | bytes | None], QuantmeshError | None]) -> None:
         self._check = check
@@ -23,8 +26,11 @@ class Guard(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
+        if details.method.startswith(_OPEN_SERVICES):
+            return await continuation(details)
         authorization = dict(details.invocation_metadata).get("authorization")
-        if details.method.startswith(_OPEN_SERVICES) or not (error := self._check(details.method, authorization)):
+        error = self._check(details.method, authorization)
+        if error is None:
             return await continuation(details)
 
         async def refuse(_: Any, context: Any) -> None:
@@ -39,8 +45,15 @@ class Guard(grpc.aio.ServerInterceptor):
 
 def serve_to_mesh(services: channels.Services, host: str, port: int, secret: str) -> AbstractAsyncContextManager[str]:
     """Serves only callers that know the mesh's secret, and gives the address. They use `open_mesh_channel`."""
-    problem = f"this port takes calls from its own mesh only; give every part of the mesh the same {SECRET_VARIABLE}"
-    guard = Guard(lambda _, authorization: None if matches(authorization, secret) else UnauthenticatedError(problem))
+
+    def check_secret(method: str, authorization: str | bytes | None) -> QuantmeshError | None:
+        if matches(authorization, secret):
+            return None
+        return UnauthenticatedError(
+            f"this port takes calls from its own mesh only; give every part of the mesh the same {SECRET_VARIABLE}"
+        )
+
+    guard = Guard(check_secret)
     if is_loopback(host):
         return channels.serve(services, host, port, guard)
     from quantmesh_protos.runtime import mesh_tls  # A mesh on one machine starts sooner without this import.

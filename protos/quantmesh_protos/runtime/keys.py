@@ -1,4 +1,4 @@
-"""Keys on the wire, and the secret by which the mesh's own services know each other."""
+"""Sends and checks bearer keys, and keeps the secret by which the services of a mesh recognize each other."""
 
 import contextlib
 import hmac
@@ -18,25 +18,27 @@ _SECRET_FILE = "mesh-secret"
 # A gateway adds the first to each Admin call that it passes on, and the second unless the mesh's owner made the call.
 FORWARDED = ("x-forwarded-by", "gateway")
 NOT_FROM_OWNER = ("x-forwarded-caller", "other")
-# The model root of a caller that may load no local file.
+# A caller that may load no local file gets this as its model root.
 NO_FILES = os.devnull
 OWNER_HEADER = "x-quantmesh-owner"
 
 
 def bearing(key: str | None) -> Metadata:
+    """Returns the gRPC metadata that presents a key, or none if there is no key."""
     if key and not (key.isascii() and key.isprintable()):
         raise invalid("key", "it may hold only printable ASCII characters")
     return (("authorization", f"Bearer {key}"),) if key else ()
 
 
 def matches(authorization: str | bytes | None, key: str) -> bool:
+    """Tells, in constant time, whether an Authorization header presents the key."""
     given = authorization.encode() if isinstance(authorization, str) else authorization or b""
     scheme, _, token = given.partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key.encode())
 
 
 def owner_token(secret: str, port: int) -> str:
-    """Derives what the owner's commands show to the gateway on a port. It opens no other port of the mesh."""
+    """Derives the token that the owner's commands present to the gateway on a port. It is valid for no other port."""
     return hmac.new(secret.encode(), f"owner of port {port}".encode(), "sha256").hexdigest()
 
 

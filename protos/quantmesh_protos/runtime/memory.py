@@ -20,7 +20,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class _Names:
+class _CgroupNames:
     """What one version of cgroups calls its files and counters."""
 
     limit: str
@@ -29,10 +29,10 @@ class _Names:
     events: str
 
 
-_V1 = _Names(
+_V1 = _CgroupNames(
     "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"), "memory.oom_control"
 )
-_V2 = _Names("memory.max", "memory.current", ("active_file", "inactive_file"), "memory.events")
+_V2 = _CgroupNames("memory.max", "memory.current", ("active_file", "inactive_file"), "memory.events")
 
 
 def measure() -> Memory:
@@ -51,33 +51,42 @@ def binding_limit() -> int | None:
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for lack of memory, in this control group or else on this machine."""
+    """Counts the processes that the kernel has killed for lack of memory, in this control group or on this machine."""
     files = [folder / names.events for folder, names in _groups()]
     return _counters(files[0] if files else _KERNEL_COUNTS).get("oom_kill", 0)
 
 
 def _limited_groups() -> Iterator[Memory]:
     for folder, names in _groups():
-        if (limit := (folder / names.limit).read_text().strip()) == "max":
+        limit = (folder / names.limit).read_text().strip()
+        if limit == "max":
             continue
         counters = _counters(folder / "memory.stat")
-        used = int((folder / names.usage).read_text()) - sum(counters.get(name, 0) for name in names.file_cache)
+        file_cache = sum(counters.get(name, 0) for name in names.file_cache)
+        used = int((folder / names.usage).read_text()) - file_cache
         yield Memory(int(limit), int(limit) - used)
 
 
-def _groups() -> Iterator[tuple[Path, _Names]]:
-    """This process's memory control group, then its ancestors. A container may see only the last, as its own."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+def _groups() -> Iterator[tuple[Path, _CgroupNames]]:
+    """Yields the folder of this process's memory control group, and then those of its ancestors.
+
+    In a container, the group's path may not exist, because the container's group is mounted as the root.
+    """
+    for line in _read_lines(_MEMBERSHIP):
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         innermost = Path(path.lstrip("/"))
         names = _V1 if controllers else _V2
         for group in (innermost, *innermost.parents):
-            if ((folder := _MOUNT / controllers / group) / names.limit).exists():
+            folder = _MOUNT / controllers / group
+            if (folder / names.limit).exists():
                 yield folder, names
 
 
 def _counters(file: Path) -> dict[str, int]:
-    lines = file.read_text().splitlines() if file.exists() else ()
-    return {name: int(count) for name, count in map(str.split, lines)}
+    return {name: int(count) for name, count in map(str.split, _read_lines(file))}
+
+
+def _read_lines(file: Path) -> list[str]:
+    return file.read_text().splitlines() if file.exists() else []

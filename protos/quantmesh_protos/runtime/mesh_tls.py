@@ -1,4 +1,7 @@
-"""Mutual TLS that needs no set-up: whoever knows a secret derives the same certificate authority from it."""
+"""Mutual TLS that needs no set-up: whoever knows a secret derives the same certificate authority from it.
+
+The services of a mesh use it whenever they are not on loopback.
+"""
 
 import datetime
 import functools
