@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import peer
-from quantmesh.bench.endpoint import has_output
+from quantmesh.bench.event_stream import has_output
 from tests.support.server import QUIET_VLLM
 
 _START_SECONDS = 600

@@ -70,10 +70,8 @@ def list_prompts(prompts: Any) -> list[str | list[int]]:
 
 
 def _as_list(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-        items = [prompts]
-    else:
-        items = list(prompts)
+    is_sequence = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
+    items = list(prompts) if is_sequence else [prompts]
     is_token_ids = bool(items) and isinstance(items[0], numbers.Integral)
     return [items] if is_token_ids else items
 

@@ -63,7 +63,7 @@ def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
 def _open(
     asked: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack, will_run: bool = False
 ) -> _Opened:
-    """Runs the loader, and shows its progress. If the model `will_run`, its engine is imported and compiled meanwhile."""
+    """Runs the loader, and shows its progress. If the model `will_run`, its kernels are compiled meanwhile."""
     options, notices = _choose_device(asked)
     with LoadJob(options, store, max_bytes) as job, LoadProgress() as show, ThreadPoolExecutor(1) as compiler:
         if will_run:

@@ -91,7 +91,9 @@ class TextOptions(_RemoteCodeOption):
         default=None,
         description="A tokenizer.json, folder, .gguf file or Hub id to use in place of the model's tokenizer.",
     )
-    chat_template: _TextOrPath | None = Field(default=None, description="A Jinja chat template, or a file that holds one.")
+    chat_template: _TextOrPath | None = Field(
+        default=None, description="A Jinja chat template, or a file that holds one."
+    )
     parse_special_tokens: bool = Field(
         default=False, description="Read the spelling of a special token in a chat's messages as that token."
     )
@@ -296,7 +298,9 @@ class MeshOptions(Checked):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address that both public ports listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port of the OpenAI API. 0 picks a free one.")
     grpc_port: int = Field(default=50051, ge=0, le=65535, description="The port of the gRPC API. 0 picks a free one.")
-    store: _TextOrPath | None = Field(default=None, description="The shard store's folder. Default: one under /dev/shm.")
+    store: _TextOrPath | None = Field(
+        default=None, description="The shard store's folder. Default: one under /dev/shm."
+    )
     store_max_bytes: int | None = Field(
         default=None, gt=0, description="Unused entries are evicted to stay within this. Default: the free space."
     )
@@ -308,8 +312,12 @@ class MeshOptions(Checked):
     model_root: Annotated[_AbsolutePath, AfterValidator(_check_folder)] | None = Field(
         default=None, description="The folder that holds every local file which an Admin call may load."
     )
-    ssl_certfile: _AbsolutePath | None = Field(default=None, description="A PEM certificate chain: both ports then use TLS.")
-    ssl_keyfile: _AbsolutePath | None = Field(default=None, description="Its private key. Default: in the certificate's file.")
+    ssl_certfile: _AbsolutePath | None = Field(
+        default=None, description="A PEM certificate chain: both ports then use TLS."
+    )
+    ssl_keyfile: _AbsolutePath | None = Field(
+        default=None, description="Its private key. Default: in the certificate's file."
+    )
     allowed_origins: Annotated[tuple[str, ...] | None, BeforeValidator(_parse_origins)] = Field(
         default=None, description="The origins of web pages that may call the API, with commas between them, or *."
     )

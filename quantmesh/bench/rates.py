@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from quantmesh.bench.endpoint import Endpoint
 from quantmesh_protos.errors import QuantmeshError
 
-# Each is one token in the usual vocabularies.
+# Each of these words is one token in the usual vocabularies.
 _WORDS = """time year people way day man thing woman life child world school state family student group country
 problem hand part place case week company system program question work government number night point home water room
 mother area money story fact month lot right study book eye job word business issue side kind head house service friend
 father power hour game line end member law car city name team minute idea body back face level office door health
 person art war history party result change morning reason research girl moment air teacher force music table""".split()
-_SHORT_PROMPT = 16  # words
+_SHORT_PROMPT_WORDS = 16
 
 
 @dataclass(frozen=True)
 class Load:
+    """The workload, in the terms of the command's flags."""
+
     input_len: int
     output_len: int
     max_concurrency: int
@@ -36,7 +38,8 @@ class Rate:
 
 def measure(endpoint: Endpoint, load: Load, name: str) -> Rate:
     """Runs one of `CASES` for each round. A round in which the model stops at once says nothing, and is left out."""
-    rates = [rate for _ in range(load.rounds) if (rate := CASES[name](endpoint, load))]
+    rounds = [CASES[name](endpoint, load) for _ in range(load.rounds)]
+    rates = [rate for rate in rounds if rate]
     if not rates:
         raise QuantmeshError(f"{name}: every reply ended before it could be timed; raise --output-len or --rounds")
     return Rate(statistics.median(rates), min(rates), max(rates))
@@ -48,9 +51,9 @@ def _prompt(words: int) -> str:
 
 
 def _decode(endpoint: Endpoint, load: Load) -> float:
-    timing = endpoint.complete(_prompt(_SHORT_PROMPT), load.output_len)
+    timing = endpoint.complete(_prompt(_SHORT_PROMPT_WORDS), load.output_len)
     seconds = timing.last_seconds - timing.first_seconds
-    return seconds and (timing.output_tokens - 1) / seconds
+    return (timing.output_tokens - 1) / seconds if seconds else 0
 
 
 def _prefill(endpoint: Endpoint, load: Load) -> float:
@@ -60,7 +63,7 @@ def _prefill(endpoint: Endpoint, load: Load) -> float:
 
 def _concurrent(endpoint: Endpoint, load: Load) -> float:
     """Counts output tokens over the whole time, prompts included."""
-    prompts = [_prompt(_SHORT_PROMPT) for _ in range(load.max_concurrency)]
+    prompts = [_prompt(_SHORT_PROMPT_WORDS) for _ in range(load.max_concurrency)]
     with ThreadPoolExecutor(load.max_concurrency) as pool:
         start = time.perf_counter()
         timings = list(pool.map(lambda prompt: endpoint.complete(prompt, load.output_len), prompts))

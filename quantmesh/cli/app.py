@@ -16,7 +16,7 @@ from quantmesh.cli.arguments import Rewritten, respell, translate
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.runtime.variables import drop_service_links
 
-# Each one's function, and its help.
+# For each subcommand, this names its function and gives its line of help.
 _COMMANDS = {
     "serve": ("mesh_commands:serve", "Run a whole mesh on this machine."),
     "run": ("model_commands:run", "Chat with a model in the terminal, in this process alone."),
@@ -41,7 +41,8 @@ _COMMANDS = {
 }
 _TAKE_FOREIGN_FLAGS = ("serve", "run", "bench", "deploy", "pull")
 _HELP = ["-h", "--help"]
-_MALFORMED = 2
+_USAGE_ERROR_STATUS = 2
+# A command has usually finished its imports after this time.
 _IMPORT_SECONDS = 3
 
 
@@ -74,27 +75,38 @@ def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
         rich_markup_mode="rich" if _COMMANDS.keys() & named else None,
     )
     store = typer.Typer(help="List or clear this machine's shard store.", no_args_is_help=True)
-    for name, (place, summary) in _COMMANDS.items():
-        function = pkgutil.resolve_name(f"quantmesh.cli.{place}") if name in named else lambda: None
-        (store if place.startswith("store") else app).command(name, help=summary, short_help=summary)(function)
+    for name, (location, summary) in _COMMANDS.items():
+        function = pkgutil.resolve_name(f"quantmesh.cli.{location}") if name in named else lambda: None
+        group = store if location.startswith("store") else app
+        group.command(name, help=summary, short_help=summary)(function)
     app.add_typer(store, name="store")
     return app
 
 
 def prepare(given: Sequence[str]) -> tuple[Any, Rewritten]:
-    """Gives the command that parses a command line, and that line in our own flags."""
+    """Returns the root command, and the command line translated into quantmesh's flags."""
     drop_service_links()
     arguments = respell(given)
     if arguments and arguments[0].startswith("-") and arguments[0] not in (*_HELP, "--version"):
-        arguments.insert(0, "serve")  # llama-server has no subcommands
+        # A command line of llama-server has no subcommand.
+        arguments.insert(0, "serve")
     root: Any = typer.main.get_command(make_app(arguments))
     if not arguments or arguments[0] not in _TAKE_FOREIGN_FLAGS:
         return root, Rewritten(arguments)
-    options = [each for each in root.commands[arguments[0]].params if each.param_type_name == "option"]
-    own = {flag: not each.is_flag for each in options for flag in (*each.opts, *each.secondary_opts)}
-    rewritten = translate(arguments[1:], own | dict.fromkeys(_HELP, False))
-    rewritten.arguments.insert(0, arguments[0])
+    subcommand, *rest = arguments
+    rewritten = translate(rest, _flags_of(root.commands[subcommand]))
+    rewritten.arguments.insert(0, subcommand)
     return root, rewritten
+
+
+def _flags_of(command: Any) -> dict[str, bool]:
+    """Maps each flag of a command to whether it takes a value."""
+    takes_value = dict.fromkeys(_HELP, False)
+    for parameter in command.params:
+        if parameter.param_type_name == "option":
+            for flag in (*parameter.opts, *parameter.secondary_opts):
+                takes_value[flag] = not parameter.is_flag
+    return takes_value
 
 
 def _postpone_garbage_collection() -> None:
@@ -105,22 +117,37 @@ def _postpone_garbage_collection() -> None:
     timer.start()
 
 
+def _set_up_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        # A model's name may have letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.basicConfig(format="%(message)s")
+    # gRPC need not survive a fork, because every fork here is followed by an exec.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # By default, gRPC logs each connection that a stopping service closes.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    # By default, NumPy's threads spin for a while after it is imported.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
+def _run(arguments: Sequence[str]) -> None:
+    root, line = prepare(arguments)
+    if line.refusals:
+        for refusal in line.refusals:
+            print(f"error: {refusal}", file=sys.stderr)
+        sys.exit(_USAGE_ERROR_STATUS)
+    for notice in line.notices:
+        print(f"Note: {notice}", file=sys.stderr)
+    root(line.arguments, prog_name="quantmesh")
+
+
 def main() -> None:
     _postpone_garbage_collection()
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A model's name may have letters that the locale lacks.
-    logging.basicConfig(format="%(message)s")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # every fork here is followed by an exec
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or it logs each connection that a stopping service closes
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or NumPy's threads spin for a while after each import
+    _set_up_process()
     try:
-        root, line = prepare(sys.argv[1:])
-        for message in [f"error: {each}" for each in line.refusals] or [f"Note: {each}" for each in line.notices]:
-            print(message, file=sys.stderr)
-        if line.refusals:
-            sys.exit(_MALFORMED)
-        root(line.arguments, prog_name="quantmesh")
+        _run(sys.argv[1:])
     except QuantmeshError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        sys.exit(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+        file = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"error: {file}{error.strerror or error}")

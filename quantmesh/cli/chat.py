@@ -19,14 +19,11 @@ def chat(
     system_prompt: str | None,
 ) -> None:
     with channels.open_channel(address, ca_file) as channel:
-        stub, metadata = InferenceStub(channel), keys.bearing(key)
+        stub = InferenceStub(channel)
+        metadata = keys.bearing(key)
         with explaining(address):
-            served = stub.ListModels(pb.ListModelsRequest(), metadata=metadata).models
-        names = [each.name for each in served]
-        can_chat = [each.name for each in served if "chat" in each.capabilities]
-        model = model or next(iter(can_chat or names), "")
-        if model not in names:
-            raise NotFoundError(f"the model {model!r} is not served; these are: {', '.join(names) or 'none'}")
+            served = stub.ListModels(pb.ListModelsRequest(), metadata=metadata)
+        model = _choose_model(model, served)
 
         def reply_to(messages: Sequence[dict[str, str]]) -> terminal.Reply:
             with explaining(address):
@@ -40,3 +37,13 @@ def chat(
                     call.cancel()
 
         terminal.converse(model, reply_to, system_prompt)
+
+
+def _choose_model(wanted: str, served: pb.ListModelsResponse) -> str:
+    """Checks the model that the user named, or picks the first that can chat."""
+    names = [model.name for model in served.models]
+    can_chat = [model.name for model in served.models if "chat" in model.capabilities]
+    chosen = wanted or next(iter(can_chat or names), "")
+    if chosen not in names:
+        raise NotFoundError(f"the model {chosen!r} is not served; these are: {', '.join(names) or 'none'}")
+    return chosen

@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
@@ -14,6 +14,10 @@ from quantmesh_protos.validation import Checked
 
 C = TypeVar("C", bound=Checked)
 _Command = Callable[..., None]
+
+# The flags of these options may be given several times.
+_REPEATED = ("lora_modules",)
+_ALIASES = {"quantization": ("vllm_quantization",)}
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=ModelOptions.model_fields["model"].description)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -26,46 +30,48 @@ def with_flags(*classes: type[Checked], only: tuple[str, ...] | None = None) -> 
     """Replaces a command's `**values` by a parameter for each option that has a default."""
 
     def decorate(command: _Command) -> _Command:
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        derived = [p for c in classes for p in _parameters(c) if only is None or p.name in only]
-        command.__signature__ = inspect.Signature([*own, *derived])  # type: ignore[attr-defined]
-        command.__annotations__ = {p.name: p.annotation for p in (*own, *derived)}
+        declared = inspect.signature(command).parameters.values()
+        parameters = [parameter for parameter in declared if parameter.kind != parameter.VAR_KEYWORD]
+        for options in classes:
+            for name, field in options.model_fields.items():
+                if not field.is_required() and (only is None or name in only):
+                    parameters.append(_parameter(name, field, is_mesh_option=options is MeshOptions))
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
     return decorate
 
 
 def pick(options: type[C], values: Mapping[str, Any], **more: Any) -> C:
+    """Builds one class of options from those of a command's values that it declares."""
     return options(**{name: value for name, value in values.items() if name in options.model_fields}, **more)
 
 
 def given_flags(context: typer.Context, values: Mapping[str, Any], variables: bool = True) -> dict[str, Any]:
-    """Picks the values from the command line, and with `variables` also those from the environment."""
+    """Picks the values that came from the command line, and with `variables` also those from the environment."""
     wanted = ("COMMANDLINE", "ENVIRONMENT") if variables else ("COMMANDLINE",)
     sources = {name: context.get_parameter_source(name) for name in values}
     return {name: values[name] for name, source in sources.items() if source and source.name in wanted}
 
 
-def _parameters(options: type[Checked]) -> Iterator[inspect.Parameter]:
-    for name, field in options.model_fields.items():
-        if not field.is_required():
-            flags = [f"--{each.replace('_', '-')}" for each in (name, *_ALIASES.get(name, ()))]
-            default = typer.Option(
-                field.default,
-                *(f"{flag}/--no-{flag[2:]}" if field.annotation is bool else flag for flag in flags),
-                help=field.description,
-                envvar=f"QUANTMESH_{name.upper()}" if options is MeshOptions else None,
-                rich_help_panel="Mesh options" if options is MeshOptions else "Model options",
-            )
-            kind = list[str] if name in _REPEATED else _flag_type(field)
-            yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
-
-
-_REPEATED = ("lora_modules",)
-_ALIASES = {"quantization": ("vllm_quantization",)}
+def _parameter(name: str, field: FieldInfo, is_mesh_option: bool) -> inspect.Parameter:
+    flags = [f"--{spelling.replace('_', '-')}" for spelling in (name, *_ALIASES.get(name, ()))]
+    if field.annotation is bool:
+        flags = [f"{flag}/--no-{flag.removeprefix('--')}" for flag in flags]
+    default = typer.Option(
+        field.default,
+        *flags,
+        help=field.description,
+        envvar=f"QUANTMESH_{name.upper()}" if is_mesh_option else None,
+        rich_help_panel="Mesh options" if is_mesh_option else "Model options",
+    )
+    annotation = list[str] if name in _REPEATED else _flag_type(field)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _flag_type(field: FieldInfo) -> Any:
+    """Returns the type that typer parses. A richer type arrives as text, and the option's validator parses that."""
     kind = field.annotation
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         kind = typing.get_args(kind)[0]

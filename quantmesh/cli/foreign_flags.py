@@ -10,28 +10,41 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Synonym:
-    """Sets an option of ours. `option` may also be `model`, or an option and one of its keys, with a dot between."""
+    """The flag sets an option of quantmesh."""
 
+    # This is an option's name, `model`, or an option and one of its keys with a dot between them.
     option: str
-    value: str | Callable[[str], str] = str  # fixed, or made from the one that was given
-    also: Mapping[str, str] = field(default_factory=dict)  # other options that it sets
+    # The value is either fixed, or computed from the one that was given.
+    value: str | Callable[[str], str] = str
+    # The flag sets these other options too.
+    also: Mapping[str, str] = field(default_factory=dict)
     notice: str = ""
-    otherwise: str = ""  # the refusal, in a command that lacks the option
+    # A command that lacks the option refuses the flag with this advice.
+    otherwise: str = ""
 
 
 @dataclass(frozen=True)
 class Notice:
+    """The flag is not needed, and the user is told why."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class Refusal:
+    """The flag cannot be honoured, and the user is told what to do instead."""
+
     way_out: str
 
 
-Outcome = Synonym | Notice | Refusal | None  # None asks for what holds anyway
-ANY, ABSENT = "*", ""
-HUB_REPOSITORY, HUB_FILE = "hub_repository", "hub_file"  # together they stand for `model`
+# None means that the flag asks for what quantmesh does anyway.
+Outcome = Synonym | Notice | Refusal | None
+# These patterns match any value, and a value that was left out.
+ANY = "*"
+ABSENT = ""
+# Together, these two pseudo-options make up `model`.
+HUB_REPOSITORY = "hub_repository"
+HUB_FILE = "hub_file"
 
 
 def _count(text: str) -> str:
@@ -39,11 +52,12 @@ def _count(text: str) -> str:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text)):
         return text
     base = 1024 if match[2].isupper() else 1000
-    return str(round(float(match[1]) * base ** (1 + "kmg".index(match[2].lower()))))
+    power = 1 + "kmg".index(match[2].lower())
+    return str(round(float(match[1]) * base**power))
 
 
-def _cache_type(ours: str) -> Synonym:
-    return Synonym("kv_cache_dtype", ours, notice=f"keys and values are both stored as {ours}")
+def _cache_type(dtype: str) -> Synonym:
+    return Synonym("kv_cache_dtype", dtype, notice=f"keys and values are both stored as {dtype}")
 
 
 _IN_REQUEST = "send it in each request; the defaults of sampling are the model's own"
@@ -59,9 +73,9 @@ _FROM_FILES = Refusal("this is read from the model's files; change it in a copy 
 _CLUSTER = Refusal("for several machines, start Ray on each, and give --ray-address and --replicas")
 _EIGHT_BITS = Refusal("the KV cache is float16, bfloat16, float32 or int8; give --kv-cache-dtype int8")
 
-# The keys are names, with spaces between them. Names and values may have wildcards, and the first match counts. A flag
-# that takes a value has an outcome for each; with ABSENT, the value may be left out. A refusal need not say if it takes
-# one. A flag that we have too is listed only for the values that we spell otherwise.
+# A key lists a flag's names, with spaces between them. Names and values may have wildcards, and the first match counts.
+# A flag that takes a value has a table of outcomes by value; if that has ABSENT, the value may be left out. A flag that
+# is always refused needs no such table. A flag that quantmesh has too is listed only for the values that differ.
 FLAGS: dict[str, Outcome | dict[str, Outcome]] = {
     # The model
     "-m --model --models-dir": {ANY: Synonym("model")},

@@ -48,8 +48,9 @@ _CaFile = Annotated[
         help="Certificates to trust, for a gateway with TLS. An --address after https:// trusts the usual ones.",
     ),
 ]
-_FINDING = ("ray_address", "admin_key")
-_AS_DEPLOYED = "Seconds. Default: as the model was deployed."
+# A command needs these mesh options in order to reach a running mesh.
+_CONNECTION_OPTIONS = ("ray_address", "admin_key")
+_TIMEOUT_HELP = "Seconds. Default: as the model was deployed."
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's served name.")]
 _AdapterName = Annotated[str, typer.Argument(metavar="NAME", help="What requests call the adapter.")]
 _Trust = Annotated[
@@ -72,9 +73,9 @@ def serve(
     if config is None:
         from quantmesh.mesh.model_folder import models_in
 
-        only = pick(DeployOptions, values, model=model)
+        options = pick(DeployOptions, values, model=model)
         mesh = mesh_options(given_flags(context, values))
-        models = models_in(only) or [only]
+        models = models_in(options) or [options]
     else:
         from quantmesh.mesh.mesh_file import open_mesh_file
 
@@ -104,8 +105,8 @@ def deploy(
 
         mesh = mesh_options(given_flags(context, values))
         return asyncio.run(on_cluster.deploy(cluster, options, mesh))
-    starting = MeshOptions.model_fields.keys() - {"admin_key"}
-    for name in starting & given_flags(context, values, variables=False).keys():
+    startup_options = MeshOptions.model_fields.keys() - {"admin_key"}
+    for name in startup_options & given_flags(context, values, variables=False).keys():
         raise InvalidArgumentError(
             f"{name} is for starting a mesh on a Ray cluster; a running one is named by --address"
         )
@@ -113,7 +114,7 @@ def deploy(
     print(f"Deployed {options.name}")
 
 
-@with_flags(MeshOptions, only=_FINDING)
+@with_flags(MeshOptions, only=_CONNECTION_OPTIONS)
 def apply(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A mesh file, as for serve --config.")],
@@ -136,9 +137,9 @@ def apply(
         return asyncio.run(on_cluster.apply(cluster, models, mesh, digests, prune, dry_run))
 
     def apply_with(admin_key: str | None) -> None:
-        finding = {"admin_key": admin_key, "ray_address": mesh.ray_address}
-        place = address or f"127.0.0.1:{mesh.grpc_port}"
-        _call(place, ssl_ca_certs, finding, lambda running: apply_to(running, models, digests, prune, dry_run))
+        connection = {"admin_key": admin_key, "ray_address": mesh.ray_address}
+        gateway = address or f"127.0.0.1:{mesh.grpc_port}"
+        _call(gateway, ssl_ca_certs, connection, lambda running: apply_to(running, models, digests, prune, dry_run))
 
     try:
         apply_with(mesh.admin_key)
@@ -153,7 +154,7 @@ def apply(
         raise UnavailableError(f"{error}. If the file's grpc_port is new, only a restart changes it") from None
 
 
-@with_flags(MeshOptions, only=_FINDING)
+@with_flags(MeshOptions, only=_CONNECTION_OPTIONS)
 def scale(
     context: typer.Context,
     name: _Name,
@@ -162,8 +163,8 @@ def scale(
     ] = None,
     min_replicas: Annotated[int | None, typer.Option(min=0, max=MAX_REPLICAS, help="0 lets it sleep.")] = None,
     max_replicas: Annotated[int | None, typer.Option(min=1, max=MAX_REPLICAS, help="The most, under load.")] = None,
-    idle_timeout: Annotated[float | None, typer.Option(help=_AS_DEPLOYED)] = None,
-    placement_timeout: Annotated[float | None, typer.Option(help=_AS_DEPLOYED)] = None,
+    idle_timeout: Annotated[float | None, typer.Option(help=_TIMEOUT_HELP)] = None,
+    placement_timeout: Annotated[float | None, typer.Option(help=_TIMEOUT_HELP)] = None,
     address: _Address = None,
     ssl_ca_certs: _CaFile = None,
     **values: Any,
@@ -180,13 +181,13 @@ def scale(
         print(f"{name} has its new {' and '.join(changes)}")
 
 
-@with_flags(MeshOptions, only=_FINDING)
+@with_flags(MeshOptions, only=_CONNECTION_OPTIONS)
 def undeploy(name: _Name, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
     _call(address, ssl_ca_certs, values, lambda running: running.undeploy(name))
     print(f"Undeployed {name}")
 
 
-@with_flags(MeshOptions, only=_FINDING)
+@with_flags(MeshOptions, only=_CONNECTION_OPTIONS)
 def load_adapter(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="The served name of the model that it adapts.")],
     name: _AdapterName,
@@ -199,13 +200,13 @@ def load_adapter(
     print(f"Loaded {name}")
 
 
-@with_flags(MeshOptions, only=_FINDING)
+@with_flags(MeshOptions, only=_CONNECTION_OPTIONS)
 def unload_adapter(name: _AdapterName, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
     _call(address, ssl_ca_certs, values, lambda running: running.unload_adapter(name))
     print(f"Unloaded {name}")
 
 
-@with_flags(MeshOptions, only=_FINDING)
+@with_flags(MeshOptions, only=_CONNECTION_OPTIONS)
 def status(address: _Address = None, ssl_ca_certs: _CaFile = None, as_json: JsonFlag = False, **values: Any) -> None:
     from google.protobuf.json_format import MessageToDict
 
@@ -265,6 +266,7 @@ def loader(trust_remote_code: _Trust = False, **values: Any) -> None:
 def _call(
     address: str | None, ca_file: str | None, values: dict[str, Any], method: Callable[["MeshAdmin"], Awaitable[T]]
 ) -> T:
+    """Finds the running mesh, and makes an Admin call on it."""
     from quantmesh.mesh import admin, discovery
 
     return discovery.call(admin.Endpoint(address, values["admin_key"], ca_file), values["ray_address"], method)

@@ -22,8 +22,17 @@ from quantmesh.cli.flags import (
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import DeployOptions, MeshOptions, ModelOptions
 
-_READING = ("revision", "load_format", "quantization", "quant_kwargs", "dtype", "tokenizer", "trust_remote_code")
-_RUNNING = ("activations", "kv_cache_dtype", "max_model_len")
+# The first options say how a model is read, and the second how it runs.
+_READING_OPTIONS = (
+    "revision",
+    "load_format",
+    "quantization",
+    "quant_kwargs",
+    "dtype",
+    "tokenizer",
+    "trust_remote_code",
+)
+_RUNNING_OPTIONS = ("activations", "kv_cache_dtype", "max_model_len")
 
 
 @with_flags(ModelOptions, MeshOptions, only=(*ModelOptions.model_fields, "store"))
@@ -37,7 +46,8 @@ def run(
     max_tokens: MaxTokensFlag = None,
     **values: Any,
 ) -> None:
-    options, given = pick(ModelOptions, values, model=model), {"temperature": temperature, "max_tokens": max_tokens}
+    options = pick(ModelOptions, values, model=model)
+    given = {"temperature": temperature, "max_tokens": max_tokens}
     sampling = {name: value for name, value in given.items() if value is not None}
     from quantmesh.cli import run
 
@@ -57,7 +67,7 @@ def bench(
     as_json: JsonFlag = False,
     **values: Any,
 ) -> None:
-    from quantmesh.bench import own_server, rates
+    from quantmesh.bench import rates, temporary_server
     from quantmesh.bench.endpoint import Endpoint
     from quantmesh.cli import bench
 
@@ -67,20 +77,23 @@ def bench(
             raise InvalidArgumentError(f"{name} is for a model that bench starts, and {target} is already running")
         return bench.bench(Endpoint.find(target, values["api_key"], values["served_model_name"]), load, as_json)
     options = pick(DeployOptions, values, model=target)
-    with own_server.serving(options, values["store"]) as url:
+    with temporary_server.serving(options, values["store"]) as url:
         bench.bench(Endpoint.find(url, None, options.name), load, as_json)
 
 
 @with_flags(ModelOptions, MeshOptions, only=(*ModelOptions.model_fields, "store", "store_max_bytes"))
 def pull(model: ModelArgument, **values: Any) -> None:
-    options, mesh = pick(ModelOptions, values, model=model), pick(MeshOptions, values)
+    options = pick(ModelOptions, values, model=model)
+    mesh = pick(MeshOptions, values)
     from quantmesh import local
 
     size, reused = local.pull(options, mesh.store, mesh.store_max_bytes)
     print(f"{model} is {'already' if reused else 'now'} in the store: {size / 1e6:,.1f} MB")
 
 
-@with_flags(ModelOptions, only=(*_READING, *_RUNNING, "chat_template", "reasoning_parser", "tool_call_parser"))
+@with_flags(
+    ModelOptions, only=(*_READING_OPTIONS, *_RUNNING_OPTIONS, "chat_template", "reasoning_parser", "tool_call_parser")
+)
 def inspect(
     model: ModelArgument,
     as_json: JsonFlag = False,
@@ -88,50 +101,19 @@ def inspect(
     **values: Any,
 ) -> None:
     options = pick(ModelOptions, values, model=model)
+    if save_plan and not options.is_auto:
+        raise InvalidArgumentError("--save-plan needs --quantization auto")
+    from quantmesh import inspection
     from quantmesh.cli import reports
-    from quantmesh.progress import LoadProgress
-    from quantmesh_gateway.text.prompts.encoder import PromptEncoder
-    from quantmesh_infer.engine.backends import machine
-    from quantmesh_infer.engine.cache import sizing
-    from quantmesh_infer.model.decoder import declare_states
-    from quantmesh_loader import inspection, writing
-    from quantmesh_loader.progress import HUB_WAIT
 
-    if save_plan:
-        if not options.is_auto:
-            raise InvalidArgumentError("--save-plan needs --quantization auto")
-        save_plan = save_plan.expanduser()
-        writing.check_new_file(save_plan)
-    with LoadProgress() as show:
-
-        def report(stage: str, done: int, total: int) -> None:
-            if options.is_auto or stage == HUB_WAIT:
-                show(stage, done, total)
-
-        found, spec, text = inspection.inspect(options, report)
-    if save_plan:
-        with writing.new_file(save_plan) as partial:
-            partial.write_text(reports.plan_as_yaml(found["plan"]), "utf-8")
-    context, dtype = sizing.context_length(spec, options), sizing.cache_dtype(found["dtype"], options)
-    found |= {
-        "context": context,
-        "instruction_set": machine.instruction_set(),
-        "kv_bytes_per_token": sizing.token_bytes(spec, dtype),
-        "kv_bytes_per_context": sizing.context_bytes(spec, dtype, context),
-        "state_bytes_per_sequence": sizing.slot_bytes(declare_states(spec)),
-    }
-    found["chat"] = None
-    if text and text.chat_template:
-        template = PromptEncoder(text).chat_template
-        found["notices"] += template.notices()
-        found["chat"] = template.describe()
+    found = inspection.inspect(options, save_plan.expanduser() if save_plan else None)
     if as_json:
         print(json.dumps(found, indent=2))
     else:
         reports.print_inspection(found)
 
 
-@with_flags(ModelOptions, MeshOptions, only=(*_READING, *_RUNNING, "threads", "device", "store"))
+@with_flags(ModelOptions, MeshOptions, only=(*_READING_OPTIONS, *_RUNNING_OPTIONS, "threads", "device", "store"))
 def evaluate(
     model: ModelArgument,
     text: Annotated[Path, typer.Option(help="The text file to predict.")],
@@ -153,7 +135,7 @@ def evaluate(
         reports.print_evaluation(results)
 
 
-@with_flags(ModelOptions, only=(*_READING, "chat_template"))
+@with_flags(ModelOptions, only=(*_READING_OPTIONS, "chat_template"))
 def export(
     model: ModelArgument,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder, or a new .gguf file.")],
@@ -164,11 +146,12 @@ def export(
     from quantmesh_loader.exporter.export import export
 
     folder = folder.expanduser()
-    # Unwinding removes the partial output.
+    # Exiting unwinds the stack, which removes the partial output.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with LoadProgress() as show:
         notices = export(options, folder, show)
     for notice in notices:
         logging.warning(notice)
-    size = sum(file.stat().st_size for file in (folder.iterdir() if folder.is_dir() else [folder]))
+    files = folder.iterdir() if folder.is_dir() else [folder]
+    size = sum(file.stat().st_size for file in files)
     print(f"Wrote {folder}: {size / 1e6:,.1f} MB")

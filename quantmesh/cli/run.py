@@ -15,11 +15,14 @@ from quantmesh_protos.options import ModelOptions
 def run(
     options: ModelOptions, store: str | None, sampling: Mapping[str, Any], system_prompt: str | None, prompt: str | None
 ) -> None:
-    """`sampling` overrides the model's own defaults. Text that is piped in follows the `prompt`."""
+    """Chats, or answers only `prompt`, followed by any text that is piped in.
+
+    `sampling` overrides the model's own defaults.
+    """
     if prompt is not None and not sys.stdin.isatty() and (piped := sys.stdin.read()):
         prompt = f"{prompt}\n\n{piped}"
     model = local.load(options, store, will_chat=True)
-    # Imported only now, so that the loader's process starts sooner.
+    # These are imported only now, so that the loader's process starts sooner.
     from quantmesh.driver import Driver
     from quantmesh_gateway.text.conversation import Conversation
     from quantmesh_gateway.text.generation import GenerationRequest, plan
@@ -42,16 +45,16 @@ def run(
 
 @contextlib.contextmanager
 def _interrupt_deferred() -> Iterator[threading.Event]:
-    """Only notes a first Ctrl-C, since an engine that is stopped in mid-step cannot go on. A second one exits."""
+    """Sets an event at the first Ctrl-C, since an engine that is stopped in mid-step cannot go on. A second exits."""
     interrupted = threading.Event()
 
-    def note(*_: object) -> None:
+    def on_interrupt(*_: object) -> None:
         if interrupted.is_set():
             sys.exit()
         interrupted.set()
 
-    earlier = signal.signal(signal.SIGINT, note)
+    previous_handler = signal.signal(signal.SIGINT, on_interrupt)
     try:
         yield interrupted
     finally:
-        signal.signal(signal.SIGINT, earlier)
+        signal.signal(signal.SIGINT, previous_handler)

@@ -1,4 +1,4 @@
-"""A conversation in the terminal, with whatever gives the replies."""
+"""The terminal's side of a conversation, which `quantmesh run` and `quantmesh chat` share."""
 
 import contextlib
 import sys
@@ -9,7 +9,8 @@ from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.runtime.cache_folder import cache_folder
 from quantmesh_protos.v1.inference_pb2 import Completion
 
-Reply = Generator[Completion, None, None]  # closing it ends the request
+# Closing a reply ends its request.
+Reply = Generator[Completion, None, None]
 Replier = Callable[[Sequence[dict[str, str]]], Reply]
 
 _HISTORY_LINES = 1000
@@ -27,9 +28,10 @@ def converse(name: str, reply_to: Replier, system_prompt: str | None, only_messa
         if line == "/clear":
             messages = opening
             continue
-        asked = [*messages, _from_user(line)]
+        with_question = [*messages, _from_user(line)]
         try:
-            messages = [*asked, {"role": "assistant", "content": _show(reply_to(asked))}]
+            answer = _show(reply_to(with_question))
+            messages = [*with_question, {"role": "assistant", "content": answer}]
         except InvalidArgumentError as error:
             if not sys.stdin.isatty():
                 raise
@@ -41,9 +43,11 @@ def _from_user(text: str) -> dict[str, str]:
 
 
 def _lines() -> Iterator[str]:
-    is_typed = sys.stdin.isatty()
-    with _line_editing() if is_typed else contextlib.nullcontext(), contextlib.suppress(EOFError, KeyboardInterrupt):
-        while (line := input("> " if is_typed else "").strip()) != "/exit":
+    """Yields the user's lines that are not empty, until the input ends."""
+    is_terminal = sys.stdin.isatty()
+    editing = _line_editing() if is_terminal else contextlib.nullcontext()
+    with editing, contextlib.suppress(EOFError, KeyboardInterrupt):
+        while (line := input("> " if is_terminal else "").strip()) != "/exit":
             if line:
                 yield line
 
@@ -53,7 +57,8 @@ def _line_editing() -> Iterator[None]:
     """Gives `input` its editing keys, and the lines of earlier chats."""
     try:
         import readline
-    except ImportError:  # Python can be built without it
+    except ImportError:
+        # Python can be built without readline.
         yield
         return
     file = cache_folder() / "history"
@@ -65,12 +70,15 @@ def _line_editing() -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError):
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            readline.write_history_file(file)  # which only this user can read
+            # readline creates the file so that only this user can read it.
+            readline.write_history_file(file)
 
 
 def _show(reply: Reply) -> str:
-    """Prints a reply as it comes, and then its rate."""
-    began, times, pieces = time.monotonic(), [], []
+    """Prints a reply as it comes, and then its rate. Returns its text."""
+    began = time.monotonic()
+    times = []
+    pieces = []
     with contextlib.closing(reply), contextlib.suppress(KeyboardInterrupt):
         for piece in reply:
             times.append(time.monotonic())
@@ -79,9 +87,11 @@ def _show(reply: Reply) -> str:
             print(piece.text, end="", flush=True)
     print(flush=True)
     if pieces:
-        first, *later = (len(piece.token_ids) for piece in pieces)
-        rate = sum(later) / (times[-1] - times[0]) if later else first / (times[0] - began)
-        _note(f"[{first + sum(later)} tokens, {rate:.1f} tokens/s, the first after {times[0] - began:.2f} s]")
+        first_seconds = times[0] - began
+        first_tokens, *later_tokens = (len(piece.token_ids) for piece in pieces)
+        rate = sum(later_tokens) / (times[-1] - times[0]) if later_tokens else first_tokens / first_seconds
+        tokens = first_tokens + sum(later_tokens)
+        _note(f"[{tokens} tokens, {rate:.1f} tokens/s, the first after {first_seconds:.2f} s]")
     return "".join(piece.text for piece in pieces)
 
 

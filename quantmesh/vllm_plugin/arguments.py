@@ -39,11 +39,15 @@ def point_at_store(arguments: Any) -> None:
         logger.info("%s", notice)
     arguments.model_loader_extra_config = {}
     if entry.manifest.passed_through:
-        arguments.load_format, arguments.quantization = "auto", options.quantization
+        arguments.load_format = "auto"
+        arguments.quantization = options.quantization
     else:
         arguments.served_model_name = arguments.served_model_name or arguments.model
-        arguments.model = arguments.tokenizer = str(entry.path)
-        arguments.load_format, arguments.quantization, arguments.revision = NAME, None, None
+        arguments.model = str(entry.path)
+        arguments.tokenizer = str(entry.path)
+        arguments.load_format = NAME
+        arguments.quantization = None
+        arguments.revision = None
 
 
 def _model_options(arguments: Any, extras: dict[str, Any]) -> ModelOptions:

@@ -35,14 +35,16 @@ class Method(LinearMethodBase):
         self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *_: Any, **__: Any
     ) -> None:
         """Notes the layer's shape. There is no parameter to fill: `bind` brings the weights."""
-        self._columns, self._heights = input_size_per_partition, output_partition_sizes
+        self._columns = input_size_per_partition
+        self._heights = output_partition_sizes
         # With act-order on several ranks, these are the columns of the gathered input that this rank reads.
         self._inputs: Tensor | None = None
 
     def bind(self, layer: Any, name: str, parts: Sequence[PackedWeight], dtype: torch.dtype) -> None:
         device = json.loads(parts[0].layout)["device"]
         shards = [self._shard(layer, part, rows, device) for part, rows in zip(parts, self._heights, strict=True)]
-        self._name, self._rows = name, sum(self._heights)
+        self._name = name
+        self._rows = sum(self._heights)
         _PRODUCTS[name] = _on_gpu(shards, dtype) if device == "cuda" else _on_cpu(shards)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -61,7 +63,8 @@ class Method(LinearMethodBase):
             shard_count = whole.shape[0] // rows
             start = layer.tp_rank * shard_count // layer.tp_size * rows
             return pack(weight.take_rows(slice(start, start + rows)), device)
-        start, stop = layer.tp_rank * self._columns, (layer.tp_rank + 1) * self._columns
+        start = layer.tp_rank * self._columns
+        stop = (layer.tp_rank + 1) * self._columns
         if weight.permutation is not None:
             self._inputs = torch.tensor(weight.permutation[start:stop], device=device)
         return pack(replace(weight, permutation=None).slice_columns(start, stop), device)

@@ -15,7 +15,8 @@ def model(name, *adapters, **options):
 
 def summaries(running, wanted, prune=False, failures=()):
     models = [
-        ModelStatus(name=each.name, options=each.model_dump_json(), adapters=each.lora_modules) for each in running
+        ModelStatus(name=options.name, options=options.model_dump_json(), adapters=options.lora_modules)
+        for options in running
     ]
     status = StatusResponse(models=models, failures=failures)
     return [change.summary for change in plan(status, wanted, [ModelComparison()] * len(wanted), prune)]
@@ -37,7 +38,8 @@ def test_a_base_is_replaced_only_after_its_adapter_has_moved():
 
 
 def test_a_name_passes_between_a_model_and_an_adapter_only_with_prune():
-    as_model, as_adapter = [model("m"), model("a")], [model("m", "a")]
+    as_model = [model("m"), model("a")]
+    as_adapter = [model("m", "a")]
     assert summaries(as_model, as_adapter, prune=True) == ["undeploy a", "load the adapter a for m"]
     assert summaries(as_adapter, as_model, prune=True) == ["deploy a"]
     for running, wanted in ((as_model, as_adapter), (as_adapter, as_model)):

@@ -20,12 +20,13 @@ SMALL = ("--input-len", 20, "--output-len", 8, "--max-concurrency", 3, "--rounds
 
 @contextlib.contextmanager
 def other_server(models=("m",), has_usage=True):
-    """Has only the chat route, wants a key, and refuses ignore_eos. Gives its URL, and its requests."""
+    """Runs a server that has only the chat route, wants a key, and refuses ignore_eos. Yields its URL and requests."""
     requests = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
-        def begin(self, status):
+        def begin(self, status, content_type="application/json"):
             self.send_response(status if self.headers["authorization"] == "Bearer key" else 401)
+            self.send_header("content-type", content_type)
             self.end_headers()
 
         def do_GET(self):
@@ -36,7 +37,7 @@ def other_server(models=("m",), has_usage=True):
             body = json.loads(self.rfile.read(int(self.headers["content-length"])))
             if self.path != "/v1/chat/completions" or "ignore_eos" in body:
                 return self.begin(400)
-            self.begin(200)
+            self.begin(200, "text/event-stream")
             requests.append(body)
             usage = {"prompt_tokens": 30, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 10}}
             deltas = [{"role": "assistant", "content": ""}, {"reasoning_content": "a"}, {"content": "b"}]

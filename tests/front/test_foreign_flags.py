@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantmesh.cli import app as cli
+from quantmesh.cli import arguments
 from quantmesh.cli.foreign_flags import FLAGS, Synonym
 from quantmesh_protos.options import DeployOptions, MeshOptions
 from tests.support.command_line import parse
@@ -90,12 +91,29 @@ def test_every_synonym_is_of_an_option_and_no_row_hides_another():
         assert not [name for name in names.split() for pattern in earlier if re.fullmatch(pattern, name)]
 
 
-@settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.lists(st.sampled_from([*" ".join(FLAGS).split(), "--", "-", "=", "", "0", "-1", "a", "1k"]), max_size=6))
-def test_any_line_is_rewritten_or_refused(words):
-    line = cli.prepare(["serve", *words])[1]
-    assert line.arguments[0] == "serve"
-    assert all(isinstance(word, str) for word in line.arguments)
+def check_that_any_line_is_rewritten_or_refused():
+    root, _ = cli.prepare(["serve"])
+    native_flags = cli._flags_of(root.commands["serve"])
+    vocabulary = [*" ".join(FLAGS).split(), "--", "-", "=", "", "0", "-1", "a", "1k"]
+
+    @settings(derandomize=True, max_examples=300, deadline=None, database=None, phases=["generate"])
+    @given(st.lists(st.sampled_from(vocabulary), max_size=6))
+    def check(words):
+        line = arguments.translate(arguments.respell(words), native_flags)
+        assert all(isinstance(word, str) for word in line.arguments)
+
+    check()
+
+
+def test_any_line_is_rewritten_or_refused():
+    assert cli.prepare(["serve", "-c", "1k", "--", "-"])[1].arguments == ["serve", "--max-model-len=1000", "--", "-"]
+    check_that_any_line_is_rewritten_or_refused()
+
+
+def test_the_random_lines_notice_a_synonym_that_takes_every_value_for_a_number(monkeypatch):
+    monkeypatch.setattr(arguments, "_value_of", lambda synonym, given: str(int(given)))
+    with pytest.raises(ValueError, match="invalid literal"):
+        check_that_any_line_is_rewritten_or_refused()
 
 
 def test_all_refusals_come_at_once_and_the_help_stays_our_own():

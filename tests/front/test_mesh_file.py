@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from quantmesh import LLM, Client, QuantmeshError, SamplingParams
-from quantmesh.mesh.mesh_file import read_mesh_file
+from quantmesh.mesh.mesh_file import open_mesh_file
 from tests.support.server import command, launch, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
@@ -48,7 +48,7 @@ def test_models_from_a_file_are_served_with_their_own_overrides(llama, tmp_path)
 def test_a_bad_file_says_what_is_wrong(tmp_path, text, message):
     (tmp_path / "mesh.yaml").write_text(text)
     with pytest.raises(QuantmeshError, match=f"mesh.yaml.*{message}"):
-        read_mesh_file(tmp_path / "mesh.yaml", {})
+        open_mesh_file(tmp_path / "mesh.yaml", {})
 
 
 def test_a_model_flag_beside_a_file_is_not_dropped():
@@ -60,7 +60,7 @@ def test_a_model_flag_beside_a_file_is_not_dropped():
 
 
 def test_the_example_file_is_valid():
-    models, _ = read_mesh_file(Path(__file__).parents[2] / "deploy" / "mesh.yaml", {})
+    models, _, _ = open_mesh_file(Path(__file__).parents[2] / "deploy" / "mesh.yaml", {})
     assert [(model.name, model.replicas, model.tensor_parallel_size) for model in models] == [
         ("chat", 2, 1),
         ("small", 1, 2),

@@ -37,7 +37,7 @@ def start(request, tmp_path, monkeypatch):
     started = []
 
     async def record(*given, **_):
-        started.extend(each for each in given if hasattr(each, "api_key"))
+        started.extend(argument for argument in given if hasattr(argument, "api_key"))
 
     for module, name in [(serve, "serve"), (serve, "gateway"), (on_cluster, "deploy"), (on_cluster, "apply")]:
         monkeypatch.setattr(module, name, record)
@@ -76,9 +76,9 @@ def test_the_links_to_kubernetes_services_are_no_ports(start):
 
 def test_the_meshs_own_key_wins_over_another_servers(read, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "foreign")
-    assert read("api_key: written")[1].api_key == "written"
+    assert read("api_key: written").mesh.api_key == "written"
     monkeypatch.setenv("QUANTMESH_API_KEY", "variable\n")
-    assert read("api_key: written")[1].api_key == "variable"
+    assert read("api_key: written").mesh.api_key == "variable"
     overridden = read("api_key: written", {"api_key": "flag"})
     assert (overridden.mesh.api_key, overridden.written.api_key) == ("flag", "written")
 
@@ -188,7 +188,8 @@ def test_a_slip_in_typing_or_pasting_is_named(read, text, cause):
 
 
 def test_relative_paths_mean_the_same_from_every_working_folder(tmp_path, monkeypatch):
-    folder, elsewhere = tmp_path / "team", tmp_path / "elsewhere"
+    folder = tmp_path / "team"
+    elsewhere = tmp_path / "elsewhere"
     for root in (folder, elsewhere):
         (root / "models/chat").mkdir(parents=True)
         for name in ("tokenizer.json", "chat.jinja", "draft.gguf", "sql.gguf", "text.txt"):
@@ -224,7 +225,7 @@ def test_a_stored_file_with_paths_from_the_working_folder_still_starts_and_is_to
 ):
     (tmp_path / "work/models/chat").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "work")
-    assert read("models: [models/chat]")[0][0].model == str(tmp_path / "work/models/chat")
+    assert read("models: [models/chat]").models[0].model == str(tmp_path / "work/models/chat")
     assert "write work/models/chat" in caplog.text
     with pytest.raises(QuantmeshError, match="write work/models/chat"):
         read("models: [models/chat]", is_applied=True)
@@ -232,7 +233,7 @@ def test_a_stored_file_with_paths_from_the_working_folder_still_starts_and_is_to
 
 @pytest.mark.parametrize("line", ["admin-key-on-loopback: true", "admin_key_on_loopback: false"])
 def test_a_stored_file_with_the_retired_loopback_option_opens(read, line):
-    assert read(f"admin_key: k\n{line}")[1] == read("admin_key: k")[1]
+    assert read(f"admin_key: k\n{line}").mesh == read("admin_key: k").mesh
 
 
 def test_the_retired_loopback_option_still_shows_that_a_key_was_meant(read):

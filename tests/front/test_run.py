@@ -14,12 +14,13 @@ import transformers
 from tests.support.server import command, wait_until
 
 SETTINGS = ("--temperature", 0, "--dtype", "float32")
-SANDBOX = "quantmesh_gateway.text.sandbox_child"  # for the chat template; there is no other process
+# The chat template runs in this child process, and there is no other.
+SANDBOX = "quantmesh_gateway.text.sandbox_child"
 
 
 @pytest.fixture(scope="module")
 def expected(smol):
-    """transformers' greedy reply to a conversation."""
+    """Gives transformers' greedy reply to a conversation."""
     pipeline = transformers.pipeline("text-generation", smol, dtype="float32")
     return lambda messages: pipeline(messages, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]
 
@@ -28,12 +29,11 @@ def test_it_remembers_until_it_is_cleared(smol, expected):
     lines = ["What is the capital of France?", "And of Italy?", "/clear", "And of Italy?"]
     arguments = command("run", smol, *SETTINGS, "--max-tokens", 12, "--system-prompt", "Be brief.")
     done = subprocess.run(arguments, input="\n".join(lines), capture_output=True, text=True, check=True)
-    system, first, second = (
-        [{"role": "system", "content": "Be brief."}],
-        *({"role": "user", "content": each} for each in lines[:2]),
-    )
-    replies = [expected([*system, first])]
-    replies += [expected([*system, first, replies[0], second]), expected([*system, second])]
+    system = {"role": "system", "content": "Be brief."}
+    first = {"role": "user", "content": lines[0]}
+    second = {"role": "user", "content": lines[1]}
+    replies = [expected([system, first])]
+    replies += [expected([system, first, replies[0], second]), expected([system, second])]
     assert replies[1] != replies[2]
     assert done.stdout == "".join(f"{reply['content']}\n" for reply in replies)
     assert done.stderr.count(" tokens/s") == 3
@@ -48,13 +48,15 @@ def test_a_prompt_is_answered_once_with_what_is_piped_in(smol, expected):
 
 class Terminal:
     def __init__(self, descriptor, process):
-        self._descriptor, self.process, self._unread = descriptor, process, ""
+        self._descriptor = descriptor
+        self.process = process
+        self._unread = ""
 
     def type(self, keys):
         os.write(self._descriptor, keys.encode())
 
     def until(self, text):
-        """What is shown up to the next occurrence of a text."""
+        """Returns what is shown up to the next occurrence of a text."""
 
         def has_come():
             if select.select([self._descriptor], [], [], 0)[0]:
@@ -68,15 +70,17 @@ class Terminal:
 
 @contextlib.contextmanager
 def terminal(*arguments):
-    ours, its = pty.openpty()
+    keyboard, device = pty.openpty()
     line = ["setsid", "--ctty", *command(*arguments)]
-    with subprocess.Popen(line, stdin=its, stdout=its, stderr=its, env=os.environ | {"TERM": "xterm"}) as process:
+    with subprocess.Popen(
+        line, stdin=device, stdout=device, stderr=device, env=os.environ | {"TERM": "xterm"}
+    ) as process:
         try:
-            yield Terminal(ours, process)
+            yield Terminal(keyboard, process)
         finally:
             process.kill()
-            os.close(its)
-            os.close(ours)
+            os.close(device)
+            os.close(keyboard)
 
 
 def test_a_terminal_has_editing_history_and_ctrl_c(smol, tmp_path, monkeypatch):
@@ -84,7 +88,7 @@ def test_a_terminal_has_editing_history_and_ctrl_c(smol, tmp_path, monkeypatch):
     with terminal("run", smol, *SETTINGS) as first:
         first.until("> ")
         assert [child.cmdline()[3] for child in psutil.Process(first.process.pid).children()] == [SANDBOX]
-        first.type("a long story about a llama.\x01Write \n")  # Ctrl-A goes to the line's start
+        first.type("a long story about a llama.\x01Write \n")  # Ctrl-A goes to the line's start.
         first.until("\n")
         story = first.until(",")
         first.type("\x03")
@@ -96,6 +100,6 @@ def test_a_terminal_has_editing_history_and_ctrl_c(smol, tmp_path, monkeypatch):
     assert (history.read_text(), stat.S_IMODE(history.stat().st_mode)) == ("Write a long story about a llama.\n", 0o600)
     with terminal("run", smol, *SETTINGS) as second:
         second.until("> ")
-        second.type("\x1b[A\n")  # the up arrow
+        second.type("\x1b[A\n")  # This is the up arrow.
         second.until("\n")
         assert second.until(",") == story

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from quantmesh import LLM, Client, SamplingParams
 
-MODEL, GREEDY = sys.argv[1], SamplingParams(temperature=0)
+MODEL = sys.argv[1]
+GREEDY = SamplingParams(temperature=0)
 assert os.getuid() != 0
 
 
@@ -42,7 +43,8 @@ with started(["quantmesh", "serve", MODEL, "--served-model-name", "m"], "curl") 
             assert sign in reply.read().decode()
     server.terminate()
 
-Path("~/ray_bootstrap_config.yaml").expanduser().write_text("{}")  # with the rest, this keeps Ray quiet
+# This file and these variables keep Ray from contacting outside hosts.
+Path("~/ray_bootstrap_config.yaml").expanduser().write_text("{}")
 os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     RAY_USAGE_STATS_ENABLED="0",
@@ -52,7 +54,7 @@ os.environ.update(
 )
 head = "--head --block --node-ip-address=127.0.0.1 --dashboard-host=127.0.0.1 --disable-usage-stats --num-cpus=2"
 more = ['--resources={"TPU":0}', "--object-store-memory=100000000", f"--temp-dir={Path.cwd()}/ray"]
-started(["ray", "start", *head.split(), *more], "runtime started")  # it ends with the namespace
+started(["ray", "start", *head.split(), *more], "runtime started")  # Ray ends with the namespace.
 for job in (["deploy", MODEL, "--served-model-name", "m"], ["scale", "m", "--replicas", "2"]):
     subprocess.run(["ray", "job", "submit", "--address=http://127.0.0.1:8265", "--", "quantmesh", *job], check=True)
 [model] = json.loads(subprocess.check_output(["quantmesh", "status", "--json"]))["models"]

@@ -47,7 +47,7 @@ def test_the_agents_sdk_runs_a_tool_loop_on_both_routes(server, beside):
 
 
 @needs("codex")
-def test_codex(server, beside):
+def test_codex_gets_an_answer(server, beside):
     provider = f'{{name="quantmesh",base_url="{server.url}/v1",env_key="KEY",wire_api="responses"}}'
     settings = ['model_provider="quantmesh"', f"model_providers.quantmesh={provider}", 'web_search="disabled"']
     settings += ["analytics.enabled=false", "feedback.enabled=false", "check_for_update_on_startup=false"]
@@ -56,7 +56,7 @@ def test_codex(server, beside):
 
 
 @needs("claude")
-def test_claude_code(server, beside):
+def test_claude_code_gets_answers_and_its_second_turn_is_cached(server, beside):
     variables = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": "key", "ANTHROPIC_MODEL": "m"}
     variables |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_TELEMETRY": "1"}
     first = json.loads(beside("claude", "--print", "--output-format", "json", "Hello", **variables))

@@ -47,7 +47,8 @@ def test_a_client_generated_from_the_proto_files_alone(server, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not installed")
 def test_grpcurl_needs_no_proto_file(server):
-    grpcurl, address = ("grpcurl", "-plaintext"), server.grpc_address
+    grpcurl = ("grpcurl", "-plaintext")
+    address = server.grpc_address
     assert {"quantmesh.v1.Inference", "quantmesh.v1.Admin"} <= set(run(*grpcurl, address, "list").split())
     assert json.loads(run(*grpcurl, address, "grpc.health.v1.Health/Check")) == {"status": "SERVING"}
     request = json.dumps({"text": "The capital of France is", "sampling": {"max_tokens": 1, "temperature": 0}})

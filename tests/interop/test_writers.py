@@ -22,7 +22,8 @@ from tests.support.families import MODELS
 
 HERE = Path(__file__).parent
 ACT_ORDER = {"group_size": 128, "desc_act": True, "act_group_aware": False}
-BFLOAT16_STEP = 2**-7  # the tools decode in bfloat16, rounding first the scale and then the product
+# The tools decode in bfloat16, rounding first the scale and then the product.
+BFLOAT16_STEP = 2**-7
 
 
 def write(tool, tmp_path, architecture, settings):
@@ -41,40 +42,42 @@ def write(tool, tmp_path, architecture, settings):
     return tmp_path / "model", load_file(job["found"])
 
 
+def expected_weight(tool_weights, name):
+    """Finds a module's weight among the tool's, which may have renamed it or split it in two."""
+    renamed = name.replace("block_sparse_moe", "mlp")
+    renamed = renamed.replace("w1", "gate_proj").replace("w3", "up_proj").replace("w2", "down_proj")
+    for candidate in (name, renamed):
+        if candidate in tool_weights:
+            return tool_weights[candidate]
+    return np.concatenate([tool_weights[name.replace("gate_up", part)] for part in ("gate", "up")])
+
+
 def assert_read_alike(folder, found):
     """The weights equal the tool's, and the logits equal those that transformers gets from these weights."""
     with loading.entry(folder) as entry:
-        spec, matrices = entry.manifest.spec, map_shard(entry).matrices
-    names, modules = all_families()[spec.architecture].names, {}
+        spec = entry.manifest.spec
+        matrices = map_shard(entry).matrices
+    names = all_families()[spec.architecture].names
+    modules = {}
     for tensor in tensor_specs(spec):
         if tensor.name in matrices and (weight := unpack(matrices[tensor.name])).bits:
             modules.setdefault(tensor.modules(names)[0], []).append(weight.dequantize())
-    ours = {name: np.concatenate(parts) for name, parts in modules.items()}
-    for name in [name for name in found if "switch_mlp" in name]:  # MLX's stacks
-        found |= {name.replace("switch_mlp", f"experts.{index}"): each for index, each in enumerate(found.pop(name))}
-    theirs = {name: found[name] for name in found.keys() - {"logits"}}
-    assert sum(each.size for each in ours.values()) == sum(each.size for each in theirs.values()) > 0
-    for name, weight in ours.items():
-        apart = [name.replace("gate_up", part) for part in ("gate", "up")]
-        moved = (
-            name.replace("block_sparse_moe", "mlp")
-            .replace("w1", "gate_proj")
-            .replace("w3", "up_proj")
-            .replace("w2", "down_proj")
-        )
-        expected = (
-            theirs[name]
-            if name in theirs
-            else theirs[moved]
-            if moved in theirs
-            else np.concatenate([theirs[each] for each in apart])
-        )
+    weights = {name: np.concatenate(parts) for name, parts in modules.items()}
+    # MLX stacks the experts of a layer in one tensor.
+    for name in [name for name in found if "switch_mlp" in name]:
+        for index, expert in enumerate(found.pop(name)):
+            found[name.replace("switch_mlp", f"experts.{index}")] = expert
+    tool_weights = {name: found[name] for name in found.keys() - {"logits"}}
+    size = sum(weight.size for weight in weights.values())
+    assert size == sum(weight.size for weight in tool_weights.values()) > 0
+    for name, weight in weights.items():
+        expected = expected_weight(tool_weights, name)
         np.testing.assert_allclose(weight, expected, rtol=BFLOAT16_STEP, err_msg=name)
 
     reference = shutil.copytree(folder.with_name("dense"), folder.with_name("reference"))
     stored = tiny.load_file(folder / "model.safetensors")
     dense = {name: stored[name] for name in stored.keys() & tiny.load_file(reference / "model.safetensors").keys()}
-    tiny.edit_tensors(reference, dense | {f"{name}.weight": torch.tensor(weight) for name, weight in ours.items()})
+    tiny.edit_tensors(reference, dense | {f"{name}.weight": torch.tensor(weight) for name, weight in weights.items()})
     assert relative_error(loading.logits(folder, **EXACT), tiny.logits(reference)) < MATCH
 
 
@@ -91,7 +94,7 @@ def assert_read_alike(folder, found):
     ],
     ids=str,
 )
-def test_gptqmodel(tmp_path, architecture, settings):
+def test_checkpoints_of_gptqmodel_are_read_alike(tmp_path, architecture, settings):
     folder, found = write("gptqmodel", tmp_path, architecture, settings)
     assert_read_alike(folder, found)
     errors = [relative_error(*pair) for pair in zip(loading.logits(folder), found["logits"], strict=True)]
@@ -107,7 +110,7 @@ def test_gptqmodel(tmp_path, architecture, settings):
     ],
     ids=str,
 )
-def test_llmcompressor(tmp_path, settings):
+def test_checkpoints_of_llmcompressor_are_read_alike(tmp_path, settings):
     assert_read_alike(*write("llmcompressor", tmp_path, "llama3", settings))
 
 
@@ -132,5 +135,5 @@ MIXED = {"model.layers.0.mlp.up_proj": {"bits": 8, "group_size": 32}, "model.lay
     ],
     ids=str,
 )
-def test_other_tools(tmp_path, architecture, settings):
+def test_checkpoints_of_other_tools_are_read_alike(tmp_path, architecture, settings):
     assert_read_alike(*write("others", tmp_path, architecture, settings))

@@ -8,7 +8,8 @@ import agents
 import openai
 
 agents.set_tracing_disabled(True)
-client, asked = openai.AsyncOpenAI(base_url=sys.argv[1], api_key="key"), []
+client = openai.AsyncOpenAI(base_url=sys.argv[1], api_key="key")
+asked = []
 
 
 @agents.function_tool

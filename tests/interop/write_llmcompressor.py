@@ -31,6 +31,6 @@ tokenizer.save_pretrained(job["folder"])
 
 model = AutoModelForCausalLM.from_pretrained(job["folder"], dtype=torch.bfloat16)
 with torch.no_grad():
-    model(torch.tensor([job["tokens"]]))  # the first pass decodes the weights
+    model(torch.tensor([job["tokens"]]))  # The first pass decodes the weights.
 linears = {name: module for name, module in model.named_modules() if hasattr(module, "quantization_scheme")}
 save_file({name: module.weight.data.float().contiguous() for name, module in linears.items()}, job["found"])

@@ -22,11 +22,11 @@ def bitsandbytes(dense, folder, settings):
     config = BitsAndBytesConfig(load_in_4bit=True, **settings)
     model = AutoModelForCausalLM.from_pretrained(dense, quantization_config=config, device_map="cpu")
     model.save_pretrained(folder)
-    weights = {name.removesuffix(".weight"): each for name, each in model.named_parameters()}
+    weights = {name.removesuffix(".weight"): weight for name, weight in model.named_parameters()}
     return {
-        name: dequantize_4bit(each.data, each.quant_state).float().numpy()
-        for name, each in weights.items()
-        if hasattr(each, "quant_state")
+        name: dequantize_4bit(weight.data, weight.quant_state).float().numpy()
+        for name, weight in weights.items()
+        if hasattr(weight, "quant_state")
     }
 
 
@@ -42,7 +42,8 @@ def mlx(dense, folder, settings):
     found = {}
     for name, module in mlx_lm.load(folder)[0].named_modules():
         if "scales" in module:
-            scales, biases = module.scales.astype(mx.float32), module.biases.astype(mx.float32)
+            scales = module.scales.astype(mx.float32)
+            biases = module.biases.astype(mx.float32)
             found[name] = np.array(mx.dequantize(module.weight, scales, biases, module.group_size, module.bits))
     return found
 
@@ -57,9 +58,11 @@ def modelopt(dense, folder, settings):
     model = AutoModelForCausalLM.from_pretrained(dense)
     mtq.quantize(model, getattr(mtq, settings["recipe"]), lambda model: model(torch.tensor([job["tokens"]])))
     export_hf_checkpoint(model, export_dir=folder)
-    stored, found = load_file(Path(folder, "model.safetensors")), {}
+    stored = load_file(Path(folder, "model.safetensors"))
+    found = {}
     for name in (key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")):
-        codes, scale = stored[f"{name}.weight"], stored[f"{name}.weight_scale"]
+        codes = stored[f"{name}.weight"]
+        scale = stored[f"{name}.weight_scale"]
         if codes.dtype == torch.uint8:
             packed = NVFP4QTensor(torch.Size([len(codes), 2 * codes.shape[1]]), torch.float32, codes)
             weight = packed.dequantize(scale=scale, double_scale=stored[f"{name}.weight_scale_2"], block_sizes={-1: 16})
@@ -86,9 +89,14 @@ def auto_round(dense, folder, settings):
 
 if __name__ == "__main__":  # AutoRound starts processes, which import this file
     job = json.loads(Path(sys.argv[1]).read_text())
-    tool = {each.__name__: each for each in (bitsandbytes, mlx, modelopt, auto_round)}[job["settings"].pop("tool")]
+    tool = {function.__name__: function for function in (bitsandbytes, mlx, modelopt, auto_round)}[
+        job["settings"].pop("tool")
+    ]
     save_file(
-        {name: np.ascontiguousarray(each) for name, each in tool(job["dense"], job["folder"], job["settings"]).items()},
+        {
+            name: np.ascontiguousarray(weight)
+            for name, weight in tool(job["dense"], job["folder"], job["settings"]).items()
+        },
         job["found"],
     )
     AutoTokenizer.from_pretrained(job["dense"]).save_pretrained(job["folder"])

@@ -11,7 +11,8 @@ YAML = "num_bits: 4\nsymmetric: no\nignore:\n  - lm_head\n  - re:.*\\d{1,2}\nrul
 
 def parsed(given):
     options = ModelOptions(model="m", quant_kwargs=given)
-    assert ModelOptions(**json.loads(options.model_dump_json())) == options  # as it crosses an RPC
+    # The options must survive the JSON in which they cross an RPC.
+    assert ModelOptions(**json.loads(options.model_dump_json())) == options
     return options.quant_kwargs
 
 

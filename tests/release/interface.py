@@ -25,7 +25,8 @@ def messages(descriptors):
         yield from messages(message.nested_types)
         for field in message.fields:
             kind = field.message_type or field.enum_type
-            mode = "repeated" if field.is_repeated else "optional" if field.has_presence else "plain"
+            presence = "optional" if field.has_presence else "plain"
+            mode = "repeated" if field.is_repeated else presence
             yield f"proto {field.full_name} = {field.number} {mode} {kind.name if kind else f'type {field.type}'}"
 
 
@@ -33,22 +34,26 @@ def protos():
     for file in (inference_pb2.DESCRIPTOR, admin_pb2.DESCRIPTOR):
         yield from messages(file.message_types_by_name.values())
         for method in (method for service in file.services_by_name.values() for method in service.methods):
-            given, reply = "stream " * method.client_streaming, "stream " * method.server_streaming
+            given = "stream " * method.client_streaming
+            reply = "stream " * method.server_streaming
             yield f"rpc {method.full_name}({given}{method.input_type.name}) {reply}{method.output_type.name}"
 
 
 def flags(command, path="quantmesh"):
-    arguments = [each.name for each in command.params if each.param_type_name == "argument"]
-    yield f"command {path} {arguments}, needing {[each.name for each in command.params if each.required]}"
-    if options := [each for each in command.params if each.param_type_name == "option"]:
-        yield from (f"flag {path} {flag}" for each in options for flag in (*each.opts, *each.secondary_opts))
-        yield from (f"variable {each.envvar}" for each in options if each.envvar)
+    arguments = [parameter.name for parameter in command.params if parameter.param_type_name == "argument"]
+    required = [parameter.name for parameter in command.params if parameter.required]
+    yield f"command {path} {arguments}, needing {required}"
+    for parameter in command.params:
+        if parameter.param_type_name == "option":
+            yield from (f"flag {path} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+            if parameter.envvar:
+                yield f"variable {parameter.envvar}"
     for name, inner in getattr(command, "commands", {}).items():
         yield from flags(inner, f"{path} {name}")
 
 
 def foreign():
-    """The flags of other servers that are taken, with at least one value."""
+    """Lists the flags of other servers that are accepted with at least one value."""
     for names, row in foreign_flags.FLAGS.items():
         outcomes = row.values() if isinstance(row, dict) else [row]
         if not all(isinstance(outcome, foreign_flags.Refusal) for outcome in outcomes):
@@ -67,9 +72,10 @@ def fields(model):
 def signature(name, function):
     parameters = list(inspect.signature(function).parameters.values())
     yield f"call {name} needs {[p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]}"
-    for index, each in enumerate(parameters):
-        place = index if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.name.lower()
-        yield f"parameter {name} {place} {each.name}{'' if each.default is each.empty else f' = {each.default!r}'}"
+    for index, parameter in enumerate(parameters):
+        place = index if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else parameter.kind.name.lower()
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        yield f"parameter {name} {place} {parameter.name}{default}"
 
 
 def names():
@@ -89,7 +95,8 @@ def names():
 
 def routes():
     front = rest_api.create_app(Dispatcher(Router(), 1), MeshOptions())
-    return (f"route {path}" for path in front._paths if not path.startswith("/page/"))  # those are the page's own
+    # The routes under /page/ are private to the chat page.
+    return (f"route {path}" for path in front._paths if not path.startswith("/page/"))
 
 
 def describe():

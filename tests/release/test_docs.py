@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from quantmesh import LLM
-from quantmesh.mesh.mesh_file import read_mesh_file
+from quantmesh.mesh.mesh_file import open_mesh_file
 from tests.support import command_line, tiny
 from tests.support.command_line import commands, parse
 from tests.support.server import command, launch
@@ -36,13 +36,13 @@ def test_every_command_parses():
 def test_the_tools_of_the_formats_page_run(llama, tmp_path):
     (tmp_path / "sample.txt").write_text(tiny.PROSE)
     for arguments in commands(blocks("sh", [ROOT / "docs/formats.md"])[0]):
-        own = [llama if word in ("MODEL", "owner/repo:Q4_K_M") else word for word in arguments]
-        assert subprocess.check_output(command(*own), cwd=tmp_path)
+        local_arguments = [llama if word in ("MODEL", "owner/repo:Q4_K_M") else word for word in arguments]
+        assert subprocess.check_output(command(*local_arguments), cwd=tmp_path)
 
 
 def test_the_first_steps_of_the_deploy_page_run(llama):
     serve, *others = commands(blocks("sh", [ROOT / "docs/deploy.md"])[0])
-    assert read_mesh_file(ROOT / serve[-1], {})[0]
+    assert open_mesh_file(ROOT / serve[-1], {}).models
     with launch(llama) as server:
         for arguments in others:
             assert server.wait().admin(*(llama if word == "model.gguf" else word for word in arguments))
@@ -52,7 +52,7 @@ def test_yaml_examples_load(llama, tmp_path):
     for block in blocks("yaml"):
         (file := tmp_path / "example.yaml").write_text(block)
         if "models:" in block:
-            assert read_mesh_file(file, {})[0]
+            assert open_mesh_file(file, {}).models
         else:
             LLM(llama, quantization="rtn", quant_kwargs=file).close()
 

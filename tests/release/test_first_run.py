@@ -28,7 +28,7 @@ def checkout(tmp_path):
 
 
 def make(checkout, *arguments, **variables):
-    """Without the variables of the make that runs the tests."""
+    """Runs make without the variables of the make that runs the tests."""
     environment = {name: os.environ[name] for name in ("PATH", "CXX", "LD_LIBRARY_PATH") if name in os.environ}
     command = ["make", f"PYTHON={PYTHON}", *arguments]
     return subprocess.run(command, cwd=checkout, env=environment | variables, text=True, capture_output=True)
@@ -88,14 +88,15 @@ def test_a_wrong_setting_is_refused(checkout, setting, values):
 
 
 def test_pip_and_make_take_the_same_pythons():
-    oldest, newest = prerequisites.OLDEST[1], prerequisites.NEWEST[1]
+    oldest = prerequisites.OLDEST[1]
+    newest = prerequisites.NEWEST[1]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert project["requires-python"] == f">=3.{oldest},<3.{newest + 1}"
     assert f"Python 3.{oldest} to 3.{newest}" in (ROOT / "README.md").read_text()
 
 
 def compiles(checkout, *arguments, **variables):
-    """The patterns of instruction sets that make would compile. Its stamps are then left as if it had."""
+    """Returns the patterns of the instruction sets that make would compile, and leaves its stamps as if it had."""
     (checkout / ".venv/llama.cpp").mkdir(parents=True, exist_ok=True)
     plan = make(checkout, "--dry-run", *arguments, **variables)
     assert plan.returncode == 0, plan.stderr

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from quantmesh.mesh.mesh_file import read_mesh_file
+from quantmesh.mesh.mesh_file import open_mesh_file
 from quantmesh_kernels import _native
 from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
@@ -19,7 +19,7 @@ PACKAGES = ("", "protos", "kernels", "loader_svc", "infer_svc", "gateway")
 
 
 def test_a_mesh_file_of_the_first_release_opens_whole():
-    (plain, small, other), mesh = read_mesh_file(HERE / "mesh-0.1.yaml", {})
+    (plain, small, other), mesh, _ = open_mesh_file(HERE / "mesh-0.1.yaml", {})
     assert (mesh.port, mesh.grpc_port, mesh.store_max_bytes) == (8001, 50052, 10**9)
     assert mesh.allowed_origins == ("https://example.com",)
     assert (plain.name, small.name, small.quantization) == ("owner/repo:Q4_K_M", "small", "rtn")
@@ -29,7 +29,7 @@ def test_a_mesh_file_of_the_first_release_opens_whole():
 
 
 def test_a_mesh_file_of_the_second_release_opens_whole():
-    (chat, dense), mesh = read_mesh_file(HERE / "mesh-0.2.yaml", {})
+    (chat, dense), mesh, _ = open_mesh_file(HERE / "mesh-0.2.yaml", {})
     assert mesh.admin_key == "secret"
     assert (chat.replica_range, chat.idle_timeout, chat.lora_modules) == ((0, 4), 60, {"sql": "adapters/sql"})
     assert (chat.reasoning_parser, chat.tool_call_parser, chat.parse_special_tokens) == ("auto", "hermes", True)

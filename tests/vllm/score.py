@@ -46,6 +46,6 @@ if __name__ == "__main__":
     for case in cases:
         result = (through_the_engine if way == "engine" else through_the_plugin)(json.loads(tokens), json.loads(case))
         scores = [
-            [(token, each.logprob) for token, each in position.items()] for position in result.prompt_logprobs[1:]
+            [(token, score.logprob) for token, score in position.items()] for position in result.prompt_logprobs[1:]
         ]
         print("scores", json.dumps(scores), flush=True)

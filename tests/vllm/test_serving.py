@@ -32,7 +32,8 @@ def test_it_answers_with_log_probabilities_stops_and_cached_tokens(server):
     [choice] = client.chat.completions.create(**ASK, logprobs=True, top_logprobs=3, max_tokens=40).choices
     assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop")
     assert all(
-        len(each.top_logprobs) == 3 and each.token == each.top_logprobs[0].token for each in choice.logprobs.content
+        len(position.top_logprobs) == 3 and position.token == position.top_logprobs[0].token
+        for position in choice.logprobs.content
     )
     stopped = client.chat.completions.create(**ASK, stop="Paris").choices[0].message.content
     assert stopped == choice.message.content.partition("Paris")[0]
@@ -45,7 +46,8 @@ def test_it_answers_with_log_probabilities_stops_and_cached_tokens(server):
 def test_a_structured_stream_survives_a_killed_replica(server):
     schema = {"type": "array", "items": {"enum": ["Paris", "Lyon"]}, "minItems": 40, "maxItems": 40}
     form = {"type": "json_schema", "json_schema": {"name": "cities", "schema": schema}}
-    worker, pieces = server.worker, []
+    worker = server.worker
+    pieces = []
     left = worker.children(recursive=True)
     for chunk in connect(server.url).chat.completions.create(**ASK, response_format=form, stream=True):
         pieces.append(chunk.choices[0].delta.content or "")

@@ -17,9 +17,10 @@ from tests.support.weights import INSTRUCTION_SETS
 
 SMALL = {"max_model_len": 256, "kv_cache_memory_bytes": 1 << 26, "max_num_seqs": 4}
 ENGINE = SMALL | {"engine_kwargs": {"enforce_eager": True}}
-# Root mean square errors of log-probabilities: with int8 or bfloat16 activations, and with float32 ones. A wrong
-# weight, norm or rotation gives 0.3 or more.
-ROUNDED, FLOAT = 6e-2, 1e-3
+# These bound the root mean square error of log-probabilities: with int8 or bfloat16 activations, and with float32
+# ones. A wrong weight, norm or rotation gives 0.3 or more.
+ROUNDED = 6e-2
+FLOAT = 1e-3
 
 
 @pytest.fixture
@@ -61,8 +62,8 @@ def act_order(tmp_path_factory):
 def test_k_quants_and_act_order_run_on_the_plugin(score, q4_k_m, act_order):
     scores, output = score("engine", *(ENGINE | {"model": model} for model in (q4_k_m, act_order)))
     assert output.count("vLLM runs the weights on quantmesh's kernels") == 2
-    for own, model in zip(scores, (q4_k_m, act_order), strict=True):
-        assert error(own, loading.logits(model, **EXACT)) < ROUNDED
+    for found, model in zip(scores, (q4_k_m, act_order), strict=True):
+        assert error(found, loading.logits(model, **EXACT)) < ROUNDED
 
 
 def test_int4_and_awq_are_handed_over_as_compressed_tensors(score, tmp_path):
@@ -77,8 +78,8 @@ def test_int4_and_awq_are_handed_over_as_compressed_tensors(score, tmp_path):
         "engine", *(ENGINE | case | ({} if "avx512" in INSTRUCTION_SETS else asked) for case in cases)
     )
     assert output.count("vLLM gets the weights as compressed-tensors") == 2
-    for own, case in zip(scores, cases, strict=True):
-        assert error(own, loading.logits(**case, **EXACT)) < ROUNDED
+    for found, case in zip(scores, cases, strict=True):
+        assert error(found, loading.logits(**case, **EXACT)) < ROUNDED
 
 
 def test_two_ranks_split_act_order(score, act_order):
@@ -86,8 +87,8 @@ def test_two_ranks_split_act_order(score, act_order):
     assert error(scores, loading.logits(act_order, **EXACT)) < ROUNDED
 
 
-def test_every_architecture_from_a_gguf_file(score, tmp_path):
-    """In float32, since rounding can send a token to another expert."""
+def test_every_architecture_runs_from_a_gguf_file(score, tmp_path):
+    """It runs in float32, since rounding can send a token to another expert."""
     folders = {
         name: tiny.save(tmp_path / name, **settings)
         for name, settings in MODELS.items()
@@ -99,8 +100,8 @@ def test_every_architecture_from_a_gguf_file(score, tmp_path):
     exact = SMALL | {"dtype": "float32", "max_model_len": None, "engine_kwargs": arguments}
     scores, _ = score("engine", *(exact | {"model": file} for file in files))
     errors = {
-        file.stem: error(own, loading.logits(file, max_model_len=256, **EXACT))
-        for own, file in zip(scores, files, strict=True)
+        file.stem: error(found, loading.logits(file, max_model_len=256, **EXACT))
+        for found, file in zip(scores, files, strict=True)
     }
     print(errors)
     assert max(errors.values()) < FLOAT, errors
@@ -127,16 +128,19 @@ def test_a_quantization_that_quantmesh_lacks_and_unknown_arguments_reach_vllm(sc
         score("engine", SMALL | {"model": llama, "engine_kwargs": {"enforce_eagre": True}})
 
 
-def test_the_plugin_in_a_vllm_of_ones_own(score, q4_k_m, llama):
+def test_the_plugin_loads_models_into_a_vllm_that_the_user_starts(score, q4_k_m, llama):
     fp6 = {"quantization": "deepspeedfp", "quant_kwargs": {"num_bits": 6}}
-    own = SMALL | {"load_format": "quantmesh", "enforce_eager": True}
-    cases = [own | {"model": q4_k_m}, own | {"model": llama, "dtype": "float32", "model_loader_extra_config": fp6}]
+    plugin = SMALL | {"load_format": "quantmesh", "enforce_eager": True}
+    cases = [
+        plugin | {"model": q4_k_m},
+        plugin | {"model": llama, "dtype": "float32", "model_loader_extra_config": fp6},
+    ]
     scores, _ = score("plugin", *cases)
     assert error(scores[0], loading.logits(q4_k_m, **EXACT)) < ROUNDED
     assert error(scores[1], loading.logits(llama, **fp6, **EXACT)) < FLOAT
 
 
-def test_the_plugin_under_torch_compile(score, llama):
+def test_the_plugin_works_under_torch_compile(score, llama):
     arguments = {"model": llama, "quantization": "quantmesh", "model_loader_extra_config": {"quantization": "int4"}}
     [scores], output = score("plugin", SMALL | arguments | {"compilation_config": {"backend": "eager"}})
     assert "vLLM runs the weights on quantmesh's kernels" in output

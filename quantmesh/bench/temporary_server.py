@@ -19,42 +19,49 @@ from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions
 
 _ADDRESS = re.compile(r"\s*OpenAI API:\s+(\S+)")
-_BANNER = ("request=", "Try it:", "  curl ", "  Chat page:", "  gRPC:")
+# Lines that begin with these are of no use to someone who only measures the server.
+_HIDDEN_LINES = ("request=", "Try it:", "  curl ", "  Chat page:", "  gRPC:")
 
 
 @contextlib.contextmanager
 def serving(model: DeployOptions, store: str | None) -> Iterator[str]:
     """Runs `quantmesh serve` on free loopback ports, and gives its URL. Its messages go to standard error."""
-    options = with_whole_paths(model).model_dump(exclude_defaults=True)
-    mesh = {
-        "port": 0,
-        "grpc_port": 0,
-        "store": store and os.path.abspath(os.path.expanduser(store)),
-        "models": [options],
-    }
-    of_other_meshes = MESH_VARIABLES - {"QUANTMESH_STORE_MAX_BYTES"}
-    variables = {name: value for name, value in os.environ.items() if name not in of_other_meshes}
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinds, which ends the server too
-    with tempfile.TemporaryDirectory() as folder:  # In an empty folder, no Hub id is taken for a path.
+    # The variables of the user's other meshes must not configure this one, but the store keeps its bound.
+    unwanted = MESH_VARIABLES - {"QUANTMESH_STORE_MAX_BYTES"}
+    variables = {name: value for name, value in os.environ.items() if name not in unwanted}
+    # Exiting unwinds the stack, which ends the server too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # The mesh file lies in an empty folder, so that no Hub id is taken for a path beside it.
+    with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "mesh.json")
-        file.write_text(json.dumps(mesh))
+        file.write_text(_mesh_file(model, store))
         command = [sys.executable, "-P", "-m", "quantmesh", "serve", "--config", str(file)]
         with subprocess.Popen(
             command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
         ) as server:
             assert server.stdout
-            rest = threading.Thread(target=_relay, args=[server.stdout])
+            later_messages = threading.Thread(target=_relay, args=[server.stdout])
             try:
                 url = _relay(server.stdout)
-                rest.start()
+                later_messages.start()
                 if url is None:
                     raise QuantmeshError(f"{model.model} could not be served")
                 yield url
             finally:
                 server.send_signal(signal.SIGINT)
                 server.wait()
-                if rest.is_alive():
-                    rest.join()
+                if later_messages.is_alive():
+                    later_messages.join()
+
+
+def _mesh_file(model: DeployOptions, store: str | None) -> str:
+    mesh = {
+        "port": 0,
+        "grpc_port": 0,
+        "store": store and os.path.abspath(os.path.expanduser(store)),
+        "models": [with_whole_paths(model).model_dump(exclude_defaults=True)],
+    }
+    return json.dumps(mesh)
 
 
 def _relay(output: IO[str]) -> str | None:
@@ -62,6 +69,6 @@ def _relay(output: IO[str]) -> str | None:
     for line in output:
         if match := _ADDRESS.match(line):
             return match[1]
-        if not line.startswith(_BANNER):
+        if not line.startswith(_HIDDEN_LINES):
             print(line, end="", file=sys.stderr, flush=True)
     return None
