@@ -1,7 +1,7 @@
 """Parses the JSON and YAML in which users write options. A key given twice is an error, since one value would be lost.
 
 Every file goes to the YAML parser, whatever its name is, because JSON is a subset of YAML. That parser also decodes the
-bytes: UTF-8 or UTF-16, with any line endings.
+bytes: UTF-8 or UTF-16, with any line endings. It refuses a key that is written with more than 1,024 characters.
 """
 
 import json

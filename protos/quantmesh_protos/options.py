@@ -324,3 +324,8 @@ class MeshOptions(Checked):
     max_queue_length: int = Field(
         default=2048, ge=1, description="The most outputs that a gateway has waiting or running. More get a 429."
     )
+
+    @property
+    def store_path(self) -> str | None:
+        """The store's absolute path on this machine. `store` stays as typed, since each node expands `~` itself."""
+        return self.store and _absolute(self.store)

@@ -16,7 +16,7 @@ from typing import IO
 from quantmesh.mesh.guard_checks import MESH_VARIABLES
 from quantmesh.mesh.model_paths import with_whole_paths
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.options import DeployOptions
+from quantmesh_protos.options import DeployOptions, MeshOptions
 
 _ADDRESS = re.compile(r"\s*OpenAI API:\s+(\S+)")
 # Lines that begin with these are of no use to someone who only measures the server.
@@ -58,7 +58,7 @@ def _mesh_file(model: DeployOptions, store: str | None) -> str:
     mesh = {
         "port": 0,
         "grpc_port": 0,
-        "store": store and os.path.abspath(os.path.expanduser(store)),
+        "store": MeshOptions(store=store).store_path,
         "models": [with_whole_paths(model).model_dump(exclude_defaults=True)],
     }
     return json.dumps(mesh)

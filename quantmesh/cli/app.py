@@ -130,7 +130,7 @@ def _set_up_process() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
-def _run(arguments: Sequence[str]) -> None:
+def _dispatch(arguments: Sequence[str]) -> None:
     root, line = prepare(arguments)
     if line.refusals:
         for refusal in line.refusals:
@@ -141,13 +141,18 @@ def _run(arguments: Sequence[str]) -> None:
     root(line.arguments, prog_name="quantmesh")
 
 
-def main() -> None:
-    _postpone_garbage_collection()
-    _set_up_process()
+def run(arguments: Sequence[str]) -> None:
+    """Runs a command line, and exits with its status. A user's error becomes one line, without a traceback."""
     try:
-        _run(sys.argv[1:])
+        _dispatch(arguments)
     except QuantmeshError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
         file = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {file}{error.strerror or error}")
+
+
+def main() -> None:
+    _postpone_garbage_collection()
+    _set_up_process()
+    run(sys.argv[1:])

@@ -11,9 +11,11 @@ from quantmesh_protos import documents
 from quantmesh_protos.runtime.text_files import read_text_file
 
 SETTINGS = {"name": "Café 🦙", "damping": 1e-05, "sizes": [1e16, 2], "rules": {"a": None}}
+POWERS_OF_TEN = st.integers(-30, 30).map(lambda exponent: float(f"1e{exponent}"))
+NUMBERS = st.integers() | st.floats(allow_nan=False, allow_infinity=False) | POWERS_OF_TEN
 JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
-    lambda values: st.lists(values) | st.dictionaries(st.text(), values),
+    st.none() | st.booleans() | NUMBERS | st.text(),
+    lambda values: st.lists(values) | st.dictionaries(st.text(max_size=80), values),
     max_leaves=8,
 )
 
@@ -61,6 +63,7 @@ def test_a_commit_that_looks_like_an_exponent_stays_text():
         ("name: a".encode("utf-16-le"), "save it as UTF-8"),
         ("\r\n".encode("utf-16"), "is empty"),
         (b'{"a": 1, "a": 2}', "a is given twice"),
+        (json.dumps({"k" * 1024: 1}).encode(), "not valid YAML or JSON"),
         ("```yaml\na: 1\n```".encode("utf-16"), "belong to Markdown"),
     ],
 )
