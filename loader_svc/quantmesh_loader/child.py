@@ -2,16 +2,14 @@
 
     python -m quantmesh_loader.child STORE MAX_BYTES
 
-It reads a `LoadRequest` as one line of base64, and writes a line for each event: a `LoadEvent` in base64, or
-"error CODE MESSAGE" with the message as JSON. It holds the entry until its input closes, which also cancels it.
+It receives one `LoadRequest`, and sends events or an error, as `job.py` describes. It holds the entry until its parent
+hangs up, which also cancels it.
 """
 
-import base64
 import contextlib
 import ctypes
 import json
 import os
-import select
 import signal
 import sys
 import threading
@@ -21,9 +19,11 @@ from typing import NoReturn
 
 from quantmesh_loader import file_versions, pipeline
 from quantmesh_loader.entries.store import Store
+from quantmesh_loader.job import ERROR_TAG, EVENT_TAG
 from quantmesh_loader.progress import Report
 from quantmesh_protos import errors
 from quantmesh_protos.options import ModelOptions, TextOptions
+from quantmesh_protos.runtime.child_process import ParentConnection
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadedAdapter, LoadEvent, LoadRequest, Progress
 from quantmesh_protos.v1.model_pb2 import Manifest
 
@@ -34,18 +34,12 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _Events:
-    def __init__(self) -> None:
-        self._pipe = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)  # whatever a library prints must not pass for an event
-        self._lock = threading.Lock()
+    def __init__(self, parent: ParentConnection) -> None:
+        self._parent = parent
         self._reported = 0.0
 
-    def write(self, line: str) -> None:
-        with self._lock:
-            print(line, file=self._pipe, flush=True)
-
     def send(self, event: LoadEvent) -> None:
-        self.write(base64.b64encode(event.SerializeToString()).decode())
+        self._parent.send(EVENT_TAG + event.SerializeToString())
 
     def announce(self, manifest: Manifest) -> None:
         self.send(LoadEvent(progress=Progress(planned=manifest)))
@@ -57,15 +51,13 @@ class _Events:
         """
         since = time.monotonic() - self._reported
         is_due = (done == total or since > _REPORT_SECONDS) if stage else since > _HEARTBEAT_SECONDS
-        if is_due and select.select([], [self._pipe], [], 0)[1]:
+        if is_due and self._parent.can_send():
             self._reported = time.monotonic()
             progress = Progress(stage=stage, done_bytes=done, total_bytes=total) if stage else None
             self.send(LoadEvent(progress=progress))
 
 
 def _exit_with_parent() -> NoReturn:
-    while os.read(0, 4096):
-        pass
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
     time.sleep(_CLEAN_UP_SECONDS)  # a download's threads cannot be interrupted
     os._exit(0)
@@ -151,13 +143,13 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinds, which removes a partial entry
     # If this process is frozen when its parent dies, it wakes, finds its input closed and lets go of the store's lock.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
-    events = _Events()
-    request = LoadRequest.FromString(base64.b64decode(sys.stdin.readline() or sys.exit()))
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    parent = ParentConnection()
+    request = LoadRequest.FromString(parent.receive())
+    parent.on_hang_up(_exit_with_parent)
     try:
-        _answer(request, sys.argv[1], int(sys.argv[2]), events)
+        _answer(request, sys.argv[1], int(sys.argv[2]), _Events(parent))
     except errors.QuantmeshError as error:
-        events.write(f"error {error.grpc_code} {json.dumps(str(error))}")
+        parent.send(ERROR_TAG + json.dumps([error.grpc_code, str(error)]).encode())
     except (BrokenPipeError, SystemExit):
         os._exit(0)
 

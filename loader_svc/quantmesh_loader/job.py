@@ -1,14 +1,7 @@
 """Runs one load in a child process. `child.py` is the other end."""
 
-import base64
-import contextlib
 import json
-import os
-import selectors
 import signal
-import subprocess
-import sys
-import time
 from collections.abc import Iterator, Sequence
 from typing import Self
 
@@ -16,13 +9,21 @@ from quantmesh_loader.watchdog import Watchdog
 from quantmesh_protos import errors
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime import memory
+from quantmesh_protos.runtime.child_process import ChildDiedError, ChildProcess, Output
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadEvent, LoadRequest
 
+# The first byte of each message from the child. A `LoadEvent` follows, or an error's gRPC code and text as JSON.
+EVENT_TAG = b"e"
+ERROR_TAG = b"!"
+
 _POLL_SECONDS = 1
+
+# A cancelled load has this long to remove its partial entry.
 _EXIT_SECONDS = 5
-_READ_BYTES = 1 << 16
-_STDERR_BYTES = 1500  # that are kept for an error, which must fit in gRPC's trailers
-_STDERR_LINES = 8
+
+# An error quotes this much of the child's output. It must fit in gRPC's trailers.
+_QUOTED_BYTES = 1500
+_QUOTED_LINES = 8
 
 
 class LoadJob:
@@ -42,25 +43,12 @@ class LoadJob:
     ) -> None:
         self._model = options.model
         self._oom_kills = memory.oom_kills()
-        # -P: files in the user's working folder must not shadow modules. In a session of its own, the child does not
-        # get the terminal's Ctrl-C; it ends when its input does.
-        command = [sys.executable, "-P", "-m", "quantmesh_loader.child", store or "", str(max_bytes or 0)]
-        pipe = subprocess.PIPE
-        self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
-        assert self._child.stdin
-        assert self._child.stdout
-        assert self._child.stderr
-        self._input, self._output, self._stderr = self._child.stdin, self._child.stdout, self._child.stderr
+        self._child = ChildProcess(
+            "quantmesh_loader.child", store or "", str(max_bytes or 0), output=Output.CAPTURE_AND_ECHO
+        )
         self._watchdog = Watchdog(self._child.pid)
-        self._open_pipes = selectors.PollSelector()
-        self._open_pipes.register(self._output, selectors.EVENT_READ)
-        self._open_pipes.register(self._stderr, selectors.EVENT_READ)
-        self._unread = bytearray()
-        self._stderr_tail = b""
         request = LoadRequest(options=options.model_dump_json(), version=version, adapters=adapters, goal=goal)
-        with contextlib.suppress(BrokenPipeError):  # `poll` says why it died
-            self._input.write(base64.b64encode(request.SerializeToString()) + b"\n")
-            self._input.flush()
+        self._child.send(request.SerializeToString())
 
     def events(self) -> Iterator[LoadEvent]:
         """Yields progress, then one `loaded`."""
@@ -71,76 +59,35 @@ class LoadJob:
 
     def poll(self) -> LoadEvent:
         """The next event, or an empty one if a second passes without any. A child that hangs is killed."""
-        deadline = time.monotonic() + _POLL_SECONDS
-        while (event := self._take_event()) is None:
-            has_exited = self._child.poll() is not None
-            if self._read(0 if has_exited else deadline - time.monotonic()):
-                if has_exited or time.monotonic() < deadline:
-                    continue
-            elif has_exited:
-                raise self._failure(self._cause_of_death())
+        try:
+            message = self._child.receive(_POLL_SECONDS)
+        except ChildDiedError as death:
+            raise self._failure(self._cause_of(death)) from None
+        except TimeoutError:
             if hang := self._watchdog.check():
-                self._signal(signal.SIGKILL)
-                raise self._failure(f"{hang}, and was killed")
+                self._child.kill()
+                raise self._failure(f"{hang}, and was killed") from None
             return LoadEvent()
+        if message.startswith(ERROR_TAG):
+            raise errors.from_code(*json.loads(message.removeprefix(ERROR_TAG)))
         self._watchdog.note_progress()
-        return event
+        return LoadEvent.FromString(message.removeprefix(EVENT_TAG))
 
     def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            self._input.close()
-        # A frozen child is woken first, so that it can remove its partial entry.
-        for number in (signal.SIGCONT, signal.SIGKILL):
-            self._signal(number)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._child.wait(_EXIT_SECONDS)
-        self._output.close()
-        self._stderr.close()
+        self._child.close(grace_seconds=_EXIT_SECONDS)
 
-    def _take_event(self) -> LoadEvent | None:
-        if (end := self._unread.find(b"\n")) < 0:
-            return None
-        line = bytes(self._unread[:end])
-        del self._unread[: end + 1]
-        if line.startswith(b"error "):
-            _, code, message = line.split(b" ", 2)
-            raise errors.from_code(int(code), json.loads(message))
-        return LoadEvent.FromString(base64.b64decode(line))
-
-    def _read(self, seconds: float) -> bool:
-        """Waits for output, and says whether a pipe had any or closed. The child's standard error goes on to ours."""
-        ready = self._open_pipes.select(seconds)
-        for pipe, _ in ready:
-            data = os.read(pipe.fd, _READ_BYTES)
-            if not data:
-                self._open_pipes.unregister(pipe.fileobj)
-            elif pipe.fileobj is self._output:
-                self._unread += data
-            else:
-                self._stderr_tail = (self._stderr_tail + data)[-_STDERR_BYTES:]
-                with contextlib.suppress(OSError):
-                    os.write(2, data)
-        return bool(ready)
-
-    def _signal(self, number: int) -> None:
-        if self._child.poll() is None:
-            os.killpg(self._child.pid, number)
-
-    def _cause_of_death(self) -> str:
-        status = self._child.returncode
-        if status == -signal.SIGKILL and memory.oom_kills() > self._oom_kills:
-            limit = memory.binding_limit()
-            return "was killed for lack of memory" + (
-                f", under this cgroup's limit of {limit:,} bytes" if limit else ""
-            )
-        if status < 0:
-            return f"was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"ended with status {status}"
+    def _cause_of(self, death: ChildDiedError) -> str:
+        if death.status != -signal.SIGKILL or memory.oom_kills() <= self._oom_kills:
+            return str(death)
+        if limit := memory.binding_limit():
+            return f"was killed for lack of memory, under this cgroup's limit of {limit:,} bytes"
+        return "was killed for lack of memory"
 
     def _failure(self, cause: str) -> errors.InternalError:
         message = f"the process that was loading {self._model} {cause}"
-        if lines := self._stderr_tail.decode(errors="replace").strip().splitlines():
-            message += ". Its last output:\n" + "\n".join(lines[-_STDERR_LINES:])
+        output = self._child.output_tail[-_QUOTED_BYTES:].decode(errors="replace")
+        if lines := output.strip().splitlines():
+            message += ". Its last output:\n" + "\n".join(lines[-_QUOTED_LINES:])
         return errors.InternalError(message)
 
     def __enter__(self) -> Self:
