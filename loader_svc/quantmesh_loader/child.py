@@ -33,10 +33,10 @@ _CLEAN_UP_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
 
 
-class _Events:
+class _EventSender:
     def __init__(self, parent: ParentConnection) -> None:
         self._parent = parent
-        self._reported = 0.0
+        self._last_report = 0.0
 
     def send(self, event: LoadEvent) -> None:
         self._parent.send(EVENT_TAG + event.SerializeToString())
@@ -45,26 +45,31 @@ class _Events:
         self.send(LoadEvent(progress=Progress(planned=manifest)))
 
     def report(self, stage: str, done: int, total: int) -> None:
-        """Sends progress.
+        """Sends progress, or a heartbeat if the stage is empty.
 
-        Drops what a stopped parent has no room for, since waiting for it would hold up the store's other loads.
+        What a stopped parent has no room for is dropped, since waiting for it would hold up the store's other loads.
         """
-        since = time.monotonic() - self._reported
-        is_due = (done == total or since > _REPORT_SECONDS) if stage else since > _HEARTBEAT_SECONDS
+        elapsed = time.monotonic() - self._last_report
+        if stage:
+            is_due = done == total or elapsed > _REPORT_SECONDS
+            progress = Progress(stage=stage, done_bytes=done, total_bytes=total)
+        else:
+            is_due = elapsed > _HEARTBEAT_SECONDS
+            progress = None
         if is_due and self._parent.can_send():
-            self._reported = time.monotonic()
-            progress = Progress(stage=stage, done_bytes=done, total_bytes=total) if stage else None
+            self._last_report = time.monotonic()
             self.send(LoadEvent(progress=progress))
 
 
-def _exit_with_parent() -> NoReturn:
+def _cancel_and_exit() -> NoReturn:
+    """Unwinds the main thread. A download's threads cannot be interrupted, so the process does not wait for long."""
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    time.sleep(_CLEAN_UP_SECONDS)  # a download's threads cannot be interrupted
+    time.sleep(_CLEAN_UP_SECONDS)
     os._exit(0)
 
 
 @contextlib.contextmanager
-def _naming_files(name: str) -> Iterator[None]:
+def _explain_os_errors(name: str) -> Iterator[None]:
     """Makes the system's errors readable. `name` stands in where such an error names no file."""
     try:
         yield
@@ -76,37 +81,43 @@ def _naming_files(name: str) -> Iterator[None]:
 
 def _for_each_adapter(request: LoadRequest, work: Callable[[AdapterSource], LoadedAdapter]) -> list[LoadedAdapter]:
     results = []
-    for wanted in request.adapters:
+    for adapter in request.adapters:
         try:
-            with _naming_files(wanted.path):
-                results.append(work(wanted))
+            with _explain_os_errors(adapter.path):
+                results.append(work(adapter))
         except errors.QuantmeshError as error:
             # The controller can make room in a full store, and then asks again.
-            if not wanted.may_fail or isinstance(error, errors.StoreFullError):
+            if not adapter.may_fail or isinstance(error, errors.StoreFullError):
                 raise
             results.append(LoadedAdapter(problem=str(error).encode(errors="replace").decode()))
     return results
 
 
-def _find(request: LoadRequest, options: ModelOptions, store: Store, report: Report) -> Loaded:
+def _find_files(request: LoadRequest, options: ModelOptions, store: Store, report: Report) -> Loaded:
+    """Answers the goals FIND and FIND_VERSIONS."""
     reads_weights = request.goal == LoadRequest.FIND_VERSIONS
     versions = {"model": file_versions.model_version(options, store, report, reads_weights)}
     versions |= file_versions.other_versions(options, store, report, reads_weights)
-    adapters = _for_each_adapter(request, lambda each: file_versions.adapter_version(each.path, report, reads_weights))
+    adapters = _for_each_adapter(
+        request, lambda adapter: file_versions.adapter_version(adapter.path, report, reads_weights)
+    )
     return Loaded(file_versions=versions, adapters=adapters)
 
 
 def _load(
-    request: LoadRequest, options: ModelOptions, store: Store, events: _Events, held: contextlib.ExitStack
+    request: LoadRequest, options: ModelOptions, store: Store, events: _EventSender, held: contextlib.ExitStack
 ) -> Loaded:
     """Makes the entries of the model, its draft model and its adapters. They stay open until `held` closes."""
     if request.adapters:
         from quantmesh_loader.adapters.entry import check_target, ensure_adapter
 
-        if not all(wanted.may_fail for wanted in request.adapters):
-            check_target(options)  # This fails now, rather than after the conversion.
-    compiles = options.device == "cuda" and options.engine == "native"
-    entry, loaded = pipeline.load(options, store, events.report, request.version, events.announce if compiles else None)
+        if not all(adapter.may_fail for adapter in request.adapters):
+            # This should fail now, rather than after the conversion.
+            check_target(options)
+
+    compiles_kernels = options.device == "cuda" and options.engine == "native"
+    announce = events.announce if compiles_kernels else None
+    entry, loaded = pipeline.load(options, store, events.report, request.version, announce)
     held.enter_context(entry)
     if options.speculation.model:
         from quantmesh_loader.draft import ensure_draft
@@ -114,40 +125,41 @@ def _load(
         draft = held.enter_context(ensure_draft(options, entry.manifest.text, store, events.report))
         loaded.draft_path = str(draft.path)
     if not request.version:
-        loaded.file_versions["model"] = loaded.revision or loaded.version.partition("+")[0]
+        loaded.file_versions["model"] = file_versions.loaded_version(loaded)
         loaded.file_versions.update(file_versions.other_versions(options, store, events.report, reads_weights=True))
 
-    def load_adapter(wanted: AdapterSource) -> LoadedAdapter:
+    def load_adapter(adapter: AdapterSource) -> LoadedAdapter:
         check_target(options)
-        adapter, described = ensure_adapter(wanted, entry, store, events.report, options.only(TextOptions))
-        held.enter_context(adapter)
-        return described
+        adapter_entry, reply = ensure_adapter(adapter, entry, store, events.report, options.only(TextOptions))
+        held.enter_context(adapter_entry)
+        return reply
 
     loaded.adapters.extend(_for_each_adapter(request, load_adapter))
     return loaded
 
 
-def _answer(request: LoadRequest, folder: str, max_bytes: int, events: _Events) -> None:
+def _answer_and_hold(request: LoadRequest, store_folder: str, max_bytes: int, events: _EventSender) -> None:
     options = ModelOptions(**json.loads(request.options))
-    with _naming_files(options.model), contextlib.ExitStack() as held:
-        store = Store(folder, max_bytes)
+    with _explain_os_errors(options.model), contextlib.ExitStack() as held:
+        store = Store(store_folder, max_bytes)
         if request.goal == LoadRequest.LOAD:
             loaded = _load(request, options, store, events, held)
         else:
-            loaded = _find(request, options, store, events.report)
+            loaded = _find_files(request, options, store, events.report)
         events.send(LoadEvent(loaded=loaded))
         threading.Event().wait()
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # unwinds, which removes a partial entry
-    # If this process is frozen when its parent dies, it wakes, finds its input closed and lets go of the store's lock.
+    # Exiting by an exception unwinds the load, which removes a partial entry.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # If this process is frozen when its parent dies, it wakes, finds the parent gone and lets go of the store's lock.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
     parent = ParentConnection()
     request = LoadRequest.FromString(parent.receive())
-    parent.on_hang_up(_exit_with_parent)
+    parent.on_hang_up(_cancel_and_exit)
     try:
-        _answer(request, sys.argv[1], int(sys.argv[2]), _Events(parent))
+        _answer_and_hold(request, sys.argv[1], int(sys.argv[2]), _EventSender(parent))
     except errors.QuantmeshError as error:
         parent.send(ERROR_TAG + json.dumps([error.grpc_code, str(error)]).encode())
     except (BrokenPipeError, SystemExit):

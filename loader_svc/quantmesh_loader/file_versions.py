@@ -11,7 +11,7 @@ from quantmesh_loader.progress import Report
 from quantmesh_loader.sources.source import find_adapter, find_model, hub_id, local_path
 from quantmesh_loader.sources.version import digesting
 from quantmesh_protos.options import ModelOptions, TextOptions
-from quantmesh_protos.v1.loader_pb2 import LoadedAdapter
+from quantmesh_protos.v1.loader_pb2 import Loaded, LoadedAdapter
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 
@@ -26,6 +26,11 @@ def model_version(options: ModelOptions, store: Store, report: Report, reads_wei
         return remote.commit
     find_model(options, report)
     return pipeline.version_of_files(options, store, report) if reads_weights else ""
+
+
+def loaded_version(loaded: Loaded) -> str:
+    """Returns what `model_version` would, for a model that has just been loaded."""
+    return loaded.revision or pipeline.split_version(loaded.version)[0]
 
 
 def other_versions(options: ModelOptions, store: Store, report: Report, reads_weights: bool) -> dict[str, str]:

@@ -1,16 +1,21 @@
-"""Runs one load in a child process. `child.py` is the other end."""
+"""Runs one load for a caller: `LLM`, the Loader service or the vLLM plugin.
+
+If `lookup.py` finds the entry in the store, that is all. Otherwise the load runs in a child process, under a watchdog.
+"""
 
 import json
 import signal
 from collections.abc import Iterator, Sequence
 from typing import Self
 
+from quantmesh_loader import lookup
 from quantmesh_loader.watchdog import Watchdog
 from quantmesh_protos import errors
+from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime import memory
 from quantmesh_protos.runtime.child_process import ChildDiedError, ChildProcess, Output
-from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadEvent, LoadRequest
+from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadEvent, LoadRequest
 
 # The first byte of each message from the child. A `LoadEvent` follows, or an error's gRPC code and text as JSON.
 EVENT_TAG = b"e"
@@ -27,9 +32,9 @@ _QUOTED_LINES = 8
 
 
 class LoadJob:
-    """One load in a child process.
+    """One load. Closing it cancels the load, or lets go of the loaded entry.
 
-    Closing it cancels the load, or lets go of the loaded entry. `version`, `adapters` and `goal` are `LoadRequest`'s.
+    `version`, `adapters` and `goal` are the fields of `LoadRequest`.
     """
 
     def __init__(
@@ -41,14 +46,12 @@ class LoadJob:
         adapters: Sequence[AdapterSource] = (),
         goal: LoadRequest.Goal.ValueType = LoadRequest.LOAD,
     ) -> None:
-        self._model = options.model
-        self._oom_kills = memory.oom_kills()
-        self._child = ChildProcess(
-            "quantmesh_loader.child", store or "", str(max_bytes or 0), output=Output.CAPTURE_AND_ECHO
-        )
-        self._watchdog = Watchdog(self._child.pid)
         request = LoadRequest(options=options.model_dump_json(), version=version, adapters=adapters, goal=goal)
-        self._child.send(request.SerializeToString())
+        self._load: _StoredLoad | _ChildLoad
+        if stored := lookup.find_stored(request, store):
+            self._load = _StoredLoad(*stored)
+        else:
+            self._load = _ChildLoad(request, options.model, store, max_bytes)
 
     def events(self) -> Iterator[LoadEvent]:
         """Yields progress, then one `loaded`."""
@@ -58,7 +61,46 @@ class LoadJob:
         yield event
 
     def poll(self) -> LoadEvent:
-        """The next event, or an empty one if a second passes without any. A child that hangs is killed."""
+        """Returns the next event, or an empty one if a second passes without any. A child that hangs is killed."""
+        return self._load.poll()
+
+    def close(self) -> None:
+        self._load.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _StoredLoad:
+    """A load whose entry was in the store. This process holds the entry against eviction."""
+
+    def __init__(self, entry: Entry, loaded: Loaded) -> None:
+        self._entry = entry
+        self._loaded = loaded
+
+    def poll(self) -> LoadEvent:
+        return LoadEvent(loaded=self._loaded)
+
+    def close(self) -> None:
+        self._entry.close()
+
+
+class _ChildLoad:
+    """A load in a child process, which then holds the entry against eviction. `child.py` is the other end."""
+
+    def __init__(self, request: LoadRequest, model: str, store: str | None, max_bytes: int | None) -> None:
+        self._model = model
+        self._oom_kills_at_start = memory.oom_kills()
+        self._child = ChildProcess(
+            "quantmesh_loader.child", store or "", str(max_bytes or 0), output=Output.CAPTURE_AND_ECHO
+        )
+        self._watchdog = Watchdog(self._child.pid)
+        self._child.send(request.SerializeToString())
+
+    def poll(self) -> LoadEvent:
         try:
             message = self._child.receive(_POLL_SECONDS)
         except ChildDiedError as death:
@@ -77,7 +119,7 @@ class LoadJob:
         self._child.close(grace_seconds=_EXIT_SECONDS)
 
     def _cause_of(self, death: ChildDiedError) -> str:
-        if death.status != -signal.SIGKILL or memory.oom_kills() <= self._oom_kills:
+        if death.status != -signal.SIGKILL or memory.oom_kills() <= self._oom_kills_at_start:
             return str(death)
         if limit := memory.binding_limit():
             return f"was killed for lack of memory, under this cgroup's limit of {limit:,} bytes"
@@ -89,9 +131,3 @@ class LoadJob:
         if lines := output.strip().splitlines():
             message += ". Its last output:\n" + "\n".join(lines[-_QUOTED_LINES:])
         return errors.InternalError(message)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -1,4 +1,15 @@
-"""Resolve, read, quantize, pack, publish: from a model's name to its entry in the store."""
+"""Takes a model from its name to its entry in the store.
+
+1. `sources/` finds the files, and downloads them if need be. Their identity, the weight options and the target (engine,
+   device and ranks) make the entry's key. If the store has that entry, the load ends here, before any format's reader
+   is imported.
+2. `readers/` reads the headers into a `Checkpoint`, whose dense weights `quant/` rounds if the user asked for that.
+3. `entries/` plans the entry, packs the weights into it, and publishes it.
+
+An entry's version is a digest of the checkpoint's content. If the weights were calibrated, "+" and a digest of the
+statistics follow. A deployment keeps the first version that it is given, and every later load refuses any other, so
+its nodes cannot serve different weights.
+"""
 
 import contextlib
 import functools
@@ -9,131 +20,158 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from quantmesh_loader.entries.store import KEY_LENGTH, Store
-from quantmesh_loader.load_options import LoadOptions, Target, resolve
-from quantmesh_loader.progress import Report
+from quantmesh_loader.load_options import LoadOptions, resolve
+from quantmesh_loader.progress import Report, ignore_progress
+from quantmesh_loader.readers import text
 from quantmesh_loader.sources.source import Source, find_model
 from quantmesh_loader.sources.version import digesting
 from quantmesh_protos.entry import LAYOUT_VERSION, Entry
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
-from quantmesh_protos.options import ModelOptions, WeightOptions
+from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import Loaded
 from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 
 if TYPE_CHECKING:
     from quantmesh_loader.entries.shard import Plan
 
-# It is told an entry's manifest before the weights are converted.
+# A callback that is given an entry's manifest before the weights are converted.
 Announce = Callable[[Manifest], None]
 
 
 @dataclass(frozen=True)
-class _Found:
-    """A model's files, as they were when the load began."""
+class _Inputs:
+    """Everything that decides what an entry holds, as it was when the load began."""
 
+    options: LoadOptions
     source: Source
     identity: object
-    other_parts: list[str | None]  # whatever else goes into its entry
+    # These are the calibration file's digest, and what only an entry for vLLM depends on.
+    extra_parts: list[str | None]
+
+    def key(self, statistics: str = "") -> str:
+        files = [self.identity, self.source.trust_remote_code, *self.extra_parts, statistics]
+        parts = [LAYOUT_VERSION, files, self.options.weights.model_dump(), asdict(self.options.target)]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
 
 
 def load(
     given: ModelOptions, store: Store, report: Report, version: str = "", announce: Announce | None = None
 ) -> tuple[Entry, Loaded]:
-    """Gives the model's entry, and what the caller is told of it. With a `version`, any other checkpoint is refused."""
-    from quantmesh_loader.readers import text
-
+    """Returns the model's entry, and the reply to the caller. With a `version`, any other checkpoint is refused."""
     options = resolve(given)
     try:
-        found = _find(options, report)
+        inputs = _find_inputs(options, report)
     except (NotFoundError, InvalidArgumentError, FileNotFoundError) as error:
         if version:
-            raise _changed(options.source.model, str(error)) from None
+            raise _changed_error(options.source.model, str(error)) from None
         raise
-    entry, reused = _open_or_build(found, options, store, report, version, announce)
-    with contextlib.ExitStack() as on_failure:
-        manifest = on_failure.enter_context(entry).manifest
-        _check_version(manifest.version, version, found.source)
-        loaded = Loaded(
-            path=str(entry.path),
-            reused=reused,
-            text=None if version else text.for_serving(manifest.text, options, manifest.spec, report),
-            weights=WeightSummary(bytes=sum(shard.size for shard in manifest.shards), layers=manifest.layers),
-            notices=manifest.notices,
-            version=manifest.version,
-            revision=found.source.commit,
-            passed_through=manifest.passed_through,
-            quant_kwargs=json.dumps(options.weights.quant_kwargs),
-        )
-        on_failure.pop_all()
-    return entry, loaded
+    entry, reused = _open_or_build(inputs, store, report, version, announce)
+    return entry, _make_reply(entry, inputs, report, version, reused)
+
+
+def load_if_stored(given: ModelOptions, store: Store, version: str) -> tuple[Entry, Loaded] | None:
+    """Does what `load` does if the store has the entry, and returns None instead of building one."""
+    inputs = _find_inputs(resolve(given), ignore_progress)
+    _, entry = _open_stored(inputs, store, version)
+    if entry is None:
+        return None
+    return entry, _make_reply(entry, inputs, ignore_progress, version, reused=True)
 
 
 def ensure_entry(given: ModelOptions, store: Store, report: Report) -> tuple[Entry, bool]:
-    """Gives the model's entry, and whether the store already had it."""
-    options = resolve(given)
-    return _open_or_build(_find(options, report), options, store, report, version="")
+    """Returns the model's entry, and whether the store already had it."""
+    return _open_or_build(_find_inputs(resolve(given), report), store, report, version="")
 
 
 def version_of_files(given: ModelOptions, store: Store, report: Report) -> str:
-    """Gives the part of a version that the model's files decide, as they are now. Nothing is converted."""
-    options = resolve(given)
-    found = _find(options, report)
-    if entry := store.open(_key(found, options.weights, options.target)):
+    """Returns the part of a version that the model's files decide, as they are now. Nothing is converted."""
+    inputs = _find_inputs(resolve(given), report)
+    if entry := store.open(inputs.key()):
         with entry:
-            return entry.manifest.version.partition("+")[0]
-    with digesting(found.source, found.other_parts, report) as digest:
-        return digest()
+            return split_version(entry.manifest.version)[0]
+    with digesting(inputs.source, inputs.extra_parts, report) as files_digest:
+        return files_digest()
 
 
-def _find(options: LoadOptions, report: Report) -> _Found:
+def split_version(version: str) -> tuple[str, str]:
+    """Returns the digest of the files, and that of the calibration statistics if there is one."""
+    files, _, statistics = version.partition("+")
+    return files, statistics
+
+
+def _find_inputs(options: LoadOptions, report: Report) -> _Inputs:
     source = find_model(options.source, report)
-    parts: list[str | None] = []
+    extra_parts: list[str | None] = []
     if options.weights.calibration:
         from quantmesh_loader.quant.calibration import digest_file
 
-        parts.append(digest_file(options.weights.calibration))
+        extra_parts.append(digest_file(options.weights.calibration))
     if options.target.engine == "vllm":
         from quantmesh_loader.entries import vllm_entry
 
-        parts += vllm_entry.key_parts(options.text, options.target, report)
-    return _Found(source, source.identity(), parts)
+        extra_parts += vllm_entry.key_parts(options.text, options.target, report)
+    return _Inputs(options, source, source.identity(), extra_parts)
 
 
-def _key(found: _Found, weights: WeightOptions, target: Target, statistics: str = "") -> str:
-    """Hashes everything that changes what is stored."""
-    files = [found.identity, found.source.trust_remote_code, *found.other_parts, statistics]
-    parts = [LAYOUT_VERSION, files, weights.model_dump(), asdict(target)]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
+def _open_stored(inputs: _Inputs, store: Store, version: str) -> tuple[str, Entry | None]:
+    """Returns the entry's key, and the entry if the store has it."""
+    _, statistics = split_version(version)
+    key = inputs.key()
+    entry = store.open(key)
+    if entry and statistics and not entry.manifest.version.endswith(statistics):
+        # This node calibrated the model by itself, and got other statistics than the deployment has.
+        entry.close()
+        key = inputs.key(statistics)
+        entry = store.open(key)
+    return key, entry
 
 
 def _open_or_build(
-    found: _Found, options: LoadOptions, store: Store, report: Report, version: str, announce: Announce | None = None
+    inputs: _Inputs, store: Store, report: Report, version: str, announce: Announce | None = None
 ) -> tuple[Entry, bool]:
-    key = _key(found, options.weights, options.target)
-    of_files, _, statistics = version.partition("+")
-    entry = store.open(key)
-    if entry and statistics and not entry.manifest.version.endswith(statistics):  # this node calibrated on its own
-        entry.close()
-        entry = store.open(key := _key(found, options.weights, options.target, statistics))
+    key, entry = _open_stored(inputs, store, version)
     if entry:
         return entry, True
-    with digesting(found.source, found.other_parts, report) as own_version:
+    wanted_files_digest, statistics = split_version(version)
+    with digesting(inputs.source, inputs.extra_parts, report) as files_digest:
         if version:
-            _check_version(own_version(), of_files, found.source)
-        plan = _plan(found.source, options, report, statistics, check_text=not version)
+            _check_version(files_digest(), wanted_files_digest, inputs.source)
+        plan = _plan(inputs.source, inputs.options, report, statistics, check_text=not version)
         if version:
-            _check_version(own_version() + plan.manifest.version, version, found.source)
+            _check_version(files_digest() + plan.manifest.version, version, inputs.source)
         with store.building(key, report):
-            if entry := store.open(key):  # built by whoever held the lock
+            # Another load may have built the entry while this one waited for the lock.
+            if entry := store.open(key):
                 return entry, True
-            return _publish(found, plan, key, store, report, own_version, announce), False
+            return _publish(inputs, plan, key, store, report, files_digest, announce), False
+
+
+def _make_reply(entry: Entry, inputs: _Inputs, report: Report, version: str, reused: bool) -> Loaded:
+    """Checks the entry's version and describes the entry. If that fails, the entry is closed."""
+    with contextlib.ExitStack() as on_failure:
+        manifest = on_failure.enter_context(entry).manifest
+        _check_version(manifest.version, version, inputs.source)
+        loaded = Loaded(
+            path=str(entry.path),
+            reused=reused,
+            text=None if version else text.for_serving(manifest.text, inputs.options, manifest.spec, report),
+            weights=WeightSummary(bytes=sum(shard.size for shard in manifest.shards), layers=manifest.layers),
+            notices=manifest.notices,
+            version=manifest.version,
+            revision=inputs.source.commit,
+            passed_through=manifest.passed_through,
+            quant_kwargs=json.dumps(inputs.options.weights.quant_kwargs),
+        )
+        on_failure.pop_all()
+    return loaded
 
 
 def _check_version(found: str, wanted: str, source: Source) -> None:
     if wanted and found != wanted:
-        raise _changed(source.name, "its weights, config, tokenizer, template or calibration differ")
+        raise _changed_error(source.name, "its weights, config, tokenizer, template or calibration differ")
 
 
-def _changed(name: str, cause: str) -> QuantmeshError:
+def _changed_error(name: str, cause: str) -> QuantmeshError:
     return QuantmeshError(
         f"the checkpoint {name} has changed since it was deployed ({cause}); restore it, or deploy it again"
     )
@@ -141,52 +179,53 @@ def _changed(name: str, cause: str) -> QuantmeshError:
 
 def _plan(source: Source, options: LoadOptions, report: Report, statistics: str, check_text: bool) -> "Plan":
     """Reads the checkpoint's headers, and works out what its entry will hold."""
-    # Imported here, so that finding an entry does not pay for the readers' libraries.
+    # These are imported here, so that finding a stored entry does not pay for the readers' libraries.
     from quantmesh_loader.entries import native_entry, vllm_entry
-    from quantmesh_loader.readers import reading, text
+    from quantmesh_loader.readers import reading
 
-    own_text = text.read_text(source.path, source.trust_remote_code)
-    read = functools.partial(reading.read_model, source, options, report, statistics)
+    checkpoint_text = text.read_text(source.path, source.trust_remote_code)
+    read_model = functools.partial(reading.read_model, source, options, report, statistics)
     if options.target.engine == "vllm":
         # --chat-template is the gateway's alone: another deployment, or a user's own vLLM, may share this entry.
-        shared = options.text.model_copy(update={"chat_template": None})
-        read_text = functools.partial(text.apply_overrides, own_text, shared, lambda *_: None)
-        plan = vllm_entry.plan(source, options.weights, options.target, read, read_text)
+        without_template = options.text.model_copy(update={"chat_template": None})
+        read_text = functools.partial(text.apply_overrides, checkpoint_text, without_template, ignore_progress)
+        plan = vllm_entry.plan(source, options.weights, options.target, read_model, read_text)
     else:
-        plan = native_entry.plan(read(), options.target)
+        plan = native_entry.plan(read_model(), options.target)
     if check_text:
-        text.apply_overrides(own_text, options.text, report)  # fails now, rather than after the conversion
-    plan.manifest.text.CopyFrom(own_text)
+        # A bad tokenizer or template should fail now, rather than after the conversion.
+        text.apply_overrides(checkpoint_text, options.text, report)
+    plan.manifest.text.CopyFrom(checkpoint_text)
     return plan
 
 
 def _publish(
-    found: _Found,
+    inputs: _Inputs,
     plan: "Plan",
     key: str,
     store: Store,
     report: Report,
-    own_version: Callable[[], str],
+    files_digest: Callable[[], str],
     announce: Announce | None,
 ) -> Entry:
     """Converts the weights into a new entry."""
     from quantmesh_loader.entries import shard
 
-    source = found.source
+    source = inputs.source
     manifest = Manifest(layout_version=LAYOUT_VERSION, source=source.name)
     manifest.MergeFrom(plan.manifest)
-    manifest.shards.extend(shard.plan_shard(f"rank-{rank}.bin", contents) for rank, contents in enumerate(plan.ranks))
+    manifest.shards.extend(shard.plan_shards(plan.ranks))
     if announce:
         announce(Manifest(spec=manifest.spec, dtype=manifest.dtype, shards=manifest.shards))
+    sizes = [planned.size for planned in manifest.shards]
 
-    def write(descriptor: int, rank: int) -> None:
-        sizes = [planned.size for planned in manifest.shards]
-        before, total = sum(sizes[:rank]), sum(sizes)
-        shard.write_shard(
-            descriptor, manifest.shards[rank], plan.ranks[rank], lambda done: report("convert", before + done, total)
-        )
-        manifest.version = own_version() + plan.manifest.version
-        if source.identity() != found.identity:
+    def write_rank(descriptor: int, rank: int) -> None:
+        def report_bytes(done: int) -> None:
+            report("convert", sum(sizes[:rank]) + done, sum(sizes))
+
+        shard.write_shard(descriptor, manifest.shards[rank], plan.ranks[rank], report_bytes)
+        manifest.version = files_digest() + plan.manifest.version
+        if source.identity() != inputs.identity:
             raise UnavailableError(f"{source.path} changed while it was being read; try again")
 
-    return store.publish(key, manifest, plan.files, write)
+    return store.publish(key, manifest, plan.files, write_rank)

@@ -14,6 +14,10 @@ HUB_WAIT = "hub-wait"
 _POLL_SECONDS = 1
 
 
+def ignore_progress(stage: str, done: int, total: int) -> None:
+    """A `Report` for work that nobody follows."""
+
+
 def heartbeat(report: Report) -> None:
     report("", 0, 0)
 

@@ -1,5 +1,4 @@
 import asyncio
-import fcntl
 import subprocess
 from pathlib import Path
 
@@ -10,12 +9,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from quantmesh_loader.entries.store import Store
 from quantmesh_loader.service import serve_loader
-from quantmesh_protos.entry import MANIFEST_FILE
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime.channels import open_async_channel
 from quantmesh_protos.runtime.keys import bearing, mesh_secret
 from quantmesh_protos.v1.loader_pb2 import LoadRequest
 from quantmesh_protos.v1.loader_pb2_grpc import LoaderStub
+from tests.support.loading import is_held
 from tests.support.server import command
 
 
@@ -33,15 +32,6 @@ async def load(channel, model):
     while not events or not events[-1].HasField("loaded"):
         events.append(await call.read())
     return call, [event.progress for event in events if event.HasField("progress")], events[-1].loaded
-
-
-def is_held(path):
-    with (Path(path) / MANIFEST_FILE).open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
 
 
 def test_a_load_reports_progress_and_holds_its_entry_until_it_is_cancelled(llama, tmp_path):

@@ -1,13 +1,16 @@
 """Loads a model in the test's own process, which is quicker than `LLM`'s child process."""
 
+import fcntl
 import os
 import re
+from pathlib import Path
 
 from quantmesh_infer.engine.factory import open_engine
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from quantmesh_loader import pipeline
 from quantmesh_loader.entries.store import Store
+from quantmesh_protos.entry import MANIFEST_FILE
 from quantmesh_protos.options import ModelOptions
 from tests.support import tiny
 
@@ -20,6 +23,16 @@ def ensure(model, store=None, **options):
 
 def entry(model, store=None, **options):
     return ensure(model, store, **options)[0]
+
+
+def is_held(entry_path):
+    """Says whether any process has the entry open, which keeps it from being evicted."""
+    with Path(entry_path, MANIFEST_FILE).open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def engine(model, **options):

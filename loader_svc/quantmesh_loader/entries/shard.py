@@ -74,6 +74,10 @@ def _layers(checkpoint: Checkpoint) -> list[WeightSummary.Layer]:
     ]
 
 
+def plan_shards(ranks: Sequence[Contents]) -> list[Manifest.Shard]:
+    return [plan_shard(f"rank-{rank}.bin", contents) for rank, contents in enumerate(ranks)]
+
+
 def plan_shard(file: str, contents: Contents) -> Manifest.Shard:
     """Lays out a shard's file. Reads one row of each matrix, which shows its layout."""
     shard = Manifest.Shard(file=file, size=0 if contents else ALIGNMENT)

@@ -53,6 +53,12 @@ def models_below(folder: Path) -> dict[str, Path]:
     return find_models(folder)
 
 
+def is_plain_checkpoint(folder: Path) -> bool:
+    """Says whether the folder is a checkpoint whose files can be chosen without reading any GGUF header."""
+    files = os.listdir(folder)
+    return _has_weights(files) and not any(file.endswith(".gguf") for file in files)
+
+
 def without_companions(folder: Path) -> list[str]:
     """Lists a folder. Where the names leave a choice of GGUF files, their headers narrow it."""
     files = sorted(os.listdir(folder))
