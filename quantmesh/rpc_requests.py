@@ -8,13 +8,23 @@ from typing import Any
 import grpc
 
 from quantmesh.inputs import Asked
-from quantmesh_gateway.text.conversation import SWITCHES, Conversation, plain_messages, plain_tools, tool_use
+from quantmesh_gateway.text.conversation import (
+    GRPC_CHAT_FIELDS,
+    Conversation,
+    Json,
+    ToolUse,
+    plain_messages,
+    plain_tools,
+    tool_use,
+)
 from quantmesh_protos import errors
 from quantmesh_protos.v1 import inference_pb2 as pb
 
 Request = pb.GenerateRequest | pb.ChatRequest
 
-WINDOW = 256  # outputs that are asked for at once: enough to fill the workers, and not the gateway's queue
+# A client asks for this many outputs at once, which is enough to fill the workers, but not the gateway's queue.
+WINDOW = 256
+# An unset `max_tokens` would take the model's default, so no limit is sent as the largest one.
 _NO_LIMIT = 2**31 - 1
 
 
@@ -35,7 +45,9 @@ def make_request(asked: Asked, model: str | None) -> Request:
 
 
 def start(stub: Any, request: Request, metadata: Any) -> Any:
-    return (stub.Chat if isinstance(request, pb.ChatRequest) else stub.Generate)(request, metadata=metadata)
+    """Starts the streaming call that a request belongs to."""
+    method = stub.Chat if isinstance(request, pb.ChatRequest) else stub.Generate
+    return method(request, metadata=metadata)
 
 
 def has_tokens(piece: pb.Completion) -> bool:
@@ -45,9 +57,11 @@ def has_tokens(piece: pb.Completion) -> bool:
 
 @contextlib.contextmanager
 def explaining(address: str) -> Iterator[None]:
+    """Turns the failures of a call into this package's errors."""
     try:
         yield
-    except (ValueError, TypeError, grpc.aio.UsageError) as error:  # an id beyond 32 bits, no Unicode, a closed channel
+    except (ValueError, TypeError, grpc.aio.UsageError) as error:
+        # The cause may be a token id beyond 32 bits, text that is not Unicode, or a closed channel.
         raise errors.InvalidArgumentError(f"the request cannot be sent: {error}") from None
     except grpc.RpcError as error:
         raise explain(address, error) from None
@@ -60,33 +74,54 @@ def explain(address: str, error: grpc.RpcError) -> errors.QuantmeshError:
 
 
 def _chat_request(chat: Conversation) -> pb.ChatRequest:
-    functions, choice = plain_tools(chat.tools), chat.tool_choice
-    use = tool_use(chat, functions)
+    functions = plain_tools(chat.tools)
+    allowed = tool_use(chat, functions)
     request = pb.ChatRequest(
-        chat_template_kwargs=_dump(chat.chat_template_kwargs),
-        **{name: getattr(chat, name) for name in SWITCHES},
+        chat_template_kwargs=_optional_json(chat.chat_template_kwargs),
+        messages=[_chat_message(message) for message in plain_messages(chat.messages)],
+        tools=[_tool(function) for function in functions.values()],
+        **{name: getattr(chat, name) for name in GRPC_CHAT_FIELDS},
     )
-    if isinstance(choice, str):
-        request.tool_choice = choice
-    elif choice and choice.get("type") == "allowed_tools":
-        request.tool_choice = choice["allowed_tools"]["mode"] if use.functions else "none"
-        request.allowed_tools.extend(use.functions)
-    elif choice:
-        request.tool_name = choice["function"]["name"]
-    for message in plain_messages(chat.messages):
-        added = request.messages.add(
-            reasoning_content=message.get("reasoning_content") or message.get("reasoning") or message.get("thinking"),
-            **{key: message.get(key) for key in ("role", "content", "name", "tool_call_id")},
-        )
-        for call in message.get("tool_calls", ()):
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-            added.tool_calls.add(id=call.get("id"), name=name, arguments=text)
-    for function in functions.values():
-        plain = {key: function.get(key) for key in ("name", "description", "strict")}
-        request.tools.add(parameters=_dump(function.get("parameters")), **plain)
+    _set_tool_choice(request, chat.tool_choice, allowed)
     return request
 
 
-def _dump(value: Any) -> str | None:
+def _set_tool_choice(request: pb.ChatRequest, choice: Any, allowed: ToolUse) -> None:
+    if isinstance(choice, str):
+        request.tool_choice = choice
+    elif choice and choice.get("type") == "allowed_tools":
+        # On the wire an empty list allows every tool, so a list that allows none is sent as "none".
+        request.tool_choice = choice["allowed_tools"]["mode"] if allowed.functions else "none"
+        request.allowed_tools.extend(allowed.functions)
+    elif choice:
+        request.tool_name = choice["function"]["name"]
+
+
+def _chat_message(message: Json) -> pb.ChatMessage:
+    return pb.ChatMessage(
+        role=message["role"],
+        content=message["content"],
+        name=message.get("name"),
+        tool_call_id=message.get("tool_call_id"),
+        reasoning_content=message.get("reasoning_content") or message.get("reasoning") or message.get("thinking"),
+        tool_calls=[_tool_call(call) for call in message.get("tool_calls", ())],
+    )
+
+
+def _tool_call(call: Json) -> pb.ToolCall:
+    arguments = call["function"]["arguments"]
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return pb.ToolCall(id=call.get("id", ""), name=call["function"]["name"], arguments=text)
+
+
+def _tool(function: Json) -> pb.Tool:
+    return pb.Tool(
+        name=function["name"],
+        description=function.get("description"),
+        parameters=_optional_json(function.get("parameters")),
+        strict=function.get("strict"),
+    )
+
+
+def _optional_json(value: Any) -> str | None:
     return None if value is None else json.dumps(value)

@@ -12,7 +12,9 @@ def parse_json(name: str, text: str | bytes) -> Any:
     try:
         value = pydantic_core.from_json(text, allow_inf_nan=False)
     except (ValueError, TypeError) as error:
-        raise (_too_deep(name) if "recursion" in str(error) else invalid(name, f"not valid JSON: {error}")) from None
+        if _is_too_deep(error):
+            raise _too_deep(name) from None
+        raise _not_json(name, error) from None
     return check_depth(name, value)
 
 
@@ -24,29 +26,46 @@ def parse_written_object(name: str, text: str) -> Any:
     if not text.lstrip().startswith("{"):
         return parse_json(name, text)
     try:
-        try:
-            value = pydantic_core.from_json(text, allow_inf_nan=False)
-        except ValueError as error:
-            if not str(error).startswith("EOF"):
-                raise
-            value = pydantic_core.from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
-        return check_depth(name, value)
+        return check_depth(name, _parse_cut_short(text))
     except InvalidArgumentError:
         return text
     except (ValueError, TypeError) as error:
-        if "recursion" in str(error):
+        if _is_too_deep(error):
             return text
-        raise invalid(name, f"not valid JSON: {error}") from None
+        raise _not_json(name, error) from None
+
+
+def _parse_cut_short(text: str) -> Any:
+    """Parses JSON that may end too early. Any other fault is an error."""
+    try:
+        return pydantic_core.from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        if not str(error).startswith("EOF"):
+            raise
+    return pydantic_core.from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
 
 
 def check_depth(name: str, value: Any) -> Any:
-    level = [[value]]
+    """Returns the value, unless it is nested too deep. It goes level by level, so that it needs no stack itself."""
+    values = [value]
     for _ in range(JSON_DEPTH + 1):
-        values = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [inner for each in values for inner in each if isinstance(inner, dict | list)]):  # type: ignore[misc]
+        containers = [item for item in values if isinstance(item, dict | list)]
+        if not containers:
             return value
+        values = []
+        for container in containers:
+            values.extend(container.values() if isinstance(container, dict) else container)
     raise _too_deep(name)
 
 
-def _too_deep(name: str) -> Exception:
+def _is_too_deep(error: Exception) -> bool:
+    """Tells whether the parser gave up at its own limit of depth."""
+    return "recursion" in str(error)
+
+
+def _too_deep(name: str) -> InvalidArgumentError:
     return invalid(name, f"JSON may be nested {JSON_DEPTH} levels deep at most")
+
+
+def _not_json(name: str, error: Exception) -> InvalidArgumentError:
+    return invalid(name, f"not valid JSON: {error}")

@@ -47,9 +47,9 @@ class Inference(inference_pb2_grpc.InferenceServicer):
             encoder = (await self._router.open(request.model or request.chat.model)).text.encoder
 
             def tokenize() -> pb.TokenizeResponse:
-                given = grpc_requests.conversation(request.chat) if request.HasField("chat") else request.text
+                given = grpc_requests.read_conversation(request.chat) if request.HasField("chat") else request.text
                 return pb.TokenizeResponse(
-                    token_ids=encoder.prompt(given, grpc_requests.adds_special(request)).token_ids
+                    token_ids=encoder.prompt(given, grpc_requests.adds_special_tokens(request)).token_ids
                 )
 
             return await self._dispatcher.offload(request.ByteSize(), tokenize)

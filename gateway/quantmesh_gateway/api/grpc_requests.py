@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from quantmesh_gateway.text.conversation import SWITCHES, Conversation, Json
+from quantmesh_gateway.text.conversation import GRPC_CHAT_FIELDS, Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_gateway.text.pooling import PoolingRequest
 from quantmesh_gateway.text.prompts.encoder import Input
@@ -15,66 +15,73 @@ from quantmesh_protos.sampling import given_fields
 from quantmesh_protos.v1 import inference_pb2 as pb
 
 
-def adds_special(request: pb.GenerateRequest | pb.TokenizeRequest) -> bool:
+def adds_special_tokens(request: pb.GenerateRequest | pb.TokenizeRequest) -> bool:
     return request.add_special_tokens or not request.HasField("add_special_tokens")
 
 
 def read_generate(request: pb.GenerateRequest) -> GenerationRequest:
     if request.prompts and request.WhichOneof("prompt"):
         raise invalid("prompts", "give either these or one prompt")
-    prompts: list[Any] = [*request.prompts[: limits.OUTPUTS + 1]] or [request]
-    inputs: Sequence[Input] = [list(each.tokens.ids) if each.HasField("tokens") else each.text for each in prompts]
-    if request.HasField("suffix"):
-        inputs = before_suffix(inputs, request.suffix)
-    return GenerationRequest(
-        inputs, given_fields(request.sampling), adds_special(request), cache_salt=request.cache_salt
-    )
+    # One prompt more than the limit is enough to have the request refused, so the rest are not read.
+    prompts = [_read_prompt(prompt) for prompt in request.prompts[: limits.OUTPUTS + 1]] or [_read_prompt(request)]
+    inputs: Sequence[Input] = before_suffix(prompts, request.suffix) if request.HasField("suffix") else prompts
+    sampling = given_fields(request.sampling)
+    return GenerationRequest(inputs, sampling, adds_special_tokens(request), cache_salt=request.cache_salt)
 
 
 def read_chat(request: pb.ChatRequest) -> GenerationRequest:
-    return GenerationRequest([conversation(request)], given_fields(request.sampling), cache_salt=request.cache_salt)
+    sampling = given_fields(request.sampling)
+    return GenerationRequest([read_conversation(request)], sampling, cache_salt=request.cache_salt)
 
 
 def read_embed(request: pb.EmbedRequest) -> PoolingRequest:
-    inputs = [
-        list(each.tokens.ids) if each.HasField("tokens") else each.text for each in request.inputs[: limits.POOLED + 1]
-    ]
-    return PoolingRequest(
-        inputs, None, _given(request, "dimensions"), _given(request, "truncate_prompt_tokens"), "inputs"
-    )
+    inputs = [_read_prompt(prompt) for prompt in request.inputs[: limits.POOLED + 1]]
+    dimensions = _optional_int(request, "dimensions")
+    truncation = _optional_int(request, "truncate_prompt_tokens")
+    return PoolingRequest(inputs, None, dimensions, truncation, "inputs")
 
 
 def read_rerank(request: pb.RerankRequest) -> PoolingRequest:
-    texts = request.documents[: limits.POOLED + 1]
-    return PoolingRequest(
-        texts, [request.query] * len(texts), None, _given(request, "truncate_prompt_tokens"), "documents"
+    documents = request.documents[: limits.POOLED + 1]
+    truncation = _optional_int(request, "truncate_prompt_tokens")
+    return PoolingRequest(documents, [request.query] * len(documents), None, truncation, "documents")
+
+
+def read_conversation(request: pb.ChatRequest) -> Conversation:
+    fields = given_fields(request)
+    messages = fields.get("messages", [])
+    for message in messages:
+        calls = message.get("tool_calls", ())
+        message["tool_calls"] = [{"id": call.get("id"), "function": call} for call in calls]
+    functions = fields.get("tools", ())
+    for function in functions:
+        _parse_json_field(function, "parameters")
+    _parse_json_field(fields, "chat_template_kwargs")
+    return Conversation(
+        messages,
+        tools=[{"function": function} for function in functions],
+        tool_choice=_read_tool_choice(fields),
+        chat_template_kwargs=fields.get("chat_template_kwargs"),
+        **{name: fields.get(name) for name in GRPC_CHAT_FIELDS},
     )
 
 
-def _given(request: Any, name: str) -> int | None:
+def _read_prompt(message: pb.Prompt | pb.GenerateRequest) -> str | list[int]:
+    return list(message.tokens.ids) if message.HasField("tokens") else message.text
+
+
+def _read_tool_choice(fields: Json) -> str | Json | None:
+    choice = {"function": {"name": fields["tool_name"]}} if "tool_name" in fields else fields.get("tool_choice")
+    if "allowed_tools" not in fields:
+        return choice
+    allowed = [{"function": {"name": name}} for name in fields["allowed_tools"]]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": choice or "auto", "tools": allowed}}
+
+
+def _optional_int(request: Any, name: str) -> int | None:
     return int(getattr(request, name)) if request.HasField(name) else None
 
 
-def conversation(request: pb.ChatRequest) -> Conversation:
-    given = given_fields(request)
-    for message in given.get("messages", ()):
-        calls = message.get("tool_calls", ())
-        message["tool_calls"] = [{"id": call.get("id"), "function": call} for call in calls]
-    for tool in given.get("tools", ()):
-        _parse(tool, "parameters")
-    _parse(given, "chat_template_kwargs")
-    choice = {"function": {"name": given["tool_name"]}} if "tool_name" in given else given.get("tool_choice")
-    if request.allowed_tools:
-        allowed = [{"function": {"name": name}} for name in request.allowed_tools]
-        choice = {"type": "allowed_tools", "allowed_tools": {"mode": choice or "auto", "tools": allowed}}
-    return Conversation(
-        given.get("messages", []),
-        tools=[{"function": tool} for tool in given.get("tools", ())],
-        tool_choice=choice,
-        **{name: given.get(name) for name in (*SWITCHES, "chat_template_kwargs")},
-    )
-
-
-def _parse(fields: Json, name: str) -> None:
+def _parse_json_field(fields: Json, name: str) -> None:
     if name in fields:
         fields[name] = parse_json(name, fields[name])

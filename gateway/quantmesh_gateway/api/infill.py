@@ -6,7 +6,8 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from quantmesh_gateway.api.answer import event
-from quantmesh_gateway.api.openai.bodies import FAIL_FAST, SingleOutputBody
+from quantmesh_gateway.api.openai.bodies import SingleOutputBody
+from quantmesh_gateway.api.openai.field_types import FAIL_FAST
 from quantmesh_gateway.api.openai.replies import error_body
 from quantmesh_gateway.api.openai.request_fields import Refusal
 from quantmesh_gateway.routing.router import Model

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from quantmesh_gateway.text.content import PartSyntax, flatten, read_content
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_written_object
@@ -12,20 +13,27 @@ from quantmesh_protos.request_json import parse_written_object
 Message = Mapping[str, Any]
 Json = dict[str, Any]
 
-# The fields of `Conversation` that gRPC has under the same names.
-SWITCHES = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message", "reasoning_effort")
+# gRPC's `ChatRequest` has these fields of `Conversation` under the same names and with the same types.
+GRPC_CHAT_FIELDS = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message", "reasoning_effort")
+_CHAT_PARTS = PartSyntax({"text": "text", "refusal": "refusal"})
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
-_ROLES = {"developer": "system", "function": "tool"}
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _CALL_KEYS = ("tool_calls", "function_call")
+# Other servers honour these keys of a message. Each is refused with its advice.
 _REFUSED_KEYS = {
-    **dict.fromkeys(["audio", "images"], "only text is"),
-    **dict.fromkeys(["prefix", "partial"], "use continue_final_message"),
+    "audio": "only text is",
+    "images": "only text is",
+    "prefix": "use continue_final_message",
+    "partial": "use continue_final_message",
 }
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """A chat as the caller gave it, in OpenAI's forms. None stands for a default."""
+    """A chat as the caller gave it, in OpenAI's forms. None stands for a default.
+
+    A message's content is a `Content`, or else a string or a list of OpenAI's parts, which is read into one.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -41,118 +49,140 @@ class Conversation:
 class ToolUse:
     """What the model may call."""
 
-    functions: Mapping[str, Json] = field(default_factory=dict)  # by name; empty when it may call nothing
+    # The functions are keyed by name. With none, the model may call nothing.
+    functions: Mapping[str, Json] = field(default_factory=dict)
     required: bool = False
     parallel: bool = True
-    barred: Sequence[str] = ()  # the names of the other tools that the model is shown
+    # These name the tools that the model is shown, but may not call.
+    barred: Sequence[str] = ()
 
 
 def plain_messages(messages: Sequence[Message]) -> list[Json]:
     """Checks the messages, and puts them in one form.
 
-    Each has a role and a string, and the arguments of its tool calls are a mapping.
+    Each has a role and a string as its content, and the arguments of its tool calls are a mapping.
     """
     if not messages or isinstance(messages, str | Mapping):
         raise invalid("messages", "give a list of at least one message")
-    plain = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or not role:
-            raise InvalidArgumentError(f"messages[{index}] has no role")
-        for key, advice in _REFUSED_KEYS.items():
-            if message.get(key):
-                raise invalid(f"messages[{index}].{key}", f"it is not supported; {advice}")
-        fields = {key: value for key, value in message.items() if value is not None and key not in _CALL_KEYS}
-        fields["role"] = _ROLES.get(role, role)
-        fields["content"] = _text(message.get("content") or message.get("refusal"), f"messages[{index}].content")
-        older = [{"function": message["function_call"]}] if message.get("function_call") else None
-        if calls := message.get("tool_calls") or older:
-            name = f"messages[{index}].tool_calls"
-            if role != "assistant":
-                raise invalid(name, "only the assistant's messages have calls")
-            fields["tool_calls"] = [
-                _call(call, name) for call in (calls if isinstance(calls, list | tuple) else [None])
-            ]
-        plain.append(fields)
+    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _plain_message(message: Any, field_name: str) -> Json:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(role, str) or not role:
+        raise InvalidArgumentError(f"{field_name} has no role")
+    for key, advice in _REFUSED_KEYS.items():
+        if message.get(key):
+            raise invalid(f"{field_name}.{key}", f"it is not supported; {advice}")
+
+    plain = {key: value for key, value in message.items() if value is not None and key not in _CALL_KEYS}
+    plain["role"] = _ROLE_ALIASES.get(role, role)
+    content = read_content(message.get("content") or message.get("refusal"), _CHAT_PARTS, f"{field_name}.content")
+    plain["content"] = flatten(content)
+
+    calls = message.get("tool_calls")
+    # Before OpenAI had tools, a message had one `function_call`.
+    if not calls and message.get("function_call"):
+        calls = [{"function": message["function_call"]}]
+    if calls:
+        plain["tool_calls"] = _plain_calls(calls, role, f"{field_name}.tool_calls")
     return plain
 
 
-def _text(content: Any, name: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise invalid(name, "give a string or a list of parts")
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind not in ("text", "refusal"):
-            raise invalid(name, f"a part of type {kind!r:.40} is not supported; only text is")
-        if not isinstance(text := part.get(kind), str):
-            raise invalid(name, f"a part has no {kind}")
-        texts.append(text)
-    return "\n".join(texts)
+def _plain_calls(calls: Any, role: str, field_name: str) -> list[Json]:
+    if role != "assistant":
+        raise invalid(field_name, "only the assistant's messages have calls")
+    if not isinstance(calls, list | tuple):
+        raise _not_a_function(field_name)
+    return [_plain_call(call, field_name) for call in calls]
 
 
-def _call(call: Any, name: str) -> Json:
-    function = _function(call, name)
+def _plain_call(call: Any, field_name: str) -> Json:
+    function = _read_function(call, field_name)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = parse_written_object(f"{name}.function.arguments", arguments) or {}
-    if not isinstance(arguments, Mapping) and not (isinstance(arguments, str) and arguments.lstrip()[:1] == "{"):
-        raise invalid(name, "arguments should be a JSON object")
+        arguments = parse_written_object(f"{field_name}.function.arguments", arguments) or {}
+    # An object that is nested too deep to parse stays text.
+    is_object_text = isinstance(arguments, str) and arguments.lstrip().startswith("{")
+    if not isinstance(arguments, Mapping) and not is_object_text:
+        raise invalid(field_name, "arguments should be a JSON object")
     given_id = {"id": str(call["id"])} if call.get("id") else {}
     return {**given_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _function(item: Any, name: str) -> Json:
-    if isinstance(item, Mapping) and item.get("type") not in ("function", None):
-        raise invalid(name, f"the type {item['type']!r:.40} is not supported; only function is")
-    function = item.get("function") if isinstance(item, Mapping) else None
+def _read_function(item: Any, field_name: str) -> Json:
+    """Takes the `function` object out of a tool, a call or a tool choice, without its null fields."""
+    if not isinstance(item, Mapping):
+        raise _not_a_function(field_name)
+    if item.get("type") not in ("function", None):
+        raise invalid(field_name, f"the type {item['type']!r:.40} is not supported; only function is")
+    function = item.get("function")
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise invalid(name, 'give objects such as {"type": "function", "function": {"name": ...}}')
+        raise _not_a_function(field_name)
     return {key: value for key, value in function.items() if value is not None}
+
+
+def _not_a_function(field_name: str) -> InvalidArgumentError:
+    return invalid(field_name, 'give objects such as {"type": "function", "function": {"name": ...}}')
 
 
 def plain_tools(tools: Any) -> dict[str, Json]:
     """Checks the tools, and gives the functions by name."""
-    if not isinstance(tools or [], list | tuple) or len(tools or []) > limits.TOOLS:
+    tools = tools or []
+    if not isinstance(tools, list | tuple) or len(tools) > limits.TOOLS:
         raise invalid("tools", f"give a list of at most {limits.TOOLS}")
     functions: dict[str, Json] = {}
-    for tool in tools or []:
-        function = _function(tool, "tools")
-        if not _TOOL_NAME.fullmatch(name := function["name"]):
+    for tool in tools:
+        function = _read_function(tool, "tools")
+        name = function["name"]
+        if not _TOOL_NAME.fullmatch(name):
             raise invalid("tools", f"the name {name!r:.80} should be 1 to 128 letters, digits and _ . : / -")
         if not isinstance(function.get("parameters", {}), dict):
             raise invalid("tools", f"the parameters of {name} should be a JSON schema")
-        if tool.get("defer_loading"):
-            function["defer_loading"] = True  # as in vLLM, this is the template's business
-        if functions.setdefault(name, function) is not function:
+        if name in functions:
             raise invalid("tools", f"two are named {name}")
+        # As in vLLM, the chat template decides what a deferred tool means.
+        if tool.get("defer_loading"):
+            function["defer_loading"] = True
+        functions[name] = function
     return functions
 
 
 def tool_use(conversation: Conversation, functions: Mapping[str, Json]) -> ToolUse:
-    choice, parallel = conversation.tool_choice, conversation.parallel_tool_calls is not False
-    offered = functions
+    """Works out from `tool_choice` which of the offered functions the model may or must call."""
+    choice = conversation.tool_choice
+    parallel = conversation.parallel_tool_calls is not False
+    allowed = functions
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
-        allowed = choice.get("allowed_tools")
-        mode, tools = (allowed.get("mode"), allowed.get("tools")) if isinstance(allowed, Mapping) else (None, None)
-        if mode not in ("auto", "required") or not isinstance(tools, list | tuple):
-            raise invalid("tool_choice", "allowed_tools needs a mode, auto or required, and a list of tools")
-        choice, functions = mode, _chosen(tools, functions)
-    if isinstance(choice, Mapping):
-        functions = _chosen([choice], functions)
+        choice, allowed = _read_allowed_tools(choice.get("allowed_tools"), functions)
+    elif isinstance(choice, Mapping):
+        allowed = _select_functions([choice], functions)
         choice = "required"
         parallel = False
+
     if choice not in (None, "auto", "none", "required"):
         raise invalid("tool_choice", f"give auto, none, required or a function, not {choice!r:.40}")
-    if choice == "required" and not functions:
+    if choice == "required" and not allowed:
         raise invalid("tool_choice", "required needs tools")
-    barred = [name for name in offered if name not in functions]
-    return ToolUse() if choice == "none" else ToolUse(functions, choice == "required", parallel, barred)
+    if choice == "none":
+        return ToolUse()
+    barred = [name for name in functions if name not in allowed]
+    return ToolUse(allowed, required=choice == "required", parallel=parallel, barred=barred)
 
 
-def _chosen(tools: Sequence[Any], functions: Mapping[str, Json]) -> dict[str, Json]:
-    names = [_function(tool, "tool_choice")["name"] for tool in tools]
+def _read_allowed_tools(given: Any, functions: Mapping[str, Json]) -> tuple[str, dict[str, Json]]:
+    """Gives the mode of a `tool_choice` of the type allowed_tools, and the functions that it names."""
+    if (
+        not isinstance(given, Mapping)
+        or given.get("mode") not in ("auto", "required")
+        or not isinstance(given.get("tools"), list | tuple)
+    ):
+        raise invalid("tool_choice", "allowed_tools needs a mode, auto or required, and a list of tools")
+    return given["mode"], _select_functions(given["tools"], functions)
+
+
+def _select_functions(tools: Sequence[Any], functions: Mapping[str, Json]) -> dict[str, Json]:
+    names = [_read_function(tool, "tool_choice")["name"] for tool in tools]
     for name in names:
         if name not in functions:
             raise invalid("tool_choice", f"{name!r:.80} is not among the tools")

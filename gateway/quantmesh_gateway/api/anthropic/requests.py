@@ -1,20 +1,24 @@
-"""The body of a request to /v1/messages, and its meaning as a conversation."""
+"""The bodies of /v1/messages and /v1/messages/count_tokens, and their meaning as a conversation."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from quantmesh_gateway.api.anthropic.signature import hidden_thought
+from quantmesh_gateway.api.anthropic.messages import (
+    MergedTurn,
+    as_blocks,
+    is_empty_prefill,
+    system_messages,
+    turn_messages,
+)
 from quantmesh_gateway.api.anthropic.tools import OfferedTools
-from quantmesh_gateway.api.openai.bodies import FAIL_FAST, ObjectList, SingleOutputBody
+from quantmesh_gateway.api.openai.bodies import SingleOutputBody
+from quantmesh_gateway.api.openai.field_types import FAIL_FAST, ObjectList
 from quantmesh_gateway.text.conversation import Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_protos.errors import invalid
 
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-# Claude Code begins its system prompt with a line for billing. It changes with each request, and spoils the cache.
-_BILLING = "x-anthropic-billing-header:"
+_CHAT_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class ToolChoice(BaseModel):
@@ -62,33 +66,28 @@ class CountRequest(SingleOutputBody):
 
     def conversation(self) -> Conversation:
         self._check()
-        blocks = _blocks(self.system or [], "system")
-        system = "\n\n".join(text for each in blocks if not (text := _text(each, "system")).startswith(_BILLING))
-        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        messages = system_messages(self.system)
         tools = OfferedTools(self.tools or [])
-        for at, (role, content) in enumerate(_turns(self.messages)):
-            field = f"messages[{at}]"
-            messages += [_assistant(content, field)] if role == "assistant" else _others(role, content, tools, field)
-        if messages[-1:] == [{"role": "assistant", "content": ""}]:
-            messages.pop()  # an empty prefill
+        for index, turn in enumerate(_merge_turns(self.messages)):
+            messages += turn_messages(turn, tools, f"messages[{index}]")
+        if messages and is_empty_prefill(messages[-1]):
+            messages.pop()
         choice = self.tool_choice or ToolChoice(type="auto")
         return Conversation(
             messages,
             tools=tools.functions(),
-            tool_choice=_CHOICES.get(choice.type) or {"function": {"name": choice.name}},
+            tool_choice=_CHAT_TOOL_CHOICES.get(choice.type) or {"function": {"name": choice.name}},
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             chat_template_kwargs=self.chat_template_kwargs,
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
-            reasoning_effort=self._effort(),
+            reasoning_effort=self._reasoning_effort(),
         )
 
     def _check(self) -> None:
         if not self.messages:
             raise invalid("messages", "give a list of at least one message")
         edits = (self.context_management or {}).get("edits") or []
-        if not isinstance(edits, list) or not all(
-            isinstance(e, dict) and e.get("keep") in ("all", {"type": "all"}) for e in edits
-        ):
+        if not isinstance(edits, list) or not all(map(_keeps_everything, edits)):
             raise invalid("context_management", "it is not supported; shorten the messages yourself")
         for config in self._output_configs():
             if config.format and config is not self.output_config:
@@ -98,94 +97,50 @@ class CountRequest(SingleOutputBody):
                     raise invalid(f"output_config.{name:.40}", "it is not supported; use max_tokens or effort")
 
     def _output_configs(self) -> list[OutputConfig]:
-        return [each for each in (self.output_config, *(turn.output_config for turn in self.messages)) if each]
+        """Lists the request's config and then those of its messages, so that the last one counts."""
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        return [config for config in configs if config]
 
-    def _effort(self) -> str | None:
+    def _reasoning_effort(self) -> str | None:
         if self.thinking and self.thinking.type == "disabled":
             return "none"
         efforts = [config.effort for config in self._output_configs() if config.effort]
-        return efforts[-1] if efforts else "medium" if self.thinking else None
+        if efforts:
+            return efforts[-1]
+        return "medium" if self.thinking else None
 
 
 class MessagesRequest(CountRequest):
     max_tokens: int
 
     def generation_request(self) -> GenerationRequest:
-        budget = self.thinking.budget_tokens if self.thinking and self.thinking.type == "enabled" else None
+        budget = self.thinking_token_budget
+        if self.thinking and self.thinking.type == "enabled" and self.thinking.budget_tokens is not None:
+            budget = self.thinking.budget_tokens
         return self._single_request(
-            self.conversation(),
-            stop=self._agreed("stop_sequences", "stop"),
-            thinking_token_budget=self.thinking_token_budget if budget is None else budget,
+            self.conversation(), stop=self._value_of_synonyms("stop_sequences", "stop"), thinking_token_budget=budget
         )
 
-    def _dialect_structure(self) -> dict[str, Json]:
-        forms = {
+    def _dialect_constraints(self) -> dict[str, Json]:
+        formats = {
             "output_config.format": self.output_config and self.output_config.format,
             "output_format": self.output_format,
         }
-        return {name: {"json": form.definition} for name, form in forms.items() if form}
+        return {name: {"json": given.definition} for name, given in formats.items() if given}
 
 
-def _turns(messages: list[Turn]) -> list[tuple[str, list[Json]]]:
-    """Consecutive messages of one role are one turn. A system message may last only until the user's next."""
-    turns: list[tuple[str, list[Json]]] = []
-    last_user = max((at for at, message in enumerate(messages) if message.role == "user"), default=0)
-    for at, message in enumerate(messages):
-        if message.clear_at == "next_user_message" and at < last_user:
+def _keeps_everything(edit: Any) -> bool:
+    return isinstance(edit, dict) and edit.get("keep") in ("all", {"type": "all"})
+
+
+def _merge_turns(messages: list[Turn]) -> list[MergedTurn]:
+    """Joins consecutive messages of one role, and drops those that lasted only until the user's next message."""
+    turns: list[MergedTurn] = []
+    last_user_index = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    for index, message in enumerate(messages):
+        if message.clear_at == "next_user_message" and index < last_user_index:
             continue
-        if not turns or turns[-1][0] != message.role:
-            turns.append((message.role, []))
-        turns[-1][1].extend(_blocks(message.content, "messages"))
+        if not turns or turns[-1].role != message.role:
+            turns.append(MergedTurn(message.role, []))
+        turns[-1].blocks.extend(as_blocks(message.content, "messages"))
     return turns
-
-
-def _blocks(content: Any, field: str) -> list[Json]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    if not isinstance(content, list) or not all(isinstance(block, dict) for block in content):
-        raise invalid(field, "give a string or a list of blocks")
-    return content
-
-
-def _text(block: Json, field: str, kind: str = "text") -> str:
-    if block.get("type") != kind:
-        raise invalid(field, f"a block of type {block.get('type')!r:.40} is not supported here; only text is")
-    if not isinstance(text := block.get(kind), str):
-        raise invalid(field, f"a block has no {kind}")
-    return text
-
-
-def _assistant(blocks: list[Json], field: str) -> Json:
-    texts, thoughts, calls = [], [], []
-    for block in blocks:
-        if block.get("type") == "thinking":
-            thoughts.append(_text(block, field, "thinking") or hidden_thought(block.get("signature"), field))
-        elif block.get("type") == "tool_use":
-            calls.append(
-                {"id": block.get("id"), "function": {"name": block.get("name"), "arguments": block.get("input")}}
-            )
-        elif block.get("type") != "redacted_thinking":  # which only the server that wrote it can read
-            texts.append(_text(block, field))
-    more = {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
-    return {"role": "assistant", "content": "\n".join(filter(None, texts))} | {
-        key: value for key, value in more.items() if value
-    }
-
-
-def _others(role: str, blocks: list[Json], tools: OfferedTools, field: str) -> Iterator[Json]:
-    """A message for each tool's result, and then one for the text."""
-    texts = []
-    for block in blocks:
-        if block.get("type") == "tool_result":
-            result = "\n".join(
-                tools.load(part.get("tool_name"), field) if part.get("type") == "tool_reference" else _text(part, field)
-                for part in _blocks(block.get("content") or [], field)
-            )
-            content = f"Error: {result}" if block.get("is_error") else result  # templates have no flag for that
-            yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
-        elif block.get("type") in ("tool_addition", "tool_removal"):
-            tools.change(block, field)
-        else:
-            texts.append(_text(block, field))
-    if texts or (not blocks and role == "user"):
-        yield {"role": role, "content": "\n".join(texts)}

@@ -5,7 +5,8 @@ from typing import Any
 
 from quantmesh_protos.errors import invalid
 
-_PREFIX = "quantmesh:"  # clients drop a block whose signature is empty
+# The prefix also keeps a signature from being empty, which would make clients drop its block.
+_PREFIX = "quantmesh:"
 
 
 def sign(hidden_thought: str) -> str:
@@ -13,7 +14,7 @@ def sign(hidden_thought: str) -> str:
 
 
 def hidden_thought(signature: Any, field: str) -> str:
-    """Another server's signature holds nothing that can be read."""
+    """Reads the thought in a signature. Another server's signature holds nothing that can be read."""
     if not isinstance(signature, str) or not signature.startswith(_PREFIX):
         return ""
     try:

@@ -5,8 +5,8 @@ from typing import Any
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_protos.errors import invalid
 
-# Each key of a chat's function, and this dialect's name for it.
-_KEYS = {
+# For each key of a chat's function, this has Anthropic's name.
+_ANTHROPIC_KEYS = {
     "description": "description",
     "parameters": "input_schema",
     "strict": "strict",
@@ -15,12 +15,15 @@ _KEYS = {
 
 
 class OfferedTools:
+    """The tools that the model is shown, which change while the messages are read."""
+
     def __init__(self, declared: list[Json]) -> None:
         self._declared: dict[str, Json] = {}
         for tool in declared:
-            if _name(tool, "tools") in self._declared:
-                raise invalid("tools", f"two are named {tool['name']:.130}")
-            self._declared[tool["name"]] = tool
+            name = _tool_name(tool, "tools")
+            if name in self._declared:
+                raise invalid("tools", f"two are named {name:.130}")
+            self._declared[name] = tool
         self._offered = {name: tool for name, tool in self._declared.items() if not tool.get("defer_loading")}
 
     def load(self, name: Any, field: str) -> str:
@@ -32,8 +35,9 @@ class OfferedTools:
         """Follows a tool_addition or a tool_removal."""
         match block["type"], block.get("tool"):
             case "tool_addition", {"type": "tool_definition", "definition": dict(tool)}:
-                name = _name(tool, field)
-                self._declared[name] = self._offered[name] = tool
+                name = _tool_name(tool, field)
+                self._declared[name] = tool
+                self._offered[name] = tool
             case "tool_addition", {"type": "tool_reference", "name": name}:
                 self.load(name, field)
             case "tool_removal", {"type": "tool_reference", "name": name}:
@@ -42,11 +46,8 @@ class OfferedTools:
                 raise invalid(field, f"a {kind} must hold a tool_reference or a tool_definition")
 
     def functions(self) -> list[Json]:
-        """In the form that a chat has."""
-        return [
-            {"function": {"name": name} | {ours: tool.get(theirs) for ours, theirs in _KEYS.items()}}
-            for name, tool in self._offered.items()
-        ]
+        """Gives the offered tools in the form that a chat has."""
+        return [{"function": _as_function(name, tool)} for name, tool in self._offered.items()]
 
     def _find(self, name: Any, field: str) -> Json:
         if not isinstance(name, str) or name not in self._declared:
@@ -54,9 +55,14 @@ class OfferedTools:
         return self._declared[name]
 
 
-def _name(tool: Json, field: str) -> str:
+def _as_function(name: str, tool: Json) -> Json:
+    return {"name": name} | {chat_key: tool.get(key) for chat_key, key in _ANTHROPIC_KEYS.items()}
+
+
+def _tool_name(tool: Json, field: str) -> str:
     if tool.get("type") not in (None, "custom"):
         raise invalid(field, f"the type {tool['type']!r:.40} is not supported; only tools with an input_schema are")
-    if not isinstance(name := tool.get("name"), str):
+    name = tool.get("name")
+    if not isinstance(name, str):
         raise invalid(field, "a tool has no name")
     return name

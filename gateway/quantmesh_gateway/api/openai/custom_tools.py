@@ -12,9 +12,10 @@ from quantmesh_gateway.text.conversation import Json
 from quantmesh_protos.errors import invalid
 
 _PARAMETER = "input"
+# This matches a call's arguments up to the quote that opens the string.
 _OPENING = re.compile(r'\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*"')
-# The whole characters of a JSON string. The first half of a surrogate pair waits for what follows it.
-_CHARACTERS = re.compile(
+# This matches the complete characters of a JSON string. The first half of a surrogate pair waits for what follows it.
+_COMPLETE_CHARACTERS = re.compile(
     r"""(?: [^"\\]+ | \\[^u] | \\u(?!d[89ab])[0-9a-f]{4} | \\u[0-9a-f]{4}\\ud[c-f][0-9a-f]{2}
           | \\u[0-9a-f]{4}(?=[^\\]|\\[^u]|\\u(?!d[c-f])[0-9a-f]{4}) )*+""",
     re.VERBOSE | re.IGNORECASE,
@@ -22,46 +23,47 @@ _CHARACTERS = re.compile(
 
 
 def as_function(tool: Mapping[str, Any]) -> Json:
-    """Takes a tool of the Responses dialect, or the `custom` object of a chat's tool."""
+    """Makes a function of a Responses tool, or of the `custom` object of a chat's tool."""
     description = tool.get("description") or ""
     if not isinstance(description, str):
         raise invalid("tools", "a description should be a string")
     parameter: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
-    if grammar := _grammar(tool.get("format")):
+    if grammar := _read_grammar(tool.get("format")):
+        # This keyword is all that the code below `api/` sees of a custom tool.
         parameter["x-grammar"] = grammar
         rule = f"The {_PARAMETER} must match this {grammar['syntax']} grammar:\n{grammar['definition']}"
         description = f"{description}\n\n{rule}".lstrip()
     schema = {"type": "object", "properties": {_PARAMETER: parameter}, "required": [_PARAMETER]}
-    # Being strict, it is refused if its grammar cannot be enforced.
+    # The function is strict, so that it is refused if its grammar cannot be enforced.
     return {"name": tool.get("name"), "description": description, "parameters": schema, "strict": True}
 
 
-def _grammar(form: Any) -> Json | None:
-    match form:
+def _read_grammar(tool_format: Any) -> Json | None:
+    """Reads a tool's format. A chat nests the grammar in an object, and the Responses dialect does not."""
+    match tool_format:
         case None | {"type": "text"}:
             return None
-        case {"type": "grammar", "grammar": {"syntax": "lark" | "regex" as syntax, "definition": str(definition)}} | {
-            "type": "grammar",
-            "syntax": "lark" | "regex" as syntax,
-            "definition": str(definition),
-        }:
+        case {"type": "grammar", "grammar": {"syntax": "lark" | "regex" as syntax, "definition": str(definition)}}:
+            return {"syntax": syntax, "definition": definition}
+        case {"type": "grammar", "syntax": "lark" | "regex" as syntax, "definition": str(definition)}:
             return {"syntax": syntax, "definition": definition}
     raise invalid("tools", "a custom tool's format should be text, or a grammar with a definition in lark or regex")
 
 
 def as_arguments(call: Mapping[str, Any], field: str) -> Json:
-    """The arguments that stand for an earlier call's input."""
-    if not isinstance(text := call.get("input"), str):
+    """Gives the arguments that stand for an earlier call's input."""
+    text = call.get("input")
+    if not isinstance(text, str):
         raise invalid(field, "the input of a custom tool's call should be a string")
     return {_PARAMETER: text}
 
 
-def chat_form(item: Any, field: str) -> Any:
+def to_function_form(item: Any, field: str) -> Any:
     """Turns a chat's custom tool, custom call or choice of one into a function's. Anything else stays as it is."""
     if not isinstance(item, dict):
         return item
     if field == "tool_choice" and isinstance(allowed := item.get("allowed_tools"), dict):
-        return item | {"allowed_tools": allowed | {"tools": chat_forms(allowed.get("tools"), field)}}
+        return item | {"allowed_tools": allowed | {"tools": to_function_forms(allowed.get("tools"), field)}}
     if item.get("type") != "custom":
         return item
     custom = item.get("custom")
@@ -73,8 +75,8 @@ def chat_form(item: Any, field: str) -> Any:
     return item | {"type": "function", "function": function}
 
 
-def chat_forms(items: Any, field: str) -> Any:
-    return [chat_form(item, field) for item in items] if isinstance(items, list) else items
+def to_function_forms(items: Any, field: str) -> Any:
+    return [to_function_form(item, field) for item in items] if isinstance(items, list) else items
 
 
 class InputReader:
@@ -87,12 +89,15 @@ class InputReader:
     def read(self, arguments: str) -> str:
         self._unread += arguments
         if not self._has_begun:
-            if not (opening := _OPENING.match(self._unread)):
+            opening = _OPENING.match(self._unread)
+            if not opening:
                 return ""
             self._has_begun = True
             self._unread = self._unread[opening.end() :]
-        whole = _CHARACTERS.match(self._unread)
-        assert whole  # It may be empty, and always is from the closing quote on.
-        self._unread = self._unread[whole.end() :]
-        text: str = json.loads(f'"{whole[0]}"', strict=False)
+        complete = _COMPLETE_CHARACTERS.match(self._unread)
+        # The match may be empty, and always is from the closing quote on.
+        assert complete
+        self._unread = self._unread[complete.end() :]
+        text: str = json.loads(f'"{complete[0]}"', strict=False)
+        # A surrogate without its other half cannot be sent as UTF-8, so it is replaced.
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -8,23 +8,38 @@ import difflib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from quantmesh_protos.errors import invalid
+from quantmesh_protos.errors import InvalidArgumentError, invalid
 
 
 class Refusal(NamedTuple):
+    """Why a field is refused. A neutral value asks for nothing, and passes as null does."""
+
     advice: str
-    neutral: tuple[Any, ...] = ()  # values that ask for nothing, and pass as null does
+    neutral: tuple[Any, ...] = ()
 
 
-_MOST_UNDECLARED = 256  # Each is compared with every known name.
-_MISSPELT_RATIO = 0.92  # It takes one wrong letter in a long name, and leaves short names alone.
+# Each unknown field is compared with every known name, so their number is bounded.
+_MAX_UNKNOWN_FIELDS = 256
+_MAX_NAME_LENGTH = 64
+# This similarity catches one wrong letter in a long name, but takes no short name for another.
+_MISSPELT_RATIO = 0.92
 _LEAVE_OUT = "leave it out"
 _CUT_OFF = "use temperature, top_p, top_k or min_p"
 _PENALIZE = "use repetition_penalty, presence_penalty or frequency_penalty"
 _LIMIT = "use max_tokens or stop"
 _THINK_LESS = "use thinking_token_budget or reasoning_effort"
 _TOKEN_IDS = "gRPC and the Python client return token ids"
-_SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+_LLAMA_SERVER_DEFAULT_SAMPLERS = [
+    "penalties",
+    "dry",
+    "top_n_sigma",
+    "top_k",
+    "typ_p",
+    "top_p",
+    "min_p",
+    "xtc",
+    "temperature",
+]
 
 REFUSED = {
     # OpenAI
@@ -74,7 +89,7 @@ REFUSED = {
     "reasoning_control": Refusal(_THINK_LESS, (False,)),
     "response_fields": Refusal(_LEAVE_OUT, ([],)),
     "return_tokens": Refusal(_TOKEN_IDS, (False,)),
-    "samplers": Refusal("their order is fixed; leave it out", (_SAMPLERS, "edskypmxt")),  # its default
+    "samplers": Refusal("their order is fixed; leave it out", (_LLAMA_SERVER_DEFAULT_SAMPLERS, "edskypmxt")),
     "t_max_predict_ms": Refusal(_LIMIT, (-1, 0)),
     "tfs_z": Refusal(_CUT_OFF, (1,)),
     "top_n_sigma": Refusal(_CUT_OFF, (-1, 0)),
@@ -175,7 +190,7 @@ REFUSED_IN_GENERATION = {
 
 
 def refused_but(*inert: str) -> dict[str, Refusal]:
-    """The refusals of a route on which some of those fields cannot change an answer."""
+    """Gives the refusals of a route on which some of those fields cannot change an answer."""
     return {name: refusal for name, refusal in REFUSED_IN_GENERATION.items() if name not in inert}
 
 
@@ -211,9 +226,11 @@ INERT = {
     "decoding adds no spaces": ["spaces_between_special_tokens"],
     "a schema is always enforced": ["response_format.json_schema.strict"],
 }
+INERT_NAMES = frozenset(name for names in INERT.values() for name in names)
 
 
 def check_fields(undeclared: Mapping[str, Any], refused: Mapping[str, Refusal], prefix: str = "") -> None:
+    """Refuses each of the `refused` fields that asks for something. `prefix` is the path of the object."""
     for name, value in undeclared.items():
         if name in refused and value is not None and value not in refused[name].neutral:
             raise invalid(prefix + name, f"it is not supported; {refused[name].advice}")
@@ -221,14 +238,24 @@ def check_fields(undeclared: Mapping[str, Any], refused: Mapping[str, Refusal], 
 
 def check_spelling(values: Mapping[str, Any], declared: Collection[str], refused: Collection[str]) -> None:
     """Refuses a name such as `maxTokens` or `temprature`, unless the field is also given under its right name."""
-    unknown = values.keys() - {*declared, *refused, *(name for names in INERT.values() for name in names)}
-    if len(unknown) > _MOST_UNDECLARED:
-        raise invalid("body", f"it may have {_MOST_UNDECLARED} unknown fields at most")
-    known = {_letters(name): name for name in (*declared, *refused) if unknown}
+    unknown = values.keys() - {*declared, *refused, *INERT_NAMES}
+    if not unknown:
+        return
+    if len(unknown) > _MAX_UNKNOWN_FIELDS:
+        raise invalid("body", f"it may have {_MAX_UNKNOWN_FIELDS} unknown fields at most")
+    names_by_letters = {_letters(name): name for name in (*declared, *refused)}
     for name in sorted(unknown):
-        for nearest in difflib.get_close_matches(_letters(name[:64]), known, 1, _MISSPELT_RATIO):
-            if values[name] is not None and known[nearest] not in values:
-                raise invalid(name[:64], f"there is no such field; did you mean {known[nearest]}?")
+        short_name = name[:_MAX_NAME_LENGTH]
+        matches = difflib.get_close_matches(_letters(short_name), names_by_letters, n=1, cutoff=_MISSPELT_RATIO)
+        if not matches or values[name] is None:
+            continue
+        right_name = names_by_letters[matches[0]]
+        if right_name not in values:
+            raise invalid(short_name, f"there is no such field; did you mean {right_name}?")
+
+
+def conflicting_synonym(name: str, synonym: str) -> InvalidArgumentError:
+    return invalid(name, f"it differs from {synonym}, which means the same; give one of them")
 
 
 def _letters(name: str) -> str:

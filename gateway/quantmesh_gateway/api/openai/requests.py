@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt, WithJsonSchema
 
-from quantmesh_gateway.api.openai.bodies import FAIL_FAST, Body, SamplingBody, TokenIdList
-from quantmesh_gateway.api.openai.custom_tools import chat_form, chat_forms
+from quantmesh_gateway.api.openai.bodies import Body, SamplingBody
+from quantmesh_gateway.api.openai.custom_tools import to_function_form, to_function_forms
+from quantmesh_gateway.api.openai.field_types import FAIL_FAST, TokenIdList
 from quantmesh_gateway.api.openai.request_fields import refused_but
 from quantmesh_gateway.api.openai.translations import translate_thinking
 from quantmesh_gateway.text.conversation import Conversation, Json
@@ -18,9 +19,9 @@ from quantmesh_protos.errors import invalid
 
 
 def _objects(**fields: Json) -> WithJsonSchema:
-    """Gives the type of a list of objects.
+    """Describes a list of objects for /openapi.json. The first field is required.
 
-    For the API's description alone: `conversation.py` checks these, whichever way they come.
+    This checks nothing: `conversation.py` checks these objects, whichever way they come.
     """
     item = {"type": "object", "properties": fields, "required": list(fields)[:1]}
     return WithJsonSchema({"type": "array", "items": item})
@@ -49,7 +50,9 @@ _MESSAGES = _objects(
 _MessageList = Annotated[list[Json], FAIL_FAST, _MESSAGES]
 
 
-class _Messages(BaseModel):
+class _ChatFields(BaseModel):
+    """The fields of a `Conversation`, but for its messages, which only a chat requires."""
+
     tools: Annotated[list[Json], FAIL_FAST, _TOOLS] | None = None
     tool_choice: str | Json | None = Field(
         default=None, description="auto, none, required, a function, or allowed_tools."
@@ -64,19 +67,21 @@ class _Messages(BaseModel):
 
     def conversation(self) -> Conversation:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Conversation)}
-        given["tools"] = chat_forms(self.tools, "tools")
-        given["tool_choice"] = chat_form(self.tool_choice, "tool_choice")
-        given["messages"] = [
-            message | {"tool_calls": chat_forms(calls, "tool_calls")}
-            if (calls := message.get("tool_calls"))
-            else message
-            for message in given["messages"]
-        ]
+        given["tools"] = to_function_forms(self.tools, "tools")
+        given["tool_choice"] = to_function_form(self.tool_choice, "tool_choice")
+        given["messages"] = [_with_function_calls(message) for message in given["messages"]]
         return Conversation(**given)
 
     def custom_tool_names(self) -> set[str]:
-        named = (tool.get("custom") for tool in self.tools or () if tool.get("type") == "custom")
-        return {str(custom.get("name")) for custom in named if isinstance(custom, dict)}
+        definitions = (tool.get("custom") for tool in self.tools or () if tool.get("type") == "custom")
+        return {str(definition.get("name")) for definition in definitions if isinstance(definition, dict)}
+
+
+def _with_function_calls(message: Json) -> Json:
+    """Rewrites a message's calls of custom tools as calls of functions."""
+    if calls := message.get("tool_calls"):
+        return message | {"tool_calls": to_function_forms(calls, "tool_calls")}
+    return message
 
 
 class CompletionRequest(SamplingBody):
@@ -95,25 +100,31 @@ class CompletionRequest(SamplingBody):
 
     @property
     def top_count(self) -> int | None:
-        return None if self.logprobs is False or self.logprobs is None else int(self.logprobs)
+        """The number of likeliest tokens to report at each position, or None for no log-probabilities."""
+        if self.logprobs is None or self.logprobs is False:
+            return None
+        return int(self.logprobs)
 
     def generation_request(self) -> GenerationRequest:
-        prompt: Any = self.prompt
-        single = isinstance(prompt, str) or (prompt and isinstance(prompt[0], int))
-        scored = [self.top_count if self.echo else None, self.prompt_logprobs]
-        prompts = [prompt] if single else prompt
         if self.suffix and self.echo:
             raise invalid("echo", "it cannot be combined with suffix")
+        prompts = self._prompts()
+        scores_echo = self.echo and self.top_count is not None
         return self._generation_request(
             before_suffix(prompts, self.suffix) if self.suffix else prompts,
-            self.add_special_tokens is not False,
+            add_special_tokens=self.add_special_tokens is not False,
+            # A worker generates at least one token, which the reply leaves out.
             max_tokens=1 if self.only_echoes else self.max_tokens,
             logprobs=self.top_count,
-            prompt_logprobs=next((count for count in scored if count is not None), None),
+            prompt_logprobs=self.top_count if scores_echo else self.prompt_logprobs,
         )
 
+    def _prompts(self) -> list[Any]:
+        is_single = isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int))
+        return [self.prompt] if is_single else list(self.prompt)
 
-class ChatRequest(SamplingBody, _Messages):
+
+class ChatRequest(SamplingBody, _ChatFields):
     messages: _MessageList = Field(examples=[[{"role": "user", "content": "Hello"}]])
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.LOGPROBS)
@@ -130,15 +141,20 @@ class ChatRequest(SamplingBody, _Messages):
     def generation_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        split = {"none": False, "deepseek": True}.get(self.reasoning_format or "")
         return self._generation_request(
             [self.conversation()],
-            split_reasoning=True if self.include_reasoning is False else split,
+            split_reasoning=self._split_reasoning(),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
 
+    def _split_reasoning(self) -> bool | None:
+        """Tells whether thoughts leave the content. None leaves that to the model's --reasoning-parser."""
+        if self.include_reasoning is False or self.reasoning_format == "deepseek":
+            return True
+        return False if self.reasoning_format == "none" else None
 
-class TokenizeRequest(Body, _Messages):
+
+class TokenizeRequest(Body, _ChatFields):
     """The body of /tokenize: either a prompt or messages."""
 
     prompt: str | None = None
@@ -152,7 +168,7 @@ class TokenizeRequest(Body, _Messages):
         translate_thinking(values)
 
     def model_post_init(self, _: Any) -> None:
-        self.add_special_tokens = self._agreed("add_special_tokens", "add_special")
+        self.add_special_tokens = self._value_of_synonyms("add_special_tokens", "add_special")
 
     def input(self) -> Input:
         if (self.prompt is None) == (self.messages is None):
