@@ -31,11 +31,11 @@ _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 class Caller(enum.Enum):
     """Who makes an Admin call."""
 
-    # The user who runs the mesh, and who can read every file that it can.
+    # The owner is the user who runs the mesh, and so can read every file that it can.
     OWNER = enum.auto()
-    # Someone else who may change the mesh. Local files must lie in the model root.
+    # An admin is someone else who may change the mesh. Their local files must lie in the model root.
     ADMIN = enum.auto()
-    # Another user of this machine, on a mesh without keys. Only the status is open to them.
+    # A visitor is another user of this machine, on a mesh without keys. Only the status is open to them.
     VISITOR = enum.auto()
 
 
@@ -50,17 +50,18 @@ def read_tls(options: MeshOptions) -> Tls | None:
         if options.ssl_keyfile:
             raise invalid("ssl_keyfile", "it needs --ssl-certfile")
         return None
-    chain, key = (Path(options.ssl_certfile), Path(options.ssl_keyfile or options.ssl_certfile))
+    chain = Path(options.ssl_certfile)
+    key = Path(options.ssl_keyfile or options.ssl_certfile)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        pair = key.read_bytes(), chain.read_bytes()
+        key_and_chain = (key.read_bytes(), chain.read_bytes())
         context.load_cert_chain(chain, key, password="")
     except ssl.SSLError:
         problem = "give a PEM certificate, with its own unencrypted key in that file or in --ssl-keyfile"
         raise invalid("ssl_certfile", problem) from None
     except OSError as error:
         raise invalid("ssl_certfile", f"{error.filename} cannot be read: {error.strerror}") from None
-    return Tls(context, grpc.ssl_server_credentials([pair]))
+    return Tls(context, grpc.ssl_server_credentials([key_and_chain]))
 
 
 def api_refusal(key: str | None, authorization: str | bytes | None) -> UnauthenticatedError | None:
@@ -122,19 +123,19 @@ def identify_admin(options: MeshOptions, port: int, secret: str, peer: str, meta
     """
     host, peer_port = channels.split_address(unquote(peer).partition(":")[2])
     is_local = is_loopback(host) and not any(header in metadata for header in _PROXY_HEADERS)
-    has_key = bool(options.admin_key) and "authorization" in metadata
-    if has_key and not keys.matches(metadata["authorization"], options.admin_key or ""):
+    gives_admin_key = bool(options.admin_key) and "authorization" in metadata
+    if gives_admin_key and not keys.matches(metadata["authorization"], options.admin_key or ""):
         raise UnauthenticatedError(_WRONG_ADMIN_KEY)
     if is_local and (token := metadata.get(keys.OWNER_HEADER)):
         if not secret:
             raise UnavailableError(STARTING)
         if hmac.compare_digest(token.encode(), keys.owner_token(secret, port).encode()):
             return Caller.OWNER
-    if not has_key:
+    if not gives_admin_key:
         if options.admin_key:
             raise UnauthenticatedError(_WRONG_ADMIN_KEY)
         if options.api_key or not is_local:
             raise PermissionDeniedError(OWNER_ONLY)
     if is_local and socket_users(peer_port, port) == {os.geteuid()}:
         return Caller.OWNER
-    return Caller.ADMIN if has_key or options.model_root else Caller.VISITOR
+    return Caller.ADMIN if gives_admin_key or options.model_root else Caller.VISITOR

@@ -19,8 +19,9 @@ from quantmesh_protos.v1 import admin_pb2_grpc
 _Context = grpc.aio.ServicerContext[Any, Any]
 # A call waits this long for a controller to come back.
 _RESTART_SECONDS = 30
+# This header marks a call whose caller may see only the status.
 _VISITOR = ("x-forwarded-rights", "status")
-_MARKS: dict[access.Caller, keys.Metadata] = {
+_METADATA_BY_CALLER: dict[access.Caller, keys.Metadata] = {
     access.Caller.OWNER: (),
     access.Caller.ADMIN: (keys.NOT_FROM_OWNER,),
     access.Caller.VISITOR: (keys.NOT_FROM_OWNER, _VISITOR),
@@ -28,10 +29,13 @@ _MARKS: dict[access.Caller, keys.Metadata] = {
 
 
 class AdminProxy(admin_pb2_grpc.AdminServicer):
+    """Checks who calls, and forwards the call. One that adds a model returns when this gateway can serve it."""
+
     def __init__(self, router: Router, options: MeshOptions) -> None:
         self._router = router
         self._options = options
-        self.port = 0  # The gateway sets its gRPC port here, once it listens.
+        # The gateway sets its gRPC port here, once it listens.
+        self.port = 0
 
     async def Deploy(self, request: pb.DeployRequest, context: _Context) -> None:  # type: ignore[override]
         async with self._controller(context) as (controller, metadata):
@@ -57,8 +61,9 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: _Context) -> pb.LoadAdapterResponse:
         async with self._controller(context) as (controller, metadata):
             response: pb.LoadAdapterResponse = await controller.LoadAdapter(request, metadata=metadata)
-            routed = self._router.until(lambda: any(each.adapter_id == response.id for each in self._router.offered))
-            await tasks.first_of(routed, timeout=_RESTART_SECONDS)  # another call may have removed it already
+            routed = self._router.until(lambda: any(model.adapter_id == response.id for model in self._router.offered))
+            # The wait is bounded, because another call may already have removed the adapter.
+            await tasks.first_of(routed, timeout=_RESTART_SECONDS)
             return response
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: _Context) -> pb.UnloadAdapterResponse:
@@ -75,7 +80,8 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
         async with self._controller(context, takes_visitors=True) as (controller, metadata):
             response: pb.StatusResponse = await controller.Status(request, metadata=metadata)
             if _VISITOR in metadata:
-                for model in response.models:  # A model's options may hold a token, in its engine_kwargs.
+                # A model's options may hold a token, in its engine_kwargs.
+                for model in response.models:
                     model.ClearField("options")
             return response
 
@@ -86,15 +92,17 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
         caller = await asyncio.to_thread(access.identify_admin, self._options, self.port, secret, context.peer(), given)
         if caller is access.Caller.VISITOR and not takes_visitors:
             raise errors.PermissionDeniedError(access.OWNER_ONLY)
-        return (*keys.bearing(secret), keys.FORWARDED, *_MARKS[caller])
+        return (*keys.bearing(secret), keys.FORWARDED, *_METADATA_BY_CALLER[caller])
 
     @contextlib.asynccontextmanager
     async def _controller(
         self, context: _Context, takes_visitors: bool = False
     ) -> AsyncIterator[tuple["admin_pb2_grpc.AdminAsyncStub", keys.Metadata]]:
+        """Gives the controller's stub and the metadata for it, and turns any error into the call's status."""
         async with channels.report_errors(context):
             metadata = await self._admit(context, takes_visitors)
-            if (channel := self._router.controller) is None:
+            channel = self._router.controller
+            if channel is None:
                 raise errors.UnavailableError(access.STARTING)
             try:
                 async with asyncio.timeout(_RESTART_SECONDS):

@@ -7,7 +7,7 @@ from pydantic import Field, StrictBool, StrictInt
 
 from quantmesh_gateway.api.openai.bodies import Body
 from quantmesh_gateway.api.openai.request_fields import Refusal
-from quantmesh_gateway.routing.access_log import Record
+from quantmesh_gateway.routing.access_log import RequestRecord
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.pooling import PoolingRequest, Vectors, best_first
 from quantmesh_protos.errors import invalid
@@ -15,7 +15,7 @@ from quantmesh_protos.errors import invalid
 _AS_TRAINED = "the model's own files decide that"
 _PREFIX = "put the model's instruction before each text"
 _TRUNCATE = "use truncate_prompt_tokens"
-# Of vLLM, llama-server, Cohere, Jina, Voyage, TEI and Ollama.
+# These are fields of vLLM, llama-server, Cohere, Jina, Voyage, TEI and Ollama.
 _REFUSED = {
     "add_special_tokens": Refusal("a model needs them", (True,)),
     "embd_normalize": Refusal(_AS_TRAINED),
@@ -54,24 +54,22 @@ class EmbeddingRequest(Body):
     truncate_prompt_tokens: _Truncation = None
 
     def pooling_request(self) -> PoolingRequest:
-        is_one = isinstance(self.input, str) or _are_ids(self.input)
-        inputs: list[Any] = [self.input] if is_one else list(self.input)
-        if not all(isinstance(each, str) or _are_ids(each) for each in inputs):
+        inputs: list[Any] = [self.input] if _is_text_or_ids(self.input) else list(self.input)
+        if not all(map(_is_text_or_ids, inputs)):
             raise invalid("input", "give a string, token ids, or a list of either")
         return PoolingRequest(inputs, None, self.dimensions, self.truncate_prompt_tokens, ids_may_be_openais=True)
 
-    def reply(self, vectors: Vectors, record: Record) -> Json:
+    def reply(self, vectors: Vectors, record: RequestRecord) -> Json:
         data = [
-            {
-                "object": "embedding",
-                "index": index,
-                "embedding": base64.b64encode(vector.astype("<f4").tobytes()).decode()
-                if self.encoding_format == "base64"
-                else vector.tolist(),
-            }
+            {"object": "embedding", "index": index, "embedding": self._encode(vector)}
             for index, vector in enumerate(vectors)
         ]
-        return {"object": "list", "data": data, **_common(record)}
+        return {"object": "list", "data": data, **_model_and_usage(record)}
+
+    def _encode(self, vector: Vectors) -> Any:
+        if self.encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
 
 
 class RerankRequest(Body):
@@ -87,27 +85,34 @@ class RerankRequest(Body):
         texts = self._texts()
         return PoolingRequest(texts, [self.query] * len(texts), None, self.truncate_prompt_tokens, "documents")
 
-    def reply(self, vectors: Vectors, record: Record) -> Json:
+    def reply(self, vectors: Vectors, record: RequestRecord) -> Json:
         texts = self._texts()
-        results = [
-            {"index": index, "relevance_score": score}
-            | ({} if self.return_documents is False else {"document": {"text": texts[index]}})
-            for index, score in best_first(vectors, self.top_n)
-        ]
-        return {"id": f"rerank-{record.id}", "results": results, **_common(record)}
+        results = []
+        for index, score in best_first(vectors, self.top_n):
+            result: Json = {"index": index, "relevance_score": score}
+            if self.return_documents is not False:
+                result["document"] = {"text": texts[index]}
+            results.append(result)
+        return {"id": f"rerank-{record.id}", "results": results, **_model_and_usage(record)}
 
     def _texts(self) -> list[str]:
-        texts: list[Any] = [
-            each["text"] if isinstance(each, dict) and each.keys() == {"text"} else each for each in self.documents
-        ]
-        if not all(isinstance(each, str) for each in texts):
-            raise invalid("documents", "give strings, or objects with only a text")
-        return texts
+        return [_document_text(document) for document in self.documents]
 
 
-def _are_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
+def _document_text(document: Any) -> str:
+    text = document["text"] if isinstance(document, dict) and document.keys() == {"text"} else document
+    if not isinstance(text, str):
+        raise invalid("documents", "give strings, or objects with only a text")
+    return text
 
 
-def _common(record: Record) -> Json:
-    return {"model": record.model, "usage": dict.fromkeys(["prompt_tokens", "total_tokens"], record.prompt_tokens)}
+def _is_text_or_ids(value: Any) -> bool:
+    if isinstance(value, str):
+        return True
+    # `isinstance` would take true and false for token ids.
+    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+
+
+def _model_and_usage(record: RequestRecord) -> Json:
+    usage = {"prompt_tokens": record.prompt_tokens, "total_tokens": record.prompt_tokens}
+    return {"model": record.model, "usage": usage}

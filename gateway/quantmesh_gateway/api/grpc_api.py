@@ -44,20 +44,19 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: _Context) -> pb.TokenizeResponse:
         async with _recorded(self._dispatcher, "Tokenize", context):
-            encoder = (await self._router.open(request.model or request.chat.model)).text.encoder
+            model = await self._router.open(request.model or request.chat.model)
 
             def tokenize() -> pb.TokenizeResponse:
                 given = grpc_requests.read_conversation(request.chat) if request.HasField("chat") else request.text
-                return pb.TokenizeResponse(
-                    token_ids=encoder.prompt(given, grpc_requests.adds_special_tokens(request)).token_ids
-                )
+                prompt = model.text.encoder.prompt(given, grpc_requests.adds_special_tokens(request))
+                return pb.TokenizeResponse(token_ids=prompt.token_ids)
 
             return await self._dispatcher.offload(request.ByteSize(), tokenize)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: _Context) -> pb.DetokenizeResponse:
         async with _recorded(self._dispatcher, "Detokenize", context):
-            detokenize = (await self._router.open(request.model)).text.detokenize
-            text = await self._dispatcher.offload(request.ByteSize(), detokenize, request.token_ids)
+            model = await self._router.open(request.model)
+            text = await self._dispatcher.offload(request.ByteSize(), model.text.detokenize, request.token_ids)
             return pb.DetokenizeResponse(text=text)
 
     async def ListModels(self, request: pb.ListModelsRequest, context: _Context) -> pb.ListModelsResponse:
@@ -85,7 +84,8 @@ class Inference(inference_pb2_grpc.InferenceServicer):
 
     async def Rerank(self, request: pb.RerankRequest, context: _Context) -> pb.RerankResponse:
         async with _recorded(self._dispatcher, "Rerank", context) as record:
-            ranked = best_first(await self._pool(request, grpc_requests.read_rerank, record), request.top_n)
+            scores = await self._pool(request, grpc_requests.read_rerank, record)
+            ranked = best_first(scores, request.top_n)
             results = [pb.RankedDocument(index=index, relevance_score=score) for index, score in ranked]
             return pb.RerankResponse(results=results, usage=pb.Usage(prompt_tokens=record.prompt_tokens))
 
@@ -93,11 +93,13 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self,
         request: pb.EmbedRequest | pb.RerankRequest,
         read: Callable[[Any], PoolingRequest],
-        record: access_log.Record,
+        record: access_log.RequestRecord,
     ) -> Vectors:
-        model, size = await self._router.open(request.model, wake=True), request.ByteSize()
+        model = await self._router.open(request.model, wake=True)
+        size = request.ByteSize()
         with self._dispatcher.holding(size):
-            return await self._dispatcher.pool(model, await self._dispatcher.offload(size, read, request), size, record)
+            parsed = await self._dispatcher.offload(size, read, request)
+            return await self._dispatcher.pool(model, parsed, size, record)
 
     async def _stream(
         self,
@@ -111,9 +113,10 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                 async with asyncio.timeout(limits.STALL_SECONDS):
                     await context.write(piece)
             except TimeoutError:
-                raise asyncio.CancelledError from None  # no status would reach it
+                # The call is dropped, since no status would reach a client that does not read.
+                raise asyncio.CancelledError from None
 
-        async def relay(record: access_log.Record) -> None:
+        async def relay(record: access_log.RequestRecord) -> None:
             model = await self._router.open(request.model, wake=True)
             size = request.ByteSize()
             with self._dispatcher.holding(size):
@@ -148,23 +151,25 @@ def _refusal(key: str | None, method: str, authorization: str | bytes | None) ->
 
 
 @contextlib.asynccontextmanager
-async def _recorded(dispatcher: Dispatcher, method: str, context: _Context) -> AsyncIterator[access_log.Record]:
-    offered = dict(context.invocation_metadata() or ()).get(access_log.ID_HEADER)
-    record = access_log.Record(access_log.request_id(offered), method)
-    named = ((access_log.ID_HEADER, record.id),)
+async def _recorded(dispatcher: Dispatcher, method: str, context: _Context) -> AsyncIterator[access_log.RequestRecord]:
+    """Gives a call its id and its line of log, and turns any error into its status."""
+    client_id = dict(context.invocation_metadata() or ()).get(access_log.ID_HEADER)
+    record = access_log.RequestRecord(access_log.request_id(client_id), method)
+    id_metadata = ((access_log.ID_HEADER, record.id),)
     async with channels.report_errors(context):
         try:
-            context.set_trailing_metadata(named)
-            await context.send_initial_metadata(named)
+            context.set_trailing_metadata(id_metadata)
+            await context.send_initial_metadata(id_metadata)
             yield record
             record.status = "200"
         except Exception as error:
+            # A write to a client that has left fails, which is no fault of the server's.
             if not isinstance(error, QuantmeshError) and context.done():
-                return  # a write to a client that has left
-            known = error if isinstance(error, QuantmeshError) else record.blame(error)
-            record.status = str(known.http_status)
-            if isinstance(known, OverloadedError):
-                context.set_trailing_metadata((*named, ("retry-after", "1")))
-            raise known from None
+                return
+            client_error = record.error_for_client(error)
+            record.status = str(client_error.http_status)
+            if isinstance(client_error, OverloadedError):
+                context.set_trailing_metadata((*id_metadata, ("retry-after", "1")))
+            raise client_error from None
         finally:
             dispatcher.metrics.finish(record)

@@ -16,11 +16,12 @@ from quantmesh_protos import limits
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # signals belong to whoever runs the gateway
+        """Leaves the signals to whoever runs the gateway."""
+        yield
 
 
-class _Connection(HttpToolsProtocol):
-    """Drops a client that does not finish its headers. uvicorn alone would wait for ever."""
+class _ProtocolWithHeaderTimeout(HttpToolsProtocol):
+    """Drops a client that does not finish its headers. By itself, uvicorn would wait for ever."""
 
     _header_timer: asyncio.TimerHandle | None = None
 
@@ -55,7 +56,12 @@ async def serve_http(
 ) -> AsyncIterator[asyncio.Task[None]]:
     """Serves the app. Gives the server's task, which ends early only if the server fails."""
     config = uvicorn.Config(
-        app, http=_Connection, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=2
+        app,
+        http=_ProtocolWithHeaderTimeout,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=2,
     )
     config.load()
     config.ssl = tls

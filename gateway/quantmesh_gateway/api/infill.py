@@ -1,11 +1,11 @@
-"""llama-server's /infill."""
+"""The body and the reply of /infill, which are llama-server's."""
 
 from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from quantmesh_gateway.api.answer import event
+from quantmesh_gateway.api.generation_response import server_sent_event
 from quantmesh_gateway.api.openai.bodies import SingleOutputBody
 from quantmesh_gateway.api.openai.field_types import FAIL_FAST
 from quantmesh_gateway.api.openai.replies import error_body
@@ -35,8 +35,9 @@ class InfillRequest(SingleOutputBody):
     )
 
     def generation_request(self) -> GenerationRequest:
-        files = [(each.filename, each.text) for each in self.input_extra or ()]
+        files = [(file.filename, file.text) for file in self.input_extra or ()]
         gap = Infill(self.input_prefix + (self.prompt or ""), self.input_suffix, files, "input_suffix")
+        # A worker generates at least one token. The reply leaves it out if the request only fills the cache.
         return self._single_request(gap, max_tokens=1 if self.max_tokens == 0 else self.max_tokens)
 
 
@@ -44,18 +45,19 @@ class InfillReply:
     streamed_refusals: tuple[type[QuantmeshError], ...] = ()
 
     def __init__(self, request: InfillRequest, _: str, model: Model) -> None:
-        self._model, self._is_silent = model.name, request.max_tokens == 0
+        self._model_name = model.name
+        self._only_fills_cache = request.max_tokens == 0
 
     def whole(self, results: Sequence[Completion]) -> Json:
         [piece] = results
-        body = {"index": 0, "content": "" if self._is_silent else piece.text, "stop": bool(piece.finish_reason)}
+        body = {"index": 0, "content": "" if self._only_fills_cache else piece.text, "stop": bool(piece.finish_reason)}
         if not piece.finish_reason:
             return body
         return body | {
-            "model": self._model,
-            "stop_type": "word" if piece.stop_string else "limit" if piece.finish_reason == "length" else "eos",
+            "model": self._model_name,
+            "stop_type": _stop_type(piece),
             "stopping_word": piece.stop_string,
-            "tokens_predicted": 0 if self._is_silent else piece.usage.completion_tokens,
+            "tokens_predicted": 0 if self._only_fills_cache else piece.usage.completion_tokens,
             "tokens_evaluated": piece.usage.prompt_tokens,
             "tokens_cached": piece.usage.cached_tokens,
             "truncated": False,
@@ -65,10 +67,16 @@ class InfillReply:
         return self.keep_alive_event(0)
 
     def keep_alive_event(self, index: int) -> str:
-        return event(self.whole([Completion()]))
+        return server_sent_event(self.whole([Completion()]))
 
     def events(self, piece: Completion) -> str:
-        return event(self.whole([piece])) if piece.text or piece.finish_reason else ""
+        return server_sent_event(self.whole([piece])) if piece.text or piece.finish_reason else ""
 
     def last_events(self, error: QuantmeshError | None) -> str:
-        return event(error_body(error)) if error else ""
+        return server_sent_event(error_body(error)) if error else ""
+
+
+def _stop_type(last_piece: Completion) -> str:
+    if last_piece.stop_string:
+        return "word"
+    return "limit" if last_piece.finish_reason == "length" else "eos"

@@ -28,60 +28,87 @@ from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, infere
 
 @dataclass(frozen=True)
 class Gateway:
+    """A gateway that is listening."""
+
     url: str
     grpc_address: str
     router: Router
     dispatcher: Dispatcher
-    _http: asyncio.Task[None]
+    _http_task: asyncio.Task[None]
 
     async def watch(self) -> None:
         """Fails if the HTTP server stops by itself."""
-        await asyncio.wait([self._http])
-        raise InternalError(f"the HTTP server has stopped: {self._http.exception()!r}")
+        await asyncio.wait([self._http_task])
+        raise InternalError(f"the HTTP server has stopped: {self._http_task.exception()!r}")
 
 
 @contextlib.asynccontextmanager
 async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
     """Opens both public ports. It serves no model until its router is told to follow a controller."""
-    router, checks, tls = Router(), health.aio.HealthServicer(), access.read_tls(options)
+    router = Router()
     dispatcher = Dispatcher(router, options.max_queue_length)
-    admin = AdminProxy(router, options)
-    services = {
-        inference_pb2.DESCRIPTOR: functools.partial(
-            inference_pb2_grpc.add_InferenceServicer_to_server, Inference(dispatcher, options)
-        ),
-        admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
-    }
+    tls = access.read_tls(options)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(options.host, options.port, "--port"))
-        _listen(options.host, options.grpc_port, "--grpc-port").close()  # gRPC would not say why it cannot bind
-        guard = InferenceGuard(dispatcher, options.api_key)
-        settings: dict[str, Any] = {"tls": tls and tls.grpc, "message_bytes": limits.BODY_BYTES, "checks": checks}
-        serving = channels.serve(services, options.host, options.grpc_port, guard, **settings)
-        grpc_address = await stack.enter_async_context(serving)
-        admin.port = channels.split_address(grpc_address)[1]
-        stack.callback(tasks.supervise("reports health", lambda: _report_health(router, checks)).cancel)
+        grpc_address = await stack.enter_async_context(_serve_grpc(dispatcher, options, tls))
         app = create_app(dispatcher, options)
-        http = await stack.enter_async_context(serve_http(app, listener, tls.http if tls else None))
-        # Last in, first out: hanging up on the workers ends every open request with an error that the client can read.
+        http_task = await stack.enter_async_context(serve_http(app, listener, tls.http if tls else None))
+        # The router closes before the ports do, so that every open request ends with an error that its client can read.
         stack.push_async_callback(router.close)
-        address = channels.join_address(options.host, listener.getsockname()[1])
-        yield Gateway(f"{'https' if tls else 'http'}://{address}", grpc_address, router, dispatcher, http)
+        scheme = "https" if tls else "http"
+        http_address = channels.join_address(options.host, listener.getsockname()[1])
+        yield Gateway(f"{scheme}://{http_address}", grpc_address, router, dispatcher, http_task)
+
+
+@contextlib.asynccontextmanager
+async def _serve_grpc(dispatcher: Dispatcher, options: MeshOptions, tls: access.Tls | None) -> AsyncIterator[str]:
+    """Serves `Inference`, `Admin` and gRPC's health checks, and gives their address."""
+    # gRPC would not say why it cannot bind a port, so the port is tried first.
+    _listen(options.host, options.grpc_port, "--grpc-port").close()
+    inference = Inference(dispatcher, options)
+    admin = AdminProxy(dispatcher.router, options)
+    services = {
+        inference_pb2.DESCRIPTOR: functools.partial(inference_pb2_grpc.add_InferenceServicer_to_server, inference),
+        admin_pb2.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, admin),
+    }
+    checks = health.aio.HealthServicer()
+    async with channels.serve(
+        services,
+        options.host,
+        options.grpc_port,
+        InferenceGuard(dispatcher, options.api_key),
+        tls=tls.grpc if tls else None,
+        message_bytes=limits.BODY_BYTES,
+        checks=checks,
+    ) as address:
+        _, admin.port = channels.split_address(address)
+        reporting = tasks.supervise("reports health", lambda: _report_health(dispatcher.router, checks))
+        try:
+            yield address
+        finally:
+            reporting.cancel()
 
 
 async def _report_health(router: Router, checks: Any) -> None:
+    """Keeps gRPC's health checks in step with the router. The empty name stands for the whole server."""
+    names = ["", *(service.full_name for service in inference_pb2.DESCRIPTOR.services_by_name.values())]
+    reported = None
+
+    def has_changed() -> bool:
+        return router.healthy != reported
+
     while True:
-        healthy = router.healthy
-        for name in ("", *(service.full_name for service in inference_pb2.DESCRIPTOR.services_by_name.values())):
-            await checks.set(name, "SERVING" if healthy else "NOT_SERVING")
-        await router.until(lambda was=healthy: router.healthy != was)  # type: ignore[misc]
+        await router.until(has_changed)
+        reported = router.healthy
+        for name in names:
+            await checks.set(name, "SERVING" if reported else "NOT_SERVING")
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=2048)
-        # Connections inherit it, so the kernel drops one whose client leaves the end of a reply unread.
+        # Connections inherit this timeout, so the kernel drops one whose client leaves the end of a reply unread.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limits.STALL_SECONDS * 1000)
         return listener
     except (OSError, UnicodeError) as error:

@@ -1,94 +1,129 @@
-"""The gateway's one stream to a replica, which carries all of its requests."""
+"""The gateway's one stream to a replica, which carries all of its requests. No token passes through Ray.
+
+What the outputs of a request share is sent once, as their group, and the worker holds it once.
+"""
 
 import asyncio
 import contextlib
+import functools
 import itertools
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 
 import grpc
 
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_protos.failures import check_output, is_last
-from quantmesh_protos.runtime import channels, keys, tasks
+from quantmesh_protos.runtime import channels, keys, retry, tasks
 from quantmesh_protos.v1 import worker_pb2_grpc
 from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Group, Load, Output, Submit
 
 _RETRY_SECONDS = 0.2
-_REMEMBERED_PREFIXES = 4096
+_REMEMBERED_BLOCKS = 4096
 
 
 class ReplicaLostError(Exception):
-    pass
+    """The stream to a replica broke while it had the request."""
+
+
+class _StreamState:
+    """The commands for one stream, and what its worker has been told. A new stream starts from nothing."""
+
+    def __init__(self) -> None:
+        # None ends the stream.
+        self.commands: asyncio.Queue[Command | None] = asyncio.Queue()
+        self._open_outputs_by_group: Counter[int] = Counter()
+        self._vocabulary_end_tokens: tuple[int, ...] | None = None
+
+    def submit(self, group: Group, submit: Submit, text: ModelText) -> None:
+        """Submits an output, after its vocabulary and its group if the worker lacks them."""
+        # An adapter has its base's tokenizer, but may have another end token.
+        if group.grammar and self._vocabulary_end_tokens != text.encoder.end_token_ids:
+            self.commands.put_nowait(Command(vocabulary=text.vocabulary()))
+            self._vocabulary_end_tokens = text.encoder.end_token_ids
+        if not self._open_outputs_by_group[group.id]:
+            self.commands.put_nowait(Command(group=group))
+        self._open_outputs_by_group[group.id] += 1
+        self.commands.put_nowait(Command(submit=submit))
+
+    def abort(self, request_id: int) -> None:
+        self.commands.put_nowait(Command(abort=request_id))
+
+    def release(self, group: Group) -> None:
+        """Notes that an output has ended. The worker forgets a group with its last open output."""
+        self._open_outputs_by_group[group.id] -= 1
+        if not self._open_outputs_by_group[group.id]:
+            del self._open_outputs_by_group[group.id]
+            self.commands.put_nowait(Command(forget=group.id))
+
+    async def outgoing(self) -> AsyncIterator[Command]:
+        while (command := await self.commands.get()) is not None:
+            yield command
 
 
 class ReplicaConnection:
-    """Keeps one stream open to a replica. `changed` is called whenever `ready` does."""
+    """Keeps one stream open to a replica. `changed` is called whenever `ready` changes."""
 
     def __init__(self, address: str, secret: str, changed: Callable[[], None]) -> None:
         self.ready = False
-        self._address, self._secret, self._changed = address, secret, changed
+        self._address = address
+        self._secret = secret
+        self._changed = changed
         self._worker: worker_pb2_grpc.WorkerAsyncStub | None = None
-        self._vocabulary_ends: tuple[int, ...] | None = None  # the end tokens of the last vocabulary that was sent
         self._retired = False
-        self._ids = itertools.count()
-        self._commands: asyncio.Queue[Command | None] = asyncio.Queue()  # None ends the stream
-        self._requests: dict[int, asyncio.Queue[Output | None]] = {}  # None: the stream has broken
-        self._open_outputs: Counter[int] = Counter()  # by the id of each group that this stream has sent
-        self._block_hashes: dict[bytes, None] = {}  # the stalest first
-        self.task = tasks.supervise("carries requests to a replica", self._stay_connected)  # cancel it to hang up
+        self._request_ids = itertools.count()
+        self._stream = _StreamState()
+        # Each open request has a queue of its outputs, in which None says that the stream has broken.
+        self._requests: dict[int, asyncio.Queue[Output | None]] = {}
+        # These are the hashes of the blocks that the replica was sent lately, with the stalest first.
+        self._recent_blocks: OrderedDict[bytes, None] = OrderedDict()
+        # Cancelling this task hangs up.
+        self.task = tasks.supervise("carries requests to a replica", self._stay_connected)
 
     @property
     def load(self) -> int:
         return len(self._requests)
 
-    def held(self, block_hashes: Sequence[bytes]) -> int:
-        """Counts how many of a prompt's blocks it was sent lately."""
-        return sum(1 for _ in itertools.takewhile(self._block_hashes.__contains__, block_hashes))
+    def cached_blocks(self, block_hashes: Sequence[bytes]) -> int:
+        """Estimates how many of a prompt's first blocks the replica has cached, from what it was sent lately."""
+        return sum(1 for _ in itertools.takewhile(self._recent_blocks.__contains__, block_hashes))
 
-    def remember(self, block_hashes: Sequence[bytes]) -> None:
-        for prefix in reversed(block_hashes):
-            self._block_hashes[prefix] = self._block_hashes.pop(prefix, None)
-        for stale in list(itertools.islice(self._block_hashes, max(0, len(self._block_hashes) - _REMEMBERED_PREFIXES))):
-            del self._block_hashes[stale]
+    def remember_blocks(self, block_hashes: Sequence[bytes]) -> None:
+        # A prompt's first blocks are made the freshest, since the later ones are of no use without them.
+        for block_hash in reversed(block_hashes):
+            self._recent_blocks[block_hash] = None
+            self._recent_blocks.move_to_end(block_hash)
+        while len(self._recent_blocks) > _REMEMBERED_BLOCKS:
+            self._recent_blocks.popitem(last=False)
 
     def retire(self) -> None:
-        """Hang up once its requests have finished, which tells the replica that it is drained."""
+        """Hangs up once the open requests have finished. A replica is drained when every gateway has hung up."""
         self._retired = True
         if not self._requests or not self.ready:
             self.task.cancel()
 
     async def run(self, group: Group, submit: Submit, text: ModelText) -> AsyncGenerator[Output, None]:
-        """Submits one output, and yields its tokens.
-
-        Closing the generator aborts the request. Its group is sent once, for all of its outputs that are open.
-        """
-        request_id = submit.id = next(self._ids)
-        outputs = self._requests[request_id] = asyncio.Queue()
-        commands, open_outputs = self._commands, self._open_outputs
-        # An adapter has its base's tokenizer, but may have another end token.
-        if group.grammar and self._vocabulary_ends != text.encoder.end_token_ids:
-            commands.put_nowait(Command(vocabulary=text.vocabulary()))
-            self._vocabulary_ends = text.encoder.end_token_ids
-        if not open_outputs[group.id]:
-            commands.put_nowait(Command(group=group))
-        open_outputs[group.id] += 1
-        commands.put_nowait(Command(submit=submit))
-        running = True
+        """Submits one output, and yields its tokens. Closing the generator aborts the request."""
+        request_id = next(self._request_ids)
+        submit.id = request_id
+        outputs: asyncio.Queue[Output | None] = asyncio.Queue()
+        self._requests[request_id] = outputs
+        # The request keeps to this stream, even if a new one has replaced it by the time that the request ends.
+        stream = self._stream
+        stream.submit(group, submit, text)
+        is_running = True
         try:
-            while running:
-                if (output := await outputs.get()) is None:
+            while is_running:
+                output = await outputs.get()
+                if output is None:
                     raise ReplicaLostError
-                running = not is_last(output)
+                is_running = not is_last(output)
                 yield check_output(output)
         finally:
             del self._requests[request_id]
-            if running:
-                commands.put_nowait(Command(abort=request_id))
-            open_outputs[group.id] -= 1
-            if not open_outputs[group.id]:
-                del open_outputs[group.id]
-                commands.put_nowait(Command(forget=group.id))
+            if is_running:
+                stream.abort(request_id)
+            stream.release(group)
             if self._retired:
                 self.retire()
 
@@ -102,22 +137,15 @@ class ReplicaConnection:
 
     async def _stay_connected(self) -> None:
         async with channels.open_mesh_channel(self._address, self._secret) as channel:
-            self._worker = worker = worker_pb2_grpc.WorkerStub(channel)
-            while not self._retired:
-                with contextlib.suppress(grpc.RpcError):
-                    await self._relay(worker)
-                await asyncio.sleep(_RETRY_SECONDS)
+            self._worker = worker_pb2_grpc.WorkerStub(channel)
+            relay = functools.partial(self._relay, self._worker)
+            await retry.repeat(relay, delay=_RETRY_SECONDS, ignore=(grpc.RpcError,), until=lambda: self._retired)
 
     async def _relay(self, worker: "worker_pb2_grpc.WorkerAsyncStub") -> None:
-        commands = self._commands = asyncio.Queue()
-        self._vocabulary_ends = None
-        self._open_outputs = Counter()
-
-        async def send() -> AsyncIterator[Command]:
-            while (command := await commands.get()) is not None:
-                yield command
-
-        call = worker.Run(send(), wait_for_ready=True, metadata=keys.bearing(self._secret))
+        """Opens a stream, and hands its outputs to their requests until it breaks."""
+        stream = _StreamState()
+        self._stream = stream
+        call = worker.Run(stream.outgoing(), wait_for_ready=True, metadata=keys.bearing(self._secret))
         try:
             await call.wait_for_connection()
             self.ready = True
@@ -130,6 +158,7 @@ class ReplicaConnection:
             self.ready = False
             self._changed()
             call.cancel()
-            commands.put_nowait(None)  # or gRPC's task that reads them would be left waiting
+            # Without this, gRPC's task that reads the commands would be left waiting.
+            stream.commands.put_nowait(None)
             for outputs in self._requests.values():
                 outputs.put_nowait(None)

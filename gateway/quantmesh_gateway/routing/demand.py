@@ -7,13 +7,17 @@ from collections.abc import AsyncIterator, Iterator
 
 from quantmesh_protos.v1 import controller_pb2
 
-_REPORT_SECONDS = 0.5  # at least, between two reports, unless an idle model is asked for
+# Two reports are at least this far apart, unless an idle model is asked for. That is reported at once.
+_REPORT_SECONDS = 0.5
 
 
 class Demand:
+    """Counts open outputs by a model's name or an adapter's id. An adapter stays loaded while it is reported."""
+
     def __init__(self) -> None:
         self._open: Counter[str] = Counter()
-        self._peak: Counter[str] = Counter()  # since the last report
+        # A report has the peaks since the last one, so that the controller sees even a short request.
+        self._peak: Counter[str] = Counter()
         self._reported: Counter[str] = Counter()
         self._urgent = asyncio.Event()
 
@@ -36,9 +40,11 @@ class Demand:
         sent = None
         while True:
             self._urgent.clear()
-            self._reported, self._peak = self._peak, self._open.copy()
+            self._reported = self._peak
+            self._peak = self._open.copy()
             if self._reported != sent:
-                yield controller_pb2.Demand(outputs=(sent := self._reported))
+                sent = self._reported
+                yield controller_pb2.Demand(outputs=sent)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_SECONDS if sent else None):
                     await self._urgent.wait()

@@ -1,4 +1,11 @@
-"""Sends each request to a replica of its model, and to another if that one is lost."""
+"""Sends each request to a replica of its model, and to another if that one is lost.
+
+The gateway learns of a worker's death from its broken stream, and submits each output again with its tokens so far.
+The gateway chooses the seed itself, and penalties and grammars follow from the tokens, so any worker continues the
+same text. A thinking budget uses the same means: the output is submitted again with the closing tag's tokens.
+
+The salt of the prefix cache is a digest of the caller's API key and the request's `cache_salt`.
+"""
 
 import asyncio
 import contextlib
@@ -8,8 +15,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from quantmesh_gateway.routing.access_log import Record
+from quantmesh_gateway.routing.access_log import RequestRecord
 from quantmesh_gateway.routing.connection import ReplicaConnection, ReplicaLostError
+from quantmesh_gateway.routing.crash_history import CrashHistory
 from quantmesh_gateway.routing.metrics import Metrics
 from quantmesh_gateway.routing.router import Model, Router
 from quantmesh_gateway.text.generation import Generation, GenerationRequest, plan
@@ -17,32 +25,37 @@ from quantmesh_gateway.text.pooling import Pooling, PoolingRequest, Vectors
 from quantmesh_protos import limits
 from quantmesh_protos.block_hashes import extend_block_hashes
 from quantmesh_protos.errors import InternalError, OverloadedError, UnavailableError, invalid
+from quantmesh_protos.runtime import retry, tasks
 from quantmesh_protos.v1.inference_pb2 import Completion
-from quantmesh_protos.v1.worker_pb2 import Group, Submit
+from quantmesh_protos.v1.worker_pb2 import Group, Output, Submit
 
 T = TypeVar("T")
 Pieces = AsyncGenerator[Completion, None]
 
-_WAIT_SECONDS = 120  # for a replica to come back
-_PREFIX_TOKENS = 32
-_PREFIX_BIAS = 4  # the extra requests that a replica may have, and still be preferred for a prefix
-_FATAL_CRASHES = 2
-# A worker can crash before it reports which request it was running. After this many such crashes, the request is
-# quarantined: it runs in a step of its own, so that it cannot take others down.
-_CRASHES_BEFORE_QUARANTINE = 3
-_SMALL_BYTES, _LARGE_BYTES = 1 << 16, 1 << 20
+# A request waits this long for a lost replica to come back, and longer only while one is starting.
+_REPLICA_WAIT_SECONDS = 120
+# Prompts are compared in blocks of this many tokens, to find the replica that has cached most of one.
+_ROUTING_BLOCK_TOKENS = 32
+# A replica with a prompt's prefix is preferred while it has at most this many more requests than the least busy one.
+_MAX_EXTRA_LOAD = 4
+_SMALL_REQUEST_BYTES = 1 << 16
+_LARGE_REQUEST_BYTES = 1 << 20
 _PREPARING_THREADS = 8
-_GROUPS_AT_ONCE = 2  # of one request for vectors, for each replica
+# A request for vectors has this many of its groups open at once, for each replica.
+_POOLING_GROUPS_PER_REPLICA = 2
+_POOLING_ATTEMPTS = 3
+_DRAIN_POLL_SECONDS = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
-class Running:
+class RunningRequest:
     """A request that has been checked and admitted. It is sent to a replica when its first piece is asked for."""
 
     pieces: Pieces
-    prompt_tokens: int  # of its first prompt
+    # This is the length of the first prompt.
+    prompt_tokens: int
 
-    def __aiter__(self) -> "Running":
+    def __aiter__(self) -> "RunningRequest":
         return self
 
     def __anext__(self) -> Awaitable[Completion]:
@@ -55,169 +68,182 @@ class Dispatcher:
     def __init__(self, router: Router, max_queue_length: int) -> None:
         self.router = router
         self.metrics = Metrics()
-        self.open = 0  # outputs that are being prepared, waiting or running
-        self._max_open, self._held = max_queue_length, 0
-        self._usual, self._large = ThreadPoolExecutor(_PREPARING_THREADS), ThreadPoolExecutor(1)
+        # These outputs are being prepared, waiting or running.
+        self.open_outputs = 0
+        self._max_open_outputs = max_queue_length
+        self._held_bytes = 0
+        self._executor = ThreadPoolExecutor(_PREPARING_THREADS)
+        self._large_request_executor = ThreadPoolExecutor(1)
 
     async def offload(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
         """Works on a request of `size` bytes beside the event loop. Large ones queue apart, one at a time."""
-        lane = self._large if size > _LARGE_BYTES else self._usual
-        return await asyncio.get_running_loop().run_in_executor(lane, work, *arguments)
+        executor = self._large_request_executor if size > _LARGE_REQUEST_BYTES else self._executor
+        return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
 
     @contextlib.contextmanager
     def holding(self, size: int) -> Iterator[None]:
         """Counts the bytes of a request for as long as they are kept. A small one is never refused for others' size."""
-        if self._held + size > limits.HELD_BYTES and size > _SMALL_BYTES:
+        if self._held_bytes + size > limits.HELD_BYTES and size > _SMALL_REQUEST_BYTES:
             raise OverloadedError("this server is holding too many large requests; try again shortly")
-        self._held += size
+        self._held_bytes += size
         try:
             yield
         finally:
-            self._held -= size
+            self._held_bytes -= size
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, model: Model, request: GenerationRequest, size: int, record: Record
-    ) -> AsyncIterator[Running]:
+        self, model: Model, request: GenerationRequest, size: int, record: RequestRecord
+    ) -> AsyncIterator[RunningRequest]:
         """Starts a request, and gives its pieces.
 
         A bad request fails on entry, before any piece. Leaving aborts whatever has not finished.
         """
-
-        def prepare() -> list[tuple[Generation, list[bytes]]]:
-            cache_salt = _salt_for_key(record.key_digest, request.cache_salt)
-            generations = plan(model.text, dataclasses.replace(request, cache_salt=cache_salt))
-            salt = (cache_salt + model.adapter_id).encode()
-            prompts = {each.prompt_index: each.prompt.token_ids for each in generations}
-            block_hashes = {
-                index: extend_block_hashes([], tokens, _PREFIX_TOKENS, salt) for index, tokens in prompts.items()
-            }
-            return [(each, block_hashes[each.prompt_index]) for each in generations]
-
         with self._admitted(model, request.outputs, record):
-            prepared = await self.offload(size, prepare)
-            first, _ = prepared[0]
-            streams = [self._generate(model, *each, record) for each in prepared]
-            async with contextlib.aclosing(_merge(streams) if len(streams) > 1 else streams[0]) as pieces:
-                yield Running(pieces, len(first.prompt.token_ids))
+            generations, block_hashes = await self.offload(size, _prepare, model, request, record.key_digest)
+            streams = [
+                self._run_output(model, generation, block_hashes[generation.prompt_index], record)
+                for generation in generations
+            ]
+            merged = _merge(streams) if len(streams) > 1 else streams[0]
+            async with contextlib.aclosing(merged) as pieces:
+                yield RunningRequest(pieces, len(generations[0].prompt.token_ids))
 
-    async def pool(self, model: Model, request: PoolingRequest, size: int, record: Record) -> Vectors:
+    async def pool(self, model: Model, request: PoolingRequest, size: int, record: RequestRecord) -> Vectors:
         """Gives a request's vectors or scores. It counts as one output."""
         with self._admitted(model, 1, record):
             pooling = await self.offload(size, Pooling, model.text, request)
-            turns = asyncio.Semaphore(_GROUPS_AT_ONCE * max(1, model.route.wanted))
-            parts = [asyncio.create_task(self._pool(model, group, turns)) for group in pooling.groups]
-            try:
-                results = await asyncio.gather(*parts)
-            finally:
-                for part in parts:
-                    part.cancel()
+            slots = asyncio.Semaphore(_POOLING_GROUPS_PER_REPLICA * max(1, model.route.wanted))
+            group_tasks = [asyncio.create_task(self._pool_group(model, group, slots)) for group in pooling.groups]
+            await tasks.all_of(*group_tasks)
             self.metrics.count_prompt(record, pooling.prompt_tokens)
-            return await self.offload(size, pooling.finish, results)
-
-    @contextlib.contextmanager
-    def _admitted(self, model: Model, outputs: int, record: Record) -> Iterator[None]:
-        if self.router.stopping:
-            raise UnavailableError("this server is stopping")
-        record.model = _check_servable(model).name
-        self.metrics.keep_only(each.name for each in self.router.offered)  # even if nothing scrapes them
-        if self.open + outputs > self._max_open:
-            if outputs > self._max_open:
-                raise invalid("n", f"this server takes {self._max_open} outputs at a time; see --max-queue-length")
-            raise OverloadedError(f"this server's queue of {self._max_open} is full; try again shortly")
-        demand = self.router.demand
-        adapter = demand.counting(model.adapter_id, 1) if model.adapter else contextlib.nullcontext()
-        self.open += outputs
-        try:
-            with demand.counting(model.route.name, outputs), adapter:
-                yield
-        finally:
-            self.open -= outputs
-
-    async def _pool(self, model: Model, group: Group, turns: asyncio.Semaphore) -> bytes:
-        async with turns:
-            for _ in range(_CRASHES_BEFORE_QUARANTINE):
-                running = (await self._choose(model, ())).run(group, Submit(group=group.id), model.text)
-                with contextlib.suppress(ReplicaLostError):
-                    async with contextlib.aclosing(running) as outputs:
-                        return (await anext(outputs)).vectors
-        raise InternalError(
-            f"this request lost its worker {_CRASHES_BEFORE_QUARANTINE} times, so it is not tried again"
-        )
+            return await self.offload(size, pooling.finish, [task.result() for task in group_tasks])
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have finished."""
         self.router.stop()
-        while True:
-            await asyncio.sleep(0.05)  # also for a reply that is still on its way out
-            if not self.open:
-                return
+        # Even with no open output, a reply may still be on its way out.
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        await retry.wait_until(lambda: not self.open_outputs, delay=_DRAIN_POLL_SECONDS)
 
-    async def _generate(
-        self, model: Model, generation: Generation, block_hashes: Sequence[bytes], record: Record
+    @contextlib.contextmanager
+    def _admitted(self, model: Model, outputs: int, record: RequestRecord) -> Iterator[None]:
+        """Refuses a request that cannot be served now. Otherwise it counts in the queue and in the demand."""
+        if self.router.stopping:
+            raise UnavailableError("this server is stopping")
+        _check_servable(model)
+        record.model = model.name
+        # The series of removed models must go even if nothing scrapes the metrics.
+        self.metrics.keep_only(offered.name for offered in self.router.offered)
+        self._check_queue(outputs)
+        demand = self.router.demand
+        adapter_demand = demand.counting(model.adapter_id, 1) if model.adapter else contextlib.nullcontext()
+        self.open_outputs += outputs
+        try:
+            with demand.counting(model.route.name, outputs), adapter_demand:
+                yield
+        finally:
+            self.open_outputs -= outputs
+
+    def _check_queue(self, new_outputs: int) -> None:
+        limit = self._max_open_outputs
+        if new_outputs > limit:
+            raise invalid("n", f"this server takes {limit} outputs at a time; see --max-queue-length")
+        if self.open_outputs + new_outputs > limit:
+            raise OverloadedError(f"this server's queue of {limit} is full; try again shortly")
+
+    async def _pool_group(self, model: Model, group: Group, slots: asyncio.Semaphore) -> bytes:
+        async def attempt() -> bytes:
+            replica = await self._choose_replica(model, ())
+            async with contextlib.aclosing(replica.run(group, Submit(group=group.id), model.text)) as outputs:
+                output = await anext(outputs)
+                return output.vectors
+
+        async with slots:
+            try:
+                return await retry.until_success(
+                    attempt, retry_on=ReplicaLostError, delay=0, attempts=_POOLING_ATTEMPTS
+                )
+            except ReplicaLostError:
+                message = f"this request lost its worker {_POOLING_ATTEMPTS} times, so it is not tried again"
+                raise InternalError(message) from None
+
+    async def _run_output(
+        self, model: Model, generation: Generation, block_hashes: Sequence[bytes], record: RequestRecord
     ) -> Pieces:
-        """Runs one output, on another replica whenever one is lost.
-
-        A request that was running on a lost replica, and got no token from it, may have killed it.
-
-        It is then quarantined, and only crashes in its own steps count against it.
-        """
-        quarantined, meter = False, self.metrics.meter(record, len(generation.prompt.token_ids))
-        crashes = fruitless = 0
-        while crashes < _FATAL_CRASHES:
-            replica = await self._choose(model, block_hashes)
-            submit, ran_in_quarantine = generation.to_submit(quarantined=quarantined), False
-            fruitless += 1
-            quarantined = quarantined or fruitless >= _CRASHES_BEFORE_QUARANTINE
-            with contextlib.suppress(ReplicaLostError):
+        """Runs one output, on another replica whenever one is lost."""
+        meter = self.metrics.meter(record, len(generation.prompt.token_ids))
+        history = CrashHistory()
+        while history.may_retry:
+            replica = await self._choose_replica(model, block_hashes)
+            submit = generation.to_submit(quarantined=history.begin_attempt())
+            try:
                 async with contextlib.aclosing(replica.run(generation.group, submit, model.text)) as outputs:
                     async for output in outputs:
-                        quarantined, ran_in_quarantine = output.running, output.quarantined
                         if output.running:
+                            history.note_running(output.quarantined)
                             continue
-                        crashes = fruitless = 0
-                        meter.token(output.cached_tokens)
-                        if output.prompt_logprobs:
-                            yield (piece := await self.offload(output.ByteSize(), generation.advance, output))
-                        else:
-                            yield (piece := generation.advance(output))
+                        history.note_token()
+                        meter.count_token(output.cached_tokens)
+                        piece = await self._advance(generation, output)
+                        yield piece
                         if piece.finish_reason:
                             return
                         if generation.needs_resubmit:
                             break
-            crashes += ran_in_quarantine
+            except ReplicaLostError:
+                history.note_crash()
         raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
 
-    async def _until_ready(self, began: Model) -> list[ReplicaConnection]:
+    async def _advance(self, generation: Generation, output: Output) -> Completion:
+        # A whole prompt's log-probabilities take too long to decode on the event loop.
+        if output.prompt_logprobs:
+            return await self.offload(output.ByteSize(), generation.advance, output)
+        return generation.advance(output)
+
+    async def _choose_replica(self, model: Model, block_hashes: Sequence[bytes]) -> ReplicaConnection:
+        """Picks the replica that has most of the prompt cached, unless it is far busier than another."""
+        replicas = await self._wait_for_replicas(model)
+        least_load = min(replica.load for replica in replicas)
+        candidates = [replica for replica in replicas if replica.load <= least_load + _MAX_EXTRA_LOAD]
+        chosen = min(candidates, key=lambda replica: (-_prefix_affinity(replica, block_hashes), replica.load))
+        chosen.remember_blocks(block_hashes)
+        return chosen
+
+    async def _wait_for_replicas(self, model: Model) -> list[ReplicaConnection]:
         """Waits for a model's replicas: for as long as one takes to load, but not for ever after a failure."""
-
-        def current() -> Model:
-            model = next((model for model in self.router.models if model.name == began.route.name), None)
-            if model is None or model.route.text_id != began.route.text_id:
-                raise UnavailableError(
-                    f"the worker stopped, and {began.name!r} is no longer served as it was; try again"
-                )
-            self.router.check_adapter(began)
-            return _check_servable(model)
-
         while True:
             try:
-                async with asyncio.timeout(_WAIT_SECONDS):
-                    return await self.router.until(lambda: current().ready)
+                async with asyncio.timeout(_REPLICA_WAIT_SECONDS):
+                    return await self.router.until(lambda: self._as_routed_now(model).ready)
             except TimeoutError:
-                if not current().route.starting:
-                    raise UnavailableError(
-                        f"the model {began.name!r} has no running worker; see quantmesh status"
-                    ) from None
+                if not self._as_routed_now(model).route.starting:
+                    message = f"the model {model.name!r} has no running worker; see quantmesh status"
+                    raise UnavailableError(message) from None
 
-    async def _choose(self, began: Model, block_hashes: Sequence[bytes]) -> ReplicaConnection:
-        replicas = await self._until_ready(began)
-        lightest = min(replica.load for replica in replicas)
-        near = [replica for replica in replicas if replica.load <= lightest + _PREFIX_BIAS]
-        # Half of the prompt at least, or a shared system prompt would send everything to one replica.
-        chosen = min(near, key=lambda each: (-_most_of(each.held(block_hashes), len(block_hashes)), each.load))
-        chosen.remember(block_hashes)
-        return chosen
+    def _as_routed_now(self, model: Model) -> Model:
+        """Looks up the base of a model that a request began with. It fails if the request cannot go on there."""
+        current = next((routed for routed in self.router.models if routed.name == model.route.name), None)
+        if current is None or current.route.text_id != model.route.text_id:
+            raise UnavailableError(f"the worker stopped, and {model.name!r} is no longer served as it was; try again")
+        self.router.check_adapter(model)
+        _check_servable(current)
+        return current
+
+
+def _prepare(
+    model: Model, request: GenerationRequest, key_digest: str
+) -> tuple[list[Generation], dict[int, list[bytes]]]:
+    """Plans a request's outputs, and hashes the blocks of each prompt, by the prompt's index."""
+    cache_salt = _salt_for_key(key_digest, request.cache_salt)
+    generations = plan(model.text, dataclasses.replace(request, cache_salt=cache_salt))
+    routing_salt = (cache_salt + model.adapter_id).encode()
+    prompts = {generation.prompt_index: generation.prompt.token_ids for generation in generations}
+    block_hashes = {
+        index: extend_block_hashes([], token_ids, _ROUTING_BLOCK_TOKENS, routing_salt)
+        for index, token_ids in prompts.items()
+    }
+    return generations, block_hashes
 
 
 def _salt_for_key(key_digest: str, cache_salt: str) -> str:
@@ -225,20 +251,25 @@ def _salt_for_key(key_digest: str, cache_salt: str) -> str:
     return hashlib.sha256(f"{key_digest}:{cache_salt}".encode()).hexdigest()
 
 
-def _most_of(part: int, whole: int) -> int:
-    return part if 2 * part >= whole else 0
+def _prefix_affinity(replica: ReplicaConnection, block_hashes: Sequence[bytes]) -> int:
+    """Counts a prompt's blocks that a replica has, if those are at least half of it.
+
+    If fewer counted, a shared system prompt would send every request to one replica.
+    """
+    cached = replica.cached_blocks(block_hashes)
+    return cached if 2 * cached >= len(block_hashes) else 0
 
 
-def _check_servable(model: Model) -> Model:
+def _check_servable(model: Model) -> None:
     if not model.route.wanted and not model.route.may_sleep:
         raise UnavailableError(f"the model {model.name!r} is scaled to zero replicas")
     if model.route.problem:
         raise UnavailableError(f"the model {model.name!r} cannot be restarted: {model.route.problem}")
-    return model
 
 
 async def _merge(streams: Sequence[Pieces]) -> Pieces:
     """Yields the pieces of several outputs as they come. The first failure ends them all."""
+    # In this queue, None says that one output has finished.
     arrivals: asyncio.Queue[Completion | Exception | None] = asyncio.Queue(len(streams))
 
     async def relay(stream: Pieces) -> None:
@@ -250,7 +281,7 @@ async def _merge(streams: Sequence[Pieces]) -> Pieces:
         except Exception as error:
             await arrivals.put(error)
 
-    tasks = [asyncio.create_task(relay(stream)) for stream in streams]
+    relays = [asyncio.create_task(relay(stream)) for stream in streams]
     try:
         for _ in streams:
             while (arrival := await arrivals.get()) is not None:
@@ -258,6 +289,6 @@ async def _merge(streams: Sequence[Pieces]) -> Pieces:
                     raise arrival
                 yield arrival
     finally:
-        for task in tasks:
+        for task in relays:
             task.cancel()
-        await asyncio.wait(tasks)
+        await asyncio.wait(relays)

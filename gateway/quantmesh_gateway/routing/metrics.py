@@ -1,33 +1,35 @@
 """Prometheus metrics: what this gateway has seen, and what the workers and the controller say when it is scraped."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from quantmesh_gateway.routing.access_log import Record
+from quantmesh_gateway.routing.access_log import RequestRecord
 from quantmesh_gateway.routing.router import Model, Router
 from quantmesh_protos.v1.controller_pb2 import Stats
 from quantmesh_protos.v1.worker_pb2 import Load
 
-_SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5))
+_LATENCY_BUCKETS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5))
 _ASK_SECONDS = 2
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
         ProcessCollector(registry=registry)
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(name, meaning, ["model"], "quantmesh", registry=registry, buckets=_SECONDS)
+        def histogram(name: str, description: str) -> Histogram:
+            return Histogram(name, description, ["model"], "quantmesh", registry=registry, buckets=_LATENCY_BUCKETS)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, ["model", *labels], "quantmesh", registry=registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(name, description, ["model", *labels], "quantmesh", registry=registry)
 
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
         self.between_tokens = histogram("inter_token_latency_seconds", "Between two tokens of an output.")
@@ -42,29 +44,29 @@ class Metrics:
             self.cached_tokens,
             self.output_tokens,
         )
-        self._models: set[str] = set()  # that have series
+        self._models_with_series: set[str] = set()
 
-    def meter(self, record: Record, prompt_tokens: int) -> "Meter":
-        self._models.add(record.model)
-        return Meter(self, record, prompt_tokens)
+    def meter(self, record: RequestRecord, prompt_tokens: int) -> "OutputMeter":
+        self._models_with_series.add(record.model)
+        return OutputMeter(self, record, prompt_tokens)
 
-    def count_prompt(self, record: Record, tokens: int) -> None:
-        self._models.add(record.model)
+    def count_prompt(self, record: RequestRecord, tokens: int) -> None:
+        self._models_with_series.add(record.model)
         self.prompt_tokens.labels(record.model).inc(tokens)
         record.prompt_tokens += tokens
 
-    def finish(self, record: Record) -> None:
+    def finish(self, record: RequestRecord) -> None:
         self._requests.labels(record.model, record.route, record.status).inc()
-        self._models.add(record.model)
+        self._models_with_series.add(record.model)
         record.write()
 
     def keep_only(self, names: Iterable[str]) -> None:
         """Drops the series of models that are no longer deployed."""
         kept = {"", *names}
-        for name in self._models - kept:
+        for name in self._models_with_series - kept:
             for family in (*self._by_model, self._requests):
                 family.remove_by_labels({"model": name})
-        self._models = kept
+        self._models_with_series = kept
 
     def total(self, counter: str, models: Iterable[str]) -> float:
         """Sums one of this gateway's counters over some models."""
@@ -76,43 +78,52 @@ class Metrics:
         loads, stats = await ask_mesh(router, models)
         names = [model.name for model in router.offered]
         self.keep_only(names)
+        # Naming a series creates it, so that it exists before its first event.
         for family in self._by_model:
             for name in names:
-                family.labels(name)  # a series exists before its first event
-        survey = _Survey(models, loads, stats or Stats(), open_outputs)  # A silent controller's series are left out.
-        return generate_latest(self._registry) + generate_latest(survey)
+                family.labels(name)
+        # If the controller does not answer, its series are left out.
+        mesh = _MeshCollector(models, loads, stats or Stats(), open_outputs)
+        return generate_latest(self._registry) + generate_latest(mesh)
 
 
-class Meter:
+class OutputMeter:
     """Counts one output's tokens."""
 
-    def __init__(self, metrics: Metrics, record: Record, prompt_tokens: int) -> None:
-        self._metrics, self._record, self._prompt_tokens = metrics, record, prompt_tokens
-        self._tokens = metrics.output_tokens.labels(record.model)
-        self._between = metrics.between_tokens.labels(record.model)
-        self._last = 0.0
+    def __init__(self, metrics: Metrics, record: RequestRecord, prompt_tokens: int) -> None:
+        self._metrics = metrics
+        self._record = record
+        self._prompt_tokens = prompt_tokens
+        self._output_tokens = metrics.output_tokens.labels(record.model)
+        self._between_tokens = metrics.between_tokens.labels(record.model)
+        self._last_token_time = 0.0
 
-    def token(self, cached_tokens: int) -> None:
-        now, metrics, record = time.monotonic(), self._metrics, self._record
-        if self._last:
-            self._between.observe(now - self._last)
+    def count_token(self, cached_tokens: int) -> None:
+        now = time.monotonic()
+        metrics = self._metrics
+        record = self._record
+        if self._last_token_time:
+            self._between_tokens.observe(now - self._last_token_time)
         else:
             metrics.first_token.labels(record.model).observe(now - record.began)
             metrics.count_prompt(record, self._prompt_tokens)
             metrics.cached_tokens.labels(record.model).inc(cached_tokens)
-        self._last = now
-        self._tokens.inc()
+        self._last_token_time = now
+        self._output_tokens.inc()
         record.output_tokens += 1
 
 
 async def ask_mesh(router: Router, models: list[Model]) -> tuple[dict[str, list[Load]], Stats | None]:
     """Asks each model's workers for their loads, and the controller for its stats, which it may not give."""
-    loads, stats = await asyncio.gather(asyncio.gather(*map(_loads, models)), _stats(router))
-    return {model.name: each for model, each in zip(models, loads, strict=True)}, stats
+    asking_workers = asyncio.gather(*map(_ask_loads, models))
+    loads, stats = await asyncio.gather(asking_workers, _ask_stats(router))
+    names = [model.name for model in models]
+    return dict(zip(names, loads, strict=True)), stats
 
 
-async def _stats(router: Router) -> Stats | None:
-    if router.controller is None:  # The mesh is still starting.
+async def _ask_stats(router: Router) -> Stats | None:
+    # There is no controller while the mesh is starting.
+    if router.controller is None:
         return None
     try:
         return await router.ask_stats(_ASK_SECONDS)
@@ -120,43 +131,62 @@ async def _stats(router: Router) -> Stats | None:
         return None
 
 
-async def _loads(model: Model) -> list[Load]:
-    return [load for load in await asyncio.gather(*(each.ask_load(_ASK_SECONDS) for each in model.replicas)) if load]
+async def _ask_loads(model: Model) -> list[Load]:
+    """Gives the loads of those replicas that answer in time."""
+    loads = await asyncio.gather(*(replica.ask_load(_ASK_SECONDS) for replica in model.replicas))
+    return [load for load in loads if load]
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _MeshCollector:
+    """Presents what the workers and the controller have said for one scrape."""
+
     models: list[Model]
     loads: dict[str, list[Load]]
     stats: Stats
     open_outputs: int
 
     def collect(self) -> Iterable[Metric]:
-        def total(field: str) -> dict[str, float]:
-            return {name: sum(getattr(load, field) for load in loads) for name, loads in self.loads.items()}
-
-        used, pages, ready = total("used_pages"), total("total_pages"), {k: len(v) for k, v in self.loads.items()}
+        used_pages = self._total("used_pages")
+        total_pages = self._total("total_pages")
+        cache_usage = {name: used_pages[name] / (total_pages[name] or 1) for name in used_pages}
+        ready = {name: len(loads) for name, loads in self.loads.items()}
         wanted = {model.name: model.route.wanted for model in self.models}
         adapters = {model.name: len(model.route.adapters) for model in self.models}
         asleep = {model.name: int(model.is_asleep) for model in self.models}
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, label, values in (
-            (gauge, "num_requests_running", "Outputs that the workers are computing.", "model", total("running")),
-            (gauge, "num_requests_waiting", "Outputs in the workers' queues.", "model", total("waiting")),
-            (gauge, "kv_cache_usage_ratio", "The share in use.", "model", {k: used[k] / (pages[k] or 1) for k in used}),
-            (gauge, "replicas_ready", "Replicas that answer.", "model", ready),
-            (gauge, "replicas_wanted", "Replicas that there should be.", "model", wanted),
-            (gauge, "model_asleep", "1 while a request would wake the model.", "model", asleep),
-            (counter, "model_wakes", "Times that the model was woken.", "model", self.stats.wakes),
-            (gauge, "adapters", "Adapters that requests can name.", "model", adapters),
-            (gauge, "store_bytes", "The size of the shard store.", "node", self.stats.store_bytes),
-            (counter, "preemptions", "Outputs that gave up their KV cache.", "model", total("preemptions")),
-            (counter, "spec_decode_num_draft_tokens", "Tokens guessed ahead.", "model", total("draft_tokens")),
-            (counter, "spec_decode_num_accepted_tokens", "Guesses that were right.", "model", total("accepted_tokens")),
-            (counter, "replica_restarts", "Replicas that were lost and rebuilt.", "model", self.stats.restarts),
-        ):
-            family = kind(f"quantmesh_{name}", meaning, labels=[label])
-            for key, value in values.items():
-                family.add_metric([key], value)
-            yield family
-        yield gauge("quantmesh_queue_length", "Outputs that this gateway has open.", self.open_outputs)
+
+        yield _gauge("num_requests_running", "Outputs that the workers are computing.", self._total("running"))
+        yield _gauge("num_requests_waiting", "Outputs in the workers' queues.", self._total("waiting"))
+        yield _gauge("kv_cache_usage_ratio", "The share in use.", cache_usage)
+        yield _gauge("replicas_ready", "Replicas that answer.", ready)
+        yield _gauge("replicas_wanted", "Replicas that there should be.", wanted)
+        yield _gauge("model_asleep", "1 while a request would wake the model.", asleep)
+        yield _counter("model_wakes", "Times that the model was woken.", self.stats.wakes)
+        yield _gauge("adapters", "Adapters that requests can name.", adapters)
+        yield _gauge("store_bytes", "The size of the shard store.", self.stats.store_bytes, label="node")
+        yield _counter("preemptions", "Outputs that gave up their KV cache.", self._total("preemptions"))
+        yield _counter("spec_decode_num_draft_tokens", "Tokens guessed ahead.", self._total("draft_tokens"))
+        yield _counter("spec_decode_num_accepted_tokens", "Guesses that were right.", self._total("accepted_tokens"))
+        yield _counter("replica_restarts", "Replicas that were lost and rebuilt.", self.stats.restarts)
+        yield GaugeMetricFamily("quantmesh_queue_length", "Outputs that this gateway has open.", self.open_outputs)
+
+    def _total(self, field: str) -> dict[str, float]:
+        """Sums a field of `Load` over each model's replicas."""
+        return {name: sum(getattr(load, field) for load in loads) for name, loads in self.loads.items()}
+
+
+def _family(
+    family_class: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    description: str,
+    values: Mapping[str, float],
+    label: str = "model",
+) -> Metric:
+    family = family_class(f"quantmesh_{name}", description, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([label_value], value)
+    return family
+
+
+_gauge = functools.partial(_family, GaugeMetricFamily)
+_counter = functools.partial(_family, CounterMetricFamily)

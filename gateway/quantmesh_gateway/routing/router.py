@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import grpc
 
@@ -16,7 +16,7 @@ from quantmesh_gateway.routing.encoders import Encoders
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 from quantmesh_protos.errors import InternalError, NotFoundError, UnavailableError
-from quantmesh_protos.runtime import channels, keys, tasks
+from quantmesh_protos.runtime import channels, keys, retry, tasks
 from quantmesh_protos.v1 import controller_pb2_grpc
 from quantmesh_protos.v1.controller_pb2 import GetStatsRequest, GetTextRequest, Route, Routes, Stats, WatchRoutesRequest
 from quantmesh_protos.v1.model_pb2 import TextSpec
@@ -26,19 +26,24 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.2
-_TEXT_SECONDS = 60  # for a controller that is restarting
+# A request for a model's tokenizer waits this long for a controller that is restarting.
+_TEXT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Model:
+    """A model or one of its adapters, as the routes had it at one moment."""
+
     route: Route
     replicas: list[ReplicaConnection]
-    encoder: PromptEncoder | None  # one that `Router.open` gives has it
-    adapter: str = ""  # the name of the one that it was asked for by
+    # A sleeping model has no encoder. A model that `Router.open` gives always has one.
+    encoder: PromptEncoder | None
+    # This is the adapter's name, and is empty for the base model.
+    adapter: str = ""
 
     @property
     def name(self) -> str:
-        """What requests call it."""
+        """The name that requests use."""
         return self.adapter or self.route.name
 
     @property
@@ -51,9 +56,11 @@ class Model:
 
     @property
     def capabilities(self) -> list[str]:
-        """An adapter with a chat template can chat, even if its base has none."""
-        can_chat = self.adapter in self.route.chat_adapters
-        return sorted({*self.route.capabilities, *(["chat"] if can_chat else [])})
+        capabilities = set(self.route.capabilities)
+        # An adapter with a chat template can chat, even if its base has none.
+        if self.adapter in self.route.chat_adapters:
+            capabilities.add("chat")
+        return sorted(capabilities)
 
     @property
     def can_answer(self) -> bool:
@@ -83,14 +90,17 @@ class Router:
         self.stopping = False
         self.demand = Demand()
         self._expected: set[str] = set()
-        self._models: dict[str, Model | None] = {}  # None while it loads
-        self._unusable: dict[str, str] = {}  # by name: why a model's text cannot be used
-        self._failures: dict[str, str] = {}  # by name: why a model's deploy failed
+        # A model is None here while it loads.
+        self._models: dict[str, Model | None] = {}
+        # By a model's name, these say why its tokenizer cannot be used, and why its deploy failed.
+        self._unusable: dict[str, str] = {}
+        self._failures: dict[str, str] = {}
         self._encoders = Encoders(self._fetch_text)
-        self._logged = 0.0  # the time of the controller's last line that is in this log
-        self._replicas: dict[str, ReplicaConnection] = {}  # by address
+        self._last_relayed_log_time = 0.0
+        self._replicas_by_address: dict[str, ReplicaConnection] = {}
+        # These replicas have left the routes, and are finishing their requests.
         self._retired: list[ReplicaConnection] = []
-        self._watching: list[asyncio.Task[None]] = []
+        self._controller_tasks: list[asyncio.Task[None]] = []
         self._change = asyncio.Event()
 
     @property
@@ -118,7 +128,8 @@ class Router:
     def find(self, name: str | None) -> Model:
         """Finds a model or an adapter by name. The name may be left out when there is one model."""
         # An adapter keeps its name for as long as a model that is to take that name still loads.
-        if name and (base := next((model for model in self.models if name in model.route.adapters), None)):
+        base = next((model for model in self.models if name and name in model.route.adapters), None)
+        if name and base:
             adapted = self._with_adapter(base, name)
             self.check_adapter(adapted)
             return adapted
@@ -132,7 +143,8 @@ class Router:
             known = dict.fromkeys([*self._models, *(model.name for model in self.offered)])
             raise NotFoundError(f"the model {name!r:.200} does not exist; this server has: {', '.join(known)}")
         self._check_usable(name)
-        if (model := self._models[name]) is None:
+        model = self._models[name]
+        if model is None:
             raise UnavailableError(f"the model {name!r} is still loading; try again shortly")
         return model
 
@@ -151,7 +163,7 @@ class Router:
         return model
 
     async def open(self, name: str | None, wake: bool = False) -> Model:
-        """Finds a model, with its text. With `wake`, its workers start meanwhile if it is asleep."""
+        """Finds a model, and builds its encoder if need be. With `wake`, a sleeping one starts meanwhile."""
         model = self.find(name)
         with self.demand.counting(model.route.name, 1) if wake else contextlib.nullcontext():
             text_id = model.text_id
@@ -172,6 +184,8 @@ class Router:
         return result
 
     async def until_answering(self, name: str, replicas: int = 1) -> None:
+        """Waits until this gateway has streams to that many of a model's replicas, or to all that are wanted."""
+
         def answers() -> bool:
             self._check_usable(name)
             model = self._models.get(name)
@@ -184,18 +198,26 @@ class Router:
             raise InternalError(f"the tokenizer of {name!r} cannot be used: {self._unusable[name]}")
 
     def follow(self, controller_address: str, secret: str) -> None:
+        """Starts to follow a controller's routes, and to report the demand to it."""
         self.secret = secret
         self.controller = channels.open_mesh_channel(controller_address, secret)
-        self._watching.append(tasks.supervise("follows the routes", functools.partial(self._watch, self.controller)))
-        self._watching.append(
-            tasks.supervise("reports the demand", functools.partial(self._report_demand, self.controller))
-        )
+        self._keep_open("follows the routes", self._watch_routes)
+        self._keep_open("reports the demand", self._report_demand)
+
+    def _keep_open(self, job: str, stream: Callable[[], Awaitable[None]]) -> None:
+        """Runs a stream to the controller in the background, and opens it again whenever it breaks."""
+        reopening = functools.partial(retry.repeat, stream, delay=_RETRY_SECONDS, ignore=(grpc.RpcError,))
+        self._controller_tasks.append(tasks.supervise(job, reopening))
+
+    def _controller_stub(self) -> "controller_pb2_grpc.ControllerAsyncStub":
+        assert self.controller
+        return controller_pb2_grpc.ControllerStub(self.controller)
 
     async def ask_stats(self, seconds: float) -> Stats:
-        """Asks the controller for its stats. Errors are gRPC's."""
+        """Asks the controller for its stats. A failure raises `grpc.RpcError`."""
         if self.controller is None:
             return Stats()
-        controller = controller_pb2_grpc.ControllerStub(self.controller)
+        controller = self._controller_stub()
         return await controller.GetStats(GetStatsRequest(), timeout=seconds, metadata=keys.bearing(self.secret))
 
     def expect(self, names: set[str]) -> None:
@@ -212,7 +234,8 @@ class Router:
         """Hangs up on the controller and the replicas. Open requests end with an error that their clients can read."""
         self._models = {}
         self.stop()
-        running = [*self._watching, *(replica.task for replica in (*self._replicas.values(), *self._retired))]
+        replicas = [*self._replicas_by_address.values(), *self._retired]
+        running = [*self._controller_tasks, *(replica.task for replica in replicas)]
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
@@ -223,67 +246,76 @@ class Router:
         self._change.set()
         self._change = asyncio.Event()
 
-    async def _watch(self, channel: grpc.aio.Channel) -> None:
-        """Follows the controller's routes. While the controller is away, the last routes stay."""
-        controller = controller_pb2_grpc.ControllerStub(channel)
-        while True:
-            call = controller.WatchRoutes(WatchRoutesRequest(), wait_for_ready=True, metadata=keys.bearing(self.secret))
-            try:
-                with contextlib.suppress(grpc.RpcError):
-                    async for routes in call:
-                        self._relay_log(routes)
-                        await self._update(routes)
-            finally:
-                call.cancel()
-            await asyncio.sleep(_RETRY_SECONDS)
+    async def _watch_routes(self) -> None:
+        """Applies the controller's routes until their stream breaks. While it is away, the last routes stay."""
+        metadata = keys.bearing(self.secret)
+        call = self._controller_stub().WatchRoutes(WatchRoutesRequest(), wait_for_ready=True, metadata=metadata)
+        try:
+            async for table in call:
+                self._relay_log(table)
+                await self._apply_routes(table)
+        finally:
+            call.cancel()
 
     def _relay_log(self, table: Routes) -> None:
+        """Copies the controller's new warnings, which come with the routes, to this gateway's log."""
         for line in table.log:
-            if line.time > self._logged:
-                self._logged = line.time
+            if line.time > self._last_relayed_log_time:
+                self._last_relayed_log_time = line.time
                 logger.warning("%s", line.text)
 
-    async def _report_demand(self, channel: grpc.aio.Channel) -> None:
-        controller = controller_pb2_grpc.ControllerStub(channel)
-        while True:
-            call = controller.ReportDemand(wait_for_ready=True, metadata=keys.bearing(self.secret))
+    async def _report_demand(self) -> None:
+        call = self._controller_stub().ReportDemand(wait_for_ready=True, metadata=keys.bearing(self.secret))
 
-            async def write(call: Any = call) -> None:
-                async for report in self.demand.reports():
-                    await call.write(report)
+        async def write_reports() -> None:
+            async for report in self.demand.reports():
+                await call.write(report)
 
-            try:
-                with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-                    await tasks.first_of(write(), call.code())
-            finally:
-                call.cancel()
-            await asyncio.sleep(_RETRY_SECONDS)
+        try:
+            # gRPC raises this for a write to a call that has ended.
+            with contextlib.suppress(asyncio.InvalidStateError):
+                await tasks.first_of(write_reports(), call.code())
+        finally:
+            call.cancel()
 
     async def _fetch_text(self, text_id: str) -> TextSpec:
-        assert self.controller
-        return await controller_pb2_grpc.ControllerStub(self.controller).GetText(
+        return await self._controller_stub().GetText(
             GetTextRequest(text_id=text_id),
             timeout=_TEXT_SECONDS,
             wait_for_ready=True,
             metadata=keys.bearing(self.secret),
         )
 
-    async def _update(self, table: Routes) -> None:
-        awake = [route for route in table.routes if route.text_id and (route.wanted or route.name in self.demand)]
+    async def _apply_routes(self, table: Routes) -> None:
         addresses = {address for route in table.routes for address in route.replicas}
-        self._replicas |= {
-            new: ReplicaConnection(new, self.secret, self._changed) for new in addresses - self._replicas.keys()
-        }
-        for route in awake:
-            await self._encoders.open(route.text_id, route.name)
-        in_use = [route for route in table.routes if route.wanted or route.name in self.demand]
-        self._encoders.keep_only({text for route in in_use for text in (route.text_id, *route.adapter_texts.values())})
+        # New streams connect while the encoders are built. Old ones serve until the new models are in place.
+        for address in addresses - self._replicas_by_address.keys():
+            self._replicas_by_address[address] = ReplicaConnection(address, self.secret, self._changed)
+        await self._update_encoders(table)
+        self._retire_replicas(self._replicas_by_address.keys() - addresses)
+        self._update_models(table)
+        self._changed()
 
+    async def _update_encoders(self, table: Routes) -> None:
+        for route in self._awake_routes(table):
+            if route.text_id:
+                await self._encoders.open(route.text_id, route.name)
+        # The routes are judged again, because a model may have been asked for in the meantime.
+        awake = self._awake_routes(table)
+        in_use = {text_id for route in awake for text_id in (route.text_id, *route.adapter_texts.values())}
+        self._encoders.keep_only(in_use)
+
+    def _awake_routes(self, table: Routes) -> list[Route]:
+        return [route for route in table.routes if route.wanted or route.name in self.demand]
+
+    def _retire_replicas(self, addresses: set[str]) -> None:
         self._retired = [replica for replica in self._retired if not replica.task.done()]
-        for address in self._replicas.keys() - addresses:
-            self._retired.append(self._replicas.pop(address))
-            self._retired[-1].retire()
+        for address in addresses:
+            replica = self._replicas_by_address.pop(address)
+            self._retired.append(replica)
+            replica.retire()
 
+    def _update_models(self, table: Routes) -> None:
         self._models = dict.fromkeys(route.name for route in table.routes)
         self._failures = dict(table.failures)
         self._unusable = {}
@@ -291,6 +323,5 @@ class Router:
             if problem := self._encoders.problems.get(route.text_id):
                 self._unusable[route.name] = problem
             elif route.text_id:
-                replicas = [self._replicas[address] for address in route.replicas]
+                replicas = [self._replicas_by_address[address] for address in route.replicas]
                 self._models[route.name] = Model(route, replicas, self._encoders.opened.get(route.text_id))
-        self._changed()

@@ -7,7 +7,7 @@ import tracemalloc
 import openai
 import pytest
 
-from quantmesh_gateway.api.responses.store import ResponseStore, Stored
+from quantmesh_gateway.api.responses.store import ResponseStore, StoredResponse
 from quantmesh_protos import limits
 from tests.support import scripted
 
@@ -87,7 +87,7 @@ def test_references_cannot_make_a_request_larger_than_a_body(gpt, monkeypatch):
 
 
 def stored(name, size=1000, earlier=()):
-    return Stored(b"{}", [*earlier, json.dumps(name.ljust(size)).encode()], [f"item {name}"])
+    return StoredResponse(b"{}", [*earlier, json.dumps(name.ljust(size)).encode()], [f"item {name}"])
 
 
 def test_another_key_can_neither_read_nor_delete_a_response():
@@ -120,7 +120,7 @@ def test_a_conversation_takes_room_in_proportion_to_its_length():
     for turn in map(str, range(100)):
         resent = [bytes(bytearray(item)) for item in items]
         items = stored(turn, 10_000, resent).items
-        store.keep("", turn, Stored(b"{}", items, [turn]))
+        store.keep("", turn, StoredResponse(b"{}", items, [turn]))
     assert store.find("", "0")
 
 

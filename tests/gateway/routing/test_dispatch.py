@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from quantmesh_gateway.routing.access_log import Record
+from quantmesh_gateway.routing.access_log import RequestRecord
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.routing.router import Router
 from quantmesh_gateway.text.generation import GenerationRequest
@@ -44,7 +44,7 @@ def test_a_request_goes_where_its_prefix_is_unless_that_is_far_busier(llama):
             model, loads = router.find("m"), []
             for prompt in [tiny.TOKENS, tiny.TOKENS[::-1], *[[*tiny.TOKENS[::-1], 5]] * 6]:
                 opened = Dispatcher(router, 100).generate(
-                    model, GenerationRequest([prompt], {"max_tokens": 16}), 0, Record("", "")
+                    model, GenerationRequest([prompt], {"max_tokens": 16}), 0, RequestRecord("", "")
                 )
                 await anext(await stack.enter_async_context(opened))  # it stays open
                 loads.append([replica.load for replica in model.replicas])

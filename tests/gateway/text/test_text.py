@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from quantmesh import QuantmeshError, SamplingParams
 from quantmesh.outputs import collect
-from quantmesh_gateway.api.openai.replies import Reply, error_body
+from quantmesh_gateway.api.openai.completion_replies import CompletionReply
+from quantmesh_gateway.api.openai.replies import error_body
 from quantmesh_gateway.api.openai.requests import CompletionRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Conversation
@@ -151,8 +152,8 @@ def scored_completion(name, prompt, output, **fields):
         pieces.append(generation.advance(step))
         joiner.add(pieces[-1])
     model = Model(Route(vocab_size=1000, max_model_len=100), [], encoder)
-    [whole] = Reply(request, "", model).whole(joiner.finish())["choices"]
-    events = map(Reply(request, "", model).events, pieces)
+    [whole] = CompletionReply(request, "", model).whole(joiner.finish())["choices"]
+    events = map(CompletionReply(request, "", model).events, pieces)
     chunks = [json.loads(event.removeprefix("data:"))["choices"][0]["logprobs"] for event in events]
     assert {key: [each for chunk in chunks for each in chunk[key]] for key in whole["logprobs"]} == whole["logprobs"]
     return whole["text"], list(zip(whole["logprobs"]["tokens"], whole["logprobs"]["text_offset"], strict=True))

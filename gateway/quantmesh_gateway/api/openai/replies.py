@@ -1,19 +1,16 @@
-"""The bodies of OpenAI's replies, whole and as the chunks of a stream."""
+"""What OpenAI's replies to chats and to completions share: the envelope, the usage, and errors."""
 
+import abc
 import time
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
-from quantmesh_gateway.api.answer import event
-from quantmesh_gateway.api.openai.custom_tools import InputReader
-from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest
+from quantmesh_gateway.api.generation_response import server_sent_event
+from quantmesh_gateway.api.openai.bodies import SamplingBody
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.output.text_offsets import TextOffsets, prompt_offsets
-from quantmesh_protos import limits
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, ToolCall
+from quantmesh_protos.v1.inference_pb2 import Completion, Logprob, TokenLogprobs, Usage
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -23,198 +20,109 @@ _ERROR_TYPES = {
     503: "service_unavailable_error",
 }
 _ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_END_OF_STREAM = "data: [DONE]\n\n"
 
 
 def error_body(error: QuantmeshError) -> Json:
-    kind, code = _ERROR_TYPES.get(error.http_status, "invalid_request_error"), _ERROR_CODES.get(error.http_status)
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code or code}}
+    error_type = _ERROR_TYPES.get(error.http_status, "invalid_request_error")
+    code = error.code or _ERROR_CODES.get(error.http_status)
+    return {"error": {"message": str(error), "type": error_type, "param": error.param, "code": code}}
 
 
-class _Scored(NamedTuple):
-    """A token in a completion's `logprobs`."""
+class ChoicesReply(abc.ABC):
+    """Writes a reply that has a choice for each output. A subclass says what a choice holds."""
 
-    token: str
-    logprob: float | None
-    top: dict[str, float] | None
-    offset: int
-
-
-class _TextScores:
-    """The scored tokens of one completion. Each waits for the text before it, which a stop string may yet cut."""
-
-    def __init__(self, offsets: TextOffsets, echoed: Sequence[_Scored]) -> None:
-        self._offsets, self._waiting, self._length = offsets, list(echoed), 0
-
-    def push(self, text: str, scores: Sequence[TokenLogprobs], is_last: bool) -> Json:
-        self._length += len(text)
-        self._waiting += [_scored(each, self._offsets.push(each.chosen.token_id)) for each in scores]
-        count = sum(is_last or each.offset <= self._length for each in self._waiting)
-        ready, self._waiting = self._waiting[:count], self._waiting[count:]
-        return _text_logprobs(ready, self._length)
-
-
-def _text_logprobs(tokens: Sequence[_Scored], text_length: int) -> Json:
-    return {
-        "tokens": [each.token for each in tokens],
-        "token_logprobs": [each.logprob for each in tokens],
-        "top_logprobs": [each.top for each in tokens],
-        "text_offset": [min(each.offset, text_length) for each in tokens],
-    }
-
-
-class Reply:
     streamed_refusals: tuple[type[QuantmeshError], ...] = ()
+    _ID_PREFIX: ClassVar[str]
+    # These are the values of `object` in a whole reply, and in a chunk of a stream.
+    _WHOLE_OBJECT: ClassVar[str]
+    _CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, request: CompletionRequest | ChatRequest, request_id: str, model: Model) -> None:
-        self._request, self._encoder = request, model.text.encoder
-        self._with_reasoning = not isinstance(request, ChatRequest) or request.include_reasoning is not False
-        self._chat = isinstance(request, ChatRequest)
-        self._only_echoes = isinstance(request, CompletionRequest) and request.only_echoes
-        self._with_usage = bool(request.stream_options and request.stream_options.include_usage)
-        prefix = "chatcmpl" if self._chat else "cmpl"
-        self._head = {"id": f"{prefix}-{request_id}", "created": int(time.time()), "model": model.name}
-        self._scores: dict[int, _TextScores] = {}  # by index
-        self._echoed: dict[int, list[_Scored]] = {}  # by prompt
-        self._usage: Counter[str] = Counter()
-        self._custom_tools = request.custom_tool_names() if isinstance(request, ChatRequest) else set()
-        self._inputs: dict[tuple[int, int], InputReader] = {}  # of custom tools' calls, by output and call
+    def __init__(self, request: SamplingBody, request_id: str, model: Model) -> None:
+        self._outputs_per_prompt: int = request.n or 1
+        self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
+        self._head = {"id": f"{self._ID_PREFIX}-{request_id}", "created": int(time.time()), "model": model.name}
+        self._usage = Usage()
 
     def whole(self, results: Sequence[Completion]) -> Json:
-        choices, kind = list(map(self._choice, results)), "chat.completion" if self._chat else "text_completion"
-        body = {**self._head, "object": kind, "choices": choices, "usage": self._total()}
-        if self._request.prompt_logprobs is not None:  # where vLLM puts them
-            for place, result in zip([body] if self._chat else choices, results, strict=False):
-                place["prompt_logprobs"] = [None, *map(_by_id, result.prompt_logprobs)]
-        return body
-
-    def first_events(self, prompt_tokens: int) -> str:
-        if not self._chat:
-            return self._empty_event(0)
-        # A late opening comes before `n` has been checked.
-        outputs = min(max(self._request.n or 1, 1), limits.N)
-        return "".join(self._empty_event(index, role="assistant") for index in range(outputs))
+        choices = [self._choice(result) for result in results]
+        return {**self._head, "object": self._WHOLE_OBJECT, "choices": choices, "usage": self._usage_body()}
 
     def events(self, piece: Completion) -> str:
-        said = piece.text or piece.tool_calls or (piece.reasoning_content and self._with_reasoning)
-        may_echo = piece.prompt_token_ids and not self._chat
-        if said or piece.finish_reason or may_echo or piece.logprobs:
-            return event(self._chunk([self._choice(piece)], None))
+        if piece.finish_reason or piece.logprobs or self._has_content(piece):
+            return self._chunk_event([self._choice(piece)])
         return ""
 
     def keep_alive_event(self, index: int) -> str:
-        return self._empty_event(index)
+        return self._unfinished_event(index, self._empty_content())
 
     def last_events(self, error: QuantmeshError | None) -> str:
-        last = error_body(error) if error else self._chunk([], self._total()) if self._with_usage else None
-        return f"{event(last) if last else ''}data: [DONE]\n\n"
+        if error:
+            return server_sent_event(error_body(error)) + _END_OF_STREAM
+        if self._streams_usage:
+            return self._chunk_event([], self._usage_body()) + _END_OF_STREAM
+        return _END_OF_STREAM
 
-    def _empty_event(self, index: int, **delta: str) -> str:
-        """A chunk with no tokens. It has the shape of any other, since programs read `choices[0]` without looking."""
-        request = self._request
-        content: Json
-        if isinstance(request, ChatRequest):
-            content = {"delta": {**delta, "content": ""}, "logprobs": {"content": []} if request.logprobs else None}
-        else:
-            content = {"text": "", "logprobs": None if request.top_count is None else _text_logprobs([], 0)}
-        return event(self._chunk([{"index": index, **content, "finish_reason": None}], None))
+    @abc.abstractmethod
+    def _has_content(self, piece: Completion) -> bool:
+        """Tells whether a piece has text that the client is shown."""
 
-    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
-        kind = "chat.completion.chunk" if self._chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices, **({"usage": usage} if self._with_usage else {})}
+    @abc.abstractmethod
+    def _content(self, piece: Completion) -> Json:
+        """Gives the fields of a choice, but for its index and its finish reason."""
 
-    def _total(self) -> Json:
-        prompt, output = self._usage["prompt"], self._usage["output"]
-        counts = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
-        details = {"completion_tokens_details": {"reasoning_tokens": self._usage["reasoning"]}} if self._chat else {}
-        return {**counts, **details, "prompt_tokens_details": {"cached_tokens": self._usage["cached"]}}
+    @abc.abstractmethod
+    def _empty_content(self) -> Json:
+        """Gives the same fields with no tokens. Programs read `choices[0]` of every chunk without looking."""
 
     def _choice(self, piece: Completion) -> Json:
         if piece.finish_reason:
-            self._usage["output"] += 0 if self._only_echoes else piece.usage.completion_tokens
-            self._usage["reasoning"] += piece.usage.reasoning_tokens
-            if piece.index % (self._request.n or 1) == 0:  # a prompt counts once
-                self._usage.update(prompt=piece.usage.prompt_tokens, cached=piece.usage.cached_tokens)
-        request = self._request
-        content = self._text(piece, request) if isinstance(request, CompletionRequest) else self._message(piece)
+            self._count_usage(piece)
+        return {"index": piece.index, **self._content(piece), "finish_reason": piece.finish_reason or None}
+
+    def _unfinished_event(self, index: int, content: Json) -> str:
+        return self._chunk_event([{"index": index, **content, "finish_reason": None}])
+
+    def _chunk_event(self, choices: list[Json], usage: Json | None = None) -> str:
+        chunk: Json = {**self._head, "object": self._CHUNK_OBJECT, "choices": choices}
+        if self._streams_usage:
+            chunk["usage"] = usage
+        return server_sent_event(chunk)
+
+    def _count_usage(self, last_piece: Completion) -> None:
+        self._usage.completion_tokens += last_piece.usage.completion_tokens
+        self._usage.reasoning_tokens += last_piece.usage.reasoning_tokens
+        # A prompt counts once, however many outputs it has.
+        if last_piece.index % self._outputs_per_prompt == 0:
+            self._usage.prompt_tokens += last_piece.usage.prompt_tokens
+            self._usage.cached_tokens += last_piece.usage.cached_tokens
+
+    def _usage_body(self) -> Json:
+        usage = self._usage
         return {
-            "index": piece.index,
-            **content,
-            "finish_reason": "length" if self._only_echoes else piece.finish_reason or None,
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            **self._completion_details(),
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
 
-    def _message(self, piece: Completion) -> Json:
-        stream = bool(self._request.stream)
-        message: Json = {} if stream else {"role": "assistant"}
-        message["content"] = piece.text or (None if piece.tool_calls else "")
-        if piece.reasoning_content and self._with_reasoning:
-            message["reasoning_content"] = message["reasoning"] = piece.reasoning_content
-        if piece.tool_calls:
-            message["tool_calls"] = [self._call(piece.index, call) for call in piece.tool_calls]
-        scores = [
-            {**_chat_logprob(each.chosen), "top_logprobs": list(map(_chat_logprob, each.top))}
-            for each in piece.logprobs
-        ]
-        return {"delta" if stream else "message": message, "logprobs": {"content": scores} if scores else None}
-
-    def _call(self, output: int, call: ToolCall) -> Json:
-        if call.name in self._custom_tools:
-            self._inputs[output, call.index] = InputReader()
-        if reader := self._inputs.get((output, call.index)):
-            kind, said = "custom", {"input": reader.read(call.arguments)}
-        else:
-            kind, said = "function", {"arguments": call.arguments}
-        place = {"index": call.index} if self._request.stream else {}
-        if not call.id:
-            return {**place, kind: said}
-        return {**place, "id": call.id, "type": kind, kind: {"name": call.name, **said}}
-
-    def _text(self, piece: Completion, request: CompletionRequest) -> Json:
-        text, scores = ("", []) if self._only_echoes else (piece.text, list(piece.logprobs))
-        ids, echo = piece.prompt_token_ids, ""
-        if request.echo and ids:
-            echo = piece.prompt if piece.HasField("prompt") else self._encoder.decode(ids)
-        if request.top_count is None:
-            return {"text": echo + text, "logprobs": None}
-        if ids:
-            offsets = TextOffsets(self._encoder, ids, request.skip_special_tokens is not False, len(echo))
-            self._scores[piece.index] = _TextScores(offsets, self._score_echo(piece) if request.echo else [])
-        logprobs = self._scores[piece.index].push(echo + text, scores, bool(piece.finish_reason))
-        return {"text": echo + text, "logprobs": logprobs}
-
-    def _score_echo(self, piece: Completion) -> list[_Scored]:
-        """Scores the prompt's tokens for `echo`. The first has no score."""
-        if (prompt := piece.index // (self._request.n or 1)) not in self._echoed:
-            ids, text = piece.prompt_token_ids, piece.prompt if piece.HasField("prompt") else None
-            rest = map(_scored, piece.prompt_logprobs, prompt_offsets(self._encoder, ids, text)[1:])
-            self._echoed[prompt] = [_Scored(self._encoder.decode(ids[:1]), None, None, 0), *rest]
-        return self._echoed[prompt]
+    def _completion_details(self) -> Json:
+        """Gives the fields of the usage that only this route has."""
+        return {}
 
 
-def _scored(scores: TokenLogprobs, offset: int) -> _Scored:
-    return _Scored(_spelling(scores.chosen), scores.chosen.logprob, _by_spelling(scores), offset)
-
-
-def _spelling(logprob: Logprob) -> str:
+def token_text(logprob: Logprob) -> str:
     return logprob.token.decode(errors="replace")
 
 
-def _chat_logprob(logprob: Logprob) -> Json:
-    return {"token": _spelling(logprob), "logprob": logprob.logprob, "bytes": list(logprob.token)}
+def prompt_logprobs(result: Completion) -> list[dict[int, Any] | None]:
+    """Gives the prompt's log-probabilities in vLLM's form. The first token has none."""
+    return [None, *map(_logprobs_by_id, result.prompt_logprobs)]
 
 
-def _by_spelling(scores: TokenLogprobs) -> dict[str, float]:
-    """Keys log-probabilities by their tokens' text.
-
-    Parts of characters all read alike, and the likeliest of them stays.
-    """
-    found: dict[str, float] = {}
-    for each in (*scores.top, scores.chosen):
-        found.setdefault(_spelling(each), each.logprob)
-    return found
-
-
-def _by_id(scores: TokenLogprobs) -> dict[int, Any]:
+def _logprobs_by_id(position: TokenLogprobs) -> dict[int, Any]:
     return {
-        each.token_id: {"logprob": each.logprob, "rank": each.rank, "decoded_token": _spelling(each)}
-        for each in (scores.chosen, *scores.top)
+        token.token_id: {"logprob": token.logprob, "rank": token.rank, "decoded_token": token_text(token)}
+        for token in (position.chosen, *position.top)
     }

@@ -42,7 +42,7 @@ _LLAMA_SERVER_DEFAULT_SAMPLERS = [
 ]
 
 REFUSED = {
-    # OpenAI
+    # These are OpenAI's.
     "audio": Refusal("only text is generated"),
     "function_call": Refusal("use tool_choice", ("none", "auto")),
     "functions": Refusal("use tools", ([],)),
@@ -50,7 +50,7 @@ REFUSED = {
     "moderation": Refusal(_LEAVE_OUT),
     "verbosity": Refusal("ask for the length in a message", ("medium",)),
     "web_search_options": Refusal("offer a search function in tools"),
-    # vLLM
+    # These are vLLM's.
     "allowed_token_ids": Refusal("use logit_bias, or structured_outputs with a choice"),
     "bad_words": Refusal("use logit_bias", ([],)),
     "chat_template": Refusal("start the server with --chat-template"),
@@ -72,7 +72,7 @@ REFUSED = {
     "use_beam_search": Refusal("use n for several outputs", (False,)),
     "vllm_xargs": Refusal(_LEAVE_OUT, ({},)),
     "watermarking": Refusal(_LEAVE_OUT, (False,)),
-    # llama-server
+    # These are llama-server's.
     "adaptive_target": Refusal(_CUT_OFF, (-1,)),
     "dry_multiplier": Refusal(_PENALIZE, (0,)),
     "dynatemp_range": Refusal(_CUT_OFF, (0,)),
@@ -96,13 +96,13 @@ REFUSED = {
     "typical_p": Refusal(_CUT_OFF, (1,)),
     "with_pieces": Refusal("use return_token_strs", (False,)),
     "xtc_probability": Refusal(_CUT_OFF, (0,)),
-    # Ollama
+    # These are Ollama's.
     "context": Refusal("send the whole conversation or prompt", ([],)),
     "images": Refusal("only text is read", ([],)),
     "shift": Refusal("the context never shifts", (False,)),
     "template": Refusal("start the server with --chat-template", ("",)),
     "truncate": Refusal("shorten the prompt; /tokenize counts its tokens", (False,)),
-    # SGLang, TGI and other local servers
+    # These belong to SGLang, TGI and other local servers.
     "custom_logit_processor": Refusal("use logit_bias or structured_outputs"),
     "do_sample": Refusal("set temperature to 0", (True,)),
     "ebnf": Refusal("use grammar"),
@@ -119,7 +119,7 @@ REFUSED = {
     **dict.fromkeys(["max_new_tokens", "max_length", "num_predict"], Refusal("use max_tokens")),
     **dict.fromkeys(["tfs", "typical"], Refusal(_CUT_OFF, (1,))),
     **dict.fromkeys(["top_a", "epsilon_cutoff", "eta_cutoff", "smoothing_factor"], Refusal(_CUT_OFF, (0,))),
-    # Hosted services
+    # These belong to hosted services.
     "enable_search": Refusal("offer a search function in tools", (False,)),
     "models": Refusal("name one model", ([],)),
     "prompt_mode": Refusal(_THINK_LESS),
@@ -129,15 +129,15 @@ REFUSED = {
     "thinking_budget": Refusal(_THINK_LESS),
     **dict.fromkeys(["data_sources", "plugins", "search_parameters"], Refusal("offer a function in tools", ([], {}))),
     **dict.fromkeys(["guardrails", "transforms"], Refusal(_LEAVE_OUT, ([],))),
-    # Objects in which other servers and clients wrap the fields
+    # Other servers and clients wrap the fields in these objects.
     **dict.fromkeys(
         ["extra_body", "generation_config", "nvext", "parameters", "sampling_params"],
         Refusal("give its fields at the top of the body", ({},)),
     ),
 }
 
-# The fields that only some of the routes take, with the values that ask for nothing on the others.
-_OF_ONE_DIALECT: dict[str, dict[str, tuple[Any, ...]]] = {
+# Only some of the routes take these fields. Each has the values that ask for nothing on the others.
+_FIELDS_BY_ROUTE: dict[str, dict[str, tuple[Any, ...]]] = {
     "/v1/chat/completions": {
         "add_generation_prompt": (True,),
         "chat_template_kwargs": ({},),
@@ -165,14 +165,14 @@ _OF_ONE_DIALECT: dict[str, dict[str, tuple[Any, ...]]] = {
     "/v1/messages": {"output_config": ({},), "output_format": (), "stop_sequences": ([],), "system": ("", [])},
     "/infill": {"input_extra": ([],), "input_prefix": ("",), "input_suffix": ("",)},
 }
-# The fields of Responses and Messages that ask for work which no route does.
+# The Responses and Messages dialects also have fields that ask for work which no route does.
 _STATELESS = "send the whole conversation"
 _SHORTEN = "shorten the conversation yourself"
 REFUSED_IN_GENERATION = {
     **REFUSED,
     **{
         name: Refusal(f"it belongs to {route}", neutral)
-        for route, fields in _OF_ONE_DIALECT.items()
+        for route, fields in _FIELDS_BY_ROUTE.items()
         for name, neutral in fields.items()
     },
     "background": Refusal("use stream", (False,)),
@@ -194,7 +194,7 @@ def refused_but(*inert: str) -> dict[str, Refusal]:
     return {name: refusal for name, refusal in REFUSED_IN_GENERATION.items() if name not in inert}
 
 
-# Fields that cannot change an answer, by the reason. One inside an object is named by its path.
+# These fields cannot change an answer, and are listed by the reason. One inside an object is named by its path.
 INERT = {
     "labels and bookkeeping": """
         metadata request_id safety_identifier session_id store user

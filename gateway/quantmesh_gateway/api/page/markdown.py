@@ -38,7 +38,7 @@ _CELL_WITH_CODE = re.compile(rf"((?:`[^`]*`|{_MATH}|\\\||[^|])*)\|")
 
 
 def render(text: str) -> str:
-    """HTML in the text stays text."""
+    """Turns a reply into HTML. Any HTML in the reply stays text."""
     tokens = _MARKDOWN.parse(text)
     # The parser drops whatever is nested deeper than its limit.
     if any(token.level >= _MARKDOWN.options["maxNesting"] - 1 for token in tokens):
@@ -51,13 +51,13 @@ def _around_words(rule: _InlineRule, marker: str) -> _InlineRule:
 
     def narrowed(state: StateInline, silent: bool) -> bool:
         start = state.pos
-        known = len(state.delimiters)
+        count_before = len(state.delimiters)
         if state.src[start] != marker or not rule(state, silent):
             return False
         before = state.src[start - 1] if start else " "
         after = state.src[state.pos : state.pos + 1] or " "
         is_double = state.pos - start > 1
-        for delimiter in state.delimiters[known:]:
+        for delimiter in state.delimiters[count_before:]:
             delimiter.open = _is_word_edge(before, after, _OPENING_MARKS, is_double)
             # A glob such as `docs/**` closes nothing.
             delimiter.close = _is_word_edge(after, before, _CLOSING_MARKS, is_double) and before != "/"
@@ -83,7 +83,7 @@ def _is_word_edge(outside: str, inside: str, marks: str, is_double: bool) -> boo
 
 
 def _backslash(state: StateInline, silent: bool) -> bool:
-    """A backslash keeps the symbol after it from being markup, and both are shown."""
+    """Keeps the symbol after a backslash from being markup, and shows both."""
     pair = state.src[state.pos : min(state.pos + 2, state.posMax)]
     if len(pair) < 2 or pair[0] != "\\" or pair[1] not in string.punctuation:
         return False
@@ -98,7 +98,7 @@ def _line(state: StateBlock, number: int) -> str:
 
 
 def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A quotation has a space after its marker, which `>>> 1 + 1` and `>= 5` do not."""
+    """Takes a quotation only if it has a space after its marker, which `>>> 1 + 1` and `>= 5` do not."""
     return _line(state, start)[:2] in (">", "> ") and rules_block.blockquote(state, start, end, silent)
 
 
@@ -121,11 +121,11 @@ def _displayed_math(state: StateBlock, start: int, end: int, silent: bool) -> bo
 
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """Fills a table's cells anew, since the parser drops what a row has beyond the header's columns."""
-    known = len(state.tokens)
+    count_before = len(state.tokens)
     if not rules_block.table(state, start, end, silent):
         return False
     rows: dict[int, list[Token]] = {}
-    for token in state.tokens[known:]:
+    for token in state.tokens[count_before:]:
         if token.type == "inline" and token.map:
             rows.setdefault(token.map[0], []).append(token)
     for number, tokens in rows.items():
@@ -163,7 +163,9 @@ def _restore_pointers(state: StateCore) -> None:
             elif token.type == "em_close":
                 start, counts = openings.pop()
                 if counts != (signs_of_code, open_parentheses):
-                    children[start] = children[index] = Token("text", "", 0, content="*")
+                    asterisk = Token("text", "", 0, content="*")
+                    children[start] = asterisk
+                    children[index] = asterisk
 
 
 def _set_attributes(state: StateCore) -> None:
@@ -210,7 +212,7 @@ class _Markdown(MarkdownIt):
         self.add_render_rule("link_open", _render_link)
 
     def validateLink(self, url: str) -> bool:
-        """Only a whole address makes a link, so that `handlers[name](event)` stays as it is."""
+        """Takes only a whole address for a link, so that `handlers[name](event)` stays as it is."""
         return url.lower().startswith(("http://", "https://", "mailto:"))
 
 

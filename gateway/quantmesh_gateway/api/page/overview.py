@@ -1,5 +1,6 @@
 """Describes the mesh for the page's view of it."""
 
+import functools
 import time
 
 from google.protobuf.json_format import MessageToDict
@@ -15,9 +16,11 @@ from quantmesh_protos.v1.worker_pb2 import Load
 _COUNTERS = ("prompt_tokens", "generation_tokens", "prefix_cache_hits")
 _REPLICA_FIELDS = ("state", "progress", "problem", "last_restart_cause")
 
+_as_json = functools.partial(MessageToDict, always_print_fields_with_no_presence=True)
+
 
 async def describe_mesh(router: Router, metrics: Metrics) -> Json:
-    """The page works out rates from two such descriptions.
+    """Describes the mesh at one moment. The page works out rates from two such descriptions.
 
     `models` has what this gateway knows and the workers say. `controller` is None if the controller did not answer.
     """
@@ -25,12 +28,12 @@ async def describe_mesh(router: Router, metrics: Metrics) -> Json:
     loads, stats = await ask_mesh(router, models)
     return {
         "time": time.monotonic(),
-        "models": [_served(model, loads[model.name], metrics) for model in models],
-        "controller": None if stats is None else _from_controller(stats, router),
+        "models": [_describe_served(model, loads[model.name], metrics) for model in models],
+        "controller": None if stats is None else _describe_controller(stats, router),
     }
 
 
-def _served(model: Model, loads: list[Load], metrics: Metrics) -> Json:
+def _describe_served(model: Model, loads: list[Load], metrics: Metrics) -> Json:
     names = [model.name, *model.route.adapters]
     return {
         "name": model.name,
@@ -39,22 +42,24 @@ def _served(model: Model, loads: list[Load], metrics: Metrics) -> Json:
         "adapters": sorted(model.route.adapters.keys() - model.route.adapter_problems.keys()),
         "asleep": model.is_asleep,
         "problem": model.route.problem,
-        "replicas": [MessageToDict(load, True, True) for load in loads],
+        "replicas": [_as_json(load, preserving_proto_field_name=True) for load in loads],
         **{counter: metrics.total(counter, names) for counter in _COUNTERS},
     }
 
 
-def _from_controller(stats: Stats, router: Router) -> Json:
-    """Leaves out the processes and the options, which are for those who have the admin key."""
+def _describe_controller(stats: Stats, router: Router) -> Json:
+    """Describes what the controller knows, but for the processes and the options, which need the admin key."""
     return {
-        "models": [_deployed(model, stats, router) for model in stats.models],
-        "failures": [{"name": each.name, "base": each.base, "cause": each.cause} for each in stats.failures],
+        "models": [_describe_deployed(model, stats, router) for model in stats.models],
+        "failures": [
+            {"name": failure.name, "base": failure.base, "cause": failure.cause} for failure in stats.failures
+        ],
         "store_bytes": dict(stats.store_bytes),
     }
 
 
-def _deployed(model: ModelStatus, stats: Stats, router: Router) -> Json:
-    """A model has no figures during its first load."""
+def _describe_deployed(model: ModelStatus, stats: Stats, router: Router) -> Json:
+    """Describes a deployed model. It has no figures during its first load."""
     name = model.name
     return {
         "name": name,
@@ -62,12 +67,12 @@ def _deployed(model: ModelStatus, stats: Stats, router: Router) -> Json:
         "replicas": [{field: getattr(replica, field) for field in _REPLICA_FIELDS} for replica in model.replicas],
         "wakes": stats.wakes.get(name),
         "restarts": stats.restarts.get(name),
-        "weights": MessageToDict(stats.weights[name], True) if name in stats.weights else None,
+        "weights": _as_json(stats.weights[name]) if name in stats.weights else None,
     }
 
 
 def _why_unusable(name: str, router: Router) -> str:
-    """The gateway may be unable to serve a model whose replicas are well, as when its tokenizer cannot be built."""
+    """Says why the gateway cannot serve a model whose replicas are well, as when its tokenizer cannot be built."""
     try:
         router.find(name)
     except QuantmeshError as error:

@@ -2,7 +2,7 @@
 
 from fastapi import FastAPI, Request, Response
 
-from quantmesh_gateway.api.http_front import json_response
+from quantmesh_gateway.api.http_middleware import json_response
 from quantmesh_gateway.api.page import markdown
 from quantmesh_gateway.api.page.files import PAGE_FILES
 from quantmesh_gateway.api.page.overview import describe_mesh
@@ -20,20 +20,20 @@ _HEADERS = {
 
 
 def add_page(app: FastAPI, dispatcher: Dispatcher) -> None:
-    async def file(request: Request) -> Response:
+    async def serve_file(request: Request) -> Response:
         found = PAGE_FILES[request.scope["path"]]
         return Response(found.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[found.suffix])
 
     for path in PAGE_FILES:
-        app.add_api_route(path, file, include_in_schema=False)
+        app.add_api_route(path, serve_file, include_in_schema=False)
 
     @app.post("/page/markdown", include_in_schema=False)
     async def render(request: Request) -> Response:
-        if len(data := request.scope["body"]) > limits.MARKDOWN_BYTES:
+        data = request.scope["body"]
+        if len(data) > limits.MARKDOWN_BYTES:
             raise TooLargeError(f"the text may have {limits.MARKDOWN_BYTES:,} bytes at most")
-        return json_response(
-            {"html": await dispatcher.offload(len(data), markdown.render, data.decode(errors="replace"))}
-        )
+        html = await dispatcher.offload(len(data), markdown.render, data.decode(errors="replace"))
+        return json_response({"html": html})
 
     @app.get("/page/mesh", include_in_schema=False)
     async def mesh() -> Response:
