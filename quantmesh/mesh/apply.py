@@ -1,4 +1,8 @@
-"""Brings a running mesh to what a mesh file says."""
+"""Brings a running mesh to what a mesh file says.
+
+The plan is made from the mesh's status and from `Admin.Compare`, for which a loader digests the files that each option
+names. So a checkpoint that has been replaced under its old path counts as a change.
+"""
 
 import json
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -15,9 +19,12 @@ from quantmesh_protos.v1.admin_pb2 import ModelComparison, StatusResponse
 @dataclass(frozen=True)
 class Change:
     summary: str
-    make: Callable[[MeshAdmin], Awaitable[None]] | None = None  # None for what is only pointed out
-    problem: str = ""  # why it is known to fail
-    is_removal: bool = False  # It is made only if nothing before it has failed.
+    # This is None for something that is only pointed out to the user.
+    make: Callable[[MeshAdmin], Awaitable[None]] | None = None
+    # If the change is known to fail, this says why.
+    problem: str = ""
+    # A removal is made only if no change before it has failed.
+    is_removal: bool = False
 
 
 async def apply(
@@ -40,24 +47,9 @@ async def apply(
             )
         changes = plan(await mesh.status(), models, compared.models, prune)
     else:
-        changes = plan(StatusResponse(), models, list(map(_look_for_files, models)), prune)
+        changes = plan(StatusResponse(), models, [_look_for_files(model) for model in models], prune)
 
-    failures: list[str] = []
-    for change in changes:
-        if change.is_removal and failures:
-            print(f"do not {change.summary}, since another change fails", flush=True)
-            continue
-        print(change.summary, flush=True)
-        if mesh and change.make and not dry_run:
-            # It is tried even with a problem, since it may run on another node than the one that looked for its files.
-            try:
-                await change.make(mesh)
-            except QuantmeshError as error:
-                failures.append(f"{change.summary.partition(': ')[0]}: {error}")
-        elif change.problem:
-            failures.append(f"{change.summary.partition(': ')[0]}: {change.problem}")
-    if failures:
-        raise QuantmeshError("\nerror: ".join(failures))
+    await _make_changes(changes, None if dry_run else mesh)
     if mesh and prune and not dry_run:
         # Every model of the file is served now, so any failure that is left is of a name that is no longer wanted.
         for failure in (await mesh.status()).failures:
@@ -67,55 +59,87 @@ async def apply(
         print("Nothing to change")
 
 
+async def _make_changes(changes: Sequence[Change], mesh: MeshAdmin | None) -> None:
+    """Prints the changes, and with a mesh makes them. All failures are raised together at the end."""
+    failures: list[str] = []
+    for change in changes:
+        if change.is_removal and failures:
+            print(f"do not {change.summary}, since another change fails", flush=True)
+            continue
+        print(change.summary, flush=True)
+        action = change.summary.partition(": ")[0]
+        if mesh and change.make:
+            # It is tried even with a problem, since it may run on another node than the one that looked for its files.
+            try:
+                await change.make(mesh)
+            except QuantmeshError as error:
+                failures.append(f"{action}: {error}")
+        elif change.problem:
+            failures.append(f"{action}: {change.problem}")
+    if failures:
+        raise QuantmeshError("\nerror: ".join(failures))
+
+
 def plan(
     status: StatusResponse, models: Sequence[DeployOptions], compared: Sequence[ModelComparison], prune: bool
 ) -> list[Change]:
     """Lists the changes. Removals come last, so that a failure leaves every model served."""
-    running = {model.name: json.loads(model.options) for model in status.models if model.options}
-    loaded = {adapter: model.name for model in status.models for adapter in model.adapters}
+    running_options = {model.name: json.loads(model.options) for model in status.models if model.options}
     failed_adapters = {failure.name for failure in status.failures if failure.base}
-    wanted = _wanted_adapters(models)
-    names = {model.name for model in models}
-    unlisted = sorted(running.keys() - names)
+    # Each of these two maps an adapter's name to its base's.
+    loaded_adapters = {adapter: model.name for model in status.models for adapter in model.adapters}
+    wanted_adapters = _wanted_adapters(models)
+    wanted_models = {model.name for model in models}
+    unlisted_models = running_options.keys() - wanted_models
+    unlisted_adapters = loaded_adapters.keys() - wanted_adapters.keys()
 
-    in_the_way = sorted(wanted.keys() & unlisted | (loaded.keys() - wanted.keys()) & names)
-    if in_the_way and not prune:
+    # The file may give an adapter the name of a running model, or a model the name of a loaded adapter.
+    models_in_the_way = unlisted_models & wanted_adapters.keys()
+    adapters_in_the_way = unlisted_adapters & wanted_models
+    if not prune and (names_in_the_way := models_in_the_way | adapters_in_the_way):
         raise InvalidArgumentError(
-            f"the name {in_the_way[0]!r} is taken by a model or an adapter that the file lacks; --prune removes that"
+            f"the name {min(names_in_the_way)!r} is taken by a model or an adapter that the file lacks; "
+            "--prune removes that"
         )
-    changes = [_undeploy(name) for name in unlisted if name in wanted]
-    giving_up: list[Change] = []  # These wait until other models have taken their adapters over.
-    replaced = set()
-    for model, comparison in zip(models, compared, strict=True):
-        if model.name not in running:
-            changes.append(_deploy(f"deploy {model.name}", model, comparison))
-        elif reasons := _reasons_to_replace(running[model.name], model, comparison):
-            present = [adapter for adapter, base in loaded.items() if base == model.name]
-            moving = [adapter for adapter in present if wanted.get(adapter, model.name) != model.name]
-            pruned = sorted(adapter for adapter in present if prune and adapter not in wanted)
-            reasons += (f"without the adapter {adapter}" for adapter in pruned)
-            change = _deploy(f"replace {model.name}: {', '.join(reasons)}", model, comparison, [*moving, *pruned])
-            (giving_up if moving else changes).append(change)
-            replaced.add(model.name)
-        else:
-            changes += _changes_in_place(running[model.name], model, comparison, failed_adapters)
-    changes += giving_up
+    changes = [_undeploy(name) for name in sorted(models_in_the_way)]
 
-    for adapter, base in sorted(loaded.items()):
-        if adapter in wanted or adapter in names or base not in names:
+    # A model that loses an adapter to another is replaced only after the other has taken the adapter over.
+    late_replacements: list[Change] = []
+    replaced_models = set()
+    for model, comparison in zip(models, compared, strict=True):
+        if model.name not in running_options:
+            changes.append(_deploy(f"deploy {model.name}", model, comparison))
+        elif reasons := _reasons_to_replace(running_options[model.name], model, comparison):
+            adapters = [adapter for adapter, base in loaded_adapters.items() if base == model.name]
+            moving = [adapter for adapter in adapters if wanted_adapters.get(adapter, model.name) != model.name]
+            pruned = sorted(unlisted_adapters.intersection(adapters)) if prune else []
+            reasons += [f"without the adapter {adapter}" for adapter in pruned]
+            replacement = _deploy(f"replace {model.name}: {', '.join(reasons)}", model, comparison, [*moving, *pruned])
+            if moving:
+                late_replacements.append(replacement)
+            else:
+                changes.append(replacement)
+            replaced_models.add(model.name)
+        else:
+            changes += _changes_in_place(running_options[model.name], model, comparison, failed_adapters)
+    changes += late_replacements
+
+    for adapter in sorted(unlisted_adapters - adapters_in_the_way):
+        base = loaded_adapters[adapter]
+        # The adapters of an unlisted model stay or go with it.
+        if base not in wanted_models:
             continue
         if not prune:
             changes.append(Change(f"keep the adapter {adapter}: only --prune removes it"))
-        elif base not in replaced:
+        elif base not in replaced_models:
             changes.append(_unload(adapter))
-    for name in unlisted:
-        if name not in wanted:
-            changes.append(_undeploy(name) if prune else Change(f"keep {name}: only --prune removes it"))
+    for name in sorted(unlisted_models - models_in_the_way):
+        changes.append(_undeploy(name) if prune else Change(f"keep {name}: only --prune removes it"))
     return changes
 
 
 def _wanted_adapters(models: Sequence[DeployOptions]) -> dict[str, str]:
-    """Gives the name of each adapter's base, by the adapter's name."""
+    """Returns the name of each adapter's base, by the adapter's name."""
     names = {model.name for model in models}
     bases: dict[str, str] = {}
     for model in models:
@@ -146,6 +170,7 @@ def _reasons_to_replace(running: Mapping[str, Any], model: DeployOptions, compar
 def _changes_in_place(
     running: Mapping[str, Any], model: DeployOptions, comparison: ModelComparison, failed_adapters: Collection[str]
 ) -> list[Change]:
+    """Lists the changes that need no new deployment: scaling, and loading adapters."""
     changes = []
     if comparison.problem:
         changes.append(Change(f"keep {model.name}: its files cannot be read", problem=comparison.problem))
@@ -153,9 +178,9 @@ def _changes_in_place(
         scaling = model.model_dump(include=set(SCALING_OPTIONS))
         summary = f"scale {model.name}: {', '.join(differences.values())}"
         changes.append(Change(summary, lambda mesh: mesh.scale(model.name, scaling)))
-    present = running.get("lora_modules") or {}
+    loaded_paths = running.get("lora_modules") or {}
     for name, path in (with_whole_paths(model).lora_modules or {}).items():
-        if present.get(name) != path or name in comparison.changed_adapters or name in failed_adapters:
+        if loaded_paths.get(name) != path or name in comparison.changed_adapters or name in failed_adapters:
             changes.append(_load(model.name, name, path, comparison.adapter_problems.get(name, "")))
     return changes
 
@@ -179,7 +204,7 @@ def _unload(name: str) -> Change:
 
 
 def _look_for_files(model: DeployOptions) -> ModelComparison:
-    """Looks on this machine, for a cluster that has no loader yet."""
+    """Looks for a model's files on this machine, for a cluster that has no loader yet."""
     from quantmesh_loader.sources.source import check_name
 
     try:

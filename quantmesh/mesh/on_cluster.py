@@ -1,10 +1,14 @@
-"""What `deploy`, `apply` and `controller` start on a running Ray cluster. It outlives the command."""
+"""What `deploy`, `apply` and `controller` start on a running Ray cluster. It outlives the command.
+
+Each function imports `services` only once it has joined the cluster, because that import makes Ray read its settings.
+"""
 
 from collections.abc import Mapping, Sequence
 
-from quantmesh.cli.serve import print_addresses
 from quantmesh.mesh import admin, discovery
 from quantmesh.mesh.apply import apply as apply_to
+from quantmesh.mesh.gateways import print_addresses
+from quantmesh_infer.control import mesh_settings
 from quantmesh_protos.errors import UnavailableError
 from quantmesh_protos.options import DeployOptions, MeshOptions
 from quantmesh_protos.runtime import keys
@@ -12,15 +16,15 @@ from quantmesh_protos.runtime import keys
 
 async def deploy(cluster: str, options: DeployOptions, mesh: MeshOptions) -> None:
     async with discovery.ray_cluster(cluster):
-        from quantmesh.mesh import actors  # after Ray's settings are made
+        from quantmesh.mesh import services
 
-        controller = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
-        gateway, addresses = await actors.ensure_gateway(mesh, controller)
+        controller = await services.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
+        gateway = await services.ensure_gateway(mesh, controller)
         async with admin.connect(controller) as mesh_admin:
             await mesh_admin.deploy(options)
-        await gateway.until_answering.remote(options.name)
+        await gateway.until_answering(options.name)
     print(f"Deployed {options.name}")
-    print_addresses(*addresses, options.name, mesh)
+    print_addresses(gateway.addresses, mesh, options.name)
 
 
 async def apply(
@@ -31,31 +35,38 @@ async def apply(
     prune: bool,
     dry_run: bool,
 ) -> None:
+    """Applies a mesh file, and first starts any service that is missing. `written` has the digests of its options."""
     async with discovery.ray_cluster(cluster):
-        from quantmesh.mesh import actors
-        from quantmesh_infer.control import mesh_settings
+        from quantmesh.mesh import services
 
         if dry_run:
             try:
-                controller = await actors.find_controller()
+                controller = await services.find_controller()
             except UnavailableError:
-                return await apply_to(None, models, written, prune, dry_run)
+                await apply_to(None, models, written, prune, dry_run)
+                return
         else:
-            controller = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
+            controller = await services.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code=False)
+
+        gateway = None
         async with admin.connect(controller) as mesh_admin:
             # While `serve` runs, the file describes its gateway, and no second one may open beside that.
-            if dry_run or (mesh_settings.is_gateway_in_serve() and (await mesh_admin.status()).gateways):
-                return await apply_to(mesh_admin, models, written, prune, dry_run)
-            gateway, addresses = await actors.ensure_gateway(mesh, controller)
+            if not dry_run and not await _is_serve_running(mesh_admin):
+                gateway = await services.ensure_gateway(mesh, controller)
             await apply_to(mesh_admin, models, written, prune, dry_run)
-        for model in models:
-            await gateway.until_answering.remote(model.name)
-        print_addresses(*addresses, None, mesh)
+        if gateway:
+            for model in models:
+                await gateway.until_answering(model.name)
+            print_addresses(gateway.addresses, mesh)
 
 
 async def start_controller(mesh: MeshOptions, allow_remote_code: bool) -> None:
     async with discovery.ray_cluster(discovery.cluster_address(None, mesh.ray_address) or "auto"):
-        from quantmesh.mesh import actors
+        from quantmesh.mesh import services
 
-        started = await actors.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code)
-        print(f"Controller: {started.address}")
+        controller = await services.ensure_controller(mesh, keys.mesh_secret(), allow_remote_code)
+        print(f"Controller: {controller.address}")
+
+
+async def _is_serve_running(mesh_admin: admin.MeshAdmin) -> bool:
+    return mesh_settings.is_gateway_in_serve() and (await mesh_admin.status()).gateways > 0

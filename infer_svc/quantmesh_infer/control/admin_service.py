@@ -8,7 +8,7 @@ import grpc
 from quantmesh_infer.control import comparison, mesh_settings, status
 from quantmesh_infer.control.controller import Controller
 from quantmesh_infer.control.deployment import Adapter
-from quantmesh_infer.worker.process import here
+from quantmesh_infer.worker import process
 from quantmesh_protos.documents import parse_json
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import MAX_REPLICAS, SCALING_OPTIONS, DeployOptions
@@ -17,7 +17,9 @@ from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 
 _Context = grpc.aio.ServicerContext[Any, Any]
-_COMPARISONS_AT_ONCE = 4  # Each takes a process of a loader.
+
+# Each comparison takes one of a loader's child processes.
+_COMPARISONS_AT_ONCE = 4
 
 
 class AdminService(admin_pb2_grpc.AdminServicer):
@@ -30,13 +32,14 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         async with channels.report_errors(context):
             options = _read_options(request.options)
             events: asyncio.Queue[pb.DeployEvent | None] = asyncio.Queue()
-            listening = True
+            # A replica keeps `report` for its restarts, long after this call has ended.
+            is_listening = True
 
             def report(event: pb.DeployEvent) -> None:
-                if listening:
+                if is_listening:
                     events.put_nowait(event)
 
-            root = self._root_for(context)
+            root = self._model_root_for(context)
             deploying = asyncio.create_task(
                 self._controller.deploy(options, root, report, request.drop_adapters, request.take_names)
             )
@@ -46,7 +49,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
                     await context.write(event)
                 await deploying
             finally:
-                listening = False
+                is_listening = False
                 deploying.cancel()
 
     async def Scale(self, request: pb.ScaleRequest, context: _Context) -> pb.ScaleResponse:
@@ -68,37 +71,38 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         async with channels.report_errors(context):
             if not request.name or not request.path:
                 raise InvalidArgumentError("an adapter needs a name and a path")
-            adapter = Adapter(request.name, request.path, self._root_for(context))
-            await self._controller.load_adapter(request.model, adapter, request.take_name)
+            adapter = Adapter(request.name, request.path, self._model_root_for(context))
+            await self._controller.adapters.load(request.model, adapter, request.take_name)
             return pb.LoadAdapterResponse(id=adapter.id)
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: _Context) -> pb.UnloadAdapterResponse:
         async with channels.report_errors(context):
-            await self._controller.unload_adapter(request.name)
+            await self._controller.adapters.unload(request.name)
             return pb.UnloadAdapterResponse()
 
-    def _root_for(self, context: _Context) -> str:
+    def _model_root_for(self, context: _Context) -> str:
+        """Returns the folder inside which this caller may name local files."""
         return keys.model_root_for(tuple(context.invocation_metadata() or ()), self._model_root)
 
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.StatusResponse:
-        loaders = await self._controller.loaders.survey()
+        store_usage = await self._controller.loaders.store_usage()
         return pb.StatusResponse(
             models=status.describe_models(self._controller),
             failures=status.describe_failures(self._controller),
-            controller=status.describe_process(here()),
+            controller=status.describe_process(process.current()),
             controller_address=self.address,
-            gateways=self._controller.gateways,
-            loaders=[status.describe_process(place) for place, _ in loaders],
+            gateways=self._controller.gateway_count,
+            loaders=[status.describe_process(loader) for loader, _ in store_usage],
         )
 
     async def Compare(self, request: pb.CompareRequest, context: _Context) -> pb.CompareResponse:
         controller = self._controller
-        turns = asyncio.Semaphore(_COMPARISONS_AT_ONCE)
+        limit = asyncio.Semaphore(_COMPARISONS_AT_ONCE)
 
         async def compare(wanted: DeployOptions) -> pb.ModelComparison:
-            async with turns:
-                running = controller.serving.get(wanted.name)
-                root = self._root_for(context)
+            async with limit:
+                running = controller.models.serving.get(wanted.name)
+                root = self._model_root_for(context)
                 return await comparison.compare(controller.loaders, wanted, running, root, controller.node_id)
 
         async with channels.report_errors(context):
@@ -114,6 +118,7 @@ def _read_options(text: str) -> DeployOptions:
     if not isinstance(values := parse_json("options", text), dict):
         raise InvalidArgumentError("options should be a JSON object")
     for name in ("quant_kwargs", "engine_kwargs", "speculative_config"):
-        if isinstance(values.get(name), str):  # a string may name a file, which is for the caller to read
+        # A string here could name a file, and only the caller may read that.
+        if isinstance(values.get(name), str):
             raise InvalidArgumentError(f"{name} should be a JSON object in this request")
     return DeployOptions(**values)

@@ -1,4 +1,9 @@
-"""Follows the gateways' demand: it wakes models, grows and shrinks them, and puts idle ones to sleep."""
+"""Follows the gateways' demand: it wakes models, grows and shrinks them, and puts idle ones to sleep.
+
+Gateways stream their demand to the controller: at once when an idle model is asked for, and otherwise twice a second.
+`scaling_policy.py` turns that into a count of replicas. An idle model also sleeps early if its GPU, its memory or its
+room in the store is needed. It keeps its entry while there is room, so a wake needs no loader.
+"""
 
 import asyncio
 import collections
@@ -14,11 +19,13 @@ from quantmesh_protos.runtime import tasks
 logger = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.5
-_RELIEF_SECONDS = 2  # for memory to show what the last step has freed
+
+# After freeing memory on a node, the autoscaler waits this long for the measurements to show it.
+_MEMORY_SETTLE_SECONDS = 2
 
 
 class Autoscaler:
-    """`resize` sets a deployment's count at once, and gives what waits until the surplus has drained."""
+    """`resize` sets a deployment's count at once. Its result is done when the surplus replicas have drained."""
 
     def __init__(
         self,
@@ -26,66 +33,76 @@ class Autoscaler:
         resize: Callable[[Deployment, int], Awaitable[object]],
         loaders: Loaders,
     ) -> None:
-        self._serving, self._resize, self._loaders = serving, resize, loaders
-        self._reports: dict[object, Mapping[str, int]] = {}  # by gateway
-        self.demand: collections.Counter[str] = collections.Counter()  # by model
-        self._relieving: dict[str, asyncio.Task[None]] = {}  # by node
+        self._serving = serving
+        self._resize = resize
+        self._loaders = loaders
+        # This counts the outputs that are running or waiting at all gateways, by model name and by adapter id.
+        self.demand: collections.Counter[str] = collections.Counter()
+        self._demand_by_gateway: dict[object, Mapping[str, int]] = {}
+        self._freeing_by_node: dict[str, asyncio.Task[None]] = {}
         self._task = tasks.supervise("scales the models", self._run)
 
     def report(self, gateway: object, outputs: Mapping[str, int]) -> None:
-        self._follow()  # the demand so far has lasted until now
-        self._reports = {key: each for key, each in (self._reports | {gateway: outputs}).items() if each}
-        self.demand = sum(map(collections.Counter, self._reports.values()), collections.Counter())
-        self._follow()
+        # The policy must first see that the old demand has lasted until now.
+        self._apply_policy()
+        if outputs:
+            self._demand_by_gateway[gateway] = outputs
+        else:
+            self._demand_by_gateway.pop(gateway, None)
+        self.demand = sum(map(collections.Counter, self._demand_by_gateway.values()), collections.Counter())
+        self._apply_policy()
 
     async def free_an_entry(self, node_id: str, asking: Deployment) -> bool:
-        """Puts a model on that node to sleep, once one is idle, so that its entry can go. False if none may sleep."""
-        while awake := [each for each in self._awake_on(node_id) if each is not asking]:
-            if await self._put_to_sleep(awake, "the store is full"):
+        """Waits until a model on that node is idle, and puts it to sleep, so that its entry can be evicted.
+
+        Returns False if no model there may sleep.
+        """
+        while candidates := [deployment for deployment in self._awake_on(node_id) if deployment is not asking]:
+            if await self._put_one_to_sleep(candidates, "the store is full"):
                 return True
             await asyncio.sleep(_TICK_SECONDS)
         return False
 
     async def free_a_gpu(self, asking: Deployment) -> bool:
-        """Puts an idle model on a GPU to sleep, if there is one. False if no model that holds a GPU may ever sleep."""
-        awake = [
-            each
-            for each in self._by_last_use()
-            if each.options.device == "cuda"
-            and each.options.may_sleep
-            and each is not asking
-            and any(replica.started for replica in each.replicas)
-        ]
-        await self._put_to_sleep(awake, f"{asking.options.name!r} needs its GPU")
-        return bool(awake)
+        """Puts an idle model on a GPU to sleep, if there is one. Returns False if no model on a GPU may ever sleep."""
+        candidates = [deployment for deployment in self._awake() if deployment.uses_gpu and deployment is not asking]
+        await self._put_one_to_sleep(candidates, f"{asking.options.name!r} needs its GPU")
+        return bool(candidates)
 
-    def relieve(self, node_id: str) -> None:
+    def free_memory(self, node_id: str) -> None:
         """Frees some of a node's memory: an idle model sleeps, or else a sleeping one loses its entry."""
+        if node_id not in self._freeing_by_node or self._freeing_by_node[node_id].done():
+            self._freeing_by_node[node_id] = tasks.supervise("frees memory", lambda: self._free_memory(node_id))
 
-        async def run() -> None:
-            if not await self._put_to_sleep(self._awake_on(node_id), "memory is short"):
-                asleep = [each for each in self._by_last_use() if each.is_asleep and node_id in each.entries]
-                if asleep:
-                    await self._loaders.evict_from_memory(node_id, asleep[0].entries.pop(node_id))
-            await asyncio.sleep(_RELIEF_SECONDS)
+    async def _free_memory(self, node_id: str) -> None:
+        if not await self._put_one_to_sleep(self._awake_on(node_id), "memory is short"):
+            for deployment in self._least_recently_used_first():
+                if deployment.is_asleep and node_id in deployment.entries:
+                    await self._loaders.evict_from_memory(node_id, deployment.entries.pop(node_id))
+                    break
+        await asyncio.sleep(_MEMORY_SETTLE_SECONDS)
 
-        if node_id not in self._relieving or self._relieving[node_id].done():
-            self._relieving[node_id] = tasks.supervise("frees memory", run)
+    def _least_recently_used_first(self) -> list[Deployment]:
+        return sorted(self._serving.values(), key=lambda deployment: deployment.history.busy_at)
 
-    def _by_last_use(self) -> list[Deployment]:
-        return sorted(self._serving.values(), key=lambda each: each.history.busy_at)
+    def _awake(self) -> list[Deployment]:
+        """Lists the models that are running and may sleep, the least recently used first."""
+        return [
+            deployment
+            for deployment in self._least_recently_used_first()
+            if deployment.options.may_sleep and any(replica.started for replica in deployment.replicas)
+        ]
 
     def _awake_on(self, node_id: str) -> list[Deployment]:
-        """Lists the models that run there and may sleep, the least recently used first."""
         return [
-            each
-            for each in self._by_last_use()
-            if each.options.may_sleep
-            and any(replica.started and node_id in replica.nodes() for replica in each.replicas)
+            deployment
+            for deployment in self._awake()
+            if any(replica.started and node_id in replica.nodes() for replica in deployment.replicas)
         ]
 
-    async def _put_to_sleep(self, awake: list[Deployment], reason: str) -> bool:
-        for deployment in awake:
+    async def _put_one_to_sleep(self, candidates: list[Deployment], reason: str) -> bool:
+        """Puts the first idle candidate to sleep, and tells whether there was one."""
+        for deployment in candidates:
             if not self.demand[deployment.options.name] and not deployment.is_growing:
                 logger.warning("%r is put to sleep, since %s", deployment.options.name, reason)
                 await self._resize(deployment, 0)
@@ -94,16 +111,18 @@ class Autoscaler:
 
     async def _run(self) -> None:
         while True:
-            self._follow()
+            self._apply_policy()
             await asyncio.sleep(_TICK_SECONDS)
 
-    def _follow(self) -> None:
+    def _apply_policy(self) -> None:
         for name, deployment in self._serving.items():
-            options, replicas = deployment.options, len(deployment.replicas)
-            if options.autoscales and not deployment.is_growing:
-                bounds = scaling_policy.Bounds(*options.replica_range, options.max_num_seqs, options.idle_timeout)
-                count, deployment.history = scaling_policy.decide(
-                    bounds, deployment.history, replicas, self.demand[name], time.monotonic()
-                )
-                if count != replicas:
-                    self._resize(deployment, count)
+            options = deployment.options
+            if not options.autoscales or deployment.is_growing:
+                continue
+            bounds = scaling_policy.Bounds(*options.replica_range, options.max_num_seqs, options.idle_timeout)
+            current = len(deployment.replicas)
+            wanted, deployment.history = scaling_policy.decide(
+                bounds, deployment.history, current, self.demand[name], time.monotonic()
+            )
+            if wanted != current:
+                self._resize(deployment, wanted)

@@ -1,4 +1,4 @@
-"""The `Controller` gRPC service: it tells gateways where the replicas are, and hears their demand."""
+"""The `Controller` gRPC service: it tells gateways where the replicas are, and receives their demand."""
 
 import collections
 import logging
@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import ParseDict
 
-from quantmesh_infer.control import status
+from quantmesh_infer.control import status, text_store
 from quantmesh_infer.control.controller import Controller
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_protos.v1 import controller_pb2_grpc
@@ -37,38 +37,41 @@ class ControllerService(controller_pb2_grpc.ControllerServicer):
             logging.getLogger(package).addHandler(self._log)
 
     async def WatchRoutes(self, request: WatchRoutesRequest, context: _Context) -> AsyncIterator[Routes]:
+        models = self._controller.models
         while True:
+            # The event is taken first, so that a change during the `yield` is not missed.
             changed = self._controller.changed
-            routes = {name: Route(name=name) for name in self._controller.pending}
-            routes |= {name: _route(each) for name, each in self._controller.serving.items()}
-            failures = {failure.name: failure.cause for failure in self._controller.failures.describe()}
+            routes = {name: Route(name=name) for name in models.pending}
+            routes |= {name: _route(deployment) for name, deployment in models.serving.items()}
+            failures = {failure.name: failure.cause for failure in models.failures.describe()}
             yield Routes(routes=routes.values(), log=self._log.lines, failures=failures)
             await changed.wait()
 
     async def ReportDemand(self, request_iterator: AsyncIterator[Demand], context: _Context) -> ReportDemandResponse:
-        self._controller.gateways += 1  # Each gateway has one such stream open.
+        # Each gateway keeps one such stream open.
+        self._controller.gateway_count += 1
         try:
             async for demand in request_iterator:
                 self._controller.report_demand(context, dict(demand.outputs))
         finally:
-            self._controller.gateways -= 1
+            self._controller.gateway_count -= 1
             self._controller.report_demand(context, {})
         return ReportDemandResponse()
 
     async def GetStats(self, request: GetStatsRequest, context: _Context) -> Stats:
-        serving = self._controller.serving
+        serving = self._controller.models.serving
         return Stats(
-            restarts={name: each.restarts for name, each in serving.items()},
-            wakes={name: each.wakes for name, each in serving.items()},
-            weights={name: ParseDict(each.weights, WeightSummary()) for name, each in serving.items()},
+            restarts={name: deployment.restarts for name, deployment in serving.items()},
+            wakes={name: deployment.wakes for name, deployment in serving.items()},
+            weights={name: ParseDict(deployment.weights, WeightSummary()) for name, deployment in serving.items()},
             models=status.describe_models(self._controller),
             failures=status.describe_failures(self._controller),
-            store_bytes={place.host: size for place, size in await self._controller.loaders.survey()},
+            store_bytes={loader.host: size for loader, size in await self._controller.loaders.store_usage()},
         )
 
     async def GetText(self, request: GetTextRequest, context: _Context) -> TextSpec:
-        for deployment in self._controller.serving.values():
-            if (text := deployment.fetch_text(request.text_id)) is not None:
+        for deployment in self._controller.models.serving.values():
+            if (text := text_store.find(deployment, request.text_id)) is not None:
                 return text
         await context.abort(grpc.StatusCode.NOT_FOUND, f"no model has the text {request.text_id}")
 
@@ -76,6 +79,10 @@ class ControllerService(controller_pb2_grpc.ControllerServicer):
 def _route(deployment: Deployment) -> Route:
     replicas = deployment.replicas
     adapters = deployment.served_adapters
+    adapter_texts = {
+        name: text_store.adapter_text_id(deployment, adapter) for name, adapter in adapters.items() if adapter.text
+    }
+    needs_user = bool(replicas) and all(replica.needs_user for replica in replicas)
     return Route(
         name=deployment.options.name,
         text_id=deployment.text_id,
@@ -85,24 +92,24 @@ def _route(deployment: Deployment) -> Route:
         replicas=[replica.started.address for replica in replicas if replica.started],
         wanted=len(replicas),
         adapters={name: adapter.id for name, adapter in adapters.items()},
-        adapter_texts={name: deployment.adapter_text_id(adapter) for name, adapter in adapters.items() if adapter.text},
+        adapter_texts=adapter_texts,
         chat_adapters=[name for name, adapter in adapters.items() if "chat_template" in adapter.text],
         adapter_problems={name: adapter.problem for name, adapter in adapters.items() if adapter.problem},
         may_sleep=deployment.options.may_sleep,
         starting=any(replica.state == "starting" and not replica.problem for replica in replicas),
-        problem=replicas[0].problem if replicas and all(replica.blocked for replica in replicas) else "",
+        problem=replicas[0].problem if needs_user else "",
     )
 
 
 class _RecentLog(logging.Handler):
     """Keeps the controller's latest warnings for the gateways, whose logs are the ones that an operator reads."""
 
-    def __init__(self, added: Callable[[], None]) -> None:
+    def __init__(self, on_new_line: Callable[[], None]) -> None:
         super().__init__(logging.WARNING)
         self.lines: collections.deque[LogLine] = collections.deque(maxlen=_KEPT_LOG_LINES)
-        self._added = added
+        self._on_new_line = on_new_line
 
     def emit(self, record: logging.LogRecord) -> None:
         text = self.format(record).encode(errors="replace").decode()
         self.lines.append(LogLine(time=record.created, text=text))
-        self._added()
+        self._on_new_line()

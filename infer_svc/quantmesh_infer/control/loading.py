@@ -1,4 +1,4 @@
-"""Has a deployment's entries made on a node: once for a model that calibrates, and with room made in a full store."""
+"""Has a node's loader write a deployment's entries, and makes room if the node's store is full."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
@@ -6,66 +6,91 @@ from dataclasses import dataclass
 
 from quantmesh_infer.control.deployment import Adapter, Deployment
 from quantmesh_infer.control.ray.loaders import Loaders
+from quantmesh_infer.control.replica import Replica
 from quantmesh_protos.errors import QuantmeshError, StoreFullError
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.loader_pb2 import Loaded, Progress
 from quantmesh_protos.v1.model_pb2 import Manifest
 
+# This passes progress and notices on to whoever has asked for a deploy.
 Report = Callable[[DeployEvent], None]
 
 
-class UnusableGpuError(QuantmeshError):
-    """A replica's card has failed its check, or none has room. With `--device auto`, the CPU is tried next."""
+def ignore(event: object) -> None:
+    """Takes the events of work that nobody is watching."""
 
 
 @dataclass(frozen=True)
-class Loading:
+class EntryLoader:
     loaders: Loaders
-    free_an_entry: Callable[[str, Deployment], Awaitable[bool]]  # in a node's store, for that model
+    # This makes an entry evictable in a node's store, for that deployment. It returns False if there is none.
+    free_an_entry: Callable[[str, Deployment], Awaitable[bool]]
 
     async def load(
         self,
         deployment: Deployment,
         adapters: Sequence[Adapter],
-        node: str,
+        node_id: str,
         report: Report,
-        held: contextlib.AsyncExitStack,
-        on_planned: Callable[[Manifest], None] = lambda _: None,
+        leases: contextlib.AsyncExitStack,
+        on_planned: Callable[[Manifest], None] = ignore,
     ) -> None:
-        """Loads the model and those adapters. Their entries cannot be evicted until `held` closes.
+        """Loads the model and those adapters. Their entries cannot be evicted until `leases` closes.
 
         If the model has to be converted for a GPU, `on_planned` is first told what it will be converted to.
         """
 
-        def pass_on(progress: Progress) -> None:
+        def on_progress(progress: Progress) -> None:
             if progress.HasField("planned"):
                 on_planned(progress.planned)
             else:
-                done, total = progress.done_bytes, progress.total_bytes
-                report(DeployEvent(stage=progress.stage, done_bytes=done, total_bytes=total))
+                report(
+                    DeployEvent(stage=progress.stage, done_bytes=progress.done_bytes, total_bytes=progress.total_bytes)
+                )
 
+        # Only the first node calibrates. The others copy its statistics, so that all get the same weights.
         calibrates = deployment.options.is_auto or deployment.options.calibration
-        async with deployment.first_load if calibrates else contextlib.nullcontext():
-            if deployment.statistics:
-                await self.loaders.bring_statistics(node, deployment.statistics)
-            loaded = await self._with_room(deployment, adapters, node, pass_on, held)
-            if node not in deployment.entries:  # another replica may have been quicker
+        async with deployment.calibration_lock if calibrates else contextlib.nullcontext():
+            if deployment.statistics_digest:
+                await self.loaders.copy_statistics(node_id, deployment.statistics_digest)
+            loaded = await self._load_making_room(deployment, adapters, node_id, on_progress, leases)
+            # Another replica may have loaded the model there first, and given these notices.
+            if node_id not in deployment.entries:
                 stored = f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"
                 for notice in (*loaded.notices, stored):
                     report(DeployEvent(notice=notice))
-            deployment.accept(node, loaded, adapters)
+            deployment.accept_load(node_id, loaded, adapters)
 
-    async def _with_room(
+    async def load_for_replica(
+        self,
+        deployment: Deployment,
+        replica: Replica,
+        node_id: str,
+        report: Report,
+        leases: contextlib.AsyncExitStack,
+        on_planned: Callable[[Manifest], None] = ignore,
+    ) -> None:
+        """Loads the model and all of its adapters, and meanwhile shows the progress in the replica's status."""
+
+        def show_and_report(event: DeployEvent) -> None:
+            if event.stage:
+                replica.load_progress = f"{event.stage} {event.done_bytes / max(1, event.total_bytes):.0%}"
+            report(event)
+
+        await self.load(deployment, deployment.usable_adapters, node_id, show_and_report, leases, on_planned)
+        replica.load_progress = ""
+
+    async def _load_making_room(
         self,
         deployment: Deployment,
         adapters: Sequence[Adapter],
-        node: str,
-        pass_on: Callable[[Progress], None],
-        held: contextlib.AsyncExitStack,
+        node_id: str,
+        on_progress: Callable[[Progress], None],
+        leases: contextlib.AsyncExitStack,
     ) -> Loaded:
         while True:
             try:
-                return await self.loaders.load(node, deployment.load_request(adapters), pass_on, held)
+                return await self.loaders.load(node_id, deployment.load_request(adapters), on_progress, leases)
             except StoreFullError as error:
-                if not await self.free_an_entry(node, deployment):
+                if not await self.free_an_entry(node_id, deployment):
                     raise QuantmeshError(str(error)) from None

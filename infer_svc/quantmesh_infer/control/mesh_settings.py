@@ -1,19 +1,24 @@
-"""Remembers the mesh options that the services were started with, so that `apply` can tell which need a restart."""
+"""Compares the mesh options that a command was given with those that the services were started with.
+
+`deploy` refuses an option that a running service lacks, and `apply` names those that need a restart. Both compare
+digests, so that two spellings of one value are equal, and no key is stored or sent.
+"""
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from quantmesh_infer.control.ray import cluster
+from quantmesh_infer.control.ray import records
 from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import MeshOptions
 
-_CONTROLLER = "settings/controller"
-_GATEWAY = "settings/gateway"
-_IS_IN_SERVE = "settings/is-in-serve"
-_TLS_FILES = "settings/tls-files"
-_MESH_FILE = "settings/mesh-file"
+_CONTROLLER_KEY = "settings/controller"
+_GATEWAY_KEY = "settings/gateway"
+_IS_IN_SERVE_KEY = "settings/is-in-serve"
+_TLS_FILES_KEY = "settings/tls-files"
+_MESH_FILE_KEY = "settings/mesh-file"
+
 # These options are settled when the controller starts, and all the others when the gateway does.
 CONTROLLER_OPTIONS = ("store", "store_max_bytes", "model_root")
 GATEWAY_OPTIONS = tuple(name for name in MeshOptions.model_fields if name not in (*CONTROLLER_OPTIONS, "ray_address"))
@@ -22,48 +27,55 @@ GATEWAY_OPTIONS = tuple(name for name in MeshOptions.model_fields if name not in
 def record_controller(mesh: MeshOptions, is_on_cluster: bool) -> None:
     # A Ray job is on a cluster without naming it.
     running = mesh.model_copy(update={"ray_address": "auto" if is_on_cluster else None})
-    cluster.put_json(_CONTROLLER, digest_options(running, (*CONTROLLER_OPTIONS, "ray_address")))
+    records.put_json(_CONTROLLER_KEY, digest_options(running, (*CONTROLLER_OPTIONS, "ray_address")))
 
 
 def record_gateway(mesh: MeshOptions, is_in_serve: bool = False) -> None:
     """Records the options of the mesh's first gateway. A mesh file says nothing about further ones."""
-    cluster.put_json(_GATEWAY, digest_options(mesh, GATEWAY_OPTIONS))
-    cluster.put_json(_IS_IN_SERVE, is_in_serve)
+    records.put_json(_GATEWAY_KEY, digest_options(mesh, GATEWAY_OPTIONS))
+    records.put_json(_IS_IN_SERVE_KEY, is_in_serve)
     paths = {"ssl_certfile": mesh.ssl_certfile, "ssl_keyfile": mesh.ssl_keyfile}
-    cluster.put_json(_TLS_FILES, {name: (path, _digest_file(path)) for name, path in paths.items() if path})
+    records.put_json(_TLS_FILES_KEY, {name: (path, _digest_file(path)) for name, path in paths.items() if path})
 
 
 def is_gateway_in_serve() -> bool:
     """Tells whether the mesh's first gateway was last started by `serve`, in its own process. It may have ended."""
-    return bool(cluster.get_json(_IS_IN_SERVE))
+    return bool(records.get_json(_IS_IN_SERVE_KEY))
 
 
 def record_mesh_file(written: Mapping[str, str]) -> None:
     """Records the digests of the options in the mesh file that was last served or applied."""
-    cluster.put_json(_MESH_FILE, dict(written))
+    records.put_json(_MESH_FILE_KEY, dict(written))
 
 
 def needing_restart(written: Mapping[str, str]) -> list[str]:
-    """Lists the options that a restart with this mesh file would change."""
-    running = cluster.get_json(_CONTROLLER) | cluster.get_json(_GATEWAY)
-    names = differing(running, cluster.get_json(_MESH_FILE), written)
+    """Lists the options that a restart would change, given the digests of those in a mesh file."""
+    running = records.get_json(_CONTROLLER_KEY) | records.get_json(_GATEWAY_KEY)
+    names = _differing(running, written, written_before=records.get_json(_MESH_FILE_KEY))
     return sorted({*names, *_replaced_tls_files(written)})
 
 
-def differing(running: Mapping[str, str], earlier: Mapping[str, str], written: Mapping[str, str]) -> list[str]:
-    """Compares the options that a mesh file has now with those that run, and with those that it had `earlier`.
+def conflicting(given: MeshOptions, running: MeshOptions, names: Sequence[str]) -> list[str]:
+    """Lists those of `names` that a command was given, and for which a service runs with another value."""
+    given_names = [name for name in names if name in given.model_fields_set and getattr(given, name) is not None]
+    return _differing(digest_options(running, names), digest_options(given, given_names), written_before={})
 
-    A flag or a variable overrides the file. So an option that the file has not changed needs no restart, whatever runs,
-    and nor does one that it never had.
+
+def _differing(running: Mapping[str, str], written: Mapping[str, str], written_before: Mapping[str, str]) -> list[str]:
+    """Lists the options whose running value is not the one that the user now asks for. All values are digests.
+
+    `written_before` is what the mesh file said when it was last used. A flag or a variable overrides the file. So an
+    option that the file has not changed is never listed, whatever runs, and nor is one that the file never had.
     """
     defaults = digest_options(MeshOptions(), running)
     names = []
-    for name, value in running.items():
+    for name, running_value in running.items():
         if name in written:
-            differs = written[name] not in (value, earlier.get(name))
+            differs = written[name] not in (running_value, written_before.get(name))
         else:
+            was_removed_from_file = written_before.get(name) == running_value
             # Without `ray_address`, a command finds the same cluster through its Ray job.
-            differs = earlier.get(name) == value != defaults[name] and name != "ray_address"
+            differs = was_removed_from_file and running_value != defaults[name] and name != "ray_address"
         if differs:
             names.append(name)
     return names
@@ -71,12 +83,12 @@ def differing(running: Mapping[str, str], earlier: Mapping[str, str], written: M
 
 def _replaced_tls_files(names: Collection[str]) -> list[str]:
     """Lists those of the options whose file has been replaced under its path, as a renewed certificate is."""
-    recorded = cluster.get_json(_TLS_FILES).items()
+    recorded = records.get_json(_TLS_FILES_KEY).items()
     return [name for name, (path, digest) in recorded if name in names and _digest_file(path) not in (digest, "")]
 
 
 def _digest_file(path: str) -> str:
-    """Gives "" for a file that cannot be read, since the gateway may run on another machine."""
+    """Returns "" for a file that cannot be read, since the gateway may run on another machine."""
     with contextlib.suppress(OSError):
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     return ""

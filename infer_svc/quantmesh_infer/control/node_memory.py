@@ -9,34 +9,37 @@ from collections.abc import Sequence
 
 from quantmesh_infer.engine.cache.sizing import Claim
 
-_TOLERANCE = 0.1  # a smaller change in the room is noise, and moves no context
+# A smaller relative change in the room is noise, and must not change any model's context.
+_TOLERANCE = 0.1
 
 
-def settle_room(before: int | None, measured: int, starting: bool) -> int:
+def settle_room(old_room: int | None, measured: int, is_starting: bool) -> int:
     """Decides a node's room from a new measurement.
 
-    Room shrinks only when a worker starts: another program's passing need must not cut a running model's context.
+    Room shrinks only when a worker starts, so that another program's passing need cuts no running model's context.
     """
-    if before is None or measured > before * (1 + _TOLERANCE) or (starting and measured < before * (1 - _TOLERANCE)):
+    if old_room is None:
         return measured
-    return before
+    has_grown = measured > old_room * (1 + _TOLERANCE)
+    has_shrunk = measured < old_room * (1 - _TOLERANCE)
+    return measured if has_grown or (has_shrunk and is_starting) else old_room
 
 
 def divide(room: int, claims: Sequence[Claim]) -> list[int]:
-    """Gives each claim its pages. Whole contexts are served before any cache gets more."""
-    fixed = sum(claim.most * claim.page_bytes for claim in claims if claim.fixed)
-    budget = fixed + max(0, room - fixed) // 2
+    """Returns the pages of each claim. Every cache gets enough for its whole context before any gets more."""
+    fixed_bytes = sum(claim.most * claim.page_bytes for claim in claims if claim.fixed)
+    budget = fixed_bytes + max(0, room - fixed_bytes) // 2
     contexts_fit = sum(max(claim.least, claim.context) * claim.page_bytes for claim in claims) <= budget
 
-    def pages_at(share: int) -> list[int]:
-        """Gives each cache's pages when it may have that many bytes."""
-        pages = []
-        for claim in claims:
-            low, high = (claim.context, claim.most) if contexts_fit else (claim.least, claim.context)
-            pages.append(max(claim.least, low, min(high, share // claim.page_bytes)))
-        return pages
+    def pages_at(claim: Claim, share: int) -> int:
+        """Returns a cache's pages when every cache is offered `share` bytes."""
+        low = claim.context if contexts_fit else claim.least
+        high = claim.most if contexts_fit else claim.context
+        return max(claim.least, low, min(high, share // claim.page_bytes))
 
-    def bytes_at(share: int) -> int:
-        return sum(pages * claim.page_bytes for pages, claim in zip(pages_at(share), claims, strict=True))
+    def total_bytes_at(share: int) -> int:
+        return sum(pages_at(claim, share) * claim.page_bytes for claim in claims)
 
-    return pages_at(max(0, bisect.bisect_right(range(budget + 1), budget, key=bytes_at) - 1))
+    first_share_over_budget = bisect.bisect_right(range(budget + 1), budget, key=total_bytes_at)
+    largest_share = max(0, first_share_over_budget - 1)
+    return [pages_at(claim, largest_share) for claim in claims]

@@ -1,101 +1,129 @@
-"""Keeps each replica to its share of its nodes' cores and memory, and each model's context to what that holds."""
+"""Works out each replica's share of its nodes' cores and memory, and how long a context that share holds.
+
+A KV cache on a CPU is address space for the most that its node could give it. This module sets how much of that each
+replica may use, by the rule in `node_memory.py`, and gateways admit only what fits. So a context can shrink and grow
+without a restart.
+"""
 
 import collections
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from quantmesh_infer.control import node_memory
 from quantmesh_infer.control.deployment import Deployment
-from quantmesh_infer.control.supervisor import ReplicaSupervisor
+from quantmesh_infer.control.replica import Replica
 from quantmesh_infer.engine.cache.layout import longest_sequence
-from quantmesh_infer.worker.process import Seat
+from quantmesh_infer.worker.process import WorkerSlot
 
 logger = logging.getLogger(__name__)
 
+# The controller's node keeps enough spares for this many sleeping CPU models to wake at once.
+_SIMULTANEOUS_WAKES = 2
 
-class Shares:
-    def __init__(self, rooms: dict[str, int]) -> None:
-        self.rooms = rooms  # the bytes that each node has for KV caches
-        self.overdrawn: dict[str, str] = {}  # by node: a warning that the user's own sizes exceed its room
 
-    def measure(self, replicas: Sequence[ReplicaSupervisor], node_id: str, available: int, starting: bool) -> bool:
+class CacheShares:
+    def __init__(self, room_by_node: dict[str, int]) -> None:
+        # A node's room is the bytes that it has for KV caches.
+        self.room_by_node = room_by_node
+        # There is a warning here for each node whose room is less than the sizes that the user has asked for.
+        self.warnings: dict[str, str] = {}
+
+    def measure(self, deployments: Collection[Deployment], node_id: str, available: int, is_starting: bool) -> bool:
         """Takes a node's available memory, and tells whether its room has changed."""
-        held = sum(each.touched_pages * each.claims[node_id].page_bytes for each in replicas if node_id in each.claims)
-        before = self.rooms.get(node_id)
-        self.rooms[node_id] = node_memory.settle_room(before, available + held, starting)
-        return self.rooms[node_id] != before
+        replicas = _replicas_claiming(deployments, node_id)
+        used_by_caches = sum(replica.touched_pages * replica.claims[node_id].page_bytes for replica in replicas)
+        old_room = self.room_by_node.get(node_id)
+        self.room_by_node[node_id] = node_memory.settle_room(old_room, available + used_by_caches, is_starting)
+        return self.room_by_node[node_id] != old_room
 
-    def divide(self, deployments: Sequence[Deployment]) -> None:
-        """Sets the pages of each replica. One that is restarting keeps its claim, so that the others do not swing."""
-        replicas = [replica for deployment in deployments for replica in deployment.replicas]
-        offers: dict[ReplicaSupervisor, list[int]] = collections.defaultdict(list)
-        warned, self.overdrawn = self.overdrawn, {}
-        for node_id, room in self.rooms.items():
-            claims = {replica: replica.claims[node_id] for replica in replicas if node_id in replica.claims}
-            for replica, pages in zip(claims, node_memory.divide(room, list(claims.values())), strict=True):
-                offers[replica].append(pages)
-            if (least := sum(claim.least * claim.page_bytes for claim in claims.values())) > room:
-                self.overdrawn[node_id] = (
-                    f"Warning: the KV caches on a node may fill {least:,} bytes, and it has room for {room:,}; "
-                    "lower --kv-cache-memory-bytes, --max-model-len or --replicas"
-                )
-                if node_id not in warned:
-                    logger.warning("%s", self.overdrawn[node_id])
-        for replica, pages_by_node in offers.items():
-            replica.pages = min(pages_by_node)
+    def divide(self, deployments: Collection[Deployment]) -> None:
+        """Sets each replica's pages, and each model's context.
+
+        A replica that is restarting keeps its claim, so that the shares of the others do not swing.
+        """
+        pages_on_nodes: dict[Replica, list[int]] = collections.defaultdict(list)
+        for node_id, room in self.room_by_node.items():
+            replicas = _replicas_claiming(deployments, node_id)
+            claims = [replica.claims[node_id] for replica in replicas]
+            for replica, pages in zip(replicas, node_memory.divide(room, claims), strict=True):
+                pages_on_nodes[replica].append(pages)
+            self._check_room(node_id, room, required=sum(claim.least * claim.page_bytes for claim in claims))
+        for replica, page_counts in pages_on_nodes.items():
+            replica.pages = min(page_counts)
         for deployment in deployments:
             _fit_context(deployment)
 
+    def _check_room(self, node_id: str, room: int, required: int) -> None:
+        was_warned = self.warnings.pop(node_id, None) is not None
+        if required > room:
+            self.warnings[node_id] = (
+                f"Warning: the KV caches on a node may fill {required:,} bytes, and it has room for {room:,}; "
+                "lower --kv-cache-memory-bytes, --max-model-len or --replicas"
+            )
+            if not was_warned:
+                logger.warning("%s", self.warnings[node_id])
 
-def cpu_ranks(deployments: Sequence[Deployment], node_id: str) -> int:
-    """How many ranks compute on a node's cores."""
-    replicas = [replica for each in deployments if each.options.device == "cpu" for replica in each.replicas]
-    return max(1, sum(place.node_id == node_id for replica in replicas for place in replica.places))
+
+def count_cpu_ranks(deployments: Collection[Deployment], node_id: str) -> int:
+    """Counts the ranks of these deployments that compute on a node's cores. The result is at least 1."""
+    count = 0
+    for deployment in deployments:
+        if deployment.options.device == "cpu":
+            for replica in deployment.replicas:
+                count += sum(process.node_id == node_id for process in replica.processes)
+    return max(1, count)
 
 
-def spares_wanted(deployments: Sequence[Deployment], own_node: str) -> dict[Seat, int]:
-    """Counts each seat's spares: enough to restart any one replica there, or to wake two models, or on a card one.
+def count_spares(deployments: Collection[Deployment], controller_node: str) -> dict[WorkerSlot, int]:
+    """Counts the spares for each slot: enough to restart any one replica there, or to wake sleeping models.
 
     Only the controller's node keeps any for sleeping models, since an actor stops an autoscaler from removing a node.
     """
-    on_cpu = [each for each in deployments if each.options.device == "cpu"]
-    sleepers = [each.options.workers for each in on_cpu if each.options.may_sleep and own_node in each.entries]
-    counts = collections.Counter({Seat(own_node): sum(sorted(sleepers)[-2:])})
+    workers_to_wake = sorted(
+        deployment.options.workers
+        for deployment in deployments
+        if deployment.options.device == "cpu" and deployment.options.may_sleep and controller_node in deployment.entries
+    )
+    counts = collections.Counter({WorkerSlot(controller_node): sum(workers_to_wake[-_SIMULTANEOUS_WAKES:])})
+    # The union of two counters keeps the larger count of each slot.
     for deployment in deployments:
         for replica in deployment.replicas:
-            counts |= collections.Counter(replica.spare_seats())
+            counts |= collections.Counter(replica.spare_slots())
         if deployment.options.may_sleep:
-            counts |= collections.Counter(seat for seat in deployment.last_gpu_seats if seat.node_id == own_node)
+            counts |= collections.Counter(slot for slot in deployment.last_gpu_slots if slot.node_id == controller_node)
     return counts
 
 
-def cut_notice(deployment: Deployment) -> str:
-    """Words the notice that a context is shorter than the workers can hold, or gives ""."""
-    whole = max((each.started.max_model_len for each in deployment.replicas if each.started), default=0)
-    if deployment.max_model_len >= whole:
+def describe_cut_context(deployment: Deployment) -> str:
+    """Returns a notice if the model's context is shorter than its workers could hold, and otherwise ""."""
+    uncut = max((replica.started.max_model_len for replica in deployment.replicas if replica.started), default=0)
+    if deployment.max_model_len >= uncut:
         return ""
     return (
-        f"The context of {deployment.options.name!r} is cut to {deployment.max_model_len:,} of {whole:,} tokens, "
+        f"The context of {deployment.options.name!r} is cut to {deployment.max_model_len:,} of {uncut:,} tokens, "
         "to fit its share of the free memory. It grows when there is more; --kv-cache-memory-bytes fixes its share."
     )
 
 
-def _fit_context(deployment: Deployment) -> None:
-    """Sets a model's context to what its replicas hold.
+def _replicas_claiming(deployments: Collection[Deployment], node_id: str) -> list[Replica]:
+    return [replica for deployment in deployments for replica in deployment.replicas if node_id in replica.claims]
 
-    Any replica may have to go on with any request, so the least of them counts.
-    """
+
+def _fit_context(deployment: Deployment) -> None:
+    """Sets a model's context to the shortest that its replicas hold, since any may have to resume any request."""
     lengths = []
     for replica in deployment.replicas:
-        if replica.started:
-            deployment.vocab_size = replica.started.vocab_size
-            lengths.append(replica.started.max_model_len)
-            if replica.pages:
-                most = replica.started.max_model_len
-                lengths += (longest_sequence(claim.windows, replica.pages, most) for claim in replica.claims.values())
-    before = deployment.max_model_len
-    deployment.max_model_len = min(lengths, default=before)
-    if before and deployment.max_model_len != before:
-        change = "is cut, for lack of memory," if deployment.max_model_len < before else "has grown"
-        name, after = deployment.options.name, deployment.max_model_len
-        logger.warning("The context of %r %s from %s to %s tokens", name, change, f"{before:,}", f"{after:,}")
+        if not replica.started:
+            continue
+        deployment.vocab_size = replica.started.vocab_size
+        uncut = replica.started.max_model_len
+        lengths.append(uncut)
+        if replica.pages:
+            lengths += [longest_sequence(claim.windows, replica.pages, uncut) for claim in replica.claims.values()]
+    old_length = deployment.max_model_len
+    new_length = min(lengths, default=old_length)
+    deployment.max_model_len = new_length
+    if old_length and new_length != old_length:
+        change = "is cut, for lack of memory," if new_length < old_length else "has grown"
+        name = deployment.options.name
+        logger.warning("The context of %r %s from %s to %s tokens", name, change, f"{old_length:,}", f"{new_length:,}")

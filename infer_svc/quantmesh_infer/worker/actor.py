@@ -6,7 +6,6 @@ import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,60 +17,50 @@ from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.pooling_engine import PoolingEngine
 from quantmesh_infer.engine.ranks import rendezvous
 from quantmesh_infer.worker import process
-from quantmesh_infer.worker.process import Place, Seat
+from quantmesh_infer.worker.messages import Heartbeat, RankConfig, RankInfo
+from quantmesh_infer.worker.process import ProcessInfo, WorkerSlot
 from quantmesh_infer.worker.service import Worker, serve_worker
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.runtime import memory
-from quantmesh_protos.runtime.memory import Memory
+from quantmesh_protos.runtime import memory, retry
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 logger = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Rank)
 
-
-@dataclass(frozen=True)
-class Started:
-    address: str  # of rank 0's `Worker` service
-    vocab_size: int
-    max_model_len: int
-    kernels: str
-    notices: list[str]
-    gpu_share: float = 0.0  # All that it needs of its card, if more memory would be of no use to it.
-
-
-@dataclass(frozen=True)
-class Pulse:
-    """A rank's answer to being watched."""
-
-    place: Place
-    memory: Memory  # of its node
-    progressed: bool  # since the last pulse
-    # Only rank 0 knows these.
-    busy: bool
-    touched_pages: int
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class WorkerActor:
-    """Holds a rank, and until `start` is a warm spare. It returns errors, which Ray would wrap in a traceback."""
+    """Holds one rank. Until `start` is called, it is a warm spare.
+
+    Its methods return the errors that a user should read, because Ray would wrap a raised one in a traceback.
+    """
+
+    # `start` sets these. `_running` is the engine's thread, or on the other ranks the one that follows rank 0.
+    _entry: Entry
+    _rank: Rank
+    _running: asyncio.Future[None]
 
     def __init__(self) -> None:
         process.prepare()
-        self._held = contextlib.AsyncExitStack()  # until the process ends
+        # Both stacks stay open until the process ends.
+        self._resources = contextlib.AsyncExitStack()
         self._rendezvous = contextlib.ExitStack()
-        self._worker: Worker | None = None  # on rank 0
+        # Only rank 0 has a service.
+        self._service: Worker | None = None
 
-    async def locate(self) -> Place:
-        return process.here()
+    async def describe_process(self) -> ProcessInfo:
+        return process.current()
 
-    async def take_seat(self, seat: Seat, opens_card: bool) -> None:
-        """Learns which cards are its own. A spare `opens_card` at once, which takes seconds."""
-        if seat.gpus or seat.opens_card:
-            visible_gpus.show_gpus(seat.gpus, seat.visible_gpus)
-        if opens_card:
+    async def assign_slot(self, slot: WorkerSlot, open_card: bool) -> None:
+        """Learns which GPUs are its own. Opening a card takes seconds, so a spare does that ahead of need."""
+        if slot.gpus or slot.opens_card:
+            visible_gpus.show_gpus(slot.gpus, slot.visible_gpus)
+        if open_card:
             await asyncio.to_thread(devices.open_card)
 
     async def compile_ahead(self, manifest: bytes, options: ModelOptions, rank: int) -> None:
@@ -82,77 +71,98 @@ class WorkerActor:
         return await asyncio.to_thread(devices.gpu_problem, options)
 
     async def open_rendezvous(self, across_nodes: bool) -> str:
-        host = process.here().host if across_nodes else None
+        host = process.current().host if across_nodes else None
         return await asyncio.to_thread(rendezvous.open_rendezvous, host, self._rendezvous)
 
-    async def start(
-        self, path: str, draft_path: str, options: ModelOptions, rank: int, address: str, secret: str, neighbours: int
-    ) -> tuple[Started, Claim | None] | QuantmeshError:
-        """Starts the rank. It also gives what its KV cache asks of the node's memory, if it uses that."""
-        host = process.here().host
-
-        def open_rank(kind: Callable[[Entry, ModelOptions, Communicator | None, bool], R]) -> R:
-            entry, comm = self._held.enter_context(Entry(Path(path))), None
-            self._entry = entry
-            if address:
-                comm = rendezvous.join(address, rank, entry.manifest.spec, options, host)
-            opened = kind(entry, options, comm, True)
-            opened.share(neighbours)
-            return opened
-
-        own: Rank
-        served_at = ""
+    async def start(self, config: RankConfig) -> tuple[RankInfo, Claim | None] | QuantmeshError:
+        """Starts the rank. It also returns what its KV cache asks of the node's memory, if the cache lies there."""
+        host = process.current().host
+        address = ""
         try:
-            if rank == 0:
-                draft = self._held.enter_context(Entry(Path(draft_path))) if draft_path else None
-                own = engine = await asyncio.to_thread(open_rank, functools.partial(open_engine, draft=draft))
-                served_at, self._worker = await self._held.enter_async_context(serve_worker(engine, host, secret))
-                self._running = self._worker.driving
+            if config.rank == 0:
+                address = await self._start_engine(config, host)
             else:
-                own = runner = await asyncio.to_thread(open_rank, ModelRunner)
-                self._running = asyncio.ensure_future(asyncio.to_thread(runner.follow))
+                await self._start_follower(config, host)
         except QuantmeshError as error:
             return error
-        self._rank = own
-        gpu_share = own.gpu_share if isinstance(own, PoolingEngine) else 0.0
-        return Started(served_at, own.vocab_size, own.max_model_len, own.kernels, own.notices, gpu_share), own.claim
+        rank = self._rank
+        gpu_share = rank.gpu_share if isinstance(rank, PoolingEngine) else 0.0
+        return RankInfo(address, rank.vocab_size, rank.max_model_len, rank.kernels, rank.notices, gpu_share), rank.claim
 
-    async def share(self, neighbours: int, pages: int) -> str:
-        """Takes the CPU ranks on this node, and the KV cache's pages or 0. Gives the new description of the kernels."""
-        self._rank.share(neighbours)
-        if self._worker and pages and (limit_cache := self._worker.engine.capabilities.limit_cache):
-            self._worker.inbox.put(functools.partial(limit_cache, pages))
+    async def _start_engine(self, config: RankConfig, host: str) -> str:
+        """Starts rank 0, and returns the address at which it serves the gateways."""
+        draft = self._open_entry(config.draft_entry_path) if config.draft_entry_path else None
+        engine = await asyncio.to_thread(self._open_rank, functools.partial(open_engine, draft=draft), config, host)
+        address, self._service = await self._resources.enter_async_context(serve_worker(engine, host, config.secret))
+        self._rank = engine
+        self._running = self._service.engine_thread
+        return address
+
+    async def _start_follower(self, config: RankConfig, host: str) -> None:
+        runner = await asyncio.to_thread(self._open_rank, ModelRunner, config, host)
+        self._rank = runner
+        self._running = asyncio.ensure_future(asyncio.to_thread(runner.follow))
+
+    def _open_rank(
+        self, factory: Callable[[Entry, ModelOptions, Communicator | None, bool], R], config: RankConfig, host: str
+    ) -> R:
+        self._entry = self._open_entry(config.entry_path)
+        communicator = None
+        if config.rendezvous_address:
+            spec = self._entry.manifest.spec
+            communicator = rendezvous.join(config.rendezvous_address, config.rank, spec, config.options, host)
+        rank = factory(self._entry, config.options, communicator, True)
+        rank.share(config.cpu_ranks)
+        return rank
+
+    def _open_entry(self, path: str) -> Entry:
+        return self._resources.enter_context(Entry(Path(path)))
+
+    async def set_shares(self, cpu_ranks: int, pages: int) -> str:
+        """Takes the count of ranks that share the node's cores, and the KV cache's limit in pages, or 0 for none.
+
+        Returns the description of the kernels, which includes the new count of threads.
+        """
+        self._rank.share(cpu_ranks)
+        if self._service and pages and (limit_cache := self._service.engine.capabilities.limit_cache):
+            self._service.run_between_steps(functools.partial(limit_cache, pages))
         return self._rank.kernels
 
     async def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> QuantmeshError | None:
-        """On rank 0: has all ranks hold exactly these adapters. It is a `NotFoundError` if one has left the store."""
-        assert self._worker
-        change, done = self._worker.engine.capabilities.set_adapters, Future[QuantmeshError | None]()
+        """Makes all ranks hold exactly these adapters. Call it on rank 0.
 
-        def between_steps() -> None:
-            assert change
+        The result is a `NotFoundError` if an adapter's entry has left the store.
+        """
+        assert self._service
+        set_adapters = self._service.engine.capabilities.set_adapters
+        outcome = Future[QuantmeshError | None]()
+
+        def change_adapters() -> None:
+            assert set_adapters
             try:
-                change(paths)
-                done.set_result(None)
+                set_adapters(paths)
+                outcome.set_result(None)
             except QuantmeshError as error:
-                done.set_result(error)
+                outcome.set_result(error)
 
-        self._worker.inbox.put(between_steps)
-        return await asyncio.shield(asyncio.wrap_future(done))
+        self._service.run_between_steps(change_adapters)
+        return await asyncio.shield(asyncio.wrap_future(outcome))
 
-    async def watch(self, seconds: float) -> Pulse:
-        """Returns after that long, and fails as soon as the engine or its process does."""
-        if (await asyncio.wait([self._running], timeout=seconds))[0]:
+    async def heartbeat(self, delay: float) -> Heartbeat:
+        """Answers after `delay` seconds. The call stays open so that it fails as soon as the engine or process does."""
+        stopped, _ = await asyncio.wait([self._running], timeout=delay)
+        if stopped:
             logger.error("The engine has stopped", exc_info=self._running.exception())
             self._running.result()
-        progressed, busy, touched_pages = self._rank.take_progress(), False, 0
-        if worker := self._worker:
-            progressed |= worker.take_progress()
-            busy, touched_pages = worker.busy, worker.engine.touched_pages
-        return Pulse(process.here(), memory.measure(), progressed, busy, touched_pages)
+        progressed = self._rank.take_progress()
+        if not self._service:
+            return Heartbeat(process.current(), memory.measure(), progressed)
+        progressed |= self._service.take_progress()
+        touched_pages = self._service.engine.touched_pages
+        return Heartbeat(process.current(), memory.measure(), progressed, self._service.busy, touched_pages)
 
     async def drain(self) -> None:
-        """Returns once every gateway has hung up."""
-        while self._worker and self._worker.streams:
-            await asyncio.sleep(0.05)
+        """Returns once every gateway has closed its stream."""
+        if service := self._service:
+            await retry.wait_until(lambda: not service.open_streams, delay=_DRAIN_POLL_SECONDS)
         self._entry.note_use()

@@ -1,4 +1,4 @@
-"""The process of one of the mesh's actors: how it is set up, where it runs, and what it leaves when it dies."""
+"""The process of one of the mesh's actors: how it is set up, where it runs, and why it died."""
 
 import contextlib
 import faulthandler
@@ -9,36 +9,49 @@ from pathlib import Path
 from quantmesh_protos.runtime import memory
 from quantmesh_protos.runtime.variables import drop_service_links
 
-HOME_VARIABLE = "QUANTMESH_USER_HOME"  # the user's own, where Ray's processes were given another
-NICENESS_VARIABLE = "RAY_worker_niceness"  # Ray's default of 15 lets any other program starve a server
-_TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 1 << 14, 40, 300
+# An embedded Ray gives its processes a private home folder. This variable tells them the user's real one.
+HOME_VARIABLE = "QUANTMESH_USER_HOME"
+
+# These limit how much of a dead process's standard error is quoted in the log.
+_TAIL_BYTES = 1 << 14
+_TAIL_LINES = 40
+_LINE_LENGTH = 300
+
+# Ray writes lines with these prefixes to an actor's standard error, for its own log monitor.
 _RAY_MARKERS = (":job_id:", ":actor_name:", ":task_name:", ":task_attempt_", ":info_message:")
+_FATAL_ERROR_PREFIX = "Fatal Python error: "
 
 
 @dataclass(frozen=True)
-class Place:
+class ProcessInfo:
+    """Identifies an actor's process, with what is needed to find out later why it died."""
+
     pid: int
     node_id: str
     host: str
-    stderr: str  # the file that Ray sends it to
-    oom_kills: int  # on the node, so far
+    # Ray sends the process's standard error to this file.
+    stderr: str
+    # The kernel has killed this many processes on the node for lack of memory.
+    oom_kills: int
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Where a worker runs: its node, and any cards by Ray's ids. A node's only card is not named."""
+class WorkerSlot:
+    """Where a worker runs: its node, and any GPUs by Ray's ids. A node's only GPU is not named."""
 
     node_id: str
     gpus: tuple[str, ...] = ()
-    visible_gpus: tuple[str, ...] = ()  # Those of all its replica's workers on the node.
-    opens_card: bool = False  # Whether the native engine runs on a card there. vLLM opens its own.
+    # These are the GPUs of all the workers that its replica has on the node.
+    visible_gpus: tuple[str, ...] = ()
+    # This is true if the native engine runs on a GPU there. vLLM opens its GPUs itself.
+    opens_card: bool = False
 
 
 @dataclass(frozen=True)
-class Remains:
+class CrashReport:
     """What is known of a process that has died."""
 
-    last_words: tuple[str, ...] = ()
+    stderr_tail: tuple[str, ...] = ()
     out_of_memory: bool = False
 
     @property
@@ -46,37 +59,54 @@ class Remains:
         """Says how the process died, as the end of a sentence about it."""
         if self.out_of_memory:
             return "was killed for lack of memory"
-        fatal = [line for line in self.last_words if line.startswith("Fatal Python error: ")]
-        return f"crashed: {fatal[-1].partition(': ')[2]}" if fatal else "died"
+        for line in reversed(self.stderr_tail):
+            if line.startswith(_FATAL_ERROR_PREFIX):
+                return f"crashed: {line.removeprefix(_FATAL_ERROR_PREFIX)}"
+        return "died"
 
-    def quoted(self) -> str:
-        """Gives its last words, to follow that sentence in a log."""
-        return "".join([". Its last words:", *(f"\n  | {line}" for line in self.last_words)]) if self.last_words else ""
+    def quote_stderr(self) -> str:
+        """Formats the end of its standard error, to follow that sentence in a log."""
+        if not self.stderr_tail:
+            return ""
+        return ". Its last words:" + "".join(f"\n  | {line}" for line in self.stderr_tail)
 
 
 def prepare() -> None:
     """Sets up an actor's process. Call it first."""
-    if home := os.environ.get(HOME_VARIABLE):  # compile caches live there, and users' paths may begin with ~
+    # Compile caches live in the user's home folder, and users' paths may begin with ~.
+    if home := os.environ.get(HOME_VARIABLE):
         os.environ["HOME"] = home
     drop_service_links()
     faulthandler.enable(2, all_threads=False)
 
 
-def here() -> Place:
+def current() -> ProcessInfo:
+    """Describes this process, which must have joined Ray."""
     import ray
 
-    node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-    return Place(os.getpid(), node_id, host, os.readlink("/proc/self/fd/2"), memory.oom_kills())
+    return ProcessInfo(
+        pid=os.getpid(),
+        node_id=ray.get_runtime_context().get_node_id(),
+        host=ray.util.get_node_ip_address(),
+        stderr=os.readlink("/proc/self/fd/2"),
+        oom_kills=memory.oom_kills(),
+    )
 
 
-def examine(last_seen: Place) -> Remains:
-    """Finds what a dead process has left. Call it on the node where that ran."""
-    tail, path = "", Path(last_seen.stderr)
+def read_crash_report(last_seen: ProcessInfo) -> CrashReport:
+    """Finds out why a process died. Call it on the node where that process ran."""
+    lines = []
+    for line in _read_tail(Path(last_seen.stderr)).splitlines():
+        if line.strip() and not line.startswith(_RAY_MARKERS):
+            shortened = line[:_LINE_LENGTH]
+            lines.append(shortened if shortened.isprintable() else ascii(shortened))
+    return CrashReport(tuple(lines[-_TAIL_LINES:]), out_of_memory=memory.oom_kills() > last_seen.oom_kills)
+
+
+def _read_tail(path: Path) -> str:
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
                 file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-                tail = file.read().decode(errors="replace")
-    lines = [line[:_LINE_LENGTH] for line in tail.splitlines() if line.strip() and not line.startswith(_RAY_MARKERS)]
-    printable = (line if line.isprintable() else ascii(line) for line in lines[-_TAIL_LINES:])
-    return Remains(tuple(printable), memory.oom_kills() > last_seen.oom_kills)
+                return file.read().decode(errors="replace")
+    return ""

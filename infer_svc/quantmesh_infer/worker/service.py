@@ -27,35 +27,50 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_SEND_SECONDS = 0.02
-# A message costs a millisecond of the cores that the kernels use, so quick steps share one. A reader cannot tell.
-_HOLD_SECONDS = 0.025
+# Before a quarantined request's step, the engine's thread waits this long for the notice to reach the gateway.
+_NOTICE_SECONDS = 0.02
+
+# A message takes a millisecond from the cores that the kernels use, so steps within this time share one.
+# It is too short for a reader to notice.
+_COALESCE_SECONDS = 0.025
 
 
 @dataclass(eq=False)
 class _Stream:
-    steps: asyncio.Queue[Outputs | None] = field(default_factory=asyncio.Queue)  # None ends it
-    live: set[int] = field(default_factory=set)  # its requests in the engine; for the engine's thread alone
-    fresh: set[int] = field(default_factory=set)  # those of them that have no token yet
+    """The state of one gateway's stream. The engine knows a request by the pair of its stream and its id."""
+
+    # These messages wait to be sent to the gateway. None ends the stream.
+    outbox: asyncio.Queue[Outputs | None] = field(default_factory=asyncio.Queue)
     grammars: Grammars | None = None
     groups: dict[int, RequestGroup] = field(default_factory=dict)
-    preparing: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+    # These tasks compile the grammars of requests that are not in the engine yet.
+    compiling: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+    # Only the engine's thread may use the last two.
+    in_engine: set[int] = field(default_factory=set)
+    awaiting_first_output: set[int] = field(default_factory=set)
 
 
-def _is_awaited(result: Result) -> bool:
-    """A request's first output, or its last."""
-    stream, request_id = cast(tuple[_Stream, int], result.id)
-    return request_id in stream.fresh or is_last(result.output)
+def _split_key(key: Hashable) -> tuple[_Stream, int]:
+    return cast(tuple[_Stream, int], key)
+
+
+def _is_urgent(result: Result) -> bool:
+    """Tells whether an output is a request's first or last, which is sent without delay."""
+    stream, request_id = _split_key(result.id)
+    return request_id in stream.awaiting_first_output or is_last(result.output)
 
 
 class Worker(worker_pb2_grpc.WorkerServicer):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.open_streams = 0
+        self.busy = False
+        self._progressed = False
         self._loop = asyncio.get_running_loop()
-        self.inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.streams = 0
-        self.busy = self._progressed = False
-        self.driving = asyncio.ensure_future(asyncio.to_thread(self._drive))  # fails if the engine does
+        # The engine's thread runs these between steps. None ends it.
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # This future fails if the engine does.
+        self.engine_thread = asyncio.ensure_future(asyncio.to_thread(self._run_engine))
 
     async def Run(
         self, request_iterator: AsyncIterator[Command], context: grpc.aio.ServicerContext[Any, Any]
@@ -63,75 +78,45 @@ class Worker(worker_pb2_grpc.WorkerServicer):
         stream = _Stream()
 
         async def receive() -> None:
-            """If it fails, so does the stream, and the gateway submits its requests again."""
             try:
                 async for command in request_iterator:
-                    self._take(stream, command)
+                    self._handle_command(stream, command)
             except Exception:
+                # Ending the stream makes the gateway submit its requests again.
                 logger.exception("A gateway's commands cannot be read")
-                stream.steps.put_nowait(None)
+                stream.outbox.put_nowait(None)
 
         def close(_: object) -> None:
-            self.streams -= 1
-            for task in (receiving, *stream.preparing.values()):
+            self.open_streams -= 1
+            for task in (receiving, *stream.compiling.values()):
                 task.cancel()
-            self.inbox.put(functools.partial(self._abort_all, stream))
+            self.run_between_steps(functools.partial(self._abort_all, stream))
 
-        self.streams += 1
+        self.open_streams += 1
         receiving = asyncio.create_task(receive())
         context.add_done_callback(close)  # type: ignore[arg-type]
         await context.send_initial_metadata(())
-        while (step := await stream.steps.get()) is not None:
-            yield step
+        while (message := await stream.outbox.get()) is not None:
+            yield message
 
     async def GetLoad(self, request: GetLoadRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Load:
         return self.engine.load()
 
+    def run_between_steps(self, work: Callable[[], None]) -> None:
+        """Queues work for the engine's thread, which is the only one that may change the engine."""
+        self._inbox.put(work)
+
     def take_progress(self) -> bool:
-        """Whether the engine's thread has finished a step or a command since the last call."""
-        progressed, self._progressed = self._progressed, False
+        """Tells whether the engine's thread has finished a step or taken a command since the last call."""
+        progressed = self._progressed
+        self._progressed = False
         return progressed
 
-    def _drive(self) -> None:
-        """Until the inbox holds None."""
-        held: list[Result] = []
-        sent = 0.0
-        while True:
-            while not (self.engine.busy and self.inbox.empty()):
-                self._send(held)
-                held, self.busy = [], False
-                if (work := self.inbox.get()) is None:
-                    return
-                self.busy = self._progressed = True
-                work()
-            held += (results := self.engine.step(self._announce))
-            self._progressed = True
-            if time.monotonic() > sent + _HOLD_SECONDS or any(map(_is_awaited, results)):
-                self._send(held)
-                held, sent = [], time.monotonic()
+    async def stop(self) -> None:
+        self._inbox.put(None)
+        await asyncio.wait([self.engine_thread])
 
-    def _announce(self, key: Hashable, quarantined: bool) -> None:
-        stream, request_id = cast(tuple[_Stream, int], key)
-        notice = Output(id=request_id, running=True, quarantined=quarantined)
-        self._loop.call_soon_threadsafe(stream.steps.put_nowait, Outputs(outputs=[notice]))
-        if quarantined:
-            time.sleep(_SEND_SECONDS)  # so that the gateway has heard of it, should the step kill this process
-
-    async def _prepare(self, stream: _Stream, grammars: Grammars, shared: RequestGroup, submit: Submit) -> None:
-        """A grammar is compiled beside the engine's thread, so that running requests do not wait for it."""
-        try:
-            matcher = await asyncio.to_thread(grammars.start, shared.grammar, submit.resumed_token_ids)
-            self.inbox.put(functools.partial(self._add, stream, shared, submit, matcher))
-        except asyncio.CancelledError:
-            raise
-        except BaseException as error:  # a panic in llguidance is no `Exception`
-            if not isinstance(error, errors.QuantmeshError):
-                logger.exception("A grammar could not be compiled")
-                error = errors.InternalError(f"the grammar could not be compiled: {type(error).__name__}")
-            self.inbox.put(functools.partial(self._send, [Result((stream, submit.id), failed(error))]))
-        del stream.preparing[submit.id]
-
-    def _take(self, stream: _Stream, command: Command) -> None:
+    def _handle_command(self, stream: _Stream, command: Command) -> None:
         match command.WhichOneof("command"):
             case "vocabulary":
                 stream.grammars = Grammars(command.vocabulary)
@@ -140,56 +125,106 @@ class Worker(worker_pb2_grpc.WorkerServicer):
             case "forget":
                 del stream.groups[command.forget]
             case "submit":
-                submit, shared = command.submit, stream.groups[command.submit.group]
-                if shared.grammar and stream.grammars:
-                    stream.preparing[submit.id] = asyncio.create_task(
-                        self._prepare(stream, stream.grammars, shared, submit)
-                    )
-                else:
-                    self.inbox.put(functools.partial(self._add, stream, shared, submit, None))
-            case "abort" if command.abort in stream.preparing:
-                stream.preparing.pop(command.abort).cancel()
+                self._submit(stream, command.submit)
+            case "abort" if command.abort in stream.compiling:
+                stream.compiling.pop(command.abort).cancel()
             case "abort":
-                self.inbox.put(functools.partial(self._abort, stream, command.abort))
+                self.run_between_steps(functools.partial(self._abort, stream, command.abort))
 
-    def _add(self, stream: _Stream, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None") -> None:
+    def _submit(self, stream: _Stream, submit: Submit) -> None:
+        group = stream.groups[submit.group]
+        if group.grammar and stream.grammars:
+            compiling = self._compile_and_add(stream, stream.grammars, group, submit)
+            stream.compiling[submit.id] = asyncio.create_task(compiling)
+        else:
+            self.run_between_steps(functools.partial(self._add, stream, group, submit, None))
+
+    async def _compile_and_add(self, stream: _Stream, grammars: Grammars, group: RequestGroup, submit: Submit) -> None:
+        """Compiles a request's grammar on another thread than the engine's, so that running requests do not wait."""
         try:
-            self.engine.add((stream, submit.id), shared, submit, matcher)
-            stream.live.add(submit.id)
-            stream.fresh.add(submit.id)
+            matcher = await asyncio.to_thread(grammars.start, group.grammar, submit.resumed_token_ids)
+            self.run_between_steps(functools.partial(self._add, stream, group, submit, matcher))
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # A panic in llguidance is not an `Exception`.
+            if not isinstance(error, errors.QuantmeshError):
+                logger.exception("A grammar could not be compiled")
+                error = errors.InternalError(f"the grammar could not be compiled: {type(error).__name__}")
+            self.run_between_steps(functools.partial(self._send, [Result((stream, submit.id), failed(error))]))
+        del stream.compiling[submit.id]
+
+    # The methods below run on the engine's thread.
+
+    def _run_engine(self) -> None:
+        unsent: list[Result] = []
+        last_sent = 0.0
+        while True:
+            # Commands come before the next step, and an idle engine waits for one.
+            while not self.engine.busy or not self._inbox.empty():
+                self._send(unsent)
+                unsent = []
+                self.busy = False
+                work = self._inbox.get()
+                if work is None:
+                    return
+                self.busy = True
+                self._progressed = True
+                work()
+            results = self.engine.step(self._announce_running)
+            unsent += results
+            self._progressed = True
+            if time.monotonic() > last_sent + _COALESCE_SECONDS or any(map(_is_urgent, results)):
+                self._send(unsent)
+                unsent = []
+                last_sent = time.monotonic()
+
+    def _announce_running(self, key: Hashable, quarantined: bool) -> None:
+        """Tells the gateway that a request is about to run, so that it knows which to blame if this process dies."""
+        stream, request_id = _split_key(key)
+        notice = Output(id=request_id, running=True, quarantined=quarantined)
+        self._loop.call_soon_threadsafe(stream.outbox.put_nowait, Outputs(outputs=[notice]))
+        if quarantined:
+            time.sleep(_NOTICE_SECONDS)
+
+    def _add(self, stream: _Stream, group: RequestGroup, submit: Submit, matcher: "LLMatcher | None") -> None:
+        try:
+            self.engine.add((stream, submit.id), group, submit, matcher)
+            stream.in_engine.add(submit.id)
+            stream.awaiting_first_output.add(submit.id)
         except errors.QuantmeshError as error:
             self._abort(stream, submit.id)
             self._send([Result((stream, submit.id), failed(error))])
 
     def _abort(self, stream: _Stream, request_id: int) -> None:
-        stream.live.discard(request_id)
-        stream.fresh.discard(request_id)
+        stream.in_engine.discard(request_id)
+        stream.awaiting_first_output.discard(request_id)
         self.engine.abort((stream, request_id))
 
     def _abort_all(self, stream: _Stream) -> None:
-        while stream.live:
-            self.engine.abort((stream, stream.live.pop()))
+        while stream.in_engine:
+            self.engine.abort((stream, stream.in_engine.pop()))
 
     def _send(self, results: list[Result]) -> None:
-        steps: defaultdict[_Stream, Outputs] = defaultdict(Outputs)
+        """Sends each gateway its results in one message."""
+        messages: defaultdict[_Stream, Outputs] = defaultdict(Outputs)
         for key, output in results:
-            stream, output.id = cast(tuple[_Stream, int], key)
-            steps[stream].outputs.append(output)
-            stream.fresh.discard(output.id)
+            stream, request_id = _split_key(key)
+            output.id = request_id
+            messages[stream].outputs.append(output)
+            stream.awaiting_first_output.discard(request_id)
             if is_last(output):
-                stream.live.discard(output.id)
-        for stream, step in steps.items():
-            self._loop.call_soon_threadsafe(stream.steps.put_nowait, step)
+                stream.in_engine.discard(request_id)
+        for stream, message in messages.items():
+            self._loop.call_soon_threadsafe(stream.outbox.put_nowait, message)
 
 
 @contextlib.asynccontextmanager
 async def serve_worker(engine: Engine, host: str, secret: str) -> AsyncIterator[tuple[str, Worker]]:
-    """Serves on a free port, and gives its address."""
+    """Serves an engine on a free port, and yields the address and the service."""
     worker = Worker(engine)
     try:
         register = functools.partial(worker_pb2_grpc.add_WorkerServicer_to_server, worker)
         async with guards.serve_to_mesh({DESCRIPTOR: register}, host, 0, secret) as address:
             yield address, worker
     finally:
-        worker.inbox.put(None)
-        await asyncio.wait([worker.driving])
+        await worker.stop()

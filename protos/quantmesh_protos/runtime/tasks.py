@@ -3,9 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
-
-T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -39,26 +36,3 @@ async def first_of(*works: Awaitable[object], timeout: float | None = None) -> N
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in filter(done.__contains__, tasks):
         task.result()
-
-
-async def all_of(*works: Awaitable[object]) -> None:
-    """Returns when all of them have, and fails as soon as one does. The others are then cancelled."""
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-async def within(seconds: int, work: Awaitable[T]) -> T:
-    """Raises `TimeoutError` if `work` takes longer. A stretch in which this process is stopped counts as one second."""
-    task = asyncio.ensure_future(work)
-    try:
-        for _ in range(seconds):
-            if (await asyncio.wait([task], timeout=1))[0]:
-                return task.result()
-        raise TimeoutError
-    finally:
-        task.cancel()

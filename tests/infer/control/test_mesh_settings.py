@@ -1,10 +1,9 @@
-"""Which mesh options need a restart, and what a `scale` leaves as it is."""
+"""Which mesh options need a restart, and which conflict with a running service."""
 
 import pytest
 
 from quantmesh_infer.control import mesh_settings
-from quantmesh_infer.control.ray import cluster
-from quantmesh_infer.control.scaling_policy import complete_changes
+from quantmesh_infer.control.ray import records
 from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import MeshOptions
 
@@ -26,11 +25,11 @@ VALUES = {
 
 
 @pytest.fixture(autouse=True)
-def records(monkeypatch):
+def records_in_memory(monkeypatch):
     """Stands in for Ray's key-value store."""
     stored = {}
-    monkeypatch.setattr(cluster, "put", stored.__setitem__)
-    monkeypatch.setattr(cluster, "get", stored.get)
+    monkeypatch.setattr(records, "put", stored.__setitem__)
+    monkeypatch.setattr(records, "get", stored.get)
 
 
 def start(in_file, flags=None):
@@ -73,21 +72,14 @@ def test_a_certificate_that_is_replaced_under_its_path_needs_a_restart(tmp_path)
     assert needing_restart(in_file) == ["ssl_certfile"]
 
 
-@pytest.mark.parametrize(
-    ("present", "changes", "expected"),
-    [
-        ((1, None, 4), {"min_replicas": 0}, (1, 0, 4)),
-        ((3, None, None), {"min_replicas": 0}, (3, 0, None)),
-        ((3, None, None), {"max_replicas": 2}, (2, None, 2)),
-        ((3, None, None), {"min_replicas": 5}, (5, 5, None)),
-        ((0, None, None), {"min_replicas": 0}, (1, 0, None)),
-        ((0, None, None), {"idle_timeout": 5}, (0, None, None)),
-        ((1, 0, 4), {"idle_timeout": 5}, (1, 0, 4)),
-        ((1, 0, 4), {"replicas": 2}, (2, None, None)),
-    ],
-)
-def test_a_scale_keeps_what_it_is_not_given_unless_it_fixes_the_count(present, changes, expected):
-    names = ("replicas", "min_replicas", "max_replicas")
-    assert complete_changes(dict(zip(names, present, strict=True)), changes) == changes | dict(
-        zip(names, expected, strict=True)
-    )
+@pytest.mark.parametrize("name", VALUES)
+def test_a_given_option_conflicts_with_a_service_that_runs_without_it(name):
+    given = MeshOptions(**{name: VALUES[name]})
+    assert mesh_settings.conflicting(given, running=MeshOptions(), names=list(VALUES)) == [name]
+    assert mesh_settings.conflicting(given, running=given, names=list(VALUES)) == []
+
+
+def test_an_option_that_is_left_out_or_spelled_another_way_does_not_conflict():
+    running = MeshOptions(**VALUES | {"allowed_origins": "http://a, http://b"})
+    given = MeshOptions(store="/store/", allowed_origins="http://b, http://a", api_key=None)
+    assert mesh_settings.conflicting(given, running, list(VALUES)) == []

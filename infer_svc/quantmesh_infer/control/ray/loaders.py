@@ -1,129 +1,156 @@
-"""The controller's side of the loaders: one on each node that holds a rank."""
+"""The controller's side of the loaders. There is one on each node that holds a rank."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 import ray
 
-from quantmesh_infer.control.ray import cluster, watchdog
-from quantmesh_infer.worker.process import Place, Remains
+from quantmesh_infer.control.ray import cluster, records
+from quantmesh_infer.control.ray.watchdog import START_SECONDS, watch_service
+from quantmesh_infer.control.waiting import within
+from quantmesh_infer.worker.process import CrashReport, ProcessInfo
 from quantmesh_protos import errors
-from quantmesh_protos.runtime import channels, keys, tasks
+from quantmesh_protos.runtime import channels, keys, retry, tasks
 from quantmesh_protos.v1 import loader_pb2_grpc
 from quantmesh_protos.v1.loader_pb2 import Loaded, LoadRequest, Progress
 
 logger = logging.getLogger(__name__)
 
-_PREFIX = "loader/"
-_ATTEMPTS = 4
+_NAME_PREFIX = "loader/"
+_LOAD_ATTEMPTS = 4
+_RETRY_SECONDS = 0.2
 _STATUS_SECONDS = 1
-_SILENT_SECONDS = 20  # in a load, which reports every two
+
+# A load reports every two seconds, so a loader that is silent for this long is lost.
+_SILENCE_SECONDS = 20
+
+# A call to a loader that has died or frozen raises one of these.
+_LOST = (TimeoutError, ray.exceptions.RayError)
+
+
+@dataclass(frozen=True)
+class _Loader:
+    actor: Any
+    watchdog: asyncio.Task[None]
 
 
 class Loaders:
     """Keeps a loader on each node that needs one.
 
-    `kind(*arguments)` is the loader's actor, whose `locate` gives its place and its address.
+    A loader's actor is `actor_class(*args)`. The caller passes it in, since this package does not import the loader.
     """
 
-    def __init__(self, kind: type, *arguments: Any) -> None:
-        self._kind, self._arguments = kind, arguments
-        self._watched: dict[str, tuple[Any, asyncio.Task[None]]] = {}  # by node: the actor, and its watchdog
-        for name in cluster.actor_names(_PREFIX):
-            self.on(name.removeprefix(_PREFIX), is_new=False)
+    def __init__(self, actor_class: type, *args: Any) -> None:
+        self._actor_class = actor_class
+        self._args = args
+        self._by_node: dict[str, _Loader] = {}
+        # An earlier controller may have left loaders running.
+        for name in cluster.actor_names(_NAME_PREFIX):
+            self.ensure_on(name.removeprefix(_NAME_PREFIX), is_new=False)
 
-    def on(self, node_id: str, is_new: bool = True) -> Any:
-        """The node's loader, which is started if there is none."""
-        if node_id not in self._watched or self._watched[node_id][1].done():
-            actor = cluster.service(self._kind, _PREFIX + node_id, node_id).remote(*self._arguments)
-            watching = tasks.supervise("watches a loader", lambda: watchdog.watch_service(_PREFIX + node_id, is_new))
-            self._watched[node_id] = actor, watching
-        return self._watched[node_id][0]
+    def ensure_on(self, node_id: str, is_new: bool = True) -> Any:
+        """Returns the node's loader, which is started if there is none."""
+        if node_id not in self._by_node or self._by_node[node_id].watchdog.done():
+            name = _NAME_PREFIX + node_id
+            actor = cluster.ensure_actor(self._actor_class, name, node_id, *self._args, restarts=True)
+            watchdog = tasks.supervise("watches a loader", lambda: watch_service(name, is_new))
+            self._by_node[node_id] = _Loader(actor, watchdog)
+        return self._by_node[node_id].actor
 
     def keep_only(self, node_ids: Collection[str]) -> None:
         """Ends the loaders of other nodes, since any actor keeps an autoscaler from removing its node."""
-        for node_id in self._watched.keys() - set(node_ids):
-            actor, watching = self._watched.pop(node_id)
-            watching.cancel()
-            ray.kill(actor)
+        for node_id in self._by_node.keys() - set(node_ids):
+            loader = self._by_node.pop(node_id)
+            loader.watchdog.cancel()
+            ray.kill(loader.actor)
 
     async def load(
-        self, node_id: str, request: LoadRequest, report: Callable[[Progress], None], held: contextlib.AsyncExitStack
+        self, node_id: str, request: LoadRequest, report: Callable[[Progress], None], leases: contextlib.AsyncExitStack
     ) -> Loaded:
-        """Loads a model on a node.
+        """Loads a model on a node, and tries again if the loader or its child process is lost.
 
-        The entry cannot be evicted until `held` closes. If the loader or its child is lost, it tries again.
+        The entry cannot be evicted until `leases` closes.
         """
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return await self._load_once(node_id, request, report, held)
-            except errors.InternalError as error:
-                logger.warning("A load failed, and is tried again: %s", error)
-            except errors.UnavailableError:
-                pass
-            await asyncio.sleep(0.2)
-        return await self._load_once(node_id, request, report, held)
+        return await retry.until_success(
+            lambda: self._load_once(node_id, request, report, leases),
+            retry_on=(errors.InternalError, errors.UnavailableError),
+            delay=_RETRY_SECONDS,
+            attempts=_LOAD_ATTEMPTS,
+            on_retry=_log_retry,
+        )
 
     async def _load_once(
-        self, node_id: str, request: LoadRequest, report: Callable[[Progress], None], held: contextlib.AsyncExitStack
+        self, node_id: str, request: LoadRequest, report: Callable[[Progress], None], leases: contextlib.AsyncExitStack
     ) -> Loaded:
-        _, address = await self.on(node_id).locate.remote()
-        channel = await held.enter_async_context(channels.open_mesh_channel(address, cluster.secret()))
-        call = loader_pb2_grpc.LoaderStub(channel).Load(request, metadata=keys.bearing(cluster.secret()))
+        address = await self.ensure_on(node_id).address.remote()
+        secret = records.secret()
+        channel = await leases.enter_async_context(channels.open_mesh_channel(address, secret))
+        call = loader_pb2_grpc.LoaderStub(channel).Load(request, metadata=keys.bearing(secret))
         events = aiter(call)
         try:
-            while not (event := await tasks.within(_SILENT_SECONDS, anext(events))).HasField("loaded"):
+            while True:
+                event = await within(_SILENCE_SECONDS, anext(events))
+                if event.HasField("loaded"):
+                    # The loader holds the entry for as long as the call stays open.
+                    leases.callback(call.cancel)
+                    return event.loaded
                 if event.HasField("progress"):
                     report(event.progress)
         except grpc.RpcError as error:
             raise errors.from_rpc(error) from None
         except TimeoutError:
             call.cancel()
-            raise errors.InternalError(f"the loader said nothing for {_SILENT_SECONDS} s") from None
-        held.callback(call.cancel)
-        return event.loaded
+            raise errors.InternalError(f"the loader said nothing for {_SILENCE_SECONDS} s") from None
 
-    async def bring_statistics(self, node_id: str, digest: str) -> None:
-        """Copies calibration's statistics to a node from any that has them: another processor would gather others."""
-        target = self.on(node_id)
-        for source in (target, *(actor for actor, _ in self._watched.values())):
-            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-                pieces = await tasks.within(watchdog.START_SECONDS, source.list_statistics.remote(digest))
-                if pieces and source is target:
-                    return
-                for piece in pieces:
-                    data = source.read_statistics.remote(digest, *piece)
-                    await tasks.within(
-                        watchdog.START_SECONDS,
-                        target.write_statistics.remote(digest, *piece, data, piece == pieces[-1]),
-                    )
+    async def copy_statistics(self, node_id: str, digest: str) -> None:
+        """Copies calibration statistics to a node from any that has them. Another processor would gather other ones."""
+        target = self.ensure_on(node_id)
+        for source in (target, *(loader.actor for loader in self._by_node.values())):
+            with contextlib.suppress(*_LOST):
+                pieces = await within(START_SECONDS, source.list_statistics.remote(digest))
                 if pieces:
+                    if source is not target:
+                        await _copy_pieces(source, target, digest, pieces)
                     return
 
     async def evict_from_memory(self, node_id: str, path: str) -> None:
-        if node_id in self._watched:
-            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-                await tasks.within(watchdog.START_SECONDS, self._watched[node_id][0].evict_from_memory.remote(path))
+        if loader := self._by_node.get(node_id):
+            with contextlib.suppress(*_LOST):
+                await within(START_SECONDS, loader.actor.evict_from_memory.remote(path))
 
-    async def examine(self, place: Place) -> Remains:
-        """What a worker has left on its node. Nothing, if that has gone too."""
-        if place.node_id in self._watched:
-            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
-                remains: Remains = await tasks.within(
-                    watchdog.START_SECONDS, self._watched[place.node_id][0].examine.remote(place)
-                )
-                return remains
-        return Remains()
+    async def read_crash_report(self, process: ProcessInfo) -> CrashReport:
+        """Asks the loader on a dead worker's node why that died. The report is empty if the node has gone too."""
+        crash = CrashReport()
+        if loader := self._by_node.get(process.node_id):
+            with contextlib.suppress(*_LOST):
+                crash = await within(START_SECONDS, loader.actor.read_crash_report.remote(process))
+        return crash
 
-    async def survey(self) -> list[tuple[Place, int]]:
-        """The place of each that answers at once, and the bytes in its store."""
-        found = []
-        for asked in [actor.survey.remote() for actor, _ in self._watched.values()]:
-            with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+    async def store_usage(self) -> list[tuple[ProcessInfo, int]]:
+        """Returns the process of each loader that answers at once, and the bytes in its store."""
+        calls = [loader.actor.store_usage.remote() for loader in self._by_node.values()]
+        answers = []
+        for call in calls:
+            with contextlib.suppress(*_LOST):
                 async with asyncio.timeout(_STATUS_SECONDS):
-                    found.append(await asked)
-        return found
+                    answers.append(await call)
+        return answers
+
+
+def _log_retry(error: Exception, delay: float) -> None:
+    # An unavailable loader is restarting, which its watchdog logs.
+    if isinstance(error, errors.InternalError):
+        logger.warning("A load failed, and is tried again: %s", error)
+
+
+async def _copy_pieces(source: Any, target: Any, digest: str, pieces: list[tuple[str, int]]) -> None:
+    for piece in pieces:
+        # The target gets a reference to the data, so that the data does not pass through the controller.
+        data = source.read_statistics.remote(digest, *piece)
+        is_last = piece == pieces[-1]
+        await within(START_SECONDS, target.write_statistics.remote(digest, *piece, data, is_last))

@@ -1,110 +1,140 @@
-"""Reserves a replica's resources in a placement group, and finds out which nodes and cards those are.
+"""Reserves a replica's resources in a placement group, and finds out which nodes and GPUs those are.
 
-Ray cannot move an actor into a group, so workers run beside theirs. That lets a warm spare become any of them.
+A model's share of a GPU is one of those resources. Ray cannot move a running actor into a group, so workers run
+beside their group and not in it. That lets a warm spare become a worker of any model.
 """
 
-import asyncio
+import contextlib
 import functools
-import time
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from quantmesh_infer.control.ray import cluster, ranks
+from quantmesh_infer.control.ray.ranks import RankLostError, await_ranks
+from quantmesh_infer.control.ray.records import NAMESPACE
 from quantmesh_infer.control.ray.watchdog import START_SECONDS
-from quantmesh_infer.worker.process import Seat
+from quantmesh_infer.worker.process import WorkerSlot
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import retry
 
-_SHARE_DIGITS = 4  # That Ray keeps of a fraction.
-_OVER_HALF = 0.5001
-_UNRESERVED_CPUS = 0.001
+_GROUP_PREFIX = f"{NAMESPACE}/"
+
+# Ray keeps this many decimal digits of a fractional resource.
+_SHARE_DIGITS = 4
+
+# NCCL needs a GPU for each rank, and Ray never gives one GPU to two shares of more than half.
+_EXCLUSIVE_GPU_SHARE = 0.5001
+
+# An embedded Ray does not ration CPUs, but a bundle may not be empty.
+_NOMINAL_CPUS = 0.001
+
+# A group that fits is placed within milliseconds, so the polling starts fast and then slows down.
+_POLL_DELAY = retry.Backoff(first=0.003, longest=0.5)
 
 
 def gpus_per_worker(options: ModelOptions) -> float:
-    """Gives the cards, or the share of one, that a worker reserves."""
+    """Returns the GPUs, or the share of one, that a worker reserves."""
     if options.device != "cuda":
         return 0
-    if options.tensor_parallel_size > options.workers:  # vLLM's further ranks are this worker's children.
+    if options.tensor_parallel_size > options.workers:
+        # vLLM's further ranks are this worker's children.
         return options.tensor_parallel_size
-    # NCCL needs a card for each rank, and Ray never gives one card to two shares of more than half.
-    least = _OVER_HALF if options.workers > 1 else 10**-_SHARE_DIGITS
+    least = _EXCLUSIVE_GPU_SHARE if options.workers > 1 else 10**-_SHARE_DIGITS
     return max(least, round(options.gpu_memory_utilization, _SHARE_DIGITS))
 
 
-class Placement:
-    """One replica's placement group. While that is pending, Ray's autoscaler sees its demand."""
+def reserved_replicas() -> set[str]:
+    """Returns the names of the replicas that have a placement group."""
+    groups = ray.util.placement_group_table().values()
+    names = [group["name"] for group in groups if group["state"] != "REMOVED"]
+    return {name.removeprefix(_GROUP_PREFIX) for name in names if name.startswith(_GROUP_PREFIX)}
 
-    def __init__(self, name: str, options: ModelOptions, reserves_cpus: bool) -> None:
-        self._name = name
+
+def release(replica_name: str) -> None:
+    """Removes a replica's placement group, if it has one."""
+    with contextlib.suppress(ValueError):
+        ray.util.remove_placement_group(ray.util.get_placement_group(_GROUP_PREFIX + replica_name))
+
+
+class Placement:
+    """One replica's placement group, which is found or made. While it is pending, Ray's autoscaler sees its demand."""
+
+    def __init__(self, replica_name: str, options: ModelOptions, reserves_cpus: bool) -> None:
         self._opens_card = options.device == "cuda" and options.engine == "native"
-        cpus = (options.threads or 1) if reserves_cpus else _UNRESERVED_CPUS
-        bundle = {"CPU": cpus * (options.tensor_parallel_size // options.workers)}
+        cpus_per_rank = (options.threads or 1) if reserves_cpus else _NOMINAL_CPUS
+        bundle = {"CPU": cpus_per_rank * (options.tensor_parallel_size // options.workers)}
         if gpus := gpus_per_worker(options):
             bundle["GPU"] = gpus
-        self._group = cluster.reserve(name, [bundle] * options.workers)
+        self._group = _ensure_group(_GROUP_PREFIX + replica_name, [bundle] * options.workers)
 
     @property
     def gpus_per_worker(self) -> float:
         return float(self._group.bundle_specs[0].get("GPU", 0))
 
-    def nodes(self) -> list[str]:
-        """Gives the node of each bundle that is placed."""
-        placed = self._table()["bundles_to_node_id"]
-        return [placed[bundle] for bundle in sorted(placed) if placed[bundle]]
-
-    async def wait(self, seconds: float) -> bool:
-        """Waits for up to that long, and tells whether the group has its resources."""
-        start = time.monotonic()
-        while self._table()["state"] != "CREATED":
-            waited = time.monotonic() - start
-            if waited > seconds:
-                return False
-            await asyncio.sleep(min(0.5, 0.003 + waited / 4))
-        return True
-
     @property
     def lacks_room(self) -> bool:
-        """Whether Ray has tried to place it and could not. On a busy machine, it may merely not have got to it."""
-        return self._table()["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
+        """Whether Ray has tried to place the group and could not. On a busy machine, Ray may not have tried yet."""
+        return self._describe()["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
+
+    def nodes(self) -> list[str]:
+        """Returns the node of each bundle that is placed."""
+        node_by_bundle = self._describe()["bundles_to_node_id"]
+        return [node_id for _, node_id in sorted(node_by_bundle.items()) if node_id]
+
+    async def wait(self, timeout: float) -> bool:
+        """Waits for up to `timeout` seconds, and tells whether the group has its resources."""
+        return await retry.wait_until(
+            lambda: self._describe()["state"] == "CREATED", delay=_POLL_DELAY, timeout=timeout
+        )
 
     def describe_demand(self) -> str:
         bundles = self._group.bundle_specs
-        kind = "GPU" if self.gpus_per_worker else "CPU"
-        free = ray.available_resources().get(kind, 0)
-        total = ray.cluster_resources().get(kind, 0)
-        return (
-            f"it wants {len(bundles)} x {bundles[0][kind]:g} {kind}, and {free:g} of the cluster's {total:g} are free"
-        )
+        resource = "GPU" if self.gpus_per_worker else "CPU"
+        wanted = f"{len(bundles)} x {bundles[0][resource]:g} {resource}"
+        free = ray.available_resources().get(resource, 0)
+        total = ray.cluster_resources().get(resource, 0)
+        return f"it wants {wanted}, and {free:g} of the cluster's {total:g} are free"
 
-    async def seats(self) -> list[Seat]:
-        """Gives each rank's seat, once the group is placed."""
+    async def slots(self) -> list[WorkerSlot]:
+        """Returns each rank's slot. Call it once the group is placed."""
         nodes = self.nodes()
         if len(nodes) < self._group.bundle_count:
-            raise ranks.RankLostError(0, "was lost with its node")
+            raise RankLostError(0, "was lost with its node")
         if not self.gpus_per_worker:
-            return [Seat(node) for node in nodes]
-        gpus = await ranks.ask_all(START_SECONDS, [self._ask_gpus(rank, node) for rank, node in enumerate(nodes)])
-        seats = []
-        for node, ids in zip(nodes, gpus, strict=True):
-            on_node = [gpu for other, other_ids in zip(nodes, gpus, strict=True) if other == node for gpu in other_ids]
-            seats.append(Seat(node, tuple(ids), tuple(on_node), self._opens_card))
-        return seats
+            return [WorkerSlot(node_id) for node_id in nodes]
 
-    def release(self) -> None:
-        cluster.release(self._name)
+        calls = [self._find_gpus(rank, node_id) for rank, node_id in enumerate(nodes)]
+        gpus_by_rank = await await_ranks(START_SECONDS, calls)
+        gpus_by_node: dict[str, list[str]] = {node_id: [] for node_id in nodes}
+        for node_id, gpus in zip(nodes, gpus_by_rank, strict=True):
+            gpus_by_node[node_id] += gpus
+        return [
+            WorkerSlot(node_id, tuple(gpus), tuple(gpus_by_node[node_id]), self._opens_card)
+            for node_id, gpus in zip(nodes, gpus_by_rank, strict=True)
+        ]
 
-    def _table(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         table: dict[str, Any] = ray.util.placement_group_table(self._group)
         return table
 
-    async def _ask_gpus(self, rank: int, node_id: str) -> list[str]:
-        """Ray names a bundle's cards only to a process in it, which takes time to start. One card needs no name."""
+    async def _find_gpus(self, rank: int, node_id: str) -> list[str]:
+        """Returns the ids of a bundle's GPUs, or none if its node has only one.
+
+        Ray tells the ids only to a process inside the bundle, and that process takes time to start.
+        """
         if any(node["NodeID"] == node_id and node["Resources"].get("GPU") == 1 for node in ray.nodes()):
             return []
-        bundle = PlacementGroupSchedulingStrategy(self._group, rank)
-        task = _gpu_ids_task().options(num_cpus=0, num_gpus=self.gpus_per_worker, scheduling_strategy=bundle)
+        in_bundle = PlacementGroupSchedulingStrategy(self._group, rank)
+        task = _gpu_ids_task().options(num_cpus=0, num_gpus=self.gpus_per_worker, scheduling_strategy=in_bundle)
         return sorted(map(str, await task.remote()))
+
+
+def _ensure_group(name: str, bundles: list[dict[str, float]]) -> Any:
+    try:
+        return ray.util.get_placement_group(name)
+    except ValueError:
+        return ray.util.placement_group(bundles, strategy="PACK", name=name, lifetime="detached")
 
 
 @functools.cache
@@ -112,4 +142,5 @@ def _gpu_ids_task() -> Any:
     def gpu_ids() -> list[Any]:
         return list(ray.get_gpu_ids())
 
-    return ray.remote(max_calls=0)(gpu_ids)  # It opens no card, so its process can be used again.
+    # The task opens no GPU, so Ray may use its process again.
+    return ray.remote(max_calls=0)(gpu_ids)

@@ -2,7 +2,7 @@
 
     python -m quantmesh_infer.control.ray.sweeper FOLDER
 
-Ray's main processes die with their parent, but its agents would spend a minute trying to report that.
+Ray's main processes die with their parent, but its agents would outlive it by a minute, trying to report that.
 """
 
 import contextlib
@@ -11,14 +11,14 @@ import sys
 
 import psutil
 
-# Set to the folder in the environment of that Ray's processes, and of no others.
-MARK = "QUANTMESH_EMBEDDED_RAY"
+# The processes of an embedded Ray have this variable set to its folder, and no others do.
+MARK_VARIABLE = "QUANTMESH_EMBEDDED_RAY"
 
 
 def kill_marked(folder: str) -> None:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(MARK) == folder:
+            if process.environ().get(MARK_VARIABLE) == folder:
                 process.kill()
 
 

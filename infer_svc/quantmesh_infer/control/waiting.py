@@ -1,0 +1,35 @@
+"""Two ways of waiting that asyncio lacks, and that the control plane needs."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def within(seconds: int, work: Awaitable[T]) -> T:
+    """Raises `TimeoutError` if `work` takes longer than that.
+
+    A stretch in which this process is stopped counts as one second. So when a whole machine is suspended and resumed,
+    its processes do not take each other for frozen.
+    """
+    task = asyncio.ensure_future(work)
+    try:
+        for _ in range(seconds):
+            done, _pending = await asyncio.wait([task], timeout=1)
+            if done:
+                return task.result()
+        raise TimeoutError
+    finally:
+        task.cancel()
+
+
+async def all_of(*works: Awaitable[object]) -> None:
+    """Waits for all of them. If one fails, the others are cancelled, and its error is raised without a group."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,50 @@
+"""What the controller and a worker's actor send each other through Ray."""
+
+from dataclasses import dataclass, field
+
+from quantmesh_infer.worker.process import ProcessInfo
+from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime.memory import Memory
+
+
+@dataclass(frozen=True)
+class RankConfig:
+    """Turns a spare worker into one rank of a replica."""
+
+    rank: int
+    options: ModelOptions
+    entry_path: str
+    # This is empty without a draft model.
+    draft_entry_path: str
+    # The ranks meet at this address. It is empty if there is only one.
+    rendezvous_address: str
+    # This many ranks, of all models, share the node's cores.
+    cpu_ranks: int
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """What a rank reports once it has started."""
+
+    # Rank 0 serves `Worker` at this address. The other ranks have none.
+    address: str
+    vocab_size: int
+    max_model_len: int
+    kernels: str
+    notices: list[str]
+    # This is the share of its GPU that the rank needs, if more memory would be of no use to it. Otherwise it is 0.
+    gpu_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """A rank's answer to a health check."""
+
+    process: ProcessInfo
+    node_memory: Memory
+    # This is true if any kernel task, step or command has finished since the last heartbeat.
+    progressed: bool
+    # Only rank 0 knows the last two.
+    busy: bool = False
+    touched_pages: int = 0
