@@ -117,8 +117,8 @@ async def _start_controller(
     if mesh.ray_address:
         await stack.enter_async_context(discovery.ray_cluster(mesh.ray_address))
     else:
-        if mesh.store:
-            os.environ["QUANTMESH_STORE"] = os.path.abspath(os.path.expanduser(mesh.store))
+        if mesh.store_path:
+            os.environ["QUANTMESH_STORE"] = mesh.store_path
         watch_ray = await stack.enter_async_context(embedded_ray())
         stack.depend_on(watch_ray)
     # These import Ray, whose settings have only now been made.
