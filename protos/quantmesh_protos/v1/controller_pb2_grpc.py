@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class ControllerStub:
-    """Knows which models are wanted, and where they run.
+    """The controller knows which models are wanted, and where they run.
     """
 
     def __init__(self, channel):
@@ -59,7 +59,7 @@ class ControllerStub:
 
 
 class ControllerServicer:
-    """Knows which models are wanted, and where they run.
+    """The controller knows which models are wanted, and where they run.
     """
 
     def WatchRoutes(self, request, context):
@@ -120,7 +120,7 @@ def add_ControllerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Controller:
-    """Knows which models are wanted, and where they run.
+    """The controller knows which models are wanted, and where they run.
     """
 
     @staticmethod

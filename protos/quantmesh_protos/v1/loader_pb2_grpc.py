@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class LoaderStub:
-    """Turns checkpoints into entries of its machine's shard store.
+    """A loader turns checkpoints into entries of its machine's shard store.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class LoaderStub:
 
 
 class LoaderServicer:
-    """Turns checkpoints into entries of its machine's shard store.
+    """A loader turns checkpoints into entries of its machine's shard store.
     """
 
     def Load(self, request, context):
@@ -72,7 +72,7 @@ def add_LoaderServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Loader:
-    """Turns checkpoints into entries of its machine's shard store.
+    """A loader turns checkpoints into entries of its machine's shard store.
     """
 
     @staticmethod

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """Rank 0 of a replica. Token ids go in and come out; it knows no text.
+    """Rank 0 of a replica serves this. Token ids go in and come out; it knows no text.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class WorkerStub:
 
 
 class WorkerServicer:
-    """Rank 0 of a replica. Token ids go in and come out; it knows no text.
+    """Rank 0 of a replica serves this. Token ids go in and come out; it knows no text.
     """
 
     def Run(self, request_iterator, context):
@@ -86,7 +86,7 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """Rank 0 of a replica. Token ids go in and come out; it knows no text.
+    """Rank 0 of a replica serves this. Token ids go in and come out; it knows no text.
     """
 
     @staticmethod
