@@ -51,23 +51,14 @@ class _Opened:
     draft: Entry | None
 
 
-def _choose_device(options: ModelOptions) -> tuple[ModelOptions, list[str]]:
-    """Settles on a device that works, and gives notices. The weights are packed for it, so this comes first."""
-    settled, notices = devices.settle(options, 0 if options.device == "cpu" else devices.count_gpus())
-    if settled.device == "cuda" and (problem := devices.gpu_problem(settled)):
-        settled, notice = devices.fall_back(options, problem)
-        notices.append(notice)
-    return settled, notices
-
-
 def _open(
     asked: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack, will_run: bool = False
 ) -> _Opened:
     """Runs the loader, and shows its progress. If the model `will_run`, its kernels are compiled meanwhile."""
-    options, notices = _choose_device(asked)
+    options, notices = devices.choose_local_device(asked)
     with LoadJob(options, store, max_bytes) as job, LoadProgress() as show, ThreadPoolExecutor(1) as compiler:
         if will_run:
-            importlib.import_module("quantmesh_infer.engine.followers")
+            importlib.import_module("quantmesh_infer.engine.factory")
         for event in job.events():
             progress = event.progress
             if progress.stage:
@@ -98,7 +89,7 @@ def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> L
             sandbox.warm_up()
         from quantmesh_gateway.text.model_text import ModelText
         from quantmesh_gateway.text.prompts.encoder import PromptEncoder
-        from quantmesh_infer.engine.followers import start_engine
+        from quantmesh_infer.engine.factory import start_engine
 
         engine = start_engine(opened.entry, opened.options, held, opened.draft)
         if opened.options.device == "cuda":  # On a CPU, the last reference to the engine frees its memory.

@@ -56,7 +56,7 @@ def test_the_device_is_chosen_or_what_is_missing_is_named(monkeypatch, given, gp
     monkeypatch.setattr(devices, "find_spec", installed.__contains__)
     monkeypatch.setattr(devices, "_DRIVER_FILES", ())
     try:
-        options, notices = devices.settle(ModelOptions(model="m", **given), gpus)
+        options, notices = devices.choose_device(ModelOptions(model="m", **given), gpus)
         outcome = " ".join([options.device, *notices])
     except QuantmeshError as error:
         outcome = str(error)
@@ -182,19 +182,19 @@ def test_a_driver_too_old_to_show_its_cards_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_DRIVER_FILES", [tmp_path])
     assert devices.count_gpus() == 0
     reason = r"the GPU's driver does not work with this torch.* too old \(found version 12020\)"
-    options, [notice] = devices.settle(ModelOptions(model="m"), 0)
+    options, [notice] = devices.choose_device(ModelOptions(model="m"), 0)
     assert options.device == "cpu"
     assert re.fullmatch(f"The model runs on the CPU: {reason}", notice)
     with pytest.raises(QuantmeshError, match=f"device: {reason}"):
-        devices.settle(ModelOptions(model="m", device="cuda"), 0)
-    assert devices.settle(ModelOptions(model="m", device="cpu"), 0)[1] == []
+        devices.choose_device(ModelOptions(model="m", device="cuda"), 0)
+    assert devices.choose_device(ModelOptions(model="m", device="cpu"), 0)[1] == []
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_without_a_gpu_only_a_torch_that_could_use_none_gets_a_notice(tmp_path, monkeypatch):
     os.environ["TRITON_INTERPRET"] = "0"
     monkeypatch.setattr(devices, "_DRIVER_FILES", [tmp_path])
-    options, notices = devices.settle(ModelOptions(model="m"), devices.count_gpus())
+    options, notices = devices.choose_device(ModelOptions(model="m"), devices.count_gpus())
     assert options.device == "cpu"
     assert ["built without CUDA" in notice for notice in notices] == ([] if torch.backends.cuda.is_built() else [True])
 

@@ -8,7 +8,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from quantmesh import SamplingParams
-from quantmesh_infer.engine.sampling.sampler import carry_out, sampler_settings, uniform
+from quantmesh_infer.engine.sampling.sampler import sample_row, sampler_settings, uniform
 from quantmesh_kernels.draws import Adjustments, Draw
 from quantmesh_kernels.gpu import sampling
 from quantmesh_kernels.gpu.device import open_device
@@ -39,7 +39,7 @@ def random_logits(rows):
 def test_the_device_picks_the_hosts_token(settings):
     logits = random_logits(len(settings))
     draws = draws_for(settings)
-    assert on_device(logits, draws) == list(map(carry_out, logits, draws))
+    assert on_device(logits, draws) == list(map(sample_row, logits, draws))
 
 
 def test_a_nucleus_of_any_size_is_drawn_from_and_a_nan_is_reported():
@@ -75,7 +75,7 @@ def test_penalties_masks_and_log_probabilities_equal_torch():
 
     draws = [Draw(), Draw(adjustments=changes, logprobs=3), Draw(logprobs=0, given_token=17)]
     expected = torch.tensor(logits).double().log_softmax(1).numpy()
-    for plain, penalized, given in (on_device(logits, draws), list(map(carry_out, logits, draws))):
+    for plain, penalized, given in (on_device(logits, draws), list(map(sample_row, logits, draws))):
         assert (plain.token, plain.scores) == (logits[0].argmax(), None)
         assert (penalized.token, penalized.scores.likelier) == (token, 40)
         assert penalized.scores.top_tokens == best[:3].tolist()
@@ -90,4 +90,4 @@ def test_a_mask_hides_no_nan():
     allowed = np.packbits(np.arange(VOCABULARY) > 0, bitorder="little")
     draw = Draw(adjustments=Adjustments(*nothing, nothing[0], 1.0, *nothing, allowed))
     assert not on_device(logits, [draw])[0].is_finite
-    assert not carry_out(logits[0], draw).is_finite
+    assert not sample_row(logits[0], draw).is_finite

@@ -85,7 +85,7 @@ class Controller:
 
         try:
             gpus = cluster.count_gpus()
-            options, notices = await asyncio.to_thread(devices.settle, requested, gpus, self._reserves_cpus)
+            options, notices = await asyncio.to_thread(devices.choose_device, requested, gpus, self._reserves_cpus)
             for notice in notices:
                 report(DeployEvent(notice=notice))
             async with self.models.lock(name):
@@ -94,7 +94,7 @@ class Controller:
                 try:
                     await start(options)
                 except UnusableGpuError as error:
-                    cpu_options, notice = devices.fall_back(requested, str(error))
+                    cpu_options, notice = devices.fall_back_to_cpu(requested, str(error))
                     report(DeployEvent(notice=notice))
                     await start(cpu_options)
         except QuantmeshError as error:

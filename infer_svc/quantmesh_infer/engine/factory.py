@@ -1,10 +1,14 @@
 """Opens the engine that a model's options ask for."""
 
+import contextlib
+
+from quantmesh_infer.engine import follower
 from quantmesh_infer.engine.cache import sizing
 from quantmesh_infer.engine.interface import Engine
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.native_engine import NativeEngine
 from quantmesh_infer.engine.pooling_engine import PoolingEngine
+from quantmesh_infer.engine.ranks import processes
 from quantmesh_infer.engine.vllm_engine import VllmEngine
 from quantmesh_infer.model.decoder import declare_states
 from quantmesh_kernels.communicator import Communicator
@@ -13,8 +17,15 @@ from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions
 
-_LEAST_DRAFT_CACHE_BYTES = 512 << 20
+# On a GPU, a draft model's KV cache may always take this much, however small its weights are.
+_DRAFT_CACHE_ALLOWANCE_BYTES = 512 << 20
 _DRAFT_STATE_SLOTS = 4
+
+
+def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack, draft: Entry | None) -> Engine:
+    """Starts every rank without Ray, and gives rank 0. The others are child processes, which end when `held` closes."""
+    comm = None if options.workers == 1 else processes.start_followers(follower.__name__, entry, options, held)
+    return open_engine(entry, options, comm, draft=draft)
 
 
 def open_engine(
@@ -32,7 +43,7 @@ def open_engine(
             raise invalid("speculative_config", "this model generates no text; leave the option out")
         return PoolingEngine(ModelRunner(entry, options, comm, shares_memory))
     if draft and options.device == "cuda":
-        # The draft model comes first, since the model's KV cache takes all that is left of their share.
+        # The draft model opens first, since the model's KV cache takes all that is left of their share of the GPU.
         draft_runner = ModelRunner(draft, _gpu_draft_options(draft, options))
         try:
             return NativeEngine(ModelRunner(entry, options, comm, beside=draft_runner), options, draft_runner)
@@ -40,20 +51,25 @@ def open_engine(
             draft_runner.close()
             raise
     runner = ModelRunner(entry, options, comm, shares_memory)
+    if not draft:
+        return NativeEngine(runner, options)
     draft_options = ModelOptions(model=options.model, max_num_seqs=1, device="cpu")
-    return NativeEngine(runner, options, ModelRunner(draft, draft_options, beside=runner) if draft else None)
+    return NativeEngine(runner, options, ModelRunner(draft, draft_options, beside=runner))
 
 
 def _gpu_draft_options(draft: Entry, options: ModelOptions) -> ModelOptions:
-    """A draft model's cache holds one context, unless that would take more memory than its weights do."""
+    """Sizes a draft model's cache for one context, unless that would take more memory than its weights do."""
     manifest = draft.manifest
-    length = min(manifest.spec.max_positions, (options.max_model_len or manifest.spec.max_positions) + PAGE)
-    states = 4 * _DRAFT_STATE_SLOTS * sizing.slot_bytes(declare_states(manifest.spec))  # They get a quarter.
-    context = sizing.context_bytes(manifest.spec, manifest.dtype, length)
+    spec = manifest.spec
+    length = min(spec.max_positions, (options.max_model_len or spec.max_positions) + PAGE)
+    context_bytes = sizing.context_bytes(spec, manifest.dtype, length)
+    max_context_bytes = max(_DRAFT_CACHE_ALLOWANCE_BYTES, manifest.shards[0].size)
+    # Recurrent states get a quarter of a cache's budget, so the budget needs four times their size.
+    state_bytes = 4 * _DRAFT_STATE_SLOTS * sizing.slot_bytes(declare_states(spec))
     return ModelOptions(
         model=options.model,
         max_num_seqs=1,
         device="cuda",
         gpu_memory_utilization=options.gpu_memory_utilization,
-        kv_cache_memory_bytes=states + min(context, max(_LEAST_DRAFT_CACHE_BYTES, manifest.shards[0].size)),
+        kv_cache_memory_bytes=state_bytes + min(context_bytes, max_context_bytes),
     )

@@ -92,8 +92,8 @@ class NativeEngine:
     def touched_pages(self) -> int:
         return self.cache.pool.touched
 
-    def share(self, ranks: int) -> None:
-        self._runner.share(ranks)
+    def share_cores(self, ranks: int) -> None:
+        self._runner.share_cores(ranks)
 
     def close(self) -> None:
         for runner in filter(None, (self._runner, self._draft)):
@@ -173,7 +173,7 @@ class NativeEngine:
         if self._speculator and chunks:
             self._speculator.observe(chunks, outputs, finished - current.began)
         results = self._commit(chunks, sampled, is_computed=runs_ahead)
-        if self._speculator and self._runner.overlaps and current.tokens < LEAST_PROMPT_TOKENS + len(chunks):
+        if self._speculator and self._runner.is_async and current.tokens < LEAST_PROMPT_TOKENS + len(chunks):
             self._speculator.note_host_time(waiting_since - entered + time.perf_counter() - finished)
         return results
 
@@ -225,11 +225,11 @@ class NativeEngine:
         batch = self.scheduler.batch(chunks)
         began = time.perf_counter()
         self._runner.launch(batch)
-        return _Launched(chunks, len(batch["tokens"]), time.perf_counter() if self._runner.overlaps else began)
+        return _Launched(chunks, len(batch["tokens"]), time.perf_counter() if self._runner.is_async else began)
 
     def _may_run_ahead(self, chunks: list[Chunk]) -> bool:
         """A draft leaves the next positions open, and a request that may crash a worker needs steps of its own."""
-        if not self._runner.overlaps or any(chunk.draft for chunk in chunks):
+        if not self._runner.is_async or any(chunk.draft for chunk in chunks):
             return False
         if any(request.quarantined for request in self._processors):
             return False

@@ -68,8 +68,8 @@ class PoolingEngine:
     def close(self) -> None:
         self._runner.close()
 
-    def share(self, ranks: int) -> None:
-        self._runner.share(ranks)
+    def share_cores(self, ranks: int) -> None:
+        self._runner.share_cores(ranks)
 
     def take_progress(self) -> bool:
         return self._runner.take_progress()

@@ -121,7 +121,7 @@ class VllmEngine:
     def close(self) -> None:
         """Does nothing: vLLM gives its memory back when its engine is collected."""
 
-    def share(self, ranks: int) -> None:
+    def share_cores(self, ranks: int) -> None:
         """Does nothing, since vLLM settles its threads when it starts."""
 
     def take_progress(self) -> bool:

@@ -112,7 +112,7 @@ class WorkerActor:
             spec = self._entry.manifest.spec
             communicator = rendezvous.join(config.rendezvous_address, config.rank, spec, config.options, host)
         rank = factory(self._entry, config.options, communicator, True)
-        rank.share(config.cpu_ranks)
+        rank.share_cores(config.cpu_ranks)
         return rank
 
     def _open_entry(self, path: str) -> Entry:
@@ -123,7 +123,7 @@ class WorkerActor:
 
         Returns the description of the kernels, which includes the new count of threads.
         """
-        self._rank.share(cpu_ranks)
+        self._rank.share_cores(cpu_ranks)
         if self._service and pages and (limit_cache := self._service.engine.capabilities.limit_cache):
             self._service.run_between_steps(functools.partial(limit_cache, pages))
         return self._rank.kernels

@@ -121,7 +121,7 @@ def test_a_smaller_share_of_the_cores_takes_effect_at_the_next_step(llama, monke
     monkeypatch.setattr(machine, "usable_cores", lambda: 6)
     engine = loading.engine(llama)
     expected, threads = engine.logits(tiny.TOKENS), set(os.listdir("/proc/self/task"))
-    engine.share(3)
+    engine.share_cores(3)
     assert (engine.logits(tiny.TOKENS) == expected).all()
     now = set(os.listdir("/proc/self/task"))
     assert (len(threads - now), len(now - threads), engine.kernels[:9]) == (5, 1, "2 threads")

@@ -4,13 +4,13 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from quantmesh import QuantmeshError, SamplingParams
-from quantmesh_infer.engine.sampling.sampler import carry_out, check_finite, sampler_settings, uniform
+from quantmesh_infer.engine.sampling.sampler import sample_row, check_finite, sampler_settings, uniform
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 700).astype(np.float32)
 
 
 def sample(logits, params, seed, position):
-    drawn = carry_out(logits, sampler_settings(params)._replace(noise=uniform(seed, position)))
+    drawn = sample_row(logits, sampler_settings(params)._replace(noise=uniform(seed, position)))
     check_finite(drawn.is_finite)
     return drawn.token
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer.engine import model_runner
+from quantmesh_infer.engine.cache import planning
 from quantmesh_infer.engine.cache.layout import CacheLayout, longest_sequence, pages_needed, plan_layout
 from quantmesh_kernels.ops import KvCache, Placement
 from tests.support import loading, tiny
@@ -64,7 +64,7 @@ def test_in_a_third_of_the_memory_the_logits_match_transformers(gemma, ranks):
 def test_the_logits_have_the_bits_of_a_cache_that_frees_nothing(gemma, monkeypatch):
     freed = loading.engine(gemma, **A_THIRD).logits(TOKENS)
     single = CacheLayout((0,), {layer: Placement(0, layer) for layer in range(6)})
-    monkeypatch.setattr(model_runner, "plan_layout", lambda *_: single)
+    monkeypatch.setattr(planning, "plan_layout", lambda *_: single)
     with pytest.raises(QuantmeshError, match="need a KV cache of"):
         loading.engine(gemma, **A_THIRD)
     assert loading.engine(gemma).logits(TOKENS).tobytes() == freed.tobytes()

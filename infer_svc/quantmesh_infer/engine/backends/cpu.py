@@ -1,13 +1,13 @@
-"""The `Backend` of a processor: its threads, and the native kernels."""
+"""The `Backend` of a CPU: a pool of threads that runs each step in one native call, without the GIL."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
 from quantmesh_infer.engine.backends import machine
+from quantmesh_infer.engine.backends.interface import StepResults
 from quantmesh_infer.engine.cache import sizing
-from quantmesh_infer.engine.interface import StepResults
-from quantmesh_infer.model.shard import Shard
+from quantmesh_infer.engine.cache.planning import DeviceLimits
 from quantmesh_kernels import cpu
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
@@ -17,39 +17,46 @@ from quantmesh_protos.options import ModelOptions
 
 
 class CpuBackend:
-    owns_memory = False
-    overlaps = False
-    total_bytes = fixed_bytes = 0
+    """A step has ended when `launch` returns, and the host samples from its logits."""
 
-    def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None) -> None:
-        cores, neighbours = machine.usable_cores(), comm.neighbours if comm else 1
-        self._int8, self._instruction_set = options.activations == "int8", machine.instruction_set()
-        self._fixed, self._cores, self._pool = options.threads, cores, cpu.Pool(options.threads or cores)
-        self.cache_bytes = machine.available_memory() // 2
-        self.step_tokens = sizing.step_tokens(options)
-        self.notices: list[str] = []
+    is_async = False
+    total_bytes = 0
+    fixed_bytes = 0
+
+    def __init__(self, options: ModelOptions, comm: Communicator | None) -> None:
+        self._cores = machine.usable_cores()
+        self._instruction_set = machine.instruction_set()
+        self._int8_activations = options.activations == "int8"
+        self._requested_threads = options.threads
+        self._pool = cpu.Pool(options.threads or self._cores)
         self._outputs: Mapping[str, Floats] = {}
-        if neighbours > cores:
-            self.notices.append(f"Warning: {neighbours} ranks share {cores} cores, which is slower than fewer ranks")
-        self.share(neighbours)
+        self.limits = DeviceLimits(sizing.step_tokens(options), machine.available_memory() // 2, is_dedicated=False)
+        self.notices: list[str] = []
+        local_ranks = comm.neighbours if comm else 1
+        if local_ranks > self._cores:
+            self.notices.append(
+                f"Warning: {local_ranks} ranks share {self._cores} cores, which is slower than fewer ranks"
+            )
+        self.share_cores(local_ranks)
 
-    def share(self, ranks: int) -> None:
-        """Takes this rank's part of the cores from the next step on, given how many ranks the machine has."""
-        self.threads = threads = self._fixed or max(1, self._cores // ranks)
+    def share_cores(self, ranks: int) -> None:
+        threads = self._requested_threads or max(1, self._cores // ranks)
         self._pool.want(threads)
+        self.threads = threads
         self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
 
     def compile(self, describe: Description, config: StepConfig) -> Step:
-        return cpu.compile_step(
-            describe, replace(config, int8_activations=self._int8), self._instruction_set, self._pool
-        )
+        config = replace(config, int8_activations=self._int8_activations)
+        return cpu.compile_step(describe, config, self._instruction_set, self._pool)
 
     def launch(self, step: Step, batch: Batch) -> None:
-        self._outputs = {}  # The last ones go first, since logits are large.
+        # Logits are large, so those of the last step are dropped before the next ones are made.
+        self._outputs = {}
         self._outputs = step(batch)
 
     def collect(self, step: Step, draws: Callable[[], Sequence[Draw]]) -> Callable[[], StepResults]:
-        outputs, self._outputs = self._outputs, {}
+        outputs = self._outputs
+        self._outputs = {}
         return lambda: (list(outputs["logits"]), outputs)
 
     def close(self) -> None:

@@ -12,7 +12,8 @@ import triton
 from quantmesh_infer.engine.backends import gpu_memory, gpu_records, machine, visible_gpus
 from quantmesh_infer.engine.cache import sizing
 from quantmesh_infer.engine.cache.layout import plan_layout
-from quantmesh_infer.engine.interface import StepResults
+from quantmesh_infer.engine.backends.interface import StepResults
+from quantmesh_infer.engine.cache.planning import DeviceLimits
 from quantmesh_infer.engine.ranks import rendezvous
 from quantmesh_infer.model.decoder import declare_caches
 from quantmesh_infer.model.descriptions import describe_model
@@ -82,8 +83,7 @@ def _check_record(device: gpu_device.Device, manifest: Manifest, rank: int, kv_d
 class GpuBackend:
     """One rank's GPU, which `devices.gpu_problem` has found to work. `held_bytes` of its share are a draft model's."""
 
-    owns_memory = True
-    overlaps = True
+    is_async = True
     threads = 1
     checks_kernels = not gpu_device.INTERPRETED  # The interpreter compiles nothing, and would take hours.
 
@@ -101,12 +101,11 @@ class GpuBackend:
         share = round(self.total_bytes * options.gpu_memory_utilization) - gpu_memory.CONTEXT_BYTES - held_bytes
         free = gpu_memory.settled_free_bytes(lambda: self._measure_memory()[0], share)
         budget = gpu_memory.plan_budget(shard.manifest, self._rank, options, share, free)
-        self.step_tokens = budget.step_tokens
+        self.limits = DeviceLimits(budget.step_tokens, budget.cache_bytes, is_dedicated=True)
         self.fixed_bytes = budget.fixed_bytes
-        self.cache_bytes = budget.cache_bytes
         self.notices = [budget.notice] if budget.notice else []
 
-    def share(self, ranks: int) -> None:
+    def share_cores(self, ranks: int) -> None:
         """Does nothing, since the GPU's driver divides its time."""
 
     def compile(self, describe: Description, config: StepConfig) -> Step:

@@ -58,7 +58,7 @@ class LogitsProcessor:
         return Draw(logprobs=self.params.prompt_logprobs or 0, given_token=token)
 
     def score_prompt(self, row: Row, token: int) -> None:
-        drawn = row if isinstance(row, Drawn) else sampler.carry_out(row, self.prompt_draw(token))
+        drawn = row if isinstance(row, Drawn) else sampler.sample_row(row, self.prompt_draw(token))
         sampler.check_finite(drawn.is_finite)
         assert drawn.scores
         self._prompt_logprobs.append(_describe(token, drawn.scores))
@@ -83,7 +83,7 @@ class LogitsProcessor:
 
     def choose(self, row: Row) -> Output:
         """Samples the next token, unless the device has, and goes on from it."""
-        drawn = row if isinstance(row, Drawn) else sampler.carry_out(row, self._next_draw())
+        drawn = row if isinstance(row, Drawn) else sampler.sample_row(row, self._next_draw())
         sampler.check_finite(drawn.is_finite)
         if self._position in self._failures:
             raise self._failures[self._position]

@@ -35,7 +35,7 @@ def sampler_settings(params: SamplingParams) -> Draw:
     return Draw(factor, max(0, params.top_k), params.top_p, params.min_p)
 
 
-def carry_out(raw: Floats, draw: Draw) -> Drawn:
+def sample_row(raw: Floats, draw: Draw) -> Drawn:
     logits = raw
     best = raw_best = int(raw.argmax())  # A NaN counts as the largest, and no mask may hide it.
     if draw.adjustments:

@@ -67,5 +67,5 @@ class DraftModel:
     def _run(self, tokens: Sequence[int], segment: Segment, draws: Sequence[Draw]) -> list[Drawn]:
         """With a draw, it guesses the next token. The two models may pad their vocabularies to different sizes."""
         known = [min(token, self._runner.vocab_size - 1) for token in tokens]
-        guesses, _ = self._runner.draw(make_batch(known, [segment], [len(known) - 1] if draws else []), draws)
+        guesses, _ = self._runner.run_and_sample(make_batch(known, [segment], [len(known) - 1] if draws else []), draws)
         return [guess._replace(token=min(guess.token, self._vocab_size - 1)) for guess in guesses]

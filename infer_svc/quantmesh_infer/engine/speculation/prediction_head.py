@@ -37,7 +37,7 @@ class PredictionHead:
             row += stop - start + len(draft)
         if tokens:
             batch = make_batch(tokens, segments, []) | {"hidden": np.concatenate(states).ravel()}
-            self._runner.draw(batch, [], with_head=True)
+            self._runner.run_and_sample(batch, [], use_prediction_head=True)
 
     def prepare(self, request: Request) -> bool:
         return request in self._last and self._last[request][0] == len(request.tokens) - 2
@@ -47,7 +47,7 @@ class PredictionHead:
         token = request.tokens[-1]
         for ahead in itertools.count():
             batch = make_batch([token], [Segment(position + ahead, 1, self._running[request].tables)], [0])
-            [guess], outputs = self._runner.draw(batch | {"hidden": hidden}, [draws(ahead)], with_head=True)
+            [guess], outputs = self._runner.run_and_sample(batch | {"hidden": hidden}, [draws(ahead)], use_prediction_head=True)
             yield guess
             hidden = outputs["hidden"][0]
             token = guess.token

@@ -31,7 +31,7 @@ class Speculator:
         self._scheduler, self._step_tokens = scheduler, runner.step_tokens
         self._most = config.num_speculative_tokens or MOST_DRAFT_TOKENS
         self._is_fixed = config.method != "auto" and bool(config.num_speculative_tokens)
-        self._cost = StepCost(GPU_EXPONENTS if runner.overlaps else CPU_EXPONENTS)
+        self._cost = StepCost(GPU_EXPONENTS if runner.is_async else CPU_EXPONENTS)
         self._stall = 0.0  # The host's seconds in a step, for which a GPU waits unless the step is launched ahead.
         self._drafting_seconds = 0.0  # In this step.
         self._head = PredictionHead(runner, scheduler) if config.method == "mtp" else None
