@@ -100,7 +100,7 @@ def _trace(engine: NativeEngine, pool: cpu.Pool, clients: int, length: int, deco
         while len(engine.step()) < clients:
             pass
     sampling: list[float] = []
-    with mock.patch.object(engine, "_sample", timed(engine._sample, sampling)):
+    with mock.patch.object(engine._sampler, "_sample_chunk", timed(engine._sampler._sample_chunk, sampling)):
         pool.trace = []
         began = time.perf_counter()
         engine.step()
@@ -130,7 +130,7 @@ def many_cores(plan: Plan) -> str:
             pool.trace = []
             with mock.patch.object(cpu, "Pool", return_value=pool):
                 engine = NativeEngine(ModelRunner(entry, options.model_copy(update={"threads": cores})), options)
-            engine._samplers = ThreadPoolExecutor(1)
+            engine._sampler._pool = ThreadPoolExecutor(1)
             for name, case in _CASES.items():
                 rounds = (_trace(engine, pool, *case) for _ in range(plan.rounds))
                 # The best round is the least disturbed one.

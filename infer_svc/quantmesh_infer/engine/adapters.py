@@ -1,4 +1,7 @@
-"""Keeps one rank's adapters mapped, and known to its step."""
+"""Keeps one rank's LoRA adapters mapped, and known to its step.
+
+A recorded step looks adapters up each time it runs, so they come and go without a new recording.
+"""
 
 import contextlib
 import weakref
@@ -11,12 +14,13 @@ from quantmesh_protos.entry import Entry
 
 
 class Adapters:
-    """Every rank makes the same changes, so an adapter has the same number on all."""
+    """The adapters of one rank, by number. Every rank makes the same changes, so the numbers agree on all."""
 
     def __init__(self, step: AdaptableStep, rank: int) -> None:
-        self._step, self._rank = step, rank
+        self._step = step
+        self._rank = rank
         self._entries: dict[int, Entry] = {}
-        weakref.finalize(self, _close, self._entries)
+        weakref.finalize(self, _close_entries, self._entries)
 
     def keep_only(self, paths: Mapping[int, str]) -> None:
         """Takes each wanted adapter's entry, by number. One that has left the store is a `NotFoundError`."""
@@ -31,6 +35,6 @@ class Adapters:
                 on_failure.pop_all()
 
 
-def _close(entries: Mapping[int, Entry]) -> None:
+def _close_entries(entries: Mapping[int, Entry]) -> None:
     for entry in entries.values():
         entry.close()

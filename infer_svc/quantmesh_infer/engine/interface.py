@@ -35,7 +35,7 @@ class Capabilities:
     logits: Logits | None = None
     # Sets how many pages of its `claim` the engine may use.
     limit_cache: Callable[[int], None] | None = None
-    # Maps the id of every adapter that it is to hold to that adapter's entry on each rank. A request for any other fails.
+    # Takes every adapter that it is to hold, by id, with its entry on each rank. A request for any other fails.
     set_adapters: Callable[[Mapping[str, Sequence[str]]], None] | None = None
 
     def require_logits(self) -> Logits:

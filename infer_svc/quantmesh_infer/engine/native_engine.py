@@ -1,4 +1,7 @@
-"""The native engine's step: schedule, run, sample, commit.
+"""The one step loop, for CPUs and GPUs alike: schedule, run, sample, commit.
+
+Tokens count as computed, and enter the prefix cache, only at the commit. Pages that were reserved beyond the committed
+tokens are then rolled back.
 
 A GPU runs a step while the host goes on. Unless drafts are wanted, the next step is then scheduled and launched before
 this one's tokens have been read, and the device fills them in. Only the sampling of a step waits for the tokens before
@@ -8,26 +11,26 @@ it, since penalties and grammars depend on them.
 import itertools
 import time
 from collections.abc import Hashable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from quantmesh_infer.engine.cache.layout import pages_for
 from quantmesh_infer.engine.cache.manager import CacheManager
-from quantmesh_infer.engine.cache.sizing import LEAST_PROMPT_TOKENS
+from quantmesh_infer.engine.cache.sizing import MIN_PREFILL_TOKENS
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.request import Chunk, Request
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor, Row
-from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
+from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
+from quantmesh_infer.engine.sampling.step_sampler import StepSampler
+from quantmesh_infer.engine.scheduler import Scheduler
 from quantmesh_infer.engine.speculation.speculator import Speculator
 from quantmesh_infer.model.decoder import rope_switches
 from quantmesh_kernels.batch import make_batch
-from quantmesh_kernels.draws import Draw
 from quantmesh_kernels.ops import PAGE, Floats
 from quantmesh_protos import sampling
-from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.failures import failed, is_last
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
@@ -35,46 +38,51 @@ from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# While requests are decoding, a step takes as much of new prompts as fits this time, but enough to be efficient.
-_PAUSE_SECONDS = 0.25
-# NumPy lets go of the GIL over a row of logits. With fewer logits in a step, handing rows out costs more than it saves.
-_PARALLEL_LOGITS = 1 << 19
-_MOST_SAMPLERS = 8
-_MOST_LOGIT_ROWS = 512  # In one step of `logits`.
+# While requests are decoding, a step takes only as many prompt tokens as fit this time, so that streams stay smooth.
+_MAX_PREFILL_SECONDS = 0.25
+# `logits` asks for at most this many rows in one step.
+_MAX_LOGIT_ROWS = 512
+_ADAPTER_UNLOADED = "the request's adapter was unloaded"
 
 
-class _Launched(NamedTuple):
+class _LaunchedStep(NamedTuple):
     chunks: list[Chunk]
-    tokens: int
-    began: float
+    token_count: int
+    start_time: float
 
 
 class NativeEngine:
     """An `Engine` on quantmesh's own scheduler and kernels."""
 
-    def __init__(self, runner: ModelRunner, options: ModelOptions, draft: ModelRunner | None = None) -> None:
-        self._runner = runner
-        self._draft = draft
-        self._ahead: _Launched | None = None  # The step that the device runs between two calls of `step`.
-        self.vocab_size, self.max_model_len = runner.vocab_size, runner.max_model_len
+    def __init__(self, runner: ModelRunner, options: ModelOptions, draft_runner: ModelRunner | None = None) -> None:
+        self.vocab_size = runner.vocab_size
+        self.max_model_len = runner.max_model_len
         self.notices = runner.notices
         self.claim = runner.claim
-        one_context = pages_for(self.max_model_len) * len(runner.windows)
-        retained = one_context if options.enable_prefix_caching else 0
-        self.cache = CacheManager(runner.pages, runner.windows, retained, runner.state_slots)
+        self._runner = runner
+        self._draft_runner = draft_runner
+
+        pages_per_context = pages_for(self.max_model_len) * len(runner.windows)
+        retained_pages = pages_per_context if options.enable_prefix_caching else 0
+        self.cache = CacheManager(runner.pages, runner.windows, retained_pages, runner.state_slots)
         switches = rope_switches(runner.shard.manifest.spec)
         self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens, switches)
-        self.scheduler.prefill_budget = LEAST_PROMPT_TOKENS
+        self.scheduler.prefill_budget = MIN_PREFILL_TOKENS
+        self._sampler = StepSampler(self.vocab_size, runner.threads)
+        self._speculator = None
+        if options.speculation.method != "none":
+            self._speculator = Speculator(
+                options.speculation, runner, self.scheduler, self._sampler.processors, draft_runner
+            )
+
         self._requests: dict[Hashable, Request] = {}
-        self._processors: dict[Request, LogitsProcessor] = {}
-        speculates = options.speculation.method != "none"
-        self._speculator = Speculator(options.speculation, runner, self.scheduler, draft) if speculates else None
-        self._samplers = ThreadPoolExecutor(min(runner.threads, _MOST_SAMPLERS))
-        self._adapters: dict[str, int] = {}  # their numbers, by id
-        self._adapter_numbers = itertools.count(1)
-        self._failures: list[Result] = []  # that the next step reports
         self._unannounced: set[Request] = set()
-        self._progressed = False
+        # These requests have failed between two steps, and the next step reports them.
+        self._pending_failures: list[Result] = []
+        # This is the step that the device runs between two calls of `step`, if there is one.
+        self._launched_ahead: _LaunchedStep | None = None
+        self._adapter_numbers: dict[str, int] = {}
+        self._unused_adapter_numbers = itertools.count(1)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -86,7 +94,7 @@ class NativeEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._requests or self._failures)
+        return bool(self._requests or self._pending_failures)
 
     @property
     def touched_pages(self) -> int:
@@ -96,12 +104,14 @@ class NativeEngine:
         self._runner.share_cores(ranks)
 
     def close(self) -> None:
-        for runner in filter(None, (self._runner, self._draft)):
-            runner.close()
+        self._runner.close()
+        if self._draft_runner:
+            self._draft_runner.close()
 
     def take_progress(self) -> bool:
-        progressed, self._progressed = self._progressed, False
-        return self._runner.take_progress() or progressed
+        has_sampled = self._sampler.take_progress()
+        has_computed = self._runner.take_progress()
+        return has_sampled or has_computed
 
     def load(self) -> Load:
         return Load(
@@ -115,66 +125,72 @@ class NativeEngine:
         )
 
     def add(
-        self, request_id: Hashable, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
+        self, request_id: Hashable, group: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
     ) -> None:
         if request_id in self._requests:
             raise InvalidArgumentError(f"the request id {submit.id} is in use")
-        tokens, limit = shared.check_output(submit, self.max_model_len)
-        processor = LogitsProcessor(shared, submit, matcher)
-        is_scored = shared.params.prompt_logprobs is not None and not submit.resumed_token_ids
+        tokens, max_length = group.check_output(submit, self.max_model_len)
+        processor = LogitsProcessor(group, submit, matcher)
+        scores_prompt = group.params.prompt_logprobs is not None and not submit.resumed_token_ids
         request = Request(
             request_id,
             tokens,
-            limit,
-            unscored=range(len(tokens) - 1 if is_scored else 0),
+            max_length,
+            unscored=range(len(tokens) - 1 if scores_prompt else 0),
             quarantined=submit.quarantined,
-            group=shared,
-            block_hashes=list(shared.prompts[submit.prompt].block_hashes) if self.cache.reuses_prefixes else [],
-            salt=shared.salt,
-            adapter=self._number_of(shared.adapter),
+            group=group,
+            block_hashes=list(group.prompts[submit.prompt].block_hashes) if self.cache.reuses_prefixes else [],
+            salt=group.salt,
+            adapter=self._adapter_number(group.adapter),
         )
+        self._requests[request_id] = request
+        self._sampler.processors[request] = processor
         self._unannounced.add(request)
-        self._requests[request_id], self._processors[request] = request, processor
         self.scheduler.add(request)
 
     def abort(self, request_id: Hashable) -> None:
-        if request_id in self._requests:
-            request = self._requests.pop(request_id)
-            del self._processors[request]
-            if self._speculator:
-                self._speculator.forget(request)
-            self._unannounced.discard(request)
-            self.scheduler.remove(request)
-            self._trim_cache()
-            if not self._requests:
-                self._ahead = None
+        request = self._requests.pop(request_id, None)
+        if request is None:
+            return
+        del self._sampler.processors[request]
+        if self._speculator:
+            self._speculator.forget(request)
+        self._unannounced.discard(request)
+        self.scheduler.remove(request)
+        self._trim_cache()
+        if not self._requests:
+            self._launched_ahead = None
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
-        if self._failures:
-            failures, self._failures = self._failures, []
+        if self._pending_failures:
+            failures = self._pending_failures
+            self._pending_failures = []
             return failures
-        entered = time.perf_counter()
-        if self._ahead:
-            current = self._ahead._replace(began=entered)
+        entry_time = time.perf_counter()
+        if self._launched_ahead:
+            current = self._launched_ahead._replace(start_time=entry_time)
         else:
-            chunks = self._schedule(announce)
-            current = self._launch(self._speculator.extend(chunks, self._processors) if self._speculator else chunks)
-        wait = self._runner.collect(lambda: self._draws(current.chunks))
+            planned = self._schedule(announce)
+            current = self._launch(self._speculator.add_drafts(planned) if self._speculator else planned)
+        wait = self._runner.collect(lambda: self._sampler.draws(current.chunks))
         # A request may have ended since the step was launched ahead.
-        chunks = [chunk for chunk in current.chunks if chunk.request in self._processors]
+        chunks = [chunk for chunk in current.chunks if self._is_live(chunk.request)]
         runs_ahead = self._may_run_ahead(chunks)
-        self._ahead = self._launch_ahead(current.chunks, announce) if runs_ahead else None
+        self._launched_ahead = self._launch_ahead(current.chunks, announce) if runs_ahead else None
 
-        waiting_since = time.perf_counter()
+        wait_time = time.perf_counter()
         rows, outputs = wait()
-        finished = time.perf_counter()
-        self._fit_prefill_budget(current.tokens, finished - current.began)
-        sampled = self._sample_all(chunks, self._rows_by_chunk(current.chunks, rows))
+        end_time = time.perf_counter()
+        step_seconds = end_time - current.start_time
+        self._fit_prefill_budget(current.token_count, step_seconds)
+
+        sampled = self._sampler.sample(current.chunks, rows, use_threads=self._runner.threads > 1)
         if self._speculator and chunks:
-            self._speculator.observe(chunks, outputs, finished - current.began)
-        results = self._commit(chunks, sampled, is_computed=runs_ahead)
-        if self._speculator and self._runner.is_async and current.tokens < LEAST_PROMPT_TOKENS + len(chunks):
-            self._speculator.note_host_time(waiting_since - entered + time.perf_counter() - finished)
+            self._speculator.observe(chunks, outputs, step_seconds)
+        results = self._commit(chunks, sampled, is_committed=runs_ahead)
+        has_no_prefill = current.token_count < MIN_PREFILL_TOKENS + len(chunks)
+        if self._speculator and self._runner.is_async and has_no_prefill:
+            self._speculator.note_host_time(wait_time - entry_time + time.perf_counter() - end_time)
         return results
 
     def limit_cache(self, pages: int) -> None:
@@ -182,160 +198,127 @@ class NativeEngine:
         self._trim_cache()
 
     def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> None:
-        wanted = {key: self._adapters.get(key) or next(self._adapter_numbers) for key in paths}
-        self._adapters = {key: number for key, number in self._adapters.items() if key in paths}
-        for request in [each for each in self._requests.values() if each.adapter not in (0, *wanted.values())]:
-            self.abort(request.id)
-            self._failures.append(Result(request.id, failed(NotFoundError("the request's adapter was unloaded"))))
-        self._runner.set_adapters({wanted[key]: paths[key] for key in paths})
-        self._adapters = wanted
-
-    def _number_of(self, adapter: str) -> int:
-        if adapter and adapter not in self._adapters:
-            raise NotFoundError("the request's adapter was unloaded")
-        return self._adapters.get(adapter, 0)
+        kept = {adapter: number for adapter, number in self._adapter_numbers.items() if adapter in paths}
+        numbers = {adapter: kept.get(adapter) or next(self._unused_adapter_numbers) for adapter in paths}
+        # The new adapters become usable only once every rank has loaded them.
+        self._adapter_numbers = kept
+        for request in list(self._requests.values()):
+            if request.adapter and request.adapter not in numbers.values():
+                self.abort(request.id)
+                self._pending_failures.append(Result(request.id, failed(NotFoundError(_ADAPTER_UNLOADED))))
+        self._runner.set_adapters({number: paths[adapter] for adapter, number in numbers.items()})
+        self._adapter_numbers = numbers
 
     def logits(self, tokens: Sequence[int], adapter: str = "") -> Floats:
+        """Gives a row of logits for every position. It borrows the cache, so no request may be running."""
         assert not self.busy
         if not 1 <= len(tokens) <= self.max_model_len:
             raise InvalidArgumentError(f"logits takes 1 to {self.max_model_len} tokens, not {len(tokens)}")
         sampling.check_token_ids(tokens, self.vocab_size)
+        adapter_number = self._adapter_number(adapter)
         logits = np.empty((len(tokens), self.vocab_size), np.float32)
-        own = self.cache.match([], 0, len(tokens))
+        sequence = self.cache.match([], 0, len(tokens))
         try:
-            while (start := own.length) < len(tokens):
-                stop = min(start + _MOST_LOGIT_ROWS, self.cache.longest_step(own, len(tokens)))
-                self.cache.reserve(own, stop)
-                batch = make_batch(
-                    tokens[start:stop], [own.segment(stop, self._number_of(adapter))], range(stop - start)
-                )
+            while (start := sequence.length) < len(tokens):
+                stop = min(start + _MAX_LOGIT_ROWS, self.cache.max_stop(sequence, len(tokens)))
+                self.cache.reserve(sequence, stop)
+                batch = make_batch(tokens[start:stop], [sequence.segment(stop, adapter_number)], range(stop - start))
                 logits[start:stop] = self._runner.run(batch)["logits"]
-                self.cache.commit(own, stop)
+                self.cache.commit(sequence, stop)
         finally:
-            self.cache.free(own)
+            self.cache.free(sequence)
         return logits
 
+    def _adapter_number(self, adapter: str) -> int:
+        if adapter and adapter not in self._adapter_numbers:
+            raise NotFoundError(_ADAPTER_UNLOADED)
+        return self._adapter_numbers.get(adapter, 0)
+
+    def _is_live(self, request: Request) -> bool:
+        return request in self._sampler.processors
+
     def _schedule(self, announce: Announce) -> list[Chunk]:
-        last_quarantined = self.scheduler.quarantined
+        """Plans a step, and announces who runs in it.
+
+        So a crash is blamed only on requests that were running, and counted only against one that ran by itself.
+        """
+        previous = self.scheduler.quarantined
         chunks = self.scheduler.schedule()
-        self._announce(announce, last_quarantined)
+        current = self.scheduler.quarantined
+        if previous and previous is not current and previous.quarantined and previous.id in self._requests:
+            announce(previous.id, False)
+        for request in self._unannounced & self.scheduler.running.keys():
+            self._unannounced.remove(request)
+            announce(request.id, False)
+        if current and current is not previous:
+            announce(current.id, True)
         return chunks
 
-    def _launch(self, chunks: list[Chunk]) -> _Launched:
+    def _launch(self, chunks: list[Chunk]) -> _LaunchedStep:
         batch = self.scheduler.batch(chunks)
-        began = time.perf_counter()
+        start_time = time.perf_counter()
         self._runner.launch(batch)
-        return _Launched(chunks, len(batch["tokens"]), time.perf_counter() if self._runner.is_async else began)
+        if self._runner.is_async:
+            # The time in `launch` was the host's, and is no part of the step's cost.
+            start_time = time.perf_counter()
+        return _LaunchedStep(chunks, len(batch["tokens"]), start_time)
 
     def _may_run_ahead(self, chunks: list[Chunk]) -> bool:
-        """A draft leaves the next positions open, and a request that may crash a worker needs steps of its own."""
+        """Tells whether the next step may be launched before the tokens of these chunks are known."""
+        # After a draft, the next positions depend on how much of it is accepted.
         if not self._runner.is_async or any(chunk.draft for chunk in chunks):
             return False
-        if any(request.quarantined for request in self._processors):
+        # A request that may crash the worker must be the only one on the device.
+        if any(request.quarantined for request in self._requests.values()):
             return False
-        return not (self._speculator and self._speculator.wants_to_draft(chunks, self._processors))
+        return not (self._speculator and self._speculator.wants_to_draft(chunks))
 
-    def _launch_ahead(self, running: list[Chunk], announce: Announce) -> _Launched | None:
-        """Counts a running step as computed, and launches the next. Its unknown tokens refer to their rows."""
-        awaited = []
-        rows = 0
-        for request, _, stop, wanted, _ in running:
-            rows += len(wanted)
-            if request not in self._processors:
+    def _launch_ahead(self, running: list[Chunk], announce: Announce) -> _LaunchedStep | None:
+        """Commits a step that is still running, and launches the next.
+
+        While that is planned, a token that is still being sampled is a negative placeholder, which names its row.
+        """
+        with_placeholder = []
+        row_count = 0
+        for request, _, stop, logit_positions, _ in running:
+            row_count += len(logit_positions)
+            if not self._is_live(request):
                 continue
             self.scheduler.commit(request, stop)
-            if stop + 1 == request.limit and stop == len(request.tokens):
-                self.scheduler.remove(request)  # The token that is being sampled is its last.
-            elif stop == len(request.tokens):
-                request.append(-rows)
-                awaited.append(request)
+            if stop != len(request.tokens):
+                continue
+            if stop + 1 == request.max_length:
+                # The token that is being sampled is its last.
+                self.scheduler.remove(request)
+            else:
+                request.append(-row_count)
+                with_placeholder.append(request)
         try:
             chunks = self._schedule(announce)
             return self._launch(chunks) if chunks else None
         finally:
-            for request in awaited:
+            for request in with_placeholder:
                 request.tokens.pop()
 
-    def _draws(self, chunks: Sequence[Chunk]) -> list[Draw]:
-        """Describes what a device is to do with each row of logits."""
-        draws = []
-        for request, _, _, wanted, draft in chunks:
-            processor = self._processors.get(request)
-            if processor is None:
-                draws += [Draw()] * len(wanted)
-                continue
-            last = len(request.tokens) - 1
-            draws += [processor.prompt_draw(request.tokens[position + 1]) for position in wanted if position < last]
-            if wanted and wanted[-1] >= last:
-                draws += processor.draws(draft)
-        return draws
+    def _fit_prefill_budget(self, token_count: int, seconds: float) -> None:
+        """Learns from a step how many prompt tokens fit `_MAX_PREFILL_SECONDS`. Too few would be inefficient."""
+        if token_count >= MIN_PREFILL_TOKENS:
+            fitting = int(token_count * _MAX_PREFILL_SECONDS / seconds) // PAGE * PAGE
+            self.scheduler.prefill_budget = max(MIN_PREFILL_TOKENS, fitting)
 
-    def _fit_prefill_budget(self, tokens: int, seconds: float) -> None:
-        if tokens >= LEAST_PROMPT_TOKENS:
-            fitting = int(tokens * _PAUSE_SECONDS / seconds) // PAGE * PAGE
-            self.scheduler.prefill_budget = max(LEAST_PROMPT_TOKENS, fitting)
-
-    def _rows_by_chunk(self, chunks: Sequence[Chunk], rows: Sequence[Row]) -> list[Sequence[Row]]:
-        """Gives the rows of each chunk whose request has not ended."""
-        ends = itertools.accumulate(len(chunk.wanted) for chunk in chunks)
-        pairs = zip(chunks, ends, strict=True)
-        return [rows[end - len(chunk.wanted) : end] for chunk, end in pairs if chunk.request in self._processors]
-
-    def _sample_all(self, chunks: Sequence[Chunk], rows: Sequence[Sequence[Row]]) -> list[list[Output]]:
-        is_shared = self._runner.threads > 1 and len(chunks) * self.vocab_size >= _PARALLEL_LOGITS
-        return list(self._samplers.map(self._sample, chunks, rows) if is_shared else map(self._sample, chunks, rows))
-
-    def _sample(self, chunk: Chunk, rows: Sequence[Row]) -> list[Output]:
-        """Scores a chunk's prompt tokens, and samples what follows it, for as long as that equals its draft."""
-        request, processor = chunk.request, self._processors[chunk.request]
-        outputs: list[Output] = []
-        try:
-            for position, row in zip(chunk.wanted, rows, strict=True):
-                self._progressed = True
-                if outputs and (outputs[-1].finish_reason or outputs[-1].token_id != chunk.draft[len(outputs) - 1]):
-                    break
-                if position < len(request.tokens) - 1:
-                    processor.score_prompt(row, request.tokens[position + 1])
-                else:
-                    outputs.append(_accept(request, processor.choose(row)))
-        except QuantmeshError as error:
-            outputs.append(failed(error))
-        return outputs
-
-    def _commit(self, chunks: Sequence[Chunk], sampled: Sequence[Sequence[Output]], is_computed: bool) -> list[Result]:
-        """Ends a step. If it `is_computed`, the scheduler has been told so already."""
+    def _commit(self, chunks: Sequence[Chunk], sampled: Sequence[Sequence[Output]], is_committed: bool) -> list[Result]:
+        """Ends a step, and the requests that it has finished. If it `is_committed`, the scheduler knows already."""
         results = []
         for chunk, outputs in zip(chunks, sampled, strict=True):
             accepted = max(0, len(outputs) - 1)
-            if not is_computed:
-                self.scheduler.commit(chunk.request, chunk.stop + accepted, is_whole=accepted == len(chunk.draft))
+            if not is_committed:
+                self.scheduler.commit(chunk.request, chunk.stop + accepted, is_whole_step=accepted == len(chunk.draft))
             results += [Result(chunk.request.id, output) for output in outputs]
             if outputs and is_last(outputs[-1]):
                 self.abort(chunk.request.id)
         return results
 
-    def _announce(self, announce: Announce, previous: Request | None) -> None:
-        """Says who runs, so that a crash is blamed only on them, and counted only against a quarantined one."""
-        quarantined = self.scheduler.quarantined
-        if previous and previous is not quarantined and previous.quarantined and previous.id in self._requests:
-            announce(previous.id, False)
-        for request in self._unannounced & self.scheduler.running.keys():
-            self._unannounced.remove(request)
-            announce(request.id, False)
-        if quarantined and quarantined is not previous:
-            announce(quarantined.id, True)
-
     def _trim_cache(self) -> None:
-        if firsts := self.cache.shrink():
-            self._runner.trim_cache(*firsts)
-
-
-def _accept(request: Request, output: Output) -> Output:
-    """Adds a sampled token to its request, and completes its output."""
-    request.append(output.token_id)
-    request.quarantined = False
-    if request.cached_tokens:
-        output.cached_tokens, request.cached_tokens = request.cached_tokens, 0  # they are reported once
-    if not output.finish_reason and len(request.tokens) == request.limit:
-        output.finish_reason = "length"
-    return output
+        if unused := self.cache.shrink():
+            first_page, first_slot = unused
+            self._runner.trim_cache(first_page, first_slot)

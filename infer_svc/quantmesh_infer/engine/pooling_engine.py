@@ -1,9 +1,12 @@
-"""The engine of embedding models and cross-encoders: it packs sequences into steps, and pools their hidden states."""
+"""The engine of embedding models and cross-encoders: it packs sequences into steps, and pools their hidden states.
+
+It serves encoders and decoders that pool alike, on any back end. The gateway normalizes the vectors.
+"""
 
 import collections
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.model.encoder import PLACES
+from quantmesh_infer.model.encoder import POSITION_EMBEDDINGS
 from quantmesh_kernels.batch import Batch, make_batch, token_positions
 from quantmesh_kernels.ops import Floats
 from quantmesh_protos import sampling
@@ -27,31 +30,51 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class _Sequence:
-    request: Hashable
+    """One input of a request."""
+
+    request_id: Hashable
     tokens: list[int]
-    second_start: int  # of the tokens of the second type
-    pooled: range  # the positions whose states count
-    is_last: bool  # of its request
+    # The tokens from this position on have the second token type.
+    second_start: int
+    # The hidden states at these positions are averaged.
+    pooled_positions: range
+    is_last_of_request: bool
     cache: SequenceCache | None = None
-    states: list[Floats] = field(default_factory=list)
+    hidden_states: list[Floats] = field(default_factory=list)
 
 
-_Part = tuple[_Sequence, SequenceCache, range]  # the positions that a step computes
+class _Chunk(NamedTuple):
+    """One sequence's part of a step."""
+
+    sequence: _Sequence
+    cache: SequenceCache
+    start: int
+    stop: int
+
+    @property
+    def pooled_positions(self) -> range:
+        pooled = self.sequence.pooled_positions
+        return range(max(self.start, pooled.start), min(self.stop, pooled.stop))
 
 
 class PoolingEngine:
     """An `Engine` whose request is all of a group's prompts. They run in the order in which they came."""
 
     capabilities = Capabilities()
-    claim: Claim | None = None  # its cache never holds more than one context and one step
+    # Its cache never holds more than one context and one step, so it asks nothing of the node.
+    claim: Claim | None = None
     touched_pages = 0
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._spec = runner, runner.shard.manifest.spec
-        self.vocab_size, self.max_model_len, self.notices = runner.vocab_size, runner.max_model_len, runner.notices
+        self.vocab_size = runner.vocab_size
+        self.max_model_len = runner.max_model_len
+        self.notices = runner.notices
+        self._runner = runner
+        self._spec = runner.shard.manifest.spec
         self._cache = CacheManager(runner.pages, runner.windows, 0, runner.state_slots)
-        self._waiting: collections.deque[_Sequence] = collections.deque()
-        self._vectors: dict[Hashable, list[Floats]] = {}  # so far, by request
+        self._queue: collections.deque[_Sequence] = collections.deque()
+        # Each unfinished request has the vectors of its finished sequences here.
+        self._vectors: dict[Hashable, list[Floats]] = {}
 
     @property
     def kernels(self) -> str:
@@ -59,7 +82,7 @@ class PoolingEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._queue)
 
     @property
     def gpu_share(self) -> float:
@@ -75,80 +98,100 @@ class PoolingEngine:
         return self._runner.take_progress()
 
     def load(self) -> Load:
-        running, pool = min(1, len(self._vectors)), self._cache.pool
+        running = min(1, len(self._vectors))
+        pool = self._cache.pool
         return Load(running=running, waiting=len(self._vectors) - running, used_pages=pool.used, total_pages=pool.limit)
 
     def add(
-        self, request_id: Hashable, shared: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
+        self, request_id: Hashable, group: RequestGroup, submit: Submit, matcher: "LLMatcher | None" = None
     ) -> None:
-        lengths = [len(prompt.tokens) for prompt in shared.prompts]
+        lengths = [len(prompt.tokens) for prompt in group.prompts]
         if not lengths or min(lengths) < 1 or max(lengths) > self.max_model_len:
             raise InvalidArgumentError(f"each input should have 1 to {self.max_model_len} tokens")
-        for prompt in shared.prompts:
+        for prompt in group.prompts:
             sampling.check_token_ids(prompt.tokens, self.vocab_size)
         self._vectors[request_id] = []
-        for prompt, second_start in zip(shared.prompts, shared.second_starts or lengths, strict=True):
-            every, kind = range(len(prompt.tokens)), self._spec.pooling.kind
-            pooled = {ModelSpec.Pooling.FIRST: every[:1], ModelSpec.Pooling.LAST: every[-1:]}.get(kind, every)
-            self._waiting.append(
-                _Sequence(request_id, prompt.tokens, second_start, pooled, prompt is shared.prompts[-1])
-            )
+        for prompt, second_start in zip(group.prompts, group.second_starts or lengths, strict=True):
+            pooled_positions = self._pooled_positions(len(prompt.tokens))
+            is_last = prompt is group.prompts[-1]
+            self._queue.append(_Sequence(request_id, prompt.tokens, second_start, pooled_positions, is_last))
 
     def abort(self, request_id: Hashable) -> None:
-        if self._vectors.pop(request_id, None) is not None:
-            if (first := self._waiting[0]).request == request_id and first.cache:
-                self._cache.free(first.cache)
-            self._waiting = collections.deque(each for each in self._waiting if each.request != request_id)
+        if self._vectors.pop(request_id, None) is None:
+            return
+        # Between steps, only the first sequence can hold pages.
+        first = self._queue[0]
+        if first.request_id == request_id and first.cache:
+            self._cache.free(first.cache)
+        self._queue = collections.deque(sequence for sequence in self._queue if sequence.request_id != request_id)
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
-        parts = self._schedule()
-        wanted = [range(max(own.start, each.pooled.start), min(own.stop, each.pooled.stop)) for each, _, own in parts]
-        states, results = self._runner.run(self._batch(parts, wanted))["hidden"], []
-        for (sequence, cache, positions), rows in zip(parts, wanted, strict=True):
-            sequence.states.append(states[: len(rows)])
-            states = states[len(rows) :]
-            self._cache.commit(cache, positions.stop)
-            if positions.stop == len(sequence.tokens):
-                results += self._finish(self._waiting.popleft(), cache)
+        chunks = self._schedule()
+        hidden = self._runner.run(self._batch(chunks))["hidden"]
+        results = []
+        for chunk in chunks:
+            rows = len(chunk.pooled_positions)
+            chunk.sequence.hidden_states.append(hidden[:rows])
+            hidden = hidden[rows:]
+            self._cache.commit(chunk.cache, chunk.stop)
+            if chunk.stop == len(chunk.sequence.tokens):
+                results += self._finish(self._queue.popleft(), chunk.cache)
         return results
 
-    def _schedule(self) -> list[_Part]:
-        """Takes whole sequences while they fit. Only the first may be cut, and an encoder's never has to be."""
-        parts: list[_Part] = []
-        room, cache = self._runner.step_tokens, self._cache
-        for sequence in self._waiting:
-            length = len(sequence.tokens)
-            has_pages = pages_for(length) * len(self._runner.windows) <= cache.pool.free
-            if parts and not (length <= room and has_pages and cache.can_start):
-                break
-            own = sequence.cache = sequence.cache or cache.match([], 0, length)
-            positions = range(own.length, min(own.length + room, cache.longest_step(own, length)))
-            cache.reserve(own, positions.stop)
-            parts.append((sequence, own, positions))
-            room -= len(positions)
-            if positions.stop < length:
-                break
-        return parts
+    def _pooled_positions(self, length: int) -> range:
+        if self._spec.pooling.kind == ModelSpec.Pooling.FIRST:
+            return range(1)
+        if self._spec.pooling.kind == ModelSpec.Pooling.LAST:
+            return range(length - 1, length)
+        return range(length)
 
-    def _batch(self, parts: list[_Part], wanted: list[range]) -> Batch:
+    def _schedule(self) -> list[_Chunk]:
+        """Takes whole sequences while they fit. Only the first may be cut, and an encoder's never has to be."""
+        chunks: list[_Chunk] = []
+        budget = self._runner.step_tokens
+        for sequence in self._queue:
+            length = len(sequence.tokens)
+            has_pages = pages_for(length) * len(self._runner.windows) <= self._cache.pool.free
+            if chunks and not (length <= budget and has_pages and self._cache.can_start):
+                break
+            if sequence.cache is None:
+                sequence.cache = self._cache.match([], 0, length)
+            start = sequence.cache.length
+            stop = min(start + budget, self._cache.max_stop(sequence.cache, length))
+            self._cache.reserve(sequence.cache, stop)
+            chunks.append(_Chunk(sequence, sequence.cache, start, stop))
+            budget -= stop - start
+            if stop < length:
+                break
+        return chunks
+
+    def _batch(self, chunks: list[_Chunk]) -> Batch:
         tokens: list[int] = []
         selected: list[int] = []
-        for (sequence, _, positions), rows in zip(parts, wanted, strict=True):
-            offset = len(tokens) - positions.start
-            selected += range(rows.start + offset, rows.stop + offset)
-            tokens += sequence.tokens[positions.start : positions.stop]
-        batch = make_batch(tokens, [cache.segment(positions.stop) for _, cache, positions in parts], selected)
+        for chunk in chunks:
+            offset = len(tokens) - chunk.start
+            selected += range(chunk.pooled_positions.start + offset, chunk.pooled_positions.stop + offset)
+            tokens += chunk.sequence.tokens[chunk.start : chunk.stop]
+        batch = make_batch(tokens, [chunk.cache.segment(chunk.stop) for chunk in chunks], selected)
         if self._spec.HasField("encoder"):
-            tables, encoder, own = self._runner.shard.vectors, self._spec.encoder, token_positions(batch)
-            is_second = own >= np.repeat([sequence.second_start for sequence, *_ in parts], batch["lengths"])
-            types = np.minimum(is_second, encoder.token_types - 1)
-            batch[PLACES] = (tables["positions"][own + encoder.first_position] + tables["token_types"][types]).ravel()
+            batch[POSITION_EMBEDDINGS] = self._position_embeddings(chunks, batch).ravel()
         return batch
 
+    def _position_embeddings(self, chunks: list[_Chunk], batch: Batch) -> Floats:
+        """Gives the sum of each token's position embedding and token type embedding."""
+        tables = self._runner.shard.vectors
+        encoder = self._spec.encoder
+        positions = token_positions(batch)
+        second_starts = np.repeat([chunk.sequence.second_start for chunk in chunks], batch["lengths"])
+        token_types = np.minimum(positions >= second_starts, encoder.token_types - 1)
+        sums: Floats = tables["positions"][positions + encoder.first_position] + tables["token_types"][token_types]
+        return sums
+
     def _finish(self, sequence: _Sequence, cache: SequenceCache) -> list[Result]:
+        """Pools a sequence that has been computed. After a request's last one, it gives all of its vectors."""
         self._cache.free(cache)
-        self._vectors[sequence.request].append(np.concatenate(sequence.states).mean(axis=0))
-        if not sequence.is_last:
+        self._vectors[sequence.request_id].append(np.concatenate(sequence.hidden_states).mean(axis=0))
+        if not sequence.is_last_of_request:
             return []
-        vectors = np.stack(self._vectors.pop(sequence.request))
-        return [Result(sequence.request, Output(vectors=vectors.tobytes(), finish_reason="stop"))]
+        vectors = np.stack(self._vectors.pop(sequence.request_id))
+        return [Result(sequence.request_id, Output(vectors=vectors.tobytes(), finish_reason="stop"))]

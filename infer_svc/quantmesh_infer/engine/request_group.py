@@ -1,4 +1,4 @@
-"""What the outputs of one API request have in common, held and worked out once."""
+"""What the outputs of one API request have in common. It is held once and worked out once, however many they are."""
 
 import functools
 
@@ -16,7 +16,8 @@ class Prompt:
     """One prompt of a request. Its lists are shared, so whoever extends one copies it first."""
 
     def __init__(self, tokens: list[int], salt: bytes) -> None:
-        self.tokens, self._salt = tokens, salt
+        self.tokens = tokens
+        self._salt = salt
 
     @functools.cached_property
     def block_hashes(self) -> list[bytes]:
@@ -28,16 +29,21 @@ class Prompt:
 
 
 class RequestGroup:
-    """A `Group` message, read. What is wrong with it is raised when it is used, and fails those outputs alone."""
+    """The contents of a `Group` message. A mistake in it is raised when it is used, and fails only its own outputs."""
 
     def __init__(self, message: Group, vocab_size: int) -> None:
-        self.adapter, self.second_starts = message.adapter, list(message.second_starts)
-        # No text has the byte 0xff, so no cache_salt can pass for an adapter.
-        self.salt = message.cache_salt.encode() + (b"\xff" + self.adapter.encode() if self.adapter else b"")
-        self.prompts = [Prompt(list(prompt.ids), self.salt) for prompt in message.prompts]
-        self.end_token_ids = [token for token in message.end_token_ids if token < vocab_size]
-        self.grammar, self.max_model_len = message.grammar, message.max_model_len
         self.vocab_size = vocab_size
+        self.adapter = message.adapter
+        self.salt = message.cache_salt.encode()
+        if self.adapter:
+            # UTF-8 never has the byte 0xff, so no cache_salt can pass for an adapter.
+            self.salt += b"\xff" + self.adapter.encode()
+        self.prompts = [Prompt(list(prompt.ids), self.salt) for prompt in message.prompts]
+        # For a cross-encoder, these say where each prompt's second text starts.
+        self.second_starts = list(message.second_starts)
+        self.end_token_ids = [token for token in message.end_token_ids if token < vocab_size]
+        self.grammar = message.grammar
+        self.max_model_len = message.max_model_len
         self._sampling = message.sampling
 
     @functools.cached_property
@@ -48,18 +54,20 @@ class RequestGroup:
 
     @functools.cached_property
     def logit_bias(self) -> tuple[NDArray[np.intp], Floats]:
-        """The token ids, and their values."""
+        """The biased token ids, and their biases."""
         bias = self.params.logit_bias or {}
         return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
 
     def tokens_of(self, submit: Submit) -> list[int]:
-        """The prompt, then any output so far."""
+        """Gives an output's prompt, followed by any tokens that it has from before a failover."""
         prompt = self.prompts[submit.prompt].tokens
         return [*prompt, *submit.resumed_token_ids] if submit.resumed_token_ids else prompt
 
     def check_output(self, submit: Submit, max_model_len: int) -> tuple[list[int], int]:
         """Refuses an output that cannot run. Otherwise gives its tokens so far, and the length at which it ends."""
-        tokens, context = self.tokens_of(submit), min(max_model_len, self.max_model_len or max_model_len)
-        limit = min(context, len(self.prompts[submit.prompt].tokens) + (self.params.max_tokens or context))
-        sampling.check_prompt(tokens, self.vocab_size, limit)
-        return tokens, limit
+        tokens = self.tokens_of(submit)
+        context = min(max_model_len, self.max_model_len or max_model_len)
+        prompt_length = len(self.prompts[submit.prompt].tokens)
+        max_length = min(context, prompt_length + (self.params.max_tokens or context))
+        sampling.check_prompt(tokens, self.vocab_size, max_length)
+        return tokens, max_length

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from quantmesh_infer.model.blocks import attention, recurrent
-from quantmesh_infer.model.blocks.feed_forward import feed_forward, join_layer_inputs, layer_input
+from quantmesh_infer.model.blocks.feed_forward import feed_forward, join_layer_inputs, layer_input_update
 from quantmesh_infer.model.blocks.scope import Mixer, Scope
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.ops import KvCache, Ops, StateCache, V
@@ -16,7 +16,7 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
 
-# By their fields in `ModelSpec.Layer`.
+# The keys are the mixers' field names in `ModelSpec.Layer`.
 _MIXERS = {
     "attention": attention.ATTENTION,
     "latent_attention": attention.LATENT_ATTENTION,
@@ -28,12 +28,12 @@ _MIXERS = {
 
 def declare_caches(spec: ModelSpec, shard: Shard | None = None) -> list[KvCache]:
     """Lists the KV caches that the decoder asks for, on a shard's rank or in all. Every size follows from these."""
-    return [each for each in _declare(spec, shard) if isinstance(each, KvCache)]
+    return [cache for cache in _declare(spec, shard) if isinstance(cache, KvCache)]
 
 
 def declare_states(spec: ModelSpec, shard: Shard | None = None) -> list[StateCache]:
-    """Lists the recurrent states likewise."""
-    return [each for each in _declare(spec, shard) if isinstance(each, StateCache)]
+    """Lists the recurrent states that the decoder asks for, on a shard's rank or in all."""
+    return [cache for cache in _declare(spec, shard) if isinstance(cache, StateCache)]
 
 
 def rope_switches(spec: ModelSpec) -> list[int]:
@@ -46,13 +46,16 @@ def _has_long_factors(rope: ModelSpec.Rope) -> bool:
 
 
 def _declare(spec: ModelSpec, shard: Shard | None) -> Iterator[KvCache | StateCache]:
-    for index, layer in enumerate(spec.layers[:1] if spec.HasField("encoder") else spec.layers):
+    # All of an encoder's layers take turns in the first one's cache.
+    layers = spec.layers[:1] if spec.HasField("encoder") else spec.layers
+    for index, layer in enumerate(layers):
         if found := _mixer_of(layer):
-            mixer, own = found
-            yield from mixer.declare(spec, index, shard, own)
+            mixer, mixer_spec = found
+            yield from mixer.declare(spec, index, shard, mixer_spec)
 
 
 def _mixer_of(layer: ModelSpec.Layer) -> tuple[Mixer, Any] | None:
+    """Gives a layer's mixer and its message of the spec, unless the layer has only a feed-forward part."""
     kind = layer.WhichOneof("mixer")
     return (_MIXERS[kind], getattr(layer, kind)) if kind else None
 
@@ -74,18 +77,25 @@ class Decoder:
 
         For a prediction head, it also gives every token's hidden state.
         """
-        spec, scope = self.spec, Scope(ops, self.shard, self.comm)
-        x, inputs = self._embed(scope)
+        spec = self.spec
+        scope = self._scope(ops)
+        x, layer_inputs = self._embed(scope)
         scope = self._with_rope_tables(scope)
-        # Once the last cache or state is written, the tokens that are not selected have nothing left to do.
-        last_writer = None if self.has_prediction_head else max(each.layer for each in _declare(spec, None))
-        for index, layer in enumerate(spec.layers[:-1] if self.has_prediction_head else spec.layers):
-            own = scope.in_layer(index)
-            x = _layer(own, x, layer, selects=index == last_writer)
+        if self.has_prediction_head:
+            layers = spec.layers[:-1]
+            last_writer = None
+        else:
+            layers = spec.layers[:]
+            # Once the last cache or state is written, the tokens that are not selected have nothing left to do. So
+            # later layers that only share a cache, as Gemma 4's do, cost a prompt next to nothing.
+            last_writer = max(cache.layer for cache in _declare(spec, None))
+        for index, layer in enumerate(layers):
+            layer_scope = scope.in_layer(index)
+            x = _run_layer(layer_scope, x, layer, selects=index == last_writer)
             if index == last_writer:
-                scope = replace(scope, rope_tables={key: ops.select(each) for key, each in scope.rope_tables.items()})
-                inputs = None if inputs is None else ops.select(inputs)
-            x = self._end_layer(own, x, inputs)
+                scope = replace(scope, rope_tables={key: ops.select(table) for key, table in scope.rope_tables.items()})
+                layer_inputs = None if layer_inputs is None else ops.select(layer_inputs)
+            x = self._end_layer(layer_scope, x, layer_inputs)
         hidden = scope.norm(x, "final_norm", spec.final_norm)
         if spec.HasField("pooling"):
             return {"hidden": hidden}
@@ -94,32 +104,44 @@ class Decoder:
         return {"logits": self._logits(scope, hidden)}
 
     def predict(self, ops: Ops[V]) -> dict[str, V]:
-        """Describes the prediction head. Each position has the token that follows it, and its state as "hidden"."""
-        scope, layer = self._with_rope_tables(Scope(ops, self.shard, self.comm)), self.spec.layers[-1]
-        own = scope.in_layer(len(self.spec.layers) - 1)
-        embedded = own.norm(self._embed(scope)[0], "prediction_embedding_norm", layer.prediction)
-        earlier = own.norm(ops.input("hidden", self.spec.hidden_size), "prediction_hidden_norm", layer.prediction)
-        [x] = own.linear(ops.concat(embedded, earlier), "prediction_input")
-        hidden = own.norm(_layer(own, x, layer, selects=True), "prediction_norm", layer.prediction)
+        """Describes the prediction head.
+
+        At each position, the batch has the token that follows, and the model's hidden state as the input "hidden".
+        """
+        layer = self.spec.layers[-1]
+        scope = self._with_rope_tables(self._scope(ops))
+        head_scope = scope.in_layer(len(self.spec.layers) - 1)
+        embedded, _ = self._embed(scope)
+        embedded = head_scope.norm(embedded, "prediction_embedding_norm", layer.prediction)
+        model_hidden = ops.input("hidden", self.spec.hidden_size)
+        model_hidden = head_scope.norm(model_hidden, "prediction_hidden_norm", layer.prediction)
+        [x] = head_scope.linear(ops.concat(embedded, model_hidden), "prediction_input")
+        x = _run_layer(head_scope, x, layer, selects=True)
+        hidden = head_scope.norm(x, "prediction_norm", layer.prediction)
         return {"logits": self._logits(scope, hidden), "hidden": hidden}
 
-    # The same model in stages, for calibration. Every token goes through each.
+    # Calibration runs the same model in the next three stages. Every token goes through each of them.
 
     def first_stage(self, ops: Ops[V]) -> tuple[V, V | None]:
-        """Gives the first residual, and the layers' own inputs if they have any."""
-        return self._embed(Scope(ops, self.shard, self.comm))
+        """Gives the first residual, and the per-layer inputs if the model has any."""
+        return self._embed(self._scope(ops))
 
-    def layer_stage(self, ops: Ops[V], index: int, x: V, inputs: V | None) -> V:
-        scope = self._with_rope_tables(Scope(ops, self.shard, self.comm)).in_layer(index)
-        return self._end_layer(scope, _layer(scope, x, self.spec.layers[index], selects=False), inputs)
+    def layer_stage(self, ops: Ops[V], index: int, x: V, layer_inputs: V | None) -> V:
+        scope = self._with_rope_tables(self._scope(ops)).in_layer(index)
+        x = _run_layer(scope, x, self.spec.layers[index], selects=False)
+        return self._end_layer(scope, x, layer_inputs)
 
     def last_stage(self, ops: Ops[V], x: V) -> V:
-        scope = Scope(ops, self.shard, self.comm)
+        scope = self._scope(ops)
         return self._logits(scope, scope.norm(x, "final_norm", self.spec.final_norm))
 
-    def _end_layer(self, scope: Scope[V], x: V, inputs: V | None) -> V:
-        if inputs is not None:
-            x = scope.ops.add(x, layer_input(scope, x, inputs, self.spec.layer_inputs))
+    def _scope(self, ops: Ops[V]) -> Scope[V]:
+        return Scope(ops, self.shard, self.comm)
+
+    def _end_layer(self, scope: Scope[V], x: V, layer_inputs: V | None) -> V:
+        """Adds the layer's part of the per-layer inputs, and scales its output, in models that do either."""
+        if layer_inputs is not None:
+            x = scope.ops.add(x, layer_input_update(scope, x, layer_inputs, self.spec.layer_inputs))
         if self.spec.layers[scope.layer].scales_output:
             x = scope.ops.scale(x, float(scope.floats("output_scale")[0]))
         return x
@@ -129,8 +151,9 @@ class Decoder:
         return replace(scope, rope_tables=tables)
 
     def _embed(self, scope: Scope[V]) -> tuple[V, V | None]:
-        """Gives the first residual, and the layers' own inputs if they have any."""
-        spec, x = self.spec, self._look_up(scope, "embedding")
+        """Gives the first residual, and the per-layer inputs if the model has any."""
+        spec = self.spec
+        x = self._look_up(scope, "embedding")
         if spec.HasField("embedding_norm"):
             x = scope.norm(x, "embedding_norm", spec.embedding_norm, spec.hidden_size)
         if spec.embedding_scale != 1:
@@ -140,7 +163,9 @@ class Decoder:
         return x, join_layer_inputs(scope, x, self._look_up(scope, "layer_embedding"), spec)
 
     def _look_up(self, scope: Scope[V], table: str) -> V:
-        first_row = sum(self.shard.rows_by_rank(table)[: self.comm.rank if self.comm else 0])
+        """Embeds the tokens. Each rank has some of the table's rows and gives zeros for the rest, so they add up."""
+        rank = self.comm.rank if self.comm else 0
+        first_row = sum(self.shard.rows_by_rank(table)[:rank])
         return scope.all_reduce(scope.ops.embed(self.shard.matrices[table], first_row, self.spec.vocab_size))
 
     def _rope_table(self, ops: Ops[V], rope: ModelSpec.Rope) -> V:
@@ -160,18 +185,23 @@ class Decoder:
         return logits
 
 
-def _layer(scope: Scope[V], x: V, layer: ModelSpec.Layer, selects: bool) -> V:
-    """Runs a layer's two parts. If it `selects`, only the selected tokens go on after its mixer."""
-    ops, has_feed_forward = scope.ops, layer.HasField("mlp") or layer.HasField("experts")
+def _run_layer(scope: Scope[V], x: V, layer: ModelSpec.Layer, selects: bool) -> V:
+    """Runs a layer's mixer and its feed-forward part. If it `selects`, only the selected tokens go on after the mixer.
+
+    In a layer without an `mlp_norm`, the two parts are parallel: both read the output of the mixer's norm.
+    """
+    ops = scope.ops
+    has_feed_forward = layer.HasField("mlp") or layer.HasField("experts")
     if found := _mixer_of(layer):
-        mixer, own = found
+        mixer, mixer_spec = found
         normed = scope.norm(x, "mixer_norm", layer.mixer_norm)
-        heads = mixer.mix(scope, normed, own)
+        heads = mixer.mix(scope, normed, mixer_spec)
         if selects:
-            x, heads = ops.select(x), ops.select(heads)
+            x = ops.select(x)
+            heads = ops.select(heads)
             if has_feed_forward and not layer.HasField("mlp_norm"):
                 normed = ops.select(normed)
-        x = _add_update(scope, x, mixer.project(scope, heads, own), layer, "post_mixer_norm")
+        x = _add_update(scope, x, mixer.project(scope, heads, mixer_spec), layer, "post_mixer_norm")
     if not has_feed_forward:
         return x
     if layer.HasField("mlp_norm"):

@@ -19,11 +19,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's tensors, by name: packed matrices, and small float32 tensors such as norms and biases."""
+
     matrices: Mapping[str, PackedWeight]
     vectors: Mapping[str, Floats]
     manifest: Manifest
 
     def rows_by_rank(self, matrix: str) -> list[int]:
+        """Counts the rows that each rank has of a matrix."""
         return [PackedWeight(shard.tensors[matrix].layout, {}).shape[0] for shard in self.manifest.shards]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer.engine.vllm_engine import engine_arguments
+from quantmesh_infer.engine.vllm_settings import engine_arguments
 from quantmesh_protos.options import ModelOptions
 from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error

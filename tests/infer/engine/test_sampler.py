@@ -4,7 +4,7 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from quantmesh import QuantmeshError, SamplingParams
-from quantmesh_infer.engine.sampling.sampler import sample_row, check_finite, sampler_settings, uniform
+from quantmesh_infer.engine.sampling.sampler import check_finite, sample_row, sampler_settings, uniform
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 700).astype(np.float32)
 

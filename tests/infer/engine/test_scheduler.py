@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from quantmesh_infer.engine.cache.layout import pages_needed
 from quantmesh_infer.engine.cache.manager import CacheManager
-from quantmesh_infer.engine.scheduler import Request, Scheduler
+from quantmesh_infer.engine.request import Request
+from quantmesh_infer.engine.scheduler import Scheduler
 
 
 def request(name, prompt, output=100):
@@ -26,7 +27,7 @@ def step(scheduler):
             each.tokens.append(each.id)
             each.quarantined = False
         scheduler.commit(each, stop)
-        if len(each.tokens) == each.limit:
+        if len(each.tokens) == each.max_length:
             scheduler.remove(each)
     return SimpleNamespace(
         chunks=chunks, arrays=batch, tokens=batch["tokens"].tolist(), selected=batch["selected"].tolist()
@@ -75,7 +76,7 @@ def test_a_scored_prompt_gives_every_position_once_and_bypasses_the_prefix_cache
     scheduler.add(request(1, 300, output=1))
     step(scheduler)
     scheduler.add(Request(1, [1] * 300, 301, unscored=range(299)))
-    steps = [step(scheduler).chunks[0].wanted for _ in range(3)]
+    steps = [step(scheduler).chunks[0].logit_positions for _ in range(3)]
     assert steps == [list(range(128)), list(range(128, 256)), list(range(256, 300))]
 
 
@@ -270,7 +271,7 @@ def test_every_request_ends_and_reads_only_its_own_prefix(arrivals, budget, reta
                 checked_step()
     while scheduler.running or scheduler.waiting:
         checked_step()
-    assert all(len(each.tokens) == each.limit for each in requests)
+    assert all(len(each.tokens) == each.max_length for each in requests)
     assert pool.used == 0
     assert not slots or scheduler.cache.states.pool.used == 0
 

@@ -9,8 +9,8 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
+from quantmesh_infer.engine.request import Request
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.engine.scheduler import Request
 from quantmesh_infer.engine.speculation.ngram import NgramDrafter
 from quantmesh_infer.engine.speculation.planning import Offer, StepCost, choose_lengths
 from quantmesh_loader.sources.model_root import check_within
@@ -170,7 +170,7 @@ def test_copying_resumes_after_an_edit():
 def learned(seconds):
     cost = StepCost()
     for step, tokens in enumerate(itertools.islice(itertools.cycle([1, 2, 1, 4, 8, 2, 16, 4]), 2000)):
-        cost.note(1, tokens, seconds(tokens) * (1 + step / 1000))  # on a machine that grows slower
+        cost.record(1, tokens, seconds(tokens) * (1 + step / 1000))  # on a machine that grows slower
     return cost
 
 
@@ -181,7 +181,7 @@ def test_a_drafts_length_follows_the_measured_cost_and_the_load():
     assert choose_lengths([offer], 1, by_memory, reruns=False) == [3]
     assert choose_lengths([offer], 1, by_arithmetic, reruns=False) == [0]
     assert choose_lengths([offer] * 16, 16, by_memory, reruns=False) == [0] * 16
-    assert choose_lengths([offer._replace(token_seconds=by_memory.seconds(1))], 1, by_memory, reruns=False) == [0]
+    assert choose_lengths([offer._replace(seconds_per_token=by_memory.seconds(1))], 1, by_memory, reruns=False) == [0]
 
 
 @pytest.mark.parametrize(

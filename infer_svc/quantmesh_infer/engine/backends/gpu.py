@@ -4,15 +4,16 @@ import gc
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import cast
 
 import torch
 import triton
 
 from quantmesh_infer.engine.backends import gpu_memory, gpu_records, machine, visible_gpus
+from quantmesh_infer.engine.backends.interface import StepResults
 from quantmesh_infer.engine.cache import sizing
 from quantmesh_infer.engine.cache.layout import plan_layout
-from quantmesh_infer.engine.backends.interface import StepResults
 from quantmesh_infer.engine.cache.planning import DeviceLimits
 from quantmesh_infer.engine.ranks import rendezvous
 from quantmesh_infer.model.decoder import declare_caches
@@ -58,15 +59,10 @@ def compile_ahead(manifest: Manifest, options: ModelOptions, rank: int) -> None:
     placements = plan_layout(declare_caches(spec), length, dtype).placements
     config = StepConfig(sizing.step_tokens(options), 1, dtype, placements=placements)
     # With no process group nothing is exchanged, so the description needs only to know its rank.
-    comm = cast(Communicator, _RankAlone(rank)) if len(manifest.shards) > 1 else None
+    comm = cast(Communicator, SimpleNamespace(rank=rank)) if len(manifest.shards) > 1 else None
     for index, describe in enumerate(describe_model(blank_shard(manifest, rank), comm)):
         if gpu_records.read(_check_record(device, manifest, rank, dtype, index)) is None:
             model_check.compile_kernels(describe, config, device)
-
-
-class _RankAlone:
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
 
 
 def _card_name(device: gpu_device.Device) -> str:
@@ -74,32 +70,33 @@ def _card_name(device: gpu_device.Device) -> str:
 
 
 def _check_record(device: gpu_device.Device, manifest: Manifest, rank: int, kv_dtype: str, program: int) -> Path:
-    """Models of the same blocks, shapes and formats launch the same kernels, and share a record."""
+    """Names the record of a program's check. Models of the same blocks, shapes and formats share one."""
     digest = hashlib.sha256(manifest.spec.SerializeToString(deterministic=True))
     digest.update(manifest.shards[rank].SerializeToString(deterministic=True))
     return gpu_records.card_record(_card_name(device), manifest.dtype, kv_dtype, program, digest.hexdigest())
 
 
 class GpuBackend:
-    """One rank's GPU, which `devices.gpu_problem` has found to work. `held_bytes` of its share are a draft model's."""
+    """One rank's GPU, which `devices.gpu_problem` has found to work. A draft model has `draft_bytes` of its share."""
 
     is_async = True
     threads = 1
-    checks_kernels = not gpu_device.INTERPRETED  # The interpreter compiles nothing, and would take hours.
+    # The interpreter compiles nothing that could be wrong, and would take hours over the check.
+    checks_kernels = not gpu_device.INTERPRETED
 
-    def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None, held_bytes: int = 0) -> None:
+    def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None, draft_bytes: int = 0) -> None:
         self._manifest = shard.manifest
         self._rank = comm.rank if comm else 0
         self._comm = comm
         self._device = open_card(self._rank, shard.manifest.dtype)
         self._uploaded: Uploaded = {}
         self._steps: list[GpuStep] = []
-        self._group = None
+        self._process_group = None
         self.kernels = f"{_card_name(self._device)}, Triton" if self._device.is_real else "Triton's interpreter"
 
         self.total_bytes = self._measure_memory()[1]
-        share = round(self.total_bytes * options.gpu_memory_utilization) - gpu_memory.CONTEXT_BYTES - held_bytes
-        free = gpu_memory.settled_free_bytes(lambda: self._measure_memory()[0], share)
+        share = round(self.total_bytes * options.gpu_memory_utilization) - gpu_memory.CONTEXT_BYTES - draft_bytes
+        free = gpu_memory.wait_for_free_bytes(lambda: self._measure_memory()[0], share)
         budget = gpu_memory.plan_budget(shard.manifest, self._rank, options, share, free)
         self.limits = DeviceLimits(budget.step_tokens, budget.cache_bytes, is_dedicated=True)
         self.fixed_bytes = budget.fixed_bytes
@@ -109,14 +106,15 @@ class GpuBackend:
         """Does nothing, since the GPU's driver divides its time."""
 
     def compile(self, describe: Description, config: StepConfig) -> Step:
-        if self._comm and not self._group:
-            self._group = rendezvous.join_devices(self._comm, nccl=self._device.is_real)
+        if self._comm and not self._process_group:
+            self._process_group = rendezvous.join_devices(self._comm, nccl=self._device.is_real)
         try:
             program = record(describe, config, self._device, self._uploaded)
             if self.checks_kernels:
-                self._check(describe, program, config)
-            torch.cuda.empty_cache()  # The caches need the room that the uploads and the check have taken.
-            self._steps.append(GpuStep(program, config, self._device, self._group))
+                self._check_kernels(describe, program, config)
+            # The caches need the room that the uploads and the check have taken.
+            torch.cuda.empty_cache()
+            self._steps.append(GpuStep(program, config, self._device, self._process_group))
         except torch.OutOfMemoryError:
             way_out = "lower --gpu-memory-utilization or --kv-cache-memory-bytes"
             raise QuantmeshError(f"the GPU ran out of memory while the model started; {way_out}") from None
@@ -141,7 +139,7 @@ class GpuBackend:
         while self._steps:
             self._steps.pop().close()
         self._uploaded.clear()
-        self._group = None
+        self._process_group = None
         if self._device.is_real:
             gc.collect()
             torch.cuda.empty_cache()
@@ -149,13 +147,14 @@ class GpuBackend:
     def _measure_memory(self) -> tuple[int, int]:
         """Gives the card's free and total bytes."""
         if not self._device.is_real:
-            return (machine.available_memory(),) * 2
+            available = machine.available_memory()
+            return available, available
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self._device.place)
         return free, total
 
-    def _check(self, describe: Description, program: Program, config: StepConfig) -> None:
-        """Has the ops whose fast kernels fail their check, now or at an earlier start, take the plain ones."""
+    def _check_kernels(self, describe: Description, program: Program, config: StepConfig) -> None:
+        """Checks a program's fast kernels. An op whose kernel fails, now or at an earlier start, gets a plain one."""
         path = _check_record(self._device, self._manifest, self._rank, config.kv_dtype, len(self._steps))
         known = gpu_records.read(path) or {"tokens": 0, "failures": {}}
         failures: dict[str, str] = known["failures"]

@@ -9,31 +9,39 @@ from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
-CONTEXT_BYTES = 512 << 20  # That a process takes by opening a card.
-_RESERVE_BYTES = 256 << 20  # For the kernels' code, the graphs, NCCL and the allocator's gaps.
-_BYTES_PER_ACTIVATION = 12  # A few float32 copies of each value are alive at once.
-_GRAPH_TOKENS = 512  # The graphs keep buffers of their own.
-_LOGIT_ROWS = 640  # For the graphs, and for a step that runs without one.
-_SAMPLER_COPIES = 8  # Of each request's logits, when they are sorted.
-_MOST_EXPANDED_BYTES = 512 << 20
-_SETTLE_SECONDS = 0.5
+# A process takes this much of a card by opening it.
+CONTEXT_BYTES = 512 << 20
+# This is left for the kernels' code, the CUDA graphs, NCCL and the allocator's gaps.
+_RESERVE_BYTES = 256 << 20
+# A few float32 copies of each activation are alive at once.
+_BYTES_PER_ACTIVATION = 12
+# The CUDA graphs keep buffers of their own, for up to this many tokens.
+_GRAPH_TOKENS = 512
+# The graphs, and a step that runs without one, have this many rows of logits between them.
+_LOGIT_ROWS = 640
+# Sorting a request's logits takes this many copies of them.
+_SAMPLER_COPIES = 8
+_MAX_EXPANDED_BYTES = 512 << 20
+_REMEASURE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Budget:
     step_tokens: int
-    fixed_bytes: int  # All but the KV cache.
+    # The weights, the buffers and the reserve: everything but the KV cache.
+    fixed_bytes: int
     cache_bytes: int
     notice: str
 
 
-def settled_free_bytes(measure: Callable[[], int], wanted: int) -> int:
+def wait_for_free_bytes(measure: Callable[[], int], wanted: int) -> int:
     """Measures a card's free memory. If that is short, it waits while it rises, as it does when a worker ends."""
     free = measure()
     while free < wanted:
-        time.sleep(_SETTLE_SECONDS)
-        before, free = free, measure()
-        if free <= before:
+        time.sleep(_REMEASURE_SECONDS)
+        previous = free
+        free = measure()
+        if free <= previous:
             break
     return free
 
@@ -41,7 +49,7 @@ def settled_free_bytes(measure: Callable[[], int], wanted: int) -> int:
 def plan_budget(manifest: Manifest, rank: int, options: ModelOptions, share: int, free: int) -> Budget:
     """Plans within `share` bytes, of which others have left `free`. Long steps may cost an eighth of the cache."""
     allowed = min(share, free)
-    tokens = sizing.least_step_tokens(options)
+    tokens = sizing.min_step_tokens(options)
     fixed = manifest.shards[rank].size + _buffer_bytes(manifest.spec, options, tokens)
     if fixed > allowed:
         needs = f"the model needs {fixed:,} bytes of the GPU before any KV cache"
@@ -62,11 +70,12 @@ def plan_budget(manifest: Manifest, rank: int, options: ModelOptions, share: int
 
 
 def _buffer_bytes(spec: ModelSpec, options: ModelOptions, tokens: int) -> int:
+    """Estimates what steps of so many tokens need beside the weights and the KV cache."""
     widest = max(_feed_forward_width(spec, layer) for layer in spec.layers)
     activations = (tokens + _GRAPH_TOKENS) * widest * _BYTES_PER_ACTIVATION
     logit_rows = 0 if spec.HasField("pooling") else _LOGIT_ROWS + _SAMPLER_COPIES * options.max_num_seqs
     # A long step expands one product's weights to 16 bits at a time. Gate and up together are the largest.
-    expanded = min(_MOST_EXPANDED_BYTES, 4 * widest * spec.hidden_size) if tokens > _GRAPH_TOKENS else 0
+    expanded = min(_MAX_EXPANDED_BYTES, 4 * widest * spec.hidden_size) if tokens > _GRAPH_TOKENS else 0
     return activations + 4 * logit_rows * spec.vocab_size + expanded + _RESERVE_BYTES
 
 

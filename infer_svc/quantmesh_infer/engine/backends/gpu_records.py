@@ -1,5 +1,6 @@
 """Names the files that remember a GPU's checks, so that a later start need not repeat them."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -44,11 +45,10 @@ def read(record: Path) -> Any:
 
 
 def write(record: Path, answer: object) -> None:
-    try:
+    """Remembers an answer if it can. With a home folder that is read-only, every start checks again."""
+    with contextlib.suppress(OSError):
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(answer))
-    except OSError:
-        pass  # With a home folder that is read-only, every start checks.
 
 
 def _record(parts: Iterable[object]) -> Path:

@@ -11,13 +11,20 @@ from quantmesh_protos.runtime import memory
 
 _CGROUP = Path("/sys/fs/cgroup")
 _TOPOLOGY = Path("/sys/devices/system/cpu")
+# From this many physical cores on, hyperthreads are left unused.
 _MANY_CORES = 8
 
 
 def usable_cores() -> int:
     cores = count_cores(os.sched_getaffinity(0))
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
-    return min(cores, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else cores
+    # Version 2 of cgroups has the quota and its period in one file, and version 1 has them in two.
+    limit = _cgroup_limits("cpu.max") or _cgroup_limits("cpu/cpu.cfs_quota_us") + _cgroup_limits(
+        "cpu/cpu.cfs_period_us"
+    )
+    if len(limit) != 2:
+        return cores
+    quota, period = limit
+    return min(cores, math.ceil(quota / period))
 
 
 def count_cores(processors: Collection[int], topology: Path = _TOPOLOGY) -> int:
@@ -32,9 +39,11 @@ def available_memory() -> int:
 
 
 def instruction_set() -> str:
+    """Names the best instruction set of this processor, or the one that QUANTMESH_ISA asks for."""
     try:
         usable = cpu.instruction_sets()
-    except RuntimeError as error:  # it was compiled for another processor, and says what to do
+    except RuntimeError as error:
+        # The kernels were compiled for another processor, and the error says what to do.
         raise QuantmeshError(str(error)) from None
     wanted = os.environ.get("QUANTMESH_ISA") or usable[0]
     if wanted not in usable:
@@ -45,8 +54,8 @@ def instruction_set() -> str:
     return wanted
 
 
-def _numbers(name: str) -> list[int]:
-    """Empty when the file is absent or sets no limit."""
+def _cgroup_limits(name: str) -> list[int]:
+    """Reads the numbers in a cgroup's file. There are none if the file is absent or sets no limit."""
     try:
         numbers = [int(word) for word in (_CGROUP / name).read_text().split()]
     except (OSError, ValueError):

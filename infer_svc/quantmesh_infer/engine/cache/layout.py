@@ -8,6 +8,8 @@ as many layers, so any page fits any group: a page is one page of every slab, an
     group 1, window           0        1
     ...
     group 5, window           9       10
+
+Separate pools would fix the division between long and short sequences in advance, which on a GPU could never change.
 """
 
 import bisect
@@ -17,13 +19,16 @@ from dataclasses import dataclass
 
 from quantmesh_kernels.ops import PAGE, KvCache, Placement
 
-_MOST_PADDING = 1 / 8  # of the layers of one kind
+# The unused places in a kind's last group may be at most this fraction of its layers.
+_MAX_PADDING = 1 / 8
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    windows: tuple[int, ...]  # of each group, with any full ones, which are 0, first
-    placements: Mapping[int, Placement]  # by layer
+    # The sliding window of each group. The full-attention groups come first, and have the window 0.
+    windows: tuple[int, ...]
+    # The group and the slab of each layer.
+    placements: Mapping[int, Placement]
 
     def page_bytes(self, caches: Sequence[KvCache], dtype: str) -> int:
         """Gives the size of one page, for the whole model's caches or for one rank's."""
@@ -36,19 +41,19 @@ def pages_for(tokens: int) -> int:
 
 
 def window_pages(window: int) -> int:
-    """Counts the pages that the tokens of one page see."""
+    """Counts the pages that the tokens of one page attend to, under a sliding window."""
     return pages_for(window - 1) + 1
 
 
 def pages_needed(windows: Sequence[int], tokens: int) -> int:
     """Counts the fewest pages with which a sequence can reach that length."""
-    whole = pages_for(tokens)
-    return sum(min(whole, window_pages(window)) if window else whole for window in windows)
+    blocks = pages_for(tokens)
+    return sum(min(blocks, window_pages(window)) if window else blocks for window in windows)
 
 
-def longest_sequence(windows: Sequence[int], pages: int, most: int) -> int:
-    """Finds the greatest length, up to `most`, that so many pages allow."""
-    return bisect.bisect_right(range(most + 1), pages, key=lambda tokens: pages_needed(windows, tokens)) - 1
+def longest_sequence(windows: Sequence[int], pages: int, max_length: int) -> int:
+    """Finds the greatest length, up to `max_length`, that so many pages allow."""
+    return bisect.bisect_right(range(max_length + 1), pages, key=lambda tokens: pages_needed(windows, tokens)) - 1
 
 
 def plan_layout(caches: Sequence[KvCache], context: int, dtype: str) -> CacheLayout:
@@ -58,26 +63,32 @@ def plan_layout(caches: Sequence[KvCache], context: int, dtype: str) -> CacheLay
     def context_bytes(layout: CacheLayout) -> int:
         return pages_needed(layout.windows, context) * layout.page_bytes(caches, dtype)
 
-    return min(single, _by_window(caches), key=context_bytes)
+    return min(single, _group_by_window(caches), key=context_bytes)
 
 
-def _by_window(caches: Sequence[KvCache]) -> CacheLayout:
-    kinds: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+def _group_by_window(caches: Sequence[KvCache]) -> CacheLayout:
+    layers_by_kind: dict[tuple[int, int, int], list[int]] = defaultdict(list)
     for cache in caches:
-        kinds[cache.window, cache.heads, cache.head_size].append(cache.layer)
-    size = _group_size([len(layers) for layers in kinds.values()])
+        layers_by_kind[cache.window, cache.heads, cache.head_size].append(cache.layer)
+    group_size = _group_size([len(layers) for layers in layers_by_kind.values()])
     windows: list[int] = []
-    slabs: dict[tuple[int, int, int], int] = {}  # only caches of one shape share a slab
+    slabs: dict[tuple[int, int, int], int] = {}
     placements = {}
-    for (window, heads, head_size), layers in sorted(kinds.items()):
-        for start in range(0, len(layers), size):
-            for index, layer in enumerate(layers[start : start + size]):
-                placements[layer] = Placement(len(windows), slabs.setdefault((heads, head_size, index), len(slabs)))
+    for (window, heads, head_size), layers in sorted(layers_by_kind.items()):
+        for start in range(0, len(layers), group_size):
+            group = len(windows)
             windows.append(window)
+            for index, layer in enumerate(layers[start : start + group_size]):
+                # Only caches of one shape can share a slab.
+                slab = slabs.setdefault((heads, head_size, index), len(slabs))
+                placements[layer] = Placement(group, slab)
     return CacheLayout(tuple(windows), placements)
 
 
-def _group_size(counts: Sequence[int]) -> int:
+def _group_size(layer_counts: Sequence[int]) -> int:
     """Picks the largest size that leaves few places empty in each kind's last group. Every group costs a page table."""
-    sizes = range(1, max(counts) + 1)
-    return max(size for size in sizes if all(-count % size <= count * _MOST_PADDING for count in counts))
+
+    def pads_little(size: int) -> bool:
+        return all(-count % size <= count * _MAX_PADDING for count in layer_counts)
+
+    return max(filter(pads_little, range(1, max(layer_counts) + 1)))

@@ -1,9 +1,16 @@
 """Keeps each sequence's pages in every cache group: it matches, reserves, commits, rolls back and frees.
 
-A window group gives up a page once no later token can see it. A prefix can be reused only where every group still has
-what the next token sees. So the pages that slide out are kept, as idle ones, at the places where another request is
-likely to branch off, and the rest are free at once. A recurrent state gets its snapshots at the same places,
-and one more that follows the sequence, so that a request which is given up and sent again goes on from there.
+Full pages are found by their block hash, which covers the tokens so far and a salt. A sliding-window group frees a page
+once no later token can see it, and its page table then starts later.
+
+A prefix can be reused only where every group still has what the next token sees. Keeping all of a window's old pages
+for that would undo the saving, so they are kept as idle pages only where another request is likely to branch off:
+before a sequence's end, for half a window before its prompt's end, and where it branched off from a cached prefix. That
+last place shows only in the full-attention groups, so a model with none keeps all its old pages, for as long as nothing
+else needs them.
+
+A recurrent state gets its snapshots at the same places. One more follows the sequence step by step, so that a client
+which gives up on a long prompt and sends it again loses nothing.
 """
 
 import bisect
@@ -16,35 +23,37 @@ from quantmesh_infer.engine.cache.state_slots import SequenceState, StateSlots
 from quantmesh_kernels.batch import PageTable, Segment
 from quantmesh_kernels.ops import PAGE
 
-# A template may rewrite this many tokens at a prompt's end, such as an opened thought, when the next turn comes.
+# When the next turn comes, a chat template may rewrite this many tokens at a prompt's end, such as an opened thought.
+# A prompt's snapshot lies before them, which needs no knowledge of messages in the worker.
 _REWRITTEN_TOKENS = 8
-_LEAST_SLOTS = 3  # a sequence, its snapshot, and one to go on in
+# A lower limit on memory still leaves slots for a sequence, its snapshot, and one to go on in.
+_MIN_STATE_SLOTS = 3
 
 
 @dataclass(eq=False)
 class SequenceCache:
     """One sequence's part of the cache. A block is `PAGE` of its tokens, and takes a page in each group that has it."""
 
-    tables: list[PageTable]  # by group; all end at the same block
-    length: int  # the tokens that are committed
-    blocks: int  # that are committed or reserved
-    branches: tuple[int, ...]  # in blocks: where it left the prefixes that were cached when it began
+    # There is one page table for each cache group, and all end at the same block.
+    tables: list[PageTable]
+    # The number of committed tokens.
+    length: int
+    # The number of blocks that are committed or reserved.
+    blocks: int
+    # The blocks at which it left the prefixes that were cached when it began.
+    branch_blocks: tuple[int, ...]
     prompt_length: int
     state: SequenceState | None = None
 
     @property
     def prompt_blocks(self) -> int:
-        """Those that the same prompt could reuse: its last token is always computed."""
+        """The number of blocks that the same prompt could reuse. Its last token is always computed."""
         return (self.prompt_length - 1) // PAGE
 
     @property
     def snapshot_blocks(self) -> set[int]:
-        return {*self.branches, (self.prompt_length - _REWRITTEN_TOKENS) // PAGE}
-
-    def segment(self, stop: int, adapter: int = 0) -> Segment:
-        """Describes its next step, which has been reserved."""
-        state = (self.state.source, self.state.slot) if self.state else None
-        return Segment(self.length, stop - self.length, self.tables, state, adapter, self.prompt_length)
+        """The lengths, in blocks, at which its recurrent state gets a lasting snapshot."""
+        return {*self.branch_blocks, (self.prompt_length - _REWRITTEN_TOKENS) // PAGE}
 
     @property
     def pages(self) -> list[int]:
@@ -54,9 +63,18 @@ class SequenceCache:
     def page_count(self) -> int:
         return sum(len(table.pages) for table in self.tables)
 
+    def segment(self, stop: int, adapter: int = 0) -> Segment:
+        """Describes its next step, which has been reserved."""
+        slots = (self.state.source, self.state.slot) if self.state else None
+        return Segment(self.length, stop - self.length, self.tables, slots, adapter, self.prompt_length)
+
 
 class CacheManager:
-    """`windows` are those of the layout's groups. With `retained` pages, sequences share the prefixes that they can."""
+    """The pages and state slots of one model.
+
+    `windows` has each cache group's sliding window, or 0 for full attention. Up to `retained` pages outlive their
+    sequences as the prefix cache. With none, no prefix is shared at all.
+    """
 
     def __init__(self, pages: int, windows: Sequence[int] = (0,), retained: int = 0, state_slots: int = 0) -> None:
         self.pool = PagePool(pages, retained)
@@ -70,162 +88,195 @@ class CacheManager:
         return not self.states or self.states.pool.free > 0
 
     @property
-    def most_sequences(self) -> int | None:
-        """How many should run at once, if their states set a limit. One slot is left for snapshots."""
+    def max_sequences(self) -> int | None:
+        """How many sequences should run at once, if their states set a limit. One slot is left for snapshots."""
         return max(1, self.states.pool.limit - 1) if self.states else None
+
+    @property
+    def _takes_snapshots(self) -> bool:
+        return self.states is not None and self.reuses_prefixes
 
     def limit(self, pages: int) -> None:
         """Has it stay within some of its pages, and the same share of its state slots."""
         self.pool.limit = min(pages, self.pool.total)
-        if slots := self.states and self.states.pool:
-            slots.limit = max(min(_LEAST_SLOTS, slots.total), slots.total * self.pool.limit // self.pool.total)
+        if self.states:
+            slots = self.states.pool
+            same_share = slots.total * self.pool.limit // self.pool.total
+            slots.limit = max(min(_MIN_STATE_SLOTS, slots.total), same_share)
 
     def shrink(self) -> tuple[int, int] | None:
         """Empties what lies beyond the limit. If that frees memory, gives the first page and the first slot to go."""
-        shrunk = [self.pool.shrink(), bool(self.states and self.states.pool.shrink())]
-        return (self.pool.touched, self.states.pool.touched if self.states else 0) if any(shrunk) else None
+        has_fewer_pages = self.pool.shrink()
+        has_fewer_slots = self.states is not None and self.states.pool.shrink()
+        if not has_fewer_pages and not has_fewer_slots:
+            return None
+        return self.pool.touched, self.states.pool.touched if self.states else 0
 
-    def estimate_match(self, hashes: Sequence[bytes], most: int) -> int:
+    def estimate_match(self, hashes: Sequence[bytes], max_blocks: int) -> int:
         """Guesses quickly how many tokens `match` would find, from the first group alone."""
-        most = min(most, len(hashes))
+        end = min(max_blocks, len(hashes))
         if self._windows[0]:
-            return PAGE * self._last_window(0, hashes, most)
-        # A prefix's end is evicted before its start, so the blocks that are here come first.
-        return PAGE * bisect.bisect_left(hashes, True, hi=most, key=lambda each: (0, each) not in self.pool)
+            return PAGE * self._window_match(0, hashes, end)
+        # A prefix's end is evicted before its start, so the cached blocks come first and a binary search finds them.
+        return PAGE * bisect.bisect_left(hashes, True, hi=end, key=lambda block_hash: (0, block_hash) not in self.pool)
 
-    def match(self, hashes: Sequence[bytes], most: int, prompt_length: int) -> SequenceCache:
-        """Starts a sequence on the longest prefix, of at most `most` blocks, that every group can go on from."""
-        found = min(most, len(hashes))
+    def match(self, hashes: Sequence[bytes], max_blocks: int, prompt_length: int) -> SequenceCache:
+        """Starts a sequence on the longest cached prefix, up to `max_blocks`, that every group can go on from."""
+        blocks = min(max_blocks, len(hashes))
         for group, window in enumerate(self._windows):
             if not window:
-                found = next((block for block in range(found) if (group, hashes[block]) not in self.pool), found)
-        in_full_groups = found
-        while (shorter := self._last_in_any(hashes, found)) < found:
-            found = shorter
+                blocks = self._first_missing(group, hashes, range(blocks))
+        blocks_in_full_groups = blocks
+        # A prefix that is cut short for one window or for the state may then be unusable for another.
+        while (shorter := self._shortest_partial_match(hashes, blocks)) < blocks:
+            blocks = shorter
 
         tables = []
         for group, window in enumerate(self._windows):
-            first = _first_seen(window, found)
-            tables.append(PageTable(self.pool.share((group, each) for each in hashes[first:found]), first))
-        state = self.states.share(hashes, found) if self.states else None
-        return SequenceCache(tables, found * PAGE, found, (found, in_full_groups), prompt_length, state)
+            first = _first_visible_block(window, blocks)
+            pages = self.pool.share((group, block_hash) for block_hash in hashes[first:blocks])
+            tables.append(PageTable(pages, first))
+        state = self.states.start(hashes, blocks) if self.states else None
+        return SequenceCache(tables, blocks * PAGE, blocks, (blocks, blocks_in_full_groups), prompt_length, state)
 
-    def pages_to_reach(self, cache: SequenceCache, length: int) -> int:
+    def pages_to_reach(self, sequence: SequenceCache, length: int) -> int:
         """Counts the further pages that a sequence needs to reach a length, if it goes there in small steps."""
-        return max(0, pages_needed(self._windows, length) - cache.page_count)
+        return max(0, pages_needed(self._windows, length) - sequence.page_count)
 
-    def longest_step(self, cache: SequenceCache, length: int) -> int:
-        """Finds how far a sequence may get in one step, with the free pages or with those that it needs in any case.
+    def pages_to_reserve(self, sequence: SequenceCache, length: int) -> int:
+        """Counts the further pages that a sequence needs to reach a length in one step."""
+        return max(0, pages_for(length) - sequence.blocks) * len(self._windows)
+
+    def max_stop(self, sequence: SequenceCache, length: int) -> int:
+        """Finds how far toward a length a sequence may get in one step, with the free pages or those it needs anyway.
 
         Window groups can hold it back, since they keep all of a step's pages until it is committed. So can a snapshot,
         which is of the state at a step's end.
         """
-        pages = max(self.pool.free, self.pages_to_reach(cache, length))
-        ends = [cache.blocks + pages // len(self._windows)]
-        if self.states and self.reuses_prefixes:
-            ends += (block for block in cache.snapshot_blocks if block * PAGE > cache.length)
-        return min(length, min(ends) * PAGE)
+        pages = max(self.pool.free, self.pages_to_reach(sequence, length))
+        end_blocks = [sequence.blocks + pages // len(self._windows)]
+        if self._takes_snapshots:
+            end_blocks += [block for block in sequence.snapshot_blocks if block * PAGE > sequence.length]
+        return min(length, min(end_blocks) * PAGE)
 
-    def best_stop(self, start: int, stop: int) -> int:
+    def align_stop(self, start: int, stop: int) -> int:
         """Moves a stop within a prompt back to the end of a block, if a recurrent state can get a snapshot there."""
         aligned = stop - stop % PAGE
-        return aligned if self.states and self.reuses_prefixes and aligned > start else stop
+        return aligned if self._takes_snapshots and aligned > start else stop
 
-    def pages_to_reserve(self, cache: SequenceCache, length: int) -> int:
-        return max(0, pages_for(length) - cache.blocks) * len(self._windows)
+    def reserve_state(self, sequence: SequenceCache) -> None:
+        """Gives a sequence a state slot, if the model needs one and the sequence has none yet."""
+        if self.states and sequence.state:
+            self.states.reserve(sequence.state)
 
-    def reserve(self, cache: SequenceCache, length: int) -> None:
-        """Gives a sequence the pages to compute that many tokens in its next step."""
-        if self.states and cache.state:
-            self.states.reserve(cache.state)
-        if (count := pages_for(length) - cache.blocks) > 0:
-            cache.tables = [PageTable([*pages, *self.pool.take(count)], skipped) for pages, skipped in cache.tables]
-            cache.blocks += count
+    def reserve(self, sequence: SequenceCache, length: int) -> None:
+        """Gives a sequence the pages and the state slot to reach a length in its next step."""
+        self.reserve_state(sequence)
+        new_blocks = pages_for(length) - sequence.blocks
+        if new_blocks > 0:
+            sequence.tables = [
+                PageTable([*pages, *self.pool.take(new_blocks)], skipped) for pages, skipped in sequence.tables
+            ]
+            sequence.blocks += new_blocks
 
-    def reserve_draft(self, cache: SequenceCache, length: int, count: int) -> int:
-        """Reserves up to `count` positions after a length, which may be rolled back. Says how many fit."""
-        count = min(count, (cache.blocks + self.pool.free // len(self._windows)) * PAGE - length)
-        if self.states and cache.state:
-            count = min(count, -length % PAGE)  # a snapshot needs a step that ends with its block
-            if count <= 0 or not self.states.keep_source(cache.state):
+    def reserve_draft(self, sequence: SequenceCache, length: int, count: int) -> int:
+        """Reserves up to `count` positions after a length, which may be rolled back. Says how many fit.
+
+        A draft takes only free pages, and never preempts. A recurrent state goes to a spare slot during the step. If a
+        guess was wrong, the old slot stands, and the next step computes the accepted tokens again.
+        """
+        reachable_blocks = sequence.blocks + self.pool.free // len(self._windows)
+        count = min(count, reachable_blocks * PAGE - length)
+        if self.states and sequence.state:
+            # A snapshot needs a step that ends with its block, so no draft crosses the end of one.
+            count = min(count, -length % PAGE)
+            if count <= 0 or not self.states.preserve_source(sequence.state):
                 return 0
-        self.reserve(cache, length + count)
+        self.reserve(sequence, length + count)
         return max(0, count)
 
-    def commit(self, cache: SequenceCache, length: int, hashes: Sequence[bytes] = ()) -> None:
+    def commit(self, sequence: SequenceCache, length: int, hashes: Sequence[bytes] = ()) -> None:
         """Accepts the step's tokens up to a length, and rolls back the rest. Others may now share its full blocks.
 
         A recurrent state cannot be rolled back, so with one, the length must be the step's end.
         """
-        before, cache.length = cache.length // PAGE, length
-        self.roll_back(cache)
-        self._commit_state(cache, hashes)
-        if (whole := length // PAGE) == before:
+        full_blocks_before = sequence.length // PAGE
+        full_blocks = length // PAGE
+        sequence.length = length
+        self.roll_back(sequence)
+        self._commit_state(sequence, hashes)
+        if full_blocks == full_blocks_before:
             return
-        for group, (pages, skipped) in enumerate(cache.tables):
-            for block in range(before, min(whole, len(hashes))):
-                self.pool.remember(pages[block - skipped], (group, hashes[block]))
-            self._slide(cache, group)
+        for group, (pages, skipped) in enumerate(sequence.tables):
+            for block in range(full_blocks_before, min(full_blocks, len(hashes))):
+                self.pool.register(pages[block - skipped], (group, hashes[block]))
+            self._slide_window(sequence, group)
 
-    def roll_back(self, cache: SequenceCache) -> None:
+    def roll_back(self, sequence: SequenceCache) -> None:
         """Gives up the pages that were reserved beyond the committed tokens."""
-        if extra := cache.blocks - pages_for(cache.length):
-            self.pool.release(page for pages, _ in cache.tables for page in pages[-extra:])
-            cache.tables = [PageTable(pages[:-extra], skipped) for pages, skipped in cache.tables]
-            cache.blocks -= extra
+        if extra := sequence.blocks - pages_for(sequence.length):
+            self.pool.release(page for pages, _ in sequence.tables for page in pages[-extra:])
+            sequence.tables = [PageTable(pages[:-extra], skipped) for pages, skipped in sequence.tables]
+            sequence.blocks -= extra
 
-    def free(self, cache: SequenceCache) -> None:
+    def free(self, sequence: SequenceCache) -> None:
         """Ends a sequence. Its last blocks will be evicted first, in all groups alike."""
-        by_block = [pair for pages, skipped in cache.tables for pair in enumerate(pages, skipped)]
-        self.pool.release(page for _, page in sorted(by_block, reverse=True))
-        if self.states and cache.state:
-            self.states.free(cache.state)
+        blocks_and_pages = [pair for pages, skipped in sequence.tables for pair in enumerate(pages, skipped)]
+        self.pool.release(page for _, page in sorted(blocks_and_pages, reverse=True))
+        if self.states and sequence.state:
+            self.states.free(sequence.state)
 
-    def count_freed(self, caches: Iterable[SequenceCache]) -> int:
+    def count_freed(self, sequences: Iterable[SequenceCache]) -> int:
         """Counts the pages that ending these sequences would free."""
-        return self.pool.count_freed(page for cache in caches for page in cache.pages)
+        return self.pool.count_freed(page for sequence in sequences for page in sequence.pages)
 
-    def _commit_state(self, cache: SequenceCache, hashes: Sequence[bytes]) -> None:
-        if not self.states or not cache.state:
+    def _commit_state(self, sequence: SequenceCache, hashes: Sequence[bytes]) -> None:
+        if not self.states or not sequence.state:
             return
-        self.states.commit(cache.state)
-        block, within = divmod(cache.length, PAGE)
-        if not within and block <= len(hashes):
-            self.states.snapshot(cache.state, hashes[block - 1], rolling=block not in cache.snapshot_blocks)
+        self.states.commit(sequence.state)
+        blocks, remainder = divmod(sequence.length, PAGE)
+        if not remainder and blocks <= len(hashes):
+            self.states.snapshot(sequence.state, hashes[blocks - 1], rolling=blocks not in sequence.snapshot_blocks)
 
-    def _last_in_any(self, hashes: Sequence[bytes], end: int) -> int:
-        """Finds the least of the last blocks, up to `end`, from which each window group and the state can go on."""
-        ends = [self._last_window(group, hashes, end) for group, window in enumerate(self._windows) if window]
+    def _slide_window(self, sequence: SequenceCache, group: int) -> None:
+        """Releases the pages that no token of the current block, or of a later one, can see."""
+        window = self._windows[group]
+        pages, skipped = sequence.tables[group]
+        first = _first_visible_block(window, sequence.length // PAGE)
+        if first == skipped:
+            return
+        retained = [range(_first_visible_block(window, end), end) for end in sequence.branch_blocks]
+        # The next turn of a chat, or another question about one text, may differ a little before this prompt's end.
+        near_prompt_end = sequence.prompt_blocks - max(1, window // 2 // PAGE)
+        retained.append(range(_first_visible_block(window, near_prompt_end), sequence.prompt_blocks))
+        if all(self._windows):
+            # Only a full-attention group can show where requests branch off. Without one, any block may be needed.
+            retained.append(range(first))
+        for block in range(skipped, first):
+            self.pool.release([pages[block - skipped]], retain=any(block in blocks for blocks in retained))
+        sequence.tables[group] = PageTable(pages[first - skipped :], first)
+
+    def _shortest_partial_match(self, hashes: Sequence[bytes], end: int) -> int:
+        """Asks each window group, and the state, for the longest prefix up to `end` that it can go on from."""
+        ends = [self._window_match(group, hashes, end) for group, window in enumerate(self._windows) if window]
         if self.states:
             ends.append(self.states.last_snapshot(hashes, end))
         return min(ends, default=end)
 
-    def _slide(self, cache: SequenceCache, group: int) -> None:
-        """Releases the pages that no token of the current block, or of a later one, can see."""
-        window, (pages, skipped) = self._windows[group], cache.tables[group]
-        first = _first_seen(window, cache.length // PAGE)
-        if first == skipped:
-            return
-        # The next turn of a chat, or another question about one text, may differ a little before this prompt's end.
-        near_the_end = cache.prompt_blocks - max(1, window // 2 // PAGE)
-        useful = [range(_first_seen(window, end), end) for end in cache.branches]
-        useful.append(range(_first_seen(window, near_the_end), cache.prompt_blocks))
-        if all(self._windows):  # only a full group can show where requests branch off
-            useful.append(range(first))
-        for block in range(skipped, first):
-            self.pool.release([pages[block - skipped]], retain=any(block in each for each in useful))
-        cache.tables[group] = PageTable(pages[first - skipped :], first)
-
-    def _last_window(self, group: int, hashes: Sequence[bytes], end: int) -> int:
-        """Finds the last block, up to `end`, from which a window group can go on."""
+    def _window_match(self, group: int, hashes: Sequence[bytes], end: int) -> int:
+        """Finds the longest prefix, up to `end` blocks, whose last window is all in a window group's cache."""
         while True:
-            seen = range(_first_seen(self._windows[group], end), end)
-            missing = next((block for block in seen if (group, hashes[block]) not in self.pool), None)
-            if missing is None:
+            visible = range(_first_visible_block(self._windows[group], end), end)
+            missing = self._first_missing(group, hashes, visible)
+            if missing == end:
                 return end
             end = missing
 
+    def _first_missing(self, group: int, hashes: Sequence[bytes], blocks: range) -> int:
+        """Finds the first of these blocks that a group has not cached. If it has them all, gives their end."""
+        return next((block for block in blocks if (group, hashes[block]) not in self.pool), blocks.stop)
 
-def _first_seen(window: int, block: int) -> int:
-    """Finds the first block that the first token of a block sees."""
+
+def _first_visible_block(window: int, block: int) -> int:
+    """Finds the first block that the first token of `block` attends to."""
     return max(0, block * PAGE + 1 - window) // PAGE if window else 0

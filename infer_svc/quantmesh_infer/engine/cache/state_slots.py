@@ -1,7 +1,10 @@
 """Keeps each sequence's recurrent state in a slot, and snapshots of states from which later requests can go on.
 
+A recurrent layer declares states in place of a KV cache, and all of a sequence's states lie in one slot.
+
 A state cannot be rewound, so a prefix can be reused only where there is a snapshot. A step reads a state from one slot
-and may write it to another, so taking a snapshot, or starting from one, copies nothing by itself.
+and may write it to another, so a snapshot is just a slot that the sequence has moved on from. Neither taking one
+nor starting from one needs a copy.
 """
 
 from collections.abc import Sequence
@@ -9,38 +12,46 @@ from dataclasses import dataclass
 
 from quantmesh_infer.engine.cache.page_pool import PagePool
 
-SNAPSHOTS = 32  # that are kept, as far as running sequences leave room
+# This many snapshots are kept, as far as running sequences leave room.
+MAX_SNAPSHOTS = 32
 _NO_STATE = -1
 
 
 @dataclass(eq=False)
 class SequenceState:
-    source: int  # the slot that holds its committed state; if that is not `slot`, the next step leaves it as it is
-    slot: int  # where its next step writes
-    rolling: bytes | None = None  # The hash of the snapshot that follows the sequence.
+    # This slot holds the committed state. If it differs from `slot`, the next step leaves it as it is.
+    source: int
+    # The next step writes to this slot.
+    slot: int
+    # This is the key of the snapshot that follows the sequence, if it has one.
+    rolling_snapshot: bytes | None = None
 
 
 class StateSlots:
     """The slots are the pages of a pool, and a snapshot's key is the hash of the block that it follows."""
 
     def __init__(self, slots: int, keeps_snapshots: bool) -> None:
-        self.pool = PagePool(slots, SNAPSHOTS if keeps_snapshots else 0)
+        self.pool = PagePool(slots, MAX_SNAPSHOTS if keeps_snapshots else 0)
 
     def last_snapshot(self, hashes: Sequence[bytes], end: int) -> int:
-        """Finds the last block, up to `end`, from which a new sequence can go on. That takes a second slot."""
+        """Finds the longest prefix, up to `end` blocks, that has a snapshot."""
+        # Going on from a snapshot takes two slots: the snapshot's, and one to write to.
         if self.pool.free < 2:
             return 0
         return next((block for block in range(end, 0, -1) if hashes[block - 1] in self.pool), 0)
 
-    def share(self, hashes: Sequence[bytes], block: int) -> SequenceState:
-        """Starts a sequence at a block that `last_snapshot` gave. It has no slot of its own until `reserve`."""
-        return SequenceState(self.pool.share([hashes[block - 1]])[0] if block else _NO_STATE, _NO_STATE)
+    def start(self, hashes: Sequence[bytes], blocks: int) -> SequenceState:
+        """Starts a sequence after a prefix that `last_snapshot` gave. It has no slot to write to until `reserve`."""
+        source = _NO_STATE
+        if blocks:
+            [source] = self.pool.share([hashes[blocks - 1]])
+        return SequenceState(source, _NO_STATE)
 
     def reserve(self, state: SequenceState) -> None:
         if state.slot == _NO_STATE:
             [state.slot] = self.pool.take(1)
 
-    def keep_source(self, state: SequenceState) -> bool:
+    def preserve_source(self, state: SequenceState) -> bool:
         """Has the next step write to another slot than it reads, so that it can be undone. False if none is free."""
         if state.source == state.slot and self.pool.free:
             [state.slot] = self.pool.take(1)
@@ -59,10 +70,10 @@ class StateSlots:
         if not self.pool.free or block_hash in self.pool:
             return
         if rolling:
-            if state.rolling:
-                self.pool.evict(state.rolling)
-            state.rolling = block_hash
-        self.pool.remember(state.source, block_hash)
+            if state.rolling_snapshot:
+                self.pool.evict(state.rolling_snapshot)
+            state.rolling_snapshot = block_hash
+        self.pool.register(state.source, block_hash)
         [state.slot] = self.pool.take(1)
 
     def free(self, state: SequenceState) -> None:

@@ -29,10 +29,12 @@ def serve(host: str, token: str, held: contextlib.ExitStack) -> str:
         return _encode(values.get(key))
 
     def write(pair: list[str], _: Any) -> bytes:
-        values[pair[0]] = pair[1]
+        key, value = pair
+        values[key] = value
         return _encode(None)
 
     def add(pair: tuple[str, int], _: Any) -> bytes:
+        # torch keeps a counter as decimal text.
         key, amount = pair
         total = int(bytes.fromhex(values.get(key, "")) or 0) + amount
         values[key] = str(total).encode().hex()
@@ -40,7 +42,7 @@ def serve(host: str, token: str, held: contextlib.ExitStack) -> str:
 
     methods: dict[str, Any] = {"Read": read, "Write": write, "Add": add}
     handlers: dict[str, Any] = {
-        name: grpc.unary_unary_rpc_method_handler(methods[name], json.loads) for name in methods
+        name: grpc.unary_unary_rpc_method_handler(method, json.loads) for name, method in methods.items()
     }
     service = grpc.method_handlers_generic_handler(_SERVICE, handlers)
     # With one thread, the calls take turns.
@@ -60,7 +62,8 @@ class RankStore(torch.distributed.Store):  # type: ignore[name-defined, misc]
         self._channel = grpc.secure_channel(address, mesh_tls.channel_credentials(token), options)
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._call("Write", [key, (value.encode() if isinstance(value, str) else value).hex()])
+        data = value.encode() if isinstance(value, str) else value
+        self._call("Write", [key, data.hex()])
 
     def get(self, key: str) -> bytes:
         self.wait([key])

@@ -26,8 +26,11 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec
 _PROOF_TIME = datetime.timedelta(minutes=2)
 # An idle rank waits in an exchange, and the controller ends one that is stuck.
 _FOREVER = datetime.timedelta(days=3650)
+# An address is padded to this size when it is sent to the other ranks.
 _ADDRESS_BYTES = 512
-# The store of each process group, since torch does not keep one alive that is written in Python.
+# Python names this flag of Linux only from 3.13 on.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+# This holds the store of each process group, since torch does not keep one alive that is written in Python.
 _STORES: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -40,7 +43,8 @@ def open_rendezvous(host: str | None, held: contextlib.ExitStack) -> str:
         descriptor = os.memfd_create("quantmesh-ranks")
         held.callback(os.close, descriptor)
         return f"/proc/{os.getpid()}/fd/{descriptor}"
-    from quantmesh_infer.engine.ranks import rank_store  # It imports torch.
+    # This import is slow, since it brings in torch.
+    from quantmesh_infer.engine.ranks import rank_store
 
     token = secrets.token_hex(32)
     return f"{token}@{rank_store.serve(host, token, held)}"
@@ -48,22 +52,31 @@ def open_rendezvous(host: str | None, held: contextlib.ExitStack) -> str:
 
 def join(address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: str = "") -> Communicator:
     """Joins as one rank, whose machine has the address `host`."""
-    ranks, tokens = options.tensor_parallel_size, step_tokens(options)
-    widest = max(_exchanged_widths(spec))
-    page_tables = MAX_PAGES * (1 + min(options.max_num_seqs, 64))  # they are nearly all of a large batch
-    size = communicator_bytes(ranks, tokens * widest + page_tables)
-    if not address.startswith("/"):
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000))
-        comm = Communicator(rank, ranks, memory, _connect(address, rank, ranks, host))
-        machines = comm.all_gather(np.array(zlib.crc32(host.encode()), np.uint32))
-        comm.neighbours, comm.host = int((machines == machines[rank]).sum()), host
-        return comm
-    with open(address, "r+b") as file:
-        file.truncate(size)
-        return Communicator(rank, ranks, mmap.mmap(file.fileno(), size))
+    ranks = options.tensor_parallel_size
+    size = communicator_bytes(ranks, _exchange_capacity(spec, options))
+    is_local = address.startswith("/")
+    if is_local:
+        with open(address, "r+b") as file:
+            file.truncate(size)
+            return Communicator(rank, ranks, mmap.mmap(file.fileno(), size))
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    comm = Communicator(rank, ranks, memory, _network_transfer(address, rank, ranks, host))
+    host_digests = comm.all_gather(np.array(zlib.crc32(host.encode()), np.uint32))
+    comm.neighbours = int((host_digests == host_digests[rank]).sum())
+    comm.host = host
+    return comm
+
+
+def _exchange_capacity(spec: ModelSpec, options: ModelOptions) -> int:
+    """Counts the values that one rank may send in one exchange, which is of activations or of a batch."""
+    activations = step_tokens(options) * max(_exchanged_widths(spec))
+    # Page tables are nearly all of a large batch.
+    page_tables = MAX_PAGES * (1 + min(options.max_num_seqs, 64))
+    return activations + page_tables
 
 
 def _exchanged_widths(spec: ModelSpec) -> Iterator[int]:
+    """Yields the number of values for each token in every kind of exchange that the model may make."""
     yield from (spec.hidden_size, spec.vocab_size, len(spec.layers) * spec.layer_inputs.size)
     for layer in spec.layers:
         yield layer.attention.heads * layer.attention.head_size
@@ -79,8 +92,9 @@ def join_devices(comm: Communicator, nccl: bool) -> Any:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     held = contextlib.ExitStack()
     address = open_rendezvous(comm.host or None, held) if comm.rank == 0 else ""
-    address = comm.all_gather(np.frombuffer(address.encode().ljust(_ADDRESS_BYTES), np.int32))[0].tobytes().decode()
-    group = _process_group(address.strip(), comm.rank, comm.ranks, comm.host or "127.0.0.1", nccl)
+    padded = np.frombuffer(address.encode().ljust(_ADDRESS_BYTES), np.int32)
+    address = comm.all_gather(padded)[0].tobytes().decode().strip()
+    group = _process_group(address, comm.rank, comm.ranks, comm.host or "127.0.0.1", nccl)
     # NCCL reads the store as late as its first exchange. A local store's descriptor is never closed, because every rank
     # writes to its path when it ends, and by then the number could be another file's.
     if comm.host:
@@ -94,9 +108,10 @@ def _process_group(address: str, rank: int, ranks: int, host: str, nccl: bool = 
     from quantmesh_infer.engine.ranks.rank_store import RankStore
 
     distributed: Any = torch.distributed
-    token, _, place = address.rpartition("@")
-    store = RankStore(place, token) if token else distributed.FileStore(address, -1)
-    if nccl:  # NCCL's sockets admit only those who have read its random id from the store.
+    token, _, store_address = address.rpartition("@")
+    store = RankStore(store_address, token) if token else distributed.FileStore(address, -1)
+    if nccl:
+        # NCCL's sockets admit only those who have read its random id from the store, so its peers need no check.
         group = distributed.ProcessGroupNCCL(store, rank, ranks, distributed.ProcessGroupNCCL.Options())
     else:
         settings = distributed.ProcessGroupGloo._Options()
@@ -125,11 +140,13 @@ def check_peers(group: Any, token: str) -> None:
     sent = torch.frombuffer(bytearray(proofs([(group.rank(), peer) for peer in peers])), dtype=torch.uint8)
     received = torch.zeros_like(sent)
     group.alltoall_base(received, sent, [], []).wait(_PROOF_TIME)
-    if not hmac.compare_digest(received.numpy().tobytes(), proofs([(peer, group.rank()) for peer in peers])):
+    expected = proofs([(peer, group.rank()) for peer in peers])
+    if not hmac.compare_digest(received.numpy().tobytes(), expected):
         raise PermissionError("a process that is no rank of this replica has connected to its ranks")
 
 
-def _connect(address: str, rank: int, ranks: int, host: str) -> Transfer:
+def _network_transfer(address: str, rank: int, ranks: int, host: str) -> Transfer:
+    """Gives the function that fills the other ranks' slots of a communicator, through an all-gather."""
     import torch
 
     group = _process_group(address, rank, ranks, host)

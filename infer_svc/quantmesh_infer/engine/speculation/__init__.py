@@ -1,1 +1,6 @@
-"""Guesses tokens ahead, so that one read of the weights can confirm several."""
+"""Speculative decoding: it guesses tokens ahead, so that one read of the weights can confirm several.
+
+A `Drafter` says how likely each token that it could guess is to be accepted. `planning.py` takes the likeliest of all
+requests, for as long as the expected tokens per second rise, and `speculator.py` adds those to a step that only
+decodes. The engine samples every row as usual, so no draft can change the text.
+"""

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 
+from quantmesh_infer.engine.request import Request
 from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
-from quantmesh_infer.engine.scheduler import Request
-from quantmesh_infer.engine.speculation.drafter import HitRate
+from quantmesh_infer.engine.speculation.drafter import AcceptanceRate
 
 
 class ForcedDrafter:
-    token_seconds = 0.0
+    """A `Drafter` for requests with structured output or tools."""
+
+    seconds_per_token = 0.0
 
     def __init__(self) -> None:
-        self._rate = HitRate(0.98)  # the model may spell the same text in other tokens
+        # The grammar fixes only the text, which the model may spell in other tokens.
+        self._rate = AcceptanceRate(0.98)
 
     def chances(self, request: Request, processor: LogitsProcessor) -> Iterator[float]:
         return (self._rate.value for _ in processor.forced_tokens())
@@ -20,7 +23,7 @@ class ForcedDrafter:
         return processor.forced_tokens()[:count]
 
     def learn(self, request: Request, drafted: int, accepted: int) -> None:
-        self._rate.note_draft(drafted, accepted)
+        self._rate.record_draft(drafted, accepted)
 
     def forget(self, request: Request) -> None:
         """Does nothing, since it keeps nothing for a request."""

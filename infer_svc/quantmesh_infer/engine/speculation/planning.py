@@ -1,63 +1,95 @@
-"""Learns what a step of so many tokens costs, and chooses the drafts' lengths that give most tokens a second."""
+"""Learns what a step of so many tokens costs, and chooses the drafts' lengths that give the most tokens per second."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# The cost grows as a power of the tokens, with one exponent from 1 to 2 tokens, the next from 2 to 4, and so on.
+# A step's time grows as a power of its tokens, with one exponent from 1 to 2 tokens, the next from 2 to 4, and so on.
+# The last one holds for all larger steps. Learning starts from these values.
 CPU_EXPONENTS = (0.2, 0.4, 0.7, 0.85, 0.95, 1.0)
 GPU_EXPONENTS = (0.05, 0.2, 0.2, 0.1, 0.25, 0.4, 0.6, 0.9, 1.0)
-_LEARNING_RATE = 0.05
-_RETURN_RATE = 0.0005  # toward the first exponents: a size that seems dear is not tried, so nothing else corrects it
-_MOST_SURPRISE = 0.5  # in doublings; more is a disturbance
-_LEAST_GAIN = 1.03
+_MIN_EXPONENT = 0.02
+_MAX_EXPONENT = 1.2
+_EXPONENT_LEARNING_RATE = 0.05
+_UNIT_LEARNING_RATE = 0.2
+# A size that seems expensive is never tried, so no measurement could correct it. The exponents therefore drift back to
+# their initial values at this rate.
+_DRIFT_RATE = 0.0005
+# A step that misses its predicted time by more than this many doublings was disturbed, and counts as only this much.
+_MAX_ERROR = 0.5
+# Drafts must promise at least this many times the tokens per second of a step without them.
+_MIN_SPEEDUP = 1.03
 
 
-def _doublings(tokens: float, last: int) -> list[float]:
-    """Gives the part of each exponent's range that lies below a count."""
-    total = math.log2(tokens)
-    return [max(0.0, total - index if index == last else min(1.0, total - index)) for index in range(last + 1)]
+class _Measurement(NamedTuple):
+    requests: int
+    tokens: int
+    seconds: float
 
 
 class StepCost:
-    """It learns from the ratios of neighbouring steps, which a machine's drift and a growing context leave alone."""
+    """Predicts a step's time from its tokens.
 
-    def __init__(self, first_exponents: Sequence[float] = CPU_EXPONENTS) -> None:
-        self._first_exponents = first_exponents
-        self._exponents = list(first_exponents)
-        self._unit = 0.0  # the seconds of one token
-        self._last = (0, 0, 0.0)
+    It learns from the ratios of neighbouring steps, which a machine's drift and a growing context leave alone.
+    """
+
+    def __init__(self, initial_exponents: Sequence[float] = CPU_EXPONENTS) -> None:
+        self._initial_exponents = initial_exponents
+        self._exponents = list(initial_exponents)
+        # The time of a step of one token. It is 0 until the first measurement.
+        self._unit_seconds = 0.0
+        self._previous = _Measurement(0, 0, 0.0)
 
     def seconds(self, tokens: float) -> float:
-        return (self._unit or 1.0) * self._relative(tokens)
+        return (self._unit_seconds or 1.0) * self._relative_cost(tokens)
 
-    def note(self, requests: int, tokens: int, seconds: float) -> None:
-        (last_requests, last_tokens, last_seconds), self._last = self._last, (requests, tokens, seconds)
-        if requests == last_requests and tokens != last_tokens:
-            last = len(self._exponents) - 1
-            doublings = zip(_doublings(tokens, last), _doublings(last_tokens, last), strict=True)
-            change = [now - then for now, then in doublings]
-            surprise = math.log2(seconds / last_seconds * self._relative(last_tokens) / self._relative(tokens))
-            surprise = max(-_MOST_SURPRISE, min(_MOST_SURPRISE, surprise))
-            step = _LEARNING_RATE * surprise / max(0.5, sum(part * part for part in change))
-            moved = (exponent + step * part for exponent, part in zip(self._exponents, change, strict=True))
-            self._exponents = [max(0.02, min(1.2, exponent)) for exponent in moved]
-        pairs = zip(self._exponents, self._first_exponents, strict=True)
-        self._exponents = [exponent + _RETURN_RATE * (first - exponent) for exponent, first in pairs]
-        unit = seconds / self._relative(tokens)
-        self._unit += 0.2 * (unit - self._unit) if self._unit else unit
+    def record(self, requests: int, tokens: int, seconds: float) -> None:
+        """Learns from the time of a step."""
+        current = _Measurement(requests, tokens, seconds)
+        if requests == self._previous.requests and tokens != self._previous.tokens:
+            self._fit_exponents(self._previous, current)
+        self._previous = current
+        pairs = zip(self._exponents, self._initial_exponents, strict=True)
+        self._exponents = [exponent + _DRIFT_RATE * (initial - exponent) for exponent, initial in pairs]
 
-    def _relative(self, tokens: float) -> float:
+        unit_seconds = seconds / self._relative_cost(tokens)
+        if self._unit_seconds:
+            self._unit_seconds += _UNIT_LEARNING_RATE * (unit_seconds - self._unit_seconds)
+        else:
+            self._unit_seconds = unit_seconds
+
+    def _fit_exponents(self, previous: _Measurement, current: _Measurement) -> None:
+        """Takes one normalized gradient step toward the ratio of two steps' times."""
+        doublings = zip(self._doublings(current.tokens), self._doublings(previous.tokens), strict=True)
+        gradient = [now - before for now, before in doublings]
+        measured_ratio = current.seconds / previous.seconds
+        error = math.log2(measured_ratio * self._relative_cost(previous.tokens) / self._relative_cost(current.tokens))
+        error = max(-_MAX_ERROR, min(_MAX_ERROR, error))
+        step = _EXPONENT_LEARNING_RATE * error / max(0.5, sum(slope * slope for slope in gradient))
+        self._exponents = [
+            max(_MIN_EXPONENT, min(_MAX_EXPONENT, exponent + step * slope))
+            for exponent, slope in zip(self._exponents, gradient, strict=True)
+        ]
+
+    def _doublings(self, tokens: float) -> list[float]:
+        """Divides log2(tokens) among the exponents. Each takes up to one doubling, and the last takes the rest."""
         total = math.log2(tokens)
-        whole = min(int(total), len(self._exponents) - 1)
-        return math.exp2(sum(self._exponents[:whole]) + (total - whole) * self._exponents[whole])
+        last = len(self._exponents) - 1
+        return [*(max(0.0, min(1.0, total - index)) for index in range(last)), max(0.0, total - last)]
+
+    def _relative_cost(self, tokens: float) -> float:
+        """Gives a step's time as a multiple of one token's."""
+        doublings = math.log2(tokens)
+        whole = min(int(doublings), len(self._exponents) - 1)
+        return math.exp2(sum(self._exponents[:whole]) + (doublings - whole) * self._exponents[whole])
 
 
 class Offer(NamedTuple):
-    """What one request could add to a step."""
+    """The draft that one request could add to a step."""
 
-    chances: Sequence[float]  # that each token is accepted, so they never rise
-    token_seconds: float
+    # The chance that each token is accepted, along with all before it. So the chances never rise.
+    chances: Sequence[float]
+    seconds_per_token: float
 
 
 def choose_lengths(offers: Sequence[Offer], tokens: int, cost: StepCost, reruns: bool, stall: float = 0.0) -> list[int]:
@@ -69,17 +101,24 @@ def choose_lengths(offers: Sequence[Offer], tokens: int, cost: StepCost, reruns:
     likeliest_first = sorted(
         (-chance, place, index) for index, offer in enumerate(offers) for place, chance in enumerate(offer.chances)
     )
-    lengths, best_lengths = [0] * len(offers), [0] * len(offers)
-    expected, size, drafting = float(len(offers)), float(tokens), stall
-    best_rate = _LEAST_GAIN * expected / cost.seconds(size)
+    lengths = [0] * len(offers)
+    expected_tokens = float(len(offers))
+    step_tokens = float(tokens)
+    overhead_seconds = stall
+    best_lengths = list(lengths)
+    best_rate = _MIN_SPEEDUP * expected_tokens / cost.seconds(step_tokens)
     for _, place, index in likeliest_first:
-        chances, token_seconds = offers[index]
+        chances, seconds_per_token = offers[index]
         lengths[index] += 1
-        expected += chances[place]
-        drafting += token_seconds
-        size += 1
+        expected_tokens += chances[place]
+        overhead_seconds += seconds_per_token
+        step_tokens += 1
         if reruns:
-            size += ((chances[place - 1] if place else 1) - chances[place]) * (place + 1)
-        if (rate := expected / (cost.seconds(size) + drafting)) > best_rate:
-            best_rate, best_lengths = rate, list(lengths)
+            chance_before = chances[place - 1] if place else 1
+            chance_of_first_miss = chance_before - chances[place]
+            step_tokens += chance_of_first_miss * (place + 1)
+        rate = expected_tokens / (cost.seconds(step_tokens) + overhead_seconds)
+        if rate > best_rate:
+            best_rate = rate
+            best_lengths = list(lengths)
     return best_lengths

@@ -1,56 +1,71 @@
-"""A checkpoint's own prediction head (MTP).
+"""Drafts with a checkpoint's own multi-token prediction head (MTP).
 
-Its keys and values lie in the model's own pages, so prefix reuse and preemption cover them. The entry at a position is
-made from the model's hidden state there and the token that follows.
+The head is one more layer of the `ModelSpec`, so it is quantized and sharded like the others. It runs as a second
+program, once the next token is known. Its keys and values lie in the model's own pages, so prefix reuse and preemption
+cover them. Those at a position are made from the model's hidden state there and the token that follows.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from quantmesh_infer.engine.model_runner import ModelRunner
-from quantmesh_infer.engine.scheduler import Chunk, Request, Scheduler
+from quantmesh_infer.engine.request import Chunk, Request
+from quantmesh_infer.engine.scheduler import Scheduler
 from quantmesh_kernels.batch import Segment, make_batch
 from quantmesh_kernels.draws import Draw, Drawn
 from quantmesh_kernels.ops import Floats
 
 
+class _HiddenState(NamedTuple):
+    position: int
+    values: Floats
+
+
 class PredictionHead:
-    """A `Predictor`."""
+    """A `Predictor` that runs on every rank, in the model's own runner."""
 
     def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
-        self._runner, self._running = runner, scheduler.running
-        self._last: dict[Request, tuple[int, Floats]] = {}  # a position, and the model's hidden state there
+        self._runner = runner
+        self._running = scheduler.running
+        # For each request, this is the model's last hidden state whose next token is known.
+        self._last_states: dict[Request, _HiddenState] = {}
 
-    def follow(self, chunks: Sequence[Chunk], hidden: Floats) -> None:
-        """Stores the entries of a step that has been sampled from, and not yet committed."""
+    def update_cache(self, chunks: Sequence[Chunk], hidden: Floats) -> None:
+        """Writes the head's keys and values for a step that has been sampled from, and not yet committed."""
         tokens: list[int] = []
-        segments, states, row = [], [], 0
+        segments = []
+        states = []
+        first_row = 0
         for request, start, stop, _, draft in chunks:
-            following = request.tokens[start + 1 : stop + len(draft) + 1]
-            if count := len(following):
-                tokens += following
+            next_tokens = request.tokens[start + 1 : stop + len(draft) + 1]
+            if count := len(next_tokens):
+                rows = hidden[first_row : first_row + count]
+                tokens += next_tokens
                 segments.append(Segment(start, count, self._running[request].tables))
-                states.append(hidden[row : row + count])
-                self._last[request] = start + count - 1, hidden[row + count - 1].copy()
-            row += stop - start + len(draft)
+                states.append(rows)
+                self._last_states[request] = _HiddenState(start + count - 1, rows[-1].copy())
+            first_row += stop - start + len(draft)
         if tokens:
             batch = make_batch(tokens, segments, []) | {"hidden": np.concatenate(states).ravel()}
             self._runner.run_and_sample(batch, [], use_prediction_head=True)
 
     def prepare(self, request: Request) -> bool:
-        return request in self._last and self._last[request][0] == len(request.tokens) - 2
+        """Tells whether it has the hidden state from which the request's last token was sampled."""
+        return request in self._last_states and self._last_states[request].position == len(request.tokens) - 2
 
     def predict(self, request: Request, draws: Callable[[int], Draw]) -> Iterator[Drawn]:
-        position, hidden = self._last[request]
+        position, hidden = self._last_states[request]
         token = request.tokens[-1]
         for ahead in itertools.count():
-            batch = make_batch([token], [Segment(position + ahead, 1, self._running[request].tables)], [0])
-            [guess], outputs = self._runner.run_and_sample(batch | {"hidden": hidden}, [draws(ahead)], use_prediction_head=True)
+            segment = Segment(position + ahead, 1, self._running[request].tables)
+            batch = make_batch([token], [segment], [0]) | {"hidden": hidden}
+            [guess], outputs = self._runner.run_and_sample(batch, [draws(ahead)], use_prediction_head=True)
             yield guess
             hidden = outputs["hidden"][0]
             token = guess.token
 
     def forget(self, request: Request) -> None:
-        self._last.pop(request, None)
+        self._last_states.pop(request, None)

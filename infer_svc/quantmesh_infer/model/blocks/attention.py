@@ -18,23 +18,22 @@ def _cache(layer: int, shard: Shard | None, spec: ModelSpec.Attention) -> KvCach
 
 
 def _attend(scope: Scope[V], x: V, spec: ModelSpec.Attention) -> V:
-    ops, shares_cache = scope.ops, spec.HasField("cache_of")
-    present = {
-        "query": True,
-        "query_gate": spec.output_gate,
-        "key": not shares_cache,
-        "value": not shares_cache and not spec.values_are_keys,
-    }
-    roles = [role for role in present if present[role]]
+    ops = scope.ops
+    shares_cache = spec.HasField("cache_of")
+    roles = ["query"]
+    if spec.output_gate:
+        roles.append("query_gate")
+    if not shares_cache:
+        roles += ["key"] if spec.values_are_keys else ["key", "value"]
     projected = dict(zip(roles, scope.linear(x, *roles), strict=True))
 
-    def placed(role: str) -> V:
+    def norm_and_rotate(role: str) -> V:
         heads = projected[role]
         if spec.HasField("qk_norm"):
             heads = scope.norm(heads, f"{role}_norm", spec.qk_norm, spec.head_size)
         return ops.rope(heads, scope.rope_tables[spec.rope], spec.head_size) if spec.HasField("rope") else heads
 
-    queries = placed("query")
+    queries = norm_and_rotate("query")
     if spec.query_growth:
         queries = ops.scale_by_position(queries, spec.query_growth, spec.query_growth_period)
     cache = ops.kv_cache(_cache(spec.cache_of if shares_cache else scope.layer, scope.shard, spec))
@@ -45,7 +44,7 @@ def _attend(scope: Scope[V], x: V, spec: ModelSpec.Attention) -> V:
         values = projected["key" if spec.values_are_keys else "value"]
         if spec.HasField("value_norm"):
             values = scope.norm(values, "value_norm", spec.value_norm, spec.head_size)
-        heads = ops.attention(queries, placed("key"), values, cache, scoring)
+        heads = ops.attention(queries, norm_and_rotate("key"), values, cache, scoring)
     return ops.gate(heads, projected["query_gate"], "sigmoid") if spec.output_gate else heads
 
 
@@ -60,26 +59,35 @@ def _latent_cache(layer: int, spec: ModelSpec.LatentAttention) -> KvCache:
 
 
 def _attend_latent(scope: Scope[V], x: V, spec: ModelSpec.LatentAttention) -> V:
-    """Takes the queries into the latent's space and the results out of it, so no head's keys or values are formed."""
-    ops, table = scope.ops, scope.rope_tables[0]
+    """Runs multi-head latent attention (MLA) as ordinary attention over one wide head.
+
+    That head is the latent beside its rotary key, and serves as both key and value. The queries are taken into its
+    space and the results out of it, in prefill too, so no head's keys or values are ever formed.
+    """
+    ops = scope.ops
+    rope_table = scope.rope_tables[0]
     if spec.query_rank:
-        reduced, latent, rotary_key = scope.linear(x, "query_latent", "latent", "rotary_key")
-        reduced = scope.norm(reduced, "query_latent_norm", spec.norm)
-        queries, rotary_queries = scope.linear(reduced, "query", "rotary_query")
+        query_latent, latent, rotary_key = scope.linear(x, "query_latent", "latent", "rotary_key")
+        query_latent = scope.norm(query_latent, "query_latent_norm", spec.norm)
+        queries, rotary_queries = scope.linear(query_latent, "query", "rotary_query")
     else:
         queries, rotary_queries, latent, rotary_key = scope.linear(x, "query", "rotary_query", "latent", "rotary_key")
     heads = scope.weights("query").weight.shape[0] // spec.key_size
     queries = ops.linear_by_head(queries, scope.weights("latent_key").weight, heads)
-    queries = ops.concat(queries, ops.rope(rotary_queries, table, spec.rotary_size))
+    queries = ops.concat(queries, ops.rope(rotary_queries, rope_table, spec.rotary_size))
+    # The columns are reordered so that each head's latent part lies beside its rotary part.
     latent_columns = np.arange(heads * spec.latent_size).reshape(heads, -1)
     rotary_columns = np.arange(heads * spec.rotary_size).reshape(heads, -1) + latent_columns.size
     queries = ops.columns(queries, np.hstack([latent_columns, rotary_columns]).ravel().tolist())
 
     cache = _latent_cache(scope.layer, spec)
-    keys = ops.concat(scope.norm(latent, "latent_norm", spec.norm), ops.rope(rotary_key, table, spec.rotary_size))
-    mixed = ops.attention(queries, keys, keys, ops.kv_cache(cache), Attention(spec.scale))
-    latents = np.arange(heads * cache.head_size).reshape(heads, -1)[:, : spec.latent_size]
-    return ops.linear_by_head(ops.columns(mixed, latents.ravel().tolist()), scope.weights("latent_value").weight, heads)
+    latent = scope.norm(latent, "latent_norm", spec.norm)
+    keys = ops.concat(latent, ops.rope(rotary_key, rope_table, spec.rotary_size))
+    attended = ops.attention(queries, keys, keys, ops.kv_cache(cache), Attention(spec.scale))
+    # Only the latent part of each head's result is a value.
+    value_columns = np.arange(heads * cache.head_size).reshape(heads, -1)[:, : spec.latent_size]
+    values = ops.columns(attended, value_columns.ravel().tolist())
+    return ops.linear_by_head(values, scope.weights("latent_value").weight, heads)
 
 
 ATTENTION = Mixer(_declare, _attend, lambda scope, heads, _: scope.project(heads, "output", "query"))

@@ -1,4 +1,4 @@
-"""The parts of a layer that take each token alone."""
+"""The parts of a layer that take each token alone: the MLP, the experts, and Gemma's per-layer inputs."""
 
 import functools
 import math
@@ -28,6 +28,7 @@ def feed_forward(scope: Scope[V], residual: V, x: V, layer: ModelSpec.Layer) -> 
     if not layer.experts.latent_size and not layer.HasField("post_experts_norm"):
         return scope.all_reduce(functools.reduce(scope.ops.add, terms))
 
+    # What follows is applied to each term by itself, so the ranks must add up each one first.
     dense, routed = map(scope.all_reduce, terms)
     if layer.experts.latent_size:
         [routed] = scope.linear(routed, "experts_output")
@@ -37,39 +38,49 @@ def feed_forward(scope: Scope[V], residual: V, x: V, layer: ModelSpec.Layer) -> 
     return scope.ops.add(dense, routed)
 
 
-def join_layer_inputs(scope: Scope[V], embedded: V, rows: V, model: ModelSpec) -> V:
-    """Gives all layers' own inputs side by side, from the tokens' embeddings and their rows of "layer_embedding"."""
-    ops, spec = scope.ops, model.layer_inputs
-    projected = ops.scale(scope.linear(embedded, "layer_projection")[0], model.hidden_size**-0.5)
-    joined = ops.add(scope.norm(projected, "layer_projection_norm", spec.norm), ops.scale(rows, math.sqrt(spec.size)))
+def join_layer_inputs(scope: Scope[V], embedded: V, layer_embedded: V, model: ModelSpec) -> V:
+    """Gives all layers' inputs side by side, from the tokens' embeddings and their rows of "layer_embedding"."""
+    ops = scope.ops
+    spec = model.layer_inputs
+    [projected] = scope.linear(embedded, "layer_projection")
+    projected = ops.scale(projected, model.hidden_size**-0.5)
+    projected = scope.norm(projected, "layer_projection_norm", spec.norm)
+    joined = ops.add(projected, ops.scale(layer_embedded, math.sqrt(spec.size)))
     return ops.scale(joined, math.sqrt(0.5))
 
 
-def layer_input(scope: Scope[V], residual: V, inputs: V, spec: ModelSpec.LayerInputs) -> V:
-    """Gives the update that a layer makes of its own part of the inputs."""
-    own = scope.ops.columns(inputs, range(scope.layer * spec.size, (scope.layer + 1) * spec.size))
-    gated = scope.ops.gate(own, scope.linear(residual, "input_gate")[0], _ACTIVATIONS[spec.activation])
-    return scope.norm(scope.linear(gated, "input_projection")[0], "post_input_norm", spec.norm)
+def layer_input_update(scope: Scope[V], residual: V, layer_inputs: V, spec: ModelSpec.LayerInputs) -> V:
+    """Gives the update that a layer makes from its part of the per-layer inputs."""
+    layer_input = scope.ops.columns(layer_inputs, range(scope.layer * spec.size, (scope.layer + 1) * spec.size))
+    [gates] = scope.linear(residual, "input_gate")
+    gated = scope.ops.gate(layer_input, gates, _ACTIVATIONS[spec.activation])
+    [update] = scope.linear(gated, "input_projection")
+    return scope.norm(update, "post_input_norm", spec.norm)
 
 
 def _mlp(scope: Scope[V], x: V, spec: ModelSpec.Mlp) -> V:
     """Gives this rank's term of the MLP's output."""
-    own = _mlp_weights(scope, spec)
-    [result] = scope.ops.linear(scope.ops.gated_linear(x, own.first, own.second, own.activation), [own.down])
-    return scope.ops.gate(result, scope.linear(x, "mlp_gate")[0], "sigmoid") if spec.output_gate else result
+    mlp = _mlp_weights(scope, spec)
+    activations = scope.ops.gated_linear(x, mlp.first, mlp.second, mlp.activation)
+    [output] = scope.ops.linear(activations, [mlp.down])
+    if not spec.output_gate:
+        return output
+    [gates] = scope.linear(x, "mlp_gate")
+    return scope.ops.gate(output, gates, "sigmoid")
 
 
 def _experts(scope: Scope[V], residual: V, x: V, layer: ModelSpec.Layer) -> V:
-    """Gives this rank's term of the routed experts' output."""
+    """Gives this rank's term of the routed experts' output. They take two ops, however many they are."""
     spec = layer.experts
-    routed_by = scope.norm(residual, "router_norm", layer.router_norm) if layer.HasField("router_norm") else x
-    routes = scope.ops.route(scope.linear(routed_by, "router")[0], _routing(scope, spec))
+    router_input = scope.norm(residual, "router_norm", layer.router_norm) if layer.HasField("router_norm") else x
+    [router_logits] = scope.linear(router_input, "router")
+    routes = scope.ops.route(router_logits, _routing(scope, spec))
     if layer.HasField("experts_norm"):
         x = scope.norm(residual, "experts_norm", layer.experts_norm)
     if spec.latent_size:
         [x] = scope.linear(x, "experts_input")
-    each = [_mlp_weights(scope.under(f"experts.{index}."), spec.mlp) for index in range(spec.count)]
-    return scope.ops.moe(x, routes, each)
+    experts = [_mlp_weights(scope.under(f"experts.{index}."), spec.mlp) for index in range(spec.count)]
+    return scope.ops.moe(x, routes, experts)
 
 
 def _routing(scope: Scope[V], spec: ModelSpec.Experts) -> Routing:
@@ -77,11 +88,13 @@ def _routing(scope: Scope[V], spec: ModelSpec.Experts) -> Routing:
     if spec.HasField("scale"):
         scales = np.float32(spec.scale) * (np.ones(spec.count, np.float32) if scales is None else scales)
     bias = scope.floats("route_bias") if spec.biased_choice else None
-    groups = spec.groups or 1, spec.active_groups or 1
-    return Routing(spec.active, spec.renormalize, spec.epsilon, spec.sigmoid, bias, *groups, scales)
+    groups = spec.groups or 1
+    active_groups = spec.active_groups or 1
+    return Routing(spec.active, spec.renormalize, spec.epsilon, spec.sigmoid, bias, groups, active_groups, scales)
 
 
 def _mlp_weights(scope: Scope[V], spec: ModelSpec.Mlp) -> Mlp:
-    up = scope.weights("up")
-    first, second = (scope.weights("gate"), up) if spec.gated else (up, None)
-    return Mlp(first, second, _ACTIVATIONS[spec.activation], scope.weights("down"))
+    activation = _ACTIVATIONS[spec.activation]
+    if spec.gated:
+        return Mlp(scope.weights("gate"), scope.weights("up"), activation, scope.weights("down"))
+    return Mlp(scope.weights("up"), None, activation, scope.weights("down"))

@@ -1,4 +1,4 @@
-"""The mixers that keep a state of a fixed size."""
+"""The mixers that keep a fixed-size state in place of a KV cache: delta nets, Mamba2 and short convolutions."""
 
 import numpy as np
 
@@ -7,60 +7,73 @@ from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.ops import Activation, Convolution, Norm, Recurrence, StateCache, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
-_LENGTH_EPSILON = 1e-6  # added to a head's sum of squares
-_SCANNED = ("query", "key", "value")
+# This is added to a head's sum of squares when the head is scaled to a length.
+_L2_EPSILON = 1e-6
+# A scan's inputs, each of which first passes a convolution.
+_SCAN_INPUTS = ("query", "key", "value")
 
 
-def _history(layer: int, role: str, taps: int, width: int) -> StateCache:
+def _conv_state(layer: int, role: str, taps: int, width: int) -> StateCache:
+    """Declares the earlier inputs that a causal convolution still needs."""
     return StateCache(layer, role, taps - 1, width)
 
 
+def _scan_state(layer: int, heads: int, key_size: int, value_size: int) -> StateCache:
+    """Declares a scan's matrix of keys by values for each head."""
+    return StateCache(layer, "scan", heads * key_size, value_size)
+
+
 def _convolve(scope: Scope[V], x: V, role: str, activation: Activation) -> V:
-    taps = scope.floats(role)
-    state = scope.ops.state_cache(_history(scope.layer, role, taps.shape[1], len(taps)))
-    return scope.ops.causal_conv(x, Convolution(taps, scope.bias(role), activation), state)
+    filters = scope.floats(role)
+    width, taps = filters.shape
+    state = scope.ops.state_cache(_conv_state(scope.layer, role, taps, width))
+    return scope.ops.causal_conv(x, Convolution(filters, scope.bias(role), activation), state)
+
+
+def _convolve_scan_inputs(scope: Scope[V], kind: str, inputs: list[V]) -> list[V]:
+    return [_convolve(scope, x, f"{kind}_{role}_filter", "silu") for x, role in zip(inputs, _SCAN_INPUTS, strict=True)]
 
 
 def _declare_scan(
     layer: int, shard: Shard | None, kind: str, taps: int, keys: tuple[int, int], values: tuple[int, int]
 ) -> list[StateCache]:
     """Declares the states of three convolutions, then the scan's. `keys` and `values` are (heads, head size)."""
-    key_width, value_width = keys[0] * keys[1], values[0] * values[1]
+    key_heads, key_size = keys
+    value_heads, value_size = values
     if shard:
-        key_width, value_width = (shard.matrices[f"layers.{layer}.{kind}_{role}"].shape[0] for role in _SCANNED[1:])
-    widths = zip(_SCANNED, (key_width, key_width, value_width), strict=True)
-    histories = [_history(layer, f"{kind}_{role}_filter", taps, width) for role, width in widths]
-    return [*histories, _memory(layer, value_width // values[1], keys[1], values[1])]
-
-
-def _memory(layer: int, heads: int, key_size: int, value_size: int) -> StateCache:
-    return StateCache(layer, "scan", heads * key_size, value_size)
+        key_width = shard.matrices[f"layers.{layer}.{kind}_key"].shape[0]
+        value_width = shard.matrices[f"layers.{layer}.{kind}_value"].shape[0]
+    else:
+        key_width = key_heads * key_size
+        value_width = value_heads * value_size
+    widths = zip(_SCAN_INPUTS, (key_width, key_width, value_width), strict=True)
+    conv_states = [_conv_state(layer, f"{kind}_{role}_filter", taps, width) for role, width in widths]
+    return [*conv_states, _scan_state(layer, value_width // value_size, key_size, value_size)]
 
 
 def _declare_delta(model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.DeltaNet) -> list[StateCache]:
-    keys, values = (spec.key_heads, spec.key_size), (spec.value_heads, spec.value_size)
+    keys = (spec.key_heads, spec.key_size)
+    values = (spec.value_heads, spec.value_size)
     return _declare_scan(layer, shard, "delta", spec.taps, keys, values)
 
 
 def _delta_net(scope: Scope[V], x: V, spec: ModelSpec.DeltaNet) -> V:
     ops = scope.ops
-    *projected, gates, beta, alpha = scope.linear(
-        x, *(f"delta_{role}" for role in (*_SCANNED, "gate", "beta", "alpha"))
+    *inputs, gates, beta, alpha = scope.linear(
+        x, "delta_query", "delta_key", "delta_value", "delta_gate", "delta_beta", "delta_alpha"
     )
-    queries, keys, values = (
-        _convolve(scope, each, f"delta_{role}_filter", "silu") for each, role in zip(projected, _SCANNED, strict=True)
-    )
-    queries = ops.norm(queries, _to_length(spec.key_size, spec.key_size**-0.5))
-    keys = ops.norm(keys, _to_length(spec.key_size, 1))
+    queries, keys, values = _convolve_scan_inputs(scope, "delta", inputs)
+    queries = ops.norm(queries, _l2_norm(spec.key_size, spec.key_size**-0.5))
+    keys = ops.norm(keys, _l2_norm(spec.key_size, 1))
     rule = Recurrence(scope.floats("delta_decay"), scope.floats("delta_time_bias"), spec.key_size)
-    state = ops.state_cache(_memory(scope.layer, len(rule.decay), spec.key_size, spec.value_size))
+    state = ops.state_cache(_scan_state(scope.layer, len(rule.decay), spec.key_size, spec.value_size))
     heads = ops.delta_rule(queries, keys, values, alpha, beta, rule, state)
     return ops.gate(scope.norm(heads, "delta_norm", spec.norm), gates, "silu")
 
 
-def _to_length(size: int, length: float) -> Norm:
+def _l2_norm(head_size: int, length: float) -> Norm:
     """Makes the RMS norm that scales each head to a Euclidean length."""
-    return Norm(np.full(size, length * size**-0.5, np.float32), None, _LENGTH_EPSILON / size)
+    return Norm(np.full(head_size, length * head_size**-0.5, np.float32), None, _L2_EPSILON / head_size)
 
 
 def _declare_mamba(model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.Mamba) -> list[StateCache]:
@@ -69,12 +82,10 @@ def _declare_mamba(model: ModelSpec, layer: int, shard: Shard | None, spec: Mode
 
 def _mamba(scope: Scope[V], x: V, spec: ModelSpec.Mamba) -> V:
     ops = scope.ops
-    *projected, gates, times = scope.linear(x, *(f"mamba_{role}" for role in (*_SCANNED, "gate", "time")))
-    queries, keys, values = (
-        _convolve(scope, each, f"mamba_{role}_filter", "silu") for each, role in zip(projected, _SCANNED, strict=True)
-    )
+    *inputs, gates, times = scope.linear(x, "mamba_query", "mamba_key", "mamba_value", "mamba_gate", "mamba_time")
+    queries, keys, values = _convolve_scan_inputs(scope, "mamba", inputs)
     rule = Recurrence(scope.floats("mamba_decay"), scope.floats("mamba_time_bias"), spec.state_size)
-    state = ops.state_cache(_memory(scope.layer, len(rule.decay), spec.state_size, spec.head_size))
+    state = ops.state_cache(_scan_state(scope.layer, len(rule.decay), spec.state_size, spec.head_size))
     heads = ops.selective_scan(queries, keys, values, times, rule, scope.floats("mamba_skip"), state)
     return ops.gate(heads, gates, "silu")
 
@@ -82,17 +93,19 @@ def _mamba(scope: Scope[V], x: V, spec: ModelSpec.Mamba) -> V:
 def _project_mamba(scope: Scope[V], heads: V, spec: ModelSpec.Mamba) -> V:
     """Gathers the heads first, since a group of the norm may span several ranks."""
     normed = scope.norm(scope.all_gather(heads, "mamba_value"), "mamba_norm", spec.norm, groups=spec.groups)
-    return scope.all_gather(scope.linear(normed, "mamba_output")[0], "mamba_output")
+    [local_rows] = scope.linear(normed, "mamba_output")
+    return scope.all_gather(local_rows, "mamba_output")
 
 
 def _declare_conv(model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.ShortConv) -> list[StateCache]:
     width = len(shard.vectors[f"layers.{layer}.conv_filter"]) if shard else model.hidden_size
-    return [_history(layer, "conv_filter", spec.taps, width)]
+    return [_conv_state(layer, "conv_filter", spec.taps, width)]
 
 
 def _short_conv(scope: Scope[V], x: V, spec: ModelSpec.ShortConv) -> V:
     input_gates, output_gates, values = scope.linear(x, "conv_input_gate", "conv_output_gate", "conv_value")
-    mixed = _convolve(scope, scope.ops.gate(values, input_gates, "identity"), "conv_filter", "identity")
+    gated = scope.ops.gate(values, input_gates, "identity")
+    mixed = _convolve(scope, gated, "conv_filter", "identity")
     return scope.ops.gate(mixed, output_gates, "identity")
 
 

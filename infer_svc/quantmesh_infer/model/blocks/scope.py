@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Scope(Generic[V]):
-    """The ops, this rank's tensors under a prefix, and the other ranks if there are any."""
+    """A block's view of the model: the ops, this rank's tensors under a prefix of their names, and the other ranks."""
 
     ops: Ops[V]
     shard: Shard
     comm: "Communicator | None"
-    rope_tables: Mapping[int, V] = field(default_factory=dict)  # with the rows that the layer works on
+    # There is a table for each of the spec's ropes, with a row for each token that the layer works on.
+    rope_tables: Mapping[int, V] = field(default_factory=dict)
     layer: int = 0
     prefix: str = ""
 
@@ -41,12 +42,14 @@ class Scope(Generic[V]):
         return self.shard.vectors.get(f"{self.prefix}{name}.bias")
 
     def linear(self, x: V, *names: str) -> list[V]:
+        """Multiplies one input by several matrices. They stay separate, so their formats may differ."""
         return self.ops.linear(x, [self.weights(name) for name in names])
 
     def norm(self, x: V, name: str, spec: ModelSpec.Norm, width: int = 0, groups: int = 1) -> V:
         """Applies a norm. Only a weightless one needs the `width`."""
         weight = np.ones(width, np.float32) if spec.weightless else self.floats(name)
-        return self.ops.norm(x, Norm(weight, self.bias(name), spec.epsilon, spec.kind == ModelSpec.Norm.LAYER, groups))
+        is_layer_norm = spec.kind == ModelSpec.Norm.LAYER
+        return self.ops.norm(x, Norm(weight, self.bias(name), spec.epsilon, is_layer_norm, groups))
 
     def all_reduce(self, x: V) -> V:
         return self.ops.all_reduce(x, self.comm) if self.comm else x
@@ -56,19 +59,26 @@ class Scope(Generic[V]):
         return self.ops.all_gather(x, self.shard.rows_by_rank(self.prefix + matrix), self.comm) if self.comm else x
 
     def project(self, heads: V, output: str, by_heads: str) -> V:
-        """Projects the ranks' heads to one update of the residual. `by_heads` names a matrix that is split alike."""
-        if self.weights(output).weight.shape[0] == self.shard.manifest.spec.hidden_size:
-            [partial] = self.linear(heads, output)
-            return self.all_reduce(partial)
-        [own_rows] = self.linear(self.all_gather(heads, by_heads), output)  # its input is permuted: it is split by rows
-        return self.all_gather(own_rows, output)
+        """Projects the ranks' heads to one update of the residual. `by_heads` names a matrix that is split like them.
+
+        The `output` matrix is usually split by heads too. One whose columns are permuted, as by act-order, is split by
+        rows instead, since a split by heads would leave ragged groups. Every rank then reads all heads.
+        """
+        has_all_rows = self.weights(output).weight.shape[0] == self.shard.manifest.spec.hidden_size
+        if has_all_rows:
+            [partial_sum] = self.linear(heads, output)
+            return self.all_reduce(partial_sum)
+        [local_rows] = self.linear(self.all_gather(heads, by_heads), output)
+        return self.all_gather(local_rows, output)
 
 
 @dataclass(frozen=True)
 class Mixer:
-    """One kind of mixer. Each function's last argument is its message of `ModelSpec`."""
+    """One kind of block that mixes tokens, such as attention. Each function ends with its message of `ModelSpec`."""
 
     # Declares what a layer keeps between steps: on a shard's rank, or without a shard in all.
     declare: Callable[[ModelSpec, int, Shard | None, Any], Sequence[KvCache | StateCache]]
-    mix: Callable[[Scope[Any], Any, Any], Any]  # gives this rank's heads
-    project: Callable[[Scope[Any], Any, Any], Any]  # gives the update of the residual
+    # Takes the normalized residual, and gives this rank's heads.
+    mix: Callable[[Scope[Any], Any, Any], Any]
+    # Takes this rank's heads, and gives the update of the residual.
+    project: Callable[[Scope[Any], Any, Any], Any]
