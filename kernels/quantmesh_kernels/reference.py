@@ -1,4 +1,7 @@
-"""The `torch` back end: runs a description eagerly in float32, on dequantized weights. It is the reference."""
+"""The `torch` back end, which is the reference that the other back ends are compared with.
+
+It runs a model's description eagerly, in float32, on dequantized weights. Calibration builds on the same code.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -60,24 +63,50 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def activate(x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
-    """`activation(x)`, times any factor."""
+    """Returns `activation(x)`, multiplied by `factor` if there is one."""
     if activation == "clamped_swiglu":
         x = x.clamp(max=SWIGLU_LIMIT)
         y = x * torch.sigmoid(SWIGLU_SLOPE * x)
         return y if factor is None else y * (factor.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
-    return _ACTIVATIONS[activation](x) if factor is None else _ACTIVATIONS[activation](x) * factor
+    y = _ACTIVATIONS[activation](x)
+    return y if factor is None else y * factor
 
 
-def keep_best_groups(merits: Tensor, routing: Routing) -> Tensor:
-    """Puts the experts outside each token's best groups out of reach."""
-    grouped = merits.unflatten(1, (routing.groups, -1))
-    best = grouped.topk(2).values.sum(2).topk(routing.active_groups).indices
-    penalty = grouped.new_full(grouped.shape[:2], -torch.inf).scatter(1, best, 0)
+def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, window: int) -> Tensor:
+    """Computes grouped-query attention for queries that are the last positions of their sequence.
+
+    `queries` and the result are [..., query, KV head, query head of its group, head size]. `keys` and `values` are
+    [..., position, KV head, head size]. A `window` of 0 means that a query sees all earlier positions.
+    """
+    query_count, kv_heads, group_size, _ = queries.shape[-4:]
+    scores = torch.einsum("...qhgd,...khd->...hgqk", queries, keys)
+    scores = _soft_cap(scores * attention.scale, attention.cap)
+
+    positions = torch.arange(keys.shape[-3])
+    distance = positions[-query_count:, None] - positions
+    masked = distance >= (window or len(positions))
+    if not attention.two_way:
+        masked |= distance < 0
+    scores = scores.masked_fill(masked, -torch.inf)
+
+    # A sink is one more score in the softmax, and has no value. A score of minus infinity stands for no sink.
+    sinks = torch.full((kv_heads, group_size), -torch.inf) if attention.sinks is None else torch.tensor(attention.sinks)
+    sink_scores = sinks.view(kv_heads, group_size, 1, 1).expand(*scores.shape[:-1], 1)
+    weights = torch.cat([scores, sink_scores], dim=-1).softmax(dim=-1)
+    return torch.einsum("...hgqk,...khd->...qhgd", weights[..., :-1], values)
+
+
+def keep_best_groups(scores: Tensor, routing: Routing) -> Tensor:
+    """Sets the scores of the experts outside each token's best groups to minus infinity."""
+    grouped = scores.unflatten(1, (routing.groups, -1))
+    group_scores = grouped.topk(2).values.sum(2)
+    best_groups = group_scores.topk(routing.active_groups).indices
+    penalty = grouped.new_full(grouped.shape[:2], -torch.inf).scatter(1, best_groups, 0)
     return torch.flatten(grouped + penalty[:, :, None], 1)
 
 
 class Eager:
-    """`Ops` on torch's tensors."""
+    """Implements `Ops` on torch's tensors. Set `batch` before running a description."""
 
     batch: Batch
 
@@ -89,8 +118,9 @@ class Eager:
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> Tensor:
         rows = torch.tensor(self.batch["tokens"]) - first
-        own = rows.clamp(0, table.shape[0] - 1)
-        return self._matrix(table)[own].masked_fill((rows != own)[:, None], 0)
+        # A token whose row is in another rank's shard gives zeros.
+        local_rows = rows.clamp(0, table.shape[0] - 1)
+        return self._matrix(table)[local_rows].masked_fill((rows != local_rows)[:, None], 0)
 
     def input(self, name: str, width: int) -> Tensor:
         return torch.tensor(self.batch[name]).reshape(-1, width)
@@ -145,25 +175,28 @@ class Eager:
         return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).flatten(1)
 
     def kv_cache(self, cache: KvCache) -> KvCache:
-        if (slab := self._config.place(cache).slab) not in self._slabs:
+        slab = self._config.place(cache).slab
+        if slab not in self._slabs:
+            # An int8 cache is simulated: it holds the rounded values as floats.
             dtype = getattr(torch, self._config.kv_dtype.replace("int8", "float32"))
             self._slabs[slab] = torch.empty(self._config.pages * PAGE, 2, cache.heads, cache.head_size, dtype=dtype)
         return cache
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, cache: KvCache, attention: Attention) -> Tensor:
         new = torch.stack([keys, values], dim=1).unflatten(2, (cache.heads, cache.head_size))
-        if self._config.kv_dtype == "int8":  # with a scale for each head of each position
+        if self._config.kv_dtype == "int8":
+            # Each head of each position has its own scale.
             largest = new.abs().amax(3, keepdim=True).clamp(1e-30)
             new = (new * (127 / largest)).round() * (largest / 127)
-        slab, slots = self._slabs[self._config.place(cache).slab], self._slots(cache)
-        added = [own[-length:] for own, length in zip(slots, self.batch["lengths"], strict=True)]
-        slab[torch.cat(added)] = new.to(slab.dtype)
-        return self._attend(queries, cache, attention)
+        slab = self._slabs[self._config.place(cache).slab]
+        new_slots = [slots[-length:] for slots, length in zip(self._slots(cache), self.batch["lengths"], strict=True)]
+        slab[torch.cat(new_slots)] = new.to(slab.dtype)
+        return self._attend_to_cache(queries, cache, attention)
 
     def attend_selected(self, queries: Tensor, cache: KvCache, attention: Attention) -> Tensor:
-        every = torch.zeros(len(self.batch["tokens"]), queries.shape[1])
-        every[self.batch["selected"].tolist()] = queries
-        return self.select(self._attend(every, cache, attention))
+        all_queries = torch.zeros(len(self.batch["tokens"]), queries.shape[1])
+        all_queries[self.batch["selected"].tolist()] = queries
+        return self.select(self._attend_to_cache(all_queries, cache, attention))
 
     def state_cache(self, cache: StateCache) -> Tensor:
         if cache not in self._states:
@@ -171,11 +204,12 @@ class Eager:
         return self._states[cache]
 
     def causal_conv(self, x: Tensor, convolution: Convolution, state: Tensor) -> Tensor:
-        results, taps = [], torch.tensor(convolution.taps)
-        for rows, own in self._each_state(state):
-            inputs = torch.cat([own, x[rows]])
+        taps = torch.tensor(convolution.taps)
+        results = []
+        for rows, history in self._segment_states(state):
+            inputs = torch.cat([history, x[rows]])
             results.append((inputs.unfold(0, taps.shape[1], 1) * taps).sum(2))
-            own.copy_(inputs[-len(own) :])
+            history.copy_(inputs[-len(history) :])
         bias = 0 if convolution.bias is None else torch.tensor(convolution.bias)
         return activate(torch.cat(results) + bias, convolution.activation)
 
@@ -209,10 +243,10 @@ class Eager:
 
     def route(self, logits: Tensor, routing: Routing) -> Routes[Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
-        merits = scores if routing.bias is None else scores + torch.tensor(routing.bias)
+        biased_scores = scores if routing.bias is None else scores + torch.tensor(routing.bias)
         if routing.groups > 1:
-            merits = keep_best_groups(merits, routing)
-        chosen = merits.topk(routing.active).indices
+            biased_scores = keep_best_groups(biased_scores, routing)
+        chosen = biased_scores.topk(routing.active).indices
         weights = scores.gather(1, chosen)
         if routing.renormalize:
             weights = weights / (weights.sum(1, True) + routing.epsilon)
@@ -235,26 +269,24 @@ class Eager:
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def _slots(self, cache: KvCache) -> list[Tensor]:
-        """Gives each segment's places in the slab, from the start of its page table to its last token."""
-        batch, group = self.batch, self._config.place(cache).group
-        tables = torch.tensor(batch[f"pages.{group}"]).split(batch[f"page_counts.{group}"].tolist())
-        ends = (batch["positions"] + batch["lengths"] - PAGE * batch[f"skipped_pages.{group}"]).tolist()
-        seen = map(torch.arange, ends)
-        return [pages[own // PAGE] * PAGE + own % PAGE for pages, own in zip(tables, seen, strict=True)]
+        """Gives each segment's slots in the slab, from the start of its page table to its last token."""
+        batch = self.batch
+        group = self._config.place(cache).group
+        page_tables = torch.tensor(batch[f"pages.{group}"]).split(batch[f"page_counts.{group}"].tolist())
+        cached_lengths = batch["positions"] + batch["lengths"] - PAGE * batch[f"skipped_pages.{group}"]
+        slots = []
+        for pages, length in zip(page_tables, cached_lengths.tolist(), strict=True):
+            offsets = torch.arange(length)
+            slots.append(pages[offsets // PAGE] * PAGE + offsets % PAGE)
+        return slots
 
-    def _attend(self, queries: Tensor, cache: KvCache, attention: Attention) -> Tensor:
-        slab, results = self._slabs[self._config.place(cache).slab], []
-        grouped = queries.unflatten(1, (cache.heads, -1, cache.head_size))
-        sinks = torch.full(grouped.shape[1:3], -torch.inf) if attention.sinks is None else torch.tensor(attention.sinks)
-        for slots, own in zip(self._slots(cache), grouped.split(self.batch["lengths"].tolist()), strict=True):
+    def _attend_to_cache(self, queries: Tensor, cache: KvCache, attention: Attention) -> Tensor:
+        slab = self._slabs[self._config.place(cache).slab]
+        by_segment = queries.unflatten(1, (cache.heads, -1, cache.head_size)).split(self.batch["lengths"].tolist())
+        results = []
+        for slots, segment_queries in zip(self._slots(cache), by_segment, strict=True):
             keys, values = slab[slots].float().unbind(1)
-            scores = _soft_cap(torch.einsum("qhgd,khd->hgqk", own, keys) * attention.scale, attention.cap)
-            seen = torch.arange(len(slots))
-            distance = seen[-len(own) :, None] - seen
-            hidden = (distance < 0) & (not attention.two_way) | (distance >= (cache.window or len(seen)))
-            extra = sinks.view(cache.heads, -1, 1, 1).expand(-1, -1, len(own), 1)
-            weights = torch.cat([scores.masked_fill(hidden, -torch.inf), extra], dim=3).softmax(dim=3)
-            results.append(torch.einsum("hgqk,khd->qhgd", weights[..., :-1], values).flatten(1))
+            results.append(attend(segment_queries, keys, values, attention, cache.window).flatten(1))
         return torch.cat(results)
 
     def _scan(
@@ -267,29 +299,35 @@ class Eager:
         rule: Recurrence,
         state: Tensor,
     ) -> Tensor:
-        """The delta rule, or without `beta` Mamba2's."""
+        """Runs the gated delta rule token by token, or Mamba2's recurrence if there is no `beta`."""
         heads = len(rule.decay)
-        queries, keys = (
-            each.unflatten(1, (-1, rule.key_size)).repeat_interleave(heads * rule.key_size // each.shape[1], 1)
-            for each in (queries, keys)
-        )
-        values, steps = values.unflatten(1, (heads, -1)), functional.softplus(times + torch.tensor(rule.time_bias))
-        kept, results = torch.exp(torch.tensor(rule.decay) * steps), torch.empty_like(values)
-        for rows, flat in self._each_state(state):
-            own = flat.view(heads, rule.key_size, -1)
+
+        def by_head(x: Tensor) -> Tensor:
+            return x.unflatten(1, (-1, rule.key_size)).repeat_interleave(heads * rule.key_size // x.shape[1], 1)
+
+        queries = by_head(queries)
+        keys = by_head(keys)
+        values = values.unflatten(1, (heads, -1))
+        time_steps = functional.softplus(times + torch.tensor(rule.time_bias))
+        decays = torch.exp(torch.tensor(rule.decay) * time_steps)
+        results = torch.empty_like(values)
+        for rows, flat_state in self._segment_states(state):
+            memory = flat_state.view(heads, rule.key_size, -1)  # [head, key, value]
             for row in range(rows.start, rows.stop):
-                own *= kept[row, :, None, None]
+                memory *= decays[row, :, None, None]
                 if beta is None:
-                    change = steps[row, :, None] * values[row]
+                    update = time_steps[row, :, None] * values[row]
                 else:
-                    change = beta[row, :, None].sigmoid() * (values[row] - torch.einsum("hkv,hk->hv", own, keys[row]))
-                own += keys[row, :, :, None] * change[:, None]
-                results[row] = torch.einsum("hkv,hk->hv", own, queries[row])
+                    recalled = torch.einsum("hkv,hk->hv", memory, keys[row])
+                    update = beta[row, :, None].sigmoid() * (values[row] - recalled)
+                memory += keys[row, :, :, None] * update[:, None]
+                results[row] = torch.einsum("hkv,hk->hv", memory, queries[row])
         return results.flatten(1)
 
-    def _each_state(self, slots: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Yields each segment's rows, and its slot once that holds the state which it starts from."""
-        row, batch = 0, self.batch
+    def _segment_states(self, slots: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yields each segment's rows and its state slot, into which its initial state has been copied."""
+        batch = self.batch
+        row = 0
         for length, source, slot in zip(batch["lengths"], batch["state_sources"], batch["state_slots"], strict=True):
             slots[slot] = slots[source].clone() if source >= 0 else 0
             yield slice(row, row + length), slots[slot]

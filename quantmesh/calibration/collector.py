@@ -1,7 +1,7 @@
-"""Turns the inputs and gradients of a stage's products into the statistics that rounding needs.
+"""Turns the inputs and gradients of a stage's matrix products into the statistics that rounding needs.
 
-A token counts by how much the loss feels the product's outputs there. So a column is protected where an error would
-reach the logits, and not merely where its values are large.
+Each token is weighted by the loss's squared gradient at the product's output. So a column is protected where an error
+would reach the logits, and not merely where its values are large.
 """
 
 from collections import defaultdict
@@ -16,102 +16,154 @@ from quantmesh.calibration.tracing import Product
 from quantmesh_loader.quant.scheme import SEARCHED_GROUPS
 from quantmesh_loader.quant.statistics import InputStatistics, MatrixStatistics, Statistics
 
-_LEAST_TOKENS = 32  # an expert that saw fewer is rounded plainly
-_FEEDBACK_TOKENS = 4096  # these, or half as many as its columns, are needed for more than the columns' importance
-_TEMPERING = 0.5  # the power of its squared gradient that a token counts with; at 1, a few tokens are all that counts
-_SHRINKAGE = 0.5  # of the correlations, times the columns' share of the columns and tokens together
+# A matrix that saw fewer tokens, such as a rare expert, gets no statistics and is rounded to nearest.
+_MIN_TOKENS = 32
+# Error feedback needs this many tokens, or half as many as the matrix has columns. With fewer, only each column's
+# importance is kept.
+_MIN_TOKENS_FOR_FEEDBACK = 4096
+# A token's weight is its squared gradient to this power. At 1, a few tokens would outweigh all the others.
+_TOKEN_WEIGHT_POWER = 0.5
+# Correlations between columns are shrunk by this fraction, times `columns / (columns + tokens)`.
+_SHRINKAGE = 0.5
+# This fraction of the Hessian's median diagonal entry is added to its diagonal.
 _DAMPING = 0.01
+# Large tensors are processed this many rows or columns at a time, to bound the temporaries.
 _BLOCK = 1024
 
 
 @dataclass
-class _Use:
-    """One input, and the matrices that read it."""
+class _InputRecord:
+    """The values of one input, and the squared gradients of the matrices that read it, by the matrices' names."""
 
-    xs: list[Tensor] = field(default_factory=list)
-    felt: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # each token's squared gradient
-    rows: dict[str, Tensor] = field(default_factory=dict)  # each row's, summed over the tokens
+    batches: list[Tensor] = field(default_factory=list)
+    squares_by_token: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    squares_by_row: dict[str, Tensor] = field(default_factory=dict)
 
-    def note(self, name: str, by_token: Tensor, by_row: Tensor) -> None:
-        self.felt[name].append(by_token)
-        self.rows[name] = self.rows[name] + by_row if name in self.rows else by_row
+    @property
+    def token_count(self) -> int:
+        return sum(len(batch) for batch in self.batches)
+
+    def add_squared_gradients(self, name: str, by_token: Tensor, by_row: Tensor) -> None:
+        self.squares_by_token[name].append(by_token)
+        self.squares_by_row[name] = self.squares_by_row[name] + by_row if name in self.squares_by_row else by_row
+
+    def total_squared_gradient(self) -> Tensor:
+        return sum(map(torch.sum, self.squares_by_row.values()), torch.tensor(1e-30))
 
     def token_weights(self) -> Tensor:
-        felt = [torch.cat(parts) + 1e-30 for parts in self.felt.values()]
-        weights = torch.stack([each / each.mean() for each in felt]).mean(0) ** _TEMPERING
+        """Gives a weight for each token, in which all the matrices count alike. The weights sum to 1."""
+        by_matrix = [torch.cat(batches) + 1e-30 for batches in self.squares_by_token.values()]
+        weights = torch.stack([squares / squares.mean() for squares in by_matrix]).mean(0) ** _TOKEN_WEIGHT_POWER
         return weights / weights.sum()
 
 
 class Collector:
+    """Accumulates the products of one stage over all batches."""
+
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], tokens: int, dtype: torch.dtype) -> None:
-        self._shapes, self._tokens, self._dtype = shapes, tokens, dtype
-        self._uses: dict[str, dict[bool, _Use]] = defaultdict(lambda: defaultdict(_Use))  # a tied embedding has two
+        self._shapes = shapes
+        self._tokens = tokens
+        self._dtype = dtype
+        # The key is the first matrix that reads an input. A tied embedding has both a "lookup" and a "product" record.
+        self._records: dict[str, dict[str, _InputRecord]] = defaultdict(lambda: defaultdict(_InputRecord))
 
     def add(self, products: Sequence[Product], gradients: Sequence[Tensor | None]) -> None:
-        by_input: dict[int, _Use] = {}
-        for (name, x, y), given in zip(products, gradients, strict=True):
-            gradient = torch.zeros_like(y) if given is None else given
-            if not x.is_floating_point():  # a look-up's error meets the gradient as a product's meets the input
-                use = self._uses[name][True]
-                use.xs.append(gradient.to(self._dtype))
-                use.note(name, torch.ones(len(x)), x.bincount(minlength=self._shapes[name][0]).float())
+        """Takes one batch's products, and the gradient at the output of each."""
+        # Matrices that read the same tensor, such as Q, K and V, share one record.
+        records_by_input: dict[int, _InputRecord] = {}
+        for (name, x, y), gradient in zip(products, gradients, strict=True):
+            if gradient is None:
+                gradient = torch.zeros_like(y)
+            rows = self._shapes[name][0]
+            if not x.is_floating_point():
+                # An error in an embedding's row is multiplied by the gradient, so that takes the place of the input.
+                record = self._records[name]["lookup"]
+                record.batches.append(gradient.to(self._dtype))
+                record.add_squared_gradients(name, torch.ones(len(x)), x.bincount(minlength=rows).float())
                 continue
-            if id(x) not in by_input:
-                by_input[id(x)] = self._uses[name][False]
-                by_input[id(x)].xs.append(x.detach().to(self._dtype))
+            if id(x) not in records_by_input:
+                records_by_input[id(x)] = self._records[name]["product"]
+                records_by_input[id(x)].batches.append(x.detach().to(self._dtype))
             squares = gradient.square()
-            by_input[id(x)].note(name, squares.sum(1), squares.reshape(-1, self._shapes[name][0]).sum(0))
+            records_by_input[id(x)].add_squared_gradients(name, squares.sum(1), squares.reshape(-1, rows).sum(0))
 
     def finish(self) -> Statistics:
+        """Computes the statistics, and frees each input's memory as soon as it is done."""
         statistics = {}
-        while self._uses:
-            uses = list(self._uses.pop(next(iter(self._uses))).values())
-            if min(sum(map(len, use.xs)) for use in uses) < _LEAST_TOKENS:
+        for first_reader in list(self._records):
+            records = list(self._records.pop(first_reader).values())
+            if min(record.token_count for record in records) < _MIN_TOKENS:
                 continue
-            masses = torch.stack([sum(map(torch.sum, use.rows.values()), torch.tensor(1e-30)) for use in uses])
-            weights = [use.token_weights() for use in uses]
-            effective = float(max(1 / each.square().sum() for each in weights))
-            shares = torch.cat([each * mass / masses.sum() for each, mass in zip(weights, masses, strict=True)])
-            x = torch.cat([part for use in uses for part in use.xs])
-            for use in uses:
-                use.xs.clear()
-            inputs = _factor(x.mul_(shares.sqrt()[:, None]), effective)
-            for name in uses[0].rows:
-                rows = torch.stack([use.rows[name] for use in uses]).sum(0) / self._tokens
-                statistics[name] = MatrixStatistics(inputs, rows.numpy())
+            inputs = _input_statistics(records)
+            for name in records[0].squares_by_row:
+                row_importance = torch.stack([record.squares_by_row[name] for record in records]).sum(0) / self._tokens
+                statistics[name] = MatrixStatistics(inputs, row_importance.numpy())
         return statistics
 
 
-def _order(importance: np.ndarray) -> np.ndarray:
-    """Puts the important columns first, where most others can make up for them, and keeps each group together."""
+def _input_statistics(records: Sequence[_InputRecord]) -> InputStatistics:
+    """Weights the tokens of the records and factors their Hessian. It empties the records."""
+    totals = torch.stack([record.total_squared_gradient() for record in records])
+    weights_by_record = [record.token_weights() for record in records]
+    effective_tokens = float(max(1 / weights.square().sum() for weights in weights_by_record))
+    token_weights = torch.cat(
+        [weights * total / totals.sum() for weights, total in zip(weights_by_record, totals, strict=True)]
+    )
+    x = torch.cat([batch for record in records for batch in record.batches])
+    for record in records:
+        record.batches.clear()
+    return _factor_hessian(x.mul_(token_weights.sqrt()[:, None]), effective_tokens)
+
+
+def _rounding_order(importance: np.ndarray) -> np.ndarray:
+    """Puts the important columns first, where most others can make up for their errors.
+
+    The columns of each group stay together, so the rounded matrix needs no stored permutation.
+    """
+    # The last key is the most significant one for `lexsort`.
     keys = [-importance]
     for size in SEARCHED_GROUPS:
-        groups = np.arange(len(importance)) // size
-        keys += [groups, -np.maximum.reduceat(importance, np.arange(0, len(importance), size))[groups]]
+        group_of_column = np.arange(len(importance)) // size
+        group_importance = np.maximum.reduceat(importance, np.arange(0, len(importance), size))
+        keys += [group_of_column, -group_importance[group_of_column]]
     return np.lexsort(keys).astype(np.int32)
 
 
-def _factor(x: Tensor, effective_tokens: float) -> InputStatistics:
-    """Factors `x' x`. With few tokens for its columns, much of a correlation is chance, so those are shrunk."""
+def _factor_hessian(x: Tensor, effective_tokens: float) -> InputStatistics:
+    """Factors `H = x' x` as `U D U'`, for `x` of shape [token, column]."""
     tokens, columns = x.shape
-    diagonal = torch.stack([part.float().square().sum(0) for part in x.split(_BLOCK)]).sum(0)
+    diagonal = torch.stack([block.float().square().sum(0) for block in x.split(_BLOCK)]).sum(0)
     if not diagonal.isfinite().all():
         raise FloatingPointError
     diagonal += _DAMPING * diagonal.median() + 1e-6 * diagonal.mean() + 1e-30
-    if tokens < min(_FEEDBACK_TOKENS, columns / 2):
+    if tokens < min(_MIN_TOKENS_FOR_FEEDBACK, columns / 2):
         return InputStatistics.of_columns(diagonal.numpy())
-    order = _order(diagonal.numpy())
-    backwards = torch.from_numpy(order[::-1].astype(np.int64))  # which makes Cholesky's lower factor the upper one
-    x, products = x[:, backwards], torch.zeros(columns, columns)
+
+    # With the columns in reverse order, Cholesky's lower factor is the upper one that we need.
+    order = _rounding_order(diagonal.numpy())
+    reverse_order = torch.from_numpy(order[::-1].astype(np.int64))
+    x = x[:, reverse_order]
+    # Cholesky reads only the lower triangle.
+    hessian = torch.zeros(columns, columns)
     for start in range(0, columns, _BLOCK):
-        products[start : start + _BLOCK, : start + _BLOCK] = x[:, start : start + _BLOCK].T @ x[:, : start + _BLOCK]
+        end = start + _BLOCK
+        hessian[start:end, :end] = x[:, start:end].T @ x[:, :end]
     del x
-    kept, failed = 1 - _SHRINKAGE * columns / (columns + effective_tokens), True
-    while failed:  # rounding may leave it short of positive definite
-        products.mul_(kept).diagonal().copy_(diagonal[backwards])
-        (lower, failed), kept = torch.linalg.cholesky_ex(products), 0.9
-    del products
-    roots = lower.diagonal().clone()
-    shares = lower.div_(roots).clamp_(-6e4, 6e4).half().T.contiguous().numpy()[::-1, ::-1]
-    feedback = np.concatenate([shares[column, :column] for column in range(columns)])
-    return InputStatistics(order, roots.square().flip(0).numpy(), feedback)
+
+    # With few tokens for each column, much of a correlation is chance, so the correlations are shrunk. If rounding
+    # errors have left the matrix short of positive definite, they are shrunk further.
+    shrink_factor = 1 - _SHRINKAGE * columns / (columns + effective_tokens)
+    while True:
+        hessian.mul_(shrink_factor).diagonal().copy_(diagonal[reverse_order])
+        lower, failed = torch.linalg.cholesky_ex(hessian)
+        if not failed:
+            break
+        shrink_factor = 0.9
+    del hessian
+
+    pivots = lower.diagonal().clone()
+    # The clamp keeps the entries within the range of float16.
+    unit_lower = lower.div_(pivots).clamp_(-6e4, 6e4).half()
+    transposed_upper = unit_lower.T.contiguous().numpy()[::-1, ::-1]
+    feedback = np.concatenate([transposed_upper[column, :column] for column in range(columns)])
+    return InputStatistics(order, pivots.square().flip(0).numpy(), feedback)

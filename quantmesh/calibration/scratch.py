@@ -1,4 +1,4 @@
-"""Tensors that wait on disk, so that they take no memory, and a killed run can go on from them."""
+"""Keeps intermediate tensors on disk, so that they take no memory and a killed run can resume from them."""
 
 from pathlib import Path
 
@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 
 
 class Scratch:
+    """A mapping from names to tensors, with a file for each. A file appears only when it is complete."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -17,7 +19,8 @@ class Scratch:
         return load_file(self.folder / name)["values"]
 
     def __setitem__(self, name: str, values: torch.Tensor) -> None:
-        save_file({"values": values.contiguous()}, partial := self.folder / f"{name}.partial")
+        partial = self.folder / f"{name}.partial"
+        save_file({"values": values.contiguous()}, partial)
         partial.replace(self.folder / name)
 
     def discard(self, name: str) -> None:

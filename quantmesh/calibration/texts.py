@@ -1,6 +1,7 @@
 """The token sequences that calibration reads: the model's own writing, or windows of a user's text."""
 
 import errno
+import math
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -23,8 +24,10 @@ from quantmesh_protos.sampling import SamplingParams, to_message
 from quantmesh_protos.v1.inference_pb2 import TokenIds
 from quantmesh_protos.v1.worker_pb2 import Group, Submit
 
-SEQUENCES, LENGTH = 48, 256
-_WINDOW_CHARACTERS = 16 * LENGTH  # more than a window's tokens take
+SEQUENCES = 48
+LENGTH = 256  # tokens
+# This many characters are more than enough for the tokens of one sequence.
+_WINDOW_CHARACTERS = 16 * LENGTH
 # Left to itself, a model writes little code and never a chat, so some sequences begin with one of these.
 _OPENINGS = (
     *("import ", "def ", "class ", "#include <", "function ", "package ", "# ", "<div", "SELECT ", '{"', "from ", "/*"),
@@ -47,22 +50,25 @@ _REQUESTS = (
 
 
 def from_file(file: Path, encoder: PromptEncoder, length: int) -> list[list[int]]:
-    """Takes windows from all over the text."""
-    text, size = read_text_file(file), length - len(encoder.bos)
+    """Takes sequences of `length` tokens from evenly spaced places in a text file."""
+    text = read_text_file(file)
     if len(text) > SEQUENCES * _WINDOW_CHARACTERS:
-        starts = range(0, len(text), -(-len(text) // SEQUENCES))
+        # A long text is thinned out first, so that only the parts which may be used are tokenized.
+        starts = range(0, len(text), math.ceil(len(text) / SEQUENCES))
         text = "\n".join(text[start : start + _WINDOW_CHARACTERS] for start in starts)
     tokens = encoder.tokenizer.encode(text, add_special_tokens=False).ids
-    if not (count := min(SEQUENCES, len(tokens) // size)):
-        raise InvalidArgumentError(f"{file} has {len(tokens)} tokens, and calibration needs at least {size}")
+    window = length - len(encoder.bos)
+    count = min(SEQUENCES, len(tokens) // window)
+    if not count:
+        raise InvalidArgumentError(f"{file} has {len(tokens)} tokens, and calibration needs at least {window}")
     stride = len(tokens) // count
-    return [[*encoder.bos, *tokens[start : start + size]] for start in range(0, count * stride, stride)]
+    return [[*encoder.bos, *tokens[start : start + window]] for start in range(0, count * stride, stride)]
 
 
 def from_model(
     source: Source, encoder: PromptEncoder, length: int, scratch: Path, report: Report, advance: Callable[[float], None]
 ) -> list[list[int]]:
-    """Has an 8-bit copy of the model write, from fixed seeds."""
+    """Samples sequences from an 8-bit copy of the model, with fixed seeds."""
     options = ModelOptions(
         model=str(source.path),
         trust_remote_code=source.trust_remote_code,
@@ -82,15 +88,14 @@ def from_model(
         raise OSError(errno.ENOSPC, f"there is no room, because {error.limit.cause}") from None
     with entry:
         engine = open_engine(entry, options)
-    store.prune()  # its mapping lasts
+    # The engine has mapped the weights, so their files are no longer needed.
+    store.prune()
+
     sequences = [prompt[: length // 2] for prompt in _prompts(encoder, engine.vocab_size)]
     params = to_message(SamplingParams(temperature=0.9, top_p=0.95, max_tokens=length))
     for index, prompt in enumerate(sequences):
-        engine.add(
-            index,
-            RequestGroup(Group(prompts=[TokenIds(ids=prompt)], sampling=params), engine.vocab_size),
-            Submit(seed=index),
-        )
+        group = Group(prompts=[TokenIds(ids=prompt)], sampling=params)
+        engine.add(index, RequestGroup(group, engine.vocab_size), Submit(seed=index))
     while engine.busy:
         for key, output in engine.step():
             sequences[cast(int, key)].append(check_output(output).token_id)
@@ -99,9 +104,10 @@ def from_model(
 
 
 def _prompts(encoder: PromptEncoder, vocab_size: int) -> list[list[int]]:
+    """Lists a prompt for each sequence: the openings, then the chat requests, and random tokens for the rest."""
     prompts = [encoder.encode(opening) for opening in _OPENINGS]
     if encoder.spec.chat_template:
         chats = (Conversation([{"role": "user", "content": request}]) for request in _REQUESTS)
         prompts += [list(encoder.prompt(chat).token_ids) for chat in chats]
-    chance = random.Random(0)
-    return prompts + [[*encoder.bos, chance.randrange(vocab_size)] for _ in range(SEQUENCES - len(prompts))]
+    rng = random.Random(0)
+    return prompts + [[*encoder.bos, rng.randrange(vocab_size)] for _ in range(SEQUENCES - len(prompts))]

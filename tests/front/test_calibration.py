@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from quantmesh import LLM, QuantmeshError, load_tokenizer
 from quantmesh.calibration import texts
-from quantmesh.calibration.gather import Passes
+from quantmesh.calibration.passes import Passes
 from quantmesh.calibration.scratch import Scratch
 from quantmesh.cli.app import make_app
 from quantmesh_loader import inspection, pipeline
@@ -139,7 +139,7 @@ def test_every_familys_stages_give_transformers_logits_and_statistics(name, tmp_
     checkpoint = checkpoint_of(folder)
     passes = Passes(checkpoint, scratch)
     passes.forward(lambda _: None)
-    logits = passes._head(scratch[f"input-{len(checkpoint.spec.layers)}"][1])
+    logits = passes.head(scratch[f"input-{len(checkpoint.spec.layers)}"][1])
     assert relative_error(logits.numpy(), tiny.logits(folder)) < MATCH
     passes.backward(tmp_path, lambda _: None)
     found = read_statistics(tmp_path)
