@@ -1,4 +1,8 @@
-"""`--quantization auto`: measures what each scheme would cost each matrix, and writes the plan as ordinary rules."""
+"""`--quantization auto`: chooses a scheme for each matrix within a budget, and writes the plan as ordinary rules.
+
+A sample of each matrix's rows is rounded in every scheme, which gives an estimate of the KL divergence that the scheme
+would add. `planner.py` then spends the budget where it lowers that most.
+"""
 
 import json
 import math
@@ -35,7 +39,7 @@ _SCHEMES = (
     Scheme(7, 32, scale_bits=8),
     _WIDEST,
 )
-# Q3_K, IQ4_XS, Q6_K, IQ4_NL, Q5_0 and Q8_0.
+# These are stored exactly by Q3_K, IQ4_XS, Q6_K, IQ4_NL, Q5_0 and Q8_0, in that order.
 _GGUF_SCHEMES = (
     Scheme(3, 16, scale_bits=6),
     Scheme(4, 32, nonuniform=True, scale_bits=6),
@@ -44,22 +48,27 @@ _GGUF_SCHEMES = (
     Scheme(5, 32),
     _WIDEST,
 )
+# The losses of this many of a layer's experts are measured, and stand for those of all.
 _SAMPLED_EXPERTS = 4
 
-Losses = dict[str, dict[str, float]]  # by a unit's pattern, then by a scheme's label
+# Estimated KL divergences, by a group's pattern and then by a scheme's label.
+Losses = dict[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
-class Unit:
-    """The matrices that one rule names: those of one module, or one part of all of a layer's experts."""
+class MatrixGroup:
+    """The matrices that one rule names: those of one module, or one projection of all of a layer's experts."""
 
     pattern: str
     specs: Sequence[TensorSpec]
-    schemes: Sequence[Scheme]
+    candidates: Sequence[Scheme]
 
     @property
-    def columns(self) -> int:
-        return self.specs[0].shape[1]
+    def weight_count(self) -> int:
+        return sum(math.prod(spec.shape) for spec in self.specs)
+
+    def label(self, scheme: Scheme) -> str:
+        return scheme.label(self.specs[0].shape[1])
 
     def size(self, scheme: Scheme) -> int:
         return sum(scheme.memory_bytes(*spec.shape) for spec in self.specs)
@@ -67,131 +76,174 @@ class Unit:
 
 @dataclass(frozen=True)
 class Plan:
-    schemes: Mapping[str, Scheme]  # by the matrices' names
-    settings: Settings  # whose rules give the same model again
+    """A scheme for each matrix's name, and settings whose rules give the same model again."""
+
+    schemes: Mapping[str, Scheme]
+    settings: Settings
     notice: str
 
 
 def make_plan(
     checkpoint: Checkpoint,
     specs: Sequence[TensorSpec],
-    ruled: Mapping[str, Tensor],
+    rounded_by_rules: Mapping[str, Tensor],
     recipe: Recipe,
     calibrator: Calibrator,
 ) -> Plan:
-    """Chooses for `specs`. `ruled` are the tensors that the user's own rules have rounded, and all others stay."""
-    settings, weights = recipe.settings, budget.count_weights(checkpoint)
+    """Chooses a scheme for each of `specs`. All other tensors keep their size, and count against the budget."""
+    settings = recipe.settings
     for key in ("num_bits", "group_size", "symmetric", "nonuniform", "scale_bits"):
         if recipe.is_overridden(settings, key):
             raise settings.error(f"auto chooses {key} for each layer; give it in a rule, or use rtn", key)
-    units = _find_units(checkpoint, specs, settings.get("gguf_types", bool, False))
-    planned = {each.name for each in specs}
-    others = {name: tensor for name, tensor in {**checkpoint.tensors, **ruled}.items() if name not in planned}
-    fixed = sum(budget.memory_bytes(tensor, name in checkpoint.matrices) for name, tensor in others.items())
-    allowed, given = budget.read_budget(settings, weights), settings.values.get("calibration")
-    budget.check_budget(allowed, fixed + sum(min(map(unit.size, unit.schemes)) for unit in units), weights)
+    groups = _group_matrices(checkpoint, specs, settings.get("gguf_types", bool, False))
 
-    if units and fixed + sum(unit.size(_WIDEST) for unit in units) <= allowed:
-        picked = [_WIDEST] * len(units)  # at which calibration gains too little to be the default
-    else:
-        given, losses = given or SELF, {}
-        if units:
-            statistics, folder = calibrator.sensitivity(checkpoint, given)
-            losses = _measure_losses(checkpoint, units, statistics, folder / "losses.json", calibrator.report)
-        picked = _pick(units, losses, allowed - fixed)
-
-    pairs = list(zip(units, picked, strict=True))
-    rules = {**settings.get("rules", dict, {}), **{unit.pattern: scheme.as_rule() for unit, scheme in pairs}}
-    size = fixed + sum(unit.size(scheme) for unit, scheme in pairs)
-    notice = (
-        f"auto chose {8 * size / weights:.2f} bits per weight: {size / 1e6:,.1f} MB, "
-        f"of a budget of {allowed / 1e6:,.1f} MB. `quantmesh inspect` shows the plan"
+    planned_names = {spec.name for spec in specs}
+    fixed_bytes = sum(
+        budget.memory_bytes(tensor, name in checkpoint.matrices)
+        for name, tensor in {**checkpoint.tensors, **rounded_by_rules}.items()
+        if name not in planned_names
     )
-    own = Settings("auto", {"rules": rules} | ({} if "calibration" in settings else {"calibration": given}))
-    return Plan({spec.name: scheme for unit, scheme in pairs for spec in unit.specs}, own.over(settings), notice)
+    weight_count = budget.count_weights(checkpoint)
+    budget_bytes = budget.read_budget(settings, weight_count)
+    least_bytes = fixed_bytes + sum(min(map(group.size, group.candidates)) for group in groups)
+    budget.check_budget(budget_bytes, least_bytes, weight_count)
+
+    calibration = settings.values.get("calibration")
+    if not groups:
+        calibration = calibration or SELF
+        chosen = []
+    elif fixed_bytes + sum(group.size(_WIDEST) for group in groups) <= budget_bytes:
+        # At 8 bits, calibration gains too little to be the default.
+        chosen = [_WIDEST] * len(groups)
+    else:
+        calibration = calibration or SELF
+        statistics, folder = calibrator.sensitivity(checkpoint, calibration)
+        losses = _measure_losses(checkpoint, groups, statistics, folder / "losses.json", calibrator.report)
+        chosen = _choose_schemes(groups, losses, budget_bytes - fixed_bytes)
+
+    rules = dict(settings.get("rules", dict, {}))
+    schemes = {}
+    total_bytes = fixed_bytes
+    for group, scheme in zip(groups, chosen, strict=True):
+        rules[group.pattern] = scheme.as_rule()
+        schemes |= {spec.name: scheme for spec in group.specs}
+        total_bytes += group.size(scheme)
+    planned_settings = {"rules": rules} if "calibration" in settings else {"rules": rules, "calibration": calibration}
+    notice = (
+        f"auto chose {8 * total_bytes / weight_count:.2f} bits per weight: {total_bytes / 1e6:,.1f} MB, "
+        f"of a budget of {budget_bytes / 1e6:,.1f} MB. `quantmesh inspect` shows the plan"
+    )
+    return Plan(schemes, Settings("auto", planned_settings).over(settings), notice)
 
 
-def _find_units(checkpoint: Checkpoint, specs: Sequence[TensorSpec], gguf_types: bool) -> list[Unit]:
+def _group_matrices(checkpoint: Checkpoint, specs: Sequence[TensorSpec], gguf_types: bool) -> list[MatrixGroup]:
+    names = checkpoint.family.names
     by_pattern = defaultdict(list)
     for spec in specs:
-        name = checkpoint.family.names[spec.role][0]
-        if "{expert}" in name:
-            pattern = "re:" + re.escape(spec.modules(checkpoint.family.names)[0]) + "$"
-            pattern = pattern.replace(rf"experts\.{spec.expert}\.", r"experts\.\d+\.")
-        else:
-            pattern = spec.modules(checkpoint.family.names)[0]
+        pattern = spec.modules(names)[0]
+        if "{expert}" in names[spec.role][0]:
+            any_expert = re.escape(pattern).replace(rf"experts\.{spec.expert}\.", r"experts\.\d+\.")
+            pattern = f"re:{any_expert}$"
         by_pattern[pattern].append(spec)
+    return [
+        MatrixGroup(pattern, members, _candidate_schemes(members[0].shape[1], gguf_types))
+        for pattern, members in by_pattern.items()
+    ]
 
-    def schemes(columns: int) -> list[Scheme]:
-        if gguf_types:
-            return [each for each in _GGUF_SCHEMES if each.scale_bits == 16 or columns % COARSE_GROUP == 0]
-        return list(_SCHEMES)
 
-    return [Unit(pattern, own, schemes(own[0].shape[1])) for pattern, own in by_pattern.items()]
+def _candidate_schemes(columns: int, gguf_types: bool) -> Sequence[Scheme]:
+    if not gguf_types:
+        return _SCHEMES
+    # GGUF's types with two levels of scales need rows of whole super-blocks.
+    return [scheme for scheme in _GGUF_SCHEMES if scheme.scale_bits == 16 or columns % COARSE_GROUP == 0]
 
 
 def _measure_losses(
-    checkpoint: Checkpoint, units: Sequence[Unit], statistics: Statistics, cache: Path, report: Report
+    checkpoint: Checkpoint, groups: Sequence[MatrixGroup], statistics: Statistics, cache_file: Path, report: Report
 ) -> Losses:
-    """Estimates the KL divergence that each scheme would add, by rounding a sample of rows. `cache` keeps them."""
-    losses: Losses = json.loads(cache.read_text()) if cache.exists() else {}
+    """Estimates the loss of every candidate of every group, and keeps the results in `cache_file` for later loads."""
+    cached: Losses = json.loads(cache_file.read_text()) if cache_file.exists() else {}
 
-    def measure(unit: Unit) -> dict[str, float]:
-        known, seen = losses.get(unit.pattern, {}), [spec for spec in unit.specs if spec.name in statistics]
-        lacking = [each for each in unit.schemes if each.label(unit.columns) not in known]
-        if not seen or not lacking:
-            return known
-        sample = seen if seen[0].expert is None else seen[:: math.ceil(len(seen) / _SAMPLED_EXPERTS)]
-        found = np.sum([_losses(checkpoint.tensors[s.name], statistics[s.name], lacking) for s in sample], axis=0)
-        all_mass, sampled_mass = (sum(_mass(statistics[spec.name]) for spec in specs) for specs in (seen, sample))
-        found *= all_mass / (sampled_mass or 1)
-        return known | {each.label(unit.columns): loss for each, loss in zip(lacking, found.tolist(), strict=True)}
+    def measure_missing(group: MatrixGroup) -> dict[str, float]:
+        known = cached.get(group.pattern, {})
+        missing = [scheme for scheme in group.candidates if group.label(scheme) not in known]
+        return _measure_group(checkpoint, group, missing, statistics)
 
-    before = dict(losses)
+    losses = dict(cached)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for done, (unit, own) in enumerate(zip(units, pool.map(measure, units), strict=True), 1):
-            if own != losses.get(unit.pattern, {}):
-                losses[unit.pattern] = own
-                report("plan", done, len(units))
-    if losses != before:
-        partial = cache.with_suffix(f".{os.getpid()}.partial")
-        with explained_writes():
-            try:
-                partial.write_text(json.dumps(losses))
-                partial.replace(cache)
-            finally:
-                partial.unlink(missing_ok=True)
+        for done, (group, measured) in enumerate(zip(groups, pool.map(measure_missing, groups), strict=True), 1):
+            if measured:
+                losses[group.pattern] = cached.get(group.pattern, {}) | measured
+                report("plan", done, len(groups))
+    if losses != cached:
+        _save_losses(losses, cache_file)
     return losses
 
 
-def _pick(units: Sequence[Unit], losses: Losses, allowed: int) -> list[Scheme]:
-    """A unit that calibration did not reach is taken to be as sensitive, for each weight, as the median one."""
-    per_weight = defaultdict(list)
-    for unit in units:
-        for scheme in unit.schemes if losses.get(unit.pattern) else ():
-            per_weight[scheme].append(losses[unit.pattern][scheme.label(unit.columns)] / _weights(unit))
-
-    def loss(unit: Unit, scheme: Scheme) -> float:
-        if own := losses.get(unit.pattern):
-            return own[scheme.label(unit.columns)]
-        return float(np.median(per_weight[scheme] or [math.inf])) * _weights(unit)
-
-    options = [[planner.Choice(unit.size(each), loss(unit, each)) for each in unit.schemes] for unit in units]
-    return [unit.schemes[index] for unit, index in zip(units, planner.spend(options, allowed), strict=True)]
+def _save_losses(losses: Losses, file: Path) -> None:
+    partial = file.with_suffix(f".{os.getpid()}.partial")
+    with explained_writes():
+        try:
+            partial.write_text(json.dumps(losses))
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
-def _weights(unit: Unit) -> int:
-    return sum(math.prod(spec.shape) for spec in unit.specs)
+def _measure_group(
+    checkpoint: Checkpoint, group: MatrixGroup, schemes: Sequence[Scheme], statistics: Statistics
+) -> dict[str, float]:
+    """Gives each scheme's loss by its label. The result is empty if calibration reached none of the matrices."""
+    calibrated = [spec.name for spec in group.specs if spec.name in statistics]
+    if not calibrated or not schemes:
+        return {}
+    is_experts = group.specs[0].expert is not None
+    sample = calibrated[:: math.ceil(len(calibrated) / _SAMPLED_EXPERTS)] if is_experts else calibrated
+    losses = np.sum([_measure_matrix(checkpoint.tensors[name], statistics[name], schemes) for name in sample], axis=0)
+    total_sensitivity = sum(_sensitivity(statistics[name]) for name in calibrated)
+    sampled_sensitivity = sum(_sensitivity(statistics[name]) for name in sample)
+    losses *= total_sensitivity / (sampled_sensitivity or 1)
+    return {group.label(scheme): loss for scheme, loss in zip(schemes, losses.tolist(), strict=True)}
 
 
-def _mass(own: MatrixStatistics) -> float:
-    assert own.row_importance is not None
-    return math.fsum(own.row_importance.tolist()) * math.fsum(own.inputs.importance.tolist())
+def _sensitivity(statistics: MatrixStatistics) -> float:
+    """Gives a number that is proportional to the loss from errors of one size in all of a matrix's weights."""
+    assert statistics.row_importance is not None
+    return math.fsum(statistics.row_importance.tolist()) * math.fsum(statistics.inputs.importance.tolist())
 
 
-def _losses(tensor: Tensor, own: MatrixStatistics, schemes: Sequence[Scheme]) -> list[float]:
-    """Takes rows in proportion to their importance, so each stands for an equal share of it."""
-    assert own.row_importance is not None
-    totals = np.cumsum(own.row_importance, dtype=np.float64)
-    values = tensor.read(np.searchsorted(totals, (np.arange(PANEL) + 0.5) / PANEL * totals[-1])).dequantize()
-    return [totals[-1] * math.fsum(round_matrix(values, each, own.inputs)[1].tolist()) / PANEL / 2 for each in schemes]
+def _measure_matrix(tensor: Tensor, statistics: MatrixStatistics, schemes: Sequence[Scheme]) -> list[float]:
+    """Estimates each scheme's loss from one panel of rows.
+
+    Rows are sampled in proportion to their importance, so each stands for an equal share of the total.
+    """
+    assert statistics.row_importance is not None
+    cumulative = np.cumsum(statistics.row_importance, dtype=np.float64)
+    total_importance = cumulative[-1]
+    rows = np.searchsorted(cumulative, (np.arange(PANEL) + 0.5) / PANEL * total_importance)
+    values = tensor.read(rows).dequantize()
+    losses = []
+    for scheme in schemes:
+        _, row_errors = round_matrix(values, scheme, statistics.inputs)
+        losses.append(total_importance * math.fsum(row_errors.tolist()) / PANEL / 2)
+    return losses
+
+
+def _choose_schemes(groups: Sequence[MatrixGroup], losses: Losses, budget_bytes: int) -> list[Scheme]:
+    """Spends the budget. A group that calibration did not reach is given the median loss per weight of the others."""
+    losses_per_weight = defaultdict(list)
+    for group in groups:
+        if measured := losses.get(group.pattern):
+            for scheme in group.candidates:
+                losses_per_weight[scheme].append(measured[group.label(scheme)] / group.weight_count)
+
+    def loss(group: MatrixGroup, scheme: Scheme) -> float:
+        if measured := losses.get(group.pattern):
+            return measured[group.label(scheme)]
+        return float(np.median(losses_per_weight[scheme] or [math.inf])) * group.weight_count
+
+    options = [
+        [planner.Choice(group.size(scheme), loss(group, scheme)) for scheme in group.candidates] for group in groups
+    ]
+    picks = planner.spend(options, budget_bytes)
+    return [group.candidates[index] for group, index in zip(groups, picks, strict=True)]

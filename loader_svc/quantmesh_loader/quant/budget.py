@@ -1,4 +1,4 @@
-"""The bytes that `--quantization auto` may spend."""
+"""Reads and checks the budget of `--quantization auto`, which is a number of bytes."""
 
 import math
 
@@ -14,7 +14,7 @@ def memory_bytes(tensor: Tensor, is_matrix: bool) -> int:
     if not is_matrix:
         return 4 * math.prod(tensor.shape)
     sample = pack(tensor.sample())
-    shapes = stack_shapes(sample, tensor.shape[0])[1]
+    _, shapes = stack_shapes(sample, tensor.shape[0])
     return sum(math.prod(shape) * sample.arrays[name].itemsize for name, shape in shapes.items())
 
 

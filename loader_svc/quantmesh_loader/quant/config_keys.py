@@ -1,4 +1,4 @@
-"""The keys of the quantizers' configs that no reader looks at, and why that is safe or not.
+"""Lists the keys of quantizers' configs that no reader uses, and says for each whether it is safe to ignore.
 
 A key that is neither a method's option nor listed here is refused, since it may change the arithmetic.
 """
@@ -8,18 +8,22 @@ from dataclasses import dataclass, field
 
 from quantmesh_loader.settings import Settings
 
-WAIVER = "ignore_keys"  # the key of quant_kwargs that lets unknown keys pass
+# This option of quant_kwargs lists unknown keys that the user allows to be ignored.
+WAIVER = "ignore_keys"
 
 
 @dataclass(frozen=True)
 class OtherKeys:
-    inert: Collection[str] = ()  # they cannot change an answer
-    # The values that can be read, for keys that describe the layout. The stored tensors need no more than that.
+    """The keys that a config may hold besides its method's options."""
+
+    # These cannot change an answer, whatever their values.
+    inert: Collection[str] = ()
+    # These describe the layout, and are accepted only with one of the listed values.
     checked: Mapping[str, Collection[object]] = field(default_factory=dict)
 
 
 _ROTATED = "the weights were rotated, and need their inputs rotated to match"
-# With any method.
+# These keys are refused with any method, for the given reason.
 _REFUSED = {
     **dict.fromkeys(
         ["rotation", "rotation_config", "rotation_configs", "hadamard_config", "spinquant_config"], _ROTATED
@@ -29,7 +33,8 @@ _REFUSED = {
     "weight_scale_semantics": "GPTQModel's FP8 scales divide the weights",
     "fp8_dtype_flavor": "the weights are for Gaudi 2's kind of FP8",
 }
-# They ask for rounding at run time. Leaving that out brings the model closer to the one that was quantized.
+# These keys ask for rounding at run time, and are ignored with a notice. Leaving that rounding out brings the model
+# closer to the original.
 _UNUSED = {
     **dict.fromkeys(
         ["activation", "act_bits", "attention_input_activations", "static_attention_dtype"],
@@ -41,22 +46,22 @@ _UNUSED = {
     ),
 }
 
-# How GPTQ's and AWQ's writers found the weights. They move many of these into `meta`, which no loader computes from.
+# These record how GPTQ or AWQ was run. Writers move many of them into `meta`, which no loader computes from.
 _CALIBRATION = (
     "act_group_aware batch_size cache_block_outputs damp_auto_increment damp_percent dataset fallback foem gptaq "
     "hessian max_input_length meta mock_quantization model_seqlen module_name_preceding_first_block moe mse "
     "pad_token_id preprocessors scale_search_chunked_activations smoother static_groups tokenizer true_sequential "
     "weight_only"
 ).split()
-# Where and with which kernels the writer ran.
-_MACHINERY = (
+# These record on which devices and with which kernels the writer ran.
+_WRITER_RUNTIME = (
     "auto_forward_data_parallel backend calibration_data_device dense_vram_strategy dense_vram_strategy_devices device "
     "disable_exllama do_fuse exllama_config fuse_max_seq_len gc_mode model_file_base_name model_name_or_path "
     "modules_to_fuse moe_vram_strategy moe_vram_strategy_devices offload_to_disk offload_to_disk_path pack_impl "
     "telemetry use_cuda_fp16 use_exllama use_exllama_v2 wait_for_submodule_finalizers"
 ).split()
-# AutoRound adds these to the config of whichever method it exports to: its tuning, the details of keys in `_UNUSED`,
-# and what the stored tensors show, which is the layers that are quantized and the types of their scales.
+# AutoRound adds these to the config of whichever method it exports to. They record its tuning, the details of keys in
+# `_UNUSED`, and things that the stored tensors show: which layers are quantized, and the types of their scales.
 _AUTO_ROUND = (
     "amp autoround_version batch_size dataset enable_alg_ext enable_minmax_tuning enable_norm_bias_tuning "
     "enable_quanted_input gradient_accumulate_steps iters low_gpu_mem_usage lr minmax_lr n_samples nsamples provider "
@@ -64,23 +69,23 @@ _AUTO_ROUND = (
     "act_data_type act_dynamic act_group_size act_sym static_attention_granularity static_kv_granularity "
     "block_name_to_quantize extra_config quant_block_list regex_config scale_dtype supported_types to_quant_block_names"
 ).split()
-# What GPTQ's and AWQ's tensors show for themselves: the zero points, the order of inputs, and the quantized layers.
-_SHOWN = ("symmetric", "zero_point", "desc_act", "lm_head", "modules_in_block_to_quantize")
+# These repeat what GPTQ's and AWQ's tensors show: the zero points, the order of inputs, and the quantized layers.
+_SHOWN_BY_TENSORS = ("symmetric", "zero_point", "desc_act", "lm_head", "modules_in_block_to_quantize")
 
 GPTQ_AND_AWQ = OtherKeys(
-    (*_CALIBRATION, *_MACHINERY, *_AUTO_ROUND, *_SHOWN, "format", "is_marlin_format"),
+    (*_CALIBRATION, *_WRITER_RUNTIME, *_AUTO_ROUND, *_SHOWN_BY_TENSORS, "format", "is_marlin_format"),
     {
         "pack_dtype": ("int32", "torch.int32"),
         "data_type": ("int", "int_sym", "int_asym"),
         "awq_gemm_checkpoint": (False,),
     },
 )
-# In one of GPTQModel's `dynamic` rules.
-DYNAMIC_RULE = OtherKeys((*_CALIBRATION, *_SHOWN, "scale_dtype"), GPTQ_AND_AWQ.checked)
+# These may stand in one of GPTQModel's `dynamic` rules.
+DYNAMIC_RULE = OtherKeys((*_CALIBRATION, *_SHOWN_BY_TENSORS, "scale_dtype"), GPTQ_AND_AWQ.checked)
 COMPRESSED_TENSORS = OtherKeys(
     (
         *("global_compression_ratio", "quantization_status", "version"),
-        *("run_compressed", "dequantize", "use_optimized_inference"),  # how transformers runs it
+        *("run_compressed", "dequantize", "use_optimized_inference"),  # These say how transformers runs the model.
         *_AUTO_ROUND,
     )
 )
@@ -116,13 +121,17 @@ BITSANDBYTES = OtherKeys(
     ),
     {"load_in_8bit": (False,)},
 )
-# In the config of dense weights that names a load-time method. Only the method's own options say how they are rounded.
+# These may stand in a dense checkpoint's config that names a load-time method. They do not affect the rounding.
 LOAD_TIME = OtherKeys(_FP8_DESCRIPTION, FP8.checked)
 
 
 def check_keys(settings: Settings, read: Collection[str], others: OtherKeys, waived: Collection[str]) -> list[str]:
-    """Refuses the keys that could change an answer and are not `read`. Gives notices of the ones that are left out."""
-    notices, unknown = [], []
+    """Refuses keys that could change an answer and that no reader uses. Returns notices about keys that are ignored.
+
+    `read` lists the keys that the method's reader uses, and `waived` the unknown ones that the user allows.
+    """
+    notices = []
+    unknown = []
     for key, value in settings.values.items():
         if key in read or key in others.inert or value in (None, {}, []):
             continue

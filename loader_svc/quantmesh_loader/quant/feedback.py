@@ -1,4 +1,8 @@
-"""Rounds a matrix so that its product with likely inputs, and not each weight, changes least."""
+"""Rounds a matrix with error feedback, as GPTQ does, so that its product with likely inputs changes least.
+
+The columns are rounded in order of importance, and each one's error is made up for in the later ones. For each group
+of columns, the native code (`csrc/math/rounding.h`) tries several scales, feedback included, and keeps the best.
+"""
 
 import functools
 
@@ -6,14 +10,15 @@ import numpy as np
 
 from quantmesh_kernels.ops import Floats
 from quantmesh_kernels.rounding import Given, Search, round_with_feedback
-from quantmesh_kernels.weight import Grouped, QuantWeight
+from quantmesh_kernels.weight import Array, Grouped, QuantWeight
 from quantmesh_loader.quant import rounding
 from quantmesh_loader.quant.scheme import COARSE_GROUP, Scheme
 from quantmesh_loader.quant.statistics import InputStatistics
 
-_PIECE = 32  # columns that are taken together where the scales are given
-# By the codes' width: the range of scales to try, against one that puts the largest value on the last code.
-_REACHES = {
+# Where the scales are fixed beforehand, the native code takes this many columns at a time.
+_BLOCK_COLUMNS = 32
+# For each code width, the range of scales to try. A scale of 1 puts a group's largest value on the last code.
+_SCALE_RANGES = {
     2: (0.45, 1.05),
     3: (0.7, 1.2),
     4: (0.8, 1.2),
@@ -22,52 +27,78 @@ _REACHES = {
     7: (0.98, 1.08),
     8: (0.99, 1.05),
 }
-_TRIALS = {True: 16, False: 6}  # for each sign, by whether the codes are narrow
 
 
 def round_matrix(values: Floats, scheme: Scheme, inputs: InputStatistics) -> tuple[QuantWeight, Floats]:
-    """Gives the rounded matrix, and each row's `e H e'`."""
+    """Gives the rounded matrix, and `e H e'` for each row's error `e`."""
     if not np.isfinite(values).all():
         raise FloatingPointError
-    return (_with_search if scheme.is_searched(values.shape[1]) else _with_given_scales)(values, scheme, inputs)
+    if scheme.is_searched(values.shape[1]):
+        return _round_searching_scales(values, scheme, inputs)
+    return _round_with_fixed_scales(values, scheme, inputs)
 
 
 @functools.cache
-def _ratios(scheme: Scheme) -> Floats:
+def _scale_ratios(scheme: Scheme) -> Floats:
+    """Lists the scales to try, of both signs, as multiples of a group's largest value."""
     middle = 1 << (scheme.num_bits - 1)
     lowest, highest = (-middle, middle - 1) if scheme.table is None else scheme.table[[0, -1]]
-    reaches = np.linspace(*_REACHES[scheme.num_bits], _TRIALS[scheme.num_bits <= 6])
-    return np.concatenate([reaches / lowest, reaches / highest]).astype(np.float32)
+    trials_per_sign = 16 if scheme.num_bits <= 6 else 6
+    factors = np.linspace(*_SCALE_RANGES[scheme.num_bits], trials_per_sign)
+    return np.concatenate([factors / lowest, factors / highest]).astype(np.float32)
 
 
-def _with_search(values: Floats, scheme: Scheme, inputs: InputStatistics) -> tuple[QuantWeight, Floats]:
-    size, columns = scheme.group_size, values.shape[1]
-    owners = inputs.order // size
-    ends = [*(np.flatnonzero(np.diff(owners)) + 1).tolist(), columns]
-    groups = owners[np.array(ends) - 1]  # of each piece
-    search, coarse = Search(_ratios(scheme), scheme.table), None
+def _round_searching_scales(values: Floats, scheme: Scheme, inputs: InputStatistics) -> tuple[QuantWeight, Floats]:
+    group_size = scheme.group_size
+    # In the rounding order, the columns of each group form one run.
+    group_of_column = inputs.order // group_size
+    run_ends = [*(np.flatnonzero(np.diff(group_of_column)) + 1).tolist(), values.shape[1]]
+    group_of_run = group_of_column[np.array(run_ends) - 1]
+
+    search = Search(_scale_ratios(scheme), scheme.table)
+    coarse_scales = None
     if scheme.scale_bits < 16:
-        most = (1 << (scheme.scale_bits - 1)) - 1
-        largest = np.maximum.reduceat(np.abs(values), np.arange(0, columns, COARSE_GROUP), axis=1)
-        coarse = np.nextafter((largest * (np.abs(search.ratios).max() / most)).astype(np.float16), np.float16(np.inf))
-        search = search._replace(units=coarse[:, groups * size // COARSE_GROUP].astype(np.float32), most_units=most)
-    found = round_with_feedback(
-        values[:, inputs.order], inputs.importance, inputs.feedback, ends, scheme.num_bits, search
+        # Each group's scale is then a small integer, times a float16 that several groups share.
+        max_multiple = (1 << (scheme.scale_bits - 1)) - 1
+        coarse_scales = _coarse_scales(values, search.ratios, max_multiple)
+        units = coarse_scales[:, group_of_run * group_size // COARSE_GROUP].astype(np.float32)
+        search = search._replace(units=units, most_units=max_multiple)
+
+    rounded = round_with_feedback(
+        values[:, inputs.order], inputs.importance, inputs.feedback, run_ends, scheme.num_bits, search
     )
-    if not np.isfinite(found.scales).all():
+    if not np.isfinite(rounded.scales).all():
         raise FloatingPointError
-    fine = Grouped(found.scales[:, np.argsort(groups)].astype(np.float16 if coarse is None else np.int8), size)
-    levels = (fine,) if coarse is None else (fine, Grouped(coarse, COARSE_GROUP))
+    scales = rounded.scales[:, np.argsort(group_of_run)]
+    levels: tuple[Grouped, ...]
+    if coarse_scales is None:
+        levels = (Grouped(scales.astype(np.float16), group_size),)
+    else:
+        levels = (Grouped(scales.astype(np.int8), group_size), Grouped(coarse_scales, COARSE_GROUP))
     zero = 0 if scheme.nonuniform else 1 << (scheme.num_bits - 1)
-    codes = np.take(found.codes, np.argsort(inputs.order), axis=1)
-    return QuantWeight(codes, scheme.num_bits, levels, zero, table=scheme.table), found.losses
+    codes = np.take(rounded.codes, np.argsort(inputs.order), axis=1)
+    return QuantWeight(codes, scheme.num_bits, levels, zero, table=scheme.table), rounded.losses
 
 
-def _with_given_scales(values: Floats, scheme: Scheme, inputs: InputStatistics) -> tuple[QuantWeight, Floats]:
-    order, columns, back = inputs.order, values.shape[1], np.argsort(inputs.order)
-    plain = rounding.to_integers(values, scheme.num_bits, scheme.group_size, scheme.symmetric, inputs.importance[back])
-    zeros = plain.zero.expand(columns) if isinstance(plain.zero, Grouped) else np.full_like(values, plain.zero)
-    given = Given(plain.scale[0].expand(columns)[:, order], zeros[:, order])
-    ends = [*range(_PIECE, columns, _PIECE), columns]
-    found = round_with_feedback(values[:, order], inputs.importance, inputs.feedback, ends, scheme.num_bits, given)
-    return QuantWeight(np.take(found.codes, back, axis=1), plain.bits, plain.scale, plain.zero), found.losses
+def _coarse_scales(values: Floats, ratios: Floats, max_multiple: int) -> Array:
+    """Gives a float16 for each coarse group, of which `max_multiple` times reaches every scale that may be tried."""
+    largest = np.maximum.reduceat(np.abs(values), np.arange(0, values.shape[1], COARSE_GROUP), axis=1)
+    nearest = (largest * (np.abs(ratios).max() / max_multiple)).astype(np.float16)
+    rounded_up: Array = np.nextafter(nearest, np.float16(np.inf))
+    return rounded_up
+
+
+def _round_with_fixed_scales(values: Floats, scheme: Scheme, inputs: InputStatistics) -> tuple[QuantWeight, Floats]:
+    """Takes the scales and zero points from rounding to nearest, and chooses only the codes with feedback."""
+    columns = values.shape[1]
+    order = inputs.order
+    inverse_order = np.argsort(order)
+    importance = inputs.importance[inverse_order]
+    nearest = rounding.to_integers(values, scheme.num_bits, scheme.group_size, scheme.symmetric, importance)
+    zeros = nearest.zero.expand(columns) if isinstance(nearest.zero, Grouped) else np.full_like(values, nearest.zero)
+    fixed = Given(nearest.scale[0].expand(columns)[:, order], zeros[:, order])
+
+    ends = [*range(_BLOCK_COLUMNS, columns, _BLOCK_COLUMNS), columns]
+    rounded = round_with_feedback(values[:, order], inputs.importance, inputs.feedback, ends, scheme.num_bits, fixed)
+    codes = np.take(rounded.codes, inverse_order, axis=1)
+    return QuantWeight(codes, nearest.bits, nearest.scale, nearest.zero), rounded.losses

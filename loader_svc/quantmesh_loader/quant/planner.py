@@ -11,31 +11,34 @@ class Choice(NamedTuple):
 
 
 def spend(options: Sequence[Sequence[Choice]], budget: int) -> list[int]:
-    """Picks one choice for each item, within a budget that holds the smallest of each.
+    """Picks one choice for each item, and returns their indexes. The budget must hold each item's smallest choice.
 
-    It starts from those, and always takes the step that gains most for its bytes, of all steps that still fit.
+    It starts from the smallest choices. Of all upgrades that still fit, it then keeps taking the one that lowers the
+    loss most for each byte.
     """
-    picked = [min(range(len(own)), key=own.__getitem__) for own in options]
-    left = budget - sum(own[index].size for own, index in zip(options, picked, strict=True))
-    assert left >= 0
-    steps: list[tuple[float, int, int]] = []
+    picked = [choices.index(min(choices)) for choices in options]
+    remaining = budget - sum(choices[index].size for choices, index in zip(options, picked, strict=True))
+    assert remaining >= 0
+    # This heap holds each item's best upgrade, as (change of loss per byte, item, index of the choice).
+    upgrades: list[tuple[float, int, int]] = []
 
-    def offer(item: int) -> None:
-        now = options[item][picked[item]]
-        gains = [
-            ((each.loss - now.loss) / (each.size - now.size), item, index)
-            for index, each in enumerate(options[item])
-            if 0 < each.size - now.size <= left and each.loss < now.loss
+    def push_best_upgrade(item: int) -> None:
+        current = options[item][picked[item]]
+        candidates = [
+            ((choice.loss - current.loss) / (choice.size - current.size), item, index)
+            for index, choice in enumerate(options[item])
+            if 0 < choice.size - current.size <= remaining and choice.loss < current.loss
         ]
-        if gains:
-            heapq.heappush(steps, min(gains))
+        if candidates:
+            heapq.heappush(upgrades, min(candidates))
 
     for item in range(len(options)):
-        offer(item)
-    while steps:
-        _, item, index = heapq.heappop(steps)
-        if (cost := options[item][index].size - options[item][picked[item]].size) <= left:
-            left -= cost
+        push_best_upgrade(item)
+    while upgrades:
+        _, item, index = heapq.heappop(upgrades)
+        cost = options[item][index].size - options[item][picked[item]].size
+        if cost <= remaining:
+            remaining -= cost
             picked[item] = index
-        offer(item)
+        push_best_upgrade(item)
     return picked

@@ -20,66 +20,82 @@ from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec
 from quantmesh_protos.errors import InvalidArgumentError
 
 _INTEGER_BITS = range(2, 9)
-_INTEGER = {"symmetric": True, "nonuniform": None, "scale_bits": None, "calibration": None}
-# Each load-time method's options with their defaults, and the widths of the floats that it rounds to.
+_INTEGER_OPTIONS = {"symmetric": True, "nonuniform": None, "scale_bits": None, "calibration": None}
+# For each load-time method: its options with their defaults, and the widths of the floats that it can round to. A
+# method without such widths rounds to integers.
 METHODS: Mapping[str, tuple[dict[str, Any], Sequence[int]]] = {
-    "int8": ({"num_bits": 8, "group_size": 32, **_INTEGER}, ()),
-    "int4": ({"num_bits": 4, "group_size": 32, **_INTEGER}, ()),
-    "rtn": ({"num_bits": 8, "group_size": 128, **_INTEGER}, ()),
-    "auto": ({"num_bits": 8, "group_size": 32, **_INTEGER, **dict.fromkeys([*BUDGET_KEYS, "gguf_types"])}, ()),
+    "int8": ({"num_bits": 8, "group_size": 32, **_INTEGER_OPTIONS}, ()),
+    "int4": ({"num_bits": 4, "group_size": 32, **_INTEGER_OPTIONS}, ()),
+    "rtn": ({"num_bits": 8, "group_size": 128, **_INTEGER_OPTIONS}, ()),
+    "auto": ({"num_bits": 8, "group_size": 32, **_INTEGER_OPTIONS, **dict.fromkeys([*BUDGET_KEYS, "gguf_types"])}, ()),
     "fp8": ({"num_bits": 8, "group_size": -1}, (8,)),
     "deepspeedfp": ({"num_bits": 8, "group_size": 512}, (6, 8)),
 }
-_LEAST_HEAD_BITS = 6
-_HEAD_GROUP = 32
+# Unless a rule names it, the output head is rounded to integers of at least this width, in groups of this size.
+_MIN_HEAD_BITS = 6
+_HEAD_GROUP_SIZE = 32
 
 
 def quantize(
     checkpoint: Checkpoint, method: str, files: Sequence[Settings], overrides: Mapping[str, Any], calibrator: Calibrator
 ) -> Checkpoint:
+    """Gives a checkpoint whose matrices are rounded as they are read.
+
+    `files` are the checkpoint's own quantization configs, and `overrides` are the user's `quant_kwargs`.
+    """
     defaults, float_bits = METHODS[method]
     recipe = Recipe(method, defaults | {"requantize": False}, files, overrides, config_keys.LOAD_TIME)
     if "calibration" in recipe.from_files:
         raise recipe.from_files.error("calibration can be asked for only in quant_kwargs", "calibration")
-    calibration_file(given := recipe.settings.values.get("calibration"))
-    tensors, settings, notices = dict(checkpoint.tensors), recipe.settings, [*checkpoint.notices, *recipe.notices]
-    schemes: dict[str, Scheme] = {}
-    unplanned = []
-    for spec, own in _each_rounded(checkpoint, recipe):
-        tensor, has_rule = tensors[spec.name], own is not recipe.settings
+    settings = recipe.settings
+    # This refuses a calibration file that does not exist, before any work is done.
+    calibration_file(settings.values.get("calibration"))
+    notices = [*checkpoint.notices, *recipe.notices]
+
+    tensors = dict(checkpoint.tensors)
+    integer_schemes: dict[str, Scheme] = {}
+    left_to_auto = []
+    for spec, layer_settings in _tensors_to_round(checkpoint, recipe):
+        has_rule = layer_settings is not recipe.settings
         if method == "auto" and not has_rule:
-            unplanned.append(spec)
-        elif spec.rounding is Rounding.FINER and not has_rule:
-            schemes[spec.name] = Scheme(
-                max(_LEAST_HEAD_BITS, _bits(method, own, float_bits)), min(_HEAD_GROUP, tensor.shape[1])
-            )
+            left_to_auto.append(spec)
+            continue
+        bits = _read_bits(method, layer_settings, float_bits)
+        columns = tensors[spec.name].shape[1]
+        if spec.rounding is Rounding.FINER and not has_rule:
+            integer_schemes[spec.name] = Scheme(max(_MIN_HEAD_BITS, bits), min(_HEAD_GROUP_SIZE, columns))
         elif float_bits:
-            tensors[spec.name] = _as_floats(tensor, _bits(method, own, float_bits), own.group_size(tensor.shape[1]))
+            tensors[spec.name] = _as_floats(tensors[spec.name], bits, layer_settings.group_size(columns))
         else:
-            schemes[spec.name] = Scheme.read(own, _bits(method, own, float_bits), tensor.shape[1])
+            integer_schemes[spec.name] = Scheme.read(layer_settings, bits, columns)
     recipe.check_patterns(checkpoint.example_module)
 
     if method == "auto":
-        others = {name: _as_integers(tensors[name], scheme, None) for name, scheme in schemes.items()}
-        plan = auto.make_plan(checkpoint, unplanned, others, recipe, calibrator)
-        schemes, settings, given = {**schemes, **plan.schemes}, plan.settings, plan.settings.values.get("calibration")
-        notices += [plan.notice] if unplanned else []
-    statistics = calibrator.statistics(checkpoint, given) if given else {}
-    for name, scheme in schemes.items():
+        rounded_by_rules = {name: _as_integers(tensors[name], scheme, None) for name, scheme in integer_schemes.items()}
+        plan = auto.make_plan(checkpoint, left_to_auto, rounded_by_rules, recipe, calibrator)
+        integer_schemes.update(plan.schemes)
+        settings = plan.settings
+        if left_to_auto:
+            notices.append(plan.notice)
+
+    calibration = settings.values.get("calibration")
+    statistics = calibrator.statistics(checkpoint, calibration) if calibration else {}
+    for name, scheme in integer_schemes.items():
         tensors[name] = _as_integers(tensors[name], scheme, statistics.get(name))
     return replace(
         checkpoint, tensors=tensors, quantization=settings, notices=tuple(notices), calibration=calibrator.digest
     )
 
 
-def _each_rounded(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[TensorSpec, Settings]]:
-    """Yields the tensors that are to be rounded. Those that no rule names come with the recipe's own settings."""
+def _tensors_to_round(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[TensorSpec, Settings]]:
+    """Yields each tensor that is to be rounded, with its settings. Without a rule, those are `recipe.settings`."""
     for spec in checkpoint.tensor_specs:
         if spec.rounding is Rounding.NEVER:
             continue
         tensor = checkpoint.tensors[spec.name]
-        settings, ignored = recipe.for_layer(tensor.modules), recipe.ignores(tensor.modules)
-        if ignored or recipe.files_ignore(tensor.modules):
+        # The rules are looked up even for an ignored layer, so that their patterns count as matched.
+        settings = recipe.for_layer(tensor.modules)
+        if recipe.ignores(tensor.modules) or recipe.files_ignore(tensor.modules):
             continue
         if settings is recipe.settings and spec.rounding is Rounding.ONLY_BY_RULE:
             continue
@@ -92,6 +108,7 @@ def _each_rounded(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[Tens
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    """Gives a checkpoint whose dense matrices are converted to `dtype` as they are read."""
     tensors = {
         name: _converted(tensor, dtype, lambda weight: QuantWeight(weight.dequantize().astype(dtype)))
         for name, tensor in checkpoint.tensors.items()
@@ -100,8 +117,9 @@ def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     return replace(checkpoint, tensors={**checkpoint.tensors, **tensors}, dtype=dtype)
 
 
-def _bits(method: str, settings: Settings, float_bits: Sequence[int]) -> int:
-    bits, allowed = settings.values["num_bits"], float_bits or _INTEGER_BITS
+def _read_bits(method: str, settings: Settings, float_bits: Sequence[int]) -> int:
+    bits = settings.values["num_bits"]
+    allowed = float_bits or _INTEGER_BITS
     if type(bits) is not int or bits not in allowed:
         choices = ", ".join(map(str, allowed))
         raise settings.error(f"num_bits cannot be {bits!r:.60} for {method}; choose from {choices}", "num_bits")
@@ -125,6 +143,8 @@ def _as_integers(tensor: Tensor, scheme: Scheme, statistics: MatrixStatistics | 
 
 
 def _converted(tensor: Tensor, target: str, change: Callable[[QuantWeight], QuantWeight]) -> Tensor:
+    """Applies `change` to all rows that are read, and reports an overflow as an error that names the tensor."""
+
     def checked(weight: QuantWeight) -> QuantWeight:
         try:
             with np.errstate(over="raise", invalid="raise"):

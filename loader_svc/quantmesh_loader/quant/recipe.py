@@ -1,6 +1,7 @@
-"""The effective quantization settings, and what they say of each layer.
+"""Works out the effective quantization settings, for the model and for each layer.
 
-a method's defaults < quant_config.json < quantize_config.json < config.json < quant_kwargs < its first matching rule
+Each of these overrides the ones before it: the method's defaults, quant_config.json, quantize_config.json, config.json,
+the user's quant_kwargs, and the first of the user's rules that matches the layer.
 """
 
 import re
@@ -11,10 +12,11 @@ from quantmesh_loader.quant.config_keys import WAIVER, OtherKeys, check_keys
 from quantmesh_loader.settings import Settings
 from quantmesh_protos.validation import suggest
 
+# These are the origins of settings that come from no file.
 USER = "quant_kwargs"
 DEFAULT = "default"
 
-# Each writer has its own spelling.
+# Quantizers spell the same option in different ways. This maps their spellings to ours.
 _SPELLINGS = {
     "bits": "num_bits",
     "w_bit": "num_bits",
@@ -26,10 +28,12 @@ _SPELLINGS = {
     "modules_to_not_convert": "ignore",
     "ignored_layers": "ignore",
 }
-_PER_LAYER = ("num_bits", "group_size", "symmetric", "desc_act", "nonuniform", "scale_bits")
+# A rule may set these options.
+_PER_LAYER_OPTIONS = ("num_bits", "group_size", "symmetric", "desc_act", "nonuniform", "scale_bits")
 
 
 def respell(settings: Settings) -> Settings:
+    """Renames the keys to our spellings, and drops the null ones."""
     values: dict[str, Any] = {}
     for key, value in settings.values.items():
         name = _SPELLINGS.get(key, key)
@@ -39,9 +43,9 @@ def respell(settings: Settings) -> Settings:
 
 
 class Recipe:
-    """Layers one method's settings, and answers for each layer.
+    """The settings of one quantization method, merged from its defaults, the checkpoint's files and the user.
 
-    `defaults` names a method's options. `others` are the keys that its files may hold besides.
+    `defaults` lists the method's options, and `others` the keys that its files may hold besides those.
     """
 
     def __init__(
@@ -54,52 +58,65 @@ class Recipe:
     ) -> None:
         self.method = method
         self.notices: list[str] = []
-        user = _checked(method, Settings(USER, overrides), [*defaults, "ignore", "rules", WAIVER])
-        self._waived = _names(user, WAIVER)
-        self._ignore = _names(user, "ignore")
+        user = _checked_options(method, Settings(USER, overrides), [*defaults, "ignore", "rules", WAIVER])
+        self._waived = _read_names(user, WAIVER)
+        self._ignore = _read_names(user, "ignore")
         self._rules = {
-            pattern: _checked(method, user.section("rules").section(pattern), set(_PER_LAYER) & set(defaults))
+            pattern: _checked_options(
+                method, user.section("rules").section(pattern), set(_PER_LAYER_OPTIONS) & set(defaults)
+            )
             for pattern in user.get("rules", dict, {})
         }
+        # The user's patterns that have matched no layer so far, in the order in which they were given.
         self._unmatched = dict.fromkeys([*self._ignore, *self._rules])
+        self.from_files = self._merge_files(defaults, files, others)
+        self.settings = user.over(self.from_files)
 
-        values, origins = dict(defaults), dict.fromkeys(defaults, DEFAULT)
+    def _merge_files(self, defaults: Mapping[str, Any], files: Sequence[Settings], others: OtherKeys) -> Settings:
+        values = dict(defaults)
+        origins = dict.fromkeys(defaults, DEFAULT)
         for file in files:
             self.check_keys(file, (*defaults, "quant_method", "ignore"), others)
-            for key in filter(file.values.__contains__, (*defaults, "ignore")):
+            for key in (*defaults, "ignore"):
+                if key not in file.values:
+                    continue
                 if origins.get(key, DEFAULT) != DEFAULT and values[key] != file.values[key]:
                     self.notices.append(
                         f"{key} conflicts: it is {values[key]!r:.60} in {origins[key]} and "
                         f"{file.values[key]!r:.60} in {file.origin}, which takes precedence"
                     )
-                values[key], origins[key] = file.values[key], file.origin
-        self.from_files = Settings(DEFAULT, values, origins)
-        self.settings = user.over(self.from_files)
+                values[key] = file.values[key]
+                origins[key] = file.origin
+        return Settings(DEFAULT, values, origins)
 
     def check_keys(self, settings: Settings, read: Collection[str], others: OtherKeys) -> None:
-        """Refuses unknown keys.
-
-        For a file's settings, or a section of them. `read` are the keys that the method's reader looks at.
-        """
+        """Refuses unknown keys in a file's settings, or in a section of them. The method's reader uses `read`."""
         notices = check_keys(settings, read, others, self._waived)
         self.notices += [notice for notice in notices if notice not in self.notices]
 
     def is_overridden(self, settings: Settings, key: str) -> bool:
+        """Tells whether a key's value came from the user."""
         return key in settings and settings.origin_of(key).startswith(USER)
 
     def for_layer(self, modules: Sequence[str], base: Settings | None = None) -> Settings:
-        rules = [self._rules[pattern] for pattern in self._matching(self._rules, modules)]
-        return rules[0].over(base or self.settings) if rules else base or self.settings
+        """Applies the first rule that matches a layer to `base`, which by default is the model's settings.
+
+        `modules` are all the names by which the layer is known. If no rule matches, `base` itself is returned.
+        """
+        base = base or self.settings
+        patterns = self._matching(self._rules, modules)
+        return self._rules[patterns[0]].over(base) if patterns else base
 
     def ignores(self, modules: Sequence[str]) -> bool:
         """Tells whether the user's `ignore` list names a layer."""
         return bool(self._matching(self._ignore, modules))
 
     def files_ignore(self, modules: Sequence[str]) -> bool:
+        """Tells whether the checkpoint's `ignore` list names a layer. A list from the user replaces that one."""
         return (
             "ignore" in self.settings
             and not self.is_overridden(self.settings, "ignore")
-            and bool(self._matching(_names(self.from_files, "ignore"), modules))
+            and bool(self._matching(_read_names(self.from_files, "ignore"), modules))
         )
 
     def check_patterns(self, example: str) -> None:
@@ -117,7 +134,8 @@ class Recipe:
         return found
 
 
-def _checked(method: str, given: Settings, known: Collection[str]) -> Settings:
+def _checked_options(method: str, given: Settings, known: Collection[str]) -> Settings:
+    """Refuses a user's options that are unknown or have no value, and respells the others."""
     for key in given.values:
         if _SPELLINGS.get(key, key) not in known:
             raise given.error(f"{method} has no option {key!r}; {suggest(key, known)}")
@@ -126,7 +144,8 @@ def _checked(method: str, given: Settings, known: Collection[str]) -> Settings:
     return respell(given)
 
 
-def _names(settings: Settings, key: str) -> list[str]:
+def _read_names(settings: Settings, key: str) -> list[str]:
+    """Reads a list of strings, for which a single string may stand."""
     given = settings.values.get(key, [])
     names = [given] if isinstance(given, str) else given
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -138,9 +157,10 @@ def _names(settings: Settings, key: str) -> list[str]:
 def _matches(pattern: str, modules: Sequence[str]) -> bool:
     """Tells whether a pattern names any of the modules.
 
-    As compressed-tensors matches. A plain name is also tried against the last parts of a module's.
+    Patterns follow the rules of compressed-tensors. A plain name also matches the last parts of a module's name.
     """
-    from compressed_tensors.utils.match import match_name  # slow to import, and most loads have no patterns
+    # This is slow to import, and most loads have no patterns.
+    from compressed_tensors.utils.match import match_name
 
     if not pattern.startswith("re:"):
         modules = [".".join(module.split(".")[-1 - pattern.count(".") :]) for module in modules]

@@ -1,7 +1,7 @@
-"""What calibration has found out about each matrix, and the folder that keeps it.
+"""Calibration's statistics for each matrix, and their format on disk. Each part of the model has two files:
 
-    PART.safetensors    the small arrays of one part of the model; it is written last
-    PART.feedback       its triangles of float16, end to end
+    PART.safetensors    the small arrays; it is written last, so it marks the part as complete
+    PART.feedback       the triangular factors as float16, end to end
 
 An error `e` in row r of a matrix is taken to add `row_importance[r] * e H e' / 2` to the KL divergence. `H` is a
 weighted mean of the inputs' outer products. It is stored as the factors of `H = U D U'`, with the columns in `order`.
@@ -24,9 +24,14 @@ from quantmesh_kernels.weight import Array
 
 @dataclass(frozen=True, eq=False)
 class InputStatistics:
-    order: Array  # in which the columns are rounded; those of any group of 16, 32, 64 or 128 come together
-    importance: Floats  # D
-    feedback: Array | None = None  # the part of U' below its diagonal, row after row
+    """The factors of `H` for one input, which several matrices may share."""
+
+    # The columns are rounded in this order. Those of any group of 16, 32, 64 or 128 come together.
+    order: Array
+    # This is the diagonal of D.
+    importance: Floats
+    # This is the part of U' below its diagonal, row after row. Without it, U is the identity.
+    feedback: Array | None = None
 
     @classmethod
     def of_columns(cls, importance: Floats) -> "InputStatistics":
@@ -35,11 +40,12 @@ class InputStatistics:
 
 @dataclass(frozen=True, eq=False)
 class MatrixStatistics:
-    inputs: InputStatistics  # which several matrices may share
+    inputs: InputStatistics
     row_importance: Floats | None = None
 
 
-Statistics = Mapping[str, MatrixStatistics]  # by the matrices' names; one that saw too few tokens is missing
+# The keys are the matrices' names. A matrix that saw too few tokens is left out.
+Statistics = Mapping[str, MatrixStatistics]
 
 
 def part_file(folder: Path, part: str) -> Path:
@@ -49,16 +55,21 @@ def part_file(folder: Path, part: str) -> Path:
 def write_part(folder: Path, part: str, statistics: Statistics) -> None:
     arrays: dict[str, Array] = {}
     index = {}
-    places: dict[InputStatistics, tuple[str, int | None]] = {}
+    # A shared input is stored once. This gives the matrix under whose name it is stored, and its feedback's offset.
+    locations: dict[InputStatistics, tuple[str, int | None]] = {}
     with (folder / f"{part}.feedback").open("wb") as file:
-        for name, own in statistics.items():
-            if (inputs := own.inputs) not in places:
-                places[inputs] = name, None if inputs.feedback is None else file.tell() // 2
-                arrays |= {f"{name}.order": inputs.order, f"{name}.importance": inputs.importance}
+        for name, matrix in statistics.items():
+            inputs = matrix.inputs
+            if inputs not in locations:
+                offset = None if inputs.feedback is None else file.tell() // inputs.feedback.itemsize
+                locations[inputs] = (name, offset)
+                arrays[f"{name}.order"] = inputs.order
+                arrays[f"{name}.importance"] = inputs.importance
                 if inputs.feedback is not None:
                     file.write(inputs.feedback.data)
-            assert own.row_importance is not None
-            arrays[f"{name}.rows"], index[name] = own.row_importance, places[inputs]
+            assert matrix.row_importance is not None
+            arrays[f"{name}.rows"] = matrix.row_importance
+            index[name] = locations[inputs]
         file.flush()
         os.fsync(file.fileno())
     partial = folder / f"{part}.partial"
@@ -75,15 +86,20 @@ def read_statistics(folder: Path) -> Statistics:
         mapped = np.memmap(triangles, np.float16, "r") if triangles.stat().st_size else np.empty(0, np.float16)
         with safe_open(path, "numpy") as file:
             for name, (owner, start) in json.loads(file.metadata()["matrices"]).items():
-                order, importance = (file.get_tensor(f"{owner}.{key}") for key in ("order", "importance"))
-                feedback = None if start is None else mapped[start : start + len(order) * (len(order) - 1) // 2]
+                order = file.get_tensor(f"{owner}.order")
+                importance = file.get_tensor(f"{owner}.importance")
+                triangle_size = len(order) * (len(order) - 1) // 2
+                feedback = None if start is None else mapped[start : start + triangle_size]
                 inputs = InputStatistics(order, importance, feedback)
                 statistics[name] = MatrixStatistics(inputs, file.get_tensor(f"{name}.rows"))
     return statistics
 
 
 def digest_statistics(folder: Path) -> str:
-    """Tells apart the results of two runs. The importances depend on all that the triangles do."""
+    """Identifies the result of a run. It is part of an entry's version, so a deployment's nodes cannot differ.
+
+    The large feedback files are left out, since whatever changes them also changes the importances.
+    """
     digest = hashlib.sha256()
     for path in sorted(folder.glob("*.safetensors")):
         digest.update(path.read_bytes())

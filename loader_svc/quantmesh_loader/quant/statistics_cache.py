@@ -1,8 +1,8 @@
 """Keeps calibration's statistics on disk, and hands them from node to node.
 
 CACHE/calibration/DIGEST/        finished statistics, named for their content
-CACHE/calibration/KEY            a link to those that one checkpoint and one text gave here
-CACHE/calibration/KEY.partial/   a run that is under way or was killed, from which the next goes on
+CACHE/calibration/KEY            a link to the statistics that one checkpoint and one text gave on this node
+CACHE/calibration/KEY.partial/   a run that is under way or was killed, from which the next one resumes
 """
 
 import contextlib
@@ -19,7 +19,9 @@ from quantmesh_loader.quant.statistics import digest_statistics
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.runtime.cache_folder import cache_folder
 
-SCRATCH = "scratch"  # within a run's folder
+# A run keeps its intermediate tensors in this subfolder.
+SCRATCH = "scratch"
+# Statistics travel between nodes in pieces of this size.
 _PIECE_BYTES = 1 << 24
 
 
@@ -82,18 +84,19 @@ def _removed_on_failure(partial: Path) -> Iterator[None]:
 
 
 def list_pieces(digest: str) -> list[tuple[str, int]]:
-    """Lists the names and offsets in which a folder is read. Empty if this node lacks it."""
-    files = sorted(_checked(digest).glob("*"))
-    return [(file.name, at) for file in files for at in range(0, file.stat().st_size or 1, _PIECE_BYTES)]
+    """Lists the file name and offset of each piece of some statistics. The list is empty if this node lacks them."""
+    files = sorted(_folder_of(digest).glob("*"))
+    return [(file.name, offset) for file in files for offset in range(0, file.stat().st_size or 1, _PIECE_BYTES)]
 
 
 def read_piece(digest: str, name: str, offset: int) -> bytes:
-    with (_checked(digest) / Path(name).name).open("rb") as file:
+    with (_folder_of(digest) / Path(name).name).open("rb") as file:
         return os.pread(file.fileno(), _PIECE_BYTES, offset)
 
 
 def write_piece(digest: str, name: str, offset: int, data: bytes, is_last: bool) -> None:
-    partial = _checked(digest).with_suffix(".received")
+    """Stores a piece that came from another node. The last piece publishes the folder."""
+    partial = _folder_of(digest).with_suffix(".received")
     with _removed_on_failure(partial):
         partial.mkdir(parents=True, exist_ok=True)
         with open(os.open(partial / Path(name).name, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
@@ -102,10 +105,10 @@ def write_piece(digest: str, name: str, offset: int, data: bytes, is_last: bool)
             file.flush()
             os.fsync(file.fileno())
         if is_last:
-            _publish(partial, _checked(digest))
+            _publish(partial, _folder_of(digest))
 
 
-def _checked(digest: str) -> Path:
+def _folder_of(digest: str) -> Path:
     assert re.fullmatch("[0-9a-f]+", digest)
     return root() / digest
 

@@ -14,41 +14,52 @@ from quantmesh_loader.sources.source import Source
 from quantmesh_loader.sources.version import digesting
 from quantmesh_protos.options import TextOptions
 
-_METHOD_VERSION = 1  # raise it with any change to what is gathered
+# Raise this with any change to what calibration gathers, so that cached statistics are not reused.
+_METHOD_VERSION = 1
 
 
 class CachingCalibrator:
-    """A `Calibrator`. With a `pinned` digest, it takes those statistics if this node has them."""
+    """A `Calibrator` for one load. If this node has the statistics with the `pinned` digest, it takes those."""
 
     def __init__(self, source: Source, options: TextOptions, report: Report, pinned: str) -> None:
-        self.report, self.digest = report, ""
-        self._source, self._options, self._pinned = source, options, pinned
+        self.report = report
+        self.digest = ""
+        self._source = source
+        self._options = options
+        self._pinned = pinned
 
-    def statistics(self, checkpoint: Checkpoint, given: str) -> Statistics:
-        if (file := calibration_file(given)) and is_importance_matrix(file):
+    def statistics(self, checkpoint: Checkpoint, calibration: str) -> Statistics:
+        file = calibration_file(calibration)
+        if file and is_importance_matrix(file):
             return read_importance_matrix(file, checkpoint)
-        if self._source.headers_only:  # they change no size
+        if self._source.headers_only:
+            # Only sizes are wanted, and statistics change no size.
             return {}
-        return self.sensitivity(checkpoint, given)[0]
+        return self.sensitivity(checkpoint, calibration)[0]
 
-    def sensitivity(self, checkpoint: Checkpoint, given: str) -> tuple[Statistics, Path]:
-        """An importance matrix says nothing of the rows, so the model's own text stands in for it."""
-        if (file := calibration_file(given)) and is_importance_matrix(file):
-            read_importance_matrix(file, checkpoint)  # so that a wrong one fails at once
-            given, file = SELF, None
+    def sensitivity(self, checkpoint: Checkpoint, calibration: str) -> tuple[Statistics, Path]:
+        file = calibration_file(calibration)
+        if file and is_importance_matrix(file):
+            # An importance matrix says nothing of the rows, so the model's own text is used. The file is still read
+            # here, so that a wrong one fails before the slow part.
+            read_importance_matrix(file, checkpoint)
+            calibration = SELF
         if not self.digest:
-            source = self._source
-            words = text.apply_overrides(
-                text.read_text(source.path, source.trust_remote_code), self._options, self.report
-            )
-            inputs = [_METHOD_VERSION, digest_file(given), words.tokenizer_json, words.chat_template]
-            with digesting(source, inputs, self.report) as version:
-                key = version()[:32]
-
-            def gather(folder: Path) -> None:
-                [plugin] = entry_points(group="quantmesh.loader", name="calibrate")
-                plugin.load()(source, checkpoint, words, file, folder, self.report)
-
-            self.digest = statistics_cache.find_or_gather(key, self._pinned, gather, self.report).name
+            self.digest = self._find_or_gather(checkpoint, calibration).name
         folder = statistics_cache.root() / self.digest
         return read_statistics(folder), folder
+
+    def _find_or_gather(self, checkpoint: Checkpoint, calibration: str) -> Path:
+        source = self._source
+        text_spec = text.read_text(source.path, source.trust_remote_code)
+        text_spec = text.apply_overrides(text_spec, self._options, self.report)
+        inputs = [_METHOD_VERSION, digest_file(calibration), text_spec.tokenizer_json, text_spec.chat_template]
+        with digesting(source, inputs, self.report) as version:
+            key = version()[:32]
+
+        def gather(folder: Path) -> None:
+            # The loader cannot run a model, so another package does that.
+            [plugin] = entry_points(group="quantmesh.loader", name="calibrate")
+            plugin.load()(source, checkpoint, text_spec, calibration_file(calibration), folder, self.report)
+
+        return statistics_cache.find_or_gather(key, self._pinned, gather, self.report)
