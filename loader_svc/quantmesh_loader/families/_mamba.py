@@ -45,7 +45,7 @@ def names_under(prefix: str) -> dict[str, tuple[str, ...]]:
 def make_mamba(
     config: Settings, norm: ModelSpec.Norm, activation_key: str, taps_key: str, **keys: str
 ) -> ModelSpec.Mamba:
-    """Reads a Mamba2 layer. `keys` names the config's key for each further field."""
+    """Reads a Mamba2 layer. `keys` maps each size of `ModelSpec.Mamba` to its key in this family's config."""
     read.require(config, "time_step_limit", *_UNLIMITED)
     read.require(config, activation_key, "silu", "swish")
     sizes = {field: config.count(key, most=4096) for field, key in keys.items()}
@@ -68,7 +68,7 @@ def from_gguf(metadata: Settings, taps_key: str, **keys: str) -> dict[str, Any]:
 
 
 def decay_from_log(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
-    """Turns `A_log`, which delta nets have too, into the decay's rate."""
+    """Turns the `A_log` of a Mamba2 or a delta net into the decay rate `-exp(A_log)`."""
     if not spec.role.endswith("_decay"):
         return tensor
     return tensor.map(lambda weight: QuantWeight(-np.exp(weight.dequantize())))

@@ -42,7 +42,7 @@ _NAMES_IN_GGUF = (
 )
 
 
-def _scores(config: Settings) -> bool:
+def _is_cross_encoder(config: Settings) -> bool:
     return any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures", list, []))
 
 
@@ -50,7 +50,7 @@ def describe(config: Settings, first_position: int = 0) -> ModelSpec:
     read.require(config, "position_embedding_type", "absolute")
     read.require(config, "is_decoder", False)
     read.require(config, "hidden_act", *_ACTIVATIONS)
-    if _scores(config) and len(config.get("id2label", dict, {"0": ""})) != 1:
+    if _is_cross_encoder(config) and len(config.get("id2label", dict, {"0": ""})) != 1:
         raise config.error(
             "id2label has several labels; only a classifier with one score, as for reranking, is supported"
         )
@@ -61,7 +61,8 @@ def describe(config: Settings, first_position: int = 0) -> ModelSpec:
     attention.ClearField("rope")
     mlp = ModelSpec.Mlp(size=config.count("intermediate_size"), activation=_ACTIVATIONS[config.get("hidden_act", str)])
     layer = ModelSpec.Layer(attention=attention, mlp=mlp, post_mixer_norm=norm, post_mlp_norm=norm)
-    positions, hidden = config.count("max_position_embeddings", least=first_position + 1), config.count("hidden_size")
+    positions = config.count("max_position_embeddings", least=first_position + 1)
+    hidden = config.count("hidden_size")
     scoring = ModelSpec.Pooling(kind=ModelSpec.Pooling.FIRST, dimensions=1, scores=True, sigmoid=True)
     return ModelSpec(
         vocab_size=config.count("vocab_size"),
@@ -73,13 +74,13 @@ def describe(config: Settings, first_position: int = 0) -> ModelSpec:
         encoder=ModelSpec.Encoder(
             first_position=first_position, positions=positions, token_types=config.count("type_vocab_size")
         ),
-        pooling=scoring if _scores(config) else ModelSpec.Pooling(dimensions=hidden),
+        pooling=scoring if _is_cross_encoder(config) else ModelSpec.Pooling(dimensions=hidden),
     )
 
 
 def unused_tensors(config: Settings) -> str:
-    """Those of pretraining, and constants."""
-    pooler = "" if _scores(config) else r"|pooler\."
+    """Matches the pretraining heads and the constant buffers, and the pooler unless a cross-encoder needs it."""
+    pooler = "" if _is_cross_encoder(config) else r"|pooler\."
     return r"embeddings\.(position|token_type)_ids|cls\.(predictions|seq_relationship)\.|lm_head\." + pooler
 
 

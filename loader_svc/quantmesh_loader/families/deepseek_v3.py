@@ -18,9 +18,14 @@ from quantmesh_loader.spec.rope import make_rope, rope_settings, scaling_kind
 from quantmesh_loader.spec.tensor_spec import Shape, TensorSpec
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
-_LATENT_NORM = ModelSpec.Norm(epsilon=1e-6)  # whatever the config says
-_QUERIES, _LATENTS, _HEADS = ("query", "rotary_query"), ("latent", "rotary_key"), ("latent_key", "latent_value")
-_PUBLISHED_SHAPE = (7168, 256)  # DeepSeek V3's hidden size, and its number of experts
+# transformers uses this epsilon for the latents, whatever the config says.
+_LATENT_NORM = ModelSpec.Norm(epsilon=1e-6)
+# The roles of each of these pairs are stored in one module.
+_QUERY_ROLES = ("query", "rotary_query")
+_KV_DOWN_ROLES = ("latent", "rotary_key")
+_KV_UP_ROLES = ("latent_key", "latent_value")
+# These are DeepSeek V3's hidden size and its number of experts.
+_PUBLISHED_SHAPE = (7168, 256)
 _DEFAULTS = {
     "first_k_dense_replace": 3,
     "kv_lora_rank": 512,
@@ -38,17 +43,17 @@ _DEFAULTS = {
 }
 _NAMES = glm4_moe.NAMES | under(
     HF_LAYER + "self_attn.",
-    **dict.fromkeys(_QUERIES, "q_b_proj q_proj"),
-    **dict.fromkeys(_LATENTS, "kv_a_proj_with_mqa"),
-    **dict.fromkeys(_HEADS, "kv_b_proj"),
+    **dict.fromkeys(_QUERY_ROLES, "q_b_proj q_proj"),
+    **dict.fromkeys(_KV_DOWN_ROLES, "kv_a_proj_with_mqa"),
+    **dict.fromkeys(_KV_UP_ROLES, "kv_b_proj"),
     query_latent="q_a_proj",
     query_latent_norm="q_a_layernorm",
     latent_norm="kv_a_layernorm",
 )
 _NAMES_IN_GGUF = glm4_moe.NAMES_IN_GGUF | under(
     GGUF_LAYER,
-    **dict.fromkeys(_QUERIES, "attn_q_b attn_q"),
-    **dict.fromkeys(_LATENTS, "attn_kv_a_mqa"),
+    **dict.fromkeys(_QUERY_ROLES, "attn_q_b attn_q"),
+    **dict.fromkeys(_KV_DOWN_ROLES, "attn_kv_a_mqa"),
     latent_key="attn_k_b attn_kv_b",
     latent_value="attn_v_b attn_kv_b",
     query_latent="attn_q_a",
@@ -81,7 +86,7 @@ def _yarn_gain(rope: Settings) -> float:
     return 1 + 0.1 * rope.number("mscale_all_dim", 0) * math.log(max(rope.number("factor", 1), 1))
 
 
-def _heads(layer: ModelSpec.Layer) -> int:
+def _head_count(layer: ModelSpec.Layer) -> int:
     return layer.latent_attention.heads
 
 
@@ -96,17 +101,19 @@ def _transpose_keys(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tenso
     """Transposes each head's key projection. Groups of codes cannot follow, so quantized ones become floats."""
     if spec.role != "latent_key":
         return tensor
-    (key_rows, latent), key_size = tensor.shape, spec.shape[1]
+    key_rows, latent_size = tensor.shape
+    key_size = spec.shape[1]
 
     def read_rows(rows: Rows) -> QuantWeight:
-        heads, places = np.unique(rows // latent, return_inverse=True)
+        # Each row of the result is a column of one head's stored block, so whole blocks are read.
+        heads, head_of_row = np.unique(rows // latent_size, return_inverse=True)
         stored = tensor.read(np.arange(key_rows).reshape(-1, key_size)[heads].ravel())
         values = stored.codes if stored.is_dense else stored.dequantize()
-        return QuantWeight(values.reshape(len(heads), key_size, latent)[places, :, rows % latent])
+        by_head = values.reshape(len(heads), key_size, latent_size)
+        return QuantWeight(by_head[head_of_row, :, rows % latent_size])
 
-    return replace(
-        tensor, shape=spec.shape, read=read_rows, format=tensor.format if tensor.sample().is_dense else "F32"
-    )
+    format_name = tensor.format if tensor.sample().is_dense else "F32"
+    return replace(tensor, shape=spec.shape, read=read_rows, format=format_name)
 
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:
@@ -127,9 +134,10 @@ def _from_gguf(metadata: Settings) -> dict[str, Any]:
     if "expert_group_count" not in metadata and shape == _PUBLISHED_SHAPE:
         # Older converters left out the groups of experts, which V3, R1 and their fine-tunes all route by.
         config |= {key: _DEFAULTS[key] for key in ("n_group", "topk_group")}
-    if weight := 10 * metadata.number("rope.scaling.yarn_log_multiplier", 0):
+    mscale_all_dim = 10 * metadata.number("rope.scaling.yarn_log_multiplier", 0)
+    if mscale_all_dim:
         magnitude = metadata.number("rope.scaling.yarn_attn_factor", 1)
-        config["rope_scaling"] = {"mscale_all_dim": weight, "attention_factor": magnitude}
+        config["rope_scaling"] = {"mscale_all_dim": mscale_all_dim, "attention_factor": magnitude}
     return config
 
 
@@ -142,15 +150,19 @@ FAMILY = Family(
         _from_gguf,
         names=_NAMES_IN_GGUF,
         interleaved_rope=True,
-        interleaving={_QUERIES: _heads},
+        interleaving={_QUERY_ROLES: _head_count},
         older_modules={
-            "attn_kv_b": {"interleaving": {_HEADS: _heads}, "adjust": _transpose_keys, "stored_shape": _stored_shape}
+            "attn_kv_b": {
+                "interleaving": {_KV_UP_ROLES: _head_count},
+                "adjust": _transpose_keys,
+                "stored_shape": _stored_shape,
+            }
         },
     ),
     _DEFAULTS,
     _NAMES,
-    bias_flags={"attention_bias": ("query_latent", *_LATENTS, "output")},
-    interleaving={_QUERIES: _heads, _HEADS: _heads},
+    bias_flags={"attention_bias": ("query_latent", *_KV_DOWN_ROLES, "output")},
+    interleaving={_QUERY_ROLES: _head_count, _KV_UP_ROLES: _head_count},
     adjust=_transpose_keys,
     stored_shape=_stored_shape,
     interleaved_rope=lambda config: config.over(_DEFAULTS).get("rope_interleave", bool, False),

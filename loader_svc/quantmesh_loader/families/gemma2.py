@@ -24,13 +24,15 @@ DEFAULTS = {
 
 def make_model(config: Settings, attention_fields: Callable[[int], dict[str, Any]], **fields: Any) -> ModelSpec:
     """Builds what Gemma 2 and 3 share. `attention_fields` is given each layer's window."""
-    norm, mlp = read.rms_norm(config), read.mlp(config, activation_key="hidden_activation")
+    norm = read.rms_norm(config)
+    mlp = read.mlp(config, activation_key="hidden_activation")
     scale = (config.number("query_pre_attn_scalar") or read.head_size(config)) ** -0.5
     layers = []
     for window in read.windows(config, lambda index: (index + 1) % config.count("sliding_window_pattern") != 0):
         attention = read.attention(config, window=window, scale=scale, **attention_fields(window))
         layers.append(read.layer(config, attention=attention, mlp=mlp, post_mixer_norm=norm, post_mlp_norm=norm))
-    embedding_scale, logit_cap = math.sqrt(config.count("hidden_size")), config.number("final_logit_softcapping", 0)
+    embedding_scale = math.sqrt(config.count("hidden_size"))
+    logit_cap = config.number("final_logit_softcapping", 0)
     return read.model(config, layers, embedding_scale=embedding_scale, logit_cap=logit_cap, **fields)
 
 
@@ -40,7 +42,7 @@ def describe(config: Settings) -> ModelSpec:
 
 def from_gguf(metadata: Settings, layers_of_27b: int = 46, default_window: int = 4096) -> dict[str, Any]:
     config = gguf_keys.sliding_window(metadata, default_window)
-    # No key holds the attention scale, which only the 27B model takes from its width.
+    # GGUF has no key for the attention scale. It follows from the head size, except in the 27B model.
     width = metadata.count("embedding_length") // metadata.count("attention.head_count")
     is_27b = metadata.count("block_count") == layers_of_27b
     config["query_pre_attn_scalar"] = width if is_27b else metadata.count("attention.key_length", width)

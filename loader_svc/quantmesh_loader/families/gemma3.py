@@ -1,4 +1,4 @@
-"""Gemma 3: Gemma 2 with norms on queries and keys, and five sliding layers, with a RoPE of their own, in six."""
+"""Gemma 3: Gemma 2 with norms on queries and keys. Five layers in six have a sliding window and their own RoPE."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ _GLOBAL_ROPE, _LOCAL_ROPE = range(2)
 
 def describe(config: Settings) -> ModelSpec:
     full, local = full_and_sliding(config, config.number("rope_local_base_freq"))
-    ropes = [make_rope(each, read.head_size(config)) for each in (full, local)]
+    ropes = [make_rope(settings, read.head_size(config)) for settings in (full, local)]
     context = max(config.count("max_position_embeddings"), stretched_context(full))
 
     def attention_fields(window: int) -> dict[str, Any]:

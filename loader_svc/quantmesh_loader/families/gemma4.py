@@ -1,4 +1,4 @@
-"""Gemma 4: wider heads in its full layers, and by size shared caches, inputs for each layer, or experts."""
+"""Gemma 4: wider heads in the full-attention layers. Some sizes have KV sharing, per-layer embeddings or experts."""
 
 import math
 from collections import Counter
@@ -19,7 +19,8 @@ from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 _FULL_ROPE, _SLIDING_ROPE = range(2)
-_LAYER_KEYS = ("head_dim", "num_key_value_heads")  # that `per_layer_config` may change
+# `per_layer_config` may change only these keys.
+_LAYER_KEYS = ("head_dim", "num_key_value_heads")
 DEFAULTS = {
     "global_head_dim": 512,
     "head_dim": 256,
@@ -84,15 +85,17 @@ _NAMES_IN_GGUF = (
 
 
 def describe(config: Settings) -> ModelSpec:
-    norm, mlp = read.rms_norm(config), read.mlp(config, activation_key="hidden_activation")
-    attentions, layers = _attentions(config), []
+    norm = read.rms_norm(config)
+    mlp = read.mlp(config, activation_key="hidden_activation")
+    attentions = _attentions(config)
     shared: dict[str, Any] = {"post_mixer_norm": norm, "post_mlp_norm": norm, "scales_output": True} | _experts(config)
+    layers = []
     for attention in attentions:
         layers.append(read.layer(config, attention=attention, mlp=mlp, **shared))
         if attention.HasField("cache_of") and config.get("use_double_wide_mlp", bool, False):
             layers[-1].mlp.size *= 2
     full, sliding = full_and_sliding(config, 1e4)
-    sizes = {each.rope: each.head_size for each in attentions}
+    sizes = {attention.rope: attention.head_size for attention in attentions}
     spec = read.model(
         config,
         layers,
@@ -106,10 +109,13 @@ def describe(config: Settings) -> ModelSpec:
 
 
 def _attentions(config: Settings) -> list[ModelSpec.Attention]:
-    norm, windows = read.rms_norm(config), read.windows(config, lambda index: (index + 1) % 6 != 0)
-    windows[-1] = 0  # as transformers has it, whatever the config says
+    norm = read.rms_norm(config)
+    windows = read.windows(config, lambda index: (index + 1) % 6 != 0)
+    # In transformers the last layer has full attention, whatever the config says.
+    windows[-1] = 0
     attentions: list[ModelSpec.Attention] = []
-    last_with_cache: dict[int, int] = {}  # by window
+    # For each window size, this is the index of the last layer that has a KV cache of its own.
+    last_with_cache: dict[int, int] = {}
     for index, window in enumerate(windows):
         attention = read.attention(
             _layer_config(config, index, window),
@@ -122,7 +128,7 @@ def _attentions(config: Settings) -> list[ModelSpec.Attention]:
         )
         if window in last_with_cache and attention != attentions[last_with_cache[window]]:
             raise config.error("per_layer_config gives layers of one type different heads, which is not supported")
-        if index not in _sharing_layers(config):
+        if index not in _kv_sharing_layers(config):
             last_with_cache[window] = index
         elif window in last_with_cache:
             attention.cache_of = last_with_cache[window]
@@ -135,10 +141,11 @@ def _attentions(config: Settings) -> list[ModelSpec.Attention]:
 def _layer_config(config: Settings, index: int, window: int) -> Settings:
     if "per_layer_config" in config:
         by_layer = config.section("per_layer_config")
-        own = by_layer.section(next((key for key in by_layer.values if key.zfill(4) == f"{index:04}"), ""))
-        if others := [key for key in own.values if key not in _LAYER_KEYS]:
-            raise own.error(f"{others[0]} cannot differ between layers")
-        return own.over(config)
+        layer_key = next((key for key in by_layer.values if key.zfill(4) == f"{index:04}"), "")
+        overrides = by_layer.section(layer_key)
+        if unsupported := [key for key in overrides.values if key not in _LAYER_KEYS]:
+            raise overrides.error(f"{unsupported[0]} cannot differ between layers")
+        return overrides.over(config)
     if window:
         return config
     wider = {"head_dim": config.count("global_head_dim")}
@@ -147,7 +154,7 @@ def _layer_config(config: Settings, index: int, window: int) -> Settings:
     return config.updated(wider)
 
 
-def _sharing_layers(config: Settings) -> range:
+def _kv_sharing_layers(config: Settings) -> range:
     count = read.layer_count(config)
     return range(count - config.count("num_kv_shared_layers", 0, least=0, most=count), count)
 
@@ -169,12 +176,13 @@ def _experts(config: Settings) -> dict[str, Any]:
 
 
 def _unused_tensors(config: Settings) -> str:
-    """Published checkpoints keep keys and values in the layers that read another's cache."""
-    layers = "|".join(map(str, _sharing_layers(config)))
+    """Matches the key and value weights that published checkpoints keep in layers that read another's cache."""
+    layers = "|".join(map(str, _kv_sharing_layers(config)))
     return rf".*\b(layers|blk)\.({layers})\.(self_attn\.[kv]_(proj|norm)|attn_[kv](_norm)?)\."
 
 
-def _adjust(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
+def _scale_router_norm(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
+    """Folds the constant factor on the router's input into the weight of its norm."""
     if spec.role != "router_norm":
         return tensor
     return tensor.map(lambda weight: QuantWeight(weight.dequantize() * np.float32(model.hidden_size**-0.5)))
@@ -186,8 +194,8 @@ def _from_gguf(metadata: Settings) -> dict[str, Any]:
     slides = metadata.get("attention.sliding_window_pattern", np.ndarray)
     sizes = {True: metadata.count("attention.key_length_swa"), False: metadata.count("attention.key_length")}
     by_layer = {
-        str(index): {"head_dim": sizes[bool(own_slides)], "num_key_value_heads": own_heads}
-        for index, (own_slides, own_heads) in enumerate(zip(slides, kv_heads, strict=False))
+        str(index): {"head_dim": sizes[bool(is_sliding)], "num_key_value_heads": head_count}
+        for index, (is_sliding, head_count) in enumerate(zip(slides, kv_heads, strict=False))
     }
     config = gguf_keys.sliding_window(metadata) | gguf_keys.window_pattern(metadata)
     config |= {
@@ -219,12 +227,12 @@ FAMILY = Family(
     "gemma4_text",
     "Gemma4ForCausalLM",
     describe,
-    Gguf("gemma4", _from_gguf, _from_tensors, names=_NAMES_IN_GGUF, adjust=_adjust),
+    Gguf("gemma4", _from_gguf, _from_tensors, names=_NAMES_IN_GGUF, adjust=_scale_router_norm),
     DEFAULTS,
     _NAMES,
     overflows_float16=True,
     wrappers=("gemma4",),
-    adjust=_adjust,
+    adjust=_scale_router_norm,
     unused_tensors=_unused_tensors,
     exports=False,
 )

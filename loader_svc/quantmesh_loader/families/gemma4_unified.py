@@ -1,4 +1,4 @@
-"""The text of Gemma 4 12B, which has no inputs for each layer."""
+"""The text model of Gemma 4 12B, which has no per-layer embeddings. Its GGUF files are read as Gemma 4's."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ FAMILY = replace(
     gemma4.FAMILY,
     model_type="gemma4_unified_text",
     class_name="Gemma4UnifiedForCausalLM",
-    gguf=None,  # its files are Gemma 4's
+    gguf=None,
     defaults=gemma4.DEFAULTS
     | {"hidden_size_per_layer_input": 0, "max_position_embeddings": 262144, "sliding_window": 1024},
     wrappers=("gemma4_unified",),

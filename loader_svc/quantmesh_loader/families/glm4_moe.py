@@ -18,14 +18,18 @@ NAMES_IN_GGUF = either(GGUF_NAMES, under(GGUF_LAYER, gate="ffn_gate_shexp", up="
 def make_layers(config: Settings, **mixer: Any) -> list[ModelSpec.Layer]:
     """Gives every layer the mixer, and the feed-forward parts that this family shares with DeepSeek V3."""
     read.require(config, "moe_layer_freq", 1)
-    each = read.mlp(config, "moe_intermediate_size")
-    sparse: dict[str, Any] = {"experts": read.sigmoid_experts(config, each)}
-    if shared := config.count("n_shared_experts", least=0, most=64):
-        sparse["mlp"] = ModelSpec.Mlp(size=shared * each.size, activation=each.activation, gated=True)
-    dense = config.count("first_k_dense_replace", least=0)
-    usual = ["dense" if index < dense else "sparse" for index in range(read.layer_count(config))]
-    parts = read.by_layer(config, "mlp_layer_types", {"dense": {"mlp": read.mlp(config)}, "sparse": sparse}, usual)
-    return [read.layer(config, **mixer, **own) for own in parts]
+    expert_mlp = read.mlp(config, "moe_intermediate_size")
+    sparse: dict[str, Any] = {"experts": read.sigmoid_experts(config, expert_mlp)}
+    shared_experts = config.count("n_shared_experts", least=0, most=64)
+    if shared_experts:
+        # The shared experts run as one wide MLP.
+        size = shared_experts * expert_mlp.size
+        sparse["mlp"] = ModelSpec.Mlp(size=size, activation=expert_mlp.activation, gated=True)
+    dense_layers = config.count("first_k_dense_replace", least=0)
+    default_types = ["dense" if index < dense_layers else "sparse" for index in range(read.layer_count(config))]
+    fields_by_type = {"dense": {"mlp": read.mlp(config)}, "sparse": sparse}
+    feed_forwards = read.by_layer(config, "mlp_layer_types", fields_by_type, default_types)
+    return [read.layer(config, **mixer, **feed_forward) for feed_forward in feed_forwards]
 
 
 def describe(config: Settings) -> ModelSpec:
@@ -34,9 +38,11 @@ def describe(config: Settings) -> ModelSpec:
 
 
 def prediction_layers(config: Settings) -> str:
-    """The draft heads are stored as further layers."""
-    count, heads = read.layer_count(config), config.count("num_nextn_predict_layers", 0, least=0, most=64)
-    return rf"model\.layers\.({'|'.join(map(str, range(count, count + heads)))})\."
+    """Matches the tensors of the prediction heads, which are stored as further layers."""
+    count = read.layer_count(config)
+    heads = config.count("num_nextn_predict_layers", 0, least=0, most=64)
+    indexes = "|".join(map(str, range(count, count + heads)))
+    return rf"model\.layers\.({indexes})\."
 
 
 def from_gguf(metadata: Settings) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""GLM-4.7-Flash, which is a small DeepSeek V3."""
+"""GLM-4.7-Flash, which is a small DeepSeek V3. Its GGUF files are read as DeepSeek's."""
 
 from dataclasses import replace
 
@@ -19,6 +19,6 @@ FAMILY = replace(
     deepseek_v3.FAMILY,
     model_type="glm4_moe_lite",
     class_name="Glm4MoeLiteForCausalLM",
-    gguf=None,  # its files are DeepSeek's
+    gguf=None,
     defaults={**deepseek_v3.FAMILY.defaults, **glm4_moe.DEFAULTS, **_DEFAULTS},
 )

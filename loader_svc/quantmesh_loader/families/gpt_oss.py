@@ -26,8 +26,8 @@ _DEFAULTS = {
 def describe(config: Settings) -> ModelSpec:
     read.require(config, "swiglu_limit", SWIGLU_LIMIT)
     read.require(config, "swiglu_alpha", SWIGLU_SLOPE)
-    each = ModelSpec.Mlp(size=config.count("intermediate_size"), activation=ModelSpec.Mlp.CLAMPED_SWIGLU, gated=True)
-    experts = read.experts(config, each, renormalize=True)
+    mlp = ModelSpec.Mlp(size=config.count("intermediate_size"), activation=ModelSpec.Mlp.CLAMPED_SWIGLU, gated=True)
+    experts = read.experts(config, mlp, renormalize=True)
     layers = [
         read.layer(config, attention=read.attention(config, window=window, sinks=True), experts=experts)
         for window in read.windows(config, lambda index: (index + 1) % config.count("sliding_window_pattern", 2) != 0)
@@ -39,7 +39,7 @@ def _from_gguf(metadata: Settings) -> dict[str, Any]:
     config = gguf_keys.sliding_window(metadata) | gguf_keys.window_pattern(metadata) | gguf_keys.expert_counts(metadata)
     return config | {
         "intermediate_size": metadata.count("expert_feed_forward_length"),
-        # The first files do not say it, and the published model does not truncate.
+        # The first files lack this key, and the published model does not truncate.
         "rope_scaling": {"truncate": metadata.get("rope.scaling.yarn_truncate", bool, False)},
     }
 

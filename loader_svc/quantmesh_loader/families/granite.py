@@ -9,11 +9,13 @@ from quantmesh_loader.spec.family import Family, Gguf
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 
-def make_model(config: Settings, parts: Sequence[Mapping[str, Any]]) -> ModelSpec:
-    """Puts the multipliers around each layer's parts."""
-    if not (divisor := config.number("logits_scaling", 1)):
+def make_model(config: Settings, layer_fields: Sequence[Mapping[str, Any]]) -> ModelSpec:
+    """Builds a model with Granite's multipliers, from each layer's mixer and feed-forward fields."""
+    divisor = config.number("logits_scaling", 1)
+    if not divisor:
         raise config.error("logits_scaling cannot be zero")
-    layers = [read.layer(config, update_scale=config.number("residual_multiplier", 1), **own) for own in parts]
+    residual_multiplier = config.number("residual_multiplier", 1)
+    layers = [read.layer(config, update_scale=residual_multiplier, **fields) for fields in layer_fields]
     return read.model(config, layers, embedding_scale=config.number("embedding_multiplier", 1), logit_scale=1 / divisor)
 
 
@@ -30,7 +32,8 @@ def _from_gguf(metadata: Settings) -> dict[str, Any]:
 
 def multipliers(metadata: Settings) -> dict[str, Any]:
     head_size = metadata.count("embedding_length") // metadata.count("attention.head_count")
-    return {  # a zero stands for no multiplier
+    # In GGUF, a zero means that there is no multiplier.
+    return {
         "attention_multiplier": metadata.number("attention.scale", 0) or max(head_size, 1) ** -0.5,
         "embedding_multiplier": metadata.number("embedding_scale", 0) or 1,
         "residual_multiplier": metadata.number("residual_scale", 0) or 1,

@@ -65,7 +65,7 @@ def _from_gguf(metadata: Settings) -> dict[str, Any]:
     experts = metadata.count("expert_count", 0, least=0)
     config = granite.multipliers(metadata) | _mamba.from_gguf(metadata, **_MAMBA_KEYS)
     return config | {
-        "layer_types": ["attention" if each else "mamba" for each in kv_heads],
+        "layer_types": ["attention" if heads else "mamba" for heads in kv_heads],
         "num_experts_per_tok": metadata.count("expert_used_count", 0, least=0),
         "num_local_experts": experts,
         "position_embedding_type": "rope" if metadata.get("rope.scaling.finetuned", bool, True) else "nope",

@@ -48,17 +48,18 @@ NAMES_IN_GGUF = (
 
 
 def make_model(config: Settings, feed_forward: Callable[[int], dict[str, Any]]) -> ModelSpec:
-    """Builds what the family shares with its relative. `feed_forward` gives each layer's fields for that part."""
-    norm, indexes = ModelSpec.Norm(epsilon=config.number("norm_eps", 1e-5)), range(read.layer_count(config))
-    attending = config.get("full_attn_idxs", list, list(indexes))
+    """Builds a dense LFM2 or one with experts. `feed_forward` gives the feed-forward fields for a layer's index."""
+    norm = ModelSpec.Norm(epsilon=config.number("norm_eps", 1e-5))
+    indexes = range(read.layer_count(config))
+    attention_layers = config.get("full_attn_idxs", list, list(indexes))
     mixers: dict[str, dict[str, Any]] = {
         "conv": {"short_conv": ModelSpec.ShortConv(taps=config.count("conv_L_cache", least=2, most=16))},
         "full_attention": {"attention": read.attention(config, qk_norm=norm)},
     }
-    usual = ["full_attention" if index in attending else "conv" for index in indexes]
+    default_types = ["full_attention" if index in attention_layers else "conv" for index in indexes]
     layers = [
         ModelSpec.Layer(mixer_norm=norm, mlp_norm=norm, **mixer, **feed_forward(index))
-        for index, mixer in enumerate(read.by_layer(config, "layer_types", mixers, usual))
+        for index, mixer in enumerate(read.by_layer(config, "layer_types", mixers, default_types))
     ]
     return read.model(config, layers)
 
@@ -85,7 +86,7 @@ def from_gguf(metadata: Settings) -> dict[str, Any]:
     return {
         "block_auto_adjust_ff_dim": False,
         "conv_L_cache": metadata.count("shortconv.l_cache"),
-        "layer_types": ["full_attention" if each else "conv" for each in kv_heads],
+        "layer_types": ["full_attention" if heads else "conv" for heads in kv_heads],
     }
 
 

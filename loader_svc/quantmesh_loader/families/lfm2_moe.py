@@ -22,15 +22,21 @@ _EXPERT_NAMES = under(
 
 
 def describe(config: Settings) -> ModelSpec:
-    each, biased = read.mlp(config, "moe_intermediate_size"), config.get("use_expert_bias", bool, True)
-    experts = read.sigmoid_experts(config, each, biased_choice=biased, epsilon=1e-6)
-    dense = config.count("num_dense_layers", 2, least=0)
-    return lfm2.make_model(config, lambda index: {"mlp": read.mlp(config)} if index < dense else {"experts": experts})
+    expert_mlp = read.mlp(config, "moe_intermediate_size")
+    has_bias = config.get("use_expert_bias", bool, True)
+    experts = read.sigmoid_experts(config, expert_mlp, biased_choice=has_bias, epsilon=1e-6)
+    dense_layers = config.count("num_dense_layers", 2, least=0)
+
+    def feed_forward(index: int) -> dict[str, Any]:
+        return {"mlp": read.mlp(config)} if index < dense_layers else {"experts": experts}
+
+    return lfm2.make_model(config, feed_forward)
 
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:
-    own = {"norm_topk_prob": True, "num_dense_layers": metadata.count("leading_dense_block_count", 0, least=0)}
-    return lfm2.from_gguf(metadata) | gguf_keys.sigmoid_routing(metadata) | own
+    dense_layers = metadata.count("leading_dense_block_count", 0, least=0)
+    config = lfm2.from_gguf(metadata) | gguf_keys.sigmoid_routing(metadata)
+    return config | {"norm_topk_prob": True, "num_dense_layers": dense_layers}
 
 
 def _from_tensors(counts: Counter[str]) -> dict[str, Any]:

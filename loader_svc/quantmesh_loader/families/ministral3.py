@@ -1,4 +1,4 @@
-"""Ministral 3 and Devstral 2: Mistral, with queries that grow with the position. Also the text of Mistral 3."""
+"""Ministral 3, Devstral 2 and the text model of Mistral 3: Mistral, with queries scaled up by their position."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ _DEFAULTS = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 1e6,
 }
-_FIRST_NAMES = under(
+_ORIGINAL_NAMES = under(
     HF_LAYER + "block_sparse_moe.",
     router="gate",
     expert_gate="experts.{expert}.w1 switch_mlp.gate_proj",
@@ -48,6 +48,6 @@ FAMILY = Family(
     describe,
     Gguf("llama", _from_gguf, recognizes=_recognizes, interleaved_rope=True),
     _DEFAULTS,
-    names=either(_FIRST_NAMES, HF_NAMES),
+    names=either(_ORIGINAL_NAMES, HF_NAMES),
     converts_for_vllm=True,
 )

@@ -1,4 +1,4 @@
-"""The text of Muse Glimmer: gated attention, norms around each part, and no positions in its full layers."""
+"""The text model of Muse Glimmer: gated attention, norms around each part, and no RoPE in full-attention layers."""
 
 from typing import Any
 
@@ -25,9 +25,11 @@ _DEFAULTS = {
 
 
 def describe(config: Settings) -> ModelSpec:
-    count, mlp = read.layer_count(config), read.mlp(config, activation_key="hidden_activation")
-    usually_slides = [(count - 1 - index) % 4 != 0 for index in range(count)]
-    uses_rope = config.get("layer_rope_theta", list, usually_slides)  # only whether an entry is zero counts
+    count = read.layer_count(config)
+    mlp = read.mlp(config, activation_key="hidden_activation")
+    slides_by_default = [(count - 1 - index) % 4 != 0 for index in range(count)]
+    # An entry of zero turns a layer's RoPE off. Any other value only turns it on.
+    uses_rope = config.get("layer_rope_theta", list, slides_by_default)
     if len(uses_rope) != count:
         raise config.error(f"layer_rope_theta should have an entry for each of {count} layers")
     weightless = ModelSpec.Norm(epsilon=read.rms_norm(config).epsilon, weightless=True)
@@ -36,31 +38,34 @@ def describe(config: Settings) -> ModelSpec:
     if "qk_scale_factor" in config:
         fields |= {"qk_norm": weightless, "scale": config.number("qk_scale_factor") * read.head_size(config) ** -0.5}
     layers = []
-    for index, window in enumerate(read.windows(config, usually_slides.__getitem__)):
+    for index, window in enumerate(read.windows(config, slides_by_default.__getitem__)):
         attention = read.attention(config, window=window, rope=0 if uses_rope[index] else None, **fields)
         layers.append(
             read.layer(config, attention=attention, mlp=mlp, post_mixer_norm=post_norm, post_mlp_norm=post_norm)
         )
-    scale, cap = config.number("output_multiplier"), config.number("final_logit_softcapping")
+    scale = config.number("output_multiplier")
+    cap = config.number("final_logit_softcapping")
     return read.model(config, layers, embedding_norm=weightless, logit_scale=scale, logit_cap=cap)
 
 
-def _adjust(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
-    """Adds the one that the layers' norms are stored without."""
+def _add_norm_offset(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
+    """Adds 1 to the weights of the layers' norms, which are stored as offsets from 1."""
     return tensor.plus(1) if spec.kind == "norm" and spec.layer is not None else tensor
 
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:
     pattern = gguf_keys.window_pattern(metadata)
-    period, count = pattern.get("sliding_window_pattern", 4), gguf_keys.layer_count(metadata)
-    usual = ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(count)]
-    kinds = pattern.get("layer_types", usual)
+    period = pattern.get("sliding_window_pattern", 4)
+    count = gguf_keys.layer_count(metadata)
+    default_types = ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(count)]
+    kinds = pattern.get("layer_types", default_types)
     return gguf_keys.sliding_window(metadata) | {
         "final_logit_softcapping": metadata.number("final_logit_softcapping", 30),
         "layer_rope_theta": [kind == "sliding_attention" for kind in kinds],
         "layer_types": kinds,
         "output_multiplier": metadata.number("logit_scale"),
-        "qk_scale_factor": None,  # it is in the weights of the query norm
+        # The converter has folded this factor into the weights of the query norm.
+        "qk_scale_factor": None,
     }
 
 
@@ -74,6 +79,6 @@ FAMILY = Family(
     _DEFAULTS,
     {**gemma2.FAMILY.names} | under(HF_LAYER, query_gate="self_attn.gate_proj"),
     wrappers=("muse_glimmer",),
-    adjust=_adjust,
+    adjust=_add_norm_offset,
     exports=False,
 )

@@ -103,12 +103,19 @@ def _adapt_config(config: Settings) -> Settings:
 
 def _from_gguf(metadata: Settings) -> dict[str, Any]:
     config = _mamba.from_gguf(metadata, **_MAMBA_KEYS)
-    feeding = "moe" if metadata.count("expert_count", 0, least=0) else "mlp"
-    parts = (gguf_keys.by_layer(metadata, key) for key in ("attention.head_count_kv", "feed_forward_length"))
-    config["layers_block_type"] = [
-        "attention" if kv_heads else feeding if width else "mamba" for kv_heads, width in zip(*parts, strict=True)
-    ]
-    if feeding == "moe":
+    has_experts = metadata.count("expert_count", 0, least=0) > 0
+    kv_heads_by_layer = gguf_keys.by_layer(metadata, "attention.head_count_kv")
+    widths = gguf_keys.by_layer(metadata, "feed_forward_length")
+    kinds = []
+    for kv_heads, width in zip(kv_heads_by_layer, widths, strict=True):
+        if kv_heads:
+            kinds.append("attention")
+        elif width:
+            kinds.append("moe" if has_experts else "mlp")
+        else:
+            kinds.append("mamba")
+    config["layers_block_type"] = kinds
+    if has_experts:
         config |= gguf_keys.sigmoid_routing(metadata)
         config["moe_shared_expert_intermediate_size"] = metadata.count("expert_shared_feed_forward_length")
         config["moe_latent_size"] = metadata.count("moe_latent_size", 0, least=0)

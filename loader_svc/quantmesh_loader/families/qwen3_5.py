@@ -78,9 +78,10 @@ GATE_BY_HEAD: Interleaving = {("query", "query_gate"): lambda layer: layer.atten
 
 
 def make_model(config: Settings, feed_forward: Callable[[int], dict[str, Any]]) -> ModelSpec:
-    """Builds what the family shares with its relatives. `feed_forward` gives each layer's fields for that part."""
-    count, interval = read.layer_count(config), config.count("full_attention_interval")
-    usual = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)]
+    """Builds a dense Qwen3.5 or one with experts. `feed_forward` gives the feed-forward fields for a layer's index."""
+    count = read.layer_count(config)
+    interval = config.count("full_attention_interval")
+    default_types = ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(count)]
     read.require(config, "hidden_act", "silu", "swish")
     attention = read.attention(config, qk_norm=read.rms_norm(config), output_gate=True)
     mixers: dict[str, dict[str, Any]] = {
@@ -89,7 +90,7 @@ def make_model(config: Settings, feed_forward: Callable[[int], dict[str, Any]]) 
     }
     layers = [
         read.layer(config, **mixer, **feed_forward(index))
-        for index, mixer in enumerate(read.by_layer(config, "layer_types", mixers, usual))
+        for index, mixer in enumerate(read.by_layer(config, "layer_types", mixers, default_types))
     ]
     return read.model(config, layers)
 
@@ -124,14 +125,15 @@ def from_gguf(metadata: Settings) -> dict[str, Any]:
     }
     if "attention.recurrent_layers" in metadata:
         recurrent = metadata.get("attention.recurrent_layers", np.ndarray)[: gguf_keys.layer_count(metadata)]
-        config["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent]
+        config["layer_types"] = ["linear_attention" if flag else "full_attention" for flag in recurrent]
     return config
 
 
 def group_value_heads(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Tensor:
     """Undoes GGUF's order of value heads, in which head j reads key head j mod `key_heads`.
 
-    A block of the output's columns may span two heads, so those stay as they are, and its input is permuted instead.
+    In the output projection a quantized block may span two heads. So its columns stay as they are, and its input is
+    permuted instead.
     """
     if isinstance(spec.split, Copied) or not spec.role.startswith("delta_"):
         return tensor

@@ -37,7 +37,8 @@ def sparse_block(config: Settings) -> dict[str, Any]:
 
 
 def describe(config: Settings) -> ModelSpec:
-    renormalizing = config.updated({"norm_topk_prob": True})  # whatever the config says
+    # transformers renormalizes this family's routing weights, whatever the config says.
+    renormalizing = config.updated({"norm_topk_prob": True})
     return qwen3_5.make_model(config, lambda _: sparse_block(renormalizing))
 
 

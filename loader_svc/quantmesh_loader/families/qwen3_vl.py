@@ -1,4 +1,4 @@
-"""The text of Qwen3-VL, which is Qwen3."""
+"""The text model of Qwen3-VL, which is Qwen3."""
 
 from quantmesh_loader.families import qwen3
 from quantmesh_loader.spec.family import Family, Gguf

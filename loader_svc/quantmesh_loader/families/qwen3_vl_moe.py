@@ -1,4 +1,4 @@
-"""The text of Qwen3-VL with experts, which is Qwen3 with experts."""
+"""The text model of Qwen3-VL with experts, which is Qwen3 with experts."""
 
 from quantmesh_loader.families import qwen3_moe, qwen3_vl
 from quantmesh_loader.settings import Settings
@@ -7,7 +7,7 @@ from quantmesh_loader.spec.rope import without_sections
 
 
 def _adapt_config(config: Settings) -> Settings:
-    """Makes the routing renormalize, as it does here whatever the config says."""
+    """Makes the routing renormalize, as it does in transformers whatever the config says."""
     return without_sections(config).updated({"norm_topk_prob": True})
 
 

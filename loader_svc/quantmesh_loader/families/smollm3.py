@@ -1,4 +1,4 @@
-"""SmolLM3: Llama, with no positions in every fourth layer."""
+"""SmolLM3: Llama, with no RoPE in every fourth layer."""
 
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec import config as read
@@ -16,7 +16,8 @@ _DEFAULTS = {
 
 
 def describe(config: Settings) -> ModelSpec:
-    count, interval = read.layer_count(config), config.count("no_rope_layer_interval")
+    count = read.layer_count(config)
+    interval = config.count("no_rope_layer_interval")
     # Despite its name, the list has a 1 for each layer that uses RoPE.
     uses_rope = config.get("no_rope_layers", list, [(index + 1) % interval for index in range(count)])
     if len(uses_rope) < count:

@@ -1,4 +1,4 @@
-"""What a module in `families/` says of its family."""
+"""The classes with which a module in `families/` describes its family, in safetensors and in GGUF."""
 
 import re
 from collections import Counter
@@ -15,80 +15,116 @@ if TYPE_CHECKING:
     from quantmesh_loader.checkpoint import Tensor
 
 T = TypeVar("T")
-# Runs of roles whose rows a module holds group by group, and not role by role. Each says how many groups a layer has.
+# A fused module may hold its rows group by group (q0 g0 q1 g1), and not role by role (q0 q1 g0 g1). Each key is such a
+# run of roles, and its function counts the groups in a layer.
 Interleaving = Mapping[tuple[str, ...], Callable[[ModelSpec.Layer], int]]
-# Turns a stored tensor into the one that model.proto means.
+# Such a function turns a stored tensor into the one that model.proto defines.
 Adjust = Callable[[ModelSpec, TensorSpec, "Tensor"], "Tensor"]
-# Gives the shape in which a tensor is stored, where `Adjust` changes that.
+# Such a function gives the shape in which a tensor is stored, for tensors whose shape an `Adjust` changes.
 StoredShape = Callable[[ModelSpec, TensorSpec], Shape]
 Transposed = Literal["never", "sometimes", "always"]
-# The keys of config.json that give roles a bias.
+# When one of these keys of config.json is true, the listed roles have a bias.
 BIAS_FLAGS = {"attention_bias": ("query", "key", "value", "output"), "mlp_bias": ("gate", "up", "down")}
 
 
-def _own_shape(model: ModelSpec, spec: TensorSpec) -> Shape:
+def _unchanged_shape(model: ModelSpec, spec: TensorSpec) -> Shape:
     return spec.shape
 
 
-def _as_stored(model: ModelSpec, spec: TensorSpec, tensor: "Tensor") -> "Tensor":
+def _unchanged_tensor(model: ModelSpec, spec: TensorSpec, tensor: "Tensor") -> "Tensor":
     return tensor
 
 
 @dataclass(frozen=True)
 class Gguf:
-    """How a GGUF file holds a family. Its functions get the metadata under the architecture's name."""
+    """Describes how a GGUF file holds a family. Its functions get the metadata without the architecture's prefix.
 
-    architecture: str  # general.architecture
-    # Gives the keys of config.json that are this family's own. The reader has the usual sizes and RoPE.
+    Attributes:
+        architecture: The value of `general.architecture`.
+        read_config: Gives the family's special keys of config.json. The reader handles the usual sizes and RoPE.
+        read_tensors: Gives the keys of config.json that show only in which tensors exist. It gets a count of the
+            tensors' names, without their "blk.N.".
+        also_named: Further values of `general.architecture`.
+        recognizes: Tells families of one architecture apart. A family that recognizes a file is preferred to a family
+            without this test.
+        names: The modules that may hold each role.
+        written_as: For a role with several names, the index of the one to export, if that is not the first.
+        epsilon_keys: The key of the norms' epsilon in GGUF, and its key in config.json.
+        interleaved_rope: The rows of queries and keys are ordered so that RoPE rotates the pairs (2i, 2i + 1).
+        older_modules: Older converters wrote some modules as safetensors hold them. Each key is the last part of such
+            a module's name, and its value overrides `interleaving`, `adjust` or `stored_shape`.
+    """
+
+    architecture: str
     read_config: Callable[[Settings], Mapping[str, Any]] = lambda _: {}
-    # Gives the keys that only show in which tensors there are. It gets their names without "blk.N.", and their counts.
     read_tensors: Callable[[Counter[str]], Mapping[str, Any]] = lambda _: {}
-    also_named: tuple[str, ...] = ()  # further values of general.architecture
-    # Where several families share an architecture, one that recognizes the file goes before one that has no test.
+    also_named: tuple[str, ...] = ()
     recognizes: Callable[[Settings], bool] | None = None
     names: Names = field(default_factory=lambda: GGUF_NAMES)
-    written_as: Mapping[str, int] = field(default_factory=dict)  # which of a role's names to export, if not the first
-    epsilon_keys: tuple[str, str] = ("attention.layer_norm_rms_epsilon", "rms_norm_eps")  # here, and in config.json
-    interleaved_rope: bool = False  # the rows of queries and keys are reordered, to rotate the pairs (2i, 2i + 1)
+    written_as: Mapping[str, int] = field(default_factory=dict)
+    epsilon_keys: tuple[str, str] = ("attention.layer_norm_rms_epsilon", "rms_norm_eps")
+    interleaved_rope: bool = False
     interleaving: Interleaving = field(default_factory=dict)
-    adjust: Adjust = _as_stored
-    stored_shape: StoredShape = _own_shape
-    # Older converters wrote some modules as safetensors hold them. Each is known by the last part of its name, and
-    # has its own values for the three fields above.
+    adjust: Adjust = _unchanged_tensor
+    stored_shape: StoredShape = _unchanged_shape
     older_modules: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def for_module(self, module: str) -> "Gguf":
+        """Gives the form in which one module is stored."""
         changes = self.older_modules.get(module.rpartition(".")[2])
         return replace(self, **changes) if changes else self
 
 
 @dataclass(frozen=True)
 class Family:
-    """A family of models: its config, its tensors' names, and its form in GGUF."""
+    """Describes a family of models. The fields about tensors apply to safetensors; `gguf` has those for GGUF.
 
-    model_type: str  # in config.json
-    class_name: str  # in transformers
-    describe: Callable[[Settings], ModelSpec]  # from a config that has the defaults under it
+    Attributes:
+        model_type: The value of `model_type` in config.json.
+        class_name: The model's class in transformers.
+        describe: Builds the `ModelSpec` from a config in which `defaults` have been filled in.
+        gguf: The family's form in GGUF, or None if it has no architecture of its own there.
+        defaults: The values of keys that config.json may leave out.
+        names: The modules that may hold each role.
+        biased: The roles that always have a bias.
+        bias_flags: The keys of config.json that give roles a bias.
+        has_bias_flags: Its class in transformers obeys `attention_bias` and `mlp_bias`.
+        norm_offset: This is added to each norm's stored weight.
+        overflows_float16: Its activations can exceed float16's range, so `dtype="auto"` gives bfloat16 instead.
+        wrappers: The model types of multimodal checkpoints that have this family as their `text_config`.
+        adapt_config: Rewrites a config.json whose keys are unusual.
+        exported_as: The family to export as, if transformers has no class that generates text for this one.
+        transposed_experts: Whether its stacked experts were published as `[expert, in, out]`.
+        interleaved_rope: Tells from the config whether RoPE rotates the pairs (2i, 2i + 1) of the stored rows.
+        unused_tensors: Gives, for a config, a regular expression for the start of the names of tensors that change no
+            answer, such as those of a prediction head.
+        exports: `quantmesh export` can write it in the layout of transformers.
+        converts_for_vllm: The loader converts its checkpoints for vLLM. Otherwise vLLM reads them itself.
+        is_encoder: Its attention is bidirectional, and it generates no text.
+    """
+
+    model_type: str
+    class_name: str
+    describe: Callable[[Settings], ModelSpec]
     gguf: Gguf | None
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # what config.json may leave out
-    names: Names = field(default_factory=lambda: HF_NAMES)  # in safetensors
-    biased: tuple[str, ...] = ()  # the roles that always have a bias
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    names: Names = field(default_factory=lambda: HF_NAMES)
+    biased: tuple[str, ...] = ()
     bias_flags: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: BIAS_FLAGS)
-    has_bias_flags: bool = False  # its class in transformers obeys `attention_bias` and `mlp_bias`
-    norm_offset: float = 0  # added to each norm's weight as safetensors hold it
-    overflows_float16: bool = False  # its activations can, so `dtype="auto"` gives bfloat16 instead
-    wrappers: tuple[str, ...] = ()  # the model types of multimodal checkpoints that have it as their `text_config`
-    adapt_config: Callable[[Settings], Settings] = lambda config: config  # from config.json, if its keys are unusual
-    exported_as: "Family | None" = None  # if transformers has no class that generates text for this one
-    transposed_experts: Transposed = "never"  # its stacked experts were published as `[expert, in, out]`
-    interleaving: Interleaving = field(default_factory=dict)  # in safetensors
-    adjust: Adjust = _as_stored  # likewise
-    stored_shape: StoredShape = _own_shape  # likewise
-    interleaved_rope: Callable[[Settings], bool] = lambda _: False  # likewise, given the config
-    # Given the config, a pattern for the start of the names of tensors that change no answer, such as a draft head's.
+    has_bias_flags: bool = False
+    norm_offset: float = 0
+    overflows_float16: bool = False
+    wrappers: tuple[str, ...] = ()
+    adapt_config: Callable[[Settings], Settings] = lambda config: config
+    exported_as: "Family | None" = None
+    transposed_experts: Transposed = "never"
+    interleaving: Interleaving = field(default_factory=dict)
+    adjust: Adjust = _unchanged_tensor
+    stored_shape: StoredShape = _unchanged_shape
+    interleaved_rope: Callable[[Settings], bool] = lambda _: False
     unused_tensors: Callable[[Settings], str] = lambda _: ""
-    exports: bool = True  # `quantmesh export` can write it in the layout of transformers
-    converts_for_vllm: bool = False  # otherwise vLLM reads its checkpoints itself
+    exports: bool = True
+    converts_for_vllm: bool = False
     is_encoder: bool = False
 
     def for_module(self, module: str) -> "Family":
@@ -96,15 +132,15 @@ class Family:
         return self
 
     def make_spec(self, config: Settings) -> ModelSpec:
-        """Reads a config, which is in the words of config.json even if it came from GGUF."""
-        is_two_way = config.values.get("use_bidirectional_attention") not in (None, False, "vision")
-        if (is_two_way or not config.get("is_causal", bool, True)) and not self.is_encoder:
+        """Builds the spec from a config, which has the keys of config.json even if it came from GGUF."""
+        is_bidirectional = config.values.get("use_bidirectional_attention") not in (None, False, "vision")
+        if (is_bidirectional or not config.get("is_causal", bool, True)) and not self.is_encoder:
             raise config.error("this is an encoder with bidirectional attention, which only BERT's families support")
         spec = self.describe(config.over(self.defaults))
         spec.architecture = self.model_type
         return spec
 
     def used(self, config: Settings, stored: Mapping[str, T]) -> dict[str, T]:
-        """Leaves out the tensors that change no answer."""
+        """Gives the stored tensors without those that change no answer."""
         pattern = self.unused_tensors(config.over(self.defaults))
-        return {name: each for name, each in stored.items() if not (pattern and re.match(pattern, name))}
+        return {name: tensor for name, tensor in stored.items() if not (pattern and re.match(pattern, name))}

@@ -1,4 +1,4 @@
-"""GGUF metadata that several families have, put in the words of config.json."""
+"""Translates the GGUF metadata that several families share into the keys of config.json."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 
 from quantmesh_loader.settings import Settings
 
-_SIGMOID = 2  # as an expert_gating_func
+# This is the value of `expert_gating_func` for sigmoid routing.
+_SIGMOID_GATING = 2
 
 
 def sliding_window(metadata: Settings, default: int = 0) -> dict[str, Any]:
@@ -16,7 +17,9 @@ def sliding_window(metadata: Settings, default: int = 0) -> dict[str, Any]:
 
 def window_pattern(metadata: Settings) -> dict[str, Any]:
     key = "attention.sliding_window_pattern"
-    if isinstance(pattern := metadata.values.get(key), np.ndarray):
+    pattern = metadata.values.get(key)
+    if isinstance(pattern, np.ndarray):
+        # No model has more than 4096 layers, so one more entry is enough to have a longer list refused.
         return {"layer_types": ["sliding_attention" if slides else "full_attention" for slides in pattern[:4097]]}
     return {} if pattern is None else {"sliding_window_pattern": metadata.count(key)}
 
@@ -30,11 +33,12 @@ def layer_count(metadata: Settings) -> int:
 def by_layer(metadata: Settings, key: str, default: int | None = None) -> list[int]:
     """Reads a count that is given once, or for each layer. A zero says that a layer lacks that part."""
     count = layer_count(metadata)
-    if not isinstance(given := metadata.values.get(key), np.ndarray):
+    given = metadata.values.get(key)
+    if not isinstance(given, np.ndarray):
         return [metadata.count(key, default, least=0)] * count
     if len(given) < count:
         raise metadata.error(f"{metadata.prefix}{key} has {len(given)} entries for {count} layers")
-    return [replace(metadata, values={key: each}).count(key, least=0) for each in given[:count].tolist()]
+    return [replace(metadata, values={key: entry}).count(key, least=0) for entry in given[:count].tolist()]
 
 
 def expert_counts(metadata: Settings) -> dict[str, Any]:
@@ -45,8 +49,13 @@ def expert_counts(metadata: Settings) -> dict[str, Any]:
 
 
 def sigmoid_routing(metadata: Settings) -> dict[str, Any]:
-    """Some files do not name their scores. Those with a softmax, as DeepSeek V2's, then fail for lack of a bias."""
-    if (function := metadata.count("expert_gating_func", 0, least=0)) not in (0, _SIGMOID):
+    """Reads DeepSeek V3's routing.
+
+    Some files do not name their gating function, and are taken to use a sigmoid. Those that really use a softmax, such
+    as DeepSeek V2's, are refused later because they have no routing bias.
+    """
+    function = metadata.count("expert_gating_func", 0, least=0)
+    if function not in (0, _SIGMOID_GATING):
         raise metadata.error(
             f"{metadata.prefix}expert_gating_func {function} is not supported; only sigmoid routing is"
         )

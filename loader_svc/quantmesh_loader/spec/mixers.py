@@ -1,4 +1,4 @@
-"""The tensors of each kind of mixer."""
+"""Lists the tensors of each kind of mixer, which is the part of a layer that mixes information between tokens."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -22,7 +22,10 @@ def _filter(role: str, axis: Heads | Units, taps: int) -> TensorSpec:
 
 
 def _attention(model: ModelSpec, attention: ModelSpec.Attention) -> Iterator[TensorSpec]:
-    hidden, size, has_keys = model.hidden_size, attention.head_size, not attention.HasField("cache_of")
+    hidden = model.hidden_size
+    size = attention.head_size
+    # A layer that reads another layer's KV cache computes no keys or values.
+    has_keys = not attention.HasField("cache_of")
     queries = Heads(attention.heads, attention.kv_heads, size, of_queries=True)
     keys = replace(queries, of_queries=False)
     rotary = (size, 2 * len(model.ropes[attention.rope].frequencies)) if model.ropes else None
@@ -42,7 +45,9 @@ def _attention(model: ModelSpec, attention: ModelSpec.Attention) -> Iterator[Ten
 
 
 def _latent_attention(model: ModelSpec, attention: ModelSpec.LatentAttention) -> Iterator[TensorSpec]:
-    hidden, latent, rotary = model.hidden_size, attention.latent_size, attention.rotary_size
+    hidden = model.hidden_size
+    latent = attention.latent_size
+    rotary = attention.rotary_size
 
     def heads(size: int) -> Heads:
         return Heads(attention.heads, 1, size, of_queries=True)
@@ -67,7 +72,8 @@ def _delta_net(model: ModelSpec, net: ModelSpec.DeltaNet) -> Iterator[TensorSpec
     convolved = {"query": keys, "key": keys, "value": values}
     for role, axis in (convolved | {"gate": values}).items():
         yield _by_rows(f"delta_{role}", axis, model.hidden_size)
-    for role in ("beta", "alpha"):  # tiny, and their errors add up in the state
+    # These projections are tiny, and their rounding errors would add up in the state.
+    for role in ("beta", "alpha"):
         yield _by_rows(f"delta_{role}", heads, model.hidden_size, rounding=Rounding.ONLY_BY_RULE)
     yield from (_filter(f"delta_{role}_filter", axis, net.taps) for role, axis in convolved.items())
     yield from (plain_spec(f"delta_{role}", heads.size, ByRows(heads)) for role in ("decay", "time_bias"))
@@ -82,23 +88,24 @@ def _mamba(model: ModelSpec, mamba: ModelSpec.Mamba) -> Iterator[TensorSpec]:
     heads = replace(values, head_size=1)
     convolved = {"value": values, "key": keys, "query": keys}
     yield from (_by_rows(f"mamba_{role}", axis, hidden) for role, axis in ({"gate": values} | convolved).items())
-    yield _by_rows("mamba_time", heads, hidden, rounding=Rounding.ONLY_BY_RULE)  # as a delta net's rates
+    # This projection is tiny, and its rounding errors would add up in the state.
+    yield _by_rows("mamba_time", heads, hidden, rounding=Rounding.ONLY_BY_RULE)
     yield from (_filter(f"mamba_{role}_filter", axis, mamba.taps) for role, axis in convolved.items())
     yield from (plain_spec(f"mamba_{role}", heads.size, ByRows(heads)) for role in ("decay", "time_bias", "skip"))
     yield plain_spec("mamba_norm", values.size)
+    # The norm may span ranks, so every rank has the whole input, and the output projection is split by rows.
     yield _by_rows("mamba_output", Units(hidden), values.size)
 
 
 def _short_conv(model: ModelSpec, conv: ModelSpec.ShortConv) -> Iterator[TensorSpec]:
     channels = Units(model.hidden_size)
-    yield from (
-        _by_rows(f"conv_{role}", channels, model.hidden_size) for role in ("input_gate", "output_gate", "value")
-    )
+    for role in ("input_gate", "output_gate", "value"):
+        yield _by_rows(f"conv_{role}", channels, model.hidden_size)
     yield _filter("conv_filter", channels, conv.taps)
     yield _output("conv_output", model, channels)
 
 
-# By their fields in `ModelSpec.Layer`.
+# The keys are the mixers' fields in `ModelSpec.Layer`.
 MIXERS: Mapping[str, Callable[[ModelSpec, Any], Iterator[TensorSpec]]] = {
     "attention": _attention,
     "latent_attention": _latent_attention,

@@ -1,18 +1,20 @@
-"""Where checkpoints keep each tensor. These are the usual places, and a family changes the ones that differ."""
+"""The usual names of the modules that hold each role. A family overrides the names that differ."""
 
 from collections.abc import Mapping
 
-# For each role, the modules in which a checkpoint may keep it; the first that it has counts. Roles that name the same
-# module take its rows one after another, which covers fused projections and stacked experts.
+# This maps each role to the modules that may hold it. The first one that a checkpoint has is used. Roles that name the
+# same module take its rows one after another, which covers fused projections and stacked experts.
 Names = Mapping[str, tuple[str, ...]]
 
-HF_LAYER, GGUF_LAYER = "model.layers.{layer}.", "blk.{layer}."
-# In place of a role: what the prediction head's modules begin with, if that layer is not numbered after the others.
+HF_LAYER = "model.layers.{layer}."
+GGUF_LAYER = "blk.{layer}."
+# This key of `Names` is no role. It gives the prefix of the prediction head's modules, for a family in which that layer
+# is not numbered after the others.
 PREDICTION_LAYER = "prediction_layer"
 
 
 def under(prefix: str, **modules: str) -> dict[str, tuple[str, ...]]:
-    """Builds `Names` from each role's modules, which have spaces between them."""
+    """Builds `Names` with a common prefix. Each value lists a role's modules, separated by spaces."""
     return {role: tuple(prefix + name for name in names.split()) for role, names in modules.items()}
 
 

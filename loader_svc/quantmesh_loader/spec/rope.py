@@ -19,9 +19,11 @@ def make_rope(settings: Settings, head_size: int) -> ModelSpec.Rope:
     base = settings.number("rope_theta", 10000)
     if base <= 1:
         raise settings.error(f"the RoPE base should be above 1, not {base}")
-    if (kind := scaling_kind(settings)) not in _SCALINGS:
+    kind = scaling_kind(settings)
+    if kind not in _SCALINGS:
         raise settings.error(f"RoPE scaling {kind!r:.60} is not supported; these are: {', '.join(_SCALINGS)}")
-    if kind == "proportional":  # the pairs span the whole head, and the slow ones stand still
+    if kind == "proportional":
+        # The pairs span the whole head, and those beyond the rotated dimensions have a frequency of zero.
         turning = base ** -(np.arange(0, dimensions, 2) / head_size) / _positive(settings, "factor", 1)
         return _plain(settings, np.pad(turning, (0, (head_size - dimensions) // 2)))
     return _SCALINGS[kind](settings, base ** -(np.arange(0, dimensions, 2) / dimensions))
@@ -39,7 +41,8 @@ def stretched_context(settings: Settings) -> int:
 
 def scaling_kind(settings: Settings) -> str:
     kind = settings.get("rope_type", str, settings.get("type", str, "default"))
-    return "longrope" if kind in ("su", "yarn") and "long_factor" in settings else kind  # as in Phi-3's first configs
+    # Phi-3's first configs call LongRoPE "su" or "yarn".
+    return "longrope" if kind in ("su", "yarn") and "long_factor" in settings else kind
 
 
 def _plain(settings: Settings, frequencies: Frequencies, magnitude: float = 1) -> ModelSpec.Rope:
@@ -52,42 +55,53 @@ def _linear(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
 
 def _llama3(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
     limits = [settings.number("low_freq_factor"), settings.number("high_freq_factor")]
-    kept = np.interp(frequencies * _original_context(settings) / (2 * math.pi), limits, [0, 1])
-    return _plain(settings, frequencies * (kept + (1 - kept) / _positive(settings, "factor")))
+    turns_in_context = frequencies * _original_context(settings) / (2 * math.pi)
+    unscaled_share = np.interp(turns_in_context, limits, [0, 1])
+    return _plain(settings, frequencies * (unscaled_share + (1 - unscaled_share) / _positive(settings, "factor")))
 
 
 def _yarn(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
     """Applies YaRN.
 
-    Pairs that turn often within the original context keep their frequency, and slow ones are stretched.
+    Pairs that turn often within the original context keep their frequency, and slow ones are stretched. Between the
+    two lies a linear ramp.
     """
-    factor, pairs = _stretch(settings), len(frequencies)
+    factor = _stretch(settings)
+    pairs = len(frequencies)
 
     def pair_that_turns(times: float) -> float:
         wavelengths = _original_context(settings) / (2 * math.pi * times)
         return pairs * math.log(wavelengths, settings.number("rope_theta", 10000))
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+    def gain(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
-    low, high = (pair_that_turns(settings.number(key, 0) or n) for key, n in (("beta_fast", 32), ("beta_slow", 1)))
+    ramp_start = pair_that_turns(settings.number("beta_fast", 0) or 32)
+    ramp_end = pair_that_turns(settings.number("beta_slow", 0) or 1)
     if settings.get("truncate", bool, True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * pairs - 1)
-    kept = 1 - np.clip((np.arange(pairs) - low) / (high - low or 1e-3), 0, 1)
-    own, overall = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
-    magnitude = settings.number("attention_factor", gain(own) / gain(overall) if own and overall else gain(1))
-    return _plain(settings, frequencies * (kept + (1 - kept) / factor), magnitude)
+        ramp_start = math.floor(ramp_start)
+        ramp_end = math.ceil(ramp_end)
+    ramp_start = max(ramp_start, 0)
+    ramp_end = min(ramp_end, 2 * pairs - 1)
+    unscaled_share = 1 - np.clip((np.arange(pairs) - ramp_start) / (ramp_end - ramp_start or 1e-3), 0, 1)
+
+    mscale = settings.number("mscale", 0)
+    mscale_all_dim = settings.number("mscale_all_dim", 0)
+    default_magnitude = gain(mscale) / gain(mscale_all_dim) if mscale and mscale_all_dim else gain(1)
+    magnitude = settings.number("attention_factor", default_magnitude)
+    return _plain(settings, frequencies * (unscaled_share + (1 - unscaled_share) / factor), magnitude)
 
 
 def _longrope(settings: Settings, frequencies: Frequencies) -> ModelSpec.Rope:
     if "short_mscale" in settings or "long_mscale" in settings:
         raise settings.error("LongRoPE with short_mscale or long_mscale is not supported")
-    original = _original_context(settings)
-    usual = math.sqrt(1 + math.log(max(_stretch(settings), 1), max(original, 2)))
-    short, long = (frequencies / _factors(settings, key, len(frequencies)) for key in ("short_factor", "long_factor"))
-    rope = _plain(settings, short, settings.number("attention_factor", usual))
-    rope.long_frequencies[:], rope.short_positions = long.tolist(), original
+    original_context = _original_context(settings)
+    default_magnitude = math.sqrt(1 + math.log(max(_stretch(settings), 1), max(original_context, 2)))
+    short = frequencies / _factors(settings, "short_factor", len(frequencies))
+    long = frequencies / _factors(settings, "long_factor", len(frequencies))
+    rope = _plain(settings, short, settings.number("attention_factor", default_magnitude))
+    rope.long_frequencies[:] = long.tolist()
+    rope.short_positions = original_context
     return rope
 
 
@@ -112,7 +126,8 @@ def _stretch(settings: Settings) -> float:
 
 
 def _positive(settings: Settings, key: str, default: float | None = None) -> float:
-    if not (value := settings.number(key, default)):
+    value = settings.number(key, default)
+    if not value:
         raise settings.error(f"RoPE's {key} cannot be zero")
     return value
 
@@ -126,15 +141,18 @@ def _factors(settings: Settings, key: str, count: int) -> Frequencies:
 
 def rope_settings(config: Settings) -> Settings:
     """Gathers a config's RoPE settings, from `rope_parameters` or from the older `rope_scaling`."""
-    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    parameters = config.section("rope_parameters")
+    scaling = config.section("rope_scaling")
     settings = (scaling if scaling.values else parameters).over(shared_rope_settings(config))
-    original = "original_max_position_embeddings"  # the one key for which transformers prefers the top level
+    # This is the one key for which transformers prefers the top level of the config.
+    original = "original_max_position_embeddings"
     return settings.updated({original: config.values[original]}) if original in config else settings
 
 
 def full_and_sliding(config: Settings, sliding_theta: float) -> tuple[Settings, Settings]:
     """Gathers the settings of a config that has one RoPE for its full layers and one for its sliding layers."""
-    shared, parameters = shared_rope_settings(config), config.section("rope_parameters")
+    shared = shared_rope_settings(config)
+    parameters = config.section("rope_parameters")
     full = config.section("rope_scaling").over(parameters.section("full_attention").values).over(shared)
     return full, parameters.section("sliding_attention").over(shared | {"rope_theta": sliding_theta})
 

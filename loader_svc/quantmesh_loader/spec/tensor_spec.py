@@ -15,7 +15,8 @@ class Rounding(enum.Enum):
     """What quantization at load does to a tensor that none of the user's rules names."""
 
     USUAL = enum.auto()
-    FINER = enum.auto()  # its errors reach the logits undiluted
+    # The output head gets more bits, because its errors reach the logits undiluted.
+    FINER = enum.auto()
     ONLY_BY_RULE = enum.auto()
     NEVER = enum.auto()
 
@@ -24,15 +25,18 @@ class Rounding(enum.Enum):
 class TensorSpec:
     """One tensor of model.proto: what it is, how it is split among ranks, and whether it may be quantized."""
 
-    role: str  # its key in a family's `Names`
+    # The role is its key in a family's `Names`.
+    role: str
     kind: Literal["embedding", "linear", "by_head", "router", "head", "norm", "filter", "plain"]
     shape: Shape
     split: Split
     rounding: Rounding = Rounding.USUAL
-    rotary: tuple[int, int] | None = None  # if RoPE rotates its outputs: a head's size, and how much of that
+    # If RoPE rotates its outputs, this is the head size and the number of rotated dimensions.
+    rotary: tuple[int, int] | None = None
     layer: int | None = None
     expert: int | None = None
-    predicts: bool = False  # its layer is the prediction head
+    # This is true if its layer is the multi-token prediction (MTP) head.
+    predicts: bool = False
 
     @property
     def name(self) -> str:
@@ -56,11 +60,11 @@ class TensorSpec:
 
     def modules(self, names: Names) -> tuple[str, ...]:
         """Names the modules of a checkpoint that may hold it."""
-        own = names[self.role]
+        templates = names[self.role]
         if self.predicts and PREDICTION_LAYER in names:
             [prefix] = names[PREDICTION_LAYER]
-            own = tuple(re.sub(r".*\{layer\}\.", prefix, name) for name in own)
-        return tuple(name.format(layer=self.layer, expert=self.expert) for name in own)
+            templates = tuple(re.sub(r".*\{layer\}\.", prefix, template) for template in templates)
+        return tuple(template.format(layer=self.layer, expert=self.expert) for template in templates)
 
 
 def norm_spec(role: str, width: int) -> TensorSpec:

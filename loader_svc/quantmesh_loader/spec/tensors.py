@@ -8,6 +8,17 @@ from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Units
 from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec, norm_spec, plain_spec
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
+# These are the fields of `ModelSpec.Layer` for the norms that a layer may have besides its mixer's.
+_OPTIONAL_NORMS = (
+    "post_mixer_norm",
+    "post_mlp_norm",
+    "mlp_norm",
+    "router_norm",
+    "experts_norm",
+    "post_dense_norm",
+    "post_experts_norm",
+)
+
 
 def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
     """Lists a model's tensors, in the order in which a step reads them."""
@@ -23,7 +34,7 @@ def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
         yield TensorSpec("layer_projection", "linear", (width, model.hidden_size), Copied())
         yield norm_spec("layer_projection_norm", model.layer_inputs.size)
     for index, layer in enumerate(model.layers):
-        yield from (replace(each, layer=index, predicts=layer.HasField("prediction")) for each in _layer(model, layer))
+        yield from (replace(spec, layer=index, predicts=layer.HasField("prediction")) for spec in _layer(model, layer))
     yield norm_spec("final_norm", model.hidden_size)
     if not model.tied_embedding:
         yield head
@@ -34,13 +45,18 @@ def head_spec(model: ModelSpec) -> TensorSpec:
     return TensorSpec("head", "head", shape, ByRows(Units(model.vocab_size)), Rounding.FINER)
 
 
+def tied_specs(model: ModelSpec, spec: TensorSpec) -> list[TensorSpec]:
+    """Lists the roles that one stored tensor plays: its own, and for a tied embedding also the head's."""
+    return [spec, head_spec(model)] if spec.role == "embedding" and model.tied_embedding else [spec]
+
+
 def _encoder(model: ModelSpec) -> Iterator[TensorSpec]:
     hidden = model.hidden_size
     for role in ("positions", "token_types"):
         yield TensorSpec(role, "plain", (getattr(model.encoder, role), hidden), Copied(), Rounding.NEVER)
     yield norm_spec("embedding_norm", hidden)
     for index, layer in enumerate(model.layers):
-        yield from (replace(each, layer=index) for each in _layer(model, layer) if each.role != "mixer_norm")
+        yield from (replace(spec, layer=index) for spec in _layer(model, layer) if spec.role != "mixer_norm")
     if model.pooling.scores:
         yield TensorSpec("pooler", "linear", (hidden, hidden), Copied(), Rounding.ONLY_BY_RULE)
         yield TensorSpec("scorer", "linear", (1, hidden), Copied(), Rounding.ONLY_BY_RULE)
@@ -51,15 +67,7 @@ def _layer(model: ModelSpec, layer: ModelSpec.Layer) -> Iterator[TensorSpec]:
     if mixer := layer.WhichOneof("mixer"):
         yield norm_spec("mixer_norm", hidden)
         yield from MIXERS[mixer](model, getattr(layer, mixer))
-    for role in (
-        "post_mixer_norm",
-        "post_mlp_norm",
-        "mlp_norm",
-        "router_norm",
-        "experts_norm",
-        "post_dense_norm",
-        "post_experts_norm",
-    ):
+    for role in _OPTIONAL_NORMS:
         if layer.HasField(role):
             yield norm_spec(role, hidden)
     if layer.HasField("mlp"):
