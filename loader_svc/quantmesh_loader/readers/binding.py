@@ -1,4 +1,7 @@
-"""Matches a checkpoint's tensors to those that its `ModelSpec` needs, leaving none out on either side."""
+"""Matches a checkpoint's tensors to those that its `ModelSpec` needs.
+
+It cuts fused projections and stacked experts apart, and refuses a tensor that is missing, misshapen or unused.
+"""
 
 import itertools
 import math
@@ -13,25 +16,31 @@ from quantmesh_loader.checkpoint import Rows, Tensor
 from quantmesh_loader.spec.family import Family, Gguf, Interleaving
 from quantmesh_loader.spec.names import Names
 from quantmesh_loader.spec.tensor_spec import Shape, TensorSpec
-from quantmesh_loader.spec.tensors import head_spec, tensor_specs
+from quantmesh_loader.spec.tensors import tensor_specs, tied_specs
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 T = TypeVar("T")
-# Takes a module's "weight" or "bias", of a given shape, out of a checkpoint's unused tensors. The last argument says
-# whether it is a matrix, which may be quantized.
+# Such a function removes a tensor from the checkpoint's unused ones, and returns it. Its arguments are the module's
+# name, "weight" or "bias", the expected shape, and whether the tensor is a matrix, which may be quantized.
 Take = Callable[[str, str, Shape, bool], Tensor]
 
 
 def modules_of(tensor_names: Collection[str]) -> set[str]:
+    """Lists the names of the tensors and of their modules. A bare parameter counts as a module of its own."""
     return {*tensor_names, *(name.rpartition(".")[0] for name in tensor_names)}
 
 
 def biased_roles(spec: ModelSpec, names: Names, stored: Collection[str]) -> set[str]:
     """Finds the projections and filters that have a bias in any layer, for checkpoints whose config does not say."""
     kinds = ("linear", "head", "filter")
-    projections = (each for each in tensor_specs(spec) if each.kind in kinds and each.expert is None)
-    return {each.role for each in projections if any(f"{module}.bias" in stored for module in each.modules(names))}
+    return {
+        wanted.role
+        for wanted in tensor_specs(spec)
+        if wanted.kind in kinds
+        and wanted.expert is None
+        and any(f"{module}.bias" in stored for module in wanted.modules(names))
+    }
 
 
 def bind(
@@ -43,32 +52,29 @@ def bind(
     unused: Collection[str],
     take: Take,
 ) -> dict[str, Tensor]:
-    """Gives the tensors under the names of model.proto. A user's patterns may also know them by `other_names`."""
-    names, present = form.names, modules_of(unused)
-    sharing: dict[str, list[TensorSpec]] = defaultdict(list)
-    for wanted in tensor_specs(spec):
-        modules = wanted.modules(names)
-        if not (module := next(filter(present.__contains__, modules), None)):
-            raise InvalidArgumentError(f"{origin}: the tensor {modules[0]}.weight is missing")
-        sharing[module].append(wanted)
+    """Gives the tensors under the names of model.proto.
 
+    `form` says how they are stored. `take` must remove each from `unused`, which has to end up empty. A user's patterns
+    may also know the tensors by `other_names`.
+    """
     bound: dict[str, Tensor] = {}
-    for module, parts in sharing.items():
+    for module, parts in _specs_by_module(origin, spec, form.names, modules_of(unused)).items():
         layout = form.for_module(module)
         shapes = [layout.stored_shape(spec, part) for part in parts]
         heights = [shape[0] for shape in shapes]
-        ends = list(itertools.accumulate(heights))
-        weight = take(module, "weight", (ends[-1], *shapes[0][1:]), parts[0].is_matrix)
-        bias = take(module, "bias", (ends[-1],), False) if parts[0].role in biased else None
-        if (order := role_by_role(spec, parts, heights, layout.interleaving)) is not None:
-            weight, bias = weight.take_rows(order), bias and bias.take_rows(order)
-        for part, height, end in zip(parts, heights, ends, strict=True):
-            alike = [part, head_spec(spec)] if part.role == "embedding" and spec.tied_embedding else [part]
-            known = (name for each in alike for table in (names, other_names) for name in each.modules(table))
-            tensor = layout.adjust(spec, part, weight.slice_rows(end - height, end))
-            bound[part.name] = replace(tensor, modules=tuple(dict.fromkeys(known)))
+        weight = take(module, "weight", (sum(heights), *shapes[0][1:]), parts[0].is_matrix)
+        bias = take(module, "bias", (sum(heights),), False) if parts[0].role in biased else None
+        order = role_by_role(spec, parts, heights, layout.interleaving)
+        if order is not None:
+            weight = weight.take_rows(order)
+            bias = bias and bias.take_rows(order)
+
+        row_ranges = itertools.pairwise([0, *itertools.accumulate(heights)])
+        for part, (start, stop) in zip(parts, row_ranges, strict=True):
+            tensor = layout.adjust(spec, part, weight.slice_rows(start, stop))
+            bound[part.name] = replace(tensor, modules=known_names(spec, part, form.names, other_names))
             if bias:
-                bound[part.bias_name] = bias.slice_rows(end - height, end)
+                bound[part.bias_name] = bias.slice_rows(start, stop)
     if unused:
         others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
         raise InvalidArgumentError(
@@ -78,31 +84,53 @@ def bind(
     return bound
 
 
+def _specs_by_module(origin: str, spec: ModelSpec, names: Names, present: set[str]) -> dict[str, list[TensorSpec]]:
+    """Finds the module that holds each of the model's tensors. A fused module holds several."""
+    by_module = defaultdict(list)
+    for wanted in tensor_specs(spec):
+        candidates = wanted.modules(names)
+        module = next((name for name in candidates if name in present), None)
+        if module is None:
+            raise InvalidArgumentError(f"{origin}: the tensor {candidates[0]}.weight is missing")
+        by_module[module].append(wanted)
+    return by_module
+
+
+def known_names(spec: ModelSpec, wanted: TensorSpec, *tables: Names) -> tuple[str, ...]:
+    """Lists the module names by which a user's patterns may refer to a tensor."""
+    names = (name for tied in tied_specs(spec, wanted) for table in tables for name in tied.modules(table))
+    return tuple(dict.fromkeys(names))
+
+
 def separate_pairs(spec: ModelSpec, tensors: dict[str, Tensor]) -> None:
     """Moves the pairs that RoPE rotates from rows (2i, 2i + 1) of each head to rows (i, i + n)."""
-    for each in tensor_specs(spec):
-        if not each.rotary:
+    for wanted in tensor_specs(spec):
+        if not wanted.rotary:
             continue
-        head_size, rotated = each.rotary
-        order = np.arange(each.shape[0]).reshape(-1, head_size)[:, np.r_[0:rotated:2, 1:rotated:2, rotated:head_size]]
-        for name in tensors.keys() & {each.name, each.bias_name}:
-            tensors[name] = tensors[name].take_rows(order.ravel())
+        head_size, rotated = wanted.rotary
+        order_in_head = np.r_[0:rotated:2, 1:rotated:2, rotated:head_size]
+        order = np.arange(wanted.shape[0]).reshape(-1, head_size)[:, order_in_head].ravel()
+        for name in tensors.keys() & {wanted.name, wanted.bias_name}:
+            tensors[name] = tensors[name].take_rows(order)
 
 
 def role_by_role(
     spec: ModelSpec, parts: list[TensorSpec], heights: list[int], interleaving: Interleaving
 ) -> Rows | None:
-    """Orders a module's rows so that each role's are together, or gives None if they already are."""
-    roles, starts, order = tuple(part.role for part in parts), [0, *itertools.accumulate(heights)], None
+    """Gives the order of a fused module's rows in which each role's are together, or None if they already are."""
+    roles = tuple(part.role for part in parts)
+    starts = [0, *itertools.accumulate(heights)]
+    order = None
     for (run, count_groups), first in itertools.product(interleaving.items(), range(len(parts))):
-        last = first + len(run)
-        if roles[first:last] != run:
+        end = first + len(run)
+        if roles[first:end] != run:
             continue
         groups = count_groups(spec.layers[parts[first].layer or 0])
-        stored = np.arange(starts[first], starts[last]).reshape(groups, -1)
-        shares = np.split(stored, np.cumsum(heights[first : last - 1]) // groups, axis=1)
-        order = np.arange(starts[-1]) if order is None else order
-        order[starts[first] : starts[last]] = np.concatenate([share.ravel() for share in shares])
+        rows_by_group = np.arange(starts[first], starts[end]).reshape(groups, -1)
+        rows_by_role = np.split(rows_by_group, np.cumsum(heights[first : end - 1]) // groups, axis=1)
+        if order is None:
+            order = np.arange(starts[-1])
+        order[starts[first] : starts[end]] = np.concatenate([rows.ravel() for rows in rows_by_role])
     return order
 
 

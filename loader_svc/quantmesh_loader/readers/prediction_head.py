@@ -14,14 +14,14 @@ T = TypeVar("T")
 
 
 def add_prediction_head(spec: ModelSpec, names: Names, stored: Mapping[str, T]) -> dict[str, T]:
-    """Appends the head to `spec`, and picks its tensors out of all that are stored. Any further heads are left."""
+    """Appends the head to `spec`, and picks its tensors out of all that are stored. Only the first head is used."""
     if "prediction_input" not in names:
         raise invalid(OPTION, f"no prediction head is known for {spec.architecture} models; choose another method")
     head = spec.layers.add()
     head.CopyFrom([layer for layer in spec.layers if layer.HasField("attention")][-1])
     head.prediction.CopyFrom(spec.final_norm)
-    modules = {module for each in tensor_specs(spec) if each.predicts for module in each.modules(names)}
+    modules = {module for wanted in tensor_specs(spec) if wanted.predicts for module in wanted.modules(names)}
     if modules.isdisjoint(modules_of(stored)):
         raise invalid(OPTION, "this checkpoint was saved without its prediction head; choose another method")
     prefixes = tuple(f"{module}." for module in modules)
-    return {name: each for name, each in stored.items() if name in modules or name.startswith(prefixes)}
+    return {name: tensor for name, tensor in stored.items() if name in modules or name.startswith(prefixes)}

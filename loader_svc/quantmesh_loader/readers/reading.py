@@ -1,4 +1,4 @@
-"""From a model's files and the user's options to the `Checkpoint` that will be stored."""
+"""Makes the `Checkpoint` that will be stored, from a model's files and the user's options."""
 
 from dataclasses import replace
 
@@ -22,45 +22,68 @@ _LOAD_TIME = ", ".join(quantize.METHODS)
 
 
 def read_model(source: Source, load: LoadOptions, report: Report, statistics: str = "") -> Checkpoint:
-    """`statistics` is the digest of those that calibration should use, if this node has them."""
-    options, prediction_head, is_own = load.weights, load.target.prediction_head, own_format.is_own(source)
-    folder = None if source.is_gguf or is_own else hf_model.open_folder(source)
-    files = folder.quantization_files if folder else []
-    stored = methods.detect(files, folder.arrays) if folder else own_format.NAME if is_own else "gguf"
-    wanted = _load_time_method(source, options, stored, files)
+    """Reads a model's headers, and sets up any quantization at load.
+
+    `statistics` is the digest of the calibration statistics to use, if this node has them.
+    """
+    options = load.weights
+    prediction_head = load.target.prediction_head
+    folder = None
+    files = []
+    stored_method: str | None
+    if source.is_gguf:
+        stored_method = "gguf"
+    elif own_format.is_own(source):
+        stored_method = own_format.NAME
+    else:
+        folder = hf_model.open_folder(source)
+        files = folder.quantization_files
+        stored_method = methods.detect(files, folder.arrays)
+    load_method = _load_time_method(source, options, stored_method, files)
     overrides = options.quant_kwargs or {}
-    if overrides and not wanted and stored in (None, "gguf", own_format.NAME):
+    if overrides and not load_method and stored_method in (None, "gguf", own_format.NAME):
         raise InvalidArgumentError(
             f"{USER}: {source.name} has no quantization settings to override; "
             f"name a load-time method with --quantization: {_LOAD_TIME}"
         )
 
     if folder:
+        # With a load-time method, the user's options are that method's, and the reader gets only the waiver.
         waivers = {key: value for key, value in overrides.items() if key == WAIVER}
-        checkpoint = hf_model.read_checkpoint(folder, stored, waivers if wanted else overrides, prediction_head)
-    elif is_own:
-        checkpoint = own_format.read_checkpoint(source, prediction_head)
-    else:
+        checkpoint = hf_model.read_checkpoint(
+            folder, stored_method, waivers if load_method else overrides, prediction_head
+        )
+    elif source.is_gguf:
         checkpoint = gguf_model.read_checkpoint(source, prediction_head)
+    else:
+        checkpoint = own_format.read_checkpoint(source, prediction_head)
     if checkpoint.spec.HasField("pooling"):
         _check_pooling(checkpoint, load)
-    if wanted:
-        own = [file for file in files if stored is None and file.values.get("quant_method", wanted) == wanted]
-        checkpoint = quantize.quantize(
-            checkpoint, wanted, own, overrides, CachingCalibrator(source, load.text, report, statistics)
-        )
-    if options.dtype != "auto":
-        checkpoint = quantize.cast(checkpoint, options.dtype)
-    elif checkpoint.dtype == "float16" and (checkpoint.family.overflows_float16 or _is_for_triton(load)):
-        checkpoint = replace(checkpoint, dtype="bfloat16")  # the stored tensors keep their own types
-    origin = "--quantization" if options.quantization and wanted else "the checkpoint"
-    method = Settings(origin, {"quant_method": wanted or stored})
+
+    if load_method:
+        # The config of a dense checkpoint may hold options for the method.
+        configs = [
+            file
+            for file in files
+            if stored_method is None and file.values.get("quant_method", load_method) == load_method
+        ]
+        calibrator = CachingCalibrator(source, load.text, report, statistics)
+        checkpoint = quantize.quantize(checkpoint, load_method, configs, overrides, calibrator)
+    checkpoint = _apply_dtype(checkpoint, load)
+    origin = "--quantization" if options.quantization and load_method else "the checkpoint"
+    method = Settings(origin, {"quant_method": load_method or stored_method})
     return replace(checkpoint, quantization=method.over(checkpoint.quantization))
 
 
-def _is_for_triton(load: LoadOptions) -> bool:
-    """The GPU's kernels round each product's input to the dtype, and any model's may be beyond float16's range."""
-    return load.target.device == "cuda" and load.target.engine == "native"
+def _apply_dtype(checkpoint: Checkpoint, load: LoadOptions) -> Checkpoint:
+    if load.weights.dtype != "auto":
+        return quantize.cast(checkpoint, load.weights.dtype)
+    # The Triton kernels round each product's input to the dtype, and in any model that may exceed float16's range.
+    runs_on_triton = load.target.device == "cuda" and load.target.engine == "native"
+    if checkpoint.dtype == "float16" and (checkpoint.family.overflows_float16 or runs_on_triton):
+        # The stored tensors keep their own types.
+        return replace(checkpoint, dtype="bfloat16")
+    return checkpoint
 
 
 def _check_pooling(checkpoint: Checkpoint, load: LoadOptions) -> None:
@@ -73,16 +96,22 @@ def _check_pooling(checkpoint: Checkpoint, load: LoadOptions) -> None:
         raise invalid("tensor_parallel_size", "an encoder has one rank; use --replicas")
 
 
-def _load_time_method(source: Source, options: WeightOptions, stored: str | None, files: list[Settings]) -> str | None:
+def _load_time_method(
+    source: Source, options: WeightOptions, stored_method: str | None, files: list[Settings]
+) -> str | None:
     """Finds the method to quantize with at load, if there is one.
 
     Naming the method that a checkpoint was made with is only a check.
     """
     if options.quantization is None:
         declared = methods.declared(files)
-        return declared if stored is None and declared in quantize.METHODS.keys() - {"auto"} else None
+        return declared if stored_method is None and declared in quantize.METHODS.keys() - {"auto"} else None
     named = options.quantization.lower()
-    if stored and methods.ALIASES.get(named) == stored and "requantize" not in (options.quant_kwargs or {}):
+    if (
+        stored_method
+        and methods.ALIASES.get(named) == stored_method
+        and "requantize" not in (options.quant_kwargs or {})
+    ):
         return None
     if named in quantize.METHODS:
         return named
@@ -91,9 +120,10 @@ def _load_time_method(source: Source, options: WeightOptions, stored: str | None
             f"quantization: {named!r} is not a method; checkpoints are detected, and the load-time methods are: "
             f"{_LOAD_TIME}"
         )
-    if methods.ALIASES[named] == stored:
+    if methods.ALIASES[named] == stored_method:
         raise InvalidArgumentError(f"{USER}: requantize needs a load-time method: {_LOAD_TIME}")
+    description = f"a {stored_method} checkpoint" if stored_method else "dense"
     raise InvalidArgumentError(
-        f"quantization: {source.name} is {f'a {stored} checkpoint' if stored else 'dense'}, and {named} cannot be "
+        f"quantization: {source.name} is {description}, and {named} cannot be "
         f"applied at load; leave the option out, or choose a load-time method: {_LOAD_TIME}"
     )

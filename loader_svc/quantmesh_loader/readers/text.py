@@ -13,11 +13,11 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 
 
 def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
-    """Reads a model's tokenizer and template.
+    """Reads a model's tokenizer and template from a folder, a tokenizer.json or a GGUF file.
 
-    From a folder, a tokenizer.json or a GGUF file. A tokenizer that cannot be built is noted, not raised.
+    If the tokenizer cannot be built, the reason is put in `tokenizer_problem`, since the user may name another.
     """
-    # Imported here, so that finding an entry does not pay for the readers' libraries.
+    # These are imported here, so that finding an entry does not pay for the readers' libraries.
     from quantmesh_loader.readers.gguf import text as gguf_text
     from quantmesh_loader.readers.hf import text as hf_text
 
@@ -39,7 +39,8 @@ def apply_overrides(stored: TextSpec, options: TextOptions, report: Report) -> T
     if options.tokenizer is not None:
         text = find_text(options.tokenizer, report, options.trust_remote_code)
         if not text.chat_template:
-            text.chat_template, text.tool_template = stored.chat_template, stored.tool_template
+            text.chat_template = stored.chat_template
+            text.tool_template = stored.tool_template
         text.sampling_defaults.MergeFrom(stored.sampling_defaults)
         text.end_token_ids[:] = sorted({*text.end_token_ids, *stored.end_token_ids})
         text.suppressed_token_ids[:] = sorted({*text.suppressed_token_ids, *stored.suppressed_token_ids})
@@ -48,7 +49,8 @@ def apply_overrides(stored: TextSpec, options: TextOptions, report: Report) -> T
     elif stored.tokenizer_problem:
         raise InvalidArgumentError(f"{stored.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
     if options.chat_template is not None:
-        text.chat_template, text.tool_template = _read_template(options.chat_template), ""
+        text.chat_template = _read_template(options.chat_template)
+        text.tool_template = ""
     text.parse_special_tokens = options.parse_special_tokens
     return text
 
@@ -64,7 +66,9 @@ def for_serving(stored: TextSpec, options: LoadOptions, spec: ModelSpec, report:
 
 
 def _read_template(given: str) -> str:
-    if os.path.isfile(path := os.path.expanduser(given)):
+    """Reads the `chat_template` option, which is a file's path or the template itself."""
+    path = os.path.expanduser(given)
+    if os.path.isfile(path):
         return read_text_file(Path(path))
     if "{" not in given:
         raise NotFoundError(f"chat_template: {given!r:.200} is neither a file nor a Jinja template")

@@ -12,7 +12,7 @@ from gguf.quants import IQ4_NL
 from quantmesh_kernels.weight import BFLOAT16, E4M3, E8M0, Array, Grouped, QuantWeight
 from quantmesh_loader.readers.bit_fields import DOUBLED_FP4
 from quantmesh_loader.readers.gguf import grids
-from quantmesh_loader.readers.gguf.fields import flat, half, split, spread, words
+from quantmesh_loader.readers.gguf.fields import flat, float16_field, unpack_fields, unpack_planes, view_as
 
 _IQ4_TABLE = np.array(IQ4_NL.kvalues, np.float32)
 
@@ -23,59 +23,61 @@ def _dense(dtype: Any) -> Callable[[Array], QuantWeight]:
 
 def _q4_0(blocks: Array) -> QuantWeight:
     """scale 2 | codes 16"""
-    return QuantWeight(spread(blocks[..., 2:], 4, 16), 4, (half(blocks, 0, 32),), zero=8)
+    return QuantWeight(unpack_planes(blocks[..., 2:], 4, 16), 4, (float16_field(blocks, 0, 32),), zero=8)
 
 
 def _with_offset(codes: Array, bits: int, blocks: Array) -> QuantWeight:
     """scale 2 | offset 2"""
-    return QuantWeight(codes, bits, (half(blocks, 0, 32),), minimum=(Grouped(-half(blocks, 2, 32).values, 32),))
+    minimum = Grouped(-float16_field(blocks, 2, 32).values, 32)
+    return QuantWeight(codes, bits, (float16_field(blocks, 0, 32),), minimum=(minimum,))
 
 
 def _q4_1(blocks: Array) -> QuantWeight:
     """scale and offset 4 | codes 16"""
-    return _with_offset(spread(blocks[..., 4:], 4, 16), 4, blocks)
+    return _with_offset(unpack_planes(blocks[..., 4:], 4, 16), 4, blocks)
 
 
-def _five_bits(data: Array) -> Array:
+def _five_bit_codes(data: Array) -> Array:
     """high bits 4 | low bits 16"""
-    return flat(spread(data[..., 4:], 4, 16) | np.unpackbits(flat(data[..., :4]), axis=1, bitorder="little") << 4)
+    high = np.unpackbits(flat(data[..., :4]), axis=1, bitorder="little")
+    return flat(unpack_planes(data[..., 4:], 4, 16) | high << 4)
 
 
 def _q5_0(blocks: Array) -> QuantWeight:
     """scale 2 | codes 20"""
-    return QuantWeight(_five_bits(blocks[..., 2:]), 5, (half(blocks, 0, 32),), zero=16)
+    return QuantWeight(_five_bit_codes(blocks[..., 2:]), 5, (float16_field(blocks, 0, 32),), zero=16)
 
 
 def _q5_1(blocks: Array) -> QuantWeight:
     """scale and offset 4 | codes 20"""
-    return _with_offset(_five_bits(blocks[..., 4:]), 5, blocks)
+    return _with_offset(_five_bit_codes(blocks[..., 4:]), 5, blocks)
 
 
 def _q8_0(blocks: Array) -> QuantWeight:
     """scale 2 | signed codes 32"""
-    return QuantWeight(flat(blocks[..., 2:] ^ 0x80), 8, (half(blocks, 0, 32),), zero=128)
+    return QuantWeight(flat(blocks[..., 2:] ^ 0x80), 8, (float16_field(blocks, 0, 32),), zero=128)
 
 
 def _q2_k(blocks: Array) -> QuantWeight:
     """sixteen 4-bit scales and minimums 16 | codes 64 | scale 2 | minimum 2"""
     return QuantWeight(
-        spread(blocks[..., 16:80], 2, 32),
+        unpack_planes(blocks[..., 16:80], 2, 32),
         2,
-        scale=(Grouped(flat(blocks[..., :16] & 15), 16), half(blocks, 80, 256)),
-        minimum=(Grouped(flat(blocks[..., :16] >> 4), 16), half(blocks, 82, 256)),
+        scale=(Grouped(flat(blocks[..., :16] & 15), 16), float16_field(blocks, 80, 256)),
+        minimum=(Grouped(flat(blocks[..., :16] >> 4), 16), float16_field(blocks, 82, 256)),
     )
 
 
-def _less_32(low: Array, high: Array, size: int) -> Grouped:
-    """Scales of 6 bits, in two parts."""
+def _signed_6_bit_scales(low: Array, high: Array, size: int) -> Grouped:
+    """Joins the low 4 and the high 2 bits of each scale, and subtracts the bias of 32."""
     return Grouped((low | high << 4).astype(np.int8) - np.int8(32), size)
 
 
 def _q3_k(blocks: Array) -> QuantWeight:
     """high bits 32 | low bits 64 | the scales' low bits 8 | their high bits 4 | scale 2"""
-    codes = spread(blocks[..., 32:96], 2, 32) | spread(blocks[..., :32], 1, 32) << 2
-    fine = _less_32(spread(blocks[..., 96:104], 4, 8), spread(blocks[..., 104:108], 2, 4), 16)
-    return QuantWeight(codes, 3, (fine, half(blocks, 108, 256)), zero=4)
+    codes = unpack_planes(blocks[..., 32:96], 2, 32) | unpack_planes(blocks[..., :32], 1, 32) << 2
+    fine = _signed_6_bit_scales(unpack_planes(blocks[..., 96:104], 4, 8), unpack_planes(blocks[..., 104:108], 2, 4), 16)
+    return QuantWeight(codes, 3, (fine, float16_field(blocks, 108, 256)), zero=4)
 
 
 def _with_k_scales(codes: Array, bits: int, blocks: Array) -> QuantWeight:
@@ -84,43 +86,48 @@ def _with_k_scales(codes: Array, bits: int, blocks: Array) -> QuantWeight:
     Bytes 0-3 hold the first four scales, and 4-7 the first four minimums. The last four of each have their low bits
     in bytes 8-11, and their two high bits on top of the first four.
     """
-    scales, minimums, rest = blocks[..., 4:8], blocks[..., 8:12], blocks[..., 12:16]
-    fine_scale = np.concatenate([scales & 63, rest & 15 | scales >> 6 << 4], axis=2)
-    fine_minimum = np.concatenate([minimums & 63, rest >> 4 | minimums >> 6 << 4], axis=2)
+    scales = blocks[..., 4:8]
+    minimums = blocks[..., 8:12]
+    rest = blocks[..., 12:16]
+    fine_scale = np.concatenate([scales & 63, (rest & 15) | (scales >> 6 << 4)], axis=2)
+    fine_minimum = np.concatenate([minimums & 63, (rest >> 4) | (minimums >> 6 << 4)], axis=2)
     return QuantWeight(
         codes,
         bits,
-        scale=(Grouped(flat(fine_scale), 32), half(blocks, 0, 256)),
-        minimum=(Grouped(flat(fine_minimum), 32), half(blocks, 2, 256)),
+        scale=(Grouped(flat(fine_scale), 32), float16_field(blocks, 0, 256)),
+        minimum=(Grouped(flat(fine_minimum), 32), float16_field(blocks, 2, 256)),
     )
 
 
 def _q4_k(blocks: Array) -> QuantWeight:
     """scales 16 | codes 128"""
-    return _with_k_scales(spread(blocks[..., 16:], 4, 32), 4, blocks)
+    return _with_k_scales(unpack_planes(blocks[..., 16:], 4, 32), 4, blocks)
 
 
 def _q5_k(blocks: Array) -> QuantWeight:
     """scales 16 | high bits 32 | low bits 128"""
-    return _with_k_scales(spread(blocks[..., 48:], 4, 32) | spread(blocks[..., 16:48], 1, 32) << 4, 5, blocks)
+    codes = unpack_planes(blocks[..., 48:], 4, 32) | unpack_planes(blocks[..., 16:48], 1, 32) << 4
+    return _with_k_scales(codes, 5, blocks)
 
 
 def _q6_k(blocks: Array) -> QuantWeight:
     """low bits 128 | high bits 64 | signed scales 16 | scale 2"""
-    codes = spread(blocks[..., :128], 4, 64) | spread(blocks[..., 128:192], 2, 32) << 4
+    codes = unpack_planes(blocks[..., :128], 4, 64) | unpack_planes(blocks[..., 128:192], 2, 32) << 4
     fine = Grouped(flat(blocks[..., 192:208]).view(np.int8), 16)
-    return QuantWeight(codes, 6, (fine, half(blocks, 208, 256)), zero=32)
+    return QuantWeight(codes, 6, (fine, float16_field(blocks, 208, 256)), zero=32)
 
 
 def _iq4_nl(blocks: Array) -> QuantWeight:
     """scale 2 | codes 16"""
-    return QuantWeight(spread(blocks[..., 2:], 4, 16), 4, (half(blocks, 0, 32),), table=_IQ4_TABLE)
+    return QuantWeight(unpack_planes(blocks[..., 2:], 4, 16), 4, (float16_field(blocks, 0, 32),), table=_IQ4_TABLE)
 
 
 def _iq4_xs(blocks: Array) -> QuantWeight:
     """scale 2 | the scales' high bits 2 | their low bits 4 | codes 128"""
-    fine = _less_32(split(blocks[..., 4:8], 4, 2), split(blocks[..., 2:4], 2, 4), 32)
-    return QuantWeight(spread(blocks[..., 8:], 4, 16), 4, (fine, half(blocks, 0, 256)), table=_IQ4_TABLE)
+    fine = _signed_6_bit_scales(unpack_fields(blocks[..., 4:8], 4, 2), unpack_fields(blocks[..., 2:4], 2, 4), 32)
+    return QuantWeight(
+        unpack_planes(blocks[..., 8:], 4, 16), 4, (fine, float16_field(blocks, 0, 256)), table=_IQ4_TABLE
+    )
 
 
 def _tq1_0(blocks: Array) -> QuantWeight:
@@ -134,12 +141,12 @@ def _tq1_0(blocks: Array) -> QuantWeight:
         for _ in range(count):
             digit, fraction = np.divmod(3 * fraction, 256)
             digits.append(digit.astype(np.uint8))
-    return QuantWeight(flat(np.concatenate(digits, axis=2)), 2, (half(blocks, 52, 256),), zero=1)
+    return QuantWeight(flat(np.concatenate(digits, axis=2)), 2, (float16_field(blocks, 52, 256),), zero=1)
 
 
 def _tq2_0(blocks: Array) -> QuantWeight:
     """codes 64 | scale 2"""
-    return QuantWeight(spread(blocks[..., :64], 2, 32), 2, (half(blocks, 64, 256),), zero=1)
+    return QuantWeight(unpack_planes(blocks[..., :64], 2, 32), 2, (float16_field(blocks, 64, 256),), zero=1)
 
 
 def _fp4(codes: Array, scale: Grouped) -> QuantWeight:
@@ -148,13 +155,13 @@ def _fp4(codes: Array, scale: Grouped) -> QuantWeight:
 
 def _mxfp4(blocks: Array) -> QuantWeight:
     """exponent 1 | codes 16"""
-    return _fp4(spread(blocks[..., 1:], 4, 16), Grouped(words(blocks[..., 0], E8M0), 32))
+    return _fp4(unpack_planes(blocks[..., 1:], 4, 16), Grouped(view_as(blocks[..., 0], E8M0), 32))
 
 
 def _nvfp4(blocks: Array) -> QuantWeight:
     """four unsigned E4M3 scales, with NaN for zero 4 | codes 32"""
     scales = flat(blocks[..., :4] & 0x7F)
-    return _fp4(spread(blocks[..., 4:], 4, 8), Grouped((scales * (scales != 0x7F)).view(E4M3), 16))
+    return _fp4(unpack_planes(blocks[..., 4:], 4, 8), Grouped((scales * (scales != 0x7F)).view(E4M3), 16))
 
 
 READERS: dict[str, Callable[[Array], QuantWeight]] = {

@@ -1,4 +1,4 @@
-"""A GGUF file as a `Checkpoint`, from its own metadata alone."""
+"""Reads a GGUF file as a `Checkpoint`, from its own metadata alone."""
 
 import math
 from collections.abc import Sequence
@@ -25,28 +25,27 @@ _POOLINGS = {1: ModelSpec.Pooling.MEAN, 2: ModelSpec.Pooling.FIRST, 3: ModelSpec
 
 def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint:
     headers = _read_parts(source.weights)
-    metadata, origin = headers[0].metadata, str(source.path)
-    kind = companions.kind_by_header(headers[0])
-    if kind == companions.ADAPTER:
-        raise metadata.error(
-            "this file is an adapter; give it in --lora-modules, or merge it into its model with llama-export-lora"
-        )
-    if kind:
-        raise metadata.error(f"this file is {kind}, and cannot run on its own; give the model's file")
+    metadata = headers[0].metadata
+    origin = str(source.path)
+    _refuse_companion_file(headers[0])
     ollama.check_architecture(metadata)
     family, form = find_gguf_family(metadata)
     if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:
         raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")
+
     unused = list_tensors(headers, source.headers_only)
     notices = ollama.translate(metadata, form, unused)
+    # The next steps leave out the prediction head's tensors, so the full list is kept for that.
     stored = dict(unused)
     config = make_config(form, metadata, unused)
-    spec, unused = family.make_spec(config), family.used(config, unused)
+    spec = family.make_spec(config)
+    unused = family.used(config, unused)
     _read_pooling(metadata.under(form.architecture), spec, unused)
     if prediction_head:
         unused |= add_prediction_head(spec, form.names, stored)
 
-    claimed = {name for each in tensor_specs(spec) if not each.is_matrix for name in each.modules(form.names)}
+    # Gemma 4 has vectors whose names look like those of NVFP4's scales.
+    vectors = {name for wanted in tensor_specs(spec) if not wanted.is_matrix for name in wanted.modules(form.names)}
 
     def take(module: str, part: str, shape: Shape, is_matrix: bool) -> Tensor:
         tensor = pop_tensor(origin, unused, module if module in unused else f"{module}.{part}")
@@ -56,8 +55,9 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
         if len(shape) == 1:
             return _as_vector(tensor)
         if tensor.format == "NVFP4":
-            unused.pop(f"{module}.input_scale", None)  # for 4-bit activations
-            if f"{module}.scale" not in claimed and (factors := unused.pop(f"{module}.scale", None)):
+            # The input scale is for 4-bit activations, which are not used.
+            unused.pop(f"{module}.input_scale", None)
+            if f"{module}.scale" not in vectors and (factors := unused.pop(f"{module}.scale", None)):
                 check_shape(origin, factors.name, factors.shape, tensor.shape[:-2] or (1,))
                 tensor = _scaled(tensor, factors)
         return replace(tensor, shape=shape)
@@ -69,13 +69,23 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
     return Checkpoint(family, config, spec, infer_dtype(tensors), tensors, Settings("", {}), notices)
 
 
-def _read_pooling(own: Settings, spec: ModelSpec, unused: dict[str, Tensor]) -> None:
-    """GGUF does not say whether vectors are normalized, so they are, as in llama-server."""
-    kind = own.count("pooling_type", 0, least=0)
+def _refuse_companion_file(header: Header) -> None:
+    kind = companions.kind_by_header(header)
+    if kind == companions.ADAPTER:
+        raise header.metadata.error(
+            "this file is an adapter; give it in --lora-modules, or merge it into its model with llama-export-lora"
+        )
+    if kind:
+        raise header.metadata.error(f"this file is {kind}, and cannot run on its own; give the model's file")
+
+
+def _read_pooling(model_keys: Settings, spec: ModelSpec, unused: dict[str, Tensor]) -> None:
+    """Adds an embedding model's pooling to `spec`. GGUF has no key for normalizing, so it is on, as in llama-server."""
+    kind = model_keys.count("pooling_type", 0, least=0)
     if spec.pooling.scores or not (kind or spec.HasField("encoder")):
         return
     if kind and kind not in _POOLINGS:
-        raise own.error(f"pooling_type {kind} is not supported for this architecture; mean, cls and last are")
+        raise model_keys.error(f"pooling_type {kind} is not supported for this architecture; mean, cls and last are")
     spec.pooling.CopyFrom(ModelSpec.Pooling(kind=_POOLINGS[kind or 1], dimensions=spec.hidden_size, normalize=True))
     spec.tied_embedding = True
     unused.pop("output.weight", None)
@@ -84,11 +94,12 @@ def _read_pooling(own: Settings, spec: ModelSpec, unused: dict[str, Tensor]) -> 
 def _read_parts(paths: Sequence[Path]) -> list[Header]:
     headers = [read_header(path) for path in paths]
     for index, header in enumerate(headers):
-        own = header.metadata.count("split.no", 0, least=0) + 1, header.metadata.count("split.count", 0, least=0) or 1
-        if own != (index + 1, len(paths)):
+        number = header.metadata.count("split.no", 0, least=0) + 1
+        total = header.metadata.count("split.count", 0, least=0) or 1
+        if (number, total) != (index + 1, len(paths)):
             raise header.metadata.error(
-                f"this is part {own[0]} of {own[1]}; the parts must keep their names, "
-                f"as in NAME-{own[0]:05}-of-{own[1]:05}.gguf"
+                f"this is part {number} of {total}; the parts must keep their names, "
+                f"as in NAME-{number:05}-of-{total:05}.gguf"
             )
     return headers
 

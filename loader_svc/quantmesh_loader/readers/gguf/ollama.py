@@ -18,14 +18,13 @@ def check_architecture(metadata: Settings) -> None:
 
 
 def translate(metadata: Settings, form: Gguf, stored: dict[str, Tensor]) -> tuple[str, ...]:
-    """Leaves in `stored` what llama.cpp's converter would have written, and gives notices."""
+    """Edits `stored` into what llama.cpp's converter would have written, and returns notices for the user."""
     towers = [name for name in stored if name.startswith(_TOWERS)]
     time_biases = [name for name in stored if name.endswith(".ssm_dt")]
     if not towers and not time_biases:
         return ()
-    if not form.architecture.startswith("qwen35") or not metadata.get(
-        f"{form.architecture}.ssm.v_head_reordered", bool, False
-    ):
+    order_key = f"{form.architecture}.ssm.v_head_reordered"
+    if not form.architecture.startswith("qwen35") or not metadata.get(order_key, bool, False):
         raise metadata.error(_REFUSAL)
     for name in time_biases:
         stored[f"{name}.bias"] = stored.pop(name)

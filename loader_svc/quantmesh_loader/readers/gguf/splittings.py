@@ -1,4 +1,4 @@
-"""How each byte-level BPE vocabulary cuts text into words, which a GGUF file only names."""
+"""The pre-tokenizers of byte-level BPE vocabularies, which cut text into words. A GGUF file holds only their name."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,9 @@ from dataclasses import dataclass
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA3 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 _QWEN2 = _LLAMA3.replace("{1,3}", "")
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
@@ -39,12 +41,15 @@ _DEEPSEEK_V3 = (
 
 @dataclass(frozen=True)
 class Splitting:
-    patterns: tuple[str, ...]  # applied in turn
-    whole_words: bool = False  # a word that is in the vocabulary skips the merges
-    adds_bos: bool = False  # unless the file says otherwise
+    # The patterns are applied one after another.
+    patterns: tuple[str, ...]
+    # If this is set, a word that is in the vocabulary skips the merges.
+    whole_words: bool = False
+    # This is the default for a file that does not say whether to add BOS.
+    adds_bos: bool = False
 
 
-# By the value of tokenizer.ggml.pre.
+# The keys are the values of tokenizer.ggml.pre.
 SPLITTINGS = {
     **dict.fromkeys(["gpt-2", "phi-2", "mpt", "olmo"], Splitting((_GPT2,))),
     **dict.fromkeys(["smollm", "starcoder", "refact", "command-r"], Splitting((r"\p{N}", _GPT2))),

@@ -17,7 +17,8 @@ _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 def list_tensors(headers: Sequence[Header], headers_only: bool) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for header in headers:
-        size, end = header.path.stat().st_size, 0
+        size = header.path.stat().st_size
+        end = 0
         for entry in sorted(header.tensors, key=lambda entry: entry.offset):
             stored = _locate(header, entry)
             if entry.name in tensors or entry.offset < end:
@@ -33,6 +34,7 @@ def list_tensors(headers: Sequence[Header], headers_only: bool) -> dict[str, Ten
 
 
 def _locate(header: Header, entry: TensorEntry) -> StoredArray:
+    """Gives a tensor's bytes in the file, as `[row, block, byte]`."""
     kind = _TYPE_NAMES.get(entry.type_id, f"id {entry.type_id}")
     if kind not in READERS:
         raise header.metadata.error(

@@ -12,7 +12,7 @@ from quantmesh_protos.sampling import read_defaults
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 TEMPLATE_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-_ENDS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_END_TOKEN_NAMES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 SAMPLING_NAMES = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -29,15 +29,15 @@ def read_text(path: Path) -> TextSpec:
     defaults = _SENTENCEPIECE_IDS if metadata.get("tokenizer.ggml.model", str, "") == "llama" else {}
     given = {
         name: metadata.count(f"tokenizer.ggml.{name}_token_id", defaults.get(name, -1), least=-1, most=2**32)
-        for name in (*TEMPLATE_NAMES, *_ENDS)
+        for name in (*TEMPLATE_NAMES, *_END_TOKEN_NAMES)
     }
     ids = {name: index for name, index in given.items() if 0 <= index < len(tokens)}
-    advice = {name: metadata.values.get(f"general.sampling.{key}") for key, name in SAMPLING_NAMES.items()}
+    sampling_defaults = {name: metadata.values.get(f"general.sampling.{key}") for key, name in SAMPLING_NAMES.items()}
     spec = TextSpec(
         chat_template=metadata.get("tokenizer.chat_template", str, ""),
         tool_template=metadata.get("tokenizer.chat_template.tool_use", str, ""),
-        end_token_ids=[ids[name] for name in _ENDS if name in ids],
-        sampling_defaults=read_defaults(advice),
+        end_token_ids=[ids[name] for name in _END_TOKEN_NAMES if name in ids],
+        sampling_defaults=read_defaults(sampling_defaults),
         suppressed_token_ids=token_ids(metadata.values.get("tokenizer.ggml.suppress_tokens")),
     )
     try:
@@ -47,7 +47,8 @@ def read_text(path: Path) -> TextSpec:
         return spec
     if metadata.values.get("general.architecture") == "bert":
         _frame_for_encoder(tokenizer)
-    if metadata.values["tokenizer.ggml.model"] != "gemma4":  # its first files say no, and it writes nonsense without
+    # The first files of Gemma 4 say to add no BOS, but the model writes nonsense without one.
+    if metadata.values["tokenizer.ggml.model"] != "gemma4":
         adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
     return add_tokenizer(
         spec,

@@ -14,7 +14,7 @@ _PHI3_KEEPS_WHITESPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def build_tokenizer(metadata: Settings) -> tuple[Tokenizer, bool]:
-    """The tokenizer without a post-processor, and whether its kind adds BOS by default."""
+    """Gives the tokenizer without a post-processor, and whether its kind adds BOS by default."""
     kind = metadata.get("tokenizer.ggml.model", str)
     if kind not in _BUILDERS:
         raise metadata.error(f"the tokenizer model {kind!r:.60} is not supported")
@@ -27,22 +27,22 @@ def build_tokenizer(metadata: Settings) -> tuple[Tokenizer, bool]:
 
 
 def _added_tokens(metadata: Settings, tokens: list[str], types: list[float]) -> list[AddedToken]:
-    """The tokens that are matched whole, before any other splitting."""
+    """Lists the tokens that are matched whole, before any other splitting."""
     # GGUF cannot say that a token swallows the whitespace after it, so llama.cpp knows Phi-3's by the model's name.
     name = metadata.get("general.name", str, "").lower()
-    strips = "phi-3" in name or "phi3" in name
+    is_phi3 = "phi-3" in name or "phi3" in name
     template = metadata.get("tokenizer.chat_template", str, "")
     eos = metadata.count("tokenizer.ggml.eos_token_id", -1, least=-1, most=2**32)
     added = []
     for index, (token, token_type) in enumerate(zip(tokens, types, strict=True)):
         # Converters have given end tokens the wrong type. But Qwen's and Gemma's "</s>" is ordinary text.
         if token in END_SPELLINGS:
-            ends = token_type == TokenType.USER_DEFINED or index == eos or token in template
+            is_end_token = token_type == TokenType.USER_DEFINED or index == eos or token in template
         else:
-            ends = token in AMBIGUOUS_END_SPELLINGS and (index == eos or token in template)
-        special = ends or token_type in (TokenType.UNKNOWN, TokenType.CONTROL)
+            is_end_token = token in AMBIGUOUS_END_SPELLINGS and (index == eos or token in template)
+        special = is_end_token or token_type in (TokenType.UNKNOWN, TokenType.CONTROL)
         if special or token_type == TokenType.USER_DEFINED:
-            rstrip = strips and token not in _PHI3_KEEPS_WHITESPACE
+            rstrip = is_phi3 and token not in _PHI3_KEEPS_WHITESPACE
             added.append(AddedToken(token, special=special, normalized=False, rstrip=rstrip))
     return added
 
@@ -78,15 +78,19 @@ def _byte_level(metadata: Settings, tokens: list[str], vocabulary: dict[str, int
 
 
 def _sentencepiece(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """SentencePiece joins the neighbours whose union scores highest, so each way to halve a piece is a merge."""
+    """Builds SentencePiece's BPE, for which a GGUF file has scores and no merges.
+
+    SentencePiece joins the two neighbours whose union has the highest score. So every way to cut a token into two
+    tokens is a merge, ranked by that token's score.
+    """
     scores = _per_token(metadata, "tokenizer.ggml.scores", len(tokens), 0)
-    halvings = sorted(
+    ranked_cuts = sorted(
         (-score, index, -cut)
         for index, (token, score) in enumerate(zip(tokens, scores, strict=True))
         for cut in range(1, min(len(token), 256))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     )
-    merges = [(tokens[index][:-cut], tokens[index][-cut:]) for _, index, cut in halvings]
+    merges = [(tokens[index][:-negated_cut], tokens[index][-negated_cut:]) for _, index, negated_cut in ranked_cuts]
     unknown = "<unk>" if "<unk>" in vocabulary else None
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True))
     prefixed = metadata.get("tokenizer.ggml.add_space_prefix", bool, True)
@@ -107,7 +111,8 @@ def _with_marked_spaces(tokenizer: Tokenizer, prefixed: bool) -> Tokenizer:
     if prefixed:
         before.insert(0, normalizers.Prepend("▁"))
         after.append(decoders.Strip(" ", 1, 0))
-    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(before), decoders.Sequence(after)
+    tokenizer.normalizer = normalizers.Sequence(before)
+    tokenizer.decoder = decoders.Sequence(after)
     return tokenizer
 
 
@@ -124,7 +129,8 @@ def _wordpiece(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]
     lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", bool, True)
     strip_accents = metadata.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
     return tokenizer, True
 
 
@@ -138,7 +144,7 @@ def _unigram(metadata: Settings, tokens: list[str], vocabulary: dict[str, int]) 
         try:
             table = metadata.get("tokenizer.ggml.precompiled_charsmap", np.ndarray).tobytes()
             tokenizer.normalizer = normalizers.Precompiled(table)
-        except Exception:  # the library raises nothing narrower
+        except Exception:  # The library raises nothing narrower.
             raise metadata.error("tokenizer.ggml.precompiled_charsmap is corrupt") from None
     trims = metadata.get("tokenizer.ggml.remove_extra_whitespaces", bool, False)
     steps: list[Any] = [pre_tokenizers.WhitespaceSplit()] if trims else []

@@ -1,4 +1,4 @@
-"""AutoRound's own format, whose tensors are GPTQ's or AWQ's. Its config is put into their words."""
+"""AutoRound's own format, whose tensors are GPTQ's or AWQ's. Its config is translated into their keys."""
 
 import functools
 import re
@@ -17,7 +17,7 @@ def open_auto_round(files: Sequence[Settings], overrides: Mapping[str, Any]) -> 
     config = functools.reduce(lambda lower, higher: higher.over(lower), files)
     layout = config.get("packing_format", str, config.get("backend", str, "auto_round:auto_gptq"))
     values = {key: value for key, value in config.values.items() if key not in ("packing_format", "backend")}
-    values["dynamic"] = _rules(config.section("extra_config"))
+    values["dynamic"] = _dynamic_rules(config.section("extra_config"))
     if "awq" in layout:
         return gptq.open_awq([Settings(config.origin, values)], overrides)
     if not re.fullmatch(r"auto_round(:.*(gptq|exllamav2|triton).*)?|.*gptq.*", layout):
@@ -26,14 +26,14 @@ def open_auto_round(files: Sequence[Settings], overrides: Mapping[str, Any]) -> 
     return gptq.open_gptq([Settings(config.origin, values)], overrides)
 
 
-def _rules(extra: Settings) -> dict[str, dict[str, Any]]:
-    """Turns each layer's own settings into a `dynamic` rule. Names go before patterns."""
+def _dynamic_rules(extra: Settings) -> dict[str, dict[str, Any]]:
+    """Turns each layer's settings into one of GPTQModel's `dynamic` rules. Exact names come before patterns."""
     rules = {}
     for name in sorted(extra.values, key=_is_pattern):
-        own = respell(extra.section(name)).values
-        if own.get("num_bits") not in _DENSE_BITS:
+        values = respell(extra.section(name)).values
+        if values.get("num_bits") not in _DENSE_BITS:
             pattern = f".*(?:{name})" if _is_pattern(name) else rf"{re.escape(name)}(\.|$)"
-            rules[f"+:{pattern}"] = {key: value for key, value in own.items() if not key.startswith("act_")}
+            rules[f"+:{pattern}"] = {key: value for key, value in values.items() if not key.startswith("act_")}
     return rules
 
 

@@ -27,7 +27,8 @@ from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.tensor_spec import Shape
 from quantmesh_protos.errors import InvalidArgumentError
 
-_FLOAT32, _UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
+_FLOAT32 = np.dtype(np.float32)
+_UINT8 = np.dtype(np.uint8)
 _LAYOUT = "bitsandbytes' layout"
 _STATE = "weight.quant_state.bitsandbytes__"
 
@@ -38,11 +39,15 @@ def open_bitsandbytes(files: Sequence[Settings], overrides: Mapping[str, Any]) -
 
 
 def _decode(module: Module, shape: Shape) -> Tensor:
-    count, inputs = math.prod(shape), shape[1]
-    kind, is_nested = "fp4" if f"{_STATE}fp4" in module else "nf4", "weight.nested_absmax" in module
+    count = math.prod(shape)
+    inputs = shape[1]
+    kind = "fp4" if f"{_STATE}fp4" in module else "nf4"
+    is_nested = "weight.nested_absmax" in module
     state = _read_state(module, _STATE + kind, shape)
-    block, nested_block = state.count("blocksize", 64), state.count("nested_blocksize", 256)
-    offset, blocks = state.values.get("nested_offset", 0), -(-count // block)
+    block = state.count("blocksize", 64)
+    nested_block = state.count("nested_blocksize", 256)
+    offset = state.values.get("nested_offset", 0)
+    blocks = math.ceil(count / block)
     if type(offset) not in (int, float) or inputs % 2:
         raise state.error("nested_offset is no number, or a row does not fill whole bytes")
     layouts = {(count // 2 // dtype.itemsize, 1) for dtype in (_UINT8, *FLOATS.values())}
@@ -53,24 +58,27 @@ def _decode(module: Module, shape: Shape) -> Tensor:
     scales = module.take("weight.absmax", [_UINT8 if is_nested else _FLOAT32], [(blocks,)], state.cite("blocksize"))
     if is_nested:
         nested_table = module.take("weight.nested_quant_map", [_FLOAT32], [(256,)], _LAYOUT)
-        nested_scales = module.take("weight.nested_absmax", [_FLOAT32], [(-(-blocks // nested_block),)], _LAYOUT)
+        nested_scales = module.take("weight.nested_absmax", [_FLOAT32], [(math.ceil(blocks / nested_block),)], _LAYOUT)
+    # Groups of this size never cross the end of a row or of a block.
     group = math.gcd(block, inputs)
 
     def read(rows: Rows) -> QuantWeight:
         pairs = np.ascontiguousarray(packed.map()).view(np.uint8).reshape(shape[0], -1)[rows]
-        owners = (rows[:, None] * inputs + np.arange(0, inputs, group)) // block
-        scale = scales.map()[owners]
+        block_of_group = (rows[:, None] * inputs + np.arange(0, inputs, group)) // block
+        scale = scales.map()[block_of_group]
         if is_nested:
-            scale = nested_table.map()[scale] * nested_scales.map()[owners // nested_block] + np.float32(offset)
+            scale = nested_table.map()[scale] * nested_scales.map()[block_of_group // nested_block] + np.float32(offset)
         values = np.linspace(-1, 1, 16, dtype=np.float32) if table.is_blank else np.array(table.map())
-        return QuantWeight(unpack_stream(pairs << 4 | pairs >> 4, 4, inputs), 4, (Grouped(scale, group),), table=values)
+        # The halves of each byte are swapped, so that the first code is in the low half.
+        codes = unpack_stream(pairs << 4 | pairs >> 4, 4, inputs)
+        return QuantWeight(codes, 4, (Grouped(scale, group),), table=values)
 
     name = f"{kind.upper()} {group_label(block, inputs)}"
     return Tensor(f"{module.name}.weight", shape, name, read, bits_per_weight([packed, scales], shape))
 
 
 def _read_state(module: Module, part: str, shape: Shape) -> Settings:
-    """Reads the JSON. From headers alone, it is empty."""
+    """Reads the module's JSON state. If only headers are available, the state is empty."""
     origin = f"{module.origin}: {module.name}.{part}"
     stored = pop_tensor(module.origin, module.unused, f"{module.name}.{part}")
     if stored.is_blank:

@@ -21,7 +21,7 @@ from quantmesh_loader.readers.hf.modules import Module, Reader
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.tensor_spec import Shape
 
-# These replace the value in every group's `weights`.
+# If the user gives one of these options, it replaces the value in every group's `weights`.
 _WEIGHT_KEYS = ("num_bits", "group_size", "symmetric")
 _OPTIONS = dict.fromkeys(
     ("config_groups", "format", "kv_cache_scheme", "sparsity_config", "transform_config", "moe_sparsity_config")
@@ -29,20 +29,22 @@ _OPTIONS = dict.fromkeys(
 _ACTIVATION_PARTS = [
     f"{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point", "global_scale")
 ]
-# The matcher looks at a module's class.
-_LINEAR, _EMBEDDING = torch.nn.Linear(1, 1, device="meta"), torch.nn.Embedding(1, 1, device="meta")
+# The library's matcher looks at a module's class, so these stand in for real modules.
+_LINEAR = torch.nn.Linear(1, 1, device="meta")
+_EMBEDDING = torch.nn.Embedding(1, 1, device="meta")
 
 
 def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
     options = _OPTIONS | dict.fromkeys(_WEIGHT_KEYS)
     recipe = Recipe("compressed-tensors", options, files, overrides, config_keys.COMPRESSED_TENSORS)
-    _check_extras(recipe)
-    config = _parse(recipe)
+    _check_optional_sections(recipe)
+    config = _parse_config(recipe)
     schemes = {target: scheme for scheme in config.config_groups.values() for target in scheme.targets}
 
     def read(module: Module, shape: Shape) -> Tensor:
         stand_in = _EMBEDDING if module.name.endswith(("embed_tokens", "wte")) else _LINEAR
-        settings, ignored = recipe.for_layer([module.name]), recipe.ignores([module.name])
+        settings = recipe.for_layer([module.name])
+        ignored = recipe.ignores([module.name])
         try:
             targeted = is_match(module.name, stand_in, schemes, config.ignore or ())
             scheme = schemes[match_targets(module.name, stand_in, schemes)[0]] if targeted else None
@@ -63,8 +65,8 @@ def open_compressed(files: Sequence[Settings], overrides: Mapping[str, Any]) -> 
             )
         changes = {key: settings.values[key] for key in _WEIGHT_KEYS if key in settings}
         asked_by = ", ".join(map(settings.cite, changes)) or f"the scheme in {settings.origin_of('config_groups')}"
-        tensor = read_weight(module, shape, _changed(scheme.weights, changes, settings), asked_by)
-        return replace(tensor, activations=_describe(scheme.input_activations))
+        tensor = read_weight(module, shape, _with_overrides(scheme.weights, changes, settings), asked_by)
+        return replace(tensor, activations=_describe_activations(scheme.input_activations))
 
     return recipe, read
 
@@ -91,7 +93,8 @@ def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[R
         if is_stack:
             return read_stack(module, shape, arguments.block_structure, asked_by)
         module.drop(*_ACTIVATION_PARTS, "activation_scale")
-        if "weight_scale_inv" in module:  # despite its name, it multiplies
+        if "weight_scale_inv" in module:
+            # Despite its name, this scale multiplies the codes.
             module.unused[f"{module.name}.weight_scale"] = module.unused.pop(f"{module.name}.weight_scale_inv")
         tensor = read_weight(module, shape, arguments, asked_by)
         return replace(tensor, activations="float8")
@@ -99,7 +102,7 @@ def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[R
     return recipe, read
 
 
-def _check_extras(recipe: Recipe) -> None:
+def _check_optional_sections(recipe: Recipe) -> None:
     """Refuses the settings that are not supported. The library's parser drops most of these in silence."""
     settings = recipe.settings
     if settings.values["kv_cache_scheme"]:
@@ -135,11 +138,12 @@ def _check_transforms(recipe: Recipe, transforms: Settings) -> None:
     recipe.notices.append("transform_config is unused: its transforms are already part of the weights")
 
 
-def _parse(recipe: Recipe) -> QuantizationConfig:
+def _parse_config(recipe: Recipe) -> QuantizationConfig:
     settings = recipe.settings
     groups = settings.section("config_groups")
 
-    def known(model: type[pydantic.BaseModel], given: Settings) -> dict[str, Any]:
+    def known_fields(model: type[pydantic.BaseModel], given: Settings) -> dict[str, Any]:
+        """Refuses the keys that the library's class lacks, or drops them if the user has waived them."""
         if unknown := [key for key in given.values if key not in model.model_fields]:
             if recipe.is_overridden(settings, "config_groups"):
                 raise given.error(f"there is no option {unknown[0]!r}; choose from {', '.join(model.model_fields)}")
@@ -147,14 +151,17 @@ def _parse(recipe: Recipe) -> QuantizationConfig:
         return {key: value for key, value in given.values.items() if key not in unknown}
 
     cleaned = dict(groups.values)
-    for name in (name for name, group in groups.values.items() if isinstance(group, dict)):
+    for name, fields in groups.values.items():
+        # Any other value names one of the library's preset schemes.
+        if not isinstance(fields, dict):
+            continue
         group = groups.section(name)
-        cleaned[name] = known(QuantizationScheme, group)
+        cleaned[name] = known_fields(QuantizationScheme, group)
         if "output_activations" in group:
             recipe.notices.append(f"{group.origin}: output_activations is unused: outputs are kept more precisely")
         for part in filter(group.__contains__, ("weights", "input_activations", "output_activations")):
             # The library refuses the older `actorder: group`. All that it changes is weight_g_idx, which is read.
-            cleaned[name][part] = known(QuantizationArgs, group.section(part)) | {"actorder": None}
+            cleaned[name][part] = known_fields(QuantizationArgs, group.section(part)) | {"actorder": None}
     fields = {
         "config_groups": cleaned,
         "ignore": recipe.from_files.values.get("ignore"),
@@ -163,7 +170,7 @@ def _parse(recipe: Recipe) -> QuantizationConfig:
     return _validated(QuantizationConfig, fields, settings, "config_groups")
 
 
-def _changed(arguments: QuantizationArgs, changes: Mapping[str, Any], settings: Settings) -> QuantizationArgs:
+def _with_overrides(arguments: QuantizationArgs, changes: Mapping[str, Any], settings: Settings) -> QuantizationArgs:
     if not changes:
         return arguments
     fields = arguments.model_dump(exclude={"zp_dtype", "scale_dtype"}) | dict(changes)
@@ -182,12 +189,10 @@ def _validated(model: Any, fields: Mapping[str, Any], settings: Settings, key: s
         raise settings.error(f"{key}: {error}", key) from None
 
 
-def _describe(arguments: QuantizationArgs | None) -> str:
+def _describe_activations(arguments: QuantizationArgs | None) -> str:
     if arguments is None:
         return ""
-    per = (
-        f"group of {arguments.group_size}"
-        if arguments.group_size
-        else getattr(arguments.strategy, "value", arguments.strategy)
-    )
-    return f"{getattr(arguments.type, 'value', arguments.type)}{arguments.num_bits} per {per}"
+    strategy = getattr(arguments.strategy, "value", arguments.strategy)
+    number_type = getattr(arguments.type, "value", arguments.type)
+    granularity = f"group of {arguments.group_size}" if arguments.group_size else strategy
+    return f"{number_type}{arguments.num_bits} per {granularity}"

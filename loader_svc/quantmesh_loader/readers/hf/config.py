@@ -1,4 +1,4 @@
-"""A folder's config.json, put into the words of one supported family."""
+"""Reads a folder's config.json, finds its family, and collects its quantization settings."""
 
 from pathlib import Path
 
@@ -16,24 +16,24 @@ def read_config(folder: Path, trust_remote_code: bool) -> tuple[Family, Settings
     if has_own_class and trust_remote_code and any(folder.glob("*.py")):
         config = remote_code.load_config(folder, config)
     name = config.get("model_type", str)
-    if (family := find_family(name)) is None:
-        hint = (
-            "; --trust-remote-code lets its own config class name one"
-            if has_own_class and not trust_remote_code
-            else ""
-        )
+    family = find_family(name)
+    if family is None:
+        hint = ""
+        if has_own_class and not trust_remote_code:
+            hint = "; --trust-remote-code lets its own config class name one"
         raise config.error(
             f"the architecture {name!r:.60} is not supported; these are: {', '.join(sorted(all_families()))}; "
             f"--engine vllm may run it{hint}"
         )
-    if name in family.wrappers:  # with a vision tower, which text does not pass through
+    if name in family.wrappers:
+        # The checkpoint is multimodal, and only its text model is used.
         config = _text_config(config)
         family = all_families().get(config.get("model_type", str, ""), family)
     return family, family.adapt_config(config)
 
 
 def _text_config(wrapper: Settings) -> Settings:
-    """Takes a multimodal config's text model. Either may say that its head is tied, as most wrappers assume."""
+    """Gives a multimodal config's text model. Its head is tied if either level says so; the outer does by default."""
     text = wrapper.section("text_config")
     tied = text.get("tie_word_embeddings", bool, False) or wrapper.get("tie_word_embeddings", bool, True)
     kept = {key: wrapper.values[key] for key in ("dtype", "torch_dtype") if key in wrapper}
@@ -43,10 +43,13 @@ def _text_config(wrapper: Settings) -> Settings:
 def quantization_files(folder: Path) -> list[Settings]:
     """Reads the files that have quantization settings, in rising order of precedence."""
     config = Settings.from_json(folder / "config.json")
-    if "group_size" in (mlx := config.section("quantization")):  # it names no method, and repeats itself below
-        shared = {key: value for key, value in mlx.values.items() if not isinstance(value, dict | bool)}  # not by layer
-        own = {"quant_method": "mlx", "rope_traditional": config.values.get("rope_traditional")}
-        return [respell(Settings(mlx.origin, shared | own))]
+    mlx = config.section("quantization")
+    if "group_size" in mlx:
+        # MLX names no method, and repeats this section as `quantization_config`. The entries that are objects or
+        # booleans describe single layers, whose tensors show the same.
+        values = {key: value for key, value in mlx.values.items() if not isinstance(value, dict | bool)}
+        values |= {"quant_method": "mlx", "rope_traditional": config.values.get("rope_traditional")}
+        return [respell(Settings(mlx.origin, values))]
     modelopt = Settings.from_json(folder / MODELOPT_FILE).section("quantization")
     files = [
         modelopt.over({"quant_method": "modelopt"} if modelopt.values else {}),

@@ -37,7 +37,8 @@ def list_arrays(files: Sequence[Path]) -> dict[str, StoredArray]:
 def _read_header(path: Path) -> dict[str, StoredArray]:
     with path.open("rb") as file:
         try:
-            safetensors.safe_open(path, "numpy")  # checks every offset, but does not tell them
+            # The library checks every offset, but does not reveal them, so the header is parsed again below.
+            safetensors.safe_open(path, "numpy")
         except safetensors.SafetensorError as error:
             raise InvalidArgumentError(f"{path} is truncated or corrupt ({error}); download it again") from None
         size = int.from_bytes(file.read(8), "little")
@@ -61,17 +62,19 @@ def _read_pickle(path: Path) -> dict[str, StoredArray]:
         raise InvalidArgumentError(
             f"{path} is corrupt, or holds objects other than tensors, which could run code; use safetensors"
         ) from None
-    except Exception as error:  # a damaged pickle can raise anything
+    except Exception as error:  # A damaged pickle can raise anything.
         raise InvalidArgumentError(f"{path} is truncated or corrupt ({error!s:.200}); download it again") from None
-    if not isinstance(tensors, dict) or not all(isinstance(each, torch.Tensor) for each in tensors.values()):
+    if not isinstance(tensors, dict) or not all(isinstance(value, torch.Tensor) for value in tensors.values()):
         raise InvalidArgumentError(f"{path} does not hold a model's tensors by name")
     known = {f"torch.{dtype.name}": dtype for dtype in _DTYPES.values()}
     arrays = {}
     for name, tensor in tensors.items():
-        if (dtype := known.get(str(tensor.dtype))) is None or tensor.layout != torch.strided:
+        dtype = known.get(str(tensor.dtype))
+        if dtype is None or tensor.layout != torch.strided:
             raise _unknown_type(path, name, str(tensor.dtype))
         if tensor.numel() * dtype.itemsize > tensor.untyped_storage().nbytes():
             raise InvalidArgumentError(f"{path}: the tensor {name} is larger than its data")
+        # torch cannot hand bfloat16 or FP8 to NumPy, so the values pass as integers of the same size.
         values = tensor.detach().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
         arrays[str(name)] = StoredArray(dtype, values.shape, path, tensor.data_ptr(), values)
     return arrays

@@ -7,6 +7,7 @@ NAME_activation_scale    [E], which is not needed
 A fused gate and up projection that would have only one row of scales may have two, one for each half.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,11 +15,9 @@ import numpy as np
 from quantmesh_kernels.weight import E4M3, E8M0, Grouped, QuantWeight, minifloat_table
 from quantmesh_loader.checkpoint import Rows, Tensor, bits_per_weight
 from quantmesh_loader.readers.binding import check_shape
-from quantmesh_loader.readers.bit_fields import has_nan
 from quantmesh_loader.readers.hf.files import FLOATS
 from quantmesh_loader.readers.hf.modules import Module
 from quantmesh_loader.spec.tensor_spec import Shape
-from quantmesh_protos.errors import InvalidArgumentError
 
 
 def is_fp8_stack(module: Module) -> bool:
@@ -34,10 +33,10 @@ def read_stack(module: Module, shape: Shape, block: Sequence[int] | None, asked_
     outputs, inputs = (stored_columns, stored_rows) if transposed else (stored_rows, stored_columns)
     check_shape(module.origin, module.name, (experts, outputs, inputs), shape)
 
-    tall, wide = block or (outputs, inputs)
-    wide = min(wide, inputs)
-    row_blocks = -(-outputs // tall)
-    column_blocks = -(-inputs // wide)
+    block_rows, block_columns = block or (outputs, inputs)
+    block_columns = min(block_columns, inputs)
+    row_blocks = math.ceil(outputs / block_rows)
+    column_blocks = math.ceil(inputs / block_columns)
     grids: list[Shape] = [(experts, column_blocks, row_blocks) if transposed else (experts, row_blocks, column_blocks)]
     halves = (experts, 2, column_blocks)
     may_have_halves = row_blocks == 1 and not transposed and module.name.endswith("gate_up_proj")
@@ -47,7 +46,7 @@ def read_stack(module: Module, shape: Shape, block: Sequence[int] | None, asked_
         grids.append((experts,))
     scales = module.take("scale_inv", [*FLOATS.values(), E8M0], grids, asked_by)
     if may_have_halves and scales.shape == halves:
-        tall = outputs // 2
+        block_rows = outputs // 2
     elif len(scales.shape) == 1:
         scales = scales.reshape(experts, 1, 1)
     module.drop("activation_scale")
@@ -55,10 +54,9 @@ def read_stack(module: Module, shape: Shape, block: Sequence[int] | None, asked_
     def read(rows: Rows) -> QuantWeight:
         expert, row = np.divmod(rows, outputs)
         values = codes.map()[expert, :, row] if transposed else codes.map()[expert, row]
-        scale = scales.map()[expert, :, row // tall] if transposed else scales.map()[expert, row // tall]
-        if has_nan(values) or has_nan(scale):
-            raise InvalidArgumentError(f"{module.origin}: {module.name} holds a NaN; the checkpoint is damaged")
-        return QuantWeight(values.view(np.uint8), 8, (Grouped(scale, wide),), table=minifloat_table(4, 3))
+        scale = scales.map()[expert, :, row // block_rows] if transposed else scales.map()[expert, row // block_rows]
+        module.refuse_nan(values, scale)
+        return QuantWeight(values.view(np.uint8), 8, (Grouped(scale, block_columns),), table=minifloat_table(4, 3))
 
-    kind = f"FP8 block {tall}x{wide}" if block else "FP8 per tensor"
+    kind = f"FP8 block {block_rows}x{block_columns}" if block else "FP8 per tensor"
     return Tensor(module.name, shape, kind, read, bits_per_weight([codes, scales], shape), activations="float8")

@@ -33,6 +33,7 @@ _OPENERS = {
 
 
 def declared(files: Sequence[Settings]) -> str | None:
+    """Gives the method that the config of the highest precedence names."""
     names = [file.get("quant_method", str).lower() for file in files if "quant_method" in file]
     return names[-1] if names else None
 
@@ -40,7 +41,7 @@ def declared(files: Sequence[Settings]) -> str | None:
 def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str | None:
     """Names the method that the weights are stored in.
 
-    None for dense weights, also where the config asks for a load-time method.
+    It gives None for dense weights, also where the config asks for a load-time method.
     """
     name = declared(files)
     if name == "fp8" and any(array.dtype == E4M3 for array in arrays.values()):
@@ -54,6 +55,7 @@ def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str 
         return ALIASES[name]
     if any("config_groups" in file for file in files):
         return "compressed-tensors"
+    # Without a config, the shapes tell: AWQ packs along the outputs, and GPTQ along the inputs.
     for tensor, packed in arrays.items():
         if tensor.endswith(".qweight"):
             scales = arrays.get(tensor.removesuffix("qweight") + "scales")
@@ -64,6 +66,7 @@ def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str 
 def open_reader(method: str, files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
     if method in _OPENERS:
         return _OPENERS[method](files, overrides)
-    from quantmesh_loader.readers.hf import compressed  # its library imports torch and transformers
+    # This is imported late, because its library imports torch and transformers.
+    from quantmesh_loader.readers.hf import compressed
 
     return (compressed.open_fp8 if method == "fp8" else compressed.open_compressed)(files, overrides)

@@ -34,12 +34,15 @@ def _decode(module: Module, shape: Shape) -> Tensor:
         )
     packed = module.take_rows("weight", [np.dtype(np.uint32)], outputs)
     scales, biases = (module.take_rows(part, FLOATS.values(), outputs) for part in ("scales", "biases"))
-    (bits, spare_bits), (group, spare_inputs) = divmod(32 * packed.shape[1], inputs), divmod(inputs, scales.shape[1])
+    # Layers may differ, so the width and the group size are taken from the shapes.
+    bits, spare_bits = divmod(32 * packed.shape[1], inputs)
+    group, spare_inputs = divmod(inputs, scales.shape[1])
     if spare_bits or spare_inputs or not 2 <= bits <= 8 or biases.shape != scales.shape:
         raise module.contradiction("the config", f"weight, its scales or its biases are not for {inputs} inputs")
 
     def read(rows: Rows) -> QuantWeight:
-        scale, minimum = Grouped(scales.map()[rows], group), Grouped(-biases.map()[rows], group)
+        scale = Grouped(scales.map()[rows], group)
+        minimum = Grouped(-biases.map()[rows], group)
         return QuantWeight(unpack_stream(packed.map()[rows], bits, inputs), bits, (scale,), minimum=(minimum,))
 
     kind = f"MLX {bits}-bit {group_label(group, inputs)}"

@@ -1,4 +1,4 @@
-"""A folder with config.json and weight files as a `Checkpoint`."""
+"""Reads a folder with a config.json and weight files as a `Checkpoint`."""
 
 import re
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from quantmesh_loader.readers.prediction_head import add_prediction_head
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.family import Family
+from quantmesh_loader.spec.names import Names
 from quantmesh_loader.spec.tensor_spec import Shape
 from quantmesh_loader.spec.tensors import tensor_specs
 
@@ -29,6 +30,8 @@ TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
 
 @dataclass(frozen=True)
 class Folder:
+    """A folder's configs and the headers of its arrays. `pools` is true for embedding models and cross-encoders."""
+
     origin: str
     family: Family
     config: Settings
@@ -43,9 +46,11 @@ def open_folder(source: Source) -> Folder:
     stored = list_arrays(source.weights).items()
     arrays = {_STACK_PART.sub(".", name): array for name, array in stored if not _NOT_WEIGHTS.fullmatch(name)}
     if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
-        del arrays["lm_head.weight"]  # a pickle gives a tied tensor both its names
+        # A pickle stores a tied tensor under both its names.
+        del arrays["lm_head.weight"]
         config = config.updated({"tie_word_embeddings": True})
-    if pools := pooling.pools(source.path, family, arrays):
+    pools = pooling.pools(source.path, family, arrays)
+    if pools:
         arrays = {pooling.usual_name(family, name): array for name, array in arrays.items()}
     if source.headers_only:
         arrays = {name: array.blank() for name, array in arrays.items()}
@@ -57,8 +62,9 @@ def _refuse_other_files(source: Source) -> None:
     config = Settings.from_json(source.path / "config.json")
     if config.values.get("configuration_files"):
         raise config.error("configuration_files is not supported; save the config that is meant as config.json")
-    read = source.weights[0].name if len(source.weights) == 1 else "model.safetensors.index.json"
-    if (named := config.get("transformers_weights", str, read)) != read:
+    usual_file = source.weights[0].name if len(source.weights) == 1 else "model.safetensors.index.json"
+    named = config.get("transformers_weights", str, usual_file)
+    if named != usual_file:
         raise config.error(
             f"transformers_weights names {named!r:.80}, which is not supported; "
             "save those weights under the usual names, and remove the key"
@@ -69,16 +75,20 @@ def read_checkpoint(
     folder: Folder, method: str | None, overrides: Mapping[str, Any], prediction_head: bool = False
 ) -> Checkpoint:
     """Binds a folder's arrays to its model. `method` is the one that the weights are stored in."""
-    family, config = folder.family, folder.config
+    family = folder.family
+    config = folder.config
     spec = family.make_spec(config)
     unused = family.used(config, folder.arrays)
-    names, notices = family.names, []
-    if prefix := next((p for p in TEXT_PREFIXES if f"{p}embed_tokens" in modules_of(unused)), None):
-        names = {role: tuple(re.sub(r"^model\.", prefix, name) for name in own) for role, own in names.items()}
-        names["head"] = ("lm_head", "language_model.lm_head")
+    names = family.names
+    notices = []
+    modules = modules_of(unused)
+    text_prefix = next((prefix for prefix in TEXT_PREFIXES if f"{prefix}embed_tokens" in modules), None)
+    if text_prefix:
+        names = _names_in_wrapper(names, text_prefix)
         if any(map(VISION.match, unused)):
             unused = {name: array for name, array in unused.items() if not VISION.match(name)}
             notices.append("The vision tower is not loaded: this model takes text only")
+    # A stored head is used, even if the config says that it is tied.
     spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
     if folder.pools:
         pooling.read_pooling(Path(folder.origin), config, spec)
@@ -87,7 +97,8 @@ def read_checkpoint(
 
     flags = config.over(family.defaults).values
     biased = [*family.biased, *(role for key, roles in family.bias_flags.items() if flags.get(key) for role in roles)]
-    if method in ("gptq", "awq", "auto-round"):  # their writers may give every projection a bias
+    if method in ("gptq", "awq", "auto-round"):
+        # The writers of these formats may give every projection a bias.
         biased += biased_roles(spec, names, unused)
     recipe, read = methods.open_reader(method, folder.quantization_files, overrides) if method else (None, None)
 
@@ -99,14 +110,25 @@ def read_checkpoint(
     if family.interleaved_rope(config):
         separate_pairs(spec, tensors)
     if family.norm_offset:
-        norms = (each.name for each in tensor_specs(spec) if each.kind == "norm")
+        norms = (wanted.name for wanted in tensor_specs(spec) if wanted.kind == "norm")
         tensors |= {name: tensors[name].plus(family.norm_offset) for name in norms}
-    declared = config.values.get("dtype") or config.values.get("torch_dtype")
-    dtype = "bfloat16" if method and declared == "bfloat16" else infer_dtype(tensors)
-    if config.values.get("quantmesh_dtype") == "float32":  # from `quantmesh export`
-        dtype = "float32"
+    dtype = _default_dtype(config, tensors, is_quantized=bool(method))
     checkpoint = Checkpoint(family, config, spec, dtype, tensors, Settings("", {}), tuple(notices))
     if recipe is None:
         return checkpoint
     recipe.check_patterns(checkpoint.example_module)
     return replace(checkpoint, quantization=recipe.settings, notices=(*notices, *recipe.notices))
+
+
+def _names_in_wrapper(names: Names, prefix: str) -> Names:
+    """Gives the names in a multimodal checkpoint, whose text model lies under `prefix` in place of "model."."""
+    moved = {role: tuple(re.sub(r"^model\.", prefix, name) for name in modules) for role, modules in names.items()}
+    return moved | {"head": ("lm_head", "language_model.lm_head")}
+
+
+def _default_dtype(config: Settings, tensors: Mapping[str, Tensor], is_quantized: bool) -> str:
+    # `quantmesh export` writes this key.
+    if config.values.get("quantmesh_dtype") == "float32":
+        return "float32"
+    declared = config.values.get("dtype") or config.values.get("torch_dtype")
+    return "bfloat16" if is_quantized and declared == "bfloat16" else infer_dtype(tensors)

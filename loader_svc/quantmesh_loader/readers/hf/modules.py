@@ -11,6 +11,7 @@ from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor
 from quantmesh_loader.quant.recipe import USER, Recipe
 from quantmesh_loader.readers.binding import check_shape, pop_tensor
+from quantmesh_loader.readers.bit_fields import has_nan
 from quantmesh_loader.readers.hf.files import FLOATS
 from quantmesh_loader.spec.family import Transposed
 from quantmesh_loader.spec.tensor_spec import Shape
@@ -21,10 +22,14 @@ _FORMATS = {dtype: name for name, dtype in FLOATS.items()}
 
 @dataclass(frozen=True)
 class Module:
+    """One module of a checkpoint. Its "parts" are its arrays, such as "weight" or "qzeros"."""
+
     origin: str
     name: str
-    unused: dict[str, StoredArray]  # of the whole checkpoint
-    transposed: Transposed = "never"  # if it is a stack of experts, as `[expert, in, out]`
+    # These are the arrays of the whole checkpoint that have not been taken yet.
+    unused: dict[str, StoredArray]
+    # This says whether a stack of experts is stored as `[expert, in, out]`.
+    transposed: Transposed = "never"
 
     def __contains__(self, part: str) -> bool:
         return f"{self.name}.{part}" in self.unused
@@ -39,7 +44,7 @@ class Module:
     def take(self, part: str, dtypes: Collection[Any], shapes: Collection[Shape], asked_by: str) -> StoredArray:
         """Takes one of the module's arrays, and checks it.
 
-        `asked_by` names the settings that the first shape follows from.
+        An error shows the first of `shapes`, and blames the settings that `asked_by` names.
         """
         array = pop_tensor(self.origin, self.unused, f"{self.name}.{part}")
         if array.dtype not in dtypes:
@@ -61,14 +66,18 @@ class Module:
     def contradiction(self, setting: str, fact: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{setting} contradicts the stored tensors: {self.name}.{fact}")
 
-    def order_by_group(self, part: str, owners: Array, group: int, asked_by: str) -> Array | None:
-        """The inputs sorted by the group that `part` gives each, or None if they are in order."""
-        regular = np.arange(len(owners)) // group
-        if np.array_equal(owners, regular):
+    def refuse_nan(self, *arrays: Array) -> None:
+        if any(map(has_nan, arrays)):
+            raise InvalidArgumentError(f"{self.origin}: {self.name} holds a NaN; the checkpoint is damaged")
+
+    def order_by_group(self, part: str, group_index: Array, group_size: int, asked_by: str) -> Array | None:
+        """Gives the permutation that sorts the inputs by their group, or None if they are in order."""
+        in_order = np.arange(len(group_index)) // group_size
+        if np.array_equal(group_index, in_order):
             return None
-        order = np.argsort(owners, kind="stable").astype(np.int32)
-        if not np.array_equal(owners[order], regular):
-            raise self.contradiction(asked_by, f"{part} does not make groups of {group}")
+        order = np.argsort(group_index, kind="stable").astype(np.int32)
+        if not np.array_equal(group_index[order], in_order):
+            raise self.contradiction(asked_by, f"{part} does not make groups of {group_size}")
         return order
 
     def dense(self, part: str, shape: Shape) -> Tensor:
@@ -85,9 +94,9 @@ class Module:
 
         def read(rows: Rows) -> QuantWeight:
             values = array.map().swapaxes(1, 2) if transposed else array.map()
-            return QuantWeight(
-                values[np.unravel_index(rows, stored[:-1] if len(shape) > 1 else stored)].reshape(len(rows), -1)
-            )
+            # The rows of a stack of experts are numbered across its first two axes.
+            row_axes = stored[:-1] if len(shape) > 1 else stored
+            return QuantWeight(values[np.unravel_index(rows, row_axes)].reshape(len(rows), -1))
 
         return Tensor(name, shape, _FORMATS[array.dtype], read, 8 * array.dtype.itemsize)
 
@@ -101,16 +110,17 @@ class Module:
         return found[1] == wanted[-1]
 
 
-# Reads one module's weight, which may turn out to be dense.
+# Such a function reads one module's weight, which may turn out to be dense.
 Reader = Callable[[Module, Shape], Tensor]
 
 
 def fixed_reader(recipe: Recipe, marker: str, decode: Reader) -> Reader:
-    """Makes the reader of a method whose tensors say all about themselves. A quantized module has the part `marker`."""
+    """Makes the reader for a method that has no options. A module is quantized if it has the part `marker`."""
 
     def read(module: Module, shape: Shape) -> Tensor:
         ignored = recipe.ignores([module.name])
-        recipe.for_layer([module.name])  # so that its rules count as matched
+        # The result is not needed, but the call makes the layer's rules count as matched.
+        recipe.for_layer([module.name])
         if marker not in module:
             return module.dense("weight", shape)
         if ignored:

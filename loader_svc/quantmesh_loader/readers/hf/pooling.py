@@ -1,4 +1,4 @@
-"""What a folder's sentence-transformers files say: how vectors are pooled, and what is done to texts and scores."""
+"""Reads a folder's sentence-transformers files, which say how vectors are pooled and texts and scores are treated."""
 
 import re
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _OLDER_NORM_PARTS = {"gamma": "weight", "beta": "bias"}
 
 
 def pools(folder: Path, family: Family, arrays: Mapping[str, StoredArray]) -> bool:
-    """A decoder pools if sentence-transformers has saved it, which leaves out its head and the "model." in names."""
+    """Tells whether a model pools. A decoder does if sentence-transformers saved it, without "model." in its names."""
     return family.is_encoder or ((folder / MODULES_FILE).exists() and "embed_tokens.weight" in arrays)
 
 
@@ -36,36 +36,41 @@ def usual_name(family: Family, name: str) -> str:
 
 
 def read_pooling(folder: Path, config: Settings, spec: ModelSpec) -> None:
-    """Completes a spec. Without those files, an encoder pools as sentence-transformers then does: by the mean."""
-    own = Settings.from_json(folder / "sentence_bert_config.json")
-    whole = Settings.from_json(folder / "config_sentence_transformers.json")
+    """Adds the pooling to `spec`. Without those files, an encoder pools by the mean, as in sentence-transformers."""
+    transformer_config = Settings.from_json(folder / "sentence_bert_config.json")
+    pipeline_config = Settings.from_json(folder / "config_sentence_transformers.json")
     for key in ("model_args", "model_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs", "config_args"):
-        if own.values.get(key):
-            raise own.error(f"{key} is not supported")
-    longest = Settings.from_json(folder / "tokenizer_config.json").values.get("model_max_length")
-    usual = longest if type(longest) is int and 0 < longest < spec.max_positions else spec.max_positions
-    spec.max_positions = min(spec.max_positions, own.count("max_seq_length", usual))
-    spec.tied_embedding, pooling, modules = True, spec.pooling, _modules(folder)
-    pooling.lowercase = own.get("do_lower_case", bool, False)
-    if name := whole.get("default_prompt_name", str, ""):
-        pooling.prompt = whole.section("prompts").get(name, str)
+        if transformer_config.values.get(key):
+            raise transformer_config.error(f"{key} is not supported")
+    tokenizer_limit = Settings.from_json(folder / "tokenizer_config.json").values.get("model_max_length")
+    is_shorter = type(tokenizer_limit) is int and 0 < tokenizer_limit < spec.max_positions
+    default_length = tokenizer_limit if is_shorter else spec.max_positions
+    spec.max_positions = min(spec.max_positions, transformer_config.count("max_seq_length", default_length))
+    # A model that pools has no output head.
+    spec.tied_embedding = True
+
+    modules = _modules(folder)
+    pooling = spec.pooling
+    pooling.lowercase = transformer_config.get("do_lower_case", bool, False)
+    if name := pipeline_config.get("default_prompt_name", str, ""):
+        pooling.prompt = pipeline_config.section("prompts").get(name, str)
     if pooling.scores:
         _refuse_others(folder, modules, ["Transformer"])
-        pooling.sigmoid = _has_sigmoid(whole, config)
+        pooling.sigmoid = _has_sigmoid(pipeline_config, config)
         return
-    pooling.dimensions = whole.count("truncate_dim", spec.hidden_size, most=spec.hidden_size)
+    pooling.dimensions = pipeline_config.count("truncate_dim", spec.hidden_size, most=spec.hidden_size)
     if modules:
         pooling.normalize = modules[-1] == "Normalize"
         _refuse_others(folder, modules[: len(modules) - pooling.normalize], ["Transformer", "Pooling"])
-        pooling.kind = _kind(Settings.from_json(folder / POOLING_FILE), bool(pooling.prompt))
+        pooling.kind = _pooling_kind(Settings.from_json(folder / POOLING_FILE), bool(pooling.prompt))
 
 
 def _modules(folder: Path) -> list[str]:
     """Lists the names of the classes that a text passes through."""
     listed = read_document(folder / MODULES_FILE) if (folder / MODULES_FILE).exists() else []
-    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+    if not isinstance(listed, list) or not all(isinstance(module, dict) for module in listed):
         raise InvalidArgumentError(f"{folder / MODULES_FILE} should hold a list of modules")
-    return [str(each.get("type")).rpartition(".")[2] for each in listed]
+    return [str(module.get("type")).rpartition(".")[2] for module in listed]
 
 
 def _refuse_others(folder: Path, modules: list[str], supported: list[str]) -> None:
@@ -76,7 +81,7 @@ def _refuse_others(folder: Path, modules: list[str], supported: list[str]) -> No
         )
 
 
-def _kind(config: Settings, has_prompt: bool) -> "ModelSpec.Pooling.Kind.ValueType":
+def _pooling_kind(config: Settings, has_prompt: bool) -> "ModelSpec.Pooling.Kind.ValueType":
     flagged = [
         key.removeprefix("pooling_mode_") for key, value in config.values.items() if value is True and "_mode_" in key
     ]
@@ -89,9 +94,12 @@ def _kind(config: Settings, has_prompt: bool) -> "ModelSpec.Pooling.Kind.ValueTy
     return _KINDS[modes[0]]
 
 
-def _has_sigmoid(whole: Settings, config: Settings) -> bool:
+def _has_sigmoid(pipeline_config: Settings, config: Settings) -> bool:
     older = config.get("sbert_ce_default_activation_function", str, "Sigmoid")
-    name = whole.get("activation_fn", str, config.section("sentence_transformers").get("activation_fn", str, older))
-    if (kind := name.rpartition(".")[2]) not in ("Sigmoid", "Identity"):
+    name = pipeline_config.get(
+        "activation_fn", str, config.section("sentence_transformers").get("activation_fn", str, older)
+    )
+    kind = name.rpartition(".")[2]
+    if kind not in ("Sigmoid", "Identity"):
         raise config.error(f"the activation of scores, {name:.80}, is not supported; Sigmoid and Identity are")
     return kind == "Sigmoid"

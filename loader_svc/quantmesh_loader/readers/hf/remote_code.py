@@ -14,7 +14,7 @@ def load_config(folder: Path, plain: Settings) -> Settings:
 
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    except Exception as error:  # the checkpoint's code can raise anything
+    except Exception as error:  # The checkpoint's code can raise anything.
         raise plain.error(f"its own config class failed: {error!s:.300}") from None
     lineage = [getattr(kind, "model_type", None) for kind in type(config).__mro__]
     name = next((name for name in lineage if name in all_families()), config.model_type)

@@ -9,14 +9,14 @@ from quantmesh_protos.runtime.text_files import read_text_file
 
 
 def read_templates(folder: Path, tokenizer_config: Settings) -> dict[str, str]:
-    """Reads a folder's chat templates.
+    """Reads a folder's chat templates by their names, such as "default" or "tool_use".
 
-    By name, such as "default" or "tool_use". They all come from the first place that has any.
+    They all come from the first place that has any. The last place is the file of a multimodal model's processor.
     """
     return (
         _from_files(folder)
         or _from_config(tokenizer_config)
-        or _from_config(Settings.from_json(folder / "chat_template.json"))  # a multimodal model's processor's
+        or _from_config(Settings.from_json(folder / "chat_template.json"))
     )
 
 
@@ -35,5 +35,5 @@ def _from_config(config: Settings) -> dict[str, str]:
         return {}
     if not isinstance(given, list):
         return {"default": config.get("chat_template", str)}
-    named = [Settings(config.origin, each) for each in given if isinstance(each, dict)]
-    return {each.get("name", str): each.get("template", str) for each in named if "name" in each}
+    named = [Settings(config.origin, entry) for entry in given if isinstance(entry, dict)]
+    return {entry.get("name", str): entry.get("template", str) for entry in named if "name" in entry}

@@ -40,7 +40,7 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
         else:
             tokenizer = Tokenizer.from_str(tokenizer_file.read_text("utf-8-sig"))
             add_listed_tokens(tokenizer, folder, config, [*special_tokens.values(), *unnamed_special_tokens])
-    except Exception as error:  # the libraries raise nothing narrower
+    except Exception as error:  # The libraries raise nothing narrower.
         problem = f"{tokenizer_file} cannot be read: {error!s:.300}"
         if "auto_map" in config and not trust_remote_code:
             problem += "; --trust-remote-code lets the checkpoint's own tokenizer class load"
@@ -58,7 +58,8 @@ def read_text(tokenizer_file: Path, trust_remote_code: bool) -> TextSpec:
 
 def read_special_tokens(folder: Path, config: Settings) -> tuple[dict[str, str], list[str]]:
     """Lists the special tokens: those with a name such as "bos_token", and the others."""
-    named, others = {}, []
+    named = {}
+    others = []
     for settings in (Settings.from_json(folder / "special_tokens_map.json"), config):
         for name, given in settings.values.items():
             if name.endswith("_token") and (text := _content(given)) is not None:
@@ -76,4 +77,4 @@ def _content(token: object) -> str | None:
 def _end_token_ids(folder: Path) -> list[int]:
     config = Settings.from_json(folder / "config.json")
     sources = config, config.section("text_config"), Settings.from_json(folder / "generation_config.json")
-    return [each for source in sources for each in token_ids(source.values.get("eos_token_id"))]
+    return [token_id for source in sources for token_id in token_ids(source.values.get("eos_token_id"))]
