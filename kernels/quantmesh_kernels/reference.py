@@ -303,7 +303,8 @@ class Eager:
         heads = len(rule.decay)
 
         def by_head(x: Tensor) -> Tensor:
-            return x.unflatten(1, (-1, rule.key_size)).repeat_interleave(heads * rule.key_size // x.shape[1], 1)
+            split: Tensor = x.unflatten(1, (-1, rule.key_size))
+            return split.repeat_interleave(heads // split.shape[1], 1)
 
         queries = by_head(queries)
         keys = by_head(keys)

@@ -122,7 +122,7 @@ def make_plan(
         chosen = _choose_schemes(groups, losses, budget_bytes - fixed_bytes)
 
     rules = dict(settings.get("rules", dict, {}))
-    schemes = {}
+    schemes: dict[str, Scheme] = {}
     total_bytes = fixed_bytes
     for group, scheme in zip(groups, chosen, strict=True):
         rules[group.pattern] = scheme.as_rule()

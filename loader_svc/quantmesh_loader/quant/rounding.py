@@ -99,7 +99,7 @@ def _least_squares_scales(normalized: Array, steps: int, zero: Any, bits: int, i
         # An error in a large weight is taken to cost more.
         squares = np.square(normalized)
         importance = np.sqrt(squares + squares.mean(axis=0))
-    best_scale = np.full_like(normalized[0], 1 / steps)
+    best_scale: Array = np.full_like(normalized[0], 1 / steps)
     best_gain = np.zeros_like(best_scale)
     for offset in _CLIP_OFFSETS:
         rounded = _nearest_steps(normalized, np.float32(1 / (steps + offset)), zero, bits)

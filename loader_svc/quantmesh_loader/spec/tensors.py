@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Final
 
 from quantmesh_loader.spec.mixers import MIXERS
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Units
@@ -9,7 +10,7 @@ from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec, norm_spec, p
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 # These are the fields of `ModelSpec.Layer` for the norms that a layer may have besides its mixer's.
-_OPTIONAL_NORMS = (
+_OPTIONAL_NORMS: Final = (
     "post_mixer_norm",
     "post_mlp_norm",
     "mlp_norm",

@@ -24,13 +24,16 @@ def list_tensors(headers: Sequence[Header], headers_only: bool) -> dict[str, Ten
             if entry.name in tensors or entry.offset < end:
                 raise header.metadata.error(f"the tensor {entry.name} repeats or overlaps another; the file is corrupt")
             end = entry.offset + stored.nbytes
-            if end > size:
-                raise header.metadata.error(
-                    f"the file is truncated: {entry.name} ends at byte {end:,}, and there are {size:,}; "
-                    "download it again"
-                )
+            _refuse_truncation(header, entry.name, end, size)
             tensors[entry.name] = _tensor(entry, stored.blank() if headers_only else stored)
     return tensors
+
+
+def _refuse_truncation(header: Header, tensor: str, end: int, file_size: int) -> None:
+    if end > file_size:
+        raise header.metadata.error(
+            f"the file is truncated: {tensor} ends at byte {end:,}, and there are {file_size:,}; download it again"
+        )
 
 
 def _locate(header: Header, entry: TensorEntry) -> StoredArray:
