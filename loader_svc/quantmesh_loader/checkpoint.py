@@ -41,6 +41,7 @@ class StoredArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def blank(self) -> Self:
+        """Returns the header alone, without any values."""
         return replace(self, path=None, opened=None)
 
     def reshape(self, *shape: int) -> Self:
@@ -59,26 +60,36 @@ class StoredArray:
 class Tensor:
     """A matrix that can be read by rows. A vector is read as a matrix of one column."""
 
-    name: str  # in the checkpoint
+    # This is the name that the checkpoint gives it.
+    name: str
     shape: tuple[int, ...]
-    format: str  # as its users know it, such as "Q4_K" or "BF16"
+    # This is the format as its users know it, such as "Q4_K" or "BF16".
+    format: str
     read: Callable[[Rows], QuantWeight]
-    file_bits: float  # for each weight
-    modules: tuple[str, ...] = ()  # the names that a user's patterns may know it by
-    activations: str = ""  # how its scheme asks for the input to be quantized
+    # Each weight takes this many bits in the file.
+    file_bits: float
+    # A user's patterns may match any of these names.
+    modules: tuple[str, ...] = ()
+    # Its scheme may ask for the input to be quantized in this way.
+    activations: str = ""
 
     @classmethod
     def of_floats(cls, values: NDArray[np.float32]) -> Self:
         return cls("", values.shape, "F32", lambda rows: QuantWeight(values.reshape(len(values), -1)[rows]), 32)
 
     def take_rows(self, rows: Rows) -> Self:
-        return replace(self, shape=(len(rows), *self.shape[1:]), read=lambda some: self.read(rows[some]))
+        return replace(self, shape=(len(rows), *self.shape[1:]), read=lambda wanted: self.read(rows[wanted]))
 
     def slice_rows(self, start: int, stop: int) -> Self:
-        return replace(self, shape=(stop - start, *self.shape[1:]), read=lambda some: self.read(some + start))
+        return replace(self, shape=(stop - start, *self.shape[1:]), read=lambda wanted: self.read(wanted + start))
 
     def map(self, change: Callable[[QuantWeight], QuantWeight]) -> Self:
+        """Returns a tensor that applies `change` to whichever rows are read."""
         return replace(self, read=lambda rows: change(self.read(rows)))
+
+    def dequantized(self) -> Self:
+        """Returns a tensor whose rows are read as float32."""
+        return self.map(lambda weight: QuantWeight(weight.dequantize()))
 
     def plus(self, addend: float) -> Self:
         return self.map(lambda weight: QuantWeight(weight.dequantize() + addend))
@@ -86,11 +97,11 @@ class Tensor:
     def bands(self) -> list[Rows]:
         """Cuts a matrix's rows into whole panels that are few enough for a read's temporaries to stay in cache."""
         rows, columns = self.shape
-        step = max(1, _BAND_WEIGHTS // columns // PANEL) * PANEL
-        return [np.arange(start, min(start + step, rows)) for start in range(0, rows, step)]
+        band_rows = max(1, _BAND_WEIGHTS // columns // PANEL) * PANEL
+        return [np.arange(start, min(start + band_rows, rows)) for start in range(0, rows, band_rows)]
 
     def sample(self) -> QuantWeight:
-        """The first row, which shows the layout of all."""
+        """Reads the first row, which shows the layout of all rows."""
         return self.read(np.arange(1))
 
     def read_floats(self) -> NDArray[np.float32]:
@@ -102,29 +113,36 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model of any file format, with tensors that are read on demand."""
+
     family: Family
-    config: Settings  # in the words of config.json
+    # The keys are those of config.json, even for a GGUF file.
+    config: Settings
     spec: ModelSpec
-    dtype: str  # what `dtype="auto"` means
-    tensors: Mapping[str, Tensor]  # under the names of model.proto
-    quantization: Settings  # the effective settings, with the origin of each
+    # This is the type that `dtype="auto"` stands for.
+    dtype: str
+    # The keys are the tensor names of model.proto.
+    tensors: Mapping[str, Tensor]
+    # These are the quantization settings that took effect, with the origin of each.
+    quantization: Settings
     notices: tuple[str, ...] = ()
-    calibration: str = ""  # a digest of the statistics that were gathered for its rounding, if any were
+    # If statistics were gathered for the rounding, this is their digest.
+    calibration: str = ""
 
     @functools.cached_property
     def tensor_specs(self) -> list[TensorSpec]:
-        """Those of its weights. Any of them may also have a bias."""
+        """The specs of the model's weights. Any of them may also have a bias."""
         return list(tensor_specs(self.spec))
 
     @functools.cached_property
     def matrices(self) -> set[str]:
         """The names of the tensors that are packed for the kernels."""
-        return {each.name for each in self.tensor_specs if each.is_matrix}
+        return {spec.name for spec in self.tensor_specs if spec.is_matrix}
 
     @property
     def example_module(self) -> str:
         """A name to show a user who has mistyped one."""
-        first = next(each for each in self.tensor_specs if each.kind == "linear")
+        first = next(spec for spec in self.tensor_specs if spec.kind == "linear")
         return self.tensors[first.name].modules[0]
 
 
@@ -138,4 +156,6 @@ def group_label(size: int, columns: int) -> str:
 
 def infer_dtype(tensors: Mapping[str, Tensor]) -> str:
     formats = {tensor.format for tensor in tensors.values()}
-    return "bfloat16" if "BF16" in formats else "float32" if formats == {"F32"} else "float16"
+    if "BF16" in formats:
+        return "bfloat16"
+    return "float32" if formats == {"F32"} else "float16"

@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 from quantmesh_loader import pipeline
 from quantmesh_loader.entries.store import Store
+from quantmesh_loader.load_options import options_of_draft
 from quantmesh_loader.progress import Report
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, invalid
@@ -13,30 +14,33 @@ from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.speculation import OPTION
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
-_MOST_DIFFERENCES = 0.01  # of the tokens: relatives often name their reserved ones differently
+# A draft model may lack this share of the tokens, since related models often name their reserved ones differently.
+_MAX_MISSING_SHARE = 0.01
 
 
 def ensure_draft(options: ModelOptions, text: TextSpec, store: Store, report: Report) -> Entry:
-    """Gives the draft model's entry. `text` is that of the model that it drafts for."""
-    config = options.speculation
-    assert config.model
-    own = ModelOptions(model=config.model, quantization=config.quantization, device=options.device)
+    """Returns the draft model's entry. `text` is that of the target model."""
+    draft_options = options_of_draft(options)
     try:
-        entry, _ = pipeline.ensure_entry(own, store, report)
+        entry, _ = pipeline.ensure_entry(draft_options, store, report)
     except (InvalidArgumentError, NotFoundError) as error:
         raise invalid(OPTION, str(error)) from None
     with contextlib.ExitStack() as on_failure:
-        _check_vocabulary(own.model, on_failure.enter_context(entry).manifest.text, text)
+        on_failure.enter_context(entry)
+        _check_vocabulary(draft_options.model, entry.manifest.text, text)
         on_failure.pop_all()
     return entry
 
 
-def _check_vocabulary(name: str, draft: TextSpec, model: TextSpec) -> None:
-    if not draft.tokenizer_json or not model.tokenizer_json or draft.tokenizer_json == model.tokenizer_json:
+def _check_vocabulary(name: str, draft: TextSpec, target: TextSpec) -> None:
+    if not draft.tokenizer_json or not target.tokenizer_json or draft.tokenizer_json == target.tokenizer_json:
         return
-    theirs, ours = (Tokenizer.from_str(each.tokenizer_json).get_vocab() for each in (draft, model))
-    differing = len(ours.items() - theirs.items())
-    if differing > _MOST_DIFFERENCES * len(ours):
+    draft_vocabulary = Tokenizer.from_str(draft.tokenizer_json).get_vocab()
+    target_vocabulary = Tokenizer.from_str(target.tokenizer_json).get_vocab()
+    missing = len(target_vocabulary.items() - draft_vocabulary.items())
+    if missing > _MAX_MISSING_SHARE * len(target_vocabulary):
         raise invalid(
-            OPTION, f"{name} lacks {differing:,} of the model's {len(ours):,} tokens; a draft needs the same vocabulary"
+            OPTION,
+            f"{name} lacks {missing:,} of the model's {len(target_vocabulary):,} tokens; "
+            "a draft needs the same vocabulary",
         )

@@ -7,8 +7,10 @@ import hashlib
 
 from quantmesh_loader import pipeline
 from quantmesh_loader.entries.store import Store
+from quantmesh_loader.load_options import options_of_draft
 from quantmesh_loader.progress import Report
-from quantmesh_loader.sources.source import find_adapter, find_model, hub_id, local_path
+from quantmesh_loader.readers import text
+from quantmesh_loader.sources.source import find_adapter, find_model, local_path, open_repository
 from quantmesh_loader.sources.version import digesting
 from quantmesh_protos.options import ModelOptions, TextOptions
 from quantmesh_protos.v1.loader_pb2 import Loaded, LoadedAdapter
@@ -18,12 +20,9 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 def model_version(options: ModelOptions, store: Store, report: Report, reads_weights: bool) -> str:
     """Gives the version of a model's own files. Unless it `reads_weights`, local ones are only looked for."""
     if local_path(options.model, options.revision) is None:
-        from quantmesh_loader.sources.hub import Repository  # It is slow to import.
-
-        repo, tag = hub_id(options.model)
-        remote = Repository(repo, options.revision, report)
-        remote.choose(options.model, tag, options.load_format)
-        return remote.commit
+        repository, tag = open_repository(options.model, options.revision, report)
+        repository.choose(options.model, tag, options.load_format)
+        return repository.commit
     find_model(options, report)
     return pipeline.version_of_files(options, store, report) if reads_weights else ""
 
@@ -39,13 +38,10 @@ def other_versions(options: ModelOptions, store: Store, report: Report, reads_we
     if options.tokenizer is not None:
         versions["tokenizer"] = _tokenizer_version(options.tokenizer, options.trust_remote_code, report)
     if options.chat_template is not None:
-        from quantmesh_loader.readers.text import apply_overrides
-
         only_template = TextOptions(chat_template=options.chat_template)
-        versions["chat_template"] = _digest(apply_overrides(TextSpec(), only_template, report))
-    if draft := options.speculation.model:
-        draft_options = ModelOptions(model=draft, quantization=options.speculation.quantization, device=options.device)
-        versions["speculative_config"] = model_version(draft_options, store, report, reads_weights)
+        versions["chat_template"] = _digest(text.apply_overrides(TextSpec(), only_template, report))
+    if options.speculation.model:
+        versions["speculative_config"] = model_version(options_of_draft(options), store, report, reads_weights)
     if options.calibration:
         from quantmesh_loader.quant.calibration import digest_file
 
@@ -56,12 +52,9 @@ def other_versions(options: ModelOptions, store: Store, report: Report, reads_we
 def adapter_version(name: str, report: Report, reads_weights: bool) -> LoadedAdapter:
     """Gives the `revision` of an adapter on the Hub, or the `version` of a local one."""
     if local_path(name, None) is None:
-        from quantmesh_loader.sources.hub import Repository
-
-        repo, tag = hub_id(name)
-        remote = Repository(repo, None, report)
-        remote.choose_adapter(name, tag)
-        return LoadedAdapter(revision=remote.commit)
+        repository, tag = open_repository(name, None, report)
+        repository.choose_adapter(name, tag)
+        return LoadedAdapter(revision=repository.commit)
     source = find_adapter(name, None, report)
     if not reads_weights:
         return LoadedAdapter()
@@ -71,13 +64,10 @@ def adapter_version(name: str, report: Report, reads_weights: bool) -> LoadedAda
 
 def _tokenizer_version(name: str, trust_remote_code: bool, report: Report) -> str:
     if local_path(name, None) is None:
-        from quantmesh_loader.sources.hub import Repository
-
-        return Repository(hub_id(name)[0], None, report).commit
-    from quantmesh_loader.readers.text import find_text
-
-    return _digest(find_text(name, report, trust_remote_code))
+        repository, _ = open_repository(name, None, report)
+        return repository.commit
+    return _digest(text.find_text(name, report, trust_remote_code))
 
 
-def _digest(text: TextSpec) -> str:
-    return hashlib.sha256(text.SerializeToString(deterministic=True)).hexdigest()
+def _digest(spec: TextSpec) -> str:
+    return hashlib.sha256(spec.SerializeToString(deterministic=True)).hexdigest()

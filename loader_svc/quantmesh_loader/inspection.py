@@ -14,13 +14,15 @@ from quantmesh_loader.progress import Report
 from quantmesh_loader.quant.budget import memory_bytes
 from quantmesh_loader.readers import reading, text
 from quantmesh_loader.settings import Settings
-from quantmesh_loader.sources import source
+from quantmesh_loader.sources.source import find_model
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 
+_VECTORS_ROLE = "norms and biases"
+
 
 @dataclass
-class Group:
+class _TensorGroup:
     """The tensors of one role that share a format."""
 
     role: str
@@ -40,24 +42,26 @@ class Group:
 
 
 def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelSpec, TextSpec | None]:
-    """Describes a model as plain JSON data, and gives its spec and its text."""
+    """Describes a model as plain JSON data. Also returns its spec, and its text if it has a usable tokenizer."""
     options = resolve(given)
     with tempfile.TemporaryDirectory() as scratch:
-        found = source.find_model(options.source, report, None if options.weights.is_auto else Path(scratch))
-        checkpoint = reading.read_model(found, options, report)
-        groups, notices = _groups(checkpoint, given.activations == "int8")
-        own, served = text.read_text(found.path, found.trust_remote_code), None
-        if options.text.tokenizer is None and own.tokenizer_problem:
-            notices.append(f"{own.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
+        source = find_model(options.source, report, None if options.weights.is_auto else Path(scratch))
+        checkpoint = reading.read_model(source, options, report)
+        groups, notices = _group_tensors(checkpoint, given.activations == "int8")
+        checkpoint_text = text.read_text(source.path, source.trust_remote_code)
+        served_text = None
+        if options.text.tokenizer is None and checkpoint_text.tokenizer_problem:
+            notices.append(f"{checkpoint_text.tokenizer_problem}; name the original model's tokenizer with --tokenizer")
         else:
-            served = text.for_serving(own, options, checkpoint.spec, report)
-    spec, settings = checkpoint.spec, checkpoint.quantization
+            served_text = text.for_serving(checkpoint_text, options, checkpoint.spec, report)
+    spec = checkpoint.spec
+    settings = checkpoint.quantization
 
-    def shown(line: str) -> str:
-        return line.replace(scratch, found.name)
+    def hide_scratch(line: str) -> str:
+        return line.replace(scratch, source.name)
 
     description = {
-        "model": found.name,
+        "model": source.name,
         "architecture": spec.architecture,
         "layers": len(spec.layers),
         "hidden_size": spec.hidden_size,
@@ -72,46 +76,50 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
         "file_bytes": round(sum(group.file_bytes for group in groups)),
         "memory_bytes": sum(group.memory_bytes for group in groups),
         "config": {
-            key: {"value": value, "origin": shown(settings.origin_of(key))}
+            key: {"value": value, "origin": hide_scratch(settings.origin_of(key))}
             for key, value in settings.values.items()
             if value is not None
         },
-        "plan": _plan(settings) if options.weights.is_auto else None,
-        "notices": [shown(notice) for notice in (*checkpoint.notices, *notices)],
+        "plan": _reproducing_kwargs(settings) if options.weights.is_auto else None,
+        "notices": [hide_scratch(notice) for notice in (*checkpoint.notices, *notices)],
     }
-    return description, spec, served
+    return description, spec, served_text
 
 
-def _plan(settings: Settings) -> dict[str, Any]:
-    """Gives the `quant_kwargs` with which "auto" makes this model again, without choosing anything."""
+def _reproducing_kwargs(settings: Settings) -> dict[str, Any]:
+    """Returns the `quant_kwargs` with which "auto" makes this model again, without choosing anything."""
     kept = ("calibration", "ignore", "ignore_keys", "requantize", "rules")
     return {key: settings.values[key] for key in kept if settings.values.get(key)}
 
 
-def _groups(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[Group], list[str]]:
-    groups: dict[tuple[str, str], Group] = {}
+def _group_tensors(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[_TensorGroup], list[str]]:
+    """Sums up the tensors by role and format. Also returns notices on how their activations are computed."""
+    groups: dict[tuple[str, str], _TensorGroup] = {}
     costs: dict[tuple[str, tuple[int, ...]], tuple[str, int]] = {}
-    notices: dict[str, None] = {}
+    notices = []
     roles = {spec.name: spec.role.replace("expert_", "experts.") for spec in checkpoint.tensor_specs}
     for name, tensor in checkpoint.tensors.items():
-        role = roles[name] if name in checkpoint.matrices else "norms and biases"
+        is_matrix = name in checkpoint.matrices
+        role = roles[name] if is_matrix else _VECTORS_ROLE
         if (tensor.format, tensor.shape) not in costs:
-            costs[tensor.format, tensor.shape] = _cost(tensor, name in checkpoint.matrices, int8_activations)
+            costs[tensor.format, tensor.shape] = _kernel_and_size(tensor, is_matrix, int8_activations)
         kernel, size = costs[tensor.format, tensor.shape]
-        group = groups.setdefault((role, tensor.format), Group(role, tensor.format, kernel))
+        group = groups.setdefault((role, tensor.format), _TensorGroup(role, tensor.format, kernel))
         group.tensors += 1
         group.weights += math.prod(tensor.shape)
         group.file_bytes += math.prod(tensor.shape) * tensor.file_bits / 8
         group.memory_bytes += size
         if tensor.activations:
-            ours = "int8 per group of 32" if kernel == "integer" else "float32"
-            notices[
-                f"The scheme asks for activations in {tensor.activations}; they are computed more precisely, in {ours}"
-            ] = None
-    return sorted(groups.values(), key=lambda group: group.role == "norms and biases"), list(notices)
+            computed_in = "int8 per group of 32" if kernel == "integer" else "float32"
+            notices.append(
+                f"The scheme asks for activations in {tensor.activations}; "
+                f"they are computed more precisely, in {computed_in}"
+            )
+    vectors_last = sorted(groups.values(), key=lambda group: group.role == _VECTORS_ROLE)
+    return vectors_last, list(dict.fromkeys(notices))
 
 
-def _cost(tensor: Tensor, is_matrix: bool, int8_activations: bool) -> tuple[str, int]:
-    """The kernel family, and the bytes in memory."""
+def _kernel_and_size(tensor: Tensor, is_matrix: bool, int8_activations: bool) -> tuple[str, int]:
+    """Returns the kernel family, and the bytes in memory."""
     is_integer = is_matrix and int8_activations and cpu.takes_int8(pack(tensor.sample()))
     return "integer" if is_integer else "float", memory_bytes(tensor, is_matrix)

@@ -8,7 +8,9 @@ from quantmesh_protos.options import ModelOptions, SourceOptions, TextOptions, W
 from quantmesh_protos.runtime import memory
 
 BUDGET_KEYS = ("bits_per_weight", "max_bytes")
-_MEMORY_SHARE = 0.4  # the KV cache may take half
+
+# By default, "auto" gives the weights this share of the memory. The KV cache may take half.
+_AUTO_MEMORY_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,8 @@ class Target:
     engine: Literal["native", "vllm"]
     device: Literal["cpu", "cuda"]
     ranks: int
-    vllm_quantization: str | None  # the method that vLLM is told to use, if the user names one
+    # This is the method that vLLM is told to use, if the user names one.
+    vllm_quantization: str | None
     prediction_head: bool = False
 
 
@@ -33,22 +36,29 @@ class LoadOptions:
 def resolve(options: ModelOptions) -> LoadOptions:
     """Splits the options. Whoever places a model settles its device first, so "auto" here is the CPU."""
     target = Target(
-        options.engine,
-        "cuda" if options.device == "cuda" else "cpu",
-        options.tensor_parallel_size,
-        (options.engine_kwargs or {}).get("quantization"),
-        options.speculation.method == "mtp",
+        engine=options.engine,
+        device="cuda" if options.device == "cuda" else "cpu",
+        ranks=options.tensor_parallel_size,
+        vllm_quantization=(options.engine_kwargs or {}).get("quantization"),
+        prediction_head=options.speculation.method == "mtp",
     )
     return LoadOptions(options.only(SourceOptions), _with_budget(options), options.only(TextOptions), target)
 
 
+def options_of_draft(options: ModelOptions) -> ModelOptions:
+    """Returns the options with which a model's draft model is loaded."""
+    speculation = options.speculation
+    assert speculation.model
+    return ModelOptions(model=speculation.model, quantization=speculation.quantization, device=options.device)
+
+
 def _with_budget(options: ModelOptions) -> WeightOptions:
     """Gives "auto" a budget if it has none. That follows from all of the node's memory, so it is the same next time."""
-    weights, given = options.only(WeightOptions), options.quant_kwargs or {}
-    if not weights.is_auto or not given.keys().isdisjoint(BUDGET_KEYS):
+    weights = options.only(WeightOptions)
+    quant_kwargs = options.quant_kwargs or {}
+    if not weights.is_auto or any(key in quant_kwargs for key in BUDGET_KEYS):
         return weights
     if options.device == "cuda":
         raise invalid("quant_kwargs", "for a GPU, auto needs bits_per_weight or max_bytes")
-    return weights.model_copy(
-        update={"quant_kwargs": given | {"max_bytes": int(_MEMORY_SHARE * memory.measure().total)}}
-    )
+    max_bytes = int(_AUTO_MEMORY_SHARE * memory.measure().total)
+    return weights.model_copy(update={"quant_kwargs": quant_kwargs | {"max_bytes": max_bytes}})

@@ -1,11 +1,11 @@
-"""How a load tells its caller that it is getting on."""
+"""How a load reports its progress to its caller."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-# Told the stage, the bytes done and the bytes in all. An empty stage is a heartbeat: progress with nothing to show.
+# A callback that is given the stage, the bytes done and the total. An empty stage is a heartbeat, which shows nothing.
 Report = Callable[[str, int, int], None]
 
 # The stage in which a load waits because the Hub has asked it to. It counts seconds.
@@ -28,13 +28,14 @@ def following_writes(folder: Path, pattern: str, report: Report) -> Iterator[Non
     finished = threading.Event()
 
     def follow() -> None:
-        before: list[int] = []
+        previous_times: list[int] = []
         while not finished.wait(_POLL_SECONDS):
-            with contextlib.suppress(OSError):  # a file was renamed meanwhile
-                now = [file.stat().st_mtime_ns for file in folder.glob(pattern)]
-                if now != before:
+            # A file may be renamed between the listing and its stat.
+            with contextlib.suppress(OSError):
+                times = [file.stat().st_mtime_ns for file in folder.glob(pattern)]
+                if times != previous_times:
                     heartbeat(report)
-                before = now
+                previous_times = times
 
     threading.Thread(target=follow, daemon=True).start()
     try:

@@ -18,7 +18,7 @@ from quantmesh_protos.runtime import channels, guards
 from quantmesh_protos.v1 import loader_pb2, loader_pb2_grpc
 
 
-class _Loader(loader_pb2_grpc.LoaderServicer):
+class _LoaderService(loader_pb2_grpc.LoaderServicer):
     def __init__(self, store: str | None, allow_remote_code: bool, max_bytes: int | None) -> None:
         self._max_bytes = max_bytes
         self._store = store
@@ -29,17 +29,8 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
     ) -> AsyncIterator[loader_pb2.LoadEvent]:
         async with channels.report_errors(context):
             options = ModelOptions(**json.loads(request.options))
-            if options.trust_remote_code and not self._allow_remote_code:
-                raise QuantmeshError(
-                    "trust_remote_code: this loader does not run a checkpoint's code, and a request cannot change "
-                    "that; start it with --trust-remote-code"
-                )
-            if request.model_root:
-                await asyncio.to_thread(check_within, options, request.model_root)
-            for adapter in request.adapters:
-                if adapter.model_root:
-                    await asyncio.to_thread(check_path, "adapter", adapter.path, adapter.model_root)
-            # A thread of its own: other loads cannot delay the heartbeats, and `close` waits its turn behind `poll`.
+            await self._check_permitted(request, options)
+            # With a thread for each job, other loads cannot delay the heartbeats, and `close` waits behind `poll`.
             thread = ThreadPoolExecutor(1)
             starting = thread.submit(
                 LoadJob, options, self._store, self._max_bytes, request.version, request.adapters, request.goal
@@ -50,10 +41,23 @@ class _Loader(loader_pb2_grpc.LoaderServicer):
                 while not event.HasField("loaded"):
                     event = await asyncio.wrap_future(thread.submit(job.poll))
                     yield event
-                await asyncio.Future()  # hold the entry until the caller cancels
+                # The job holds the entry until the caller cancels.
+                await asyncio.Future()
             finally:
                 thread.submit(lambda: starting.result().close())
                 thread.shutdown(wait=False)
+
+    async def _check_permitted(self, request: loader_pb2.LoadRequest, options: ModelOptions) -> None:
+        if options.trust_remote_code and not self._allow_remote_code:
+            raise QuantmeshError(
+                "trust_remote_code: this loader does not run a checkpoint's code, and a request cannot change "
+                "that; start it with --trust-remote-code"
+            )
+        if request.model_root:
+            await asyncio.to_thread(check_within, options, request.model_root)
+        for adapter in request.adapters:
+            if adapter.model_root:
+                await asyncio.to_thread(check_path, "adapter", adapter.path, adapter.model_root)
 
 
 def serve_loader(
@@ -66,6 +70,6 @@ def serve_loader(
 ) -> AbstractAsyncContextManager[str]:
     """Serves the loader, and gives its address."""
     register = functools.partial(
-        loader_pb2_grpc.add_LoaderServicer_to_server, _Loader(store, allow_remote_code, max_bytes)
+        loader_pb2_grpc.add_LoaderServicer_to_server, _LoaderService(store, allow_remote_code, max_bytes)
     )
     return guards.serve_to_mesh({loader_pb2.DESCRIPTOR: register}, host, port, secret)

@@ -1,13 +1,23 @@
-"""Tells a load's process that hangs from one that is only slow."""
+"""Tells a load's process that hangs from one that is only slow.
+
+A load hangs if it is stopped for 10 s, idle for 60 s, or without progress for 10 minutes. A wait that the Hub asks for
+is reported as progress, and so is a wait behind another load that is working.
+"""
 
 import time
 
 import psutil
 
 _STOPPED_SECONDS = 10
-_IDLE_SECONDS = 60  # in which it neither computes nor waits for a disk
-_BUSY_SECONDS = 600  # in which it does, and has no progress to report
-_LONGEST_STEP_SECONDS = 2  # after a longer gap, it was the watcher that stood still, as under Ctrl-Z
+
+# An idle process neither computes nor waits for a disk.
+_IDLE_SECONDS = 60
+
+# A busy process does one of those, but has no progress to report.
+_BUSY_SECONDS = 600
+
+# A longer gap between two checks means that the watcher itself stood still, as it does under Ctrl-Z.
+_LONGEST_GAP_SECONDS = 2
 
 
 class Watchdog:
@@ -15,31 +25,35 @@ class Watchdog:
 
     def __init__(self, pid: int) -> None:
         self._process = psutil.Process(pid)
-        self._checked = time.monotonic()
+        self._last_check = time.monotonic()
         self._cpu_seconds = 0.0
-        self._without_progress = 0.0
-        self._without_work = 0.0
+        self._seconds_without_progress = 0.0
+        self._seconds_idle = 0.0
 
     def note_progress(self) -> None:
-        self._without_progress = self._without_work = 0.0
+        self._seconds_without_progress = 0.0
+        self._seconds_idle = 0.0
 
     def check(self) -> str | None:
         """Says how the process hangs, if it does."""
         now = time.monotonic()
-        step = min(now - self._checked, _LONGEST_STEP_SECONDS)
-        self._checked = now
-        self._without_progress += step
-        self._without_work += step
+        elapsed = min(now - self._last_check, _LONGEST_GAP_SECONDS)
+        self._last_check = now
+        self._seconds_without_progress += elapsed
+        self._seconds_idle += elapsed
         try:
-            status, times = self._process.status(), self._process.cpu_times()
+            status = self._process.status()
+            times = self._process.cpu_times()
         except psutil.NoSuchProcess:
             return None
         cpu_seconds = times.user + times.system
         if cpu_seconds > self._cpu_seconds or status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
-            self._cpu_seconds, self._without_work = cpu_seconds, 0.0
+            self._cpu_seconds = cpu_seconds
+            self._seconds_idle = 0.0
 
-        if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) and self._without_work > _STOPPED_SECONDS:
+        is_stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        if is_stopped and self._seconds_idle > _STOPPED_SECONDS:
             return f"was frozen for {_STOPPED_SECONDS} s"
-        if self._without_work > _IDLE_SECONDS or self._without_progress > _BUSY_SECONDS:
-            return f"made no progress for {self._without_progress:.0f} s"
+        if self._seconds_idle > _IDLE_SECONDS or self._seconds_without_progress > _BUSY_SECONDS:
+            return f"made no progress for {self._seconds_without_progress:.0f} s"
         return None

@@ -28,13 +28,15 @@ def explained(place: Path, what: str, way_out: str) -> Iterator[None]:
             yield
         except SafetensorError as error:
             # The library gives the system's error only as a part of its text.
-            if not (number := re.search(r"\(os error (\d+)\)", str(error))):
+            match = re.search(r"\(os error (\d+)\)", str(error))
+            if not match:
                 raise
-            raise OSError(int(number[1]), os.strerror(int(number[1])), str(place)) from None
+            number = int(match[1])
+            raise OSError(number, os.strerror(number), str(place)) from None
     except OSError as error:
         file = Path(str(error.filename)) if error.filename else None
-        is_here = file is not None and (file.is_relative_to(place) or place.is_relative_to(file))
-        if not (is_here or error.errno in _NO_ROOM):
+        is_about_place = file is not None and (file.is_relative_to(place) or place.is_relative_to(file))
+        if not (is_about_place or error.errno in _NO_ROOM):
             raise
         remedy = f"free some space there, or {way_out}" if error.errno in _NO_ROOM else way_out
         raise WriteError(f"{what} cannot be written: {error.strerror}; {remedy}") from None
@@ -78,7 +80,7 @@ def new_folder(target: Path, last: str) -> Iterator[Path]:
             _move_files(staging, target, last)
             return
         if os.path.lexists(target):
-            raise _appeared(target)
+            raise _appeared_error(target)
         staging.rename(target)  # Unlike a file, a folder cannot be renamed over anything that holds data.
 
 
@@ -93,13 +95,14 @@ def _staging(parent: Path, target: Path) -> Iterator[Path]:
             yield staging
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-        with contextlib.suppress(OSError):  # They hold the output.
+        # A parent that now holds the output cannot be removed, and stays.
+        with contextlib.suppress(OSError):
             for folder in filter(Path.exists, missing):
                 folder.rmdir()
 
 
 def _flush(folder: Path) -> None:
-    """Some file systems, such as NFS, tell of a full disk only now."""
+    """Syncs the files, since some file systems, such as NFS, report a full disk only then."""
     for path in folder.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -110,13 +113,13 @@ def _move_file(source: Path, target: Path) -> None:
     try:
         target.touch(exist_ok=False)
     except FileExistsError:
-        raise _appeared(target) from None
+        raise _appeared_error(target) from None
     source.replace(target)
 
 
 def _move_files(staging: Path, target: Path, last: str) -> None:
     if others := [path for path in target.iterdir() if path.name != staging.name]:
-        raise _appeared(others[0])
+        raise _appeared_error(others[0])
     moved: list[Path] = []
     try:
         for path in sorted(staging.iterdir(), key=lambda path: path.name == last):
@@ -128,5 +131,5 @@ def _move_files(staging: Path, target: Path, last: str) -> None:
         raise
 
 
-def _appeared(path: Path) -> InvalidArgumentError:
+def _appeared_error(path: Path) -> InvalidArgumentError:
     return InvalidArgumentError(f"{path} appeared while the output was being written, and was kept; name a new place")

@@ -5,7 +5,8 @@
 
 An entry for vLLM also has the config and tokenizer files of a model's folder.
 
-The kernel drops a lock when its process dies, so a crashed reader never pins an entry.
+The kernel drops a lock when its process dies, so a crashed reader never pins an entry. Entries are plain files, because
+`multiprocessing.shared_memory` unlinks a segment when a reader exits.
 """
 
 import contextlib
@@ -20,27 +21,30 @@ from google.protobuf.message import DecodeError
 from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest
 
-# Raise it with any change to the manifest's meaning, to a packed layout, or to what a reader makes of a checkpoint.
+# Raise this with any change to the manifest's meaning, to a packed layout, or to how a checkpoint is read.
 LAYOUT_VERSION = 12
 MANIFEST_FILE = "manifest.pb"
 ALIGNMENT = 64
 
+_CHECKSUM_BYTES = 4
+
 
 def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def seal(manifest: Manifest) -> bytes:
-    """Gives the content of a manifest's file."""
+    """Serializes a manifest and appends its checksum, which makes the content of its file."""
     data = manifest.SerializeToString()
     return data + _checksum(data)
 
 
 def unseal(data: bytes) -> Manifest:
     """Reads the content of a manifest's file, or raises ValueError."""
-    if data[-4:] == _checksum(data[:-4]):
+    message = data[:-_CHECKSUM_BYTES]
+    if data[-_CHECKSUM_BYTES:] == _checksum(message):
         with contextlib.suppress(DecodeError):
-            return Manifest.FromString(data[:-4])
+            return Manifest.FromString(message)
     raise ValueError("its manifest is damaged, or of another version")
 
 
@@ -66,13 +70,14 @@ class Entry:
         manifest = unseal(self._file.read())
         if manifest.layout_version != LAYOUT_VERSION:
             raise ValueError(f"it has layout version {manifest.layout_version}, not {LAYOUT_VERSION}")
-        if not manifest.shards or any((self.path / s.file).stat().st_size != s.size for s in manifest.shards):
+        sizes_match = all((self.path / shard.file).stat().st_size == shard.size for shard in manifest.shards)
+        if not manifest.shards or not sizes_match:
             raise ValueError("it is incomplete")
         return manifest
 
     def note_use(self) -> None:
-        """Makes it the last in line for eviction."""
-        with contextlib.suppress(OSError):  # the store may be read-only
+        """Makes the entry the last in line for eviction, unless the store is read-only."""
+        with contextlib.suppress(OSError):
             os.utime(self.path)
 
     def close(self) -> None:

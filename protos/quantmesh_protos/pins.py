@@ -18,7 +18,8 @@ class Pins:
     """The pins of one process. They end with it."""
 
     def __init__(self) -> None:
-        self._descriptors: dict[str, int] = {}  # by the entry's folder
+        # This maps an entry's folder to its open pin file.
+        self._descriptors: dict[str, int] = {}
 
     def keep_only(self, folders: Collection[str]) -> None:
         """Pins exactly these entries, as far as they exist."""
@@ -27,8 +28,8 @@ class Pins:
             if folder not in folders or not os.fstat(descriptor).st_nlink:
                 os.close(self._descriptors.pop(folder))
         for folder in folders:
-            # It fails if the entry is gone or the store is read-only. It also fails in the moment in which `is_pinned`
-            # looks, and then the next call takes the lock.
+            # This fails if the entry is gone or the store is read-only. It also fails while `is_pinned` is testing the
+            # lock, and then the next call takes it.
             with contextlib.suppress(OSError):
                 if folder not in self._descriptors:
                     self._descriptors[folder] = os.open(Path(folder, PIN_FILE), os.O_RDONLY | os.O_CREAT, 0o600)

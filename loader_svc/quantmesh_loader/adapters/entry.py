@@ -36,6 +36,7 @@ from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 
 def check_target(options: ModelOptions) -> None:
+    """Refuses an engine that cannot run adapters."""
     if options.engine == "vllm":
         raise InvalidArgumentError("adapters need the native engine; leave out --engine vllm, or merge the adapter")
 
@@ -43,7 +44,7 @@ def check_target(options: ModelOptions) -> None:
 def ensure_adapter(
     wanted: AdapterSource, base: Entry, store: Store, report: Report, text_options: TextOptions | None = None
 ) -> tuple[Entry, LoadedAdapter]:
-    """Gives an adapter's entry, and what the caller is told of it. `text_options` are those of its base."""
+    """Returns an adapter's entry, and the reply to the caller. `text_options` are those of its base."""
     if base.manifest.spec.HasField("pooling"):
         raise InvalidArgumentError("adapters need a model that generates text; merge the adapter into this one")
     source = find_adapter(wanted.path, wanted.revision or None, report)
@@ -53,108 +54,133 @@ def ensure_adapter(
         raise QuantmeshError(f"the adapter {source.name} has changed since it was loaded; restore it, or load it again")
     text = read_adapter_text(source, base.manifest.text, text_options or TextOptions(), report)
     key = hashlib.sha256(json.dumps([base.path.name, version]).encode()).hexdigest()[:KEY_LENGTH]
-    if not (entry := store.open(key)):
+    entry = store.open(key)
+    if entry is None:
         with store.building(key, report):
             entry = store.open(key) or _build(source, base, key, store, report)
     return entry, LoadedAdapter(path=str(entry.path), version=version, revision=source.commit, text=text)
 
 
 def _build(source: Source, base: Entry, key: str, store: Store, report: Report) -> Entry:
-    model, family = base.manifest.spec, all_families()[base.manifest.spec.architecture]
-    form = family.gguf if source.is_gguf and family.gguf else family
-    changes = _bind(source.name, model, form, read_adapter(source, family))
-    if form.interleaved_rope if isinstance(form, Gguf) else base.manifest.interleaved_rope:
-        ups = {name: Tensor.of_floats(change.up) for name, change in changes.items()}
+    model = base.manifest.spec
+    family = all_families()[model.architecture]
+    naming = family.gguf if source.is_gguf and family.gguf else family
+    deltas = _bind(source.name, model, naming, read_adapter(source, family))
+    has_interleaved_rope = naming.interleaved_rope if isinstance(naming, Gguf) else base.manifest.interleaved_rope
+    if has_interleaved_rope:
+        ups = {name: Tensor.of_floats(delta.up) for name, delta in deltas.items()}
         separate_pairs(model, ups)
-        changes = {name: replace(change, up=ups[name].read_floats()) for name, change in changes.items()}
-    _follow_folded_orders(changes, base)
-    ranks = [_contents(changes, base.manifest, rank) for rank in range(len(base.manifest.shards))]
+        deltas = {name: replace(delta, up=ups[name].read_floats()) for name, delta in deltas.items()}
+    _apply_folded_permutations(deltas, base)
+    ranks = [_rank_contents(deltas, base.manifest, rank) for rank in range(len(base.manifest.shards))]
     manifest = Manifest(layout_version=LAYOUT_VERSION, source=source.name, quantization='{"quant_method": "adapter"}')
-    manifest.shards.extend(shard.plan_shard(f"rank-{rank}.bin", contents) for rank, contents in enumerate(ranks))
+    manifest.shards.extend(shard.plan_shards(ranks))
 
-    def write(descriptor: int, rank: int) -> None:
+    def write_rank(descriptor: int, rank: int) -> None:
         shard.write_shard(descriptor, manifest.shards[rank], ranks[rank], lambda _: heartbeat(report))
 
-    return store.publish(key, manifest, {}, write)
+    return store.publish(key, manifest, {}, write_rank)
 
 
-def _bind(origin: str, model: ModelSpec, form: Family | Gguf, modules: Mapping[str, LowRank]) -> dict[str, LowRank]:
-    """Gives the changes under the names of model.proto. A fused module's rows are shared out among its roles."""
-    sharing: dict[str, list[TensorSpec]] = defaultdict(list)
+def _bind(origin: str, model: ModelSpec, naming: Family | Gguf, modules: Mapping[str, LowRank]) -> dict[str, LowRank]:
+    """Returns the adapter's deltas under the tensor names of model.proto."""
+    specs_by_module: dict[str, list[TensorSpec]] = defaultdict(list)
     for spec in tensor_specs(_without_shared_caches(model)):
-        if not spec.predicts and (module := next(filter(modules.__contains__, spec.modules(form.names)), None)):
-            sharing[module].append(spec)
-    changes: dict[str, LowRank] = {}
-    for module, change in modules.items():
-        if _is_in_prediction_head(module, form):
+        adapted = [module for module in spec.modules(naming.names) if module in modules]
+        if adapted and not spec.predicts:
+            specs_by_module[adapted[0]].append(spec)
+
+    deltas: dict[str, LowRank] = {}
+    for module, delta in modules.items():
+        if _is_in_prediction_head(module, naming):
             continue
-        if not (parts := sharing.get(module)):
+        if module not in specs_by_module:
             raise InvalidArgumentError(f"{origin}: this model has no {module:.200}; is the adapter for another model?")
-        whole = Tensor.of_floats(change.up)
-        for part in parts:
-            is_plain = part.kind in ("linear", "router") and part.expert is None
-            if not is_plain or form.adjust(model, part, whole) is not whole:
-                raise InvalidArgumentError(
-                    f"{origin}: adapting {module} is not supported; merge the adapter into its model instead"
-                )
-        heights = [part.shape[0] for part in parts]
-        if (found := [len(change.up), change.down.shape[1]]) != (wanted := [sum(heights), parts[0].shape[1]]):
-            raise InvalidArgumentError(
-                f"{origin}: it takes {module} for {found}, and this model's is {wanted}; is it for another model?"
-            )
-        order = role_by_role(model, parts, heights, form.for_module(module).interleaving)
-        ups = np.split(change.up if order is None else change.up[order], list(itertools.accumulate(heights[:-1])))
-        changes |= {part.name: replace(change, up=up) for part, up in zip(parts, ups, strict=True)}
+        deltas |= _split_fused(origin, model, naming, module, delta, specs_by_module[module])
+
     computed = {spec.name for spec in tensor_specs(model)}
-    if computed.isdisjoint(changes):
+    if computed.isdisjoint(deltas):
         raise InvalidArgumentError(f"{origin} changes no matrix that this model computes with")
-    return {name: change for name, change in changes.items() if name in computed}
+    return {name: delta for name, delta in deltas.items() if name in computed}
+
+
+def _split_fused(
+    origin: str, model: ModelSpec, naming: Family | Gguf, module: str, delta: LowRank, parts: list[TensorSpec]
+) -> dict[str, LowRank]:
+    """Checks one module's delta, and shares its rows out among the matrices that the module holds."""
+    up = Tensor.of_floats(delta.up)
+    for part in parts:
+        is_plain = part.kind in ("linear", "router") and part.expert is None
+        if not is_plain or naming.adjust(model, part, up) is not up:
+            raise InvalidArgumentError(
+                f"{origin}: adapting {module} is not supported; merge the adapter into its model instead"
+            )
+    heights = [part.shape[0] for part in parts]
+    adapter_shape = [len(delta.up), delta.down.shape[1]]
+    model_shape = [sum(heights), parts[0].shape[1]]
+    if adapter_shape != model_shape:
+        raise InvalidArgumentError(
+            f"{origin}: it takes {module} for {adapter_shape}, and this model's is {model_shape}; "
+            "is it for another model?"
+        )
+    order = role_by_role(model, parts, heights, naming.for_module(module).interleaving)
+    rows = delta.up if order is None else delta.up[order]
+    boundaries = list(itertools.accumulate(heights[:-1]))
+    return {part.name: replace(delta, up=block) for part, block in zip(parts, np.split(rows, boundaries), strict=True)}
 
 
 def _without_shared_caches(model: ModelSpec) -> ModelSpec:
-    """Gives every layer key and value projections.
+    """Returns a copy in which every layer has key and value projections.
 
     Published checkpoints have them even in layers that read another's cache, so trainers adapt them, without effect.
     """
-    whole = ModelSpec()
-    whole.CopyFrom(model)
-    for layer in whole.layers:
+    copy = ModelSpec()
+    copy.CopyFrom(model)
+    for layer in copy.layers:
         if layer.attention.HasField("cache_of"):
             layer.attention.ClearField("cache_of")
-    return whole
+    return copy
 
 
-def _is_in_prediction_head(module: str, form: Family | Gguf) -> bool:
+def _is_in_prediction_head(module: str, naming: Family | Gguf) -> bool:
     """A prediction head only proposes tokens, so a change to it cannot change an answer."""
-    return any(module.startswith(prefix.partition(".")[0] + ".") for prefix in form.names.get(PREDICTION_LAYER, ()))
+    top_modules = [prefix.partition(".")[0] for prefix in naming.names.get(PREDICTION_LAYER, ())]
+    return any(module.startswith(f"{top}.") for top in top_modules)
 
 
-def _follow_folded_orders(changes: dict[str, LowRank], base: Entry) -> None:
+def _apply_folded_permutations(deltas: dict[str, LowRank], base: Entry) -> None:
     """Reorders an adapter wherever sharding reordered the base."""
-    first = base.manifest.shards[0]
+    first_shard = base.manifest.shards[0]
     for spec in tensor_specs(base.manifest.spec):
-        if isinstance(spec.split, ByColumns) and spec.name + ORDER_SUFFIX in first.tensors:
-            stored = first.tensors[spec.name + ORDER_SUFFIX].arrays["values"]
-            order = np.fromfile(base.path / first.file, np.float32, stored.shape[0], offset=stored.offset).astype(int)
-            if change := changes.get(spec.name):
-                changes[spec.name] = replace(change, down=change.down[:, order])
-            for name in changes.keys() & map(spec.sibling, spec.split.sources):
-                changes[name] = replace(changes[name], up=changes[name].up[order])
+        if not isinstance(spec.split, ByColumns) or spec.name + ORDER_SUFFIX not in first_shard.tensors:
+            continue
+        stored = first_shard.tensors[spec.name + ORDER_SUFFIX].arrays["values"]
+        order = np.fromfile(base.path / first_shard.file, np.float32, stored.shape[0], offset=stored.offset).astype(int)
+        if delta := deltas.get(spec.name):
+            deltas[spec.name] = replace(delta, down=delta.down[:, order])
+        for name in deltas.keys() & map(spec.sibling, spec.split.sources):
+            deltas[name] = replace(deltas[name], up=deltas[name].up[order])
 
 
-def _contents(changes: Mapping[str, LowRank], base: Manifest, rank: int) -> shard.Contents:
+def _rank_contents(deltas: Mapping[str, LowRank], base: Manifest, rank: int) -> shard.Contents:
+    """Cuts out and packs one rank's part of each delta."""
     arrays: dict[str, Array] = {}
     ranks = len(base.shards)
     for spec in tensor_specs(base.spec):
-        if not (change := changes.get(spec.name)):
+        if spec.name not in deltas:
             continue
-        down, up, way = change.down, change.up, spec.split
-        rows = PackedWeight(base.shards[rank].tensors[spec.name].layout, {}).shape[0]
-        if isinstance(way, ByColumns) and rows < spec.shape[0]:  # as an act-order matrix is
-            way = ByRows(Units(spec.shape[0]))
-        if isinstance(way, ByRows):
-            up = up[slice(*way.axis.ranges(ranks)[rank])]
-        elif isinstance(way, ByColumns):
-            down = down[:, slice(*way.axis.ranges(ranks)[rank])]
+        down = deltas[spec.name].down
+        up = deltas[spec.name].up
+        split = spec.split
+        base_rows = PackedWeight(base.shards[rank].tensors[spec.name].layout, {}).shape[0]
+        if isinstance(split, ByColumns) and base_rows < spec.shape[0]:
+            # The base's matrix is in act-order, and was split by rows instead.
+            split = ByRows(Units(spec.shape[0]))
+        if isinstance(split, ByRows):
+            start, stop = split.axis.ranges(ranks)[rank]
+            up = up[start:stop]
+        elif isinstance(split, ByColumns):
+            start, stop = split.axis.ranges(ranks)[rank]
+            down = down[:, start:stop]
         arrays |= pack_adapter(spec.name, down, up)
     return {name: StoredArray(values.dtype, values.shape, opened=values) for name, values in arrays.items()}

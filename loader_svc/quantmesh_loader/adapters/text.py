@@ -23,12 +23,13 @@ def read_adapter_text(source: Source, base: TextSpec, options: TextOptions, repo
     """
     trained = _read_gguf(source) if source.is_gguf else _read_folder(source)
     changes = TextSpec()
-    templates = trained.chat_template, trained.tool_template
+    templates = (trained.chat_template, trained.tool_template)
     if any(templates) and templates != (base.chat_template, base.tool_template):
-        changes.chat_template, changes.tool_template = templates
-    used = "".join(templates) or base.chat_template
+        changes.chat_template = trained.chat_template
+        changes.tool_template = trained.tool_template
+    template_text = "".join(templates) or base.chat_template
     for name, spelling in trained.special_tokens.items():
-        if spelling != base.special_tokens.get(name) and (name == "eos_token" or name in used):
+        if spelling != base.special_tokens.get(name) and (name == "eos_token" or name in template_text):
             changes.special_tokens[name] = spelling
     if not changes.ListFields():
         return None
@@ -37,12 +38,14 @@ def read_adapter_text(source: Source, base: TextSpec, options: TextOptions, repo
     tokenizer = Tokenizer.from_str(served.tokenizer_json)
     for spelling, token_id in _added_tokens(source).items():
         # A run of spaces in a template is its indentation.
-        is_used = (spelling.strip() and spelling in used) or spelling in changes.special_tokens.values()
+        is_in_template = spelling.strip() and spelling in template_text
+        is_used = is_in_template or spelling in changes.special_tokens.values()
         if is_used and tokenizer.token_to_id(spelling) != token_id:
-            raise _foreign_token(source, spelling)
-    if end := changes.special_tokens.get("eos_token"):
-        if (end_id := tokenizer.token_to_id(end)) is None:
-            raise _foreign_token(source, end)
+            raise _unknown_token_error(source, spelling)
+    if end_token := changes.special_tokens.get("eos_token"):
+        end_id = tokenizer.token_to_id(end_token)
+        if end_id is None:
+            raise _unknown_token_error(source, end_token)
         changes.end_token_ids.append(end_id)
     return changes
 
@@ -79,7 +82,7 @@ def _added_tokens(source: Source) -> Mapping[str, object]:
     return {str(token.get("content")): token.get("id") for token in tokens if isinstance(token, dict)}
 
 
-def _foreign_token(source: Source, spelling: str) -> InvalidArgumentError:
+def _unknown_token_error(source: Source, spelling: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"{source.name}: it was trained with the token {spelling!r:.60}, which its base's tokenizer lacks or numbers "
         "otherwise; give the base this adapter's folder as its --tokenizer, or merge the adapter into its model"

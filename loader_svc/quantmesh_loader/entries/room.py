@@ -13,11 +13,11 @@ _ON_DISK = "keep the store on a disk with --store"
 
 @dataclass(frozen=True)
 class Limit:
-    """One bound on the store. `free` is None for a bound that the system tells of only when it is met."""
+    """One bound on the store. `free` is None for a bound that the system reveals only when it is met."""
 
     free: int | None
     cause: str
-    way_out: str
+    remedy: str
 
 
 class NoRoomError(StoreFullError):
@@ -25,30 +25,30 @@ class NoRoomError(StoreFullError):
         amounts = f"the model needs {needed:,} bytes" if needed else "not even a new folder fits"
         if limit.free is not None:
             amounts += f", and {max(0, limit.free):,} are free"
-        super().__init__(f"the store {store} has no room, because {limit.cause}: {amounts}; {limit.way_out}")
+        super().__init__(f"the store {store} has no room, because {limit.cause}: {amounts}; {limit.remedy}")
         self.limit = limit
 
 
-def tightest(store: Path, is_in_memory: bool, max_bytes: int | None, used_bytes: int) -> Limit:
+def tightest_limit(store: Path, is_in_memory: bool, max_bytes: int | None, used_bytes: int) -> Limit:
     """Finds the limit that leaves the least room, among those that can be measured."""
-    limits = [_file_system(shutil.disk_usage(store).free, is_in_memory)]
+    limits = [_file_system_limit(shutil.disk_usage(store).free, is_in_memory)]
     if is_in_memory:
-        limits.append(_memory(memory.measure().available))
+        limits.append(_memory_limit(memory.measure().available))
     if max_bytes:
-        way_out = "raise that, or undeploy another model"
-        limits.append(Limit(max_bytes - used_bytes, f"--store-max-bytes is {max_bytes:,}", way_out))
+        remedy = "raise that, or undeploy another model"
+        limits.append(Limit(max_bytes - used_bytes, f"--store-max-bytes is {max_bytes:,}", remedy))
     return min(limits, key=lambda limit: limit.free or 0)
 
 
-def met_by(error: OSError, is_in_memory: bool) -> Limit | None:
+def limit_behind(error: OSError, is_in_memory: bool) -> Limit | None:
     """Names the limit that a write has met, if that is why it failed."""
     if error.errno == errno.EDQUOT:
-        way_out = "remove other files of yours there, have the quota raised, or choose another folder with --store"
-        return Limit(None, "it would exceed your quota on its file system", way_out)
+        remedy = "remove other files of yours there, have the quota raised, or choose another folder with --store"
+        return Limit(None, "it would exceed your quota on its file system", remedy)
     if error.errno == errno.ENOSPC:
-        return _file_system(None, is_in_memory)
+        return _file_system_limit(None, is_in_memory)
     if error.errno == errno.ENOMEM and is_in_memory:
-        return _memory(None)
+        return _memory_limit(None)
     if error.errno == errno.EFBIG:
         cause = "its file system or `ulimit -f` allows no file that large"
         return Limit(None, cause, "raise that limit, or choose another folder with --store")
@@ -59,7 +59,7 @@ def eviction_may_help(error: OSError) -> bool:
     return error.errno in (errno.EDQUOT, errno.ENOSPC, errno.ENOMEM)
 
 
-def _file_system(free: int | None, is_in_memory: bool) -> Limit:
+def _file_system_limit(free: int | None, is_in_memory: bool) -> Limit:
     if is_in_memory:
         return Limit(
             free,
@@ -69,7 +69,7 @@ def _file_system(free: int | None, is_in_memory: bool) -> Limit:
     return Limit(free, "its disk is too full", "free some space there, or choose another folder with --store")
 
 
-def _memory(free: int | None) -> Limit:
+def _memory_limit(free: int | None) -> Limit:
     if limit := memory.binding_limit():
         cause = f"its files count against this cgroup's memory limit of {limit:,} bytes"
         return Limit(free, cause, f"raise that limit, as with Docker's --memory or systemd's MemoryMax, or {_ON_DISK}")

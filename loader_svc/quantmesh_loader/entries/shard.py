@@ -1,4 +1,7 @@
-"""Lays tensors out in a shard file, then packs them into it a band of rows at a time."""
+"""Lays tensors out in a shard file, then packs them into it a band of rows at a time.
+
+So a load needs little memory beyond its output. The kernels' package defines the packed layouts.
+"""
 
 import json
 import math
@@ -23,6 +26,8 @@ _MAX_THREADS = 8
 
 @dataclass(frozen=True)
 class Matrix:
+    """A matrix, with the function that packs its rows."""
+
     tensor: Tensor
     pack: Callable[[QuantWeight], PackedWeight]
 
@@ -35,50 +40,55 @@ Contents = Mapping[str, Matrix | Tensor | StoredArray]
 class Plan:
     """What an entry is to hold."""
 
-    manifest: Manifest  # without its shards
+    # The manifest has no shards yet.
+    manifest: Manifest
     ranks: Sequence[Contents]
-    files: Mapping[str, str]  # small ones, by name
+    # This maps the names of small text files to their contents.
+    files: Mapping[str, str]
 
 
-def describe(checkpoint: Checkpoint, target: Target, *own_notices: str) -> Manifest:
-    """Starts an entry's manifest."""
+def start_manifest(checkpoint: Checkpoint, target: Target, *more_notices: str) -> Manifest:
+    """Fills in the parts of a manifest that do not depend on how the weights are packed."""
     notices = list(checkpoint.notices)
-    rounds_weights = target.device == "cuda" or target.engine == "vllm"  # a CPU's native kernels work in float32
+    # The native kernels for a CPU work in float32, whatever the model's type.
+    rounds_weights = target.device == "cuda" or target.engine == "vllm"
     has_f16 = any(tensor.format == "F16" and len(tensor.shape) == 2 for tensor in checkpoint.tensors.values())
     if checkpoint.dtype == "bfloat16" and rounds_weights and has_f16:
         exact = "float32" if checkpoint.family.overflows_float16 else "float16"
         notices.append(f"The model runs in bfloat16, which rounds its F16 weights; --dtype {exact} keeps them exact")
-    settings = json.dumps(checkpoint.quantization.values)
     return Manifest(
         spec=checkpoint.spec,
         dtype=checkpoint.dtype,
-        quantization=settings,
-        notices=[*notices, *own_notices],
-        layers=_layers(checkpoint),
+        quantization=json.dumps(checkpoint.quantization.values),
+        notices=[*notices, *more_notices],
+        layers=_summarize_layers(checkpoint),
         interleaved_rope=checkpoint.family.interleaved_rope(checkpoint.config),
-        version=checkpoint.calibration and f"+{checkpoint.calibration}",  # the files' digest goes before it
+        # The pipeline puts the digest of the files before this.
+        version=f"+{checkpoint.calibration}" if checkpoint.calibration else "",
     )
 
 
-def _layers(checkpoint: Checkpoint) -> list[WeightSummary.Layer]:
-    formats: dict[int | None, dict[str, set[str]]] = {}
+def _summarize_layers(checkpoint: Checkpoint) -> list[WeightSummary.Layer]:
+    """Lists the formats that each layer has in each role."""
+    layers: dict[int | None, dict[str, set[str]]] = {}
     for spec in checkpoint.tensor_specs:
         if spec.name in checkpoint.matrices and spec.name in checkpoint.tensors:
-            formats.setdefault(spec.layer, {}).setdefault(spec.role, set()).add(checkpoint.tensors[spec.name].format)
+            roles = layers.setdefault(spec.layer, {})
+            roles.setdefault(spec.role, set()).add(checkpoint.tensors[spec.name].format)
     return [
         WeightSummary.Layer(
             name="" if layer is None else str(layer),
-            formats={role: ", ".join(sorted(each)) for role, each in roles.items()},
+            formats={role: ", ".join(sorted(formats)) for role, formats in roles.items()},
         )
-        for layer, roles in formats.items()
+        for layer, roles in layers.items()
     ]
 
 
 def plan_shards(ranks: Sequence[Contents]) -> list[Manifest.Shard]:
-    return [plan_shard(f"rank-{rank}.bin", contents) for rank, contents in enumerate(ranks)]
+    return [_plan_shard(f"rank-{rank}.bin", contents) for rank, contents in enumerate(ranks)]
 
 
-def plan_shard(file: str, contents: Contents) -> Manifest.Shard:
+def _plan_shard(file: str, contents: Contents) -> Manifest.Shard:
     """Lays out a shard's file. Reads one row of each matrix, which shows its layout."""
     shard = Manifest.Shard(file=file, size=0 if contents else ALIGNMENT)
     for name, item in contents.items():
@@ -93,23 +103,29 @@ def plan_shard(file: str, contents: Contents) -> Manifest.Shard:
             dtypes = {"values": "float32" if isinstance(item, Tensor) else item.dtype.name}
         for key, shape in shapes.items():
             planned.arrays[key].CopyFrom(Manifest.Array(offset=shard.size, dtype=dtypes[key], shape=shape))
-            shard.size += _size(planned.arrays[key])
+            shard.size += _byte_size(planned.arrays[key])
             shard.size += -shard.size % ALIGNMENT
     return shard
 
 
 def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, report: Callable[[int], None]) -> None:
+    """Fills a shard's file on several threads, and reports the number of bytes that are written."""
+
     def write_whole(name: str, item: Tensor | StoredArray) -> int:
         values = item.read_floats() if isinstance(item, Tensor) else item.map()
         return _write_all(descriptor, values, shard.tensors[name].arrays["values"].offset)
 
     def write_band(name: str, item: Matrix, rows: Rows) -> int:
-        places, start = shard.tensors[name].arrays, int(rows[0])
-        written, panels = 0, -(-item.tensor.shape[0] // PANEL)
-        for key, array in item.pack(item.tensor.read(rows)).arrays.items():
-            if start == 0 or key not in WHOLE_ARRAYS:
-                offset = places[key].offset + _size(places[key]) // panels * (start // PANEL)
-                written += _write_all(descriptor, array, offset)
+        planned = shard.tensors[name].arrays
+        first_row = int(rows[0])
+        panels = math.ceil(item.tensor.shape[0] / PANEL)
+        packed = item.pack(item.tensor.read(rows))
+        written = 0
+        for key, array in packed.arrays.items():
+            # An array that is not divided by rows is the same in every band, and is written once.
+            if first_row == 0 or key not in WHOLE_ARRAYS:
+                panel_bytes = _byte_size(planned[key]) // panels
+                written += _write_all(descriptor, array, planned[key].offset + panel_bytes * (first_row // PANEL))
         return written
 
     pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))), initializer=numa.spread_pages)
@@ -129,12 +145,13 @@ def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, repo
         pool.shutdown(cancel_futures=True)
 
 
-def _size(array: Manifest.Array) -> int:
+def _byte_size(array: Manifest.Array) -> int:
     return int(math.prod(array.shape)) * np.dtype(array.dtype).itemsize
 
 
 def _write_all(descriptor: int, array: Array, offset: int) -> int:
-    data, done = array.reshape(-1).view(np.uint8).data, 0
+    data = array.reshape(-1).view(np.uint8).data
+    done = 0
     while done < len(data):
         done += os.pwrite(descriptor, data[done:], offset + done)
     return done

@@ -1,4 +1,11 @@
-"""Splits a checkpoint among ranks, as each tensor's spec says. It comes before packing, so no format needs its own."""
+"""Splits a checkpoint among ranks, as each tensor's spec says.
+
+This comes before packing, so no format needs code of its own for it.
+
+An act-order matrix reads its inputs in a permuted order, and a split by its inputs would leave ragged groups. In a down
+projection, the permutation is therefore folded into the rows of gate and up. An output projection has no such sources:
+it reads all heads, and is split by rows instead.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +15,8 @@ from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Split, Units
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.errors import invalid
 
-# After a matrix's name, on rank 0: the order of its inputs, if that was folded into their sources. Adapters need it.
+# If a matrix's permutation was folded into its sources, rank 0 keeps it under the matrix's name and this suffix.
+# Adapters need it.
 ORDER_SUFFIX = ".order"
 
 
@@ -17,21 +25,24 @@ def split(checkpoint: Checkpoint, ranks: int) -> Sequence[Mapping[str, Tensor]]:
     if ranks == 1:
         return [checkpoint.tensors]
     axes = [spec.split.axis for spec in checkpoint.tensor_specs if not isinstance(spec.split, Copied)]
-    if ranks > (most := min(axis.most_ranks for axis in (*axes, Units(checkpoint.spec.hidden_size)))):
-        raise invalid("tensor_parallel_size", f"this model can be split among at most {most} ranks, not {ranks}")
+    max_ranks = min(axis.most_ranks for axis in (*axes, Units(checkpoint.spec.hidden_size)))
+    if ranks > max_ranks:
+        raise invalid("tensor_parallel_size", f"this model can be split among at most {max_ranks} ranks, not {ranks}")
     tensors = _fold_permutations(checkpoint)
     shards: list[dict[str, Tensor]] = [{} for _ in range(ranks)]
     for spec in checkpoint.tensor_specs:
-        weight, bias = tensors[spec.name], tensors.get(spec.bias_name)
-        way = _usable_split(spec, weight)
+        weight = tensors[spec.name]
+        bias = tensors.get(spec.bias_name)
+        weight_split = _usable_split(spec, weight)
         if order := tensors.get(spec.name + ORDER_SUFFIX):
             shards[0][spec.name + ORDER_SUFFIX] = order
-        for shard, part in zip(shards, _parts(weight, way, ranks), strict=True):
+        for shard, part in zip(shards, _parts(weight, weight_split, ranks), strict=True):
             shard[spec.name] = part
-        if bias and isinstance(way, ByColumns):  # it joins the sum once
+        if bias and isinstance(weight_split, ByColumns):
+            # The ranks' results are summed, so only one of them may add the bias.
             shards[0][spec.bias_name] = bias
         elif bias:
-            for shard, part in zip(shards, _parts(bias, way, ranks), strict=True):
+            for shard, part in zip(shards, _parts(bias, weight_split, ranks), strict=True):
                 shard[spec.bias_name] = part
     return shards
 
@@ -43,8 +54,8 @@ def _usable_split(spec: TensorSpec, weight: Tensor) -> Split:
     return spec.split
 
 
-def _parts(tensor: Tensor, way: Split, ranks: int) -> list[Tensor]:
-    match way:
+def _parts(tensor: Tensor, tensor_split: Split, ranks: int) -> list[Tensor]:
+    match tensor_split:
         case Copied():
             return [tensor] * ranks
         case ByRows(axis):
@@ -54,7 +65,8 @@ def _parts(tensor: Tensor, way: Split, ranks: int) -> list[Tensor]:
 
 
 def _slice_columns(tensor: Tensor, start: int, stop: int) -> Tensor:
-    return replace(tensor.map(lambda weight: weight.slice_columns(start, stop)), shape=(tensor.shape[0], stop - start))
+    sliced = tensor.map(lambda weight: weight.slice_columns(start, stop))
+    return replace(sliced, shape=(tensor.shape[0], stop - start))
 
 
 def _fold_permutations(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -63,7 +75,8 @@ def _fold_permutations(checkpoint: Checkpoint) -> dict[str, Tensor]:
     for spec in checkpoint.tensor_specs:
         if not isinstance(spec.split, ByColumns) or not spec.split.sources:
             continue
-        if (order := tensors[spec.name].sample().permutation) is None:
+        order = tensors[spec.name].sample().permutation
+        if order is None:
             continue
         tensors[spec.name] = tensors[spec.name].map(lambda weight: replace(weight, permutation=None))
         tensors[spec.name + ORDER_SUFFIX] = Tensor.of_floats(order.astype("float32"))

@@ -1,8 +1,12 @@
 """The shard store, as the loader writes it. `quantmesh_protos.entry` is the readers' side.
 
+The store is a folder, by default on tmpfs, and it is a cache: deleting it loses nothing, and an entry of another layout
+version is rebuilt. A file's identity in a key is its path, inode, size and times, so a file that is replaced in place
+gets a new entry. When space runs out, unused entries are evicted, the least recently used first and pinned ones last.
+
 An entry is built in KEY.partial, under that folder's own lock, and published by rename. So a partial folder that nobody
-has locked was left by a crash. The store's lock is held only to reserve room, publish and evict. Whatever else lies in
-the store's folder is never touched.
+has locked was left by a crash. The store's lock is held only to reserve room, publish and evict, so loads of different
+entries run side by side. Whatever else lies in the store's folder is never touched.
 """
 
 import contextlib
@@ -19,14 +23,16 @@ from typing import Any
 import psutil
 
 from quantmesh_loader.entries import folders, room
-from quantmesh_loader.progress import Report, following_writes
+from quantmesh_loader.progress import Report, following_writes, ignore_progress
 from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal
 from quantmesh_protos.errors import NotFoundError, QuantmeshError
 from quantmesh_protos.pins import is_pinned
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 KEY_LENGTH = folders.KEY_LENGTH
-_SPARE_BYTES = 1 << 16  # The manifest may grow by this much while the weights are written.
+
+# The manifest may grow by this much while the weights are written.
+_SPARE_BYTES = 1 << 16
 
 
 class Store:
@@ -34,12 +40,13 @@ class Store:
         self._max_bytes = max_bytes
         shared_memory = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
         self.path = Path(os.path.expanduser(path)).absolute() if path else shared_memory / f"quantmesh-{os.getuid()}"
-        with self._explained():
+        with self._explain_errors():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path and self.path.lstat().st_uid != os.getuid():
             raise QuantmeshError(f"the store {self.path} belongs to another user; choose one with --store")
 
     def open(self, key: str) -> Entry | None:
+        """Opens an entry and counts that as a use. Returns None if it is missing or damaged."""
         try:
             entry = Entry(self.path / key)
         except NotFoundError:
@@ -49,16 +56,17 @@ class Store:
 
     @functools.cached_property
     def is_in_memory(self) -> bool:
-        mounts = [
-            each for each in psutil.disk_partitions(all=True) if self.path.resolve().is_relative_to(each.mountpoint)
-        ]
-        return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype == "tmpfs"
+        resolved = self.path.resolve()
+        mounts = [mount for mount in psutil.disk_partitions(all=True) if resolved.is_relative_to(mount.mountpoint)]
+        # The deepest mount point counts. Of several mounts at one point, the last hides the others.
+        innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+        return innermost is not None and innermost.fstype == "tmpfs"
 
     @contextlib.contextmanager
-    def locked(self, report: Report = lambda *_: None) -> Iterator[None]:
+    def locked(self, report: Report = ignore_progress) -> Iterator[None]:
         """Holds the store's lock. While another load has it, that load's progress is reported as this one's."""
         with contextlib.ExitStack() as held:
-            with self._explained():
+            with self._explain_errors():
                 descriptor = folders.open_folder(self.path, held)
                 with following_writes(self.path, "*.partial/*", report):
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -72,90 +80,80 @@ class Store:
         """Holds the right to build one entry. While another load has it, that load's progress counts as this one's."""
         partial = self.path / f"{key}.partial"
         with contextlib.ExitStack() as held:
-            while True:
-                with self.locked(report), self._explained():
-                    is_taken = folders.is_ours(partial)
-                    if not is_taken:
-                        self._begin(partial)
-                    descriptor = folders.open_folder(partial, held)
-                    if not is_taken:
-                        fcntl.flock(descriptor, fcntl.LOCK_EX)
-                        break
-                with following_writes(partial, "*", report):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                held.close()
+            descriptor = self._lock_new_partial(partial, report, held)
             try:
                 yield
             finally:
-                with contextlib.suppress(OSError, QuantmeshError):  # It is gone if it was published.
+                # The folder is gone if it was published, and another load may have made a new one of that name.
+                with contextlib.suppress(OSError, QuantmeshError):
                     if os.path.samestat(os.fstat(descriptor), partial.stat()):
-                        folders.empty(partial)
+                        folders.clear(partial)
                         with self.locked():
                             folders.remove(partial)
 
     def publish(
         self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
     ) -> Entry:
-        """Reserve room, have `write` fill each rank's file, and open the entry. Call it inside `building`.
+        """Reserves room, has `write` fill each rank's file, and opens the entry. Call it inside `building`.
 
-        The manifest is saved last, so `write` may add a little to it.
+        `write` is given a file descriptor and a rank. The manifest is saved last, so `write` may add a little to it.
         """
         final = self.path / key
         partial = self.path / f"{key}.partial"
-        small = {name: text.encode() for name, text in files.items()}
-        sizes = {name: len(content) for name, content in small.items()}
+        small_files = {name: text.encode() for name, text in files.items()}
+        sizes = {name: len(content) for name, content in small_files.items()}
         sizes |= {shard.file: shard.size for shard in manifest.shards}
         sizes[MANIFEST_FILE] = manifest.ByteSize() + _SPARE_BYTES
         needed = sum(sizes.values())
-        with self._explained(needed):
+        with self._explain_errors(needed):
             with self.locked():
-                if folders.is_ours(final):  # It is damaged, or it would have been opened.
+                if folders.belongs_to_store(final):
+                    # That entry is damaged, or it would have been opened.
                     folders.remove(final)
                 elif os.path.lexists(final):
-                    raise _in_the_way(final)
+                    raise _name_taken_error(final)
                 self._make_room(needed)
                 self._reserve(partial, sizes)
-            for name, content in small.items():
-                _fill(partial / name, content)
+            for name, content in small_files.items():
+                _fill_reserved(partial / name, content)
             for rank, shard in enumerate(manifest.shards):
                 with (partial / shard.file).open("r+b") as file:
                     write(file.fileno(), rank)
-                    os.fsync(file.fileno())  # This is free on tmpfs. On a disk, a power cut must not publish zeros.
-            _fill(partial / MANIFEST_FILE, seal(manifest))
-            with self.locked():  # The lock keeps it from being evicted before it is open.
+                    # This is free on tmpfs. On a disk, a power cut must not publish zeros.
+                    os.fsync(file.fileno())
+            _fill_reserved(partial / MANIFEST_FILE, seal(manifest))
+            # The lock keeps the entry from being evicted before it is open.
+            with self.locked():
                 return Entry(partial.rename(final))
 
     def describe(self) -> list[dict[str, Any]]:
-        """The entries, the most recently used first."""
-        found = []
+        """Describes the entries, the most recently used first."""
+        rows = []
         for folder in reversed(self._entries()):
-            with contextlib.suppress(FileNotFoundError):  # evicted meanwhile
-                with contextlib.ExitStack() as locks:
-                    in_use = is_pinned(folder) or not folders.claim(folder, locks)
-                row = {"key": folder.name, "bytes": folders.size(folder), "in_use": in_use}
-                row |= {"last_used": folder.stat().st_mtime, "model": "(damaged, or of another version)"}
-                with contextlib.suppress(NotFoundError), Entry(folder) as entry:
-                    manifest = entry.manifest
-                    row |= {"model": manifest.source, "ranks": len(manifest.shards)}
-                    row["quantization"] = json.loads(manifest.quantization)["quant_method"]
-                found.append(row)
-        return found
+            # An entry may be evicted at any moment.
+            with contextlib.suppress(FileNotFoundError):
+                rows.append(_describe_entry(folder))
+        return rows
 
     def used_bytes(self) -> int:
         total = 0
         for folder in self._folders():
-            with contextlib.suppress(FileNotFoundError):  # evicted or published meanwhile
+            # A folder may be evicted or published at any moment.
+            with contextlib.suppress(FileNotFoundError):
                 total += folders.size(folder)
         return total
 
     def prune(self, key: str | None = None) -> list[int]:
         """Removes the unused entries, and gives their sizes. With a key, it removes only that one, even if pinned."""
-        with self.locked(), self._explained(), contextlib.ExitStack() as locks:
-            wanted = [folder for folder in self._entries() if (folder.name == key if key else not is_pinned(folder))]
-            return [folders.evict(folder) for folder in wanted if folders.claim(folder, locks)]
+        with self.locked(), self._explain_errors(), contextlib.ExitStack() as locks:
+            if key:
+                wanted = [folder for folder in self._entries() if folder.name == key]
+            else:
+                wanted = [folder for folder in self._entries() if not is_pinned(folder)]
+            return [folders.evict(folder) for folder in wanted if folders.lock_if_unused(folder, locks)]
 
     @contextlib.contextmanager
-    def _explained(self, needed: int = 0) -> Iterator[None]:
+    def _explain_errors(self, needed: int = 0) -> Iterator[None]:
         """Names the store in the system's errors, except in those that come from reading a checkpoint."""
         try:
             yield
@@ -164,7 +162,7 @@ class Store:
             is_elsewhere = file.is_absolute() and self.path not in file.parents and not self.path.is_relative_to(file)
             if is_elsewhere or (error.errno == errno.ENOMEM and not error.filename):
                 raise
-            if limit := room.met_by(error, self.is_in_memory):
+            if limit := room.limit_behind(error, self.is_in_memory):
                 raise room.NoRoomError(self.path, limit, needed) from None
             if error.errno in (errno.EPIPE, errno.EMFILE):
                 raise
@@ -176,38 +174,54 @@ class Store:
             ) from None
 
     def _folders(self) -> list[Path]:
-        with self._explained():
-            return [path for path in self.path.iterdir() if folders.is_ours(path)]
+        with self._explain_errors():
+            return [path for path in self.path.iterdir() if folders.belongs_to_store(path)]
 
     def _entries(self) -> list[Path]:
         """Lists the entries, the least recently used first."""
-        times = {}
+        last_used = {}
         for folder in self._folders():
-            with contextlib.suppress(FileNotFoundError):
-                times[folder] = folder.stat().st_mtime_ns
-        return sorted((folder for folder in times if not folder.suffix), key=times.__getitem__)
+            if not folder.suffix:
+                with contextlib.suppress(FileNotFoundError):
+                    last_used[folder] = folder.stat().st_mtime_ns
+        return sorted(last_used, key=lambda folder: last_used[folder])
 
     def _eviction_order(self) -> list[Path]:
-        """Lists the entries, with those of deployed models that sleep after the others."""
+        """Lists the entries, with the pinned ones, whose models are deployed but asleep, after the others."""
         return sorted(self._entries(), key=is_pinned)
 
-    def _begin(self, partial: Path) -> None:
+    def _lock_new_partial(self, partial: Path, report: Report, held: contextlib.ExitStack) -> int:
+        """Waits until no other load is building in `partial`, then makes and locks it. Returns its descriptor."""
+        while True:
+            with self.locked(report), self._explain_errors():
+                is_taken = folders.belongs_to_store(partial)
+                if not is_taken:
+                    self._make_partial(partial)
+                descriptor = folders.open_folder(partial, held)
+                if not is_taken:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                    return descriptor
+            with following_writes(partial, "*", report):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            held.close()
+
+    def _make_partial(self, partial: Path) -> None:
         """Makes the folder that an entry is built in. On a disk, even that takes room."""
         if os.path.lexists(partial) and (partial.is_symlink() or not partial.is_dir() or any(partial.iterdir())):
-            raise _in_the_way(partial)
+            raise _name_taken_error(partial)
         self._evict_until_it_fits(functools.partial(folders.make, partial))
 
     def _make_room(self, needed: int) -> None:
-        """Evict unused entries, least recently used first, unless even all of them would be too few."""
-        limit = room.tightest(self.path, self.is_in_memory, self._max_bytes, self.used_bytes())
-        lacking = needed - (limit.free or 0)
+        """Evicts unused entries until there is room. If even all of them would free too little, it evicts none."""
+        limit = room.tightest_limit(self.path, self.is_in_memory, self._max_bytes, self.used_bytes())
+        missing_bytes = needed - (limit.free or 0)
         with contextlib.ExitStack() as locks:
             victims = []
             for folder in self._eviction_order():
-                if lacking > 0 and folders.claim(folder, locks):
+                if missing_bytes > 0 and folders.lock_if_unused(folder, locks):
                     victims.append(folder)
-                    lacking -= folders.size(folder)
-            if lacking > 0:
+                    missing_bytes -= folders.size(folder)
+            if missing_bytes > 0:
                 raise room.NoRoomError(self.path, limit, needed)
             for folder in victims:
                 folders.evict(folder)
@@ -220,10 +234,12 @@ class Store:
             if not room.eviction_may_help(error):
                 raise
         with contextlib.ExitStack() as locks:
-            unused = sum(folders.size(folder) for folder in self._entries() if folders.claim(folder, locks))
-        # If what all unused entries cannot make up for does not fit either, this fails, and they are kept.
-        _allocate(partial, {"probe": max(0, sum(sizes.values()) - unused)})
-        folders.empty(partial)
+            unused_bytes = sum(
+                folders.size(folder) for folder in self._entries() if folders.lock_if_unused(folder, locks)
+            )
+        # Try to allocate the part that no eviction could free. If that fails, the unused entries are kept.
+        _allocate(partial, {"probe": max(0, sum(sizes.values()) - unused_bytes)})
+        folders.clear(partial)
         self._evict_until_it_fits(functools.partial(_allocate, partial, sizes))
 
     def _evict_until_it_fits(self, attempt: Callable[[], None]) -> None:
@@ -237,33 +253,50 @@ class Store:
     def _evict_one(self) -> bool:
         with contextlib.ExitStack() as locks:
             for folder in self._eviction_order():
-                if folders.claim(folder, locks):
+                if folders.lock_if_unused(folder, locks):
                     folders.evict(folder)
                     return True
         return False
+
+
+def _describe_entry(folder: Path) -> dict[str, Any]:
+    with contextlib.ExitStack() as locks:
+        in_use = is_pinned(folder) or not folders.lock_if_unused(folder, locks)
+    row = {
+        "key": folder.name,
+        "bytes": folders.size(folder),
+        "in_use": in_use,
+        "last_used": folder.stat().st_mtime,
+        "model": "(damaged, or of another version)",
+    }
+    with contextlib.suppress(NotFoundError), Entry(folder) as entry:
+        row["model"] = entry.manifest.source
+        row["ranks"] = len(entry.manifest.shards)
+        row["quantization"] = json.loads(entry.manifest.quantization)["quant_method"]
+    return row
 
 
 def _allocate(folder: Path, sizes: Mapping[str, int]) -> None:
     """Creates files of those sizes, either all of them or none."""
     try:
         for name, size in sizes.items():
-            with folders.create(folder / name) as file:
+            with folders.create_private_file(folder / name) as file:
                 if size:
                     os.posix_fallocate(file.fileno(), 0, size)
     except OSError as error:
-        folders.empty(folder)
+        folders.clear(folder)
         error.filename = str(folder)
         raise
 
 
-def _fill(path: Path, content: bytes) -> None:
+def _fill_reserved(path: Path, content: bytes) -> None:
     """Writes into the room that a file already has, and gives back the rest."""
     with path.open("r+b") as file:
         file.write(content)
         file.truncate()
 
 
-def _in_the_way(path: Path) -> QuantmeshError:
+def _name_taken_error(path: Path) -> QuantmeshError:
     return QuantmeshError(
         f"the store needs the name {path}, and did not make what is there; move it, or choose another --store"
     )

@@ -8,13 +8,13 @@ from quantmesh_loader.exporter.gguf.file import write_gguf
 from quantmesh_loader.load_options import resolve
 from quantmesh_loader.progress import Report
 from quantmesh_loader.readers import reading, text
-from quantmesh_loader.sources import source
+from quantmesh_loader.sources.source import find_model
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
 
 
 def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]:
-    """Gives the notices."""
+    """Writes a GGUF file if the target's name ends in .gguf, and otherwise a folder. Returns notices for the user."""
     options = resolve(given)
     as_gguf = target.suffix.lower() == ".gguf" and not target.is_dir()
     target = target.resolve()
@@ -22,10 +22,11 @@ def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]
         writing.check_new_file(target)
     else:
         writing.check_new_folder(target)
-    found = source.find_model(options.source, report)
-    checkpoint = reading.read_model(found, options, report)
+    source = find_model(options.source, report)
+    checkpoint = reading.read_model(source, options, report)
     if checkpoint.spec.HasField("pooling"):
-        raise InvalidArgumentError(f"{found.name} does not generate text, and only such models can be exported")
-    words = text.apply_overrides(text.read_text(found.path, found.trust_remote_code), options.text, report)
+        raise InvalidArgumentError(f"{source.name} does not generate text, and only such models can be exported")
+    checkpoint_text = text.read_text(source.path, source.trust_remote_code)
+    exported_text = text.apply_overrides(checkpoint_text, options.text, report)
     write = write_gguf if as_gguf else write_folder
-    return (*checkpoint.notices, *write(checkpoint, words, target, report))
+    return (*checkpoint.notices, *write(checkpoint, exported_text, target, report))

@@ -1,4 +1,4 @@
-"""A checkpoint of any origin in the words of transformers: its modules, its config and its tokenizer's files."""
+"""Describes a checkpoint of any origin as transformers would: its modules, its config and its tokenizer's files."""
 
 import json
 from collections import defaultdict
@@ -23,36 +23,41 @@ _DROPPED_KEYS = (
 )
 
 
-class Naming:
+class TransformersNaming:
     """Gathers a checkpoint's tensors into modules. Unless `tied`, a tied embedding is also written as the head."""
 
     def __init__(self, checkpoint: Checkpoint, tied: bool) -> None:
         self.checkpoint = checkpoint
         self.family = checkpoint.family.exported_as or checkpoint.family
-        self.tensors, self.specs = dict(checkpoint.tensors), list(checkpoint.tensor_specs)
+        self.tensors = dict(checkpoint.tensors)
+        self.specs = list(checkpoint.tensor_specs)
         self._tied = tied and checkpoint.spec.tied_embedding
         if checkpoint.spec.tied_embedding and not tied:
             self.tensors["head"] = self.tensors["embedding"]
             self.specs.append(head_spec(checkpoint.spec))
-        self._bias_flags, self._biased = self._plan_biases()
-        self.modules: dict[str, list[TensorSpec]] = defaultdict(list)  # with the parts that make up the rows of each
+        self._bias_flags, self._biased_roles = self._plan_biases()
+        # This maps each module to the tensors that make up its rows.
+        self.modules: dict[str, list[TensorSpec]] = defaultdict(list)
         for spec in self.specs:
             self.modules[spec.modules(self.family.names)[0]].append(spec)
 
     def vectors(self, module: str) -> dict[str, list[Tensor]]:
-        """The parts of a module's bias, and of a norm's weight."""
-        parts, found = self.modules[module], {}
+        """Returns the parts of a module's bias, and of a norm's weight, by the parameter's name."""
+        parts = self.modules[module]
+        found = {}
         if parts[0].kind == "norm":
             found["weight"] = [self.tensors[parts[0].name].plus(-self.family.norm_offset)]
-        if parts[0].role in self._biased:
+        if parts[0].role in self._biased_roles:
             found["bias"] = [self.tensors[part.bias_name] for part in parts]
         return found
 
     def config(self) -> dict[str, Any]:
-        given, family = self.checkpoint.config, self.checkpoint.family
-        if family.exported_as:  # whose defaults may differ
-            given = given.over(family.defaults)
-        config = {key: value for key, value in given.values.items() if key not in _DROPPED_KEYS}
+        """Builds config.json, without its quantization section."""
+        settings = self.checkpoint.config
+        if self.checkpoint.family.exported_as:
+            # The family that it is written as may have other defaults.
+            settings = settings.over(self.checkpoint.family.defaults)
+        config = {key: value for key, value in settings.values.items() if key not in _DROPPED_KEYS}
         return {"pad_token_id": None, **config, **self._bias_flags} | {
             "model_type": self.family.model_type,
             "architectures": [self.family.class_name],
@@ -65,30 +70,36 @@ class Naming:
 
         Biases of all zeros, which GPTQ's writers add, are left out.
         """
-        stored = {spec.role for spec in self.specs if spec.bias_name in self.tensors}
-        wanted = {n.role for n in self.specs if n.role in stored and self.tensors[n.bias_name].read_vector().any()}
-        flags = {
-            flag: bool(wanted & set(roles) or self.checkpoint.config.values.get(flag)) and stored >= set(roles)
-            for flag, roles in BIAS_FLAGS.items()
-            if self.family.has_bias_flags or self.checkpoint.config.values.get(flag)
-        }
-        biased = {*self.family.biased, *(role for flag in flags if flags[flag] for role in BIAS_FLAGS[flag])}
-        if extra := wanted - biased:
-            raise QuantmeshError(f"{self.family.class_name} has no place for the biases of {', '.join(sorted(extra))}")
-        return flags, biased
+        with_bias = [spec for spec in self.specs if spec.bias_name in self.tensors]
+        stored_roles = {spec.role for spec in with_bias}
+        nonzero_roles = {spec.role for spec in with_bias if self.tensors[spec.bias_name].read_vector().any()}
+        flags = {}
+        written_roles = set(self.family.biased)
+        for flag, roles in BIAS_FLAGS.items():
+            is_declared = bool(self.checkpoint.config.values.get(flag))
+            if self.family.has_bias_flags or is_declared:
+                is_needed = is_declared or not nonzero_roles.isdisjoint(roles)
+                flags[flag] = is_needed and stored_roles.issuperset(roles)
+                if flags[flag]:
+                    written_roles.update(roles)
+        if lost := nonzero_roles - written_roles:
+            raise QuantmeshError(f"{self.family.class_name} has no place for the biases of {', '.join(sorted(lost))}")
+        return flags, written_roles
 
 
-def text_files(words: TextSpec) -> dict[str, str]:
-    template: dict[str, Any] = {"chat_template": words.chat_template} if words.chat_template else {}
-    if words.tool_template:
-        named = {"default": words.chat_template, "tool_use": words.tool_template}
-        template = {"chat_template": [{"name": name, "template": text} for name, text in named.items() if text]}
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(sorted(words.special_tokens.items())), **template}
-    generation = {"eos_token_id": list(words.end_token_ids) or None} | write_defaults(words.sampling_defaults)
-    if words.suppressed_token_ids:
-        generation["suppress_tokens"] = list(words.suppressed_token_ids)
+def text_files(text: TextSpec) -> dict[str, str]:
+    """Returns the tokenizer's files and generation_config.json, by name."""
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **dict(sorted(text.special_tokens.items()))}
+    if text.tool_template:
+        templates = {"default": text.chat_template, "tool_use": text.tool_template}
+        config["chat_template"] = [{"name": name, "template": source} for name, source in templates.items() if source]
+    elif text.chat_template:
+        config["chat_template"] = text.chat_template
+    generation = {"eos_token_id": list(text.end_token_ids) or None} | write_defaults(text.sampling_defaults)
+    if text.suppressed_token_ids:
+        generation["suppress_tokens"] = list(text.suppressed_token_ids)
     return {
-        "tokenizer.json": words.tokenizer_json,
+        "tokenizer.json": text.tokenizer_json,
         "tokenizer_config.json": as_json(config),
         "generation_config.json": as_json(generation),
     }

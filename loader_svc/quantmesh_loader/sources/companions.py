@@ -14,13 +14,13 @@ _DRAFT_HEAD = "a draft head"
 
 _WEIGHT_TYPE = re.compile(r"[it]?q\d|b?fp?(16|32)|mxfp4|nvfp4")
 _DRAFT_WORDS = frozenset(("eagle3", "dflash", "dspark"))
-# In `general.architecture`, `model_type` or a class's name.
+# This is searched for in `general.architecture`, in `model_type` and in a class's name.
 _DRAFT_ARCHITECTURE = re.compile(r"eagle\d|^eagle$|dflash|dspark|draftmodel|speculator|[_-]assistant$", re.IGNORECASE)
 _GGUF_TYPES = {"adapter": ADAPTER, "mmproj": _PROJECTOR, "clip-vision": _PROJECTOR, "imatrix": _MATRIX}
 
 
 def is_hidden(file: str) -> bool:
-    """Whether a file is hidden. That covers the `._NAME` in which macOS keeps the attributes of each file."""
+    """Says whether a file is hidden. That covers the `._NAME` in which macOS keeps the attributes of each file."""
     return any(part.startswith(".") for part in PurePosixPath(file).parts)
 
 
@@ -52,7 +52,8 @@ def kind_by_header(header: Header) -> str | None:
         return _PROJECTOR
     if _DRAFT_ARCHITECTURE.search(architecture):
         return _DRAFT_HEAD
-    if header.metadata.count("split.count", 0, least=0) > 1:  # Its tensors may be in other parts.
+    if header.metadata.count("split.count", 0, least=0) > 1:
+        # The checks below need all of the tensors, and some may be in other parts.
         return None
     names = [tensor.name for tensor in header.tensors]
     if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
@@ -61,6 +62,6 @@ def kind_by_header(header: Header) -> str | None:
 
 
 def is_draft_head(config: Settings) -> bool:
-    """Whether a folder's config.json is that of a head which needs another model's hidden states."""
+    """Says whether a folder's config.json is that of a head which needs another model's hidden states."""
     names = (config.values.get("model_type"), config.values.get("architectures"))
     return any(_DRAFT_ARCHITECTURE.search(str(name)) for name in names)

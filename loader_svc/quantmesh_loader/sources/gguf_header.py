@@ -17,31 +17,37 @@ from quantmesh_loader.sources.lfs import refuse_lfs_pointer
 from quantmesh_protos.errors import InvalidArgumentError
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
-# Several times what the largest vocabularies and models need.
+
+# These limits are several times what the largest vocabularies and models need.
 _MAX_BYTES = 128 << 20
 _MAX_STRINGS = 3_000_000
 _MAX_ENTRIES = 100_000
-_MAX_NAME_BYTES = 1 << 16  # of a key, a tensor's name or a token
+# This one applies to a key, a tensor's name and a token.
+_MAX_NAME_BYTES = 1 << 16
 
 
 class TruncatedError(InvalidArgumentError):
-    pass
+    """The file ends inside its header."""
 
 
 @dataclass(frozen=True)
 class TensorEntry:
+    """Where a tensor lies. Its shape has the outermost axis first, and its offset is from the start of the file."""
+
     name: str
-    shape: tuple[int, ...]  # outermost first
+    shape: tuple[int, ...]
     type_id: int
-    offset: int  # from the start of the file
+    offset: int
 
 
 @dataclass(frozen=True)
 class Header:
     path: Path
-    metadata: Settings  # an array of strings is a list; any other is a NumPy array
+    # An array of strings is a list, and any other array is a NumPy array.
+    metadata: Settings
     tensors: list[TensorEntry]
 
 
@@ -60,7 +66,7 @@ class _Parser:
         self._path = path
         self._data = data
         self._skip_vocabulary = skip_vocabulary
-        self._at = len(b"GGUF")
+        self._position = len(b"GGUF")
         self._strings_left = _MAX_STRINGS
 
     def header(self) -> Header:
@@ -68,7 +74,8 @@ class _Parser:
         if version not in (2, 3):
             what = "is big-endian" if version in (2 << 24, 3 << 24) else f"has GGUF version {version}"
             raise InvalidArgumentError(f"{self._path} {what}; little-endian versions 2 and 3 are supported")
-        tensor_count, key_count = self._scalar("Q"), self._scalar("Q")
+        tensor_count = self._scalar("Q")
+        key_count = self._scalar("Q")
         if max(tensor_count, key_count) > _MAX_ENTRIES:
             raise self._corrupt(f"it claims {tensor_count} tensors and {key_count} keys")
 
@@ -82,25 +89,29 @@ class _Parser:
 
         entries = [self._tensor() for _ in range(tensor_count)]
         alignment = metadata.count("general.alignment", 32)
-        start = self._at + -self._at % alignment
+        start = self._position + -self._position % alignment
         tensors = [TensorEntry(name, shape, type_id, start + offset) for name, shape, type_id, offset in entries]
         return Header(self._path, metadata, tensors)
 
     def _tensor(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, dimensions = self._string(), self._scalar("I")
+        name = self._string()
+        dimensions = self._scalar("I")
         if not 1 <= dimensions <= 4:
             raise self._corrupt(f"the tensor {name!r:.80} has {dimensions} dimensions")
         shape = tuple(reversed([self._scalar("Q") for _ in range(dimensions)]))
-        return name, shape, self._scalar("I"), self._scalar("Q")
+        type_id = self._scalar("I")
+        offset = self._scalar("Q")
+        return name, shape, type_id, offset
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:
             return self._string(longest=_MAX_BYTES)
         if kind != _ARRAY:
-            return self._scalar(self._code(kind))
-        kind, count = self._scalar("I"), self._scalar("Q")
-        if kind != _STRING:
-            dtype = np.dtype(f"<{self._code(kind)}")
+            return self._scalar(self._struct_code(kind))
+        item_kind = self._scalar("I")
+        count = self._scalar("Q")
+        if item_kind != _STRING:
+            dtype = np.dtype(f"<{self._struct_code(item_kind)}")
             return np.frombuffer(self._take(count * dtype.itemsize), dtype)
         self._strings_left -= count
         if self._strings_left < 0:
@@ -111,15 +122,15 @@ class _Parser:
         return [self._string() for _ in range(count)]
 
     def _skip_strings(self, count: int) -> None:
-        end = self._at
+        end = self._position
         try:
             for _ in range(count):
                 end += _LENGTH.size + _LENGTH.unpack_from(self._data, end)[0]
         except (struct.error, OverflowError):
             end = len(self._data) + 1
-        self._take(end - self._at)
+        self._take(end - self._position)
 
-    def _code(self, kind: int) -> str:
+    def _struct_code(self, kind: int) -> str:
         if kind not in _SCALARS:
             raise self._corrupt(f"a value has the unknown type {kind}")
         return _SCALARS[kind]
@@ -132,17 +143,19 @@ class _Parser:
         if size <= _MAX_NAME_BYTES:
             return self._take(size).decode(errors="replace")
         if size <= longest:
-            with contextlib.suppress(UnicodeDecodeError):  # a false length has run into the weights
+            # A long string that is not UTF-8 has a false length, which has run into the weights.
+            with contextlib.suppress(UnicodeDecodeError):
                 return self._take(size).decode()
         raise self._corrupt(f"it claims a string of {size} bytes")
 
     def _take(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
-        if self._at > _MAX_BYTES:
+        start = self._position
+        self._position += size
+        if self._position > _MAX_BYTES:
             raise self._corrupt(f"it claims a header of over {_MAX_BYTES >> 20} MiB")
-        if self._at > len(self._data):
+        if self._position > len(self._data):
             raise TruncatedError(f"{self._path} is truncated: it ends inside its header; download it again")
-        return self._data[start : self._at]
+        return self._data[start : self._position]
 
     def _corrupt(self, problem: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{self._path} is corrupt: {problem}; download it again")

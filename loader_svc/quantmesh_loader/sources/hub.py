@@ -19,35 +19,42 @@ from tqdm.auto import tqdm
 from quantmesh_loader.progress import Report, following_writes
 from quantmesh_loader.sources import selection
 from quantmesh_loader.sources.gguf_header import TruncatedError, read_header
-from quantmesh_loader.sources.hub_waits import AskedToWaitError, Waits, interrupting
+from quantmesh_loader.sources.hub_waits import AskedToWaitError, RateLimitedCaller, raising_if_asked_to_wait
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 
-_DOWNLOADS = 8  # at a time
-_FIRST_BYTES = 1 << 18
-_MAX_HEADER = 1 << 27
+_PARALLEL_DOWNLOADS = 8
+
+# A header's length is not known in advance, so a file's start is fetched in growing sizes between these two.
+_MIN_HEADER_BYTES = 1 << 18
+_MAX_HEADER_BYTES = 1 << 27
 
 
 class Repository:
-    """One commit. When the Hub cannot be reached, its files are those in the cache."""
+    """One commit of a repository on the Hub. When the Hub cannot be reached, its files are those in the cache."""
 
     def __init__(self, repo: str, revision: str | None, report: Report) -> None:
-        # Named, because without one a mirror may give the Hub's latest commit, and not the one that it serves.
-        revision = revision or constants.DEFAULT_REVISION
-        self._repo, self._revision, self._report = repo, revision, report
-        self._cached: Path | None = None
+        self._repo = repo
+        # Without a revision, a mirror may give the Hub's latest commit, and not the one that it serves.
+        self._revision = revision or constants.DEFAULT_REVISION
+        self._report = report
+        self._cached_snapshot: Path | None = None
         self._unreachable: UnavailableError | None = None
         self._asked_to_wait: AskedToWaitError | None = None
         self.commit = ""
         self.files: list[str] = []
         try:
-            with self._explained():
+            with self._explain_errors():
                 self._list_files_unless_asked_to_wait()
         except UnavailableError as error:
             self._unreachable = error
-            self._cached = self._find_cached()
-            if self._cached:
-                self.commit = self._cached.name
-                self.files = [str(path.relative_to(self._cached)) for path in self._cached.rglob("*") if path.is_file()]
+            self._cached_snapshot = self._find_cached()
+            if self._cached_snapshot:
+                self.commit = self._cached_snapshot.name
+                self.files = [
+                    str(path.relative_to(self._cached_snapshot))
+                    for path in self._cached_snapshot.rglob("*")
+                    if path.is_file()
+                ]
             elif self._asked_to_wait:
                 self._wait_and_list_files(self._asked_to_wait)
             else:
@@ -61,7 +68,7 @@ class Repository:
         return self._choose(lambda: selection.choose_adapter(name, self.files, tag))
 
     def _choose(self, among_files: Callable[[], list[str]]) -> list[str]:
-        """What the cache lacks is the network's fault, not the repository's."""
+        """Makes the choice. If only the cache could be listed, a missing file is blamed on the network."""
         try:
             return among_files()
         except (NotFoundError, InvalidArgumentError) as error:
@@ -79,41 +86,41 @@ class Repository:
         self.files = [file.rfilename for file in info.siblings or ()]
 
     def _list_files_unless_asked_to_wait(self) -> None:
-        """A model that is in the cache should not have to wait."""
+        """Fails instead of waiting, since a model that is in the cache should not have to wait."""
         try:
-            with interrupting():
+            with raising_if_asked_to_wait():
                 self._list_files()
         except AskedToWaitError as asked:
             self._asked_to_wait = asked
             raise
 
     def _wait_and_list_files(self, asked: AskedToWaitError) -> None:
-        waits = Waits(self._report)
-        with self._explained():
-            waits.wait(asked)
-            waits.call(self._list_files)
-        self._cached = None
+        caller = RateLimitedCaller(self._report)
+        with self._explain_errors():
+            caller.wait(asked)
+            caller.call(self._list_files)
+        self._cached_snapshot = None
         self._unreachable = None
 
     def download(self, files: Sequence[str]) -> Path:
         """Downloads files, and gives the folder that then holds them."""
-        if self._cached:
-            return self._cached
-        totals = _Totals(self._report)
-        waits = Waits(self._report)
+        if self._cached_snapshot:
+            return self._cached_snapshot
+        progress = _DownloadProgress(self._report)
+        caller = RateLimitedCaller(self._report)
 
-        # File by file, since a snapshot needs the commit's tree, which a mirror may lack even where it has the files.
+        # `snapshot_download` would need the commit's tree, which a mirror may lack even where it has the files.
         def fetch(file: str) -> None:
-            bar = totals.bar_for(file)
-            waits.call(lambda: huggingface_hub.hf_hub_download(self._repo, file, revision=self.commit, tqdm_class=bar))
+            bar = progress.bar_for(file)
+            caller.call(lambda: huggingface_hub.hf_hub_download(self._repo, file, revision=self.commit, tqdm_class=bar))
 
-        pool = ThreadPoolExecutor(_DOWNLOADS)
+        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
         try:
             # The client is silent while it waits for another process that is downloading the same file.
-            with self._explained(), following_writes(self._cache_folder(), "blobs/*", self._report):
+            with self._explain_errors(), following_writes(self._cache_folder(), "blobs/*", self._report):
                 list(pool.map(fetch, files))
         finally:
-            waits.cancel()
+            caller.cancel()
             pool.shutdown(wait=False, cancel_futures=True)
         self._remember_commit()
         return self._cache_folder() / "snapshots" / self.commit
@@ -121,17 +128,20 @@ class Repository:
     def download_one(self, file: str) -> Path:
         return self.download([file]) / file
 
-    def download_headers(self, whole: Sequence[str], weights: Sequence[str], folder: Path) -> Path:
+    def download_headers(self, side_files: Sequence[str], weights: Sequence[str], folder: Path) -> Path:
         """Fills a folder, with each weight file as its header and a hole. A pickle has no header, and comes whole."""
-        partial = [] if self._cached else [file for file in weights if file.endswith((".gguf", ".safetensors"))]
-        if rest := [file for file in (*whole, *weights) if file not in partial]:
-            cache = self.download(rest)
-        for file in (*whole, *weights):
+        files = [*side_files, *weights]
+        header_only = (
+            [] if self._cached_snapshot else [file for file in weights if file.endswith((".gguf", ".safetensors"))]
+        )
+        if whole := [file for file in files if file not in header_only]:
+            cache = self.download(whole)
+        for file in files:
             path = folder / file
             if not path.resolve().is_relative_to(folder.resolve()):
                 raise InvalidArgumentError(f"{self._repo} lists a file outside itself: {file}")
             path.parent.mkdir(parents=True, exist_ok=True)
-            if file in partial:
+            if file in header_only:
                 self._download_header(file, path)
             else:
                 path.symlink_to(cache / file)
@@ -139,15 +149,15 @@ class Repository:
 
     def _download_header(self, file: str, path: Path) -> None:
         url = huggingface_hub.hf_hub_url(self._repo, file, revision=self.commit)
-        waits = Waits(self._report)
-        with self._explained():
-            size = waits.call(lambda: huggingface_hub.get_hf_file_metadata(url)).size or 0
-        length = _FIRST_BYTES
+        caller = RateLimitedCaller(self._report)
+        with self._explain_errors():
+            size = caller.call(lambda: huggingface_hub.get_hf_file_metadata(url)).size or 0
+        length = _MIN_HEADER_BYTES
         while True:
-            with self._explained():
-                data = waits.call(functools.partial(_first_bytes, url, length))
+            with self._explain_errors():
+                data = caller.call(functools.partial(_first_bytes, url, length))
             path.write_bytes(data)
-            if length >= min(size, _MAX_HEADER) or _holds_header(path, data):
+            if length >= min(size, _MAX_HEADER_BYTES) or _holds_header(path, data):
                 break
             length *= 4
         with path.open("r+b") as opened:
@@ -162,14 +172,15 @@ class Repository:
         if self._revision == self.commit or ".." in self._revision:
             return
         ref = self._cache_folder() / "refs" / self._revision.lstrip("/")
-        with contextlib.suppress(OSError):  # the cache may be read-only
+        # The cache may be read-only.
+        with contextlib.suppress(OSError):
             ref.parent.mkdir(parents=True, exist_ok=True)
-            draft = ref.with_name(f".{uuid.uuid4().hex}")
+            temporary = ref.with_name(f".{uuid.uuid4().hex}")
             try:
-                draft.write_text(self.commit)
-                draft.replace(ref)
+                temporary.write_text(self.commit)
+                temporary.replace(ref)
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
     def _find_cached(self) -> Path | None:
         try:
@@ -182,7 +193,7 @@ class Repository:
             return None
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         repo = self._repo
         try:
             yield
@@ -196,23 +207,26 @@ class Repository:
             ) from None
         except errors.HFValidationError as error:
             raise InvalidArgumentError(f"{repo} is neither a local path nor a Hub id: {error}") from None
-        except Exception as error:  # the client lets through the errors of whichever HTTP library it uses
+        except Exception as error:
+            # The client lets through the errors of whichever HTTP library it uses.
             reason = str(error.__cause__ or error).strip().partition("\n")[0]
             raise UnavailableError(
                 f"{repo} is not a local path, and could not be downloaded from the Hub: {reason}; "
-                f"{_way_out(error)}, and the files that are complete will be kept"
+                f"{_remedy(error)}, and the files that are complete will be kept"
             ) from None
 
 
-class _Totals:
+class _DownloadProgress:
     """Reports the sum of several downloads. The client may open two bars for a file, and the further one counts."""
 
     def __init__(self, report: Report) -> None:
-        self._report, self._lock = report, threading.Lock()
+        self._report = report
+        self._lock = threading.Lock()
         self._done: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
 
     def bar_for(self, file: str) -> Any:
+        """Returns a tqdm class that draws nothing, and counts the progress of one file."""
         note = functools.partial(self._note, file)
 
         class Bar(tqdm):  # type: ignore[type-arg]
@@ -233,7 +247,7 @@ class _Totals:
             self._report("download", sum(self._done.values()), sum(self._sizes.values()))
 
 
-def _way_out(error: BaseException) -> str:
+def _remedy(error: BaseException) -> str:
     cause = error.__cause__ or error
     response = getattr(cause, "response", None)
     status = cause.status if isinstance(cause, AskedToWaitError) else getattr(response, "status_code", None)

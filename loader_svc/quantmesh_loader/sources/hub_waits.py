@@ -19,9 +19,10 @@ from huggingface_hub import get_session, utils
 from quantmesh_loader.progress import HUB_WAIT, Report
 
 T = TypeVar("T")
-_MAX_WAITS = 5  # for one call
-_MAX_SECONDS = 3600  # of one wait
-_is_watching = contextvars.ContextVar("is_watching", default=False)
+
+_MAX_WAITS_PER_CALL = 5
+_MAX_WAIT_SECONDS = 3600
+_is_interrupting = contextvars.ContextVar("is_watching", default=False)
 
 
 class AskedToWaitError(Exception):
@@ -31,8 +32,8 @@ class AskedToWaitError(Exception):
         self.seconds = seconds
 
 
-class Waits:
-    """Makes calls to the Hub, from any number of threads."""
+class RateLimitedCaller:
+    """Makes calls to the Hub from any number of threads, and repeats each after the wait that the Hub asks for."""
 
     def __init__(self, report: Report) -> None:
         self._report = report
@@ -40,13 +41,13 @@ class Waits:
         self._cancelled = threading.Event()
 
     def call(self, request: Callable[[], T]) -> T:
-        for _ in range(_MAX_WAITS):
+        for _ in range(_MAX_WAITS_PER_CALL):
             try:
-                with interrupting():
+                with raising_if_asked_to_wait():
                     return request()
             except AskedToWaitError as asked:
                 self.wait(asked)
-        with interrupting():
+        with raising_if_asked_to_wait():
             return request()
 
     def cancel(self) -> None:
@@ -55,35 +56,35 @@ class Waits:
 
     def wait(self, asked: AskedToWaitError) -> None:
         """Raises the error if the wait is too long or is cancelled. Threads take turns, so one wait shows at a time."""
-        if asked.seconds > _MAX_SECONDS:
+        if asked.seconds > _MAX_WAIT_SECONDS:
             raise asked
         end = time.monotonic() + asked.seconds
         with self._counting_down:
-            left = math.ceil(end - time.monotonic())
-            for waited in range(left):
-                self._report(HUB_WAIT, waited, left)
+            seconds_left = math.ceil(end - time.monotonic())
+            for waited in range(seconds_left):
+                self._report(HUB_WAIT, waited, seconds_left)
                 if self._cancelled.wait(1):
                     raise asked
-            if left > 0:
-                self._report(HUB_WAIT, left, left)
+            if seconds_left > 0:
+                self._report(HUB_WAIT, seconds_left, seconds_left)
 
 
 @contextlib.contextmanager
-def interrupting() -> Iterator[None]:
-    """Makes this thread's requests raise `AskedToWaitError` if they are told to wait. Others' are left alone."""
+def raising_if_asked_to_wait() -> Iterator[None]:
+    """Makes this thread's requests raise `AskedToWaitError` if told to wait. Other threads are unaffected."""
     hooks = get_session().event_hooks["response"]
     if _interrupt not in hooks:
         hooks.append(_interrupt)
-    token = _is_watching.set(True)
+    token = _is_interrupting.set(True)
     try:
         yield
     finally:
-        _is_watching.reset(token)
+        _is_interrupting.reset(token)
 
 
 def _interrupt(response: Any) -> None:
     may_wait = response.status_code == HTTPStatus.TOO_MANY_REQUESTS or response.is_server_error
-    if may_wait and _is_watching.get() and (seconds := _stated_seconds(response.headers)) is not None:
+    if may_wait and _is_interrupting.get() and (seconds := _stated_seconds(response.headers)) is not None:
         raise AskedToWaitError(response.status_code, max(1, seconds))
 
 

@@ -16,7 +16,7 @@ from quantmesh_loader.sources import companions, selection
 from quantmesh_loader.sources.gguf_header import read_header
 from quantmesh_protos.errors import InvalidArgumentError
 
-# A publisher, a repository, and the folder in which a repository keeps the parts of a split file.
+# The levels are a publisher, a repository, and the folder in which a repository keeps the parts of a split file.
 _DEPTH = 3
 
 
@@ -63,12 +63,14 @@ def without_companions(folder: Path) -> list[str]:
     """Lists a folder. Where the names leave a choice of GGUF files, their headers narrow it."""
     files = sorted(os.listdir(folder))
     by_name = selection.gguf_models(files)
-    if len(by_name) < 2 or not (by_header := _gguf_models(folder, files)):
+    by_header = _gguf_models(folder, files) if len(by_name) > 1 else {}
+    if not by_header:
         return files
     return [file for file in files if not file.endswith(".gguf") or selection.gguf_stem(file) in by_header]
 
 
 def _search(root: Path, parent: Path, depth: int) -> Iterator[tuple[str, Path]]:
+    """Yields the name and path of each model in the subfolders of `parent`, down to that depth."""
     for folder in sorted(parent.iterdir()):
         if companions.is_hidden(folder.name):
             continue
@@ -77,15 +79,17 @@ def _search(root: Path, parent: Path, depth: int) -> Iterator[tuple[str, Path]]:
         except OSError:  # It is a file, or a folder such as lost+found.
             continue
         name = folder.relative_to(root).as_posix()
-        inside = {} if _has_weights(files) else _gguf_models(folder, files)
-        if len(inside) == 1:
-            yield name, folder / next(iter(inside.values()))
+        if _has_weights(files):
+            gguf_models = {}
+            models_deeper = []
         else:
-            yield from ((f"{name}/{stem}", folder / file) for stem, file in inside.items())
-        below = list(_search(root, folder, depth - 1)) if depth > 1 and not _has_weights(files) else []
-        yield from below
+            gguf_models = _gguf_models(folder, files)
+            models_deeper = list(_search(root, folder, depth - 1)) if depth > 1 else []
+        for stem, file in gguf_models.items():
+            yield (name if len(gguf_models) == 1 else f"{name}/{stem}"), folder / file
+        yield from models_deeper
         # A checkpoint that lacks its weights counts too, so that its load can say what is missing.
-        if not (inside or below) and _is_checkpoint(folder, files):
+        if not (gguf_models or models_deeper) and _is_checkpoint(folder, files):
             yield name, folder
 
 

@@ -19,19 +19,16 @@ _LAYOUTS = {
 def choose(
     model: str, files: Sequence[str], tag: str | None, load_format: str, fetch: Callable[[str], Path]
 ) -> list[str]:
-    """The weight files in order, then their index if they have one."""
+    """Returns the weight files in order, then their index if they have one. `fetch` makes a file readable."""
     may_be_folder = tag is None and load_format != "gguf" and "config.json" in files
     if may_be_folder and (found := _choose_tensors(model, files, load_format, fetch)):
         _refuse_adapter(model, files)
         return found
-    if load_format in ("auto", "gguf") and any(map(_is_gguf, files)):
+    may_be_gguf = load_format in ("auto", "gguf")
+    if may_be_gguf and any(map(_is_gguf, files)):
         return parts_of(model, _choose_gguf(model, files, tag), files)
     if tag or load_format == "gguf":
-        raise NotFoundError(
-            f"{model} has no .gguf file"
-            if load_format in ("auto", "gguf")
-            else f"load_format: {model} names a .gguf file"
-        )
+        raise NotFoundError(f"{model} has no .gguf file" if may_be_gguf else f"load_format: {model} names a .gguf file")
     _refuse_adapter(model, files)
     if "config.json" not in files:
         raise InvalidArgumentError(f"{model} has no config.json; give a model's folder or a .gguf file")
@@ -40,7 +37,7 @@ def choose(
 
 
 def choose_adapter(name: str, files: Sequence[str], tag: str | None) -> list[str]:
-    """An adapter's weight file, and then its config if it has one."""
+    """Returns an adapter's weight file, and then its config if it has one."""
     weights = [file for file in ("adapter_model.safetensors", "adapter_model.bin") if file in files]
     if weights and "adapter_config.json" in files and not tag:
         return [weights[0], "adapter_config.json"]
@@ -50,18 +47,20 @@ def choose_adapter(name: str, files: Sequence[str], tag: str | None) -> list[str
 
 
 def may_hold_weights(file: str) -> bool:
-    """Whether a file is one of a checkpoint's weight files, or their index."""
+    """Says whether a file is one of a checkpoint's weight files, or their index."""
     return any(re.fullmatch(pattern, file.removesuffix(".index.json")) for _, pattern in _LAYOUTS.values())
 
 
 def parts_of(model: str, file: str, files: Collection[str]) -> list[str]:
-    """Every part of a split GGUF file, from the name of any one."""
-    if not (split := _PART.fullmatch(file)):
+    """Lists every part of a split GGUF file, from the name of any one."""
+    match = _PART.fullmatch(file)
+    if not match:
         return [file]
-    parts = [f"{split[1]}-{number + 1:05}-of-{split[3]}.gguf" for number in range(int(split[3]))] or [file]
-    for number, part in enumerate(parts):
+    stem, _, count = match.groups()
+    parts = [f"{stem}-{number:05}-of-{count}.gguf" for number in range(1, int(count) + 1)] or [file]
+    for number, part in enumerate(parts, start=1):
         if part not in files:
-            raise NotFoundError(f"{model}: part {number + 1} of {len(parts)}, {part}, is missing; download it too")
+            raise NotFoundError(f"{model}: part {number} of {len(parts)}, {part}, is missing; download it too")
     return parts
 
 
@@ -72,7 +71,7 @@ def _choose_tensors(model: str, files: Sequence[str], load_format: str, fetch: C
         if usual in files:
             return [usual]
         if (index := f"{usual}.index.json") in files:
-            return [*_indexed(model, files, Settings.from_json(fetch(index))), index]
+            return [*_files_in_index(model, files, Settings.from_json(fetch(index))), index]
         if found := [file for file in files if re.fullmatch(pattern, file)]:
             return found
     return []
@@ -87,7 +86,7 @@ def _refuse_adapter(model: str, files: Sequence[str]) -> None:
         )
 
 
-def _indexed(model: str, files: Sequence[str], index: Settings) -> list[str]:
+def _files_in_index(model: str, files: Sequence[str], index: Settings) -> list[str]:
     listed = sorted({str(name) for name in index.get("weight_map", dict).values()})
     for name in listed:
         if name not in files:
@@ -107,11 +106,21 @@ def gguf_models(files: Sequence[str]) -> dict[str, str]:
 
 
 def gguf_stem(file: str) -> str:
-    return split[1] if (split := _PART.fullmatch(file)) else file.removesuffix(".gguf")
+    match = _PART.fullmatch(file)
+    return match[1] if match else file.removesuffix(".gguf")
 
 
 def _is_gguf(file: str) -> bool:
     return file.endswith(".gguf") and not companions.is_hidden(file)
+
+
+def _stems_matching(tag: str, stems: Collection[str]) -> list[str]:
+    """A whole name wins over an ending, and an ending over a part of a name. Q4_K is no part of Q4_K_M."""
+    wanted = re.escape(tag.removesuffix(".gguf"))
+    for pattern in (rf"(^|/){wanted}$", rf"[/.-]{wanted}$", rf"(^|[/._-]){wanted}($|[/.-])"):
+        if matches := [stem for stem in stems if re.search(pattern, stem, re.IGNORECASE)]:
+            return matches
+    return []
 
 
 def _choose_gguf(model: str, files: Sequence[str], tag: str | None) -> str:
@@ -119,15 +128,11 @@ def _choose_gguf(model: str, files: Sequence[str], tag: str | None) -> str:
     if not stems:
         others = (f"{file} is {companions.kind_by_name(file)}" for file in files if _is_gguf(file))
         raise NotFoundError(f"{model} has no model among its .gguf files: {', '.join(others):.500}")
-    found = list(stems)
-    if tag:
-        # A whole name wins over an ending, and an ending over a part of a name. Q4_K is no part of Q4_K_M.
-        wanted = re.escape(tag.removesuffix(".gguf"))
-        patterns = (rf"(^|/){wanted}$", rf"[/.-]{wanted}$", rf"(^|[/._-]){wanted}($|[/.-])")
-        matches = ([stem for stem in stems if re.search(pattern, stem, re.IGNORECASE)] for pattern in patterns)
-        found = next(filter(None, matches), [])
-    if tag == "latest" and not found:  # as llama.cpp and Ollama read it
-        return _choose_gguf(model, files, "Q4_K_M" if any("Q4_K_M" in stem.upper() for stem in stems) else None)
+    found = _stems_matching(tag, stems) if tag else list(stems)
+    if tag == "latest" and not found:
+        # llama.cpp and Ollama read this tag in the same way.
+        has_usual_type = any("Q4_K_M" in stem.upper() for stem in stems)
+        return _choose_gguf(model, files, "Q4_K_M" if has_usual_type else None)
     if len(found) == 1:
         return stems[found[0]]
     choices = ", ".join(f"{stem}.gguf" if stems[stem] == f"{stem}.gguf" else stem for stem in found or stems)

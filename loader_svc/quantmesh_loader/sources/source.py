@@ -4,16 +4,24 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quantmesh_loader.progress import Report
 from quantmesh_loader.sources import local_models, selection
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import SourceOptions
 
+if TYPE_CHECKING:
+    from quantmesh_loader.sources.hub import Repository
+
 QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")
 MODELOPT_FILE = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
-MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"  # of sentence-transformers
+
+# sentence-transformers writes these two.
+MODULES_FILE = "modules.json"
+POOLING_FILE = "1_Pooling/config.json"
+
 # The templates that a request can reach, with their names. A later file wins.
 TEMPLATE_FILES = {
     "chat_template.jinja": "default",
@@ -50,9 +58,12 @@ class Source:
 
     path: Path
     weights: tuple[Path, ...]
-    headers_only: bool = False  # the weights' values are not to be read, and may not be there
-    commit: str = ""  # of a Hub model
-    name: str = ""  # as the user gave it
+    # If this is set, the weights' values must not be read, and may not be there.
+    headers_only: bool = False
+    # Only a model from the Hub has a commit.
+    commit: str = ""
+    # This is the model's name as the user gave it.
+    name: str = ""
     trust_remote_code: bool = False
 
     @property
@@ -60,25 +71,28 @@ class Source:
         return not self.path.is_dir()
 
     def side_files(self, code: bool) -> list[Path]:
-        """The files beside the weights that a reader may open, with or without the checkpoint's Python code."""
+        """Lists the files beside the weights that a reader may open, with or without the checkpoint's Python code."""
         return [] if self.is_gguf else small_files_in(self.path, code)
 
     def identity(self) -> list[tuple[str, str, int, int, int, int]]:
         """Describes the files in a way that changes whenever any that a reader may open does."""
-        return [
-            (file.name, str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for file in (*self.weights, *self.side_files(code=True))
-            for stat in [file.stat()]
-        ]
+        described = []
+        for file in (*self.weights, *self.side_files(code=True)):
+            stat = file.stat()
+            resolved = str(file.resolve())
+            described.append((file.name, resolved, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        return described
 
 
 def small_files(names: list[str], code: bool) -> list[str]:
+    """Picks the configs, the tokenizer's files and the templates, and with `code` the Python files too."""
     return [name for name in names if name in _SMALL_FILES or (code and re.fullmatch(r"[^/.][^/]*\.py", name))]
 
 
 def small_files_in(folder: Path, code: bool) -> list[Path]:
     nested = [name for name in (*TEMPLATE_FILES, POOLING_FILE) if os.path.lexists(folder / name)]
-    return [folder / name for name in small_files(sorted({*os.listdir(folder), *nested}), code)]
+    names = sorted({*os.listdir(folder), *nested})
+    return [folder / name for name in small_files(names, code)]
 
 
 def find_model(options: SourceOptions, report: Report, scratch: Path | None = None) -> Source:
@@ -86,49 +100,57 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
 
     With a `scratch` folder, only the headers of a Hub model's weights are downloaded, into that.
     """
-    name, revision, load_format = options.model, options.revision, options.load_format
-    commit = ""
-    path = local_path(name, revision)
+    name = options.model
+    path = local_path(name, options.revision)
     if path is not None and path.is_dir():
         path = local_models.find_one_model(name, path)
-    if path is None:
-        from quantmesh_loader.sources import hub  # slow to import, and a local model has no need of it
 
-        repo, tag = hub_id(name)
-        remote = hub.Repository(repo, revision, report)
-        files = remote.choose(name, tag, load_format)
-        commit = remote.commit
-        others = [] if files[0].endswith(".gguf") else small_files(remote.files, options.trust_remote_code)
-        folder = remote.download_headers(others, files, scratch) if scratch else remote.download([*others, *files])
+    commit = ""
+    if path is None:
+        folder, files, commit = _download_model(options, report, scratch)
     elif path.is_dir():
         folder = path
-        files = selection.choose(name, local_models.without_companions(path), None, load_format, path.joinpath)
-    elif load_format not in ("auto", "gguf"):
-        raise InvalidArgumentError(f"load_format: {load_format} needs a folder, and {name} is a file")
-    else:
-        weights = tuple(path.parent / part for part in selection.parts_of(name, path.name, os.listdir(path.parent)))
+        files = selection.choose(name, local_models.without_companions(path), None, options.load_format, path.joinpath)
+    elif options.load_format in ("auto", "gguf"):
+        parts = selection.parts_of(name, path.name, os.listdir(path.parent))
+        weights = tuple(path.parent / part for part in parts)
         return Source(weights[0], weights, scratch is not None, commit, name, options.trust_remote_code)
+    else:
+        raise InvalidArgumentError(f"load_format: {options.load_format} needs a folder, and {name} is a file")
+
     weights = tuple(folder / file for file in files if not file.endswith(".json"))
     path = weights[0] if files[0].endswith(".gguf") else folder
     return Source(path, weights, scratch is not None, commit, name, options.trust_remote_code)
 
 
+def _download_model(options: SourceOptions, report: Report, scratch: Path | None) -> tuple[Path, list[str], str]:
+    """Returns the folder that holds the model, the names that `selection.choose` chose, and the commit."""
+    repository, tag = open_repository(options.model, options.revision, report)
+    files = repository.choose(options.model, tag, options.load_format)
+    side_files = [] if files[0].endswith(".gguf") else small_files(repository.files, options.trust_remote_code)
+    if scratch:
+        folder = repository.download_headers(side_files, files, scratch)
+    else:
+        folder = repository.download([*side_files, *files])
+    return folder, files, repository.commit
+
+
 def find_adapter(name: str, revision: str | None, report: Report) -> Source:
     """Finds the files of a PEFT adapter or a GGUF one, and downloads them if need be."""
     commit = ""
-    if (folder := local_path(name, None)) is None:
-        from quantmesh_loader.sources import hub
-
-        repo, tag = hub_id(name)
-        remote = hub.Repository(repo, revision, report)
-        files = remote.choose_adapter(name, tag)
-        commit = remote.commit
-        beside = small_files(remote.files, code=False) if ADAPTER_CONFIG in files else []
-        folder = remote.download(sorted({*files, *beside}))
-    elif folder.is_dir():
-        files = selection.choose_adapter(name, sorted(os.listdir(folder)), None)
+    path = local_path(name, None)
+    if path is None:
+        repository, tag = open_repository(name, revision, report)
+        files = repository.choose_adapter(name, tag)
+        commit = repository.commit
+        side_files = small_files(repository.files, code=False) if ADAPTER_CONFIG in files else []
+        folder = repository.download(sorted({*files, *side_files}))
+    elif path.is_dir():
+        folder = path
+        files = selection.choose_adapter(name, sorted(os.listdir(path)), None)
     else:
-        folder, files = folder.parent, [folder.name]
+        folder = path.parent
+        files = [path.name]
     weights = folder / files[0]
     return Source(folder if ADAPTER_CONFIG in files else weights, (weights,), commit=commit, name=name)
 
@@ -136,21 +158,28 @@ def find_adapter(name: str, revision: str | None, report: Report) -> Source:
 def find_text_files(name: str, report: Report, code: bool) -> Path:
     """Finds the files of a tokenizer.
 
-    A local path as it is. From the Hub, a folder without the weights, or a GGUF file.
+    A local path is returned as it is. From the Hub, the result is a folder without the weights, or a GGUF file.
     """
     if path := local_path(name, None):
         return path
-    from quantmesh_loader.sources import hub
+    repository, tag = open_repository(name, None, report)
+    if tag or not any(file.startswith("tokenizer") for file in repository.files):
+        first_part = repository.choose(name, tag, "gguf")[0]
+        return repository.download_one(first_part)
+    return repository.download(small_files(repository.files, code))
 
-    repo, tag = hub_id(name)
-    remote = hub.Repository(repo, None, report)
-    if tag or not any(name.startswith("tokenizer") for name in remote.files):
-        first = remote.choose(name, tag, "gguf")[0]
-        return remote.download_one(first)
-    return remote.download(small_files(remote.files, code))
+
+def open_repository(name: str, revision: str | None, report: Report) -> tuple["Repository", str | None]:
+    """Lists the repository that a Hub id names. Also returns the tag after the id's colon, if it has one."""
+    # The Hub's client is slow to import, and a local model has no need of it.
+    from quantmesh_loader.sources.hub import Repository
+
+    repo_id, tag = _parse_hub_id(name)
+    return Repository(repo_id, revision, report), tag
 
 
 def local_path(name: str, revision: str | None) -> Path | None:
+    """Returns the file or folder that a name stands for, or None if there is none."""
     path = Path(os.path.expanduser(name))
     if not os.path.exists(path):
         return None
@@ -164,10 +193,10 @@ def local_path(name: str, revision: str | None) -> Path | None:
 def check_name(name: str) -> None:
     """Refuses what is neither a path nor a Hub id."""
     if local_path(name, None) is None:
-        hub_id(name)
+        _parse_hub_id(name)
 
 
-def hub_id(name: str) -> tuple[str, str | None]:
+def _parse_hub_id(name: str) -> tuple[str, str | None]:
     match = HUB_ID.fullmatch(name)
     if not match or match[1].endswith((".gguf", ".json", ".safetensors")):
         raise NotFoundError(f"{name}: no such file or folder; give a path, or a Hub id such as owner/model")

@@ -10,7 +10,7 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from quantmesh_loader.progress import Report, heartbeat
@@ -18,7 +18,9 @@ from quantmesh_loader.sources.source import Source
 
 _BLOCK_BYTES = 1 << 24
 _READ_BYTES = 1 << 20
-_THREADS = 2  # enough to keep ahead of a conversion
+
+# Two threads are enough to keep ahead of a conversion.
+_THREADS = 2
 
 
 @contextlib.contextmanager
@@ -27,11 +29,12 @@ def digesting(source: Source, extra: object, report: Report) -> Iterator[Callabl
 
     The checkpoint's Python files count if they may be run. `extra` is any JSON value that should count too.
     """
-    named = [("weights", file) for file in source.weights]
-    named += [(file.relative_to(source.path).as_posix(), file) for file in source.side_files(source.trust_remote_code)]
-    pool = ThreadPoolExecutor(_THREADS)
+    named_files = [("weights", file) for file in source.weights]
+    for file in source.side_files(source.trust_remote_code):
+        named_files.append((file.relative_to(source.path).as_posix(), file))
+    pending: list[tuple[str, int, list[Future[int]]]] = []
 
-    def check_block(file: Path, start: int) -> int:
+    def checksum_block(file: Path, start: int) -> int:
         checksum = 0
         with file.open("rb", buffering=0) as opened:
             for offset in range(start, start + _BLOCK_BYTES, _READ_BYTES):
@@ -39,15 +42,16 @@ def digesting(source: Source, extra: object, report: Report) -> Iterator[Callabl
         heartbeat(report)
         return checksum
 
-    def wait() -> str:
+    def wait_for_digest() -> str:
         files = [(name, size, [block.result() for block in blocks]) for name, size, blocks in pending]
         return hashlib.sha256(json.dumps([files, extra]).encode()).hexdigest()
 
+    pool = ThreadPoolExecutor(_THREADS)
     try:
-        pending = []
-        for name, file in named:
+        for name, file in named_files:
             size = file.stat().st_size
-            pending.append((name, size, [pool.submit(check_block, file, at) for at in range(0, size, _BLOCK_BYTES)]))
-        yield wait
+            blocks = [pool.submit(checksum_block, file, start) for start in range(0, size, _BLOCK_BYTES)]
+            pending.append((name, size, blocks))
+        yield wait_for_digest
     finally:
         pool.shutdown(cancel_futures=True)
