@@ -49,7 +49,7 @@ def test_methods_that_only_change_the_training_match_peft(llama, tmp_path, setti
     folder = adapters.save(llama, tmp_path, target_modules=["v_proj"], **settings)
     file = folder / "adapter_model.safetensors"
     # MiCA starts lora_A at zero, where the adapter would change nothing.
-    trained = {name: 0.1 * torch.randn_like(each) for name, each in load_file(file).items() if ".lora_A." in name}
+    trained = {name: 0.1 * torch.randn_like(values) for name, values in load_file(file).items() if ".lora_A." in name}
     save_file(load_file(file) | trained, file)
     assert relative_error(tiny.logits(llama), adapters.logits(llama, folder)) > 100 * MATCH
     assert_matches_peft(llama, folder)

@@ -9,7 +9,7 @@ from quantmesh_loader.job import LoadJob
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadRequest
 from tests.support import adapters, tiny
-from tests.support.hub import mock_hub
+from tests.support.hub import mock_hub, use_hub
 
 
 def ask(options, goal, *adapter_paths):
@@ -40,14 +40,12 @@ def test_only_the_option_whose_files_have_other_content_gets_another_version(lla
 def test_a_hub_ids_version_is_its_commit_and_an_adapter_comes_with_its_template(llama, tmp_path, monkeypatch):
     adapter = adapters.save(llama, tmp_path / "adapter")
     (adapter / "chat_template.jinja").write_text("{{ messages }}")
-    first, second = "a" * 40, "b" * 40
+    first = "a" * 40
+    second = "b" * 40
     repos = {"owner/model": {first: llama}, "owner/adapter": {first: adapter}}
     options = ModelOptions(model="owner/model")
     with mock_hub(repos) as (address, downloads):
-        monkeypatch.setenv("HF_ENDPOINT", address)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        use_hub(monkeypatch, address, tmp_path / "home")
         loaded = ask(options, LoadRequest.LOAD, "owner/adapter")
         assert (loaded.file_versions["model"], loaded.adapters[0].text.chat_template) == (first, "{{ messages }}")
 

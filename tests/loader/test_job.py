@@ -17,7 +17,7 @@ from quantmesh_loader.job import LoadJob
 from quantmesh_protos.errors import InternalError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime import memory
-from tests.support import tiny
+from tests.support import loading, tiny
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +25,11 @@ def slow(tmp_path_factory):
     """Options whose conversion lasts long enough to be interrupted."""
     model = tiny.save(tmp_path_factory.mktemp("slow"), hidden_size=1024, intermediate_size=4096)
     return ModelOptions(model=model, quantization="int4")
+
+
+@pytest.fixture(autouse=True)
+def frequent_checks(monkeypatch):
+    monkeypatch.setattr(job_module, "_POLL_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -45,13 +50,13 @@ def start(tmp_path, monkeypatch):
 
 
 def assert_loads(model, store):
-    with LoadJob(ModelOptions(model=model), str(store)) as job:
-        assert list(job.events())[-1].HasField("loaded")
+    with loading.entry(model, store) as entry:
+        assert entry.path.parent == store
     assert not list(store.glob("*.partial"))
 
 
 def test_a_frozen_load_is_killed_and_blocks_no_other(slow, llama, start, tmp_path, monkeypatch):
-    monkeypatch.setattr(watchdog, "_STOPPED_SECONDS", 1)
+    monkeypatch.setattr(watchdog, "_STOPPED_SECONDS", 0.1)
     job, child = start(slow)
     with job:
         next(job.events())
@@ -69,8 +74,26 @@ def test_a_frozen_load_can_be_cancelled_and_leaves_nothing(slow, start, tmp_path
     assert (child.is_running(), list((tmp_path / "store").iterdir())) == (False, [])
 
 
+@pytest.mark.parametrize("kills", [2, pytest.param(5, marks=pytest.mark.slow)])
+def test_a_load_that_is_killed_or_cancelled_midway_leaks_nothing(slow, tmp_path, kills):
+    (tmp_path / "notes").write_text("mine")
+    other_children = set(psutil.Process().children())
+    # One entry takes over half of this, so one leaked partial entry would leave no room for the next.
+    limit = 25_000_000
+    for is_killed in [True] * kills + [False]:
+        with LoadJob(slow, str(tmp_path), limit) as job:
+            assert next(job.events()).progress.total_bytes > limit / 2
+            [child] = set(psutil.Process().children()) - other_children
+            if is_killed:
+                child.kill()
+        assert [path.suffix for path in tmp_path.iterdir() if path.is_dir()] == [".partial"] * is_killed
+    with LoadJob(slow, str(tmp_path), limit) as job:
+        assert list(job.events())[-1].HasField("loaded")
+    assert (len(list(tmp_path.iterdir())), (tmp_path / "notes").read_text()) == (2, "mine")
+
+
 def test_a_load_that_ignores_its_cancellation_is_killed(slow, start, monkeypatch):
-    monkeypatch.setattr(job_module, "_EXIT_SECONDS", 1)
+    monkeypatch.setattr(job_module, "_EXIT_SECONDS", 0.1)
     job, child = start(slow, "while True: pass")
     job.close()
     assert not child.is_running()
@@ -95,7 +118,7 @@ input()
     ("code", "limit"), [("import time; time.sleep(600)", "_IDLE_SECONDS"), ("while True: pass", "_BUSY_SECONDS")]
 )
 def test_a_load_that_makes_no_progress_is_killed(slow, start, monkeypatch, code, limit):
-    monkeypatch.setattr(watchdog, limit, 1)
+    monkeypatch.setattr(watchdog, limit, 0.2)
     job, _ = start(slow, code)
     with job, pytest.raises(InternalError, match="made no progress"):
         list(job.events())
@@ -111,7 +134,8 @@ def test_time_in_which_the_parent_was_stopped_is_no_hang(monkeypatch):
 
 def test_waiting_behind_a_working_load_is_progress(tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "_POLL_SECONDS", 0.01)
-    store, heartbeats = Store(str(tmp_path)), threading.Semaphore(0)
+    store = Store(str(tmp_path))
+    heartbeats = threading.Semaphore(0)
 
     def wait_for_lock():
         with store.locked(lambda *_: heartbeats.release()):

@@ -1,3 +1,5 @@
+"""The Loader service, over gRPC."""
+
 import asyncio
 import subprocess
 from pathlib import Path
@@ -7,9 +9,11 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from quantmesh_loader import job
 from quantmesh_loader.entries.store import Store
 from quantmesh_loader.service import serve_loader
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import retry
 from quantmesh_protos.runtime.channels import open_async_channel
 from quantmesh_protos.runtime.keys import bearing, mesh_secret
 from quantmesh_protos.v1.loader_pb2 import LoadRequest
@@ -28,7 +32,8 @@ def with_loader(store, use):
 
 async def load(channel, model):
     request = LoadRequest(options=ModelOptions(model=model).model_dump_json())
-    call, events = LoaderStub(channel).Load(request, metadata=bearing(mesh_secret())), []
+    call = LoaderStub(channel).Load(request, metadata=bearing(mesh_secret()))
+    events = []
     while not events or not events[-1].HasField("loaded"):
         events.append(await call.read())
     return call, [event.progress for event in events if event.HasField("progress")], events[-1].loaded
@@ -38,23 +43,26 @@ def test_a_load_reports_progress_and_holds_its_entry_until_it_is_cancelled(llama
     async def use(channel):
         others = set(psutil.Process().children())
         call, progress, loaded = await load(channel, llama)
-        assert {each.stage for each in progress} == {"convert"}
+        assert {step.stage for step in progress} == {"convert"}
         assert progress[-1].done_bytes == progress[-1].total_bytes == (Path(loaded.path) / "rank-0.bin").stat().st_size
         assert not loaded.reused
         assert is_held(loaded.path)
         call.cancel()
-        async with asyncio.timeout(30):
-            while set(psutil.Process().children()) - others:
-                await asyncio.sleep(0.02)
+        assert await retry.wait_until(lambda: set(psutil.Process().children()) <= others, delay=0.02, timeout=30)
         assert not is_held(loaded.path)
 
-        _, progress, again = await load(channel, llama)
+        call, progress, again = await load(channel, llama)
         assert (progress, again.path, again.reused) == ([], loaded.path, True)
+        assert is_held(loaded.path)
+        call.cancel()
+        assert await retry.wait_until(lambda: not is_held(loaded.path), delay=0.02, timeout=30)
 
     with_loader(tmp_path, use)
 
 
-def test_a_load_that_waits_sends_heartbeats_and_a_version_reaches_it(llama, tmp_path):
+def test_a_load_that_waits_sends_heartbeats_and_a_version_reaches_it(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "_POLL_SECONDS", 0.05)
+
     async def use(channel):
         request = LoadRequest(options=ModelOptions(model=llama).model_dump_json())
         with Store(str(tmp_path)).locked():

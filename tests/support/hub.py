@@ -8,7 +8,33 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants, hf_api
+
 COMMIT = "c" * 40
+
+
+def use_hub(monkeypatch, address, home):
+    """Points the Hub's client at an address and at a new home folder, in this process and in those that it starts."""
+    monkeypatch.setenv("HF_ENDPOINT", address)
+    monkeypatch.setenv("HF_HOME", str(home))
+    monkeypatch.setenv("HF_HUB_CACHE", str(home / "hub"))
+    # In this process, the client has read those variables already.
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HOME", str(home))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
+    set_offline(monkeypatch, False)
+
+
+def _digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+def set_offline(monkeypatch, is_offline):
+    monkeypatch.setenv("HF_HUB_OFFLINE", str(int(is_offline)))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
 
 
 @contextlib.contextmanager
@@ -38,12 +64,14 @@ def mock_hub(repos, faults=(), refuse=lambda method, path: None):
             if commit not in history:
                 return self.reply(b"", 404, {"X-Error-Code": "RevisionNotFound"})
             folder = history[commit]
-            files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
-            digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+            files = {str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file()}
             if action == "tree" and "mirror" in faults:
                 return self.reply(b"", 404)
             if action == "tree":
-                tree = [{"type": "file", "path": n, "size": len(data), "oid": digests[n]} for n, data in files.items()]
+                tree = [
+                    {"type": "file", "path": path, "size": file.stat().st_size, "oid": _digest(file.read_bytes())}
+                    for path, file in files.items()
+                ]
                 return self.reply(json.dumps(tree).encode())
             if action is None and "mirror" in faults:
                 commit = "f" * 40
@@ -52,14 +80,15 @@ def mock_hub(repos, faults=(), refuse=lambda method, path: None):
                 return self.reply(json.dumps(info).encode())
             if "gated" in faults:
                 return self.reply(b"", 401, {"X-Error-Code": "GatedRepo"})
-            headers = {"ETag": f'"{digests[name]}"', "X-Repo-Commit": commit}
+            content = files[name].read_bytes()
+            headers = {"ETag": f'"{_digest(content)}"', "X-Repo-Commit": commit}
             if "cut" in faults and name.endswith(".safetensors"):
-                return self.reply(b"", 200, headers | {"Content-Length": len(files[name])})
-            if start := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
-                return self.reply(files[name][: int(start[1]) + 1], 206, headers)
+                return self.reply(b"", 200, headers | {"Content-Length": len(content)})
+            if first_bytes := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                return self.reply(content[: int(first_bytes[1]) + 1], 206, headers)
             if self.command == "GET":
                 downloads.append(name)
-            return self.reply(files[name], 200, headers)
+            return self.reply(content, 200, headers)
 
         do_HEAD = do_GET
 
@@ -75,7 +104,7 @@ def mock_hub(repos, faults=(), refuse=lambda method, path: None):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", downloads
         finally:

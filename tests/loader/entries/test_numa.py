@@ -1,3 +1,5 @@
+"""An entry's pages are spread over the NUMA nodes that the process may use."""
+
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 

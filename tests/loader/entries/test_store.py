@@ -1,17 +1,17 @@
+"""When the store reuses, rebuilds and evicts an entry."""
+
 import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 from quantmesh import QuantmeshError
 from quantmesh_loader import pipeline
 from quantmesh_loader.entries import shard
 from quantmesh_loader.entries.store import Store
-from quantmesh_loader.job import LoadJob
 from quantmesh_protos.entry import MANIFEST_FILE, seal
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
@@ -41,9 +41,10 @@ def test_a_second_load_reuses_the_entry_unless_an_option_changes_the_weights(lla
     assert len({path, load(llama, tmp_path, quantization="int8")[0], load(llama, tmp_path, dtype="float16")[0]}) == 3
 
 
-def test_m4_a_file_replaced_in_place_gets_a_new_entry(llama, tmp_path):
+def test_a_file_replaced_in_place_gets_a_new_entry(llama, tmp_path):
     file = export(llama, tmp_path / "model.gguf")
-    before, stat = load(file, tmp_path / "store")[0], file.stat()
+    before, _ = load(file, tmp_path / "store")
+    stat = file.stat()
     file.write_bytes(export(tiny.save(tmp_path / "other", seed=1), tmp_path / "other.gguf").read_bytes())
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert (file.stat().st_size, file.stat().st_ino) == (stat.st_size, stat.st_ino)
@@ -82,7 +83,8 @@ def test_a_full_store_evicts_the_least_recently_used_entry_that_nobody_holds(lla
     store = tmp_path / "store"
     copies = [shutil.copytree(llama, tmp_path / str(index)) for index in range(4)]
     with loading.entry(copies[0], store) as held:
-        recent, stale = load(copies[1], store)[0], load(copies[2], store)[0]
+        recent, _ = load(copies[1], store)
+        stale, _ = load(copies[2], store)
         os.utime(stale, (1, 1))
         os.utime(held.path, (0, 0))
         limit_store(monkeypatch, store, int(3.5 * held.manifest.shards[0].size))
@@ -90,7 +92,7 @@ def test_a_full_store_evicts_the_least_recently_used_entry_that_nobody_holds(lla
     assert set(store.iterdir()) == {held.path, recent, new}
 
 
-def test_m5_a_store_that_is_too_small_says_so_and_keeps_what_it_has(llama, tmp_path, monkeypatch):
+def test_a_store_that_is_too_small_says_so_and_keeps_what_it_has(llama, tmp_path, monkeypatch):
     small, _ = load(llama, tmp_path, quantization="int8")
     limit_store(monkeypatch, tmp_path, 3_000_000)
     with pytest.raises(QuantmeshError, match=r"needs 5,\d+,\d+ bytes, and [\d,]+ are free; .*--store"):
@@ -98,7 +100,7 @@ def test_m5_a_store_that_is_too_small_says_so_and_keeps_what_it_has(llama, tmp_p
     assert list(tmp_path.iterdir()) == [small]
 
 
-def test_m4_two_fine_tunes_of_one_shape_do_not_share_an_entry(llama, tmp_path):
+def test_two_fine_tunes_of_one_shape_do_not_share_an_entry(llama, tmp_path):
     assert load(llama, tmp_path / "store")[0] != load(tiny.save(tmp_path / "other", seed=1), tmp_path / "store")[0]
 
 
@@ -110,26 +112,9 @@ def test_a_size_limit_evicts_and_only_the_owner_can_read(llama, tmp_path):
     assert {path.stat().st_mode & 0o77 for path in (store.path, *store.path.rglob("*"))} == {0}
 
 
-def test_m6_a_load_that_is_killed_or_cancelled_midway_leaks_nothing(tmp_path):
-    model = tiny.save(tmp_path / "model", hidden_size=1024, intermediate_size=4096)
-    (store := tmp_path / "store").mkdir()
-    (store / "notes").write_text("mine")
-    options, others = ModelOptions(model=model, quantization="int4"), set(psutil.Process().children())
-    limit = 25_000_000  # one entry takes over half of it
-    for killed in [True] * 5 + [False]:
-        with LoadJob(options, str(store), limit) as job:
-            assert next(job.events()).progress.total_bytes > limit / 2
-            [child] = set(psutil.Process().children()) - others
-            if killed:
-                child.kill()
-        assert [path.suffix for path in store.iterdir() if path.is_dir()] == [".partial"] * killed
-    with LoadJob(options, str(store), limit) as job:
-        assert list(job.events())[-1].HasField("loaded")
-    assert (len(list(store.iterdir())), (store / "notes").read_text()) == (2, "mine")
-
-
 def test_a_file_that_changes_while_it_is_read_is_not_published(llama, tmp_path, monkeypatch):
-    file, write = export(llama, tmp_path / "model.gguf"), shard.write_shard
+    file = export(llama, tmp_path / "model.gguf")
+    write = shard.write_shard
     monkeypatch.setattr(shard, "write_shard", lambda *args: (write(*args), os.utime(file, (0, 0))))
     with pytest.raises(QuantmeshError, match="changed while"):
         load(file, tmp_path / "store")

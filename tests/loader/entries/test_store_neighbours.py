@@ -57,10 +57,10 @@ def test_a_folder_that_has_the_name_of_a_new_entry_is_kept_and_named(llama, tmp_
     store = Store(str(tmp_path))
     entry = load(llama, store)
     shutil.rmtree(entry)
-    (mine := entry.with_suffix(suffix)).mkdir()
-    (mine / "thesis.txt").write_text("mine")
+    (users_folder := entry.with_suffix(suffix)).mkdir()
+    (users_folder / "thesis.txt").write_text("mine")
     before = snapshot(tmp_path)
-    with pytest.raises(QuantmeshError, match=f"needs the name {mine}, and did not make what is there"):
+    with pytest.raises(QuantmeshError, match=f"needs the name {users_folder}, and did not make what is there"):
         load(llama, store)
     assert snapshot(tmp_path) == before
 

@@ -68,9 +68,11 @@ def test_what_vllm_cannot_hold_exactly_goes_to_the_plugin(llama, tmp_path):
     assert method(llama) is None
     assert method(tmp_path / "act-order") == "quantmesh"
     assert method(export(llama, tmp_path / "q4_1.gguf", Type.Q4_1)) == "quantmesh"
-    assert method(q4_0, dtype="bfloat16") == "quantmesh"  # which would round its float16 scales
+    # vLLM would round the float16 scales to bfloat16.
+    assert method(q4_0, dtype="bfloat16") == "quantmesh"
     assert method(llama, quantization="deepspeedfp", quant_kwargs="num_bits=6") == "quantmesh"
-    assert method(llama, quantization="int4", quant_kwargs="ignore=k_proj") == "quantmesh"  # vLLM fuses it with q_proj
+    # vLLM fuses k_proj with q_proj, so they cannot differ.
+    assert method(llama, quantization="int4", quant_kwargs="ignore=k_proj") == "quantmesh"
     assert method(q4_0, engine_kwargs="quantization=quantmesh") == "quantmesh"
 
 

@@ -1,17 +1,22 @@
-import json
+"""Models from the Hub, through its real client and a stand-in server."""
+
 import shutil
 import socket
-import subprocess
+import time
+from unittest import mock
 
 import pytest
+from huggingface_hub import constants, file_download
 
 from quantmesh import LLM, QuantmeshError
+from quantmesh_loader import inspection
+from quantmesh_loader.progress import ignore_progress
 from quantmesh_loader.sources import selection
-from tests.support import tiny
+from quantmesh_protos.options import ModelOptions
+from tests.support import loading, tiny
 from tests.support.compare import MATCH, relative_error
 from tests.support.gguf_export import Type, export
-from tests.support.hub import mock_hub
-from tests.support.server import command
+from tests.support.hub import mock_hub, set_offline, use_hub
 
 
 @pytest.fixture
@@ -19,22 +24,30 @@ def faults():
     return set()
 
 
+@pytest.fixture(scope="module")
+def repos(llama, tmp_path_factory):
+    checkpoint = shutil.copytree(llama, tmp_path_factory.mktemp("hub") / "checkpoint")
+    (checkpoint / "training_args.bin").write_bytes(b"unneeded")
+    (checkpoint / "onnx").mkdir()
+    (checkpoint / "onnx" / "model.safetensors").write_bytes(b"unneeded")
+    gguf_files = tmp_path_factory.mktemp("gguf")
+    (gguf_files / "Q8_0").mkdir()
+    export(llama, gguf_files / "Q8_0" / "tiny-Q8_0.gguf", Type.Q8_0, split_max_tensors=12)
+    q4_0 = export(llama, gguf_files / "tiny.Q4_0.gguf", Type.Q4_0)
+    for name in ("tiny.Q4_0_4_8", "tiny-a.F16", "tiny-b.F16", "mmproj-Q4_0"):
+        shutil.copy(q4_0, gguf_files / f"{name}.gguf")
+    return {"owner/tiny": checkpoint, "owner/files": gguf_files}
+
+
 @pytest.fixture
-def downloads(llama, tmp_path, monkeypatch, faults):
-    repo = shutil.copytree(llama, tmp_path / "repo")
-    (repo / "training_args.bin").write_bytes(b"unneeded")
-    (repo / "onnx").mkdir()
-    (repo / "onnx" / "model.safetensors").write_bytes(b"unneeded")
-    (files := tmp_path / "files" / "Q8_0").mkdir(parents=True)
-    export(llama, files / "tiny-Q8_0.gguf", Type.Q8_0, split_max_tensors=12)
-    for name in ("tiny.Q4_0", "tiny.Q4_0_4_8", "tiny-a.F16", "tiny-b.F16", "mmproj-Q4_0"):
-        export(llama, files.parent / f"{name}.gguf", Type.Q4_0)
-    with mock_hub({"owner/tiny": repo, "owner/files": files.parent}, faults) as (address, downloaded):
-        monkeypatch.setenv("HF_ENDPOINT", address)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "home" / "hub"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+def downloads(repos, tmp_path, monkeypatch, faults):
+    with mock_hub(repos, faults) as (address, downloaded):
+        use_hub(monkeypatch, address, tmp_path / "home")
         yield downloaded
+
+
+def load(model, **options):
+    loading.entry(model, **options).close()
 
 
 def test_a_hub_model_is_downloaded_once_with_progress_and_then_works_offline(llama, downloads, capfd, monkeypatch):
@@ -47,7 +60,7 @@ def test_a_hub_model_is_downloaded_once_with_progress_and_then_works_offline(lla
 
     downloads.clear()
     LLM("owner/tiny").close()
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    set_offline(monkeypatch, True)
     LLM("owner/tiny").close()
     assert (downloads, capfd.readouterr().err) == ([], "")
 
@@ -58,39 +71,43 @@ def test_a_hub_model_is_downloaded_once_with_progress_and_then_works_offline(lla
 )
 def test_what_the_hub_lacks_is_named(downloads, model, revision, message):
     with pytest.raises(QuantmeshError, match=message):
-        LLM(model, revision=revision)
+        load(model, revision=revision)
 
 
 def test_a_mirror_that_is_behind_the_hub_gives_the_commit_that_it_has(downloads, faults):
     faults.add("mirror")
-    LLM("owner/tiny").close()
+    load("owner/tiny")
     assert "model.safetensors" in downloads
 
 
 def test_a_gated_model_says_how_to_get_in(downloads, faults):
     faults.add("gated")
     with pytest.raises(QuantmeshError, match="is gated; accept its terms"):
-        LLM("owner/tiny")
+        load("owner/tiny")
 
 
 def test_a_failed_download_says_why_and_can_be_run_again(downloads, faults, monkeypatch):
+    # The client would sleep for a second before each of its five attempts to resume.
+    monkeypatch.setattr(file_download, "time", mock.Mock(wraps=time, sleep=lambda _: None))
     faults.add("cut")
     with pytest.raises(QuantmeshError, match=r"could not be downloaded from the Hub: peer closed.*run it again"):
-        LLM("owner/tiny")
+        load("owner/tiny")
     with monkeypatch.context() as patch:
-        patch.setenv("HF_HUB_OFFLINE", "1")
+        set_offline(patch, True)
         with pytest.raises(QuantmeshError, match=r"could not be downloaded.*offline"):
-            LLM("owner/tiny")
+            load("owner/tiny")
     faults.clear()
-    LLM("owner/tiny").close()
+    load("owner/tiny")
 
 
-def test_a_hub_that_never_answers_gives_way_to_the_cache(downloads, monkeypatch):
-    LLM("owner/tiny").close()
+def test_a_hub_that_never_answers_gives_way_to_the_cache(downloads, monkeypatch, tmp_path):
+    load("owner/tiny")
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1")
-        LLM("owner/tiny").close()
+        use_hub(monkeypatch, f"http://127.0.0.1:{silent.getsockname()[1]}", tmp_path / "home")
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+        entry, reused = loading.ensure("owner/tiny")
+    entry.close()
+    assert reused
 
 
 @pytest.mark.parametrize(
@@ -98,10 +115,10 @@ def test_a_hub_that_never_answers_gives_way_to_the_cache(downloads, monkeypatch)
     [("q4_0", ["tiny.Q4_0.gguf"]), ("Q8_0", [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)])],
 )
 def test_a_tag_downloads_only_its_own_files(downloads, monkeypatch, tag, files):
-    LLM(f"owner/files:{tag}").close()
+    load(f"owner/files:{tag}")
     assert sorted(downloads) == files
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    LLM(f"owner/files:{tag}").close()
+    set_offline(monkeypatch, True)
+    load(f"owner/files:{tag}")
 
 
 @pytest.mark.parametrize(
@@ -115,13 +132,13 @@ def test_a_tag_downloads_only_its_own_files(downloads, monkeypatch, tag, files):
 )
 def test_an_unclear_choice_lists_the_files_and_downloads_none(downloads, model, message):
     with pytest.raises(QuantmeshError, match=message):
-        LLM(model)
+        load(model)
     assert not downloads
 
 
 @pytest.mark.parametrize(("model", "kind"), [("owner/tiny", "F32"), ("owner/files:Q8_0", "Q8_0")])
 def test_inspect_downloads_no_weights(downloads, model, kind):
-    found = json.loads(subprocess.check_output(command("inspect", model, "--json")))
+    found = inspection.inspect(ModelOptions(model=model), ignore_progress)[0]
     assert (found["groups"][0]["format"], found["parameters"]) == (kind, tiny.make().num_parameters())
     assert not [name for name in downloads if not name.endswith(".json")]
 

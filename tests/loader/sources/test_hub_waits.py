@@ -1,19 +1,21 @@
 """A Hub that is at its rate limit, and says how long to wait."""
 
 import email.utils
+import threading
 import time
+from unittest import mock
 
 import pytest
-from huggingface_hub import constants
 
 from quantmesh import QuantmeshError
 from quantmesh.progress import LoadProgress
 from quantmesh_loader import watchdog
 from quantmesh_loader.job import LoadJob
 from quantmesh_loader.progress import HUB_WAIT
+from quantmesh_loader.sources import hub_waits
 from quantmesh_loader.sources.source import find_model
 from quantmesh_protos.options import ModelOptions, SourceOptions
-from tests.support.hub import mock_hub
+from tests.support.hub import mock_hub, use_hub
 
 ONE_SECOND = {"Retry-After": "1"}
 
@@ -28,18 +30,22 @@ def refusals(llama, tmp_path, monkeypatch):
         return (429, pending.pop(key)) if key else None
 
     with mock_hub({"owner/tiny": llama}, refuse=refuse) as (address, _):
-        monkeypatch.setenv("HF_ENDPOINT", address)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        # In this process, the client has read those variables already.
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        use_hub(monkeypatch, address, tmp_path / "home")
         yield pending
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    """The seconds for which a load in this process has asked to wait. They are not waited out."""
+    seconds = []
+
+    class RecordingEvent(threading.Event):
+        def wait(self, timeout=None):
+            seconds.append(timeout)
+            return self.is_set()
+
+    monkeypatch.setattr(hub_waits, "threading", mock.Mock(wraps=threading, Event=RecordingEvent))
+    return seconds
 
 
 def find(scratch=None):
@@ -58,20 +64,21 @@ def find(scratch=None):
         (("GET", "model.safetensors"), ONE_SECOND, True),
     ],
 )
-def test_any_request_waits_when_it_is_asked_to(llama, refusals, tmp_path, request_, headers, only_headers):
+def test_any_request_waits_when_it_is_asked_to(llama, refusals, slept, tmp_path, request_, headers, only_headers):
     refusals[request_] = headers
     source, waits = find(tmp_path / "scratch" if only_headers else None)
-    assert (waits, refusals) == (1, {})
+    assert (waits, slept, refusals) == (1, [1], {})
     assert source.weights[0].read_bytes()[:10_000] == (llama / "model.safetensors").read_bytes()[:10_000]
 
 
-def test_only_a_model_that_is_whole_in_the_cache_is_spared_the_wait(refusals, tmp_path):
+def test_only_a_model_that_is_whole_in_the_cache_is_spared_the_wait(refusals, slept, tmp_path):
     find(tmp_path / "scratch")
     for expected in (1, 0):
         refusals["GET", "/revision/main"] = ONE_SECOND
         source, waits = find()
         assert (waits, refusals) == (expected, {})
         assert source.weights[0].is_file()
+    assert slept == [1]
 
 
 def test_a_wait_of_hours_is_refused_with_its_length(refusals):

@@ -68,7 +68,7 @@ def add_companions(folder):
 
 def served(folder, **options):
     found = models_in(DeployOptions(model=folder, **options))
-    return {each.name: Path(each.model).relative_to(folder).as_posix() for each in found}
+    return {model.name: Path(model.model).relative_to(folder).as_posix() for model in found}
 
 
 def test_one_subfolder_with_a_gguf_file_is_served(model_file, tmp_path):
@@ -187,7 +187,7 @@ def test_a_server_answers_under_the_names_of_lm_studios_folder(model_file, tmp_p
     add_companions(place(tmp_path, "a/one-GGUF/one.gguf", model_file).parent)
     place(tmp_path, "a/two-GGUF/two.gguf", model_file)
     with launch(tmp_path) as server:
-        names = [each["id"] for each in httpx.get(f"{server.wait().url}/v1/models").json()["data"]]
+        names = [model["id"] for model in httpx.get(f"{server.wait().url}/v1/models").json()["data"]]
         assert names == ["a/one-GGUF", "a/two-GGUF"]
         first, second = (text(server.url, model=name) for name in names)
     assert first == second != ""

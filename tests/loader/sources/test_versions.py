@@ -1,3 +1,5 @@
+"""A deployment's version follows the content of its files, and any other content is refused."""
+
 import os
 import shutil
 
@@ -6,12 +8,11 @@ import pytest
 from quantmesh import QuantmeshError
 from quantmesh_loader import pipeline
 from quantmesh_loader.entries.store import Store
-from quantmesh_loader.job import LoadJob
 from quantmesh_loader.sources import version
 from quantmesh_protos.options import ModelOptions
 from tests.support import tiny
 from tests.support.gguf_export import export
-from tests.support.hub import mock_hub
+from tests.support.hub import mock_hub, set_offline, use_hub
 
 CHANGED = "has changed since it was deployed.*deploy it again"
 
@@ -94,17 +95,13 @@ def test_an_entry_for_vllm_holds_the_overriding_tokenizer_so_that_counts(llama, 
 
 
 def test_a_hub_model_stays_at_its_commit_when_the_branch_moves(llama, tmp_path, monkeypatch):
-    def load_on(node, version="", revision=None):
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / node / "hub"))
-        options = ModelOptions(model="owner/tiny", revision=revision)
-        with LoadJob(options, str(tmp_path / node / "store"), version=version) as job:
-            return list(job.events())[-1].loaded
+    def load_on(node, version="", revision=None, offline=False):
+        use_hub(monkeypatch, address, tmp_path / node)
+        set_offline(monkeypatch, offline)
+        return load("owner/tiny", tmp_path / node / "store", version, revision=revision)
 
     history = {"a" * 40: llama}
     with mock_hub({"owner/tiny": history}) as (address, _):
-        monkeypatch.setenv("HF_ENDPOINT", address)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         first = load_on("one")
         assert first.revision == "a" * 40
         history["b" * 40] = tiny.save(tmp_path / "newer", seed=1)
@@ -114,6 +111,5 @@ def test_a_hub_model_stays_at_its_commit_when_the_branch_moves(llama, tmp_path, 
         del history[first.revision]
         with pytest.raises(QuantmeshError, match=CHANGED):
             load_on("three", first.version, first.revision)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert load_on("one").revision == newer.revision
-    assert load_on("one", first.version, first.revision).revision == first.revision
+    assert load_on("one", offline=True).revision == newer.revision
+    assert load_on("one", first.version, first.revision, offline=True).revision == first.revision
