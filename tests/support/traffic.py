@@ -9,6 +9,9 @@ import openai
 
 from tests.support.server import NO_CERTIFICATES
 
+# A tiny model is still generating a text of this many tokens when a test that has read its first piece disturbs it.
+LONG = 1000
+
 
 def connect(url):
     http = openai.DefaultHttpxClient(verify=NO_CERTIFICATES)
@@ -16,10 +19,11 @@ def connect(url):
 
 
 def stream(url, tokens, model="m", seed=1):
-    """An iterator over a sampled text's pieces."""
+    """Gives an iterator over the pieces of a sampled text."""
     request = {"prompt": "The", "max_tokens": tokens, "seed": seed, "extra_body": {"ignore_eos": True}}
     chunks = connect(url).completions.create(model=model, stream=True, **request)
-    return (chunk.choices[0].text for chunk in itertools.islice(chunks, 1, None))  # The opening chunk has no token.
+    # The opening chunk has no token.
+    return (chunk.choices[0].text for chunk in itertools.islice(chunks, 1, None))
 
 
 def text(url, tokens=40, model="m", seed=1):
@@ -27,7 +31,7 @@ def text(url, tokens=40, model="m", seed=1):
 
 
 def disturbed(url, tokens, disturb):
-    """A text, with `disturb()` called after its first piece."""
+    """Streams a text, and calls `disturb()` after its first piece."""
     pieces = stream(url, tokens)
     first = next(pieces)
     disturb()
@@ -35,13 +39,14 @@ def disturbed(url, tokens, disturb):
 
 
 @contextlib.contextmanager
-def traffic(url, clients=2, tokens=40):
+def traffic(url, clients=2, tokens=40, model="m"):
     """Client n asks for the text of seed n again and again. Gives their texts so far, and fails if any request does."""
-    stopping, texts = threading.Event(), [[] for _ in range(clients)]
+    stopping = threading.Event()
+    texts = [[] for _ in range(clients)]
 
     def ask(seed):
         while not stopping.is_set():
-            texts[seed].append(text(url, tokens, seed=seed))
+            texts[seed].append(text(url, tokens, model, seed))
 
     with ThreadPoolExecutor(clients) as pool:
         asking = pool.map(ask, range(clients))
