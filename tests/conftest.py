@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import tempfile
@@ -5,21 +6,38 @@ import tempfile
 import pytest
 import torch
 
-from tests.support import extension, tiny
+from tests.support import extension, schedule, tiny
 
 if build := os.environ.get("QUANTMESH_TEST_EXTENSION"):
     extension.substitute(build)
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-os.environ.setdefault("QUANTMESH_MESH_SECRET", secrets.token_hex(16))  # so that none is written to the home folder
+# Without a secret in the environment, a mesh would write one to the home folder.
+os.environ.setdefault("QUANTMESH_MESH_SECRET", secrets.token_hex(16))
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads spin, and starve the other worker
+# OpenMP's threads spin, and would starve the other worker.
+if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from scanning the millions of objects that the tests' imports create."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.name not in ("test_real_models.py", "test_cluster.py"))
+    items.sort(key=lambda item: schedule.position(item.nodeid))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    return schedule.GroupScheduling(config, log) if config.getoption("dist") == "loadfile" else None
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,6 +52,12 @@ def store():
 def llama(tmp_path_factory):
     """A tiny Llama's folder."""
     return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    """The folder of a tiny Llama that can stream for as long as a test needs."""
+    return tiny.save(tmp_path_factory.mktemp("long"), max_position_embeddings=100_000)
 
 
 @pytest.fixture(scope="session")

@@ -9,14 +9,16 @@ from tests.support.server import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_namespaces(), reason="it needs root and iproute2")]
 
-HEAD_ID = "f" * 51 + "00000"  # which Ray's provider expects
+# Ray's provider expects the head to have this id.
+HEAD_ID = "f" * 51 + "00000"
 WORKER = {"resources": {"CPU": 1, "TPU": 0, "object_store_memory": 100_000_000}, "node_config": {}, "max_workers": 2}
 CONFIG = {
     "cluster_name": "test",
     "max_workers": 2,
     "idle_timeout_minutes": 0.1,
     "provider": {
-        "type": "external",  # as "fake_multinode", it would read a file of defaults that Ray's wheel lacks
+        # With the type "fake_multinode", Ray would read a file of defaults that its wheel lacks.
+        "type": "external",
         "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "gcs_address": HEAD,
         "head_node_id": HEAD_ID,
@@ -38,18 +40,18 @@ CONFIG = {
 VARIABLES = {
     "RAY_FAKE_CLUSTER": "1",
     "RAY_enable_autoscaler_v2": "1",
-    "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     **dict.fromkeys(["RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"], HEAD_ID),
 }
 
 
 def test_nodes_come_with_a_queue_and_go_when_the_model_sleeps(long_model):
     with two_nodes() as cluster:
-        (file := cluster.folder / "autoscaler.json").write_text(json.dumps(CONFIG))
+        file = cluster.folder / "autoscaler.json"
+        file.write_text(json.dumps(CONFIG))
         cluster.start(0, 0, f"--autoscaling-config={file}", **VARIABLES)
 
         def nodes():
-            active = cluster.run("ray", "status", "--address", HEAD).stdout.partition("Pending:")[0]
+            active = cluster.ray_status().partition("Pending:")[0]
             return sum(int(line.split()[0]) for line in active.splitlines() if line.endswith(" worker"))
 
         options = ["--min-replicas", 0, "--max-replicas", 2, "--idle-timeout", 5, "--max-num-seqs", 1]
@@ -58,7 +60,7 @@ def test_nodes_come_with_a_queue_and_go_when_the_model_sleeps(long_model):
         ask = "from quantmesh import *; Client().generate('a', SamplingParams(n=2, max_tokens=90_000, ignore_eos=True))"
         with cluster.launch("python", "-c", ask) as client:
             try:
-                wait_until(lambda: [each["state"] for each in cluster.replicas()] == ["ready"] * 2)
+                wait_until(lambda: [replica["state"] for replica in cluster.replicas()] == ["ready"] * 2)
                 assert nodes() == 2
             finally:
                 client.terminate()

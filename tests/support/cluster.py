@@ -16,7 +16,8 @@ from tests.support.server import wait_until
 
 BIN = Path(sys.executable).parent
 ADDRESSES = ["10.77.0.1", "10.77.0.2"]
-HEAD = f"{ADDRESSES[0]}:6379"  # "auto" could find another test's Ray
+# Commands name the head, because "auto" could find another test's Ray.
+HEAD = f"{ADDRESSES[0]}:6379"
 
 
 def has_namespaces():
@@ -25,9 +26,17 @@ def has_namespaces():
     return False
 
 
+def nodes_of(replicas):
+    """Gives the nodes of the ranks of each ready replica, in sorted order."""
+    ready = [replica for replica in replicas if replica["state"] == "ready"]
+    return sorted(sorted(rank["node"] for rank in replica["ranks"]) for replica in ready)
+
+
 class Cluster:
     def __init__(self, folder, holders):
-        self.folder, self._holders, self._nodes = folder, holders, {}
+        self.folder = folder
+        self._holders = holders
+        self._nodes = {}
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         self._environment = os.environ | {
             "HOME": str(folder),
@@ -39,6 +48,7 @@ class Cluster:
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_initial_delay_ms": "1000",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         }
 
     def inside(self, node, *command):
@@ -51,37 +61,51 @@ class Cluster:
         return subprocess.Popen(self.inside(0, *command), env=self._environment, stdout=subprocess.PIPE, text=True)
 
     def start(self, node, cpus, *more, **variables):
-        role = (
-            [f"--address={HEAD}"] if node else ["--head", "--dashboard-host=127.0.0.1", f"--temp-dir={self.folder}/ray"]
-        )
+        """Starts Ray on a node. Node 0 is the head."""
+        if node == 0:
+            role = ["--head", "--dashboard-host=127.0.0.1", f"--temp-dir={self.folder}/ray"]
+        else:
+            role = [f"--address={HEAD}"]
         options = [f"--node-ip-address={ADDRESSES[node]}", f"--num-cpus={cpus}", "--object-store-memory=100000000"]
         command = self.inside(
             node, "ray", "start", "--block", "--disable-usage-stats", '--resources={"TPU":0}', *role, *options, *more
         )
+        environment = self._environment | {
+            "QUANTMESH_STORE": str(self.store(node)),
+            "XDG_CACHE_HOME": str(self.folder / f"cache-{node}"),
+            "PYTHONUNBUFFERED": "1",
+            **variables,
+        }
         log = self.folder / f"node-{node}.log"
-        environment = self._environment | {"QUANTMESH_STORE": str(self.store(node)), "PYTHONUNBUFFERED": "1"}
-        environment["XDG_CACHE_HOME"] = str(self.folder / f"cache-{node}")
-        environment |= variables
         with log.open("w") as file:
             self._nodes[node] = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
         wait_until(lambda: "runtime started" in log.read_text() or self._nodes[node].poll() is not None)
         assert self._nodes[node].poll() is None, log.read_text()
 
     def stop(self, node):
-        """Without warning."""
-        process = self._nodes.pop(node)
-        if process.poll() is None:
-            for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+        """Kills all of a node's processes without warning."""
+        ray_start = self._nodes.pop(node)
+        if ray_start.poll() is None:
+            parent = psutil.Process(ray_start.pid)
+            for process in [parent, *parent.children(recursive=True)]:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    each.send_signal(signal.SIGKILL)
-        process.wait()
+                    process.send_signal(signal.SIGKILL)
+        ray_start.wait()
+
+    def stop_all(self):
+        for node in sorted(self._nodes, reverse=True):
+            self.stop(node)
 
     def actors(self, node):
+        """Gives the titles of the actors' processes on a node."""
         titles = []
-        for each in psutil.Process(self._nodes[node].pid).children(recursive=True):
+        for process in psutil.Process(self._nodes[node].pid).children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                titles += [word for word in each.cmdline()[:1] if word.startswith("ray::") and "Actor" in word]
+                titles += [word for word in process.cmdline()[:1] if word.startswith("ray::") and "Actor" in word]
         return titles
+
+    def ray_status(self):
+        return self.run("ray", "status", "--address", HEAD).stdout
 
     def store(self, node):
         return self.folder / f"store-{node}"
@@ -89,10 +113,14 @@ class Cluster:
     def submit(self, *arguments):
         return self.run("ray", "job", "submit", "--address=http://127.0.0.1:8265", "--", "quantmesh", *arguments)
 
+    def models(self):
+        return json.loads(self.run("quantmesh", "status", "--json").stdout)["models"]
+
     def replicas(self):
-        return json.loads(self.run("quantmesh", "status", "--json").stdout)["models"][0]["replicas"]
+        return self.models()[0]["replicas"]
 
     def complete(self):
+        """Gives the tokens that `Client` gets from the only model."""
         code = (
             "from quantmesh import *; print(Client().generate('The', SamplingParams(seed=1))[0].outputs[0].token_ids)"
         )
@@ -103,10 +131,11 @@ class Cluster:
 
 @contextlib.contextmanager
 def two_nodes():
-    """Neither node's Ray is started yet."""
+    """Gives a cluster of two connected namespaces. Ray is not started yet on either."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", prefix="qm-")))
-        hold = ["unshare", "--net", "sh", "-c", "echo; exec cat"]  # a namespace lasts until its holder's input closes
+        # A namespace lasts until the input of the process that holds it is closed.
+        hold = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
         holders = [
             stack.enter_context(subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
             for _ in ADDRESSES
@@ -122,5 +151,4 @@ def two_nodes():
         try:
             yield cluster
         finally:
-            for node in sorted(cluster._nodes, reverse=True):
-                cluster.stop(node)
+            cluster.stop_all()

@@ -1,20 +1,16 @@
-"""What a running mesh does when its file, its checkpoints or its adapters change. The tests go in order."""
+"""What a running mesh does when its file, its checkpoints or its adapters change."""
 
 import json
 import shutil
-import subprocess
 
-import httpx
 import openai
-import psutil
 import pytest
 import torch
 import yaml
-from peft import PeftModel
 from transformers import PreTrainedTokenizerFast
 
-from tests.support import adapters, scripted, tiny
-from tests.support.server import command, launch_command, wait_until
+from tests.support import adapters, command_line, scripted, tiny
+from tests.support.server import launch_command, wait_until
 from tests.support.traffic import connect
 
 PROMPT = tiny.TOKENS[:8]
@@ -54,22 +50,33 @@ def server(folder):
         yield launched.wait()
 
 
-def run(server, *arguments):
-    return subprocess.run(command(*arguments, "--address", server.grpc_address), capture_output=True, text=True)
-
-
 def apply(server, *arguments):
-    result = run(server, "apply", *arguments)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
-
-
-def listed(server):
-    return {each["id"]: each.get("parent") for each in httpx.get(f"{server.url}/v1/models").json()["data"]}
+    return server.cli("apply", *arguments).splitlines()
 
 
 def failures(server):
-    return {each["name"]: each["cause"] for each in server.status()["failures"]}
+    return {failure["name"]: failure["cause"] for failure in server.status()["failures"]}
+
+
+@pytest.fixture
+def tuned(server, folder):
+    """Loads the adapter `tuned` for `m`, by a command and not from the file."""
+    if "tuned" not in server.listed():
+        server.cli("load-adapter", "m", "tuned", folder / "tuned")
+
+
+@pytest.fixture
+def adapted(server, folder):
+    """Brings the mesh to one model, `n`, with the adapter `plain`."""
+    apply(server, write(folder, model("n", lora_modules={"plain": "plain"})), "--prune")
+
+
+@pytest.fixture
+def asleep(server, adapted):
+    """Lets `n` fall asleep."""
+    server.cli("scale", "n", "--min-replicas", 0)
+    server.cli("scale", "n", "--idle-timeout", 0.5)
+    wait_until(lambda: not server.replicas("n"))
 
 
 def best_logprob(server, name):
@@ -79,17 +86,16 @@ def best_logprob(server, name):
 
 
 def expected_logprob(base, adapter=None):
-    reference = PeftModel.from_pretrained(tiny.load(base), adapter).eval() if adapter else tiny.load(base)
-    logits = torch.as_tensor(tiny.logits(reference, PROMPT))[-1]
-    return pytest.approx(logits.log_softmax(-1).max().item(), abs=1e-3)
+    logits = adapters.logits(base, adapter, PROMPT) if adapter else tiny.logits(base, PROMPT)
+    return pytest.approx(torch.as_tensor(logits[-1]).log_softmax(-1).max().item(), abs=1e-3)
 
 
 def test_the_others_are_served_when_a_model_fails_and_its_cause_is_shown(server):
-    assert (listed(server), server.health()) == ({"m": None}, 200)
+    assert (server.listed(), server.health()) == ({"m": None}, 200)
     causes = failures(server)
     assert causes.keys() == {"absent", "broken"}
     assert "no such file" in causes["absent"]
-    [line] = [line for line in server.admin("status").splitlines() if line.startswith("broken")]
+    [line] = [line for line in server.cli("status").splitlines() if line.startswith("broken")]
     assert "failed" in line
     assert "is not a GGUF file" in line
     with pytest.raises(openai.InternalServerError, match="is not a GGUF file"):
@@ -98,24 +104,21 @@ def test_the_others_are_served_when_a_model_fails_and_its_cause_is_shown(server)
 
 def test_apply_names_the_mesh_options_that_need_a_restart_and_changes_nothing(server, folder):
     file = write(folder, model("other"), api_key="secret", max_queue_length=None)
-    result = run(server, "apply", file)
-    assert result.returncode == 1
-    assert "another api_key, max_queue_length than" in result.stderr
-    assert listed(server) == {"m": None}
+    assert "another api_key, max_queue_length than" in server.cli_error("apply", file)
+    assert server.listed() == {"m": None}
 
 
-def test_an_adapter_is_prompted_with_its_own_template(server, folder):
-    server.admin("load-adapter", "m", "tuned", folder / "tuned")
+def test_an_adapter_is_prompted_with_its_own_template(server, folder, tuned):
     for name, files in (("tuned", "tuned"), ("m", "base")):
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder / files)
         rendered = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
-        ids = httpx.post(f"{server.url}/tokenize", json={"model": name, "messages": CHAT}).json()["tokens"]
+        ids = server.post("/tokenize", json={"model": name, "messages": CHAT}).json()["tokens"]
         assert tokenizer.decode(ids).removeprefix("<s>") == rendered.removeprefix("<s>")
         reply = connect(server.url).chat.completions.create(model=name, messages=CHAT, max_tokens=1)
         assert reply.usage.prompt_tokens == len(ids)
 
 
-def test_apply_serves_a_replaced_checkpoint_and_keeps_a_loaded_adapter(server, folder):
+def test_apply_serves_a_replaced_checkpoint_and_keeps_a_loaded_adapter(server, folder, tuned):
     before = best_logprob(server, "m")
     tiny.save(folder / "base", seed=5)
     assert apply(server, write(folder, model())) == [
@@ -127,17 +130,15 @@ def test_apply_serves_a_replaced_checkpoint_and_keeps_a_loaded_adapter(server, f
 
 
 @pytest.mark.slow
-def test_a_dry_run_notices_missing_files_and_a_failure_holds_up_no_other_model(server, folder):
-    if "tuned" not in listed(server):
-        server.admin("load-adapter", "m", "tuned", folder / "tuned")
+def test_a_dry_run_notices_missing_files_and_a_failure_holds_up_no_other_model(server, folder, tuned):
     file = write(folder, model("absent", "absent.gguf"), model(lora_modules={"plain": "plain", "lost": "lost"}))
-    for arguments, adapted in ((["--dry-run"], {"tuned"}), ([], {"tuned", "plain"})):
-        result = run(server, "apply", file, "--prune", *arguments)
+    for arguments, adapter_names in ((["--dry-run"], {"tuned"}), ([], {"tuned", "plain"})):
+        result = server.run_cli("apply", file, "--prune", *arguments)
         assert result.returncode == 1
         assert "error: deploy absent: absent.gguf: no such file" in result.stderr
         assert "error: load the adapter lost for m: lost: no such file" in result.stderr
         assert "do not unload the adapter tuned" in result.stdout
-        assert listed(server).keys() == {"m", *adapted}
+        assert server.listed().keys() == {"m", *adapter_names}
     pruned = apply(server, write(folder, model(lora_modules={"plain": "plain"})), "--prune")
     assert pruned == ["unload the adapter tuned"]
     assert failures(server) == {}
@@ -158,51 +159,49 @@ def test_apply_notices_a_changed_adapter_or_template_but_not_a_touched_file(serv
 
     (folder / "chat.jinja").write_text("Second")
     assert apply(server, file) == ["replace m: the files of its chat_template have changed"]
-    ids = httpx.post(f"{server.url}/tokenize", json={"model": "m", "messages": CHAT}).json()["tokens"]
+    ids = server.post("/tokenize", json={"model": "m", "messages": CHAT}).json()["tokens"]
     assert "Second" in PreTrainedTokenizerFast.from_pretrained(folder / "base").decode(ids)
 
 
 @pytest.mark.slow
 def test_an_adapter_follows_a_renamed_base_and_moves_to_an_earlier_one(server, folder):
     with_adapter = {"lora_modules": {"plain": "plain"}}
+    apply(server, write(folder, model(**with_adapter)), "--prune")
     assert apply(server, write(folder, model("n", **with_adapter)), "--prune") == ["deploy n", "undeploy m"]
-    assert listed(server) == {"n": None, "plain": "n"}
+    assert server.listed() == {"n": None, "plain": "n"}
     apply(server, write(folder, model(**with_adapter), model("n")), "--prune")
-    assert listed(server) == {"m": None, "n": None, "plain": "m"}
+    assert server.listed() == {"m": None, "n": None, "plain": "m"}
     apply(server, write(folder, model("n", **with_adapter), model()), "--prune")
-    assert listed(server) == {"m": None, "n": None, "plain": "n"}
+    assert server.listed() == {"m": None, "n": None, "plain": "n"}
     assert best_logprob(server, "plain") == expected_logprob(folder / "base", folder / "plain")
 
 
 @pytest.mark.slow
-def test_a_deploy_that_an_adapter_does_not_fit_fails_and_names_it(server, tmp_path):
-    result = run(server, "deploy", tiny.save(tmp_path, num_hidden_layers=1), "--served-model-name", "n")
-    assert (result.returncode, "the adapter 'plain' cannot be loaded" in result.stderr) == (1, True), result.stderr
-    assert listed(server)["plain"] == "n"
+def test_a_deploy_that_an_adapter_does_not_fit_fails_and_names_it(server, adapted, tmp_path):
+    error = server.cli_error("deploy", tiny.save(tmp_path, num_hidden_layers=1), "--served-model-name", "n")
+    assert "the adapter 'plain' cannot be loaded" in error
+    assert server.listed()["plain"] == "n"
 
 
 @pytest.mark.slow
-def test_a_sleeping_models_entries_are_in_use(server, folder):
+def test_a_sleeping_models_entries_are_in_use(server, folder, asleep):
     def prune():
-        subprocess.run(command("store", "prune", "--store", folder / "store"), check=True)
-        found = json.loads(subprocess.check_output(command("store", "ls", "--json", "--store", folder / "store")))
+        command_line.output("store", "prune", "--store", folder / "store")
+        found = json.loads(command_line.output("store", "ls", "--json", "--store", folder / "store"))
         return [entry["in_use"] for entry in found["entries"]]
 
-    server.admin("undeploy", "m")
-    server.admin("scale", "n", "--min-replicas", 0)
-    server.admin("scale", "n", "--idle-timeout", 0.5)
-    wait_until(lambda: not server.replicas("n"))
     assert prune() == [True, True]
-    psutil.Process(server.status()["controller"]["pid"]).kill()
-    wait_until(lambda: run(server, "status").returncode == 0)
+    server.controller.kill()
+    wait_until(lambda: server.run_cli("status").returncode == 0)
     assert prune() == [True, True]
-    server.admin("unload-adapter", "plain")
+    server.cli("unload-adapter", "plain")
     assert prune() == [True]
-    server.admin("load-adapter", "n", "plain", folder / "plain")
 
 
 @pytest.mark.slow
-def test_an_adapter_that_changes_while_its_base_sleeps_fails_alone_until_it_is_restored(server, folder, tmp_path):
+def test_an_adapter_that_changes_while_its_base_sleeps_fails_alone_until_it_is_restored(
+    server, folder, asleep, tmp_path
+):
     kept = shutil.copytree(folder / "plain", tmp_path / "kept")
     adapters.save(folder / "base", folder / "plain", seed=8)
     shutil.rmtree(folder / "store")
@@ -211,38 +210,38 @@ def test_an_adapter_that_changes_while_its_base_sleeps_fails_alone_until_it_is_r
     assert best_logprob(server, "n") == expected_logprob(folder / "base")
     wait_until(lambda: not server.replicas("n"))
     assert "has changed since it was loaded" in failures(server)["plain"]
-    assert (listed(server), server.health()) == ({"n": None}, 200)
+    assert (server.listed(), server.health()) == ({"n": None}, 200)
 
     shutil.copytree(kept, folder / "plain", dirs_exist_ok=True)
     body = {"model": "plain", "prompt": "a", "max_tokens": 1}
-    wait_until(lambda: httpx.post(f"{server.url}/v1/completions", json=body, timeout=120).is_success, pause=0.5)
+    wait_until(lambda: server.post("/v1/completions", json=body).is_success, pause=0.5)
     assert best_logprob(server, "plain") == expected_logprob(folder / "base", kept)
     assert failures(server) == {}
 
 
 @pytest.mark.slow
-def test_a_model_that_cannot_wake_keeps_its_cause_once_it_sleeps_again(server, folder):
-    wait_until(lambda: not server.replicas("n"))
+def test_a_model_that_cannot_wake_keeps_its_cause_once_it_sleeps_again(server, folder, asleep):
     tiny.save(folder / "base", seed=6)
     shutil.rmtree(folder / "store")
     with pytest.raises(openai.APIError, match="has changed since it was deployed"):
         best_logprob(server, "n")
     wait_until(lambda: not server.replicas("n"))
-    assert "has changed since it was deployed" in server.admin("status")
+    assert "has changed since it was deployed" in server.cli("status")
 
 
 @pytest.mark.slow
 def test_an_adapters_own_end_token_ends_a_reply_under_a_grammar(server, tmp_path):
     base = scripted.save(tmp_path / "base")
     adapter = adapters.save_with_infill_template(base, tmp_path / "adapter")
-    server.admin("deploy", base, "--served-model-name", "s", "--max-model-len", 256, "--lora-modules", f"a={adapter}")
+    server.cli("deploy", base, "--served-model-name", "s", "--max-model-len", 256, "--lora-modules", f"a={adapter}")
     request = {
         "messages": CHAT,
         "temperature": 0,
         "max_tokens": 8,
         "extra_body": {"structured_outputs": {"regex": "[ -~]*"}},
     }
-    connect(server.url).chat.completions.create(model="s", **request)  # The base's vocabulary is sent first.
+    # The worker gets the base's vocabulary first.
+    connect(server.url).chat.completions.create(model="s", **request)
     [choice] = connect(server.url).chat.completions.create(model="a", **request).choices
     assert (choice.message.content, choice.finish_reason) == ("a + b", "stop")
 
@@ -252,5 +251,4 @@ def test_a_new_admin_key_in_the_file_is_named_although_the_mesh_refuses_it(folde
     file = write(folder, model(), admin_key="first")
     with launch_command("serve", "--config", file, "--store", folder / "store") as keyed:
         assert apply(keyed.wait(), file) == ["Nothing to change"]
-        result = run(keyed, "apply", write(folder, model(), admin_key="second"))
-    assert (result.returncode, "another admin_key than" in result.stderr) == (1, True), result.stderr
+        assert "another admin_key than" in keyed.cli_error("apply", write(folder, model(), admin_key="second"))
