@@ -6,7 +6,7 @@ from tests.support.gguf_export import export
 
 @pytest.fixture(scope="session")
 def smol_gguf(smol, tmp_path_factory):
-    """Gives SmolLM2-135M as a GGUF file of a kind."""
+    """Gives a function from a GGUF type's name to SmolLM2-135M as a file of that type."""
     folder = tmp_path_factory.mktemp("smol")
     export(smol, folder / "F16.gguf")
 

@@ -34,11 +34,8 @@ def test_llm_prompts_and_ends_an_adapters_reply_as_it_was_trained_even_under_a_g
         assert llm.chat(chat, held)[0].prompt != expected
         for params in (free, held):
             [result] = llm.chat(chat, params, lora_request=LoRARequest("a", 1, folder))
-            assert (result.prompt, result.outputs[0].text, result.outputs[0].finish_reason) == (
-                expected,
-                "a + b",
-                "stop",
-            )
+            assert result.prompt == expected
+            assert (result.outputs[0].text, result.outputs[0].finish_reason) == ("a + b", "stop")
 
 
 def test_a_copy_of_the_bases_files_changes_nothing(llama, tmp_path):

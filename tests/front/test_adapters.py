@@ -25,7 +25,7 @@ def adapter(llama, tmp_path_factory):
 
 
 def adapted_logits(model, adapter, **options):
-    """In this process, which is quicker than `LLM`."""
+    """Loads the model and the adapter in this process, which is quicker than `LLM`."""
     with loading.entry(model, **options) as base:
         entry, _ = ensure_adapter(AdapterSource(path=str(adapter)), base, Store(str(base.path.parent)), lambda *_: None)
         with entry:
@@ -57,10 +57,11 @@ def test_fused_and_recurrent_modules_match_peft(tmp_path, name):
 
 
 def test_either_format_fits_either_base(llama, adapter, tmp_path):
-    expected, base = adapters.logits(llama, adapter), converter.convert(llama, tmp_path / "base.gguf")
+    expected = adapters.logits(llama, adapter)
+    base = converter.convert(llama, tmp_path / "base.gguf")
     file = adapters.to_gguf(llama, adapter, tmp_path / "adapter.gguf")
-    for model, own in ((base, adapter), (base, file), (llama, file)):
-        assert relative_error(adapted_logits(model, own, **EXACT), expected) < MATCH
+    for model, adapter_path in ((base, adapter), (base, file), (llama, file)):
+        assert relative_error(adapted_logits(model, adapter_path, **EXACT), expected) < MATCH
     assert relative_error(adapted_logits(llama, adapter, quantization="int8"), expected) < MATCH_INT8
     with pytest.raises(QuantmeshError, match="is no LoRA adapter"):
         adapted_logits(llama, base)
@@ -79,20 +80,17 @@ def test_adapters_share_a_batch_and_no_prefix(llama, adapter, tmp_path):
     requests = [LoRARequest("a", 1, adapter), None, LoRARequest("b", 2, other)] * 4
     params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=1)
     with LLM(llama, quantization="int4", tensor_parallel_size=2) as llm:
-        alone = [llm.generate(tiny.TOKENS, params, lora_request=each)[0] for each in requests[:3]]
+        alone = [llm.generate(tiny.TOKENS, params, lora_request=request)[0] for request in requests[:3]]
         together = llm.generate([tiny.TOKENS] * len(requests), params, lora_request=requests)
-        streamed = [
-            token
-            for piece in llm.generate_stream(tiny.TOKENS, params, lora_request=requests[0])
-            for token in piece.token_ids
-        ]
+        pieces = llm.generate_stream(tiny.TOKENS, params, lora_request=requests[0])
+        streamed = [token for piece in pieces for token in piece.token_ids]
         with pytest.raises(QuantmeshError, match="lora_request: give one, or one for each of 1"):
             llm.generate("a", lora_request=requests)
-    assert [each.num_cached_tokens for each in alone] == [0, 0, 0]
+    assert [result.num_cached_tokens for result in alone] == [0, 0, 0]
     assert together[0].num_cached_tokens == 64
     assert together == alone * 4
     assert streamed == alone[0].outputs[0].token_ids
-    assert len({tuple(each.outputs[0].token_ids) for each in alone}) == 3
+    assert len({tuple(result.outputs[0].token_ids) for result in alone}) == 3
 
 
 @pytest.mark.parametrize(

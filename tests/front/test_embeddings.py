@@ -18,7 +18,7 @@ LONG = tiny.PROSE * 5
 
 
 def embed(llm, texts=TEXTS, **options):
-    return np.array([each.outputs.embedding for each in llm.embed(texts, **options)])
+    return np.array([result.outputs.embedding for result in llm.embed(texts, **options)])
 
 
 def reference(folder, texts=TEXTS, **options):
@@ -26,9 +26,14 @@ def reference(folder, texts=TEXTS, **options):
 
 
 def assert_close(found, expected, cosine=0.9999):
-    lengths = [np.linalg.norm(each, axis=1) for each in (found, expected)]
-    np.testing.assert_allclose(*lengths, rtol=1e-3)
-    assert ((found * expected).sum(axis=1) / lengths[0] / lengths[1]).min() > cosine
+    found_lengths = np.linalg.norm(found, axis=1)
+    expected_lengths = np.linalg.norm(expected, axis=1)
+    np.testing.assert_allclose(found_lengths, expected_lengths, rtol=1e-3)
+    assert ((found * expected).sum(axis=1) / found_lengths / expected_lengths).min() > cosine
+
+
+def score(llm, queries, documents, **options):
+    return [result.outputs.score for result in llm.score(queries, documents, **options)]
 
 
 @pytest.fixture(scope="module")
@@ -80,25 +85,30 @@ def test_the_real_cross_encoder_has_the_same_scores_and_order():
     pairs = [*((QUERY, text) for text in (*TEXTS, LONG)), (LONG, QUERY), (LONG, LONG[7:])]
     expected = CrossEncoder(str(embedders.download(RERANKER)), device="cpu").predict(pairs)
     with LLM(RERANKER) as llm:
-        found = [each.outputs.score for each in llm.score(*zip(*pairs, strict=True), truncate_prompt_tokens=-1)]
-        assert [each.outputs.score for each in llm.score(QUERY, TEXTS)] == found[: len(TEXTS)]
+        found = score(llm, *zip(*pairs, strict=True), truncate_prompt_tokens=-1)
+        assert score(llm, QUERY, TEXTS) == found[: len(TEXTS)]
         with pytest.raises(QuantmeshError, match="it is a cross-encoder"):
             llm.embed("a")
     np.testing.assert_allclose(found, expected, atol=1e-3)
     np.testing.assert_array_equal(np.argsort(found), np.argsort(expected))
 
 
-def test_bert_from_gguf(tmp_path):
+def test_bert_matches_from_gguf(tmp_path):
     folder = embedders.download(MINILM)
     with LLM(embedders.to_gguf(folder, tmp_path / "minilm.gguf", "f16")) as llm:
         assert_close(embed(llm), reference(folder))
+
+
+def test_a_cross_encoder_whose_gguf_file_lacks_the_pooler_is_refused(tmp_path):
     with pytest.raises(QuantmeshError, match="has left out this cross-encoder's pooler"):
         loading.entry(embedders.to_gguf(embedders.download(RERANKER), tmp_path / "reranker.gguf", "f16"))
 
 
-def test_xlm_roberta_from_both_formats_and_beyond_one_span(tmp_path):
-    folder = embedders.add_modules(embedders.save_xlm_roberta(tmp_path / "model"), "cls_token", "Normalize")
-    texts = [*TEXTS, tiny.PROSE * 3]
+@pytest.mark.parametrize(("real_tokenizer", "repeats"), [(False, 1), pytest.param(True, 3, marks=pytest.mark.slow)])
+def test_xlm_roberta_matches_from_both_formats_and_beyond_one_span(tmp_path, real_tokenizer, repeats):
+    folder = embedders.save_xlm_roberta(tmp_path / "model", real_tokenizer=real_tokenizer)
+    embedders.add_modules(folder, "cls_token", "Normalize")
+    texts = [*TEXTS, tiny.PROSE * repeats]
     expected = reference(folder, texts)
     for model in (folder, embedders.to_gguf(folder, tmp_path / "model.gguf")):
         with LLM(model, **EXACT) as llm:
@@ -107,20 +117,21 @@ def test_xlm_roberta_from_both_formats_and_beyond_one_span(tmp_path):
 
 
 @pytest.mark.slow
-def test_xlm_robertas_cross_encoder_from_both_formats(tmp_path):
+def test_xlm_robertas_cross_encoder_matches_from_both_formats(tmp_path):
     folder = embedders.save_xlm_roberta(
         tmp_path / "model", transformers.XLMRobertaForSequenceClassification, num_labels=1
     )
     expected = CrossEncoder(str(folder), device="cpu").predict([(QUERY, text) for text in TEXTS])
     for model in (folder, embedders.to_gguf(folder, tmp_path / "model.gguf")):
         with LLM(model, **EXACT) as llm:
-            np.testing.assert_allclose([each.outputs.score for each in llm.score(QUERY, TEXTS)], expected, atol=1e-4)
+            np.testing.assert_allclose(score(llm, QUERY, TEXTS), expected, atol=1e-4)
 
 
 @pytest.fixture
 def pooled_decoder(tmp_path):
     folder = tiny.save(tmp_path / "model", tiny.make("qwen3", head_dim=32, tie_word_embeddings=True).model)
-    tiny.edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"])  # as Qwen3-Embedding has
+    # Qwen3-Embedding names this architecture, although it has no head.
+    tiny.edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"])
     tiny.edit_json(
         folder / "tokenizer_config.json", pad_token="</s>", chat_template=None, tokenizer_class="TokenizersBackend"
     )
@@ -128,12 +139,14 @@ def pooled_decoder(tmp_path):
 
 
 @pytest.mark.parametrize(("pooling", "ranks"), [("lasttoken", 2), ("mean_tokens", 1)])
-def test_a_pooled_decoder_from_both_formats(pooled_decoder, tmp_path, pooling, ranks):
-    folder, texts = embedders.add_modules(pooled_decoder, pooling, "Normalize"), [tiny.PROSE, *TEXTS]
+def test_a_pooled_decoder_matches_from_both_formats(pooled_decoder, tmp_path, pooling, ranks):
+    folder = embedders.add_modules(pooled_decoder, pooling, "Normalize")
+    texts = [tiny.PROSE, *TEXTS]
     expected = reference(folder, texts)
     for model in (folder, converter.convert(folder, tmp_path / "model.gguf")):
         with LLM(model, tensor_parallel_size=ranks, **EXACT) as llm:
-            assert len(llm.embed(texts)[0].prompt_token_ids) > 512  # so it takes two steps
+            # A text of this length takes two steps.
+            assert len(llm.embed(texts)[0].prompt_token_ids) > 512
             np.testing.assert_allclose(embed(llm, texts), expected, atol=1e-4)
 
 

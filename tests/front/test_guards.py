@@ -1,12 +1,13 @@
 """A server with keys, TLS, a model root, CORS and a short queue."""
 
+import asyncio
 import contextlib
 import json
 import shutil
 import socket
 import ssl
-import subprocess
 
+import anthropic
 import grpc
 import httpx
 import openai
@@ -15,28 +16,31 @@ import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from quantmesh import Client, QuantmeshError
+from quantmesh import AsyncClient, Client, QuantmeshError
 from quantmesh_protos import limits
 from quantmesh_protos.runtime import keys
 from quantmesh_protos.runtime.channels import open_channel
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
-from tests.support import tiny
-from tests.support.server import command, launch, wait_until
+from tests.support import command_line
+from tests.support.server import launch, listening_ports, wait_until
 
-KEY, PAGE = "sk-right", "https://page.example"
+KEY = "sk-right"
+PAGE = "https://page.example"
 HEADERS = {"Authorization": f"Bearer {KEY}"}
 ENDLESS = {"model": "m", "prompt": "a", "max_tokens": 99_000, "stream": True, "extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    folder, authority = tmp_path_factory.mktemp("guards"), trustme.CA()
+def files(long_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guards")
+    authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.pem")
     certificate = authority.issue_cert("127.0.0.1")
     certificate.cert_chain_pems[0].write_to_path(folder / "chain.pem")
     certificate.private_key_pem.write_to_path(folder / "key.pem")
-    shutil.copytree(tiny.save(folder / "outside", max_position_embeddings=100_000), folder / "root/inside")
+    for place in ("outside", "root/inside"):
+        shutil.copytree(long_model, folder / place)
     return folder
 
 
@@ -81,6 +85,26 @@ def test_the_key_guards_every_route_but_health_and_docs(server, client, trust):
     assert KEY not in server.output
 
 
+def test_anthropics_client_shows_the_key_and_is_refused_in_its_own_form(server, trust):
+    request = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    http = anthropic.DefaultHttpxClient(verify=trust)
+    with anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0, http_client=http) as claude:
+        assert claude.messages.create(**request).usage.output_tokens
+        with pytest.raises(anthropic.AuthenticationError) as caught:
+            claude.with_options(api_key="sk-wrong").messages.create(**request)
+    error = anthropic.types.ErrorResponse.model_validate(caught.value.body).error
+    assert error.type == "authentication_error"
+    assert "key" in error.message
+    assert caught.value.request_id
+
+
+def test_the_page_is_open_and_its_data_needs_the_key(server, trust):
+    statuses = [server.get(path, trust).status_code for path in ("/", "/page/chat.js", "/page/mesh")]
+    assert statuses == [200, 200, 401]
+    for headers in (HEADERS, {"x-api-key": KEY}):
+        assert server.get("/page/mesh", trust, headers=headers).status_code == 200
+
+
 def test_every_route_has_the_limits_and_the_errors_of_its_dialect(server, trust):
     huge = b" " * (limits.BODY_BYTES + 1)
     with httpx.Client(base_url=server.url, verify=trust, headers={"content-type": "application/json"}) as http:
@@ -89,9 +113,11 @@ def test_every_route_has_the_limits_and_the_errors_of_its_dialect(server, trust)
         for path in paths:
             for status, headers, body in ((401, {}, b"{}"), (400, HEADERS, b"[" * 10**5), (413, HEADERS, huge)):
                 reply = http.post(path, headers=headers, content=body)
-                found, is_anthropic = reply.json(), path.startswith("/v1/messages")
-                assert (reply.status_code, found.get("type") == "error") == (status, is_anthropic), path
-                assert {"type", "message", *(() if is_anthropic else ("param", "code"))} <= found["error"].keys()
+                assert reply.status_code == status, path
+                is_anthropic = path.startswith("/v1/messages")
+                assert (reply.json().get("type") == "error") == is_anthropic, path
+                fields = {"type", "message"} if is_anthropic else {"type", "message", "param", "code"}
+                assert fields <= reply.json()["error"].keys()
 
 
 def test_the_key_guards_grpc_alike(server, files, channel):
@@ -105,6 +131,22 @@ def test_the_key_guards_grpc_alike(server, files, channel):
     assert checked.status == health_pb2.HealthCheckResponse.SERVING
 
 
+def test_the_async_client_shows_the_key(server, files):
+    async def generate():
+        async with AsyncClient(server.grpc_address, api_key=KEY, ssl_ca_certs=files / "ca.pem") as remote:
+            return await remote.generate("a")
+
+    assert asyncio.run(generate())
+
+
+def test_a_request_need_not_name_the_only_model(server, trust):
+    assert server.post("/v1/completions", trust, json={"prompt": "a"}, headers=HEADERS).json()["model"] == "m"
+    refused = server.post("/v1/completions", trust, json={"model": "gpt", "prompt": "a"}, headers=HEADERS)
+    assert refused.json()["error"]["message"].endswith("this server has: m")
+    chat = server.run_cli("chat", "--api-key", KEY, "--max-tokens", 1, stdin="Hi")
+    assert (chat.returncode, "Chatting with m." in chat.stderr) == (0, True), chat.stderr
+
+
 def test_neither_port_speaks_without_tls(server):
     with pytest.raises(httpx.TransportError):
         httpx.get(f"{server.url.replace('https', 'http')}/health")
@@ -113,7 +155,7 @@ def test_neither_port_speaks_without_tls(server):
 
 
 def test_the_inner_ports_need_the_mesh_secret(server):
-    status = json.loads(server.admin("status", "--json"))
+    status = json.loads(server.cli("status", "--json"))
     owners = {
         "Worker/Run": server.worker.pid,
         "Worker/GetLoad": server.worker.pid,
@@ -122,12 +164,13 @@ def test_the_inner_ports_need_the_mesh_secret(server):
         "Admin/Deploy": status["controller"]["pid"],
     }
     for method, pid in owners.items():
-        ours = 0
-        for port in [each.laddr.port for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"]:
+        refusals = 0
+        for port in listening_ports(psutil.Process(pid)):
             with open_channel(f"127.0.0.1:{port}") as inner, pytest.raises(grpc.RpcError) as caught:
                 inner.unary_unary(f"/quantmesh.v1.{method}")(b"", metadata=keys.bearing(KEY), timeout=10)
-            ours += "own mesh only" in caught.value.details()  # its other port is Ray's
-        assert ours == 1
+            refusals += "own mesh only" in caught.value.details()
+        # The process's other port is Ray's.
+        assert refusals == 1
 
 
 def test_the_mesh_secret_is_kept_where_only_its_user_reads_it(tmp_path, monkeypatch):
@@ -138,7 +181,8 @@ def test_the_mesh_secret_is_kept_where_only_its_user_reads_it(tmp_path, monkeypa
 
 
 def test_admin_loads_only_from_the_model_root(server, files):
-    inside, outside = files / "root/inside", files / "outside"
+    inside = files / "root/inside"
+    outside = files / "outside"
     (files / "root/link").symlink_to(outside)
     linked = shutil.copytree(inside, files / "root/linked")
     (linked / "chat_template.jinja").symlink_to(files / "key.pem")
@@ -150,10 +194,9 @@ def test_admin_loads_only_from_the_model_root(server, files):
         [inside, "--chat-template", files / "key.pem"],
         [inside, "--tokenizer", outside],
     ):
-        result = subprocess.run(command("deploy", *arguments, "--address", server.grpc_address), capture_output=True)
-        assert b"outside this mesh's --model-root" in result.stderr
-    server.admin("deploy", inside, "--served-model-name", "inside")
-    server.admin("undeploy", "inside")
+        assert "outside this mesh's --model-root" in server.cli_error("deploy", *arguments)
+    server.cli("deploy", inside, "--served-model-name", "inside")
+    server.cli("undeploy", "inside")
 
 
 @pytest.mark.parametrize(("origin", "allowed"), [(PAGE, PAGE), ("https://other.example", None)])
@@ -197,5 +240,4 @@ def test_a_client_that_reads_nothing_holds_up_no_other(server, client, trust):
     [(["--ssl-certfile", "chain.pem"], "its own unencrypted key"), (["--ssl-certfile", "absent"], "cannot be read")],
 )
 def test_a_bad_certificate_is_refused_at_the_start(files, flags, message):
-    result = subprocess.run(command("serve", "outside", *flags), cwd=files, capture_output=True, text=True)
-    assert (result.returncode, message in result.stderr) == (1, True)
+    assert message in command_line.error("serve", "outside", *flags, "--port", 0, "--grpc-port", 0, cwd=files)

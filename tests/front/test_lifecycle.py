@@ -1,3 +1,5 @@
+"""How `serve` ends: on a signal, when Ray dies, and when it cannot start."""
+
 import os
 import signal
 import socket
@@ -6,28 +8,26 @@ import subprocess
 import openai
 import pytest
 
-from tests.support import tiny
+from tests.support import command_line
 from tests.support.server import command, is_alive, launch, wait_until
 from tests.support.traffic import connect, disturbed, text
 
+FREE_PORTS = ("--port", 0, "--grpc-port", 0)
 ENDLESS = {"model": "m", "prompt": "a", "max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("long"), max_position_embeddings=100_000)
-
-
 def ctrl_c(process):
-    os.killpg(process.pid, signal.SIGINT)  # a terminal signals the whole group
+    """Signals the whole process group, as a terminal does."""
+    os.killpg(process.pid, signal.SIGINT)
 
 
-def test_ctrl_c_ends_open_streams_and_leaves_no_process(model):
-    with launch(model, "--served-model-name", "m") as server:
+def test_ctrl_c_ends_open_streams_and_leaves_no_process(long_model):
+    with launch(long_model, "--served-model-name", "m") as server:
         stream = connect(server.wait().url).completions.create(**ENDLESS)
         next(stream)  # The opening chunk comes before the request has a worker.
         next(stream)
-        processes, printed = server.descendants(), server.messages
+        processes = server.descendants()
+        printed = server.messages
         assert server.worker in processes
         ctrl_c(server.process)
         with pytest.raises(openai.APIError, match="worker stopped"):
@@ -37,10 +37,11 @@ def test_ctrl_c_ends_open_streams_and_leaves_no_process(model):
         assert server.messages == printed
 
 
-def test_sigterm_lets_open_streams_finish_and_leaves_no_process(model):
-    with launch(model, "--served-model-name", "m") as server:
+def test_sigterm_lets_open_streams_finish_and_leaves_no_process(long_model):
+    with launch(long_model, "--served-model-name", "m") as server:
         whole = text(server.wait().url, 3000)
-        processes, printed = server.descendants(), server.messages
+        processes = server.descendants()
+        printed = server.messages
 
         def stop():
             server.process.terminate()
@@ -54,8 +55,8 @@ def test_sigterm_lets_open_streams_finish_and_leaves_no_process(model):
         assert server.messages == printed
 
 
-def test_ctrl_c_while_ray_starts_leaves_no_process(model):
-    with launch(model) as server:
+def test_ctrl_c_while_ray_starts_leaves_no_process(long_model):
+    with launch(long_model) as server:
         wait_until(lambda: len(server.descendants()) >= 3)
         processes = server.descendants()
         ctrl_c(server.process)
@@ -64,8 +65,8 @@ def test_ctrl_c_while_ray_starts_leaves_no_process(model):
         assert "Traceback" not in server.output
 
 
-def test_after_sigkill_the_children_exit_by_themselves(model):
-    with launch(model) as server:
+def test_after_sigkill_the_children_exit_by_themselves(long_model):
+    with launch(long_model) as server:
         processes = server.wait().descendants()
         assert server.worker in processes
         server.process.kill()
@@ -73,10 +74,11 @@ def test_after_sigkill_the_children_exit_by_themselves(model):
 
 
 @pytest.mark.parametrize("name", ["raylet", pytest.param("gcs_server", marks=pytest.mark.slow)])
-def test_the_death_of_ray_is_one_line_and_status_one(model, name):
-    with launch(model) as server:
-        processes, printed = server.wait().descendants(), server.messages
-        next(each for each in processes if each.name() == name).kill()
+def test_the_death_of_ray_is_one_line_and_status_one(long_model, name):
+    with launch(long_model) as server:
+        processes = server.wait().descendants()
+        printed = server.messages
+        next(process for process in processes if process.name() == name).kill()
         assert server.process.wait(60) == 1
         assert server.messages[len(printed) :] == [
             f"error: Ray's {name} died, and the mesh cannot run without it; start it again"
@@ -85,32 +87,41 @@ def test_the_death_of_ray_is_one_line_and_status_one(model, name):
 
 
 @pytest.mark.slow
-def test_a_start_of_ray_that_fails_is_tried_again(model):
-    with launch(model, "--served-model-name", "m") as server:
-        wait_until(lambda: [each for each in server.descendants() if each.name() == "raylet"])[0].kill()
+def test_a_start_of_ray_that_fails_is_tried_again(long_model):
+    with launch(long_model, "--served-model-name", "m") as server:
+        wait_until(lambda: [process for process in server.descendants() if process.name() == "raylet"])[0].kill()
         assert text(server.wait().url)
         assert "Traceback" not in server.output
 
 
 def fails(*arguments):
-    result = subprocess.run(command("serve", "--port", 0, "--grpc-port", 0, *arguments), capture_output=True, text=True)
+    """Runs `serve` in a process of its own, and gives the one line with which it fails."""
+    result = subprocess.run(command("serve", *FREE_PORTS, *arguments), capture_output=True, text=True)
     [line] = [line for line in result.stderr.splitlines() if not line.startswith("Converting")]
     assert result.returncode == 1
     return line
 
 
-def test_a_bad_file_is_one_line_and_status_one(tmp_path):
+def test_a_missing_file_is_one_line_and_status_one(tmp_path):
     assert fails(tmp_path / "absent.gguf").startswith(f"error: {tmp_path}/absent.gguf: no such file")
+
+
+def test_a_bad_option_is_one_line_and_status_one(llama):
+    [line] = command_line.error("serve", llama, "--threads", 0, *FREE_PORTS).splitlines()
+    assert "threads: input should be greater than or equal to 1" in line
+
+
+def test_a_model_that_does_not_load_is_one_line_and_status_one(llama):
+    assert "beyond the model's context of 1024" in fails(llama, "--max-model-len", 5000)
+
+
+@pytest.mark.slow
+def test_a_file_that_is_no_model_is_one_line_and_status_one(tmp_path):
     (tmp_path / "text.gguf").write_text("hello")
     assert "text.gguf is not a GGUF file" in fails(tmp_path / "text.gguf")
 
 
-def test_a_bad_option_is_one_line_and_status_one(llama):
-    assert "threads: input should be greater than or equal to 1" in fails(llama, "--threads", 0)
-    assert "beyond the model's context of 1024" in fails(llama, "--max-model-len", 5000)
-
-
-@pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
+@pytest.mark.parametrize("flag", ["--port", pytest.param("--grpc-port", marks=pytest.mark.slow)])
 def test_a_port_in_use_is_one_line_and_status_one(llama, flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]

@@ -1,3 +1,5 @@
+"""`LLM`'s inputs, errors and ends of turn, on tiny models."""
+
 import numpy as np
 import pytest
 import torch
@@ -30,10 +32,8 @@ def test_prompts_come_in_vllms_forms(llm):
 
 def test_each_conversation_can_have_its_own_parameters(llm):
     results = llm.chat([HELLO, HELLO], [SamplingParams(max_tokens=n, ignore_eos=True) for n in (5, 2)])
-    assert [(len(r.outputs[0].token_ids), r.outputs[0].finish_reason) for r in results] == [
-        (5, "length"),
-        (2, "length"),
-    ]
+    outputs = [result.outputs[0] for result in results]
+    assert [(len(output.token_ids), output.finish_reason) for output in outputs] == [(5, "length"), (2, "length")]
     assert results[0].prompt == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -73,13 +73,14 @@ def test_a_closed_model_says_so(llama):
 
 
 @pytest.mark.parametrize("named_by", ["spelling", "eot_token_id", "generation_config", "text_config"])
-def test_g10_generation_stops_at_an_end_of_turn_that_is_not_eos(tmp_path, named_by):
+def test_generation_stops_at_an_end_of_turn_that_is_not_eos(tmp_path, named_by):
     end = tiny.SPECIALS.index("<|im_end|>") if named_by == "spelling" else 200
     model = tiny.make(**MODELS["qwen3_vl"] | {"eos_token_id": [1, end]}) if named_by == "text_config" else tiny.make()
     prompt = torch.tensor([tiny.TOKENS[:10]])
     before = model.generate(prompt, max_new_tokens=4, do_sample=False, eos_token_id=None)[0, 10:].tolist()
     head = model.lm_head.weight.data
-    head[[end, before[3]]] = head[[before[3], end]]  # the fourth token becomes the end of the turn
+    # Swapping these rows makes the fourth token the end of the turn.
+    head[[end, before[3]]] = head[[before[3], end]]
     path = tiny.save(tmp_path, model)
     if named_by == "generation_config":
         tiny.edit_json(path / "generation_config.json", eos_token_id=[1, end])
@@ -93,7 +94,7 @@ def test_g10_generation_stops_at_an_end_of_turn_that_is_not_eos(tmp_path, named_
     assert (len(ignored.outputs[0].token_ids), ignored.outputs[0].finish_reason) == (8, "length")
 
 
-def test_g8_an_unknown_splitting_is_reported_and_a_tokenizer_is_the_way_out(llama, llm, tmp_path):
+def test_an_unknown_splitting_is_reported_and_a_tokenizer_is_the_way_out(llama, llm, tmp_path):
     for pre, message in [(None, "pre is missing"), ("martian", "pre is 'martian'")]:
         file = export(llama, tmp_path / f"{pre}.gguf", metadata={"tokenizer.ggml.pre": pre})
         with pytest.raises(QuantmeshError, match=f"{message}.*--tokenizer"):

@@ -16,6 +16,7 @@ import httpx
 import openai
 import pytest
 
+from quantmesh.bench.event_stream import json_events
 from tests.support.server import NO_CERTIFICATES, launch, wait_until
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
@@ -155,7 +156,7 @@ def occupied(server):
 
     def occupy():
         with httpx.stream("POST", f"{server.url}/v1/completions", json=body, **options) as response:
-            texts = (json.loads(line[6:])["choices"][0]["text"] for line in response.iter_lines() if line)
+            texts = (event["choices"][0]["text"] for event in json_events(response))
             next(filter(None, texts))
             is_running.set()
             deadline = time.monotonic() + QUEUED_SECONDS

@@ -2,21 +2,20 @@
 
 import contextlib
 import os
+import re
 import resource
 import shutil
 import signal
 import subprocess
 
 import pytest
-from typer.testing import CliRunner
 
 from quantmesh import QuantmeshError
-from quantmesh.cli.app import make_app
 from quantmesh_loader import inspection
 from quantmesh_loader.exporter.export import export
 from quantmesh_loader.quant import statistics_cache
 from quantmesh_protos.options import ModelOptions
-from tests.support import loading, tiny
+from tests.support import command_line, loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.server import command
 
@@ -53,9 +52,8 @@ def test_a_plan_replaces_no_file(llama, tmp_path, monkeypatch, appears_later):
     monkeypatch.setattr(inspection, "inspect", inspect_while_the_user_writes)
     if not appears_later:
         plan.write_text("mine")
-    arguments = ["inspect", str(llama), "--quantization", "auto", "--save-plan", str(plan)]
-    with pytest.raises(QuantmeshError, match=r"plan\.yaml (exists|appeared)"):
-        CliRunner().invoke(make_app(arguments), arguments, catch_exceptions=False)
+    error = command_line.error("inspect", llama, "--quantization", "auto", "--save-plan", plan)
+    assert re.search(r"plan\.yaml (exists|appeared)", error)
     assert (contents(tmp_path), plan.read_text()) == (["plan.yaml"], "mine")
 
 
@@ -69,18 +67,18 @@ def test_a_plan_replaces_no_file(llama, tmp_path, monkeypatch, appears_later):
     ],
 )
 def test_what_appears_at_the_target_during_an_export_is_kept(llama, tmp_path, target, appears, is_empty_folder):
-    mine = tmp_path / appears
+    users_file = tmp_path / appears
     if is_empty_folder:
         (tmp_path / target).mkdir()
 
     def write_meanwhile(stage, *_):
         if stage == "convert":
-            mine.parent.mkdir(exist_ok=True)
-            mine.write_text("mine")
+            users_file.parent.mkdir(exist_ok=True)
+            users_file.write_text("mine")
 
     with pytest.raises(QuantmeshError, match="appeared while"):
         run_export(llama, tmp_path / target, write_meanwhile)
-    assert (contents(tmp_path), mine.read_text()) == (sorted({target, appears}), "mine")
+    assert (contents(tmp_path), users_file.read_text()) == (sorted({target, appears}), "mine")
 
 
 def test_an_empty_folder_is_filled_and_not_replaced(llama, tmp_path):

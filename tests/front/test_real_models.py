@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 import transformers
+from tokenizers import Tokenizer
 
 from quantmesh import LLM, SamplingParams, load_tokenizer
 from tests.support import converter, llama_cpp, loading, tiny
@@ -31,15 +32,22 @@ def passages(tokenizer, tokens):
 
 
 def mean_kls(passages, exact, *others):
-    """Each argument gives a passage's logits."""
-    wanted = map(exact, passages)
-    each = [[kl(logits, other(tokens)) for other in others] for tokens, logits in zip(passages, wanted, strict=True)]
-    return np.concatenate(each, axis=1).mean(axis=1)
+    """Gives the mean KL of each of `others` from `exact`. All of them are functions from a passage to its logits."""
+    by_passage = []
+    for tokens in passages:
+        exact_logits = exact(tokens)
+        by_passage.append([kl(exact_logits, other(tokens)) for other in others])
+    return np.concatenate(by_passage, axis=1).mean(axis=1)
 
 
 @pytest.fixture(scope="module")
-def dense(smol, tokens):
-    return tiny.logits(smol, tokens)
+def reference(smol):
+    return tiny.load(smol)
+
+
+@pytest.fixture(scope="module")
+def dense(reference, tokens):
+    return tiny.logits(reference, tokens)
 
 
 def test_dense_logits_match_transformers_for_every_token(tokens, dense):
@@ -52,25 +60,31 @@ def test_llama_cpp_and_quantmesh_both_read_the_exported_file_as_the_original(smo
     assert kl(dense, loading.logits(smol_gguf("F16"), tokens)).max() < 1e-3
 
 
-@pytest.mark.parametrize(
-    "kind", ["Q4_K_M", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("Q4_0", "Q5_0", "Q8_0", "Q6_K"))]
-)
-def test_kl_is_within_a_tenth_of_llama_cpps_own(smol, smol_gguf, passages, kind):
-    file = smol_gguf(kind)
+def assert_kl_is_within_a_tenth_of_llama_cpps(smol, file, passages):
     exact = partial(tiny.logits, llama_cpp.dequantized_model(smol, file))
-    ours, theirs = mean_kls(passages, exact, loading.engine(file).logits, partial(llama_cpp.logits, file))
-    print(f"{kind}: {ours:.5f} against {theirs:.5f}")
-    assert ours <= 1.1 * theirs
+    our_kl, their_kl = mean_kls(passages, exact, loading.engine(file).logits, partial(llama_cpp.logits, file))
+    print(f"{file.stem}: {our_kl:.5f} against {their_kl:.5f}")
+    assert our_kl <= 1.1 * their_kl
     with loading.entry(file) as entry:
-        assert sum(each.stat().st_size for each in entry.path.iterdir()) <= 1.05 * file.stat().st_size
+        assert sum(path.stat().st_size for path in entry.path.iterdir()) <= 1.05 * file.stat().st_size
+
+
+def test_kl_on_one_passage_is_within_a_tenth_of_llama_cpps_own(smol, smol_gguf, tokens):
+    assert_kl_is_within_a_tenth_of_llama_cpps(smol, smol_gguf("Q4_K_M"), [tokens])
 
 
 @pytest.mark.slow
-def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, passages):
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q4_0", "Q5_0", "Q8_0", "Q6_K"])
+def test_kl_is_within_a_tenth_of_llama_cpps_own(smol, smol_gguf, passages, kind):
+    assert_kl_is_within_a_tenth_of_llama_cpps(smol, smol_gguf(kind), passages)
+
+
+@pytest.mark.slow
+def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, reference, passages):
     rounded = loading.engine(smol, quantization="int8").logits, partial(llama_cpp.logits, smol_gguf("Q8_0"))
-    ours, theirs = mean_kls(passages, partial(tiny.logits, tiny.load(smol)), *rounded)
-    print(f"int8: {ours:.5f} against {theirs:.5f}")
-    assert ours <= 1.1 * theirs
+    our_kl, their_kl = mean_kls(passages, partial(tiny.logits, reference), *rounded)
+    print(f"int8: {our_kl:.5f} against {their_kl:.5f}")
+    assert our_kl <= 1.1 * their_kl
 
 
 @pytest.mark.slow
@@ -78,20 +92,22 @@ def test_the_kl_of_an_int8_kv_cache(smol, passages):
     exact, rounded = (loading.engine(smol, kv_cache_dtype=dtype).logits for dtype in ("float32", "int8"))
     [divergence] = mean_kls(passages, exact, rounded)
     print(f"int8 KV cache: {divergence:.5f}")
-    assert 0 < divergence < 0.003  # what int8 activations cost
+    # The bound is what int8 activations cost.
+    assert 0 < divergence < 0.003
 
 
 def test_the_tokenizer_in_a_gguf_file_equals_the_original(smol, smol_gguf):
-    ours, theirs = load_tokenizer(smol_gguf("F16")), type(load_tokenizer(smol)).from_file(f"{smol}/tokenizer.json")
+    from_gguf = load_tokenizer(smol_gguf("F16"))
+    original = Tokenizer.from_file(f"{smol}/tokenizer.json")
     for text in (tiny.PROSE, "  12345 apples\t\n\n🙂 漢字 naïve   ", "<|im_start|>user\nhi<|im_end|>", "x  1"):
-        assert ours.encode(text).ids == theirs.encode(text).ids
-        assert ours.decode(ours.encode(text).ids, skip_special_tokens=False) == text
+        assert from_gguf.encode(text).ids == original.encode(text).ids
+        assert from_gguf.decode(from_gguf.encode(text).ids, skip_special_tokens=False) == text
 
 
-def test_chat_from_a_gguf_file_equals_transformers(smol, smol_gguf, tokenizer):
+def test_chat_from_a_gguf_file_equals_transformers(reference, smol_gguf, tokenizer):
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     length = prompt["input_ids"].shape[1]
-    expected = tiny.load(smol).generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
+    expected = reference.generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
     with LLM(smol_gguf("F16")) as llm:
         [result] = llm.chat(QUESTION, SamplingParams(temperature=0, max_tokens=40))
     assert (result.prompt_token_ids, result.outputs[0].token_ids) == (expected[:length], expected[length:])
@@ -111,9 +127,9 @@ def test_smollm3_from_safetensors_and_as_q4_k_m(tmp_path):
     )
     file = llama_cpp.quantize(converter.convert(folder, tmp_path / "bf16.gguf", "bf16"), tmp_path / "q4.gguf", "Q4_K_M")
     exact = partial(tiny.logits, llama_cpp.dequantized_model(folder, file))
-    ours, theirs = mean_kls(
+    our_kl, their_kl = mean_kls(
         passages, exact, loading.engine(file, max_model_len=512).logits, partial(llama_cpp.logits, file)
     )
-    print(f"SmolLM3-3B: dense {dense:.6f}; Q4_K_M {ours:.5f} against {theirs:.5f}")
+    print(f"SmolLM3-3B: dense {dense:.6f}; Q4_K_M {our_kl:.5f} against {their_kl:.5f}")
     assert dense < 1e-3
-    assert ours <= 1.1 * theirs
+    assert our_kl <= 1.1 * their_kl

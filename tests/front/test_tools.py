@@ -1,6 +1,7 @@
 """inspect, eval and export, as commands."""
 
 import json
+import re
 import shutil
 
 import gguf
@@ -8,26 +9,18 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from typer.testing import CliRunner
 
-from quantmesh import QuantmeshError, load_tokenizer
-from quantmesh.cli.app import make_app
+from quantmesh import load_tokenizer
 from quantmesh_loader.exporter import folder as exporter
 from quantmesh_loader.families import all_families
-from tests.support import compressed, converter, gptq, llama_cpp, loading, tiny
+from tests.support import command_line, compressed, converter, gptq, llama_cpp, loading, tiny
 from tests.support.compare import EXACT, MATCH, kl, relative_error
 from tests.support.families import FAMILIES, MODELS
 from tests.support.gguf_export import Type, export
 
 
-def run(*arguments):
-    result = CliRunner().invoke(make_app(), list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
 def inspect(*arguments):
-    found = json.loads(run("inspect", *arguments, "--json"))
+    found = json.loads(command_line.output("inspect", *arguments, "--json"))
     return found, {group["role"]: group for group in found["groups"]}
 
 
@@ -45,7 +38,7 @@ def test_inspect_predicts_the_store_and_shows_growth(f32, tmp_path):
     assert (found["architecture"], found["kv_bytes_per_token"]) == ("llama", 2 * 2 * 2 * 32 * 2)
     assert [groups["up"][key] for key in ("format", "kernel", "file_bits")] == ["IQ3_S", "integer", 3.438]
     assert groups["up"]["memory_bits"] == pytest.approx(4.375, abs=0.01)
-    assert "IQ3_S" in run("inspect", file)
+    assert "IQ3_S" in command_line.output("inspect", file)
 
 
 def test_inspect_reads_headers_alone_and_says_where_each_setting_is_from(llama, tmp_path):
@@ -63,10 +56,12 @@ def test_inspect_reads_headers_alone_and_says_where_each_setting_is_from(llama, 
     assert origins == ["default", *files, "quant_kwargs"]
 
 
-@pytest.mark.parametrize(("preset", "ours"), [("W8A8", "int8 per group of 32"), ("FP8_DYNAMIC", "float32")])
-def test_inspect_says_when_activations_are_more_precise_than_asked(llama, tmp_path, preset, ours):
+@pytest.mark.parametrize(("preset", "precision"), [("W8A8", "int8 per group of 32"), ("FP8_DYNAMIC", "float32")])
+def test_inspect_says_when_activations_are_more_precise_than_asked(llama, tmp_path, preset, precision):
     compressed.write(llama, tmp_path / "model", {preset: ["Linear"]})
-    assert f"per token; they are computed more precisely, in {ours}" in run("inspect", tmp_path / "model")
+    assert f"per token; they are computed more precisely, in {precision}" in command_line.output(
+        "inspect", tmp_path / "model"
+    )
 
 
 def test_eval_equals_transformers(llama, f32, tmp_path):
@@ -75,20 +70,12 @@ def test_eval_equals_transformers(llama, f32, tmp_path):
     tokens = load_tokenizer(llama).encode(tiny.PROSE).ids
     windows = [tokens[start : start + 200] for start in range(0, len(tokens), 200)]
     models = llama_cpp.dequantized_model(llama, file), tiny.load(llama)
-    rounded, exact = (np.concatenate([tiny.logits(model, each)[:-1] for each in windows]) for model in models)
-    wanted = torch.tensor([token for each in windows for token in each[1:]])
+    rounded, exact = (np.concatenate([tiny.logits(model, window)[:-1] for window in windows]) for model in models)
+    wanted = torch.tensor([token for window in windows for token in window[1:]])
 
-    options = [
-        "--text",
-        tmp_path / "text.txt",
-        "--window",
-        200,
-        "--activations",
-        "float",
-        "--kv-cache-dtype",
-        "float32",
-    ]
-    assert json.loads(run("eval", file, "--against", llama, "--json", *options)) == pytest.approx(
+    exactly = ["--activations", "float", "--kv-cache-dtype", "float32"]
+    options = ["--text", tmp_path / "text.txt", "--window", 200, *exactly]
+    assert json.loads(command_line.output("eval", file, "--against", llama, "--json", *options)) == pytest.approx(
         {
             "tokens": len(wanted),
             "perplexity": torch.nn.functional.cross_entropy(torch.tensor(rounded), wanted).exp().item(),
@@ -98,12 +85,12 @@ def test_eval_equals_transformers(llama, f32, tmp_path):
         },
         rel=1e-3,
     )
-    assert run("eval", file, *options).count("\n") == 2
+    assert command_line.output("eval", file, *options).count("\n") == 2
 
 
 def assert_exports(model, target, **options):
     flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
-    run("export", model, target, *flags)
+    command_line.output("export", model, target, *flags)
     expected = loading.logits(model, **EXACT, **options)
     assert relative_error(tiny.logits(target), expected) < MATCH
     assert relative_error(loading.logits(target, **EXACT), expected) < 1e-5
@@ -146,7 +133,7 @@ def test_export_of_packed_checkpoints_in_shards_with_their_tokenizer(llama, tmp_
     assert_exports(tmp_path / "model", tmp_path / "out")
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
     chat = [{"role": "user", "content": "The lighthouse"}]
-    before, after = (transformers.AutoTokenizer.from_pretrained(each) for each in (llama, tmp_path / "out"))
+    before, after = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (llama, tmp_path / "out"))
     assert after.apply_chat_template(chat) == before.apply_chat_template(chat)
 
 
@@ -155,7 +142,7 @@ def test_export_keeps_sampling_defaults_and_the_tool_template(tmp_path):
     templates = [{"name": "default", "template": "{{ 1 }}"}, {"name": "tool_use", "template": "{{ 2 }}"}]
     tiny.edit_json(folder / "tokenizer_config.json", chat_template=templates)
     tiny.edit_json(folder / "generation_config.json", temperature=0.5, max_new_tokens=7)
-    run("export", folder, tmp_path / "out")
+    command_line.output("export", folder, tmp_path / "out")
     config = transformers.GenerationConfig.from_pretrained(tmp_path / "out")
     assert (config.temperature, config.max_new_tokens) == (0.5, 7)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template["tool_use"] == "{{ 2 }}"
@@ -163,14 +150,13 @@ def test_export_keeps_sampling_defaults_and_the_tool_template(tmp_path):
 
 def test_export_refuses_what_it_cannot_keep_and_leaves_nothing(llama, f32, tmp_path):
     gptq.write(llama, tmp_path / "gptq", desc_act=True)
-    k_quant, target = llama_cpp.quantize(f32, tmp_path / "model.gguf", "Q4_K_M"), tmp_path / "new" / "out"
+    k_quant = llama_cpp.quantize(f32, tmp_path / "model.gguf", "Q4_K_M")
+    target = tmp_path / "new" / "out"
     target.parent.mkdir()
     for model, reason in [(k_quant, "is Q4_K.*has a minimum"), (tmp_path / "gptq", "activation order")]:
-        with pytest.raises(QuantmeshError, match=reason):
-            run("export", model, target)
+        assert re.search(reason, command_line.error("export", model, target))
     assert not list(target.parent.iterdir())
-    with pytest.raises(QuantmeshError, match="not an empty folder"):
-        run("export", llama, shutil.copytree(llama, target))
+    assert "not an empty folder" in command_line.error("export", llama, shutil.copytree(llama, target))
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
@@ -178,5 +164,6 @@ def test_export_of_experts(tmp_path, name):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
     assert_exports(folder, tmp_path / "out", quantization="int4")
     assert_exports(folder, tmp_path / "floats", quantization="fp8")
-    with pytest.raises(QuantmeshError, match="experts only if all share one symmetric scheme"):
-        run("export", folder, tmp_path / "other", "--quantization", "int4", "--quant-kwargs", "symmetric=false")
+    asymmetric = ["--quantization", "int4", "--quant-kwargs", "symmetric=false"]
+    error = command_line.error("export", folder, tmp_path / "other", *asymmetric)
+    assert "experts only if all share one symmetric scheme" in error

@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 
 
 class Value(NamedTuple):
+    """Stands for the result of a recorded call, or for one part of that result."""
+
     call: int
     part: int | None = None
 
@@ -53,24 +55,30 @@ def ask(*message):
 
 
 def compile_step(describe, settings):
-    result = describe(recorder := Recorder())
-    return functools.partial(ask, ask(None, (recorder.calls, result, settings)))
+    recorder = Recorder()
+    result = describe(recorder)
+    step = ask(None, (recorder.calls, result, settings))
+    return functools.partial(ask, step)
 
 
 def replay(calls, result, ops):
     made = []
 
-    def own(x):
-        if isinstance(x, Routes):
-            return Routes(*map(own, x))
-        return x if not isinstance(x, Value) else made[x.call] if x.part is None else made[x.call][x.part]
+    def resolve(argument):
+        if isinstance(argument, Routes):
+            return Routes(*map(resolve, argument))
+        if not isinstance(argument, Value):
+            return argument
+        outputs = made[argument.call]
+        return outputs if argument.part is None else outputs[argument.part]
 
     for op, arguments in calls:
-        made.append(getattr(ops, op)(*map(own, arguments)))
-    return {name: own(value) for name, value in result.items()}
+        made.append(getattr(ops, op)(*map(resolve, arguments)))
+    return {name: resolve(value) for name, value in result.items()}
 
 
 def serve():
+    """Runs under QEMU. A message without a step number compiles a step, and one with a number runs that step."""
     from tests.support import extension
 
     extension.substitute(ROOT / ".cache/arm/build")
@@ -83,5 +91,8 @@ def serve():
         if step is None:
             calls, result, settings = content
             steps.append(cpu.compile_step(functools.partial(replay, calls, result), settings))
-        pickle.dump(len(steps) - 1 if step is None else steps[step](content), sys.stdout.buffer)
+            answer = len(steps) - 1
+        else:
+            answer = steps[step](content)
+        pickle.dump(answer, sys.stdout.buffer)
         sys.stdout.buffer.flush()

@@ -1,12 +1,14 @@
 """Embedding models and cross-encoders: real ones from the Hub, and tiny random ones from transformers."""
 
 import functools
+import io
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import sentencepiece
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
@@ -15,7 +17,8 @@ from quantmesh_loader.sources.source import find_model
 from quantmesh_protos.options import SourceOptions
 from tests.support import converter, tiny
 
-MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = [*tiny.PROSE.split(". "), "Köln, 東京 and naïve CAFÉS 🙂", "  two\tspaces  ", "a"]
 
@@ -35,12 +38,32 @@ def _save_random(folder, kind, config_kind, **settings):
     model.save_pretrained(folder)
 
 
-def save_xlm_roberta(folder, kind=transformers.XLMRobertaModel, **settings):
-    """It has the real tokenizer."""
-    settings |= {"vocab_size": 250002, "max_position_embeddings": 1026, "type_vocab_size": 1}
-    _save_random(folder, kind, transformers.XLMRobertaConfig, **settings)
+def _save_small_unigram_tokenizer(folder):
+    """Trains a tokenizer of XLM-RoBERTa's kind on `tiny.PROSE`, and gives the size of its vocabulary."""
+    model = io.BytesIO()
+    lines = iter(tiny.PROSE.splitlines())
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines, model_writer=model, vocab_size=150, num_threads=1, minloglevel=2
+    )
+    Path(folder, "sentencepiece.bpe.model").write_bytes(model.getvalue())
+    tokenizer = transformers.XLMRobertaTokenizer.from_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
+
+
+def _link_real_unigram_tokenizer(folder):
+    """Links XLM-RoBERTa's own tokenizer, and gives the size of its vocabulary."""
     for name in ("tokenizer.json", "sentencepiece.bpe.model"):
         Path(folder, name).symlink_to(hf_hub_download("FacebookAI/xlm-roberta-base", name))
+    return 250_002
+
+
+def save_xlm_roberta(folder, kind=transformers.XLMRobertaModel, real_tokenizer=True, **settings):
+    """Saves a tiny random model. The real tokenizer is so large that each reading of it takes seconds."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    vocab_size = _link_real_unigram_tokenizer(folder) if real_tokenizer else _save_small_unigram_tokenizer(folder)
+    settings |= {"vocab_size": vocab_size, "max_position_embeddings": 1026, "type_vocab_size": 1}
+    _save_random(folder, kind, transformers.XLMRobertaConfig, **settings)
     return Path(folder)
 
 

@@ -13,5 +13,7 @@ def substitute(build):
     assert NAME not in sys.modules
     [file] = Path(build).glob("_native*.so")
     spec = importlib.util.spec_from_file_location(NAME, file)
-    sys.modules[NAME] = quantmesh_kernels._native = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[NAME])
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[NAME] = module
+    quantmesh_kernels._native = module
+    spec.loader.exec_module(module)

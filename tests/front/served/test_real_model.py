@@ -1,9 +1,7 @@
 """A real GGUF model through the whole mesh, with the official OpenAI client and gRPC."""
 
 import json
-import shlex
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -17,20 +15,21 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from quantmesh import LLM, Client, QuantmeshError, SamplingParams
-from quantmesh_protos.runtime.channels import open_channel
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
-from tests.support.server import command, launch, wait_until
+from tests.support.server import wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = {"model": "smol", "prompt": "Once upon a time", "temperature": 0, "max_tokens": 24}
 ENDLESS = {**STORY, "max_tokens": 8000, "ignore_eos": True}
+IDLE = (0, 0, 0)
 
 
-@pytest.fixture(scope="module")
-def server(smol_gguf):
-    with launch(smol_gguf("Q4_K_M"), "--served-model-name", "smol", "--max_num_seqs=4") as launched:
-        yield launched.wait()
+@pytest.fixture(scope="module", autouse=True)
+def served_smol(mesh, smol_gguf):
+    mesh.cli("deploy", smol_gguf("Q4_K_M"), "--served-model-name", "smol", "--max_num_seqs=4")
+    yield
+    mesh.cli("undeploy", "smol")
 
 
 @pytest.fixture(scope="module")
@@ -44,25 +43,13 @@ def tokenizer(smol):
     return transformers.AutoTokenizer.from_pretrained(smol)
 
 
-@pytest.fixture
-def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as opened:
-        yield opened
-
-
-@pytest.fixture
-def channel(server):
-    with open_channel(server.grpc_address) as opened:
-        yield opened
-
-
 @pytest.fixture(scope="module")
-def worker_load(server):
-    """Gives (running, waiting, used pages)."""
-    worker = server.worker
+def worker_load(mesh, served_smol):
+    """Gives a function that asks the worker for its running outputs, its waiting outputs and its used pages."""
+    [worker] = mesh.workers("smol")
 
     def ask():
-        load = server.load_of(worker)
+        load = mesh.load_of(worker)
         return load.running, load.waiting, load.used_pages
 
     return ask
@@ -72,12 +59,8 @@ def test_chat_answers_with_usage(client, tokenizer):
     reply = client.chat.completions.create(model="smol", messages=QUESTION, temperature=0, max_tokens=100)
     [choice] = reply.choices
     assert "Paris" in choice.message.content
-    assert (reply.object, reply.model, choice.message.role, choice.finish_reason) == (
-        "chat.completion",
-        "smol",
-        "assistant",
-        "stop",
-    )
+    assert (reply.object, reply.model) == ("chat.completion", "smol")
+    assert (choice.message.role, choice.finish_reason) == ("assistant", "stop")
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
     output = len(tokenizer.encode(choice.message.content)) + 1
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), output)
@@ -88,18 +71,16 @@ def test_chat_answers_with_usage(client, tokenizer):
     assert (streamed.message.role, streamed.message.content) == ("assistant", choice.message.content)
 
 
-def test_the_printed_curl_line_works(server):
-    _, url, _, header, _, body = shlex.split(server.messages[-1])
-    reply = httpx.post(url, content=body, headers=[header.split(": ")], timeout=60)
-    assert reply.json()["choices"][0]["message"]["content"]
+def test_rest_and_grpc_list_the_same_models(mesh, client, channel):
+    over_rest = {model.id: model.max_model_len for model in client.models.list()}
+    over_grpc = {model.name: model for model in InferenceStub(channel).ListModels(pb.ListModelsRequest()).models}
+    assert list(over_rest) == list(over_grpc) == mesh.model_names()
+    assert over_rest["smol"] == 8192
+    assert over_grpc["smol"] == pb.ModelInfo(name="smol", max_model_len=8192, capabilities=["chat", "completion"])
 
 
-def test_models_and_health(server, client, channel):
-    assert [(model.id, model.max_model_len) for model in client.models.list()] == [("smol", 8192)]
-    assert server.health() == 200
-    assert list(InferenceStub(channel).ListModels(pb.ListModelsRequest()).models) == [
-        pb.ModelInfo(name="smol", max_model_len=8192, capabilities=["chat", "completion"])
-    ]
+def test_health_and_reflection_answer(mesh, channel):
+    assert mesh.health() == 200
     status = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status
     assert status == health_pb2.HealthCheckResponse.SERVING
     assert "quantmesh.v1.Inference" in ProtoReflectionDescriptorDatabase(channel).get_services()
@@ -107,7 +88,7 @@ def test_models_and_health(server, client, channel):
 
 def test_text_and_token_ids_give_the_same_completion(client, channel, tokenizer):
     ids = tokenizer.encode(STORY["prompt"])
-    assert InferenceStub(channel).Tokenize(pb.TokenizeRequest(text=STORY["prompt"])).token_ids == ids
+    assert InferenceStub(channel).Tokenize(pb.TokenizeRequest(model="smol", text=STORY["prompt"])).token_ids == ids
     forms = (STORY["prompt"], ids, [ids], [STORY["prompt"]])
     assert len({client.completions.create(**STORY | {"prompt": prompt}).choices[0].text for prompt in forms}) == 1
 
@@ -118,38 +99,39 @@ def test_ignore_eos_runs_to_the_limit(client):
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (110, "length")
 
 
-def test_rest_grpc_and_llm_agree_under_load(server, client, llm):
+def test_rest_grpc_and_llm_agree_under_load(mesh, client, llm):
     prompts = [f"{n} facts about the sea:" + " water" * 7 * n for n in range(10)]
     params = [SamplingParams(seed=n, temperature=0.9, top_p=0.9, top_k=50, max_tokens=10 + n) for n in range(10)]
-    alone = [llm.generate(prompt, each)[0] for prompt, each in zip(prompts, params, strict=True)]
+    alone = [llm.generate(prompt, sampling)[0] for prompt, sampling in zip(prompts, params, strict=True)]
 
     def rest(n):
         settings = {"seed": n, "temperature": 0.9, "top_p": 0.9, "max_tokens": 10 + n, "extra_body": {"top_k": 50}}
         return client.completions.create(model="smol", prompt=prompts[n], **settings).choices[0].text
 
-    with ThreadPoolExecutor(10) as pool, Client(server.grpc_address) as remote:
+    with ThreadPoolExecutor(10) as pool, Client(mesh.grpc_address) as remote:
         texts = pool.map(rest, range(10))
-        assert remote.generate(prompts, params) == alone
+        assert remote.generate(prompts, params, model="smol") == alone
         assert list(texts) == [result.outputs[0].text for result in alone]
         assert remote.chat(QUESTION, params[0], model="smol") == llm.chat(QUESTION, params[0])
 
 
 @pytest.mark.parametrize("route", ["completions", "chat/completions"])
-def test_a1_usage_comes_in_one_last_chunk_before_done(server, route):
+def test_usage_comes_in_one_last_chunk_before_done(mesh, route):
     body = {**STORY, "messages": QUESTION, "max_tokens": 5, "stream": True}
-    plain = httpx.post(f"{server.url}/v1/{route}", json=body)
+    plain = mesh.post(f"/v1/{route}", json=body)
     assert plain.headers["content-type"].startswith("text/event-stream")
     assert "usage" not in plain.text
 
-    reply = httpx.post(f"{server.url}/v1/{route}", json=body | {"stream_options": {"include_usage": True}})
+    reply = mesh.post(f"/v1/{route}", json=body | {"stream_options": {"include_usage": True}})
     *events, done, end = reply.text.split("\n\n")
     *chunks, last = [json.loads(event.removeprefix("data: ")) for event in events]
     assert (done, end) == ("data: [DONE]", "")
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 5)
-    assert [(c["usage"], c["choices"][0]["finish_reason"]) for c in chunks] == [(None, None)] * 5 + [(None, "length")]
+    assert [chunk["usage"] for chunk in chunks] == [None] * 6
+    assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * 5 + ["length"]
 
 
-def test_a2_streamed_text_equals_whole_text_at_any_stop(client):
+def test_streamed_text_equals_whole_text_at_any_stop(client):
     whole = client.completions.create(**STORY).choices[0].text
     for stop in [whole[start : start + 9] for start in range(20, 26)] + [whole[-3:] + "\0"]:
         expected = (whole.partition(stop)[0], "stop" if stop in whole else "length")
@@ -159,7 +141,7 @@ def test_a2_streamed_text_equals_whole_text_at_any_stop(client):
         assert ("".join(chunk.text for chunk in chunks), chunks[-1].finish_reason) == expected
 
 
-def test_a3_an_emoji_arrives_whole_and_half_of_one_does_no_harm(client, tokenizer):
+def test_an_emoji_arrives_whole_and_half_of_one_does_no_harm(client, tokenizer):
     size = len(tokenizer.encode("😀"))
     assert size > 1
     request = {**STORY, "prompt": "😀" * 12, "stream": True}
@@ -167,7 +149,7 @@ def test_a3_an_emoji_arrives_whole_and_half_of_one_does_no_harm(client, tokenize
     assert [text for text in texts if text] == ["😀", "😀", "\ufffd"]
 
 
-def test_a6_message_forms_are_honoured(client):
+def test_message_forms_are_honoured(client):
     def answer(messages, **extra):
         reply = client.chat.completions.create(model="smol", messages=messages, temperature=0, max_tokens=5, **extra)
         return reply.usage.prompt_tokens, reply.choices[0].message.content
@@ -182,7 +164,7 @@ def test_a6_message_forms_are_honoured(client):
 @pytest.mark.parametrize(
     ("changes", "status", "message"),
     [
-        ({"model": "gpt"}, 404, "'gpt' does not exist; this server has: smol"),
+        ({"model": "gpt"}, 404, "'gpt' does not exist; this server has: .*smol"),
         ({"prompt": [5] * 8192}, 400, "8192 tokens, and the model's maximum context length is 8192"),
         ({"prompt": [5, 49152]}, 400, "token id 49152 is out of range"),
         ({"prompt": [-(2**70)]}, 400, "out of range"),
@@ -202,7 +184,7 @@ def test_a6_message_forms_are_honoured(client):
         ({"extra_body": {"min_tokens": 25}}, 400, "min_tokens"),
     ],
 )
-def test_a7_a_bad_request_gets_its_status_before_any_event(client, changes, status, message, stream):
+def test_a_bad_request_gets_its_status_before_any_event(client, changes, status, message, stream):
     with pytest.raises(openai.APIStatusError, match=message.replace("'", ".{1,2}")) as caught:
         client.completions.create(**STORY | changes, stream=stream)
     assert caught.value.status_code == status
@@ -214,19 +196,23 @@ def test_a7_a_bad_request_gets_its_status_before_any_event(client, changes, stat
     [
         ("completions", "{", 400),
         ("completions", "[]", 400),
-        ("completions", '{"prompt": "\\ud800"}', 400),
-        ("completions", '{"prompt": "a", "stop": "\\ud800"}', 400),
-        ("completions", '{"prompt": "a", "temperature": NaN}', 400),
-        ("chat/completions", '{"messages": []}', 400),
-        ("chat/completions", '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 400),
-        ("completions", '{"prompt": "a", "user": %s}' % ("[" * 64 + "]" * 64), 400),
+        ("completions", '{"model": "smol", "prompt": "\\ud800"}', 400),
+        ("completions", '{"model": "smol", "prompt": "a", "stop": "\\ud800"}', 400),
+        ("completions", '{"model": "smol", "prompt": "a", "temperature": NaN}', 400),
+        ("chat/completions", '{"model": "smol", "messages": []}', 400),
+        (
+            "chat/completions",
+            '{"model": "smol", "messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
+            400,
+        ),
+        ("completions", '{"model": "smol", "prompt": "a", "user": %s}' % ("[" * 64 + "]" * 64), 400),
         pytest.param("completions", "[" * 100_000, 400, id="deep"),
         pytest.param("completions", " " * (16 << 20) + "{}", 413, id="large"),
         ("batches", "{}", 404),
     ],
 )
-def test_a_malformed_body_gets_an_error_in_openais_shape(server, route, body, status):
-    reply = httpx.post(f"{server.url}/v1/{route}", content=body, headers={"Content-Type": "application/json"})
+def test_a_malformed_body_gets_an_error_in_openais_shape(mesh, route, body, status):
+    reply = mesh.post(f"/v1/{route}", content=body, headers={"Content-Type": "application/json"})
     assert (reply.status_code, sorted(reply.json()["error"])) == (status, ["code", "message", "param", "type"])
 
 
@@ -244,12 +230,12 @@ def test_a_malformed_body_gets_an_error_in_openais_shape(server, route, body, st
 )
 def test_a_bad_grpc_request_gets_its_status(channel, fields, code):
     with pytest.raises(grpc.RpcError) as caught:
-        list(InferenceStub(channel).Generate(pb.GenerateRequest(**fields)))
+        list(InferenceStub(channel).Generate(pb.GenerateRequest(**{"model": "smol"} | fields)))
     assert caught.value.code() == code
 
 
-def test_the_client_raises_quantmesh_errors(server):
-    with Client(server.grpc_address) as remote, pytest.raises(QuantmeshError, match="'gpt' does not exist"):
+def test_the_client_raises_quantmesh_errors(mesh):
+    with Client(mesh.grpc_address) as remote, pytest.raises(QuantmeshError, match="'gpt' does not exist"):
         remote.generate("a", model="gpt")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -260,8 +246,8 @@ def test_the_client_raises_quantmesh_errors(server):
             remote.generate("a")
 
 
-def send_raw(server, body):
-    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+def send_raw(mesh, body):
+    connection = socket.create_connection(("127.0.0.1", httpx.URL(mesh.url).port))
     data = json.dumps(body)
     head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     head += f"Content-Length: {len(data)}"
@@ -270,24 +256,25 @@ def send_raw(server, body):
 
 
 @pytest.mark.parametrize("way", ["streaming", "waiting", "grpc"])
-def test_a8_clients_that_leave_free_the_engine(server, channel, worker_load, way):
-    wait_until(lambda: worker_load() == (0, 0, 0))
+def test_clients_that_leave_free_the_engine(mesh, channel, worker_load, way):
+    wait_until(lambda: worker_load() == IDLE)
     if way == "grpc":
-        request = pb.GenerateRequest(text="a", sampling={"ignore_eos": True})
+        request = pb.GenerateRequest(model="smol", text="a", sampling={"ignore_eos": True})
         leaves = [InferenceStub(channel).Generate(request).cancel for _ in range(5)]
     else:
-        leaves = [send_raw(server, ENDLESS | {"stream": way == "streaming"}).close for _ in range(5)]
+        leaves = [send_raw(mesh, ENDLESS | {"stream": way == "streaming"}).close for _ in range(5)]
     wait_until(lambda: worker_load()[:2] == (4, 1))
     for leave in leaves:
         leave()
-    wait_until(lambda: worker_load() == (0, 0, 0), seconds=15)  # they would have run for many minutes
+    # Left alone, they would run for many minutes.
+    wait_until(lambda: worker_load() == IDLE, seconds=15)
 
 
-def test_a8_a_grpc_deadline_frees_every_output(channel, worker_load):
-    request = pb.GenerateRequest(text="a", sampling={"ignore_eos": True, "n": 6})
+def test_a_grpc_deadline_frees_every_output(channel, worker_load):
+    request = pb.GenerateRequest(model="smol", text="a", sampling={"ignore_eos": True, "n": 6})
     with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
         list(InferenceStub(channel).Generate(request, timeout=1))
-    wait_until(lambda: worker_load() == (0, 0, 0), seconds=15)
+    wait_until(lambda: worker_load() == IDLE, seconds=15)
 
 
 class Capital(pydantic.BaseModel):
@@ -311,10 +298,10 @@ def test_the_parse_and_stream_helpers_give_objects_and_calls(client):
     assert isinstance(call.function.parsed_arguments, Capital)
 
 
-def test_the_terminal_chat_remembers_and_shows_its_rate(server, llm):
+def test_the_terminal_chat_remembers_and_shows_its_rate(mesh, llm):
     lines = [QUESTION[0]["content"], "And of Italy?"]
-    chat = command("chat", "--address", server.grpc_address, "--temperature", 0, "--max-tokens", 12)
-    result = subprocess.run(chat, input="\n".join(lines), capture_output=True, text=True, check=True)
+    result = mesh.run_cli("chat", "--model", "smol", "--temperature", 0, "--max-tokens", 12, stdin="\n".join(lines))
+    assert result.returncode == 0, result.stderr
     history = []
     for line in lines:
         history.append({"role": "user", "content": line})
@@ -326,18 +313,25 @@ def test_the_terminal_chat_remembers_and_shows_its_rate(server, llm):
 
 def test_a_stop_string_frees_the_engine(client, worker_load):
     client.completions.create(**STORY | {"max_tokens": 8000}, stop=" ", extra_body={"ignore_eos": True})
-    wait_until(lambda: worker_load() == (0, 0, 0), seconds=15)
+    wait_until(lambda: worker_load() == IDLE, seconds=15)
 
 
-def test_every_port_and_connection_is_on_loopback(server):
-    processes = [server.worker, *server.descendants()]
-    sockets = [each for process in processes for each in process.net_connections()]
-    addresses = {address.ip for each in sockets for address in (each.laddr, each.raddr) if address}
+def test_every_port_and_connection_is_on_loopback(mesh):
+    processes = [*mesh.workers("smol"), *mesh.descendants()]
+    connections = [connection for process in processes for connection in process.net_connections()]
+    addresses = {
+        address.ip for connection in connections for address in (connection.laddr, connection.raddr) if address
+    }
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_nothing_but_requests_was_logged_and_no_text_of_theirs(server):
-    assert server.messages[-1].startswith("  curl")
-    assert "status=499" in server.output
-    assert not any(word in server.output for word in ("France", "Paris", "Once upon"))
+def test_nothing_but_requests_is_logged_and_no_text_of_theirs(mesh, client, worker_load):
+    """The log also holds the requests of all the tests that have used the mesh so far."""
+    client.chat.completions.create(model="smol", messages=QUESTION, temperature=0, max_tokens=10)
+    wait_until(lambda: worker_load() == IDLE)
+    with send_raw(mesh, ENDLESS):
+        wait_until(lambda: worker_load() != IDLE)
+    wait_until(lambda: "status=499 model=smol" in mesh.output)
+    assert mesh.messages[-1].startswith("  curl")
+    assert not any(word in mesh.output for word in ("France", "Paris", "Once upon"))
