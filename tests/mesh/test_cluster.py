@@ -16,11 +16,11 @@ pytestmark = pytest.mark.skipif(not has_namespaces(), reason="making network nam
 def cluster(llama):
     """A Ray job has deployed `m` and ended. The head has CPUs for one rank, and a node joined for the other."""
     options = ["--served-model-name", "m", "--tensor-parallel-size", 2, "--threads", 2]
-    with two_nodes() as cluster, ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, two_nodes() as cluster:
         cluster.start(0, cpus=3)
-        job = pool.submit(cluster.submit, "deploy", llama, *options)
+        job = pool.submit(cluster.submit, "deploy", llama, *options, "--placement-timeout", 300)
         # `ray status` is slow to start, so it is not asked before the mesh's services are there.
-        wait_until(lambda: "ray::LoaderActor" in " ".join(cluster.actors(0)) or job.done(), pause=0.2)
+        wait_until(lambda: "ray::GatewayActor" in " ".join(cluster.actors(0)) or job.done(), pause=0.2)
         wait_until(lambda: "pending placement groups" in cluster.ray_status() or job.done())
         assert not job.done(), job.result().stdout
         cluster.start(1, cpus=2)
