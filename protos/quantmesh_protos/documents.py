@@ -18,6 +18,7 @@ _VISIBLE_CHARACTER = re.compile(rb"[!-~]")
 _JSON_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+")
 # This is how PyYAML's messages name text that it was given directly.
 _UNNAMED_SOURCE = re.compile(r'"<(unicode|byte) string>", ')
+_SLASH_COMMENT = re.compile(r"(^|\s)//\s")
 _MERGE_KEY = "<<"
 
 
@@ -61,6 +62,8 @@ def _likely_cause(error: Exception) -> str:
     if "\N{NO-BREAK SPACE}" in text:
         line = text.partition("\N{NO-BREAK SPACE}")[0].count("\n") + 1
         return f"; line {line} has a no-break space, so type its spaces again"
+    if _SLASH_COMMENT.search(text):
+        return "; a comment begins with #, and not with //"
     if "'\\t'" in str(error):
         return "; indent with spaces, and not with tabs"
     if "${" in str(error) and "flow" in str(error):

@@ -64,6 +64,7 @@ def test_a_commit_that_looks_like_an_exponent_stays_text():
         ("\r\n".encode("utf-16"), "is empty"),
         (b'{"a": 1, "a": 2}', "a is given twice"),
         (json.dumps({"k" * 1024: 1}).encode(), "not valid YAML or JSON"),
+        (b'// Ours\n{\n"a": 1}', "a comment begins with #"),
         ("```yaml\na: 1\n```".encode("utf-16"), "belong to Markdown"),
     ],
 )
