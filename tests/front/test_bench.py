@@ -13,6 +13,7 @@ import pytest
 from quantmesh.bench import rates
 from quantmesh.bench.endpoint import Endpoint, Timing
 from quantmesh_protos.errors import QuantmeshError
+from tests.support import command_line
 from tests.support.server import command, is_alive, wait_until
 
 SMALL = ("--input-len", 20, "--output-len", 8, "--max-concurrency", 3, "--rounds", 2)
@@ -77,7 +78,7 @@ def test_a_model_that_does_not_load_says_why(tmp_path):
 
 def test_a_url_gets_fresh_prompts_in_the_form_that_it_takes():
     with other_server() as (url, requests):
-        done = subprocess.run(command("bench", url, *SMALL, "--api-key", "key"), capture_output=True, text=True)
+        done = command_line.run("bench", url, *SMALL, "--api-key", "key")
     titles = [line[:24].strip() for line in done.stdout.splitlines()[1:]]
     assert titles == ["Decode, 8 tokens", "Prefill, 20 tokens", "3 clients at once"]
     assert "refuses ignore_eos" in done.stderr
@@ -122,6 +123,6 @@ def test_a_server_that_cannot_be_measured_says_why(server, key, message):
 
 def test_a_running_server_takes_no_model_options():
     with other_server() as (url, requests):
-        done = subprocess.run(command("bench", url, "-t", 2), capture_output=True, text=True)
+        done = command_line.run("bench", url, "-t", 2)
     assert (done.returncode, requests) == (1, [])
     assert "threads is for a model that bench starts" in done.stderr

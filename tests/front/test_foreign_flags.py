@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import subprocess
 
 import httpx
 import pytest
@@ -15,9 +14,10 @@ from quantmesh.cli import app as cli
 from quantmesh.cli import arguments
 from quantmesh.cli.foreign_flags import FLAGS, Synonym
 from quantmesh_protos.options import DeployOptions, MeshOptions
+from tests.support import command_line
 from tests.support.command_line import parse
 from tests.support.gguf_export import export
-from tests.support.server import command, launch_command
+from tests.support.server import launch_command
 
 
 @pytest.mark.parametrize(
@@ -117,14 +117,12 @@ def test_the_random_lines_notice_a_synonym_that_takes_every_value_for_a_number(m
 
 
 def test_all_refusals_come_at_once_and_the_help_stays_our_own():
-    done = subprocess.run(
-        command("-m", "a", "--top-k", "20", "--mmproj", "b", "--jinja"), capture_output=True, text=True
-    )
+    done = command_line.run("-m", "a", "--top-k", "20", "--mmproj", "b", "--jinja")
     assert done.returncode == 2
     assert [line.split(":")[1] for line in done.stderr.splitlines()] == [" --top-k", " --mmproj"]
-    shown = subprocess.check_output(command("serve", "-h"), text=True)
+    shown = command_line.output("serve", "-h")
     assert ("--replicas" in shown, "--jinja" in shown, "--alias" in shown) == (True, False, False)
-    assert re.fullmatch(r"quantmesh \d+\.\d+\.\d+\n", subprocess.check_output(command("--version"), text=True))
+    assert re.fullmatch(r"quantmesh \d+\.\d+\.\d+\n", command_line.output("--version"))
 
 
 def test_a_line_of_llama_server_serves(llama, tmp_path, monkeypatch):

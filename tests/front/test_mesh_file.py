@@ -1,11 +1,11 @@
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from quantmesh import LLM, Client, QuantmeshError, SamplingParams
 from quantmesh.mesh.mesh_file import open_mesh_file
-from tests.support.server import command, launch, wait_until
+from tests.support import command_line
+from tests.support.server import launch, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
 
@@ -52,11 +52,8 @@ def test_a_bad_file_says_what_is_wrong(tmp_path, text, message):
 
 
 def test_a_model_flag_beside_a_file_is_not_dropped():
-    result = subprocess.run(command("serve", "--config", "mesh.yaml", "--threads", 1), capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (
-        1,
-        "error: with --config, threads belongs in the file, under its model\n",
-    )
+    printed = command_line.error("serve", "--config", "mesh.yaml", "--threads", 1)
+    assert printed == "error: with --config, threads belongs in the file, under its model\n"
 
 
 def test_the_example_file_is_valid():

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support import command_line
 from tests.support.hub import mock_hub
 from tests.support.server import command, launch
 from tests.support.traffic import connect
@@ -16,7 +17,7 @@ def pull(*arguments):
 
 
 def entries(store):
-    return json.loads(subprocess.check_output(command("store", "ls", "--json", "--store", store)))["entries"]
+    return json.loads(command_line.output("store", "ls", "--json", "--store", store))["entries"]
 
 
 def test_serve_neither_downloads_nor_converts_what_was_pulled(llama, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import transformers
 
+from tests.support import command_line
 from tests.support.server import command, wait_until
 
 SETTINGS = ("--temperature", 0, "--dtype", "float32")
@@ -27,8 +28,9 @@ def expected(smol):
 
 def test_it_remembers_until_it_is_cleared(smol, expected):
     lines = ["What is the capital of France?", "And of Italy?", "/clear", "And of Italy?"]
-    arguments = command("run", smol, *SETTINGS, "--max-tokens", 12, "--system-prompt", "Be brief.")
-    done = subprocess.run(arguments, input="\n".join(lines), capture_output=True, text=True, check=True)
+    flags = (*SETTINGS, "--max-tokens", 12, "--system-prompt", "Be brief.")
+    done = command_line.run("run", smol, *flags, stdin="\n".join(lines))
+    assert done.returncode == 0, done.stderr
     system = {"role": "system", "content": "Be brief."}
     first = {"role": "user", "content": lines[0]}
     second = {"role": "user", "content": lines[1]}

@@ -1,7 +1,6 @@
 """The examples in the docs. Those that need a cluster, a GPU or a download are parsed, and the rest are run."""
 
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from quantmesh import LLM
 from quantmesh.mesh.mesh_file import open_mesh_file
 from tests.support import command_line, tiny
 from tests.support.command_line import commands, parse
-from tests.support.server import command, launch
+from tests.support.server import launch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -37,7 +36,7 @@ def test_the_tools_of_the_formats_page_run(llama, tmp_path):
     (tmp_path / "sample.txt").write_text(tiny.PROSE)
     for arguments in commands(blocks("sh", [ROOT / "docs/formats.md"])[0]):
         local_arguments = [llama if word in ("MODEL", "owner/repo:Q4_K_M") else word for word in arguments]
-        assert subprocess.check_output(command(*local_arguments), cwd=tmp_path)
+        assert command_line.output(*local_arguments, cwd=tmp_path)
 
 
 def test_the_first_steps_of_the_deploy_page_run(llama):
@@ -45,7 +44,7 @@ def test_the_first_steps_of_the_deploy_page_run(llama):
     assert open_mesh_file(ROOT / serve[-1], {}).models
     with launch(llama) as server:
         for arguments in others:
-            assert server.wait().admin(*(llama if word == "model.gguf" else word for word in arguments))
+            assert server.wait().cli(*(llama if word == "model.gguf" else word for word in arguments))
 
 
 def test_yaml_examples_load(llama, tmp_path):

@@ -1,32 +1,28 @@
-"""Background tasks that cannot end in silence."""
+"""Runs asyncio tasks so that none fails in silence, and none outlives its caller."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from quantmesh_protos.runtime.retry import Backoff, until_success
+
 logger = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 30
+_RESTART_DELAY = Backoff(first=0.2, longest=30)
 
 
 def supervise(job: str, run: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
     """Runs `run()` until it returns or the task is cancelled. After a failure, it logs that and runs it again."""
 
-    async def keep_running() -> None:
-        pause = _FIRST_PAUSE
-        while True:
-            try:
-                return await run()
-            except Exception:
-                logger.exception("The task that %s failed, and starts again in %g s", job, pause)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+    def log_failure(error: Exception, seconds: float) -> None:
+        logger.error("The task that %s failed, and starts again in %g s", job, seconds, exc_info=error)
 
-    return asyncio.create_task(keep_running(), name=job)
+    restarting = until_success(run, retry_on=Exception, delay=_RESTART_DELAY, on_retry=log_failure)
+    return asyncio.create_task(restarting, name=job)
 
 
 async def first_of(*works: Awaitable[object], timeout: float | None = None) -> None:
-    """Returns when one of them does or the time is up, and fails when one does. The others are cancelled."""
+    """Waits until the first of the awaitables ends or the time is up, and cancels the rest. An error is raised."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:
         done, _ = await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
