@@ -1,4 +1,4 @@
-"""Two ways of waiting that asyncio lacks, and that the control plane needs."""
+"""A timeout that does not count the time for which this process is stopped."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -22,14 +22,3 @@ async def within(seconds: int, work: Awaitable[T]) -> T:
         raise TimeoutError
     finally:
         task.cancel()
-
-
-async def all_of(*works: Awaitable[object]) -> None:
-    """Waits for all of them. If one fails, the others are cancelled, and its error is raised without a group."""
-    tasks = [asyncio.ensure_future(work) for work in works]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

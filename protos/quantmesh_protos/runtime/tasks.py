@@ -32,3 +32,14 @@ async def first_of(*works: Awaitable[object], timeout: float | None = None) -> N
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in filter(done.__contains__, tasks):
         task.result()
+
+
+async def all_of(*works: Awaitable[object]) -> None:
+    """Waits for all of them. If one fails, the others are cancelled, and its error is raised without a group."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

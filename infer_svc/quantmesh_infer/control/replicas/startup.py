@@ -20,12 +20,12 @@ from quantmesh_infer.control.replicas.context import ControllerContext
 from quantmesh_infer.control.replicas.health import HealthMonitor
 from quantmesh_infer.control.replicas.held_adapters import HeldAdapters
 from quantmesh_infer.control.replicas.reservation import Reservation, UnusableGpuError
-from quantmesh_infer.control.waiting import all_of
 from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.worker.messages import RankConfig, RankInfo
 from quantmesh_infer.worker.process import ProcessInfo, WorkerSlot
 from quantmesh_protos.errors import InternalError, NotFoundError
 from quantmesh_protos.runtime import tasks
+from quantmesh_protos.runtime.tasks import all_of
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.model_pb2 import Manifest
 
