@@ -67,9 +67,11 @@ class Speaker:
         self.constraint = request_grammar.build(model.encoder, None, self.prompt.reply, "")
         self._matcher = Grammars(model.vocabulary()).start(self.constraint.grammar)
         assert not self._matcher.get_error()
-        self.most_calls = 3 if self.traits.calls.separator and not getattr(self.traits.past_calls, "singly", 0) else 1
+        self.most_calls = (
+            3 if self.traits.call_format.separator and not getattr(self.traits.call_style, "one_per_message", 0) else 1
+        )
         self._before, sample, self._after = self._find_calls()
-        thoughts = self.traits.thoughts
+        thoughts = self.traits.reasoning_format
         self._markers = sorted(set(_TAG.findall(sample + (thoughts.opening + thoughts.closing if thoughts else ""))))
         self._markers = [each for each in self._markers if not any(name in each for name in NAMES)]
 
@@ -84,7 +86,7 @@ class Speaker:
 
     def _closed(self, text):
         """One of DeepSeek's templates ends its turn after each call but the first, and not after a single one."""
-        form = self.traits.calls
+        form = self.traits.call_format
         closing = example(form.closing)
         if "calls\u2581end" not in closing:
             return text
@@ -110,25 +112,25 @@ class Speaker:
         raise AssertionError(f"the grammar does not take {called[differs_at:]!r}")
 
     def _without_empty_channels(self, text):
-        if form := self.prompt.reply.channels:
+        if form := self.prompt.reply.channel_format:
             return text.removeprefix(example(form.answer_opening) + example(form.answer_closing)).removeprefix(
-                form.joint
+                form.channel_separator
             )
         return text
 
     def _thought(self, text):
-        form = self.traits.thoughts
+        form = self.traits.reasoning_format
         if self.prompt.reply.start == "thought":
-            return text + form.closing + form.joint
-        return text and form.opening + text + form.closing + form.joint
+            return text + form.closing + form.channel_separator
+        return text and form.opening + text + form.closing + form.channel_separator
 
     def write(self, reply):
         """The calls are the template's own. Not every template writes a thought and a text beside those."""
-        thoughts, form = self.traits.thoughts, self.traits.calls
+        thoughts, form = self.traits.reasoning_format, self.traits.call_format
         text = reply.text
-        if text and self.prompt.reply.channels:
+        if text and self.prompt.reply.channel_format:
             text = example(thoughts.answer_opening) + text
-            text += example(thoughts.answer_closing) + thoughts.joint if reply.calls else ""
+            text += example(thoughts.answer_closing) + thoughts.channel_separator if reply.calls else ""
         elif text:
             text = form.text_opening + text
         calls = self._calls(reply.calls) if reply.calls else ""
@@ -137,7 +139,7 @@ class Speaker:
         return self._thought(reply.thought) + text + calls
 
     def _calls(self, calls):
-        form = self.traits.calls.parameters
+        form = self.traits.call_format.parameters
         if form and form.values == "python":  # These templates escape nothing, but a backslash begins an escape.
             is_escaped = json.dumps("\\") in self._rendered([(NAMES[0], {"text": "\\"})])
             backslash = "\\" if is_escaped else "\\\\"
@@ -160,7 +162,7 @@ class Speaker:
     def read(self, tokens, cuts=()):
         """Parses a reply that comes in pieces, which begin at `cuts`."""
         encoder = self.model.encoder
-        parser = ReplyParser(self.prompt.reply, self.constraint.types)
+        parser = ReplyParser(self.prompt.reply, self.constraint.signatures)
         text = ReplyText(encoder, self.prompt, SamplingParams(), StopStrings(encoder, [], True), parser)
         whole = Completion()
         for start, end in itertools.pairwise([0, *cuts, len(tokens)]):
@@ -176,7 +178,7 @@ class Speaker:
         return Reply(whole.reasoning_content, whole.text, calls)
 
     def random_reply(self, random):
-        thoughts, form = self.traits.thoughts, self.traits.calls
+        thoughts, form = self.traits.reasoning_format, self.traits.call_format
         reply = Reply(calls=[self._random_call(random) for _ in range(random.randint(0, self.most_calls))])
         if thoughts and self.prompt.reply.start != "answer" and random.random() < 0.7:
             barred = [thoughts.closing, *[form.marker] * form.ends_thought]
@@ -189,9 +191,11 @@ class Speaker:
         return reply
 
     def _random_call(self, random):
-        form = self.traits.calls.parameters
+        form = self.traits.call_format.parameters
         closing = form and {"gemma": '<|"|>', "elements": form.prefix}.get(form.values, form.closing)
-        tokens = [each for each in self.prompt.reply.speller.tokens if each not in (closing or "") and "\n" not in each]
+        tokens = [
+            each for each in self.prompt.reply.compiler.tokens if each not in (closing or "") and "\n" not in each
+        ]
 
         def string():
             """A marker in it may also be its token, unless that is a part of the closing."""
@@ -220,7 +224,7 @@ class Speaker:
 
     def _can_be_told(self, value):
         """Whether the format can tell a string that is spelled out from its end."""
-        call, speller = self.traits.calls, self.prompt.reply.speller
+        call, compiler = self.traits.call_format, self.prompt.reply.compiler
         form = call.parameters
         if not form:
             return True
@@ -228,7 +232,7 @@ class Speaker:
             ending = rf"\)\s*{re.escape(example(call.closing))}|\),\s*({'|'.join(NAMES)})\("
             return not re.search(rf"[\"'](,\s*({'|'.join(PROPERTIES)})=|{ending})", value)
         closing = {"gemma": '<|"|>', "elements": form.prefix}.get(form.values, form.padding + form.closing)
-        if any(token in closing for token in speller.tokens):
+        if any(token in closing for token in compiler.tokens):
             return True
         if form.values != "raw":
             return (value + closing).index(closing) == len(value)

@@ -10,7 +10,7 @@ from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.generation import GenerationRequest, plan
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompts.encoder import PromptEncoder
-from quantmesh_gateway.text.replies.formats import CALL_FORMATS
+from quantmesh_gateway.text.replies.known_formats import CALL_FORMATS
 from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_infer.engine.sampling.grammars import Grammars
 from quantmesh_protos.v1.model_pb2 import TextSpec

@@ -10,7 +10,7 @@ from quantmesh_protos.errors import invalid
 from quantmesh_protos.v1.worker_pb2 import Vocabulary
 
 Task = Literal["generate", "embed", "score"]
-_USES: Mapping[Task, str] = {
+_USAGE_HINTS: Mapping[Task, str] = {
     "generate": "it generates text; use /v1/chat/completions or /v1/completions, Chat or Generate",
     "embed": "it is an embedding model; use /v1/embeddings, Embed or LLM.embed",
     "score": "it is a cross-encoder; use /v1/rerank, Rerank or LLM.score",
@@ -22,17 +22,20 @@ class ModelText:
     encoder: PromptEncoder
     vocab_size: int
     max_model_len: int
-    adapter: str = ""  # the id of the one that its requests run under
+    # This is the id of the LoRA adapter that its requests run under, if any.
+    adapter: str = ""
 
     @property
     def task(self) -> Task:
         spec = self.encoder.spec
-        return "score" if spec.pooling.scores else "embed" if spec.HasField("pooling") else "generate"
+        if spec.pooling.scores:
+            return "score"
+        return "embed" if spec.HasField("pooling") else "generate"
 
     def require(self, task: Task) -> None:
-        """Refuses a model that is for something else, and says what."""
+        """Refuses a model that is for something else, and says how to use it."""
         if self.task != task:
-            raise invalid("model", _USES[self.task])
+            raise invalid("model", _USAGE_HINTS[self.task])
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         if len(token_ids) > limits.TOKENIZED:
@@ -41,6 +44,7 @@ class ModelText:
         return self.encoder.decode(token_ids)
 
     def vocabulary(self) -> Vocabulary:
+        """Gives what a worker needs to apply grammars."""
         size = max(self.vocab_size, self.encoder.tokenizer.get_vocab_size())
-        ends = [token for token in self.encoder.end_token_ids if token < self.vocab_size]
-        return Vocabulary(tokenizer_json=self.encoder.spec.tokenizer_json, end_token_ids=ends, size=size)
+        end_token_ids = [token for token in self.encoder.end_token_ids if token < self.vocab_size]
+        return Vocabulary(tokenizer_json=self.encoder.spec.tokenizer_json, end_token_ids=end_token_ids, size=size)

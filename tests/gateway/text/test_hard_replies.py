@@ -35,13 +35,13 @@ def parts(model, text, ending="stop", **options):
 
 
 def call_text(model, **arguments):
-    return write_calls(model.encoder.chat_template.traits.calls, [{"name": "note", "arguments": arguments}])
+    return write_calls(model.encoder.chat_template.traits.call_format, [{"name": "note", "arguments": arguments}])
 
 
 def thought_tags(model):
     """What opens a thought, unless the prompt has done that, and what closes it."""
     shape = start(model, **THINKING).prompt.reply
-    return "" if shape.start == "thought" else shape.thoughts.opening, shape.thoughts.closing
+    return "" if shape.start == "thought" else shape.reasoning_format.opening, shape.reasoning_format.closing
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_call_that_a_thought_goes_on_from_is_only_a_draft(name, tokens):
     model = model_named(name, tokens)
     opening, closing = thought_tags(model)
     draft, call = call_text(model, text="draft"), call_text(model, text="a")
-    thought = f"Is it {model.encoder.chat_template.traits.calls.marker}? Or {draft}? No."
+    thought = f"Is it {model.encoder.chat_template.traits.call_format.marker}? Or {draft}? No."
     assert parts(model, f"{opening}{thought}{closing}{call}", **THINKING) == (thought, "", NOTED)
     assert parts(model, f"{opening}Try {draft}{closing}Done", **THINKING) == (f"Try {draft}", "Done", [])
     assert parts(model, f"{opening}Try {call}\n{closing}\n", **THINKING) == ("Try", "", NOTED)
@@ -170,7 +170,7 @@ def test_a_python_string_streams_and_is_read_once(monkeypatch):
     compile_ = cursor._compile
 
     def watched(pattern):
-        held.append(len(generation._parser._cursor.text))
+        held.append(len(generation._parser._cursor.unread))
         return compile_(pattern)
 
     monkeypatch.setattr(cursor, "_compile", watched)

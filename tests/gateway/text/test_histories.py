@@ -56,7 +56,7 @@ def prompt(name, messages, tools=TOOLS):
     # With no parser, a template whose format of calls is unknown takes tools too.
     model = (
         real_model(name)
-        if real_model(name).encoder.chat_template.traits.calls
+        if real_model(name).encoder.chat_template.traits.call_format
         else real_model(name, tool_call_parser="none")
     )
     return model.encoder.chat_template.render(Conversation(messages, tools))[0]

@@ -36,7 +36,7 @@ def tools(schema, strict=True):
 def through(name, arguments, schema, strict=True):
     """The arguments as they come back, or None if the grammar bars them."""
     model = real_model(name)
-    text = write_calls(model.encoder.chat_template.traits.calls, [{"name": "f", "arguments": arguments}])
+    text = write_calls(model.encoder.chat_template.traits.call_format, [{"name": "f", "arguments": arguments}])
     output = written(model, text, tools=tools(schema, strict), tool_choice="required", reasoning_effort="none")
     return output and json.loads(output.tool_calls[0]["function"]["arguments"])
 

@@ -22,7 +22,7 @@ TOOLS = [tool("run", ["code"]), tool("save", ["code", "path"])]
 
 def calls_in(model, text, tools=TOOLS, **options):
     """END in the text is the list's closing. The result is None if the grammar bars the text."""
-    form = model.encoder.chat_template.traits.calls
+    form = model.encoder.chat_template.traits.call_format
     reply = form.marker + text.replace("END", example(form.closing))
     output = written(model, reply, tools=tools, reasoning_effort="none", **options)
     if output is None:

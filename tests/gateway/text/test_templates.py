@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from quantmesh_gateway.text.replies.formats import CALL_FORMATS, THOUGHT_FORMATS
+from quantmesh_gateway.text.replies.known_formats import CALL_FORMATS, REASONING_FORMATS
 from quantmesh_protos.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
 from tests.support.random_replies import Reply, Speaker, uncut
 from tests.support.replies import TEMPLATES, model_named
@@ -47,10 +47,10 @@ def test_random_replies_pass_the_grammar_and_parse_back_however_they_are_cut(nam
 
 def test_the_options_take_the_names_of_the_formats_and_no_others():
     assert {name for row in CALL_FORMATS for name in row.names} == TOOL_CALL_PARSERS
-    assert {name for row in THOUGHT_FORMATS for name in row.names} == REASONING_PARSERS
+    assert {name for row in REASONING_FORMATS for name in row.names} == REASONING_PARSERS
 
 
 @pytest.mark.slow
 def test_those_replies_cover_every_format():
-    found = {model_named(name, True).encoder.chat_template.traits.calls for name in NAMES + PARSERS}
+    found = {model_named(name, True).encoder.chat_template.traits.call_format for name in NAMES + PARSERS}
     assert [row.names for row in CALL_FORMATS if row not in found] == []

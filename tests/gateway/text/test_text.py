@@ -15,7 +15,7 @@ from quantmesh_gateway.api.openai.replies import error_body
 from quantmesh_gateway.api.openai.requests import CompletionRequest
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.generation import Generation, GenerationRequest, Shared, plan
+from quantmesh_gateway.text.generation import Generation, GenerationRequest, PreparedRequest, plan
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.output.joiner import Joiner
 from quantmesh_gateway.text.output.stops import StopFilter
@@ -49,7 +49,7 @@ ENCODERS = {
 
 
 def stream(encoder, prompt, tokens, last="length", **params):
-    generation, pieces = Generation(Shared(encoder, [Prompt(prompt)], SamplingParams(**params))), []
+    generation, pieces = Generation(PreparedRequest(encoder, [Prompt(prompt)], SamplingParams(**params))), []
     for count, token in enumerate(tokens, 1):
         pieces.append(generation.advance(Output(token_id=token, finish_reason=last if count == len(tokens) else "")))
         if pieces[-1].finish_reason:

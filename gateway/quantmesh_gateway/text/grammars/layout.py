@@ -2,168 +2,207 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from quantmesh_gateway.text.grammars.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, Rules
-from quantmesh_gateway.text.replies.formats import CallFormat, ThoughtFormat
-from quantmesh_gateway.text.replies.patterns import NEWLINES, Speller, any_of, choices, escape, joined
+from quantmesh_gateway.text.grammars.rules import ANY_TEXT, FREE_TEXT, NO_TEXT, ReplyRules
+from quantmesh_gateway.text.replies.formats import CallFormat, Pattern, ReasoningFormat
+from quantmesh_gateway.text.replies.patterns import NEWLINES, PatternCompiler, alternatives, any_of, concatenate, escape
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.replies.syntax import CALL_ENDING, first_tag
 
 
-def reply_rules(shape: ReplyShape, answer: str, arguments: Mapping[str, str], tags: Collection[int]) -> str:
-    """`answer` names the rule of a structured answer, or is empty. `arguments` names each function's rule."""
-    rules = Rules(shape.speller, "reply", tags)
-    layout = _Layout(shape, rules, answer, arguments)
+def reply_rules(shape: ReplyShape, answer_rule: str, argument_rules: Mapping[str, str], tags: Collection[int]) -> str:
+    """Writes the start rule, and the rules that it needs besides those that are named here.
+
+    `answer_rule` names the rule of a structured answer, or is empty. `argument_rules` names each function's rule.
+    """
+    rules = ReplyRules(shape.compiler, "reply", tags)
+    layout = _Layout(shape, rules, answer_rule, argument_rules)
     return f"start: {layout.start()}\n{rules}"
 
 
 class _Layout:
-    def __init__(self, shape: ReplyShape, rules: Rules, answer: str, arguments: Mapping[str, str]) -> None:
+    """Each method defines the rules for one part of a reply, and gives an expression for that part."""
+
+    def __init__(
+        self, shape: ReplyShape, rules: ReplyRules, answer_rule: str, argument_rules: Mapping[str, str]
+    ) -> None:
         self._shape = shape
         self._rules = rules
-        self._answer = answer
-        self._spell = shape.speller.lark
-        self._calls = self._after_marker(shape.calls, arguments) if shape.calls else ""
-        self._is_free = not answer and not shape.tools.required
+        self._answer_rule = answer_rule
+        self._argument_rules = argument_rules
+        self._lark = shape.compiler.lark
+        self._calls = self._calls_after_marker(shape.call_format) if shape.call_format else ""
+        self._allows_free_text = not answer_rule and not shape.tools.required
 
     def start(self) -> str:
         shape = self._shape
-        thoughts = self._shape.thoughts
-        if thoughts and shape.channels:
-            return self._channels(thoughts)
-        body = self._rules.add(self._body())
-        if thoughts and shape.start == "thought":
-            return self._thought(thoughts, body)
-        if not thoughts or not (shape.may_open_thought if self._is_free else shape.start == "start"):
+        rules = self._rules
+        if shape.channel_format:
+            return self._channels(shape.channel_format)
+        body = rules.add(self._body())
+        reasoning = shape.reasoning_format
+        if reasoning and shape.start == "thought":
+            return self._thought(reasoning, body)
+        may_think = shape.may_open_thought if self._allows_free_text else shape.start == "start"
+        if not reasoning or not may_think:
             return body
         # The opening is lazy, or free text would swallow it.
-        options = [body, f"{self._rules.until(f'~{thoughts.opening}', NO_TEXT)} {self._thought(thoughts, body)}"]
-        if shape.may_skip_thought and not self._is_free:  # Free text may begin with a closing anyway.
-            options.append(f"{self._rules.until(f'~{thoughts.closing}', NO_TEXT)} /{NEWLINES}/ {body}")
+        opening = rules.until(f"~{reasoning.opening}", NO_TEXT)
+        options = [body, f"{opening} {self._thought(reasoning, body)}"]
+        # Free text may begin with a closing anyway.
+        if shape.may_skip_thought and not self._allows_free_text:
+            closing = rules.until(f"~{reasoning.closing}", NO_TEXT)
+            options.append(f"{closing} /{NEWLINES}/ {body}")
         return " | ".join(options)
 
-    def _thought(self, form: ThoughtFormat, body: str) -> str:
-        """A thought from after its opening, and the rest of the reply."""
-        calls = self._shape.calls_in_thought
+    def _thought(self, reasoning: ReasoningFormat, body: str) -> str:
+        """Matches a thought from after its opening, and the rest of the reply."""
+        call_format = self._shape.call_format_in_thought
         rules = self._rules
         thought = rules.new_name()
         after_marker = rules.new_name()
-        enders = [form.closing, *([calls.marker] if calls else [])]
-        gap = "" if form.answer_opening or self._is_free else f"/{NEWLINES}/"
+        delimiters = [reasoning.closing, *([call_format.marker] if call_format else [])]
+        newlines = "" if reasoning.answer_opening or self._allows_free_text else f"/{NEWLINES}/"
 
         def endings(text: str) -> list[str]:
-            return [
-                f"{rules.until(form.closing, text)} {gap} {body}",
-                *([f"{rules.until(calls.marker, text)} {after_marker}"] if calls else []),
-                *([f"{text}?"] if self._is_free else []),
-            ]
+            options = [f"{rules.until(reasoning.closing, text)} {newlines} {body}"]
+            if call_format:
+                options.append(f"{rules.until(call_format.marker, text)} {after_marker}")
+            if self._allows_free_text:
+                options.append(f"{text}?")
+            return options
 
-        rules.define(thought, f"{rules.tagged(*enders)} ({' | '.join(endings(FREE_TEXT))})")
-        if calls and calls.ends_thought:
+        rules.define(thought, f"{rules.text_with_tags(*delimiters)} ({' | '.join(endings(FREE_TEXT))})")
+        if call_format and call_format.ends_thought:
             rules.define(after_marker, self._calls)
-        elif calls:  # If the thought goes on after the calls, they were only a draft.
-            rules.define(after_marker, f"{self._calls} {thought}? | {self._no_call(thought, enders, endings)}")
+        elif call_format:
+            # If the thought goes on after the calls, they were only a draft.
+            more_text = self._after_stray_marker(thought, delimiters, endings)
+            rules.define(after_marker, f"{self._calls} {thought}? | {more_text}")
         return thought
 
     def _body(self) -> str:
+        """Matches what follows any thought: the answer, the calls, or both."""
         shape = self._shape
-        form = self._shape.calls
-        if not form:
-            return self._answer
-        at_once = f"{self._spell(f'~{form.marker}')}{'?' if form.marker_optional else ''} {self._calls}"
+        call_format = shape.call_format
+        if not call_format:
+            return self._answer_rule
+        marker = self._lark(f"~{call_format.marker}") + ("?" if call_format.marker_optional else "")
+        only_calls = f"{marker} {self._calls}"
         if shape.tools.required:
-            return at_once
-        if self._is_free and not shape.text_opening:
-            return self._text_and_calls(form, may_begin_call=form.marker_optional or not form.marker)
-        text = self._answer or self._text_and_calls(form, may_begin_call=False)
-        return f"{self._spell(shape.text_opening)} {text} | {at_once}"
+            return only_calls
+        if self._allows_free_text and not shape.text_opening:
+            return self._text_and_calls(call_format, bare_calls=call_format.marker_optional or not call_format.marker)
+        text = self._answer_rule or self._text_and_calls(call_format, bare_calls=False)
+        return f"{self._lark(shape.text_opening)} {text} | {only_calls}"
 
-    def _text_and_calls(self, form: CallFormat, may_begin_call: bool) -> str:
-        """Free text, and then any calls. With `may_begin_call`, calls at the very start need no marker."""
+    def _text_and_calls(self, call_format: CallFormat, bare_calls: bool) -> str:
+        """Matches free text, and then any calls. With `bare_calls`, calls at the very start need no marker."""
         rules = self._rules
+        marker = call_format.marker
+        reasoning = self._shape.reasoning_format
         name = rules.new_name()
-        after_marker = rules.new_name() if form.common_marker else self._calls
+        after_marker = rules.new_name() if call_format.common_marker else self._calls
         # Where two sets of tokens overlap, llguidance follows only one of them.
-        enders = [form.marker, *([self._shape.thoughts.opening] if self._shape.thoughts else [])]
+        delimiters = [marker, *([reasoning.opening] if reasoning else [])]
 
         def endings(text: str) -> list[str]:
-            if not form.marker:
+            if not marker:
                 return [f"{text}?"]
-            markers = [rules.add(rules.terminal(f"{text} /{escape(form.marker)}/"), "[lazy]")]  # as spelled out
-            if self._shape.speller.first_token(form.marker) is not None:
-                markers.append(rules.until(form.marker, text))
+            # A model may write the marker out as text, even where it has a token.
+            markers = [rules.add(rules.terminal(f"{text} /{escape(marker)}/"), "[lazy]")]
+            if self._shape.compiler.first_token(marker) is not None:
+                markers.append(rules.until(marker, text))
             return [f"{text}?", f"({' | '.join(markers)}) {after_marker}"]
 
-        text = self._unlike_a_call(Speller({})) if may_begin_call else FREE_TEXT
-        rules.define(name, f"{rules.tagged(*enders, text=text)} ({' | '.join(endings(text))})")
-        if form.common_marker:
-            rules.define(after_marker, f"{self._calls} | {self._no_call(name, enders, endings)}")
-        return f"{name} | {self._calls}" if may_begin_call else name
+        text = self._text_unlike_a_call(PatternCompiler({})) if bare_calls else FREE_TEXT
+        rules.define(name, f"{rules.text_with_tags(*delimiters, text=text)} ({' | '.join(endings(text))})")
+        if call_format.common_marker:
+            rules.define(after_marker, f"{self._calls} | {self._after_stray_marker(name, delimiters, endings)}")
+        return f"{name} | {self._calls}" if bare_calls else name
 
-    def _no_call(self, name: str, enders: Sequence[str], endings: Callable[[str], list[str]]) -> str:
-        """Goes on with the text whose rule is `name`, after a marker that begins no call."""
-        text = self._unlike_a_call(self._shape.speller)
-        tag = self._rules.up_to_tag(*enders, *self._shape.first_head, text=text)
-        return " | ".join([*endings(text), *([f"{tag} {name}"] if tag else [])])
+    def _after_stray_marker(
+        self, text_rule: str, delimiters: Sequence[str], endings: Callable[[str], list[str]]
+    ) -> str:
+        """Goes on with the text of `text_rule`, after a marker that begins no call."""
+        text = self._text_unlike_a_call(self._shape.compiler)
+        tag = self._rules.up_to_tag(*delimiters, *self._shape.first_head, text=text)
+        options = endings(text)
+        if tag:
+            options.append(f"{tag} {text_rule}")
+        return " | ".join(options)
 
-    def _unlike_a_call(self, speller: Speller) -> str:
-        """Any text that does not begin as a call does. No text holds a call's start if that has a token."""
-        heads = tuple(head for head in self._shape.first_head if speller.first_token(head) is None)
+    def _text_unlike_a_call(self, compiler: PatternCompiler) -> str:
+        """Matches any text that does not begin as a call does. No text holds a call's start if that has a token."""
+        heads = tuple(head for head in self._shape.first_head if compiler.first_token(head) is None)
         if not heads:
             return FREE_TEXT
         names = any_of(self._shape.tools.functions)
-        return self._rules.terminal(f"{FREE_TEXT} & ~/{speller.regex(heads, name=names)}{ANY_TEXT}/")
+        return self._rules.terminal(f"{FREE_TEXT} & ~/{compiler.regex(heads, name=names)}{ANY_TEXT}/")
 
-    def _channels(self, form: ThoughtFormat) -> str:
+    def _channels(self, channels: ReasoningFormat) -> str:
+        """Matches a whole reply in a format whose thoughts, answers and calls are each a channel."""
         shape = self._shape
         rules = self._rules
-        joint = self._joint(form)
-        closing = choices(form.answer_closing)[0]
-        channels = rules.new_name()
-        thought = self._thought(form, channels)
-        opening = self._spell(form.answer_opening)
-        thinks = f"{self._spell(form.opening)} {thought}"
-        calls = f"{self._spell(shape.calls.marker)} {self._calls} {joint}" if shape.calls else ""
-        if shape.tools.required:  # Some templates put an empty answer before the calls.
-            answer = f"{self._spell(closing)} {joint} {calls}"
-        elif self._answer:
-            answer = f"{self._answer} ({self._spell(closing)} {joint})?"
+        separator = f"{self._lark(channels.channel_separator)}?" if channels.channel_separator else ""
+        closing = alternatives(channels.answer_closing)[0]
+        any_channel = rules.new_name()
+        thought = self._thought(channels, any_channel)
+        thought_channel = f"{self._lark(channels.opening)} {thought}"
+        calls_channel = f"{self._lark(shape.call_format.marker)} {self._calls} {separator}" if shape.call_format else ""
+
+        if shape.tools.required:
+            # Some templates put an empty answer before the calls.
+            answer = f"{self._lark(closing)} {separator} {calls_channel}"
+        elif self._answer_rule:
+            answer = f"{self._answer_rule} ({self._lark(closing)} {separator})?"
         else:
-            more = f"{rules.until(closing)} {joint} ({calls} | {thinks})?"
-            answer = f"{rules.tagged(closing)} ({FREE_TEXT}? | {more})"
-        rules.define(channels, f"{joint} ({' | '.join(filter(None, [calls, thinks, f'{opening} {answer}']))})")
-        return {"answer": answer, "thought": thought}.get(shape.start, channels)
+            closed = f"{rules.until(closing)} {separator} ({calls_channel} | {thought_channel})?"
+            answer = f"{rules.text_with_tags(closing)} ({FREE_TEXT}? | {closed})"
+        answer_channel = f"{self._lark(channels.answer_opening)} {answer}"
 
-    def _joint(self, form: ThoughtFormat) -> str:
-        return f"{self._spell(form.joint)}?" if form.joint else ""
+        options = filter(None, [calls_channel, thought_channel, answer_channel])
+        rules.define(any_channel, f"{separator} ({' | '.join(options)})")
+        return {"answer": answer, "thought": thought}.get(shape.start, any_channel)
 
-    def _after_marker(self, form: CallFormat, arguments: Mapping[str, str]) -> str:
-        if form.parameters and form.parameters.values == "python":
-            return self._python_calls(form, arguments)
-        tail = form.tail
-        if form.parameters and form.parameters.values == "raw":  # Their rule takes the tail's first tag.
-            tail = choices(tail)[0].removeprefix(first_tag(choices(tail)[0]))
+    def _calls_after_marker(self, call_format: CallFormat) -> str:
+        if call_format.has_values("python"):
+            return self._python_calls(call_format)
+        tail = call_format.tail
+        if call_format.has_values("raw"):
+            # The rule of raw parameters takes the tail's first tag itself.
+            whole_tail = alternatives(tail)[0]
+            tail = whole_tail.removeprefix(first_tag(whole_tail))
 
-        def calls(*before: str | tuple[str, ...]) -> str:
-            heads = joined(*before, form.head)
-            options = (f"{self._spell(heads, name=escape(name))} {rule}" for name, rule in arguments.items())
-            return self._rules.add(f"({' | '.join(options)}) {self._spell(tail)}")
+        def call_after(before: Pattern) -> str:
+            options = self._head_and_arguments(self._lark, concatenate(before, call_format.head))
+            return self._rules.add(f"({options}) {self._lark(tail)}")
 
-        more = f"{calls(form.separator)}*" if form.separator and self._shape.tools.parallel else ""
-        return self._rules.add(f"{calls(form.opening)} {more} {self._spell(form.closing)} {self._spell('~')}?")
+        may_repeat = call_format.separator and self._shape.tools.parallel
+        more_calls = f"{call_after(call_format.separator)}*" if may_repeat else ""
+        first_call = call_after(call_format.opening)
+        return self._rules.add(f"{first_call} {more_calls} {self._lark(call_format.closing)} {self._lark('~')}?")
 
-    def _python_calls(self, form: CallFormat, arguments: Mapping[str, str]) -> str:
-        """A call's tail is one lexeme with what follows it, since only both end a string; see `keywords.py`."""
+    def _python_calls(self, call_format: CallFormat) -> str:
+        """Matches a list of calls in Python's syntax.
+
+        A call's tail is one lexeme with what follows it, since only both together end a string; see `keywords.py`.
+        """
         rules = self._rules
         tools = self._shape.tools
-        following = joined(form.tail, form.separator, form.head)
-        last = rules.at_once(joined(form.tail, form.closing))
-        offered = any_of([*tools.functions, *tools.barred])
-        rules.define(CALL_ENDING, f"{last} | {rules.at_once(following, name=offered)}")
+        next_head = concatenate(call_format.tail, call_format.separator, call_format.head)
+        ending = rules.lazy(concatenate(call_format.tail, call_format.closing))
+        offered_names = any_of([*tools.functions, *tools.barred])
+        rules.define(CALL_ENDING, f"{ending} | {rules.lazy(next_head, name=offered_names)}")
 
-        def calls(spell: Callable[..., str], head: tuple[str, ...]) -> str:
-            return rules.add(" | ".join(f"{spell(head, name=escape(name))} {rule}" for name, rule in arguments.items()))
+        more_calls = f"{rules.add(self._head_and_arguments(rules.lazy, next_head))}*" if tools.parallel else ""
+        if overruled_names := any_of(self._shape.overruled_names):
+            # The list is closed in place of a call that may not follow.
+            ending = f"({ending} | {rules.lazy(next_head, name=overruled_names)} {self._lark(call_format.closing)})"
+        first_call = rules.add(self._head_and_arguments(self._lark, self._shape.first_head))
+        return rules.add(f"{first_call} {more_calls} {ending} {self._lark('~')}?")
 
-        more = f"{calls(rules.at_once, following)}*" if tools.parallel else ""
-        if names := any_of(self._shape.overruled_names):  # The list is closed in place of such a call.
-            last = f"({last} | {rules.at_once(following, name=names)} {self._spell(form.closing)})"
-        return rules.add(f"{calls(self._spell, self._shape.first_head)} {more} {last} {self._spell('~')}?")
+    def _head_and_arguments(self, compile_head: Callable[..., str], head: Pattern) -> str:
+        """Matches the head with any function's name, and then that function's arguments."""
+        return " | ".join(
+            f"{compile_head(head, name=escape(name))} {rule}" for name, rule in self._argument_rules.items()
+        )

@@ -1,142 +1,174 @@
-"""Writes what a reply may be, structured output and tool calls, as a grammar in llguidance's dialect of Lark."""
+"""Writes one grammar for a request's structured output and its tools. The sandbox compiles each part first."""
 
 import dataclasses
 import json
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_gateway.text.grammars.layout import reply_rules
 from quantmesh_gateway.text.prompts.encoder import PromptEncoder
-from quantmesh_gateway.text.replies.branches import Signature
-from quantmesh_gateway.text.replies.patterns import choices
+from quantmesh_gateway.text.replies.function_schema import Signature
+from quantmesh_gateway.text.replies.patterns import alternatives
 from quantmesh_gateway.text.replies.shape import ReplyShape
-from quantmesh_gateway.text.sandbox import RefusedError
+from quantmesh_gateway.text.sandbox import RefusedError, Sandbox
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_json
 
 _NEEDS_ESCAPE = re.compile(r"""["'\\\x00-\x1f]""")
-_COMBINING = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
+# With any of these keywords, a schema may mean to allow keys besides its `properties`.
+_MAY_ADD_KEYS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "additionalProperties"}
 
 
 class Constraint(NamedTuple):
-    grammar: str  # empty if the reply is free
-    types: Mapping[str, Signature]  # by function, where its arguments are not JSON
+    """A reply's grammar, which is empty if the reply is free, and what the parser must know of each function."""
+
+    grammar: str
+    signatures: Mapping[str, Signature]
 
 
-FREE = Constraint("", {})
+UNCONSTRAINED = Constraint("", {})
 
 
-def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, shape: ReplyShape, name: str) -> Constraint:
-    """Writes the reply's grammar. `name` is what the caller calls `structure`."""
-    constraint = _written(encoder, structure, shape, name)
-    if constraint.grammar:
-        field, subject = ("tools", "the grammar of all tools") if shape.tools.functions else (name, "its grammar")
-        _compile(encoder, field, subject, 0, "check_size", constraint.grammar, seconds=2 * limits.SANDBOX_SECONDS)
+@dataclass(frozen=True)
+class _Jobs:
+    """Runs jobs in the sandbox for one part of a request. An error names the `field`, and the `subject` within it."""
+
+    sandbox: Sandbox
+    field: str
+    subject: str
+
+    def run(self, job: str, *arguments: Any, size: int = 0, seconds: int = limits.SANDBOX_SECONDS) -> Any:
+        if size > limits.GRAMMAR_BYTES:
+            raise invalid(self.field, f"{self.subject} may have {limits.GRAMMAR_BYTES:,} bytes at most")
+        try:
+            return self.sandbox.run(job, *arguments, seconds=seconds)
+        except RefusedError as error:
+            raise invalid(self.field, f"{self.subject} {error}") from None
+
+    def schema_rule(self, schema: Json, tags: list[int], lenient: bool = False) -> str:
+        return str(self.run("schema_rule", schema, lenient, tags, size=len(json.dumps(schema))))
+
+
+def build(encoder: PromptEncoder, structure: Mapping[str, Any] | None, shape: ReplyShape, field: str) -> Constraint:
+    """Writes the reply's grammar. `field` is the name under which the request gave `structure`."""
+    answer = _structured_answer(encoder, structure, field) if structure else ""
+    if shape.tools.functions or (answer and shape.reasoning_format):
+        constraint = _whole_reply(encoder, answer, shape)
+    elif answer:
+        constraint = Constraint(f"start: {answer}", {})
+    else:
+        return UNCONSTRAINED
+    if shape.tools.functions:
+        jobs = _Jobs(encoder.sandbox, "tools", "the grammar of all tools")
+    else:
+        jobs = _Jobs(encoder.sandbox, field, "its grammar")
+    jobs.run("check_size", constraint.grammar, seconds=2 * limits.SANDBOX_SECONDS)
     return constraint
 
 
-def _written(encoder: PromptEncoder, structure: Mapping[str, Any] | None, shape: ReplyShape, name: str) -> Constraint:
-    answer = _structured(encoder, structure, name) if structure else ""
+def _whole_reply(encoder: PromptEncoder, answer: str, shape: ReplyShape) -> Constraint:
+    """Writes the grammar of a reply that may have thoughts or calls besides its answer."""
     functions = shape.tools.functions
-    if not functions and not (answer and shape.thoughts):
-        return Constraint(f"start: {answer}" if answer else "", {})
-    if sum(len(json.dumps(each.get("parameters"))) for each in functions.values()) > limits.GRAMMAR_BYTES:
+    if sum(len(json.dumps(function.get("parameters"))) for function in functions.values()) > limits.GRAMMAR_BYTES:
         raise invalid("tools", f"the schemas may have {limits.GRAMMAR_BYTES:,} bytes in all")
-    names = {function: f"arguments_{at}" for at, function in enumerate(functions)}
-    written = {function: _arguments(encoder, shape, functions[function], rule) for function, rule in names.items()}
+    rule_names = {name: f"arguments_{index}" for index, name in enumerate(functions)}
+    argument_rules = []
+    signatures = {}
+    for name, function in functions.items():
+        rules, signatures[name] = _arguments(encoder, shape, function, rule_names[name])
+        argument_rules.append(rules)
     tags = set(encoder.opaque_tokens.values()) - set(encoder.end_token_ids)
-    lines = [reply_rules(shape, answer and "answer", names, tags), answer and f"answer: {answer}"]
-    lines += [rules for rules, _ in written.values()]
-    return Constraint("\n".join(lines), {function: types for function, (_, types) in written.items()})
+    layout = reply_rules(shape, "answer" if answer else "", rule_names, tags)
+    answer_rule = f"answer: {answer}" if answer else ""
+    return Constraint("\n".join([layout, answer_rule, *argument_rules]), signatures)
 
 
-def _regex(pattern: str) -> str:
-    from llguidance import regex_to_lark
-
-    return f"/{regex_to_lark(pattern, 'dw')}/"
-
-
-def _structured(encoder: PromptEncoder, structure: Mapping[str, Any], name: str) -> str:
-    """The body of a rule, and any further rules that it needs."""
+def _structured_answer(encoder: PromptEncoder, structure: Mapping[str, Any], field: str) -> str:
+    """Gives the body of a rule for `structured_outputs`, and any further rules that it needs."""
+    jobs = _Jobs(encoder.sandbox, field, "it")
     [(kind, value)] = structure.items()
     if kind == "json_object":
-        return _schema_rule(encoder, {"type": "object"}, name, "it", _string_tags(encoder))
+        return jobs.schema_rule({"type": "object"}, _string_tags(encoder))
     if kind == "json":
-        if not isinstance(schema := parse_json(name, value), dict):
-            raise invalid(name, "a schema should be a JSON object")
-        return _schema_rule(encoder, schema, name, "it", _string_tags(encoder))
+        schema = parse_json(field, value)
+        if not isinstance(schema, dict):
+            raise invalid(field, "a schema should be a JSON object")
+        return jobs.schema_rule(schema, _string_tags(encoder))
     if kind == "grammar":
-        return str(_compile(encoder, name, "it", len(value), "grammar_rule", value))
-    if kind == "choice":  # as one terminal, since the parser can follow only so many alternatives
-        rule = f"CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}"
-    else:
-        rule = _regex("".join(each if each.isprintable() else f"\\x{{{ord(each):x}}}" for each in value))
-    _compile(encoder, name, "it", len(rule), "check_rule", rule)
+        return str(jobs.run("grammar_rule", value, size=len(value)))
+    rule = _choice_rule(value) if kind == "choice" else _regex_rule(value)
+    jobs.run("check_rule", rule, size=len(rule))
     return rule
 
 
-def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule: str) -> tuple[str, Signature]:
+def _choice_rule(choices: list[str]) -> str:
+    """Makes the choices one terminal, since llguidance's parser can follow only so many alternatives."""
+    return f"CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}"
+
+
+def _regex_rule(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    printable = "".join(char if char.isprintable() else f"\\x{{{ord(char):x}}}" for char in pattern)
+    return f"/{regex_to_lark(printable, 'dw')}/"
+
+
+def _arguments(encoder: PromptEncoder, shape: ReplyShape, function: Json, rule_name: str) -> tuple[str, Signature]:
     """Defines the rule for a function's arguments.
 
     Unless the function is strict, its schema is enforced as far as it can be.
     """
-    schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
-    declared = schema.get("properties")
-    required = schema.get("required", [])
-    plain = isinstance(required, list) and not _COMBINING & schema.keys()
-    if plain and isinstance(declared, dict) and all(str(key) in declared for key in required):
-        schema["additionalProperties"] = False  # a function would not know what to do with others
-    if shape.calls and shape.calls.sorts_keys:
-        schema = json.loads(json.dumps(schema, sort_keys=True))
-    strict = bool(function.get("strict"))
-    subject = f"{function['name']}'s schema"
-    tags = _string_tags(encoder, shape.speller.stand_ins)
+    call_format = shape.call_format
+    lenient = not function.get("strict")
+    jobs = _Jobs(encoder.sandbox, "tools", f"{function['name']}'s schema")
+    tags = _string_tags(encoder, shape.compiler.placeholders)
 
     def write(schema: Json) -> tuple[str, Signature]:
-        if not shape.calls or not (form := shape.calls.parameters):
-            return f"{rule}: {_schema_rule(encoder, schema, 'tools', subject, tags, lenient=not strict)}", ()
-        ending = [choices(each)[0] for each in (shape.calls.tail, shape.calls.closing)]
-        given = (dataclasses.asdict(form), ending, shape.speller.tokens, tags, rule, schema, not strict)
-        rules, types = _compile(encoder, "tools", subject, 0, "parameter_rules", *given)
-        return rules, types
+        if not call_format or not call_format.parameters:
+            return f"{rule_name}: {jobs.schema_rule(schema, tags, lenient)}", ()
+        format_fields = dataclasses.asdict(call_format.parameters)
+        ending = [alternatives(call_format.tail)[0], call_format.closing]
+        rules, signature = jobs.run(
+            "parameter_rules", format_fields, ending, shape.compiler.tokens, tags, rule_name, schema, lenient
+        )
+        return rules, signature
 
+    schema = _arguments_schema(function)
+    if call_format and call_format.sorts_keys:
+        schema = json.loads(json.dumps(schema, sort_keys=True))
     try:
         return write(schema)
-    except InvalidArgumentError:  # too large or slow to compile, whichever keyword is left out
-        if strict:
+    except InvalidArgumentError:
+        if not lenient:
             raise
+        # The schema is too large or too slow to compile, whichever keyword is left out.
         return write({"type": "object"})
 
 
-def _string_tags(encoder: PromptEncoder, markers: Collection[int] = ()) -> list[int]:
+def _arguments_schema(function: Json) -> Json:
+    """Gives a function's schema. A plain one takes no undeclared keys, since the function could not use them."""
+    schema = {**function.get("parameters", {"properties": {}}), "type": "object"}
+    declared = schema.get("properties")
+    required = schema.get("required", [])
+    is_plain = isinstance(required, list) and not _MAY_ADD_KEYS & schema.keys()
+    if is_plain and isinstance(declared, dict) and all(str(key) in declared for key in required):
+        schema["additionalProperties"] = False
+    return schema
+
+
+def _string_tags(encoder: PromptEncoder, format_tags: Collection[int] = ()) -> list[int]:
     """Lists the tokens that a string may hold although llguidance does not take them as text, such as <table>.
 
-    The text of a special token does not reach the caller, unless it is one of the `markers` that the parser spells.
+    A special token is left out, since its text does not reach the caller. The exceptions are the `format_tags`, whose
+    text the parser restores.
     """
-    barred = {*encoder.special_tokens.keys() - set(markers), *encoder.end_token_ids}
+    barred = {*encoder.special_tokens.keys() - set(format_tags), *encoder.end_token_ids}
     return [
-        token
-        for spelling, token in encoder.opaque_tokens.items()
-        if token not in barred and not _NEEDS_ESCAPE.search(spelling)
+        token_id
+        for text, token_id in encoder.opaque_tokens.items()
+        if token_id not in barred and not _NEEDS_ESCAPE.search(text)
     ]
-
-
-def _schema_rule(
-    encoder: PromptEncoder, schema: Json, name: str, subject: str, tags: list[int], lenient: bool = False
-) -> str:
-    return str(_compile(encoder, name, subject, len(json.dumps(schema)), "schema_rule", schema, lenient, tags))
-
-
-def _compile(
-    encoder: PromptEncoder, name: str, subject: str, size: int, *job: Any, seconds: int = limits.SANDBOX_SECONDS
-) -> Any:
-    """Runs a job of `schemas.py`. An error names the request's field, and the subject within it."""
-    if size > limits.GRAMMAR_BYTES:
-        raise invalid(name, f"{subject} may have {limits.GRAMMAR_BYTES:,} bytes at most")
-    try:
-        return encoder.sandbox.run(*job, seconds=seconds)
-    except RefusedError as error:
-        raise invalid(name, f"{subject} {error}") from None

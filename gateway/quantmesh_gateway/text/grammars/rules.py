@@ -4,61 +4,78 @@ from collections.abc import Collection, Sequence
 
 from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
 from quantmesh_gateway.text.replies.formats import Pattern
-from quantmesh_gateway.text.replies.patterns import Speller, as_lark, choices
+from quantmesh_gateway.text.replies.patterns import PatternCompiler, alternatives, as_lark
 
 ANY_TEXT = "(?s:.*)"
 FREE_TEXT = f"/{ANY_TEXT}/"
 NO_TEXT = '""'
 
 
-class Rules(RuleSet):
-    """The rules of a reply, in a format whose patterns `speller` spells."""
+class ReplyRules(RuleSet):
+    """The rules of a reply, with ways to write text that runs up to one of a format's patterns.
 
-    def __init__(self, speller: Speller, prefix: str, tags: Collection[int]) -> None:
+    Each method gives an expression of Lark. A `text` argument is an expression that may be part of a terminal.
+    """
+
+    def __init__(self, compiler: PatternCompiler, prefix: str, tags: Collection[int]) -> None:
         super().__init__(prefix, tags)
-        self.speller = speller
+        self.compiler = compiler
 
-    def up_to_tag(self, *enders: str, text: str = FREE_TEXT) -> str:
-        """Text and then one tag, but not the first tag of one of the patterns. Empty if there is no such tag."""
-        tag = self.any_tag(barred=[self.speller.first_token(each) for each in enders])
-        return tag and self.add(f"{text}? {tag}")
+    def up_to_tag(self, *delimiters: str, text: str = FREE_TEXT) -> str:
+        """Matches text and then one tag, but not the first tag of a delimiter. It is empty if there is no such tag."""
+        tag = self.any_tag(barred=[self.compiler.first_token(delimiter) for delimiter in delimiters])
+        return self.add(f"{text}? {tag}") if tag else ""
 
-    def tagged(self, *enders: str, text: str = FREE_TEXT) -> str:
-        """Any number of `up_to_tag`."""
-        once = self.up_to_tag(*enders, text=text)
-        return once and f"{once}*"
+    def text_with_tags(self, *delimiters: str, text: str = FREE_TEXT) -> str:
+        """Matches any number of `up_to_tag`."""
+        once = self.up_to_tag(*delimiters, text=text)
+        return f"{once}*" if once else ""
 
-    def until(self, ender: str, text: str = FREE_TEXT, **values: str) -> str:
-        """Text without tags, and then the pattern. `text` is an expression that may be part of a terminal."""
-        first, *rest = self.speller.pieces(ender, **values)
+    def until(self, delimiter: str, text: str = FREE_TEXT, **values: str) -> str:
+        """Matches text without tags, and then the delimiter."""
+        first, *rest = self.compiler.pieces(delimiter, **values)
         if isinstance(first, int):
             return f"{self.terminal(text)} {as_lark([first, *rest])}"
         lexeme = self.terminal(f"{text} /{first}/")
         return f"{lexeme} {as_lark(rest)}" if rest else self.add(lexeme, "[lazy]")
 
-    def at_once(self, pattern: Pattern, **values: str) -> str:
-        """The pattern, whose text up to any token is one lazy lexeme. That cuts off any other text that could go on."""
-        return f"({' | '.join(self.until(each, NO_TEXT, **values) for each in choices(pattern))})"
+    def lazy(self, pattern: Pattern, **values: str) -> str:
+        """Matches the pattern, with its text up to any token as one lazy lexeme.
 
-    def text_until(self, enders: Sequence[str], text: str = FREE_TEXT, first_text: str = "") -> list[str]:
-        """Gives a rule for each pattern: a text that has none of them, and then that one.
+        When that lexeme is complete, it cuts off any other text that could go on.
+        """
+        options = [self.until(option, NO_TEXT, **values) for option in alternatives(pattern)]
+        return f"({' | '.join(options)})"
+
+    def text_until(self, delimiters: Sequence[str], text: str = FREE_TEXT, first_text: str = "") -> list[str]:
+        """Gives a rule for each delimiter: a text that has none of them, and then that delimiter.
 
         Free text may hold tags. `first_text` then narrows what comes before the first of those.
         """
         if text != FREE_TEXT:
-            spelled = [self.speller.pieces(each)[0] for each in enders if self.speller.first_token(each) is None]
-            if spelled:
-                text = self.terminal(f"{self.terminal(text)} & ~/{ANY_TEXT}({'|'.join(map(str, spelled))}){ANY_TEXT}/")
-            return [self.add(self.until(each, text)) for each in enders]
-        endings = [self.add(f"{self.tagged(*enders)} {self.until(each)}") for each in enders]
+            text = self._without(text, delimiters)
+            return [self.add(self.until(delimiter, text)) for delimiter in delimiters]
+        endings = [self.add(f"{self.text_with_tags(*delimiters)} {self.until(delimiter)}") for delimiter in delimiters]
         if not first_text:
             return endings
-        tag = self.up_to_tag(*enders, text=first_text)
-        return [
-            self.add(self.until(each, first_text) + (tag and f" | {tag} {ending}"))
-            for each, ending in zip(enders, endings, strict=True)
-        ]
+        first_tag = self.up_to_tag(*delimiters, text=first_text)
+        rules = []
+        for delimiter, ending in zip(delimiters, endings, strict=True):
+            without_tags = self.until(delimiter, first_text)
+            rules.append(self.add(f"{without_tags} | {first_tag} {ending}" if first_tag else without_tags))
+        return rules
+
+    def _without(self, text: str, delimiters: Sequence[str]) -> str:
+        """Narrows a text so that it holds none of the delimiters that are plain text."""
+        compiler = self.compiler
+        plain = [str(compiler.pieces(pattern)[0]) for pattern in delimiters if compiler.first_token(pattern) is None]
+        if not plain:
+            return text
+        return self.terminal(f"{self.terminal(text)} & ~/{ANY_TEXT}({'|'.join(plain)}){ANY_TEXT}/")
 
     def by_character(self, literal: str) -> str:
-        """A text with a lexeme for each character. It can follow such lexemes, though the lexer never goes back."""
-        return " ".join(as_lark(self.speller.pieces(each)) for each in self.speller.split(literal))
+        """Matches a text with one lexeme for each character.
+
+        That can follow other lexemes of one character, although the lexer never goes back.
+        """
+        return " ".join(as_lark(self.compiler.pieces(unit)) for unit in self.compiler.split(literal))

@@ -1,4 +1,4 @@
-"""Makes `oneOf` enforceable. This runs in `sandbox.py`.
+"""Makes `oneOf` enforceable. This runs in the sandbox.
 
 A grammar can say "any of these", but not "and none of the others". So a `oneOf` becomes an `anyOf` whose branches each
 have no value in common with the other branches.
@@ -19,44 +19,48 @@ def settle_one_of(root: Json, lenient: bool) -> None:
     if not any("oneOf" in node for node in references.reachable(root)):
         return
     # A reference may point into a oneOf, which is about to change.
-    rehomed = references.standalone(root, root)
+    standalone = references.standalone(root, root)
     root.clear()
-    root.update(rehomed)
+    root.update(standalone)
     nodes = [node for node in references.subschemas(root) if isinstance(node.get("oneOf"), list)]
     # A branch must exclude the others as they were given, so nothing changes until all have been looked at.
-    settled = [_Choice(node, root).separate(lenient) for node in nodes]
+    settled = [_OneOf(node, root).separate(lenient) for node in nodes]
     for node, branches in zip(nodes, settled, strict=True):
         del node["oneOf"]
-        node.pop("discriminator", None)  # It is only a hint, but llguidance takes no such key in a recursive schema.
+        # The discriminator is only a hint, but llguidance takes no such key in a recursive schema.
+        node.pop("discriminator", None)
         if "anyOf" not in node:
             node["anyOf"] = branches
         elif isinstance(node.setdefault("allOf", []), list):
             node["allOf"].append({"anyOf": branches})
 
 
-class _Choice:
+class _OneOf:
+    """One `oneOf`, with the keywords beside it."""
+
     def __init__(self, node: Json, root: Json) -> None:
         self._root = root
-        self._beside = references.without(node, "oneOf")
-        self._given: list[Any] = node["oneOf"]
+        self._siblings = references.without(node, "oneOf")
+        self._branches: list[Any] = node["oneOf"]
 
     def separate(self, lenient: bool) -> list[Any]:
-        if self._are_apart(self._given):
-            return self._given
-        flattened = (references.flatten(branch, self._root) for branch in self._given)
+        """Gives branches for an `anyOf`, each narrowed until it shares no value with the other original ones."""
+        if self._are_pairwise_disjoint(self._branches):
+            return self._branches
+        flattened = (references.flatten(branch, self._root) for branch in self._branches)
         flat = [branch if isinstance(branch, dict) else {"allOf": []} for branch in flattened]
-        conditions = [[branch] for branch in self._given]
-        if "type" not in self._beside and all(branch.keys() <= _OBJECT_KEYWORDS for branch in flat):
+        conditions = [[branch] for branch in self._branches]
+        if "type" not in self._siblings and all(branch.keys() <= _OBJECT_KEYWORDS for branch in flat):
             # Any value but an object fits all of these branches, and is therefore not valid.
-            conditions = [[branch, {"type": "object"}] for branch in self._given]
+            conditions = [[branch, {"type": "object"}] for branch in self._branches]
         for index, other in itertools.permutations(range(len(flat)), 2):
             for narrowing in _narrowings(flat[index], flat[other]):
-                if self._exclude([{"allOf": conditions[index] + narrowing}], [self._given[other]]):
+                if self._are_disjoint([{"allOf": conditions[index] + narrowing}], [self._branches[other]]):
                     conditions[index] += narrowing
                     break
             else:
                 if lenient:
-                    return self._given
+                    return self._branches
                 raise ValueError(
                     f"cannot be enforced: a value may fit both branch {index} and branch {other} of a oneOf; "
                     "use anyOf, or give each branch a required property with its own const"
@@ -64,7 +68,7 @@ class _Choice:
         return [self._as_one_schema(parts) for parts in conditions]
 
     def _as_one_schema(self, parts: list[Any]) -> Any:
-        """llguidance refuses an `allOf` within a cycle of references, so the parts get a definition of their own."""
+        """Merges the parts into a definition, since llguidance refuses an `allOf` within a cycle of references."""
         if len(parts) == 1:
             return parts[0]
         merged = references.flatten({"allOf": parts}, self._root)
@@ -75,17 +79,21 @@ class _Choice:
         definitions[name] = merged
         return {"$ref": f"#/$defs/{name}"}
 
-    def _are_apart(self, branches: list[Any]) -> bool:
+    def _are_pairwise_disjoint(self, branches: list[Any]) -> bool:
         constants = [branch.get("const") if isinstance(branch, dict) else None for branch in branches]
         if all(isinstance(constant, str) for constant in constants):
             return len(set(constants)) == len(constants)
         half = len(branches) // 2
-        left, right = branches[:half], branches[half:]
-        return not half or (self._exclude(left, right) and self._are_apart(left) and self._are_apart(right))
+        left = branches[:half]
+        right = branches[half:]
+        return not half or (
+            self._are_disjoint(left, right) and self._are_pairwise_disjoint(left) and self._are_pairwise_disjoint(right)
+        )
 
-    def _exclude(self, these: list[Any], those: list[Any]) -> bool:
-        both = {"allOf": [self._beside, {"anyOf": these}, {"anyOf": those}]}
-        # llguidance cannot intersect recursive schemas, so the outline comes first. It usually has the tag.
+    def _are_disjoint(self, first: list[Any], second: list[Any]) -> bool:
+        """Tells whether no value can fit a schema of both lists."""
+        both = {"allOf": [self._siblings, {"anyOf": first}, {"anyOf": second}]}
+        # llguidance cannot intersect recursive schemas, so the outline comes first. It usually has the discriminator.
         if guidance.is_unsatisfiable(self._outline(both, levels=1)):
             return True
         return guidance.is_unsatisfiable(references.standalone(both, self._root))

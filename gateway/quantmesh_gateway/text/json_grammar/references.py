@@ -13,12 +13,17 @@ DEFINITIONS = ("$defs", "definitions")
 ANNOTATIONS = frozenset(
     ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment", "$schema")
 )
-NAMING = ("properties", "patternProperties", *DEFINITIONS)  # These hold schemas by name.
-_TIGHTER: dict[str, Callable[[float, float], float]] = {
+NUMERIC_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# These keywords hold schemas by name.
+_HOLDING_NAMED_SCHEMAS = ("properties", "patternProperties", *DEFINITIONS)
+_PROPERTY_KEYWORDS = {"properties", "additionalProperties", "patternProperties"}
+_ITEM_KEYWORDS = {"items", "prefixItems"}
+_TIGHTER_BOUND: dict[str, Callable[[float, float], float]] = {
     **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"), max),
     **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"), min),
 }
-_NESTING = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+# These keywords hold a schema, or a list of schemas.
+_HOLDING_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
 
 def subschemas(schema: Any) -> Iterator[Json]:
@@ -26,9 +31,9 @@ def subschemas(schema: Any) -> Iterator[Json]:
     if isinstance(schema, dict):
         yield schema
         for key, value in schema.items():
-            if key in NAMING and isinstance(value, dict):
+            if key in _HOLDING_NAMED_SCHEMAS and isinstance(value, dict):
                 value = list(value.values())
-            elif key not in _NESTING:
+            elif key not in _HOLDING_SCHEMAS:
                 continue
             for inner in value if isinstance(value, list) else [value]:
                 yield from subschemas(inner)
@@ -37,12 +42,13 @@ def subschemas(schema: Any) -> Iterator[Json]:
 def reachable(root: Json) -> list[Json]:
     """Gives each schema in a document once, and also those that only a reference leads to."""
     found: dict[int, Json] = {}
-    waiting: list[Any] = [root]
-    while waiting:
-        if id(start := waiting.pop()) not in found:
+    pending: list[Any] = [root]
+    while pending:
+        start = pending.pop()
+        if id(start) not in found:
             for node in subschemas(start):
                 found[id(node)] = node
-                waiting.append(resolve(root, node.get("$ref")))
+                pending.append(resolve(root, node.get("$ref")))
     return list(found.values())
 
 
@@ -56,9 +62,9 @@ def map_subschemas(schema: Json, change: Callable[[Any], Any]) -> Json:
     """Copies a schema, with `change` applied to the schemas directly inside it."""
     changed = dict(schema)
     for key, value in schema.items():
-        if key in NAMING and isinstance(value, dict):
+        if key in _HOLDING_NAMED_SCHEMAS and isinstance(value, dict):
             changed[key] = {name: change(inner) for name, inner in value.items()}
-        elif key in _NESTING:
+        elif key in _HOLDING_SCHEMAS:
             changed[key] = [change(inner) for inner in value] if isinstance(value, list) else change(value)
     return changed
 
@@ -83,22 +89,24 @@ def resolve(root: Json, reference: Any) -> Schema | None:
 def standalone(schema: Json, root: Json) -> Json:
     """Copies a part of a document, with everything that it refers to under its own `$defs`."""
     names: dict[str, str] = {}
-    waiting: list[tuple[str, Schema]] = []
+    pending: list[tuple[str, Schema]] = []
 
     def copied(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         kept = {key: value for key, value in node.items() if key not in (*DEFINITIONS, "$id", "$anchor")}
-        if (target := resolve(root, reference := node.get("$ref", 0))) is not None:
+        reference = node.get("$ref", 0)
+        target = resolve(root, reference)
+        if target is not None:
             if reference not in names:
                 names[reference] = str(len(names))
-                waiting.append((names[reference], target))
+                pending.append((names[reference], target))
             kept["$ref"] = f"#/$defs/{names[reference]}"
         return map_subschemas(kept, copied)
 
     result: Json = copied(schema)
-    while waiting:
-        name, target = waiting.pop()
+    while pending:
+        name, target = pending.pop()
         result.setdefault("$defs", {})[name] = copied(target)
     return result
 
@@ -114,35 +122,42 @@ def merge(first: Schema, second: Schema) -> Schema | None:
     if isinstance(second, bool):
         return second and first
     merged = second | first
-    for key in first.keys() & second.keys() - ANNOTATIONS - {*DEFINITIONS, "properties", "additionalProperties"}:
+    in_both = first.keys() & second.keys()
+    for key in in_both - ANNOTATIONS - {*DEFINITIONS, "properties", "additionalProperties"}:
         if key == "required" and isinstance(first[key], list) and isinstance(second[key], list):
             merged[key] = list(dict.fromkeys(map(str, first[key] + second[key])))
         elif key == "allOf" and isinstance(first[key], list) and isinstance(second[key], list):
             merged[key] = first[key] + second[key]
-        elif key in _TIGHTER and all(isinstance(side[key], int | float) for side in (first, second)):
-            merged[key] = _TIGHTER[key](first[key], second[key])
+        elif key in _TIGHTER_BOUND and all(isinstance(side[key], int | float) for side in (first, second)):
+            merged[key] = _TIGHTER_BOUND[key](first[key], second[key])
         elif key == "type" and first[key] != second[key]:
             if not (shared := _shared_types(first[key], second[key])):
                 return False
             merged[key] = shared[0] if len(shared) == 1 else shared
         elif first[key] != second[key]:
             return None
-    if all(side.keys() & {"items", "prefixItems"} for side in (first, second)) and any(
-        first.get(key) != second.get(key) for key in ("items", "prefixItems")
-    ):
+    both_have_items = first.keys() & _ITEM_KEYWORDS and second.keys() & _ITEM_KEYWORDS
+    if both_have_items and any(first.get(key) != second.get(key) for key in _ITEM_KEYWORDS):
         return None
-    if not all(side.keys() & {"properties", "additionalProperties", "patternProperties"} for side in (first, second)):
-        return merged
-    declared = [side.get("properties", {}) for side in (first, second)]
-    if "patternProperties" in merged or not all(isinstance(each, dict) for each in declared):
+    if first.keys() & _PROPERTY_KEYWORDS and second.keys() & _PROPERTY_KEYWORDS:
+        return _with_merged_properties(merged, first, second)
+    return merged
+
+
+def _with_merged_properties(merged: Json, first: Json, second: Json) -> Json | None:
+    """Completes `merge` for two schemas that both say something about an object's properties."""
+    first_declared = first.get("properties", {})
+    second_declared = second.get("properties", {})
+    if "patternProperties" in merged or not isinstance(first_declared, dict) or not isinstance(second_declared, dict):
         return None
-    rests = [side.get("additionalProperties", True) for side in (first, second)]
+    first_additional: Schema = first.get("additionalProperties", True)
+    second_additional: Schema = second.get("additionalProperties", True)
     merged["properties"] = {
-        name: _both(declared[0].get(name, rests[0]), declared[1].get(name, rests[1]))
-        for name in declared[0] | declared[1]
+        name: _all_of(first_declared.get(name, first_additional), second_declared.get(name, second_additional))
+        for name in first_declared | second_declared
     }
     if "additionalProperties" in merged:
-        merged["additionalProperties"] = _both(*rests)
+        merged["additionalProperties"] = _all_of(first_additional, second_additional)
     return merged
 
 
@@ -154,7 +169,7 @@ def _shared_types(first: Any, second: Any) -> list[str]:
     return sorted(shared)
 
 
-def _both(first: Schema, second: Schema) -> Schema:
+def _all_of(first: Schema, second: Schema) -> Schema:
     if isinstance(first, bool):
         return first and second
     if isinstance(second, bool):
@@ -176,6 +191,8 @@ def flatten(schema: Any, root: Json) -> Schema | None:
             return None
         elif not parts:
             schema = without(schema, "allOf")
+        elif isinstance(parts[0], dict | bool):
+            schema = merge(schema | {"allOf": parts[1:]}, parts[0])
         else:
-            schema = merge(schema | {"allOf": parts[1:]}, parts[0]) if isinstance(parts[0], dict | bool) else None
+            return None
     return schema if isinstance(schema, dict | bool) else None

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import regex
 
-Ranges = tuple[tuple[int, int], ...]  # the first and last code point of each run
+# Each range is its first and its last code point.
+Ranges = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Choice:
 @dataclass(frozen=True)
 class Repeat:
     item: "Node"
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def parse(pattern: str, *, flags: str = "", search: bool = False) -> Node:
     if parser.position < len(pattern):
         raise parser.unsupported()
     margin = ANY_TEXT if search else NOTHING
-    tree = _apply_anchor(_apply_anchor(tree, Anchor(at_end=False), margin), Anchor(at_end=True), margin)
+    tree = _apply_anchor(tree, Anchor(at_end=False), margin)
+    tree = _apply_anchor(tree, Anchor(at_end=True), margin)
     if _has_anchor(tree, {False, True}):
         raise ValueError(f"^ and $ may stand only at the ends, in the pattern {pattern:.200}")
     return tree
@@ -82,7 +84,7 @@ def parse(pattern: str, *, flags: str = "", search: bool = False) -> Node:
 
 def literal(text: str, ignore_case: bool = False) -> Node:
     if ignore_case:
-        return Series(tuple(_characters(regex.escape(character), "i") for character in text))
+        return Series(tuple(_character_set(regex.escape(character), "i") for character in text))
     return Series(tuple(Characters(((ord(character), ord(character)),)) for character in text))
 
 
@@ -120,10 +122,11 @@ class _Parser:
         if not (opening := _GROUP.match(self._pattern, self.position)):
             raise self.unsupported()
         self.position = opening.end()
-        inner_flags = flags if opening["ending"] == ")" else set(flags)
+        only_sets_flags = opening["ending"] == ")"
+        inner_flags = flags if only_sets_flags else set(flags)
         inner_flags.update(opening["on"] or "")
         inner_flags.difference_update(opening["off"] or "")
-        if opening["ending"] == ")":
+        if only_sets_flags:
             return NOTHING
         inner = self.choice(inner_flags)
         if self.position == len(self._pattern):
@@ -138,21 +141,23 @@ class _Parser:
         self.position = found.end()
         if found[0] in _ANCHORS:
             return Anchor(_ANCHORS[found[0]])
-        return _characters(found[0], "".join(sorted(flags & {"a", "i", "s"})))
+        return _character_set(found[0], "".join(sorted(flags & {"a", "i", "s"})))
 
     def _repeated(self, item: Node) -> Node:
         while found := _QUANTIFIER.match(self._pattern, self.position):
             self.position = found.end()
-            sign, least, comma, most = found.groups()
-            if sign:
-                item = Repeat(item, *QUANTIFIERS[sign])
+            symbol, min_count, comma, max_count = found.groups()
+            if symbol:
+                item = Repeat(item, *QUANTIFIERS[symbol])
+            elif max_count:
+                item = Repeat(item, int(min_count), int(max_count))
             else:
-                item = Repeat(item, int(least), int(most) if most else None if comma else int(least))
+                item = Repeat(item, int(min_count), None if comma else int(min_count))
         return item
 
 
 @functools.lru_cache(4096)
-def _characters(atom: str, flags: str) -> Characters:
+def _character_set(atom: str, flags: str) -> Characters:
     """Finds the characters that a class, an escape or a single character matches."""
     if len(atom) == 1 and atom != "." and "i" not in flags:
         return Characters(((ord(atom), ord(atom)),))
@@ -169,6 +174,7 @@ def _characters(atom: str, flags: str) -> Characters:
 
 
 def _python_escape(classes: Mapping[str, str], found: regex.Match[str]) -> str:
+    """Translates an escape from llguidance's syntax to that of the regex module."""
     if code := re.fullmatch(r"\\[xuU]\{([0-9a-fA-F]{1,6})\}", found[0]):
         return f"\\U{code[1]:0>8}"
     return classes.get(found[0], found[0])
@@ -176,7 +182,7 @@ def _python_escape(classes: Mapping[str, str], found: regex.Match[str]) -> str:
 
 @functools.cache
 def _all_characters(count: int) -> str:
-    """A text in which each character's index is its code point."""
+    """Gives a text in which each character's index is its code point."""
     return array.array("I", range(count)).tobytes().decode("utf-32", "surrogatepass")
 
 

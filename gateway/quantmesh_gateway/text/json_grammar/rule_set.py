@@ -14,8 +14,8 @@ class RuleSet:
         self.tags = tags
         self._prefix = prefix
         self._lines: list[str] = []
-        self._names: dict[tuple[str, str], str] = {}
-        self._terminals: dict[str, str] = {}  # by their bodies
+        self._rule_by_definition: dict[tuple[str, str], str] = {}
+        self._terminal_by_body: dict[str, str] = {}
         self._numbers = itertools.count()
 
     def __str__(self) -> str:
@@ -29,22 +29,25 @@ class RuleSet:
 
     def add(self, body: str, attributes: str = "") -> str:
         """Gives the name of a rule with that body."""
-        if (body, attributes) not in self._names:
-            name = self._names[body, attributes] = self.new_name()
+        if (body, attributes) not in self._rule_by_definition:
+            name = self.new_name()
+            self._rule_by_definition[body, attributes] = name
             self.define(name + attributes, body)
-        return self._names[body, attributes]
+        return self._rule_by_definition[body, attributes]
 
     def terminal(self, body: str) -> str:
         """Gives the name of a terminal with that body."""
-        if body not in self._terminals:
-            self._terminals[body] = self.new_name().upper()
-            self.define(self._terminals[body], body)
-        return self._terminals[body]
+        if body not in self._terminal_by_body:
+            self._terminal_by_body[body] = self.new_name().upper()
+            self.define(self._terminal_by_body[body], body)
+        return self._terminal_by_body[body]
 
     def any_tag(self, barred: Collection[int | None] = ()) -> str:
         """Gives an expression for one of the tags. It is empty if none is left."""
         tags = sorted(set(self.tags).difference(barred))
-        runs = [[tag for _, tag in run] for _, run in itertools.groupby(enumerate(tags), lambda at: at[1] - at[0])]
+        # Consecutive ids all differ from their index by the same amount.
+        groups = itertools.groupby(enumerate(tags), lambda indexed: indexed[1] - indexed[0])
+        runs = [[tag for _, tag in group] for _, group in groups]
         return f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if runs else ""
 
     def quoted(self, quote: str, text: str) -> str:

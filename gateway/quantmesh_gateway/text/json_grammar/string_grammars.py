@@ -21,15 +21,15 @@ _TOKEN = re.compile(
     | (?P<regex> /(?:\\.|[^/\\])+/[a-z]* )
     | (?P<name> [A-Za-z_][\w-]*?(?=->|[^\w-]|$) )
     | (?P<count> \{\s*\d*\s*,?\s*\d*\s*\} | ~\s*\d+(?:\s*\.\.\s*\d+)? )
-    | (?P<sign> %\w+ | \.\. | -> | [\s\S] )
+    | (?P<symbol> %\w+ | \.\. | -> | [\s\S] )
     """,
     re.VERBOSE,
 )
 _EXPONENT = r"[eE][+-]?[0-9]+"
 _DECIMAL = r"([0-9]+\.[0-9]*|\.[0-9]+)"
 _FLOAT = rf"([0-9]+{_EXPONENT}|{_DECIMAL}({_EXPONENT})?)"
-# The terminals that `%import common.NAME` can name.
-_COMMON = {
+# `%import common.NAME` can name these terminals.
+_COMMON_TERMINALS = {
     "DIGIT": "[0-9]",
     "HEXDIGIT": "[0-9a-fA-F]",
     "INT": "[0-9]+",
@@ -55,7 +55,8 @@ _COMMON = {
     "C_COMMENT": r"/\*([^*]|\*+[^*/])*\*+/",
     "SQL_COMMENT": r"--.*",
 }
-_IGNORED = "%ignore"  # the name of what may stand between terminals
+# The definition of this name matches what may stand between terminals.
+_IGNORED = "%ignore"
 
 
 def parse(grammar: Any) -> dict[str, Node]:
@@ -82,12 +83,13 @@ def references(node: Node) -> Iterator[str]:
 class _LarkParser:
     def __init__(self, text: str) -> None:
         tokens = [(found.lastgroup or "", found[0]) for found in _TOKEN.finditer(text + "\n")]
-        self._tokens: list[tuple[str, str]] = []  # the next one is last
+        # Each token is its kind and its text. They are in reverse, so that the next one is last.
+        self._tokens: list[tuple[str, str]] = []
         for kind, token in reversed(tokens):
-            continues = token == "\n" and self._tokens[-1:] == [("sign", "|")]
-            if kind != "gap" and not continues:
+            continues_definition = token == "\n" and self._tokens[-1:] == [("symbol", "|")]
+            if kind != "gap" and not continues_definition:
                 self._tokens.append((kind, token))
-        self._ignores = ("sign", "%ignore") in self._tokens
+        self._has_ignore = ("symbol", "%ignore") in self._tokens
         self._in_rule = False
 
     def definitions(self) -> dict[str, Node]:
@@ -102,7 +104,8 @@ class _LarkParser:
             elif self._take("%import"):
                 definitions |= self._imports()
             else:
-                self._take("?", "!")  # These only shape Lark's tree.
+                # These prefixes only shape Lark's tree.
+                self._take("?", "!")
                 name = self._expect("name")
                 if name in definitions:
                     raise ValueError(f"the grammar defines {name:.80} twice")
@@ -116,9 +119,12 @@ class _LarkParser:
         return definitions
 
     def _take(self, *wanted: str) -> str:
-        """Takes the next token if it is one of these signs, or of one of these kinds."""
+        """Takes the next token if it is one of these symbols, or of one of these kinds."""
         kind, token = self._tokens[-1] if self._tokens else ("", "")
-        return self._tokens.pop()[1] if (token if kind == "sign" else kind) in wanted else ""
+        if (token if kind == "symbol" else kind) not in wanted:
+            return ""
+        self._tokens.pop()
+        return token
 
     def _expect(self, wanted: str) -> str:
         if token := self._take(wanted):
@@ -137,11 +143,12 @@ class _LarkParser:
         else:
             self._expect(".")
             name = self._expect("name")
-            aliases = {self._expect("name") if self._take("->") else name: name}
+            alias = self._expect("name") if self._take("->") else name
+            aliases = {alias: name}
         for name in aliases.values():
-            if module != "common" or name not in _COMMON:
+            if module != "common" or name not in _COMMON_TERMINALS:
                 raise ValueError(f"the grammar cannot import {module:.40}.{name:.40}")
-        return {alias: regular_expressions.parse(_COMMON[name]) for alias, name in aliases.items()}
+        return {alias: regular_expressions.parse(_COMMON_TERMINALS[name]) for alias, name in aliases.items()}
 
     def _choice(self) -> Node:
         options: list[Node] = []
@@ -150,7 +157,8 @@ class _LarkParser:
             while atom := self._atom():
                 items.append(self._repeated(atom))
             if self._take("->"):
-                self._expect("name")  # An alias only shapes Lark's tree.
+                # An alias only shapes Lark's tree.
+                self._expect("name")
             options.append(Series(tuple(items)))
         return Choice(tuple(options))
 
@@ -173,7 +181,7 @@ class _LarkParser:
             terminal = regular_expressions.parse(pattern, flags=flags)
         else:
             return None
-        return Series((Reference(_IGNORED), terminal)) if self._ignores and self._in_rule else terminal
+        return Series((Reference(_IGNORED), terminal)) if self._has_ignore and self._in_rule else terminal
 
     def _string_or_range(self, token: str) -> Node:
         first = _unquoted(token)
@@ -185,8 +193,8 @@ class _LarkParser:
         return Characters(((ord(first), ord(last)),))
 
     def _repeated(self, item: Node) -> Node:
-        if sign := self._take(*regular_expressions.QUANTIFIERS):
-            return Repeat(item, *regular_expressions.QUANTIFIERS[sign])
+        if symbol := self._take(*regular_expressions.QUANTIFIERS):
+            return Repeat(item, *regular_expressions.QUANTIFIERS[symbol])
         if count := self._take("count"):
             bounds = [bound.strip() for bound in re.split(r",|\.\.", count.strip("~{}"))]
             return Repeat(item, int(bounds[0] or 0), int(bounds[-1]) if bounds[-1] else None)

@@ -1,4 +1,4 @@
-"""Writes the grammar of a string that a schema constrains. This runs in `sandbox.py`.
+"""Writes the grammar of a string that a schema constrains. This runs in the sandbox.
 
 JSON has several spellings for a character. llguidance's own strings lack some, such as `\\/`, and `\\u00e9` under a
 pattern, so a model that began one would have to finish another character. Here each character has all of its spellings.
@@ -29,7 +29,8 @@ from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
 _QUOTE = r'"\""'
 _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, 0x10FFFF))
 _SHORT_ESCAPES = {'"': '"', "\\": r"\\", "/": r"\x2f", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-_FIRST_ASTRAL = 0x10000  # From here on, an escape is a pair of surrogates.
+# From this code point on, an escape is a pair of surrogates.
+_FIRST_ASTRAL = 0x10000
 
 
 def json_string(rules: RuleSet, schema: Mapping[str, Any]) -> str:
@@ -39,7 +40,7 @@ def json_string(rules: RuleSet, schema: Mapping[str, Any]) -> str:
 
 def raw_string(rules: RuleSet, schema: Mapping[str, Any]) -> tuple[str, bool]:
     """Gives an expression for a string's text as it is, and whether that may be part of a terminal."""
-    return _Writer(rules, _character_class).value(schema)
+    return _TreeWriter(rules, _character_class).value(schema)
 
 
 class JsonStrings:
@@ -47,10 +48,10 @@ class JsonStrings:
 
     def __init__(self, rules: RuleSet) -> None:
         self._rules = rules
-        self._writer = _Writer(rules, _json_spellings)
+        self._writer = _TreeWriter(rules, _json_spellings)
 
     def free(self) -> str:
-        """Any string. It may hold the rules' tags, which a model writes as one token wherever they stand."""
+        """Matches any string. It may hold the rules' tags, which a model writes as one token wherever they stand."""
         return self._rules.quoted(_QUOTE, self._writer.expression(ANY_TEXT))
 
     def constrained(self, schema: Mapping[str, Any]) -> str:
@@ -59,13 +60,16 @@ class JsonStrings:
         return define(f"{_QUOTE} {value} {_QUOTE}")
 
     def one_of(self, texts: Iterable[str]) -> str:
-        """Letters and digits of ASCII are not escaped here: no model does that, and the grammar stays small."""
+        """Matches any of the texts.
+
+        Letters and digits of ASCII cannot be escaped here: no model does that, and the grammar stays small.
+        """
         options = dict.fromkeys(" ".join(self._constant_parts(text)) for text in texts)
         return self._rules.terminal(f"{_QUOTE} ({' | '.join(options)}) {_QUOTE}")
 
     def other_key(self, pattern: str | None, barred_names: Collection[str], barred_patterns: Iterable[str]) -> str:
         """Gives the strings that match `pattern`, if there is one, and nothing that is barred."""
-        barred = [self.constrained({"pattern": each}) for each in sorted(barred_patterns)]
+        barred = [self.constrained({"pattern": barred_pattern}) for barred_pattern in sorted(barred_patterns)]
         if barred_names:
             names = self._writer.expression(Choice(tuple(map(regular_expressions.literal, barred_names))))
             barred.append(self._rules.terminal(f"{_QUOTE} {names} {_QUOTE}"))
@@ -84,7 +88,7 @@ class JsonStrings:
         yield json.dumps(plain)
 
 
-class _Writer:
+class _TreeWriter:
     """Writes trees as Lark. `spell` gives a regular expression for one character of a set."""
 
     def __init__(self, rules: RuleSet, spell: Callable[[Ranges], str]) -> None:
@@ -99,8 +103,8 @@ class _Writer:
                 # JSON Schema takes its patterns from JavaScript, whose digits and words are ASCII's.
                 conditions.append(self.expression(regular_expressions.parse(schema["pattern"], flags="a", search=True)))
             if "minLength" in schema or "maxLength" in schema:
-                most = int(schema["maxLength"]) if "maxLength" in schema else None
-                conditions.append(self.expression(Repeat(ANY_CHARACTER, int(schema.get("minLength", 0)), most)))
+                max_length = int(schema["maxLength"]) if "maxLength" in schema else None
+                conditions.append(self.expression(Repeat(ANY_CHARACTER, int(schema.get("minLength", 0)), max_length)))
             if string_grammars.KEYWORD in schema:
                 start, is_regular = self._grammar(string_grammars.parse(schema[string_grammars.KEYWORD]))
                 if not is_regular and conditions:
@@ -146,35 +150,38 @@ class _Writer:
                 return self.expression(option, names)
             case Choice(options):
                 return f"({' | '.join(self.expression(option, names) for option in options)})"
-            case Repeat(item, least, most):
-                if most is not None and most < least:
-                    raise ValueError(f"nothing is repeated at least {least} and at most {most} times")
-                count = f"{{{least},{'' if most is None else most}}}"
-                return '""' if most == 0 else f"({self.expression(item, names)}){count}"
+            case Repeat(item, min_count, max_count):
+                if max_count is not None and max_count < min_count:
+                    raise ValueError(f"nothing is repeated at least {min_count} and at most {max_count} times")
+                count = f"{{{min_count},{'' if max_count is None else max_count}}}"
+                return '""' if max_count == 0 else f"({self.expression(item, names)}){count}"
         raise AssertionError(node)
 
 
-def _within(ranges: Ranges, bounds: Ranges) -> Ranges:
+def _intersect(ranges: Ranges, bounds: Ranges) -> Ranges:
     overlaps = ((max(first, low), min(last, high)) for first, last in ranges for low, high in bounds)
     return tuple((first, last) for first, last in overlaps if first <= last)
 
 
 def _character_class(ranges: Ranges) -> str:
-    runs = [f"\\x{{{first:x}}}-\\x{{{last:x}}}" for first, last in _within(ranges, ANY_CHARACTER.ranges)]
+    runs = [f"\\x{{{first:x}}}-\\x{{{last:x}}}" for first, last in _intersect(ranges, ANY_CHARACTER.ranges)]
     return f"[{''.join(runs)}]" if runs else r"[^\s\S]"
 
 
 @functools.lru_cache(4096)
 def _json_spellings(ranges: Ranges) -> str:
-    ranges = _within(ranges, ANY_CHARACTER.ranges)
-    options = [_character_class(_within(ranges, _UNESCAPED))]
-    letters = [letter for plain, letter in _SHORT_ESCAPES.items() if _within(ranges, ((ord(plain), ord(plain)),))]
+    """Gives a regular expression for every way in which JSON can write one character of a set."""
+    ranges = _intersect(ranges, ANY_CHARACTER.ranges)
+    options = [_character_class(_intersect(ranges, _UNESCAPED))]
+    letters = [letter for plain, letter in _SHORT_ESCAPES.items() if _intersect(ranges, ((ord(plain), ord(plain)),))]
     if letters:
         options.append(rf"\\[{''.join(letters)}]")
-    if basic := _within(ranges, ((0, _FIRST_ASTRAL - 1),)):
+    if basic := _intersect(ranges, ((0, _FIRST_ASTRAL - 1),)):
         options.append(rf"\\u{_hexadecimal(basic, 4)}")
-    for highs, lows in _split(_shifted(_within(ranges, ((_FIRST_ASTRAL, 0x10FFFF),)), -_FIRST_ASTRAL), 1 << 10):
-        high = _hexadecimal(tuple((0xD800 + each, 0xD800 + each) for each in highs), 4)
+    # Each surrogate of a pair holds ten bits of the distance from the first astral code point.
+    astral = _shifted(_intersect(ranges, ((_FIRST_ASTRAL, 0x10FFFF),)), -_FIRST_ASTRAL)
+    for highs, lows in _divide(astral, 1 << 10):
+        high = _hexadecimal(tuple((0xD800 + bits, 0xD800 + bits) for bits in highs), 4)
         options.append(rf"\\u{high}\\u{_hexadecimal(_shifted(lows, 0xDC00), 4)}")
     return "|".join(options)
 
@@ -183,7 +190,7 @@ def _shifted(ranges: Ranges, by: int) -> Ranges:
     return tuple((first + by, last + by) for first, last in ranges)
 
 
-def _split(ranges: Ranges, size: int) -> list[tuple[list[int], Ranges]]:
+def _divide(ranges: Ranges, size: int) -> list[tuple[list[int], Ranges]]:
     """Divides numbers by `size`. Gives each set of remainders that occurs, after the quotients that have it."""
     remainders: dict[int, list[tuple[int, int]]] = {}
     for first, last in ranges:
@@ -200,11 +207,11 @@ def _split(ranges: Ranges, size: int) -> list[tuple[list[int], Ranges]]:
 
 
 def _hexadecimal(ranges: Ranges, digits: int) -> str:
-    """A regular expression for some numbers, written with so many hexadecimal digits in either case."""
+    """Gives a regular expression for some numbers, written with so many hexadecimal digits in either case."""
     if not digits:
         return ""
     options = []
-    for leading, rest in _split(ranges, 16 ** (digits - 1)):
-        signs = "".join(f"{digit:x}{digit:X}" if digit > 9 else str(digit) for digit in leading)
-        options.append(f"[{'0-9a-fA-F' if len(leading) == 16 else signs}]{_hexadecimal(rest, digits - 1)}")
+    for leading, rest in _divide(ranges, 16 ** (digits - 1)):
+        characters = "".join(f"{digit:x}{digit:X}" if digit > 9 else str(digit) for digit in leading)
+        options.append(f"[{'0-9a-fA-F' if len(leading) == 16 else characters}]{_hexadecimal(rest, digits - 1)}")
     return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"

@@ -1,1 +1,1 @@
-"""From generated tokens to text."""
+"""Turns generated tokens into the text that a caller gets. `reply_text.py` joins the steps for one output."""

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from quantmesh_gateway.text.output.detokenizer import Detokenizer
 from quantmesh_gateway.text.output.stops import StopFilter, StopStrings
 from quantmesh_gateway.text.prompts.encoder import Prompt, PromptEncoder
-from quantmesh_gateway.text.replies.parser import Parts, ReplyParser
+from quantmesh_gateway.text.replies.parser import ReplyDelta, ReplyParser
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion
 
 
 class ReplyText:
-    """Stop strings count in the content alone, so that they never cut a thought or a call."""
+    """Passes tokens through the detokenizer, the reply parser and the stop filter.
+
+    Stop strings count in the content alone, so that they never cut a thought or a call.
+    """
 
     def __init__(
         self,
@@ -25,17 +28,17 @@ class ReplyText:
         self._stops = stops
         self._parser = parser
         self._detokenizer = Detokenizer(encoder.tokenizer, prompt.token_ids, params.skip_special_tokens)
-        self._filter = StopFilter(stops.strings)
-        speller = prompt.reply.speller
-        self._stand_ins = stops.stand_ins | (speller.stand_ins if parser else {})
-        # What a tag reads as where it is only a part of the text.
-        self._spellings = {
-            ord(speller.stand_ins[token]): stops.stand_ins.get(token, "")
-            if token in encoder.special_tokens and params.skip_special_tokens
-            else spelling
-            for spelling, token in speller.tokens.items()
-        }
-        self._count = 0
+        self._stop_filter = StopFilter(stops.strings)
+        self._token_count = 0
+
+        compiler = prompt.reply.compiler
+        self._placeholders = stops.placeholders | (compiler.placeholders if parser else {})
+        # Where a tag turns out to be only a part of the text, its placeholder is replaced by this.
+        self._tag_texts: dict[int, str] = {}
+        for text, token_id in compiler.tokens.items():
+            is_skipped = params.skip_special_tokens and token_id in encoder.special_tokens
+            shown = stops.placeholders.get(token_id, "") if is_skipped else text
+            self._tag_texts[ord(compiler.placeholders[token_id])] = shown
 
     @property
     def in_character(self) -> bool:
@@ -43,26 +46,38 @@ class ReplyText:
         return self._detokenizer.in_character
 
     def write(self, piece: Completion, token_ids: Sequence[int]) -> None:
-        """Adds the text of some tokens to a piece, which has the engine's finish reason."""
-        ended = piece.finish_reason
-        self._count = self._count + len(token_ids)
-        hidden = ended == "stop" and not self._params.include_stop_str_in_output
-        text = "".join(self._spell(token, hidden) for token in token_ids) + (self._detokenizer.flush() if ended else "")
-        parts = self._parser.push(text, bool(ended)) if self._parser else Parts(content=text)
-        if self._parser and self._parser.calls and ended == "stop":
-            piece.finish_reason = "tool_calls"
-        text = self._filter.push(parts.content.translate(self._spellings), self._count > self._params.min_tokens)
-        if self._filter.stopped:
-            piece.finish_reason = "stop"
-            piece.stop_string = self._stops.spell(self._filter.match)
-            text += piece.stop_string if self._params.include_stop_str_in_output else ""
-        else:
-            text += self._filter.flush() if ended or parts.calls else ""
-            piece.tool_calls.extend(parts.calls)
-        piece.text += self._stops.hide(text)
-        piece.reasoning_content += self._stops.hide(parts.reasoning.translate(self._spellings))
+        """Adds the text of some tokens to a piece, which has the engine's finish reason and may get another."""
+        has_ended = bool(piece.finish_reason)
+        has_end_token = piece.finish_reason == "stop"
+        self._token_count += len(token_ids)
 
-    def _spell(self, token_id: int, hidden: bool) -> str:
-        if token_id in self._stand_ins and not (hidden and token_id not in self._stops.stand_ins):
-            return self._detokenizer.flush() + self._stand_ins[token_id]
-        return "" if hidden else self._detokenizer.push(token_id)
+        is_hidden = has_end_token and not self._params.include_stop_str_in_output
+        text = "".join(self._token_text(token_id, is_hidden) for token_id in token_ids)
+        if has_ended:
+            text += self._detokenizer.flush()
+
+        delta = self._parser.push(text, has_ended) if self._parser else ReplyDelta(content=text)
+        if has_end_token and self._parser and self._parser.call_count:
+            piece.finish_reason = "tool_calls"
+
+        may_stop = self._token_count > self._params.min_tokens
+        content = self._stop_filter.push(delta.content.translate(self._tag_texts), may_stop)
+        if self._stop_filter.stopped:
+            piece.finish_reason = "stop"
+            piece.stop_string = self._stops.expand_placeholders(self._stop_filter.matched_stop)
+            if self._params.include_stop_str_in_output:
+                content += piece.stop_string
+        else:
+            if has_ended or delta.calls:
+                content += self._stop_filter.flush()
+            piece.tool_calls.extend(delta.calls)
+        piece.text += self._stops.remove_placeholders(content)
+        piece.reasoning_content += self._stops.remove_placeholders(delta.reasoning.translate(self._tag_texts))
+
+    def _token_text(self, token_id: int, is_hidden: bool) -> str:
+        """Gives a token's text or its placeholder. A hidden token shows only if a stop string spells it."""
+        if is_hidden and token_id not in self._stops.placeholders:
+            return ""
+        if token_id in self._placeholders:
+            return self._detokenizer.flush() + self._placeholders[token_id]
+        return self._detokenizer.push(token_id)

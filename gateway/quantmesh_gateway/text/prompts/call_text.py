@@ -15,10 +15,12 @@ class CallTexts:
 
     def __init__(self, lead: str) -> None:
         self._lead = lead
-        self._label = secrets.token_hex(8)  # It is random, so that no message can spell it.
+        # The label is random, so that no message can spell it.
+        self._label = secrets.token_hex(8)
         self._texts: list[str] = []
 
     def take_out(self, message: Json) -> None:
+        """Replaces the text of a message with calls by a label in its first call's name."""
         if not (self._lead and message["content"] and "tool_calls" in message):
             return
         first, *others = message["tool_calls"]
@@ -28,14 +30,17 @@ class CallTexts:
         message["content"] = ""
 
     def put_back(self, prompt: str) -> str | None:
-        """Gives None if the template has written some call in another way than it did in the probe."""
+        """Replaces the labels by the texts. Gives None if the template wrote a call unlike it did in the probe."""
         if not self._texts:
             return prompt
-        waiting = dict(enumerate(self._texts))
+        unplaced = dict(enumerate(self._texts))
 
         def replace(found: re.Match[str]) -> str:
-            # A template may repeat the name, and so the label, in the call's result.
-            return waiting.pop(int(found[2]), "") + found[1] if found[1] else ""
+            lead, index = found.groups()
+            if not lead:
+                # A template may repeat the name, and so the label, in the call's result.
+                return ""
+            return unplaced.pop(int(index), "") + lead
 
         filled = re.sub(rf"({re.escape(self._lead)})?{self._label}(\d+)_", replace, prompt)
-        return None if waiting else filled
+        return None if unplaced else filled

@@ -11,7 +11,7 @@ from quantmesh_gateway.text.conversation import Conversation, plain_messages
 from quantmesh_gateway.text.prompts import infill
 from quantmesh_gateway.text.prompts.chat_template import ChatTemplate
 from quantmesh_gateway.text.prompts.infill import Infill
-from quantmesh_gateway.text.prompts.special_tokens import ControlTokens, any_of, unmark
+from quantmesh_gateway.text.prompts.special_tokens import ControlTokens, trie_pattern, unmark
 from quantmesh_gateway.text.replies.shape import ReplyShape
 from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_protos import limits, sampling
@@ -21,26 +21,43 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 Input = str | Sequence[int] | Conversation | Infill
 
 # A long text is read in chunks of so many characters, since the tokenizer takes 150 bytes of memory for each.
-CHUNK = 1 << 16
-CUT_TOKENS = 16  # A cut in a text changes at most so many tokens beside it.
-_USUAL_TOKEN_LENGTH = 4  # characters
+CHUNK_CHARACTERS = 1 << 16
+# A cut in a text changes at most so many tokens beside it.
+CUT_TOKENS = 16
+_USUAL_CHARACTERS_PER_TOKEN = 4
 # Byte-level vocabularies spell a printable byte as itself, and the others with the characters from U+0100 on.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+_PRINTABLE_BYTES = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_OTHER_BYTES = [byte for byte in range(256) if byte not in _PRINTABLE_BYTES]
+_BYTE_OF_CHARACTER = {
+    **{chr(byte): byte for byte in _PRINTABLE_BYTES},
+    **{chr(256 + index): byte for index, byte in enumerate(_OTHER_BYTES)},
 }
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenized prompt.
+
+    Attributes:
+        text: This is None if the prompt came as ids.
+        end_token_ids: These end its outputs, besides the model's own end tokens.
+    """
+
     token_ids: Sequence[int]
-    text: str | None = None  # None when it came as ids
+    text: str | None = None
     reply: ReplyShape = field(default_factory=ReplyShape)
-    end_token_ids: Sequence[int] = ()  # besides the model's own
+    end_token_ids: Sequence[int] = ()
 
 
 class PromptEncoder:
-    """One model's tokenizer and chat template."""
+    """One model's tokenizer and chat template.
+
+    Attributes:
+        special_tokens: The text of each special token, by its id.
+        opaque_tokens: The ids, by text, of the tokens that llguidance matches by their id and never as text.
+        bos: The token that the tokenizer puts before a text. The list is empty if it puts none.
+        token_bytes: Gives the bytes of a token.
+    """
 
     def __init__(self, spec: TextSpec, sandbox: Sandbox | None = None) -> None:
         self.spec = spec
@@ -50,18 +67,16 @@ class PromptEncoder:
         self.sandbox = sandbox or Sandbox()
         added = self.tokenizer.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
-        self.special_spellings = any_of(self.special_tokens.values())
+        self.special_token_pattern = trie_pattern(self.special_tokens.values())
         self._infill_tokens = {token.content: index for index, token in added.items() if token.content in infill.TOKENS}
-        # Tokens that llguidance matches by their id, and never as text.
         self.opaque_tokens: dict[str, int] = {
             token.content: index
             for index, token in added.items()
             if token.special or (token.content.startswith("<") and token.content.endswith(">"))
         }
         self.chat_template = ChatTemplate(spec, self.tokenizer, self.opaque_tokens, self.sandbox)
-        probe = self.tokenizer.encode("a")
-        # The BOS that the tokenizer puts before a text, if it does.
-        self.bos: list[int] = probe.ids[:1] if probe.special_tokens_mask[:1] == [1] else []
+        sample = self.tokenizer.encode("a")
+        self.bos: list[int] = sample.ids[:1] if sample.special_tokens_mask[:1] == [1] else []
         self.token_bytes = functools.cache(functools.partial(_token_bytes, self.tokenizer, self.encode("a", False)))
 
     def encode(self, text: str, add_special_tokens: bool = True, max_model_len: int | None = None) -> list[int]:
@@ -70,20 +85,21 @@ class PromptEncoder:
         A text that begins with BOS does not get a second. One far beyond the context is refused unread.
         """
         check_unicode(text)
-        if len(text) > max(max_model_len or limits.TOKENIZED, CHUNK):
+        if len(text) > max(max_model_len or limits.TOKENIZED, CHUNK_CHARACTERS):
             self._refuse_too_long(text, max_model_len)
         ids = self._encode(text, add_special_tokens)
-        return ids[1:] if add_special_tokens and self.bos and ids[:2] == self.bos * 2 else ids
+        has_second_bos = add_special_tokens and self.bos and ids[:2] == self.bos * 2
+        return ids[1:] if has_second_bos else ids
 
     def _refuse_too_long(self, text: str, max_model_len: int | None, counted: int = 0) -> None:
         """Counts a text's tokens a chunk at a time, on top of those `counted`, and stops when they are too many."""
-        most = max_model_len or limits.TOKENIZED
-        for start in range(0, len(text), CHUNK):
-            counted += len(self._encode(text[start : start + CHUNK], False)) - CUT_TOKENS
-            if counted > most and max_model_len:
-                raise too_long(f"more than {most}", max_model_len)
-            if counted > most:
-                raise InvalidArgumentError(f"the text has more than {most} tokens; tokenize it in parts")
+        max_tokens = max_model_len or limits.TOKENIZED
+        for start in range(0, len(text), CHUNK_CHARACTERS):
+            counted += len(self._encode(text[start : start + CHUNK_CHARACTERS], False)) - CUT_TOKENS
+            if counted > max_tokens and max_model_len:
+                raise too_long(f"more than {max_tokens}", max_model_len)
+            if counted > max_tokens:
+                raise InvalidArgumentError(f"the text has more than {max_tokens} tokens; tokenize it in parts")
 
     def _refuse_huge_history(self, chat: Conversation, max_model_len: int | None) -> None:
         """Spares the template a history that cannot fit.
@@ -92,9 +108,12 @@ class PromptEncoder:
         """
         messages = plain_messages(chat.messages)
         texts = [message["content"] for message in messages if message["role"] != "assistant"]
-        is_wordy = sum(map(len, texts)) > max(_USUAL_TOKEN_LENGTH * (max_model_len or limits.TOKENIZED), CHUNK)
-        if is_wordy or len(messages) > limits.RENDERED_IN_A_SECOND:
-            check_unicode(text := "\n".join(texts) + "\n")
+        is_long = sum(map(len, texts)) > max(
+            _USUAL_CHARACTERS_PER_TOKEN * (max_model_len or limits.TOKENIZED), CHUNK_CHARACTERS
+        )
+        if is_long or len(messages) > limits.RENDERED_IN_A_SECOND:
+            text = "\n".join(texts) + "\n"
+            check_unicode(text)
             self._refuse_too_long(text, max_model_len, counted=len(messages) - len(texts))
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -116,21 +135,29 @@ class PromptEncoder:
         if isinstance(given, str):
             return Prompt(self.encode(given, add_special_tokens, max_model_len), given)
         if isinstance(given, Conversation):
-            self._refuse_huge_history(given, max_model_len)
-            marked, reply = self.chat_template.render(given, skip_thought)
-            text = marked if self.spec.parse_special_tokens else unmark(marked)
-            ids = self._encode_marked(text, marked, self.chat_template.controls, max_model_len)
-            return Prompt(ids if ids[:1] == self.bos else self.bos + ids, text, reply)
+            return self._chat_prompt(given, max_model_len, skip_thought)
         if isinstance(given, Infill):
-            marked = given.render(self._infill_tokens, self._infill_controls.mark_spellings)
-            ids = self._encode_marked(unmark(marked), marked, self._infill_controls, max_model_len)
-            bos = self.bos if add_special_tokens else []
-            return Prompt(bos + ids, unmark(marked), end_token_ids=[*self._infill_tokens.values()])
+            return self._infill_prompt(given, add_special_tokens, max_model_len)
         return Prompt(given)
 
+    def _chat_prompt(self, chat: Conversation, max_model_len: int | None, skip_thought: bool) -> Prompt:
+        self._refuse_huge_history(chat, max_model_len)
+        marked, reply = self.chat_template.render(chat, skip_thought)
+        text = marked if self.spec.parse_special_tokens else unmark(marked)
+        ids = self._encode_marked(text, marked, self.chat_template.controls, max_model_len)
+        return Prompt(ids if ids[:1] == self.bos else self.bos + ids, text, reply)
+
+    def _infill_prompt(self, gap: Infill, add_special_tokens: bool, max_model_len: int | None) -> Prompt:
+        marked = gap.render(self._infill_tokens, self._infill_controls.mark_spellings)
+        text = unmark(marked)
+        ids = self._encode_marked(text, marked, self._infill_controls, max_model_len)
+        bos = self.bos if add_special_tokens else []
+        return Prompt(bos + ids, text, end_token_ids=[*self._infill_tokens.values()])
+
     def _encode_marked(self, text: str, marked: str, controls: ControlTokens, max_model_len: int | None) -> list[int]:
-        ids = self.encode(text, False, max_model_len)  # which also refuses what is too long, or not Unicode
-        return controls.encode(marked) if text != marked and controls.breaks_any(marked) else ids
+        # This comes first in any case, since it also refuses a text that is too long or is not Unicode.
+        ids = self.encode(text, add_special_tokens=False, max_model_len=max_model_len)
+        return controls.encode(marked) if text != marked and controls.marks_break_a_spelling(marked) else ids
 
     @functools.cached_property
     def _infill_controls(self) -> ControlTokens:
@@ -151,6 +178,6 @@ def _token_bytes(tokenizer: Tokenizer, before: list[int], token_id: int) -> byte
         piece = tokenizer.id_to_token(token_id) or ""
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
-        if set(piece) <= _BYTE_OF.keys():
-            return bytes(map(_BYTE_OF.__getitem__, piece))
+        if set(piece) <= _BYTE_OF_CHARACTER.keys():
+            return bytes(map(_BYTE_OF_CHARACTER.__getitem__, piece))
     return text.encode()

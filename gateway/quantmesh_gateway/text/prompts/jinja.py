@@ -1,4 +1,4 @@
-"""Renders chat templates as transformers does. They come with the model, so this runs in `sandbox.py`."""
+"""Renders chat templates as transformers does. They come with the model, so this runs in the sandbox."""
 
 import functools
 import io
@@ -49,30 +49,35 @@ def _end_idle_loops(tree: nodes.Template) -> None:
     Gemma 4's template has two such loops over the history for each message.
     """
     for loop in list(tree.find_all(nodes.For)):
-        if len(loop.body) != 1 or not isinstance(branch := loop.body[0], nodes.If) or loop.else_ or loop.test:
+        if len(loop.body) != 1 or loop.else_ or loop.test:
+            continue
+        [branch] = loop.body
+        if not isinstance(branch, nodes.If):
             continue
         if not branch.body:
-            flag, idle = branch.test, branch.body
+            flag = branch.test
+            idle_body = branch.body
         elif isinstance(branch.test, nodes.Not) and not branch.elif_ and not branch.else_:
-            flag, idle = branch.test.node, branch.else_
+            flag = branch.test.node
+            idle_body = branch.else_
         else:
             continue
         # Nothing runs in the idle branch, so nothing changes the flag again, unless it belongs to the loop's item.
         match flag, loop.target:
             case nodes.Getattr(node=nodes.Name(name=holder)), nodes.Name(name=item) if holder not in ("loop", item):
-                idle.append(nodes.Break(lineno=branch.lineno))
+                idle_body.append(nodes.Break(lineno=branch.lineno))
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, and refuses the generators that its other filters give."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, default=_listed, **options)
+    """Replaces Jinja's own filter, which escapes for HTML, and refuses the generators that its other filters give."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_generator_to_list, **options)
 
 
-def _listed(value: Any) -> list[Any]:
+def _generator_to_list(value: Any) -> list[Any]:
     if not isinstance(value, Generator):
         raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
     return list(value)
@@ -82,7 +87,9 @@ def _listed(value: Any) -> list[Any]:
 def _compile(source: str) -> jinja2.Template:
     environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals.update(
+        raise_exception=_raise_exception, strftime_now=lambda pattern: datetime.now().strftime(pattern)
+    )
     try:
         tree = environment.parse(source)
         _end_idle_loops(tree)
@@ -93,7 +100,8 @@ def _compile(source: str) -> jinja2.Template:
 
 def render(source: str, variables: Mapping[str, Any], max_length: int) -> str:
     """Renders a template. A `ValueError` completes the sentence "the chat template ..."."""
-    template, text = _compile(source), io.StringIO()
+    template = _compile(source)
+    text = io.StringIO()
     try:
         for part in template.generate(variables):
             text.write(part)
@@ -101,6 +109,7 @@ def render(source: str, variables: Mapping[str, Any], max_length: int) -> str:
                 raise OverflowError(f"its text is longer than {max_length:,} characters")
     except MemoryError:
         raise
-    except Exception as error:  # a template is a program, and can raise anything
+    except Exception as error:
+        # A template is a program, and can raise anything.
         raise ValueError(f"refused these messages: {error}") from None
     return text.getvalue()

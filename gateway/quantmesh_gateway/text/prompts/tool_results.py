@@ -16,6 +16,8 @@ NO_RESULT = "(no result)"
 
 @dataclass
 class _Call:
+    """A call, with the id that the client gave it. Its `fields` may have another, to make it unique."""
+
     fields: Json
     given_id: str | None
     result: Json | None = None
@@ -38,7 +40,7 @@ def match_results(messages: Sequence[Json]) -> list[Json]:
             call.result["content"] += f"\n{message['content']}"
         else:
             call.result = dict(message)
-    return [each for message, calls in turns for each in _with_results(message, calls)]
+    return [matched for message, calls in turns for matched in _with_results(message, calls)]
 
 
 def short_id(seed: str) -> str:
@@ -47,8 +49,10 @@ def short_id(seed: str) -> str:
 
 
 class _Matcher:
+    """Finds the call of each result, while a history is read from its start."""
+
     def __init__(self) -> None:
-        self._count = 0
+        self._call_count = 0
         # Some clients use an id again, so these lists hold only the calls of the latest message that has it.
         self._by_id: dict[str, deque[_Call]] = {}
         # These hold the calls of the latest message that has any.
@@ -61,11 +65,12 @@ class _Matcher:
         by_id: dict[str, deque[_Call]] = {}
         by_name: dict[str, deque[_Call]] = {}
         for fields in given:
-            self._count += 1
+            self._call_count += 1
             given_id = str(fields["id"]) if "id" in fields else None
             if given_id is None or given_id in by_id or given_id in self._by_id:
-                fields = fields | {"id": short_id(f"call {self._count}")}
-            calls.append(call := _Call(fields, given_id))
+                fields = fields | {"id": short_id(f"call {self._call_count}")}
+            call = _Call(fields, given_id)
+            calls.append(call)
             by_name.setdefault(fields["function"]["name"], deque()).append(call)
             if given_id is not None:
                 by_id.setdefault(given_id, deque()).append(call)
@@ -77,20 +82,20 @@ class _Matcher:
         return calls
 
     def find(self, result: Json) -> _Call | None:
-        """Goes by the id. Where one side has none, it goes by the function's name, and failing that by position."""
+        """Finds a result's call by its id. Where one side has none, the function's name decides, or else the order."""
         given_id = str(result.get("tool_call_id") or "")
         if given_id in self._by_id:
             same_id = self._by_id[given_id]
             while len(same_id) > 1 and same_id[0].result:
                 same_id.popleft()
             return same_id[0]
-        named = _first_open(self._by_name.get(str(result.get("name")), deque()))
+        named = _first_unanswered(self._by_name.get(str(result.get("name")), deque()))
         if named and not (given_id and named.given_id):
             return named
-        return _first_open(self._without_id if given_id else self._in_order)
+        return _first_unanswered(self._without_id if given_id else self._in_order)
 
 
-def _first_open(calls: deque[_Call]) -> _Call | None:
+def _first_unanswered(calls: deque[_Call]) -> _Call | None:
     while calls and calls[0].result:
         calls.popleft()
     return calls[0] if calls else None
@@ -98,8 +103,8 @@ def _first_open(calls: deque[_Call]) -> _Call | None:
 
 def _with_results(message: Json, calls: list[_Call]) -> Iterator[Json]:
     yield message | ({"tool_calls": [call.fields for call in calls]} if calls else {})
-    answered = max((index + 1 for index, call in enumerate(calls) if call.result), default=0)
-    for call in calls[:answered]:
+    answered_count = max((index + 1 for index, call in enumerate(calls) if call.result), default=0)
+    for call in calls[:answered_count]:
         # A gap would make the next result look like this call's.
         result = call.result or {"role": "tool", "content": NO_RESULT}
         yield result | {"tool_call_id": call.fields["id"], "name": call.fields["function"]["name"]}

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_gateway.text.prompts.probe import THOUGHT_KEYS
+from quantmesh_gateway.text.prompts.traits import THOUGHT_KEYS
 from quantmesh_protos.errors import invalid
 
-MOVED = "moved"  # marks a message that was given the user's role
+# This key marks a message that was given the user's role.
+MOVED_TO_USER = "moved"
 
 _STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _EMPTY_TEXTS = ("", " ", ".")
@@ -17,20 +18,31 @@ _TAG = re.compile(r"<|\[[A-Z_]+\]")
 
 @dataclass(frozen=True)
 class TurnRules:
-    """The defaults are those of a template that takes any history."""
+    """The orders of roles that a template takes. The defaults are those of one that takes any history.
 
-    alternates: bool = False  # The user's messages and the assistant's answers must come in turn.
-    opens_with_user: bool = False  # Only a system message may come before the user's first.
+    Attributes:
+        alternates: The user's messages and the assistant's answers must come in turn.
+        opens_with_user: Only a system message may come before the user's first.
+        needs_user: There must be a message of the user.
+        system_needs_last_user: It shows the system's text only if the last message is the user's.
+        text_beside_calls: It shows a message's text and calls before the results, and then goes on as without the text.
+        call_lead: Where it does not, but text can precede calls in a turn, this stands before the first call's name.
+        empty_answer: The least that it takes as the assistant's text.
+        roles: The further roles that it may know. This is None if it shows any role.
+    """
+
+    alternates: bool = False
+    opens_with_user: bool = False
     needs_user: bool = False
-    system_needs_last_user: bool = False  # It shows the system's text only if the last message is the user's.
-    text_beside_calls: bool = True  # It shows both before the results, and ends the prompt as it does without the text.
-    call_lead: str = ""  # Otherwise, if text can precede calls in a turn, this stands between it and the first name.
-    empty_answer: str = ""  # the least that it takes as the assistant's text
-    roles: frozenset[str] | None = None  # the further ones that it may know; None if it shows any role
+    system_needs_last_user: bool = False
+    text_beside_calls: bool = True
+    call_lead: str = ""
+    empty_answer: str = ""
+    roles: frozenset[str] | None = None
 
 
 def probe_turns(render: Callable[[list[Json]], str], source: str) -> TurnRules:
-    """`render` fits calls and results to the template, and gives "" if the template refuses."""
+    """Finds a template's rules. `render` fits calls and results to it, and gives "" if it refuses."""
 
     def shows(*kinds: str) -> bool:
         """Tells whether the text of each message is in the prompt."""
@@ -89,6 +101,7 @@ def quoted_words(source: str) -> frozenset[str]:
 
 
 def _probe_message(kind: str, text: str) -> Json:
+    """Makes a message of a role, or for the kind "call" an assistant's message that has the text as an argument."""
     if kind != "call":
         return {"role": kind, "content": text}
     call = {"type": "function", "function": {"name": "probe_one", "arguments": {"text": text}}}
@@ -109,28 +122,33 @@ def check_roles(messages: Sequence[Json], rules: TurnRules) -> None:
 
 def fit_turns(messages: list[Json], rules: TurnRules) -> list[Json]:
     """Joins neighbours, and adds empty turns, only where the template would refuse the history or lose a part of it."""
+    if not (rules.text_beside_calls or rules.call_lead):
+        messages = list(_with_text_apart(messages))
     runs: list[list[Json]] = []
-    for message in messages if _keeps_text_with_calls(rules) else _with_text_apart(messages):
+    for message in messages:
         if runs and _are_one_turn(runs[-1][-1], message, rules):
             runs[-1].append(message)
         else:
             runs.append([message])
-    joined = [_joined(run) for run in runs]
-    start = next((index for index, message in enumerate(joined) if message["role"] != "system"), len(joined))
+    joined = [_join_messages(run) for run in runs]
+
+    start = count_leading_system(joined)
     opens_with_user = start < len(joined) and joined[start]["role"] == "user"
-    lacks_user = rules.needs_user and not any(map(_is_query, joined))
-    if (lacks_user and not (rules.alternates and opens_with_user)) or (rules.opens_with_user and not opens_with_user):
+    lacks_opening = rules.opens_with_user and not opens_with_user
+    lacks_query = rules.needs_user and not any(map(_is_query, joined))
+    would_repeat_user = rules.alternates and opens_with_user
+    if lacks_opening or (lacks_query and not would_repeat_user):
         joined.insert(start, {"role": "user", "content": ""})
     if rules.alternates:
-        joined = _alternating(joined)
+        joined = _with_missing_turns(joined)
     for message in joined:
         if message["role"] == "assistant" and "tool_calls" not in message:
             message["content"] = message["content"] or rules.empty_answer
     return joined
 
 
-def _keeps_text_with_calls(rules: TurnRules) -> bool:
-    return rules.text_beside_calls or bool(rules.call_lead)
+def count_leading_system(messages: list[Json]) -> int:
+    return next((index for index, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 
 def _with_text_apart(messages: list[Json]) -> Iterator[Json]:
@@ -145,15 +163,15 @@ def _with_text_apart(messages: list[Json]) -> Iterator[Json]:
 
 
 def _is_query(message: Json) -> bool:
-    """Qwen3.5's template does not count a user's message that looks like a tool's result."""
-    return message["role"] == "user" and not re.fullmatch(
-        r"(?s)<tool_response>.*</tool_response>", message["content"].strip()
-    )
+    """Tells whether a message is the user's. Qwen3.5's template does not count one that looks like a tool's result."""
+    if message["role"] != "user":
+        return False
+    return not re.fullmatch(r"(?s)<tool_response>.*</tool_response>", message["content"].strip())
 
 
 def _are_one_turn(first: Json, second: Json, rules: TurnRules) -> bool:
     if first["role"] == second["role"] == "user":
-        return rules.alternates or MOVED in first or MOVED in second
+        return rules.alternates or MOVED_TO_USER in first or MOVED_TO_USER in second
     if not first["role"] == second["role"] == "assistant" or "tool_calls" in first:
         return False
     if "tool_calls" in second:
@@ -161,16 +179,18 @@ def _are_one_turn(first: Json, second: Json, rules: TurnRules) -> bool:
     return rules.alternates
 
 
-def _joined(run: list[Json]) -> Json:
-    joined = {key: value for message in run for key, value in message.items() if key != MOVED}
-    separator = "\n" if any(MOVED in message for message in run) else "\n\n"
-    for key in ("content", *THOUGHT_KEYS) if len(run) > 1 else ():
+def _join_messages(run: list[Json]) -> Json:
+    joined = {key: value for message in run for key, value in message.items() if key != MOVED_TO_USER}
+    if len(run) == 1:
+        return joined
+    separator = "\n" if any(MOVED_TO_USER in message for message in run) else "\n\n"
+    for key in ("content", *THOUGHT_KEYS):
         if texts := [message[key] for message in run if message.get(key) and isinstance(message[key], str)]:
             joined[key] = separator.join(texts)
     return joined
 
 
-def _alternating(messages: list[Json]) -> list[Json]:
+def _with_missing_turns(messages: list[Json]) -> list[Json]:
     """Adds the missing turns. Mistral's templates count neither calls nor results, and so want an answer after them."""
     filled: list[Json] = []
     is_users_turn = True
