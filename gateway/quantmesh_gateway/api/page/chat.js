@@ -15,17 +15,20 @@ const touchScreen = matchMedia("(pointer: coarse)");
 const chat = new Conversation();
 const views = new Map();
 
-/** The AbortController of the reply that is being written, or null. */
-let running = null;
+/** This is the AbortController of the reply that is being written, or null. */
+let activeRequest = null;
 
+/** Names the buttons that a turn shows. */
 function actionsFor(turn) {
   if (turn.status === "writing") return [];
   const actions = turn.reply?.content ? ["copy"] : [];
   // A reply can be written again only if no later one rests on it.
   const mayRetry = !turn.reply || (turn.status !== "done" && turn === chat.turns.at(-1));
-  if (running || !mayRetry) return actions;
+  if (activeRequest || !mayRetry) return actions;
   const needsRoom = ["full", "length"].includes(turn.status) && chat.contextOf(turn).length > 0;
-  return [...(needsRoom ? ["shorten"] : []), "retry", ...(turn.reply ? actions : ["edit"])];
+  const beforeRetry = needsRoom ? ["shorten"] : [];
+  const afterRetry = turn.reply ? actions : ["edit"];
+  return [...beforeRetry, "retry", ...afterRetry];
 }
 
 /** Brings the page and the browser's copy of the chat up to date. */
@@ -38,21 +41,21 @@ function update() {
   }
   const lastLeftOut = chat.turns.findLast(({ leftOut }) => leftOut);
   chat.turns.forEach((turn, index) => {
-    if (!views.has(turn)) views.set(turn, new TurnView(turn, act));
+    if (!views.has(turn)) views.set(turn, new TurnView(turn, runAction));
     const view = views.get(turn);
-    const there = byId("log").children[index] ?? null;
-    if (there !== view.element) byId("log").insertBefore(view.element, there);
+    const elementAtIndex = byId("log").children[index] ?? null;
+    if (elementAtIndex !== view.element) byId("log").insertBefore(view.element, elementAtIndex);
     view.update();
-    view.updatePlace(actionsFor(turn), turn === lastLeftOut);
+    view.updateControls(actionsFor(turn), turn === lastLeftOut);
   });
-  byId("send").ariaDisabled = String(Boolean(running));
-  byId("stop").hidden = !running;
+  byId("send").ariaDisabled = String(Boolean(activeRequest));
+  byId("stop").hidden = !activeRequest;
   byId("undo-clear").hidden = chat.turns.length > 0 || !chat.cleared.length;
   if (!focused.isConnected || focused.hidden) focusComposer();
   chat.save();
 }
 
-/** On a touch screen, focus in the message box would bring up the keyboard over the reply. */
+/** Focuses the message box. On a touch screen it takes the button, since the keyboard would cover the reply. */
 function focusComposer() {
   if (!touchScreen.matches) messageBox.focus();
   else if (document.activeElement !== messageBox) byId("send").focus();
@@ -64,36 +67,36 @@ async function streamReply(turn, signal) {
   const request = { model, messages: chat.messagesFor(turn, systemPrompt()) };
   const reply = { model, content: "", reasoning: "", tokens: 0, rate: 0 };
   let firstTokenAt = 0;
-  let seconds = 0;
+  let elapsedSeconds = 0;
   let finishReason = null;
-  let silence = watchSilence(turn);
+  let silenceTimer = watchSilence(turn);
   try {
     for await (const { choices, usage } of streamChat(request, signal)) {
-      clearTimeout(silence);
-      silence = watchSilence(turn);
+      clearTimeout(silenceTimer);
+      silenceTimer = watchSilence(turn);
       const { delta, finish_reason } = choices[0] ?? {};
       finishReason ??= finish_reason;
       // An empty chunk only keeps the connection alive.
       if (delta?.content || delta?.reasoning_content) {
         firstTokenAt ||= performance.now();
-        seconds = (performance.now() - firstTokenAt) / 1000;
+        elapsedSeconds = (performance.now() - firstTokenAt) / 1000;
         reply.content += delta.content ?? "";
         reply.reasoning += delta.reasoning_content ?? "";
         reply.tokens += 1;
         turn.reply = reply;
       }
       if (usage) reply.tokens = usage.completion_tokens;
-      reply.rate = seconds && (reply.tokens - 1) / seconds;
+      reply.rate = elapsedSeconds && (reply.tokens - 1) / elapsedSeconds;
       turn.problem = "";
       views.get(turn)?.updateSoon();
     }
   } finally {
-    clearTimeout(silence);
+    clearTimeout(silenceTimer);
   }
   return finishReason === "length" ? "length" : "done";
 }
 
-/** A server that hangs may yet go on, so the reply is only marked, and giving up is left to the user. */
+/** Starts a timer that marks a silent reply. A server that hangs may yet go on, so giving up is left to the user. */
 function watchSilence(turn) {
   const since = new Date();
   return setTimeout(() => {
@@ -114,9 +117,9 @@ function recordFailure(turn, error) {
   if (error.status === 404) listModels();
 }
 
-async function answer(turn) {
-  running = new AbortController();
-  const { signal } = running;
+async function generateReply(turn) {
+  activeRequest = new AbortController();
+  const { signal } = activeRequest;
   turn.status = "writing";
   turn.problem = "";
   chat.moveToEnd(turn);
@@ -129,19 +132,19 @@ async function answer(turn) {
     turn.problem = "";
     if (!signal.aborted) recordFailure(turn, error);
   }
-  running = null;
+  activeRequest = null;
   update();
 }
 
 /** Leaves out old turns until the chat fits. If that brings no reply, they are all included again. */
-async function answerWithLess(turn) {
-  const before = turn.reply;
+async function generateWithShorterChat(turn) {
+  const previousReply = turn.reply;
   const leftOut = [];
   do {
     leftOut.push(...chat.leaveOutOldest(turn));
-    await answer(turn);
+    await generateReply(turn);
   } while (turn.status === "full");
-  if (turn.reply === before) chat.includeAgain(leftOut);
+  if (turn.reply === previousReply) chat.includeAgain(leftOut);
   update();
 }
 
@@ -150,9 +153,9 @@ function setDraft(text) {
   messageBox.dispatchEvent(new Event("input"));
 }
 
-function act(action, turn) {
-  if (action === "retry") answer(turn);
-  if (action === "shorten") answerWithLess(turn);
+function runAction(action, turn) {
+  if (action === "retry") generateReply(turn);
+  if (action === "shorten") generateWithShorterChat(turn);
   if (action === "include") chat.includeAgain();
   if (action === "edit") {
     chat.remove(turn);
@@ -175,10 +178,10 @@ export function showChat() {
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   focusComposer();
-  if (running || !messageBox.value.trim()) return;
+  if (activeRequest || !messageBox.value.trim()) return;
   const turn = chat.add(messageBox.value);
   setDraft("");
-  answer(turn);
+  generateReply(turn);
 });
 
 messageBox.addEventListener("keydown", (event) => {
@@ -190,9 +193,9 @@ messageBox.addEventListener("keydown", (event) => {
   byId("composer").requestSubmit();
 });
 
-byId("stop").addEventListener("click", () => running?.abort());
+byId("stop").addEventListener("click", () => activeRequest?.abort());
 byId("clear").addEventListener("click", () => {
-  running?.abort();
+  activeRequest?.abort();
   chat.clear();
   update();
   focusComposer();
@@ -206,7 +209,8 @@ byId("key").addEventListener("change", reformat);
 // A phone may discard a hidden tab without unloading it.
 document.addEventListener("visibilitychange", () => chat.save());
 addEventListener("beforeunload", (event) => {
-  if (!chat.save()) event.preventDefault(); // The browser then asks before it loses the chat.
+  // If the chat cannot be saved, the browser asks before it leaves the page.
+  if (!chat.save()) event.preventDefault();
 });
 
 remember(messageBox);

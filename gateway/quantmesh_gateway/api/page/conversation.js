@@ -12,7 +12,7 @@ import { tabStorage } from "./storage.js";
 
 export class Conversation {
   turns = [];
-  /** The turns that "New chat" put away. */
+  /** These are the turns that "New chat" put away. */
   cleared = [];
 
   constructor() {
@@ -23,7 +23,7 @@ export class Conversation {
     }
   }
 
-  /** Tells whether the browser has kept it. */
+  /** Saves the chat in the browser, and tells whether it would outlast a reload. */
   save() {
     return tabStorage.set("chat", JSON.stringify(this)) || !this.turns.length;
   }

@@ -7,10 +7,10 @@ export const timeOfDay = (date) =>
 
 /** Makes an element. Strings among the children become text, never markup, and empty children are left out. */
 export function element(tag, attributes, ...children) {
-  const made = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...children.filter(Boolean));
-  return made;
+  const created = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) created.setAttribute(name, value);
+  created.append(...children.filter(Boolean));
+  return created;
 }
 
 /** Shows a text in an element, or hides the element if the text is empty. */
@@ -30,32 +30,32 @@ export function patch(parent, wanted) {
   for (const child of [...parent.children]) {
     if (keyOf(child) && !wantedKeys.has(keyOf(child))) child.remove();
   }
-  let shown = parent.firstChild;
+  let current = parent.firstChild;
   for (const node of wanted) {
-    if (shown?.nodeName === node.nodeName && keyOf(shown) === keyOf(node)) {
-      if (node instanceof Text) patchText(shown, node.data);
-      else patchElement(shown, node);
-      shown = shown.nextSibling;
+    if (current?.nodeName === node.nodeName && keyOf(current) === keyOf(node)) {
+      if (node instanceof Text) patchText(current, node.data);
+      else patchElement(current, node);
+      current = current.nextSibling;
     } else {
-      parent.insertBefore(node, shown);
+      parent.insertBefore(node, current);
     }
   }
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
 
-function patchText(shown, text) {
-  if (shown.data === text) return;
-  let alike = 0;
-  while (alike < text.length && shown.data[alike] === text[alike]) alike += 1;
-  shown.replaceData(alike, shown.length - alike, text.slice(alike));
+function patchText(current, text) {
+  if (current.data === text) return;
+  let commonLength = 0;
+  while (commonLength < text.length && current.data[commonLength] === text[commonLength]) commonLength += 1;
+  current.replaceData(commonLength, current.length - commonLength, text.slice(commonLength));
 }
 
-function patchElement(shown, wanted) {
-  for (const name of shown.getAttributeNames()) {
-    if (!wanted.hasAttribute(name)) shown.removeAttribute(name);
+function patchElement(current, wanted) {
+  for (const name of current.getAttributeNames()) {
+    if (!wanted.hasAttribute(name)) current.removeAttribute(name);
   }
   for (const { name, value } of wanted.attributes) {
-    if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
+    if (current.getAttribute(name) !== value) current.setAttribute(name, value);
   }
-  patch(shown, [...wanted.childNodes]);
+  patch(current, [...wanted.childNodes]);
 }

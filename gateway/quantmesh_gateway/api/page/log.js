@@ -1,7 +1,7 @@
 // Shows the chat's turns.
 
 import { byId, element, patch, show } from "./dom.js";
-import { ask } from "./server.js";
+import { fetchJson } from "./server.js";
 
 const FORMAT_MILLISECONDS = 250;
 const COPIED_MILLISECONDS = 1500;
@@ -18,7 +18,7 @@ const ACTION_LABELS = {
 const log = byId("log");
 
 /** Changes the log, and scrolls with it unless the reader has scrolled up. */
-function keepingToEnd(change) {
+function withAutoScroll(change) {
   const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < AT_END_PIXELS;
   change();
   if (atEnd) scrollToEnd();
@@ -28,7 +28,7 @@ export function scrollToEnd() {
   log.scrollTop = log.scrollHeight;
 }
 
-function noteOn({ reply, status, problem }) {
+function statusNote({ reply, status, problem }) {
   if (status === "writing") return problem || (reply ? "" : "Waiting for the model…");
   if (status === "stopped") return reply ? "You stopped this reply." : "You stopped this before a reply came.";
   if (status === "length") return "This reply was cut off at the length limit.";
@@ -37,45 +37,46 @@ function noteOn({ reply, status, problem }) {
   return reply ? "" : "The model ended its turn without a word.";
 }
 
-function figuresOf({ model, tokens, rate }) {
+function replyStatistics({ model, tokens, rate }) {
   const count = `${tokens} ${tokens === 1 ? "token" : "tokens"}`;
   return [model, count, rate && `${rate.toFixed(1)} tokens/s`].filter(Boolean).join(" · ");
 }
 
-/** A turn on the page. `act` is called with the name of the button that was pressed, and the turn. */
+/** Shows one turn. `runAction` is called with the name of the button that was pressed, and the turn. */
 export class TurnView {
   #turn;
   #thought = element("p", {});
-  #fold = element("details", { class: "thought" }, element("summary", {}, "Reasoning"), this.#thought);
+  #thoughtDetails = element("details", { class: "thought" }, element("summary", {}, "Reasoning"), this.#thought);
   #answer = element("div", { class: "answer" });
   #note = element("p", {});
-  #figures = element("small", { class: "rate" });
+  #statistics = element("small", { class: "rate" });
   #actions = element("span", { class: "actions" });
   #boundary = element("p", { class: "boundary" });
-  #frame = 0;
-  #wanted = "";
-  #shown = "";
+  #animationFrame = 0;
+  #latestText = "";
+  #shownText = "";
   #isFormatting = false;
-  #isPlain = false;
+  #isUnformatted = false;
 
-  constructor(turn, act) {
+  constructor(turn, runAction) {
     this.#turn = turn;
     const question = element("article", { class: "user" }, turn.question);
-    const footer = element("footer", {}, this.#figures, this.#actions);
-    const reply = element("article", { class: "assistant" }, this.#fold, this.#answer, this.#note, footer);
+    const footer = element("footer", {}, this.#statistics, this.#actions);
+    const reply = element("article", { class: "assistant" }, this.#thoughtDetails, this.#answer, this.#note, footer);
     this.element = element("div", { class: "turn" }, question, reply, this.#boundary);
     this.element.addEventListener("click", ({ target, detail }) => {
-      if (detail > 1) return; // The first click of a double click may have put another button under the pointer.
+      // The first click of a double click may have put another button under the pointer.
+      if (detail > 1) return;
       if (target.matches(".copy")) copy(target.closest("figure").querySelector("code").textContent, target);
       else if (target.dataset.key === "copy") copy(turn.reply.content, target);
-      else if (target.dataset.key) act(target.dataset.key, turn);
+      else if (target.dataset.key) runAction(target.dataset.key, turn);
     });
   }
 
   /** Updates once for each frame at most, since tokens may come faster than a long reply can be laid out. */
   updateSoon() {
-    this.#frame ||= requestAnimationFrame(() => {
-      this.#frame = 0;
+    this.#animationFrame ||= requestAnimationFrame(() => {
+      this.#animationFrame = 0;
       this.update();
     });
   }
@@ -83,22 +84,22 @@ export class TurnView {
   /** Shows the turn as far as it is written. */
   update() {
     const { reply, status, problem } = this.#turn;
-    keepingToEnd(() => {
+    withAutoScroll(() => {
       show(this.#thought, reply?.reasoning);
-      this.#fold.hidden = !reply?.reasoning;
-      show(this.#figures, reply && figuresOf(reply));
-      show(this.#note, noteOn(this.#turn));
+      this.#thoughtDetails.hidden = !reply?.reasoning;
+      show(this.#statistics, reply && replyStatistics(reply));
+      show(this.#note, statusNote(this.#turn));
       this.#note.className = problem || status === "full" || status === "length" ? "note problem" : "note";
     });
-    this.#wanted = reply?.content ?? "";
+    this.#latestText = reply?.content ?? "";
     this.#format();
   }
 
   /** Shows what depends on the other turns: its buttons, and whether it is the last one that the model does not read. */
-  updatePlace(actions, isBoundary) {
+  updateControls(actions, isBoundary) {
     const button = (name) => element("button", { type: "button", "data-key": name }, ACTION_LABELS[name]);
     const boundary = [new Text("The model no longer reads the messages above. "), button("include")];
-    keepingToEnd(() => {
+    withAutoScroll(() => {
       this.element.classList.toggle("left-out", this.#turn.leftOut);
       patch(this.#actions, actions.map(button));
       patch(this.#boundary, isBoundary ? boundary : []);
@@ -108,24 +109,24 @@ export class TurnView {
 
   /** Tries again to format a reply that is shown plain because the server was away or wanted a key. */
   reformat() {
-    if (!this.#isPlain) return;
-    this.#shown = "";
+    if (!this.#isUnformatted) return;
+    this.#shownText = "";
     this.#format();
   }
 
-  /** The server formats the Markdown, and escapes any HTML in it. */
+  /** Shows the latest text as the server formats its Markdown. The server escapes any HTML in it. */
   async #format() {
     if (this.#isFormatting) return;
     this.#isFormatting = true;
-    while (this.#shown !== this.#wanted) {
-      const text = this.#wanted;
-      const formatted = await ask("page/markdown", { method: "POST", body: text }).catch(() => null);
+    while (this.#shownText !== this.#latestText) {
+      const text = this.#latestText;
+      const formatted = await fetchJson("page/markdown", { method: "POST", body: text }).catch(() => null);
       const parsed = element("template", {});
       if (formatted) parsed.innerHTML = formatted.html;
       else parsed.content.append(element("p", {}, text.trim()));
-      keepingToEnd(() => patch(this.#answer, [...parsed.content.childNodes]));
-      this.#shown = text;
-      this.#isPlain = !formatted;
+      withAutoScroll(() => patch(this.#answer, [...parsed.content.childNodes]));
+      this.#shownText = text;
+      this.#isUnformatted = !formatted;
       await new Promise((resolve) => setTimeout(resolve, FORMAT_MILLISECONDS));
     }
     this.#isFormatting = false;
@@ -138,7 +139,7 @@ async function copy(text, button) {
   setTimeout(() => delete button.dataset.outcome, COPIED_MILLISECONDS);
 }
 
-/** A page that comes over plain HTTP from another machine has no `navigator.clipboard`. */
+/** Copies without `navigator.clipboard`, which a page lacks if it comes over plain HTTP from another machine. */
 function copyByCommand(text) {
   const fill = (event) => {
     event.clipboardData.setData("text/plain", text);

@@ -1,28 +1,28 @@
 // The view of the mesh, which asks the gateway for its figures while it shows.
 
 import { byId, element, patch, show, timeOfDay } from "./dom.js";
-import { ask, sentence } from "./server.js";
+import { fetchJson, sentence } from "./server.js";
 import { revealKeyFor } from "./settings.js";
 
 const POLL_MILLISECONDS = 2000;
 const UNKNOWN = "unknown";
 
-/** The gateway's last answer and the controller's, each as { at, said }. They are null until the first one comes. */
-const heard = { gateway: null, controller: null };
+/** This has the gateway's last answer and the controller's, each as { at, data }, or null before the first. */
+const lastAnswers = { gateway: null, controller: null };
 let firstAskedAt = null;
 let isAsking = false;
 
-const size = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)} GB` : `${(bytes / 1e6).toFixed(1)} MB`);
+const formatBytes = (bytes) => (bytes >= 1e9 ? `${(bytes / 1e9).toFixed(2)} GB` : `${(bytes / 1e6).toFixed(1)} MB`);
 const percent = (part, whole) => `${Math.round((100 * part) / (whole || 1))}%`;
-const named = (description, name) => description?.models.find((model) => model.name === name);
+const findModel = (description, name) => description?.models.find((model) => model.name === name);
 
 function table(key, titles, rows) {
   const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, String(cell))));
-  const made = element("table", {}, row("th", titles), ...rows.map((cells) => row("td", cells)));
-  return element("div", { class: "wide", tabindex: 0, "data-key": key }, made);
+  const created = element("table", {}, row("th", titles), ...rows.map((cells) => row("td", cells)));
+  return element("div", { class: "wide", tabindex: 0, "data-key": key }, created);
 }
 
-/** A row for each run of layers that are alike, and a column for each role. */
+/** Makes a table with a row for each run of layers that are alike, and a column for each role. */
 function layerTable(layers) {
   const roles = [...new Set(layers.flatMap(({ formats }) => Object.keys(formats)))].sort();
   const runs = [];
@@ -35,7 +35,7 @@ function layerTable(layers) {
   return table("layers", ["Layers", ...roles], rows);
 }
 
-function quantization({ layers }) {
+function quantizationParts({ layers }) {
   const numbered = layers.filter(({ name }) => name);
   const others = layers.filter(({ name }) => !name).flatMap(({ formats }) => Object.entries(formats));
   return [
@@ -45,7 +45,7 @@ function quantization({ layers }) {
   ];
 }
 
-/** `served` is the gateway's description of a model, and `deployed` is the controller's, if it has given one. */
+/** Lists a model's figures. `served` is the gateway's description, and `deployed` is the controller's, if any. */
 function figureList(served, deployed, rateOf, controllerClass) {
   const figure = (name, value, className = "") =>
     element("div", { class: className }, element("dt", {}, name), element("dd", {}, String(value)));
@@ -53,7 +53,7 @@ function figureList(served, deployed, rateOf, controllerClass) {
     "dl",
     { "data-key": "figures" },
     figure("Replicas ready", served.asleep ? "asleep" : `${served.replicas.length} of ${served.wanted}`),
-    figure("Weights", deployed?.weights ? size(deployed.weights.bytes) : UNKNOWN, controllerClass),
+    figure("Weights", deployed?.weights ? formatBytes(deployed.weights.bytes) : UNKNOWN, controllerClass),
     figure("Context", served.context.toLocaleString()),
     figure("Output tokens/s", rateOf(served, "generation_tokens")),
     figure("Prompt tokens/s", rateOf(served, "prompt_tokens")),
@@ -84,61 +84,61 @@ function replicaState({ state, progress, problem, last_restart_cause: cause }) {
   return reasons.length ? warning([text, ...reasons].join(" ")) : remark(text);
 }
 
-function failureOf({ name, base, cause }) {
+function failureWarning({ name, base, cause }) {
   return warning(`${base ? `Its adapter ${name}` : "It"} failed to load. ${sentence(cause)}`);
 }
 
 /** Says what keeps a model, its replicas or its adapters from answering. */
-function states(name, served, deployed) {
+function modelStates(name, served, deployed) {
   const replicas = deployed?.replicas ?? [];
-  const failures = heard.controller?.said.failures.filter((failure) => (failure.base || failure.name) === name) ?? [];
+  const failures = lastAnswers.controller?.data.failures.filter((failure) => (failure.base || failure.name) === name) ?? [];
   const problem = deployed?.problem || served?.problem;
   const isToldByReplica = replicas.some((replica) => replica.problem === problem);
   return [
     deployed && !served && !problem && remark("It is loading, and does not answer yet."),
     problem && !isToldByReplica && warning(sentence(problem)),
     ...replicas.map(replicaState),
-    ...failures.map(failureOf),
+    ...failures.map(failureWarning),
   ];
 }
 
 function modelSection(name, mesh, rateOf) {
-  const served = named(mesh, name);
-  const deployed = named(heard.controller?.said, name);
+  const served = findModel(mesh, name);
+  const deployed = findModel(lastAnswers.controller?.data, name);
   const controllerClass = mesh.controller ? "" : "stale";
   return element(
     "section",
     { "data-key": `model ${name}` },
     element("h2", {}, name),
-    element("div", { class: controllerClass }, ...states(name, served, deployed)),
+    element("div", { class: controllerClass }, ...modelStates(name, served, deployed)),
     served && figureList(served, deployed, rateOf, controllerClass),
     served?.adapters.length && element("p", { "data-key": "adapters" }, `Adapters: ${served.adapters.join(", ")}`),
     served?.replicas.length && loadTable(served.replicas),
-    deployed?.weights && element("div", { "data-key": "quantization" }, ...quantization(deployed.weights)),
+    deployed?.weights && element("div", { "data-key": "quantization" }, ...quantizationParts(deployed.weights)),
   );
 }
 
 function storeSection(mesh) {
-  const nodes = Object.entries(heard.controller.said.store_bytes).map(([node, bytes]) => [node, size(bytes)]);
+  const nodes = Object.entries(lastAnswers.controller.data.store_bytes).map(([node, bytes]) => [node, formatBytes(bytes)]);
   const attributes = { class: mesh.controller ? "" : "stale", "data-key": "store" };
   return element("section", attributes, element("h2", {}, "Shared memory"), table("nodes", ["Node", "Shard store"], nodes));
 }
 
-function showFigures(mesh, before) {
+function showFigures(mesh, previousMesh) {
   function rateOf(model, counter) {
-    const earlier = named(before, model.name);
+    const earlier = findModel(previousMesh, model.name);
     if (!earlier || model[counter] < earlier[counter]) return "…";
-    return ((model[counter] - earlier[counter]) / (mesh.time - before.time)).toFixed(1);
+    return ((model[counter] - earlier[counter]) / (mesh.time - previousMesh.time)).toFixed(1);
   }
-  const { models = [], failures = [] } = heard.controller?.said ?? {};
+  const { models = [], failures = [] } = lastAnswers.controller?.data ?? {};
   const names = [...new Set([...mesh.models, ...models, ...failures].map(({ name, base }) => base || name))].sort();
   const sections = names.map((name) => modelSection(name, mesh, rateOf));
   if (!names.length && mesh.controller) sections.push(element("p", { "data-key": "none" }, "No model is deployed."));
-  if (heard.controller) sections.push(storeSection(mesh));
+  if (lastAnswers.controller) sections.push(storeSection(mesh));
   patch(byId("figures"), sections);
 }
 
-function silenceOf(who, last) {
+function silenceMessage(who, last) {
   const since = `Nothing has been heard from ${who} since ${timeOfDay(last?.at ?? firstAskedAt)}`;
   return last ? `${since}. The faded figures are from then.` : `${since}, when this page first asked.`;
 }
@@ -147,22 +147,28 @@ export async function refreshMesh() {
   if (isAsking || byId("mesh-view").hidden || document.hidden) return;
   isAsking = true;
   firstAskedAt ??= new Date();
-  const { mesh, error } = await ask("page/mesh").then((mesh) => ({ mesh }), (error) => ({ error }));
+  let mesh = null;
+  let error = null;
+  try {
+    mesh = await fetchJson("page/mesh");
+  } catch (caught) {
+    error = caught;
+  }
   isAsking = false;
   byId("figures").classList.toggle("stale", !mesh);
   if (mesh) {
-    const before = heard.gateway?.said;
-    heard.gateway = { at: new Date(), said: mesh };
-    if (mesh.controller) heard.controller = { at: new Date(), said: mesh.controller };
-    showFigures(mesh, before);
-    show(byId("updated"), `Updated at ${timeOfDay(heard.gateway.at)}`);
-    show(byId("mesh-problem"), mesh.controller ? "" : silenceOf("the controller", heard.controller));
+    const previousMesh = lastAnswers.gateway?.data;
+    lastAnswers.gateway = { at: new Date(), data: mesh };
+    if (mesh.controller) lastAnswers.controller = { at: new Date(), data: mesh.controller };
+    showFigures(mesh, previousMesh);
+    show(byId("updated"), `Updated at ${timeOfDay(lastAnswers.gateway.at)}`);
+    show(byId("mesh-problem"), mesh.controller ? "" : silenceMessage("the controller", lastAnswers.controller));
   } else if (error.status) {
-    const age = heard.gateway ? ` The faded figures are from ${timeOfDay(heard.gateway.at)}.` : "";
+    const age = lastAnswers.gateway ? ` The faded figures are from ${timeOfDay(lastAnswers.gateway.at)}.` : "";
     show(byId("mesh-problem"), error.message + age);
     revealKeyFor(error);
   } else {
-    show(byId("mesh-problem"), `${error.message} ${silenceOf("it", heard.gateway)}`);
+    show(byId("mesh-problem"), `${error.message} ${silenceMessage("it", lastAnswers.gateway)}`);
   }
 }
 

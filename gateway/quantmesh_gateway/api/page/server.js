@@ -2,7 +2,7 @@
 
 import { byId } from "./dom.js";
 
-const ANSWER_MILLISECONDS = 6000;
+const TIMEOUT_MILLISECONDS = 6000;
 
 export class ServerError extends Error {
   /** `status` is 0 if the server sent none, and `code` is OpenAI's name for the error. */
@@ -13,8 +13,11 @@ export class ServerError extends Error {
   }
 }
 
-/** The server's messages begin in lower case, and have no full stop. */
-export const sentence = (text) => text.replace(/^\p{Ll}(?=\p{Ll}* )/u, (first) => first.toUpperCase()).replace(/[^.]$/, "$&.");
+/** Makes a sentence of one of the server's messages, which begin in lower case and have no full stop. */
+export function sentence(text) {
+  const capitalized = text.replace(/^\p{Ll}(?=\p{Ll}* )/u, (first) => first.toUpperCase());
+  return capitalized.replace(/[^.]$/, "$&.");
+}
 
 function keyError(message) {
   return new ServerError(message, 401);
@@ -22,14 +25,14 @@ function keyError(message) {
 
 function authorization() {
   const key = byId("key").value.trim();
-  const [stray] = key.match(/[^!-~]/u) ?? [];
-  if (stray) {
-    throw keyError(`This API key has the character “${stray}”. A key has only ASCII letters, digits and punctuation.`);
+  const [badCharacter] = key.match(/[^!-~]/u) ?? [];
+  if (badCharacter) {
+    throw keyError(`This API key has the character “${badCharacter}”. A key has only ASCII letters, digits and punctuation.`);
   }
   return key ? { authorization: `Bearer ${key}` } : {};
 }
 
-async function call(path, options) {
+async function fetchOrThrow(path, options) {
   const bearer = authorization();
   const response = await fetch(path, { ...options, headers: { ...options.headers, ...bearer } });
   if (response.ok) return response;
@@ -41,20 +44,20 @@ async function call(path, options) {
   throw new ServerError(sentence(message), response.status, error?.code);
 }
 
-function inPlainWords(error, whenLost) {
+function asServerError(error, connectionMessage) {
   if (error instanceof ServerError) return error;
   if (error.name === "TimeoutError") return new ServerError("The server does not answer.");
   if (error instanceof SyntaxError) return new ServerError("The server's answer cannot be read.");
-  return new ServerError(whenLost);
+  return new ServerError(connectionMessage);
 }
 
 /** Asks for JSON that a healthy server has at hand, and so gives up on one that hangs. */
-export async function ask(path, options = {}) {
+export async function fetchJson(path, options = {}) {
   try {
-    const response = await call(path, { ...options, signal: AbortSignal.timeout(ANSWER_MILLISECONDS) });
+    const response = await fetchOrThrow(path, { ...options, signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
     return await response.json();
   } catch (error) {
-    throw inPlainWords(error, "The server cannot be reached.");
+    throw asServerError(error, "The server cannot be reached.");
   }
 }
 
@@ -62,10 +65,10 @@ export async function ask(path, options = {}) {
 export async function* streamChat(request, signal) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
   const options = { method: "POST", headers: { "content-type": "application/json" }, body, signal };
-  const lost = "The connection to the server was lost.";
+  const lostMessage = "The connection to the server was lost.";
   let response = null;
   try {
-    response = await call("v1/chat/completions", options);
+    response = await fetchOrThrow("v1/chat/completions", options);
     for await (const data of eventData(response)) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
@@ -73,17 +76,17 @@ export async function* streamChat(request, signal) {
       yield chunk;
     }
   } catch (error) {
-    throw inPlainWords(error, response ? lost : "The server cannot be reached.");
+    throw asServerError(error, response ? lostMessage : "The server cannot be reached.");
   }
-  throw new ServerError(lost);
+  throw new ServerError(lostMessage);
 }
 
 async function* eventData(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
+  let partialLine = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (unfinished + read.value).split("\n");
-    unfinished = lines.pop();
+    const lines = (partialLine + read.value).split("\n");
+    partialLine = lines.pop();
     for (const line of lines) {
       if (line.startsWith("data:")) yield line.slice("data:".length).trim();
     }

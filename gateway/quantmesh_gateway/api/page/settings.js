@@ -1,15 +1,16 @@
 // The model picker, the system prompt and the API key.
 
 import { byId, element, patch, show } from "./dom.js";
-import { ask, ServerError } from "./server.js";
+import { fetchJson, ServerError } from "./server.js";
 import { browserStorage, remember, tabStorage } from "./storage.js";
 
-const RELIST_MILLISECONDS = 7000; // This is longer than a listing may take, so that each gets its word.
+// This is longer than a listing may take, so that each one ends before the next replaces it.
+const RELIST_MILLISECONDS = 7000;
 
 const picker = byId("model");
 const system = byId("system");
 
-let listings = 0;
+let latestListing = 0;
 let listingError = null;
 
 export const systemPrompt = () => system.value.trim();
@@ -21,10 +22,11 @@ export function revealKeyFor(error) {
 
 /** Fills the picker with the models that can chat, and says so if there is none. */
 export async function listModels() {
-  const listing = ++listings;
+  latestListing += 1;
+  const listing = latestListing;
   let error = null;
   try {
-    const { data } = await ask("v1/models");
+    const { data } = await fetchJson("v1/models");
     const names = data.filter(({ capabilities }) => capabilities.includes("chat")).map(({ id }) => id);
     const chosen = tabStorage.get("model") ?? picker.value;
     patch(picker, names.map((name) => element("option", { value: name, "data-key": name }, name)));
@@ -36,7 +38,8 @@ export async function listModels() {
   } catch (caught) {
     error = caught;
   }
-  if (listing !== listings) return; // A later listing has the last word, since it may have a new key.
+  // Only the latest listing reports its error, since it may have used a new key.
+  if (listing !== latestListing) return;
   listingError = error;
   picker.hidden = !picker.length;
   show(byId("problem"), error?.message);

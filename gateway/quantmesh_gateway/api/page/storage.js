@@ -1,6 +1,7 @@
 // Keeps texts in the browser, which may be full or may forbid it.
 
-function area(name) {
+/** Wraps one of the browser's storages so that it never throws. */
+function safeStorage(name) {
   return {
     get(key) {
       try {
@@ -9,7 +10,7 @@ function area(name) {
         return null;
       }
     },
-    /** Tells whether the text was kept. */
+    /** Stores a text, and tells whether that worked. */
     set(key, text) {
       try {
         window[name].setItem(key, text);
@@ -22,8 +23,8 @@ function area(name) {
 }
 
 /** This storage outlasts a reload, and each tab has its own, so that two chats cannot overwrite each other. */
-export const tabStorage = area("sessionStorage");
-export const browserStorage = area("localStorage");
+export const tabStorage = safeStorage("sessionStorage");
+export const browserStorage = safeStorage("localStorage");
 
 /** Fills a field with what it held before a reload, and keeps what is typed into it. */
 export function remember(field, initial = "") {
