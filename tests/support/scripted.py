@@ -28,7 +28,8 @@ _OTHER_CHAINS = [
     ["\r", " again", " again"],
     ["<|fim_middle|>", "a + b", "<|file_sep|>"],
 ]
-# Added to Qwen3's template: it calls the tool when asked for the weather, and never ends when asked to go on.
+# This is added to Qwen3's template. The model then calls the tool when asked for the weather, and never ends when
+# asked to go on.
 _CUES = (
     "{%- if add_generation_prompt and messages[-1].role != 'tool' %}"
     "{%- if tools and 'The weather?' in messages[-1].content %}{{ '\\t' }}"
@@ -37,12 +38,13 @@ _CUES = (
 
 
 def save(folder, answer=ANSWER):
-    """The pieces of `answer` must differ from each other."""
+    """Writes the checkpoint. The pieces of `answer` must differ from each other."""
     chains = [["\n", "<think>", *THOUGHT, "</think>", "\n\n", *answer, "</s>"], *_OTHER_CHAINS]
     tokenizer = Tokenizer.from_str(tiny.tokenizer_json())
     words = [word for chain in chains for word in chain if len(word) > 1 and word != "</s>"]
     tokenizer.add_tokens(list(dict.fromkeys([*words, *FILLERS])))
-    size, width = tokenizer.get_vocab_size(), 384
+    size = tokenizer.get_vocab_size()
+    width = 384
     sizes = {"vocab_size": size, "hidden_size": width, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 32}
     model = tiny.make(**sizes, num_attention_heads=1, num_key_value_heads=1, max_position_embeddings=1 << 17)
     for parameter in model.parameters():

@@ -1,12 +1,14 @@
 """Who may call `Admin`, and which files they may name. A stand-in controller says which root it would hold them to."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import socket
 
 import grpc
 import pytest
+from anyio.from_thread import start_blocking_portal
 
 from quantmesh import QuantmeshError
 from quantmesh.mesh import admin
@@ -20,7 +22,8 @@ from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 
 NOBODY = 65534
-ANY_FILE, NO_FILES = "", keys.NO_FILES
+ANY_FILE = ""
+NO_FILES = keys.NO_FILES
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="making a socket for another user needs root")
 
 
@@ -47,28 +50,44 @@ class Controller:
         return self.Undeploy
 
 
-def with_mesh(use, **options):
-    """Gives what `use(address)` returns, or else the root of the call that it made."""
+@contextlib.asynccontextmanager
+async def gateway_and_controller(options):
     controller = Controller(options.get("model_root", ""))
     services = {pb.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, controller)}
+    async with (
+        guards.serve_to_mesh(services, "127.0.0.1", 0, keys.mesh_secret()) as controller_address,
+        serve_gateway(MeshOptions(port=0, grpc_port=0, **options)) as gateway,
+    ):
+        gateway.router.secret = keys.mesh_secret()
+        gateway.router.controller = channels.open_mesh_channel(controller_address, keys.mesh_secret())
+        yield gateway, controller
 
-    async def run():
-        async with (
-            guards.serve_to_mesh(services, "127.0.0.1", 0, keys.mesh_secret()) as inner,
-            serve_gateway(MeshOptions(port=0, grpc_port=0, **options)) as gateway,
-        ):
-            gateway.router.secret = keys.mesh_secret()
-            gateway.router.controller = channels.open_mesh_channel(inner, keys.mesh_secret())
+
+@pytest.fixture(scope="module")
+def with_mesh():
+    """Gives a function that calls `use(address)` on a mesh with some options. Tests with the same ones share it.
+
+    The function gives what `use` returns, or else the model root of the call that it made, or else the call's status.
+    """
+    with start_blocking_portal() as portal, contextlib.ExitStack() as meshes:
+
+        @functools.cache
+        def open_mesh(**options):
+            return meshes.enter_context(portal.wrap_async_context_manager(gateway_and_controller(options)))
+
+        def call(use, **options):
+            gateway, controller = open_mesh(**options)
+            controller.roots.clear()
             try:
-                return await use(gateway.grpc_address) or controller.roots.pop()
+                return portal.call(use, gateway.grpc_address) or controller.roots.pop()
             except grpc.RpcError as error:
                 return error.code().name
 
-    return asyncio.run(run())
+        yield call
 
 
 def program(*metadata):
-    """A program with generated stubs."""
+    """Makes a call as a program with generated stubs does."""
 
     async def use(address):
         async with channels.open_async_channel(address) as channel:
@@ -78,6 +97,8 @@ def program(*metadata):
 
 
 def command(key=None):
+    """Makes a call as the quantmesh command does."""
+
     async def use(address):
         async with admin.connect(admin.Endpoint(address, key)) as mesh:
             await mesh.undeploy("m")
@@ -121,16 +142,16 @@ def as_another_user(use):
         ({"api_key": "api"}, keys.bearing("api"), "PERMISSION_DENIED"),
     ],
 )
-def test_once_a_key_is_set_loopback_is_not_enough(options, metadata, outcome):
+def test_once_a_key_is_set_loopback_is_not_enough(with_mesh, options, metadata, outcome):
     assert with_mesh(program(*metadata), **options) == outcome
 
 
 @pytest.mark.parametrize("options", [{}, {"api_key": "api"}, {"admin_key": "admin"}])
-def test_the_owners_commands_need_no_key(options):
+def test_the_owners_commands_need_no_key(with_mesh, options):
     assert with_mesh(command(), **options) == ANY_FILE
 
 
-def test_a_wrong_key_is_refused_even_from_the_owner():
+def test_a_wrong_key_is_refused_even_from_the_owner(with_mesh):
     with pytest.raises(QuantmeshError, match="admin key is missing or wrong"):
         with_mesh(command("wrong"), admin_key="admin")
 
@@ -145,12 +166,12 @@ def test_a_wrong_key_is_refused_even_from_the_owner():
         ({"admin_key": "admin", "model_root": "/models"}, "admin", "/models"),
     ],
 )
-def test_another_user_gets_only_the_files_of_the_model_root(options, key, outcome):
+def test_another_user_gets_only_the_files_of_the_model_root(with_mesh, options, key, outcome):
     assert with_mesh(as_another_user(program(*keys.bearing(key))), **options) == outcome
 
 
 @as_root
-def test_another_user_sees_the_status_of_a_keyless_mesh_without_its_options():
+def test_another_user_sees_the_status_of_a_keyless_mesh_without_its_options(with_mesh):
     async def status(address):
         async with admin.connect(admin.Endpoint(address)) as mesh:
             return [(model.name, model.options) for model in (await mesh.status()).models]
@@ -208,5 +229,7 @@ def test_a_bounded_caller_has_no_other_way_to_a_file(tmp_path, options):
 
 def test_callers_are_told_apart_by_the_key_that_admitted_them():
     first, second = (key_digest(MeshOptions(api_key=key), None, f"Bearer {key}") for key in ("first", "second"))
-    assert "" != first != second != ""
+    assert first
+    assert second
+    assert first != second
     assert key_digest(MeshOptions(), "Bearer first") == ""

@@ -11,7 +11,7 @@ from quantmesh_protos.v1.model_pb2 import TextSpec
 
 def test_both_ports_list_a_models_capabilities(mesh, gpt):
     with channels.open_channel(mesh.gateways[0].grpc_address) as channel:
-        [model] = InferenceStub(channel).ListModels(ListModelsRequest(), metadata=keys.bearing("ours")).models
+        [model] = InferenceStub(channel).ListModels(ListModelsRequest(), metadata=keys.bearing("first")).models
     assert list(model.capabilities) == gpt.models.retrieve("m").capabilities == ["chat", "completion"]
 
 

@@ -1,15 +1,17 @@
 """Tools whose input is text, through the official client. The grammar leaves the scripted model one thing to write."""
 
 import json
+import re
 
 import openai
 import pydantic
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 
+from quantmesh_gateway.api.openai import custom_tools
 from quantmesh_gateway.api.openai.custom_tools import InputReader
 from tests.support import scripted
 
@@ -38,8 +40,8 @@ def test_a_response_calls_a_custom_tool_in_its_grammar(gpt, grammar, expected):
     assert (call.type, call.name, call.input) == ("custom_tool_call", "apply_patch", expected)
 
     adapter = pydantic.TypeAdapter(ResponseStreamEvent)
-    events = [adapter.validate_python(each.to_dict()) for each in gpt.responses.create(**asked, stream=True)]
-    deltas = [each.delta for each in events if each.type == "response.custom_tool_call_input.delta"]
+    events = [adapter.validate_python(event.to_dict()) for event in gpt.responses.create(**asked, stream=True)]
+    deltas = [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"]
     *_, done, item_done, completed = events
     assert len(deltas) > 1
     assert "".join(deltas) == done.input == item_done.item.input == completed.response.output[-1].input == expected
@@ -94,22 +96,34 @@ def test_a_grammar_that_cannot_be_enforced_is_refused(gpt, grammar):
         gpt.responses.create(model="m", input="Hello", tools=[responses_tool(grammar)])
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(
-    st.text(st.sampled_from('a"\\/\n\x00u{}\u00e9\ud7ff\U0001f600')),
-    st.booleans(),
-    st.sampled_from([None, 2]),
-    st.integers(1, 9),
-)
-def test_an_input_is_read_from_arguments_however_they_are_cut(text, is_ascii, indent, step):
-    arguments = json.dumps({"input": text}, ensure_ascii=is_ascii, indent=indent)
-    reader = InputReader()
-    assert "".join(reader.read(arguments[at : at + step]) for at in range(0, len(arguments), step)) == text
+def check_input_is_read_from_cut_arguments():
+    @settings(max_examples=200, derandomize=True, deadline=None, phases=[Phase.generate])
+    @given(
+        text=st.text(st.sampled_from('a"\\/\n\x00u{}\u00e9\ud7ff\U0001f600')),
+        is_ascii=st.booleans(),
+        indent=st.sampled_from([None, 2]),
+        step=st.integers(1, 9),
+    )
+    def check(text, is_ascii, indent, step):
+        arguments = json.dumps({"input": text}, ensure_ascii=is_ascii, indent=indent)
+        reader = InputReader()
+        parts = [reader.read(arguments[start : start + step]) for start in range(0, len(arguments), step)]
+        assert "".join(parts) == text
+
+    check()
+
+
+def test_an_input_is_read_from_arguments_however_they_are_cut():
+    check_input_is_read_from_cut_arguments()
+
+
+def test_cut_arguments_expose_a_reader_that_splits_surrogate_pairs(monkeypatch):
+    any_escape = re.compile(r'(?:[^"\\]+|\\[^u]|\\u[0-9a-f]{4})*')
+    monkeypatch.setattr(custom_tools, "_COMPLETE_CHARACTERS", any_escape)
+    with pytest.raises(AssertionError):
+        check_input_is_read_from_cut_arguments()
 
 
 def test_half_of_a_surrogate_pair_holds_nothing_back():
-    reader = InputReader()
-    assert (
-        "".join(map(reader.read, r'{"input": "\ud83dx\ud83d\n\ud83d\ud83d\ude00\ude00"}'))
-        == "\ufffdx\ufffd\n\ufffd\U0001f600\ufffd"
-    )
+    arguments = r'{"input": "\ud83dx\ud83d\n\ud83d\ud83d\ude00\ude00"}'
+    assert "".join(map(InputReader().read, arguments)) == "\ufffdx\ufffd\n\ufffd\U0001f600\ufffd"

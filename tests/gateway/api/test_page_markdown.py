@@ -6,7 +6,9 @@ from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
+from markdown_it import rules_inline
 
+from quantmesh_gateway.api.page import markdown
 from quantmesh_gateway.api.page.markdown import render
 
 
@@ -34,7 +36,7 @@ class Shown(HTMLParser):
         for element in self._open:
             element["text"] += data
 
-    def each(self, tag, key="text"):
+    def values_of(self, tag, key="text"):
         return [element.get(key) for element in self.elements if element["tag"] == tag]
 
 
@@ -100,31 +102,32 @@ def test_text_that_is_no_markup_is_shown_as_it_was_written(reply):
     ],
 )
 def test_markup_is_formatted(reply, tag, marked):
-    assert Shown(reply).each(tag) == marked
+    assert Shown(reply).values_of(tag) == marked
 
 
 def test_lists_keep_their_numbers_and_signs():
-    assert Shown("3. a\n7. b\n7. c").each("li", "value") == ["3", "7", "7"]
-    assert Shown("- old\n+ new").each("ul", "data-marker") == ["-", "+"]
+    assert Shown("3. a\n7. b\n7. c").values_of("li", "value") == ["3", "7", "7"]
+    assert Shown("- old\n+ new").values_of("ul", "data-marker") == ["-", "+"]
 
 
 @pytest.mark.parametrize("formula", ["$$\na\n- b\n> 0\n$$", "\\[\n* x \\\\\n# y\n\\]"])
 def test_a_displayed_formula_keeps_its_lines(formula):
     shown = Shown(f"So:\n{formula}\nThat is **all**.")
-    assert shown.each("code") == [formula]
-    assert shown.each("strong") == ["all"]
+    assert shown.values_of("code") == [formula]
+    assert shown.values_of("strong") == ["all"]
 
 
 def test_code_keeps_its_label_and_gets_a_copy_button():
     shown = Shown('```html title="<a>"\n<p>\n\t&amp;\n```\n\n    indented')
-    assert shown.each("code") == ["<p>\n\t&amp;", "indented"]
-    assert shown.each("small") == ['html title="<a>"', ""]
-    assert shown.each("button") == ["Copy", "Copy"]
+    assert shown.values_of("code") == ["<p>\n\t&amp;", "indented"]
+    assert shown.values_of("small") == ['html title="<a>"', ""]
+    assert shown.values_of("button") == ["Copy", "Copy"]
 
 
 def test_a_table_is_aligned_without_inline_styles():
     shown = Shown("| a | b | c | d |\n|:--|:-:|--:|---|\n| 1 | 2 | 3 | 4 |")
-    assert shown.each("td", "data-align") == shown.each("th", "data-align") == ["left", "center", "right", None]
+    for cell in ("td", "th"):
+        assert shown.values_of(cell, "data-align") == ["left", "center", "right", None]
     assert not any("style" in element for element in shown.elements)
 
 
@@ -142,17 +145,17 @@ def test_a_table_is_aligned_without_inline_styles():
     ],
 )
 def test_a_row_loses_no_cell(row, cells):
-    assert Shown(f"| a | b |\n|---|---|\n{row}").each("td") == cells
+    assert Shown(f"| a | b |\n|---|---|\n{row}").values_of("td") == cells
 
 
 def test_no_image_is_loaded_and_links_open_beside_the_chat():
     shown = Shown('![a](http://localhost:9/a) <img src=x> [b](https://example.com "x\\" onclick=\\"y")')
     assert [element["tag"] for element in shown.elements] == ["p", "a", "a"]
-    assert shown.each("a", "target") == ["_blank", "_blank"]
-    assert shown.each("a", "onclick") == [None, None]
+    assert shown.values_of("a", "target") == ["_blank", "_blank"]
+    assert shown.values_of("a", "onclick") == [None, None]
 
 
-def test_random_replies_lose_no_word_underscore_backslash_or_bracket():
+def random_replies_that_lose_text():
     symbols = [*'*_\\`|[]()<>&;:#-+=~$!"', "**", "```", "$$", "\\[", "\\]", "> ", "- ", "\n|-|-|\n", "|\n|"]
     spaces = [" ", " ", "\n", "\n\n", "    "]
     generator = random.Random(1)
@@ -161,4 +164,16 @@ def test_random_replies_lose_no_word_underscore_backslash_or_bracket():
         reply = re.sub(r"\\+\|", "|", reply)  # In a table, this one backslash is markup.
         reply = re.sub("_( *_){2,}", "_", reply)  # These would draw a rule.
         written = Counter(re.findall(r"[a-h_\\\[\]()<&=]", reply))
-        assert not written - Counter(Shown(reply).text), reply
+        if written - Counter(Shown(reply).text):
+            yield reply
+
+
+def test_random_replies_lose_no_word_underscore_backslash_or_bracket():
+    assert list(random_replies_that_lose_text()) == []
+
+
+def test_random_replies_expose_a_renderer_that_drops_escaping_backslashes(monkeypatch):
+    renderer = markdown._Markdown()
+    renderer.inline.ruler.at("escape", rules_inline.escape)
+    monkeypatch.setattr(markdown, "_MARKDOWN", renderer)
+    assert any(random_replies_that_lose_text())

@@ -38,7 +38,7 @@ def test_a_reference_gives_the_same_prompt_as_the_items_themselves(gpt, stream):
     items = [[item.to_dict() for item in response.output] for response in (first, second)]
     references = [
         [{"type": "item_reference", "id": item["id"]} for item in items[0]],
-        [{"id": i["id"]} for i in items[1]],
+        [{"id": item["id"]} for item in items[1]],
     ]
     for earlier, later in (items, references):
         # Every whole page of the prompt is in the cache, so its tokens are the same, and not only as many.
@@ -92,14 +92,12 @@ def stored(name, size=1000, earlier=()):
 
 def test_another_key_can_neither_read_nor_delete_a_response():
     store = ResponseStore()
-    store.keep("ours", "a", stored("a"))
-    store.keep("theirs", "b", stored("b"))
-    assert (store.find("theirs", "a"), store.find_item("theirs", "item a"), store.delete("theirs", "a")) == (
-        None,
-        None,
-        False,
-    )
-    assert store.find_item("ours", "item a") == stored("a").items[0]
+    store.keep("first", "a", stored("a"))
+    store.keep("second", "b", stored("b"))
+    assert store.find("second", "a") is None
+    assert store.find_item("second", "item a") is None
+    assert store.delete("second", "a") is False
+    assert store.find_item("first", "item a") == stored("a").items[0]
 
 
 def test_a_full_store_evicts_the_least_recently_used_of_the_key_that_holds_most():
@@ -126,15 +124,17 @@ def test_a_conversation_takes_room_in_proportion_to_its_length():
 
 @pytest.mark.parametrize("size", [1, 5000])
 def test_the_bound_holds_for_the_memory_that_python_takes(size):
+    # A collection empties Python's free lists. With the older objects frozen, it does not have to walk them.
+    gc.freeze()
     tracemalloc.start()
     try:
         store = ResponseStore(max_bytes=500_000)
         for name in map(str, range(2000)):
             store.keep("", name, stored(name, size))
         gc.collect()
-        held = tracemalloc.take_snapshot().filter_traces(
-            [tracemalloc.Filter(True, p) for p in (__file__, "*/store.py")]
-        )
+        snapshot = tracemalloc.take_snapshot()
     finally:
         tracemalloc.stop()
+        gc.unfreeze()
+    held = snapshot.filter_traces([tracemalloc.Filter(True, path) for path in (__file__, "*/store.py")])
     assert 250_000 < sum(trace.size for trace in held.traces) <= 500_000

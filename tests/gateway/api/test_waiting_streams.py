@@ -1,11 +1,10 @@
 """A stream opens before its first token, and is never silent. The engine is stopped, so no event can come from it."""
 
 import itertools
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import openai
 import pydantic
 import pytest
@@ -13,6 +12,7 @@ from openai.types.responses import ResponseStreamEvent
 
 from quantmesh import Client, SamplingParams
 from quantmesh.bench.endpoint import Endpoint
+from quantmesh.bench.event_stream import json_events
 from quantmesh_gateway.api import keep_alive
 from quantmesh_gateway.api.anthropic import replies as anthropic_replies
 from quantmesh_gateway.routing import dispatch
@@ -41,14 +41,10 @@ def impatient(monkeypatch):
 
 def post(mesh, path, **changes):
     body = BODIES[path] | {"stream": True} | changes
-    headers = dict(keys.bearing("ours"))
-    return httpx.stream(
+    headers = dict(keys.bearing("first"))
+    return httpx2.stream(
         "POST", mesh.gateways[0].url + path, json=body, headers=headers, verify=NO_CERTIFICATES, timeout=30
     )
-
-
-def data_events(response):
-    return (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
 
 
 def take(stream, count):
@@ -60,7 +56,7 @@ def test_a_stream_opens_before_the_engine_has_run(mesh, monkeypatch, path):
     monkeypatch.setattr(keep_alive, "SILENT_SECONDS", 3600)
     with mesh.stalled(), post(mesh, path) as response:
         assert response.headers["x-accel-buffering"] == "no"
-        opening = next(data_events(response))
+        opening = next(json_events(response))
     match path:
         case "/v1/chat/completions":
             assert opening["choices"][0]["delta"] == {"role": "assistant", "content": ""}
@@ -77,7 +73,7 @@ def test_a_stream_opens_before_the_engine_has_run(mesh, monkeypatch, path):
 @pytest.mark.parametrize("path", BODIES)
 def test_a_waiting_stream_goes_on_sending_events(mesh, impatient, path):
     with mesh.stalled(), post(mesh, path) as response:
-        assert len(take(data_events(response), 5)) == 5
+        assert len(take(json_events(response), 5)) == 5
 
 
 def test_the_official_clients_gather_the_same_reply_around_the_silences(mesh, gpt, claude, impatient):
@@ -85,17 +81,17 @@ def test_the_official_clients_gather_the_same_reply_around_the_silences(mesh, gp
         take(stream, 10)
         mesh.allow(None)
         choices = stream.get_final_completion().choices
-    assert [(each.message.role, each.message.content) for each in choices] == [("assistant", ANSWER)] * 2
+    assert [(choice.message.role, choice.message.content) for choice in choices] == [("assistant", ANSWER)] * 2
 
     with mesh.stalled():
         chunks = gpt.completions.create(model="m", prompt="\n\n", logprobs=0, stream=True)
         waited = take(chunks, 3)
-    assert [token for each in (*waited, *chunks) for token in each.choices[0].logprobs.tokens][:-1] == scripted.ANSWER
+    assert [token for chunk in (*waited, *chunks) for token in chunk.choices[0].logprobs.tokens][:-1] == scripted.ANSWER
 
     with mesh.stalled(), claude.messages.stream(model="m", messages=HELLO, max_tokens=100) as stream:
         assert next(stream).type == "message_start"
         with post(mesh, "/v1/messages") as other:  # By its third ping, the first stream has had one too.
-            assert [each["type"] for each in take(data_events(other), 4)] == ["message_start", "ping", "ping", "ping"]
+            assert [event["type"] for event in take(json_events(other), 4)] == ["message_start", "ping", "ping", "ping"]
         mesh.allow(None)
         thought, text = stream.get_final_message().content
     assert (thought.thinking, text.text) == (THOUGHT, ANSWER)
@@ -149,14 +145,14 @@ def test_grpc_is_kept_alive_and_the_python_client_hides_that(mesh, impatient):
     address = mesh.gateways[0].grpc_address
     params = SamplingParams(max_tokens=None)
     with (
-        Client(address, api_key="ours") as client,
+        Client(address, api_key="first") as client,
         channels.open_channel(address) as channel,
         ThreadPoolExecutor() as pool,
     ):
         with mesh.stalled():
             deltas = pool.submit(list, client.generate_stream("\n\n", params))
             call = InferenceStub(channel).Generate(
-                GenerateRequest(text="\n\n"), metadata=keys.bearing("ours"), timeout=30
+                GenerateRequest(text="\n\n"), metadata=keys.bearing("first"), timeout=30
             )
             assert [piece.ByteSize() for piece in take(call, 10)] == [0] * 10
         assert "".join(piece.text for piece in call) == ANSWER
@@ -169,7 +165,7 @@ def test_nothing_follows_an_outputs_last_chunk(mesh, gpt, impatient):
         for chunk in gpt.completions.create(model="m", prompt=[scripted.ANSWER[-1], "\n"], stream=True):
             [choice] = chunk.choices
             chunks.append(choice)
-            if not choice.text and not choice.finish_reason and any(each.finish_reason for each in chunks):
+            if not choice.text and not choice.finish_reason and any(earlier.finish_reason for earlier in chunks):
                 mesh.allow(None)
     after_first = list(itertools.dropwhile(lambda choice: not choice.finish_reason, chunks))[1:]
     assert {choice.index for choice in after_first} == {1}
@@ -204,5 +200,5 @@ def test_a_long_prompt_fails_a_streamed_response_and_is_a_400_elsewhere(mesh, gp
 
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_bench_takes_no_empty_chunk_for_a_token(mesh, impatient, is_chat):
-    timing = Endpoint(f"{mesh.gateways[0].url}/v1", "ours", "m", is_chat).complete("\n\n", 1)
+    timing = Endpoint(f"{mesh.gateways[0].url}/v1", "first", "m", is_chat).complete("\n\n", 1)
     assert timing.first_seconds == timing.last_seconds

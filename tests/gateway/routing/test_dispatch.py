@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 
 from quantmesh_gateway.routing.access_log import RequestRecord
 from quantmesh_gateway.routing.dispatch import Dispatcher
@@ -13,41 +14,54 @@ from quantmesh_protos.v1 import controller_pb2, controller_pb2_grpc
 from tests.support import loading, tiny
 
 
+class Controller(controller_pb2_grpc.ControllerServicer):
+    """Routes one model to some replicas."""
+
+    def __init__(self, text, replicas):
+        self._text = text
+        self._replicas = replicas
+
+    async def WatchRoutes(self, request, context):
+        route = {"name": "m", "text_id": "t", "vocab_size": 323, "max_model_len": 1024, "wanted": 2}
+        yield controller_pb2.Routes(routes=[route | {"replicas": self._replicas}])
+        await asyncio.Future()
+
+    async def GetText(self, request, context):
+        return self._text
+
+
+async def router_with_two_replicas(stack, folder):
+    replicas = []
+    for _ in range(2):
+        address, _ = await stack.enter_async_context(serve_worker(loading.engine(folder, threads=1), "127.0.0.1", "s"))
+        replicas.append(address)
+    with loading.entry(folder) as entry:
+        controller = Controller(entry.manifest.text, replicas)
+    register = functools.partial(controller_pb2_grpc.add_ControllerServicer_to_server, controller)
+    serving = channels.serve({controller_pb2.DESCRIPTOR: register}, "127.0.0.1", 0, None)
+    router = Router()
+    router.follow(await stack.enter_async_context(serving), "s")
+    stack.push_async_callback(router.close)
+    await router.until_answering("m", 2)
+    return router
+
+
 def test_a_request_goes_where_its_prefix_is_unless_that_is_far_busier(llama):
-    addresses = []
+    reversed_tokens = tiny.TOKENS[::-1]
+    prompts = [tiny.TOKENS, reversed_tokens, *[[*reversed_tokens, 5]] * 6]
 
-    class Routes(controller_pb2_grpc.ControllerServicer):
-        async def WatchRoutes(self, request, context):
-            route = {"name": "m", "text_id": "t", "vocab_size": 323, "max_model_len": 1024, "wanted": 2}
-            yield controller_pb2.Routes(routes=[route | {"replicas": addresses}])
-            await asyncio.Future()
-
-        async def GetText(self, request, context):
-            with loading.entry(llama) as entry:
-                return entry.manifest.text
-
-    async def run():
+    async def loads_after_each_prompt():
         async with contextlib.AsyncExitStack() as stack:
-            for _ in range(2):
-                addresses.append(
-                    (await stack.enter_async_context(serve_worker(loading.engine(llama, threads=1), "127.0.0.1", "s")))[
-                        0
-                    ]
-                )
-            services = {
-                controller_pb2.DESCRIPTOR: lambda s: controller_pb2_grpc.add_ControllerServicer_to_server(Routes(), s)
-            }
-            router = Router()
-            router.follow(await stack.enter_async_context(channels.serve(services, "127.0.0.1", 0, None)), "s")
-            stack.push_async_callback(router.close)
-            await router.until_answering("m", 2)
-            model, loads = router.find("m"), []
-            for prompt in [tiny.TOKENS, tiny.TOKENS[::-1], *[[*tiny.TOKENS[::-1], 5]] * 6]:
-                opened = Dispatcher(router, 100).generate(
-                    model, GenerationRequest([prompt], {"max_tokens": 16}), 0, RequestRecord("", "")
-                )
-                await anext(await stack.enter_async_context(opened))  # it stays open
+            router = await router_with_two_replicas(stack, llama)
+            dispatcher = Dispatcher(router, 100)
+            model = router.find("m")
+            loads = []
+            for prompt in prompts:
+                request = GenerationRequest([prompt], {"max_tokens": 16})
+                # Only the first piece is read, so the request stays open and counts as load.
+                running = await stack.enter_async_context(dispatcher.generate(model, request, 0, RequestRecord("", "")))
+                await anext(running)
                 loads.append([replica.load for replica in model.replicas])
             return loads
 
-    assert asyncio.run(run()) == [[1, 0], [1, 1], [1, 2], [1, 3], [1, 4], [1, 5], [1, 6], [2, 6]]
+    assert asyncio.run(loads_after_each_prompt()) == [[1, 0], [1, 1], [1, 2], [1, 3], [1, 4], [1, 5], [1, 6], [2, 6]]

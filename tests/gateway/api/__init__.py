@@ -1,0 +1,1 @@
+"""Being a package lets these modules share one mesh, which stops when the last of them has run."""
