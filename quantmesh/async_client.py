@@ -90,12 +90,12 @@ class AsyncClient:
     def _channel(self) -> grpc.aio.Channel:
         return channels.open_async_channel(self._address, self._ca_file)
 
-    async def _call(self, requests: Sequence[inputs.Asked], model: str | None) -> list[RequestOutput]:
+    async def _call(self, requests: Sequence[inputs.PromptRequest], model: str | None) -> list[RequestOutput]:
         """Keeps a window of requests open at once, so that the mesh batches them."""
         largest_n = max((request.sampling.get("n", 1) for request in requests), default=1)
         window = asyncio.Semaphore(WINDOW // largest_n)
 
-        async def run(request: inputs.Asked) -> RequestOutput:
+        async def run(request: inputs.PromptRequest) -> RequestOutput:
             async with window:
                 with self._started(request, model) as call:
                     return collect([piece async for piece in call], request.scores_prompt)
@@ -107,14 +107,14 @@ class AsyncClient:
             for task in tasks:
                 task.cancel()
 
-    async def _stream(self, request: inputs.Asked, model: str | None) -> AsyncGenerator[CompletionOutput, None]:
+    async def _stream(self, request: inputs.PromptRequest, model: str | None) -> AsyncGenerator[CompletionOutput, None]:
         with self._started(request, model) as call:
             async for piece in call:
                 if has_tokens(piece):
                     yield delta(piece)
 
     @contextlib.contextmanager
-    def _started(self, request: inputs.Asked, model: str | None) -> Iterator[Any]:
+    def _started(self, request: inputs.PromptRequest, model: str | None) -> Iterator[Any]:
         with explaining(self._address):
             call = start(InferenceStub(self._channel), make_request(request, model), self._metadata)
             try:

@@ -86,7 +86,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, requests: Sequence[inputs.Asked], model: str | None) -> list[RequestOutput]:
+    def _call(self, requests: Sequence[inputs.PromptRequest], model: str | None) -> list[RequestOutput]:
         """Keeps a window of requests open at once, so that the mesh batches them."""
         open_calls: list[tuple[Any, bool]] = []
         results = []
@@ -104,7 +104,7 @@ class Client:
             for call, _ in open_calls:
                 call.cancel()
 
-    def _stream(self, request: inputs.Asked, model: str | None) -> Generator[CompletionOutput, None, None]:
+    def _stream(self, request: inputs.PromptRequest, model: str | None) -> Generator[CompletionOutput, None, None]:
         with explaining(self._address):
             call = start(self._stub, make_request(request, model), self._metadata)
             try:

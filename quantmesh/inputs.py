@@ -33,7 +33,7 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 @dataclass(frozen=True)
-class Asked:
+class PromptRequest:
     """One prompt or conversation of a call, with its sampling fields and its cache salt."""
 
     input: str | list[int] | Conversation
@@ -95,28 +95,28 @@ def list_pairs(queries: Any, documents: Any) -> tuple[list[str], list[str]]:
     return repeated, documents
 
 
-def generate_requests(prompts: Any, params: Params, cache_salt: str | None) -> list[Asked]:
+def generate_requests(prompts: Any, params: Params, cache_salt: str | None) -> list[PromptRequest]:
     """Makes a request for each prompt."""
     given = _as_list(prompts)
     return [
-        Asked(_text_or_ids(prompt), fields, _cache_salt(cache_salt, prompt))
+        PromptRequest(_text_or_ids(prompt), fields, _cache_salt(cache_salt, prompt))
         for prompt, fields in zip(given, _sampling_fields(params, len(given)), strict=True)
     ]
 
 
-def chat_requests(messages: Any, params: Params, cache_salt: str | None, options: ChatOptions) -> list[Asked]:
+def chat_requests(messages: Any, params: Params, cache_salt: str | None, options: ChatOptions) -> list[PromptRequest]:
     """Makes a request for each conversation."""
     for name in options.keys() - ChatOptions.__optional_keys__:
         raise InvalidArgumentError(f"chat has no option {name!r}; {suggest(name, ChatOptions.__optional_keys__)}")
     is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
     conversations = messages if is_batch else [messages]
     return [
-        Asked(Conversation(conversation, **options), fields, _cache_salt(cache_salt))
+        PromptRequest(Conversation(conversation, **options), fields, _cache_salt(cache_salt))
         for conversation, fields in zip(conversations, _sampling_fields(params, len(conversations)), strict=True)
     ]
 
 
-def for_stream(requests: Sequence[Asked]) -> Asked:
+def for_stream(requests: Sequence[PromptRequest]) -> PromptRequest:
     """Returns the only request of a call, if it can be streamed."""
     if len(requests) != 1:
         raise InvalidArgumentError("a stream takes one prompt or conversation; open a stream for each")

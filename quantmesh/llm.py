@@ -186,7 +186,7 @@ class LLM:
                 self._adapters = paths
         return replace(self._adapter_texts[key], adapter=key)
 
-    def _run(self, requests: Sequence[inputs.Asked], adapters: inputs.Adapters) -> list[RequestOutput]:
+    def _run(self, requests: Sequence[inputs.PromptRequest], adapters: inputs.Adapters) -> list[RequestOutput]:
         if not isinstance(adapters, Sequence):
             adapters = [adapters] * len(requests)
         if len(adapters) != len(requests):
@@ -204,7 +204,7 @@ class LLM:
         return results
 
     def _stream(
-        self, requests: Sequence[inputs.Asked], adapter: inputs.LoRARequest | None
+        self, requests: Sequence[inputs.PromptRequest], adapter: inputs.LoRARequest | None
     ) -> Generator[CompletionOutput, None, None]:
         # Planning happens outside the generator, so that a bad request fails before its stream is read.
         request = inputs.for_stream(requests)
@@ -218,5 +218,5 @@ class LLM:
         return deltas()
 
 
-def _plan(text: ModelText, request: inputs.Asked) -> list[Generation]:
+def _plan(text: ModelText, request: inputs.PromptRequest) -> list[Generation]:
     return plan(text, GenerationRequest([request.input], request.sampling, cache_salt=request.cache_salt))

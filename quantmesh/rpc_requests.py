@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from quantmesh.inputs import Asked
+from quantmesh.inputs import PromptRequest
 from quantmesh_gateway.text.conversation import (
     GRPC_CHAT_FIELDS,
     Conversation,
@@ -28,7 +28,7 @@ WINDOW = 256
 _NO_LIMIT = 2**31 - 1
 
 
-def make_request(asked: Asked, model: str | None) -> Request:
+def make_request(asked: PromptRequest, model: str | None) -> Request:
     given = asked.input
     request: Request
     if isinstance(given, Conversation):

@@ -9,7 +9,7 @@ from quantmesh_protos.kwargs import parse_kwargs
 from quantmesh_protos.validation import Checked
 
 OPTION = "speculative_config"
-MOST_DRAFT_TOKENS = 15
+MAX_DRAFT_TOKENS = 15
 
 
 class SpeculativeConfig(Checked):
@@ -18,7 +18,7 @@ class SpeculativeConfig(Checked):
     model: str | None = Field(default=None, min_length=1)
     quantization: str | None = None
     # With a named method, each draft has this length. With "auto", it is an upper bound.
-    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MOST_DRAFT_TOKENS)
+    num_speculative_tokens: int | None = Field(default=None, ge=1, le=MAX_DRAFT_TOKENS)
 
     def model_post_init(self, _: Any) -> None:
         if self.method == "draft_model" and not self.model:

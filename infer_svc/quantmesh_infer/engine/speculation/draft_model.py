@@ -9,7 +9,7 @@ from quantmesh_infer.engine.request import Request
 from quantmesh_kernels.batch import Segment, make_batch
 from quantmesh_kernels.draws import Draw, Drawn
 from quantmesh_kernels.ops import PAGE
-from quantmesh_protos.speculation import MOST_DRAFT_TOKENS
+from quantmesh_protos.speculation import MAX_DRAFT_TOKENS
 
 # Up to this many tokens that the draft model has not seen yet are computed in the first step of a draft.
 _MAX_LAG = 2 * PAGE
@@ -35,7 +35,7 @@ class DraftModel:
             self._sequences[request] = cache.match(request.block_hashes, (length - 1) // PAGE, length)
             cache.reserve_state(self._sequences[request])
         sequence = self._sequences[request]
-        is_too_long = length + MOST_DRAFT_TOKENS > self._runner.max_model_len
+        is_too_long = length + MAX_DRAFT_TOKENS > self._runner.max_model_len
         if is_too_long or cache.pages_to_reach(sequence, length) > cache.pool.free:
             self.forget(request)
             return False
@@ -50,7 +50,7 @@ class DraftModel:
         [guess] = self._advance(request, length, [draws(0)])
         yield guess
         # The guesses are never committed, so the next draft overwrites their keys, values and state.
-        for ahead in range(self._cache.reserve_draft(sequence, length, MOST_DRAFT_TOKENS)):
+        for ahead in range(self._cache.reserve_draft(sequence, length, MAX_DRAFT_TOKENS)):
             slots = None
             if state := sequence.state:
                 source = state.slot if ahead else state.source

@@ -18,7 +18,7 @@ from quantmesh_infer.engine.speculation.planning import CPU_EXPONENTS, GPU_EXPON
 from quantmesh_infer.engine.speculation.prediction_head import PredictionHead
 from quantmesh_infer.engine.speculation.sampled import SampledDrafter
 from quantmesh_kernels.ops import Floats
-from quantmesh_protos.speculation import MOST_DRAFT_TOKENS, SpeculativeConfig
+from quantmesh_protos.speculation import MAX_DRAFT_TOKENS, SpeculativeConfig
 
 # With more requests than this, a step's time is all arithmetic, and no draft pays.
 _MAX_REQUESTS = 32
@@ -49,7 +49,7 @@ class Speculator:
         self._scheduler = scheduler
         self._processors = processors
         self._step_tokens = runner.step_tokens
-        self._max_length = config.num_speculative_tokens or MOST_DRAFT_TOKENS
+        self._max_length = config.num_speculative_tokens or MAX_DRAFT_TOKENS
         # A user who names a method and a length gets drafts of that length, whether or not they pay.
         self._has_fixed_length = config.method != "auto" and bool(config.num_speculative_tokens)
         self._cost = StepCost(GPU_EXPONENTS if runner.is_async else CPU_EXPONENTS)
@@ -171,5 +171,5 @@ class Speculator:
 def _is_decoding(chunk: Chunk) -> bool:
     """Tells whether a chunk ends in a sampled token, after no more tokens than a wrong draft leaves to run again."""
     request = chunk.request
-    is_short = chunk.known_tokens <= 1 + MOST_DRAFT_TOKENS
+    is_short = chunk.known_tokens <= 1 + MAX_DRAFT_TOKENS
     return is_short and not request.quarantined and chunk.logit_positions == [len(request.tokens) - 1]
