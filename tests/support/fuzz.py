@@ -3,7 +3,8 @@
 import copy
 import os
 
-from hypothesis import HealthCheck, settings
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 EDGES = [
@@ -41,18 +42,40 @@ def examples(count):
     return settings(derandomize=not times, database=None, **limits)
 
 
+def assert_finds(error_type, test, **fixtures):
+    """Shows that a property test catches the fault that the caller has planted, by failing with `error_type`.
+
+    The test must draw its values from an argument `data`. Its first failure ends the search, and is not shrunk.
+    """
+
+    @settings(examples(1000), phases=[Phase.generate], report_multiple_bugs=False)
+    @given(data=st.data())
+    def search(data):
+        test.hypothesis.inner_test(data=data, **fixtures)
+
+    with pytest.raises(error_type):
+        search()
+
+
 def places(value, path=()):
-    inner = value.items() if isinstance(value, dict) else enumerate(value[:3]) if isinstance(value, list) else ()
-    for key, each in inner:
+    """Yields the path of every value in a JSON document. Only the first three items of a list count."""
+    if isinstance(value, dict):
+        children = value.items()
+    elif isinstance(value, list):
+        children = enumerate(value[:3])
+    else:
+        children = ()
+    for key, child in children:
         yield (*path, key)
-        yield from places(each, (*path, key))
+        yield from places(child, (*path, key))
 
 
 def damaged(data, document, values=VALUES):
-    """A copy with one value replaced, at any depth."""
+    """Gives a copy of a document with one value replaced, at any depth."""
     *path, key = data.draw(st.sampled_from(list(places(document))))
-    holder = changed = copy.deepcopy(document)
+    changed = copy.deepcopy(document)
+    parent = changed
     for step in path:
-        holder = holder[step]
-    holder[key] = data.draw(values)
+        parent = parent[step]
+    parent[key] = data.draw(values)
     return changed
