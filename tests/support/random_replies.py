@@ -5,6 +5,8 @@ import json
 import re
 from dataclasses import dataclass, field
 
+import regex
+
 from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.grammars import request_grammar
 from quantmesh_gateway.text.output.reply_text import ReplyText
@@ -29,7 +31,7 @@ PROPERTIES = {
 }
 SCHEMA = {
     "type": "object",
-    "properties": {key: each | {"description": "Some"} for key, each in PROPERTIES.items()},
+    "properties": {key: schema | {"description": "Some"} for key, schema in PROPERTIES.items()},
     "required": ["text"],
 }
 NAMES = ("note", "note_2")
@@ -50,14 +52,15 @@ _SAMPLE = {"text": "a", "names": ["b"]}
 class Reply:
     thought: str = ""
     text: str = ""
-    calls: list = field(default_factory=list)  # of names and arguments
+    # Each call is a name and its arguments.
+    calls: list = field(default_factory=list)
 
 
-def uncut(value):
+def without_cuts(value):
     return json.loads(json.dumps(value, ensure_ascii=False).replace(_CUT, ""))
 
 
-class Speaker:
+class ReplyWriter:
     """Writes replies as one model would, and reads them as the gateway does."""
 
     def __init__(self, model, tool_choice="auto"):
@@ -73,19 +76,19 @@ class Speaker:
         self._before, sample, self._after = self._find_calls()
         thoughts = self.traits.reasoning_format
         self._markers = sorted(set(_TAG.findall(sample + (thoughts.opening + thoughts.closing if thoughts else ""))))
-        self._markers = [each for each in self._markers if not any(name in each for name in NAMES)]
+        self._markers = [marker for marker in self._markers if not any(name in marker for name in NAMES)]
 
     def _chat(self, *messages, **options):
         return Conversation([*QUESTION, *messages], TOOLS, reasoning_effort="high", **options)
 
     def _rendered(self, calls=(), **message):
-        """The template's text for the assistant's message, from the question on."""
+        """Gives the template's text for the assistant's message, from the question on."""
         listed = [{"id": f"abcdefgh{at}", "function": {"name": n, "arguments": a}} for at, (n, a) in enumerate(calls)]
         chat = self._chat({"role": "assistant", "tool_calls": listed, **message}, add_generation_prompt=False)
         return self.model.encoder.prompt(chat).text.partition("QUESTION")[2]
 
     def _closed(self, text):
-        """One of DeepSeek's templates ends its turn after each call but the first, and not after a single one."""
+        """Closes the calls once. One of DeepSeek's templates does that after each call but the first."""
         form = self.traits.call_format
         closing = example(form.closing)
         if "calls\u2581end" not in closing:
@@ -125,8 +128,9 @@ class Speaker:
         return text and form.opening + text + form.closing + form.channel_separator
 
     def write(self, reply):
-        """The calls are the template's own. Not every template writes a thought and a text beside those."""
-        thoughts, form = self.traits.reasoning_format, self.traits.call_format
+        """Writes a reply. Only the calls are the template's own, since not every template writes the rest."""
+        thoughts = self.traits.reasoning_format
+        form = self.traits.call_format
         text = reply.text
         if text and self.prompt.reply.channel_format:
             text = example(thoughts.answer_opening) + text
@@ -170,7 +174,7 @@ class Speaker:
         whole.finish_reason = "stop"
         text.write(whole, [END])
         calls = [
-            (call.name, json.loads("".join(each.arguments for each in whole.tool_calls if each.index == call.index)))
+            (call.name, json.loads("".join(part.arguments for part in whole.tool_calls if part.index == call.index)))
             for call in whole.tool_calls
             if call.name
         ]
@@ -178,30 +182,31 @@ class Speaker:
         return Reply(whole.reasoning_content, whole.text, calls)
 
     def random_reply(self, random):
-        thoughts, form = self.traits.reasoning_format, self.traits.call_format
+        thoughts = self.traits.reasoning_format
+        form = self.traits.call_format
         reply = Reply(calls=[self._random_call(random) for _ in range(random.randint(0, self.most_calls))])
         if thoughts and self.prompt.reply.start != "answer" and random.random() < 0.7:
             barred = [thoughts.closing, *[form.marker] * form.ends_thought]
-            reply.thought = f"Hm{self._random_text(random, lambda text: not any(each in text for each in barred))}."
+            reply.thought = f"Hm{self._random_text(random, lambda text: not any(tag in text for tag in barred))}."
         if not reply.calls or random.random() < 0.5:
             barred = ["" if form.common_marker else form.marker]
             barred += [thoughts.opening, thoughts.closing, example(thoughts.answer_closing)] if thoughts else []
-            text = self._random_text(random, lambda text: not any(each and each in text for each in barred))
+            text = self._random_text(random, lambda text: not any(tag and tag in text for tag in barred))
             reply.text = f"So{text}."
         return reply
 
     def _random_call(self, random):
         form = self.traits.call_format.parameters
         closing = form and {"gemma": '<|"|>', "elements": form.prefix}.get(form.values, form.closing)
-        tokens = [
-            each for each in self.prompt.reply.compiler.tokens if each not in (closing or "") and "\n" not in each
-        ]
+        tokens = [tag for tag in self.prompt.reply.compiler.tokens if tag not in (closing or "") and "\n" not in tag]
 
         def string():
-            """A marker in it may also be its token, unless that is a part of the closing."""
-            text = self._random_text(random, self._can_be_told, [_CODE] * 2 if form and form.values == "python" else [])
-            longer = text + random.choice(tokens or [""]) + self._random_text(random, self._can_be_told)
-            return longer if random.random() < 0.5 and self._can_be_told(uncut(longer)) else text
+            """Makes a string. A marker in it may also be its token, unless that is a part of the closing."""
+            text = self._random_text(
+                random, self._is_unambiguous, [_CODE] * 2 if form and form.values == "python" else []
+            )
+            longer = text + random.choice(tokens or [""]) + self._random_text(random, self._is_unambiguous)
+            return longer if random.random() < 0.5 and self._is_unambiguous(without_cuts(longer)) else text
 
         values = {
             "digits": random.choice(["12", "true", "[1]", "", " "]),
@@ -214,17 +219,18 @@ class Speaker:
         members = [("text", string()), *random.sample(sorted(values.items()), random.randint(0, len(values)))]
         return random.choice(NAMES), dict(random.sample(members, len(members)))
 
-    def _random_text(self, random, is_fit, more_kinds=()):
+    def _random_text(self, random, is_allowed, more_kinds=()):
         kinds = [_PLAIN, _SIGNS, self._markers or _SIGNS, *more_kinds]
         while True:
             parts = [random.choice(random.choice(kinds)) for _ in range(8)]
             text = "".join(parts[: random.randint(0, 8)])
-            if is_fit(text):
+            if is_allowed(text):
                 return _TAG.sub(lambda found: _CUT.join(found[0]), text)
 
-    def _can_be_told(self, value):
-        """Whether the format can tell a string that is spelled out from its end."""
-        call, compiler = self.traits.call_format, self.prompt.reply.compiler
+    def _is_unambiguous(self, value):
+        """Tells whether the format can find the end of a string with this text."""
+        call = self.traits.call_format
+        compiler = self.prompt.reply.compiler
         form = call.parameters
         if not form:
             return True
@@ -237,5 +243,17 @@ class Speaker:
         if form.values != "raw":
             return (value + closing).index(closing) == len(value)
         followers = [example(form.opening, key="\0", type="").partition("\0")[0], example(call.tail).partition(">")[0]]
-        ending = rf"{re.escape(closing)}\s*({'|'.join(re.escape(each.strip()) for each in followers)})"
+        ending = rf"{re.escape(closing)}\s*({'|'.join(re.escape(follower.strip()) for follower in followers)})"
         return not re.search(ending, form.padding + value)
+
+
+def seek_without_holding_back(cursor, pattern, emit):
+    """Replaces `Cursor.seek` to plant a fault: text that may be the start of the pattern is passed on at once."""
+    while True:
+        found = regex.search(pattern, cursor.unread)
+        cut = found.start() if found else len(cursor.unread)
+        emit(cursor.unread[:cut])
+        cursor.unread = cursor.unread[cut:]
+        if found or cursor.ended:
+            return bool(found)
+        yield

@@ -20,10 +20,11 @@ from tests.support import converter, tiny
 TEMPLATES = converter.SOURCE / "models/templates"
 END = tiny.SPECIALS.index("</s>")
 USER = [{"role": "user", "content": "Hi"}]
-# What real vocabularies have as single tokens: barred tags are special, and most others are plain added tokens.
+# Real vocabularies have these tags as single tokens. Those with bars are special, and most others are plain.
 _SPECIAL = re.compile(r"<[|\uff5c][^<>\s{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\uff5cDSML\uff5c|\]<\]minimax\[>\[")
 _ADDED = re.compile(r"</?(?:\w+[:|])?(?:think|tool_calls?|tool_response|arg_key|arg_value)(?::\w+)?>")
-_SANDBOX = Sandbox()  # shared, since a child takes a while to start
+# The tests share one sandbox, since a child takes a while to start.
+SANDBOX = Sandbox()
 
 
 def template(name):
@@ -31,13 +32,14 @@ def template(name):
 
 
 def model_of(source, tags=None, **spec):
-    """Its vocabulary has a token for each tag in `tags`, or else in the template."""
-    tokenizer, tags = Tokenizer.from_str(tiny.tokenizer_json()), source if tags is None else tags
+    """Makes a model. Its vocabulary has a token for each tag in `tags`, or else in the template."""
+    tokenizer = Tokenizer.from_str(tiny.tokenizer_json())
+    tags = source if tags is None else tags
     tokenizer.add_special_tokens(sorted(set(_SPECIAL.findall(tags))))
     tokenizer.add_tokens([AddedToken(tag) for tag in sorted(set(_ADDED.findall(tags)))])
     spec = {"special_tokens": {"bos_token": "<s>", "eos_token": "</s>"}} | spec
     text = TextSpec(tokenizer_json=tokenizer.to_str(), chat_template=source, end_token_ids=[END], **spec)
-    return ModelText(PromptEncoder(text, _SANDBOX), tokenizer.get_vocab_size(), 20_000)
+    return ModelText(PromptEncoder(text, SANDBOX), tokenizer.get_vocab_size(), 20_000)
 
 
 @functools.cache
@@ -47,14 +49,14 @@ def real_model(name, **spec):
 
 @functools.cache
 def model_named(name, tokens=True):
-    """`name` is a template's, or a format's for a template that knows nothing of tools.
+    """Gives the model of a real template, or of a format whose template knows nothing of tools.
 
     Unless `tokens`, the vocabulary has no token for any tag.
     """
-    form = next((row for row in CALL_FORMATS if name in row.names), None)
-    if form is None:
+    call_format = next((row for row in CALL_FORMATS if name in row.names), None)
+    if call_format is None:
         return real_model(name) if tokens else model_of(template(name), "")
-    return model_of(tiny.TEMPLATE, form.marker + form.closing if tokens else "", tool_call_parser=name)
+    return model_of(tiny.TEMPLATE, call_format.marker + call_format.closing if tokens else "", tool_call_parser=name)
 
 
 def start(model, messages=USER, sampling=None, split=None, **options):
@@ -65,7 +67,7 @@ def start(model, messages=USER, sampling=None, split=None, **options):
 
 
 def written(model, text, ending="stop", **options):
-    """The output for a text. None if the grammar would not let a model write that."""
+    """Gives the output for a text, or None if the grammar would not let a model write that."""
     generation = start(model, **options)
     tokens = model.encoder.encode(text) + [END] * (ending == "stop")
     if generation.group.grammar:
@@ -75,7 +77,10 @@ def written(model, text, ending="stop", **options):
         if matcher.try_consume_tokens(said) < len(said) or (ending == "stop" and not matcher.is_accepting()):
             return None
     endings = [""] * (len(tokens) - 1) + [ending]
-    pieces = [generation.advance(Output(token_id=t, finish_reason=e)) for t, e in zip(tokens, endings, strict=True)]
+    pieces = [
+        generation.advance(Output(token_id=token, finish_reason=reason))
+        for token, reason in zip(tokens, endings, strict=True)
+    ]
     [output] = collect(pieces, False).outputs
     assert len({call["id"] for call in output.tool_calls}) == len(output.tool_calls)
     return output

@@ -24,7 +24,7 @@ REAL = {"[ARGS]": "unsloth-mistral-Devstral-Small-2507", "[CALL_ID]": "Mistral-S
 
 
 def model_with(parser, markers_are_tokens=True):
-    """Unless it is a real one, its template shows everything as JSON."""
+    """Makes a model with a format of calls. Unless its template is a real one, that shows everything as JSON."""
     if parser in REAL:
         return model_of(template(REAL[parser]), None if markers_are_tokens else "")
     tags = "[TOOL_CALLS][ARGS][CALL_ID]<|python_tag|><tool_call></tool_call><think></think>"
@@ -33,7 +33,7 @@ def model_with(parser, markers_are_tokens=True):
 
 
 def reply(model, text, ending="stop", **options):
-    """None if the grammar would not let a model write that."""
+    """Gives the content, the calls and the finish reason, or None if the grammar would not let a model write that."""
     if output := written(model, text, ending, **{"tools": TOOLS} | options):
         return output.text, [tuple(call["function"].values()) for call in output.tool_calls], output.finish_reason
     return None
@@ -71,14 +71,15 @@ def test_json_that_is_no_call_stays_content():
         assert reply(model_with("llama3_json"), text) == (text, [], "stop")
 
 
-def test_tool_choice_none_and_named():
-    model, named = model_with("hermes"), {"type": "function", "function": {"name": "weather.now"}}
+def test_tool_choice_can_bar_all_calls_or_all_but_one():
+    model = model_with("hermes")
+    named = {"type": "function", "function": {"name": "weather.now"}}
     assert reply(model, HERMES, tool_choice="none") == (HERMES, [], "stop")
     assert reply(model, f"<tool_call>{TWO}</tool_call>", tool_choice=named) == ("", CALLS[1:], "tool_calls")
     assert reply(model, f"<tool_call>{ONE}</tool_call>", tool_choice=named) is None
 
 
-def test_thoughts_stops_and_limits_around_calls():
+def test_calls_outlast_a_thought_and_a_stop_string_but_not_the_length_limit():
     model = model_with("hermes")
     assert reply(model, f"<think>Hm</think>\n{HERMES}") == ("", CALLS, "tool_calls")
     assert reply(model, f"a ci{HERMES}", sampling={"stop": "city"}) == ("a ci", CALLS, "tool_calls")
@@ -87,7 +88,8 @@ def test_thoughts_stops_and_limits_around_calls():
 
 
 def test_with_a_response_format_a_reply_is_either_that_or_calls():
-    model, sampling = model_with("hermes", False), {"structured_outputs": {"json": CITY}}
+    model = model_with("hermes", False)
+    sampling = {"structured_outputs": {"json": CITY}}
     assert reply(model, '{"city": "<tool_call>"}', sampling=sampling) == ('{"city": "<tool_call>"}', [], "stop")
     assert reply(model, HERMES, sampling=sampling) == ("", CALLS, "tool_calls")
     assert reply(model, "Hello", sampling=sampling) is None
@@ -101,7 +103,7 @@ HISTORY = [
 
 
 @pytest.mark.parametrize(("parser", "id_length"), [("hermes", 6), ("mistral", 9)])
-def test_a5_replayed_arguments_reach_the_template_as_a_mapping(parser, id_length):
+def test_replayed_arguments_reach_the_template_as_a_mapping(parser, id_length):
     _, asked, answered = json.loads(model_with(parser).encoder.prompt(Conversation(HISTORY)).text.removeprefix("null"))
     [call] = asked["tool_calls"]
     assert call["function"]["arguments"] == json.loads(ARGUMENTS)
@@ -142,7 +144,8 @@ def test_allowed_tools_narrow_the_calls_and_not_the_prompt():
 
 
 def test_an_end_token_among_the_stop_strings_does_not_cost_a_call():
-    model, sampling = model_with("hermes"), {"stop": ["</s>"]}
+    model = model_with("hermes")
+    sampling = {"stop": ["</s>"]}
     assert reply(model, HERMES, sampling=sampling) == ("", CALLS, "tool_calls")
     assert reply(model, "Hi <tool ", sampling=sampling) == ("Hi <tool ", [], "stop")
 
@@ -154,7 +157,8 @@ def test_older_forms_of_history_reach_the_model():
         {"role": "function", "content": "Rain"},
         {"role": "assistant", "content": None, "refusal": "No"},
     ]
-    encoder, usual = model_with("").encoder, [*HISTORY, {"role": "assistant", "content": "No"}]
+    encoder = model_with("").encoder
+    usual = [*HISTORY, {"role": "assistant", "content": "No"}]
     assert encoder.prompt(Conversation(older, TOOLS)) == encoder.prompt(Conversation(usual, TOOLS))
 
 
@@ -173,7 +177,7 @@ def chain(length):
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"$ref": "#/absent"}}, "cannot be enforced"),
-        ({"json": chain(20_000)}, "too complex"),  # it overflows llguidance's stack
+        ({"json": chain(20_000)}, "too complex"),  # It overflows llguidance's stack.
         ({"json": '{"items":' * 65 + "{}" + "}" * 65}, "64 levels"),
         ({"json": {"const": "a" * 2**20}}, "bytes at most"),
         ({"regex": "("}, "cannot be enforced"),

@@ -6,49 +6,16 @@ import jsonschema
 import pytest
 
 from quantmesh import QuantmeshError
-from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_gateway.text.generation import GenerationRequest, plan
-from quantmesh_gateway.text.model_text import ModelText
-from quantmesh_gateway.text.prompts.encoder import PromptEncoder
-from quantmesh_infer.engine.sampling.grammars import Grammars
-from quantmesh_protos.v1.model_pb2 import TextSpec
-from tests.support import tiny
+from tests.support.constraints import MODEL, allows, allows_arguments
 
-END = tiny.SPECIALS.index("</s>")
-MODEL = ModelText(
-    PromptEncoder(TextSpec(tokenizer_json=tiny.tokenizer_json(), chat_template=tiny.TEMPLATE, end_token_ids=[END])),
-    323,
-    9000,
-)
-GRAMMARS = Grammars(MODEL.vocabulary())
 LOOKAHEAD = r"^(?!\.)[a-z.]+$"
-
-
-def follows(request, text):
-    """Whether each token is in its mask. The matcher must not fail on the way."""
-    matcher = GRAMMARS.start(plan(MODEL, request)[0].group.grammar)
-    for token in [*MODEL.encoder.encode(text), END]:
-        mask = matcher.compute_bitmask()
-        assert not matcher.get_error()
-        if not mask[token // 8] >> token % 8 & 1:
-            return False
-        matcher.consume_token(token)
-    return True
-
-
-def allows(text, **structure):
-    return follows(GenerationRequest(["a"], {"structured_outputs": structure}), text)
-
-
-def allows_arguments(text, schema, strict=False):
-    tools = [{"function": {"name": "f", "parameters": schema, "strict": strict}}]
-    chat = Conversation([{"role": "user", "content": "Hi"}], tools, "required")
-    return follows(GenerationRequest([chat], {}), f'<tool_call>{{"name": "f", "arguments": {text}}}</tool_call>')
 
 
 @pytest.mark.parametrize("spelling", ["Montréal", r"Montr\u00e9al", r"\u004d\u00E9", r"\ud83d\ude00", r"\"\\\n\u0000"])
 def test_a_string_may_have_escapes(spelling):
-    text, schema = f'{{"city": "{spelling}"}}', {"properties": {"city": {"type": "string", "maxLength": 8}}}
+    text = f'{{"city": "{spelling}"}}'
+    schema = {"properties": {"city": {"type": "string", "maxLength": 8}}}
     jsonschema.validate(json.loads(text), schema)
     assert allows(text, json_object=True)
     assert allows(text, json=schema)

@@ -11,8 +11,12 @@ from quantmesh_gateway.text.replies.writer import write_calls
 from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support.replies import USER, model_named, model_of, start, template, written
 
-QWEN3, QWEN35, GEMMA4, GPT_OSS = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "openai-gpt-oss-120b"
-FUNCTIONARY, LFM = "meetkai-functionary-medium-v3.2", "LFM2.5-8B-A1B"
+QWEN3 = "Qwen-Qwen3-0.6B"
+QWEN35 = "Qwen3.5-4B"
+GEMMA4 = "google-gemma-4-31B-it"
+GPT_OSS = "openai-gpt-oss-120b"
+FUNCTIONARY = "meetkai-functionary-medium-v3.2"
+LFM = "LFM2.5-8B-A1B"
 PROPERTIES = {"text": {"type": "string"}, "path": {"type": "string"}}
 THINKING = {"reasoning_effort": "high"}
 NOTED = [{"text": "a"}]
@@ -116,7 +120,8 @@ def test_a_call_in_a_thought_that_is_never_closed_is_a_call(name, tokens):
 def test_a_call_that_a_thought_goes_on_from_is_only_a_draft(name, tokens):
     model = model_named(name, tokens)
     opening, closing = thought_tags(model)
-    draft, call = call_text(model, text="draft"), call_text(model, text="a")
+    draft = call_text(model, text="draft")
+    call = call_text(model, text="a")
     thought = f"Is it {model.encoder.chat_template.traits.call_format.marker}? Or {draft}? No."
     assert parts(model, f"{opening}{thought}{closing}{call}", **THINKING) == (thought, "", NOTED)
     assert parts(model, f"{opening}Try {draft}{closing}Done", **THINKING) == (f"Try {draft}", "Done", [])
@@ -141,7 +146,8 @@ def test_gemma_4_may_think_in_the_middle_of_its_answer():
 
 
 def test_functionary_names_the_recipient_of_its_text_and_of_its_calls():
-    model, session = model_named(FUNCTIONARY), "Try:\n>>> note(1)\n>>>notes\n1"
+    model = model_named(FUNCTIONARY)
+    session = "Try:\n>>> note(1)\n>>>notes\n1"
     assert parts(model, 'note\n{"text": "a"}>>>note\n{"text": "a"}') == (None, "", NOTED * 2)
     assert parts(model, f'all\n{session}>>>note\n{{"text": "a"}}') == (None, session, NOTED)
     assert parts(model, 'unknown\n{"text": "a"}') is None
@@ -151,7 +157,8 @@ def test_functionary_names_the_recipient_of_its_text_and_of_its_calls():
 
 
 def test_gigachat_calls_in_a_message_of_its_own():
-    model, end = model_named("GigaChat3-10B-A1.8B"), "<|message_sep|>\n\n"
+    model = model_named("GigaChat3-10B-A1.8B")
+    end = "<|message_sep|>\n\n"
     call = 'function call<|role_sep|>\n{"name": "note", "arguments": {"text": "a"}}'
     assert parts(model, f"Wait.{end}{call}{end}") == (None, "Wait.", NOTED)
     assert parts(model, f"Done.{end}") == (None, "Done.\n\n", [])
@@ -165,8 +172,10 @@ def test_firefunction_is_shown_its_tools():
 
 
 def test_a_python_string_streams_and_is_read_once(monkeypatch):
-    model, value = model_named(LFM), 'It\'s "so"\\\n\u00e9\U0001f642' * 40
-    generation, held = start(model, tools=tools()), []
+    model = model_named(LFM)
+    value = 'It\'s "so"\\\n\u00e9\U0001f642' * 40
+    generation = start(model, tools=tools())
+    held = []
     compile_ = cursor._compile
 
     def watched(pattern):
@@ -216,7 +225,8 @@ def test_a_string_may_hold_a_tag_that_is_one_token(name):
     listed = {"text": PROPERTIES["text"], "more": {"type": "array", "items": PROPERTIES["text"]}}
     call = call_text(model, text=value, more=[value])
     assert parts(model, call, tools=tools(listed), reasoning_effort="none")[2] == [{"text": value, "more": [value]}]
-    answer, sampling = json.dumps({"a": value}), {"structured_outputs": {"json_object": True}}
+    answer = json.dumps({"a": value})
+    sampling = {"structured_outputs": {"json_object": True}}
     assert parts(model, answer, tools=None, sampling=sampling, reasoning_effort="none") == (None, answer, [])
 
 

@@ -5,38 +5,30 @@ import random
 import re
 
 import pytest
-import transformers
-from tokenizers import Tokenizer
 
 from quantmesh import QuantmeshError
 from quantmesh_gateway.api.anthropic.requests import CountRequest
 from quantmesh_gateway.text.conversation import Conversation
-from quantmesh_gateway.text.prompts import jinja as jinja
-from tests.support import tiny
-from tests.support.replies import TEMPLATES, model_of, real_model, template
+from quantmesh_gateway.text.prompts import jinja
+from tests.support.replies import model_of, real_model, template
+from tests.support.templates import (
+    ASK,
+    GEMMA_4,
+    GPT_OSS,
+    MINISTRAL,
+    QWEN,
+    TOOLS,
+    by_transformers,
+    every_template,
+    prompt,
+    said,
+)
 
-QWEN, GEMMA_4, MINISTRAL = "Qwen3.5-4B", "google-gemma-4-31B-it", "mistralai-Ministral-3-14B-Reasoning-2512"
-GPT_OSS = "openai-gpt-oss-120b"
-# These turn text into speech, translate or transcribe, and have no chats.
-NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not re.search("tts|translate|ASR", path.stem))
-# One of each way to treat a history. The slow tests take the others.
+# These have one of each way to treat a history. The slow tests take the others.
 VARIED = {
     *(QWEN, GEMMA_4, MINISTRAL, "google-gemma-2-2b-it", "mistralai-Mistral-Nemo-Instruct-2407", GPT_OSS),
     *("meta-llama-Llama-3.1-8B-Instruct", "CohereForAI-c4ai-command-r7b-12-2024-tool_use", "Kimi-K3", "MiniMax-M2"),
 }
-PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Some"}}, "required": ["text"]}
-TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "Does", "parameters": PARAMETERS}}
-    for name in ("first", "second")
-]
-
-
-def every_template(quick):
-    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in NAMES]
-
-
-def said(role, text):
-    return {"role": role, "content": text}
 
 
 def call(number, **fields):
@@ -52,25 +44,6 @@ def result(number, **fields):
     return {"role": "tool", "tool_call_id": f"id{number:07}", "content": f"RESULT{number}x"} | fields
 
 
-def prompt(name, messages, tools=TOOLS):
-    # With no parser, a template whose format of calls is unknown takes tools too.
-    model = (
-        real_model(name)
-        if real_model(name).encoder.chat_template.traits.call_format
-        else real_model(name, tool_call_parser="none")
-    )
-    return model.encoder.chat_template.render(Conversation(messages, tools))[0]
-
-
-def by_transformers(name, messages, tools=TOOLS):
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(tiny.tokenizer_json()), bos_token="<s>", eos_token="</s>"
-    )
-    options = {"chat_template": template(name), "tokenize": False, "add_generation_prompt": True}
-    return tokenizer.apply_chat_template(messages, tools, **options)
-
-
-ASK = said("user", "ASK")
 BOTH = calls(call(0), call(1))
 IN_ORDER = [ASK, BOTH, result(0), result(1)]
 
@@ -96,8 +69,8 @@ def test_results_find_their_calls_without_distinct_ids(messages):
 
 def test_anthropics_results_are_matched_too():
     uses = [
-        {"type": "tool_use", "id": each["id"], "name": each["function"]["name"], "input": each["function"]["arguments"]}
-        for each in BOTH["tool_calls"]
+        {"type": "tool_use", "id": made["id"], "name": made["function"]["name"], "input": made["function"]["arguments"]}
+        for made in BOTH["tool_calls"]
     ]
     answers = [{"type": "tool_result", "tool_use_id": f"id{n:07}", "content": f"RESULT{n}x"} for n in (1, 0)]
     request = CountRequest(model="m", messages=[ASK, said("assistant", uses), said("user", answers)])
@@ -129,7 +102,9 @@ def test_a_key_of_another_server_is_refused(key):
 
 def random_history(draw):
     """Results come in any order and at any later time. Some never come, and some have lost their call."""
-    messages, waiting, count = [], [], 0
+    messages = []
+    waiting = []
+    count = 0
     for _ in range(draw.randint(1, 9)):
         kind = draw.choice(["system", "developer", "user", "user", "assistant", "calls", "calls", "results", "orphan"])
         count += 1
@@ -160,11 +135,12 @@ def assert_paired(text, messages):
     spoken = [word for word in sent if not word.startswith("RESULT") and word not in rules]
     assert [word for word in words if word in spoken] == spoken
     message_of = {
-        each["function"]["arguments"]["text"]: index
+        made["function"]["arguments"]["text"]: index
         for index, message in enumerate(messages)
-        for each in message.get("tool_calls", ())
+        for made in message.get("tool_calls", ())
     }
-    open_calls, answering = [], False
+    open_calls = []
+    answering = False
     for word in words:
         if word.startswith("CALL"):
             same_message = open_calls and message_of[open_calls[-1]] == message_of[word]
@@ -186,16 +162,19 @@ def assert_text_precedes_results(name, text, bare, messages):
     for index, message in enumerate(messages):
         if "tool_calls" not in message:
             continue
-        words = [each["function"]["arguments"]["text"] for each in message["tool_calls"]]
-        results = [text.index(word) for word in (each.replace("CALL", "RESULT") for each in words) if word in text]
+        words = [made["function"]["arguments"]["text"] for made in message["tool_calls"]]
+        results = [
+            text.index(word) for word in (argument.replace("CALL", "RESULT") for argument in words) if word in text
+        ]
         earlier = re.findall(r"CALL\d+x", json.dumps(messages[:index]))
         # To gpt-oss such a text is a thought, and it forgets its thoughts once it has answered.
-        answered = any(each["role"] == "assistant" and "tool_calls" not in each for each in messages[index:])
-        spoken, thought = message["content"].strip(), message.get("reasoning_content")
+        answered = any(later["role"] == "assistant" and "tool_calls" not in later for later in messages[index:])
+        spoken = message["content"].strip()
+        thought = message.get("reasoning_content")
         expected = [spoken] if spoken and not (name == GPT_OSS and answered) else []
         for word in expected + ([thought] if thought and thought in bare else []):
             assert text.count(word) == 1
-            assert all(text.index(each) < text.index(word) for each in earlier)
+            assert all(text.index(argument) < text.index(word) for argument in earlier)
             assert all(text.index(word) < place for place in results)
     if messages[-1]["role"] == "tool":
         last = re.findall(r"(?:TEXT|RESULT)\d+x", bare)[-1]
@@ -251,7 +230,8 @@ def test_text_before_calls_cannot_end_a_turn():
 
 
 def test_text_gets_a_turn_of_its_own_where_calls_have_no_tag():
-    name, rest = "meta-llama-Llama-3.1-8B-Instruct", [calls(call(2)), result(2)]
+    name = "meta-llama-Llama-3.1-8B-Instruct"
+    rest = [calls(call(2)), result(2)]
     assert prompt(name, [ASK, *NEXT_ROUND]) == by_transformers(name, [ASK, said("assistant", "SAID2x"), *rest])
 
 

@@ -1,18 +1,15 @@
 """The grammar of a schema takes what jsonschema calls valid, however it is spelled, and nothing else."""
 
-import copy
 import dataclasses
+import functools
 import json
-import random
-import re
 from typing import Annotated, Literal
 
-import jsonschema
 import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from quantmesh import QuantmeshError
 from quantmesh_gateway.text.json_grammar import schemas
@@ -20,32 +17,9 @@ from quantmesh_gateway.text.json_grammar.rule_set import RuleSet
 from quantmesh_gateway.text.json_grammar.string_rules import raw_string
 from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError
-from tests.gateway.text.test_constraints import allows, allows_arguments
 from tests.support import fuzz
+from tests.support.constraints import BYTES, TEXT, allows, allows_arguments, closed, is_valid, matcher_of, takes
 from tests.support.replies import real_model, written
-
-BYTES = LLTokenizer("byte")
-TEXT = {"type": "string"}
-ALPHABET = 'ab/"\\\n\x01é漢🙂 1'
-
-
-def matcher_of(schema, lenient=False):
-    matcher = LLMatcher(BYTES, f"start: {schemas.schema_rule(copy.deepcopy(schema), lenient)}", log_level=0)
-    assert not matcher.get_error()
-    return matcher
-
-
-def takes(matcher, text):
-    matcher = matcher.deep_copy()
-    return matcher.try_consume_tokens(list(text.encode())) == len(text.encode()) and matcher.is_accepting()
-
-
-def is_valid(schema, value):
-    return jsonschema.Draft202012Validator(schema).is_valid(value)
-
-
-def closed(required=(), **properties):
-    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -90,124 +64,6 @@ def test_an_escape_does_not_get_past_a_pattern():
     assert not allows(r'"caf\u00e8"', json={"type": "string", "pattern": "^[a-zé]+$"})
     assert not allows(r'"\ud83d"', json={"type": "string", "pattern": "^.$"})
     assert not allows(r'{"\u0061": 1}', json={"type": "object", "properties": {"a": TEXT}})
-
-
-PATTERNS = [
-    *("a", "^a", "b$", "^$", "^(a|b)*$", "^a|b$", "(^a|^é)(b$|1$)", r"^\d{1,2}$", r"^[^\s\\]+$", "^.{2,}$", "(?s)^.$"),
-    *("(?i)^A(?-i:b)", r"^[\w/-]+?$", r'^["\]]', "^[é-漢]+$", r"\x01", r"^(?:\u00e9|🙂){0,2}$", r"^[^\W\d]", "^(a|)+1"),
-]
-
-
-def random_text(draw):
-    return "".join(draw.choices(ALPHABET, k=draw.randrange(4)))
-
-
-def random_schema(draw, depth=0):
-    def inner():
-        return random_schema(draw, depth + 1)
-
-    def an_object():
-        names = draw.sample(["a", "b", "é", "c/"], draw.randrange(4))
-        rest = draw.choice([{}, {"additionalProperties": False}, {"additionalProperties": inner()}])
-        required = [name for name in [*names, "d"] if draw.random() < 0.3]
-        return {"type": "object", "properties": {name: inner() for name in names}, "required": required, **rest}
-
-    def some(**keywords):
-        return {key: value for key, value in keywords.items() if draw.random() < 0.4}
-
-    leaves = [
-        lambda: TEXT | some(pattern=draw.choice(PATTERNS), minLength=1, maxLength=draw.randrange(3)),
-        lambda: {"type": draw.choice(["integer", "number", ["integer", "null"]])} | some(minimum=0, maximum=2),
-        lambda: {"enum": draw.sample(["a", "é/", "", 1, None, True], 3)} | some(type="string"),
-        lambda: draw.choice([{}, {"type": "boolean"}, {"$ref": "#/$defs/tree"}]),
-    ]
-    containers = [
-        an_object,
-        lambda: an_object() | {"minProperties": 1},
-        lambda: an_object() | {"patternProperties": {"^[ab]": inner()}},
-        lambda: {"type": "array"} | some(items=inner(), prefixItems=[inner(), inner()], minItems=1, maxItems=2),
-        lambda: {"anyOf": [inner(), inner()]},
-        lambda: {"allOf": [an_object(), an_object()]},
-    ]
-    return draw.choice(leaves if depth > 1 else containers + leaves * depth)()
-
-
-def random_value(draw, schema, depth=0):
-    """It leans towards what the schema asks for, so that many values are valid."""
-    schema = schema if isinstance(schema, dict) else {}
-    if branches := schema.get("anyOf") or schema.get("allOf") or schema.get("oneOf"):
-        return random_value(draw, draw.choice(branches), depth)
-    kind = schema.get("type") if draw.random() < 0.9 else draw.choice(["object", "array", None])
-    if kind == "object" and depth < 3:
-        declared = schema.get("properties", {})
-        names = {*schema.get("required", []), *(name for name in declared if draw.random() < 0.6)}
-        names ^= {draw.choice("abx")} if draw.random() < 0.2 else set()
-        shuffled = draw.sample(sorted(names), len(names))
-        return {name: random_value(draw, declared.get(name), depth + 1) for name in shuffled}
-    if kind == "array" and depth < 3:
-        items = [*schema.get("prefixItems", []), *[schema.get("items")] * 3]
-        return [random_value(draw, item, depth + 1) for item in items[: draw.randrange(4)]]
-    return random_text(draw) if kind == "string" else draw.choice(schema.get("enum", [-1, 0, 2, 2.5, None, True, "a"]))
-
-
-def random_spelling(draw, value):
-    text = json.dumps(value, ensure_ascii=draw.random() < 0.5, **draw.choice([{}, {"indent": 2}, {"separators": ",:"}]))
-    return text.replace("/", r"\/") if draw.random() < 0.5 else text
-
-
-def random_reply(draw, matcher):
-    """Follows the mask, as a model does. Gives None if the reply does not end soon."""
-    matcher = matcher.deep_copy()
-    reply = []
-    while len(reply) < 80 and not matcher.is_accepting():
-        mask = matcher.compute_bitmask()
-        assert not matcher.get_error(), bytes(reply)
-        allowed = [byte for byte in range(255) if mask[byte // 8] >> byte % 8 & 1]
-        reply += draw.choices(allowed, [30 if chr(byte) in '"]},\\ab' else 1 for byte in allowed])
-        matcher.consume_token(reply[-1])
-    return json.loads(bytes(reply)) if matcher.is_accepting() else None
-
-
-@pytest.mark.parametrize("pattern", PATTERNS)
-def test_a_pattern_matches_as_in_python(pattern):
-    draw = random.Random(0)
-    matcher = matcher_of(TEXT | {"pattern": pattern})
-    texts = ["", "ab", "Ab", "é1", *(random_text(draw) for _ in range(150))]
-    # JSON Schema has JavaScript's $, which does not match before a last newline, and its ASCII classes.
-    matches = [bool(re.search(pattern.replace("$", r"\Z"), text, re.ASCII)) for text in texts]
-    assert set(matches) == {False, True}
-    assert [takes(matcher, random_spelling(draw, text)) for text in texts] == matches
-
-
-@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.slow)])
-def test_random_schemas_take_exactly_their_valid_values(count):
-    def pattern(_validator, source, value, _schema):
-        if isinstance(value, str) and not re.search(source.replace("$", r"\Z"), value, re.ASCII):
-            yield jsonschema.ValidationError("no match")
-
-    validator = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": pattern})
-    tree = {"type": "array", "items": {"$ref": "#/$defs/tree"}}
-    verdicts = []
-    for seed in range(count):
-        draw = random.Random(seed)
-        schema = random_schema(draw) | {"$defs": {"tree": tree}}
-        try:
-            strict = matcher_of(schema)
-        except ValueError as error:
-            assert re.search("Unsatisfiable|intersection|maxProperties", str(error)), seed  # noqa: PT017
-            continue
-        lenient = matcher_of(schema, lenient=True)
-        # Where keywords cannot be merged, llguidance writes the rule, and takes fewer spellings.
-        is_ours = '"allOf"' not in schemas.schema_rule(copy.deepcopy(schema), True)
-        for _ in range(25):
-            value = random_value(draw, schema)
-            text = random_spelling(draw, value)
-            verdicts.append(validator(schema).is_valid(value))
-            assert takes(lenient, text) == verdicts[-1] or (verdicts[-1] and not is_ours), (seed, schema, text)
-        for matcher in (strict, lenient):
-            reply = random_reply(draw, matcher)
-            assert reply is None or validator(schema).is_valid(reply), (seed, schema, reply)
-    assert 0.2 < sum(verdicts) / len(verdicts) < 0.8
 
 
 @pytest.mark.parametrize(
@@ -321,18 +177,28 @@ def test_a_grammar_that_cannot_be_kept_is_refused(syntax, definition, cause):
         allows_arguments("{}", closed(input=string), strict=True)
 
 
-@fuzz.examples(40)
-@given(st.data())
-def test_a_damaged_schema_gives_a_rule_or_a_refusal(data):
+@functools.cache
+def varied_schema():
     grammar = TEXT | {"x-grammar": {"syntax": "regex", "definition": "a"}}
     whole = closed(
         term=pydantic.TypeAdapter(Term).json_schema(), text=TEXT | {"pattern": "a", "maxLength": 3}, input=grammar
     )
     whole["$defs"] = whole["properties"]["term"].pop("$defs")
+    return whole
+
+
+@fuzz.examples(40)
+@given(st.data())
+def test_a_damaged_schema_gives_a_rule_or_a_refusal(data):
     try:
-        matcher_of(fuzz.damaged(data, whole), lenient=data.draw(st.booleans()))
+        matcher_of(fuzz.damaged(data, varied_schema()), lenient=data.draw(st.booleans()))
     except ValueError as error:
         assert str(error).startswith("cannot be enforced")  # noqa: PT017
+
+
+def test_the_damaged_schemas_catch_a_writer_that_gets_them_unchecked(monkeypatch):
+    monkeypatch.setattr(schemas, "_schema_problem", lambda *_, **__: "")
+    fuzz.assert_finds((TypeError, AttributeError, KeyError), test_a_damaged_schema_gives_a_rule_or_a_refusal)
 
 
 @pytest.mark.slow

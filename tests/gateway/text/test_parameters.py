@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from quantmesh import QuantmeshError
+from quantmesh_gateway.text.replies import arguments as argument_reader
 from quantmesh_gateway.text.replies.writer import write_calls
 from quantmesh_infer.engine.sampling.grammars import Grammars
 from quantmesh_protos.v1.worker_pb2 import Output
@@ -33,8 +34,8 @@ def tools(schema, strict=True):
     return [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}]
 
 
-def through(name, arguments, schema, strict=True):
-    """The arguments as they come back, or None if the grammar bars them."""
+def round_trip(name, arguments, schema, strict=True):
+    """Gives the arguments as they come back from a call, or None if the grammar bars them."""
     model = real_model(name)
     text = write_calls(model.encoder.chat_template.traits.call_format, [{"name": "f", "arguments": arguments}])
     output = written(model, text, tools=tools(schema, strict), tool_choice="required", reasoning_effort="none")
@@ -55,38 +56,42 @@ def test_the_grammar_takes_what_the_schema_does_in_any_order(name):
         {"tree": {"twigs": [1]}},
     ):
         given = good | changes
-        assert through(name, given, SCHEMA) == (
+        assert round_trip(name, given, SCHEMA) == (
             given if jsonschema.Draft202012Validator(SCHEMA).is_valid(given) else None
         )
-    assert through(name, {"size": 1}, SCHEMA) is None
-    assert through(name, {}, {"type": "object", "properties": {}}) == {}
+    assert round_trip(name, {"size": 1}, SCHEMA) is None
+    assert round_trip(name, {}, {"type": "object", "properties": {}}) == {}
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_string_stays_a_string_and_other_values_are_typed(name):
     schema = {"properties": {"a": {"type": "string"}, "b": {"type": ["string", "null"]}, "c": {}}}
     for given in ({"a": "1", "b": "[2]", "c": [3, "x"]}, {"a": "null", "b": None, "c": "C:\\new"}):
-        assert through(name, given, schema) == given
-    assert through(name, {"any-key": {"x": 1}}, {"type": "object"}) == {"any-key": {"x": 1}}
+        assert round_trip(name, given, schema) == given
+    assert round_trip(name, {"any-key": {"x": 1}}, {"type": "object"}) == {"any-key": {"x": 1}}
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(name):
     schema = {"properties": {"a": {"type": "string", "format": "email"}}}
-    assert through(name, {"a": "aa"}, schema, strict=False) == {"a": "aa"}
+    assert round_trip(name, {"a": "aa"}, schema, strict=False) == {"a": "aa"}
     with pytest.raises(QuantmeshError, match=r"f's schema cannot be enforced.*format"):
-        through(name, {"a": "aa"}, schema)
+        round_trip(name, {"a": "aa"}, schema)
 
 
 @pytest.mark.parametrize(
     "name", [*NAMES, "MiniMax-M3", "openai-gpt-oss-120b", "meta-llama-Llama-3.1-8B-Instruct", "muse-glimmer"]
 )
 def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(name):
-    model, random, finished = real_model(name), np.random.default_rng(0), 0
+    model = real_model(name)
+    random = np.random.default_rng(0)
+    finished = 0
     grammars = Grammars(model.vocabulary())
     for _ in range(8):
         generation = start(model, tools=tools(SCHEMA), tool_choice="required", parallel_tool_calls=False)
-        matcher, arguments, token = grammars.start(generation.group.grammar), "", None
+        matcher = grammars.start(generation.group.grammar)
+        arguments = ""
+        token = None
         for _ in range(1500):
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
             token = END if END in allowed else int(random.choice(allowed))
@@ -101,3 +106,9 @@ def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(name):
                 break
             assert matcher.consume_token(token), matcher.get_error()
     assert finished > 2
+
+
+def test_the_random_walks_catch_a_parser_that_leaves_every_value_a_string(monkeypatch):
+    monkeypatch.setattr(argument_reader, "raw_to_json", lambda text, _types: json.dumps(text))
+    with pytest.raises(jsonschema.ValidationError):
+        test_whatever_the_grammar_allows_is_parsed_as_valid_calls("Qwen3-Coder")

@@ -9,7 +9,10 @@ from quantmesh_gateway.text.conversation import Conversation
 from quantmesh_protos.v1.worker_pb2 import Output
 from tests.support.replies import USER, model_of, real_model, start, template, written
 
-QWEN3, QWEN35, GEMMA4, GPT_OSS = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "google-gemma-4-31B-it", "openai-gpt-oss-120b"
+QWEN3 = "Qwen-Qwen3-0.6B"
+QWEN35 = "Qwen3.5-4B"
+GEMMA4 = "google-gemma-4-31B-it"
+GPT_OSS = "openai-gpt-oss-120b"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
 HERMES = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
@@ -41,7 +44,7 @@ def called(*cities, **more):
     ("name", "before", "after"),
     [
         (QWEN3, "<think>\n", "\n</think>\n\n"),
-        (QWEN35, "", "\n</think>\n\n"),  # the prompt opens it
+        (QWEN35, "", "\n</think>\n\n"),  # The prompt opens the thought.
         (GEMMA4, "<|channel>thought\n", "\n<channel|>"),
         ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]", "[/THINK]"),
         (GPT_OSS, "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
@@ -49,8 +52,10 @@ def called(*cities, **more):
     ],
 )
 def test_a_thought_is_free_and_a_schema_binds_after_it(name, before, after, tags):
-    model, thought = model_of(template(name), tags), "Is 1 < 2?\n\nYes {"
-    reply, schema = f"{before}{thought}{after}", {"structured_outputs": {"json": CITY}}
+    model = model_of(template(name), tags)
+    thought = "Is 1 < 2?\n\nYes {"
+    reply = f"{before}{thought}{after}"
+    schema = {"structured_outputs": {"json": CITY}}
     for options in ({}, {"tools": TOOLS}, {"sampling": schema}, {"sampling": schema, "tools": TOOLS}):
         assert parts(written(model, reply + '{"city": "a"}', **options, **THINKING)) == (thought, '{"city": "a"}', [])
     assert written(model, reply + "Free text", sampling=schema, **THINKING) is None
@@ -74,10 +79,8 @@ def test_a_call_of_qwen_3_5_may_end_its_thought():
 
 
 def test_gpt_oss_may_speak_before_its_call():
-    joint, call = (
-        "<|end|><|start|>assistant<|channel|>commentary",
-        ' to=functions.weather <|constrain|>json<|message|>{"city":"Rome"}',
-    )
+    joint = "<|end|><|start|>assistant<|channel|>commentary"
+    call = ' to=functions.weather <|constrain|>json<|message|>{"city":"Rome"}'
     reply = f"<|channel|>analysis<|message|>Hm{joint}<|message|>Looking.{joint}{call}"
     assert parts(written(real_model(GPT_OSS), reply, tools=TOOLS)) == ("Hm", "Looking.", ROME)
     assert parts(written(real_model(GPT_OSS), "<|channel|>analy", "length")) == (None, "", [])
@@ -108,7 +111,8 @@ def test_an_effort_becomes_one_that_the_model_knows():
 
 def test_a_budget_closes_a_thought_between_characters():
     model = real_model(QWEN35)
-    generation, pieces = start(model, sampling={"thinking_token_budget": 2}), []
+    generation = start(model, sampling={"thinking_token_budget": 2})
+    pieces = []
     for token in model.encoder.encode("a\u6f22"):
         assert not generation.needs_resubmit
         pieces.append(generation.advance(Output(token_id=token)))

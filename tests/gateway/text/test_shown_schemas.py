@@ -9,8 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.gateway.text.test_histories import ASK, GEMMA_4, QWEN, by_transformers, every_template, prompt
+from quantmesh import QuantmeshError
+from quantmesh_gateway.text.prompts.shown_schemas import SchemaView
 from tests.support import fuzz
+from tests.support.templates import (
+    ASK,
+    GEMMA_4,
+    QWEN,
+    by_transformers,
+    every_template,
+    prompt,
+)
 
 # These write a declaration of their own. Most templates write JSON.
 DECLARING = {GEMMA_4, "openai-gpt-oss-120b", "CohereForAI-c4ai-command-r-plus-tool_use", "Qwen3-Coder"}
@@ -118,8 +127,16 @@ def test_a_grammar_is_shown_once_and_outside_the_schema(name):
         assert (text.count("WORD[0-9]+"), text.count("x-grammar")) == (1, 0)
 
 
+SCHEMAS_TO_DAMAGE = [Arguments.model_json_schema(), ODD]
+
+
 @fuzz.examples(60)
 @given(st.data())
 def test_a_damaged_schema_still_renders(data):
-    schema = fuzz.damaged(data, data.draw(st.sampled_from([Arguments.model_json_schema(), ODD])))
+    schema = fuzz.damaged(data, data.draw(st.sampled_from(SCHEMAS_TO_DAMAGE)))
     assert "ASK" in shown(data.draw(st.sampled_from(sorted(DECLARING))), schema)
+
+
+def test_the_damaged_schemas_catch_a_schema_that_is_not_fitted_to_its_template(monkeypatch):
+    monkeypatch.setattr(SchemaView, "fit", lambda _view, function: function)
+    fuzz.assert_finds(QuantmeshError, test_a_damaged_schema_still_renders)
