@@ -11,9 +11,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks import peer
-from quantmesh.bench.event_stream import has_output
+from quantmesh.bench.endpoint import http_client
+from quantmesh.bench.event_stream import has_output, json_events
 from tests.support.server import QUIET_VLLM
 
 _START_SECONDS = 600
@@ -42,21 +44,22 @@ class Server:
         }
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        times = []
-        lines = []
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
-            start = time.perf_counter()
-            connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-            for line in connection.getresponse():
-                if line.startswith((b"data: {", b"{")):
-                    times.append(time.perf_counter() - start)
-                    lines.append(line.removeprefix(b"data: "))
-        usage = (json.loads(lines[-1]).get("usage") if lines else None) or {}
+        events = self._timed_events("/v1/completions", body)
+        usage = (events[-1][1].get("usage") if events else None) or {}
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens) or cached > known:
-            raise IncompleteError(f"{self.name} did other work than was asked: {lines[-1:]}")
-        choices = [json.loads(line).get("choices") for line in lines]
-        return [at for at, found in zip(times, choices, strict=True) if not found or has_output(found[0])]
+            raise IncompleteError(f"{self.name} did other work than was asked: {events[-1:]}")
+        return [at for at, event in events if not event.get("choices") or has_output(event["choices"][0])]
+
+    def _timed_events(self, path: str, body: dict[str, Any]) -> list[tuple[float, dict[str, Any]]]:
+        """Posts a request, and gives each event with the seconds until it came. A plain reply is one event."""
+        client = http_client()
+        start = time.perf_counter()
+        with client.stream("POST", f"http://127.0.0.1:{self.port}{path}", json=body) as response:
+            if response.is_error:
+                raise IncompleteError(f"{self.name} refused a request: {response.read()!r}")
+            events = json_events(response) if body.get("stream") else [json.loads(response.read())]
+            return [(time.perf_counter() - start, event) for event in events]
 
     def chat(self, message: str, tokens: int) -> tuple[str, int, float]:
         """Gives a greedy reply, its number of tokens, and the seconds from its first token to its last."""
@@ -68,10 +71,7 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as connection:
-            connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
-            lines = (line for line in connection.getresponse() if line.startswith(b"data: {"))
-            events = [(time.perf_counter(), json.loads(line.removeprefix(b"data: "))) for line in lines]
+        events = self._timed_events("/v1/chat/completions", body)
         pieces = [
             (at, text)
             for at, event in events

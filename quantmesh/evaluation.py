@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantmesh import local
+from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.runtime.text_files import read_text_file
 
 # Only this many rows of logits are held in float64 at a time.
 _ROWS = 32

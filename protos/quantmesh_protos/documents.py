@@ -1,9 +1,10 @@
-"""Parses the JSON and YAML in which users write options. A key given twice is an error, since one value would be lost.
+"""Reads the text, JSON and YAML that users write. A key given twice is an error, since one value would be lost.
 
-Every file goes to the YAML parser, whatever its name is, because JSON is a subset of YAML. That parser also decodes the
-bytes: UTF-8 or UTF-16, with any line endings. It refuses a key that is written with more than 1,024 characters.
+Every file of options goes to the YAML parser, whatever its name is, because JSON is a subset of YAML. That parser
+refuses a key that is written with more than 1,024 characters.
 """
 
+import io
 import json
 import re
 from collections.abc import Iterable
@@ -14,26 +15,33 @@ import yaml
 
 from quantmesh_protos.errors import InvalidArgumentError
 
-_VISIBLE_CHARACTER = re.compile(rb"[!-~]")
 _JSON_EXPONENT = re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+")
 # This is how PyYAML's messages name text that it was given directly.
-_UNNAMED_SOURCE = re.compile(r'"<(unicode|byte) string>", ')
+_UNNAMED_SOURCE = re.compile(r'"<unicode string>", ')
 _SLASH_COMMENT = re.compile(r"(^|\s)//\s")
 _MERGE_KEY = "<<"
 
 
-def read_document(path: Path) -> Any:
-    """Reads a YAML or JSON file."""
+def read_text_file(path: Path) -> str:
+    """Reads a file in any of JSON's Unicode encodings. It gives no byte order mark, and "\\n" for every line ending."""
     try:
         data = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise InvalidArgumentError(f"{path} cannot be read: {error.strerror}") from None
-    if not _VISIBLE_CHARACTER.search(data):
+    except UnicodeError as error:
+        raise InvalidArgumentError(f"{path} cannot be read: it is not UTF-8 text ({error}); save it as UTF-8") from None
+
+
+def read_document(path: Path) -> Any:
+    """Reads a YAML or JSON file."""
+    text = read_text_file(path)
+    if not text.strip():
         raise InvalidArgumentError(f"{path} is empty")
-    return parse_yaml(str(path), data)
+    return parse_yaml(str(path), text)
 
 
-def parse_yaml(origin: str, text: str | bytes) -> Any:
+def parse_yaml(origin: str, text: str) -> Any:
     """Parses YAML or JSON. `origin` names the text in an error."""
     try:
         return yaml.load(text, _Loader)
@@ -52,8 +60,6 @@ def parse_json(origin: str, text: str) -> Any:
 
 def _likely_cause(error: Exception) -> str:
     """Names a mistake that the parser's message does not show. The result is appended to that message."""
-    if isinstance(error, yaml.reader.ReaderError):
-        return "; it is not UTF-8 text, so save it as UTF-8"
     if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
         return ""
     text = error.problem_mark.buffer or ""

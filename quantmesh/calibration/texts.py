@@ -16,10 +16,10 @@ from quantmesh_loader.entries.room import NoRoomError
 from quantmesh_loader.entries.store import Store
 from quantmesh_loader.progress import Report, heartbeat
 from quantmesh_loader.sources.source import Source
+from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.failures import check_output
 from quantmesh_protos.options import ModelOptions
-from quantmesh_protos.runtime.text_files import read_text_file
 from quantmesh_protos.sampling import SamplingParams, to_message
 from quantmesh_protos.v1.inference_pb2 import TokenIds
 from quantmesh_protos.v1.worker_pb2 import Group, Submit

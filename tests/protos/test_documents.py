@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from quantmesh import QuantmeshError
 from quantmesh_protos import documents
-from quantmesh_protos.runtime.text_files import read_text_file
+from quantmesh_protos.documents import read_text_file
 
 SETTINGS = {"name": "Café 🦙", "damping": 1e-05, "sizes": [1e16, 2], "rules": {"a": None}}
 POWERS_OF_TEN = st.integers(-30, 30).map(lambda exponent: float(f"1e{exponent}"))
@@ -24,7 +24,7 @@ def check_that_json_reads_back():
     @settings(derandomize=True, max_examples=60, deadline=None, database=None, phases=["generate"])
     @given(st.lists(JSON_VALUES), st.sampled_from([None, 2, "\t"]))
     def reads_back(values, indent):
-        assert documents.parse_yaml("file", json.dumps(values, indent=indent).encode()) == values
+        assert documents.parse_yaml("file", json.dumps(values, indent=indent)) == values
 
     reads_back()
 
@@ -40,7 +40,7 @@ def test_the_json_property_notices_each_gap_in_pyyaml(monkeypatch, method):
         check_that_json_reads_back()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("name", ["mesh.json", "mesh.yaml", "mesh"])
 def test_json_reads_the_same_under_any_name_and_in_any_editors_encoding(tmp_path, name, encoding):
     (tmp_path / name).write_text(json.dumps(SETTINGS, indent="\t") + "\t\n", encoding, newline="\r\n")
@@ -60,7 +60,6 @@ def test_a_commit_that_looks_like_an_exponent_stays_text():
     ("data", "message"),
     [
         ("name: Café".encode("cp1252"), "save it as UTF-8"),
-        ("name: a".encode("utf-16-le"), "save it as UTF-8"),
         ("\r\n".encode("utf-16"), "is empty"),
         (b'{"a": 1, "a": 2}', "a is given twice"),
         (json.dumps({"k" * 1024: 1}).encode(), "not valid YAML or JSON"),
@@ -75,7 +74,6 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, data, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
-def test_a_plain_text_in_utf16_is_refused_with_the_way_out(tmp_path, encoding):
-    (tmp_path / "text").write_text("The tower", encoding)
-    with pytest.raises(QuantmeshError, match="save it as UTF-8"):
-        read_text_file(tmp_path / "text")
+def test_a_plain_text_in_utf16_reads_as_a_clean_one(tmp_path, encoding):
+    (tmp_path / "text").write_text("The café\n", encoding, newline="\r\n")
+    assert read_text_file(tmp_path / "text") == "The café\n"

@@ -33,9 +33,9 @@ from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source, local_path
 from quantmesh_loader.spec.tensor_spec import TensorSpec
+from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import TextOptions, WeightOptions
-from quantmesh_protos.runtime.text_files import read_text_file
 from quantmesh_protos.v1.model_pb2 import Manifest, TextSpec
 
 # The loader converts checkpoints of these methods for vLLM. vLLM reads any other itself.

@@ -6,9 +6,9 @@ from pathlib import Path
 from quantmesh_loader.load_options import LoadOptions
 from quantmesh_loader.progress import Report
 from quantmesh_loader.sources import source
+from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import TextOptions
-from quantmesh_protos.runtime.text_files import read_text_file
 from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 
 

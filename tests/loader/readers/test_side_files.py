@@ -104,7 +104,7 @@ def test_a_template_may_not_lead_outside_the_model_root(with_templates, tmp_path
         check_within(options, str(with_templates))
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\r")])
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\r"), ("utf-16", "\r\n")])
 def test_text_files_read_the_same_however_they_were_saved(llama, folder, tmp_path, store, encoding, newline):
     def perplexity(name, **saving):
         (tmp_path / name).write_text("The tower\nis old.\n\nIt stands.\n", **saving)
@@ -118,7 +118,7 @@ def test_text_files_read_the_same_however_they_were_saved(llama, folder, tmp_pat
     assert text.apply_overrides(text.read_text(llama), options, print).chat_template == template
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252"])
 def test_a_template_in_another_encoding_is_refused(folder, encoding):
     (folder / "chat_template.jinja").write_text("Café {{ messages }}", encoding)
     with pytest.raises(QuantmeshError, match=r"chat_template\.jinja .* not UTF-8"):

@@ -5,7 +5,7 @@ from pathlib import Path
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.lfs import refuse_lfs_pointer
 from quantmesh_loader.sources.source import TEMPLATE_FILES
-from quantmesh_protos.runtime.text_files import read_text_file
+from quantmesh_protos.documents import read_text_file
 
 
 def read_templates(folder: Path, tokenizer_config: Settings) -> dict[str, str]:
