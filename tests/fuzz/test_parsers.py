@@ -1,4 +1,7 @@
-"""Whatever we parse ourselves is either read, or refused with a `QuantmeshError`."""
+"""Whatever we parse ourselves is either read, or refused with a `QuantmeshError`.
+
+After each property test comes one that plants a fault in the product, and shows that the property test catches it.
+"""
 
 import contextlib
 import json
@@ -8,18 +11,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
+from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quantmesh import QuantmeshError
 from quantmesh_loader.load_options import resolve
 from quantmesh_loader.readers import reading, text
+from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources import source
+from quantmesh_protos import entry as entry_module
+from quantmesh_protos import kwargs
 from quantmesh_protos.entry import MANIFEST_FILE, Entry
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.model_pb2 import Manifest
 from tests.support import compressed, gguf_export, gptq, loading, tiny
 from tests.support.families import MODELS
-from tests.support.fuzz import SCALARS, VALUES, damaged, examples
+from tests.support.fuzz import SCALARS, VALUES, assert_finds, damaged, examples
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
 KEYS = ["num_bits", "group_size", "symmetric", "ignore", "rules", "requantize", "desc_act", "format", "dynamic"]
@@ -59,19 +68,24 @@ def test_a_folders_settings(folders, data):
         file.write_text(original)
 
 
+def test_a_number_that_a_folder_may_give_unchecked_is_caught(folders, unchecked_numbers):
+    assert_finds((TypeError, OverflowError), test_a_folders_settings, folders=folders)
+
+
 @examples(100)
 @given(data=st.data())
 def test_a_gguf_files_metadata(folders, data):
     folder = folders[data.draw(st.sampled_from(["llama3", "yarn", "phi3_128k", "qwen3_moe", "gemma3"]))]
     keys = list(gguf_export._model_metadata(folder) | gguf_export._tokenizer_metadata(folder))[1:]
-    one = st.sampled_from([0, 1, 3, 2**24, 2**32 - 1, -1.0, 0.5, 1e30, float("nan"), True, "x", "yarn"])
-    change = {
-        data.draw(st.sampled_from(keys)): data.draw(
-            st.none() | one | one.filter(lambda x: x != 2**32 - 1).map(lambda x: [x] * 3)
-        )
-    }
+    scalars = st.sampled_from([0, 1, 3, 2**24, 2**32 - 1, -1.0, 0.5, 1e30, float("nan"), True, "x", "yarn"])
+    lists = scalars.filter(lambda value: value != 2**32 - 1).map(lambda value: [value] * 3)
+    change = {data.draw(st.sampled_from(keys)): data.draw(st.none() | scalars | lists)}
     with tempfile.TemporaryDirectory() as scratch:
         read(gguf_export.export(folder, Path(scratch, "model.gguf"), metadata=change))
+
+
+def test_a_number_that_a_gguf_file_may_give_unchecked_is_caught(folders, unchecked_numbers):
+    assert_finds((TypeError, ValueError), test_a_gguf_files_metadata, folders=folders)
 
 
 @examples(300)
@@ -91,17 +105,24 @@ def test_the_values_of_quant_kwargs(folders, data):
     )
 
 
+def test_a_section_of_quant_kwargs_that_may_be_of_any_type_is_caught(folders, monkeypatch):
+    monkeypatch.setattr(Settings, "section", lambda self, key: Settings(self.origin, self.values.get(key) or {}))
+    assert_finds((TypeError, AttributeError), test_the_values_of_quant_kwargs, folders=folders)
+
+
 @examples(500)
-@given(
-    st.lists(
-        st.sampled_from([*"=,[]{}():\"' \n\0~*&!", "ignore", "a", "1", "1e999", "2020-13-01", "? ", "\ud800"])
-        | st.text(max_size=2)
-    )
-)
-def test_the_text_of_quant_kwargs(parts):
+@given(data=st.data())
+def test_the_text_of_quant_kwargs(data):
+    words = st.sampled_from([*"=,[]{}():\"' \n\0~*&!", "ignore", "a", "1", "1e999", "2020-13-01", "? ", "\ud800"])
+    parts = data.draw(st.lists(words | st.text(max_size=2)))
     with contextlib.suppress(QuantmeshError):
         options = ModelOptions(model="m", quant_kwargs="".join(parts))
         assert ModelOptions(**json.loads(options.model_dump_json())) == options
+
+
+def test_a_yaml_error_that_escapes_from_quant_kwargs_is_caught(monkeypatch):
+    monkeypatch.setattr(kwargs, "parse_yaml", lambda _, text: yaml.safe_load(text))
+    assert_finds(yaml.YAMLError, test_the_text_of_quant_kwargs)
 
 
 @pytest.fixture(scope="module")
@@ -115,8 +136,20 @@ def entry(folders, tmp_path_factory):
 @given(data=st.data())
 def test_a_damaged_manifest_is_never_read(entry, data):
     path, original = entry
-    at, patch = data.draw(st.integers(0, len(original))), data.draw(st.binary(max_size=4))
+    at = data.draw(st.integers(0, len(original)))
+    patch = data.draw(st.binary(max_size=4))
     changed = original[:at] + patch + original[at + data.draw(st.sampled_from([0, len(patch), 10**9])) :]
     (path / MANIFEST_FILE).write_bytes(changed)
     with contextlib.nullcontext() if changed == original else pytest.raises(QuantmeshError):
         Entry(path).close()
+
+
+def test_a_manifest_that_is_read_without_its_checksum_is_caught(entry, monkeypatch):
+    def unseal_unchecked(sealed):
+        try:
+            return Manifest.FromString(sealed[:-4])
+        except DecodeError as error:
+            raise ValueError(error) from None
+
+    monkeypatch.setattr(entry_module, "unseal", unseal_unchecked)
+    assert_finds(pytest.fail.Exception, test_a_damaged_manifest_is_never_read, entry=entry)

@@ -1,4 +1,7 @@
-"""Adapters, importance matrices and chat templates are either used, or refused with a `QuantmeshError`."""
+"""Adapters, importance matrices and chat templates are either used, or refused with a `QuantmeshError`.
+
+After each property test comes one that plants a fault in the product, and shows that the property test catches it.
+"""
 
 import contextlib
 import json
@@ -14,18 +17,22 @@ from safetensors.numpy import load_file, save_file
 
 from quantmesh import QuantmeshError
 from quantmesh_gateway.text.conversation import Conversation
+from quantmesh_gateway.text.prompts import chat_template
+from quantmesh_gateway.text.sandbox import RefusedError
 from quantmesh_loader.adapters.entry import ensure_adapter
 from quantmesh_loader.entries.store import Store
 from quantmesh_loader.load_options import resolve
-from quantmesh_loader.readers import reading
+from quantmesh_loader.readers import importance_matrix, reading
+from quantmesh_loader.readers.hf import modules
 from quantmesh_loader.readers.importance_matrix import read_importance_matrix
 from quantmesh_loader.sources import source
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource
-from tests.support import adapters, loading, replies
-from tests.support.fuzz import VALUES, damaged, examples
+from tests.support import adapters, gguf_export, loading, replies
+from tests.support.fuzz import VALUES, assert_finds, damaged, examples
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # such as NumPy's of an overflow
+# NumPy reports an overflow with such a warning.
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 WORDS = st.sampled_from([0, 1, 2, 3, 255, 2**20, 2**31 - 1, 2**32 - 1, 0x7F7FFFFF, 0x7FC00000]).map(
     struct.Struct("<I").pack
@@ -37,11 +44,9 @@ def quiet(*_):
 
 
 def patched(data, original, header):
-    """The bytes with a few replaced, mostly in the header, and perhaps cut there."""
-    at, patch = (
-        data.draw(st.integers(0, header) | st.integers(0, len(original))),
-        data.draw(WORDS | st.binary(max_size=3)),
-    )
+    """Replaces a few bytes, mostly in the header, and sometimes cuts the file there."""
+    at = data.draw(st.integers(0, header) | st.integers(0, len(original)))
+    patch = data.draw(WORDS | st.binary(max_size=3))
     return original[:at] + patch + original[at + data.draw(st.sampled_from([len(patch)] * 4 + [0, 10**9])) :]
 
 
@@ -81,6 +86,12 @@ def test_an_adapters_config(adapter, copy, load_adapter, data):
     load_adapter(copy)
 
 
+def test_an_alpha_that_may_be_of_any_type_is_caught(adapter, copy, load_adapter, unchecked_numbers):
+    assert_finds(
+        (TypeError, OverflowError), test_an_adapters_config, adapter=adapter, copy=copy, load_adapter=load_adapter
+    )
+
+
 @examples(100)
 @given(data=st.data())
 def test_an_adapters_tensors(adapter, copy, load_adapter, data):
@@ -97,6 +108,13 @@ def test_an_adapters_tensors(adapter, copy, load_adapter, data):
     load_adapter(copy)
 
 
+def test_a_tensor_whose_type_goes_unchecked_is_caught(adapter, copy, load_adapter, monkeypatch):
+    monkeypatch.setattr(modules, "_FORMATS", modules._FORMATS | {np.dtype(kind): "F32" for kind in ("i4", "?")})
+    assert_finds(
+        (TypeError, ValueError), test_an_adapters_tensors, adapter=adapter, copy=copy, load_adapter=load_adapter
+    )
+
+
 @pytest.fixture(scope="module")
 def gguf_adapter(llama, adapter, load_adapter, tmp_path_factory):
     file = adapters.to_gguf(llama, adapter, tmp_path_factory.mktemp("gguf") / "adapter.gguf")
@@ -111,6 +129,18 @@ def test_a_gguf_adapters_bytes(gguf_adapter, load_adapter, tmp_path, data):
     load_adapter(file)
 
 
+def test_a_gguf_tensor_that_may_end_beyond_its_file_is_caught(
+    gguf_adapter, load_adapter, tmp_path, gguf_offsets_unchecked
+):
+    assert_finds(
+        (ValueError, OverflowError),
+        test_a_gguf_adapters_bytes,
+        gguf_adapter=gguf_adapter,
+        load_adapter=load_adapter,
+        tmp_path=tmp_path,
+    )
+
+
 @pytest.fixture(scope="module")
 def checkpoint(llama):
     options = ModelOptions(model=llama)
@@ -119,14 +149,15 @@ def checkpoint(llama):
 
 @pytest.fixture(scope="module")
 def matrices(checkpoint, tmp_path_factory):
-    """The same matrix in both layouts, each with the length of its header."""
-    folder, name = tmp_path_factory.mktemp("matrices"), "blk.0.ffn_up.weight"
+    """Gives the bytes of one importance matrix in both layouts, each with the length of its header."""
+    folder = tmp_path_factory.mktemp("matrices")
+    name = "blk.0.ffn_up.weight"
     means = np.ones(checkpoint.spec.hidden_size, np.float32)
     writer = gguf.GGUFWriter(folder / "new.gguf", "")
     writer.add_type("imatrix")
     writer.add_tensor(f"{name}.in_sum2", 64 * means[None])
     writer.add_tensor(f"{name}.counts", np.float32([[64]]))
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    gguf_export.finish(writer)
     (folder / "old.dat").write_bytes(struct.pack("<ii19sii", 1, 19, name.encode(), 1, len(means)) + means.tobytes())
     assert all(read_importance_matrix(file, checkpoint) for file in folder.iterdir())
     return [((folder / "new.gguf").read_bytes(), 256), ((folder / "old.dat").read_bytes(), 35)]
@@ -137,9 +168,15 @@ def matrices(checkpoint, tmp_path_factory):
 def test_an_importance_matrixs_bytes(checkpoint, matrices, tmp_path, data):
     (file := tmp_path / "matrix.dat").write_bytes(patched(data, *data.draw(st.sampled_from(matrices))))
     with contextlib.suppress(QuantmeshError):
-        for own in read_importance_matrix(file, checkpoint).values():
-            assert own.inputs.importance.shape == (checkpoint.spec.hidden_size,)
-            assert np.isfinite(own.inputs.importance).all()
+        for statistics in read_importance_matrix(file, checkpoint).values():
+            assert statistics.inputs.importance.shape == (checkpoint.spec.hidden_size,)
+            assert np.isfinite(statistics.inputs.importance).all()
+
+
+def test_an_importance_that_may_be_nan_is_caught(checkpoint, matrices, tmp_path, monkeypatch):
+    monkeypatch.setattr(importance_matrix, "_check_entry", lambda *_: None)
+    fixtures = {"checkpoint": checkpoint, "matrices": matrices, "tmp_path": tmp_path}
+    assert_finds((AssertionError, RuntimeWarning, ValueError), test_an_importance_matrixs_bytes, **fixtures)
 
 
 TEMPLATES = ["Qwen-Qwen3-0.6B", "Qwen3-Coder", "openai-gpt-oss-120b", "mistralai-Mistral-Nemo-Instruct-2407"]
@@ -162,13 +199,22 @@ CHAT = [
 
 
 @examples(60)
-@given(data=st.data(), name=st.sampled_from(TEMPLATES))
-def test_the_probe_of_an_edited_template(data, name):
+@given(data=st.data())
+def test_the_probe_of_an_edited_template(data):
     """An edit takes the place of an expression, or follows a tag, so that most templates still compile."""
-    text = replies.template(name)
+    text = replies.template(data.draw(st.sampled_from(TEMPLATES)))
     at = data.draw(st.sampled_from([at for at in range(len(text)) if text.startswith("{{", at)]))
     end = data.draw(st.sampled_from([at, text.index("}}", at) + 2]))
     encoder = replies.model_of(text[:at] + data.draw(st.sampled_from(INSERTS)) + text[end:]).encoder
     json.dumps([encoder.chat_template.describe(), encoder.chat_template.notices()])
     with contextlib.suppress(QuantmeshError):
         encoder.prompt(Conversation(CHAT, TOOLS))
+
+
+def test_a_probe_that_lets_a_templates_error_escape_is_caught(monkeypatch):
+    class NeverRaisedError(Exception):
+        pass
+
+    # The module's handlers then no longer match the error that the sandbox raises.
+    monkeypatch.setattr(chat_template, "RefusedError", NeverRaisedError)
+    assert_finds(RefusedError, test_the_probe_of_an_edited_template)

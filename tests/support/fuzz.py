@@ -1,6 +1,7 @@
 """Property tests are seeded and quick, unless QUANTMESH_FUZZ asks for that many times the examples, at random."""
 
 import copy
+import inspect
 import os
 
 import pytest
@@ -47,6 +48,9 @@ def assert_finds(error_type, test, **fixtures):
 
     The test must draw its values from an argument `data`. Its first failure ends the search, and is not shrunk.
     """
+
+    # A wrong call would raise a TypeError too, so the arguments are checked first.
+    inspect.signature(test.hypothesis.inner_test).bind(data=None, **fixtures)
 
     @settings(examples(1000), phases=[Phase.generate], report_multiple_bugs=False)
     @given(data=st.data())

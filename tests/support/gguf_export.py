@@ -33,7 +33,7 @@ def architecture(config):
 
 
 def read_tensors(folder):
-    """By GGUF name, as float32, with the changes that llama.cpp's converter makes."""
+    """Yields a folder's tensors by their GGUF names, as float32, with the changes that llama.cpp's converter makes."""
     config = json.loads((Path(folder) / "config.json").read_text())
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture(config))
     names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
@@ -51,16 +51,16 @@ def read_tensors(folder):
                     experts.setdefault(f"blk.{expert[1]}.ffn_{role}_exps.weight", {})[int(expert[2])] = values
                 else:
                     yield names.get_name(name, try_suffixes=(".weight", ".bias")), values
-    yield from ((name, np.stack([each[i] for i in sorted(each)])) for name, each in experts.items())
+    yield from ((name, np.stack([stack[i] for i in sorted(stack)])) for name, stack in experts.items())
     yield from _rope_tensors(folder, config)
 
 
 def rope_heads(config, name):
     if architecture(config) not in ("llama", "smollm3"):
         return 0
-    return (
-        config["num_attention_heads"] if "q_proj" in name else config["num_key_value_heads"] if "k_proj" in name else 0
-    )
+    if "q_proj" in name:
+        return config["num_attention_heads"]
+    return config["num_key_value_heads"] if "k_proj" in name else 0
 
 
 def _rope(config):
@@ -92,23 +92,31 @@ def export(folder, path, types=Type.F16, metadata=None, tensors=None, **splittin
                 key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
             )
     for name, tensor in _merged(read_tensors(folder), tensors or {}):
-        kind = Type.F32 if tensor.ndim == 1 or "gate_inp" in name else types(name) if callable(types) else types
+        kind = Type.F32
+        if tensor.ndim > 1 and "gate_inp" not in name:
+            kind = types(name) if callable(types) else types
         writer.add_tensor(name, tensor if tensor.dtype == np.uint8 else gguf.quantize(tensor, kind), raw_dtype=kind)
+    finish(writer)
+    return path
+
+
+def finish(writer):
+    """Writes all that a `GGUFWriter` has been given, and closes it."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
-def _merged(own, changes):
-    yield from ((name, tensor) for name, tensor in own if name not in changes)
+def _merged(original, changes):
+    yield from ((name, tensor) for name, tensor in original if name not in changes)
     yield from ((name, tensor) for name, tensor in changes.items() if tensor is not None)
 
 
 def _model_metadata(folder):
     config = json.loads((folder / "config.json").read_text())
-    name, rope = architecture(config), _rope(config)
+    name = architecture(config)
+    rope = _rope(config)
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     values = {
         "block_count": config["num_hidden_layers"],
@@ -146,11 +154,15 @@ def _tokenizer_metadata(folder):
     added = {token["content"]: token for token in tokenizer["added_tokens"]}
     ids = tokenizer["model"]["vocab"] | {text: token["id"] for text, token in added.items()}
     tokens = sorted(ids, key=ids.get)
+    added_types = {
+        text: (gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED).value
+        for text, token in added.items()
+    }
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "smollm",
         "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [1 if t not in added else 3 if added[t]["special"] else 4 for t in tokens],
+        "tokenizer.ggml.token_type": [added_types.get(token, gguf.TokenType.NORMAL.value) for token in tokens],
         "tokenizer.ggml.merges": [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]],
         "tokenizer.ggml.bos_token_id": ids[config["bos_token"]],
         "tokenizer.ggml.eos_token_id": ids[config["eos_token"]],
