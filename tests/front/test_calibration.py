@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import struct
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -32,10 +33,12 @@ from quantmesh_loader.sources.model_root import check_within
 from quantmesh_loader.sources.source import find_model
 from quantmesh_protos.options import ModelOptions
 from tests.support import converter, gguf_export, llama_cpp, loading, tiny
+from tests.support.cases import slow_except
 from tests.support.compare import EXACT, MATCH, kl, relative_error
 from tests.support.families import MODELS
 
-SHORT = {"max_position_embeddings": 96}  # which shortens calibration's sequences
+# A short context shortens calibration's sequences.
+SHORT = {"max_position_embeddings": 96}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -91,7 +94,8 @@ def test_a_text_counts_by_its_content_however_it_is_saved(model, text, tmp_path)
     def logits(file):
         return loading.logits(model, quantization="int4", quant_kwargs={"calibration": str(file)})
 
-    file, content = tmp_path / "own.txt", open(text).read()  # noqa: SIM115
+    file = tmp_path / "copy.txt"
+    content = Path(text).read_text()
     file.write_text(content.replace("\n", "\r\n"), "utf-8-sig", newline="")
     np.testing.assert_array_equal(logits(file), logits(text))
     file.write_text(content.upper())
@@ -108,7 +112,7 @@ def test_importance_matrices_of_both_layouts_protect_the_columns_that_they_name(
     writer.add_type("imatrix")
     writer.add_tensor("blk.0.ffn_up.weight.in_sum2", 64 * means[None])
     writer.add_tensor("blk.0.ffn_up.weight.counts", np.float32([[64]]))
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    gguf_export.finish(writer)
     older = struct.pack("<ii19sii", 1, 19, b"blk.0.ffn_up.weight", 1, 256) + means.tobytes()
     (tmp_path / "old.dat").write_bytes(older)
 
@@ -125,16 +129,11 @@ def test_importance_matrices_of_both_layouts_protect_the_columns_that_they_name(
             stored("old.dat")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        each if each in ("qwen3_5", "gemma4_e2b", "mixtral") else pytest.param(each, marks=pytest.mark.slow)
-        for each in MODELS
-    ],
-)
+@pytest.mark.parametrize("name", slow_except(MODELS, "qwen3_5", "gemma4_e2b", "mixtral"))
 def test_every_familys_stages_give_transformers_logits_and_statistics(name, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    folder, scratch = tiny.save(tmp_path / "model", **MODELS[name]), Scratch(tmp_path)
+    folder = tiny.save(tmp_path / "model", **MODELS[name])
+    scratch = Scratch(tmp_path)
     scratch["tokens"] = torch.tensor([tiny.TOKENS[::-1], tiny.TOKENS])
     checkpoint = checkpoint_of(folder)
     passes = Passes(checkpoint, scratch)
@@ -143,15 +142,17 @@ def test_every_familys_stages_give_transformers_logits_and_statistics(name, tmp_
     assert relative_error(logits.numpy(), tiny.logits(folder)) < MATCH
     passes.backward(tmp_path, lambda _: None)
     found = read_statistics(tmp_path)
-    assert all(".experts." in each for each in checkpoint.matrices - found.keys())
-    assert all(np.isfinite(each.row_importance).all() and (each.inputs.importance > 0).all() for each in found.values())
+    assert all(".experts." in matrix for matrix in checkpoint.matrices - found.keys())
+    for statistics in found.values():
+        assert np.isfinite(statistics.row_importance).all()
+        assert (statistics.inputs.importance > 0).all()
 
 
 def test_an_expert_that_saw_few_tokens_is_rounded_plainly(tmp_path, text):
     folder = tiny.save(tmp_path, **MODELS["mixtral"] | SHORT)
     rules = {"quantization": "int4", "quant_kwargs": {"calibration": str(short := tmp_path / "short.txt")}}
     short.write_text(" " * 2000)
-    names = [each for each in checkpoint_of(folder).matrices if each.startswith("layers.0.experts.")]
+    names = [name for name in checkpoint_of(folder).matrices if name.startswith("layers.0.experts.")]
     are_plain = [
         np.array_equal(
             loading.stored(folder, name, **rules).codes, loading.stored(folder, name, quantization="int4").codes
@@ -258,10 +259,10 @@ def test_the_planner_is_as_good_as_the_best_plan_that_is_one_step_smaller():
         [planner.Choice(10 * bits, weight / 4**bits) for bits in (2, 3, 4, 6)] for weight in rng.lognormal(0, 2, 6)
     ]
     for budget in range(140, 361, 15):
-        picked = [own[index] for own, index in zip(options, planner.spend(options, budget), strict=True)]
-        fitting = (plan for plan in itertools.product(*options) if sum(each.size for each in plan) <= budget - 20)
-        assert sum(each.size for each in picked) <= budget
-        assert sum(each.loss for each in picked) <= min(sum(each.loss for each in plan) for plan in fitting)
+        picked = [choices[index] for choices, index in zip(options, planner.spend(options, budget), strict=True)]
+        fitting = (plan for plan in itertools.product(*options) if sum(choice.size for choice in plan) <= budget - 20)
+        assert sum(choice.size for choice in picked) <= budget
+        assert sum(choice.loss for choice in picked) <= min(sum(choice.loss for choice in plan) for plan in fitting)
 
 
 @pytest.mark.parametrize(("method", "kwargs"), [("auto", {"bits_per_weight": 4}), ("int4", {"calibration": "self"})])
@@ -276,15 +277,10 @@ def test_an_export_loads_with_the_same_bits(model, tmp_path, method, kwargs):
             loading.entry(tmp_path / "out")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [each if each in ("qwen3_5_moe", "gpt_oss") else pytest.param(each, marks=pytest.mark.slow) for each in MODELS],
-)
+@pytest.mark.parametrize("name", slow_except(MODELS, "qwen3_5_moe", "gpt_oss"))
 def test_every_family_is_exported_in_the_own_format(name, tmp_path):
-    folder, options = (
-        tiny.save(tmp_path / "model", **MODELS[name]),
-        {"quantization": "int4", "quant_kwargs": {"nonuniform": True}},
-    )
+    folder = tiny.save(tmp_path / "model", **MODELS[name])
+    options = {"quantization": "int4", "quant_kwargs": {"nonuniform": True}}
     export(ModelOptions(model=folder, **options), tmp_path / "out", lambda *_: None)
     np.testing.assert_array_equal(loading.logits(tmp_path / "out"), loading.logits(folder, **options))
 
@@ -320,9 +316,13 @@ def test_a_tensor_that_gguf_cannot_hold_is_refused_by_name(model, tmp_path):
     assert not os.listdir(tmp_path)
 
 
+EXPORTED = [
+    name for name, model in MODELS.items() if all_families()[model["model_type"]].exports and name != "ministral"
+]
+
+
 @pytest.mark.parametrize(
-    "name",
-    [name for name, each in MODELS.items() if all_families()[each["model_type"]].exports and name != "ministral"],
+    "name", slow_except(EXPORTED, "llama3", "mistral", "qwen3_moe", "phi3_128k", "gemma3", "ministral3")
 )
 def test_llama_cpp_runs_each_familys_gguf_export(name, tmp_path):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
@@ -336,7 +336,7 @@ def test_llama_cpps_own_blocks_are_written_back_byte_for_byte(model, tmp_path, k
     file = llama_cpp.quantize(gguf_export.export(model, tmp_path / "f16.gguf"), tmp_path / "in.gguf", kind)
     export(ModelOptions(model=file), tmp_path / "out.gguf", lambda *_: None)
     before, after = (
-        {each.name: each.data.tobytes() for each in gguf.GGUFReader(path).tensors}
+        {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(path).tensors}
         for path in (file, tmp_path / "out.gguf")
     )
     assert after == before
@@ -353,12 +353,15 @@ def test_a_setting_that_gguf_cannot_hold_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "qwen35", "phi-3", "starcoder"])
 def test_a_real_vocabulary_is_written_so_that_llama_cpp_gives_its_expected_ids(name, tmp_path):
     original = converter.SOURCE / f"models/ggml-vocab-{name}.gguf"
-    words, reader = read_text(original), llama_cpp.vocabulary(original)
+    words = read_text(original)
+    reader = llama_cpp.vocabulary(original)
     writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
     for key, value in vocabulary_metadata(
         words, len(gguf.GGUFReader(original).fields["tokenizer.ggml.tokens"].data)
     ).items():
         gguf_file._add_value(writer, key, value)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.close()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
     text = (tiny.PROSE + original.with_suffix(".gguf.inp").read_text()).encode()
     assert llama_cpp.vocabulary(tmp_path / "vocabulary.gguf").tokenize(text) == reader.tokenize(text)

@@ -8,10 +8,11 @@ from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from tests.support import loading, tiny
 
-# Options under which only the order of float32 sums separates quantmesh from a float32 reference.
+# These are options under which only the order of float32 sums separates quantmesh from a float32 reference.
 EXACT = {"activations": "float", "kv_cache_dtype": "float32"}
 MATCH = 1e-3
-# With int8 activations and a 16-bit KV cache. Sharp attention magnifies their rounding, which is 0.5% per product.
+# This tolerance is for int8 activations and a 16-bit KV cache. Their rounding is 0.5% per product, and sharp attention
+# magnifies it.
 MATCH_INT8 = 5e-2
 
 
@@ -20,7 +21,7 @@ def relative_error(actual, expected):
 
 
 def assert_same_model(model, reference, **options):
-    """A Llama checkpoint has exactly the weights of a dense folder, and the logits that transformers gets from that."""
+    """Asserts that a Llama checkpoint has exactly a dense folder's weights, and the logits of that in transformers."""
     with loading.entry(model, **options) as entry:
         matrices = map_shard(entry).matrices
     for name, expected in load_file(reference / "model.safetensors").items():
@@ -32,10 +33,10 @@ def assert_same_model(model, reference, **options):
 
 
 def kl(expected, actual):
-    """For each token."""
+    """Gives the KL divergence at each token."""
 
-    def one(*rows):
+    def divergence(*rows):
         p, q = (torch.tensor(row, dtype=torch.float64).log_softmax(0) for row in rows)
         return float(p.exp() @ (p - q))
 
-    return np.array([one(*rows) for rows in zip(expected, actual, strict=True)])
+    return np.array([divergence(*rows) for rows in zip(expected, actual, strict=True)])

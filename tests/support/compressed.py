@@ -17,13 +17,15 @@ def qparams(weight, arguments):
     )
     padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % wide, 0, -weight.shape[0] % tall))
     tiles = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, tall))
-    low, high = tiles.amin((1, 3)), tiles.amax((1, 3))
+    low = tiles.amin((1, 3))
+    high = tiles.amax((1, 3))
     state = {}
     if arguments.strategy == "tensor_group":
         state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
     scale, zero = calculate_qparams(low, high, arguments, state.get("weight_global_scale"))
     if arguments.strategy == "tensor":
-        scale, zero = scale.reshape(1), zero.reshape(1)
+        scale = scale.reshape(1)
+        zero = zero.reshape(1)
     return state | {"weight_scale": scale, "weight_zero_point": zero}
 
 
@@ -36,7 +38,8 @@ def write(dense, folder, groups, ignore=("lm_head",), **extra):
         scheme.format = infer_module_format(torch.nn.Linear, scheme)
     model = tiny.load(dense)
     apply_quantization_config(model, config, show_progress=False)
-    packed, values = {}, {}
+    packed = {}
+    values = {}
     for name, module in model.named_modules():
         if scheme := getattr(module, "quantization_scheme", None):
             compressor = BaseCompressor.get_value_from_registry(scheme.format.value)
@@ -48,7 +51,8 @@ def write(dense, folder, groups, ignore=("lm_head",), **extra):
             packed |= {f"{name}.weight": None} | {f"{name}.{key}": value.contiguous() for key, value in state.items()}
             values[f"{name}.weight"] = compressor.decompress(state, scheme)["weight"].float().contiguous()
     formats = {scheme.format.value for scheme in config.config_groups.values()}
-    config.format, config.quantization_status = formats.pop() if len(formats) == 1 else "mixed-precision", "compressed"
+    config.format = formats.pop() if len(formats) == 1 else "mixed-precision"
+    config.quantization_status = "compressed"
     tiny.edit_tensors(folder, packed)
     tiny.edit_tensors(reference, values)
     tiny.edit_json(folder / "config.json", quantization_config=config.model_dump(mode="json", warnings=False) | extra)

@@ -18,10 +18,14 @@ def heads(count, kv_heads, size):
 
 
 class Entry(NamedTuple):
-    published: dict  # the heads and windows of a real model, which the GPU kernels are compiled for
-    tiny: dict  # by name, the settings of models that have every feature in play within 70 tokens
-    wrapper: str = ""  # the model type of the multimodal checkpoints that it is published in
-    converts: bool = True  # llama.cpp's converter takes it
+    # These are the heads and windows of a real model, which the GPU kernels are compiled for.
+    published: dict
+    # These are the settings of tiny models, by name, in which every feature matters within 70 tokens.
+    tiny: dict
+    # This is the model type of the multimodal checkpoints in which the family is published.
+    wrapper: str = ""
+    # This says whether llama.cpp's converter takes the family.
+    converts: bool = True
 
 
 YARN = rope("yarn", 1e6, factor=32.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=1.0)
@@ -204,7 +208,7 @@ FAMILIES = {
         {
             "gpt_oss": {
                 "head_dim": 32,
-                "intermediate_size": 256,  # square experts, as published
+                "intermediate_size": 256,  # The published experts are square too.
                 "num_local_experts": 6,
                 "num_experts_per_tok": 2,
                 "sliding_window": 16,
@@ -262,3 +266,5 @@ MODELS = {
     for model_type, entry in FAMILIES.items()
     for name, settings in entry.tiny.items()
 }
+# This names one tiny model of each family.
+FIRST_MODELS = [next(iter(entry.tiny)) for entry in FAMILIES.values()]

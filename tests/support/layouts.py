@@ -6,10 +6,11 @@ import numpy as np
 from quantmesh_kernels.weight import BFLOAT16, DENSE_TYPES, E4M3, E8M0, QuantWeight, minifloat_table
 from tests.support.weights import random_level, random_weight
 
-SHAPE = (70, 304)  # ends inside a panel, a tile, a chunk and a block
+SHAPE = (70, 304)  # It ends inside a panel, a tile, a chunk and a block.
 MINIFLOATS = {(4, 3): E4M3, (3, 2): ml_dtypes.float6_e3m2fn, (2, 3): ml_dtypes.float6_e2m3fn}
 
-K_QUANTS = {2: 16, 3: 16, 4: 32, 5: 32, 6: 16}  # bits, and the columns of a fine scale
+# For each width, this is the number of columns that share a fine scale.
+K_QUANTS = {2: 16, 3: 16, 4: 32, 5: 32, 6: 16}
 
 
 def layouts():
@@ -19,7 +20,9 @@ def layouts():
         return random_level(rng, SHAPE, size, dtype, *bounds)
 
     def k_quant_of(bits, span):
-        shape, signed = (70, 288), bits in (3, 6)  # whole blocks, as the kernel for one token wants
+        # The kernel for one token needs whole blocks.
+        shape = (70, 288)
+        signed = bits in (3, 6)
 
         def pair():
             fine = (np.int8, -32, 32) if signed else (np.uint8, 0, 64)

@@ -15,7 +15,8 @@ def quantize(source, target, kind, pure=False, again=False):
     """What `llama-quantize SOURCE TARGET KIND` calls."""
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    params.pure, params.allow_requantize = pure, again
+    params.pure = pure
+    params.allow_requantize = again
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)) == 0
     return target
 

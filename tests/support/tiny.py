@@ -15,7 +15,7 @@ from tests.support.families import FAMILIES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIALS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
-VOCABULARY = 323  # no multiple of any tile
+VOCABULARY = 323  # This is no multiple of any tile.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -64,7 +64,7 @@ def tokenizer_json():
 
 
 def download(repo, shards=1):
-    """The folder of a SmolLM model, from the Hub."""
+    """Downloads a SmolLM model from the Hub, and gives its folder."""
     names = ["config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map"]
     weights = ["model.safetensors"]
     if shards > 1:
@@ -79,8 +79,7 @@ def _auto_class(config):
     return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
 
 
-def make(model_type="llama", seed=0, **settings):
-    """With sharp attention and random norms and biases: a fresh model would hide faults in RoPE and windows."""
+def make_config(model_type="llama", **settings):
     defaults = {
         "vocab_size": VOCABULARY,
         "hidden_size": 256,
@@ -94,26 +93,32 @@ def make(model_type="llama", seed=0, **settings):
         "eos_token_id": 1,
         "pad_token_id": None,
     }
-    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
     if wrapper := model_type in FAMILIES and FAMILIES[model_type].wrapper:
         tied = config.tie_word_embeddings
         config = transformers.AutoConfig.for_model(
             wrapper, text_config=config.to_dict(), vision_config=dict(VISION), tie_word_embeddings=tied
         )
+    return config
+
+
+def make(model_type="llama", seed=0, **settings):
+    """Makes a model with sharp attention and random norms and biases. A fresh one would hide faults in RoPE."""
+    torch.manual_seed(seed)
+    config = make_config(model_type, **settings)
     model = _auto_class(config).from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # a slow decay, or a state would forget its faults
+        if name.endswith("A_log"):  # With a fast decay, a state would forget its faults.
             parameter.data.normal_(-2.5, 1)
         elif parameter.ndim == 1:
             centred = name.endswith("bias") or model_type.startswith(("gemma2", "gemma3"))
             parameter.data.normal_(0 if centred else 1, 0.2)
-            if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):  # its scores have no other scale
+            if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):  # Its scores have no other scale.
                 parameter.data *= 0.3
         else:
             sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj"))
             parameter.data.normal_(0, (1.5 if sharp else 1) * parameter.shape[-1] ** -0.5)
-            if model_type == "gpt_oss" and name.endswith("gate_up_proj"):  # so that some values are clamped
+            if model_type == "gpt_oss" and name.endswith("gate_up_proj"):  # This makes some values reach the clamp.
                 parameter.data *= 5
     for name, buffer in model.named_buffers():
         if name.endswith(("_bias", "layer_scalar")):
@@ -125,7 +130,8 @@ def save(folder, model=None, dtype=torch.float32, **settings):
     folder = Path(folder)
     (make(**settings) if model is None else model).to(dtype).save_pretrained(folder)
     save_tokenizer(folder)
-    if settings.get("model_type") == "granitemoehybrid":  # with the published names, which llama.cpp's converter needs
+    if settings.get("model_type") == "granitemoehybrid":
+        # llama.cpp's converter needs the published names of the layers' types.
         kinds = ["attention" if kind == "full_attention" else "mamba" for kind in settings["layer_types"]]
         edit_json(folder / "config.json", layer_types=kinds)
     return folder
@@ -142,7 +148,7 @@ def edit_json(path, **changes):
 
 
 def edit_tensors(folder, changes):
-    """A None removes a tensor."""
+    """Replaces or adds tensors in a folder. A value of None removes a tensor."""
     file = Path(folder) / "model.safetensors"
     tensors = load_file(file) | changes
     save_file(
@@ -159,7 +165,7 @@ def load(folder, **options):
 
 
 def logits(model, tokens=TOKENS):
-    """Of a model, or of the one in a folder."""
+    """Gives transformers' logits for a model, or for the model in a folder."""
     model = model if isinstance(model, torch.nn.Module) else load(model)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float().numpy()

@@ -19,10 +19,11 @@ def random_blocks(kind, rows, columns, seed=0, top=0.3):
     """Random bytes of a GGUF type, so that every bit of every field is used. Their values are of a usual size."""
     rng = np.random.default_rng(seed)
     size, length = gguf.GGML_QUANT_SIZES[kind]
-    wanted, kept = rows * columns // size, []
+    wanted = rows * columns // size
+    kept = []
     while sum(map(len, kept)) < wanted:
         blocks = rng.integers(0, 256, (max(wanted, 4096), length), np.uint8)
-        if kind.name == "NVFP4":  # all four of its scales are rarely small together
+        if kind.name == "NVFP4":  # Its four scales are rarely all small by chance.
             blocks[:, :4] &= 0x1F
         with np.errstate(all="ignore"):
             largest = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
@@ -63,7 +64,8 @@ def multiply(weight, x, instruction_set, bias=None, **settings):
 
 
 def read_rows(weight, instruction_set):
-    packed, rows = pack(weight), weight.shape[0]
+    packed = pack(weight)
+    rows = weight.shape[0]
     pages = -(-rows // 16)
     step = compile_value(on(instruction_set), lambda ops: ops.select(ops.embed(packed)), StepConfig(rows, pages))
     return step(batch_of(range(rows), [(0, rows, range(pages))], range(rows)))

@@ -1,5 +1,6 @@
 """Every family against transformers, from safetensors and from GGUF."""
 
+import functools
 import json
 import math
 import re
@@ -16,30 +17,42 @@ from quantmesh_loader import inspection
 from quantmesh_loader.families import all_families
 from quantmesh_protos.options import ModelOptions
 from tests.support import converter, llama_cpp, loading, tiny
+from tests.support.cases import slow_except
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
 from tests.support.families import FACTORS, FAMILIES, GEMMA, MODELS, rope
 from tests.support.gguf_export import Type, export, read_tensors
+
+# Together these models have every kind of mixer and of experts.
+ONE_OF_EACH_BLOCK = ("llama3", "qwen3_5_moe", "gemma4_e2b", "gpt_oss", "lfm2", "deepseek_v3", "nemotron3")
 
 
 def error(model, expected, tokens=tiny.TOKENS, **options):
     return relative_error(loading.logits(model, tokens, **EXACT, **options), expected)
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives the folder of a tiny model and its logits in transformers. Tests must not change the folder."""
+
+    @functools.cache
+    def save(name):
+        folder = tiny.save(tmp_path_factory.mktemp(name), **MODELS[name])
+        return folder, tiny.logits(folder)
+
+    return save
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_safetensors_and_gguf_match_transformers(tmp_path, name):
-    folder = tiny.save(tmp_path / "model", **MODELS[name])
-    expected = tiny.logits(folder)
+def test_safetensors_and_gguf_match_transformers(saved, tmp_path, name):
+    folder, expected = saved(name)
     assert error(folder, expected) < MATCH
-    described, *_ = inspection.inspect(ModelOptions(model=folder), print)
-    with loading.entry(folder) as stored:
-        assert described["memory_bytes"] == pytest.approx(stored.manifest.shards[0].size, rel=0.01)
-    rounded = loading.logits(folder, quantization="int8", **EXACT)  # a rounding may change one token's experts
-    assert np.median(list(map(relative_error, rounded, expected))) < 2 * MATCH_INT8
     entry = FAMILIES[MODELS[name]["model_type"]]
     assert ("vision tower is not loaded" in loading.notices(folder)) == bool(entry.wrapper)
-    if name == "qwen3_vl_moe":  # as published, and not as transformers saves its experts
-        stacks = {key: each for key, each in load_file(folder / "model.safetensors").items() if ".experts." in key}
-        tiny.edit_tensors(folder, {key: each.transpose(1, 2) for key, each in stacks.items()})
+    if name == "qwen3_vl_moe":
+        # Its experts were published transposed, and llama.cpp's converter takes only that layout.
+        folder = shutil.copytree(folder, tmp_path / "published")
+        stacks = {key: stack for key, stack in load_file(folder / "model.safetensors").items() if ".experts." in key}
+        tiny.edit_tensors(folder, {key: stack.transpose(1, 2) for key, stack in stacks.items()})
         assert error(folder, expected) < MATCH
     if entry.converts:
         # The converter leaves the window out of a Mistral's file.
@@ -48,21 +61,37 @@ def test_safetensors_and_gguf_match_transformers(tmp_path, name):
         assert error(file, expected[:seen], tiny.TOKENS[:seen]) < MATCH
 
 
+@pytest.mark.parametrize("name", slow_except(MODELS, *ONE_OF_EACH_BLOCK))
+def test_inspect_predicts_the_size_of_the_entry(saved, name):
+    folder, _ = saved(name)
+    described, *_ = inspection.inspect(ModelOptions(model=folder), print)
+    with loading.entry(folder) as stored:
+        assert described["memory_bytes"] == pytest.approx(stored.manifest.shards[0].size, rel=0.01)
+
+
+@pytest.mark.parametrize("name", slow_except(MODELS, *ONE_OF_EACH_BLOCK))
+def test_int8_stays_close_to_transformers(saved, name):
+    folder, expected = saved(name)
+    rounded = loading.logits(folder, quantization="int8", **EXACT)
+    # Rounding may change the experts of a token or two, so the median token is judged.
+    assert np.median(list(map(relative_error, rounded, expected))) < 2 * MATCH_INT8
+
+
 @pytest.mark.parametrize(
     "name", ["llama3", "yarn", "mistral", "mixtral", "qwen3_moe", "phi2", "phi3_128k", "gemma2", "gemma3"]
 )
-def test_llama_cpp_reads_the_same_model_in_the_files_that_tests_write(tmp_path, name):
-    folder = tiny.save(tmp_path / "model", **MODELS[name])
-    expected, file = tiny.logits(folder), export(folder, tmp_path / "model.gguf", Type.F32)
+def test_llama_cpp_reads_the_same_model_in_the_files_that_tests_write(saved, tmp_path, name):
+    folder, expected = saved(name)
+    file = export(folder, tmp_path / "model.gguf", Type.F32)
     assert error(file, expected) < MATCH
-    seen = 16 if name == "mistral" else len(tiny.TOKENS)  # llama.cpp ignores its window
+    seen = 16 if name == "mistral" else len(tiny.TOKENS)  # llama.cpp ignores its window.
     assert relative_error(llama_cpp.logits(file, tiny.TOKENS[:seen]), expected[:seen]) < 0.02
 
 
 @pytest.mark.parametrize(
     ("name", "metadata", "tensors"),
     [
-        ("llama3", {}, {"rope_freqs.weight": None}),  # G1
+        ("llama3", {}, {"rope_freqs.weight": None}),
         ("yarn", {"qwen2.rope.scaling.type": "linear"}, {}),
         ("mistral", {"llama.attention.sliding_window": None}, {}),
         ("phi3_128k", {"phi3.rope.scaling.attn_factor": None}, {}),
@@ -71,15 +100,15 @@ def test_llama_cpp_reads_the_same_model_in_the_files_that_tests_write(tmp_path, 
         ("mixtral", {"llama.expert_used_count": 3}, {}),
     ],
 )
-def test_each_feature_shows_in_the_logits(tmp_path, name, metadata, tensors):
-    folder = tiny.save(tmp_path / "model", **MODELS[name])
-    assert error(export(folder, tmp_path / "model.gguf", Type.F32, metadata, tensors), tiny.logits(folder)) > 30 * MATCH
+def test_each_feature_shows_in_the_logits(saved, tmp_path, name, metadata, tensors):
+    folder, expected = saved(name)
+    assert error(export(folder, tmp_path / "model.gguf", Type.F32, metadata, tensors), expected) > 30 * MATCH
 
 
-def test_g5_gemma_norms_in_gguf_already_have_their_one(tmp_path):
-    folder = tiny.save(tmp_path / "model", **MODELS["gemma2"])
+def test_gemmas_norms_in_gguf_already_include_their_offset_of_one(saved, tmp_path):
+    folder, expected = saved("gemma2")
     raw = {name: values - 1 for name, values in read_tensors(folder) if name.endswith("norm.weight")}
-    assert error(export(folder, tmp_path / "model.gguf", Type.F32, tensors=raw), tiny.logits(folder)) > 0.3
+    assert error(export(folder, tmp_path / "model.gguf", Type.F32, tensors=raw), expected) > 0.3
 
 
 @pytest.mark.parametrize(
@@ -122,15 +151,17 @@ def test_an_original_context_at_the_top_level_goes_before_the_ropes_own(tmp_path
         ("phi2", {"partial_rotary_factor": 0.4}),
     ],
 )
-def test_configs_in_the_form_that_was_published(tmp_path, name, older):
-    expected = tiny.logits(tiny.save(tmp_path, **MODELS[name]))
+def test_configs_in_the_form_that_was_published(saved, tmp_path, name, older):
+    original, expected = saved(name)
+    shutil.copytree(original, tmp_path, dirs_exist_ok=True)
     tiny.edit_json(tmp_path / "config.json", rope_parameters=None, layer_types=None, **older)
     assert error(tmp_path, expected) < MATCH
 
 
 def test_gemma4_as_published_has_other_keys_and_unread_tensors(tmp_path):
     folder = tiny.save(tmp_path / "model", **MODELS["gemma4_e2b"])
-    expected, config = tiny.logits(folder), json.loads((folder / "config.json").read_text())["text_config"]
+    expected = tiny.logits(folder)
+    config = json.loads((folder / "config.json").read_text())["text_config"]
     del config["per_layer_config"]
     tiny.edit_json(
         folder / "config.json", text_config=config | {"global_head_dim": 64, "use_bidirectional_attention": "vision"}
@@ -149,12 +180,14 @@ def test_gemma4_as_published_has_other_keys_and_unread_tensors(tmp_path):
 
 def test_dense_nemotron_as_published(tmp_path):
     folder = tiny.save(tmp_path / "model", **MODELS["nemotron3"] | {"hybrid_override_pattern": "M-*M-"})
-    expected, config = tiny.logits(folder), json.loads((folder / "config.json").read_text())
+    expected = tiny.logits(folder)
+    config = json.loads((folder / "config.json").read_text())
     config = {key: value for key, value in config.items() if not re.search("moe|expert|block_type|^n_group$|topk", key)}
     config |= {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5, "time_step_limit": [0.0, math.inf]}
     (folder / "config.json").write_text(json.dumps(config))
     assert error(folder, expected) < MATCH
-    tiny.edit_json(folder / "config.json", model_type="unknown")  # or the converter adds transformers' default experts
+    # Under its real type, the converter would add transformers' default experts.
+    tiny.edit_json(folder / "config.json", model_type="unknown")
     assert error(converter.convert(folder, tmp_path / "model.gguf"), expected) < MATCH
 
 
@@ -178,8 +211,9 @@ def test_a_further_layer_is_left_out_only_as_a_declared_draft_head(tmp_path):
         ("lfm2", "layer_types", ["conv", "sliding_attention", "full_attention"]),
     ],
 )
-def test_a_setting_that_is_not_computed_is_refused_by_name(tmp_path, name, key, value):
-    tiny.edit_json(tiny.save(tmp_path, **MODELS[name]) / "config.json", **{key: value})
+def test_a_setting_that_is_not_computed_is_refused_by_name(saved, tmp_path, name, key, value):
+    shutil.copytree(saved(name)[0], tmp_path, dirs_exist_ok=True)
+    tiny.edit_json(tmp_path / "config.json", **{key: value})
     with pytest.raises(QuantmeshError, match=key):
         loading.entry(tmp_path)
 
@@ -198,7 +232,7 @@ def test_phi2_in_its_first_layout_needs_no_remote_code(tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     for name in [name for name in tensors if "q_proj" in name]:
         tensors[name] = torch.cat([tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"])
-    renamed = {re.sub("|".join(renames), lambda old: renames[old[0]], name): each for name, each in tensors.items()}
+    renamed = {re.sub("|".join(renames), lambda old: renames[old[0]], name): tensor for name, tensor in tensors.items()}
     save_file(renamed, tmp_path / "model.safetensors")
     config = {"model_type": "phi-msft", "auto_map": {"AutoConfig": "configuration_phi.PhiConfig"}, "vocab_size": 323}
     config |= {"n_embd": 320, "n_head": 4, "n_head_kv": None, "n_layer": 2, "n_inner": None, "n_positions": 2048}
@@ -251,9 +285,9 @@ def test_an_unknown_architecture_is_refused_in_one_line_that_names_the_other_eng
 
 
 def test_every_family_has_a_test_entry():
-    assert FAMILIES.keys() == {name for name, each in all_families().items() if not each.is_encoder} - {
-        "phi-msft"
-    }  # no class
+    decoders = {name for name, family in all_families().items() if not family.is_encoder}
+    # transformers has no class for the first layout of Phi, which has a test of its own.
+    assert FAMILIES.keys() == decoders - {"phi-msft"}
 
 
 def test_a_nan_in_the_router_is_not_lost(tmp_path):
@@ -265,8 +299,8 @@ def test_a_nan_in_the_router_is_not_lost(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("gemma2", "bfloat16"), ("gemma3", "bfloat16"), ("qwen2", "float16")])
-def test_gemma_defaults_to_bfloat16_and_its_f16_weights_are_not_rounded_in_silence(tmp_path, name, dtype):
-    file = export(tiny.save(tmp_path / "model", **MODELS[name]), tmp_path / "model.gguf", Type.F16)
+def test_gemma_defaults_to_bfloat16_and_its_f16_weights_are_not_rounded_in_silence(saved, tmp_path, name, dtype):
+    file = export(saved(name)[0], tmp_path / "model.gguf", Type.F16)
     with loading.entry(file) as entry:
         assert (entry.manifest.dtype, entry.manifest.notices) == (dtype, [])
     assert loading.stored(file, "layers.0.up").codes.dtype == np.float16

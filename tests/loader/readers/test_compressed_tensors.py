@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from quantmesh import QuantmeshError
 from quantmesh_kernels.packing import pack
 from tests.support import compressed, loading, tiny
+from tests.support.cases import slow_except
 from tests.support.compare import EXACT, MATCH, assert_same_model, relative_error
 from tests.support.compressed import linear
 from tests.support.families import MODELS
@@ -23,8 +25,9 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize("bits", range(2, 9))
-@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    ("bits", "symmetric"), slow_except(itertools.product(range(2, 9), [True, False]), (3, False), (4, True), (8, False))
+)
 def test_integers_of_any_width_are_exact(llama, folder, bits, symmetric):
     assert_same_model(
         folder, compressed.write(llama, folder, linear(num_bits=bits, group_size=32, symmetric=symmetric))
@@ -48,14 +51,15 @@ def test_each_scheme_is_exact(llama, folder, groups):
 
 def test_nvfp4_equals_the_library_before_its_rounding_to_bfloat16(llama, folder):
     reference = compressed.write(llama, folder, {"NVFP4": ["Linear"]})
-    ours, tensors = loading.stored(folder, "layers.0.up"), load_file(folder / "model.safetensors")
+    stored = loading.stored(folder, "layers.0.up")
+    tensors = load_file(folder / "model.safetensors")
     np.testing.assert_allclose(
-        ours.dequantize(), load_file(reference / "model.safetensors")[f"{UP}.weight"], rtol=2**-8
+        stored.dequantize(), load_file(reference / "model.safetensors")[f"{UP}.weight"], rtol=2**-8
     )
-    assert pack(ours).nbytes <= 1.05 * sum(tensor.nbytes for name, tensor in tensors.items() if UP in name)
+    assert pack(stored).nbytes <= 1.05 * sum(tensor.nbytes for name, tensor in tensors.items() if UP in name)
 
 
-def test_q8_each_layer_has_the_scheme_that_the_library_resolves(llama, folder):
+def test_each_layer_has_the_scheme_that_the_library_resolves(llama, folder):
     groups = {
         "rest": {"targets": ["Linear", "Embedding"], "weights": {"num_bits": 4, "group_size": 32}},
         "FP8_DYNAMIC": [r"re:.*self_attn\.[qk]_proj"],
@@ -67,22 +71,24 @@ def test_q8_each_layer_has_the_scheme_that_the_library_resolves(llama, folder):
 
 
 @pytest.mark.parametrize(("name", "ignored"), [("phi3", "qkv_proj"), ("llama2", "k_proj")])
-def test_q9_an_ignored_projection_stays_dense(tmp_path, folder, name, ignored):
+def test_an_ignored_projection_stays_dense(tmp_path, folder, name, ignored):
     dense = tiny.save(tmp_path / "dense", **MODELS[name])
     reference = compressed.write(dense, folder, W4, ignore=["lm_head", f"re:.*{ignored}"])
     assert relative_error(loading.logits(folder, **EXACT), tiny.logits(reference)) < MATCH
     assert [loading.stored(folder, f"layers.1.{role}").bits for role in ("key", "up")] == [0, 4]
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-@pytest.mark.parametrize("actorder", [None, "static", "weight", "group"])
-def test_q10_every_actorder_is_exact(llama, folder, actorder, symmetric):
+@pytest.mark.parametrize("symmetric", slow_except([True, False], False))
+@pytest.mark.parametrize("actorder", slow_except([None, "static", "weight", "group"], "weight", "group"))
+def test_every_actorder_is_exact(llama, folder, actorder, symmetric):
     reference = compressed.write(llama, folder, linear(num_bits=4, group_size=64, symmetric=symmetric))
     groups = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]
     groups["group_0"]["weights"]["actorder"] = actorder
     edit_config(folder, config_groups=groups)
-    if actorder == "group":  # shuffle one module's columns, each taking its group along
-        tensors, order = load_file(folder / "model.safetensors"), torch.randperm(256)
+    if actorder == "group":
+        # One module's columns are shuffled, and each takes its group along.
+        tensors = load_file(folder / "model.safetensors")
+        order = torch.randperm(256)
         codes = unpack_from_int32(tensors[f"{UP}.weight_packed"], 4, (512, 256))[:, order]
         tiny.edit_tensors(
             folder, {f"{UP}.weight_packed": pack_to_int32(codes, 4), f"{UP}.weight_g_idx": order.int() // 64}
@@ -114,7 +120,7 @@ def transform(location):
         ("transform_config", transform("input"), False),
     ],
 )
-def test_q11_no_part_of_the_config_is_dropped_in_silence(llama, folder, key, value, harmless):
+def test_no_part_of_the_config_is_dropped_in_silence(llama, folder, key, value, harmless):
     reference = compressed.write(llama, folder, W4, **{key: value})
     tiny.edit_tensors(folder, {"model.layers.0.self_attn.k_scale": torch.ones(1)})
     if harmless:
@@ -128,9 +134,9 @@ def test_q11_no_part_of_the_config_is_dropped_in_silence(llama, folder, key, val
 def test_unknown_keys_pass_once_each_is_waived_and_the_older_place_is_read(llama, folder):
     reference = compressed.write(llama, folder, W4, outer_novelty=1)
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
-    settings["config_groups"]["group_0"]["group_novelty"] = settings["config_groups"]["group_0"]["weights"][
-        "novelty"
-    ] = 1
+    group = settings["config_groups"]["group_0"]
+    group["group_novelty"] = 1
+    group["weights"]["novelty"] = 1
     tiny.edit_json(folder / "config.json", quantization_config=None, compression_config=settings)
     waived = []
     for key in ("outer_novelty", "group_novelty", "novelty"):
@@ -140,6 +146,13 @@ def test_unknown_keys_pass_once_each_is_waived_and_the_older_place_is_read(llama
     assert_same_model(folder, reference, quant_kwargs={"ignore_keys": waived})
     notices = loading.notices(folder, quant_kwargs={"ignore_keys": waived})
     assert [line.rpartition("unknown keys: ")[2] for line in notices.splitlines()] == waived
+
+
+@pytest.fixture(scope="module")
+def four_bits(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compressed") / "model"
+    compressed.write(llama, folder, W4)
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -154,10 +167,9 @@ def test_unknown_keys_pass_once_each_is_waived_and_the_older_place_is_read(llama
         ({"config_groups": {"W4A17": ["Linear"]}}, "W4A17"),
     ],
 )
-def test_an_override_that_cannot_hold_says_why(llama, folder, overrides, message):
-    compressed.write(llama, folder, W4)
+def test_an_override_that_cannot_hold_says_why(four_bits, overrides, message):
     with pytest.raises(QuantmeshError, match=message):
-        loading.entry(folder, quant_kwargs=overrides)
+        loading.entry(four_bits, quant_kwargs=overrides)
 
 
 def test_an_override_mends_a_wrong_config(llama, folder):
@@ -176,8 +188,8 @@ def test_a_nan_weight_is_refused(llama, folder):
 
 def test_the_short_fp8_config_with_block_scales(llama, folder):
     reference = compressed.write(llama, folder, {"FP8_BLOCK": ["Linear"]})
-    scales = {name: each for name, each in load_file(folder / "model.safetensors").items() if name.endswith("_scale")}
-    tiny.edit_tensors(folder, dict.fromkeys(scales) | {f"{name}_inv": each for name, each in scales.items()})
+    scales = {name: scale for name, scale in load_file(folder / "model.safetensors").items() if name.endswith("_scale")}
+    tiny.edit_tensors(folder, dict.fromkeys(scales) | {f"{name}_inv": scale for name, scale in scales.items()})
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     tiny.edit_json(folder / "config.json", quantization_config=settings)
     assert_same_model(folder, reference, quantization="fp8")

@@ -31,7 +31,7 @@ def save_tokenizer(folder, special, ordinary, **config):
         (["<eos>", "<end_of_turn>"], ["<s>", "</s>"], {}, {"<eos>", "<end_of_turn>"}),  # Gemma 2 and 3
         (["<eos>", "</s>"], [], {}, {"<eos>"}),
         (["<|im_end|>"], ["</s>", "<eos>", "<EOT>"], {}, {"<|im_end|>"}),
-        (["</s>"], ["<|im_end|>"], {"eos_token": "<|im_end|>"}, {"</s>", "<|im_end|>"}),  # a fine-tune of Mistral
+        (["</s>"], ["<|im_end|>"], {"eos_token": "<|im_end|>"}, {"</s>", "<|im_end|>"}),  # Mistral's fine-tunes
         ([], ["</s>"], {"eos_token": "</s>"}, {"</s>"}),
         ([], ["</s>"], {"chat_template": "{{ messages[0].content }}</s>"}, {"</s>"}),
         (["<|end|>", "<|flush|>", "<|calls|>"], [], {}, {"<|flush|>", "<|calls|>"}),  # Solar Open
@@ -56,7 +56,7 @@ def test_an_html_tag_in_a_gguf_file_is_text_and_ends_nothing(llama, tmp_path):
 @pytest.mark.slow
 def test_gemma_4_ends_where_llama_cpp_ends_it():
     path = converter.SOURCE / "models/ggml-vocab-gemma-4.gguf"
-    theirs = llama_cpp.vocabulary(path)
+    reference = llama_cpp.vocabulary(path)
     is_end = llama_cpp.llama_cpp.llama_vocab_is_eog
-    expected = [token for token in range(theirs.n_vocab()) if is_end(theirs._model.vocab, token)]
+    expected = [token for token in range(reference.n_vocab()) if is_end(reference._model.vocab, token)]
     assert list(read_text(path).end_token_ids) == expected

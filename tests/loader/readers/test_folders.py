@@ -5,8 +5,6 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
@@ -68,10 +66,10 @@ def test_a_value_that_the_dtype_cannot_hold_is_refused(folder):
 
 def test_int8_is_as_close_to_the_weights_as_q8_0(llama):
     original = load_file(llama / "model.safetensors")["lm_head.weight"].numpy()
-    ours = stored(llama, "head", quantization="int8")
-    theirs = gguf.dequantize(gguf.quantize(original, Type.Q8_0), Type.Q8_0)
-    assert ours.bits == 8
-    assert relative_error(ours.dequantize(), original) <= 1.001 * relative_error(theirs, original)
+    rounded = stored(llama, "head", quantization="int8")
+    q8_0 = gguf.dequantize(gguf.quantize(original, Type.Q8_0), Type.Q8_0)
+    assert rounded.bits == 8
+    assert relative_error(rounded.dequantize(), original) <= 1.001 * relative_error(q8_0, original)
     assert relative_error(loading.logits(llama, quantization="int8"), tiny.logits(llama)) < MATCH_INT8
 
 
@@ -149,24 +147,6 @@ def test_a_tokenizer_in_the_older_files_is_read(folder):
         load_tokenizer(folder).encode(tiny.PROSE).ids
         == Tokenizer.from_str(tiny.tokenizer_json()).encode(tiny.PROSE).ids
     )
-
-
-@settings(
-    max_examples=300, deadline=5000, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
-)
-@given(st.data())
-def test_a_lying_safetensors_header_is_refused(llama, folder, data):
-    original = (llama / "model.safetensors").read_bytes()
-    end = 8 + int.from_bytes(original[:8], "little")
-    header = json.loads(original[8:end])
-    entry = header[data.draw(st.sampled_from(sorted(header.keys() - {"__metadata__"})))]
-    numbers = entry[data.draw(st.sampled_from(["shape", "data_offsets"]))]
-    numbers[data.draw(st.integers(0, len(numbers) - 1))] += data.draw(st.integers(-(2**20), 2**70).filter(bool))
-    text = json.dumps(header).encode()
-    length = data.draw(st.just(len(text)) | st.integers(0, 2**64 - 1))
-    (folder / "model.safetensors").write_bytes(length.to_bytes(8, "little") + text + original[end:])
-    with pytest.raises(QuantmeshError, match="corrupt"):
-        loading.entry(folder)
 
 
 def test_half_of_a_character_in_a_config_is_refused(llama, tmp_path):

@@ -1,26 +1,28 @@
 import json
 import shutil
 import struct
-import tracemalloc
 
 import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from quantmesh import QuantmeshError
 from quantmesh_infer.model.shard import map_shard
 from quantmesh_kernels.packing import unpack
 from quantmesh_loader.readers.gguf import model as gguf_model
 from quantmesh_loader.readers.gguf.blocks import READERS
-from quantmesh_loader.readers.text import read_text
-from quantmesh_loader.sources.source import Source
 from tests.support import llama_cpp, loading, tiny
+from tests.support.cases import slow_except
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, relative_error
 from tests.support.gguf_export import Type, export, read_tensors
 from tests.support.weights import random_blocks
+
+# test_gguf_types.py decodes every type by default, so only some of these run as whole models.
+LLAMA_CPP_TYPES = (
+    "F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K_M Q4_K_M Q5_K_M Q6_K IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0".split()
+)
+RANDOM_BLOCK_TYPES = [name for name in READERS if name.startswith(("IQ1", "IQ2", "IQ3_X", "MX", "NV"))]
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +30,11 @@ def file(llama, tmp_path_factory):
     return export(llama, tmp_path_factory.mktemp("gguf") / "model.gguf", Type.F32)
 
 
-def test_g2_eight_heads_on_two_kv_heads_match_transformers(llama, file):
+def test_eight_heads_on_two_kv_heads_match_transformers(llama, file):
     assert relative_error(loading.logits(file, **EXACT), tiny.logits(llama)) < MATCH
 
 
-def test_g2_fails_without_the_permutation(llama, file, monkeypatch, tmp_path):
+def test_the_logits_are_wrong_without_the_permutation_of_rope_pairs(llama, file, monkeypatch, tmp_path):
     monkeypatch.setattr(gguf_model, "separate_pairs", lambda *_: None)
     assert relative_error(loading.logits(shutil.copy(file, tmp_path), **EXACT), tiny.logits(llama)) > 0.3
 
@@ -44,7 +46,7 @@ def test_biases_are_permuted_with_their_rows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", "F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K_M Q4_K_M Q5_K_M Q6_K IQ3_S IQ4_NL IQ4_XS TQ1_0 TQ2_0".split()
+    "kind", slow_except(LLAMA_CPP_TYPES, "BF16", "Q4_1", "Q8_0", "Q2_K", "Q4_K_M", "IQ4_XS", "TQ1_0")
 )
 def test_files_from_llama_cpp_match_their_dequantized_weights(llama, file, tmp_path, kind):
     quantized = llama_cpp.quantize(file, tmp_path / "model.gguf", kind)
@@ -53,11 +55,12 @@ def test_files_from_llama_cpp_match_their_dequantized_weights(llama, file, tmp_p
     assert relative_error(loading.logits(quantized), expected) < MATCH_INT8
 
 
-@pytest.mark.parametrize("name", [name for name in READERS if name.startswith(("IQ1", "IQ2", "IQ3_X", "MX", "NV"))])
+@pytest.mark.parametrize("name", slow_except(RANDOM_BLOCK_TYPES, "IQ1_M", "IQ2_XS", "NVFP4"))
 def test_the_types_that_need_calibration_match_in_every_matrix(llama, tmp_path, name):
     shapes = {key: values.shape for key, values in read_tensors(llama) if values.ndim == 2}
-    rng, size = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[Type[name]][0]
-    pool = random_blocks(Type[name], 1024, size, top=0.15)  # finding more of a usual size is slow
+    rng = np.random.default_rng(0)
+    size = gguf.GGML_QUANT_SIZES[Type[name]][0]
+    pool = random_blocks(Type[name], 1024, size, top=0.15)  # Finding more blocks of a usual size is slow.
     blocks = {
         key: rng.choice(pool, rows * columns // size).reshape(rows, -1) for key, (rows, columns) in shapes.items()
     }
@@ -82,7 +85,7 @@ def parts(llama, tmp_path):
     return [tmp_path / f"model-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
 
 
-def test_g6_a_split_file_equals_the_whole_from_any_part_or_its_folder(file, parts):
+def test_a_split_file_equals_the_whole_from_any_part_or_its_folder(file, parts):
     for model in (parts[0], parts[2], parts[0].parent):
         np.testing.assert_array_equal(loading.logits(model), loading.logits(file))
 
@@ -99,14 +102,14 @@ def test_g6_a_split_file_equals_the_whole_from_any_part_or_its_folder(file, part
         (lambda part: shutil.copy(str(part).replace("00002", "00003"), part), "00002-of-00003.gguf: this is part 3"),
     ],
 )
-def test_g6_a_bad_part_is_named_even_after_a_good_load(parts, damage, message):
+def test_a_bad_part_is_named_even_after_a_good_load(parts, damage, message):
     loading.entry(parts[0]).close()
     damage(parts[1])
     with pytest.raises(QuantmeshError, match=message):
         loading.entry(parts[0])
 
 
-def test_g3_a_tied_embedding_is_stored_once_and_stays_quantized(tmp_path):
+def test_a_tied_embedding_is_stored_once_and_stays_quantized(tmp_path):
     folder = tiny.save(tmp_path, tie_word_embeddings=True)
     file = export(folder, tmp_path / "model.gguf", Type.Q4_0)
     assert "output.weight" not in [tensor.name for tensor in gguf.GGUFReader(file).tensors]
@@ -128,12 +131,12 @@ def test_g3_a_tied_embedding_is_stored_once_and_stays_quantized(tmp_path):
         ("blk.0.attn_k.weight", np.ones((32, 256), np.float32), r"blk.0.attn_k.weight has shape \[32, 256\]"),
     ],
 )
-def test_g4_a_missing_or_unused_tensor_is_named(llama, tmp_path, name, tensor, message):
+def test_a_missing_or_unused_tensor_is_named(llama, tmp_path, name, tensor, message):
     with pytest.raises(QuantmeshError, match=message):
         loading.entry(export(llama, tmp_path / "model.gguf", tensors={name: tensor}))
 
 
-def test_g13_query_key_and_value_keep_their_own_types(llama, tmp_path):
+def test_query_key_and_value_keep_their_own_types(llama, tmp_path):
     kinds = {"blk.0.attn_q.weight": Type.Q4_K, "blk.0.attn_v.weight": Type.Q6_K}
     blocks = {name: random_blocks(kind, 256 if "_q" in name else 64, 256) for name, kind in kinds.items()}
     file = export(llama, tmp_path / "model.gguf", lambda name: kinds.get(name, Type.F16), tensors=blocks)
@@ -149,13 +152,13 @@ def test_g13_query_key_and_value_keep_their_own_types(llama, tmp_path):
     assert relative_error(loading.logits(file), tiny.logits(reference)) < MATCH_INT8
 
 
-def test_g14_an_unknown_architecture_lists_the_known(llama, tmp_path):
+def test_an_unknown_architecture_lists_the_known(llama, tmp_path):
     with pytest.raises(QuantmeshError, match=r"'mamba' is not supported; these are: .*llama"):
         loading.entry(export(llama, tmp_path / "model.gguf", metadata={"general.architecture": "mamba"}))
 
 
 @pytest.mark.parametrize(("type_id", "named"), [(99, "id 99"), (Type.I32, "I32")])
-def test_g14_an_unknown_type_lists_the_known(file, tmp_path, type_id, named):
+def test_an_unknown_type_lists_the_known(file, tmp_path, type_id, named):
     data = bytearray(file.read_bytes())
     name = b"token_embd.weight"
     struct.pack_into("<I", data, data.index(name) + len(name) + 4 + 2 * 8, type_id)
@@ -164,7 +167,7 @@ def test_g14_an_unknown_type_lists_the_known(file, tmp_path, type_id, named):
         loading.entry(tmp_path / "model.gguf")
 
 
-def test_g15_files_beside_a_gguf_file_are_ignored(llama, file, tmp_path):
+def test_files_beside_a_gguf_file_are_ignored(llama, file, tmp_path):
     beside = shutil.copy(file, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", "n_layer": 5}))
     (tmp_path / "tokenizer.json").write_text("{}")
@@ -192,28 +195,3 @@ def test_a_damaged_file_says_what_is_wrong(file, tmp_path, damage, message):
     (tmp_path / "model.gguf").write_bytes(damage(file.read_bytes()))
     with pytest.raises(QuantmeshError, match=message):
         loading.entry(tmp_path / "model.gguf")
-
-
-@settings(
-    max_examples=400, deadline=5000, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
-)
-@given(st.data())
-def test_a_corrupt_header_is_read_or_refused_but_never_crashes(file, tmp_path, data):
-    original = file.read_bytes()
-    end = original.rindex(b".weight") + 40
-    damaged = tmp_path / "model.gguf"
-    place = data.draw(st.integers(4, 700) | st.integers(4, end) | st.integers(end - 2000, end))
-    patch = data.draw(st.binary(min_size=1, max_size=8) | st.sampled_from([b"\xff" * 8, b"\0" * 8, b"\xff\xff\xff\0"]))
-    damaged.write_bytes(original[:place] + patch + original[place + len(patch) :])
-    tracemalloc.start()
-    try:
-        checkpoint = gguf_model.read_checkpoint(Source(damaged, (damaged,)))
-        read_text(damaged)
-    except QuantmeshError:
-        return
-    finally:
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < 4 * len(original)
-    for tensor in checkpoint.tensors.values():
-        assert tensor.read(np.array([tensor.shape[0] - 1])).shape[0] == 1

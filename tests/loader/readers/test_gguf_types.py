@@ -1,3 +1,5 @@
+import functools
+
 import gguf
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from quantmesh_loader.readers.gguf.blocks import READERS
 from tests.support.weights import INSTRUCTION_SETS, random_blocks, read_rows
 
 
+@functools.cache
 def read(name):
     kind = gguf.GGMLQuantizationType[name]
     data = random_blocks(kind, 128, 512)
@@ -24,10 +27,14 @@ def test_a_packed_weight_unpacks_to_exactly_what_gguf_gives(name):
 @pytest.mark.parametrize("name", READERS)
 def test_a_packed_weight_is_about_as_small_as_in_the_file(name):
     data, weight, _ = read(name)
-    in_file, in_memory = (8 * each.nbytes / weight.codes.size for each in (data, pack(weight)))
-    assert in_memory <= (
-        1.05 * in_file if in_file >= 4 else 1.2 * in_file if name in ("Q2_K", "Q3_K", "TQ2_0") else 4.6
-    )
+    bits_in_file = 8 * data.nbytes / weight.codes.size
+    if bits_in_file >= 4:
+        limit = 1.05 * bits_in_file
+    elif name in ("Q2_K", "Q3_K", "TQ2_0"):
+        limit = 1.2 * bits_in_file
+    else:
+        limit = 4.6
+    assert 8 * pack(weight).nbytes / weight.codes.size <= limit
 
 
 def test_every_type_that_gguf_dequantizes_is_read():

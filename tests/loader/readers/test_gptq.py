@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 from quantmesh import LLM, QuantmeshError, SamplingParams
 from quantmesh_kernels.packing import pack
 from tests.support import gptq, loading, tiny
+from tests.support.cases import slow_except
 from tests.support.compare import EXACT, MATCH, MATCH_INT8, assert_same_model, relative_error
 from tests.support.families import MODELS
 
@@ -17,30 +19,34 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+WIDTHS = (2, 3, 4, 8)
+GROUPINGS = (
+    {"group_size": -1, "g_idx": False},
+    {"group_size": 32, "sym": False, "g_idx": False},
+    {"group_size": 128, "desc_act": True},
+    {"group_size": 100, "desc_act": True, "sym": False, "checkpoint_format": "gptq_v2"},
+)
+
+
+# By default each width and each grouping runs once.
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"group_size": -1, "g_idx": False},
-        {"group_size": 32, "sym": False, "g_idx": False},
-        {"group_size": 128, "desc_act": True},
-        {"group_size": 100, "desc_act": True, "sym": False, "checkpoint_format": "gptq_v2"},
-    ],
+    ("bits", "settings"),
+    slow_except(itertools.product(WIDTHS, GROUPINGS), *zip(WIDTHS, GROUPINGS, strict=True)),
     ids=str,
 )
-def test_q2_q4_every_width_and_grouping_is_exact(llama, folder, bits, settings):
+def test_every_width_and_grouping_is_exact(llama, folder, bits, settings):
     assert_same_model(folder, gptq.write(llama, folder, bits=bits, **settings))
 
 
-def test_q2_fails_without_g_idx(llama, folder):
+def test_act_order_without_g_idx_is_refused_and_would_be_wrong(llama, folder):
     reference = gptq.write(llama, folder, desc_act=True, g_idx=False)
     with pytest.raises(QuantmeshError, match=r"desc_act=true .* contradicts .*g_idx is not there"):
         loading.entry(folder)
     assert relative_error(loading.logits(folder, quant_kwargs="desc_act=false"), tiny.logits(reference)) > 0.1
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
-def test_q3_both_versions_give_the_same_weights(llama, tmp_path, bits):
+@pytest.mark.parametrize("bits", slow_except(WIDTHS, 3, 4))
+def test_both_versions_give_the_same_weights(llama, tmp_path, bits):
     for version in ("gptq", "gptq_v2"):
         gptq.write(llama, tmp_path / version, bits=bits, sym=False, checkpoint_format=version)
     first, second = (loading.stored(tmp_path / version, "layers.0.up") for version in ("gptq", "gptq_v2"))
@@ -48,7 +54,7 @@ def test_q3_both_versions_give_the_same_weights(llama, tmp_path, bits):
     np.testing.assert_array_equal(first.dequantize(), second.dequantize())
 
 
-def test_q3_a_mislabelled_version_is_caught_and_can_be_overridden(llama, folder):
+def test_a_mislabelled_version_is_caught_and_can_be_overridden(llama, folder):
     reference = gptq.write(llama, folder, checkpoint_format="gptq_v2")
     gptq.edit_config(folder, checkpoint_format="gptq")
     with pytest.raises(QuantmeshError, match="set format=gptq_v2 in quant_kwargs"):
@@ -57,7 +63,7 @@ def test_q3_a_mislabelled_version_is_caught_and_can_be_overridden(llama, folder)
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(2, 1.2), (3, 1.2), (4, 1.05), (8, 1.05)])
-@pytest.mark.parametrize("group", [32, 128])
+@pytest.mark.parametrize("group", slow_except([32, 128], 32))
 def test_memory_is_close_to_the_file(llama, folder, bits, group, limit):
     gptq.write(llama, folder, bits=bits, group_size=group, desc_act=True)
     tensors = load_file(folder / "model.safetensors")
@@ -65,7 +71,7 @@ def test_memory_is_close_to_the_file(llama, folder, bits, group, limit):
     assert pack(loading.stored(folder, "layers.0.up")).nbytes <= limit * in_file
 
 
-def test_q1_bfloat16_needs_no_flag_and_large_activations_stay_finite(tmp_path, folder):
+def test_bfloat16_needs_no_flag_and_large_activations_stay_finite(tmp_path, folder):
     model = tiny.make()
     attention = model.model.layers[0].self_attn
     attention.v_proj.weight.data *= 2.0**17
@@ -84,7 +90,7 @@ def test_q1_bfloat16_needs_no_flag_and_large_activations_stay_finite(tmp_path, f
         ("phi3_128k", {"bits": 4, "desc_act": True}),
     ],
 )
-def test_the_checkpoints_that_would_not_run_elsewhere(tmp_path, folder, name, settings):
+def test_other_families_in_bfloat16_match_transformers(tmp_path, folder, name, settings):
     reference = gptq.write(tiny.save(tmp_path / "dense", dtype=torch.bfloat16, **MODELS[name]), folder, **settings)
     expected = tiny.logits(reference)
     assert relative_error(loading.logits(folder, **EXACT), expected) < MATCH
@@ -103,12 +109,13 @@ def test_phi3_may_have_its_projections_apart(tmp_path, folder):
     reference = gptq.write(dense, folder, desc_act=True)
     tensors = load_file(reference / "model.safetensors")
     for gate in [name for name in tensors if "gate_proj" in name]:
-        up, both = gate.replace("gate", "up"), gate.replace("gate", "gate_up")
+        up = gate.replace("gate", "up")
+        both = gate.replace("gate", "gate_up")
         tiny.edit_tensors(reference, {gate: None, up: None, both: torch.cat([tensors[gate], tensors[up]])})
     assert relative_error(loading.logits(folder, **EXACT), tiny.logits(reference)) < MATCH
 
 
-def test_q5_settings_may_be_in_either_file_and_a_conflict_is_reported(llama, folder):
+def test_settings_may_be_in_either_file_and_a_conflict_is_reported(llama, folder):
     reference = gptq.write(llama, folder, bits=8, group_size=64)
     side = {"bits": 8, "group_size": 64, "sym": True, "desc_act": False}
     (folder / "quantize_config.json").write_text(json.dumps(side))
@@ -125,11 +132,13 @@ def test_q5_settings_may_be_in_either_file_and_a_conflict_is_reported(llama, fol
     assert_same_model(folder, reference)
 
 
-def test_q6_dynamic_rules_and_a_quantized_head(llama, folder):
+def test_dynamic_rules_and_a_quantized_head(llama, folder):
     def layer(name):
         if "layers.1.mlp.up" in name:
             return False
-        return {"bits": 8, "group_size": 32} if "layers.1." in name else {} if "lm_head" in name else None
+        if "layers.1." in name:
+            return {"bits": 8, "group_size": 32}
+        return {} if "lm_head" in name else None
 
     dynamic = {r"-:.*\.1\.mlp\.up_proj": {}, r"+:model\.layers\.1\.": {"bits": 8, "group_size": 32}}
     assert_same_model(folder, gptq.write(llama, folder, layer=layer, dynamic=dynamic, lm_head=True))
@@ -154,6 +163,13 @@ def test_naming_the_method_is_only_a_check(llama, folder):
         loading.entry(folder, quantization="int8")
 
 
+@pytest.fixture(scope="module")
+def asymmetric_act_order(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gptq") / "model"
+    gptq.write(llama, folder, sym=False, desc_act=True)
+    return folder
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -170,10 +186,9 @@ def test_naming_the_method_is_only_a_check(llama, folder):
         ("ignore=nothing", "'nothing' matches no layer"),
     ],
 )
-def test_an_override_that_cannot_hold_says_why(llama, folder, overrides, message):
-    gptq.write(llama, folder, sym=False, desc_act=True)
+def test_an_override_that_cannot_hold_says_why(asymmetric_act_order, overrides, message):
     with pytest.raises(QuantmeshError, match=message):
-        loading.entry(folder, quant_kwargs=overrides)
+        loading.entry(asymmetric_act_order, quant_kwargs=overrides)
 
 
 @pytest.mark.parametrize("scale_type", [torch.float16, torch.bfloat16])
@@ -188,7 +203,7 @@ def test_awq_is_known_by_its_older_config(llama, folder):
     assert_same_model(folder, reference, quantization="awq_marlin")
 
 
-def test_q7_gate_does_not_catch_gate_proj_and_gemv_is_refused(llama, folder):
+def test_gate_does_not_catch_gate_proj_and_gemv_is_refused(llama, folder):
     assert_same_model(folder, gptq.write(llama, folder, "awq", modules_to_not_convert=["gate"]))
     assert loading.stored(folder, "layers.0.gate").bits == 4
     gptq.edit_config(folder, version="gemv")

@@ -17,7 +17,9 @@ from tests.support.compare import EXACT, MATCH, assert_same_model, relative_erro
 from tests.support.families import MODELS
 
 DOWN = "model.layers.1.mlp.down_proj"
-ROWS, COLUMNS = 256, 160  # so that a block of 64 spans two rows
+ROWS = 256
+# With this many columns, some blocks of 64 span two rows.
+COLUMNS = 160
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -26,25 +28,29 @@ def codes(below, *shape):
 
 
 def nvfp4():
-    own, scales = codes(16, ROWS, COLUMNS), (torch.rand(ROWS, COLUMNS // 16) * 9).to(torch.float8_e4m3fn)
-    tensors = {"weight": own[:, ::2] | own[:, 1::2] << 4, "weight_scale": scales, "input_scale": torch.tensor(3.0)}
-    weight = FP4[own.int()] * scales.float().repeat_interleave(16, 1) * 2**-8
+    drawn = codes(16, ROWS, COLUMNS)
+    scales = (torch.rand(ROWS, COLUMNS // 16) * 9).to(torch.float8_e4m3fn)
+    tensors = {"weight": drawn[:, ::2] | drawn[:, 1::2] << 4, "weight_scale": scales, "input_scale": torch.tensor(3.0)}
+    weight = FP4[drawn.int()] * scales.float().repeat_interleave(16, 1) * 2**-8
     config = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4", "producer": {"name": "x"}}}
     return tensors | {"weight_scale_2": torch.tensor(2**-8)}, weight, config
 
 
 def fp8():
-    own = torch.randn(ROWS, COLUMNS).to(torch.float8_e4m3fn)
+    drawn = torch.randn(ROWS, COLUMNS).to(torch.float8_e4m3fn)
     config = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}
-    return {"weight": own, "weight_scale": torch.tensor(0.07)}, own.float() * 0.07, config
+    return {"weight": drawn, "weight_scale": torch.tensor(0.07)}, drawn.float() * 0.07, config
 
 
 def nf4():
-    own, table = codes(16, ROWS * COLUMNS), torch.linspace(-1, 1, 16) ** 3
-    scale_codes, nested_table, nested = codes(256, len(own) // 64), torch.linspace(-1, 1, 256), torch.rand(3) / 20
+    drawn = codes(16, ROWS * COLUMNS)
+    table = torch.linspace(-1, 1, 16) ** 3
+    scale_codes = codes(256, len(drawn) // 64)
+    nested_table = torch.linspace(-1, 1, 256)
+    nested = torch.rand(3) / 20
     state = {"blocksize": 64, "shape": [ROWS, COLUMNS], "nested_blocksize": 256, "nested_offset": 0.125}
     tensors = {
-        "weight": (own[::2] << 4 | own[1::2])[:, None],
+        "weight": (drawn[::2] << 4 | drawn[1::2])[:, None],
         "weight.quant_map": table,
         "weight.absmax": scale_codes,
         "weight.nested_quant_map": nested_table,
@@ -52,15 +58,17 @@ def nf4():
         "weight.quant_state.bitsandbytes__nf4": torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8),
     }
     scales = nested_table[scale_codes.int()] * nested.repeat_interleave(256)[: len(scale_codes)] + 0.125
-    weight = (table[own.int()] * scales.repeat_interleave(64)).view(ROWS, COLUMNS)
+    weight = (table[drawn.int()] * scales.repeat_interleave(64)).view(ROWS, COLUMNS)
     return tensors, weight, {"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": False}}
 
 
 def mlx():
-    own, scales, biases = codes(8, ROWS, COLUMNS), torch.rand(ROWS, 5).half() / 20, -torch.rand(ROWS, 5).half() / 5
-    bits = np.unpackbits(own.numpy()[..., None], axis=2, count=3, bitorder="little").reshape(ROWS, -1)
+    drawn = codes(8, ROWS, COLUMNS)
+    scales = torch.rand(ROWS, 5).half() / 20
+    biases = -torch.rand(ROWS, 5).half() / 5
+    bits = np.unpackbits(drawn.numpy()[..., None], axis=2, count=3, bitorder="little").reshape(ROWS, -1)
     words = torch.from_numpy(np.packbits(bits, axis=1, bitorder="little").view(np.uint32))
-    weight = own * scales.float().repeat_interleave(32, 1) + biases.float().repeat_interleave(32, 1)
+    weight = drawn * scales.float().repeat_interleave(32, 1) + biases.float().repeat_interleave(32, 1)
     config = {"group_size": 64, "bits": 4, "mode": "affine", DOWN: {"group_size": 32, "bits": 3}}
     return (
         {"weight": words, "scales": scales, "biases": biases},
@@ -71,9 +79,10 @@ def mlx():
 
 def write(tmp_path, method):
     reference = tiny.save(tmp_path / "dense", intermediate_size=COLUMNS)
-    folder, (tensors, weight, config) = shutil.copytree(reference, tmp_path / "model"), method()
+    folder = shutil.copytree(reference, tmp_path / "model")
+    tensors, weight, config = method()
     tiny.edit_tensors(reference, {f"{DOWN}.weight": weight})
-    tiny.edit_tensors(folder, {f"{DOWN}.{part}": each for part, each in tensors.items()})
+    tiny.edit_tensors(folder, {f"{DOWN}.{part}": array for part, array in tensors.items()})
     tiny.edit_json(folder / "config.json", **config)
     return folder, reference
 
@@ -86,8 +95,8 @@ def test_the_weights_are_read_exactly(tmp_path, method):
 def test_modelopt_may_have_only_its_own_config_file(tmp_path):
     folder, reference = write(tmp_path, nvfp4)
     tiny.edit_json(folder / "config.json", quantization_config=None)
-    own = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16, "exclude_modules": ["lm_head"]}
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": own}))
+    settings = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "group_size": 16, "exclude_modules": ["lm_head"]}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
     assert_same_model(folder, reference)
     assert "kv_cache_quant_algo is unused" in loading.notices(folder)
 
@@ -135,14 +144,14 @@ def test_auto_round_packs_as_gptq_or_awq_does(llama, tmp_path, packing, scheme):
 
 def test_gpt_oss_keeps_its_mxfp4_experts_as_stored(tmp_path):
     reference = tiny.save(tmp_path / "dense", **MODELS["gpt_oss"])
-    folder, packed, decoded = shutil.copytree(reference, tmp_path / "model"), {}, {}
+    folder = shutil.copytree(reference, tmp_path / "model")
+    packed = {}
+    decoded = {}
     for name, stack in load_file(reference / "model.safetensors").items():
         if name.endswith(("gate_up_proj", "down_proj")):
             experts, inputs, outputs = stack.shape
-            blocks, scales = (
-                codes(256, experts, outputs, inputs // 32, 16),
-                codes(3, experts, outputs, inputs // 32) + 121,
-            )
+            blocks = codes(256, experts, outputs, inputs // 32, 16)
+            scales = codes(3, experts, outputs, inputs // 32) + 121
             packed |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
             decoded[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     tiny.edit_tensors(reference, decoded)

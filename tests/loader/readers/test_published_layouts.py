@@ -66,9 +66,9 @@ def test_fp8_as_mistral_and_qwen_publish_it_matches_transformers(tmp_path, name,
 )
 def test_fp8_experts_in_one_stack_match_their_dense_values(tmp_path, transposed, config):
     dense = tiny.save(tmp_path / "dense", **MODELS["qwen3_vl_moe"])
-    stacks = {name: each for name, each in tiny.load(dense).state_dict().items() if ".experts." in name}
+    stacks = {name: stack for name, stack in tiny.load(dense).state_dict().items() if ".experts." in name}
     apart = {name: None for name in load_file(dense / "model.safetensors") if ".experts." in name}
-    tiny.edit_tensors(dense, apart | {name: each.mT if transposed else each for name, each in stacks.items()})
+    tiny.edit_tensors(dense, apart | {name: stack.mT if transposed else stack for name, stack in stacks.items()})
     folder = tmp_path / "fp8"
     expected = tiny.logits(write_fp8(dense, folder, config))
     assert relative_error(loading.logits(folder, **EXACT), expected) < MATCH

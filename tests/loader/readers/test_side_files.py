@@ -132,7 +132,8 @@ def test_a_tokenizer_with_a_byte_order_mark_is_read(llama, folder):
 
 @pytest.mark.parametrize("place", ["added_tokens_decoder", "added_tokens.json", "additional_special_tokens"])
 def test_tokens_that_are_listed_outside_tokenizer_json_are_added_as_in_transformers(folder, place):
-    plain, sample = load_tokenizer(folder), "<new> the other</s>  tower"
+    plain = load_tokenizer(folder)
+    sample = "<new> the other</s>  tower"
     if place == "added_tokens_decoder":
         listed = {
             plain.token_to_id("</s>"): {"content": "</s>", "special": True, "normalized": False, "rstrip": True},

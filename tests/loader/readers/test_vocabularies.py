@@ -14,6 +14,7 @@ from quantmesh import load_tokenizer
 from quantmesh_loader.readers.gguf.splittings import SPLITTINGS
 from quantmesh_loader.readers.text import read_text
 from tests.support import converter, llama_cpp, tiny
+from tests.support.cases import slow_except
 from tests.support.gguf_export import export
 
 TEXTS = [tiny.PROSE, "", " ", "  two  spaces ", "Hello\n\tworld", "naïve 🙂 漢字", "12345 x=1", " leading"]
@@ -50,19 +51,25 @@ def test_sentencepiece_equals_its_own_library_and_llama_cpp(tmp_path, prefix):
         minloglevel=2,
     )
     original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
-    tokens, scores = original.id_to_piece(list(range(600))), original.get_score(list(range(600)))
+    tokens = original.id_to_piece(list(range(600)))
+    scores = original.get_score(list(range(600)))
     types = [2, 3, 3, 4] + [6 if original.is_byte(i) else 1 for i in range(4, 600)]
     file = write(tmp_path / "vocabulary.gguf", tokens, scores, types, prefix)
-    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    tokenizer = load_tokenizer(file)
+    reference = llama_cpp.vocabulary(file)
     for text in TEXTS:
-        assert ours.encode(text).ids == [1, *original.encode(text)]
-        assert ours.decode(ours.encode(text).ids) == text
-    marked = "<s>The tower<think>is</s> old"  # G7
-    assert ours.encode(marked, add_special_tokens=False).ids == theirs.tokenize(marked.encode(), False, True)
-    assert ours.decode([3, 2]) == "<think>"
+        assert tokenizer.encode(text).ids == [1, *original.encode(text)]
+        assert tokenizer.decode(tokenizer.encode(text).ids) == text
+    marked = "<s>The tower<think>is</s> old"
+    assert tokenizer.encode(marked, add_special_tokens=False).ids == reference.tokenize(marked.encode(), False, True)
+    assert tokenizer.decode([3, 2]) == "<think>"
 
 
-@pytest.mark.parametrize("pre", SPLITTINGS)
+# Many names share their patterns. Each set of patterns runs by default under one name.
+DISTINCT_SPLITTINGS = {splitting.patterns: name for name, splitting in reversed(SPLITTINGS.items())}.values()
+
+
+@pytest.mark.parametrize("pre", slow_except(SPLITTINGS, *DISTINCT_SPLITTINGS))
 def test_each_way_to_split_bpe_text_equals_llama_cpp(smol, llama, tmp_path, pre):
     original = json.loads((Path(smol) / "tokenizer.json").read_text())["model"]
     tokens = [*sorted(original["vocab"], key=original["vocab"].get), "<think>"]
@@ -73,12 +80,13 @@ def test_each_way_to_split_bpe_text_equals_llama_cpp(smol, llama, tmp_path, pre)
         "tokenizer.ggml.token_type": [3] * 17 + [1] * (len(tokens) - 18) + [4],
     }
     file = export(llama, tmp_path / "vocabulary.gguf", metadata=metadata)
-    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    tokenizer = load_tokenizer(file)
+    reference = llama_cpp.vocabulary(file)
     marked = "<|im_start|>so<think>HTTPServer isn't camelCase, WE'VE 1234567 a/b//\n\n  c"
     for text in [*TEXTS, marked, "e\u0301te\u0301 ひらがな 한글 Привет! $x^2|y+=1; 2024-01\r\n"]:
-        assert ours.encode(text, add_special_tokens=False).ids == theirs.tokenize(text.encode(), False, True)
-    assert ours.encode("a").ids == theirs.tokenize(b"a")
-    assert ours.decode(ours.encode(marked).ids) == marked.removeprefix("<|im_start|>")  # G7
+        assert tokenizer.encode(text, add_special_tokens=False).ids == reference.tokenize(text.encode(), False, True)
+    assert tokenizer.encode("a").ids == reference.tokenize(b"a")
+    assert tokenizer.decode(tokenizer.encode(marked).ids) == marked.removeprefix("<|im_start|>")
 
 
 def chats(marks):
@@ -99,26 +107,28 @@ def write_chat_vocabulary(path, marks, **options):
 def test_phi3s_special_tokens_swallow_the_whitespace_after_them_as_in_llama_cpp(tmp_path, name):
     marks = {"<|endoftext|>": 3, "<|user|>": 3, "<|end|>": 3, "<|assistant|>": 4}
     file = write_chat_vocabulary(tmp_path / "vocabulary.gguf", marks, name=name)
-    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    tokenizer = load_tokenizer(file)
+    reference = llama_cpp.vocabulary(file)
     for text in chats([*marks, "<s>", "</s>", "<unk>"]):
-        assert ours.encode(text, add_special_tokens=False).ids == theirs.tokenize(text.encode(), False, True)
-    assert (len(ours.encode("<|user|>\nHello<|end|>\n<|assistant|>\n").ids) == 1 + 4) == (name != "Llama")
+        assert tokenizer.encode(text, add_special_tokens=False).ids == reference.tokenize(text.encode(), False, True)
+    assert (len(tokenizer.encode("<|user|>\nHello<|end|>\n<|assistant|>\n").ids) == 1 + 4) == (name != "Llama")
 
 
 def test_an_end_token_of_the_wrong_type_is_special_as_in_llama_cpp(tmp_path):
     marks = {"<end_of_turn>": 1, "<|im_end|>": 4}
     file = write_chat_vocabulary(tmp_path / "vocabulary.gguf", marks, template="{{ '<end_of_turn>' }}")
-    ours, theirs = load_tokenizer(file), llama_cpp.vocabulary(file)
+    tokenizer = load_tokenizer(file)
+    reference = llama_cpp.vocabulary(file)
     for text in chats(marks):
-        ids = theirs.tokenize(text.encode(), False, True)
-        assert ours.encode(text, add_special_tokens=False).ids == ids
-    assert ours.decode([ours.token_to_id(mark) for mark in marks]) == ""
+        ids = reference.tokenize(text.encode(), False, True)
+        assert tokenizer.encode(text, add_special_tokens=False).ids == ids
+    assert tokenizer.decode([tokenizer.token_to_id(mark) for mark in marks]) == ""
 
 
-@pytest.mark.timeout(120)  # a quadratic search for merges would take hours
+@pytest.mark.timeout(120)  # A quadratic search for merges would take hours.
 @pytest.mark.slow
-def test_g9_a_vocabulary_of_256000_pieces_converts(tmp_path):
-    pieces = ("".join(each) for length in range(1, 7) for each in itertools.product("▁abcdefgh", repeat=length))
+def test_a_vocabulary_of_256000_pieces_converts(tmp_path):
+    pieces = ("".join(letters) for length in range(1, 7) for letters in itertools.product("▁abcdefgh", repeat=length))
     tokens = ["<unk>", "<s>", "</s>", *itertools.islice(pieces, 255_997)]
     file = write(tmp_path / "vocabulary.gguf", tokens, [-float(i) for i in range(256_000)], [2, 3, 3] + [1] * 255_997)
     text = "a bad egg had a faded face"
@@ -132,10 +142,11 @@ VOCABULARIES = (
 VOCABULARIES += ["qwen2", "qwen35", "refact", "starcoder"]
 
 
-@pytest.mark.parametrize("name", VOCABULARIES)
+@pytest.mark.parametrize("name", slow_except(VOCABULARIES, "bert-bge", "gemma-4", "gpt-2", "llama-spm"))
 def test_llama_cpps_own_vocabulary_tests(name):
     file = converter.SOURCE / f"models/ggml-vocab-{name}.gguf"
-    tokenizer, separator = load_tokenizer(file), "\n__ggml_vocab_test__\n"
+    tokenizer = load_tokenizer(file)
+    separator = "\n__ggml_vocab_test__\n"
     texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     for text, line in zip(texts, Path(f"{file}.out").read_text().splitlines(), strict=True):
         assert tokenizer.encode(text, add_special_tokens=False).ids == list(map(int, line.split())), text
@@ -146,9 +157,11 @@ def test_llama_cpps_own_vocabulary_tests(name):
 def test_whole_chats_equal_llama_cpp_in_real_vocabularies(name):
     file = converter.SOURCE / f"models/ggml-vocab-{name}.gguf"
     messages = [{"role": role, "content": text} for text in TEXTS for role in ("user", "assistant")]
-    spec, ours, theirs = read_text(file), load_tokenizer(file), llama_cpp.vocabulary(file)
-    texts = chats([token.content for _, token in sorted(ours.get_added_tokens_decoder().items())][:20])
+    spec = read_text(file)
+    tokenizer = load_tokenizer(file)
+    reference = llama_cpp.vocabulary(file)
+    texts = chats([token.content for _, token in sorted(tokenizer.get_added_tokens_decoder().items())][:20])
     if spec.chat_template:
         texts += render_jinja_template([messages], chat_template=spec.chat_template, **spec.special_tokens)[0]
     for text in texts:
-        assert ours.encode(text).ids == theirs.tokenize(text.encode(), True, True), text
+        assert tokenizer.encode(text).ids == reference.tokenize(text.encode(), True, True), text
