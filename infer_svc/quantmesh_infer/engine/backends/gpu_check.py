@@ -1,6 +1,6 @@
 """Finds out whether this machine's GPUs can run the Triton back end. `gpu_probe.py` runs it as a child process.
 
-    python -m quantmesh_infer.engine.backends.gpu_check QUESTION ANSWER_FILE
+The parent sends the arguments of `examine` as JSON, and gets its `Answer` back.
 
 A pass of the kernels' self-check is remembered as a file in the user's cache folder. A failure is not.
 """
@@ -10,7 +10,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 import sysconfig
 import warnings
 from collections.abc import Sequence
@@ -20,7 +19,9 @@ import torch
 
 from quantmesh_infer.engine.backends import gpu_records
 from quantmesh_infer.engine.backends.gpu_probe import CHECK_SECONDS, Answer
+from quantmesh_protos.runtime.child_process import ParentConnection
 
+# This is the compute capability of the oldest NVIDIA cards that the kernels run on.
 _AMPERE = (8, 0)
 
 
@@ -42,7 +43,7 @@ def examine(indexes: Sequence[int], dtypes: Sequence[str]) -> Answer:
 def _count() -> Answer:
     if not torch.backends.cuda.is_built():
         return Answer(problem=f"torch {torch.__version__} is built without CUDA or ROCm, so it cannot use a GPU")
-    # Of a driver that is too old or broken, torch only warns. `device_count` alone would still count its cards.
+    # torch only warns of a driver that is too old or broken, and `device_count` would still count its cards.
     with warnings.catch_warnings(record=True, action="always") as caught:
         if torch.cuda.is_available():
             return Answer(torch.cuda.device_count())
@@ -56,7 +57,8 @@ def _count() -> Answer:
 def _check_card(index: int, dtypes: Sequence[str]) -> str:
     try:
         torch.cuda.set_device(index)
-        name, capability = torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index)
+        name = torch.cuda.get_device_name(index)
+        capability = torch.cuda.get_device_capability(index)
     except RuntimeError as error:
         return f"GPU {index} cannot be opened: {_summary(error)}"
     if dtypes and not torch.version.hip and capability < _AMPERE:
@@ -71,7 +73,8 @@ def _check_kernels(card: str, dtypes: Sequence[str]) -> str:
             from quantmesh_kernels.gpu.device import open_device
             from quantmesh_kernels.gpu.self_check import find_mismatch
 
-            device = open_device(dtype)  # Triton builds its C module here, unless its cache has it
+            # Triton builds its C module here, unless its cache has it.
+            device = open_device(dtype)
         except Exception as error:
             return _missing_build_tool() or f"Triton cannot start on {card}: {_summary(error)}"
         record = gpu_records.card_record(card, dtype)
@@ -97,14 +100,20 @@ def _missing_build_tool() -> str:
 
 
 def _summary(error: BaseException) -> str:
-    """One line on the root cause. Triton puts its message below the source that it quotes, and torch puts it first."""
+    """Describes the root cause in one line. Triton's errors begin with quoted source, and keep their message apart."""
     while error.__cause__:
         error = error.__cause__
     lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
     return ": ".join([type(error).__name__, *lines[:1]])
 
 
+def main() -> None:
+    # The parent kills a check that hangs. This alarm ends one that has outlived its parent.
+    signal.alarm(2 * CHECK_SECONDS)
+    parent = ParentConnection()
+    answer = examine(**json.loads(parent.receive()))
+    parent.send(json.dumps(dataclasses.asdict(answer)).encode())
+
+
 if __name__ == "__main__":
-    signal.alarm(2 * CHECK_SECONDS)  # ends a hang that has outlived the parent
-    answer = examine(**json.loads(sys.argv[1]))
-    Path(sys.argv[2]).write_text(json.dumps(dataclasses.asdict(answer)))
+    main()

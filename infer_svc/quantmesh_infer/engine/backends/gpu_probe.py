@@ -4,17 +4,15 @@ A good answer is remembered until the machine restarts, since the child takes se
 """
 
 import json
-import os
 import signal
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from quantmesh_infer.engine.backends import gpu_records
+from quantmesh_protos.runtime.child_process import ChildDiedError, ChildProcess, Output
 
+# The module is only named here, since importing it would import torch.
+_CHECK_MODULE = "quantmesh_infer.engine.backends.gpu_check"
 _COUNT_SECONDS = 120
 CHECK_SECONDS = 300
 
@@ -22,7 +20,8 @@ CHECK_SECONDS = 300
 @dataclass(frozen=True)
 class Answer:
     gpus: int = 0
-    problem: str = ""  # one sentence, without a capital or a full stop
+    # This is one sentence without a capital or a full stop, so that it fits into a message.
+    problem: str = ""
 
 
 def count() -> Answer:
@@ -46,22 +45,15 @@ def _ask(job: str, indexes: Sequence[int], dtypes: Sequence[str], seconds: float
 
 
 def _ask_child(job: str, indexes: Sequence[int], dtypes: Sequence[str], seconds: float) -> Answer:
-    # Files, not pipes: a stuck compiler would hold a pipe open, and libraries print what they like.
-    with tempfile.TemporaryDirectory(prefix="quantmesh-gpu-") as folder:
-        answer, log = Path(folder, "answer"), Path(folder, "log")
-        question = json.dumps({"indexes": list(indexes), "dtypes": list(dtypes)})
-        command = [sys.executable, "-P", "-m", "quantmesh_infer.engine.backends.gpu_check", question, str(answer)]
-        with log.open("wb") as output:
-            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0)
+    """Runs the child. If that hangs or crashes, the answer's problem says so, and calls the child's work `job`."""
+    question = {"indexes": list(indexes), "dtypes": list(dtypes)}
+    with ChildProcess(_CHECK_MODULE, output=Output.CAPTURE) as child:
+        child.send(json.dumps(question).encode())
         try:
-            status = child.wait(seconds)
-        except subprocess.TimeoutExpired:
+            return Answer(**json.loads(child.receive(seconds)))
+        except TimeoutError:
             return Answer(problem=f"{job} did not end within {seconds:g} seconds")
-        finally:
-            if child.returncode is None:
-                os.killpg(child.pid, signal.SIGKILL)  # with no wait, since a process stuck in a driver may never end
-        if status == 0:
-            return Answer(**json.loads(answer.read_text()))
-        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        last_words = log.read_text(errors="replace").strip().splitlines()[-1:]
-        return Answer(problem=": ".join([f"{job} crashed ({ending})", *last_words]))
+        except ChildDiedError as death:
+            ending = signal.strsignal(-death.status) if death.status < 0 else f"exit status {death.status}"
+            last_line = death.output.decode(errors="replace").strip().splitlines()[-1:]
+            return Answer(problem=": ".join([f"{job} crashed ({ending})", *last_line]))

@@ -1,13 +1,12 @@
 """Runs ranks as child processes, for a model that runs without Ray.
 
 `LLM` uses these, so that it cannot disturb a Ray that its caller is using. A child gets the entry, the rendezvous
-address and its rank as arguments, and `ModelOptions` as one line of JSON on its input. It ends when that input does.
+address and its rank as arguments, and `ModelOptions` as one message of JSON. It ends when its parent does.
 """
 
 import contextlib
 import json
 import os
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -16,6 +15,7 @@ from quantmesh_infer.engine.ranks import rendezvous
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime.child_process import ChildProcess, ParentConnection
 
 
 def start_followers(program: str, entry: Entry, options: ModelOptions, held: contextlib.ExitStack) -> Communicator:
@@ -23,17 +23,13 @@ def start_followers(program: str, entry: Entry, options: ModelOptions, held: con
     address = rendezvous.open_rendezvous(None, held)
     comm = rendezvous.join(address, 0, entry.manifest.spec, options)
 
-    def abort_when_ended(child: subprocess.Popen[bytes]) -> None:
+    def abort_when_ended(child: ChildProcess) -> None:
         child.wait()
         comm.abort()
 
     for rank in range(1, options.tensor_parallel_size):
-        command = [sys.executable, "-P", "-m", program, str(entry.path), address, str(rank)]
-        child = held.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
-        held.callback(child.kill)
-        assert child.stdin
-        child.stdin.write(options.model_dump_json().encode() + b"\n")
-        child.stdin.flush()
+        child = held.enter_context(ChildProcess(program, str(entry.path), address, str(rank)))
+        child.send(options.model_dump_json().encode())
         threading.Thread(target=abort_when_ended, args=[child], daemon=True).start()
     return comm
 
@@ -41,13 +37,8 @@ def start_followers(program: str, entry: Entry, options: ModelOptions, held: con
 def join_parent() -> tuple[Entry, ModelOptions, Communicator]:
     """In a child of `start_followers`, reads what it is to run and joins the other ranks."""
     entry_path, address, rank = sys.argv[1:]
-    options = ModelOptions(**json.loads(sys.stdin.readline()))
+    parent = ParentConnection()
+    options = ModelOptions(**json.loads(parent.receive()))
+    parent.on_hang_up(lambda: os._exit(0))
     entry = Entry(Path(entry_path))
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     return entry, options, rendezvous.join(address, int(rank), entry.manifest.spec, options)
-
-
-def _exit_with_parent() -> None:
-    while os.read(0, 4096):
-        pass
-    os._exit(0)
