@@ -12,7 +12,8 @@ from tests.support import compressed, gguf_export, gptq, tiny
 from tests.support.families import FAMILIES, heads
 from tests.support.weights import random_blocks
 
-WIDTH = 1024  # the least at which decoding splits a product's sum
+# This is the smallest width at which decoding splits a product's sum.
+WIDTH = 1024
 SMOLLM2 = heads(9, 3, 64) | {"hidden_size": 576, "intermediate_size": 1536, "tie_word_embeddings": True}
 LLAMA_8B = heads(32, 8, 128) | {"hidden_size": 4096, "intermediate_size": 4096}
 
@@ -31,7 +32,8 @@ def write_gguf(source, path, types):
 
     tensors = {}
     for name, values in gguf_export.read_tensors(source):
-        if values.ndim == 2 and gguf.GGML_QUANT_SIZES[type_of(name)][0] > 1:  # gguf cannot round to most such types
+        # The gguf package cannot round to most block types, so these get random blocks.
+        if values.ndim == 2 and gguf.GGML_QUANT_SIZES[type_of(name)][0] > 1:
             tensors[name] = np.tile(random_blocks(type_of(name), 1, values.shape[1]), (len(values), 1))
     return gguf_export.export(source, path, type_of, tensors=tensors)
 
@@ -60,7 +62,7 @@ def compressed_tensors(source, folder):
         {"num_bits": 6, "type": "float", "group_size": 32, "scale_dtype": "torch.uint8"},
     ]
     schemes = [{preset: targets} for preset in ("W4A16", "W8A8", "FP8_BLOCK", "MXFP8", "NVFP4")]
-    schemes += [{"group_0": {"targets": targets, "weights": each}} for each in weights]
+    schemes += [{"group_0": {"targets": targets, "weights": scheme}} for scheme in weights]
     for index, scheme in enumerate(schemes):
         compressed.write(source, folder / f"compressed{index}", scheme)
         yield folder / f"compressed{index}", {}

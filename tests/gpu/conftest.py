@@ -2,6 +2,9 @@ import pytest
 
 from tests.support import tiny
 from tests.support.gpu import SMALL
+from tests.support.quick_interpreter import speed_up_interpreter
+
+speed_up_interpreter()
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +19,6 @@ def cache_home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _own_cache_home(cache_home, monkeypatch):
+def _private_cache_home(cache_home, monkeypatch):
     """Keeps the records of self-checks out of the user's own cache folder."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))

@@ -13,7 +13,7 @@ from quantmesh_infer.engine.backends import devices, gpu_probe, gpu_records, vis
 from quantmesh_kernels.gpu import self_check
 from quantmesh_kernels.gpu.device import open_device
 from quantmesh_protos.options import ModelOptions
-from tests.support.gpu import fake_card, stand_in_gpus
+from tests.support.gpu import fake_card, quick_check, stand_in_gpus
 
 FLOAT16 = ModelOptions(model="m", dtype="float16")
 GREEDY = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
@@ -63,7 +63,7 @@ def test_the_device_is_chosen_or_what_is_missing_is_named(monkeypatch, given, gp
     assert re.match(expected, outcome), outcome
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "float16", "bfloat16"])
 def test_rounding_stays_well_within_the_bounds_of_the_self_check(dtype):
     device = open_device(dtype)
     errors = dict(self_check.relative_errors(device))
@@ -157,8 +157,8 @@ def test_auto_takes_the_cpu_and_cuda_stops_when_the_gpu_computes_wrongly(small, 
         LLM(small, device="cuda")
 
 
-def test_auto_takes_a_gpu_that_passes(small):
-    os.environ["QUANTMESH_TEST_AUTO_GPU"] = "1"
+def test_auto_takes_a_gpu_that_passes(small, tmp_path):
+    os.environ.update(quick_check(tmp_path), QUANTMESH_TEST_AUTO_GPU="1")
     model = local.load(ModelOptions(model=small, dtype="float32"), None)
     with model.held:
         assert "Triton" in model.engine.kernels

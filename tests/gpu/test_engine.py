@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from quantmesh import LLM, LoRARequest, QuantmeshError, SamplingParams
+from quantmesh import LoRARequest, QuantmeshError, SamplingParams
 from quantmesh_infer.engine.backends import devices, gpu_memory
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_kernels.gpu.low_rank import Adapters
@@ -20,6 +20,7 @@ from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS
 from tests.support.gpu import SMALL
 from tests.support.prediction_head import add_head
+from tests.support.stored_llm import stored_llm
 
 IN_FLOAT32 = {"device": "cuda", "dtype": "float32"}
 # With so few tokens to choose from, any source of guesses is right often, and wrong often.
@@ -29,15 +30,16 @@ needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="only a 
 
 
 def generate(llm, prompts, params, **options):
-    outputs = [each.outputs[0] for each in llm.generate(prompts, params, **options)]
-    return [each.token_ids for each in outputs], [each.cumulative_logprob or 0 for each in outputs]
+    """Gives the tokens of each reply, and its total log-probability."""
+    outputs = [result.outputs[0] for result in llm.generate(prompts, params, **options)]
+    return [output.token_ids for output in outputs], [output.cumulative_logprob or 0 for output in outputs]
 
 
 def assert_as_on_the_cpu(model, prompts, params, cpu_options=None, **options):
-    """Gives the GPU engine's counts."""
-    with LLM(model, device="cpu", **EXACT, **cpu_options or {}) as cpu:
+    """Compares the replies on both devices, and gives the GPU engine's `Load`."""
+    with stored_llm(model, device="cpu", **EXACT, **cpu_options or {}) as cpu:
         expected_tokens, expected_logprobs = generate(cpu, prompts, params)
-    with LLM(model, **IN_FLOAT32, **options) as gpu:
+    with stored_llm(model, **IN_FLOAT32, **options) as gpu:
         tokens, logprobs = generate(gpu, prompts, params)
         with gpu._driver.idle_engine() as engine:
             load = engine.load()
@@ -55,7 +57,7 @@ def test_steps_that_are_launched_ahead_give_the_cpus_text(small):
         SamplingParams(seed=3, prompt_logprobs=0, max_tokens=8, ignore_eos=True),
         SamplingParams(seed=4, structured_outputs=LISTS, max_tokens=9),
     ]
-    with LLM(small, device="cpu", **EXACT) as cpu:
+    with stored_llm(small, device="cpu", **EXACT) as cpu:
         third = cpu.generate(prompts[2:3], params[2:3])[0].outputs[0].token_ids[2]
     params[2] = params[2].model_copy(update={"stop_token_ids": (third,)})  # No plan foresees this end.
     assert_as_on_the_cpu(small, prompts, params, speculative_config="method=none", max_num_seqs=3)
@@ -67,13 +69,14 @@ def test_a_reply_that_crosses_longropes_switch_while_its_token_is_awaited_goes_o
 
 
 def test_a_step_is_launched_before_the_tokens_of_the_one_before_are_read(small, monkeypatch):
-    launched, launch = [], GpuStep.launch
+    launched = []
+    launch = GpuStep.launch
     engine = loading.engine(small, **IN_FLOAT32, speculative_config="method=none")
     monkeypatch.setattr(GpuStep, "launch", lambda step, batch: launched.append(batch["tokens"]) or launch(step, batch))
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, frequency_penalty=1, logprobs=2)
     engine.add(0, RequestGroup(Group(prompts=[{"ids": [7, 8]}], sampling=to_message(params)), 323), Submit())
     assert [(len(engine.step()), len(launched)) for _ in range(3)] == [(1, 2), (1, 3), (1, 3)]
-    assert [each.tolist() for each in launched] == [[7, 8], [-1], [-1]]
+    assert [tokens.tolist() for tokens in launched] == [[7, 8], [-1], [-1]]
     assert not engine.busy
 
 
@@ -118,16 +121,16 @@ def test_adapters_match_peft_and_each_request_has_its_own(small, tmp_path, ranks
         pytest.skip("there is one GPU")
     tokens = tiny.TOKENS[:18]
     settings = [{"rank_pattern": {"up_proj": 20}}, {"target_modules": ["v_proj", "gate_proj"], "seed": 1}]
-    folders = [adapters.save(small, tmp_path / str(index), **each) for index, each in enumerate(settings)]
+    folders = [adapters.save(small, tmp_path / str(index), **setting) for index, setting in enumerate(settings)]
     requests = [LoRARequest(str(index), index + 1, folder) for index, folder in enumerate(folders)]
     expected = [tiny.logits(small, tokens), *(adapters.logits(small, folder, tokens) for folder in folders)]
     assert relative_error(expected[0], expected[2]) > 100 * MATCH
-    with LLM(small, **IN_FLOAT32, tensor_parallel_size=ranks) as llm:
+    with stored_llm(small, **IN_FLOAT32, tensor_parallel_size=ranks) as llm:
         assert relative_error(llm.logits(tokens, lora_request=requests[0]), expected[1]) < MATCH
         params = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
         _, logprobs = generate(llm, [tokens] * 3, params, lora_request=[None, *requests])
     assert logprobs == pytest.approx(
-        [float(torch.tensor(each[-1]).log_softmax(0).max()) for each in expected], abs=1e-3
+        [float(torch.tensor(logits[-1]).log_softmax(0).max()) for logits in expected], abs=1e-3
     )
 
 
@@ -136,7 +139,7 @@ def test_adapters_match_peft_and_each_request_has_its_own(small, tmp_path, ranks
 def test_an_adapter_on_quantized_weights_in_16_bits_matches_the_cpu(small, tmp_path, length):
     request = LoRARequest("a", 1, adapters.save(small, tmp_path))
     options = {"quantization": "int4", "dtype": "float16"}
-    with LLM(small, device="cpu", **EXACT, **options) as cpu, LLM(small, device="cuda", **options) as gpu:
+    with stored_llm(small, device="cpu", **EXACT, **options) as cpu, stored_llm(small, device="cuda", **options) as gpu:
         actual, expected = (llm.logits(tiny.TOKENS[:length], lora_request=request) for llm in (gpu, cpu))
     assert relative_error(actual, expected) < 4e-3
 
@@ -146,7 +149,7 @@ def test_an_adapter_that_the_gpu_has_no_room_for_is_refused_and_the_model_goes_o
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Adapters, "add", out_of_memory)
-    with LLM(small, **IN_FLOAT32) as llm:
+    with stored_llm(small, **IN_FLOAT32) as llm:
         with pytest.raises(QuantmeshError, match="no room for the adapter"):
             llm.logits([5], lora_request=LoRARequest("a", 1, adapters.save(small, tmp_path)))
         assert relative_error(llm.logits([5]), tiny.logits(small, [5])) < MATCH
@@ -155,7 +158,7 @@ def test_an_adapter_that_the_gpu_has_no_room_for_is_refused_and_the_model_goes_o
 def test_embeddings_and_scores_match_transformers(tmp_path):
     texts = ["the end of the harbour", "a tower"]
     folder = embedders.save_bert(tmp_path / "embedder")
-    with LLM(embedders.add_modules(folder, "mean_tokens"), device="cuda") as llm:
+    with stored_llm(embedders.add_modules(folder, "mean_tokens"), device="cuda") as llm:
         results = llm.embed(texts)
     model = transformers.AutoModel.from_pretrained(folder).requires_grad_(False)
     for result in results:
@@ -163,8 +166,8 @@ def test_embeddings_and_scores_match_transformers(tmp_path):
         assert relative_error(np.array(result.outputs.embedding), expected) < MATCH
 
     folder = embedders.save_bert(tmp_path / "reranker", transformers.BertForSequenceClassification, num_labels=1)
-    with LLM(folder, device="cuda") as llm:
-        scores = [each.outputs.score for each in llm.score("the keeper", texts)]
+    with stored_llm(folder, device="cuda") as llm:
+        scores = [result.outputs.score for result in llm.score("the keeper", texts)]
     pairs = transformers.AutoTokenizer.from_pretrained(folder)(
         ["the keeper"] * 2, texts, padding=True, return_tensors="pt"
     )
@@ -190,7 +193,7 @@ def test_a_models_share_does_not_depend_on_what_others_hold(small):
 def test_closing_frees_the_cards_memory_although_a_stream_is_still_open(small):
     gc.collect()
     before = torch.cuda.memory_allocated()
-    llm = LLM(small, device="cuda", max_num_seqs=1024)
+    llm = stored_llm(small, device="cuda", max_num_seqs=1024)
     stream = llm.generate_stream("The", SamplingParams(max_tokens=50, ignore_eos=True))
     for _ in range(5):
         next(stream)

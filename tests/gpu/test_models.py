@@ -5,13 +5,14 @@ import subprocess
 
 import pytest
 
-from quantmesh import LLM, QuantmeshError, SamplingParams
+from quantmesh import QuantmeshError, SamplingParams
 from quantmesh_infer.engine.backends import devices
 from tests.support import gptq, loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS
 from tests.support.gpu import SMALL, stand_in_gpus
 from tests.support.server import launch
+from tests.support.stored_llm import stored_llm
 from tests.support.traffic import connect
 
 TOKENS = tiny.TOKENS[:18]
@@ -36,7 +37,8 @@ def test_logits_match_transformers(tmp_path, name):
     ],
 )
 def test_each_further_block_matches_transformers(tmp_path, name, sizes):
-    folder, tokens = tiny.save(tmp_path, **MODELS[name] | SMALL | {"num_key_value_heads": 1} | sizes), TOKENS[:6]
+    folder = tiny.save(tmp_path, **MODELS[name] | SMALL | {"num_key_value_heads": 1} | sizes)
+    tokens = TOKENS[:6]
     assert relative_error(loading.logits(folder, tokens, device="cuda"), tiny.logits(folder, tokens)) < MATCH
 
 
@@ -58,13 +60,17 @@ def test_a_quantized_model_in_16_bits_matches_the_cpu(small, dtype, bound, lengt
 @pytest.mark.slow
 def test_sliding_layers_that_free_their_pages_generate_what_the_cpu_does(tmp_path):
     sizes = SMALL | {"num_key_value_heads": 1, "num_hidden_layers": 2, "sliding_window": 8}
-    folder, prompts = tiny.save(tmp_path, **MODELS["gemma2"] | sizes), [tiny.TOKENS[:47], TOKENS[:2], TOKENS[5:6]]
-    pages = 6 * (2 * 16 * 64 * 4)  # the full layer's four, and two for the sliding one, where it would need four too
+    folder = tiny.save(tmp_path, **MODELS["gemma2"] | sizes)
+    prompts = [tiny.TOKENS[:47], TOKENS[:2], TOKENS[5:6]]
+    # The full layer needs four pages. The sliding one gets two, and without freeing would need four too.
+    pages = 6 * (2 * 16 * 64 * 4)
     options = {"max_model_len": 64, "kv_cache_memory_bytes": pages}
-    with LLM(folder, device="cpu") as cpu, LLM(folder, device="cuda", **options) as gpu:
+    with stored_llm(folder, device="cpu") as cpu, stored_llm(folder, device="cuda", **options) as gpu:
         assert relative_error(gpu.logits(tiny.TOKENS[:64]), tiny.logits(folder, tiny.TOKENS[:64])) < MATCH
-        ours, expected = ([each.outputs[0].token_ids for each in llm.generate(prompts, GREEDY)] for llm in (gpu, cpu))
-    assert ours == expected
+        actual, expected = (
+            [result.outputs[0].token_ids for result in llm.generate(prompts, GREEDY)] for llm in (gpu, cpu)
+        )
+    assert actual == expected
 
 
 @pytest.mark.slow
@@ -76,14 +82,15 @@ def test_delta_nets_generate_what_the_cpu_does(tmp_path):
     }
     sizes |= {"linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 20, "num_experts": 3}
     folder = tiny.save(tmp_path, **MODELS["qwen3_5_moe"] | sizes)
-    prompts = [tiny.TOKENS[:25], TOKENS[:2], TOKENS[5:6]]  # the first takes a snapshot, and the others are padded
-    with LLM(folder, device="cpu") as cpu, LLM(folder, device="cuda") as gpu:
+    # The first prompt takes a snapshot, and the others are padded.
+    prompts = [tiny.TOKENS[:25], TOKENS[:2], TOKENS[5:6]]
+    with stored_llm(folder, device="cpu") as cpu, stored_llm(folder, device="cuda") as gpu:
         assert relative_error(gpu.logits(TOKENS[:6]), tiny.logits(folder, TOKENS[:6])) < MATCH
         scored = GREEDY.model_copy(update={"logprobs": 0})
-        ours, theirs = (
-            [each.outputs[0].cumulative_logprob for each in llm.generate(prompts, scored)] for llm in (gpu, cpu)
+        actual, expected = (
+            [result.outputs[0].cumulative_logprob for result in llm.generate(prompts, scored)] for llm in (gpu, cpu)
         )
-    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert actual == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_post_norm_beyond_the_range_of_float16_reaches_the_residual(tmp_path):
@@ -99,10 +106,10 @@ def test_act_order_on_two_ranks_generates_what_the_cpu_does(small, tmp_path):
         pytest.skip("there is one GPU")
     reference = gptq.write(small, tmp_path / "gptq", desc_act=True, sym=False, group_size=32)
     prompts = [TOKENS[:5], TOKENS[3:5], TOKENS[9:10]]
-    with LLM(reference, device="cpu", **EXACT) as llm:
-        expected = [each.outputs[0].token_ids for each in llm.generate(prompts, GREEDY)]
-    with LLM(tmp_path / "gptq", device="cuda", dtype="float32", tensor_parallel_size=2) as llm:
-        assert [each.outputs[0].token_ids for each in llm.generate(prompts, GREEDY)] == expected
+    with stored_llm(reference, device="cpu", **EXACT) as llm:
+        expected = [result.outputs[0].token_ids for result in llm.generate(prompts, GREEDY)]
+    with stored_llm(tmp_path / "gptq", device="cuda", dtype="float32", tensor_parallel_size=2) as llm:
+        assert [result.outputs[0].token_ids for result in llm.generate(prompts, GREEDY)] == expected
         assert relative_error(llm.logits(TOKENS[:4]), tiny.logits(reference, TOKENS[:4])) < MATCH
 
 

@@ -2,9 +2,11 @@
 
 import os
 import textwrap
+from pathlib import Path
 
 from quantmesh_kernels.gpu.device import open_device
 from quantmesh_kernels.gpu.step import compile_step
+from tests.support import quick_interpreter
 
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
 # Relative errors of one op. Each rounding to 16 bits adds about a third of the type's last place.
@@ -51,24 +53,31 @@ torch.cuda.get_device_capability = lambda _: {capability!r}
 
 
 def _before_the_check(folder, program):
-    """Variables under which the process that examines the GPUs, and no other, first runs a program."""
+    """Gives variables under which the process that examines the GPUs, and no other, first runs a program."""
     guard = 'import sys\nif "quantmesh_infer.engine.backends.gpu_check" in sys.orig_argv:\n'
+    folder.mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(guard + textwrap.indent(program, "    "))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
+def quick_check(folder, program=""):
+    """Gives variables under which the self-check has the quicker interpreter, and first runs a program."""
+    speed_up = Path(quick_interpreter.__file__).read_text() + "\nspeed_up_interpreter()\n"
+    return _before_the_check(folder, speed_up + program)
+
+
 def stand_in_gpus(folder, fault=None):
-    """Variables under which `--device auto` takes the interpreted GPUs, and self-checks are remembered in `folder`.
+    """Gives variables under which `--device auto` takes the interpreted GPUs, and `folder` remembers self-checks.
 
     With one of `FAULTS`, Triton's interpreter has that fault in the process that runs the self-check.
     """
     variables = {"TRITON_INTERPRET": "1", "QUANTMESH_TEST_AUTO_GPU": "1", "XDG_CACHE_HOME": str(folder / "cache")}
-    if fault:
-        variables |= _before_the_check(folder, _FAULTY_TRITON.format(fault=FAULTS[fault]))
-    return variables
+    program = _FAULTY_TRITON.format(fault=FAULTS[fault]) if fault else ""
+    # Each fault gets another PYTHONPATH, so that no answer that was remembered for this boot stands in for the child.
+    return variables | quick_check(folder / (fault or "sound"), program)
 
 
 def fake_card(folder, name, capability, driver_warning=""):
-    """Variables under which torch tells the check of this card. Nothing can run on it."""
+    """Gives variables under which torch tells the check of this card. Nothing can run on it."""
     program = _FAKE_CARD.format(name=name, capability=capability, warning=driver_warning)
     return {"TRITON_INTERPRET": "0", **_before_the_check(folder, program)}
