@@ -35,7 +35,8 @@ def add_head(folder):
         module, _, rest = name.partition(".")
         if module != "mtp_block":
             tensors[f"mtp.{_NAMES[module]}.{rest}"] = tensor
-    for name, tensor in load_file(folder / "model.safetensors").items():  # as saved, with any experts apart
+    # The block's tensors are copied as they were saved, with any experts apart.
+    for name, tensor in load_file(folder / "model.safetensors").items():
         if rest := name.partition(f"layers.{index}.")[2]:
             tensors[f"mtp.layers.0.{rest}"] = tensor
     tiny.edit_tensors(folder, tensors)

@@ -11,7 +11,7 @@ def batch_of(tokens, segments, selected):
         state = (pages[0] if position else -1, pages[0]) if len(pages) else None
         return Segment(position, length, [PageTable(pages)], state)
 
-    return make_batch(tokens, [segment(*each) for each in segments], selected)
+    return make_batch(tokens, [segment(*fields) for fields in segments], selected)
 
 
 def compile_value(backend, describe, config):

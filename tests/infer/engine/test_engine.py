@@ -13,13 +13,14 @@ from quantmesh_protos.sampling import to_message
 from quantmesh_protos.v1.worker_pb2 import Group, Submit
 from tests.support import loading, tiny
 
-PAGE_BYTES = 2 * 2 * 64 * 16 * 4  # keys and values, layers, KV width, positions, float32
+# The factors are keys and values, layers, the KV width, positions and float32's size.
+PAGE_BYTES = 2 * 2 * 64 * 16 * 4
 
 
 def add(engine, name, prompt, params=None, **fields):
     params = params or SamplingParams(max_tokens=None)
-    shared = RequestGroup(Group(prompts=[{"ids": prompt}], sampling=to_message(params)), engine.vocab_size)
-    engine.add(name, shared, Submit(seed=params.seed, **fields))
+    group = RequestGroup(Group(prompts=[{"ids": prompt}], sampling=to_message(params)), engine.vocab_size)
+    engine.add(name, group, Submit(seed=params.seed, **fields))
 
 
 def generate(engine, requests):
@@ -33,7 +34,8 @@ def generate(engine, requests):
 
 
 def test_greedy_output_after_a_chunked_prompt_equals_transformers(llama):
-    prompt = tiny.TOKENS * 9  # more than one step takes
+    # This is more than one step takes.
+    prompt = tiny.TOKENS * 9
     expected = tiny.load(llama).generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False, eos_token_id=None)
     outputs = generate(loading.engine(llama), {0: (prompt, SamplingParams(temperature=0, max_tokens=20))})
     assert outputs[0] == expected[0, len(prompt) :].tolist()
@@ -57,15 +59,17 @@ def test_a_seed_decides_the_text(llama):
 
 
 def test_what_a_requests_outputs_share_is_held_once(llama):
-    engine, params = loading.engine(llama), SamplingParams(logit_bias=dict.fromkeys(range(323), 1.0))
-    shared = RequestGroup(Group(prompts=[{"ids": [300] * 1000}], sampling=to_message(params)), engine.vocab_size)
+    engine = loading.engine(llama)
+    params = SamplingParams(logit_bias=dict.fromkeys(range(323), 1.0))
+    group = RequestGroup(Group(prompts=[{"ids": [300] * 1000}], sampling=to_message(params)), engine.vocab_size)
     sizes = []
     tracemalloc.start()
     for name in range(101):
-        engine.add(name, shared, Submit())
+        engine.add(name, group, Submit())
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert (sizes[-1] - sizes[0]) / 100 < 2500  # a copy of the bias would be 3,876 bytes, and of the prompt 8,000
+    # A copy of the bias would take 3,876 bytes, and one of the prompt 8,000.
+    assert (sizes[-1] - sizes[0]) / 100 < 2500
 
 
 def test_an_abort_frees_the_pages_of_running_and_waiting_requests(llama):
@@ -86,7 +90,7 @@ def test_nan_logits_fail_one_request_and_do_not_reach_the_next(tmp_path):
     good = ([5, 6], SamplingParams(temperature=0, max_tokens=4))
     before = generate(engine, {"good": good})["good"]
     mixed = generate(engine, {"bad": ([7] * 12, SamplingParams()), "good": good})
-    assert ["not finite" in each for each in mixed["bad"]] == [True]
+    assert ["not finite" in message for message in mixed["bad"]] == [True]
     assert mixed["good"] == generate(engine, {"good": good})["good"] == before
 
 
@@ -111,8 +115,9 @@ def test_the_instruction_set_can_be_overridden(llama, monkeypatch):
 
 def test_a_cached_prefix_changes_no_token_even_after_logits_borrowed_the_cache(llama):
     requests = [{0: (tiny.TOKENS[:length], SamplingParams(seed=1, max_tokens=20))} for length in (70, 50, 64, 70)]
-    cached, plain = loading.engine(llama), loading.engine(llama, enable_prefix_caching=False)
-    assert [generate(cached, each) for each in requests] == [generate(plain, each) for each in requests]
+    cached = loading.engine(llama)
+    plain = loading.engine(llama, enable_prefix_caching=False)
+    assert [generate(cached, request) for request in requests] == [generate(plain, request) for request in requests]
     cached.logits(tiny.TOKENS[::-1])
     assert generate(cached, requests[0]) == generate(plain, requests[0])
 
@@ -120,7 +125,8 @@ def test_a_cached_prefix_changes_no_token_even_after_logits_borrowed_the_cache(l
 def test_a_smaller_share_of_the_cores_takes_effect_at_the_next_step(llama, monkeypatch):
     monkeypatch.setattr(machine, "usable_cores", lambda: 6)
     engine = loading.engine(llama)
-    expected, threads = engine.logits(tiny.TOKENS), set(os.listdir("/proc/self/task"))
+    expected = engine.logits(tiny.TOKENS)
+    threads = set(os.listdir("/proc/self/task"))
     engine.share_cores(3)
     assert (engine.logits(tiny.TOKENS) == expected).all()
     now = set(os.listdir("/proc/self/task"))
@@ -130,7 +136,8 @@ def test_a_smaller_share_of_the_cores_takes_effect_at_the_next_step(llama, monke
 def test_a_smaller_cache_gives_its_memory_back_and_changes_no_token(llama):
     requests = {n: ([5 + n] * 1000, SamplingParams(seed=n, max_tokens=8)) for n in range(16)}
     engine = loading.engine(llama)
-    expected, before = generate(engine, requests), psutil.Process().memory_info().rss
+    expected = generate(engine, requests)
+    before = psutil.Process().memory_info().rss
     touched = engine.touched_pages
     engine.limit_cache(64)
     assert touched > 200
@@ -147,7 +154,8 @@ def test_progress_shows_within_a_step_and_not_without_one(llama):
 
 
 def test_only_requests_that_run_are_announced(llama):
-    engine, heard = loading.engine(llama, max_num_seqs=2), []
+    engine = loading.engine(llama, max_num_seqs=2)
+    heard = []
     add(engine, "stream", [5])
     engine.step(lambda *news: heard.append(news))
     add(engine, "quarantined", [6] * 1000, quarantined=True)

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from quantmesh import LLM, QuantmeshError, SamplingParams
+from quantmesh import QuantmeshError, SamplingParams
 from quantmesh_infer.engine.vllm_settings import engine_arguments
 from quantmesh_protos.options import ModelOptions
 from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS
+from tests.support.stored_llm import stored_llm
 
 TOKENS = tiny.TOKENS * 16
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0)
@@ -40,11 +41,11 @@ def test_a_reply_that_crosses_the_original_context_is_computed_again(phi):
     # The prompts share their first block, whose keys differ between the short ones and the long ones.
     prompts = [TOKENS[:18], TOKENS[:40], [*TOKENS[:16], *[7, 8] * 6], TOKENS[:32], TOKENS[:17]]
     expected = [continuation(phi, prompt) for prompt in prompts]
-    with LLM(phi, **EXACT) as llm:
+    with stored_llm(phi, **EXACT) as llm:
         in_turn = [llm.generate([prompt], GREEDY)[0] for prompt in prompts]
         together = llm.generate(prompts, GREEDY)
     for results in (in_turn, together):
-        assert [(each.outputs[0].token_ids, each.outputs[0].cumulative_logprob) for each in results] == expected
+        assert [(result.outputs[0].token_ids, result.outputs[0].cumulative_logprob) for result in results] == expected
 
 
 def test_no_draft_reaches_across_the_original_context(phi):
@@ -52,7 +53,7 @@ def test_no_draft_reaches_across_the_original_context(phi):
     params = GREEDY.model_copy(update={"logit_bias": {7: 100}})  # Every guess is right.
     rows = [tiny.logits(phi, prompt + [7] * count)[-1].astype(np.float64) for count in range(params.max_tokens)]
     expected = sum(row[7] - np.logaddexp.reduce(row) for row in rows)
-    with LLM(phi, speculative_config={"method": "ngram", "num_speculative_tokens": 6}, **EXACT) as llm:
+    with stored_llm(phi, speculative_config={"method": "ngram", "num_speculative_tokens": 6}, **EXACT) as llm:
         [result] = llm.generate([prompt], params)
     assert result.outputs[0].cumulative_logprob == pytest.approx(expected, abs=2e-3)
 

@@ -24,16 +24,18 @@ from tests.support.gguf_export import Type, export
 from tests.support.steps import batch_of
 
 WHOLE = batch_of(tiny.TOKENS, [(0, 70, range(5))], range(70))
+# Three ranks divide the heads and the rows unevenly, so they are the default case.
+RANK_COUNTS = [pytest.param(2, marks=pytest.mark.slow), 3, pytest.param(4, marks=pytest.mark.slow)]
 
 
 def run(model, ranks, batches=(WHOLE,), host=None, backend=cpu.compile_step, int8=False, **options):
-    """The logits of all the batches, on which every rank must agree."""
+    """Gives the logits of all the batches, on which every rank must agree."""
     held = contextlib.ExitStack()
     address = rendezvous.open_rendezvous(host, held)
     checked = ModelOptions(model=model, tensor_parallel_size=ranks)
     finished = threading.Barrier(ranks)
 
-    def one(rank):
+    def run_rank(rank):
         comm = rendezvous.join(address, rank, entry.manifest.spec, checked, host)
         try:
             settings = StepConfig(70, 5, "float32", int8_activations=int8)
@@ -47,19 +49,20 @@ def run(model, ranks, batches=(WHOLE,), host=None, backend=cpu.compile_step, int
             raise
 
     with held, loading.entry(model, tensor_parallel_size=ranks, **options) as entry, ThreadPoolExecutor(ranks) as pool:
-        first, *others = pool.map(one, range(ranks))
-    assert all(each.tobytes() == first.tobytes() for each in others)
+        first, *others = pool.map(run_rank, range(ranks))
+    assert all(logits.tobytes() == first.tobytes() for logits in others)
     return first
 
 
+@pytest.mark.parametrize("ranks", RANK_COUNTS)
 @pytest.mark.parametrize("name", MODELS)
-def test_m1_every_architecture_matches_transformers(tmp_path, name):
+def test_every_architecture_matches_transformers(tmp_path, name, ranks):
     expected = tiny.logits(tiny.save(tmp_path, **MODELS[name]))
-    for ranks in (2, 3, 4):
-        assert relative_error(run(tmp_path, ranks), expected) < MATCH
+    assert relative_error(run(tmp_path, ranks), expected) < MATCH
 
 
 def formats(llama, folder):
+    """Yields the model in each kind of format, with the options to load it."""
     f32 = export(llama, folder / "f32.gguf", Type.F32)
     for kind in ("Q4_K_M", "Q2_K", "IQ4_XS"):
         yield llama_cpp.quantize(f32, folder / f"{kind}.gguf", kind), {}
@@ -71,18 +74,13 @@ def formats(llama, folder):
     yield llama, {"quantization": "deepspeedfp", "quant_kwargs": "num_bits=6"}
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_m1_the_shards_of_any_format_reassemble_and_match_one_rank(llama, tmp_path, ranks):
+@pytest.mark.parametrize("ranks", RANK_COUNTS)
+def test_the_shards_of_any_format_reassemble_and_match_one_rank(llama, tmp_path, ranks):
+    split_axes = {"head": 0, "layers.1.query": 0, "layers.1.up": 0, "layers.1.output": 1, "layers.1.down": 1}
     for model, options in formats(llama, tmp_path):
         with loading.entry(model, tensor_parallel_size=ranks, **options) as entry:
             shards = [map_shard(entry, rank).matrices for rank in range(ranks)]
-        for name, axis in {
-            "head": 0,
-            "layers.1.query": 0,
-            "layers.1.up": 0,
-            "layers.1.output": 1,
-            "layers.1.down": 1,
-        }.items():
+        for name, axis in split_axes.items():
             joined = np.concatenate([unpack(shard[name]).dequantize() for shard in shards], axis)
             np.testing.assert_array_equal(joined, loading.stored(model, name, **options).dequantize())
         expected = loading.logits(model, **EXACT, **options)
@@ -90,26 +88,27 @@ def test_m1_the_shards_of_any_format_reassemble_and_match_one_rank(llama, tmp_pa
         assert relative_error(run(model, ranks, int8=True, **options), expected) < MATCH_INT8
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", RANK_COUNTS)
 @pytest.mark.parametrize(
     "settings", [{"attention_bias": True, "mlp_bias": True}, MODELS["mixtral"]], ids=["biases", "experts"]
 )
-def test_q2_act_order_matches_transformers(tmp_path, ranks, settings):
+def test_act_order_matches_transformers(tmp_path, ranks, settings):
     reference = gptq.write(tiny.save(tmp_path / "dense", **settings), tmp_path / "gptq", desc_act=True, sym=False)
     assert relative_error(run(tmp_path / "gptq", ranks), tiny.logits(reference)) < MATCH
 
 
-def test_g3_a_tied_quantized_embedding_is_split_once(tmp_path):
+def test_a_tied_quantized_embedding_is_split_once(tmp_path):
     folder = tiny.save(tmp_path, tie_word_embeddings=True)
     file = export(folder, tmp_path / "model.gguf", Type.Q4_0)
     assert relative_error(run(file, 2), tiny.logits(llama_cpp.dequantized_model(folder, file))) < MATCH
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4, 14])
-def test_m2_what_does_not_divide_is_split_unevenly(tmp_path, ranks):
+@pytest.mark.parametrize("ranks", [*RANK_COUNTS, 14])
+def test_what_does_not_divide_is_split_unevenly(tmp_path, ranks):
     shape = {"vocab_size": 1003, "hidden_size": 448, "num_attention_heads": 14, "intermediate_size": 7 * 128}
     reference = gptq.write(tiny.save(tmp_path / "dense", **shape), tmp_path / "gptq")
-    assert relative_error(run(tmp_path / "gptq", ranks), tiny.logits(reference)) < MATCH  # of exactly 1,003 columns
+    # The logits must have exactly 1,003 columns.
+    assert relative_error(run(tmp_path / "gptq", ranks), tiny.logits(reference)) < MATCH
 
 
 def test_more_ranks_than_heads_is_refused(llama):
@@ -130,11 +129,12 @@ def test_the_reference_back_end_runs_on_several_ranks(llama):
 
 
 def test_llm_runs_ranks_as_processes_and_says_when_one_dies(llama, caplog):
-    others, greedy = set(psutil.Process().children()), SamplingParams(temperature=0, max_tokens=20)
+    others = set(psutil.Process().children())
+    greedy = SamplingParams(temperature=0, max_tokens=20)
     with LLM(llama) as llm:
-        expected = [each.outputs[0].token_ids for each in llm.generate(["The tower", tiny.PROSE], greedy)]
+        expected = [result.outputs[0].token_ids for result in llm.generate(["The tower", tiny.PROSE], greedy)]
     with LLM(llama, tensor_parallel_size=4) as llm:
-        assert [each.outputs[0].token_ids for each in llm.generate(["The tower", tiny.PROSE], greedy)] == expected
+        assert [result.outputs[0].token_ids for result in llm.generate(["The tower", tiny.PROSE], greedy)] == expected
         assert ("4 ranks share" in caplog.text) == (len(os.sched_getaffinity(0)) < 4)
         children = set(psutil.Process().children()) - others
         mapped = [[m.path for m in child.memory_maps() if m.path.endswith(".bin")] for child in children]

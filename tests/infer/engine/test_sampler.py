@@ -17,7 +17,15 @@ def sample(logits, params, seed, position):
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "min_p"),
-    [(1, 0, 1, 0), (0.5, 0, 1, 0), (1, 7, 1, 0), (0.7, 0, 0.5, 0), (2, 0, 0.9, 0), (1.3, 20, 0.6, 0), (2, 0, 1, 0.3)],
+    [
+        (0.5, 0, 1, 0),
+        (2, 0, 0.9, 0),
+        (1.3, 20, 0.6, 0),
+        (2, 0, 1, 0.3),
+        pytest.param(1, 0, 1, 0, marks=pytest.mark.slow),
+        pytest.param(1, 7, 1, 0, marks=pytest.mark.slow),
+        pytest.param(0.7, 0, 0.5, 0, marks=pytest.mark.slow),
+    ],
 )
 def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top_k, top_p, min_p):
     scores = torch.tensor(LOGITS)[None]

@@ -1,5 +1,6 @@
 """Speculation changes no token and no log-probability, whatever is guessed."""
 
+import functools
 import itertools
 import json
 import re
@@ -22,6 +23,7 @@ from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS
 from tests.support.prediction_head import add_head, centred, centred_head_logits
 from tests.support.server import launch
+from tests.support.stored_llm import stored_llm
 from tests.support.traffic import disturbed, text
 
 # With so few tokens to choose from, any source of guesses is right often, and wrong often.
@@ -44,26 +46,33 @@ PROMPTS = [tiny.TOKENS[:length] for length in (70, 33, 48, 17, 5)]
 
 def answers(llm, prompts=PROMPTS, params=PARAMS):
     together = llm.generate(prompts, params)
-    alone = [llm.generate([prompt], own)[0] for prompt, own in zip(prompts, params, strict=True)]
+    alone = [llm.generate([prompt], prompt_params)[0] for prompt, prompt_params in zip(prompts, params, strict=True)]
     return [
-        (each.token_ids, each.text, each.cumulative_logprob, each.finish_reason, result.prompt_logprobs)
+        (output.token_ids, output.text, output.cumulative_logprob, output.finish_reason, result.prompt_logprobs)
         for result in (*together, *alone)
-        for each in result.outputs
+        for output in result.outputs
     ]
 
 
 def counts(llm):
+    """Gives the engine's `Load`, and checks that it holds no page or state slot."""
     with llm._driver.idle_engine() as engine:
         assert engine.cache.pool.used == 0
         assert not engine.cache.states or engine.cache.states.pool.used == 0
         return engine.load()
 
 
-def assert_same_answers(model, config, **options):
-    with LLM(model, speculative_config="method=none", **options) as plain:
+@functools.cache
+def answers_without_speculation(model, **options):
+    with stored_llm(model, speculative_config="method=none", **options) as plain:
         expected = answers(plain)
         assert counts(plain).draft_tokens == 0
-    with LLM(model, speculative_config=config, **options) as llm:
+    return expected
+
+
+def assert_same_answers(model, config, **options):
+    expected = answers_without_speculation(model, **options)
+    with stored_llm(model, speculative_config=config, **options) as llm:
         assert answers(llm) == expected
         load = counts(llm)
     assert 0 < load.accepted_tokens < load.draft_tokens
@@ -86,7 +95,8 @@ def test_a_draft_model_changes_nothing_and_shares_the_noise(tmp_path, name):
     model = tiny.save(tmp_path, **MODELS[name])
     config = {"method": "draft_model", "model": str(model), "quantization": "int8", "num_speculative_tokens": 4}
     assert_same_answers(model, config)
-    with LLM(model, speculative_config=config | {"quantization": None}) as llm:  # the model itself is always right
+    # As its own draft model, the model is always right.
+    with stored_llm(model, speculative_config=config | {"quantization": None}) as llm:
         llm.generate([tiny.TOKENS * 9], SamplingParams(seed=1, max_tokens=100, ignore_eos=True))
         load = counts(llm)
     assert load.accepted_tokens == load.draft_tokens > 60
@@ -102,7 +112,7 @@ def test_preemption_changes_nothing(llama):
     ).preemptions
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_prediction_head_changes_nothing(qwen, ranks):
     assert_same_answers(qwen, "method=mtp,num_speculative_tokens=3", tensor_parallel_size=ranks)
 
@@ -114,7 +124,8 @@ def test_a_prediction_heads_logits_equal_transformers(tmp_path, name, as_gguf):
     if as_gguf:
         model = converter.convert(model, tmp_path / "model.gguf")
     engine = loading.engine(model, speculative_config="method=mtp,num_speculative_tokens=2", **EXACT)
-    for cached in (0, 624):  # the second time, the head's entries come from the prefix cache
+    # The second time, the head's keys and values come from the prefix cache.
+    for cached in (0, 624):
         group = Group(prompts=[{"ids": tiny.TOKENS * 9 + [5] * 4}], sampling=to_message(SamplingParams(temperature=0)))
         engine.add(0, RequestGroup(group, engine.vocab_size), Submit())
         while not (results := engine.step()):
@@ -127,20 +138,20 @@ def test_a_prediction_heads_logits_equal_transformers(tmp_path, name, as_gguf):
 
 
 def test_a_stop_string_within_a_draft_ends_the_text_there(llama):
-    with LLM(llama, speculative_config="method=none") as plain:
+    with stored_llm(llama, speculative_config="method=none") as plain:
         whole = plain.generate([[5]], SamplingParams(temperature=0, max_tokens=30, ignore_eos=True))[0].outputs[0]
         stop = re.findall(r"[a-z]+", whole.text)[-1]
         params = [SamplingParams(temperature=0, max_tokens=60, ignore_eos=True, stop=stop)] * 2
         expected = answers(plain, [[5]] * 2, params)
     config = {"method": "draft_model", "model": str(llama), "num_speculative_tokens": 15}
-    with LLM(llama, speculative_config=config) as llm:
+    with stored_llm(llama, speculative_config=config) as llm:
         assert answers(llm, [[5]] * 2, params) == expected
         assert counts(llm).accepted_tokens
     assert expected[0][3] == "stop"
 
 
 def test_a_grammars_forced_tokens_are_drafts(llama):
-    with LLM(llama, speculative_config="method=ngram,num_speculative_tokens=15") as llm:
+    with stored_llm(llama, speculative_config="method=ngram,num_speculative_tokens=15") as llm:
         [result] = llm.generate([[5]], SamplingParams(seed=1, max_tokens=100, structured_outputs={"json": SCHEMA}))
         assert json.loads(result.outputs[0].text).keys() == SCHEMA["properties"].keys()
         assert counts(llm).accepted_tokens > len(result.outputs[0].token_ids) / 3
@@ -159,8 +170,10 @@ def test_a_served_draft_model_survives_a_failover_and_shows_in_the_metrics(llama
 
 def test_copying_resumes_after_an_edit():
     source = [*range(100, 130), 1, 2, *range(200, 230), 2, 9, 9, 9]
-    request, drafter = Request(0, [*source, 100], 1000), NgramDrafter()
-    for token in [*range(101, 130), 77, 2]:  # one token is replaced, and the next also occurs later
+    request = Request(0, [*source, 100], 1000)
+    drafter = NgramDrafter()
+    # One token is replaced, and the next also occurs later in the source.
+    for token in [*range(101, 130), 77, 2]:
         next(drafter.chances(request, None), None)
         request.append(token)
     assert next(drafter.chances(request, None)) > 0.5
@@ -170,13 +183,15 @@ def test_copying_resumes_after_an_edit():
 def learned(seconds):
     cost = StepCost()
     for step, tokens in enumerate(itertools.islice(itertools.cycle([1, 2, 1, 4, 8, 2, 16, 4]), 2000)):
-        cost.record(1, tokens, seconds(tokens) * (1 + step / 1000))  # on a machine that grows slower
+        # The machine grows slower all the time.
+        cost.record(1, tokens, seconds(tokens) * (1 + step / 1000))
     return cost
 
 
 def test_a_drafts_length_follows_the_measured_cost_and_the_load():
     offer = Offer([0.8**place for place in range(1, 16)], 0)
-    by_memory, by_arithmetic = learned(lambda tokens: max(4, tokens)), learned(lambda tokens: tokens)
+    by_memory = learned(lambda tokens: max(4, tokens))
+    by_arithmetic = learned(lambda tokens: tokens)
     assert by_memory.seconds(8) / by_memory.seconds(1) == pytest.approx(2, rel=0.1)
     assert choose_lengths([offer], 1, by_memory, reruns=False) == [3]
     assert choose_lengths([offer], 1, by_arithmetic, reruns=False) == [0]

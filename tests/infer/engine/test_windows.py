@@ -6,7 +6,7 @@ import subprocess
 import psutil
 import pytest
 
-from quantmesh import LLM, QuantmeshError, SamplingParams
+from quantmesh import QuantmeshError, SamplingParams
 from quantmesh_infer.engine.cache import planning
 from quantmesh_infer.engine.cache.layout import CacheLayout, longest_sequence, pages_needed, plan_layout
 from quantmesh_kernels.ops import KvCache, Placement
@@ -14,10 +14,12 @@ from tests.support import loading, tiny
 from tests.support.compare import EXACT, MATCH, relative_error
 from tests.support.families import MODELS
 from tests.support.server import command
+from tests.support.stored_llm import stored_llm
 
 WINDOW = 32
 TOKENS = (tiny.TOKENS * 8)[: 16 * WINDOW]
-TOKEN_BYTES = 2 * 6 * 2 * 64 * 4  # keys and values, layers, KV heads, head size, float32
+# The factors are keys and values, layers, KV heads, the head size and float32's size.
+TOKEN_BYTES = 2 * 6 * 2 * 64 * 4
 A_THIRD = {"max_model_len": len(TOKENS), "kv_cache_memory_bytes": len(TOKENS) * TOKEN_BYTES // 3}
 
 
@@ -32,13 +34,14 @@ def caches(layers, period, window):
 
 @pytest.mark.parametrize(("layers", "window"), [(18, 512), (26, 512), (34, 1024), (48, 1024), (62, 1024)])
 def test_each_published_gemma_3_needs_under_a_third_at_16_windows(layers, window):
-    declared, context = caches(layers, 6, window), 16 * window
+    declared = caches(layers, 6, window)
+    context = 16 * window
     layout = plan_layout(declared, context, "bfloat16")
     unfreed = context * layers * 2 * 4 * 256 * 2
     assert pages_needed(layout.windows, context) * layout.page_bytes(declared, "bfloat16") < unfreed / 4
     assert len(layout.windows) <= 7
     assert len(set(layout.placements.values())) == layers
-    assert all(layout.windows[layout.placements[each.layer].group] == each.window for each in declared)
+    assert all(layout.windows[layout.placements[cache.layer].group] == cache.window for cache in declared)
 
 
 @pytest.mark.parametrize("context", [300, 512, 540])
@@ -57,7 +60,7 @@ def test_inspect_gives_the_least_memory_for_a_context(gemma):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_in_a_third_of_the_memory_the_logits_match_transformers(gemma, ranks):
-    with LLM(gemma, tensor_parallel_size=ranks, **EXACT, **A_THIRD) as llm:
+    with stored_llm(gemma, tensor_parallel_size=ranks, **EXACT, **A_THIRD) as llm:
         assert relative_error(llm.logits(TOKENS), tiny.logits(gemma, TOKENS)) < MATCH
 
 
@@ -76,9 +79,9 @@ def test_reused_prefixes_and_preemption_change_no_logprob(gemma, options):
 
     def run(llm, prompts):
         results = llm.generate(prompts, params)
-        return [(each.outputs[0].token_ids, each.outputs[0].cumulative_logprob) for each in results], results
+        return [(result.outputs[0].token_ids, result.outputs[0].cumulative_logprob) for result in results], results
 
-    with LLM(gemma, enable_prefix_caching=False) as plain, LLM(gemma, **options) as llm:
+    with stored_llm(gemma, enable_prefix_caching=False) as plain, stored_llm(gemma, **options) as llm:
         [(reply, _)], _ = run(llm, [TOKENS[:300]])
         later = [[*TOKENS[:300], *reply, 5], TOKENS[:300], [*TOKENS[:150], *[7] * 100], [*TOKENS[:150], 8], TOKENS[:20]]
         cached = []
@@ -93,8 +96,9 @@ def test_reused_prefixes_and_preemption_change_no_logprob(gemma, options):
 
 def test_a_long_prompt_takes_under_a_third_of_the_memory_by_default(tmp_path):
     sizes = {"sliding_window": 512, "max_position_embeddings": 32768, "num_attention_heads": 2}
-    with LLM(tiny.save(tmp_path, **MODELS["gemma3"] | sizes)) as llm:
-        llm.logits([5] * 512)  # touches the buffers of a step, and the pages of 512 tokens
+    with stored_llm(tiny.save(tmp_path, **MODELS["gemma3"] | sizes)) as llm:
+        # This touches the buffers of a step, and the pages of 512 tokens.
+        llm.logits([5] * 512)
         before = psutil.Process().memory_info().rss - 512 * TOKEN_BYTES
         llm.generate([(TOKENS * 16)[:8160]], SamplingParams(max_tokens=32, ignore_eos=True))
         assert psutil.Process().memory_info().rss - before < 16 * 512 * TOKEN_BYTES / 3

@@ -35,9 +35,12 @@ def run_mixed(step, sequences, seed):
     """Feeds the sequences in random chunks, orders and pages. Gives the logits that were asked for, by position."""
     rng = np.random.default_rng(seed)
     pages = np.array_split(rng.permutation(PAGES), len(sequences))
-    done, logits = [0] * len(sequences), {}
+    done = [0] * len(sequences)
+    logits = {}
     while waiting := [i for i in rng.permutation(len(sequences)) if done[i] < len(sequences[i])]:
-        tokens, segments, places = [], [], []
+        tokens = []
+        segments = []
+        places = []
         for i in waiting[: rng.integers(1, 4)]:
             chunk = sequences[i][done[i] : done[i] + rng.choice([1, 1, 2, 3, 5, 17, 55])]
             segments.append((done[i], len(chunk), pages[i].tolist()))
@@ -50,6 +53,11 @@ def run_mixed(step, sequences, seed):
 
 
 SEQUENCES = [tiny.TOKENS, tiny.TOKENS[::-1] * 2, tiny.TOKENS[20:29]]
+
+
+def run_separately(step):
+    """Gives the logits of each sequence, from a step of its own."""
+    return [step(batch_of(tokens, [(0, len(tokens), range(PAGES))], range(len(tokens)))) for tokens in SEQUENCES]
 
 
 @pytest.mark.parametrize("name", ["torch", *INSTRUCTION_SETS])
@@ -65,10 +73,11 @@ def test_each_back_end_matches_transformers_in_mixed_batches(llama, name):
 def test_logits_are_bit_identical_for_any_batch_chunking_and_thread_count(llama, tmp_path, isa, kind, kv_dtype):
     file = llama_cpp.quantize(export(llama, tmp_path / "f16.gguf"), tmp_path / "model.gguf", kind)
     step = compile_model(file, on(isa), kv_dtype=kv_dtype)
-    alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    alone = run_separately(step)
     for threads in (1, 2, 5):
         step = compile_model(file, on(isa), threads=threads, kv_dtype=kv_dtype)
-        for seed in range(2):  # the second run finds stale keys and values in its pages
+        # The second run finds stale keys and values in its pages.
+        for seed in range(2):
             for (index, position), row in run_mixed(step, SEQUENCES, [threads, seed]).items():
                 assert row.tobytes() == alone[index][position].tobytes()
 
@@ -78,7 +87,7 @@ def test_experts_give_the_same_bits_in_any_batch(tmp_path, isa):
     folder = tiny.save(tmp_path, model_type="mixtral", intermediate_size=96)
     file = export(folder, tmp_path / "model.gguf", Type.Q4_0)
     step = compile_model(file, on(isa))
-    alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    alone = run_separately(step)
     for (index, position), row in run_mixed(compile_model(file, on(isa), threads=3), SEQUENCES, 0).items():
         assert row.tobytes() == alone[index][position].tobytes()
 
@@ -110,7 +119,8 @@ def test_the_recorded_program_does_not_grow_with_the_experts(tmp_path, layers):
 
 @pytest.mark.parametrize("name", ["torch", *INSTRUCTION_SETS])
 def test_delta_nets_match_transformers_in_mixed_batches(tmp_path, name):
-    sizes = {"linear_key_head_dim": 20, "linear_value_head_dim": 87}  # whole tiles of the state, and a ragged end
+    # These sizes give whole tiles of the state, and a ragged end.
+    sizes = {"linear_key_head_dim": 20, "linear_value_head_dim": 87}
     folder = tiny.save(tmp_path, **MODELS["qwen3_5"] | sizes)
     step = compile_model(folder, reference.compile_step if name == "torch" else on(name), kv_dtype="float32")
     expected = list(map(functools.partial(tiny.logits, tiny.load(folder)), SEQUENCES))
@@ -127,8 +137,9 @@ def block_file(request, tmp_path_factory):
 @each_set
 def test_every_block_gives_the_same_bits_in_any_batch(block_file, isa):
     step = compile_model(block_file, on(isa))
-    alone = [step(batch_of(s, [(0, len(s), range(PAGES))], range(len(s)))) for s in SEQUENCES]
+    alone = run_separately(step)
     step = compile_model(block_file, on(isa), threads=3)
-    for seed in range(2):  # the second run finds stale states in its slots
+    # The second run finds stale states in its slots.
+    for seed in range(2):
         for (index, position), row in run_mixed(step, SEQUENCES, seed).items():
             assert row.tobytes() == alone[index][position].tobytes()
