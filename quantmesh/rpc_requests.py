@@ -120,6 +120,7 @@ def _tool(function: Json) -> pb.Tool:
         description=function.get("description"),
         parameters=_optional_json(function.get("parameters")),
         strict=function.get("strict"),
+        defer_loading=function.get("defer_loading"),
     )
 
 

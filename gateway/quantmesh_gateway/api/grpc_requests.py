@@ -59,7 +59,7 @@ def read_conversation(request: pb.ChatRequest) -> Conversation:
     _parse_json_field(fields, "chat_template_kwargs")
     return Conversation(
         messages,
-        tools=[{"function": function} for function in functions],
+        tools=[{"defer_loading": function.pop("defer_loading", False), "function": function} for function in functions],
         tool_choice=_read_tool_choice(fields),
         chat_template_kwargs=fields.get("chat_template_kwargs"),
         **{name: fields.get(name) for name in GRPC_CHAT_FIELDS},
