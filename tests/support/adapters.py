@@ -1,10 +1,7 @@
 """Random LoRA adapters from PEFT, and PEFT's own logits under them."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import peft
 import torch
@@ -39,6 +36,5 @@ def logits(base, adapter, tokens=tiny.TOKENS):
 
 def to_gguf(base, adapter, path):
     """Runs llama.cpp's own converter."""
-    command = [sys.executable, converter.SOURCE / "convert_lora_to_gguf.py", adapter, "--base", base, "--outfile", path]
-    subprocess.run([*command, "--outtype", "f32"], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    converter.run_script("convert_lora_to_gguf.py", adapter, "--base", base, "--outfile", path, "--outtype", "f32")
     return path

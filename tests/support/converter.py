@@ -1,13 +1,16 @@
-"""llama.cpp's own converter from transformers to GGUF, which `make test` unpacks beside the environment.
+"""llama.cpp's own converters from transformers and PEFT to GGUF, which `make test` unpacks beside the environment.
 
-It runs in one child process, since it brings its own release of the gguf package.
+They run in a child process, since they bring their own release of the gguf package. One child does all the conversions,
+because its imports take seconds.
 """
 
 import atexit
 import contextlib
 import functools
 import json
+import logging
 import os
+import runpy
 import subprocess
 import sys
 import traceback
@@ -20,15 +23,24 @@ SOURCE = Path(sys.prefix) / "llama.cpp"
 
 
 def convert(folder, path, outtype="f32", merged=True):
-    """What `convert_hf_to_gguf.py FOLDER --outfile PATH --outtype TYPE` writes.
+    """Runs `convert_hf_to_gguf.py FOLDER --outfile PATH --outtype TYPE` on a model with the tests' small tokenizer.
 
     Unless `merged`, it keeps projections of one input apart, as its earlier releases did.
     """
+    _ask_child("convert", [str(folder), str(path), outtype, merged])
+    return path
+
+
+def run_script(name, *arguments):
+    """Runs one of llama.cpp's scripts as it is, so that it converts a model's real vocabulary."""
+    _ask_child("run_script", [name, *map(str, arguments)])
+
+
+def _ask_child(task, arguments):
     child = _child()
-    print(json.dumps([str(folder), str(path), outtype, merged]), file=child.stdin, flush=True)
+    print(json.dumps([task, arguments]), file=child.stdin, flush=True)
     problem = json.loads(child.stdout.readline())
     assert not problem, problem
-    return path
 
 
 @functools.cache
@@ -46,30 +58,48 @@ def _has_head(folder):
         return "mtp.fc.weight" in file.keys()  # noqa: SIM118 (it is no mapping)
 
 
-def _serve():
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    import logging
-
+def _convert_in_child(folder, path, outtype, merged):
     import conversion
     import convert_hf_to_gguf
     import transformers
 
-    logging.disable(logging.WARNING)
+    def set_vocab(model):
+        getattr(model, "impl", model)._set_vocab_gpt2()
+
+    config = json.loads(Path(folder, "config.json").read_text())
+    model_class = conversion.get_model_class(config["architectures"][0])
+    inner_classes = [value for value in vars(model_class).values() if isinstance(value, type)]
     # It knows a tokenizer by its family or by a hash, and the tests' one is a small byte-level BPE in every family.
-    conversion.base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-    transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
+    replacements = [
+        (conversion.base.TextModel, "get_vocab_base_pre", lambda *_: "gpt-2"),
+        (transformers.AutoTokenizer, "from_pretrained", transformers.PreTrainedTokenizerFast.from_pretrained),
+        *((owner, "set_vocab", set_vocab) for owner in (model_class, *inner_classes)),
+    ]
+    if not merged:
+        replacements.append((model_class, "_SHARED_INPUT_MERGES", ()))
+    flags = ["--no-mtp"] if model_class.supports_mtp_export and not _has_head(folder) else []
+    sys.argv = ["convert", folder, "--outfile", path, "--outtype", outtype, *flags]
+    with contextlib.ExitStack() as patches:
+        for owner, name, value in replacements:
+            patches.enter_context(mock.patch.object(owner, name, value, create=name == "set_vocab"))
+        convert_hf_to_gguf.main()
+
+
+def _run_script_in_child(name, *arguments):
+    sys.argv = [name, *arguments]
+    runpy.run_path(str(SOURCE / name), run_name="__main__")
+
+
+def _serve():
+    """Does the task on each line of input, and answers with its traceback, or with an empty string."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    logging.disable(logging.WARNING)
+    tasks = {"convert": _convert_in_child, "run_script": _run_script_in_child}
     for line in sys.stdin:
-        folder, path, outtype, merged = json.loads(line)
+        task, arguments = json.loads(line)
         try:
-            config = json.loads(Path(folder, "config.json").read_text())
-            kind = conversion.get_model_class(config["architectures"][0])
-            for each in (kind, *(inner for inner in vars(kind).values() if isinstance(inner, type))):
-                each.set_vocab = lambda self: getattr(self, "impl", self)._set_vocab_gpt2()
-            flags = ["--no-mtp"] if kind.supports_mtp_export and not _has_head(folder) else []
-            sys.argv = ["convert", folder, "--outfile", path, "--outtype", outtype, *flags]
-            with contextlib.nullcontext() if merged else mock.patch.object(kind, "_SHARED_INPUT_MERGES", ()):
-                convert_hf_to_gguf.main()
+            tasks[task](*arguments)
             problem = ""
         except BaseException:
             problem = traceback.format_exc()

@@ -3,9 +3,6 @@
 import functools
 import io
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import sentencepiece
@@ -92,6 +89,5 @@ def add_modules(folder, pooling, *more):
 
 def to_gguf(folder, path, outtype="f32"):
     """Runs llama.cpp's own converter, with the model's real vocabulary."""
-    command = [sys.executable, converter.SOURCE / "convert_hf_to_gguf.py", folder, "--outfile", path]
-    subprocess.run([*command, "--outtype", outtype], env=os.environ | {"HF_HUB_OFFLINE": "1"}, check=True)
+    converter.run_script("convert_hf_to_gguf.py", folder, "--outfile", path, "--outtype", outtype)
     return path
