@@ -104,7 +104,7 @@ def test_a_cross_encoder_whose_gguf_file_lacks_the_pooler_is_refused(tmp_path):
         loading.entry(embedders.to_gguf(embedders.download(RERANKER), tmp_path / "reranker.gguf", "f16"))
 
 
-@pytest.mark.parametrize(("real_tokenizer", "repeats"), [(False, 1), pytest.param(True, 3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("real_tokenizer", "repeats"), [(False, 2), pytest.param(True, 3, marks=pytest.mark.slow)])
 def test_xlm_roberta_matches_from_both_formats_and_beyond_one_span(tmp_path, real_tokenizer, repeats):
     folder = embedders.save_xlm_roberta(tmp_path / "model", real_tokenizer=real_tokenizer)
     embedders.add_modules(folder, "cls_token", "Normalize")
