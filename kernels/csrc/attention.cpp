@@ -1,4 +1,10 @@
 // Attention over the KV cache, and how it is shared among the threads.
+//
+// A segment may be a tree of guessed tokens. Its keys and values are stored in the order of the batch, like any others,
+// which is right for the trunk alone. A token off the trunk gets a copy of the last pages, in which its ancestors have
+// been moved to their positions. So it sums exactly what it would in a step without the other branches.
+#include <cstring>
+
 #include "program.h"
 
 namespace qm {
@@ -19,7 +25,7 @@ class Program::Attention {
     require(!scoring_.two_way || !cache_.window, "two-way attention has no window");
     group_size_ = queries.width / kv_heads / head_size;
     partial_ = partial_floats(head_size);
-    program.need_scratch(kernel_scratch() + partial_ * group_size_ * kRunTokens);
+    program.need_scratch(branch_scratch() + kTreeTokens * branch_floats());
     out_ = &program.create(queries.width, queries.rows);
   }
 
@@ -67,13 +73,44 @@ class Program::Attention {
     int kv_head, first, count;
   };
 
-  size_t kernel_scratch() const { return kMaxQueries * (kAttentionSpan + partial_); }
-  const PageTable& table_of(const Run& run) const { return program_.batch_->tables.at(cache_.group)[run.segment]; }
+  // A tree's tokens lie on at most this many pages.
+  static constexpr int kBranchPages = kTreeTokens / kPage + 1;
+  static constexpr int32_t kCopiedPages[] = {0, 1, 2};
+  static_assert(std::size(kCopiedPages) == kBranchPages);
+
+  // A thread's scratch holds the kernel's, then a run's partial results, and then the branches' pages.
+  size_t kernel_scratch() const { return kMaxQueries * query_scratch_floats(head_size); }
+  size_t branch_scratch() const { return kernel_scratch() + partial_ * group_size_ * kRunTokens; }
+  size_t branch_floats() const {
+    const HeadCache& head = cache_.slab->heads[0];
+    return kBranchPages * (head.key_page_bytes + head.value_page_bytes) / sizeof(float);
+  }
+
+  const Batch& batch() const { return *program_.batch_; }
+  PagedHead paged(const Run& run, int kv_head) const {
+    const PageTable& table = batch().tables.at(cache_.group)[run.segment];
+    return {cache_.slab->heads[kv_head], table.pages.data(), table.first_position};
+  }
+
+  // The position at which a token's key and value are stored. Off a tree's trunk, that is not the token's position.
+  int stored_at(const Run& run, int token) const {
+    const Extent& extent = batch().extents[run.segment];
+    return extent.first_position + token - extent.first_token;
+  }
+  int segment_end(const Run& run) const {
+    const Extent& extent = batch().extents[run.segment];
+    return extent.first_position + extent.length;
+  }
+  bool is_tree(const Run& run) const {
+    return batch().extents[run.segment].trunk < batch().extents[run.segment].length;
+  }
+
   int first_span(const Run& run) const {
-    return cache_.window ? std::max(0, run.position + 1 - cache_.window) / kAttentionSpan : 0;
+    const int lowest = is_tree(run) ? batch().extents[run.segment].first_position : stored_at(run, run.token);
+    return cache_.window ? std::max(0, lowest + 1 - cache_.window) / kAttentionSpan : 0;
   }
   int last_span(const Run& run) const {
-    return (scoring_.two_way ? run.last_position : run.position + run.tokens - 1) / kAttentionSpan;
+    return ((scoring_.two_way ? segment_end(run) : stored_at(run, run.token) + run.tokens) - 1) / kAttentionSpan;
   }
 
   void run_by_span(const std::vector<Run>& runs, int spans) const {
@@ -102,30 +139,66 @@ class Program::Attention {
   }
 
   void store(const Run& run, int head, const Value& keys, const Value& values) const {
-    const auto& [pages, first_position] = table_of(run);
-    for (int i = 0, at = run.position - first_position; i < run.tokens; i++, at++)
-      program_.kernels_.store_kv(cache_.slab->heads[head], pages[at / kPage], at % kPage,
-                                 keys.row(run.row + i) + head * head_size, values.row(run.row + i) + head * head_size);
+    const auto& [cache, pages, first_position] = paged(run, head);
+    for (int i = 0; i < run.tokens; i++) {
+      const int at = stored_at(run, run.token + i) - first_position;
+      program_.kernels_.store_kv(cache, pages[at / kPage], at % kPage, keys.row(run.row + i) + head * head_size,
+                                 values.row(run.row + i) + head * head_size);
+    }
   }
 
-  // Attention depends only on distances, so the kernels count positions from the start of the page table.
+  // Gives the pages that a token of a tree sees from the position `fork` on. Any copies are made in `memory`.
+  PagedHead branch_of(const Run& run, const PagedHead& head, int token, int fork, float* memory) const {
+    const Extent& extent = batch().extents[run.segment];
+    const int trunk_end = extent.first_token + extent.trunk;
+    if (token < trunk_end)
+      return head;
+
+    const HeadCache& cache = head.cache;
+    PagedHead branch{cache, kCopiedPages, fork};
+    branch.cache.keys = reinterpret_cast<uint8_t*>(memory);
+    branch.cache.values = branch.cache.keys + kBranchPages * cache.key_page_bytes;
+    const int32_t* pages = head.pages + (fork - head.first_position) / kPage;
+    for (int i = 0; i <= (batch().positions[token] - fork) / kPage; i++) {
+      std::memcpy(branch.cache.keys + i * cache.key_page_bytes, cache.keys + pages[i] * cache.key_page_bytes,
+                  cache.key_page_bytes);
+      std::memcpy(branch.cache.values + i * cache.value_page_bytes, cache.values + pages[i] * cache.value_page_bytes,
+                  cache.value_page_bytes);
+    }
+    for (int ancestor = token; ancestor >= trunk_end; ancestor = batch().parents[ancestor]) {
+      const int from = stored_at(run, ancestor) - fork;
+      const int to = batch().positions[ancestor] - fork;
+      program_.kernels_.copy_kv(cache, pages[from / kPage], from % kPage, branch.cache, to / kPage, to % kPage);
+    }
+    return branch;
+  }
+
   void attend(const Run& run, Heads heads, int span, float* partials, int thread) const {
     if (span > last_span(run))
       return;
-    const auto& [pages, first_position] = table_of(run);
+    const PagedHead head = paged(run, heads.kv_head);
+    const int end = (span + 1) * kAttentionSpan;
+    const int fork = batch().extents[run.segment].first_position / kPage * kPage;
+    const bool has_branches = is_tree(run) && fork < end;
+    PagedHead branches[kTreeTokens];
+    for (int i = 0; has_branches && i < run.tokens; i++) {
+      float* memory = program_.scratch(thread) + branch_scratch() + i * branch_floats();
+      branches[i] = branch_of(run, head, run.token + i, fork, memory);
+    }
     const Queries some{.in = q_.row(run.row) + heads.first * head_size,
                        .stride = size_t(q_.width),
                        .tokens = run.tokens,
                        .heads = heads.count,
-                       .position = run.position - first_position,
-                       .pages = pages.data(),
+                       .positions = batch().positions.data() + run.token,
                        .window = cache_.window,
                        .scale = scoring_.scale,
                        .cap = scoring_.cap,
-                       .begin = std::max(0, span * kAttentionSpan - first_position),
-                       .end = (span + 1) * kAttentionSpan - first_position,
-                       .last_position = scoring_.two_way ? run.last_position - first_position : -1};
-    program_.kernels_.attend(cache_.slab->heads[heads.kv_head], some, program_.scratch(thread), partials);
+                       .begin = std::max(span * kAttentionSpan, head.first_position),
+                       .end = end,
+                       .last_position = scoring_.two_way ? segment_end(run) - 1 : -1,
+                       .branches = has_branches ? branches : nullptr,
+                       .fork = fork};
+    program_.kernels_.attend(head, some, program_.scratch(thread), partials);
   }
 
   void finish(const Run& run, Heads heads, const float* partials) const {

@@ -52,6 +52,10 @@ void Batch::read_segments() {
   require(starts_.size() == lengths_.size() && lengths_.size() <= tokens.size(),
           "the segments do not add up to the tokens");
   segments = int(lengths_.size());
+  if (arrays_.ints.contains("parents")) {
+    parents = ints("parents");
+    require(parents.size() == tokens.size(), "each token has one parent");
+  }
   for (int segment = 0; segment < segments; segment++) {
     const int row = int(positions.size());
     const int start = starts_[segment];
@@ -60,10 +64,27 @@ void Batch::read_segments() {
     require(start >= 0 && start <= kMaxExtent - length, "a position is out of range");
     for (int i = 0; i < length; i++)
       positions.push_back(start + i);
+    Extent& extent = extents.emplace_back(Extent{row, start, length, length});
+    if (!parents.empty())
+      extent.trunk = read_tree(extent);
     for (int i = 0; i < length; i += kRunTokens)
-      runs.push_back({segment, row + i, start + i, std::min(kRunTokens, length - i), start + length - 1});
+      runs.push_back({segment, row + i, row + i, std::min(kRunTokens, length - i)});
   }
   require(positions.size() == tokens.size(), "the segments do not add up to the tokens");
+}
+
+// Puts each token at the position after its parent's, and gives the length of the trunk.
+int Batch::read_tree(const Extent& extent) {
+  const int first = extent.first_token;
+  int trunk = 1;
+  for (int token = first + 1; token < first + extent.length; token++) {
+    require(parents[token] >= first && parents[token] < token, "a token's parent comes before it, in its segment");
+    positions[token] = positions[parents[token]] + 1;
+    if (token == first + trunk && parents[token] == token - 1)
+      trunk++;
+  }
+  require(trunk == extent.length || extent.length <= kTreeTokens, "a tree has too many tokens");
+  return trunk;
 }
 
 void Batch::read_totals() {
@@ -82,7 +103,7 @@ void Batch::read_selected() {
     if (row && token == selected[row - 1] + 1 && token != within.row)
       selected_runs.back().tokens++;
     else
-      selected_runs.push_back({within.segment, row, positions[token], 1, within.last_position});
+      selected_runs.push_back({within.segment, row, token, 1});
   }
 }
 
@@ -112,6 +133,8 @@ void Batch::read_tables(int group, int window, int page_limit) {
 }
 
 void Batch::read_states(int slot_limit) {
+  for (const Extent& extent : extents)
+    require(extent.trunk == extent.length, "a recurrent state cannot follow a tree");
   const auto sources = ints("state_sources"), slots = ints("state_slots");
   require(sources.size() == lengths_.size() && slots.size() == lengths_.size(), "each segment has one state");
   require(all_below(slots, slot_limit), "a state slot is out of range");

@@ -29,10 +29,22 @@ struct StateSegment {
 
 constexpr int kRunTokens = 48;  // A run is a whole number of passes of kMaxQueries, and of pages.
 
-// Consecutive tokens of one segment, which attend as one task.
+// The most tokens of a segment that is a tree. It is then one run.
+constexpr int kTreeTokens = 32;
+
+// Neighbouring tokens of one segment, which attend as one task.
 struct Run {
-  int segment, row, position, tokens;
-  int last_position;  // The last position of its segment.
+  int segment;
+  int row;    // Its first row of queries.
+  int token;  // The index of its first token in the batch.
+  int tokens;
+};
+
+// Where a segment lies in the batch and in its sequence.
+struct Extent {
+  int first_token, first_position, length;
+  // Its first `trunk` tokens each follow the one before. If that is not all of them, the segment is a tree.
+  int trunk;
 };
 
 // A segment's pages in one cache group.
@@ -50,10 +62,12 @@ class Batch {
   const float* input(const std::string& name) const { return arrays_.floats.at(name).data(); }
 
   std::span<const int32_t> tokens, selected;
-  std::vector<int> positions;  // Each token's position.
-  std::vector<int> totals;     // The length of each token's sequence.
-  std::vector<int> adapters;   // Each token's adapter, or 0. It is empty if the batch names none.
+  std::vector<int> positions;        // Each token's position.
+  std::vector<int> totals;           // The length of each token's sequence.
+  std::vector<int> adapters;         // Each token's adapter, or 0. It is empty if the batch names none.
+  std::span<const int32_t> parents;  // The token that each one follows. It is empty if there is no tree.
   int segments;
+  std::vector<Extent> extents;
   std::vector<Run> runs;
   std::vector<Run> selected_runs;                // Their rows count the selected tokens.
   std::map<int, std::vector<PageTable>> tables;  // By cache group, and then by segment.
@@ -62,6 +76,7 @@ class Batch {
  private:
   std::span<const int32_t> ints(const std::string& name) const;
   void read_segments();
+  int read_tree(const Extent& extent);
   void read_totals();
   void read_selected();
   void read_adapters();

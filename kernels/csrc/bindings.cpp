@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
+#include "likeliest.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -164,6 +165,13 @@ void round_panel(const std::string& instruction_set, Floats<const float> values,
   kernels.round(job, scratch.get());
 }
 
+nb::dict likeliest(Floats<const float> logits, int count, float sharpness) {
+  nb::dict shares;
+  for (const auto& [token, share] : likeliest_tokens({logits.data(), logits.size()}, count, sharpness))
+    shares[nb::int_(token)] = share;
+  return shares;
+}
+
 // A checkout compiles one set, and may later be run on another processor. Raises if it cannot run there, and warns if
 // it would be slower than it need be.
 std::vector<std::string> checked_instruction_sets() {
@@ -188,6 +196,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a daemon thread may still hold a program when the interpreter exits
 
   module.def("instruction_sets", checked_instruction_sets);
+  module.def("likeliest_tokens", likeliest);
   module.def("round_panel", round_panel);
 
   nb::enum_<Type>(module, "Type")
@@ -196,6 +205,7 @@ NB_MODULE(_native, module) {
       .value("bfloat16", Type::kBFloat16)
       .value("uint8", Type::kUint8)
       .value("int8", Type::kInt8)
+      .value("int16", Type::kInt16)
       .value("float8_e4m3fn", Type::kE4M3)
       .value("float8_e8m0fnu", Type::kE8M0);
   nb::enum_<Activation>(module, "Activation")

@@ -74,6 +74,7 @@ CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
 
 void CheckedMatrix::bind(Level& level, const LevelBuffer& from) {
   const int groups = ceil_div(columns + from.offset, from.size);
+  require(from.buffer.type != Type::kInt16, "only a KV cache holds int16");
   level.type = from.buffer.type;
   level.regular_size = from.offset ? 0 : from.size;
   level.panel_bytes = size_t(groups) * kPanel * size_of(level.type);

@@ -39,28 +39,42 @@ struct Input {
   int chunk_stride = tokens;  // The distance between two chunks of one token.
 };
 
-// The keys and values of one head of one layer. Both are tiles of 16, as dense weights are. A page of int8
-// ends in a float for each position, which scales it.
+// The keys and values of one head of one layer. math/kv_layout.h draws their pages.
 struct HeadCache {
   Type type;
   int head_size;
-  uint8_t* keys;    // [page, head_size, 16 positions]
-  uint8_t* values;  // [page, ceil(head_size / 16), 16 positions, 16]
+  uint8_t* keys;
+  uint8_t* values;
   size_t key_page_bytes, value_page_bytes;
 };
 
-// Consecutive tokens of one sequence, and the query heads that share one KV head.
+// A head's cache as one sequence sees it.
+struct PagedHead {
+  HeadCache cache;
+  const int32_t* pages;
+  int first_position;  // The position at which the first of the pages begins.
+};
+
+// Some tokens of one sequence, and the query heads that share one KV head.
 struct Queries {
   const float* in;  // [token, stride], at the first of the heads
   size_t stride;
   int tokens, heads;
-  int position;          // The position of the first token.
-  const int32_t* pages;  // The sequence's page table.
+  const int* positions;  // [token]
   int window;            // Zero means no sliding window.
   float scale, cap;      // A cap of zero means no soft cap.
   int begin, end;        // The span's positions. `begin` is the start of a page.
   int last_position;     // In two-way attention, the sequence's last position. Otherwise -1.
+  // In a tree, each token has pages of its own from the position `fork` on, which is the start of a page. Otherwise
+  // null.
+  const PagedHead* branches;
+  int fork;
 };
+
+// A query's scores in a span, and its sums in whole vectors with room for a summary.
+constexpr size_t query_scratch_floats(int head_size) {
+  return kAttentionSpan + (ceil_div(head_size, kTile) + 1) * kTile;
+}
 
 // One query's attention over some spans is its weighted sum of values, its largest score, and the sum of its weights.
 // All zeros stand for no position at all.
@@ -128,8 +142,9 @@ struct Kernels {
   void (*rope)(const float* x, const float* table, int pairs, int head_size, int heads, float* out);
 
   void (*store_kv)(const HeadCache& cache, int page, int slot, const float* key, const float* value);
-  // Merges one span into `partials`, which is [token, head]. `scratch` has kMaxQueries spans, and as many partials.
-  void (*attend)(const HeadCache& cache, const Queries& queries, float* scratch, float* partials);
+  void (*copy_kv)(const HeadCache& from, int from_page, int from_slot, const HeadCache& to, int to_page, int to_slot);
+  // Merges one span into `partials`, which is [token, head]. `scratch` has room for kMaxQueries queries.
+  void (*attend)(const PagedHead& head, const Queries& queries, float* scratch, float* partials);
   void (*merge)(const float* partial, int head_size, float* into);
   // `sink` may be null
   void (*finish)(const float* partial, int head_size, const float* sink, float* out);

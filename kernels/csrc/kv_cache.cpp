@@ -25,8 +25,10 @@ int Program::kv_cache(int heads, int head_size, int window, int group, int slab_
   Slab& slab = slabs_[slab_id];
   if (slab.heads.empty()) {
     // Head by head, so that a sequence whose pages are consecutive is read as one stream.
-    const size_t scales = limits_.kv_type == Type::kInt8 ? kPage * sizeof(float) : 0;
-    const size_t key_page = size_t(head_size) * kPage * size_of(limits_.kv_type) + scales;
+    const bool is_paired = limits_.kv_type == Type::kInt16;
+    const size_t scales = is_paired || limits_.kv_type == Type::kInt8 ? kPage * sizeof(float) : 0;
+    const size_t key_page =
+        size_t(head_size + (is_paired ? head_size % 2 : 0)) * kPage * size_of(limits_.kv_type) + scales;
     const size_t value_page = size_t(ceil_div(head_size, kTile)) * kTile * kPage * size_of(limits_.kv_type) + scales;
     uint8_t* at = memory_.emplace_back((key_page + value_page) * limits_.pages * heads).data();
     for (int head = 0; head < heads; head++, at += (key_page + value_page) * limits_.pages)

@@ -26,7 +26,7 @@ Program::Program(const Kernels& kernels, Pool& pool, Limits limits)
   require(limits.tokens >= 1 && limits.tokens <= kMaxExtent, "the number of tokens in a step is out of range");
   require(limits.pages >= 1 && limits.pages <= kMaxExtent / kPage, "the number of pages is out of range");
   require(limits.state_slots >= 1 && limits.state_slots <= 1 << 16, "the number of state slots is out of range");
-  require(size_of(limits.kv_type) > 1 || limits.kv_type == Type::kInt8, "the KV cache holds floats or int8");
+  require(size_of(limits.kv_type) > 1 || limits.kv_type == Type::kInt8, "the KV cache holds floats, int16 or int8");
   need_scratch(size_t(limits.tokens) * 2 * kPanel);  // A gated product holds the sums of two panels.
 }
 

@@ -12,13 +12,17 @@ constexpr int kBlock = 32;   // The columns that are packed together, and whose 
 constexpr int kChunk = 256;  // The columns whose scales are expanded at a time.
 constexpr int kLine = 64;    // The bytes in a cache line.
 
-enum class Type { kFloat32, kFloat16, kBFloat16, kUint8, kInt8, kE4M3, kE8M0 };
+enum class Type { kFloat32, kFloat16, kBFloat16, kUint8, kInt8, kE4M3, kE8M0, kInt16 };
 
 struct Half {
   uint16_t bits;
 };
 struct BFloat {
   uint16_t bits;
+};
+// Two int16 in one lane.
+struct Pair {
+  int32_t bits;
 };
 struct E4M3 {
   uint8_t bits;
@@ -34,7 +38,9 @@ struct Minifloat {
 };
 
 constexpr size_t size_of(Type type) {
-  return type == Type::kFloat32 ? 4 : type == Type::kFloat16 || type == Type::kBFloat16 ? 2 : 1;
+  if (type == Type::kFloat32)
+    return 4;
+  return type == Type::kFloat16 || type == Type::kBFloat16 || type == Type::kInt16 ? 2 : 1;
 }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 

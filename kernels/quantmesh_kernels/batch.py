@@ -1,6 +1,7 @@
 """What a step is given: named flat arrays. Back ends and ranks pass them on without knowing them all.
 
     tokens            [token]     segment after segment
+    parents           [token]     the index of the token that it follows; it is left out if no segment is a tree
     positions         [segment]   of its first token
     lengths           [segment]   its number of tokens
     totals            [segment]   its sequence's length, which may reach beyond it; it is left out if none does
@@ -14,11 +15,14 @@
 
 Those are int32. A description may read further arrays, of float32, through `Ops.input`.
 
+In a tree, a token's position is the one after its parent's, and it sees only its ancestors. The *trunk* is the tokens
+from the segment's start that each follow the one before. Only their keys and values are of use after the step.
+
 Where a device samples, the token -1 - n stands for the one that it has sampled from row n of the step before.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +48,8 @@ class Segment(NamedTuple):
     state: tuple[int, int] | None = None  # The slots that a recurrent state is read from and written to.
     adapter: int = 0
     prompt_length: int = 0  # It matters only where the prompt goes on beyond this part.
+    # In a tree, the index within the segment of the token that each one follows. The first token has -1.
+    parents: Sequence[int] = ()
 
 
 def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Iterable[int]) -> dict[str, Array]:
@@ -63,11 +69,23 @@ def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Ite
         columns["adapters"] = adapters
     if any(segment.prompt_length > segment.position + segment.length for segment in segments):
         columns["totals"] = [max(segment.prompt_length, segment.position + segment.length) for segment in segments]
+    if any(segment.parents for segment in segments):
+        columns["parents"] = _parents(segments)
     return {name: np.fromiter(values, np.int32) for name, values in columns.items()}
 
 
+def _parents(segments: Sequence[Segment]) -> Iterator[int]:
+    first = 0
+    for segment in segments:
+        for parent in segment.parents or range(-1, segment.length - 1):
+            yield first + parent
+        first += segment.length
+
+
 def token_positions(batch: Batch) -> Array:
-    """Gives each token's position in its sequence."""
+    """Gives each token's position in its sequence, for a back end that runs no trees."""
+    if "parents" in batch:
+        raise ValueError("this back end cannot run a tree of tokens")
     lengths = batch["lengths"]
     first_rows = np.cumsum(lengths) - lengths
     positions: Array = np.arange(len(batch["tokens"])) + np.repeat(batch["positions"] - first_rows, lengths)

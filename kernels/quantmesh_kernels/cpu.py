@@ -36,6 +36,19 @@ def instruction_sets() -> list[str]:
     return _native.instruction_sets()
 
 
+def has_fast_int16() -> bool:
+    """Whether this processor attends faster over an int16 KV cache than over floats."""
+    return instruction_sets()[0] not in ("neon", "portable")
+
+
+def likeliest_tokens(logits: Floats, count: int, sharpness: float) -> dict[int, float]:
+    """Gives the likeliest tokens in order, with their softmax of `sharpness` times the logits among themselves.
+
+    It is empty if the largest logit is not finite.
+    """
+    return _native.likeliest_tokens(logits, count, sharpness)
+
+
 def takes_int8(weight: PackedWeight) -> bool:
     """Whether the integer kernels can run it."""
     return _bind(weight).fits_int8

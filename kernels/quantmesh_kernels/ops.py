@@ -62,8 +62,8 @@ class KvCache:
     window: int = 0  # The positions that a token sees, itself included. Zero means all.
 
     def page_bytes(self, dtype: str) -> int:
-        """Gives the size of one page of it. An int8 head has a float32 scale."""
-        head = {"int8": self.head_size + 4, "float32": 4 * self.head_size}.get(dtype, 2 * self.head_size)
+        """Gives the size of one page of it. A head of integers has a float32 scale."""
+        head = {"int8": 1, "float32": 4}.get(dtype, 2) * self.head_size + (4 if dtype.startswith("int") else 0)
         return 2 * PAGE * self.heads * head
 
 

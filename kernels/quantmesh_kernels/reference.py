@@ -178,7 +178,9 @@ class Eager:
         slab = self._config.place(cache).slab
         if slab not in self._slabs:
             # An int8 cache is simulated: it holds the rounded values as floats.
-            dtype = getattr(torch, self._config.kv_dtype.replace("int8", "float32"))
+            # An int8 cache is rounded as it is stored. The rounding of an int16 one is left out, since it is so fine.
+            is_integer = self._config.kv_dtype.startswith("int")
+            dtype = torch.float32 if is_integer else getattr(torch, self._config.kv_dtype)
             self._slabs[slab] = torch.empty(self._config.pages * PAGE, 2, cache.heads, cache.head_size, dtype=dtype)
         return cache
 

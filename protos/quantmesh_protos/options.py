@@ -114,8 +114,9 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
     activations: Literal["int8", "float"] = Field(
         default="int8", description="What quantized weights are multiplied by. float is more exact, and slower."
     )
-    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "float32", "int8"] = Field(
-        default="auto", description="The type of stored keys and values. auto: the model's dtype."
+    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "float32", "int16", "int8"] = Field(
+        default="auto",
+        description="The type of stored keys and values. auto: the model's dtype, or on x86 the faster int16.",
     )
     kv_cache_memory_bytes: int | None = Field(
         default=None,

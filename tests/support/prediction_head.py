@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.modeling_layers import MtpLayer
 
-from quantmesh_kernels.draws import Draw
+from quantmesh_kernels.draws import Draw, Drawn
 from tests.support import tiny
 
 _NAMES = {
@@ -66,8 +66,13 @@ def centred(logits):
 
 def centred_head_logits(engine, request, first_guess):
     """The logits of an engine's next two guesses, from the log-probabilities of every token."""
-    guesses = engine._speculator._head.predict(
-        request, lambda _: Draw(logprobs=engine.vocab_size, given_token=first_guess)
-    )
-    rows = [next(guesses).scores for _ in range(2)]
-    return centred(np.array([np.array(row.top_logprobs)[np.argsort(row.top_tokens)] for row in rows]))
+    head = engine._speculator._head
+    rows = [head.predict(request, path, Draw(logprobs=engine.vocab_size)) for path in [(), (first_guess,)]]
+    return centred(np.array([_logits_of(row) for row in rows]))
+
+
+def _logits_of(row):
+    """A GPU gives the log-probability of every token in place of the logits."""
+    if not isinstance(row, Drawn):
+        return row
+    return np.array(row.scores.top_logprobs)[np.argsort(row.scores.top_tokens)]

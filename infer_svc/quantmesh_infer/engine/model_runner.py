@@ -9,12 +9,11 @@ from quantmesh_infer.engine.backends.gpu_memory import CONTEXT_BYTES
 from quantmesh_infer.engine.backends.interface import Backend, StepResults
 from quantmesh_infer.engine.cache.planning import plan_cache
 from quantmesh_infer.engine.ranks.broadcast import RankGroup, RunBatch, SetAdapters, TrimCache
-from quantmesh_infer.engine.sampling import sampler
 from quantmesh_infer.model.descriptions import describe_model
 from quantmesh_infer.model.shard import Shard, map_shard
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
-from quantmesh_kernels.draws import Draw, Drawn
+from quantmesh_kernels.draws import Draw
 from quantmesh_kernels.ops import AdaptableStep, Floats, Step, UnsupportedOpError
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import NotFoundError, QuantmeshError, invalid
@@ -61,6 +60,7 @@ class ModelRunner:
         self.step_tokens = plan.step_config.max_tokens
         self.claim = plan.claim
         self.is_async = self._backend.is_async
+        self.runs_trees = self._backend.runs_trees
         self.notices = list(self._backend.notices)
         if plan.size.notice:
             self.notices.append(plan.size.notice)
@@ -112,18 +112,11 @@ class ModelRunner:
         """Gives a function that waits for the last launch. A GPU samples from its logits itself, with these draws."""
         return self._backend.collect(self._step(use_prediction_head), draws)
 
-    def run_and_sample(
-        self, batch: Batch, draws: Sequence[Draw], use_prediction_head: bool = False
-    ) -> tuple[list[Drawn], Mapping[str, Floats]]:
-        """Runs a batch and waits for it. Gives a sample for each row of logits, and the step's outputs."""
+    def run_with_draws(self, batch: Batch, draws: Sequence[Draw], use_prediction_head: bool = False) -> StepResults:
+        """Runs a batch and waits for it. A GPU samples from its logits itself, with these draws."""
         self.launch(batch, use_prediction_head)
         wait = self.collect(lambda: draws, use_prediction_head)
-        rows, outputs = wait()
-        samples = [
-            row if isinstance(row, Drawn) else sampler.sample_row(row, draw)
-            for row, draw in zip(rows, draws, strict=True)
-        ]
-        return samples, outputs
+        return wait()
 
     def trim_cache(self, first_page: int, first_slot: int) -> None:
         """Has every rank give back its caches' memory from that page and that state slot on."""

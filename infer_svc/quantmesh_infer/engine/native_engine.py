@@ -184,9 +184,10 @@ class NativeEngine:
         step_seconds = end_time - current.start_time
         self._fit_prefill_budget(current.token_count, step_seconds)
 
-        sampled = self._sampler.sample(current.chunks, rows, use_threads=self._runner.threads > 1)
+        rows_by_chunk = self._sampler.rows_by_chunk(current.chunks, rows)
+        sampled = self._sampler.sample(chunks, rows_by_chunk, use_threads=self._runner.threads > 1)
         if self._speculator and chunks:
-            self._speculator.observe(chunks, outputs, step_seconds)
+            self._speculator.observe(chunks, rows_by_chunk, outputs, step_seconds)
         results = self._commit(chunks, sampled, is_committed=runs_ahead)
         has_no_prefill = current.token_count < MIN_PREFILL_TOKENS + len(chunks)
         if self._speculator and self._runner.is_async and has_no_prefill:
@@ -266,7 +267,7 @@ class NativeEngine:
     def _may_run_ahead(self, chunks: list[Chunk]) -> bool:
         """Tells whether the next step may be launched before the tokens of these chunks are known."""
         # After a draft, the next positions depend on how much of it is accepted.
-        if not self._runner.is_async or any(chunk.draft for chunk in chunks):
+        if not self._runner.is_async or any(chunk.draft.tokens for chunk in chunks):
             return False
         # A request that may crash the worker must be the only one on the device.
         if any(request.quarantined for request in self._requests.values()):
@@ -310,9 +311,12 @@ class NativeEngine:
         """Ends a step, and the requests that it has finished. If it `is_committed`, the scheduler knows already."""
         results = []
         for chunk, outputs in zip(chunks, sampled, strict=True):
-            accepted = max(0, len(outputs) - 1)
             if not is_committed:
-                self.scheduler.commit(chunk.request, chunk.stop + accepted, is_whole_step=accepted == len(chunk.draft))
+                accepted = chunk.draft.accepted([output.token_id for output in outputs])
+                # The keys and values of accepted guesses off the trunk are in the wrong places, so those run again.
+                computed = sum(guess < chunk.draft.trunk_length for guess in accepted)
+                is_whole_step = computed == len(chunk.draft.tokens)
+                self.scheduler.commit(chunk.request, chunk.stop + computed, is_whole_step)
             results += [Result(chunk.request.id, output) for output in outputs]
             if outputs and is_last(outputs[-1]):
                 self.abort(chunk.request.id)

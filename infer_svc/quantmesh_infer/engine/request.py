@@ -1,9 +1,11 @@
 """A request as the native engine holds it, and its part of one step."""
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from quantmesh_infer.engine.draft import Draft
 from quantmesh_kernels.ops import PAGE
 
 
@@ -31,6 +33,8 @@ class Request:
     cached_tokens: int | None = None
     # How many of LongRoPE's switches the request had passed when its cache and its hashes were begun.
     switches_passed: int = 0
+    # No other request of this process has had the same number.
+    serial: int = field(default_factory=itertools.count().__next__)
     _owns_tokens: bool = False
 
     def append(self, token: int) -> None:
@@ -56,15 +60,15 @@ class Chunk(NamedTuple):
     request: Request
     start: int
     stop: int
-    # The positions whose logits the step must give.
+    # The positions whose logits the step must give. A tree's guesses are counted as if they were a chain.
     logit_positions: list[int]
     # Guesses at the tokens from `stop` on, which the step computes too.
-    draft: Sequence[int] = ()
+    draft: Draft = Draft()
 
     @property
     def known_tokens(self) -> int:
         return self.stop - self.start
 
-    def with_draft(self, draft: Sequence[int]) -> "Chunk":
-        draft_positions = range(self.stop, self.stop + len(draft))
+    def with_draft(self, draft: Draft) -> "Chunk":
+        draft_positions = range(self.stop, self.stop + len(draft.tokens))
         return self._replace(logit_positions=[*self.logit_positions, *draft_positions], draft=draft)

@@ -88,9 +88,10 @@ class Scheduler:
         for request, start, stop, logit_positions, draft in chunks:
             for position in logit_positions:
                 selected.append(len(tokens) + position - start)
-            segments.append(self.running[request].segment(stop + len(draft), request.adapter))
+            segment = self.running[request].segment(stop + len(draft.tokens), request.adapter)
+            segments.append(segment._replace(parents=draft.segment_parents(stop - start)) if draft.tokens else segment)
             tokens += request.tokens[start:stop]
-            tokens += draft
+            tokens += draft.tokens
         return make_batch(tokens, segments, selected)
 
     def commit(self, request: Request, computed: int, is_whole_step: bool = True) -> None:

@@ -17,6 +17,15 @@ QM_INLINE I add_quad(I sum, U codes, I x) {
 #endif
 }
 
+QM_INLINE I add_pair(I sum, I a, I b) {
+#ifdef QM_EMULATED
+  return (I)((U)sum + (U)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+#else
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#endif
+}
+
 constexpr bool kSignedCodes = false;
 constexpr Shape kReusedShape = {2, 6};  // the integer sums and the float ones all stay in registers
 

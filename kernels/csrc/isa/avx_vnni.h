@@ -19,6 +19,15 @@ QM_INLINE I add_quad(I sum, U codes, I x) {
 #endif
 }
 
+QM_INLINE I add_pair(I sum, I a, I b) {
+#ifdef QM_EMULATED
+  return (I)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+#else
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#endif
+}
+
 constexpr bool kSignedCodes = false;
 constexpr Shape kReusedShape = {2, 6};  // enough sums to hide the instruction's latency
 

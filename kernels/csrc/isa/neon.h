@@ -10,6 +10,7 @@ namespace qm {
 namespace {
 
 QM_INLINE F fma(F a, F b, F c) { return vfmaq_f32(c, a, b); }
+QM_INLINE F maximum(F a, F b) { return a > b ? a : b; }
 QM_INLINE I widen(const uint8_t* p) { return (I)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(p))))); }
 QM_INLINE I widen(const int8_t* p) { return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(p))))); }
 QM_INLINE U widen(const uint16_t* p) { return vmovl_u16(vld1_u16(p)); }
@@ -22,6 +23,10 @@ QM_INLINE void narrow(int8_t* p, I x) {
 }
 
 QM_INLINE U look_up(const uint8_t* table, U codes) { return (U)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes); }
+QM_INLINE I add_pair(I sum, I a, I b) {
+  const I low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+  return vaddq_s32(sum, vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b)));
+}
 QM_INLINE I pinned(I x) { return x; }
 QM_INLINE I add_quad(I sum, U codes, I x) { return vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)x); }
 

@@ -10,6 +10,9 @@ namespace {
 // a * b + c, fused where that is fast.
 QM_INLINE F fma(F a, F b, F c) { return a * b + c; }
 
+// a > b ? a : b, which GCC does not always make one instruction of.
+QM_INLINE F maximum(F a, F b) { return a > b ? a : b; }
+
 // One narrow integer into each lane, and back.
 QM_INLINE I widen(const uint8_t* p) { return I{p[0], p[1], p[2], p[3]}; }
 QM_INLINE I widen(const int8_t* p) { return I{p[0], p[1], p[2], p[3]}; }
@@ -45,6 +48,12 @@ QM_INLINE U look_up(const uint8_t* table, U codes) {
   for (size_t i = 0; i < sizeof(U); i++)
     bytes[i] = table[bytes[i]];
   return (U)bytes;
+}
+
+// Each lane of `a` and `b` holds two int16. Their two products are added to the lane's sum.
+QM_INLINE I add_pair(I sum, I a, I b) {
+  const auto low = [](I pairs) { return (I)((U)pairs << 16) >> 16; };
+  return (I)((U)sum + (U)(low(a) * low(b)) + (U)((a >> 16) * (b >> 16)));
 }
 
 // Its argument, which the compiler may be told to compute here and now.

@@ -10,6 +10,7 @@ namespace qm {
 namespace {
 
 QM_INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+QM_INLINE F maximum(F a, F b) { return _mm256_max_ps(a, b); }
 QM_INLINE I widen(const uint8_t* p) { return (I)_mm256_cvtepu8_epi32(_mm_loadu_si64(p)); }
 QM_INLINE I widen(const int8_t* p) { return (I)_mm256_cvtepi8_epi32(_mm_loadu_si64(p)); }
 QM_INLINE U widen(const uint16_t* p) { return (U)_mm256_cvtepu16_epi32(read<__m128i>(p)); }

@@ -14,6 +14,7 @@ namespace qm {
 namespace {
 
 QM_INLINE F fma(F a, F b, F c) { return (F)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+QM_INLINE F maximum(F a, F b) { return (F)_mm512_max_ps((__m512)a, (__m512)b); }
 QM_INLINE I widen(const uint8_t* p) { return (I)_mm512_cvtepu8_epi32(read<__m128i>(p)); }
 QM_INLINE I widen(const int8_t* p) { return (I)_mm512_cvtepi8_epi32(read<__m128i>(p)); }
 QM_INLINE U widen(const uint16_t* p) { return (U)_mm512_cvtepu16_epi32(read<__m256i>(p)); }

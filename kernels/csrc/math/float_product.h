@@ -6,19 +6,21 @@
 namespace qm {
 namespace {
 
-// sums[r][m] += the first `count` columns of tile vector w[r] times x[m]. Attention is built from this too.
-// With `Ahead`, it prefetches the same columns of the tiles `next`.
-template <bool Ahead = false, int R, int M, class T>
-QM_INLINE void accumulate_floats(F (&sums)[R][M], const T* const (&w)[R], const float* const (&x)[M], int count,
-                                 const T* const* next = nullptr) {
+QM_INLINE F multiply_add(F column, const float* x, F sum) { return fma(column, splat(*x), sum); }
+QM_INLINE I multiply_add(I column, const Pair* x, I sum) { return add_pair(sum, column, I{} + read<int32_t>(x)); }
+
+// sums[r][m] += the first `count` columns of tile vector w[r] times x[m]. Attention is built from this too, and gives
+// it pairs of int16 as well as floats. With `Ahead`, it prefetches the same columns of the tiles `next`.
+template <bool Ahead = false, class V, int R, int M, class T, class X>
+QM_INLINE void accumulate_columns(V (&sums)[R][M], const T* const (&w)[R], const X* const (&x)[M], int count,
+                                  const T* const* next = nullptr) {
   for (int i = 0; i < count; i++) {
     if constexpr (Ahead)
       QM_UNROLL for (int r = 0; r < R; r += kTileVectors) prefetch(next[r] + i * kTile, 1);
-    F column[R];
+    V column[R];
     QM_UNROLL for (int r = 0; r < R; r++) column[r] = load(w[r] + i * kTile);
     QM_UNROLL for (int m = 0; m < M; m++) {
-      const F factor = splat(x[m][i]);
-      QM_UNROLL for (int r = 0; r < R; r++) sums[r][m] = fma(column[r], factor, sums[r][m]);
+      QM_UNROLL for (int r = 0; r < R; r++) sums[r][m] = multiply_add(column[r], x[m] + i, sums[r][m]);
     }
   }
 }
@@ -46,9 +48,9 @@ void accumulate_panel(const T* panel, size_t tile_size, int count, const float* 
           QM_UNROLL for (int m = 0; m < M; m++) held[r][m] = load(out + m * kPanel + r * kLanes);
         }
         if (Ahead && token == 0)
-          accumulate_floats<true>(held, w, rows, count, next);
+          accumulate_columns<true>(held, w, rows, count, next);
         else
-          accumulate_floats(held, w, rows, count);
+          accumulate_columns(held, w, rows, count);
         QM_UNROLL for (int r = 0; r < R; r++) QM_UNROLL for (int m = 0; m < M; m++)
             store(out + m * kPanel + r * kLanes, held[r][m]);
       }

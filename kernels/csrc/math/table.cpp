@@ -44,6 +44,7 @@ extern constexpr Kernels QM_TABLE(QM_ISA) = {
     .scale = scale,
     .rope = rope,
     .store_kv = store_kv,
+    .copy_kv = copy_kv,
     .attend = attend,
     .merge = merge,
     .finish = finish,

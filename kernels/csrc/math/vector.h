@@ -62,6 +62,13 @@ QM_INLINE void store(BFloat* p, F x) {
 
 QM_INLINE void store(int8_t* p, F x) { narrow(p, (I)((U)(x + kRounder) - (U)splat(kRounder))); }
 
+QM_INLINE void store(int16_t* p, F x) {
+  using Words = int16_t __attribute__((vector_size(sizeof(F) / 2)));
+  write(p, __builtin_convertvector((I)(x + kRounder), Words));
+}
+
+QM_INLINE I load(const Pair* p) { return read<I>(p); }
+
 // Calls `use` with a value of the C++ type.
 template <class Use>
 QM_INLINE void with_float_type(Type type, Use use) {
@@ -131,6 +138,9 @@ QM_INLINE void for_each_vector(int n, Visit visit) {
     visit(Lanes<false>{at, n - at});
 }
 
+// Below this exponent, exp gives zero.
+constexpr float kLeastExponent = -80;
+
 // Within 2 units in the last place. Zero below -80, which keeps slow subnormals out of later products. NaN stays NaN.
 QM_INLINE F exp(F x) {
   const F bounded = x > 88.0f ? splat(88.0f) : x;
@@ -140,7 +150,23 @@ QM_INLINE F exp(F x) {
   F series = splat(1.0f / 5040);
   constexpr float kTerms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
   QM_UNROLL for (float term : kTerms) series = fma(series, r, splat(term));
-  return x < -80.0f ? F{} : series * (F)(((U)shifted + 127) << 23);
+  return x < kLeastExponent ? F{} : series * (F)(((U)shifted + 127) << 23);
+}
+
+// The same for x <= 0, within 4e-6 of the result. That is enough for what is then rounded to 16 bits.
+// It works on several vectors in step, since one alone is a long chain that fills the processor's queue.
+template <int N>
+QM_INLINE void quick_exp(const F (&x)[N], F (&out)[N]) {
+  F shifted[N];
+  F fraction[N];
+  QM_UNROLL for (int i = 0; i < N; i++) shifted[i] = fma(x[i], splat(1.44269504f), splat(kRounder + 127));
+  QM_UNROLL for (int i = 0; i < N; i++) fraction[i] = fma(x[i], splat(1.44269504f), kRounder + 127 - shifted[i]);
+  QM_UNROLL for (int i = 0; i < N; i++) out[i] = splat(0.00958283833f);
+  constexpr float kTerms[] = {0.0559064628f, 0.240240991f, 0.693124189f, 1.0f};
+  QM_UNROLL for (float term : kTerms) {
+    QM_UNROLL for (int i = 0; i < N; i++) out[i] = fma(out[i], fraction[i], splat(term));
+  }
+  QM_UNROLL for (int i = 0; i < N; i++) out[i] = x[i] < kLeastExponent ? F{} : out[i] * (F)((U)shifted[i] << 23);
 }
 
 QM_INLINE F soft_cap(F x, float cap) { return cap - (2 * cap) / (exp(x * (2 / cap)) + 1.0f); }

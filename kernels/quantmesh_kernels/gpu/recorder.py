@@ -197,8 +197,8 @@ class _Recorder:
         return turned
 
     def kv_cache(self, cache: KvCache) -> KvCache:
-        if self._config.kv_dtype == "int8":
-            raise UnsupportedOpError("the GPU back end has no int8 KV cache")
+        if self._config.kv_dtype.startswith("int"):
+            raise UnsupportedOpError(f"the GPU back end has no {self._config.kv_dtype} KV cache")
         group = self._config.place(cache).group
         if group not in self.needs.cache_groups:
             self.needs.cache_groups.append(group)

@@ -1,7 +1,6 @@
 """Speculation changes no token and no log-probability, whatever is guessed."""
 
 import functools
-import itertools
 import json
 import re
 import shutil
@@ -10,10 +9,10 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from quantmesh import LLM, QuantmeshError, SamplingParams
-from quantmesh_infer.engine.request import Request
+from quantmesh_infer.engine.draft import Draft
 from quantmesh_infer.engine.request_group import RequestGroup
-from quantmesh_infer.engine.speculation.ngram import NgramDrafter
-from quantmesh_infer.engine.speculation.planning import Offer, StepCost, choose_lengths
+from quantmesh_infer.engine.speculation import speculator
+from quantmesh_infer.engine.speculation.planning import StepCost
 from quantmesh_loader.sources.model_root import check_within
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.sampling import to_message
@@ -86,8 +85,47 @@ def qwen(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def branch_hits(monkeypatch):
+    """Makes rows nearly free, and lists for each accepted guess whether it was off its tree's trunk."""
+    hits = []
+    accepted = Draft.accepted
+
+    def noted(draft, sampled):
+        path = accepted(draft, sampled)
+        hits.extend(guess >= draft.trunk_length for guess in path)
+        return path
+
+    monkeypatch.setattr(Draft, "accepted", noted)
+    monkeypatch.setattr(StepCost, "record", lambda *_: None)
+    monkeypatch.setattr(speculator, "CPU_EXPONENTS", (0.02,))
+    return hits
+
+
 def test_the_default_changes_nothing(llama):
     assert_same_answers(llama, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama2", {"kv_cache_memory_bytes": 1_000_000}),
+        ("gemma4_e2b", {}),
+        pytest.param("gemma3", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
+        *(
+            pytest.param(name, {}, marks=pytest.mark.slow)
+            for name in ("deepseek_v3", "gpt_oss", "phi3_128k", "ministral3")
+        ),
+    ],
+)
+def test_trees_change_nothing(tmp_path, branch_hits, name, options):
+    assert_same_answers(tiny.save(tmp_path, **MODELS[name]), None, **options)
+    assert set(branch_hits) == {False, True}
+
+
+def test_a_draft_models_trees_change_nothing(llama, branch_hits):
+    assert_same_answers(llama, {"method": "draft_model", "model": str(llama), "quantization": "rtn"})
+    assert set(branch_hits) == {False, True}
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
@@ -166,37 +204,6 @@ def test_a_served_draft_model_survives_a_failover_and_shows_in_the_metrics(llama
         assert disturbed(server.url, 900, server.worker.kill) == whole
         server.admin("deploy", llama, "--served-model-name", "m", "--speculative-config", "method=none")
         assert text(server.url, 900) == whole
-
-
-def test_copying_resumes_after_an_edit():
-    source = [*range(100, 130), 1, 2, *range(200, 230), 2, 9, 9, 9]
-    request = Request(0, [*source, 100], 1000)
-    drafter = NgramDrafter()
-    # One token is replaced, and the next also occurs later in the source.
-    for token in [*range(101, 130), 77, 2]:
-        next(drafter.chances(request, None), None)
-        request.append(token)
-    assert next(drafter.chances(request, None)) > 0.5
-    assert drafter.draft(request, None, 3) == [200, 201, 202]
-
-
-def learned(seconds):
-    cost = StepCost()
-    for step, tokens in enumerate(itertools.islice(itertools.cycle([1, 2, 1, 4, 8, 2, 16, 4]), 2000)):
-        # The machine grows slower all the time.
-        cost.record(1, tokens, seconds(tokens) * (1 + step / 1000))
-    return cost
-
-
-def test_a_drafts_length_follows_the_measured_cost_and_the_load():
-    offer = Offer([0.8**place for place in range(1, 16)], 0)
-    by_memory = learned(lambda tokens: max(4, tokens))
-    by_arithmetic = learned(lambda tokens: tokens)
-    assert by_memory.seconds(8) / by_memory.seconds(1) == pytest.approx(2, rel=0.1)
-    assert choose_lengths([offer], 1, by_memory, reruns=False) == [3]
-    assert choose_lengths([offer], 1, by_arithmetic, reruns=False) == [0]
-    assert choose_lengths([offer] * 16, 16, by_memory, reruns=False) == [0] * 16
-    assert choose_lengths([offer._replace(seconds_per_token=by_memory.seconds(1))], 1, by_memory, reruns=False) == [0]
 
 
 @pytest.mark.parametrize(

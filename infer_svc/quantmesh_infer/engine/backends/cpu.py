@@ -20,6 +20,7 @@ class CpuBackend:
     """A step has ended when `launch` returns, and the host samples from its logits."""
 
     is_async = False
+    runs_trees = True
     total_bytes = 0
     fixed_bytes = 0
 

@@ -21,6 +21,8 @@ from quantmesh_protos.errors import QuantmeshError, invalid
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
 
+_INTEGER_CACHES = ("int16", "int8")
+
 Options = TypeVar("Options", bound=ModelOptions)
 
 # These belong to NVIDIA's driver, AMD's and WSL's.
@@ -46,8 +48,9 @@ def choose_device(options: Options, gpus: int, may_grow: bool = False) -> tuple[
     else:
         device = "cuda"
         _require_gpus(options, gpus, may_grow)
-    if options.kv_cache_dtype == "int8" and (device == "cuda" or options.engine == "vllm"):
-        raise invalid("kv_cache_dtype", "int8 needs the native engine on a CPU; leave it out, or give --device cpu")
+    if options.kv_cache_dtype in _INTEGER_CACHES and (device == "cuda" or options.engine == "vllm"):
+        problem = f"{options.kv_cache_dtype} needs the native engine on a CPU; leave it out, or give --device cpu"
+        raise invalid("kv_cache_dtype", problem)
     return options.model_copy(update={"device": device}), [notice] if notice else []
 
 
@@ -107,8 +110,8 @@ def _automatic_device(options: ModelOptions, gpus: int) -> tuple[str, str]:
     ranks = options.tensor_parallel_size
     if not gpus:
         return "cpu", ""
-    if options.kv_cache_dtype == "int8":
-        return "cpu", "The model runs on the CPU, since a GPU has no int8 KV cache"
+    if options.kv_cache_dtype in _INTEGER_CACHES:
+        return "cpu", f"The model runs on the CPU, since a GPU has no {options.kv_cache_dtype} KV cache"
     if _is_interpreted() and os.environ.get("QUANTMESH_TEST_AUTO_GPU") != "1":
         # Triton's interpreter is far slower than the CPU back end, so it is taken only when a test asks for it.
         return "cpu", ""

@@ -80,6 +80,7 @@ class GpuBackend:
     """One rank's GPU, which `devices.gpu_problem` has found to work. A draft model has `draft_bytes` of its share."""
 
     is_async = True
+    runs_trees = False
     threads = 1
     # The interpreter compiles nothing that could be wrong, and would take hours over the check.
     checks_kernels = not gpu_device.INTERPRETED

@@ -27,6 +27,8 @@ class Backend(Protocol):
     fixed_bytes: int
     # Whether `launch` returns while the step still runs.
     is_async: bool
+    # Whether a batch's segments may be trees. Otherwise every draft is a chain.
+    runs_trees: bool
 
     def compile(self, describe: Description, config: StepConfig) -> Step:
         """Records a description. It raises `UnsupportedOpError` for an op that it cannot run."""

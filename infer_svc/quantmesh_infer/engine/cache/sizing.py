@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from quantmesh_infer.engine.cache.layout import longest_sequence, pages_for, pages_needed, plan_layout, window_pages
 from quantmesh_infer.engine.cache.state_slots import MAX_SNAPSHOTS
 from quantmesh_infer.model.decoder import declare_caches
+from quantmesh_kernels import cpu
 from quantmesh_kernels.ops import PAGE, StateCache
 from quantmesh_protos.errors import InvalidArgumentError
 from quantmesh_protos.options import ModelOptions
@@ -60,7 +61,12 @@ def step_tokens(options: ModelOptions) -> int:
 
 
 def cache_dtype(model_dtype: str, options: ModelOptions) -> str:
-    return model_dtype if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
+    """Resolves `auto`. Where a CPU multiplies int16 faster than floats, that replaces either type of 16-bit float."""
+    if options.kv_cache_dtype != "auto":
+        return options.kv_cache_dtype
+    runs_on_cpu = options.device != "cuda" and options.engine != "vllm"
+    may_round = options.activations == "int8" and model_dtype != "float32"
+    return "int16" if runs_on_cpu and may_round and cpu.has_fast_int16() else model_dtype
 
 
 def token_bytes(spec: ModelSpec, dtype: str) -> int:

@@ -115,6 +115,10 @@ class LogitsProcessor:
         noise = 0.0 if is_greedy else sampler.uniform(self._seed, self._position + offset)
         return self._settings._replace(noise=noise)
 
+    @property
+    def is_greedy(self) -> bool:
+        return not self._settings.factor
+
     def forced_tokens(self) -> list[int]:
         """Lists the next tokens, as far as the grammar leaves no choice of text."""
         return self._matcher.compute_ff_tokens() if self._matcher else []

@@ -1,12 +1,13 @@
 """Turns a step's rows of logits into each request's outputs, whether the host or the device samples them.
 
-A draft's rows are sampled in turn, for as long as the result equals the draft. The noise depends only on the seed and
+Sampling follows a draft from row to row, for as long as the result was guessed. The noise depends only on the seed and
 the position, so no guess can change the text, and a grammar needs no rollback.
 """
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from quantmesh_infer.engine.draft import ROOT
 from quantmesh_infer.engine.request import Chunk, Request
 from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor, Row
 from quantmesh_kernels.draws import Draw
@@ -47,38 +48,44 @@ class StepSampler:
             last = len(request.tokens) - 1
             draws += [processor.prompt_draw(request.tokens[position + 1]) for position in positions if position < last]
             if positions and positions[-1] >= last:
-                draws += processor.draws(draft)
+                draws += processor.draws(draft.tokens)
         return draws
 
-    def sample(self, chunks: Sequence[Chunk], rows: Sequence[Row], use_threads: bool) -> list[list[Output]]:
-        """Gives the outputs of each chunk whose request has not ended, and appends their tokens to the requests."""
-        live_chunks = []
+    def rows_by_chunk(self, chunks: Sequence[Chunk], rows: Sequence[Row]) -> list[Sequence[Row]]:
+        """Gives the rows of each chunk whose request has not ended."""
         rows_by_chunk = []
         start = 0
         for chunk in chunks:
             stop = start + len(chunk.logit_positions)
             if chunk.request in self.processors:
-                live_chunks.append(chunk)
                 rows_by_chunk.append(rows[start:stop])
             start = stop
-        if use_threads and len(live_chunks) * self._vocab_size >= _MIN_PARALLEL_LOGITS:
-            return list(self._pool.map(self._sample_chunk, live_chunks, rows_by_chunk))
-        return list(map(self._sample_chunk, live_chunks, rows_by_chunk))
+        return rows_by_chunk
+
+    def sample(self, chunks: Sequence[Chunk], rows: Sequence[Sequence[Row]], use_threads: bool) -> list[list[Output]]:
+        """Gives each chunk's outputs from its rows, and appends their tokens to the requests."""
+        if use_threads and len(chunks) * self._vocab_size >= _MIN_PARALLEL_LOGITS:
+            return list(self._pool.map(self._sample_chunk, chunks, rows))
+        return list(map(self._sample_chunk, chunks, rows))
 
     def _sample_chunk(self, chunk: Chunk, rows: Sequence[Row]) -> list[Output]:
-        """Scores a chunk's prompt tokens, and samples what follows it, for as long as that equals its draft."""
+        """Scores a chunk's prompt tokens, and samples what follows it, for as long as its draft has guessed that."""
         request = chunk.request
         processor = self.processors[request]
+        prompt_positions = [position for position in chunk.logit_positions if position < len(request.tokens) - 1]
         outputs: list[Output] = []
         try:
-            for position, row in zip(chunk.logit_positions, rows, strict=True):
+            for position, row in zip(prompt_positions, rows, strict=False):
                 self._progressed = True
-                if outputs and (outputs[-1].finish_reason or outputs[-1].token_id != chunk.draft[len(outputs) - 1]):
-                    break
-                if position < len(request.tokens) - 1:
-                    processor.score_prompt(row, request.tokens[position + 1])
-                else:
-                    outputs.append(_accept(request, processor.choose(row)))
+                processor.score_prompt(row, request.tokens[position + 1])
+            # The row of the last known token comes before those of the guesses.
+            later_rows = rows[len(prompt_positions) :]
+            guess = ROOT if later_rows else None
+            while guess is not None:
+                self._progressed = True
+                output = _accept(request, processor.choose(later_rows[guess - ROOT]))
+                outputs.append(output)
+                guess = None if output.finish_reason else chunk.draft.child(guess, output.token_id)
         except QuantmeshError as error:
             outputs.append(failed(error))
         return outputs

@@ -1,7 +1,7 @@
 """What the speculator needs of a source of drafts, and the running estimate of how often one is right."""
 
-from collections.abc import Iterator
-from typing import Protocol
+import bisect
+from typing import NamedTuple, Protocol
 
 from quantmesh_infer.engine.request import Request
 from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
@@ -11,20 +11,29 @@ _PRIOR_WEIGHT = 4
 # Each guess multiplies the weight of the earlier ones by this. A request's rate adapts faster than the engine's.
 _REQUEST_DECAY = 0.97
 _ENGINE_DECAY = 0.998
+# `Calibration` sorts scores into classes that end here, and each class has this typical score.
+_SCORE_BOUNDS = (0.02, 0.05, 0.1, 0.2, 0.35, 0.55, 0.8)
+_TYPICAL_SCORES = (0.01, 0.033, 0.07, 0.14, 0.27, 0.45, 0.67, 0.92)
+_MAX_CHANCE = 0.99
+
+# A path is the guessed tokens that follow a request's known ones.
+Path = tuple[int, ...]
+
+
+class Guess(NamedTuple):
+    token: int
+    # The chance that the token is the next one, given that the path before it is right.
+    chance: float
+    # This rate learns whether the guess was right, even if it did not join the draft.
+    rate: "AcceptanceRate | None" = None
 
 
 class Drafter(Protocol):
-    # The time that it takes to guess one token.
-    seconds_per_token: float
+    def guess(self, request: Request, processor: LogitsProcessor, path: Path) -> list[Guess]:
+        """Guesses the token after a path, with its best guess first.
 
-    def chances(self, request: Request, processor: LogitsProcessor) -> Iterator[float]:
-        """Yields the chance of each token that it could guess now, given that those before it are right."""
-
-    def draft(self, request: Request, processor: LogitsProcessor, count: int) -> list[int]:
-        """Guesses up to `count` tokens. It follows `chances`, once the request's pages for them are reserved."""
-
-    def learn(self, request: Request, drafted: int, accepted: int) -> None:
-        """Learns how many tokens of its last draft were accepted."""
+        A request's tree is grown in one go, and begins with the empty path.
+        """
 
     def forget(self, request: Request) -> None:
         """Drops what it keeps for a request that has ended."""
@@ -33,8 +42,11 @@ class Drafter(Protocol):
 class AcceptanceRate:
     """How often recent guesses were right. A request's rate starts from the engine's, its parent, and updates it."""
 
-    def __init__(self, prior: float, parent: "AcceptanceRate | None" = None) -> None:
+    def __init__(
+        self, prior: float, parent: "AcceptanceRate | None" = None, prior_weight: float = _PRIOR_WEIGHT
+    ) -> None:
         self._prior = prior
+        self._prior_weight = prior_weight
         self._parent = parent
         self._decay = _REQUEST_DECAY if parent else _ENGINE_DECAY
         self._hits = 0.0
@@ -42,7 +54,7 @@ class AcceptanceRate:
 
     @property
     def value(self) -> float:
-        return (self._hits + _PRIOR_WEIGHT * self._prior) / (self._guesses + _PRIOR_WEIGHT)
+        return (self._hits + self._prior_weight * self._prior) / (self._guesses + self._prior_weight)
 
     def for_request(self) -> "AcceptanceRate":
         return AcceptanceRate(self.value, self)
@@ -53,11 +65,6 @@ class AcceptanceRate:
         if self._parent:
             self._parent.record(is_hit)
 
-    def record_draft(self, drafted: int, accepted: int) -> None:
-        """Counts the guesses up to the first wrong one. Those after it had no chance."""
-        for index in range(min(drafted, accepted + 1)):
-            self.record(index < accepted)
-
     def decay_toward_prior(self) -> None:
         """Moves a little toward the prior, so that a drafter which has gone out of use is tried again."""
         self._hits *= _ENGINE_DECAY
@@ -65,3 +72,16 @@ class AcceptanceRate:
         if self._parent:
             self._parent.decay_toward_prior()
             self._prior = self._parent.value
+
+
+class Calibration:
+    """Turns a drafter's rough scores into chances, by how often guesses of a similar score have been right."""
+
+    def __init__(self) -> None:
+        # A rare event needs a heavier prior, which counts as about two hits.
+        self._rates = [AcceptanceRate(score, prior_weight=_PRIOR_WEIGHT + 2 / score) for score in _TYPICAL_SCORES]
+
+    def guess(self, token: int, score: float) -> Guess:
+        index = bisect.bisect(_SCORE_BOUNDS, score)
+        rate = self._rates[index]
+        return Guess(token, min(_MAX_CHANCE, rate.value * score / _TYPICAL_SCORES[index]), rate)

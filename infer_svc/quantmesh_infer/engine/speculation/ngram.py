@@ -6,12 +6,12 @@ edits a text leaves a long match for a few tokens and then resumes it, so such a
 
 import bisect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from quantmesh_infer.engine.request import Request
 from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
-from quantmesh_infer.engine.speculation.drafter import AcceptanceRate
+from quantmesh_infer.engine.speculation.drafter import AcceptanceRate, Guess, Path
 
 # Matches are sorted by their length into classes that begin here, each with a first estimate of its acceptance rate.
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 16)
@@ -127,31 +127,27 @@ def _as_text(tokens: Sequence[int]) -> str:
 class NgramDrafter:
     """A `Drafter` that copies from the request's own tokens."""
 
-    seconds_per_token = 0.0
-
     def __init__(self) -> None:
         self._rates = _Rates(list(map(AcceptanceRate, _FRESH_PRIORS)), list(map(AcceptanceRate, _RESUMED_PRIORS)))
         self._lookups: dict[Request, _Lookup] = {}
 
-    def chances(self, request: Request, processor: LogitsProcessor) -> Iterator[float]:
+    def guess(self, request: Request, processor: LogitsProcessor, path: Path) -> list[Guess]:
+        lookup = self._lookups[request] if path else self._catch_up(request)
+        if not lookup.match_length:
+            return []
+        # A passage that reaches the end of the text goes on with itself.
+        *before, token = (request.tokens[lookup.source : lookup.source + len(path) + 1] * (len(path) + 1))[
+            : len(path) + 1
+        ]
+        return [Guess(token, lookup.rate(len(path)).value)] if tuple(before) == path else []
+
+    def forget(self, request: Request) -> None:
+        self._lookups.pop(request, None)
+
+    def _catch_up(self, request: Request) -> _Lookup:
         lookup = self._lookups.get(request)
         if lookup is None or len(request.tokens) - lookup.length > _MAX_UNREAD_TOKENS:
             lookup = _Lookup(request.tokens, self._rates.for_request())
             self._lookups[request] = lookup
         lookup.catch_up(request.tokens)
-        ahead = 0
-        while lookup.match_length:
-            yield lookup.rate(ahead).value
-            ahead += 1
-
-    def draft(self, request: Request, processor: LogitsProcessor, count: int) -> list[int]:
-        source = self._lookups[request].source
-        passage = request.tokens[source : source + count]
-        # A passage that reaches the end of the text goes on with itself.
-        return (passage * count)[:count]
-
-    def learn(self, request: Request, drafted: int, accepted: int) -> None:
-        """Does nothing, since a lookup learns from the tokens themselves."""
-
-    def forget(self, request: Request) -> None:
-        self._lookups.pop(request, None)
+        return lookup

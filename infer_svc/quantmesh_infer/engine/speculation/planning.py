@@ -43,6 +43,11 @@ class StepCost:
     def seconds(self, tokens: float) -> float:
         return (self._unit_seconds or 1.0) * self._relative_cost(tokens)
 
+    def growths(self, tokens: int, count: int) -> list[float]:
+        """Gives the fraction by which each of `count` further tokens lengthens a step."""
+        last = len(self._exponents) - 1
+        return [self._exponents[min(size.bit_length() - 1, last)] / size for size in range(tokens, tokens + count)]
+
     def record(self, requests: int, tokens: int, seconds: float) -> None:
         """Learns from the time of a step."""
         current = _Measurement(requests, tokens, seconds)
@@ -84,41 +89,39 @@ class StepCost:
         return math.exp2(sum(self._exponents[:whole]) + (doublings - whole) * self._exponents[whole])
 
 
-class Offer(NamedTuple):
-    """The draft that one request could add to a step."""
+def choose_sizes(
+    offers: Sequence[Sequence[float]],
+    tokens: int,
+    cost: StepCost,
+    reruns: bool,
+    overhead: float = 0.0,
+    stall: float = 0.0,
+) -> list[int]:
+    """Takes the likeliest guesses of all requests, as many as pay, and says how many each gets.
 
-    # The chance that each token is accepted, along with all before it. So the chances never rise.
-    chances: Sequence[float]
-    seconds_per_token: float
-
-
-def choose_lengths(offers: Sequence[Offer], tokens: int, cost: StepCost, reruns: bool, stall: float = 0.0) -> list[int]:
-    """Takes the likeliest tokens of all offers, as many as pay. There is an offer for each request of the step.
-
-    `tokens` are in the step without drafts. With `reruns`, a wrong guess makes the tokens before it run again.
-    With any draft at all, the device is idle for `stall` seconds, since the next step cannot be launched ahead.
+    A request's offer is its guesses' chances, the highest first. `tokens` are in the step without drafts, and it has
+    taken `overhead` seconds to guess. With `reruns`, a wrong guess makes the tokens before it run again. With any
+    draft at all, the device is idle for `stall` seconds, since the next step cannot be launched ahead.
     """
     likeliest_first = sorted(
-        (-chance, place, index) for index, offer in enumerate(offers) for place, chance in enumerate(offer.chances)
+        (-chance, place, index) for index, offer in enumerate(offers) for place, chance in enumerate(offer)
     )
-    lengths = [0] * len(offers)
+    sizes = [0] * len(offers)
     expected_tokens = float(len(offers))
     step_tokens = float(tokens)
-    overhead_seconds = stall
-    best_lengths = list(lengths)
-    best_rate = _MIN_SPEEDUP * expected_tokens / cost.seconds(step_tokens)
+    best_sizes = list(sizes)
+    best_rate = _MIN_SPEEDUP * expected_tokens / (cost.seconds(step_tokens) + overhead)
     for _, place, index in likeliest_first:
-        chances, seconds_per_token = offers[index]
-        lengths[index] += 1
+        chances = offers[index]
+        sizes[index] += 1
         expected_tokens += chances[place]
-        overhead_seconds += seconds_per_token
         step_tokens += 1
         if reruns:
             chance_before = chances[place - 1] if place else 1
             chance_of_first_miss = chance_before - chances[place]
             step_tokens += chance_of_first_miss * (place + 1)
-        rate = expected_tokens / (cost.seconds(step_tokens) + overhead_seconds)
+        rate = expected_tokens / (cost.seconds(step_tokens) + overhead + stall)
         if rate > best_rate:
             best_rate = rate
-            best_lengths = list(lengths)
-    return best_lengths
+            best_sizes = list(sizes)
+    return best_sizes

@@ -5,17 +5,18 @@ program, once the next token is known. Its keys and values lie in the model's ow
 cover them. Those at a position are made from the model's hidden state there and the token that follows.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.request import Chunk, Request
+from quantmesh_infer.engine.sampling.logits_processor import Row
 from quantmesh_infer.engine.scheduler import Scheduler
+from quantmesh_infer.engine.speculation.drafter import Path
 from quantmesh_kernels.batch import Segment, make_batch
-from quantmesh_kernels.draws import Draw, Drawn
+from quantmesh_kernels.draws import Draw
 from quantmesh_kernels.ops import Floats
 
 
@@ -30,6 +31,9 @@ class PredictionHead:
     def __init__(self, runner: ModelRunner, scheduler: Scheduler) -> None:
         self._runner = runner
         self._running = scheduler.running
+        self._cache = scheduler.cache
+        # This is the hidden state that the next guess of the current draft starts from.
+        self._hidden: Floats = np.empty(0, np.float32)
         # For each request, this is the model's last hidden state whose next token is known.
         self._last_states: dict[Request, _HiddenState] = {}
 
@@ -40,32 +44,33 @@ class PredictionHead:
         states = []
         first_row = 0
         for request, start, stop, _, draft in chunks:
-            next_tokens = request.tokens[start + 1 : stop + len(draft) + 1]
+            next_tokens = request.tokens[start + 1 : stop + len(draft.tokens) + 1]
             if count := len(next_tokens):
                 rows = hidden[first_row : first_row + count]
                 tokens += next_tokens
                 segments.append(Segment(start, count, self._running[request].tables))
                 states.append(rows)
                 self._last_states[request] = _HiddenState(start + count - 1, rows[-1].copy())
-            first_row += stop - start + len(draft)
+            first_row += stop - start + len(draft.tokens)
         if tokens:
             batch = make_batch(tokens, segments, []) | {"hidden": np.concatenate(states).ravel()}
-            self._runner.run_and_sample(batch, [], use_prediction_head=True)
+            self._runner.run_with_draws(batch, [], use_prediction_head=True)
 
     def prepare(self, request: Request) -> bool:
         """Tells whether it has the hidden state from which the request's last token was sampled."""
         return request in self._last_states and self._last_states[request].position == len(request.tokens) - 2
 
-    def predict(self, request: Request, draws: Callable[[int], Draw]) -> Iterator[Drawn]:
+    def predict(self, request: Request, path: Path, draw: Draw) -> Row | None:
+        sequence = self._running[request]
         position, hidden = self._last_states[request]
-        token = request.tokens[-1]
-        for ahead in itertools.count():
-            segment = Segment(position + ahead, 1, self._running[request].tables)
-            batch = make_batch([token], [segment], [0]) | {"hidden": hidden}
-            [guess], outputs = self._runner.run_and_sample(batch, [draws(ahead)], use_prediction_head=True)
-            yield guess
-            hidden = outputs["hidden"][0]
-            token = guess.token
+        if self._cache.reserve_draft(sequence, len(request.tokens), len(path) + 1) <= len(path):
+            return None
+        segment = Segment(position + len(path), 1, sequence.tables)
+        batch = make_batch(path[-1:] or request.tokens[-1:], [segment], [0])
+        batch["hidden"] = self._hidden if path else hidden
+        [row], outputs = self._runner.run_with_draws(batch, [draw], use_prediction_head=True)
+        self._hidden = outputs["hidden"][0]
+        return row
 
     def forget(self, request: Request) -> None:
         self._last_states.pop(request, None)
