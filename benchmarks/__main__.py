@@ -4,10 +4,12 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from benchmarks import behaviour, kernels, page, serving, speculation, steps, team
+from benchmarks import behaviour, kernels, page, prose, serving, speculation, steps, team
 
 PARTS = {
     "files": serving.files,
+    "long-prompt": serving.long_prompt,
+    "prose": prose.compare,
     "steps": steps.curve,
     "speculation": speculation.compare,
     "cores": steps.many_cores,

@@ -31,6 +31,8 @@ class Shapes:
 
 
 LLAMA_8B = Shapes(32, 4096, 14336, 32, 8, 128256, Q4_K, Q6_K)
+# These are the first 8 of SmolLM3-3B's 36 layers.
+SMOLLM3_8_LAYERS = Shapes(8, 2048, 11008, 16, 4, 128256, Q4_K, Q6_K)
 SMOL_135M = Shapes(30, 576, 1536, 9, 3, 49152, Q8_0, Q8_0)
 
 

@@ -61,13 +61,14 @@ class Server:
             events = json_events(response) if body.get("stream") else [json.loads(response.read())]
             return [(time.perf_counter() - start, event) for event in events]
 
-    def chat(self, message: str, tokens: int) -> tuple[str, int, float]:
-        """Gives a greedy reply, its number of tokens, and the seconds from its first token to its last."""
+    def chat(self, message: str, tokens: int, temperature: float = 0, seed: int = 0) -> tuple[str, int, float]:
+        """Gives a reply, its number of tokens, and the seconds from its first token to its last."""
         body = {
             "model": "m",
             "messages": [{"role": "user", "content": message}],
             "max_tokens": tokens,
-            "temperature": 0,
+            "temperature": temperature,
+            "seed": seed,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -112,7 +113,7 @@ class IncompleteError(Exception):
 def _model_options(threads: int) -> list[str]:
     """Without speculation, which would guess all of the loops that random prompts fall into."""
     return (
-        f"--served-model-name m --threads {threads} --kv-cache-dtype float16 --speculative-config method=none".split()
+        f"--served-model-name m --threads {threads} --speculative-config method=none".split()
     )
 
 

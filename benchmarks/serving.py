@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import families, models, page, peer, servers, turns
+from benchmarks import families, models, page, peer, random_llama, servers, turns
 from benchmarks.servers import Server
 from benchmarks.turns import Case, Outcome
 from quantmesh_kernels.cpu import instruction_sets
@@ -16,6 +16,7 @@ from quantmesh_loader.readers.gguf.blocks import READERS
 COLUMNS = ("Decode", "Prefill, 512 tokens", f"{turns.CLIENTS} clients")
 _FILES = (("1.7B", "Q4_K_M"), ("1.7B", "Q4_0"), ("1.7B", "Q8_0"), ("135M", "Q8_0"))
 _DEPTH = 4096
+_LONG_PROMPT = 8192
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ def files(plan: Plan) -> str:
     }
     page.draw(COLUMNS, rows)
     return page.table(("SmolLM2", *COLUMNS), [(name, *outcomes) for name, outcomes in rows.items()])
+
+
+def long_prompt(plan: Plan) -> str:
+    history = turns.prompt(random.Random(0), _LONG_PROMPT)
+    cases = [turns.prefill(_LONG_PROMPT), turns.decode(64, history)]
+    with tempfile.TemporaryDirectory() as folder:
+        file = random_llama.write(Path(folder) / "model.gguf", random_llama.SMOLLM3_8_LAYERS)
+        outcomes = measure(file, plan, cases, 1, _LONG_PROMPT + 128)
+    header = ("Shapes", f"Prefill, {_LONG_PROMPT:,} tokens", "Decode at that depth")
+    return page.table(header, [("8 layers of SmolLM3-3B, Q4_K_M", *outcomes)])
 
 
 def others(plan: Plan) -> str:

@@ -104,7 +104,6 @@ def compare(plan: Plan) -> str:
         for name, prompts in (
             ("Editing code", code_edits()),
             ("Correcting a text", rewrites()),
-            ("Stories", stories()[:10]),
         ):
             rows.append((name, *_in_turns(list(prompts), rivals)))
             print(rows[-1], flush=True)

@@ -75,6 +75,12 @@ class Outcome:
         return f"{self.ratio}: {self.product_rate:.{digits}f} / {self.peer_rate:.{digits}f}"
 
 
+def outcome_of(product_rates: Sequence[float], peer_rates: Sequence[float]) -> Outcome:
+    """Sums up rates that were measured in pairs."""
+    ratios = spread([a / b for a, b in zip(product_rates, peer_rates, strict=True)])
+    return Outcome(statistics.median(product_rates), statistics.median(peer_rates), ratios)
+
+
 def compare(case: Case, product: Server, peers: Sequence[Server], rounds: int) -> Outcome:
     """Short trials warm each server up, and choose the peer's better setting."""
     trials = dict.fromkeys((product, *peers), 0.0)
@@ -87,7 +93,6 @@ def compare(case: Case, product: Server, peers: Sequence[Server], rounds: int) -
         seed = random.random()
         for server in (product, peer)[:: 1 if turn % 2 else -1]:
             rates[server].append(case(server, random.Random(seed), 1))
-    ratios = spread([a / b for a, b in zip(rates[product], rates[peer], strict=True)])
-    outcome = Outcome(statistics.median(rates[product]), statistics.median(rates[peer]), ratios)
+    outcome = outcome_of(rates[product], rates[peer])
     print(f"  {outcome}, against {peer.name}", flush=True)
     return outcome
