@@ -138,8 +138,14 @@ void Batch::read_states(int slot_limit) {
   const auto sources = ints("state_sources"), slots = ints("state_slots");
   require(sources.size() == lengths_.size() && slots.size() == lengths_.size(), "each segment has one state");
   require(all_below(slots, slot_limit), "a state slot is out of range");
-  const std::set<int32_t> written(slots.begin(), slots.end());
+  std::set<int32_t> written(slots.begin(), slots.end());
   require(written.size() == slots.size(), "a state slot that the step writes is listed twice");
+  checkpoints = arrays_.ints.contains("checkpoints") ? arrays_.ints.at("checkpoints") : std::vector(tokens.size(), -1);
+  require(checkpoints.size() == tokens.size(), "each token has one checkpoint, or -1");
+  for (const int slot : checkpoints) {
+    require(slot >= -1 && slot < slot_limit, "a state slot is out of range");
+    require(slot < 0 || written.insert(slot).second, "a state slot that the step writes is listed twice");
+  }
   for (int segment = 0, row = 0; segment < segments; row += lengths_[segment++]) {
     const int source = sources[segment];
     require(source >= -1 && source < slot_limit, "a state slot is out of range");

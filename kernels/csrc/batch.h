@@ -72,6 +72,7 @@ class Batch {
   std::vector<Run> selected_runs;                // Their rows count the selected tokens.
   std::map<int, std::vector<PageTable>> tables;  // By cache group, and then by segment.
   std::vector<StateSegment> states;
+  std::vector<int> checkpoints;  // For each token, a further slot for the state after it, or -1.
 
  private:
   std::span<const int32_t> ints(const std::string& name) const;

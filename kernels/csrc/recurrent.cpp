@@ -1,6 +1,7 @@
 // The states of recurrent layers, and the ops that advance them.
 //
-// The heads of a scan run in parallel, each with a part of its state in the first-level cache.
+// The heads of a scan run in parallel, each with a part of its state in the first-level cache. A token with a
+// checkpoint also leaves a copy of the state in that slot, from which its sequence can go on if later tokens are wrong.
 #include <cmath>
 
 #include "program.h"
@@ -58,6 +59,11 @@ Program::Id Program::causal_conv(Id id, std::vector<float> weights, std::vector<
       const auto input = [&](int token) {
         return token < 0 ? kept + (past + token) * n : x.row(segment.row + token) + column;
       };
+      // The oldest row goes first, so `kept` may be its own destination.
+      const auto save_after = [&](int token, float* destination) {
+        for (int row = 0; row < past; row++)
+          std::copy_n(input(token + 1 - past + row), n, destination + row * n);
+      };
       for (int token = 0; token < segment.length; token++) {
         const float* inputs[kMostTaps];
         for (int tap = 0; tap <= past; tap++)
@@ -67,9 +73,10 @@ Program::Id Program::causal_conv(Id id, std::vector<float> weights, std::vector<
         if (!bias.empty())
           kernels_.add(result, bias.data() + column, n, result);
         kernels_.activate(result, activation, nullptr, n, result);
+        if (const int slot = batch_->checkpoints[segment.row + token]; slot >= 0)
+          save_after(token, state.slots + slot * state.slot_floats() + size_t(column) * past);
       }
-      for (int row = 0; row < past; row++)
-        std::copy_n(input(segment.length - past + row), n, kept + row * n);
+      save_after(segment.length - 1, kept);
     });
   });
 }
@@ -112,21 +119,31 @@ Program::Id Program::scan(const std::vector<Id>& inputs, std::vector<float> deca
           kept[token] = 0;
         rate[token] = corrects ? 1 / (1 + std::exp(-beta.row(row + token)[head])) : step;
       }
-      const Scan scan{.queries = q.row(row) + head / sharers * key_size,
-                      .keys = k.row(row) + head / sharers * key_size,
-                      .values = v.row(row) + head * value_size,
-                      .out = out.row(row) + head * value_size,
-                      .key_stride = size_t(k.width),
-                      .value_stride = size_t(v.width),
-                      .kept = kept,
-                      .rate = rate,
-                      .tokens = segment.length,
-                      .key_size = key_size,
-                      .value_size = value_size,
-                      .corrects = corrects,
-                      .skip = corrects ? 0 : skip[head]};
       const size_t floats = size_t(key_size) * value_size;
-      kernels_.scan(scan, state.begin(segment, head * floats, floats));
+      float* matrix = state.begin(segment, head * floats, floats);
+      // Each part of the segment ends at a checkpoint, or with the last token.
+      for (int first = 0, last = 0; last < segment.length; last++) {
+        const int slot = batch_->checkpoints[row + last];
+        if (slot < 0 && last + 1 < segment.length)
+          continue;
+        const Scan scan{.queries = q.row(row + first) + head / sharers * key_size,
+                        .keys = k.row(row + first) + head / sharers * key_size,
+                        .values = v.row(row + first) + head * value_size,
+                        .out = out.row(row + first) + head * value_size,
+                        .key_stride = size_t(k.width),
+                        .value_stride = size_t(v.width),
+                        .kept = kept + first,
+                        .rate = rate + first,
+                        .tokens = last + 1 - first,
+                        .key_size = key_size,
+                        .value_size = value_size,
+                        .corrects = corrects,
+                        .skip = corrects ? 0 : skip[head]};
+        kernels_.scan(scan, matrix);
+        if (slot >= 0)
+          std::copy_n(matrix, floats, state.slots + slot * state.slot_floats() + head * floats);
+        first = last + 1;
+      }
     });
   });
 }

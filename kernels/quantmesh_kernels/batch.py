@@ -11,6 +11,7 @@
     skipped_pages.G   [segment]   how many of the sequence's pages come before its table, and are gone
     state_sources     [segment]   the slot that holds its recurrent state, or -1 at its start
     state_slots       [segment]   the slot for its state after the step, which may be the same
+    checkpoints       [token]     a further slot for the state after it, or -1; it is left out if none has one
     adapters          [segment]   the number of its adapter, or 0; it is left out if none has one
 
 Those are int32. A description may read further arrays, of float32, through `Ops.input`.
@@ -50,6 +51,8 @@ class Segment(NamedTuple):
     prompt_length: int = 0  # It matters only where the prompt goes on beyond this part.
     # In a tree, the index within the segment of the token that each one follows. The first token has -1.
     parents: Sequence[int] = ()
+    # These slots get the recurrent state as it is before each of the segment's last tokens, so those can be undone.
+    checkpoints: Sequence[int] = ()
 
 
 def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Iterable[int]) -> dict[str, Array]:
@@ -71,6 +74,8 @@ def make_batch(tokens: Iterable[int], segments: Sequence[Segment], selected: Ite
         columns["totals"] = [max(segment.prompt_length, segment.position + segment.length) for segment in segments]
     if any(segment.parents for segment in segments):
         columns["parents"] = _parents(segments)
+    if any(segment.checkpoints for segment in segments):
+        columns["checkpoints"] = _checkpoints(segments)
     return {name: np.fromiter(values, np.int32) for name, values in columns.items()}
 
 
@@ -80,6 +85,18 @@ def _parents(segments: Sequence[Segment]) -> Iterator[int]:
         for parent in segment.parents or range(-1, segment.length - 1):
             yield first + parent
         first += segment.length
+
+
+def _checkpoints(segments: Sequence[Segment]) -> Iterator[int]:
+    for segment in segments:
+        yield from itertools.repeat(-1, segment.length - len(segment.checkpoints) - 1)
+        yield from segment.checkpoints
+        yield -1
+
+
+def token_checkpoints(batch: Batch) -> Array:
+    """Gives the slot that keeps the recurrent state after each token, or -1."""
+    return batch["checkpoints"] if "checkpoints" in batch else np.full(len(batch["tokens"]), -1, np.int32)
 
 
 def token_positions(batch: Batch) -> Array:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantmesh_kernels.batch import Batch, token_positions, token_totals
+from quantmesh_kernels.batch import Batch, token_checkpoints, token_positions, token_totals
 from quantmesh_kernels.ops import (
     PAGE,
     SWIGLU_LIMIT,
@@ -207,10 +207,14 @@ class Eager:
 
     def causal_conv(self, x: Tensor, convolution: Convolution, state: Tensor) -> Tensor:
         taps = torch.tensor(convolution.taps)
+        checkpoints = token_checkpoints(self.batch)
         results = []
         for rows, history in self._segment_states(state):
             inputs = torch.cat([history, x[rows]])
             results.append((inputs.unfold(0, taps.shape[1], 1) * taps).sum(2))
+            for count, slot in enumerate(checkpoints[rows], start=1):
+                if slot >= 0:
+                    state[slot] = inputs[count : count + len(history)]
             history.copy_(inputs[-len(history) :])
         bias = 0 if convolution.bias is None else torch.tensor(convolution.bias)
         return activate(torch.cat(results) + bias, convolution.activation)
@@ -313,6 +317,7 @@ class Eager:
         values = values.unflatten(1, (heads, -1))
         time_steps = functional.softplus(times + torch.tensor(rule.time_bias))
         decays = torch.exp(torch.tensor(rule.decay) * time_steps)
+        checkpoints = token_checkpoints(self.batch)
         results = torch.empty_like(values)
         for rows, flat_state in self._segment_states(state):
             memory = flat_state.view(heads, rule.key_size, -1)  # [head, key, value]
@@ -325,6 +330,8 @@ class Eager:
                     update = beta[row, :, None].sigmoid() * (values[row] - recalled)
                 memory += keys[row, :, :, None] * update[:, None]
                 results[row] = torch.einsum("hkv,hk->hv", memory, queries[row])
+                if checkpoints[row] >= 0:
+                    state[checkpoints[row]] = flat_state
         return results.flatten(1)
 
     def _segment_states(self, slots: Tensor) -> Iterator[tuple[slice, Tensor]]:

@@ -315,8 +315,7 @@ class NativeEngine:
                 accepted = chunk.draft.accepted([output.token_id for output in outputs])
                 # The keys and values of accepted guesses off the trunk are in the wrong places, so those run again.
                 computed = sum(guess < chunk.draft.trunk_length for guess in accepted)
-                is_whole_step = computed == len(chunk.draft.tokens)
-                self.scheduler.commit(chunk.request, chunk.stop + computed, is_whole_step)
+                self.scheduler.commit(chunk.request, chunk.stop + computed)
             results += [Result(chunk.request.id, output) for output in outputs]
             if outputs and is_last(outputs[-1]):
                 self.abort(chunk.request.id)

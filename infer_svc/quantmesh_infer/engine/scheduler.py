@@ -94,15 +94,8 @@ class Scheduler:
             tokens += draft.tokens
         return make_batch(tokens, segments, selected)
 
-    def commit(self, request: Request, computed: int, is_whole_step: bool = True) -> None:
-        """Counts a request's first `computed` tokens as done, once they are sampled from. Any later ones run again.
-
-        A recurrent state cannot stop short of the step's end. So with one, all of the step's tokens run again unless
-        all of them are committed.
-        """
-        if self.cache.states and not is_whole_step:
-            self.cache.roll_back(self.running[request])
-            return
+    def commit(self, request: Request, computed: int) -> None:
+        """Counts a request's first `computed` tokens as done, once they are sampled from. Any later ones run again."""
         if request.unscored:
             scored = len(request.unscored_before(computed))
             request.unscored = request.unscored[scored:]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from quantmesh_kernels.batch import Batch, token_positions, token_totals
+from quantmesh_kernels.batch import Batch, token_checkpoints, token_positions, token_totals
 from quantmesh_kernels.ops import PAGE, KvCache, StateCache
 from quantmesh_kernels.weight import Array
 
@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
     runs.G              [run, 5]       its first row, its tokens, its first position and its segment's end within its
                                        page table in cache group G, and where that table begins
     states              [segment, 4]   its first row, its length, and its state's source and slot
+    checkpoints         [token]        a further slot for the state after it, or -1; only with `states`
     adapters            [run, 3]       its first row, its tokens, and its adapter's slot; only if any has an adapter
     selected_adapters   [run, 3]       the same for the selected rows
     pages                              the page tables of all groups
@@ -106,6 +107,7 @@ def encode(batch: Batch, needs: Needs, spare_slot: int, adapter_slots: Mapping[i
         states = np.tile([0, 0, -1, spare_slot], (_padded(len(lengths)), 1))
         states[: len(lengths)] = np.stack([first_rows, lengths, batch["state_sources"], batch["state_slots"]], 1)
         arrays["states"] = states
+        arrays["checkpoints"] = token_checkpoints(batch)
     if "adapters" in batch:
         slots = np.array([adapter_slots[number] for number in batch["adapters"].tolist()])
         arrays["adapters"] = _adapter_runs(lengths, slots)

@@ -1,4 +1,8 @@
-"""Recurrent layers. A row of `segments` is a sequence's first row, its length, its state's source and its slot."""
+"""Recurrent layers.
+
+A row of `segments` is a sequence's first row, its length, its state's source and its slot. `checkpoints` has a further
+slot for the state after each token, or -1.
+"""
 
 import torch
 import triton
@@ -20,6 +24,7 @@ def _causal_conv(
     states: tl.tensor,
     out: tl.tensor,
     segments: tl.tensor,
+    checkpoints: tl.tensor,
     stride: tl.tensor,
     WIDTH: tl.constexpr,
     PAST: tl.constexpr,
@@ -36,12 +41,16 @@ def _causal_conv(
     new = states + slot.to(tl.int64) * PAST * WIDTH + columns
     inputs = x + row.to(tl.int64) * stride + columns
     for token in range(length):
+        checkpoint = tl.load(checkpoints + row + token)
+        saved = states + checkpoint.to(tl.int64) * PAST * WIDTH + columns
         total = tl.zeros((COLUMNS,), tl.float32)
         for tap in tl.static_range(PAST + 1):
             at = token - PAST + tap
             value = tl.load(inputs + at * stride, inside & (at >= 0), 0).to(tl.float32)
             value += tl.load(old + (PAST + at) * WIDTH, inside & (at < 0) & (source >= 0), 0)
             total += value * tl.load(taps + columns * (PAST + 1) + tap, inside, 0)
+            if tap > 0:
+                tl.store(saved + (tap - 1) * WIDTH, value, inside & (checkpoint >= 0))
         if bias is not None:
             total += tl.load(bias + columns, inside, 0)
         tl.store(out + (row + token) * WIDTH + columns, total, inside)
@@ -58,7 +67,8 @@ def causal_conv(context: Context, state: StateCache, taps: Tensor, bias: Tensor 
     segments = context.inputs.arrays["states"]
     out = context.device.empty(*x.shape)
     grid = (len(segments) // 4, triton.cdiv(state.columns, _CONV_COLUMNS))
-    arguments = x, taps, bias, context.caches.states(state), out, segments, x.stride(0)
+    checkpoints = context.inputs.arrays["checkpoints"]
+    arguments = x, taps, bias, context.caches.states(state), out, segments, checkpoints, x.stride(0)
     context.device.launch(_causal_conv, grid, *arguments, state.columns, state.rows, _CONV_COLUMNS)
     return out
 
@@ -74,6 +84,7 @@ def _scan(
     states: tl.tensor,
     out: tl.tensor,
     segments: tl.tensor,
+    checkpoints: tl.tensor,
     HEADS: tl.constexpr,
     SHARERS: tl.constexpr,
     KEY: tl.constexpr,
@@ -104,6 +115,9 @@ def _scan(
         if skip is not None:
             result += value * tl.load(skip + head)
         tl.store(out + outputs, result, columns < VALUE)
+        checkpoint = tl.load(checkpoints + token)
+        if checkpoint >= 0:
+            tl.store(states + checkpoint.to(tl.int64) * HEADS * KEY * VALUE + places, state, inside)
     tl.store(states + slot.to(tl.int64) * HEADS * KEY * VALUE + places, state, inside)
 
 
@@ -112,7 +126,7 @@ def scan(
 ) -> Tensor:
     """Runs the delta rule, or with `skip` the selective scan.
 
-    `inputs` are the queries, keys and values. `kept` and `rates` are tensor head's two factors for tensor token.
+    `inputs` are the queries, keys and values. `kept` and `rates` are each head's two factors for each token.
     """
     queries, keys, values = (tensor.float().contiguous() for tensor in inputs)
     segments = context.inputs.arrays["states"]
@@ -132,6 +146,7 @@ def scan(
         context.caches.states(state),
         out,
         segments,
+        context.inputs.arrays["checkpoints"],
         heads,
         heads * key_size // keys.shape[1],
         key_size,

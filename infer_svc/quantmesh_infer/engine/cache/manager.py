@@ -66,7 +66,9 @@ class SequenceCache:
     def segment(self, stop: int, adapter: int = 0) -> Segment:
         """Describes its next step, which has been reserved."""
         slots = (self.state.source, self.state.slot) if self.state else None
-        return Segment(self.length, stop - self.length, self.tables, slots, adapter, self.prompt_length)
+        checkpoints = list(self.state.checkpoints.values()) if self.state else []
+        length = stop - self.length
+        return Segment(self.length, length, self.tables, slots, adapter, self.prompt_length, checkpoints=checkpoints)
 
 
 class CacheManager:
@@ -179,26 +181,29 @@ class CacheManager:
             ]
             sequence.blocks += new_blocks
 
-    def reserve_draft(self, sequence: SequenceCache, length: int, count: int) -> int:
-        """Reserves up to `count` positions after a length, which may be rolled back. Says how many fit.
+    def reserve_ahead(self, sequence: SequenceCache, length: int, count: int) -> int:
+        """Reserves up to `count` positions after a length, until the next commit. Says how many fit.
 
-        A draft takes only free pages, and never preempts. A recurrent state goes to a spare slot during the step. If a
-        guess was wrong, the old slot stands, and the next step computes the accepted tokens again.
+        It takes only free pages, and never preempts.
         """
-        reachable_blocks = sequence.blocks + self.pool.free // len(self._windows)
-        count = min(count, reachable_blocks * PAGE - length)
-        if self.states and sequence.state:
-            # A snapshot needs a step that ends with its block, so no draft crosses the end of one.
-            count = min(count, -length % PAGE)
-            if count <= 0 or not self.states.preserve_source(sequence.state):
-                return 0
+        count = min(count, self._reachable_length(sequence) - length)
         self.reserve(sequence, length + count)
         return max(0, count)
+
+    def reserve_draft(self, sequence: SequenceCache, length: int, count: int) -> int:
+        """Lets the next step have up to `count` guesses after a length, of which any first few can be committed.
+
+        Says how many fit, and the step must then have exactly so many. A recurrent state needs a spare slot for each.
+        """
+        if self.states and sequence.state:
+            count = min(count, self._reachable_length(sequence) - length)
+            count = self.states.reserve_checkpoints(sequence.state, length, count)
+        return self.reserve_ahead(sequence, length, count)
 
     def commit(self, sequence: SequenceCache, length: int, hashes: Sequence[bytes] = ()) -> None:
         """Accepts the step's tokens up to a length, and rolls back the rest. Others may now share its full blocks.
 
-        A recurrent state cannot be rolled back, so with one, the length must be the step's end.
+        With a recurrent state, only the guesses of `reserve_draft` can be rolled back.
         """
         full_blocks_before = sequence.length // PAGE
         full_blocks = length // PAGE
@@ -230,13 +235,23 @@ class CacheManager:
         """Counts the pages that ending these sequences would free."""
         return self.pool.count_freed(page for sequence in sequences for page in sequence.pages)
 
+    def _reachable_length(self, sequence: SequenceCache) -> int:
+        """Gives the length that a sequence can have with all the free pages."""
+        return PAGE * (sequence.blocks + self.pool.free // len(self._windows))
+
     def _commit_state(self, sequence: SequenceCache, hashes: Sequence[bytes]) -> None:
-        if not self.states or not sequence.state:
+        """Commits the recurrent state. It gets a snapshot at a block's end, if the step has stopped or kept it there."""
+        state = sequence.state
+        if not self.states or not state:
             return
-        self.states.commit(sequence.state)
         blocks, remainder = divmod(sequence.length, PAGE)
-        if not remainder and blocks <= len(hashes):
-            self.states.snapshot(sequence.state, hashes[blocks - 1], rolling=blocks not in sequence.snapshot_blocks)
+        block_hash = hashes[blocks - 1] if 0 < blocks <= len(hashes) else None
+        rolling = blocks not in sequence.snapshot_blocks
+        if block_hash and remainder and blocks * PAGE in state.checkpoints:
+            self.states.snapshot_checkpoint(state, blocks * PAGE, block_hash, rolling)
+        self.states.commit(state, sequence.length)
+        if block_hash and not remainder:
+            self.states.snapshot(state, block_hash, rolling)
 
     def _slide_window(self, sequence: SequenceCache, group: int) -> None:
         """Releases the pages that no token of the current block, or of a later one, can see."""

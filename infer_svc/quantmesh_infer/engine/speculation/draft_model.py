@@ -51,11 +51,13 @@ class DraftModel:
         if not path:
             # A request that was preempted, or that waited for a slot, may come back without a new token.
             return self._advance(request, length, [draw])[0] if sequence.length < length else None
-        if self._cache.reserve_draft(sequence, length, len(path)) < len(path):
+        if self._cache.reserve_ahead(sequence, length, len(path)) < len(path):
             return None
         # The guesses are never committed, so the next draft overwrites their keys, values and state.
         slots = None
-        if state := sequence.state:
+        if self._cache.states and (state := sequence.state):
+            if not self._cache.states.preserve_source(state):
+                return None
             source = state.slot if len(path) > 1 else state.source
             slots = (source, state.slot)
         return self._run(path[-1:], Segment(length + len(path) - 1, 1, sequence.tables, slots), [draw])[0]

@@ -93,15 +93,14 @@ def choose_sizes(
     offers: Sequence[Sequence[float]],
     tokens: int,
     cost: StepCost,
-    reruns: bool,
     overhead: float = 0.0,
     stall: float = 0.0,
 ) -> list[int]:
     """Takes the likeliest guesses of all requests, as many as pay, and says how many each gets.
 
     A request's offer is its guesses' chances, the highest first. `tokens` are in the step without drafts, and it has
-    taken `overhead` seconds to guess. With `reruns`, a wrong guess makes the tokens before it run again. With any
-    draft at all, the device is idle for `stall` seconds, since the next step cannot be launched ahead.
+    taken `overhead` seconds to guess. With any draft at all, the device is idle for `stall` seconds, since the next
+    step cannot be launched ahead.
     """
     likeliest_first = sorted(
         (-chance, place, index) for index, offer in enumerate(offers) for place, chance in enumerate(offer)
@@ -116,10 +115,6 @@ def choose_sizes(
         sizes[index] += 1
         expected_tokens += chances[place]
         step_tokens += 1
-        if reruns:
-            chance_before = chances[place - 1] if place else 1
-            chance_of_first_miss = chance_before - chances[place]
-            step_tokens += chance_of_first_miss * (place + 1)
         rate = expected_tokens / (cost.seconds(step_tokens) + overhead + stall)
         if rate > best_rate:
             best_rate = rate

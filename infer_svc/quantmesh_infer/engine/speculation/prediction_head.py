@@ -63,7 +63,7 @@ class PredictionHead:
     def predict(self, request: Request, path: Path, draw: Draw) -> Row | None:
         sequence = self._running[request]
         position, hidden = self._last_states[request]
-        if self._cache.reserve_draft(sequence, len(request.tokens), len(path) + 1) <= len(path):
+        if self._cache.reserve_ahead(sequence, len(request.tokens), len(path) + 1) <= len(path):
             return None
         segment = Segment(position + len(path), 1, sequence.tables)
         batch = make_batch(path[-1:] or request.tokens[-1:], [segment], [0])

@@ -95,7 +95,7 @@ class Speculator:
             return False
         offers = [[self._sampled.expected_chance(chunk.request)] for chunk in chunks]
         stall_seconds += len(chunks) * self._sampled.seconds_per_guess
-        return self._has_fixed_length or any(choose_sizes(offers, len(chunks), self._cost, False, stall=stall_seconds))
+        return self._has_fixed_length or any(choose_sizes(offers, len(chunks), self._cost, stall=stall_seconds))
 
     def observe(
         self, chunks: Sequence[Chunk], rows: Sequence[Sequence[Row]], outputs: Mapping[str, Floats], seconds: float
@@ -155,8 +155,7 @@ class Speculator:
         trees = [self._grow(chunk, min_chances, sampled, guess_price) for chunk in chunks]
         offers = [[node.chance for node in nodes] for nodes in trees]
         overhead_seconds = time.perf_counter() - start_time
-        is_recurrent = self._scheduler.cache.states is not None
-        sizes = choose_sizes(offers, tokens, self._cost, is_recurrent, overhead_seconds, stall_seconds)
+        sizes = choose_sizes(offers, tokens, self._cost, overhead_seconds, stall_seconds)
         return [nodes[:size] for nodes, size in zip(trees, sizes, strict=True)]
 
     def _grow(
