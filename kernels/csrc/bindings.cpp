@@ -297,6 +297,7 @@ NB_MODULE(_native, module) {
       .def("finish", &Self::finish)
       .def("output_shapes", &Self::output_shapes)
       .def("op_count", &Self::op_count)
+      .def("share_caches", [](Self& self, const Self& owner) { self.share_caches(owner); }, nb::keep_alive<1, 2>())
       .def("trim_cache", &Self::trim_cache, nb::call_guard<nb::gil_scoped_release>())
       .def("run", run, "batch"_a, "outputs"_a.noconvert());
 }

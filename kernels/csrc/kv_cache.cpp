@@ -44,6 +44,14 @@ int Program::kv_cache(int heads, int head_size, int window, int group, int slab_
   return int(caches_.size()) - 1;
 }
 
+void Program::share_caches(const Program& owner) {
+  require(slabs_.empty() && outputs_.empty(), "the program already has caches, or is finished");
+  require(limits_.pages == owner.limits_.pages && limits_.kv_type == owner.limits_.kv_type,
+          "programs that share caches need the same pages");
+  for (const auto& [id, slab] : owner.slabs_)
+    slabs_[id].heads = slab.heads;
+}
+
 void Program::trim_cache(int first_page, int first_slot) {
   const std::lock_guard lock(pool_.mutex);
   require(first_page >= 0 && first_page <= limits_.pages, "a page is out of range");

@@ -143,6 +143,8 @@ class Program {
   void run(NamedArrays arrays, const std::map<std::string, std::span<float>>& outputs);
   // Gives the memory of the caches back to the system, from that page and that state slot on. What they held is lost.
   void trim_cache(int first_page, int first_slot);
+  // Uses another program's KV caches wherever it names the same slabs. That program must outlive this one.
+  void share_caches(const Program& owner);
 
  private:
   class Attention;

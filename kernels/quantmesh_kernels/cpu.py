@@ -82,9 +82,16 @@ class NativeStep:
 
 
 def compile_step(
-    describe: Description, config: StepConfig, instruction_set: str | None = None, pool: Pool | None = None
+    describe: Description,
+    config: StepConfig,
+    instruction_set: str | None = None,
+    pool: Pool | None = None,
+    caches_of: NativeStep | None = None,
 ) -> NativeStep:
-    """Records a description. A `pool` takes the place of `config.threads`, and its owner can resize it."""
+    """Records a description. A `pool` takes the place of `config.threads`, and its owner can resize it.
+
+    With `caches_of`, it shares the KV caches of that step, which has the same config.
+    """
     program = _native.Program(
         instruction_set or instruction_sets()[0],
         pool or Pool(config.threads),
@@ -93,6 +100,8 @@ def compile_step(
         config.state_slots,
         _native.Type[config.kv_dtype],
     )
+    if caches_of:
+        program.share_caches(caches_of._program)
     program.finish(describe(_Recorder(program, config)))
     return NativeStep(program)
 

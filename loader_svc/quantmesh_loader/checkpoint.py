@@ -128,6 +128,8 @@ class Checkpoint:
     notices: tuple[str, ...] = ()
     # If statistics were gathered for the rounding, this is their digest.
     calibration: str = ""
+    # This says whether the files hold a prediction head that its family knows, even if it was not read.
+    stores_prediction_head: bool = False
 
     @functools.cached_property
     def tensor_specs(self) -> list[TensorSpec]:

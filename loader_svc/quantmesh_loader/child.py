@@ -22,6 +22,7 @@ from quantmesh_loader.entries.store import Store
 from quantmesh_loader.job import ERROR_TAG, EVENT_TAG
 from quantmesh_loader.progress import Report
 from quantmesh_protos import errors
+from quantmesh_protos.entry import has_head
 from quantmesh_protos.options import ModelOptions, TextOptions
 from quantmesh_protos.runtime.child_process import ParentConnection
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadedAdapter, LoadEvent, LoadRequest, Progress
@@ -119,7 +120,8 @@ def _load(
     announce = events.announce if compiles_kernels else None
     entry, loaded = pipeline.load(options, store, events.report, request.version, announce)
     held.enter_context(entry)
-    if options.speculation.model:
+    # A prediction head or an assistant that the options name is in the model's own entry.
+    if options.speculation.model and not has_head(entry.manifest.spec):
         from quantmesh_loader.draft import ensure_draft
 
         draft = held.enter_context(ensure_draft(options, entry.manifest.text, store, events.report))

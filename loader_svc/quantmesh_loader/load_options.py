@@ -6,6 +6,7 @@ from typing import Literal
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ModelOptions, SourceOptions, TextOptions, WeightOptions
 from quantmesh_protos.runtime import memory
+from quantmesh_protos.speculation import SpeculativeConfig
 
 BUDGET_KEYS = ("bits_per_weight", "max_bytes")
 
@@ -22,7 +23,6 @@ class Target:
     ranks: int
     # This is the method that vLLM is told to use, if the user names one.
     vllm_quantization: str | None
-    prediction_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class LoadOptions:
     weights: WeightOptions
     text: TextOptions
     target: Target
+    speculation: SpeculativeConfig
 
 
 def resolve(options: ModelOptions) -> LoadOptions:
@@ -40,16 +41,21 @@ def resolve(options: ModelOptions) -> LoadOptions:
         device="cuda" if options.device == "cuda" else "cpu",
         ranks=options.tensor_parallel_size,
         vllm_quantization=(options.engine_kwargs or {}).get("quantization"),
-        prediction_head=options.speculation.method == "mtp",
     )
-    return LoadOptions(options.only(SourceOptions), _with_budget(options), options.only(TextOptions), target)
+    source = options.only(SourceOptions)
+    return LoadOptions(source, _with_budget(options), options.only(TextOptions), target, options.speculation)
 
 
 def options_of_draft(options: ModelOptions) -> ModelOptions:
     """Returns the options with which a model's draft model is loaded."""
     speculation = options.speculation
     assert speculation.model
-    return ModelOptions(model=speculation.model, quantization=speculation.quantization, device=options.device)
+    return ModelOptions(
+        model=speculation.model,
+        quantization=speculation.quantization,
+        device=options.device,
+        speculative_config={"method": "none"},
+    )
 
 
 def _with_budget(options: ModelOptions) -> WeightOptions:

@@ -8,7 +8,10 @@
 
 An entry's version is a digest of the checkpoint's content. If the weights were calibrated, "+" and a digest of the
 statistics follow. A deployment keeps the first version that it is given, and every later load refuses any other, so
-its nodes cannot serve different weights.
+its nodes cannot serve different weights. A prediction head in a file of its own changes no text, and is not in the version.
+
+By default an entry has the checkpoint's prediction head. Whether there is one shows only in the headers, so an entry
+without a head is shared with loads that want none, and says in its manifest if it has left one out.
 """
 
 import contextlib
@@ -16,18 +19,20 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 from quantmesh_loader.entries.store import KEY_LENGTH, Store
 from quantmesh_loader.load_options import LoadOptions, resolve
 from quantmesh_loader.progress import Report, ignore_progress
 from quantmesh_loader.readers import text
-from quantmesh_loader.sources.source import Source, find_model
+from quantmesh_loader.sources.head import WantedHead, find_model_and_head
+from quantmesh_loader.sources.source import Source, local_path
 from quantmesh_loader.sources.version import digesting
-from quantmesh_protos.entry import LAYOUT_VERSION, Entry
+from quantmesh_protos.entry import LAYOUT_VERSION, Entry, has_head
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.speculation import SpeculativeConfig
 from quantmesh_protos.v1.loader_pb2 import Loaded
 from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 
@@ -47,9 +52,19 @@ class _Inputs:
     identity: object
     # These are the calibration file's digest, and what only an entry for vLLM depends on.
     extra_parts: list[str | None]
+    head: WantedHead | None
+    head_parts: list[object]
+
+    @property
+    def may_lack_head(self) -> bool:
+        """Whether it wants a head only if the model's own files have one."""
+        return self.head is not None and not self.head.is_required and self.head.source is None
+
+    def without_head(self) -> "_Inputs":
+        return replace(self, head=None, head_parts=[])
 
     def key(self, statistics: str = "") -> str:
-        files = [self.identity, self.source.trust_remote_code, *self.extra_parts, statistics]
+        files = [self.identity, self.source.trust_remote_code, *self.extra_parts, statistics, *self.head_parts]
         parts = [LAYOUT_VERSION, files, self.options.weights.model_dump(), asdict(self.options.target)]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
 
@@ -85,8 +100,13 @@ def ensure_entry(given: ModelOptions, store: Store, report: Report) -> tuple[Ent
 
 def version_of_files(given: ModelOptions, store: Store, report: Report) -> str:
     """Returns the part of a version that the model's files decide, as they are now. Nothing is converted."""
-    inputs = _find_inputs(resolve(given), report)
-    if entry := store.open(inputs.key()):
+    options = resolve(given)
+    if options.speculation.model and not local_path(options.speculation.model, None):
+        # Finding out whether that is a head would download it.
+        options = replace(options, speculation=SpeculativeConfig(method="none"))
+    inputs = _find_inputs(options, report)
+    _, entry = _open_stored(inputs, store, version="")
+    if entry:
         with entry:
             return split_version(entry.manifest.version)[0]
     with digesting(inputs.source, inputs.extra_parts, report) as files_digest:
@@ -100,7 +120,7 @@ def split_version(version: str) -> tuple[str, str]:
 
 
 def _find_inputs(options: LoadOptions, report: Report) -> _Inputs:
-    source = find_model(options.source, report)
+    source, head = find_model_and_head(options, report)
     extra_parts: list[str | None] = []
     if options.weights.calibration:
         from quantmesh_loader.quant.calibration import digest_file
@@ -110,11 +130,22 @@ def _find_inputs(options: LoadOptions, report: Report) -> _Inputs:
         from quantmesh_loader.entries import vllm_entry
 
         extra_parts += vllm_entry.key_parts(options.text, options.target, report)
-    return _Inputs(options, source, source.identity(), extra_parts)
+    return _Inputs(options, source, source.identity(), extra_parts, head, head.key_parts() if head else [])
 
 
 def _open_stored(inputs: _Inputs, store: Store, version: str) -> tuple[str, Entry | None]:
     """Returns the entry's key, and the entry if the store has it."""
+    key, entry = _open_exact(inputs, store, version)
+    if entry is None and inputs.may_lack_head:
+        plain_key, entry = _open_exact(inputs.without_head(), store, version)
+        if entry and entry.manifest.omits_prediction_head:
+            entry.close()
+            return key, None
+        return plain_key if entry else key, entry
+    return key, entry
+
+
+def _open_exact(inputs: _Inputs, store: Store, version: str) -> tuple[str, Entry | None]:
     _, statistics = split_version(version)
     key = inputs.key()
     entry = store.open(key)
@@ -136,7 +167,11 @@ def _open_or_build(
     with digesting(inputs.source, inputs.extra_parts, report) as files_digest:
         if version:
             _check_version(files_digest(), wanted_files_digest, inputs.source)
-        plan = _plan(inputs.source, inputs.options, report, statistics, check_text=not version)
+        plan = _plan(inputs, report, statistics, check_text=not version)
+        if inputs.may_lack_head and not (has_head(plan.manifest.spec) or plan.manifest.omits_prediction_head):
+            key, entry = _open_exact(inputs.without_head(), store, version)
+            if entry:
+                return entry, True
         if version:
             _check_version(files_digest() + plan.manifest.version, version, inputs.source)
         with store.building(key, report):
@@ -177,12 +212,15 @@ def _changed_error(name: str, cause: str) -> QuantmeshError:
     )
 
 
-def _plan(source: Source, options: LoadOptions, report: Report, statistics: str, check_text: bool) -> "Plan":
+def _plan(inputs: _Inputs, report: Report, statistics: str, check_text: bool) -> "Plan":
     """Reads the checkpoint's headers, and works out what its entry will hold."""
     # These are imported here, so that finding a stored entry does not pay for the readers' libraries.
-    from quantmesh_loader.entries import native_entry, vllm_entry
+    from quantmesh_loader.entries import vllm_entry
+    from quantmesh_loader.entries.head import plan_with_head
     from quantmesh_loader.readers import reading
 
+    source = inputs.source
+    options = inputs.options
     checkpoint_text = text.read_text(source.path, source.trust_remote_code)
     read_model = functools.partial(reading.read_model, source, options, report, statistics)
     if options.target.engine == "vllm":
@@ -191,7 +229,7 @@ def _plan(source: Source, options: LoadOptions, report: Report, statistics: str,
         read_text = functools.partial(text.apply_overrides, checkpoint_text, without_template, ignore_progress)
         plan = vllm_entry.plan(source, options.weights, options.target, read_model, read_text)
     else:
-        plan = native_entry.plan(read_model(), options.target)
+        plan = plan_with_head(read_model(), source, inputs.head, options, report)
     if check_text:
         # A bad tokenizer or template should fail now, rather than after the conversion.
         text.apply_overrides(checkpoint_text, options.text, report)

@@ -19,11 +19,13 @@ from typing import Self
 from google.protobuf.message import DecodeError
 
 from quantmesh_protos.errors import NotFoundError
-from quantmesh_protos.v1.model_pb2 import Manifest
+from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 # Raise this with any change to the manifest's meaning, to a packed layout, or to how a checkpoint is read.
 LAYOUT_VERSION = 12
 MANIFEST_FILE = "manifest.pb"
+# In a shard, this goes before the names of an assistant's tensors.
+ASSISTANT_PREFIX = "assistant."
 ALIGNMENT = 64
 
 _CHECKSUM_BYTES = 4
@@ -88,3 +90,8 @@ class Entry:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def has_head(spec: ModelSpec) -> bool:
+    """Says whether a model has a prediction head or an assistant, which runs as a second program."""
+    return spec.HasField("assistant") or any(layer.HasField("prediction") for layer in spec.layers[-1:])

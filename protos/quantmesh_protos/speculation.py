@@ -14,7 +14,7 @@ MAX_DRAFT_TOKENS = 15
 
 class SpeculativeConfig(Checked):
     method: Literal["auto", "none", "ngram", "draft_model", "mtp"] = "auto"
-    # These two describe the draft model.
+    # These two describe the draft model, or a prediction head or an assistant that has files of its own.
     model: str | None = Field(default=None, min_length=1)
     quantization: str | None = None
     # With a named method, each draft has this length. With "auto", it is an upper bound.
@@ -23,7 +23,7 @@ class SpeculativeConfig(Checked):
     def model_post_init(self, _: Any) -> None:
         if self.method == "draft_model" and not self.model:
             raise InvalidArgumentError("the method draft_model needs a model")
-        if self.model and self.method not in ("auto", "draft_model"):
+        if self.model and self.method not in ("auto", "draft_model", "mtp"):
             raise InvalidArgumentError(f"the method {self.method} takes no model")
         if self.quantization and not self.model:
             raise InvalidArgumentError("quantization is that of a draft model, and there is none")

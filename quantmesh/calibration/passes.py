@@ -41,7 +41,7 @@ class Passes:
         self._hidden_size = checkpoint.spec.hidden_size
         self._ops = TracingOps(checkpoint, scratch, self._dtype)
         self._decoder = Decoder(checkpoint.spec, self._ops.shard)
-        self._layer_count = len(checkpoint.spec.layers) - self._decoder.has_prediction_head
+        self._layer_count = len(checkpoint.spec.layers)
         self._shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
 
     @torch.no_grad()

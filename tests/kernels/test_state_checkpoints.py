@@ -55,7 +55,13 @@ def test_a_sequence_goes_on_from_each_checkpoint_as_if_it_had_stopped_there(name
 
 @pytest.mark.parametrize(
     ("checkpoints", "message"),
-    [([6, -1], "out of range"), ([-2, -1], "out of range"), ([1, -1], "twice"), ([0, -1], "twice"), ([2], "each token")],
+    [
+        ([6, -1], "out of range"),
+        ([-2, -1], "out of range"),
+        ([1, -1], "twice"),
+        ([0, -1], "twice"),
+        ([2], "each token"),
+    ],
 )
 def test_bad_checkpoints_are_refused(checkpoints, message):
     step = cpu.compile_step(describe, replace(CONFIG, threads=1))

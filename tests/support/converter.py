@@ -22,12 +22,12 @@ import safetensors
 SOURCE = Path(sys.prefix) / "llama.cpp"
 
 
-def convert(folder, path, outtype="f32", merged=True):
-    """Runs `convert_hf_to_gguf.py FOLDER --outfile PATH --outtype TYPE` on a model with the tests' small tokenizer.
+def convert(folder, path, outtype="f32", merged=True, flags=()):
+    """Runs `convert_hf_to_gguf.py FOLDER --outfile PATH --outtype TYPE FLAGS` on a model with the tests' tokenizer.
 
     Unless `merged`, it keeps projections of one input apart, as its earlier releases did.
     """
-    _ask_child("convert", [str(folder), str(path), outtype, merged])
+    _ask_child("convert", [str(folder), str(path), outtype, merged, flags])
     return path
 
 
@@ -58,7 +58,7 @@ def _has_head(folder):
         return "mtp.fc.weight" in file.keys()  # noqa: SIM118 (it is no mapping)
 
 
-def _convert_in_child(folder, path, outtype, merged):
+def _convert_in_child(folder, path, outtype, merged, flags):
     import conversion
     import convert_hf_to_gguf
     import transformers
@@ -77,7 +77,10 @@ def _convert_in_child(folder, path, outtype, merged):
     ]
     if not merged:
         replacements.append((model_class, "_SHARED_INPUT_MERGES", ()))
-    flags = ["--no-mtp"] if model_class.supports_mtp_export and not _has_head(folder) else []
+    if model_class.supports_mtp_export:
+        # The converter keeps these two flags in the class, where they would last into the next conversion.
+        replacements += [(model_class, "no_mtp", False), (model_class, "mtp_only", False)]
+        flags += [] if _has_head(folder) else ["--no-mtp"]
     sys.argv = ["convert", folder, "--outfile", path, "--outtype", outtype, *flags]
     with contextlib.ExitStack() as patches:
         for owner, name, value in replacements:

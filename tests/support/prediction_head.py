@@ -51,8 +51,10 @@ def add_head(folder):
         return head(embedded, hidden, rope, mask, positions, None)
 
     @torch.no_grad()
-    def guess(tokens, guessed):
-        hidden = text(torch.tensor([tokens[:-1]])).last_hidden_state
+    def guess(tokens, guessed, start=0):
+        """The head is given the model's hidden states from the position `start` on."""
+        hidden = text(torch.tensor([tokens[:-1]])).last_hidden_state[:, start:]
+        tokens = tokens[start:]
         first = run(tokens[1:], hidden)[:, -1:]
         second = run([*tokens[1:], guessed], torch.cat([hidden, first], 1))[:, -1:]
         return model.lm_head(torch.cat([first, second], 1))[0].numpy()

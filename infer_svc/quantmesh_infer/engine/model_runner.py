@@ -40,10 +40,8 @@ class ModelRunner:
         self._backend = _open_backend(self.shard, options, comm, beside)
         try:
             plan = plan_cache(self.shard, options, self._backend.limits, shares_memory, self._ranks.minimum)
-            # The model comes first, and then its prediction head if it has one.
-            self._steps = [
-                self._backend.compile(description, plan.step_config) for description in describe_model(self.shard, comm)
-            ]
+            # The model comes first, and then its prediction head or its assistant if it has one.
+            self._steps = self._backend.compile(describe_model(self.shard, comm), plan.step_config)
         except BaseException as error:
             self.close()
             if isinstance(error, UnsupportedOpError):

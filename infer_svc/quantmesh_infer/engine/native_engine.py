@@ -187,7 +187,8 @@ class NativeEngine:
         rows_by_chunk = self._sampler.rows_by_chunk(current.chunks, rows)
         sampled = self._sampler.sample(chunks, rows_by_chunk, use_threads=self._runner.threads > 1)
         if self._speculator and chunks:
-            self._speculator.observe(chunks, rows_by_chunk, outputs, step_seconds)
+            self._speculator.observe_outputs(current.chunks, outputs)
+            self._speculator.observe(chunks, rows_by_chunk, step_seconds)
         results = self._commit(chunks, sampled, is_committed=runs_ahead)
         has_no_prefill = current.token_count < MIN_PREFILL_TOKENS + len(chunks)
         if self._speculator and self._runner.is_async and has_no_prefill:

@@ -11,6 +11,7 @@ from quantmesh_infer.model.blocks.feed_forward import feed_forward, join_layer_i
 from quantmesh_infer.model.blocks.scope import Mixer, Scope
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.ops import KvCache, Ops, StateCache, V
+from quantmesh_protos.entry import has_head
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 if TYPE_CHECKING:
@@ -75,20 +76,18 @@ class Decoder:
     def __call__(self, ops: Ops[V]) -> dict[str, V]:
         """Gives the logits of the selected tokens, or if the model pools their hidden states.
 
-        For a prediction head, it also gives every token's hidden state.
+        For a prediction head or an assistant, it also gives their hidden states, or every token's for a head that reads
+        the prompt.
         """
         spec = self.spec
         scope = self._scope(ops)
         x, layer_inputs = self._embed(scope)
         scope = self._with_rope_tables(scope)
-        if self.has_prediction_head:
-            layers = spec.layers[:-1]
-            last_writer = None
-        else:
-            layers = spec.layers[:]
-            # Once the last cache or state is written, the tokens that are not selected have nothing left to do. So
-            # later layers that only share a cache, as Gemma 4's do, cost a prompt next to nothing.
-            last_writer = max(cache.layer for cache in _declare(spec, None))
+        layers = spec.layers[: len(spec.layers) - self.has_prediction_head]
+        # Once the last cache or state is written, the tokens that are not selected have nothing left to do. So later
+        # layers that only share a cache, as Gemma 4's do, cost a prompt next to nothing.
+        writers = [cache.layer for cache in _declare(spec, None) if cache.layer < len(layers)]
+        last_writer = None if spec.head_reads_prompt else max(writers)
         for index, layer in enumerate(layers):
             layer_scope = scope.in_layer(index)
             x = _run_layer(layer_scope, x, layer, selects=index == last_writer)
@@ -99,9 +98,8 @@ class Decoder:
         hidden = scope.norm(x, "final_norm", spec.final_norm)
         if spec.HasField("pooling"):
             return {"hidden": hidden}
-        if self.has_prediction_head:
-            return {"logits": self._logits(scope, ops.select(hidden)), "hidden": hidden}
-        return {"logits": self._logits(scope, hidden)}
+        logits = self._logits(scope, ops.select(hidden) if spec.head_reads_prompt else hidden)
+        return {"logits": logits, "hidden": hidden} if has_head(spec) else {"logits": logits}
 
     def predict(self, ops: Ops[V]) -> dict[str, V]:
         """Describes the prediction head.
@@ -119,6 +117,29 @@ class Decoder:
         x = _run_layer(head_scope, x, layer, selects=True)
         hidden = head_scope.norm(x, "prediction_norm", layer.prediction)
         return {"logits": self._logits(scope, hidden), "hidden": hidden}
+
+    def assist(self, ops: Ops[V]) -> dict[str, V]:
+        """Describes the assistant.
+
+        A token is the last one of a text, and the input "hidden" is the state that it came from. Its position says up to
+        where it sees the model's caches. Its queries are rotated for a later one, by the inputs "rope.N".
+        """
+        spec = self.spec.assistant
+        assistant = replace(self, spec=spec)
+        embedded, _ = self._embed(self._scope(ops), with_layer_inputs=False)
+        joined = ops.select(ops.concat(embedded, ops.input("hidden", spec.backbone_size)))
+        tables = {
+            index: ops.select(ops.input(f"rope.{index}", 2 * len(rope.frequencies)))
+            for index, rope in enumerate(spec.ropes)
+        }
+        scope = replace(self._scope(ops).in_assistant(), rope_tables=tables)
+        [x] = scope.linear(joined, "pre_projection")
+        for index, layer in enumerate(spec.layers):
+            layer_scope = scope.in_layer(index)
+            x = assistant._end_layer(layer_scope, _run_layer(layer_scope, x, layer, selects=False), None)
+        final = scope.norm(x, "final_norm", spec.final_norm)
+        [hidden] = scope.linear(final, "post_projection")
+        return {"logits": assistant._logits(scope, final), "hidden": hidden}
 
     # Calibration runs the same model in the next three stages. Every token goes through each of them.
 
@@ -150,7 +171,7 @@ class Decoder:
         tables = {index: self._rope_table(scope.ops, rope) for index, rope in enumerate(self.spec.ropes)}
         return replace(scope, rope_tables=tables)
 
-    def _embed(self, scope: Scope[V]) -> tuple[V, V | None]:
+    def _embed(self, scope: Scope[V], with_layer_inputs: bool = True) -> tuple[V, V | None]:
         """Gives the first residual, and the per-layer inputs if the model has any."""
         spec = self.spec
         x = self._look_up(scope, "embedding")
@@ -158,7 +179,7 @@ class Decoder:
             x = scope.norm(x, "embedding_norm", spec.embedding_norm, spec.hidden_size)
         if spec.embedding_scale != 1:
             x = scope.ops.scale(x, spec.embedding_scale)
-        if not spec.HasField("layer_inputs"):
+        if not with_layer_inputs or not spec.HasField("layer_inputs"):
             return x, None
         return x, join_layer_inputs(scope, x, self._look_up(scope, "layer_embedding"), spec)
 

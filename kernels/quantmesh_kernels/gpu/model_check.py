@@ -25,7 +25,7 @@ from quantmesh_kernels.gpu.matrices import Stack, upload
 from quantmesh_kernels.gpu.norm import normalize
 from quantmesh_kernels.gpu.product import HalfNormed, multiply
 from quantmesh_kernels.gpu.product_kernels import multiply_few, multiply_many
-from quantmesh_kernels.gpu.program import Context, Op, Program
+from quantmesh_kernels.gpu.program import Caches, Context, Op, Program
 from quantmesh_kernels.gpu.recorder import record
 from quantmesh_kernels.gpu.self_check import BOUNDS
 from quantmesh_kernels.gpu.step import GpuStep
@@ -191,7 +191,12 @@ def find_failures(program: Program, config: StepConfig, device: Device) -> dict[
                 raise WrongResultError(f"a product of {stack.layout.bits or 'dense'} bits has an error of {error:.2g}")
         config = _trial_config(config)
         check = _Check(program, device)
-        check.run(GpuStep(program, config, device), config)
+        caches = Caches(device, config)
+        # A program may attend to caches that only another one writes.
+        noise = torch.Generator(device.place).manual_seed(0)
+        for cache in program.needs.caches:
+            caches.slab(cache).normal_(generator=noise)
+        check.run(GpuStep(program, config, device, caches=caches), config)
     return check.failures
 
 

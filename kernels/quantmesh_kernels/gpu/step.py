@@ -30,15 +30,18 @@ def compile_step(describe: Description, config: StepConfig, device: Device, grou
 class GpuStep:
     """A `Step`, which can also run without being waited for.
 
-    `group` is the process group of several ranks, which must all get the same batches.
+    `group` is the process group of several ranks, which must all get the same batches. Programs of one config may share
+    their `caches`.
     """
 
-    def __init__(self, program: Program, config: StepConfig, device: Device, group: Any = None) -> None:
+    def __init__(
+        self, program: Program, config: StepConfig, device: Device, group: Any = None, caches: Caches | None = None
+    ) -> None:
         self._program = program
         self._device = device
         self._group = group
         self._spare_slot = config.state_slots
-        self._caches = Caches(device, config)
+        self._caches = caches or Caches(device, config)
         for cache in program.needs.caches:
             self._caches.slab(cache)
         for state in program.needs.states:

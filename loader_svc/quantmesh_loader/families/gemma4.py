@@ -61,7 +61,7 @@ _NAMES = (
         output_scale="layer_scalar",
     )
 )
-_NAMES_IN_GGUF = (
+NAMES_IN_GGUF = (
     GGUF_NAMES
     | under(
         "",
@@ -188,7 +188,7 @@ def _scale_router_norm(model: ModelSpec, spec: TensorSpec, tensor: Tensor) -> Te
     return tensor.map(lambda weight: QuantWeight(weight.dequantize() * np.float32(model.hidden_size**-0.5)))
 
 
-def _from_gguf(metadata: Settings) -> dict[str, Any]:
+def from_gguf(metadata: Settings) -> dict[str, Any]:
     widths = gguf_keys.by_layer(metadata, "feed_forward_length")
     kv_heads = gguf_keys.by_layer(metadata, "attention.head_count_kv")
     slides = metadata.get("attention.sliding_window_pattern", np.ndarray)
@@ -227,7 +227,7 @@ FAMILY = Family(
     "gemma4_text",
     "Gemma4ForCausalLM",
     describe,
-    Gguf("gemma4", _from_gguf, _from_tensors, names=_NAMES_IN_GGUF, adjust=_scale_router_norm),
+    Gguf("gemma4", from_gguf, _from_tensors, names=NAMES_IN_GGUF, adjust=_scale_router_norm),
     DEFAULTS,
     _NAMES,
     overflows_float16=True,

@@ -15,8 +15,7 @@ from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_loader.spec.tensors import tensor_specs
-from quantmesh_protos.errors import InvalidArgumentError, invalid
-from quantmesh_protos.speculation import OPTION
+from quantmesh_protos.errors import InvalidArgumentError
 
 # This is the `model_type` in config.json, so that no other program mistakes the checkpoint for one that it can read.
 NAME = "quantmesh"
@@ -34,7 +33,7 @@ def read_checkpoint(source: Source, prediction_head: bool) -> Checkpoint:
     if file.count("format_version") > VERSION or file.get("family", str) not in all_families():
         raise file.error("a later release of quantmesh wrote this checkpoint; upgrade to read it")
     if prediction_head:
-        raise invalid(OPTION, "an exported checkpoint has no prediction head; choose another method")
+        raise InvalidArgumentError("an exported checkpoint has no prediction head")
     family = all_families()[file.get("family", str)]
     config = file.section("config")
     layouts = file.section("matrices")

@@ -15,19 +15,27 @@ from quantmesh_loader.readers.hf import methods
 from quantmesh_loader.readers.hf import model as hf_model
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
+from quantmesh_loader.spec.family import Family
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.options import WeightOptions
 
 _LOAD_TIME = ", ".join(quantize.METHODS)
 
 
-def read_model(source: Source, load: LoadOptions, report: Report, statistics: str = "") -> Checkpoint:
+def read_model(
+    source: Source,
+    load: LoadOptions,
+    report: Report,
+    statistics: str = "",
+    prediction_head: bool = False,
+    assistant: Family | None = None,
+) -> Checkpoint:
     """Reads a model's headers, and sets up any quantization at load.
 
-    `statistics` is the digest of the calibration statistics to use, if this node has them.
+    `statistics` is the digest of the calibration statistics to use, if this node has them. With
+    `prediction_head`, that is read too, as a last layer. With the family of an `assistant`, the source holds one.
     """
     options = load.weights
-    prediction_head = load.target.prediction_head
     folder = None
     files = []
     stored_method: str | None
@@ -36,7 +44,7 @@ def read_model(source: Source, load: LoadOptions, report: Report, statistics: st
     elif own_format.is_own(source):
         stored_method = own_format.NAME
     else:
-        folder = hf_model.open_folder(source)
+        folder = hf_model.open_folder(source, assistant)
         files = folder.quantization_files
         stored_method = methods.detect(files, folder.arrays)
     load_method = _load_time_method(source, options, stored_method, files)
@@ -53,6 +61,8 @@ def read_model(source: Source, load: LoadOptions, report: Report, statistics: st
         checkpoint = hf_model.read_checkpoint(
             folder, stored_method, waivers if load_method else overrides, prediction_head
         )
+    elif assistant:
+        checkpoint = gguf_model.read_assistant(source, assistant)
     elif source.is_gguf:
         checkpoint = gguf_model.read_checkpoint(source, prediction_head)
     else:

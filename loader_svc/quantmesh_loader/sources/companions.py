@@ -1,6 +1,7 @@
 """Tells a model from the files that are published beside it, and that cannot answer on their own."""
 
 import re
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from quantmesh_loader.settings import Settings
@@ -16,6 +17,9 @@ _WEIGHT_TYPE = re.compile(r"[it]?q\d|b?fp?(16|32)|mxfp4|nvfp4")
 _DRAFT_WORDS = frozenset(("eagle3", "dflash", "dspark"))
 # This is searched for in `general.architecture`, in `model_type` and in a class's name.
 _DRAFT_ARCHITECTURE = re.compile(r"eagle\d|^eagle$|dflash|dspark|draftmodel|speculator|[_-]assistant$", re.IGNORECASE)
+_ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant")
+# These words of a file's name say nothing about which model it belongs to.
+_LABELS = frozenset(("mtp", "ud"))
 _GGUF_TYPES = {"adapter": ADAPTER, "mmproj": _PROJECTOR, "clip-vision": _PROJECTOR, "imatrix": _MATRIX}
 
 
@@ -30,7 +34,7 @@ def kind_by_name(file: str) -> str | None:
     A model's name may also have "imatrix" beside its type, or "MTP" after its start, to say how it was made.
     """
     path = PurePosixPath(file.lower())
-    words = re.split(r"[-_. ]", path.stem)
+    words = _words(file)
     if any(word.startswith("mmproj") for word in words):
         return _PROJECTOR
     if words[0] == "imatrix" or ("imatrix" in words and not any(map(_WEIGHT_TYPE.match, words))):
@@ -59,6 +63,44 @@ def kind_by_header(header: Header) -> str | None:
     if any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names):
         return _PREDICTION_HEAD
     return "a vocabulary" if not names and "tokenizer.ggml.tokens" in values else None
+
+
+def is_assistant(architecture: object) -> bool:
+    """Says whether a `model_type` or a `general.architecture` is that of Gemma 4's assistant."""
+    return architecture in _ASSISTANTS
+
+
+def holds_prediction_head(header: Header) -> bool:
+    """Says whether a GGUF file is nothing but a prediction head or an assistant."""
+    return (
+        is_assistant(header.metadata.values.get("general.architecture")) or kind_by_header(header) == _PREDICTION_HEAD
+    )
+
+
+def prediction_head_of(model_file: str, files: Iterable[str]) -> str | None:
+    """Picks the file that holds a GGUF model's prediction head, by its name: `mtp-NAME-TYPE.gguf`, or one in `MTP/`.
+
+    A head of the model's own type is preferred, and then one in Q8_0.
+    """
+    name, weight_type = _name_and_type(model_file)
+    types = {}
+    for file in sorted(files):
+        if file.endswith(".gguf") and not is_hidden(file) and kind_by_name(file) == _PREDICTION_HEAD:
+            head_name, head_type = _name_and_type(file)
+            if head_name == name and file != model_file:
+                types[file] = head_type
+    return min(types, key=lambda file: (types[file] != weight_type, types[file] != ["q8", "0"]), default=None)
+
+
+def _words(file: str) -> list[str]:
+    return re.split(r"[-_. ]", PurePosixPath(file.lower()).stem)
+
+
+def _name_and_type(file: str) -> tuple[list[str], list[str]]:
+    """Divides the words of a file's name where the type of its weights begins. A part's number is left out."""
+    words = [word for word in _words(re.sub(r"-\d{5}-of-\d{5}", "", file)) if word not in _LABELS]
+    end = next((index for index, word in enumerate(words) if _WEIGHT_TYPE.match(word)), len(words))
+    return words[:end], words[end:]
 
 
 def is_draft_head(config: Settings) -> bool:

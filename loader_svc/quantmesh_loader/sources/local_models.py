@@ -69,6 +69,16 @@ def without_companions(folder: Path) -> list[str]:
     return [file for file in files if not file.endswith(".gguf") or selection.gguf_stem(file) in by_header]
 
 
+def prediction_head_beside(model: Path) -> Path | None:
+    """Finds the file that holds a GGUF model's prediction head, in the model's folder or in `MTP/` below that."""
+    files = os.listdir(model.parent)
+    for folder in [name for name in files if name.lower() == "mtp"]:
+        with contextlib.suppress(OSError):
+            files += [f"{folder}/{file}" for file in os.listdir(model.parent / folder)]
+    file = companions.prediction_head_of(model.name, files)
+    return model.parent / file if file and os.path.isfile(model.parent / file) else None
+
+
 def _search(root: Path, parent: Path, depth: int) -> Iterator[tuple[str, Path]]:
     """Yields the name and path of each model in the subfolders of `parent`, down to that depth."""
     for folder in sorted(parent.iterdir()):

@@ -63,6 +63,8 @@ def _files_read_with(path: Path) -> Iterator[Path]:
     if os.path.isdir(path):
         yield from (file for file in path.iterdir() if not file.is_dir())
         yield from small_files_in(path, code=True)
+        for file in path.glob("*.gguf"):
+            yield from _head_of(file)
         for inner in local_models.models_below(path).values():
             # The outermost folder comes first, so that a refusal names a link and nothing that lies behind it.
             yield from (path / folder for folder in reversed(inner.relative_to(path).parents))
@@ -72,3 +74,9 @@ def _files_read_with(path: Path) -> Iterator[Path]:
         yield from small_files_in(path.parent, code=True)
     elif os.path.exists(path):
         yield from map(path.parent.joinpath, selection.parts_of(str(path), path.name, os.listdir(path.parent)))
+        yield from _head_of(path)
+
+
+def _head_of(model: Path) -> list[Path]:
+    head = local_models.prediction_head_beside(model)
+    return [head.parent, head] if head else []

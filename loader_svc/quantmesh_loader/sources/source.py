@@ -2,12 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantmesh_loader.progress import Report
-from quantmesh_loader.sources import local_models, selection
+from quantmesh_loader.sources import companions, local_models, selection
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.options import SourceOptions
 
@@ -65,6 +65,8 @@ class Source:
     # This is the model's name as the user gave it.
     name: str = ""
     trust_remote_code: bool = False
+    # This companion of a GGUF file holds its prediction head. It is no part of the model's identity or version.
+    head_file: Path | None = None
 
     @property
     def is_gguf(self) -> bool:
@@ -95,8 +97,8 @@ def small_files_in(folder: Path, code: bool) -> list[Path]:
     return [folder / name for name in small_files(names, code)]
 
 
-def find_model(options: SourceOptions, report: Report, scratch: Path | None = None) -> Source:
-    """Finds a model's files, and downloads them if need be.
+def find_model(options: SourceOptions, report: Report, scratch: Path | None = None, with_head: bool = False) -> Source:
+    """Finds a model's files, and downloads them if need be. `with_head` also looks for a `head_file`.
 
     With a `scratch` folder, only the headers of a Hub model's weights are downloaded, into that.
     """
@@ -104,35 +106,43 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
     path = local_path(name, options.revision)
     if path is not None and path.is_dir():
         path = local_models.find_one_model(name, path)
-
-    commit = ""
     if path is None:
-        folder, files, commit = _download_model(options, report, scratch)
-    elif path.is_dir():
-        folder = path
+        return _download_model(options, report, scratch, with_head)
+
+    if path.is_dir():
         files = selection.choose(name, local_models.without_companions(path), None, options.load_format, path.joinpath)
+        source = _make_source(options, path, files, scratch)
     elif options.load_format in ("auto", "gguf"):
         parts = selection.parts_of(name, path.name, os.listdir(path.parent))
         weights = tuple(path.parent / part for part in parts)
-        return Source(weights[0], weights, scratch is not None, commit, name, options.trust_remote_code)
+        source = Source(weights[0], weights, scratch is not None, "", name, options.trust_remote_code)
     else:
         raise InvalidArgumentError(f"load_format: {options.load_format} needs a folder, and {name} is a file")
+    if with_head and source.is_gguf:
+        return replace(source, head_file=local_models.prediction_head_beside(source.path))
+    return source
 
-    weights = tuple(folder / file for file in files if not file.endswith(".json"))
-    path = weights[0] if files[0].endswith(".gguf") else folder
-    return Source(path, weights, scratch is not None, commit, name, options.trust_remote_code)
 
-
-def _download_model(options: SourceOptions, report: Report, scratch: Path | None) -> tuple[Path, list[str], str]:
-    """Returns the folder that holds the model, the names that `selection.choose` chose, and the commit."""
+def _download_model(options: SourceOptions, report: Report, scratch: Path | None, with_head: bool) -> Source:
     repository, tag = open_repository(options.model, options.revision, report)
     files = repository.choose(options.model, tag, options.load_format)
-    side_files = [] if files[0].endswith(".gguf") else small_files(repository.files, options.trust_remote_code)
+    is_gguf = files[0].endswith(".gguf")
+    side_files = [] if is_gguf else small_files(repository.files, options.trust_remote_code)
+    head = companions.prediction_head_of(files[0], repository.files) if with_head and is_gguf else None
+    weights = [*files, head] if head else files
     if scratch:
-        folder = repository.download_headers(side_files, files, scratch)
+        folder = repository.download_headers(side_files, weights, scratch)
     else:
-        folder = repository.download([*side_files, *files])
-    return folder, files, repository.commit
+        folder = repository.download([*side_files, *weights])
+    source = _make_source(options, folder, files, scratch)
+    return replace(source, commit=repository.commit, head_file=folder / head if head else None)
+
+
+def _make_source(options: SourceOptions, folder: Path, files: list[str], scratch: Path | None) -> Source:
+    """`files` are the names that `selection.choose` chose in the folder."""
+    weights = tuple(folder / file for file in files if not file.endswith(".json"))
+    path = weights[0] if files[0].endswith(".gguf") else folder
+    return Source(path, weights, scratch is not None, "", options.model, options.trust_remote_code)
 
 
 def find_adapter(name: str, revision: str | None, report: Report) -> Source:

@@ -34,6 +34,9 @@ def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
         yield TensorSpec("layer_embedding", "embedding", (model.vocab_size, width), head.split)
         yield TensorSpec("layer_projection", "linear", (width, model.hidden_size), Copied())
         yield norm_spec("layer_projection_norm", model.layer_inputs.size)
+    if model.backbone_size:
+        yield TensorSpec("pre_projection", "linear", (model.hidden_size, 2 * model.backbone_size), Copied())
+        yield TensorSpec("post_projection", "linear", (model.backbone_size, model.hidden_size), Copied())
     for index, layer in enumerate(model.layers):
         yield from (replace(spec, layer=index, predicts=layer.HasField("prediction")) for spec in _layer(model, layer))
     yield norm_spec("final_norm", model.hidden_size)

@@ -701,6 +701,9 @@ class ModelSpec(_message.Message):
     LAYER_INPUTS_FIELD_NUMBER: _builtins.int
     ENCODER_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
+    HEAD_READS_PROMPT_FIELD_NUMBER: _builtins.int
+    ASSISTANT_FIELD_NUMBER: _builtins.int
+    BACKBONE_SIZE_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     """This is the family's model type. No worker branches on it."""
     vocab_size: _builtins.int
@@ -712,6 +715,14 @@ class ModelSpec(_message.Message):
     """This caps the logits as `Attention.soft_cap` does the scores."""
     logit_scale: _builtins.float
     """This multiplies the logits, before the cap."""
+    head_reads_prompt: _builtins.bool
+    """The prediction head is given the hidden state of every token. Otherwise it gets only those that are sampled from,
+    which costs a prompt nothing.
+    """
+    backbone_size: _builtins.int
+    """Only an assistant has this. Its first residual is "pre_projection" of its model's embedding of a token, beside the
+    hidden state that the token came from. "post_projection" of its own final state stands for the next hidden state.
+    """
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelSpec.Layer]: ...
     @_builtins.property
@@ -728,6 +739,12 @@ class ModelSpec(_message.Message):
     def encoder(self) -> Global___ModelSpec.Encoder: ...
     @_builtins.property
     def pooling(self) -> Global___ModelSpec.Pooling: ...
+    @_builtins.property
+    def assistant(self) -> Global___ModelSpec:
+        """This is Gemma 4's assistant, a small model that guesses this one's next tokens. The names of its tensors begin with
+        "assistant.". It keeps no cache: the `cache_of` of each of its layers is a layer of this model.
+        """
+
     def __init__(
         self,
         *,
@@ -746,10 +763,13 @@ class ModelSpec(_message.Message):
         layer_inputs: Global___ModelSpec.LayerInputs | None = ...,
         encoder: Global___ModelSpec.Encoder | None = ...,
         pooling: Global___ModelSpec.Pooling | None = ...,
+        head_reads_prompt: _builtins.bool = ...,
+        assistant: Global___ModelSpec | None = ...,
+        backbone_size: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "embedding_norm", b"embedding_norm", "encoder", b"encoder", "final_norm", b"final_norm", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale", "pooling", b"pooling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "assistant", b"assistant", "embedding_norm", b"embedding_norm", "encoder", b"encoder", "final_norm", b"final_norm", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale", "pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "encoder", b"encoder", "final_norm", b"final_norm", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "pooling", b"pooling", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "assistant", b"assistant", "backbone_size", b"backbone_size", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "encoder", b"encoder", "final_norm", b"final_norm", "head_reads_prompt", b"head_reads_prompt", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "pooling", b"pooling", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logit_scale: _TypeAlias = _typing.Literal["logit_scale"]  # noqa: Y015
     _WhichOneofArgType__logit_scale: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale"]  # noqa: Y015
@@ -1056,6 +1076,7 @@ class Manifest(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     INTERLEAVED_ROPE_FIELD_NUMBER: _builtins.int
+    OMITS_PREDICTION_HEAD_FIELD_NUMBER: _builtins.int
     layout_version: _builtins.int
     source: _builtins.str
     """This is the model as the user named it."""
@@ -1072,6 +1093,8 @@ class Manifest(_message.Message):
     """
     interleaved_rope: _builtins.bool
     """The model's safetensors, and so PEFT's adapters for it, have RoPE's pairs in rows (2i, 2i + 1)."""
+    omits_prediction_head: _builtins.bool
+    """The checkpoint has a prediction head, and this entry is without it."""
     @_builtins.property
     def spec(self) -> Global___ModelSpec: ...
     @_builtins.property
@@ -1103,10 +1126,11 @@ class Manifest(_message.Message):
         version: _builtins.str = ...,
         layers: _abc.Iterable[Global___WeightSummary.Layer] | None = ...,
         interleaved_rope: _builtins.bool = ...,
+        omits_prediction_head: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "interleaved_rope", b"interleaved_rope", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "interleaved_rope", b"interleaved_rope", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "omits_prediction_head", b"omits_prediction_head", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -46,9 +46,14 @@ class CpuBackend:
         self.threads = threads
         self.kernels = f"{threads} {'thread' if threads == 1 else 'threads'}, {self._instruction_set}"
 
-    def compile(self, describe: Description, config: StepConfig) -> Step:
+    def compile(self, descriptions: Sequence[Description], config: StepConfig) -> list[Step]:
         config = replace(config, int8_activations=self._int8_activations)
-        return cpu.compile_step(describe, config, self._instruction_set, self._pool)
+        first = cpu.compile_step(descriptions[0], config, self._instruction_set, self._pool)
+        later = [
+            cpu.compile_step(describe, config, self._instruction_set, self._pool, first)
+            for describe in descriptions[1:]
+        ]
+        return [first, *later]
 
     def launch(self, step: Step, batch: Batch) -> None:
         # Logits are large, so those of the last step are dropped before the next ones are made.

@@ -24,7 +24,7 @@ from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.draws import Draw
 from quantmesh_kernels.gpu import device as gpu_device
 from quantmesh_kernels.gpu import model_check
-from quantmesh_kernels.gpu.program import Program
+from quantmesh_kernels.gpu.program import Caches, Program
 from quantmesh_kernels.gpu.recorder import Uploaded, record
 from quantmesh_kernels.gpu.step import GpuStep
 from quantmesh_kernels.ops import Description, Step, StepConfig
@@ -106,16 +106,20 @@ class GpuBackend:
     def share_cores(self, ranks: int) -> None:
         """Does nothing, since the GPU's driver divides its time."""
 
-    def compile(self, describe: Description, config: StepConfig) -> Step:
+    def compile(self, descriptions: Sequence[Description], config: StepConfig) -> list[Step]:
         if self._comm and not self._process_group:
             self._process_group = rendezvous.join_devices(self._comm, nccl=self._device.is_real)
+        caches = Caches(self._device, config)
+        return [self._compile_one(describe, config, caches) for describe in descriptions]
+
+    def _compile_one(self, describe: Description, config: StepConfig, caches: Caches) -> Step:
         try:
             program = record(describe, config, self._device, self._uploaded)
             if self.checks_kernels:
                 self._check_kernels(describe, program, config)
             # The caches need the room that the uploads and the check have taken.
             torch.cuda.empty_cache()
-            self._steps.append(GpuStep(program, config, self._device, self._process_group))
+            self._steps.append(GpuStep(program, config, self._device, self._process_group, caches))
         except torch.OutOfMemoryError:
             way_out = "lower --gpu-memory-utilization or --kv-cache-memory-bytes"
             raise QuantmeshError(f"the GPU ran out of memory while the model started; {way_out}") from None

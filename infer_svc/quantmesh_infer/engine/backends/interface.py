@@ -30,8 +30,11 @@ class Backend(Protocol):
     # Whether a batch's segments may be trees. Otherwise every draft is a chain.
     runs_trees: bool
 
-    def compile(self, describe: Description, config: StepConfig) -> Step:
-        """Records a description. It raises `UnsupportedOpError` for an op that it cannot run."""
+    def compile(self, descriptions: Sequence[Description], config: StepConfig) -> list[Step]:
+        """Records a model's descriptions. The later ones share the KV caches of the first.
+
+        It raises `UnsupportedOpError` for an op that it cannot run.
+        """
 
     def share_cores(self, ranks: int) -> None:
         """Takes its part of the machine's cores from the next step on, given how many ranks compute on them."""

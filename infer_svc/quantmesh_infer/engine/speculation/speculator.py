@@ -8,6 +8,7 @@ from quantmesh_infer.engine.request import Chunk, Request
 from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor, Row
 from quantmesh_infer.engine.scheduler import Scheduler
 from quantmesh_infer.engine.speculation import tree
+from quantmesh_infer.engine.speculation.assistant import Assistant
 from quantmesh_infer.engine.speculation.draft_model import DraftModel
 from quantmesh_infer.engine.speculation.drafter import Drafter, Guess, Path
 from quantmesh_infer.engine.speculation.forced import ForcedDrafter
@@ -17,6 +18,7 @@ from quantmesh_infer.engine.speculation.prediction_head import PredictionHead
 from quantmesh_infer.engine.speculation.sampled import Predictor, SampledDrafter
 from quantmesh_infer.engine.speculation.table import TableDrafter
 from quantmesh_kernels.ops import Floats
+from quantmesh_protos.entry import has_head
 from quantmesh_protos.speculation import MAX_DRAFT_TOKENS, SpeculativeConfig
 
 # With more requests than this, a step's time is all arithmetic, and no draft pays.
@@ -58,11 +60,13 @@ class Speculator:
         if config.method in ("auto", "ngram"):
             self._drafters.append(NgramDrafter())
         self._table = TableDrafter(scheduler.cache.reuses_prefixes) if config.method == "auto" else None
-        self._head = PredictionHead(runner, scheduler) if config.method == "mtp" else None
+        self._head = _open_head(runner, scheduler)
+        # A head that reads the prompt runs after every step, and so before the next one can be launched.
+        self._head_follows_steps = self._head is not None and self._head.reads_prompt
         predictor: Predictor | None = DraftModel(draft_runner, runner.max_model_len) if draft_runner else self._head
         self._sampled = SampledDrafter(predictor, runner.vocab_size) if predictor else None
-        # A recurrent state and a prediction head each follow one path.
-        follows_one_path = scheduler.cache.states or self._head or self._has_fixed_length
+        # A recurrent state and such a head each follow one path.
+        follows_one_path = scheduler.cache.states or self._head_follows_steps or self._has_fixed_length
         self._may_branch = runner.runs_trees and not follows_one_path
 
         # These describe the current step: all the guesses after each path, and the best ones of the cheaper model.
@@ -89,7 +93,7 @@ class Speculator:
         It judges by the drafts that this one could have had. They must pay for the wait before them and after them.
         """
         stall_seconds = 2 * self._stall_seconds
-        if self._head or any(self._plan(chunks, stall_seconds, None)):
+        if self._head_follows_steps or any(self._plan(chunks, stall_seconds, None)):
             return True
         if not self._sampled or not self._may_draft(chunks):
             return False
@@ -97,12 +101,13 @@ class Speculator:
         stall_seconds += len(chunks) * self._sampled.seconds_per_guess
         return self._has_fixed_length or any(choose_sizes(offers, len(chunks), self._cost, stall=stall_seconds))
 
-    def observe(
-        self, chunks: Sequence[Chunk], rows: Sequence[Sequence[Row]], outputs: Mapping[str, Floats], seconds: float
-    ) -> None:
-        """Learns from a step that has been sampled from, and not yet committed. Each chunk has its `rows`."""
+    def observe_outputs(self, chunks: Sequence[Chunk], outputs: Mapping[str, Floats]) -> None:
+        """Takes the named outputs of a step that has been sampled from, with all its chunks, even those that have ended."""
         if self._head:
-            self._head.update_cache(chunks, outputs["hidden"])
+            self._head.observe(chunks, outputs["hidden"])
+
+    def observe(self, chunks: Sequence[Chunk], rows: Sequence[Sequence[Row]], seconds: float) -> None:
+        """Learns from a step that has been sampled from, and not yet committed. Each chunk has its `rows`."""
         if all(chunk.known_tokens <= _MAX_RERUN_TOKENS for chunk in chunks):
             tokens = sum(chunk.known_tokens + len(chunk.draft.tokens) for chunk in chunks)
             self._cost.record(len(chunks), tokens, seconds)
@@ -193,6 +198,14 @@ class Speculator:
                     guess.rate.record(guess.token == token)
             if self._sampled and key in self._sampled_tokens:
                 self._sampled.record(request, self._sampled_tokens[key] == token)
+
+
+def _open_head(runner: ModelRunner, scheduler: Scheduler) -> PredictionHead | Assistant | None:
+    """The loader has put a head in the model's entry only if the options want it."""
+    spec = runner.shard.manifest.spec
+    if spec.HasField("assistant"):
+        return Assistant(runner, scheduler)
+    return PredictionHead(runner, scheduler) if has_head(spec) else None
 
 
 def _is_decoding(chunk: Chunk) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.ops import Floats, KvCache, Linear, Norm, Ops, StateCache, V
+from quantmesh_protos.entry import ASSISTANT_PREFIX
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 if TYPE_CHECKING:
@@ -25,9 +26,15 @@ class Scope(Generic[V]):
     rope_tables: Mapping[int, V] = field(default_factory=dict)
     layer: int = 0
     prefix: str = ""
+    # Whether the tensors are those of the model's assistant.
+    is_assistant: bool = False
 
     def in_layer(self, layer: int) -> Self:
-        return replace(self, layer=layer, prefix=f"layers.{layer}.")
+        root = ASSISTANT_PREFIX if self.is_assistant else ""
+        return replace(self, layer=layer, prefix=f"{root}layers.{layer}.")
+
+    def in_assistant(self) -> Self:
+        return replace(self, prefix=ASSISTANT_PREFIX, is_assistant=True)
 
     def under(self, prefix: str) -> Self:
         return replace(self, prefix=self.prefix + prefix)
@@ -64,7 +71,9 @@ class Scope(Generic[V]):
         The `output` matrix is usually split by heads too. One whose columns are permuted, as by act-order, is split by
         rows instead, since a split by heads would leave ragged groups. Every rank then reads all heads.
         """
-        has_all_rows = self.weights(output).weight.shape[0] == self.shard.manifest.spec.hidden_size
+        model = self.shard.manifest.spec
+        hidden_size = (model.assistant if self.is_assistant else model).hidden_size
+        has_all_rows = self.weights(output).weight.shape[0] == hidden_size
         if has_all_rows:
             [partial_sum] = self.linear(heads, output)
             return self.all_reduce(partial_sum)

@@ -11,11 +11,12 @@ from quantmesh_loader.readers.binding import biased_roles, bind, check_shape, po
 from quantmesh_loader.readers.gguf import ollama
 from quantmesh_loader.readers.gguf.metadata import find_gguf_family, make_config
 from quantmesh_loader.readers.gguf.tensors import list_tensors
-from quantmesh_loader.readers.prediction_head import add_prediction_head
+from quantmesh_loader.readers.prediction_head import add_prediction_head, stores_prediction_head
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources import companions
 from quantmesh_loader.sources.gguf_header import Header, read_header
 from quantmesh_loader.sources.source import Source
+from quantmesh_loader.spec.family import Family, Gguf
 from quantmesh_loader.spec.tensor_spec import Shape
 from quantmesh_loader.spec.tensors import tensor_specs
 from quantmesh_protos.v1.model_pb2 import ModelSpec
@@ -24,14 +25,13 @@ _POOLINGS = {1: ModelSpec.Pooling.MEAN, 2: ModelSpec.Pooling.FIRST, 3: ModelSpec
 
 
 def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint:
+    """Reads a model. Its `prediction_head` comes from the source's `head_file`, if it has one."""
     headers = _read_parts(source.weights)
     metadata = headers[0].metadata
-    origin = str(source.path)
     _refuse_companion_file(headers[0])
     ollama.check_architecture(metadata)
     family, form = find_gguf_family(metadata)
-    if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:
-        raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")
+    _refuse_transformed_weights(metadata)
 
     unused = list_tensors(headers, source.headers_only)
     notices = ollama.translate(metadata, form, unused)
@@ -41,9 +41,48 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
     spec = family.make_spec(config)
     unused = family.used(config, unused)
     _read_pooling(metadata.under(form.architecture), spec, unused)
+    has_head = stores_prediction_head(spec, form.names, stored)
     if prediction_head:
+        if source.head_file:
+            stored = _list_head_tensors(source.head_file, form, source.headers_only)
         unused |= add_prediction_head(spec, form.names, stored)
+    tensors = _bind_tensors(str(source.path), family, form, spec, unused)
+    dtype = infer_dtype(tensors)
+    return Checkpoint(family, config, spec, dtype, tensors, Settings("", {}), notices, stores_prediction_head=has_head)
 
+
+def read_assistant(source: Source, family: Family) -> Checkpoint:
+    """Reads an assistant, whose family is no model's."""
+    form = family.gguf
+    assert form
+    headers = _read_parts(source.weights)
+    _refuse_transformed_weights(headers[0].metadata)
+    # The converter counts every one of an assistant's layers as a prediction head.
+    metadata = headers[0].metadata.updated({f"{form.architecture}.nextn_predict_layers": 0})
+    unused = list_tensors(headers, source.headers_only)
+    config = make_config(form, metadata, unused)
+    spec = family.make_spec(config)
+    tensors = _bind_tensors(str(source.path), family, form, spec, family.used(config, unused))
+    return Checkpoint(family, config, spec, infer_dtype(tensors), tensors, Settings("", {}))
+
+
+def _list_head_tensors(path: Path, form: Gguf, headers_only: bool) -> dict[str, Tensor]:
+    [header] = _read_parts([path])
+    architecture = header.metadata.get("general.architecture", str)
+    if architecture != form.architecture:
+        raise header.metadata.error(f"this head is for a {architecture:.60} model, and not for {form.architecture}")
+    _refuse_transformed_weights(header.metadata)
+    return list_tensors([header], headers_only)
+
+
+def _refuse_transformed_weights(metadata: Settings) -> None:
+    if transformed := [key for key in metadata.values if key.startswith("prism.hadamard.")]:
+        raise metadata.error(f"{transformed[0]:.80} marks weights that need transformed inputs, which is not supported")
+
+
+def _bind_tensors(
+    origin: str, family: Family, form: Gguf, spec: ModelSpec, unused: dict[str, Tensor]
+) -> dict[str, Tensor]:
     # Gemma 4 has vectors whose names look like those of NVFP4's scales.
     vectors = {name for wanted in tensor_specs(spec) if not wanted.is_matrix for name in wanted.modules(form.names)}
 
@@ -66,7 +105,7 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
     tensors = bind(origin, spec, form, family.names, biased, unused, take)
     if form.interleaved_rope:
         separate_pairs(spec, tensors)
-    return Checkpoint(family, config, spec, infer_dtype(tensors), tensors, Settings("", {}), notices)
+    return tensors
 
 
 def _refuse_companion_file(header: Header) -> None:

@@ -12,7 +12,7 @@ from quantmesh_loader.readers.hf import methods, pooling
 from quantmesh_loader.readers.hf.config import quantization_files, read_config
 from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.readers.hf.modules import Module
-from quantmesh_loader.readers.prediction_head import add_prediction_head
+from quantmesh_loader.readers.prediction_head import add_prediction_head, stores_prediction_head
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.family import Family
@@ -40,16 +40,21 @@ class Folder:
     pools: bool
 
 
-def open_folder(source: Source) -> Folder:
+def open_folder(source: Source, assistant: Family | None = None) -> Folder:
+    """Opens a model's folder, or that of an `assistant`, whose family is no model's."""
     _refuse_other_files(source)
-    family, config = read_config(source.path, source.trust_remote_code)
+    if assistant:
+        family = assistant
+        config = family.adapt_config(Settings.from_json(source.path / "config.json"))
+    else:
+        family, config = read_config(source.path, source.trust_remote_code)
     stored = list_arrays(source.weights).items()
     arrays = {_STACK_PART.sub(".", name): array for name, array in stored if not _NOT_WEIGHTS.fullmatch(name)}
     if "lm_head.weight" in arrays and arrays["lm_head.weight"] == arrays.get("model.embed_tokens.weight"):
         # A pickle stores a tied tensor under both its names.
         del arrays["lm_head.weight"]
         config = config.updated({"tie_word_embeddings": True})
-    pools = pooling.pools(source.path, family, arrays)
+    pools = not assistant and pooling.pools(source.path, family, arrays)
     if pools:
         arrays = {pooling.usual_name(family, name): array for name, array in arrays.items()}
     if source.headers_only:
@@ -92,6 +97,7 @@ def read_checkpoint(
     spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
     if folder.pools:
         pooling.read_pooling(Path(folder.origin), config, spec)
+    has_head = stores_prediction_head(spec, names, folder.arrays)
     if prediction_head:
         unused |= add_prediction_head(spec, names, folder.arrays)
 
@@ -113,7 +119,9 @@ def read_checkpoint(
         norms = (wanted.name for wanted in tensor_specs(spec) if wanted.kind == "norm")
         tensors |= {name: tensors[name].plus(family.norm_offset) for name in norms}
     dtype = _default_dtype(config, tensors, is_quantized=bool(method))
-    checkpoint = Checkpoint(family, config, spec, dtype, tensors, Settings("", {}), tuple(notices))
+    checkpoint = Checkpoint(
+        family, config, spec, dtype, tensors, Settings("", {}), tuple(notices), stores_prediction_head=has_head
+    )
     if recipe is None:
         return checkpoint
     recipe.check_patterns(checkpoint.example_module)
