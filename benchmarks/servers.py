@@ -112,9 +112,7 @@ class IncompleteError(Exception):
 
 def _model_options(threads: int) -> list[str]:
     """Without speculation, which would guess all of the loops that random prompts fall into."""
-    return (
-        f"--served-model-name m --threads {threads} --speculative-config method=none".split()
-    )
+    return f"--served-model-name m --threads {threads} --speculative-config method=none".split()
 
 
 @contextlib.contextmanager

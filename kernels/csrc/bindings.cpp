@@ -34,8 +34,9 @@ std::map<std::string, LevelBuffer> view(const Levels& levels) {
 
 // Keeps its arrays alive.
 struct HeldMatrix : CheckedMatrix {
-  HeldMatrix(int rows, int columns, int bits, TypedBytes codes, Levels levels, int zero, std::vector<float> table)
-      : CheckedMatrix(rows, columns, bits, view(codes), view(levels), zero, table),
+  HeldMatrix(int rows, int columns, int bits, TypedBytes codes, Levels levels, int zero, std::vector<float> table,
+             int rotation)
+      : CheckedMatrix(rows, columns, bits, view(codes), view(levels), zero, table, rotation),
         held_codes(std::move(codes)),
         held_levels(std::move(levels)) {}
 
@@ -224,7 +225,9 @@ NB_MODULE(_native, module) {
            "sigmoid"_a, "bias"_a, "groups"_a, "active_groups"_a, "scales"_a);
 
   nb::class_<HeldMatrix>(module, "Matrix")
-      .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>>())
+      .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>, int>())
+      .def_prop_ro("rotation", [](const HeldMatrix& matrix) { return matrix.rotation.size; })
+      .def_prop_ro("is_coarse", [](const HeldMatrix& matrix) { return matrix.rotation.is_coarse; })
       .def_prop_ro("fits_int8", [](const HeldMatrix& matrix) { return matrix.fits_int8(); });
 
   nb::class_<Communicator>(module, "Communicator")
@@ -270,6 +273,7 @@ NB_MODULE(_native, module) {
       .def("input", &Self::input)
       .def("select", &Self::select)
       .def("permute", &Self::permute)
+      .def("rotate", &Self::rotate)
       .def("quantize", &Self::quantize)
       .def("norm", &Self::norm)
       .def("add", &Self::add)
@@ -297,7 +301,8 @@ NB_MODULE(_native, module) {
       .def("finish", &Self::finish)
       .def("output_shapes", &Self::output_shapes)
       .def("op_count", &Self::op_count)
-      .def("share_caches", [](Self& self, const Self& owner) { self.share_caches(owner); }, nb::keep_alive<1, 2>())
+      .def(
+          "share_caches", [](Self& self, const Self& owner) { self.share_caches(owner); }, nb::keep_alive<1, 2>())
       .def("trim_cache", &Self::trim_cache, nb::call_guard<nb::gil_scoped_release>())
       .def("run", run, "batch"_a, "outputs"_a.noconvert());
 }

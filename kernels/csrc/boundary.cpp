@@ -31,7 +31,7 @@ bool is_minifloat(const std::vector<float>& table, int mantissa_bits) {
 
 CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
                              const std::map<std::string, LevelBuffer>& levels, int constant_zero,
-                             const std::vector<float>& table)
+                             const std::vector<float>& table, int rotation)
     : Matrix{.rows = rows,
              .columns = columns,
              .bits = bits,
@@ -39,7 +39,8 @@ CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
              .scale = {},
              .minimum = {},
              .zero = {},
-             .minifloat = {}} {
+             .minifloat = {},
+             .rotation = {}} {
   require(rows > 0 && rows <= kMaxExtent && columns > 0 && columns <= kMaxExtent, "a matrix's shape is out of range");
   require(bits >= 0 && bits <= 8, "codes have 1 to 8 bits");
   require(bits ? type == Type::kUint8 : is_float(type), "codes are uint8, and dense values are floats");
@@ -70,6 +71,14 @@ CheckedMatrix::CheckedMatrix(int rows, int columns, int bits, Buffer codes,
   require(is_float(scale[1].type) && is_float(minimum[1].type), "coarse levels are floats");
   if (!table.empty())
     bind_table(table);
+  if (rotation)
+    bind_rotation(rotation);
+}
+
+void CheckedMatrix::bind_rotation(int size) {
+  check_rotation(size, columns);
+  const bool has_block_scales = scale[0].regular_size == size && is_float(scale[0].type) && !scale[1].data;
+  rotation = {size, bits == 8 && fits_int8() && has_one_zero(128) && has_block_scales};
 }
 
 void CheckedMatrix::bind(Level& level, const LevelBuffer& from) {

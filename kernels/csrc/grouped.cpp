@@ -28,6 +28,11 @@ void check_part(const StagedProjection& part, int rows, int inputs) {
   require(bias.empty() || bias.size() == size_t(rows), "a bias does not fit its matrix");
 }
 
+bool read_one_form(const StagedProjection& a, const StagedProjection& b) {
+  return a.quantized == b.quantized && a.permutation == b.permutation &&
+         a.projection.matrix->rotation == b.projection.matrix->rotation;
+}
+
 Input staged_input(const StagedProjection& part, const float* rows, int count) {
   return {part.quantized ? reinterpret_cast<const QuantizedChunk*>(rows) : nullptr, rows, count};
 }
@@ -41,8 +46,11 @@ void Program::stage(const StagedProjection& part, const float* row, float* rows,
     permute_row(row, part.permutation, scratch(thread));
     row = scratch(thread);
   }
+  const Rotation rotation = part.projection.matrix->rotation;
   if (part.quantized)
-    kernels_.quantize(row, columns, reinterpret_cast<QuantizedChunk*>(rows) + place, count);
+    quantize_row(row, columns, rotation, reinterpret_cast<QuantizedChunk*>(rows) + place, count);
+  else if (rotation.size)
+    kernels_.rotate(row, columns, rotation.size, rows + size_t(place) * columns);
   else
     std::copy_n(row, columns, rows + size_t(place) * columns);
 }
@@ -72,8 +80,7 @@ class Program::GroupedExperts {
       staged_.push_back(&for_each_pair(floats));
     }
     for (const Expert& expert : experts_)
-      shares_input_.push_back(
-          down_ == 1 || (expert[0].quantized == expert[1].quantized && expert[0].permutation == expert[1].permutation));
+      shares_input_.push_back(down_ == 1 || read_one_form(expert[0], expert[1]));
     hidden_ = &for_each_pair(height_);
     program.need_scratch(size_t(program.limits_.tokens) * chosen.width * 2 * kPanel);
     out_ = &program.create(x.width, x.rows);

@@ -119,6 +119,10 @@ struct Rounding {
 
 struct Kernels {
   void (*quantize)(const float* x, int columns, QuantizedChunk* out, size_t chunk_stride);
+  // It rotates a row in blocks of that size, and is its own inverse.
+  void (*rotate)(const float* x, int columns, int rotation, float* out);
+  // It rotates a row too, and makes the input of a coarse matrix.
+  void (*quantize_rotated)(const float* x, int columns, int rotation, QuantizedChunk* out, size_t chunk_stride);
   // sums[token, 64] = one panel of `matrix` times the input
   void (*multiply)(const Matrix& matrix, int panel, const Input& input, float* sums);
   void (*read_row)(const Matrix& matrix, int row, float* out);

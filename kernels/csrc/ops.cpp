@@ -77,11 +77,36 @@ Program::Id Program::concat(Id first, Id second) {
   });
 }
 
-Program::Id Program::quantize(Id id) {
+Program::Id Program::rotate(Id id, int rotation) {
   const Value& x = read(id);
+  check_rotation(rotation, x.width);
+  const Value& out = create(x.width, x.rows);
+  return record_rowwise(
+      out, [this, &x, &out, rotation](int row) { kernels_.rotate(x.row(row), x.width, rotation, out.row(row)); });
+}
+
+void Program::quantize_row(const float* row, int columns, Rotation rotation, QuantizedChunk* out,
+                           size_t chunk_stride) const {
+  if (!rotation.size)
+    return kernels_.quantize(row, columns, out, chunk_stride);
+  if (rotation.is_coarse)
+    return kernels_.quantize_rotated(row, columns, rotation.size, out, chunk_stride);
+  for (int column = 0; column < columns; column += kChunk, out += chunk_stride) {
+    alignas(kLine) float rotated[kChunk];
+    const int count = std::min(kChunk, columns - column);
+    kernels_.rotate(row + column, count, rotation.size, rotated);
+    kernels_.quantize(rotated, count, out, chunk_stride);
+  }
+}
+
+Program::Id Program::quantize(Id id, int rotation, bool is_coarse) {
+  const Value& x = read(id);
+  if (rotation || is_coarse)
+    check_rotation(rotation, x.width);
   const Value& out = create(x.width, x.rows, true);
+  values_.back().rotation = {rotation, is_coarse};
   return record_rowwise(out, [this, &x, &out](int row) {
-    kernels_.quantize(x.row(row), x.width, reinterpret_cast<QuantizedChunk*>(out.data) + row, rows(out));
+    quantize_row(x.row(row), x.width, out.rotation, reinterpret_cast<QuantizedChunk*>(out.data) + row, rows(out));
   });
 }
 
@@ -94,6 +119,7 @@ std::vector<const Program::Value*> Program::read_inputs(const Value& source, con
     require(matrix && x.width == matrix->columns, "a matrix does not fit its input");
     require(x.rows == source.rows, "the inputs have different rows");
     require(!x.quantized || matrix->fits_int8(), "this matrix needs a float input");
+    require(!x.quantized || x.rotation == matrix->rotation, "a matrix and its input are not rotated alike");
     require(bias.empty() || bias.size() == size_t(matrix->rows), "a bias does not fit its matrix");
   }
   return values;

@@ -95,7 +95,9 @@ class Program {
   Id select(Id x);
   Id permute(Id x, std::vector<int32_t> columns);
   Id concat(Id a, Id b);
-  Id quantize(Id x);
+  Id rotate(Id x, int rotation);
+  // The last two are the fields of the `Rotation` of the matrices that will read it.
+  Id quantize(Id x, int rotation, bool is_coarse);
   // Each projection has an input of its own, quantized or not. They share one parallel loop. Adapters read `x`, from
   // which the inputs were made.
   std::vector<Id> linear(Id x, const std::vector<Id>& inputs, std::vector<Projection> projections);
@@ -169,6 +171,7 @@ class Program {
     bool quantized;
     size_t born, last_read;  // The indexes of the ops that make it, and that read it last.
     uint8_t* data = nullptr;
+    Rotation rotation = {};  // A quantized value suits only matrices with this rotation.
 
     float* row(int index) const { return reinterpret_cast<float*>(data) + size_t(index) * width; }
   };
@@ -194,6 +197,7 @@ class Program {
 
   // Puts a row at `place` among `count`, in the form that the projection reads. It may use the start of the scratch.
   void stage(const StagedProjection& part, const float* row, float* rows, int place, int count, int thread) const;
+  void quantize_row(const float* row, int columns, Rotation rotation, QuantizedChunk* out, size_t chunk_stride) const;
   StateCache state_of(int handle) const;
   const Value& read(Id id, bool may_be_quantized = false);
   const Value& create(int width, const Rows* rows, bool quantized = false);

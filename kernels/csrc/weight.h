@@ -12,6 +12,18 @@ constexpr int kBlock = 32;   // The columns that are packed together, and whose 
 constexpr int kChunk = 256;  // The columns whose scales are expanded at a time.
 constexpr int kLine = 64;    // The bytes in a cache line.
 
+// A matrix's columns may be rotated in blocks of this size, of twice that, or of a chunk.
+constexpr int kLeastRotation = 64;
+
+// How a matrix's columns are rotated, and so how its input must be.
+struct Rotation {
+  int size = 0;  // The columns in a block. Zero means no rotation.
+  // A coarse matrix has codes of 8 bits about the middle one, and one scale for each block. So has its input.
+  bool is_coarse = false;
+
+  bool operator==(const Rotation&) const = default;
+};
+
 enum class Type { kFloat32, kFloat16, kBFloat16, kUint8, kInt8, kE4M3, kE8M0, kInt16 };
 
 struct Half {
@@ -70,6 +82,7 @@ struct Matrix {
   uint8_t byte_table[16] = {};  // Each integer plus 2^(table_bits - 1).
   Minifloat minifloat;
   const float* float_table = nullptr;
+  Rotation rotation;
 
   bool has_one_zero(int code) const { return !zero.data && !minimum[0].data && constant_zero == float(code); }
   bool fits_int8() const {

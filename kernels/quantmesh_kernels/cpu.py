@@ -1,6 +1,7 @@
 """The `cpu` back end: records a description once, then runs each step in one native call, without the GIL."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -149,11 +150,21 @@ def _bind(weight: PackedWeight) -> _native.Matrix:
     codes = _typed_bytes(arrays["codes"])
     table = _listed(arrays.get("table"))
     rows, columns = layout["shape"]
-    return _native.Matrix(rows, columns, layout["bits"], codes, levels, layout["zero"], table)
+    return _native.Matrix(
+        rows, columns, layout["bits"], codes, levels, layout["zero"], table, layout.get("rotation", 0)
+    )
 
 
 def _scoring(attention: Attention) -> _native.Scoring:
     return _native.Scoring(attention.scale, attention.cap, _listed(attention.sinks), attention.two_way)
+
+
+class _InputForm(NamedTuple):
+    # The columns are rotated in blocks of this size, unless it is zero.
+    rotation: int = 0
+    is_quantized: bool = False
+    # A coarse input has one scale for each rotated block, and any other has one for every 32 values.
+    is_coarse: bool = False
 
 
 class _Recorder:
@@ -163,10 +174,13 @@ class _Recorder:
         self._program = program
         self._config = config
         self._caches: dict[KvCache, int] = {}
-        self._inputs: dict[tuple[int, bytes | None, bool], int] = {}
+        self._inputs: dict[tuple[int, bytes | None, _InputForm], int] = {}
 
     def embed(self, table: PackedWeight, first: int = 0, vocabulary: int = 0) -> int:
-        rows = self._program.embed(_bind(table), first, vocabulary or table.shape[0])
+        matrix = _bind(table)
+        rows = self._program.embed(matrix, first, vocabulary or table.shape[0])
+        if matrix.rotation:
+            return self._program.rotate(rows, matrix.rotation)
         permutation = table.arrays.get("permutation")
         if permutation is None:
             return rows
@@ -283,16 +297,20 @@ class _Recorder:
         for linear in linears:
             matrix = _bind(linear.weight)
             quantized = self._config.int8_activations and matrix.fits_int8
-            inputs.append(self._input(x, linear.weight.arrays.get("permutation"), quantized))
+            form = _InputForm(matrix.rotation, quantized, quantized and matrix.is_coarse)
+            inputs.append(self._input(x, linear.weight.arrays.get("permutation"), form))
             projections.append((matrix, _listed(linear.bias), linear.name))
         return inputs, projections
 
-    def _input(self, x: int, permutation: Array | None, quantized: bool) -> int:
+    def _input(self, x: int, permutation: Array | None, form: _InputForm) -> int:
         """`x` in the form that a matrix reads. Matrices that agree on the form share one copy."""
-        key = (x, None if permutation is None else permutation.tobytes(), quantized)
+        key = (x, None if permutation is None else permutation.tobytes(), form)
         if key not in self._inputs:
-            if quantized:
-                self._inputs[key] = self._program.quantize(self._input(x, permutation, False))
+            if form.is_quantized:
+                floats = self._input(x, permutation, _InputForm())
+                self._inputs[key] = self._program.quantize(floats, form.rotation, form.is_coarse)
+            elif form.rotation:
+                self._inputs[key] = self._program.rotate(self._input(x, permutation, _InputForm()), form.rotation)
             else:
                 self._inputs[key] = x if permutation is None else self._program.permute(x, permutation.tolist())
         return self._inputs[key]

@@ -58,6 +58,12 @@ def pack(weight: QuantWeight, device: str = "cpu") -> PackedWeight:
         "zero": 0 if isinstance(weight.zero, Grouped) else int(weight.zero),
         "groups": {name: [level.size, level.offset] for name, level in levels.items()},
     }
+    if weight.rotation:
+        if device != "cpu":
+            raise ValueError(f"a rotated weight cannot be packed for {device}")
+        if _widened_places(layout) is not None:
+            raise ValueError("a rotated weight's groups cannot be padded")
+        layout["rotation"] = weight.rotation
 
     codes = weight.codes
     permutation = weight.permutation
@@ -128,6 +134,7 @@ def unpack(packed: PackedWeight) -> QuantWeight:
         minimum=tuple(level for name, level in levels.items() if name.startswith("minimum")),
         table=arrays.get("table"),
         permutation=None if permutation is None else permutation[kept],
+        rotation=layout.get("rotation", 0),
     )
 
 

@@ -9,6 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from quantmesh_kernels.rotation import BLOCK_SIZES, rotate
+
 Array = NDArray[Any]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -65,6 +67,8 @@ class QuantWeight:
     minimum: tuple[Grouped, ...] = ()
     table: NDArray[np.float32] | None = None  # [2**bits]; None maps each code to itself
     permutation: NDArray[np.int32] | None = None  # Column c of `codes` multiplies input permutation[c].
+    # If this is not zero, the formula gives the matrix with its columns rotated in blocks of this size.
+    rotation: int = 0
 
     def __post_init__(self) -> None:
         if self.codes.ndim != 2 or not self.codes.size:
@@ -84,6 +88,10 @@ class QuantWeight:
             raise ValueError(f"a table of shape {self.table.shape} does not fit {self.bits} bits")
         if self.permutation is not None and not np.array_equal(np.sort(self.permutation), np.arange(columns)):
             raise ValueError(f"not a permutation of {columns} columns")
+        if self.rotation and (self.rotation not in BLOCK_SIZES or columns % self.rotation):
+            raise ValueError(f"{columns} columns cannot be rotated in blocks of {self.rotation}")
+        if self.rotation and self.permutation is not None:
+            raise ValueError("a weight cannot be both rotated and permuted")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -105,6 +113,8 @@ class QuantWeight:
         """A range of the inputs, which may cut a group."""
         if self.permutation is not None:
             raise ValueError("a range of permuted columns is no range of inputs; fold the permutation away first")
+        if self.rotation and (start % self.rotation or stop % self.rotation):
+            raise ValueError(f"columns {start} to {stop} cut a rotated block of {self.rotation}")
         return self._map(self.codes[:, start:stop], lambda level: level.slice_columns(start, stop))
 
     def scale_rows(self, factors: Array | float) -> Self:
@@ -117,7 +127,7 @@ class QuantWeight:
         return replace(self, scale=(self.scale[0], replace(coarse, values=values)))
 
     def dequantize(self) -> NDArray[np.float32]:
-        """The float32 matrix, with its columns in the order of the inputs."""
+        """The float32 matrix, with its columns unrotated and in the order of the inputs."""
         columns = self.shape[1]
 
         def product(levels: tuple[Grouped, ...]) -> Array:
@@ -129,6 +139,8 @@ class QuantWeight:
             values *= product(self.scale)
         if self.minimum:
             values -= product(self.minimum)
+        if self.rotation:
+            return rotate(values, self.rotation)
         return values if self.permutation is None else values[:, np.argsort(self.permutation)]
 
     def _map(self, codes: Array, change: Callable[[Grouped], Grouped]) -> Self:

@@ -130,6 +130,8 @@ class Checkpoint:
     calibration: str = ""
     # This says whether the files hold a prediction head that its family knows, even if it was not read.
     stores_prediction_head: bool = False
+    # These matrices' columns are rotated in blocks of these sizes, if quantization at load rounds them.
+    rotations: Mapping[str, int] = field(default_factory=dict)
 
     @functools.cached_property
     def tensor_specs(self) -> list[TensorSpec]:

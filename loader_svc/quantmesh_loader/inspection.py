@@ -89,7 +89,10 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
 def _reproducing_kwargs(settings: Settings) -> dict[str, Any]:
     """Returns the `quant_kwargs` with which "auto" makes this model again, without choosing anything."""
     kept = ("calibration", "ignore", "ignore_keys", "requantize", "rules")
-    return {key: settings.values[key] for key in kept if settings.values.get(key)}
+    kwargs = {key: settings.values[key] for key in kept if settings.values.get(key)}
+    if settings.values.get("gguf_types") or settings.values.get("rotate") is False:
+        kwargs["rotate"] = False
+    return kwargs
 
 
 def _group_tensors(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[_TensorGroup], list[str]]:

@@ -23,6 +23,8 @@ class Target:
     ranks: int
     # This is the method that vLLM is told to use, if the user names one.
     vllm_quantization: str | None
+    # Whether matrices may be stored with rotated columns, which only the native kernels for a CPU read.
+    reads_rotated: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,10 @@ def resolve(options: ModelOptions) -> LoadOptions:
         device="cuda" if options.device == "cuda" else "cpu",
         ranks=options.tensor_parallel_size,
         vllm_quantization=(options.engine_kwargs or {}).get("quantization"),
+        reads_rotated=options.engine == "native" and options.device != "cuda",
     )
-    source = options.only(SourceOptions)
-    return LoadOptions(source, _with_budget(options), options.only(TextOptions), target, options.speculation)
+    weights = _without_useless_rotation(_with_budget(options), options.activations)
+    return LoadOptions(options.only(SourceOptions), weights, options.only(TextOptions), target, options.speculation)
 
 
 def options_of_draft(options: ModelOptions) -> ModelOptions:
@@ -56,6 +59,13 @@ def options_of_draft(options: ModelOptions) -> ModelOptions:
         device=options.device,
         speculative_config={"method": "none"},
     )
+
+
+def _without_useless_rotation(weights: WeightOptions, activations: str) -> WeightOptions:
+    """Under int8, a rotation only helps the rounding of activations. Without that, small groups are more exact."""
+    if (weights.quantization or "").lower() != "int8" or activations == "int8":
+        return weights
+    return weights.model_copy(update={"quant_kwargs": {"rotate": False} | (weights.quant_kwargs or {})})
 
 
 def _with_budget(options: ModelOptions) -> WeightOptions:

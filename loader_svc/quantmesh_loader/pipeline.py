@@ -8,7 +8,8 @@
 
 An entry's version is a digest of the checkpoint's content. If the weights were calibrated, "+" and a digest of the
 statistics follow. A deployment keeps the first version that it is given, and every later load refuses any other, so
-its nodes cannot serve different weights. A prediction head in a file of its own changes no text, and is not in the version.
+its nodes cannot serve different weights. A prediction head in a file of its own changes no text, and is not in the
+version.
 
 By default an entry has the checkpoint's prediction head. Whether there is one shows only in the headers, so an entry
 without a head is shared with loads that want none, and says in its manifest if it has left one out.

@@ -6,13 +6,14 @@ would reach the logits, and not merely where its values are large.
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from quantmesh.calibration.tracing import Product
+from quantmesh_kernels.rotation import rotate
 from quantmesh_loader.quant.scheme import SEARCHED_GROUPS
 from quantmesh_loader.quant.statistics import InputStatistics, MatrixStatistics, Statistics
 
@@ -60,8 +61,11 @@ class _InputRecord:
 class Collector:
     """Accumulates the products of one stage over all batches."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], tokens: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], rotations: Mapping[str, int], tokens: int, dtype: torch.dtype
+    ) -> None:
         self._shapes = shapes
+        self._rotations = rotations
         self._tokens = tokens
         self._dtype = dtype
         # The key is the first matrix that reads an input. A tied embedding has both a "lookup" and a "product" record.
@@ -70,22 +74,27 @@ class Collector:
     def add(self, products: Sequence[Product], gradients: Sequence[Tensor | None]) -> None:
         """Takes one batch's products, and the gradient at the output of each."""
         # Matrices that read the same tensor, such as Q, K and V, share one record.
-        records_by_input: dict[int, _InputRecord] = {}
+        records_by_input: dict[tuple[int, int], _InputRecord] = {}
         for (name, x, y), gradient in zip(products, gradients, strict=True):
             if gradient is None:
                 gradient = torch.zeros_like(y)
             rows = self._shapes[name][0]
+            rotation = self._rotations.get(name, 0)
             if not x.is_floating_point():
                 # An error in an embedding's row is multiplied by the gradient, so that takes the place of the input.
                 record = self._records[name]["lookup"]
-                record.batches.append(gradient.to(self._dtype))
+                record.batches.append(self._rotated(gradient, rotation))
                 record.add_squared_gradients(name, torch.ones(len(x)), x.bincount(minlength=rows).float())
                 continue
-            if id(x) not in records_by_input:
-                records_by_input[id(x)] = self._records[name]["product"]
-                records_by_input[id(x)].batches.append(x.detach().to(self._dtype))
+            key = (id(x), rotation)
+            if key not in records_by_input:
+                records_by_input[key] = self._records[name]["product"]
+                records_by_input[key].batches.append(self._rotated(x.detach(), rotation))
             squares = gradient.square()
-            records_by_input[id(x)].add_squared_gradients(name, squares.sum(1), squares.reshape(-1, rows).sum(0))
+            records_by_input[key].add_squared_gradients(name, squares.sum(1), squares.reshape(-1, rows).sum(0))
+
+    def _rotated(self, x: Tensor, block_size: int) -> Tensor:
+        return torch.from_numpy(rotate(x.float().numpy(), block_size)).to(self._dtype)
 
     def finish(self) -> Statistics:
         """Computes the statistics, and frees each input's memory as soon as it is done."""
@@ -94,7 +103,7 @@ class Collector:
             records = list(self._records.pop(first_reader).values())
             if min(record.token_count for record in records) < _MIN_TOKENS:
                 continue
-            inputs = _input_statistics(records)
+            inputs = replace(_input_statistics(records), rotation=self._rotations.get(first_reader, 0))
             for name in records[0].squares_by_row:
                 row_importance = torch.stack([record.squares_by_row[name] for record in records]).sum(0) / self._tokens
                 statistics[name] = MatrixStatistics(inputs, row_importance.numpy())

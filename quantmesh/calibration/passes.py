@@ -43,6 +43,7 @@ class Passes:
         self._decoder = Decoder(checkpoint.spec, self._ops.shard)
         self._layer_count = len(checkpoint.spec.layers)
         self._shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+        self._rotations = checkpoint.rotations
 
     @torch.no_grad()
     def forward(self, advance: Progress) -> None:
@@ -119,7 +120,7 @@ class Passes:
         return torch.cat([residual, per_layer_inputs], 1)
 
     def _new_collector(self) -> Collector:
-        return Collector(self._shapes, self._tokens.numel(), self._dtype)
+        return Collector(self._shapes, self._rotations, self._tokens.numel(), self._dtype)
 
     def _stage_progress(self, advance: Progress, stages_done: int) -> Progress:
         return lambda fraction: advance((stages_done + fraction) / (self._layer_count + 1))

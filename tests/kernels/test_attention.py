@@ -23,7 +23,7 @@ def random_heads(count, heads, kv_heads, head_size):
 
 
 def compile_attention(isa, inputs, head_size, kv_dtype="int16", threads=1, window=0, scale=0.4):
-    """Gives a function that runs some rows of the inputs from a position on. Their last ones also attend as selected."""
+    """Gives a function that runs some rows of the inputs from a position on. The last ones also attend as selected."""
     names = ("q", "k", "v")
 
     def describe(ops):

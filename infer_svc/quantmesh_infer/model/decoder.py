@@ -121,8 +121,8 @@ class Decoder:
     def assist(self, ops: Ops[V]) -> dict[str, V]:
         """Describes the assistant.
 
-        A token is the last one of a text, and the input "hidden" is the state that it came from. Its position says up to
-        where it sees the model's caches. Its queries are rotated for a later one, by the inputs "rope.N".
+        A token is the last one of a text, and the input "hidden" is the state that it came from. Its position says up
+        to where it sees the model's caches. Its queries are rotated for a later one, by the inputs "rope.N".
         """
         spec = self.spec.assistant
         assistant = replace(self, spec=spec)

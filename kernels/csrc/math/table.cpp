@@ -4,6 +4,8 @@
 #include "math/integer_product.h"
 #include "math/low_rank.h"
 #include "math/recurrent.h"
+#include "math/rotated_product.h"
+#include "math/rotation.h"
 #include "math/rounding.h"
 #include "math/rowwise.h"
 
@@ -12,13 +14,15 @@ namespace {
 
 void multiply(const Matrix& matrix, int panel, const Input& input, float* sums) {
   std::memset(sums, 0, sizeof(float) * kPanel * input.tokens);
+  if (input.quantized && matrix.rotation.is_coarse)
+    return multiply_rotated(matrix, panel, input, sums);
   input.quantized ? multiply_integers(matrix, panel, input, false, sums) : multiply_floats(matrix, panel, input, sums);
 }
 
 #ifdef QM_AMX
-// Groups of 16 have twice the scaling to do, and gain nothing from tiles.
+// Groups of 16 have twice the scaling to do, and gain nothing from tiles. A coarse matrix has no kernel for them.
 void multiply_with_tiles(const Matrix& matrix, int panel, const Input& input, float* sums) {
-  if (!input.quantized || input.tokens < kLeastTileTokens || matrix.stretch < kBlock)
+  if (!input.quantized || input.tokens < kLeastTileTokens || matrix.stretch < kBlock || matrix.rotation.is_coarse)
     return multiply(matrix, panel, input, sums);
   const Tiles tiles(kTileTokens);
   std::memset(sums, 0, sizeof(float) * kPanel * input.tokens);
@@ -33,6 +37,8 @@ void multiply_with_tiles(const Matrix& matrix, int panel, const Input& input, fl
 
 extern constexpr Kernels QM_TABLE(QM_ISA) = {
     .quantize = quantize,
+    .rotate = rotate,
+    .quantize_rotated = quantize_rotated,
     .multiply = multiply,
     .read_row = read_row,
     .reduce = reduce,

@@ -1,7 +1,7 @@
 """Adds a prediction head, or Gemma 4's assistant, to the plan of a native entry.
 
-The model is read, quantized and planned first, and the head's tensors come from a reading of their own. So a head cannot
-change the model's weights or its type, even where those depend on all the tensors, as under a budget.
+The model is read, quantized and planned first, and the head's tensors come from a reading of their own. So a head
+cannot change the model's weights or its type, even where those depend on all the tensors, as under a budget.
 """
 
 from collections.abc import Sequence

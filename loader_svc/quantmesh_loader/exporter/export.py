@@ -1,5 +1,6 @@
 """Writes a model as it would be loaded: as a GGUF file, or as a folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from quantmesh_loader import writing
@@ -23,7 +24,9 @@ def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]
     else:
         writing.check_new_folder(target)
     source = find_model(options.source, report)
-    checkpoint = reading.read_model(source, options, report)
+    # No format of an export can hold rotated matrices.
+    unrotated = replace(options, target=replace(options.target, reads_rotated=False))
+    checkpoint = reading.read_model(source, unrotated, report)
     if checkpoint.spec.HasField("pooling"):
         raise InvalidArgumentError(f"{source.name} does not generate text, and only such models can be exported")
     checkpoint_text = text.read_text(source.path, source.trust_remote_code)

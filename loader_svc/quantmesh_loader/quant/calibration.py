@@ -21,6 +21,9 @@ class Calibrator(Protocol):
     # This identifies the statistics that were gathered. It is empty until there are any.
     digest: str
 
+    def is_importance_matrix(self, calibration: str) -> bool:
+        """Tells whether a value names a file of llama.cpp's importance matrices."""
+
     def statistics(self, checkpoint: Checkpoint, calibration: str) -> Statistics:
         """Gives the statistics to round with."""
 

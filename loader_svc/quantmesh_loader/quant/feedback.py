@@ -5,10 +5,12 @@ of columns, the native code (`csrc/math/rounding.h`) tries several scales, feedb
 """
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
 from quantmesh_kernels.ops import Floats
+from quantmesh_kernels.rotation import rotate
 from quantmesh_kernels.rounding import Given, Search, round_with_feedback
 from quantmesh_kernels.weight import Array, Grouped, QuantWeight
 from quantmesh_loader.quant import rounding
@@ -30,12 +32,12 @@ _SCALE_RANGES = {
 
 
 def round_matrix(values: Floats, scheme: Scheme, inputs: InputStatistics) -> tuple[QuantWeight, Floats]:
-    """Gives the rounded matrix, and `e H e'` for each row's error `e`."""
+    """Gives the rounded matrix, rotated as its inputs were, and `e H e'` for each row's error `e`."""
     if not np.isfinite(values).all():
         raise FloatingPointError
-    if scheme.is_searched(values.shape[1]):
-        return _round_searching_scales(values, scheme, inputs)
-    return _round_with_fixed_scales(values, scheme, inputs)
+    round_values = _round_searching_scales if scheme.is_searched(values.shape[1]) else _round_with_fixed_scales
+    weight, losses = round_values(rotate(values, inputs.rotation), scheme, inputs)
+    return replace(weight, rotation=inputs.rotation), losses
 
 
 @functools.cache

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from quantmesh_kernels.rotation import rotate
 from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Tensor, group_label
-from quantmesh_loader.load_options import BUDGET_KEYS
-from quantmesh_loader.quant import auto, config_keys, rounding
+from quantmesh_loader.load_options import BUDGET_KEYS, Target
+from quantmesh_loader.quant import auto, config_keys, rotation, rounding
 from quantmesh_loader.quant.calibration import Calibrator, calibration_file
 from quantmesh_loader.quant.feedback import round_matrix
 from quantmesh_loader.quant.recipe import Recipe
@@ -20,7 +21,7 @@ from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec
 from quantmesh_protos.errors import InvalidArgumentError
 
 _INTEGER_BITS = range(2, 9)
-_INTEGER_OPTIONS = {"symmetric": True, "nonuniform": None, "scale_bits": None, "calibration": None}
+_INTEGER_OPTIONS = {"symmetric": True, "nonuniform": None, "scale_bits": None, "calibration": None, "rotate": None}
 # For each load-time method: its options with their defaults, and the widths of the floats that it can round to. A
 # method without such widths rounds to integers.
 METHODS: Mapping[str, tuple[dict[str, Any], Sequence[int]]] = {
@@ -37,7 +38,12 @@ _HEAD_GROUP_SIZE = 32
 
 
 def quantize(
-    checkpoint: Checkpoint, method: str, files: Sequence[Settings], overrides: Mapping[str, Any], calibrator: Calibrator
+    checkpoint: Checkpoint,
+    method: str,
+    files: Sequence[Settings],
+    overrides: Mapping[str, Any],
+    calibrator: Calibrator,
+    target: Target,
 ) -> Checkpoint:
     """Gives a checkpoint whose matrices are rounded as they are read.
 
@@ -49,12 +55,13 @@ def quantize(
         raise recipe.from_files.error("calibration can be asked for only in quant_kwargs", "calibration")
     settings = recipe.settings
     # This refuses a calibration file that does not exist, before any work is done.
-    calibration_file(settings.values.get("calibration"))
+    calibration_file(calibration := settings.values.get("calibration"))
     notices = [*checkpoint.notices, *recipe.notices]
 
     tensors = dict(checkpoint.tensors)
     integer_schemes: dict[str, Scheme] = {}
     left_to_auto = []
+    may_be_coarse = set()
     for spec, layer_settings in _tensors_to_round(checkpoint, recipe):
         has_rule = layer_settings is not recipe.settings
         if method == "auto" and not has_rule:
@@ -68,10 +75,20 @@ def quantize(
             tensors[spec.name] = _as_floats(tensors[spec.name], bits, layer_settings.group_size(columns))
         else:
             integer_schemes[spec.name] = Scheme.read(layer_settings, bits, columns)
+        if method == "int8" and rotation.may_be_coarse(layer_settings):
+            may_be_coarse.add(spec.name)
     recipe.check_patterns(checkpoint.example_module)
 
+    has_importance_matrix = bool(calibration and calibrator.is_importance_matrix(calibration))
+    rotations = rotation.choose_blocks(checkpoint, method, settings, integer_schemes, target, has_importance_matrix)
+    checkpoint = replace(checkpoint, rotations=rotations)
+    if coarse := may_be_coarse & rotations.keys():
+        integer_schemes |= {name: Scheme(8, rotations[name]) for name in coarse}
+        # The default group size did not take effect, so it is not reported.
+        settings = settings.updated({"group_size": None})
+
     if method == "auto":
-        rounded_by_rules = {name: _as_integers(tensors[name], scheme, None) for name, scheme in integer_schemes.items()}
+        rounded_by_rules = {name: _as_integers(tensors[name], scheme) for name, scheme in integer_schemes.items()}
         plan = auto.make_plan(checkpoint, left_to_auto, rounded_by_rules, recipe, calibrator)
         integer_schemes.update(plan.schemes)
         settings = plan.settings
@@ -81,7 +98,7 @@ def quantize(
     calibration = settings.values.get("calibration")
     statistics = calibrator.statistics(checkpoint, calibration) if calibration else {}
     for name, scheme in integer_schemes.items():
-        tensors[name] = _as_integers(tensors[name], scheme, statistics.get(name))
+        tensors[name] = _as_integers(tensors[name], scheme, statistics.get(name), rotations.get(name, 0))
     return replace(
         checkpoint, tensors=tensors, quantization=settings, notices=tuple(notices), calibration=calibrator.digest
     )
@@ -131,15 +148,21 @@ def _as_floats(tensor: Tensor, bits: int, group: int) -> Tensor:
     return _converted(tensor, target, lambda weight: rounding.to_floats(weight.dequantize(), bits, group))
 
 
-def _as_integers(tensor: Tensor, scheme: Scheme, statistics: MatrixStatistics | None) -> Tensor:
-    inputs = statistics.inputs if statistics else InputStatistics.of_columns(np.ones(tensor.shape[1], np.float32))
+def _as_integers(
+    tensor: Tensor, scheme: Scheme, statistics: MatrixStatistics | None = None, block_size: int = 0
+) -> Tensor:
+    """Rounds a matrix, after rotating it in blocks of that size. Any statistics are of inputs rotated alike."""
+    columns = tensor.shape[1]
+    inputs = statistics.inputs if statistics else InputStatistics.of_columns(np.ones(columns, np.float32), block_size)
 
     def change(weight: QuantWeight) -> QuantWeight:
-        if statistics is None and scheme.is_plain:
-            return rounding.to_integers(weight.dequantize(), scheme.num_bits, scheme.group_size, scheme.symmetric)
-        return round_matrix(weight.dequantize(), scheme, inputs)[0]
+        if statistics or not scheme.is_plain:
+            return round_matrix(weight.dequantize(), scheme, inputs)[0]
+        values = rotate(weight.dequantize(), block_size)
+        rounded = rounding.to_integers(values, scheme.num_bits, scheme.group_size, scheme.symmetric)
+        return replace(rounded, rotation=block_size)
 
-    return _converted(tensor, scheme.label(tensor.shape[1]), change)
+    return _converted(tensor, scheme.label(columns) + (" rotated" if inputs.rotation else ""), change)
 
 
 def _converted(tensor: Tensor, target: str, change: Callable[[QuantWeight], QuantWeight]) -> Tensor:

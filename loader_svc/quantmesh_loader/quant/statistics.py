@@ -32,10 +32,12 @@ class InputStatistics:
     importance: Floats
     # This is the part of U' below its diagonal, row after row. Without it, U is the identity.
     feedback: Array | None = None
+    # Unless this is zero, `H` is that of the input after a rotation in blocks of this size.
+    rotation: int = 0
 
     @classmethod
-    def of_columns(cls, importance: Floats) -> "InputStatistics":
-        return cls(np.arange(len(importance), dtype=np.int32), importance)
+    def of_columns(cls, importance: Floats, rotation: int = 0) -> "InputStatistics":
+        return cls(np.arange(len(importance), dtype=np.int32), importance, rotation=rotation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,7 @@ def write_part(folder: Path, part: str, statistics: Statistics) -> None:
                     file.write(inputs.feedback.data)
             assert matrix.row_importance is not None
             arrays[f"{name}.rows"] = matrix.row_importance
-            index[name] = locations[inputs]
+            index[name] = (*locations[inputs], inputs.rotation)
         file.flush()
         os.fsync(file.fileno())
     partial = folder / f"{part}.partial"
@@ -85,12 +87,12 @@ def read_statistics(folder: Path) -> Statistics:
         triangles = path.with_suffix(".feedback")
         mapped = np.memmap(triangles, np.float16, "r") if triangles.stat().st_size else np.empty(0, np.float16)
         with safe_open(path, "numpy") as file:
-            for name, (owner, start) in json.loads(file.metadata()["matrices"]).items():
+            for name, (owner, start, rotation) in json.loads(file.metadata()["matrices"]).items():
                 order = file.get_tensor(f"{owner}.order")
                 importance = file.get_tensor(f"{owner}.importance")
                 triangle_size = len(order) * (len(order) - 1) // 2
                 feedback = None if start is None else mapped[start : start + triangle_size]
-                inputs = InputStatistics(order, importance, feedback)
+                inputs = InputStatistics(order, importance, feedback, rotation)
                 statistics[name] = MatrixStatistics(inputs, file.get_tensor(f"{name}.rows"))
     return statistics
 

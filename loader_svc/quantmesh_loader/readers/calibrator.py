@@ -15,7 +15,7 @@ from quantmesh_loader.sources.version import digesting
 from quantmesh_protos.options import TextOptions
 
 # Raise this with any change to what calibration gathers, so that cached statistics are not reused.
-_METHOD_VERSION = 1
+_METHOD_VERSION = 2
 
 
 class CachingCalibrator:
@@ -27,6 +27,10 @@ class CachingCalibrator:
         self._source = source
         self._options = options
         self._pinned = pinned
+
+    def is_importance_matrix(self, calibration: str) -> bool:
+        file = calibration_file(calibration)
+        return file is not None and is_importance_matrix(file)
 
     def statistics(self, checkpoint: Checkpoint, calibration: str) -> Statistics:
         file = calibration_file(calibration)
@@ -54,7 +58,7 @@ class CachingCalibrator:
         text_spec = text.read_text(source.path, source.trust_remote_code)
         text_spec = text.apply_overrides(text_spec, self._options, self.report)
         inputs = [_METHOD_VERSION, digest_file(calibration), text_spec.tokenizer_json, text_spec.chat_template]
-        with digesting(source, inputs, self.report) as version:
+        with digesting(source, [*inputs, checkpoint.rotations], self.report) as version:
             key = version()[:32]
 
         def gather(folder: Path) -> None:

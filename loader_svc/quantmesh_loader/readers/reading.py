@@ -78,7 +78,7 @@ def read_model(
             if stored_method is None and file.values.get("quant_method", load_method) == load_method
         ]
         calibrator = CachingCalibrator(source, load.text, report, statistics)
-        checkpoint = quantize.quantize(checkpoint, load_method, configs, overrides, calibrator)
+        checkpoint = quantize.quantize(checkpoint, load_method, configs, overrides, calibrator, load.target)
     checkpoint = _apply_dtype(checkpoint, load)
     origin = "--quantization" if options.quantization and load_method else "the checkpoint"
     method = Settings(origin, {"quant_method": load_method or stored_method})

@@ -113,7 +113,7 @@ def test_a_drafts_size_follows_the_measured_cost_and_the_load():
     by_memory = learned(lambda tokens: max(4, tokens))
     by_arithmetic = learned(lambda tokens: tokens)
     assert by_memory.seconds(8) / by_memory.seconds(1) == pytest.approx(2, rel=0.1)
-    assert choose_sizes([offer], 1, by_memory, reruns=False) == [3]
-    assert choose_sizes([offer], 1, by_arithmetic, reruns=False) == [0]
-    assert choose_sizes([offer] * 16, 16, by_memory, reruns=False) == [0] * 16
-    assert choose_sizes([offer], 1, by_memory, reruns=False, stall=3 * by_memory.seconds(1)) == [0]
+    assert choose_sizes([offer], 1, by_memory) == [3]
+    assert choose_sizes([offer], 1, by_arithmetic) == [0]
+    assert choose_sizes([offer] * 16, 16, by_memory) == [0] * 16
+    assert choose_sizes([offer], 1, by_memory, stall=3 * by_memory.seconds(1)) == [0]

@@ -143,7 +143,10 @@ def test_a_head_leaves_the_models_quantization_alone(qwen):
 
 def test_an_entry_without_a_head_is_shared_only_if_the_checkpoint_has_none(llama, qwen, tmp_path):
     for model, first, second in [(llama, NONE, {}), (shutil.copytree(llama, tmp_path / "copy"), {}, NONE)]:
-        with loading.entry(model, tmp_path / "store", **first) as one, loading.entry(model, tmp_path / "store", **second) as other:
+        with (
+            loading.entry(model, tmp_path / "store", **first) as one,
+            loading.entry(model, tmp_path / "store", **second) as other,
+        ):
             assert one.path == other.path
     assert not uses_head(qwen, store=tmp_path / "store", **NONE)
     assert uses_head(qwen, store=tmp_path / "store")

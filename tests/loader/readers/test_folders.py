@@ -64,9 +64,9 @@ def test_a_value_that_the_dtype_cannot_hold_is_refused(folder):
         loading.entry(folder, dtype="float16")
 
 
-def test_int8_is_as_close_to_the_weights_as_q8_0(llama):
+def test_int8_in_groups_of_32_is_as_close_to_the_weights_as_q8_0(llama):
     original = load_file(llama / "model.safetensors")["lm_head.weight"].numpy()
-    rounded = stored(llama, "head", quantization="int8")
+    rounded = stored(llama, "head", quantization="int8", quant_kwargs="group_size=32")
     q8_0 = gguf.dequantize(gguf.quantize(original, Type.Q8_0), Type.Q8_0)
     assert rounded.bits == 8
     assert relative_error(rounded.dequantize(), original) <= 1.001 * relative_error(q8_0, original)

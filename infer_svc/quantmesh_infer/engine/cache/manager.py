@@ -240,7 +240,7 @@ class CacheManager:
         return PAGE * (sequence.blocks + self.pool.free // len(self._windows))
 
     def _commit_state(self, sequence: SequenceCache, hashes: Sequence[bytes]) -> None:
-        """Commits the recurrent state. It gets a snapshot at a block's end, if the step has stopped or kept it there."""
+        """Commits the recurrent state. It gets a snapshot at a block's end, if the step stopped or kept it there."""
         state = sequence.state
         if not self.states or not state:
             return

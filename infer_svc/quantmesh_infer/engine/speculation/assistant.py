@@ -1,8 +1,8 @@
 """Drafts with Gemma 4's assistant, a small model that attends to the caches of the model itself.
 
 It keeps nothing between steps but each request's last hidden state, so it costs a step nothing until a guess is wanted.
-All guesses of a draft have the position of the request's last token, and see only the keys and values that the model has
-committed.
+All guesses of a draft have the position of the request's last token, and see only the keys and values that the model
+has committed.
 """
 
 from collections.abc import Sequence

@@ -29,6 +29,7 @@ _MAX_RERUN_TOKENS = 8
 _MAX_TABLE_PRICE = 0.4
 # A guess this likely leaves a cheaper model nothing to add.
 _SURE_CHANCE = 0.85
+# A run of the cheaper model must promise this many times the tokens that its time would give in the model itself.
 _GUESS_MARGIN = 1.2
 _STALL_LEARNING_RATE = 0.05
 
@@ -102,7 +103,7 @@ class Speculator:
         return self._has_fixed_length or any(choose_sizes(offers, len(chunks), self._cost, stall=stall_seconds))
 
     def observe_outputs(self, chunks: Sequence[Chunk], outputs: Mapping[str, Floats]) -> None:
-        """Takes the named outputs of a step that has been sampled from, with all its chunks, even those that have ended."""
+        """Takes the named outputs of a step that has been sampled from, with all its chunks, even ended ones."""
         if self._head:
             self._head.observe(chunks, outputs["hidden"])
 
