@@ -1,6 +1,6 @@
 """The names that the options `tool_call_parser` and `reasoning_parser` take, besides "auto" and "none".
 
-The formats themselves are the gateway's, in `text/replies/formats.py`. A test holds that table to these names.
+The formats themselves are the gateway's, in `replies/known_formats.py`. A test holds that table to these names.
 """
 
 _TOOL_CALL_PARSERS = """

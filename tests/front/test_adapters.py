@@ -62,7 +62,8 @@ def test_either_format_fits_either_base(llama, adapter, tmp_path):
     file = adapters.to_gguf(llama, adapter, tmp_path / "adapter.gguf")
     for model, adapter_path in ((base, adapter), (base, file), (llama, file)):
         assert relative_error(adapted_logits(model, adapter_path, **EXACT), expected) < MATCH
-    assert relative_error(adapted_logits(llama, adapter, quantization="int8"), expected) < MATCH_INT8
+    for rounding in ({"quant_kwargs": "rotate=false"}, {"quant_kwargs": "rotate=true,group_size=32"}):
+        assert relative_error(adapted_logits(llama, adapter, quantization="int8", **rounding), expected) < MATCH_INT8
     with pytest.raises(QuantmeshError, match="is no LoRA adapter"):
         adapted_logits(llama, base)
 

@@ -207,11 +207,13 @@ def test_auto_beats_calibrated_int4_and_its_saved_plan_gives_the_same_model(mode
     printed = CliRunner().invoke(make_app(), ["inspect", str(model), *flags], catch_exceptions=False).stdout
     assert (tmp_path / "plan.yaml").read_text() in printed
     expected = loading.logits(model, quantization="auto", quant_kwargs=budget)
-    for method in ("auto", "rtn"):
-        np.testing.assert_array_equal(
-            loading.logits(model, quantization=method, quant_kwargs=tmp_path / "plan.yaml"), expected
-        )
+    np.testing.assert_array_equal(
+        loading.logits(model, quantization="auto", quant_kwargs=tmp_path / "plan.yaml"), expected
+    )
     edited = yaml.safe_load((tmp_path / "plan.yaml").read_text())
+    np.testing.assert_array_equal(
+        loading.logits(model, quantization="rtn", quant_kwargs=edited | {"rotate": True}), expected
+    )
     edited["rules"]["model.layers.1.mlp.up_proj"] = {"num_bits": 7}
     assert loading.stored(model, "layers.1.up", quantization="auto", quant_kwargs=edited).bits == 7
 
@@ -269,7 +271,8 @@ def test_the_planner_is_as_good_as_the_best_plan_that_is_one_step_smaller():
 def test_an_export_loads_with_the_same_bits(model, tmp_path, method, kwargs):
     options = {"quantization": method, "quant_kwargs": kwargs}
     export(ModelOptions(model=model, **options), tmp_path / "out", lambda *_: None)
-    np.testing.assert_array_equal(loading.logits(tmp_path / "out"), loading.logits(model, **options))
+    unrotated = loading.logits(model, quantization=method, quant_kwargs=kwargs | {"rotate": False})
+    np.testing.assert_array_equal(loading.logits(tmp_path / "out"), unrotated)
     if method == "auto":
         assert inspect(tmp_path / "out", None)["memory_bytes"] == inspect(model, **kwargs)["memory_bytes"]
         tiny.edit_json(tmp_path / "out/config.json", format_version=2)

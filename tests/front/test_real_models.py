@@ -88,6 +88,25 @@ def test_int8_at_load_is_as_exact_as_llama_cpp_on_q8_0(smol, smol_gguf, referenc
 
 
 @pytest.mark.slow
+def test_rotation_lowers_the_kl_of_int8(smol, reference, passages):
+    engines = (loading.engine(smol, quantization="int8", quant_kwargs={"rotate": rotate}) for rotate in (True, False))
+    rotated, unrotated = mean_kls(passages, partial(tiny.logits, reference), *(engine.logits for engine in engines))
+    print(f"int8: {rotated:.5f} rotated, and {unrotated:.5f} unrotated")
+    assert rotated < unrotated
+
+
+@pytest.mark.slow
+def test_an_int16_kv_cache_is_more_exact_than_bfloat16_at_depth(smol, tokenizer):
+    tokens = tokenizer.encode(topics["specialnames"])[:4096]
+    exact, int16, bfloat16 = (
+        loading.engine(smol, kv_cache_dtype=dtype).logits(tokens)[-512:].copy()
+        for dtype in ("float32", "int16", "bfloat16")
+    )
+    print(f"int16 KV cache: {kl(exact, int16).mean():.7f}, and bfloat16: {kl(exact, bfloat16).mean():.7f}")
+    assert 0 < kl(exact, int16).mean() < kl(exact, bfloat16).mean()
+
+
+@pytest.mark.slow
 def test_the_kl_of_an_int8_kv_cache(smol, passages):
     exact, rounded = (loading.engine(smol, kv_cache_dtype=dtype).logits for dtype in ("float32", "int8"))
     [divergence] = mean_kls(passages, exact, rounded)

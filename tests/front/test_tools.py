@@ -1,6 +1,7 @@
 """inspect, eval and export, as commands."""
 
 import json
+import platform
 import re
 import shutil
 
@@ -35,7 +36,9 @@ def test_inspect_predicts_the_store_and_shows_growth(f32, tmp_path):
     with loading.entry(file) as entry:
         assert found["memory_bytes"] == pytest.approx(entry.manifest.shards[0].size, rel=1e-3)
     assert found["file_bytes"] == sum(tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors)
-    assert (found["architecture"], found["kv_bytes_per_token"]) == ("llama", 2 * 2 * 2 * 32 * 2)
+    # There are 2 layers of 2 heads, with a key and a value. In int16, each of those also has a float for its scale.
+    head_bytes = 32 * 2 + (4 if platform.machine() == "x86_64" else 0)
+    assert (found["architecture"], found["kv_bytes_per_token"]) == ("llama", 2 * 2 * 2 * head_bytes)
     assert [groups["up"][key] for key in ("format", "kernel", "file_bits")] == ["IQ3_S", "integer", 3.438]
     assert groups["up"]["memory_bits"] == pytest.approx(4.375, abs=0.01)
     assert "IQ3_S" in command_line.output("inspect", file)

@@ -57,7 +57,8 @@ class LocalMesh:
 @contextlib.contextmanager
 def local_mesh(folder: Any, api_keys: list[str], **options: Any) -> Iterator[LocalMesh]:
     """Serves a model as `m`, through one gateway for each API key."""
-    engine = loading.engine(folder, threads=1, **options)
+    # The table of predictions would learn a reply from earlier tests, and then finish it in too few steps to stall.
+    engine = loading.engine(folder, threads=1, speculative_config="method=ngram", **options)
     with loading.entry(folder, threads=1, **options) as entry:
         text = entry.manifest.text
     mesh = LocalMesh(engine)

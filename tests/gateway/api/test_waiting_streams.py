@@ -125,7 +125,7 @@ def test_a_response_in_progress_has_the_text_that_was_streamed_so_far(mesh, gpt,
         events = []
         for event in stream:
             events.append(event)
-            if event.type == "response.in_progress" and event.response.output:
+            if event.type == "response.in_progress" and any(item.content[0].text for item in event.response.output):
                 mesh.allow(None)
         assert stream.get_final_response().output_text == ANSWER
     assert [event.sequence_number for event in events] == list(range(len(events)))

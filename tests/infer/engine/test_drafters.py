@@ -108,6 +108,13 @@ def learned(seconds):
     return cost
 
 
+def test_a_few_steps_are_enough_to_learn_that_a_second_row_is_dear():
+    cost = StepCost()
+    for tokens in [1, 2] * 5:
+        cost.record(1, tokens, 1 + 0.6 * (tokens - 1))
+    assert cost.seconds(2) / cost.seconds(1) == pytest.approx(1.6, rel=0.07)
+
+
 def test_a_drafts_size_follows_the_measured_cost_and_the_load():
     offer = [0.8**place for place in range(1, 16)]
     by_memory = learned(lambda tokens: max(4, tokens))

@@ -36,7 +36,9 @@ def test_a_matrix_takes_the_largest_block_that_divides_its_columns(tmp_path):
     ]
     # Random values have no outliers, so a larger group only costs: the largest of 256 is 1.3 times that of 32.
     rotated, unrotated = (
-        relative_error(loading.logits(folder, quantization="int8", quant_kwargs={"rotate": rotate}), tiny.logits(folder))
+        relative_error(
+            loading.logits(folder, quantization="int8", quant_kwargs={"rotate": rotate}), tiny.logits(folder)
+        )
         for rotate in (True, False)
     )
     assert rotated < 1.3 * unrotated

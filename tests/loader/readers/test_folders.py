@@ -70,7 +70,8 @@ def test_int8_in_groups_of_32_is_as_close_to_the_weights_as_q8_0(llama):
     q8_0 = gguf.dequantize(gguf.quantize(original, Type.Q8_0), Type.Q8_0)
     assert rounded.bits == 8
     assert relative_error(rounded.dequantize(), original) <= 1.001 * relative_error(q8_0, original)
-    assert relative_error(loading.logits(llama, quantization="int8"), tiny.logits(llama)) < MATCH_INT8
+    logits = loading.logits(llama, quantization="int8", quant_kwargs="group_size=32")
+    assert relative_error(logits, tiny.logits(llama)) < MATCH_INT8
 
 
 def test_int8_takes_rows_of_any_length_and_rows_of_zeros(tmp_path):

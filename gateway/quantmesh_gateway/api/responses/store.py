@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 # This bounds the responses of all keys together.
 STORE_BYTES = 256 << 20
-# Python takes about this much to hold a response or an item, and to point at an item.
-_ENTRY_BYTES = 400
+# Python takes up to this much to hold a response or an item, and this much to point at an item.
+_ENTRY_BYTES = 480
 _POINTER_BYTES = 8
 
 

@@ -10,6 +10,9 @@ CPU_EXPONENTS = (0.2, 0.4, 0.7, 0.85, 0.95, 1.0)
 GPU_EXPONENTS = (0.05, 0.2, 0.2, 0.1, 0.25, 0.4, 0.6, 0.9, 1.0)
 _MIN_EXPONENT = 0.02
 _MAX_EXPONENT = 1.2
+# Processors differ widely, so an exponent begins as the mean of its measurements, with its initial value counting as
+# this many. Later ones count at least as much as the learning rate.
+_INITIAL_EVIDENCE = 2.0
 _EXPONENT_LEARNING_RATE = 0.05
 _UNIT_LEARNING_RATE = 0.2
 # A size that seems expensive is never tried, so no measurement could correct it. The exponents therefore drift back to
@@ -36,6 +39,7 @@ class StepCost:
     def __init__(self, initial_exponents: Sequence[float] = CPU_EXPONENTS) -> None:
         self._initial_exponents = initial_exponents
         self._exponents = list(initial_exponents)
+        self._evidence = [_INITIAL_EVIDENCE] * len(initial_exponents)
         # The time of a step of one token. It is 0 until the first measurement.
         self._unit_seconds = 0.0
         self._previous = _Measurement(0, 0, 0.0)
@@ -70,11 +74,12 @@ class StepCost:
         measured_ratio = current.seconds / previous.seconds
         error = math.log2(measured_ratio * self._relative_cost(previous.tokens) / self._relative_cost(current.tokens))
         error = max(-_MAX_ERROR, min(_MAX_ERROR, error))
-        step = _EXPONENT_LEARNING_RATE * error / max(0.5, sum(slope * slope for slope in gradient))
-        self._exponents = [
-            max(_MIN_EXPONENT, min(_MAX_EXPONENT, exponent + step * slope))
-            for exponent, slope in zip(self._exponents, gradient, strict=True)
-        ]
+        length = max(0.5, sum(slope * slope for slope in gradient))
+        for index, slope in enumerate(gradient):
+            self._evidence[index] += slope * slope / length
+            learning_rate = max(_EXPONENT_LEARNING_RATE, 1 / self._evidence[index])
+            exponent = self._exponents[index] + learning_rate * error * slope / length
+            self._exponents[index] = max(_MIN_EXPONENT, min(_MAX_EXPONENT, exponent))
 
     def _doublings(self, tokens: float) -> list[float]:
         """Divides log2(tokens) among the exponents. Each takes up to one doubling, and the last takes the rest."""
