@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(shell find kernels/csrc -name '*.h' -o -name '*.cpp')
 WRITERS := llmcompressor gptqmodel others
 OTHER_WRITERS := accelerate auto-round bitsandbytes 'mlx[cpu]' mlx-lm nvidia-modelopt
-NATIVE_TESTS := tests/kernels/test_products.py tests/kernels/test_ops.py tests/infer/model/test_decoder.py
+NATIVE_TESTS := $(patsubst %,tests/kernels/test_%.py,products ops attention rotation) tests/infer/model/test_decoder.py
 PROTOS := $(wildcard protos/quantmesh_protos/v1/*.proto)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 

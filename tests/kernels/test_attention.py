@@ -12,7 +12,7 @@ from quantmesh_kernels.ops import Attention, KvCache, StepConfig
 from tests.support.compare import relative_error
 from tests.support.weights import INSTRUCTION_SETS, on
 
-pytestmark = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+each_set = pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 PAGES = np.random.default_rng(0).permutation(72).tolist()
 
 
@@ -53,6 +53,7 @@ def exact_attention(inputs, head_size, scale=0.4):
 
 @pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(2, 2, 64), (7, 1, 80), (3, 1, 9)])
 @pytest.mark.parametrize("scale", [0.02, 0.4], ids=["flat", "sharp"])
+@each_set
 def test_int16_is_several_times_closer_to_torch_than_bfloat16(isa, heads, kv_heads, head_size, scale):
     inputs = random_heads(600, heads, kv_heads, head_size)
     expected = exact_attention(inputs, head_size, scale)
@@ -65,6 +66,7 @@ def test_int16_is_several_times_closer_to_torch_than_bfloat16(isa, heads, kv_hea
 
 @pytest.mark.parametrize("size", [1e-20, 1, 1e6])
 @pytest.mark.parametrize("pattern", ["equal", "one-hot"])
+@each_set
 def test_the_largest_possible_sums_do_not_overflow(isa, size, pattern):
     head = np.ones(64, np.float32) if pattern == "equal" else np.eye(64, dtype=np.float32)[3]
     heads = np.tile(head, (530, 1))
@@ -76,6 +78,7 @@ def test_the_largest_possible_sums_do_not_overflow(isa, size, pattern):
 
 
 @pytest.mark.parametrize("part", range(3), ids=["query", "key", "value"])
+@each_set
 def test_a_nan_reaches_the_results_that_read_it_and_no_others(isa, part):
     inputs = random_heads(40, 1, 1, 32)
     inputs[part][21, 5] = np.nan
@@ -84,6 +87,7 @@ def test_a_nan_reaches_the_results_that_read_it_and_no_others(isa, part):
 
 
 @pytest.mark.parametrize("window", [0, 600])
+@each_set
 def test_int16_gives_the_same_bits_in_any_chunks_and_on_any_threads(isa, window):
     inputs = random_heads(1100, 4, 2, 24)
     whole = compile_attention(isa, inputs, 24, window=window)(0, range(1100))
@@ -97,6 +101,7 @@ def test_int16_gives_the_same_bits_in_any_chunks_and_on_any_threads(isa, window)
     ("start", "window", "threads"), [(0, 0, 1), (13, 3, 1), (47, 20, 2), (509, 0, 3), (1022, 515, 3)]
 )
 @pytest.mark.parametrize("size", [7, 32])
+@each_set
 def test_each_token_of_a_tree_has_the_bits_of_its_path_alone(isa, kv_dtype, start, window, threads, size):
     rng = np.random.default_rng([start, size])
     parents = [-1, 0, 0, *(int(rng.integers(max(0, token - 3), token)) for token in range(3, size))]
@@ -115,12 +120,13 @@ def test_each_token_of_a_tree_has_the_bits_of_its_path_alone(isa, kv_dtype, star
     ("parents", "message"),
     [([-1, 1, 0], "comes before it"), ([-1, -1, 0], "comes before it"), ([-1, *[0] * 32], "too many tokens")],
 )
-def test_an_impossible_tree_is_refused(isa, parents, message):
-    run = compile_attention(isa, random_heads(40, 1, 1, 16), 16)
+def test_an_impossible_tree_is_refused(parents, message):
+    run = compile_attention(INSTRUCTION_SETS[0], random_heads(40, 1, 1, 16), 16)
     with pytest.raises(ValueError, match=message):
         run(0, range(len(parents)), parents)
 
 
+@each_set
 def test_the_likeliest_tokens_equal_torchs(isa):
     logits = np.random.default_rng(0).normal(size=5003).astype(np.float32)
     logits[[-1, 7]] = 9, np.nan

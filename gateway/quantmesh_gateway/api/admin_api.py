@@ -12,7 +12,7 @@ from quantmesh_gateway.api import access
 from quantmesh_gateway.routing.router import Router
 from quantmesh_protos import errors
 from quantmesh_protos.options import DeployOptions, MeshOptions
-from quantmesh_protos.runtime import channels, keys, tasks
+from quantmesh_protos.runtime import channels, keys
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
 
@@ -29,7 +29,7 @@ _METADATA_BY_CALLER: dict[access.Caller, keys.Metadata] = {
 
 
 class AdminProxy(admin_pb2_grpc.AdminServicer):
-    """Checks who calls, and forwards the call. One that adds a model returns when this gateway can serve it."""
+    """Checks who calls, and forwards the call. One that changes a model returns when this gateway has the change."""
 
     def __init__(self, router: Router, options: MeshOptions) -> None:
         self._router = router
@@ -45,6 +45,7 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
                     await context.write(event)
             finally:
                 call.cancel()
+            await self._router.catch_up()
             await self._router.until_answering(DeployOptions(**json.loads(request.options)).name)
 
     async def Scale(self, request: pb.ScaleRequest, context: _Context) -> pb.ScaleResponse:
@@ -56,19 +57,19 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
     async def Undeploy(self, request: pb.UndeployRequest, context: _Context) -> pb.UndeployResponse:
         async with self._controller(context) as (controller, metadata):
             response: pb.UndeployResponse = await controller.Undeploy(request, metadata=metadata)
+            await self._router.catch_up()
             return response
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: _Context) -> pb.LoadAdapterResponse:
         async with self._controller(context) as (controller, metadata):
             response: pb.LoadAdapterResponse = await controller.LoadAdapter(request, metadata=metadata)
-            routed = self._router.until(lambda: any(model.adapter_id == response.id for model in self._router.offered))
-            # The wait is bounded, because another call may already have removed the adapter.
-            await tasks.first_of(routed, timeout=_RESTART_SECONDS)
+            await self._router.catch_up()
             return response
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: _Context) -> pb.UnloadAdapterResponse:
         async with self._controller(context) as (controller, metadata):
             response: pb.UnloadAdapterResponse = await controller.UnloadAdapter(request, metadata=metadata)
+            await self._router.catch_up()
             return response
 
     async def Compare(self, request: pb.CompareRequest, context: _Context) -> pb.CompareResponse:

@@ -96,6 +96,7 @@ class Router:
         self._unusable: dict[str, str] = {}
         self._failures: dict[str, str] = {}
         self._encoders = Encoders(self._fetch_text)
+        self._revision = 0
         self._last_relayed_log_time = 0.0
         self._replicas_by_address: dict[str, ReplicaConnection] = {}
         # These replicas have left the routes, and are finishing their requests.
@@ -182,6 +183,19 @@ class Router:
         while not (result := condition()):
             await self._change.wait()
         return result
+
+    async def catch_up(self) -> None:
+        """Waits until this gateway serves by the routes that the controller has now, or by later ones.
+
+        It may lag behind for as long as it takes to build a new model's tokenizer.
+        """
+        call = self._controller_stub().WatchRoutes(WatchRoutesRequest(), metadata=keys.bearing(self.secret))
+        try:
+            revision = (await anext(aiter(call))).revision
+        finally:
+            call.cancel()
+        # The wait is bounded, because a controller that restarts counts anew.
+        await tasks.first_of(self.until(lambda: self._revision >= revision), timeout=_TEXT_SECONDS)
 
     async def until_answering(self, name: str, replicas: int = 1) -> None:
         """Waits until this gateway has streams to that many of a model's replicas, or to all that are wanted."""
@@ -294,6 +308,7 @@ class Router:
         await self._update_encoders(table)
         self._retire_replicas(self._replicas_by_address.keys() - addresses)
         self._update_models(table)
+        self._revision = table.revision
         self._changed()
 
     async def _update_encoders(self, table: Routes) -> None:

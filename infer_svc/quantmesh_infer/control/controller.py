@@ -45,6 +45,7 @@ class Controller:
         self.gateway_count = 0
         # This event is set, and replaced by a new one, whenever there is news for the gateways.
         self.changed = asyncio.Event()
+        self.revision = 0
         self._reserves_cpus = reserves_cpus
         self._spares = SparePool()
         self._pins = Pins()
@@ -176,6 +177,7 @@ class Controller:
         self.adapters.retry_failed(outputs)
 
     def wake_gateways(self) -> None:
+        self.revision += 1
         self.changed.set()
         self.changed = asyncio.Event()
 

@@ -44,7 +44,9 @@ class ControllerService(controller_pb2_grpc.ControllerServicer):
             routes = {name: Route(name=name) for name in models.pending}
             routes |= {name: _route(deployment) for name, deployment in models.serving.items()}
             failures = {failure.name: failure.cause for failure in models.failures.describe()}
-            yield Routes(routes=routes.values(), log=self._log.lines, failures=failures)
+            yield Routes(
+                routes=routes.values(), log=self._log.lines, failures=failures, revision=self._controller.revision
+            )
             await changed.wait()
 
     async def ReportDemand(self, request_iterator: AsyncIterator[Demand], context: _Context) -> ReportDemandResponse:

@@ -5,7 +5,7 @@
 // tile that is twice as large as that of integer_product.h. Every shape of tile gives the same bits.
 #pragma once
 
-#include "math/unpack.h"
+#include "math/integer_product.h"
 
 namespace qm {
 namespace {
@@ -153,20 +153,17 @@ void accumulate_many_rotated(const Matrix& matrix, const uint8_t* panel, size_t 
   for (int v = 0; v < kPanelVectors; v += R) {
     const uint8_t* tile = panel + vector_offset(v, matrix.tile_bytes, 4);
     const auto run_passes = [&](const auto& source) QM_LAMBDA {
-      for (int pass = 0; pass < passes; pass++) {
-        const int first = tokens * pass / passes;
+      for_each_pass<M>(tokens, [&](int first, auto m, int pass, int) QM_LAMBDA {
         const Lookahead lookahead{tile, matrix.tile_bytes, offset + lead + pass * chunk.blocks * step, step};
-        with_constant<M>(tokens * (pass + 1) / passes - first, [&](auto m) QM_LAMBDA {
-          const auto run = [&]<int Lines>() QM_LAMBDA {
-            accumulate_rotated<R, m, Lines>(source, chunk, lookahead, v * kLanes, x + first, sums + first * kPanel);
-          };
-          // The passes are that many only if they are nearly full.
-          if constexpr (m >= M - 1)
-            if (passes >= kQuads)
-              return run.template operator()<1>();
-          run.template operator()<kQuads>();
-        });
-      }
+        const auto run = [&]<int Lines>() QM_LAMBDA {
+          accumulate_rotated<R, m, Lines>(source, chunk, lookahead, v * kLanes, x + first, sums + first * kPanel);
+        };
+        // The passes are that many only if they are nearly full.
+        if constexpr (m >= M - 1)
+          if (passes >= kQuads)
+            return run.template operator()<1>();
+        run.template operator()<kQuads>();
+      });
     };
     const StoredBytes stored{tile + offset, matrix.tile_bytes};
     if constexpr (Reused::kBiased)

@@ -46,6 +46,40 @@ async def router_with_two_replicas(stack, folder):
     return router
 
 
+def test_catching_up_waits_for_the_tokenizer_of_a_replaced_model(llama):
+    class Replacing(Controller):
+        def __init__(self, text):
+            super().__init__(text, [])
+            self.replaced = asyncio.Event()
+
+        async def WatchRoutes(self, request, context):
+            if not self.replaced.is_set():
+                yield controller_pb2.Routes(routes=[{"name": "m", "text_id": "old", "wanted": 1}], revision=1)
+                await self.replaced.wait()
+            yield controller_pb2.Routes(routes=[{"name": "m", "text_id": "new", "wanted": 1}], revision=2)
+            await asyncio.Future()
+
+        async def GetText(self, request, context):
+            await asyncio.sleep(0.2 * self.replaced.is_set())
+            return self._text
+
+    async def text_after_a_replacement():
+        with loading.entry(llama) as entry:
+            controller = Replacing(entry.manifest.text)
+        register = functools.partial(controller_pb2_grpc.add_ControllerServicer_to_server, controller)
+        serving = channels.serve({controller_pb2.DESCRIPTOR: register}, "127.0.0.1", 0, None)
+        async with serving as address, contextlib.AsyncExitStack() as stack:
+            router = Router()
+            router.follow(address, "s")
+            stack.push_async_callback(router.close)
+            await router.until(lambda: router.models)
+            controller.replaced.set()
+            await router.catch_up()
+            return router.find("m").text_id
+
+    assert asyncio.run(text_after_a_replacement()) == "new"
+
+
 def test_a_request_goes_where_its_prefix_is_unless_that_is_far_busier(llama):
     reversed_tokens = tiny.TOKENS[::-1]
     prompts = [tiny.TOKENS, reversed_tokens, *[[*reversed_tokens, 5]] * 6]

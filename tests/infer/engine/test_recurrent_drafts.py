@@ -11,7 +11,7 @@ PROMPT = tiny.TOKENS[:21]
 SLOW = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", pytest.param("lfm2", marks=SLOW), pytest.param("nemotron_h", marks=SLOW)])
+@pytest.mark.parametrize("name", ["qwen3_5", pytest.param("lfm2", marks=SLOW), pytest.param("nemotron3", marks=SLOW)])
 def test_no_token_is_computed_twice_and_the_next_turn_finds_a_snapshot(tmp_path, monkeypatch, name):
     model = tiny.save(tmp_path, **MODELS[name])
     plain = loading.engine(model, speculative_config="method=none")
