@@ -21,8 +21,8 @@ _PROMPTS = (
     "Argue for or against a four-day working week.",
     "Tell me about the history of the printing press.",
 )
-# The quickest of the settings tried.
-_LLAMA_DRAFT_OPTIONS = "--spec-type draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0"
+# This was the quickest of three settings on Zen 3.
+_LLAMA_DRAFT_OPTIONS = "--spec-type draft-simple --spec-draft-n-max 4 --spec-draft-p-min 0.6"
 
 
 def _rates(rivals: Mapping[str, Server], temperature: float) -> dict[str, list[float]]:
