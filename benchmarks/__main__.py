@@ -4,12 +4,15 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from benchmarks import behaviour, kernels, page, prose, serving, speculation, steps, team
+from benchmarks import behaviour, kernels, page, prefix_cache, prose, serving, speculation, steps, team
 
 PARTS = {
     "files": serving.files,
     "long-prompt": serving.long_prompt,
     "prose": prose.compare,
+    "restore": prefix_cache.restore,
+    "prefix-cost": prefix_cache.cost,
+    "agents": prefix_cache.agents,
     "steps": steps.curve,
     "speculation": speculation.compare,
     "cores": steps.many_cores,

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,9 @@ class Server:
     grpc_port: int = 0
     models: tuple[str, ...] = ("m",)  # A prompt's first token picks its model.
 
-    def complete(self, prompt: Sequence[int], tokens: int, known: int = 0, stream: bool = True) -> list[float]:
+    def complete(
+        self, prompt: Sequence[int], tokens: int, known: int = 0, stream: bool = True, more: Mapping[str, Any] = {}
+    ) -> list[float]:
         """When each event of a greedy stream came, in seconds. It fails if the cache had more than `known` tokens."""
         body = {
             "model": self.models[prompt[0] % len(self.models)],
@@ -41,17 +43,18 @@ class Server:
             "temperature": 0,
             "ignore_eos": True,
             "cache_prompt": bool(known),
+            **more,
         }
         if stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        events = self._timed_events("/v1/completions", body)
+        events = self.timed_events("/v1/completions", body)
         usage = (events[-1][1].get("usage") if events else None) or {}
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens) or cached > known:
             raise IncompleteError(f"{self.name} did other work than was asked: {events[-1:]}")
         return [at for at, event in events if not event.get("choices") or has_output(event["choices"][0])]
 
-    def _timed_events(self, path: str, body: dict[str, Any]) -> list[tuple[float, dict[str, Any]]]:
+    def timed_events(self, path: str, body: dict[str, Any]) -> list[tuple[float, dict[str, Any]]]:
         """Posts a request, and gives each event with the seconds until it came. A plain reply is one event."""
         client = http_client()
         start = time.perf_counter()
@@ -72,7 +75,7 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        events = self._timed_events("/v1/chat/completions", body)
+        events = self.timed_events("/v1/chat/completions", body)
         pieces = [
             (at, text)
             for at, event in events
@@ -86,16 +89,18 @@ class Server:
         )
 
     def replace_model(self, model: Path, threads: int) -> None:
-        command = [
-            *QUANTMESH,
-            "deploy",
-            str(model),
-            *_model_options(threads),
-            "--address",
-            f"127.0.0.1:{self.grpc_port}",
-        ]
-        subprocess.run(command, check=True, capture_output=True)
+        self._admin("deploy", str(model), *_model_options(threads))
         time.sleep(_SPARE_SECONDS)
+
+    def sleep_and_wake(self) -> None:
+        """Ends the model's workers, as a sleep does, and starts new ones."""
+        for replicas in ("0", "1"):
+            self._admin("scale", self.models[0], "--replicas", replicas)
+        time.sleep(_SPARE_SECONDS)
+
+    def _admin(self, *arguments: str) -> None:
+        command = [*QUANTMESH, *arguments, "--address", f"127.0.0.1:{self.grpc_port}"]
+        subprocess.run(command, check=True, capture_output=True)
 
     def is_healthy(self) -> bool:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)) as connection:
@@ -116,10 +121,12 @@ def _model_options(threads: int) -> list[str]:
 
 
 @contextlib.contextmanager
-def quantmesh(model: Path, threads: int, *more: str) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as store:
+def quantmesh(model: Path, threads: int, *more: str, store: str = "") -> Iterator[Server]:
+    """Serves with a store of its own, unless it is given one that should outlive it."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as own_store:
         grpc_port = _free_port()
-        options = ["--grpc-port", str(grpc_port), "--store", store, "--store-max-bytes", str(3 << 30), *more]
+        store_options = ["--store", store] if store else ["--store", own_store, "--store-max-bytes", str(3 << 30)]
+        options = ["--grpc-port", str(grpc_port), *store_options, *more]
         with running("quantmesh", [*QUANTMESH, "serve", str(model), *_model_options(threads), *options]) as server:
             time.sleep(_SPARE_SECONDS)
             yield replace(server, grpc_port=grpc_port)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from quantmesh import local
 from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, StoreOptions
 
 # Only this many rows of logits are held in float64 at a time.
 _ROWS = 32
@@ -26,11 +26,12 @@ def evaluate(
     The text is cut into windows, each read from an empty context. All but a window's first token are scored.
     """
     text = read_text_file(file)
-    models = [local.load(options, store)]
+    store_options = StoreOptions(store=store, prefix_cache_max_bytes=0)
+    models = [local.load(options, store_options)]
     if against is not None:
         # The reference runs as it is stored, and as exactly as the kernels can.
         shared = options.model_dump(include=_SHARED_OPTIONS)
-        models.append(local.load(ModelOptions(model=against, activations="float", **shared), store))
+        models.append(local.load(ModelOptions(model=against, activations="float", **shared), store_options))
     encoder = models[0].text.encoder
     tokens = encoder.encode(text, add_special_tokens=False)
     if models[-1].text.encoder.encode(text, add_special_tokens=False) != tokens:

@@ -31,7 +31,7 @@ from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.pooling import Pooling, PoolingRequest
 from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, StoreOptions
 from quantmesh_protos.sampling import SamplingParams
 from quantmesh_protos.v1.inference_pb2 import Completion
 
@@ -41,15 +41,24 @@ logger = logging.getLogger(__name__)
 class LLM:
     """Runs a model in this process. Threads may share it.
 
-    `options` are the model options of `quantmesh serve`, with underscores.
+    `options` are the model options of `quantmesh serve`, with underscores. The other keywords are its flags too, and
+    their defaults come from the same environment variables.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, store: str | os.PathLike[str] | None = None, **options: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        store: str | os.PathLike[str] | None = None,
+        prefix_cache_dir: str | os.PathLike[str] | None = None,
+        prefix_cache_max_bytes: int | None = None,
+        **options: Any,
     ) -> None:
         checked = ModelOptions(model=os.fspath(model), **options)
-        folder = os.fspath(store) if store else os.environ.get("QUANTMESH_STORE")
-        loaded = local.load(checked, folder)
+        store_options = _store_options(
+            store=store or None, prefix_cache_dir=prefix_cache_dir, prefix_cache_max_bytes=prefix_cache_max_bytes
+        )
+        loaded = local.load(checked, store_options)
         self._text = loaded.text
         self._release = weakref.finalize(self, loaded.held.close)
         self._driver = Driver(loaded.engine, loaded.text)
@@ -143,7 +152,7 @@ class LLM:
             return engine.capabilities.require_logits()(inputs.token_ids(token_ids), adapter)
 
     def close(self) -> None:
-        """Free the threads and the KV cache, and let the store evict the weights."""
+        """Save the prefix cache, free the threads and the KV cache, and let the store evict the weights."""
         with self._driver.closing():
             self._release()
 
@@ -216,6 +225,11 @@ class LLM:
                 yield from (delta(piece) for _, piece in running)
 
         return deltas()
+
+
+def _store_options(**given: Any) -> StoreOptions:
+    values: dict[str, Any] = {name: os.environ.get(f"QUANTMESH_{name.upper()}") or None for name in given}
+    return StoreOptions(**values | {name: value for name, value in given.items() if value is not None})
 
 
 def _plan(text: ModelText, request: inputs.PromptRequest) -> list[Generation]:

@@ -21,7 +21,7 @@ from quantmesh_infer.engine.backends import devices
 from quantmesh_loader.job import LoadJob
 from quantmesh_protos.adapter_text import with_adapter_text
 from quantmesh_protos.entry import Entry
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, StoreOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 class LocalModel:
     engine: "Engine"
     text: "ModelText"
-    # Closing this ends the other ranks, and lets the store evict the weights.
+    # Closing this saves the prefix cache, ends the other ranks, and lets the store evict the weights.
     held: contextlib.ExitStack
     # Given an adapter's path, this returns each rank's entry and the text for the adapter's requests. The entries stay
     # in the store until `held` is closed.
@@ -51,12 +51,14 @@ class _Opened:
     draft: Entry | None
 
 
-def _open(
-    asked: ModelOptions, store: str | None, max_bytes: int | None, held: contextlib.ExitStack, will_run: bool = False
-) -> _Opened:
+def _open(asked: ModelOptions, store: StoreOptions, held: contextlib.ExitStack, will_run: bool = False) -> _Opened:
     """Runs the loader, and shows its progress. If the model `will_run`, its kernels are compiled meanwhile."""
     options, notices = devices.choose_local_device(asked)
-    with LoadJob(options, store, max_bytes) as job, LoadProgress() as show, ThreadPoolExecutor(1) as compiler:
+    with (
+        LoadJob(options, store.store, store.store_max_bytes) as job,
+        LoadProgress() as show,
+        ThreadPoolExecutor(1) as compiler,
+    ):
         if will_run:
             importlib.import_module("quantmesh_infer.engine.factory")
         for event in job.events():
@@ -73,17 +75,17 @@ def _open(
     return _Opened(options, loaded, entry, draft)
 
 
-def pull(options: ModelOptions, store: str | None, max_bytes: int | None) -> tuple[int, bool]:
+def pull(options: ModelOptions, store: StoreOptions) -> tuple[int, bool]:
     """Fills the store for the device that the model would run on. Gives the entry's size, and whether it was there."""
     with contextlib.ExitStack() as held:
-        loaded = _open(options, store, max_bytes, held).loaded
+        loaded = _open(options, store, held).loaded
         return loaded.weights.bytes, loaded.reused
 
 
-def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> LocalModel:
+def load(options: ModelOptions, store: StoreOptions, will_chat: bool = False) -> LocalModel:
     """Loads a model and starts its engine. With `will_chat`, the template's sandbox starts meanwhile."""
     with contextlib.ExitStack() as held:
-        opened = _open(options, store, None, held, will_run=True)
+        opened = _open(options, store, held, will_run=True)
         sandbox = Sandbox()
         if will_chat:
             sandbox.warm_up()
@@ -91,14 +93,16 @@ def load(options: ModelOptions, store: str | None, will_chat: bool = False) -> L
         from quantmesh_gateway.text.prompts.encoder import PromptEncoder
         from quantmesh_infer.engine.factory import start_engine
 
-        engine = start_engine(opened.entry, opened.options, held, opened.draft)
+        engine = start_engine(opened.entry, opened.options, held, opened.draft, store)
         if opened.options.device == "cuda":  # On a CPU, the last reference to the engine frees its memory.
             held.callback(engine.close)
+        if finish_saving := engine.capabilities.finish_saving:
+            held.callback(finish_saving)
         for notice in engine.notices:
             logger.warning(notice)
         text = ModelText(PromptEncoder(opened.loaded.text, sandbox), engine.vocab_size, engine.max_model_len)
         kept = held.pop_all()
-        load_adapter = functools.partial(_load_adapter, opened.options, store, opened.loaded, text, kept)
+        load_adapter = functools.partial(_load_adapter, opened.options, store.store, opened.loaded, text, kept)
         return LocalModel(engine, text, kept, load_adapter)
 
 

@@ -45,6 +45,8 @@ def store():
     """Keeps the tests out of the user's own store."""
     with tempfile.TemporaryDirectory(prefix="quantmesh-test-") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTMESH_STORE", folder)
+        # An `LLM` that is compared with another must compute for itself. Servers keep the default.
+        patch.setenv("QUANTMESH_PREFIX_CACHE_MAX_BYTES", "0")
         yield folder
 
 

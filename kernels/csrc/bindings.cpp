@@ -251,6 +251,21 @@ NB_MODULE(_native, module) {
       .def("want", &Pool::want)
       .def("take_progress", &Pool::take_progress);
 
+  using WritableBytes = nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>;
+  nb::class_<CacheMemory>(module, "CacheMemory")
+      .def_prop_ro("item_bytes", &CacheMemory::item_bytes)
+      .def(
+          "read",
+          [](const CacheMemory& self, int item, const WritableBytes& bytes) {
+            const nb::gil_scoped_release released;
+            self.read(item, {bytes.data(), bytes.size()});
+          },
+          "item"_a, "bytes"_a.noconvert())
+      .def("write", [](const CacheMemory& self, int item, const Bytes& bytes) {
+        const nb::gil_scoped_release released;
+        self.write(item, {bytes.data(), bytes.size()});
+      });
+
   nb::class_<Self>(module, "Program")
       .def(
           "__init__",
@@ -303,6 +318,8 @@ NB_MODULE(_native, module) {
       .def("op_count", &Self::op_count)
       .def(
           "share_caches", [](Self& self, const Self& owner) { self.share_caches(owner); }, nb::keep_alive<1, 2>())
+      .def_prop_ro("pages", &Self::pages)
+      .def_prop_ro("state_slots", &Self::state_slots)
       .def("trim_cache", &Self::trim_cache, nb::call_guard<nb::gil_scoped_release>())
       .def("run", run, "batch"_a, "outputs"_a.noconvert());
 }

@@ -29,6 +29,30 @@ class Memory {
   size_t bytes_;
 };
 
+// The pages of a program's KV caches, or the slots of its states. Each of these items has a part in every region.
+class CacheMemory {
+ public:
+  explicit CacheMemory(int items) : items_(items) {}
+
+  void add_region(uint8_t* data, size_t part_bytes);
+  size_t item_bytes() const { return item_bytes_; }
+  // Any thread may copy an item, while no step writes to it.
+  void read(int item, std::span<uint8_t> bytes) const;
+  void write(int item, std::span<const uint8_t> bytes) const;
+  // Gives the memory of the items from that one on back to the system.
+  void discard_from(int item) const;
+
+ private:
+  struct Region {
+    uint8_t* data;
+    size_t part_bytes;
+  };
+
+  int items_;
+  size_t item_bytes_ = 0;
+  std::vector<Region> regions_;
+};
+
 struct Limits {
   int tokens;  // The most tokens in one step.
   int pages;   // The pages in the KV cache.
@@ -145,6 +169,9 @@ class Program {
   void run(NamedArrays arrays, const std::map<std::string, std::span<float>>& outputs);
   // Gives the memory of the caches back to the system, from that page and that state slot on. What they held is lost.
   void trim_cache(int first_page, int first_slot);
+  // The memory that this program has made for its KV caches, and for its states.
+  const CacheMemory& pages() const { return pages_; }
+  const CacheMemory& state_slots() const { return state_slots_; }
   // Uses another program's KV caches wherever it names the same slabs. That program must outlive this one.
   void share_caches(const Program& owner);
 
@@ -259,6 +286,8 @@ class Program {
   std::map<int, Slab> slabs_;
   std::vector<KvCache> caches_;
   std::vector<StateCache> states_;
+  CacheMemory pages_{limits_.pages};
+  CacheMemory state_slots_{limits_.state_slots};
   std::map<std::string, AdapterTarget> adapter_targets_;
   std::map<int, Adapter> adapters_;
   int most_rank_ = 0;

@@ -21,6 +21,7 @@ int Program::state_cache(int rows, int columns) {
   require(rows >= 1 && columns >= 1 && rows <= kMaxExtent && columns <= kMaxExtent, "a state's shape is out of range");
   uint8_t* slots = memory_.emplace_back(sizeof(float) * rows * columns * limits_.state_slots).data();
   states_.push_back({rows, columns, reinterpret_cast<float*>(slots)});
+  state_slots_.add_region(slots, sizeof(float) * rows * columns);
   batch_limits_.state_slots = limits_.state_slots;
   return int(states_.size()) - 1;
 }

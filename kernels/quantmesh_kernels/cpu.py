@@ -62,6 +62,8 @@ class NativeStep:
         self._program = program
         self._shapes = program.output_shapes()
         self.op_count = program.op_count()
+        self.pages = program.pages
+        self.state_slots = program.state_slots
 
     def __call__(self, batch: Batch) -> dict[str, Floats]:
         outputs = {
@@ -80,6 +82,28 @@ class NativeStep:
     def trim_cache(self, first_page: int, first_slot: int) -> None:
         """Gives the memory of the caches back to the system, from that page and that state slot on."""
         self._program.trim_cache(first_page, first_slot)
+
+
+class NativeCacheMemory:
+    """A `CacheMemory` over the pages, or the state slots, of steps that share their numbers."""
+
+    batch_items = 1
+
+    def __init__(self, parts: Sequence[_native.CacheMemory]) -> None:
+        self._parts = []
+        self.item_bytes = 0
+        for part in parts:
+            self._parts.append((part, slice(self.item_bytes, self.item_bytes + part.item_bytes)))
+            self.item_bytes += part.item_bytes
+
+    def read(self, index: int, item: NDArray[np.uint8]) -> None:
+        for part, columns in self._parts:
+            part.read(index, item[columns])
+
+    def write(self, indexes: Sequence[int], items: NDArray[np.uint8]) -> None:
+        for index, item in zip(indexes, items, strict=True):
+            for part, columns in self._parts:
+                part.write(index, item[columns])
 
 
 def compile_step(

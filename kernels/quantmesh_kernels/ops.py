@@ -258,6 +258,25 @@ Description = Callable[[Ops[Any]], Mapping[str, Any]]
 Step = Callable[[Batch], Mapping[str, Floats]]
 
 
+class CacheMemory(Protocol):
+    """The pages of a model's KV caches, or its state slots, as bytes whose layout only the back end knows.
+
+    Any thread may copy an item that no step is writing to. A copy has ended when its call returns.
+    """
+
+    @property
+    def item_bytes(self) -> int: ...
+
+    @property
+    def batch_items(self) -> int:
+        """How many items are best written at once."""
+
+    def read(self, index: int, item: NDArray[np.uint8]) -> None: ...
+
+    def write(self, indexes: Sequence[int], items: NDArray[np.uint8]) -> None:
+        """Takes a row of `items` for each index."""
+
+
 class AdaptableStep(Protocol):
     """A `Step` whose batches may name adapters. `adapters.py` describes an adapter's arrays."""
 

@@ -22,7 +22,7 @@ from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 # Raise this with any change to the manifest's meaning, to a packed layout, or to how a checkpoint is read.
-LAYOUT_VERSION = 13
+LAYOUT_VERSION = 14
 MANIFEST_FILE = "manifest.pb"
 # In a shard, this goes before the names of an assistant's tensors.
 ASSISTANT_PREFIX = "assistant."

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationInfo
 
@@ -28,7 +28,6 @@ def _path_to_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-_Group = TypeVar("_Group", bound=Checked)
 _TextOrPath = Annotated[str, BeforeValidator(_path_to_text)]
 _NonEmpty = Annotated[_TextOrPath, StringConstraints(min_length=1)]
 
@@ -165,10 +164,6 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
         if self.speculation.is_demanded and self.engine == "vllm":
             raise invalid("speculative_config", "this is the native engine's; give vLLM's in --engine-kwargs")
 
-    def only(self, group: type[_Group]) -> _Group:
-        """Picks out the options that a base class declares."""
-        return group(**self.model_dump(include=set(group.model_fields)))
-
     @property
     def workers(self) -> int:
         """The processes that quantmesh starts for a replica. vLLM starts its further ranks itself."""
@@ -293,18 +288,37 @@ def _check_key(value: Any, field: ValidationInfo) -> str:
 _Key = Annotated[str, BeforeValidator(_check_key)]
 
 
-class MeshOptions(Checked):
-    """The options of a whole mesh: its ports, its store and who may use it."""
+class StoreOptions(Checked):
+    """Where a node keeps the weights and the prompts that outlive its workers, and how much of them."""
 
-    host: str = Field(default="127.0.0.1", min_length=1, description="The address that both public ports listen on.")
-    port: int = Field(default=8000, ge=0, le=65535, description="The port of the OpenAI API. 0 picks a free one.")
-    grpc_port: int = Field(default=50051, ge=0, le=65535, description="The port of the gRPC API. 0 picks a free one.")
     store: _TextOrPath | None = Field(
         default=None, description="The shard store's folder. Default: one under /dev/shm."
     )
     store_max_bytes: int | None = Field(
         default=None, gt=0, description="Unused entries are evicted to stay within this. Default: the free space."
     )
+    prefix_cache_dir: _AbsolutePath | None = Field(
+        default=None, description="A folder for the prefix cache. On a disk, it survives a reboot. Default: the store."
+    )
+    prefix_cache_max_bytes: int | None = Field(
+        default=None,
+        ge=0,
+        description="The most that a node's prefix cache may take. 0 keeps nothing outside the workers. "
+        "Default: a quarter of the free space.",
+    )
+
+    @property
+    def store_path(self) -> str | None:
+        """The store's absolute path on this machine. `store` stays as typed, since each node expands `~` itself."""
+        return self.store and _absolute(self.store)
+
+
+class MeshOptions(StoreOptions):
+    """The options of a whole mesh: its ports, its store and who may use it."""
+
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address that both public ports listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port of the OpenAI API. 0 picks a free one.")
+    grpc_port: int = Field(default=50051, ge=0, le=65535, description="The port of the gRPC API. 0 picks a free one.")
     ray_address: str | None = Field(default=None, description="A running Ray cluster to use: HOST:PORT, or auto.")
     api_key: _Key | None = Field(default=None, repr=False, description="The key that REST and gRPC requests must bear.")
     admin_key: _Key | None = Field(
@@ -325,8 +339,3 @@ class MeshOptions(Checked):
     max_queue_length: int = Field(
         default=2048, ge=1, description="The most outputs that a gateway has waiting or running. More get a 429."
     )
-
-    @property
-    def store_path(self) -> str | None:
-        """The store's absolute path on this machine. `store` stays as typed, since each node expands `~` itself."""
-        return self.store and _absolute(self.store)

@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic
 
 from quantmesh_protos.errors import InvalidArgumentError, invalid
+
+_Group = TypeVar("_Group", bound="Checked")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -26,6 +28,10 @@ class Checked(pydantic.BaseModel):
             super().__init__(**values)
         except pydantic.ValidationError as error:
             raise _explain(error, type(self).model_fields) from None
+
+    def only(self, group: type[_Group]) -> _Group:
+        """Picks out the options that a base class declares."""
+        return group(**self.model_dump(include=set(group.model_fields)))
 
 
 def _explain(error: pydantic.ValidationError, fields: Iterable[str]) -> InvalidArgumentError:

@@ -59,6 +59,8 @@ def _mesh_file(model: DeployOptions, store: str | None) -> str:
         "port": 0,
         "grpc_port": 0,
         "store": MeshOptions(store=store).store_path,
+        # Its random prompts would only evict the user's.
+        "prefix_cache_max_bytes": 0,
         "models": [with_whole_paths(model).model_dump(exclude_defaults=True)],
     }
     return json.dumps(mesh)

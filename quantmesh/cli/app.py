@@ -36,8 +36,9 @@ _COMMANDS = {
     "gateway": ("mesh_commands:gateway", "Run one more gateway for a mesh."),
     "controller": ("mesh_commands:controller", "Start a controller first, to settle what a cluster's loaders may do."),
     "loader": ("mesh_commands:loader", "Run a loader alone, to fill this machine's store. A mesh starts its own."),
-    "ls": ("store_commands:list_store", "Show the entries, the most recently used first."),
-    "prune": ("store_commands:prune", "Remove every entry that nothing is using."),
+    "ls": ("store_commands:list_store", "Show the entries and the prefix cache, the most recently used first."),
+    "list": ("store_commands:list_store", "The same as ls."),
+    "prune": ("store_commands:prune", "Remove every entry that nothing is using, and the prefix cache."),
 }
 _TAKE_FOREIGN_FLAGS = ("serve", "run", "bench", "deploy", "pull")
 _HELP = ["-h", "--help"]

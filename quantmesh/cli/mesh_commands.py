@@ -28,6 +28,7 @@ from quantmesh_protos.options import (
     DeployOptions,
     MeshOptions,
     ModelOptions,
+    StoreOptions,
 )
 
 if TYPE_CHECKING:
@@ -220,7 +221,7 @@ def status(address: _Address = None, ssl_ca_certs: _CaFile = None, as_json: Json
         reports.print_status(found)
 
 
-@with_flags(MeshOptions, only=tuple(MeshOptions.model_fields.keys() - {"store", "store_max_bytes", "model_root"}))
+@with_flags(MeshOptions, only=tuple(MeshOptions.model_fields.keys() - {*StoreOptions.model_fields, "model_root"}))
 def gateway(context: typer.Context, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
     import uvloop
 
@@ -248,7 +249,7 @@ def chat(
     chat.chat(address, ssl_ca_certs, values["api_key"], model, sampling, system_prompt)
 
 
-@with_flags(MeshOptions, only=("store", "store_max_bytes", "ray_address", "model_root"))
+@with_flags(MeshOptions, only=(*StoreOptions.model_fields, "ray_address", "model_root"))
 def controller(context: typer.Context, trust_remote_code: _Trust = False, **values: Any) -> None:
     mesh = mesh_options(given_flags(context, values))
     from quantmesh.mesh import on_cluster

@@ -20,7 +20,7 @@ from quantmesh.cli.flags import (
     with_flags,
 )
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import DeployOptions, MeshOptions, ModelOptions
+from quantmesh_protos.options import DeployOptions, MeshOptions, ModelOptions, StoreOptions
 
 # The first options say how a model is read, and the second how it runs.
 _READING_OPTIONS = (
@@ -35,7 +35,9 @@ _READING_OPTIONS = (
 _RUNNING_OPTIONS = ("activations", "kv_cache_dtype", "max_model_len")
 
 
-@with_flags(ModelOptions, MeshOptions, only=(*ModelOptions.model_fields, "store"))
+@with_flags(
+    ModelOptions, MeshOptions, only=(*ModelOptions.model_fields, "store", "prefix_cache_dir", "prefix_cache_max_bytes")
+)
 def run(
     model: ModelArgument,
     prompt: Annotated[
@@ -51,7 +53,7 @@ def run(
     sampling = {name: value for name, value in given.items() if value is not None}
     from quantmesh.cli import run
 
-    run.run(options, values["store"], sampling, system_prompt, prompt)
+    run.run(options, pick(StoreOptions, values), sampling, system_prompt, prompt)
 
 
 @with_flags(DeployOptions, MeshOptions, only=(*ModelOptions.model_fields, "replicas", "store", "api_key"))
@@ -87,7 +89,7 @@ def pull(model: ModelArgument, **values: Any) -> None:
     mesh = pick(MeshOptions, values)
     from quantmesh import local
 
-    size, reused = local.pull(options, mesh.store, mesh.store_max_bytes)
+    size, reused = local.pull(options, mesh)
     print(f"{model} is {'already' if reused else 'now'} in the store: {size / 1e6:,.1f} MB")
 
 

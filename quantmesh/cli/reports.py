@@ -108,6 +108,10 @@ def print_status(found: Mapping[str, Any]) -> None:
     for model in found["models"]:
         for name, path in sorted(model["adapters"].items()):
             print(f"{name} adapts {model['name']}: {path}")
+    for node, size in sorted(found["prefix_cache_bytes"].items()):
+        # In the JSON of a message, a number of 64 bits is text.
+        if int(size):
+            print(f"The prefix cache on {node} holds {_size(int(size))}")
 
 
 def _status_rows(model: Mapping[str, Any]) -> list[tuple[Any, ...]]:
@@ -123,7 +127,7 @@ def _status_rows(model: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     return rows
 
 
-def print_store(entries: Sequence[Mapping[str, Any]]) -> None:
+def print_store(entries: Sequence[Mapping[str, Any]], prefixes: Sequence[Mapping[str, Any]]) -> None:
     rows = [
         (
             entry["key"][:12],
@@ -137,6 +141,13 @@ def print_store(entries: Sequence[Mapping[str, Any]]) -> None:
         for entry in entries
     ]
     _print_rows(("KEY", "SIZE", "IN USE", "LAST USED", "RANKS", "METHOD", "MODEL"), rows, "The store is empty")
+    if prefixes:
+        prefix_rows = [
+            (row["key"][:12], _size(row["bytes"]), row["last_used"][:16], row["folder"], row["model"])
+            for row in prefixes
+        ]
+        print()
+        _print_rows(("PREFIX CACHE", "SIZE", "LAST USED", "FOLDER", "MODEL"), prefix_rows, "")
 
 
 def _print_rows(titles: Sequence[str], rows: Sequence[Sequence[Any]], if_empty: str) -> None:

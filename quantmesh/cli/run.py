@@ -9,11 +9,15 @@ from typing import Any
 
 from quantmesh import local
 from quantmesh.cli import terminal
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, StoreOptions
 
 
 def run(
-    options: ModelOptions, store: str | None, sampling: Mapping[str, Any], system_prompt: str | None, prompt: str | None
+    options: ModelOptions,
+    store: StoreOptions,
+    sampling: Mapping[str, Any],
+    system_prompt: str | None,
+    prompt: str | None,
 ) -> None:
     """Chats, or answers only `prompt`, followed by any text that is piped in.
 

@@ -5,23 +5,37 @@ import time
 from typing import Any
 
 from quantmesh.cli import reports
-from quantmesh.cli.flags import JsonFlag, with_flags
+from quantmesh.cli.flags import JsonFlag, pick, with_flags
 from quantmesh_loader.entries.store import Store
-from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.options import MeshOptions, StoreOptions
+from quantmesh_protos.runtime.prefix_files import PrefixFolder, find_folders
+
+_FLAGS = ("store", "prefix_cache_dir")
 
 
-@with_flags(MeshOptions, only=("store",))
+@with_flags(MeshOptions, only=_FLAGS)
 def list_store(as_json: JsonFlag = False, **values: Any) -> None:
-    entries = Store(values["store"]).describe()
-    for entry in entries:
-        entry["last_used"] = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(entry["last_used"]))
+    store, folders = _open(values)
+    entries = store.describe()
+    prefixes = [row for folder in folders for row in folder.describe()]
+    for row in (*entries, *prefixes):
+        row["last_used"] = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(row["last_used"]))
     if as_json:
-        print(json.dumps({"entries": entries}, indent=2))
+        print(json.dumps({"entries": entries, "prefix_cache": prefixes}, indent=2))
     else:
-        reports.print_store(entries)
+        reports.print_store(entries, prefixes)
 
 
-@with_flags(MeshOptions, only=("store",))
+@with_flags(MeshOptions, only=_FLAGS)
 def prune(**values: Any) -> None:
-    sizes = Store(values["store"]).prune()
+    store, folders = _open(values)
+    sizes = store.prune()
     print(f"Removed {len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {sum(sizes) / 1e6:,.1f} MB")
+    if prefix_bytes := sum(folder.evict() for folder in folders):
+        print(f"Removed the prefix cache, {prefix_bytes / 1e6:,.1f} MB")
+
+
+def _open(values: dict[str, Any]) -> tuple[Store, list[PrefixFolder]]:
+    options = pick(StoreOptions, values)
+    store = Store(options.store)
+    return store, find_folders(store.path, options.prefix_cache_dir)

@@ -15,10 +15,11 @@ from typing import Any, Generic, TypeVar
 from quantmesh.mesh.gateways import GatewayAddresses, open_gateway
 from quantmesh_infer.control import mesh_settings
 from quantmesh_infer.control.ray import records, watchdog
+from quantmesh_infer.control.ray.loaders import Loaders, StoreUsage
 from quantmesh_infer.worker import process
 from quantmesh_infer.worker.process import CrashReport, ProcessInfo
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.options import MeshOptions, StoreOptions
 from quantmesh_protos.runtime import channels, guards, retry, tasks
 
 Address = TypeVar("Address")
@@ -69,20 +70,24 @@ class LoaderActor(_ServiceActor[str]):
 
         # A node's own variable comes first, since the nodes of a cluster may keep their stores in different places.
         self._store = os.environ.get("QUANTMESH_STORE") or mesh.store
+        self._prefix_cache_dir = mesh.prefix_cache_dir
         host = process.current().host
         serving = serve_loader(records.secret(), self._store, allow_remote_code, mesh.store_max_bytes, host)
         return await self._resources.enter_async_context(serving)
 
-    async def store_usage(self) -> tuple[ProcessInfo, int]:
-        """Returns the loader's process, and the bytes in its store."""
+    async def store_usage(self) -> StoreUsage:
         from quantmesh_loader.entries.store import Store
+        from quantmesh_protos.runtime.prefix_files import find_folders
 
         await self.address()
-        used_bytes = 0
+        entry_bytes = 0
+        prefix_bytes = 0
         # If the store cannot be used, the next load says why.
         with contextlib.suppress(OSError, QuantmeshError):
-            used_bytes = Store(self._store).used_bytes()
-        return process.current(), used_bytes
+            store = Store(self._store)
+            entry_bytes = store.used_bytes()
+            prefix_bytes = sum(folder.used_bytes() for folder in find_folders(store.path, self._prefix_cache_dir))
+        return StoreUsage(process.current(), entry_bytes, prefix_bytes)
 
     async def evict_from_memory(self, path: str) -> None:
         """Removes an entry, unless the store is on disk, where that would free no memory."""
@@ -116,11 +121,11 @@ class ControllerActor(_ServiceActor[str]):
         from quantmesh_infer.control.admin_service import AdminService
         from quantmesh_infer.control.controller import Controller
         from quantmesh_infer.control.controller_service import ControllerService
-        from quantmesh_infer.control.ray.loaders import Loaders
         from quantmesh_protos.v1 import admin_pb2, admin_pb2_grpc, controller_pb2, controller_pb2_grpc
 
         mesh_settings.record_controller(mesh, is_on_cluster)
-        controller = Controller(Loaders(LoaderActor, mesh, allow_remote_code), reserves_cpus=is_on_cluster)
+        loaders = Loaders(LoaderActor, mesh, allow_remote_code)
+        controller = Controller(loaders, mesh.only(StoreOptions), reserves_cpus=is_on_cluster)
         admin = AdminService(controller, mesh.model_root or "")
         services = {
             controller_pb2.DESCRIPTOR: functools.partial(

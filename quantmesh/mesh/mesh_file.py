@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 # Stored files may have this option of release 0.2. What it asked for now always holds.
 _RETIRED_OPTION = "admin_key_on_loopback"
-_MESH_PATHS = ("store", "model_root", "ssl_certfile", "ssl_keyfile")
+_MESH_PATHS = ("store", "prefix_cache_dir", "model_root", "ssl_certfile", "ssl_keyfile")
 # Each of these may name a file that holds its settings.
 _SETTINGS_OPTIONS = ("quant_kwargs", "engine_kwargs", "speculative_config")
 

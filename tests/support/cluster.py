@@ -50,6 +50,7 @@ class Cluster:
             "RAY_health_check_initial_delay_ms": "1000",
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         }
+        del self._environment["QUANTMESH_PREFIX_CACHE_MAX_BYTES"]
 
     def inside(self, node, *command):
         return ["nsenter", f"--net=/proc/{self._holders[node].pid}/ns/net", *map(str, command)]

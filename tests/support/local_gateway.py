@@ -22,7 +22,7 @@ from quantmesh_protos.v1 import controller_pb2, controller_pb2_grpc
 from tests.support import loading
 from tests.support.server import wait_until
 
-_SECRET = "s"
+SECRET = "s"
 
 
 @dataclass
@@ -54,6 +54,26 @@ class LocalMesh:
                 self._steps_left -= 1
 
 
+def stand_in_controller(route, text):
+    """Gives the services of a controller that has one route."""
+
+    class Controller(controller_pb2_grpc.ControllerServicer):
+        async def WatchRoutes(self, request, context):
+            yield controller_pb2.Routes(routes=[route])
+            await asyncio.Future()
+
+        async def GetText(self, request, context):
+            return text
+
+        async def ReportDemand(self, requests, context):
+            await asyncio.Future()
+
+    def register(server: Any) -> None:
+        controller_pb2_grpc.add_ControllerServicer_to_server(Controller(), server)
+
+    return {controller_pb2.DESCRIPTOR: register}
+
+
 @contextlib.contextmanager
 def local_mesh(folder: Any, api_keys: list[str], **options: Any) -> Iterator[LocalMesh]:
     """Serves a model as `m`, through one gateway for each API key."""
@@ -73,30 +93,16 @@ def local_mesh(folder: Any, api_keys: list[str], **options: Any) -> Iterator[Loc
     route.vocab_size = engine.vocab_size
     route.max_model_len = engine.max_model_len
 
-    class Controller(controller_pb2_grpc.ControllerServicer):
-        async def WatchRoutes(self, request, context):
-            yield controller_pb2.Routes(routes=[route])
-            await asyncio.Future()
-
-        async def GetText(self, request, context):
-            return text
-
-        async def ReportDemand(self, requests, context):
-            await asyncio.Future()
-
-    def register(server: Any) -> None:
-        controller_pb2_grpc.add_ControllerServicer_to_server(Controller(), server)
-
     @contextlib.asynccontextmanager
     async def serving():
         async with contextlib.AsyncExitStack() as stack:
-            worker, _ = await stack.enter_async_context(serve_worker(engine, "127.0.0.1", _SECRET))
+            worker, _ = await stack.enter_async_context(serve_worker(engine, "127.0.0.1", SECRET))
             route.replicas.append(worker)
-            services = {controller_pb2.DESCRIPTOR: register}
+            services = stand_in_controller(route, text)
             controller = await stack.enter_async_context(channels.serve(services, "127.0.0.1", 0, None))
             for key in api_keys:
                 gateway = await stack.enter_async_context(serve_gateway(MeshOptions(port=0, grpc_port=0, api_key=key)))
-                gateway.router.follow(controller, _SECRET)
+                gateway.router.follow(controller, SECRET)
                 await gateway.router.until_answering("m")
                 mesh.gateways.append(gateway)
             yield

@@ -10,6 +10,7 @@ _GROUPS = [
     ("tests/front/served/", "tests/front/test_real_models.py"),
     ("tests/gpu/test_kernels.py",),
     ("tests/mesh/test_recovery.py",),
+    ("tests/mesh/test_prefix_cache.py",),
     ("tests/gpu/test_devices.py",),
     ("tests/release/test_docs.py",),
     ("tests/front/test_lifecycle.py",),

@@ -174,7 +174,8 @@ def launch_command(*given, wrapper=()):
     """Starts a command that serves, and ends it with Ctrl-C. `wrapper` is a command that it is run under."""
     with tempfile.NamedTemporaryFile() as log:
         arguments = [*wrapper, *command(*given, "--port", 0, "--grpc-port", 0)]
-        with subprocess.Popen(arguments, stdout=log, stderr=log, start_new_session=True) as process:
+        variables = {name: value for name, value in os.environ.items() if name != "QUANTMESH_PREFIX_CACHE_MAX_BYTES"}
+        with subprocess.Popen(arguments, env=variables, stdout=log, stderr=log, start_new_session=True) as process:
             try:
                 yield Server(process, Path(log.name))
             finally:

@@ -66,6 +66,7 @@ class ReplicaConnection:
 
     def __init__(self, address: str, secret: str, changed: Callable[[], None]) -> None:
         self.ready = False
+        self.node, _ = channels.split_address(address)
         self._address = address
         self._secret = secret
         self._changed = changed
@@ -134,6 +135,14 @@ class ReplicaConnection:
                     GetLoadRequest(), timeout=seconds, metadata=keys.bearing(self._secret)
                 )
         return None
+
+    async def ask_cached(self, group: Group, seconds: float) -> int:
+        """Asks how many tokens of a prompt the replica or its node has. With no answer in time, there are none."""
+        if self._worker and self.ready:
+            with contextlib.suppress(grpc.RpcError):
+                count = await self._worker.CountCached(group, timeout=seconds, metadata=keys.bearing(self._secret))
+                return count.tokens
+        return 0
 
     async def _stay_connected(self) -> None:
         async with channels.open_mesh_channel(self._address, self._secret) as channel:

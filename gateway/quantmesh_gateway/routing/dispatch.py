@@ -3,19 +3,18 @@
 The gateway learns of a worker's death from its broken stream, and submits each output again with its tokens so far.
 The gateway chooses the seed itself, and penalties and grammars follow from the tokens, so any worker continues the
 same text. A thinking budget uses the same means: the output is submitted again with the closing tag's tokens.
-
-The salt of the prefix cache is a digest of the caller's API key and the request's `cache_salt`.
 """
 
 import asyncio
 import contextlib
 import dataclasses
-import hashlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from quantmesh_gateway.routing import affinity
 from quantmesh_gateway.routing.access_log import RequestRecord
+from quantmesh_gateway.routing.affinity import RoutedPrompt
 from quantmesh_gateway.routing.connection import ReplicaConnection, ReplicaLostError
 from quantmesh_gateway.routing.crash_history import CrashHistory
 from quantmesh_gateway.routing.metrics import Metrics
@@ -23,7 +22,6 @@ from quantmesh_gateway.routing.router import Model, Router
 from quantmesh_gateway.text.generation import Generation, GenerationRequest, plan
 from quantmesh_gateway.text.pooling import Pooling, PoolingRequest, Vectors
 from quantmesh_protos import limits
-from quantmesh_protos.block_hashes import extend_block_hashes
 from quantmesh_protos.errors import InternalError, OverloadedError, UnavailableError, invalid
 from quantmesh_protos.runtime import retry, tasks
 from quantmesh_protos.v1.inference_pb2 import Completion
@@ -34,10 +32,6 @@ Pieces = AsyncGenerator[Completion, None]
 
 # A request waits this long for a lost replica to come back, and longer only while one is starting.
 _REPLICA_WAIT_SECONDS = 120
-# Prompts are compared in blocks of this many tokens, to find the replica that has cached most of one.
-_ROUTING_BLOCK_TOKENS = 32
-# A replica with a prompt's prefix is preferred while it has at most this many more requests than the least busy one.
-_MAX_EXTRA_LOAD = 4
 _SMALL_REQUEST_BYTES = 1 << 16
 _LARGE_REQUEST_BYTES = 1 << 20
 _PREPARING_THREADS = 8
@@ -100,9 +94,9 @@ class Dispatcher:
         A bad request fails on entry, before any piece. Leaving aborts whatever has not finished.
         """
         with self._admitted(model, request.outputs, record):
-            generations, block_hashes = await self.offload(size, _prepare, model, request, record.key_digest)
+            generations, prompts = await self.offload(size, _prepare, model, request, record.key_digest)
             streams = [
-                self._run_output(model, generation, block_hashes[generation.prompt_index], record)
+                self._run_output(model, generation, prompts[generation.prompt_index], record)
                 for generation in generations
             ]
             merged = _merge(streams) if len(streams) > 1 else streams[0]
@@ -154,7 +148,7 @@ class Dispatcher:
 
     async def _pool_group(self, model: Model, group: Group, slots: asyncio.Semaphore) -> bytes:
         async def attempt() -> bytes:
-            replica = await self._choose_replica(model, ())
+            replica = min(await self._wait_for_replicas(model), key=lambda replica: replica.load)
             async with contextlib.aclosing(replica.run(group, Submit(group=group.id), model.text)) as outputs:
                 output = await anext(outputs)
                 return output.vectors
@@ -169,13 +163,13 @@ class Dispatcher:
                 raise InternalError(message) from None
 
     async def _run_output(
-        self, model: Model, generation: Generation, block_hashes: Sequence[bytes], record: RequestRecord
+        self, model: Model, generation: Generation, prompt: RoutedPrompt, record: RequestRecord
     ) -> Pieces:
         """Runs one output, on another replica whenever one is lost."""
         meter = self.metrics.meter(record, len(generation.prompt.token_ids))
         history = CrashHistory()
         while history.may_retry:
-            replica = await self._choose_replica(model, block_hashes)
+            replica = await self._choose_replica(model, prompt)
             submit = generation.to_submit(quarantined=history.begin_attempt())
             try:
                 async with contextlib.aclosing(replica.run(generation.group, submit, model.text)) as outputs:
@@ -201,14 +195,12 @@ class Dispatcher:
             return await self.offload(output.ByteSize(), generation.advance, output)
         return generation.advance(output)
 
-    async def _choose_replica(self, model: Model, block_hashes: Sequence[bytes]) -> ReplicaConnection:
-        """Picks the replica that has most of the prompt cached, unless it is far busier than another."""
+    async def _choose_replica(self, model: Model, prompt: RoutedPrompt) -> ReplicaConnection:
         replicas = await self._wait_for_replicas(model)
-        least_load = min(replica.load for replica in replicas)
-        candidates = [replica for replica in replicas if replica.load <= least_load + _MAX_EXTRA_LOAD]
-        chosen = min(candidates, key=lambda replica: (-_prefix_affinity(replica, block_hashes), replica.load))
-        chosen.remember_blocks(block_hashes)
-        return chosen
+        if tokens_by_node := await affinity.ask_nodes(replicas, prompt):
+            # A replica may have come or gone meanwhile.
+            replicas = await self._wait_for_replicas(model)
+        return affinity.choose(replicas, prompt, tokens_by_node)
 
     async def _wait_for_replicas(self, model: Model) -> list[ReplicaConnection]:
         """Waits for a model's replicas: for as long as one takes to load, but not for ever after a failure."""
@@ -233,31 +225,13 @@ class Dispatcher:
 
 def _prepare(
     model: Model, request: GenerationRequest, key_digest: str
-) -> tuple[list[Generation], dict[int, list[bytes]]]:
-    """Plans a request's outputs, and hashes the blocks of each prompt, by the prompt's index."""
-    cache_salt = _salt_for_key(key_digest, request.cache_salt)
-    generations = plan(model.text, dataclasses.replace(request, cache_salt=cache_salt))
-    routing_salt = (cache_salt + model.adapter_id).encode()
-    prompts = {generation.prompt_index: generation.prompt.token_ids for generation in generations}
-    block_hashes = {
-        index: extend_block_hashes([], token_ids, _ROUTING_BLOCK_TOKENS, routing_salt)
-        for index, token_ids in prompts.items()
-    }
-    return generations, block_hashes
-
-
-def _salt_for_key(key_digest: str, cache_salt: str) -> str:
-    """Keeps each API key's prefixes apart. A digest has no colon, so no `cache_salt` can pass for another key."""
-    return hashlib.sha256(f"{key_digest}:{cache_salt}".encode()).hexdigest()
-
-
-def _prefix_affinity(replica: ReplicaConnection, block_hashes: Sequence[bytes]) -> int:
-    """Counts a prompt's blocks that a replica has, if those are at least half of it.
-
-    If fewer counted, a shared system prompt would send every request to one replica.
-    """
-    cached = replica.cached_blocks(block_hashes)
-    return cached if 2 * cached >= len(block_hashes) else 0
+) -> tuple[list[Generation], dict[int, RoutedPrompt]]:
+    """Plans a request's outputs, and hashes each prompt, by the prompt's index."""
+    request = dataclasses.replace(request, key_digest=key_digest)
+    generations = plan(model.text, request)
+    token_ids = {generation.prompt_index: generation.prompt.token_ids for generation in generations}
+    salt = request.worker_salt
+    return generations, {index: RoutedPrompt.create(ids, salt, model.adapter_id) for index, ids in token_ids.items()}
 
 
 def _check_servable(model: Model) -> None:

@@ -164,6 +164,8 @@ class _MeshCollector:
         yield _counter("model_wakes", "Times that the model was woken.", self.stats.wakes)
         yield _gauge("adapters", "Adapters that requests can name.", adapters)
         yield _gauge("store_bytes", "The size of the shard store.", self.stats.store_bytes, label="node")
+        yield _gauge("prefix_cache_bytes", "The stored prefix cache.", self.stats.prefix_cache_bytes, label="node")
+        yield _counter("prefix_cache_restored", "Prompt tokens read from the store.", self._total("restored_tokens"))
         yield _counter("preemptions", "Outputs that gave up their KV cache.", self._total("preemptions"))
         yield _counter("spec_decode_num_draft_tokens", "Tokens guessed ahead.", self._total("draft_tokens"))
         yield _counter("spec_decode_num_accepted_tokens", "Guesses that were right.", self._total("accepted_tokens"))

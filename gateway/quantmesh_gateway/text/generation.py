@@ -5,6 +5,7 @@ with the tokens of the closing tag, as it would be after a failover.
 """
 
 import functools
+import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class GenerationRequest:
         structure_name: The caller's name for `structured_outputs`, which errors use.
         cache_salt: Only requests with the same salt share cached prefixes.
         split_reasoning: Whether reasoning is taken out of the content. None leaves that to --reasoning-parser.
+        key_digest: The digest of the caller's API key, if there is one. No two keys share cached prefixes.
     """
 
     inputs: Sequence[Input]
@@ -49,6 +51,12 @@ class GenerationRequest:
     structure_name: str = "structured_outputs"
     cache_salt: str = ""
     split_reasoning: bool | None = None
+    key_digest: str = ""
+
+    @property
+    def worker_salt(self) -> str:
+        """The salt of the prefix cache. A digest has no colon, so no `cache_salt` can pass for another key."""
+        return hashlib.sha256(f"{self.key_digest}:{self.cache_salt}".encode()).hexdigest()
 
     @functools.cached_property
     def outputs(self) -> int:
@@ -91,7 +99,7 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
         params,
         constraint=constraint,
         max_model_len=model.max_model_len,
-        cache_salt=request.cache_salt,
+        cache_salt=request.worker_salt,
         adapter=model.adapter,
         splits_reasoning=splits_reasoning,
         thinking_budget=budget,

@@ -92,7 +92,8 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             controller=status.describe_process(process.current()),
             controller_address=self.address,
             gateways=self._controller.gateway_count,
-            loaders=[status.describe_process(loader) for loader, _ in store_usage],
+            loaders=[status.describe_process(usage.loader) for usage in store_usage],
+            prefix_cache_bytes={usage.loader.host: usage.prefix_bytes for usage in store_usage},
         )
 
     async def Compare(self, request: pb.CompareRequest, context: _Context) -> pb.CompareResponse:

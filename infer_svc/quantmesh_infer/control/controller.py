@@ -25,7 +25,7 @@ from quantmesh_infer.control.scaling_policy import History
 from quantmesh_infer.engine.backends import devices
 from quantmesh_infer.worker import process
 from quantmesh_protos.errors import QuantmeshError
-from quantmesh_protos.options import DeployOptions
+from quantmesh_protos.options import DeployOptions, StoreOptions
 from quantmesh_protos.pins import Pins
 from quantmesh_protos.runtime.memory import Memory
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
@@ -33,12 +33,9 @@ from quantmesh_protos.v1.admin_pb2 import DeployEvent
 _MODELS_KEY = "models"
 _CACHE_ROOM_KEY = "rooms"
 
-# When less than this share of a node's memory is available, the models that may sleep give theirs up.
-_LOW_MEMORY_SHARE = 0.1
-
 
 class Controller:
-    def __init__(self, loaders: Loaders, reserves_cpus: bool) -> None:
+    def __init__(self, loaders: Loaders, store_options: StoreOptions, reserves_cpus: bool) -> None:
         self.loaders = loaders
         self.node_id = process.current().node_id
         self.models = ModelRegistry()
@@ -51,11 +48,12 @@ class Controller:
         self._pins = Pins()
         self._cache_shares = shares.CacheShares(records.get_json(_CACHE_ROOM_KEY))
         self._autoscaler = Autoscaler(self.models.serving, self._resize, loaders)
-        entry_loader = EntryLoader(loaders, self._autoscaler.free_an_entry)
+        entry_loader = EntryLoader(loaders, self._release_idle_pages, self._autoscaler.free_an_entry)
         context = ControllerContext(
             loaders=loaders,
             entry_loader=entry_loader,
             spares=self._spares,
+            store_options=store_options,
             reserves_cpus=reserves_cpus,
             publish=self._publish,
             count_cpu_ranks=self._count_cpu_ranks,
@@ -184,6 +182,9 @@ class Controller:
     def _resize(self, deployment: Deployment, count: int) -> asyncio.Future[Any]:
         return self.replicas.resize(deployment, count)
 
+    async def _release_idle_pages(self, node_id: str) -> None:
+        await self.replicas.release_idle_pages(node_id)
+
     def _retire(self, deployment: Deployment) -> asyncio.Future[Any]:
         draining = self.replicas.remove(deployment, deployment.replicas)
         text_store.delete(deployment)
@@ -207,7 +208,7 @@ class Controller:
         return self._reserves_cpus and not may_use_cpu
 
     def _report_memory(self, node_id: str, memory: Memory, is_starting: bool) -> None:
-        if memory.available < _LOW_MEMORY_SHARE * memory.total:
+        if memory.is_short:
             self._autoscaler.free_memory(node_id)
         if self._cache_shares.measure(self.models.serving.values(), node_id, memory.available, is_starting):
             records.put_json(_CACHE_ROOM_KEY, self._cache_shares.room_by_node)

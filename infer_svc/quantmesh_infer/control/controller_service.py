@@ -62,13 +62,15 @@ class ControllerService(controller_pb2_grpc.ControllerServicer):
 
     async def GetStats(self, request: GetStatsRequest, context: _Context) -> Stats:
         serving = self._controller.models.serving
+        store_usage = await self._controller.loaders.store_usage()
         return Stats(
             restarts={name: deployment.restarts for name, deployment in serving.items()},
             wakes={name: deployment.wakes for name, deployment in serving.items()},
             weights={name: ParseDict(deployment.weights, WeightSummary()) for name, deployment in serving.items()},
             models=status.describe_models(self._controller),
             failures=status.describe_failures(self._controller),
-            store_bytes={loader.host: size for loader, size in await self._controller.loaders.store_usage()},
+            store_bytes={usage.loader.host: usage.entry_bytes for usage in store_usage},
+            prefix_cache_bytes={usage.loader.host: usage.prefix_bytes for usage in store_usage},
         )
 
     async def GetText(self, request: GetTextRequest, context: _Context) -> TextSpec:

@@ -23,6 +23,8 @@ def ignore(event: object) -> None:
 @dataclass(frozen=True)
 class EntryLoader:
     loaders: Loaders
+    # This frees the memory that the workers on a node keep for finished requests.
+    release_idle_pages: Callable[[str], Awaitable[None]]
     # This makes an entry evictable in a node's store, for that deployment. It returns False if there is none.
     free_an_entry: Callable[[str, Deployment], Awaitable[bool]]
 
@@ -88,9 +90,13 @@ class EntryLoader:
         on_progress: Callable[[Progress], None],
         leases: contextlib.AsyncExitStack,
     ) -> Loaded:
+        has_released = False
         while True:
             try:
                 return await self.loaders.load(node_id, deployment.load_request(adapters), on_progress, leases)
             except StoreFullError as error:
-                if not await self.free_an_entry(node_id, deployment):
+                if not has_released:
+                    await self.release_idle_pages(node_id)
+                    has_released = True
+                elif not await self.free_an_entry(node_id, deployment):
                     raise QuantmeshError(str(error)) from None

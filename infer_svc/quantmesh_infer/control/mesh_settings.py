@@ -11,7 +11,7 @@ from pathlib import Path
 
 from quantmesh_infer.control.ray import records
 from quantmesh_protos.mesh_digests import digest_options
-from quantmesh_protos.options import MeshOptions
+from quantmesh_protos.options import MeshOptions, StoreOptions
 
 _CONTROLLER_KEY = "settings/controller"
 _GATEWAY_KEY = "settings/gateway"
@@ -20,7 +20,7 @@ _TLS_FILES_KEY = "settings/tls-files"
 _MESH_FILE_KEY = "settings/mesh-file"
 
 # These options are settled when the controller starts, and all the others when the gateway does.
-CONTROLLER_OPTIONS = ("store", "store_max_bytes", "model_root")
+CONTROLLER_OPTIONS = (*StoreOptions.model_fields, "model_root")
 GATEWAY_OPTIONS = tuple(name for name in MeshOptions.model_fields if name not in (*CONTROLLER_OPTIONS, "ray_address"))
 
 

@@ -22,6 +22,10 @@ class Adapters:
         self._entries: dict[int, Entry] = {}
         weakref.finalize(self, _close_entries, self._entries)
 
+    def version(self, number: int) -> str:
+        """Gives the digest of an adapter's files."""
+        return self._entries[number].manifest.version
+
     def keep_only(self, paths: Mapping[int, str]) -> None:
         """Takes each wanted adapter's entry, by number. One that has left the store is a `NotFoundError`."""
         for number in self._entries.keys() - paths.keys():

@@ -1,6 +1,7 @@
 """Opens the engine that a model's options ask for."""
 
 import contextlib
+import functools
 
 from quantmesh_infer.engine import follower
 from quantmesh_infer.engine.cache import sizing
@@ -15,17 +16,25 @@ from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import invalid
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, StoreOptions
 
 # On a GPU, a draft model's KV cache may always take this much, however small its weights are.
 _DRAFT_CACHE_ALLOWANCE_BYTES = 512 << 20
 _DRAFT_STATE_SLOTS = 4
 
 
-def start_engine(entry: Entry, options: ModelOptions, held: contextlib.ExitStack, draft: Entry | None) -> Engine:
+def start_engine(
+    entry: Entry,
+    options: ModelOptions,
+    held: contextlib.ExitStack,
+    draft: Entry | None,
+    store_options: StoreOptions | None = None,
+) -> Engine:
     """Starts every rank without Ray, and gives rank 0. The others are child processes, which end when `held` closes."""
-    comm = None if options.workers == 1 else processes.start_followers(follower.__name__, entry, options, held)
-    return open_engine(entry, options, comm, draft=draft)
+    comm = None
+    if options.workers > 1:
+        comm = processes.start_followers(follower.__name__, entry, options, store_options, held)
+    return open_engine(entry, options, comm, draft=draft, store_options=store_options)
 
 
 def open_engine(
@@ -34,27 +43,29 @@ def open_engine(
     comm: Communicator | None = None,
     shares_memory: bool = False,
     draft: Entry | None = None,
+    store_options: StoreOptions | None = None,
 ) -> Engine:
-    """Opens rank 0. `ModelRunner` says what `comm` and `shares_memory` are for. `draft` holds the draft model."""
+    """Opens rank 0. `draft` holds the draft model, and `ModelRunner` says what the other arguments are for."""
     if options.engine == "vllm":
         return VllmEngine(entry, options)
     if entry.manifest.spec.HasField("pooling"):
         if options.speculation.is_demanded:
             raise invalid("speculative_config", "this model generates no text; leave the option out")
         return PoolingEngine(ModelRunner(entry, options, comm, shares_memory))
+    open_runner = functools.partial(ModelRunner, store_options=store_options if options.enable_prefix_caching else None)
     if draft and options.device == "cuda":
         # The draft model opens first, since the model's KV cache takes all that is left of their share of the GPU.
-        draft_runner = ModelRunner(draft, _gpu_draft_options(draft, options))
+        draft_runner = open_runner(draft, _gpu_draft_options(draft, options), is_draft=True)
         try:
-            return NativeEngine(ModelRunner(entry, options, comm, beside=draft_runner), options, draft_runner)
+            return NativeEngine(open_runner(entry, options, comm, beside=draft_runner), options, draft_runner)
         except BaseException:
             draft_runner.close()
             raise
-    runner = ModelRunner(entry, options, comm, shares_memory)
+    runner = open_runner(entry, options, comm, shares_memory)
     if not draft:
         return NativeEngine(runner, options)
     draft_options = ModelOptions(model=options.model, max_num_seqs=1, device="cpu")
-    return NativeEngine(runner, options, ModelRunner(draft, draft_options, beside=runner))
+    return NativeEngine(runner, options, open_runner(draft, draft_options, beside=runner, is_draft=True))
 
 
 def _gpu_draft_options(draft: Entry, options: ModelOptions) -> ModelOptions:

@@ -9,4 +9,5 @@ from quantmesh_protos.errors import QuantmeshError
 if __name__ == "__main__":
     # These errors mean that some rank has stopped, which rank 0 reports.
     with contextlib.suppress(RuntimeError, QuantmeshError):
-        ModelRunner(*processes.join_parent()).follow()
+        entry, options, store_options, comm = processes.join_parent()
+        ModelRunner(entry, options, comm, store_options=store_options).follow()

@@ -37,6 +37,12 @@ class Capabilities:
     limit_cache: Callable[[int], None] | None = None
     # Takes every adapter that it is to hold, by id, with its entry on each rank. A request for any other fails.
     set_adapters: Callable[[Mapping[str, Sequence[str]]], None] | None = None
+    # Estimates how many tokens of a group's first prompt need not be computed. Any thread may call it.
+    count_cached: Callable[[RequestGroup], int] | None = None
+    # Gives back the memory of the finished requests' pages, beyond one context's worth.
+    release_idle_pages: Callable[[], None] | None = None
+    # Waits until the finished requests' pages are in the store. Call it before the engine stops.
+    finish_saving: Callable[[], None] | None = None
 
     def require_logits(self) -> Logits:
         if self.logits is None:

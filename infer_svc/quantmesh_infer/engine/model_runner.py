@@ -8,6 +8,8 @@ from quantmesh_infer.engine.backends.cpu import CpuBackend
 from quantmesh_infer.engine.backends.gpu_memory import CONTEXT_BYTES
 from quantmesh_infer.engine.backends.interface import Backend, StepResults
 from quantmesh_infer.engine.cache.planning import plan_cache
+from quantmesh_infer.engine.prefixes.identity import computation_digest
+from quantmesh_infer.engine.prefixes.store import PrefixStore, StoredModel
 from quantmesh_infer.engine.ranks.broadcast import RankGroup, RunBatch, SetAdapters, TrimCache
 from quantmesh_infer.model.descriptions import describe_model
 from quantmesh_infer.model.shard import Shard, map_shard
@@ -17,14 +19,14 @@ from quantmesh_kernels.draws import Draw
 from quantmesh_kernels.ops import AdaptableStep, Floats, Step, UnsupportedOpError
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import NotFoundError, QuantmeshError, invalid
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, StoreOptions
 
 
 class ModelRunner:
     """A `Rank`. With a communicator it is one of several: the engine calls rank 0, and the others `follow`.
 
     `plan_cache` explains `shares_memory`. A model and its draft model run `beside` each other: they take turns on the
-    same threads, or share what one model may have of a GPU.
+    same threads, or share what one model may have of a GPU. Without `store_options`, no prefix outlives it.
     """
 
     def __init__(
@@ -34,7 +36,10 @@ class ModelRunner:
         comm: Communicator | None = None,
         shares_memory: bool = False,
         beside: "ModelRunner | None" = None,
+        store_options: StoreOptions | None = None,
+        is_draft: bool = False,
     ) -> None:
+        self.prefixes: PrefixStore | None = None
         self._ranks = RankGroup(comm)
         self.shard = map_shard(entry, self._ranks.rank, huge_pages=options.device != "cuda")
         self._backend = _open_backend(self.shard, options, comm, beside)
@@ -63,6 +68,13 @@ class ModelRunner:
         if plan.size.notice:
             self.notices.append(plan.size.notice)
 
+        reuses_prefixes = options.enable_prefix_caching and not entry.manifest.spec.HasField("pooling")
+        if reuses_prefixes and store_options and store_options.prefix_cache_max_bytes != 0:
+            digest = computation_digest(entry.manifest, options, plan, self._backend.arithmetic, is_draft)
+            model = StoredModel(entry, store_options, digest)
+            self.prefixes = PrefixStore(model, self._backend, self._steps, self._ranks)
+            self.notices += self.prefixes.notices
+
     @property
     def gpu_bytes(self) -> int:
         """The most that it takes of its GPU. On a CPU it is zero."""
@@ -87,19 +99,33 @@ class ModelRunner:
         self._backend.share_cores(ranks)
 
     def take_progress(self) -> bool:
-        return self._backend.take_progress()
+        has_restored = self.prefixes is not None and self.prefixes.take_progress()
+        return self._backend.take_progress() or has_restored
 
     def close(self) -> None:
+        if self.prefixes:
+            self.prefixes.close()
+            self.prefixes = None
         self._backend.close()
+
+    def send_saves(self) -> None:
+        """Starts to save the blocks that were finished since the last call, and stops saving any that were evicted."""
+        if self.prefixes:
+            self.prefixes.send_changes()
+
+    def adapter_version(self, number: int) -> str:
+        return self._adapters.version(number)
 
     def run(self, batch: Batch) -> Mapping[str, Floats]:
         """Runs a batch on every rank, and gives its outputs without sampling."""
+        self.send_saves()
         with self._ranks.abort_on_failure():
             self._ranks.broadcast(RunBatch(batch))
             return self._steps[0](batch)
 
     def launch(self, batch: Batch, use_prediction_head: bool = False) -> None:
         """Starts a batch on every rank. `collect` must come before the next launch."""
+        self.send_saves()
         with self._ranks.abort_on_failure():
             self._ranks.broadcast(RunBatch(batch, use_prediction_head))
             self._backend.launch(self._step(use_prediction_head), batch)
@@ -118,6 +144,7 @@ class ModelRunner:
 
     def trim_cache(self, first_page: int, first_slot: int) -> None:
         """Has every rank give back its caches' memory from that page and that state slot on."""
+        self.send_saves()
         command = TrimCache(first_page, first_slot)
         with self._ranks.abort_on_failure():
             self._ranks.broadcast(command)
@@ -145,8 +172,11 @@ class ModelRunner:
             self._trim_local_cache(command)
         elif isinstance(command, SetAdapters):
             self._set_local_adapters(command)
-        else:
+        elif isinstance(command, RunBatch):
             self._backend.launch(self._step(command.use_prediction_head), command.batch)
+        else:
+            assert self.prefixes
+            self.prefixes.run(command)
 
     def _step(self, use_prediction_head: bool) -> Step:
         return self._steps[1 if use_prediction_head else 0]

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from quantmesh_infer.engine.cache.layout import pages_for
+from quantmesh_infer.engine.cache.layout import pages_needed
 from quantmesh_infer.engine.cache.manager import CacheManager
 from quantmesh_infer.engine.cache.sizing import MIN_PREFILL_TOKENS
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
@@ -33,6 +33,7 @@ from quantmesh_protos import sampling
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
 from quantmesh_protos.failures import failed, is_last
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import memory
 from quantmesh_protos.v1.worker_pb2 import Load, Output, Submit
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
 _MAX_PREFILL_SECONDS = 0.25
 # `logits` asks for at most this many rows in one step.
 _MAX_LOGIT_ROWS = 512
+# Each time that the cache on a CPU has grown by this share, it looks whether memory has become short.
+_GROWTH_BETWEEN_CHECKS = 0.02
 _ADAPTER_UNLOADED = "the request's adapter was unloaded"
 
 
@@ -62,9 +65,10 @@ class NativeEngine:
         self._runner = runner
         self._draft_runner = draft_runner
 
-        pages_per_context = pages_for(self.max_model_len) * len(runner.windows)
-        retained_pages = pages_per_context if options.enable_prefix_caching else 0
-        self.cache = CacheManager(runner.pages, runner.windows, retained_pages, runner.state_slots)
+        retained_pages = runner.pages if options.enable_prefix_caching else 0
+        self.cache = CacheManager(runner.pages, runner.windows, retained_pages, runner.state_slots, runner.prefixes)
+        # The cache had touched this many pages when the machine's memory was last measured.
+        self._checked_pages = 0
         switches = rope_switches(runner.shard.manifest.spec)
         self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens, switches)
         self.scheduler.prefill_budget = MIN_PREFILL_TOKENS
@@ -82,11 +86,19 @@ class NativeEngine:
         # This is the step that the device runs between two calls of `step`, if there is one.
         self._launched_ahead: _LaunchedStep | None = None
         self._adapter_numbers: dict[str, int] = {}
+        self._adapter_versions: dict[str, str] = {}
         self._unused_adapter_numbers = itertools.count(1)
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(self.logits, self.limit_cache, self.set_adapters)
+        return Capabilities(
+            logits=self.logits,
+            limit_cache=self.limit_cache,
+            set_adapters=self.set_adapters,
+            count_cached=self.count_cached,
+            release_idle_pages=None if self._runner.gpu_bytes else self.release_idle_pages,
+            finish_saving=self.finish_saving,
+        )
 
     @property
     def kernels(self) -> str:
@@ -120,6 +132,7 @@ class NativeEngine:
             used_pages=self.cache.pool.used,
             total_pages=self.cache.pool.limit,
             preemptions=self.scheduler.preemptions,
+            restored_tokens=self.scheduler.restored_tokens,
             draft_tokens=self._speculator.draft_tokens if self._speculator else 0,
             accepted_tokens=self._speculator.accepted_tokens if self._speculator else 0,
         )
@@ -132,6 +145,8 @@ class NativeEngine:
         tokens, max_length = group.check_output(submit, self.max_model_len)
         processor = LogitsProcessor(group, submit, matcher)
         scores_prompt = group.params.prompt_logprobs is not None and not submit.resumed_token_ids
+        adapter = self._adapter_number(group.adapter)
+        salt = self._salt(group)
         request = Request(
             request_id,
             tokens,
@@ -139,9 +154,9 @@ class NativeEngine:
             unscored=range(len(tokens) - 1 if scores_prompt else 0),
             quarantined=submit.quarantined,
             group=group,
-            block_hashes=list(group.prompts[submit.prompt].block_hashes) if self.cache.reuses_prefixes else [],
-            salt=group.salt,
-            adapter=self._adapter_number(group.adapter),
+            block_hashes=list(group.prompts[submit.prompt].block_hashes(salt)) if self.cache.reuses_prefixes else [],
+            salt=salt,
+            adapter=adapter,
         )
         self._requests[request_id] = request
         self._sampler.processors[request] = processor
@@ -158,6 +173,8 @@ class NativeEngine:
         self._unannounced.discard(request)
         self.scheduler.remove(request)
         self._trim_cache()
+        self._check_memory()
+        self._runner.send_saves()
         if not self._requests:
             self._launched_ahead = None
 
@@ -190,6 +207,7 @@ class NativeEngine:
             self._speculator.observe_outputs(current.chunks, outputs)
             self._speculator.observe(chunks, rows_by_chunk, step_seconds)
         results = self._commit(chunks, sampled, is_committed=runs_ahead)
+        self._runner.send_saves()
         has_no_prefill = current.token_count < MIN_PREFILL_TOKENS + len(chunks)
         if self._speculator and self._runner.is_async and has_no_prefill:
             self._speculator.note_host_time(wait_time - entry_time + time.perf_counter() - end_time)
@@ -198,6 +216,21 @@ class NativeEngine:
     def limit_cache(self, pages: int) -> None:
         self.cache.limit(pages)
         self._trim_cache()
+
+    def release_idle_pages(self) -> None:
+        limit = self.cache.pool.limit
+        self.limit_cache(min(limit, pages_needed(self._runner.windows, self.max_model_len)))
+        self.cache.limit(limit)
+        self._checked_pages = self.touched_pages
+
+    def count_cached(self, group: RequestGroup) -> int:
+        return self.scheduler.count_cached(group.prompts[0].tokens, self._salt(group))
+
+    def finish_saving(self) -> None:
+        # Another thread may be in the middle of a step when the program ends, and only one may talk to the ranks.
+        for runner in (self._runner, self._draft_runner):
+            if runner and runner.prefixes:
+                runner.prefixes.finish_saving(on_all_ranks=not self.busy)
 
     def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> None:
         kept = {adapter: number for adapter, number in self._adapter_numbers.items() if adapter in paths}
@@ -210,6 +243,7 @@ class NativeEngine:
                 self._pending_failures.append(Result(request.id, failed(NotFoundError(_ADAPTER_UNLOADED))))
         self._runner.set_adapters({number: paths[adapter] for adapter, number in numbers.items()})
         self._adapter_numbers = numbers
+        self._adapter_versions = {adapter: self._runner.adapter_version(number) for adapter, number in numbers.items()}
 
     def logits(self, tokens: Sequence[int], adapter: str = "") -> Floats:
         """Gives a row of logits for every position. It borrows the cache, so no request may be running."""
@@ -235,6 +269,13 @@ class NativeEngine:
         if adapter and adapter not in self._adapter_numbers:
             raise NotFoundError(_ADAPTER_UNLOADED)
         return self._adapter_numbers.get(adapter, 0)
+
+    def _salt(self, group: RequestGroup) -> bytes:
+        """Adds the adapter to a request's salt. It counts by its content, since its id holds only in one process."""
+        if not group.adapter:
+            return group.salt
+        # UTF-8 never has the byte 0xff, so no cache_salt can pass for an adapter.
+        return group.salt + b"\xff" + self._adapter_versions.get(group.adapter, group.adapter).encode()
 
     def _is_live(self, request: Request) -> bool:
         return request in self._sampler.processors
@@ -321,6 +362,12 @@ class NativeEngine:
             if outputs and is_last(outputs[-1]):
                 self.abort(chunk.request.id)
         return results
+
+    def _check_memory(self) -> None:
+        if not self._runner.gpu_bytes and self.touched_pages > (1 + _GROWTH_BETWEEN_CHECKS) * self._checked_pages:
+            self._checked_pages = self.touched_pages
+            if memory.measure().is_short:
+                self.release_idle_pages()
 
     def _trim_cache(self) -> None:
         if unused := self.cache.shrink():

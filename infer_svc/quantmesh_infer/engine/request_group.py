@@ -15,13 +15,14 @@ from quantmesh_protos.v1.worker_pb2 import Group, Submit
 class Prompt:
     """One prompt of a request. Its lists are shared, so whoever extends one copies it first."""
 
-    def __init__(self, tokens: list[int], salt: bytes) -> None:
+    def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
-        self._salt = salt
+        self._hashes_by_salt: dict[bytes, list[bytes]] = {}
 
-    @functools.cached_property
-    def block_hashes(self) -> list[bytes]:
-        return extend_block_hashes([], self.tokens, PAGE, self._salt)
+    def block_hashes(self, salt: bytes) -> list[bytes]:
+        if salt not in self._hashes_by_salt:
+            self._hashes_by_salt[salt] = extend_block_hashes([], self.tokens, PAGE, salt)
+        return self._hashes_by_salt[salt]
 
     @functools.cached_property
     def distinct_tokens(self) -> NDArray[np.intp]:
@@ -35,10 +36,7 @@ class RequestGroup:
         self.vocab_size = vocab_size
         self.adapter = message.adapter
         self.salt = message.cache_salt.encode()
-        if self.adapter:
-            # UTF-8 never has the byte 0xff, so no cache_salt can pass for an adapter.
-            self.salt += b"\xff" + self.adapter.encode()
-        self.prompts = [Prompt(list(prompt.ids), self.salt) for prompt in message.prompts]
+        self.prompts = [Prompt(list(prompt.ids)) for prompt in message.prompts]
         # For a cross-encoder, these say where each prompt's second text starts.
         self.second_starts = list(message.second_starts)
         self.end_token_ids = [token for token in message.end_token_ids if token < vocab_size]

@@ -7,6 +7,9 @@ The outputs of one API request are a group. Every group's first output has prior
 among equals, the older one has. So a group takes slots and pages only as far as other groups leave them. When the cache
 is full, the last request in priority is preempted: it gives up its pages, and is computed again later.
 
+A request whose prefix is in the store is admitted first, and then read in parts between the others' steps. One is read
+at a time, so that the next with the same prefix finds it in the cache.
+
 LongRoPE rotates all of a sequence's keys differently once the sequence is longer than a switch. A request that passes
 one is therefore computed again, and its blocks get other hashes.
 """
@@ -26,6 +29,10 @@ from quantmesh_protos.block_hashes import extend_block_hashes
 _MAX_SCORED_TOKENS = 128
 
 
+def _salt_after(switches_passed: int, salt: bytes) -> bytes:
+    return salt + b"\xff" * switches_passed
+
+
 class Scheduler:
     """Shares each step among the requests. The cache must have room for any one of them, so the first can go on."""
 
@@ -37,6 +44,8 @@ class Scheduler:
         # This is the quarantined request that had the last step to itself, if one did.
         self.quarantined: Request | None = None
         self.preemptions = 0
+        # This counts the prompt tokens that came from the store.
+        self.restored_tokens = 0
         # While any request is decoding, a step has at most this many prompt tokens.
         self.prefill_budget = token_budget
         self._max_num_seqs = max_running
@@ -46,6 +55,8 @@ class Scheduler:
         self._arrivals: dict[Request, None] = {}
         self._cached_priorities: dict[Request, int] | None = None
         self._running_by_group: Counter[Hashable] = Counter()
+        # The cache itself had this many tokens of the request that is being read from the store.
+        self._length_before_restore = 0
         # For the step that is being planned, this says how far each of its requests gets.
         self._stops: dict[Request, int] = {}
 
@@ -73,7 +84,8 @@ class Scheduler:
         # Quarantined requests get every other step.
         if last_was_shared:
             self._plan_quarantined()
-        # A round that plans nothing has preempted every running request, so the first in priority runs in the next.
+        # A round that plans nothing has read a part of a prefix, or has preempted every running request. Then the first
+        # in priority runs in the next.
         while self._arrivals and not self._stops:
             self._plan_shared()
             if not self._stops:
@@ -103,6 +115,12 @@ class Scheduler:
             self._hash_blocks(request, request.tokens)
         self.cache.commit(self.running[request], computed, request.block_hashes)
 
+    def count_cached(self, tokens: Sequence[int], salt: bytes) -> int:
+        """Estimates how many of a prompt's tokens are in the cache or the store. Any thread may call it."""
+        switches_passed = bisect.bisect_left(self._rope_switches, len(tokens))
+        hashes = extend_block_hashes([], tokens, PAGE, _salt_after(switches_passed, salt))
+        return self.cache.estimate_match(hashes, len(hashes), use_store=True)
+
     def max_draft_length(self, request: Request) -> int:
         """Counts the draft tokens that a request's step may have. None may be its last, or lie beyond a switch."""
         next_switch = (*self._rope_switches, sys.maxsize)[request.switches_passed]
@@ -120,8 +138,7 @@ class Scheduler:
 
     def _hash_blocks(self, request: Request, tokens: Sequence[int]) -> None:
         if self.cache.reuses_prefixes:
-            salt = request.salt + b"\xff" * request.switches_passed
-            extend_block_hashes(request.block_hashes, tokens, PAGE, salt)
+            extend_block_hashes(request.block_hashes, tokens, PAGE, _salt_after(request.switches_passed, request.salt))
 
     # The order of priority.
 
@@ -199,6 +216,10 @@ class Scheduler:
         """Plans up to `count` more of a request's tokens, and says how many."""
         if request not in self.running and not self._admit(request):
             return 0
+        if self.running[request].unread and not self._restore(request):
+            return 0
+        if request.cached_tokens is None:
+            request.cached_tokens = self.running[request].length
         start = self._planned_stop(request)
         stop = min(start + count, self.cache.max_stop(self.running[request], len(request.tokens)))
         if request.unscored:
@@ -269,15 +290,33 @@ class Scheduler:
             if missing_pages > freeable_pages:
                 self.cache.free(sequence)
                 return False
+        stored_tokens = self.cache.stored_match(request.block_hashes, request.reusable_blocks)
+        if stored_tokens > sequence.length and any(other.unread for other in self.running.values()):
+            self.cache.free(sequence)
+            return False
         if len(self.running) >= self._max_running:
             [(largest_group, _)] = self._running_by_group.most_common(1)
             self._preempt(self._last_in_priority(other for other in self.running if other.group == largest_group))
-        if request.cached_tokens is None:
-            request.cached_tokens = sequence.length
+        if stored_tokens > sequence.length:
+            self._length_before_restore = sequence.length
+            self.cache.free(sequence)
+            sequence = self.cache.match(
+                request.block_hashes, request.reusable_blocks, len(request.tokens), use_store=True
+            )
         self.cache.reserve_state(sequence)
         self.running[request] = sequence
         self._running_by_group[request.group] += 1
         return True
+
+    def _restore(self, request: Request) -> bool:
+        """Reads a part of a request's prefix, and tells whether that was the last. After a miss, it waits again."""
+        sequence = self.running[request]
+        if not self.cache.restore(sequence):
+            self._release(request)
+            return False
+        if not sequence.unread:
+            self.restored_tokens += max(0, sequence.length - self._length_before_restore)
+        return not sequence.unread
 
     def _reserve(self, request: Request, stop: int) -> bool:
         """Gets a request's pages, and preempts others when they run out. Gives False if it is preempted itself."""

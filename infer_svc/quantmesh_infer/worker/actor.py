@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +25,7 @@ from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime import memory, retry
+from quantmesh_protos.runtime.prefix_files import WritableFolder
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class WorkerActor:
 
     # `start` sets these. `_running` is the engine's thread, or on the other ranks the one that follows rank 0.
     _entry: Entry
+    _prefix_folder: WritableFolder
     _rank: Rank
     _running: asyncio.Future[None]
 
@@ -92,14 +94,16 @@ class WorkerActor:
     async def _start_engine(self, config: RankConfig, host: str) -> str:
         """Starts rank 0, and returns the address at which it serves the gateways."""
         draft = self._open_entry(config.draft_entry_path) if config.draft_entry_path else None
-        engine = await asyncio.to_thread(self._open_rank, functools.partial(open_engine, draft=draft), config, host)
+        factory = functools.partial(open_engine, draft=draft, store_options=config.store_options)
+        engine = await asyncio.to_thread(self._open_rank, factory, config, host)
         address, self._service = await self._resources.enter_async_context(serve_worker(engine, host, config.secret))
         self._rank = engine
         self._running = self._service.engine_thread
         return address
 
     async def _start_follower(self, config: RankConfig, host: str) -> None:
-        runner = await asyncio.to_thread(self._open_rank, ModelRunner, config, host)
+        factory = functools.partial(ModelRunner, store_options=config.store_options)
+        runner = await asyncio.to_thread(self._open_rank, factory, config, host)
         self._rank = runner
         self._running = asyncio.ensure_future(asyncio.to_thread(runner.follow))
 
@@ -107,6 +111,7 @@ class WorkerActor:
         self, factory: Callable[[Entry, ModelOptions, Communicator | None, bool], R], config: RankConfig, host: str
     ) -> R:
         self._entry = self._open_entry(config.entry_path)
+        self._prefix_folder = WritableFolder(self._entry.path.parent, config.store_options)
         communicator = None
         if config.rendezvous_address:
             spec = self._entry.manifest.spec
@@ -135,18 +140,21 @@ class WorkerActor:
         """
         assert self._service
         set_adapters = self._service.engine.capabilities.set_adapters
-        outcome = Future[QuantmeshError | None]()
 
-        def change_adapters() -> None:
+        def change_adapters() -> QuantmeshError | None:
             assert set_adapters
             try:
                 set_adapters(paths)
-                outcome.set_result(None)
             except QuantmeshError as error:
-                outcome.set_result(error)
+                return error
+            return None
 
-        self._service.run_between_steps(change_adapters)
-        return await asyncio.shield(asyncio.wrap_future(outcome))
+        return await self._service.call_between_steps(change_adapters)
+
+    async def release_idle_pages(self) -> None:
+        """Makes all ranks give back the memory of finished requests. Call it on rank 0."""
+        if self._service and (release := self._service.engine.capabilities.release_idle_pages):
+            await self._service.call_between_steps(release)
 
     async def heartbeat(self, delay: float) -> Heartbeat:
         """Answers after `delay` seconds. The call stays open so that it fails as soon as the engine or process does."""
@@ -154,15 +162,26 @@ class WorkerActor:
         if stopped:
             logger.error("The engine has stopped", exc_info=self._running.exception())
             self._running.result()
+        node_memory = await self._give_way_and_measure()
         progressed = self._rank.take_progress()
         if not self._service:
-            return Heartbeat(process.current(), memory.measure(), progressed)
+            return Heartbeat(process.current(), node_memory, progressed)
         progressed |= self._service.take_progress()
         touched_pages = self._service.engine.touched_pages
-        return Heartbeat(process.current(), memory.measure(), progressed, self._service.busy, touched_pages)
+        return Heartbeat(process.current(), node_memory, progressed, self._service.busy, touched_pages)
+
+    async def _give_way_and_measure(self) -> memory.Memory:
+        """Has finished prompts make room for whatever else needs the node's memory, and measures that."""
+        prefix_bytes = await asyncio.to_thread(self._prefix_folder.give_way)
+        measured = memory.measure()
+        if measured.is_short and self._service and (release := self._service.engine.capabilities.release_idle_pages):
+            self._service.run_between_steps(release)
+        return replace(measured, available=measured.available + prefix_bytes)
 
     async def drain(self) -> None:
-        """Returns once every gateway has closed its stream."""
+        """Returns once every gateway has closed its stream, and the prefix cache has been saved."""
         if service := self._service:
             await retry.wait_until(lambda: not service.open_streams, delay=_DRAIN_POLL_SECONDS)
+            if finish_saving := service.engine.capabilities.finish_saving:
+                await service.call_between_steps(finish_saving)
         self._entry.note_use()

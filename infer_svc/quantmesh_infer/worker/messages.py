@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from quantmesh_infer.worker.process import ProcessInfo
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, StoreOptions
 from quantmesh_protos.runtime.memory import Memory
 
 
@@ -13,6 +13,7 @@ class RankConfig:
 
     rank: int
     options: ModelOptions
+    store_options: StoreOptions
     entry_path: str
     # This is empty without a draft model.
     draft_entry_path: str
@@ -42,6 +43,7 @@ class Heartbeat:
     """A rank's answer to a health check."""
 
     process: ProcessInfo
+    # What the prefix cache holds counts as available, since it gives way.
     node_memory: Memory
     # This is true if any kernel task, step or command has finished since the last heartbeat.
     progressed: bool

@@ -8,8 +8,9 @@ import queue
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import grpc
 
@@ -20,12 +21,24 @@ from quantmesh_protos import errors
 from quantmesh_protos.failures import failed, is_last
 from quantmesh_protos.runtime import guards
 from quantmesh_protos.v1 import worker_pb2_grpc
-from quantmesh_protos.v1.worker_pb2 import DESCRIPTOR, Command, GetLoadRequest, Load, Output, Outputs, Submit
+from quantmesh_protos.v1.worker_pb2 import (
+    DESCRIPTOR,
+    CachedCount,
+    Command,
+    GetLoadRequest,
+    Group,
+    Load,
+    Output,
+    Outputs,
+    Submit,
+)
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Before a quarantined request's step, the engine's thread waits this long for the notice to reach the gateway.
 _NOTICE_SECONDS = 0.02
@@ -101,6 +114,19 @@ class Worker(worker_pb2_grpc.WorkerServicer):
 
     async def GetLoad(self, request: GetLoadRequest, context: grpc.aio.ServicerContext[Any, Any]) -> Load:
         return self.engine.load()
+
+    async def CountCached(self, request: Group, context: grpc.aio.ServicerContext[Any, Any]) -> CachedCount:
+        count_cached = self.engine.capabilities.count_cached
+        if not count_cached or not request.prompts:
+            return CachedCount()
+        tokens = await asyncio.to_thread(lambda: count_cached(RequestGroup(request, self.engine.vocab_size)))
+        return CachedCount(tokens=tokens)
+
+    async def call_between_steps(self, work: Callable[[], T]) -> T:
+        """Has the engine's thread do some work, and waits for its result."""
+        outcome = Future[T]()
+        self.run_between_steps(lambda: outcome.set_result(work()))
+        return await asyncio.shield(asyncio.wrap_future(outcome))
 
     def run_between_steps(self, work: Callable[[], None]) -> None:
         """Queues work for the engine's thread, which is the only one that may change the engine."""

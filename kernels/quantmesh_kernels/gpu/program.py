@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quantmesh_kernels.gpu.batches import Inputs, Needs
+from quantmesh_kernels.gpu.cache_memory import GpuCacheMemory
 from quantmesh_kernels.gpu.device import Device
 from quantmesh_kernels.gpu.low_rank import Adapters
 from quantmesh_kernels.gpu.matrices import Stack
@@ -44,6 +45,11 @@ class Caches:
         if cache not in self._states:
             self._states[cache] = self._device.empty(self._config.state_slots + 1, cache.rows, cache.columns)
         return self._states[cache]
+
+    def memory(self) -> tuple[GpuCacheMemory, GpuCacheMemory]:
+        """Gives the pages and the state slots of all that has been allocated."""
+        keys_and_values = [half for slab in self._slabs.values() for half in slab]
+        return GpuCacheMemory(self._device, keys_and_values), GpuCacheMemory(self._device, [*self._states.values()])
 
 
 class Context(NamedTuple):

@@ -15,7 +15,7 @@ from quantmesh_kernels.gpu.graphs import Graphs
 from quantmesh_kernels.gpu.low_rank import Adapters
 from quantmesh_kernels.gpu.program import Caches, Context, Program, Runner
 from quantmesh_kernels.gpu.recorder import record
-from quantmesh_kernels.ops import Description, Floats, StepConfig
+from quantmesh_kernels.ops import CacheMemory, Description, Floats, StepConfig
 
 # A larger batch runs without a graph. Its kernels take longer than their launches anyway.
 GRAPH_TOKENS = PADDED_SIZES[-1]
@@ -95,6 +95,10 @@ class GpuStep:
             return read_drawn(), outputs
 
         return wait
+
+    def cache_memory(self) -> tuple[CacheMemory, CacheMemory]:
+        """Gives the pages and the state slots, with those of the programs that share its caches."""
+        return self._caches.memory()
 
     def add_adapter(self, number: int, arrays: Mapping[str, Floats]) -> None:
         try:

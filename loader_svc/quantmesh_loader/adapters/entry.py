@@ -57,11 +57,11 @@ def ensure_adapter(
     entry = store.open(key)
     if entry is None:
         with store.building(key, report):
-            entry = store.open(key) or _build(source, base, key, store, report)
+            entry = store.open(key) or _build(source, version, base, key, store, report)
     return entry, LoadedAdapter(path=str(entry.path), version=version, revision=source.commit, text=text)
 
 
-def _build(source: Source, base: Entry, key: str, store: Store, report: Report) -> Entry:
+def _build(source: Source, version: str, base: Entry, key: str, store: Store, report: Report) -> Entry:
     model = base.manifest.spec
     family = all_families()[model.architecture]
     naming = family.gguf if source.is_gguf and family.gguf else family
@@ -73,7 +73,9 @@ def _build(source: Source, base: Entry, key: str, store: Store, report: Report) 
         deltas = {name: replace(delta, up=ups[name].read_floats()) for name, delta in deltas.items()}
     _apply_folded_permutations(deltas, base)
     ranks = [_rank_contents(deltas, base.manifest, rank) for rank in range(len(base.manifest.shards))]
-    manifest = Manifest(layout_version=LAYOUT_VERSION, source=source.name, quantization='{"quant_method": "adapter"}')
+    manifest = Manifest(
+        layout_version=LAYOUT_VERSION, source=source.name, version=version, quantization='{"quant_method": "adapter"}'
+    )
     manifest.shards.extend(shard.plan_shards(ranks))
 
     def write_rank(descriptor: int, rank: int) -> None:

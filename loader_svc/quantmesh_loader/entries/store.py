@@ -2,7 +2,8 @@
 
 The store is a folder, by default on tmpfs, and it is a cache: deleting it loses nothing, and an entry of another layout
 version is rebuilt. A file's identity in a key is its path, inode, size and times, so a file that is replaced in place
-gets a new entry. When space runs out, unused entries are evicted, the least recently used first and pinned ones last.
+gets a new entry. When space runs out, the prefix cache gives way. Then unused entries are evicted, the least recently
+used first and pinned ones last.
 
 An entry is built in KEY.partial, under that folder's own lock, and published by rename. So a partial folder that nobody
 has locked was left by a crash. The store's lock is held only to reserve room, publish and evict, so loads of different
@@ -20,13 +21,13 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from quantmesh_loader.entries import folders, room
 from quantmesh_loader.progress import Report, following_writes, ignore_progress
 from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal
 from quantmesh_protos.errors import NotFoundError, QuantmeshError
 from quantmesh_protos.pins import is_pinned
+from quantmesh_protos.runtime import memory
+from quantmesh_protos.runtime.prefix_files import PrefixFolder, find_folders
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 KEY_LENGTH = folders.KEY_LENGTH
@@ -56,11 +57,7 @@ class Store:
 
     @functools.cached_property
     def is_in_memory(self) -> bool:
-        resolved = self.path.resolve()
-        mounts = [mount for mount in psutil.disk_partitions(all=True) if resolved.is_relative_to(mount.mountpoint)]
-        # The deepest mount point counts. Of several mounts at one point, the last hides the others.
-        innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-        return innermost is not None and innermost.fstype == "tmpfs"
+        return memory.is_tmpfs(self.path)
 
     @contextlib.contextmanager
     def locked(self, report: Report = ignore_progress) -> Iterator[None]:
@@ -211,9 +208,31 @@ class Store:
             raise _name_taken_error(partial)
         self._evict_until_it_fits(functools.partial(folders.make, partial))
 
+    def _tightest_limit(self, max_bytes: int | None) -> room.Limit:
+        used_bytes = self.used_bytes() + PrefixFolder(self.path).used_bytes()
+        return room.tightest_limit(self.path, self.is_in_memory, max_bytes, used_bytes)
+
+    def _competing_prefix_folders(self) -> list[PrefixFolder]:
+        """Lists the folders of the prefix cache that take the same memory or disk as the store."""
+        device = self.path.stat().st_dev
+        return [
+            folder
+            for folder in find_folders(self.path)
+            if os.path.isdir(folder.path)
+            and (folder.path.stat().st_dev == device or (folder.is_in_memory and self.is_in_memory))
+        ]
+
+    def _evict_prefixes(self, needed: int) -> None:
+        for folder in self._competing_prefix_folders():
+            max_bytes = self._max_bytes if folder.path.parent.samefile(self.path) else None
+            while (missing_bytes := needed - (self._tightest_limit(max_bytes).free or 0)) > 0:
+                if not folder.evict(missing_bytes):
+                    break
+
     def _make_room(self, needed: int) -> None:
         """Evicts unused entries until there is room. If even all of them would free too little, it evicts none."""
-        limit = room.tightest_limit(self.path, self.is_in_memory, self._max_bytes, self.used_bytes())
+        self._evict_prefixes(needed)
+        limit = self._tightest_limit(self._max_bytes)
         missing_bytes = needed - (limit.free or 0)
         with contextlib.ExitStack() as locks:
             victims = []
@@ -233,6 +252,8 @@ class Store:
         except OSError as error:
             if not room.eviction_may_help(error):
                 raise
+        for prefix_folder in self._competing_prefix_folders():
+            prefix_folder.evict()
         with contextlib.ExitStack() as locks:
             unused_bytes = sum(
                 folders.size(folder) for folder in self._entries() if folders.lock_if_unused(folder, locks)
@@ -251,6 +272,8 @@ class Store:
                     raise
 
     def _evict_one(self) -> bool:
+        if any(folder.evict() for folder in self._competing_prefix_folders()):
+            return True
         with contextlib.ExitStack() as locks:
             for folder in self._eviction_order():
                 if folders.lock_if_unused(folder, locks):

@@ -9,6 +9,7 @@ import psutil
 _MOUNT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _KERNEL_COUNTS = Path("/proc/vmstat")
+_SHORT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class Memory:
 
     total: int
     available: int
+
+    @property
+    def is_short(self) -> bool:
+        """Whether so little is left that caches and idle models should give theirs up."""
+        return self.available < _SHORT_SHARE * self.total
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,15 @@ def binding_limit() -> int | None:
     """Gives the limit of the control group that leaves the least memory, if that is less than the machine has left."""
     tightest = min(_limited_groups(), key=lambda group: group.available, default=None)
     return tightest.total if tightest and tightest.available < psutil.virtual_memory().available else None
+
+
+def is_tmpfs(path: Path) -> bool:
+    """Tells whether the files in a folder take memory."""
+    resolved = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if resolved.is_relative_to(mount.mountpoint)]
+    # The deepest mount point counts. Of several mounts at one point, the last hides the others.
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype == "tmpfs"
 
 
 def oom_kills() -> int:

@@ -612,12 +612,33 @@ Global___LoadFailure: _TypeAlias = LoadFailure  # noqa: Y015
 class StatusResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PrefixCacheBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODELS_FIELD_NUMBER: _builtins.int
     CONTROLLER_FIELD_NUMBER: _builtins.int
     CONTROLLER_ADDRESS_FIELD_NUMBER: _builtins.int
     LOADERS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     GATEWAYS_FIELD_NUMBER: _builtins.int
+    PREFIX_CACHE_BYTES_FIELD_NUMBER: _builtins.int
     controller_address: _builtins.str
     """Further gateways follow the routes at this HOST:PORT."""
     gateways: _builtins.int
@@ -632,6 +653,10 @@ class StatusResponse(_message.Message):
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadFailure]:
         """Each stays until its name is loaded, undeployed or unloaded."""
 
+    @_builtins.property
+    def prefix_cache_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """This has the size of each node's prefix cache, under the node's address."""
+
     def __init__(
         self,
         *,
@@ -641,10 +666,11 @@ class StatusResponse(_message.Message):
         loaders: _abc.Iterable[Global___Process] | None = ...,
         failures: _abc.Iterable[Global___LoadFailure] | None = ...,
         gateways: _builtins.int = ...,
+        prefix_cache_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "controller_address", b"controller_address", "failures", b"failures", "gateways", b"gateways", "loaders", b"loaders", "models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "controller_address", b"controller_address", "failures", b"failures", "gateways", b"gateways", "loaders", b"loaders", "models", b"models", "prefix_cache_bytes", b"prefix_cache_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

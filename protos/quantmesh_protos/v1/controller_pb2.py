@@ -26,7 +26,7 @@ from quantmesh_protos.v1 import admin_pb2 as quantmesh__protos_dot_v1_dot_admin_
 from quantmesh_protos.v1 import model_pb2 as quantmesh__protos_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$quantmesh_protos/v1/controller.proto\x12\x0cquantmesh.v1\x1a\x1fquantmesh_protos/v1/admin.proto\x1a\x1fquantmesh_protos/v1/model.proto\"\x14\n\x12WatchRoutesRequest\"\xab\x04\n\x05Route\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07text_id\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x03(\t\x12\x0e\n\x06wanted\x18\x06 \x01(\r\x12\x0f\n\x07problem\x18\x07 \x01(\t\x12\x11\n\tmay_sleep\x18\x08 \x01(\x08\x12\x10\n\x08starting\x18\t \x01(\x08\x12<\n\radapter_texts\x18\x0b \x03(\x0b\x32%.quantmesh.v1.Route.AdapterTextsEntry\x12\x15\n\rchat_adapters\x18\r \x03(\t\x12\x42\n\x10\x61\x64\x61pter_problems\x18\x0c \x03(\x0b\x32(.quantmesh.v1.Route.AdapterProblemsEntry\x12\x33\n\x08\x61\x64\x61pters\x18\n \x03(\x0b\x32!.quantmesh.v1.Route.AdaptersEntry\x12\x14\n\x0c\x63\x61pabilities\x18\x14 \x03(\t\x1a\x33\n\x11\x41\x64\x61pterTextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14\x41\x64\x61pterProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"l\n\x06\x44\x65mand\x12\x32\n\x07outputs\x18\x01 \x03(\x0b\x32!.quantmesh.v1.Demand.OutputsEntry\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x16\n\x14ReportDemandResponse\"%\n\x07LogLine\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xca\x01\n\x06Routes\x12#\n\x06routes\x18\x01 \x03(\x0b\x32\x13.quantmesh.v1.Route\x12\"\n\x03log\x18\x02 \x03(\x0b\x32\x15.quantmesh.v1.LogLine\x12\x34\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\".quantmesh.v1.Routes.FailuresEntry\x12\x10\n\x08revision\x18\x04 \x01(\x04\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"!\n\x0eGetTextRequest\x12\x0f\n\x07text_id\x18\x01 \x01(\t\"\x11\n\x0fGetStatsRequest\"\x8f\x04\n\x05Stats\x12\x33\n\x08restarts\x18\x01 \x03(\x0b\x32!.quantmesh.v1.Stats.RestartsEntry\x12\x38\n\x0bstore_bytes\x18\x02 \x03(\x0b\x32#.quantmesh.v1.Stats.StoreBytesEntry\x12\x31\n\x07weights\x18\x03 \x03(\x0b\x32 .quantmesh.v1.Stats.WeightsEntry\x12-\n\x05wakes\x18\x04 \x03(\x0b\x32\x1e.quantmesh.v1.Stats.WakesEntry\x12)\n\x06models\x18\x05 \x03(\x0b\x32\x19.quantmesh.v1.ModelStatus\x12+\n\x08\x66\x61ilures\x18\x06 \x03(\x0b\x32\x19.quantmesh.v1.LoadFailure\x1a/\n\rRestartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0fStoreBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aK\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.quantmesh.v1.WeightSummary:\x02\x38\x01\x1a,\n\nWakesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xa2\x02\n\nController\x12G\n\x0bWatchRoutes\x12 .quantmesh.v1.WatchRoutesRequest\x1a\x14.quantmesh.v1.Routes0\x01\x12?\n\x07GetText\x12\x1c.quantmesh.v1.GetTextRequest\x1a\x16.quantmesh.v1.TextSpec\x12>\n\x08GetStats\x12\x1d.quantmesh.v1.GetStatsRequest\x1a\x13.quantmesh.v1.Stats\x12J\n\x0cReportDemand\x12\x14.quantmesh.v1.Demand\x1a\".quantmesh.v1.ReportDemandResponse(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$quantmesh_protos/v1/controller.proto\x12\x0cquantmesh.v1\x1a\x1fquantmesh_protos/v1/admin.proto\x1a\x1fquantmesh_protos/v1/model.proto\"\x14\n\x12WatchRoutesRequest\"\xab\x04\n\x05Route\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07text_id\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x10\n\x08replicas\x18\x05 \x03(\t\x12\x0e\n\x06wanted\x18\x06 \x01(\r\x12\x0f\n\x07problem\x18\x07 \x01(\t\x12\x11\n\tmay_sleep\x18\x08 \x01(\x08\x12\x10\n\x08starting\x18\t \x01(\x08\x12<\n\radapter_texts\x18\x0b \x03(\x0b\x32%.quantmesh.v1.Route.AdapterTextsEntry\x12\x15\n\rchat_adapters\x18\r \x03(\t\x12\x42\n\x10\x61\x64\x61pter_problems\x18\x0c \x03(\x0b\x32(.quantmesh.v1.Route.AdapterProblemsEntry\x12\x33\n\x08\x61\x64\x61pters\x18\n \x03(\x0b\x32!.quantmesh.v1.Route.AdaptersEntry\x12\x14\n\x0c\x63\x61pabilities\x18\x14 \x03(\t\x1a\x33\n\x11\x41\x64\x61pterTextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x14\x41\x64\x61pterProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"l\n\x06\x44\x65mand\x12\x32\n\x07outputs\x18\x01 \x03(\x0b\x32!.quantmesh.v1.Demand.OutputsEntry\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x16\n\x14ReportDemandResponse\"%\n\x07LogLine\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\x0c\n\x04text\x18\x02 \x01(\t\"\xca\x01\n\x06Routes\x12#\n\x06routes\x18\x01 \x03(\x0b\x32\x13.quantmesh.v1.Route\x12\"\n\x03log\x18\x02 \x03(\x0b\x32\x15.quantmesh.v1.LogLine\x12\x34\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\".quantmesh.v1.Routes.FailuresEntry\x12\x10\n\x08revision\x18\x04 \x01(\x04\x1a/\n\rFailuresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"!\n\x0eGetTextRequest\x12\x0f\n\x07text_id\x18\x01 \x01(\t\"\x11\n\x0fGetStatsRequest\"\x8f\x05\n\x05Stats\x12\x33\n\x08restarts\x18\x01 \x03(\x0b\x32!.quantmesh.v1.Stats.RestartsEntry\x12\x38\n\x0bstore_bytes\x18\x02 \x03(\x0b\x32#.quantmesh.v1.Stats.StoreBytesEntry\x12\x31\n\x07weights\x18\x03 \x03(\x0b\x32 .quantmesh.v1.Stats.WeightsEntry\x12-\n\x05wakes\x18\x04 \x03(\x0b\x32\x1e.quantmesh.v1.Stats.WakesEntry\x12)\n\x06models\x18\x05 \x03(\x0b\x32\x19.quantmesh.v1.ModelStatus\x12+\n\x08\x66\x61ilures\x18\x06 \x03(\x0b\x32\x19.quantmesh.v1.LoadFailure\x12\x45\n\x12prefix_cache_bytes\x18\x07 \x03(\x0b\x32).quantmesh.v1.Stats.PrefixCacheBytesEntry\x1a/\n\rRestartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x31\n\x0fStoreBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1aK\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.quantmesh.v1.WeightSummary:\x02\x38\x01\x1a,\n\nWakesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x37\n\x15PrefixCacheBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\xa2\x02\n\nController\x12G\n\x0bWatchRoutes\x12 .quantmesh.v1.WatchRoutesRequest\x1a\x14.quantmesh.v1.Routes0\x01\x12?\n\x07GetText\x12\x1c.quantmesh.v1.GetTextRequest\x1a\x16.quantmesh.v1.TextSpec\x12>\n\x08GetStats\x12\x1d.quantmesh.v1.GetStatsRequest\x1a\x13.quantmesh.v1.Stats\x12J\n\x0cReportDemand\x12\x14.quantmesh.v1.Demand\x1a\".quantmesh.v1.ReportDemandResponse(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,6 +51,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATS_WEIGHTSENTRY']._serialized_options = b'8\001'
   _globals['_STATS_WAKESENTRY']._loaded_options = None
   _globals['_STATS_WAKESENTRY']._serialized_options = b'8\001'
+  _globals['_STATS_PREFIXCACHEBYTESENTRY']._loaded_options = None
+  _globals['_STATS_PREFIXCACHEBYTESENTRY']._serialized_options = b'8\001'
   _globals['_WATCHROUTESREQUEST']._serialized_start=120
   _globals['_WATCHROUTESREQUEST']._serialized_end=140
   _globals['_ROUTE']._serialized_start=143
@@ -78,15 +80,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATSREQUEST']._serialized_start=1113
   _globals['_GETSTATSREQUEST']._serialized_end=1130
   _globals['_STATS']._serialized_start=1133
-  _globals['_STATS']._serialized_end=1660
-  _globals['_STATS_RESTARTSENTRY']._serialized_start=1439
-  _globals['_STATS_RESTARTSENTRY']._serialized_end=1486
-  _globals['_STATS_STOREBYTESENTRY']._serialized_start=1488
-  _globals['_STATS_STOREBYTESENTRY']._serialized_end=1537
-  _globals['_STATS_WEIGHTSENTRY']._serialized_start=1539
-  _globals['_STATS_WEIGHTSENTRY']._serialized_end=1614
-  _globals['_STATS_WAKESENTRY']._serialized_start=1616
-  _globals['_STATS_WAKESENTRY']._serialized_end=1660
-  _globals['_CONTROLLER']._serialized_start=1663
-  _globals['_CONTROLLER']._serialized_end=1953
+  _globals['_STATS']._serialized_end=1788
+  _globals['_STATS_RESTARTSENTRY']._serialized_start=1510
+  _globals['_STATS_RESTARTSENTRY']._serialized_end=1557
+  _globals['_STATS_STOREBYTESENTRY']._serialized_start=1559
+  _globals['_STATS_STOREBYTESENTRY']._serialized_end=1608
+  _globals['_STATS_WEIGHTSENTRY']._serialized_start=1610
+  _globals['_STATS_WEIGHTSENTRY']._serialized_end=1685
+  _globals['_STATS_WAKESENTRY']._serialized_start=1687
+  _globals['_STATS_WAKESENTRY']._serialized_end=1731
+  _globals['_STATS_PREFIXCACHEBYTESENTRY']._serialized_start=1733
+  _globals['_STATS_PREFIXCACHEBYTESENTRY']._serialized_end=1788
+  _globals['_CONTROLLER']._serialized_start=1791
+  _globals['_CONTROLLER']._serialized_end=2081
 # @@protoc_insertion_point(module_scope)

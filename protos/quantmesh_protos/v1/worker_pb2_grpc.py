@@ -45,6 +45,11 @@ class WorkerStub:
                 request_serializer=quantmesh__protos_dot_v1_dot_worker__pb2.GetLoadRequest.SerializeToString,
                 response_deserializer=quantmesh__protos_dot_v1_dot_worker__pb2.Load.FromString,
                 _registered_method=True)
+        self.CountCached = channel.unary_unary(
+                '/quantmesh.v1.Worker/CountCached',
+                request_serializer=quantmesh__protos_dot_v1_dot_worker__pb2.Group.SerializeToString,
+                response_deserializer=quantmesh__protos_dot_v1_dot_worker__pb2.CachedCount.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -64,6 +69,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CountCached(self, request, context):
+        """Estimates how much of a group's first prompt is in the worker's cache or its node's store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +88,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetLoad,
                     request_deserializer=quantmesh__protos_dot_v1_dot_worker__pb2.GetLoadRequest.FromString,
                     response_serializer=quantmesh__protos_dot_v1_dot_worker__pb2.Load.SerializeToString,
+            ),
+            'CountCached': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountCached,
+                    request_deserializer=quantmesh__protos_dot_v1_dot_worker__pb2.Group.FromString,
+                    response_serializer=quantmesh__protos_dot_v1_dot_worker__pb2.CachedCount.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,6 +150,33 @@ class Worker:
             '/quantmesh.v1.Worker/GetLoad',
             quantmesh__protos_dot_v1_dot_worker__pb2.GetLoadRequest.SerializeToString,
             quantmesh__protos_dot_v1_dot_worker__pb2.Load.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountCached(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/quantmesh.v1.Worker/CountCached',
+            quantmesh__protos_dot_v1_dot_worker__pb2.Group.SerializeToString,
+            quantmesh__protos_dot_v1_dot_worker__pb2.CachedCount.FromString,
             options,
             channel_credentials,
             insecure,

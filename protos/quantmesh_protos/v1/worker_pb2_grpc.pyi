@@ -36,6 +36,8 @@ class WorkerStub:
     Run: _grpc.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Outputs]
     """Carries all of one gateway's requests. When the stream ends, they are aborted."""
     GetLoad: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetLoadRequest, _worker_pb2.Load]
+    CountCached: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Group, _worker_pb2.CachedCount]
+    """Estimates how much of a group's first prompt is in the worker's cache or its node's store."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -45,6 +47,8 @@ class WorkerAsyncStub(WorkerStub):
     Run: _aio.StreamStreamMultiCallable[_worker_pb2.Command, _worker_pb2.Outputs]  # type: ignore[assignment]
     """Carries all of one gateway's requests. When the stream ends, they are aborted."""
     GetLoad: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetLoadRequest, _worker_pb2.Load]  # type: ignore[assignment]
+    CountCached: _aio.UnaryUnaryMultiCallable[_worker_pb2.Group, _worker_pb2.CachedCount]  # type: ignore[assignment]
+    """Estimates how much of a group's first prompt is in the worker's cache or its node's store."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Rank 0 of a replica serves this. Token ids go in and come out; it knows no text."""
@@ -63,5 +67,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.GetLoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Load, _abc.Awaitable[_worker_pb2.Load]]: ...
+
+    @_abc_1.abstractmethod
+    def CountCached(
+        self,
+        request: _worker_pb2.Group,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CachedCount, _abc.Awaitable[_worker_pb2.CachedCount]]:
+        """Estimates how much of a group's first prompt is in the worker's cache or its node's store."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

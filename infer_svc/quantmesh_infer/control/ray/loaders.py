@@ -34,6 +34,15 @@ _LOST = (TimeoutError, ray.exceptions.RayError)
 
 
 @dataclass(frozen=True)
+class StoreUsage:
+    """What a node's loader reports of its store."""
+
+    loader: ProcessInfo
+    entry_bytes: int
+    prefix_bytes: int
+
+
+@dataclass(frozen=True)
 class _Loader:
     actor: Any
     watchdog: asyncio.Task[None]
@@ -131,8 +140,8 @@ class Loaders:
                 crash = await within(START_SECONDS, loader.actor.read_crash_report.remote(process))
         return crash
 
-    async def store_usage(self) -> list[tuple[ProcessInfo, int]]:
-        """Returns the process of each loader that answers at once, and the bytes in its store."""
+    async def store_usage(self) -> list[StoreUsage]:
+        """Returns the report of each loader that answers at once."""
         calls = [loader.actor.store_usage.remote() for loader in self._by_node.values()]
         answers = []
         for call in calls:

@@ -80,6 +80,9 @@ class WorkerGroup:
         if error := await await_rank(0, timeout, self._actors[0].set_adapters.remote(paths)):
             raise error
 
+    async def release_idle_pages(self, timeout: int) -> None:
+        await await_rank(0, timeout, self._actors[0].release_idle_pages.remote())
+
     async def heartbeats(self, delay: float) -> list[Heartbeat]:
         return await await_ranks(FROZEN_SECONDS, [actor.heartbeat.remote(delay) for actor in self._actors])
 

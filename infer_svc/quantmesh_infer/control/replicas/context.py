@@ -7,6 +7,7 @@ from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loading import EntryLoader
 from quantmesh_infer.control.ray.loaders import Loaders
 from quantmesh_infer.control.ray.spares import SparePool
+from quantmesh_protos.options import StoreOptions
 from quantmesh_protos.runtime.memory import Memory
 
 
@@ -15,6 +16,7 @@ class ControllerContext:
     loaders: Loaders
     entry_loader: EntryLoader
     spares: SparePool
+    store_options: StoreOptions
     # On a cluster, a replica reserves the CPUs that it uses. On an embedded Ray, all replicas share them.
     reserves_cpus: bool
     # This saves the state, and tells the gateways.

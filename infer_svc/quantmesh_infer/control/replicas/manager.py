@@ -1,6 +1,7 @@
 """Adds replicas to deployments and removes them. It owns every replica's supervisor."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loading import Report, ignore
 from quantmesh_infer.control.ray import cluster, placement
+from quantmesh_infer.control.ray.ranks import RankLostError
 from quantmesh_infer.control.ray.spares import WORKER_PREFIX
+from quantmesh_infer.control.ray.watchdog import START_SECONDS
+from quantmesh_infer.control.ray.worker_group import WorkerGroup
 from quantmesh_infer.control.replica import Replica
 from quantmesh_infer.control.replicas.context import ControllerContext
 from quantmesh_infer.control.replicas.supervisor import ReplicaSupervisor
@@ -69,6 +73,13 @@ class ReplicaManager:
         """Gives every running replica of a deployment its present adapters."""
         supervisors = [self._supervisors[replica] for replica in deployment.replicas if replica in self._supervisors]
         await asyncio.gather(*(supervisor.update_adapters() for supervisor in supervisors))
+
+    async def release_idle_pages(self, node_id: str) -> None:
+        """Has the KV caches in a node's memory give back what finished requests have left there."""
+        for replica in list(self._supervisors):
+            if replica.started and node_id in replica.claims:
+                with contextlib.suppress(RankLostError):
+                    await WorkerGroup(replica.workers).release_idle_pages(START_SECONDS)
 
     def take_over(self, deployment: Deployment, replica_records: Iterable[dict[str, Any]]) -> None:
         """Supervises the replicas that an earlier controller has recorded."""

@@ -163,6 +163,7 @@ class ReplicaStarter:
             RankConfig(
                 rank=rank,
                 options=options,
+                store_options=self._context.store_options,
                 entry_path=entries[node_id],
                 draft_entry_path=deployment.draft_entries[node_id],
                 rendezvous_address=rendezvous_address,

@@ -12,7 +12,7 @@ from quantmesh_kernels import cpu
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.draws import Draw
-from quantmesh_kernels.ops import Description, Floats, Step, StepConfig
+from quantmesh_kernels.ops import CacheMemory, Description, Floats, Step, StepConfig
 from quantmesh_protos.options import ModelOptions
 
 
@@ -27,6 +27,7 @@ class CpuBackend:
     def __init__(self, options: ModelOptions, comm: Communicator | None) -> None:
         self._cores = machine.usable_cores()
         self._instruction_set = machine.instruction_set()
+        self.arithmetic: Sequence[str] = [self._instruction_set]
         self._int8_activations = options.activations == "int8"
         self._requested_threads = options.threads
         self._pool = cpu.Pool(options.threads or self._cores)
@@ -70,6 +71,15 @@ class CpuBackend:
 
     def take_progress(self) -> bool:
         return self._pool.take_progress()
+
+    def cache_memory(self, steps: Sequence[Step]) -> tuple[CacheMemory, CacheMemory]:
+        native_steps = cast(Sequence[cpu.NativeStep], steps)
+        pages = cpu.NativeCacheMemory([step.pages for step in native_steps])
+        state_slots = cpu.NativeCacheMemory([step.state_slots for step in native_steps])
+        return pages, state_slots
+
+    def fence(self) -> Callable[[], None]:
+        return lambda: None
 
     def trim_cache(self, step: Step, first_page: int, first_slot: int) -> None:
         cast(cpu.NativeStep, step).trim_cache(first_page, first_slot)

@@ -27,7 +27,7 @@ from quantmesh_kernels.gpu import model_check
 from quantmesh_kernels.gpu.program import Caches, Program
 from quantmesh_kernels.gpu.recorder import Uploaded, record
 from quantmesh_kernels.gpu.step import GpuStep
-from quantmesh_kernels.ops import Description, Step, StepConfig
+from quantmesh_kernels.ops import CacheMemory, Description, Step, StepConfig
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
@@ -94,6 +94,7 @@ class GpuBackend:
         self._steps: list[GpuStep] = []
         self._process_group = None
         self.kernels = f"{_card_name(self._device)}, Triton" if self._device.is_real else "Triton's interpreter"
+        self.arithmetic: Sequence[str] = [self.kernels, *gpu_records.software()]
 
         self.total_bytes = self._measure_memory()[1]
         share = round(self.total_bytes * options.gpu_memory_utilization) - gpu_memory.CONTEXT_BYTES - draft_bytes
@@ -136,6 +137,13 @@ class GpuBackend:
     def take_progress(self) -> bool:
         """Reports none, since nothing can be seen within a step."""
         return False
+
+    def cache_memory(self, steps: Sequence[Step]) -> tuple[CacheMemory, CacheMemory]:
+        return cast(GpuStep, steps[0]).cache_memory()
+
+    def fence(self) -> Callable[[], None]:
+        with self._device.current():
+            return self._device.mark()
 
     def trim_cache(self, step: Step, first_page: int, first_slot: int) -> None:
         """Does nothing: the cache is allocated whole, within the model's own share."""

@@ -6,7 +6,7 @@ from typing import Protocol
 from quantmesh_infer.engine.cache.planning import DeviceLimits
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.draws import Draw, Drawn
-from quantmesh_kernels.ops import Description, Floats, Step, StepConfig
+from quantmesh_kernels.ops import CacheMemory, Description, Floats, Step, StepConfig
 
 # A step's rows of logits, or the tokens that the device has sampled from them, and then all of its named outputs.
 StepResults = tuple[Sequence[Floats | Drawn], Mapping[str, Floats]]
@@ -17,6 +17,8 @@ class Backend(Protocol):
 
     # What it computes with, for people to read.
     kernels: str
+    # This names whatever of the device and its software can change the bits of a result.
+    arithmetic: Sequence[str]
     # The CPU threads that it computes with.
     threads: int
     notices: list[str]
@@ -50,6 +52,12 @@ class Backend(Protocol):
 
         A device that samples calls `draws` to learn what to do with each row of logits.
         """
+
+    def cache_memory(self, steps: Sequence[Step]) -> tuple[CacheMemory, CacheMemory]:
+        """Gives the pages and the state slots of the steps that were compiled together."""
+
+    def fence(self) -> Callable[[], None]:
+        """Gives a function that waits for all that has been launched so far. Any thread may call that."""
 
     def trim_cache(self, step: Step, first_page: int, first_slot: int) -> None:
         """Gives back the memory of a step's caches from that page and state slot on, if others could use it."""

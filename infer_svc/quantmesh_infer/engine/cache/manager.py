@@ -11,13 +11,19 @@ else needs them.
 
 A recurrent state gets its snapshots at the same places. One more follows the sequence step by step, so that a client
 which gives up on a long prompt and sends it again loses nothing.
+
+Whatever is kept for others also goes to the store, if there is one. A sequence that goes on from stored blocks takes
+empty pages for them at once, and cannot run until `restore` has filled those.
 """
 
-import bisect
+import functools
+import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from quantmesh_infer.engine.cache.blocks import STATE, Block, BlockStore, Key
 from quantmesh_infer.engine.cache.layout import pages_for, pages_needed
+from quantmesh_infer.engine.cache.matching import PrefixSearch, first_visible_block
 from quantmesh_infer.engine.cache.page_pool import PagePool
 from quantmesh_infer.engine.cache.state_slots import SequenceState, StateSlots
 from quantmesh_kernels.batch import PageTable, Segment
@@ -28,6 +34,8 @@ from quantmesh_kernels.ops import PAGE
 _REWRITTEN_TOKENS = 8
 # A lower limit on memory still leaves slots for a sequence, its snapshot, and one to go on in.
 _MIN_STATE_SLOTS = 3
+# In the store, each block counts as used this much earlier than the one before it, so that ends are evicted first.
+_BLOCK_AGE_NS = 100
 
 
 @dataclass(eq=False)
@@ -44,6 +52,11 @@ class SequenceCache:
     branch_blocks: tuple[int, ...]
     prompt_length: int
     state: SequenceState | None = None
+    # These have their places in the tables and the state, and have yet to be read from the store.
+    unread: list[Block] = field(default_factory=list)
+    # These are the hashes of its blocks, once it has committed a step.
+    hashes: Sequence[bytes] = ()
+    used_ns: int = field(default_factory=time.time_ns)
 
     @property
     def prompt_blocks(self) -> int:
@@ -78,11 +91,21 @@ class CacheManager:
     sequences as the prefix cache. With none, no prefix is shared at all.
     """
 
-    def __init__(self, pages: int, windows: Sequence[int] = (0,), retained: int = 0, state_slots: int = 0) -> None:
-        self.pool = PagePool(pages, retained)
+    def __init__(
+        self,
+        pages: int,
+        windows: Sequence[int] = (0,),
+        retained: int = 0,
+        state_slots: int = 0,
+        store: BlockStore | None = None,
+    ) -> None:
+        self.pool = PagePool(pages, retained, functools.partial(_cancel_save, store, False))
         self.reuses_prefixes = retained > 0
-        self.states = StateSlots(state_slots, self.reuses_prefixes) if state_slots else None
+        self.states = None
+        if state_slots:
+            self.states = StateSlots(state_slots, self.reuses_prefixes, functools.partial(_cancel_save, store, True))
         self._windows = windows
+        self._store = store
 
     @property
     def can_start(self) -> bool:
@@ -114,32 +137,50 @@ class CacheManager:
             return None
         return self.pool.touched, self.states.pool.touched if self.states else 0
 
-    def estimate_match(self, hashes: Sequence[bytes], max_blocks: int) -> int:
-        """Guesses quickly how many tokens `match` would find, from the first group alone."""
-        end = min(max_blocks, len(hashes))
-        if self._windows[0]:
-            return PAGE * self._window_match(0, hashes, end)
-        # A prefix's end is evicted before its start, so the cached blocks come first and a binary search finds them.
-        return PAGE * bisect.bisect_left(hashes, True, hi=end, key=lambda block_hash: (0, block_hash) not in self.pool)
+    def estimate_match(self, hashes: Sequence[bytes], max_blocks: int, use_store: bool = False) -> int:
+        """Guesses quickly how many tokens `match` would find. Any thread may call it."""
+        return PAGE * self._search(hashes, use_store).estimate(max_blocks)
 
-    def match(self, hashes: Sequence[bytes], max_blocks: int, prompt_length: int) -> SequenceCache:
-        """Starts a sequence on the longest cached prefix, up to `max_blocks`, that every group can go on from."""
-        blocks = min(max_blocks, len(hashes))
-        for group, window in enumerate(self._windows):
-            if not window:
-                blocks = self._first_missing(group, hashes, range(blocks))
-        blocks_in_full_groups = blocks
-        # A prefix that is cut short for one window or for the state may then be unusable for another.
-        while (shorter := self._shortest_partial_match(hashes, blocks)) < blocks:
-            blocks = shorter
+    def stored_match(self, hashes: Sequence[bytes], max_blocks: int) -> int:
+        """Counts the tokens that `match` could find with the store's help. Without a store there are none."""
+        return PAGE * self._search(hashes, use_store=True).longest(max_blocks)[0] if self._store else 0
 
-        tables = []
-        for group, window in enumerate(self._windows):
-            first = _first_visible_block(window, blocks)
-            pages = self.pool.share((group, block_hash) for block_hash in hashes[first:blocks])
-            tables.append(PageTable(pages, first))
-        state = self.states.start(hashes, blocks) if self.states else None
-        return SequenceCache(tables, blocks * PAGE, blocks, (blocks, blocks_in_full_groups), prompt_length, state)
+    def match(
+        self, hashes: Sequence[bytes], max_blocks: int, prompt_length: int, use_store: bool = False
+    ) -> SequenceCache:
+        """Starts a sequence on the longest cached prefix, up to `max_blocks`, that every group can go on from.
+
+        With `use_store`, that is as far as the free pages have room for what must be read.
+        """
+        search = self._search(hashes, use_store)
+        while True:
+            blocks, blocks_in_full_groups = search.longest(max_blocks)
+            keys_by_group = search.page_keys(blocks)
+            keys = [key for group_keys in keys_by_group for key in group_keys]
+            excess = sum(not self.pool.is_in_use(key) for key in keys) - self.pool.free
+            if excess <= 0 or all(key in self.pool for key in keys):
+                break
+            max_blocks = max(0, blocks - max(1, excess // len(self._windows)))
+
+        unread: list[Block] = []
+        pages = _hold(self.pool, keys, unread)
+        tables = [PageTable([pages[key] for key in keys], blocks - len(keys)) for keys in keys_by_group]
+        state = None
+        if self.states:
+            snapshots = _hold(self.states.pool, [(STATE, hashes[blocks - 1])] if blocks else [], unread)
+            state = self.states.start(next(iter(snapshots.values()), None))
+        branch_blocks = (blocks, blocks_in_full_groups)
+        return SequenceCache(tables, blocks * PAGE, blocks, branch_blocks, prompt_length, state, unread)
+
+    def restore(self, sequence: SequenceCache) -> bool:
+        """Reads some of a sequence's unread blocks. After False it must be freed, and its next match is shorter."""
+        assert self._store
+        results = self._store.restore(sequence.unread)
+        for block, is_read in zip(sequence.unread, results, strict=False):
+            if is_read:
+                self._pool_of(block.group).register(block.place, block.key)
+        del sequence.unread[: len(results)]
+        return all(results)
 
     def pages_to_reach(self, sequence: SequenceCache, length: int) -> int:
         """Counts the further pages that a sequence needs to reach a length, if it goes there in small steps."""
@@ -205,17 +246,22 @@ class CacheManager:
 
         With a recurrent state, only the guesses of `reserve_draft` can be rolled back.
         """
-        full_blocks_before = sequence.length // PAGE
+        length_before = sequence.length
+        full_blocks_before = length_before // PAGE
         full_blocks = length // PAGE
         sequence.length = length
+        sequence.hashes = hashes
         self.roll_back(sequence)
-        self._commit_state(sequence, hashes)
+        self._commit_state(sequence, hashes, length_before)
         if full_blocks == full_blocks_before:
             return
         for group, (pages, skipped) in enumerate(sequence.tables):
-            for block in range(full_blocks_before, min(full_blocks, len(hashes))):
+            new_blocks = range(full_blocks_before, min(full_blocks, len(hashes)))
+            for block in new_blocks:
                 self.pool.register(pages[block - skipped], (group, hashes[block]))
-            self._slide_window(sequence, group)
+            kept = self._kept_blocks(sequence, group)
+            self._save(sequence, group, (block for block in new_blocks if any(block in blocks for blocks in kept)))
+            self._slide_window(sequence, group, kept)
 
     def roll_back(self, sequence: SequenceCache) -> None:
         """Gives up the pages that were reserved beyond the committed tokens."""
@@ -226,6 +272,8 @@ class CacheManager:
 
     def free(self, sequence: SequenceCache) -> None:
         """Ends a sequence. Its last blocks will be evicted first, in all groups alike."""
+        if self._store and sequence.hashes:
+            self._save_all(sequence)
         blocks_and_pages = [pair for pages, skipped in sequence.tables for pair in enumerate(pages, skipped)]
         self.pool.release(page for _, page in sorted(blocks_and_pages, reverse=True))
         if self.states and sequence.state:
@@ -239,7 +287,7 @@ class CacheManager:
         """Gives the length that a sequence can have with all the free pages."""
         return PAGE * (sequence.blocks + self.pool.free // len(self._windows))
 
-    def _commit_state(self, sequence: SequenceCache, hashes: Sequence[bytes]) -> None:
+    def _commit_state(self, sequence: SequenceCache, hashes: Sequence[bytes], length_before: int) -> None:
         """Commits the recurrent state. It gets a snapshot at a block's end, if the step stopped or kept it there."""
         state = sequence.state
         if not self.states or not state:
@@ -252,46 +300,81 @@ class CacheManager:
         self.states.commit(state, sequence.length)
         if block_hash and not remainder:
             self.states.snapshot(state, block_hash, rolling)
+        if block_hash and not rolling and blocks * PAGE > length_before:
+            self._save(sequence, STATE, [blocks - 1])
 
-    def _slide_window(self, sequence: SequenceCache, group: int) -> None:
-        """Releases the pages that no token of the current block, or of a later one, can see."""
+    def _kept_blocks(self, sequence: SequenceCache, group: int) -> list[range]:
+        """Lists the blocks of a group that are worth keeping for other requests, once this one has passed them."""
         window = self._windows[group]
-        pages, skipped = sequence.tables[group]
-        first = _first_visible_block(window, sequence.length // PAGE)
-        if first == skipped:
-            return
-        retained = [range(_first_visible_block(window, end), end) for end in sequence.branch_blocks]
+        # Only a full-attention group can show where requests branch off. Without one, any block may be needed.
+        if not window or all(self._windows):
+            return [range(sequence.length // PAGE)]
+        kept = [range(first_visible_block(window, end), end) for end in sequence.branch_blocks]
         # The next turn of a chat, or another question about one text, may differ a little before this prompt's end.
         near_prompt_end = sequence.prompt_blocks - max(1, window // 2 // PAGE)
-        retained.append(range(_first_visible_block(window, near_prompt_end), sequence.prompt_blocks))
-        if all(self._windows):
-            # Only a full-attention group can show where requests branch off. Without one, any block may be needed.
-            retained.append(range(first))
+        return [*kept, range(first_visible_block(window, near_prompt_end), sequence.prompt_blocks)]
+
+    def _slide_window(self, sequence: SequenceCache, group: int, kept: Sequence[range]) -> None:
+        """Releases the pages that no token of the current block, or of a later one, can see."""
+        pages, skipped = sequence.tables[group]
+        first = first_visible_block(self._windows[group], sequence.length // PAGE)
+        if first == skipped:
+            return
         for block in range(skipped, first):
-            self.pool.release([pages[block - skipped]], retain=any(block in blocks for blocks in retained))
+            self.pool.release([pages[block - skipped]], retain=any(block in blocks for blocks in kept))
         sequence.tables[group] = PageTable(pages[first - skipped :], first)
 
-    def _shortest_partial_match(self, hashes: Sequence[bytes], end: int) -> int:
-        """Asks each window group, and the state, for the longest prefix up to `end` that it can go on from."""
-        ends = [self._window_match(group, hashes, end) for group, window in enumerate(self._windows) if window]
-        if self.states:
-            ends.append(self.states.last_snapshot(hashes, end))
-        return min(ends, default=end)
+    def _search(self, hashes: Sequence[bytes], use_store: bool) -> PrefixSearch:
+        store = self._store if use_store else None
+        can_resume = not self.states or self.states.can_resume
 
-    def _window_match(self, group: int, hashes: Sequence[bytes], end: int) -> int:
-        """Finds the longest prefix, up to `end` blocks, whose last window is all in a window group's cache."""
-        while True:
-            visible = range(_first_visible_block(self._windows[group], end), end)
-            missing = self._first_missing(group, hashes, visible)
-            if missing == end:
-                return end
-            end = missing
+        def has(key: Key) -> bool:
+            group, _ = key
+            if group == STATE and not can_resume:
+                return False
+            return key in self._pool_of(group) or (store is not None and key in store)
 
-    def _first_missing(self, group: int, hashes: Sequence[bytes], blocks: range) -> int:
-        """Finds the first of these blocks that a group has not cached. If it has them all, gives their end."""
-        return next((block for block in blocks if (group, hashes[block]) not in self.pool), blocks.stop)
+        return PrefixSearch(hashes, self._windows, self.states is not None, has)
+
+    def _pool_of(self, group: int) -> PagePool:
+        return self.states.pool if self.states and group == STATE else self.pool
+
+    def _save(self, sequence: SequenceCache, group: int, blocks: Iterable[int]) -> None:
+        """Sends those of these blocks to the store that the worker still has."""
+        if not self._store:
+            return
+        pool = self._pool_of(group)
+        for block in blocks:
+            block_hash = sequence.hashes[block]
+            if (place := pool.find((group, block_hash))) is not None:
+                self._store.save(Block(group, block_hash, place, sequence.used_ns - block * _BLOCK_AGE_NS))
+
+    def _save_all(self, sequence: SequenceCache) -> None:
+        """Saves what is kept of a sequence that ends. That notes the use of older blocks, and mends any gap in them."""
+        sequence.used_ns = time.time_ns()
+        end = min(sequence.length // PAGE, len(sequence.hashes))
+        for group, (_, skipped) in enumerate(sequence.tables):
+            blocks = set(range(skipped, end)).union(*self._kept_blocks(sequence, group))
+            self._save(sequence, group, sorted(block for block in blocks if block < end))
+        if state := sequence.state:
+            blocks = {length - 1 for length in sequence.snapshot_blocks if 0 < length <= end}
+            if state.rolling_snapshot:
+                blocks.add(sequence.hashes.index(state.rolling_snapshot))
+            self._save(sequence, STATE, blocks)
 
 
-def _first_visible_block(window: int, block: int) -> int:
-    """Finds the first block that the first token of `block` attends to."""
-    return max(0, block * PAGE + 1 - window) // PAGE if window else 0
+def _hold(pool: PagePool, keys: Sequence[Key], unread: list[Block]) -> dict[Key, int]:
+    """Takes a reference to the page of each key. A key that has none gets an empty page, and is added to `unread`."""
+    present = [key for key in keys if key in pool]
+    missing = [key for key in keys if key not in pool]
+    # Taking may evict idle pages, so those that are wanted are held first.
+    places = dict(zip(present, pool.share(present), strict=True))
+    if missing:
+        places.update(zip(missing, pool.take(len(missing)), strict=True))
+        unread += [Block(*key, places[key]) for key in missing]
+    return places
+
+
+def _cancel_save(store: BlockStore | None, is_state: bool, place: int) -> None:
+    if store:
+        store.cancel(is_state, place)

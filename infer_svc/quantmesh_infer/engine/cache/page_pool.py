@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 
 class PagePool:
@@ -10,17 +10,21 @@ class PagePool:
 
     A full page may be registered under a key. When its last reference ends it becomes idle: it can still be found, but
     counts as free. Up to `retained` pages stay idle, and the least recently used one is evicted first.
+    `on_evict` is told of each registered page that is emptied.
     """
 
-    def __init__(self, total: int, retained: int) -> None:
+    def __init__(self, total: int, retained: int, on_evict: Callable[[int], None] = lambda _: None) -> None:
         self.total = total
         self.retained = retained
         # The pool tries to stay within this many pages.
         self.limit = total
         # This many pages take memory. It is one more than the highest page that was handed out.
         self.touched = 0
+        self._on_evict = on_evict
         # This is a heap, because reusing the lowest pages leaves the others untouched.
-        self._empty_pages = list(range(total))
+        self._empty_pages: list[int] = []
+        # These pages are empty too, and have never been used.
+        self._new_pages = iter(range(total))
         self._ref_counts: Counter[int] = Counter()
         self._idle_pages: OrderedDict[int, None] = OrderedDict()
         self._key_by_page: dict[int, Hashable] = {}
@@ -37,6 +41,12 @@ class PagePool:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._page_by_key
 
+    def find(self, key: Hashable) -> int | None:
+        return self._page_by_key.get(key)
+
+    def is_in_use(self, key: Hashable) -> bool:
+        return self._page_by_key.get(key) in self._ref_counts
+
     def count_freed(self, pages: Iterable[int]) -> int:
         """Counts the pages that would be free if these references ended."""
         return sum(count == self._ref_counts[page] for page, count in Counter(pages).items())
@@ -52,7 +62,7 @@ class PagePool:
     def take(self, count: int) -> list[int]:
         """Hands out empty pages. It goes past the limit if it must, but the total has to be enough."""
         self._evict_down_to(max(0, self.free - count))
-        pages = [heapq.heappop(self._empty_pages) for _ in range(count)]
+        pages = [heapq.heappop(self._empty_pages) if self._empty_pages else next(self._new_pages) for _ in range(count)]
         self._ref_counts.update(pages)
         if pages:
             self.touched = max(self.touched, pages[-1] + 1)
@@ -103,4 +113,5 @@ class PagePool:
         self._idle_pages.pop(page, None)
         if page in self._key_by_page:
             del self._page_by_key[self._key_by_page.pop(page)]
+            self._on_evict(page)
         heapq.heappush(self._empty_pages, page)

@@ -50,6 +50,8 @@ def plan_cache(
     shrink and grow without a restart.
     """
     spec = shard.manifest.spec
+    if spec.HasField("pooling"):
+        options = options.model_copy(update={"enable_prefix_caching": False})
     dtype = sizing.cache_dtype(shard.manifest.dtype, options)
     context = sizing.context_length(spec, options)
     layout = plan_layout(declare_caches(spec), context, dtype)

@@ -107,7 +107,8 @@ def size_cache(
             state_budget = min(state_budget, budget - needed_pages * page_bytes)
         slots = max(1, min(state_budget // slot_bytes, options.max_num_seqs + MAX_SNAPSHOTS))
     page_budget = max(0, budget - slots * slot_bytes)
-    pages = min(page_budget // page_bytes, useful_pages)
+    # The pages that running requests have no use for keep the prefixes of finished ones.
+    pages = min(page_budget // page_bytes, MAX_PAGES if options.enable_prefix_caching else useful_pages)
     if pages >= needed_pages:
         return CacheSize(pages, length, slots)
 

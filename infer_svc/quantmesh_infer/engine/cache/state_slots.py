@@ -10,9 +10,10 @@ A step with a draft also leaves a checkpoint before each guess, in a spare slot.
 the last accepted guess, so no token is computed twice.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from quantmesh_infer.engine.cache.blocks import STATE
 from quantmesh_infer.engine.cache.page_pool import PagePool
 
 # This many snapshots are kept, as far as running sequences leave room.
@@ -28,31 +29,26 @@ class SequenceState:
     source: int
     # The next step writes to this slot.
     slot: int
-    # This is the key of the snapshot that follows the sequence, if it has one.
+    # This is the block hash of the snapshot that follows the sequence, if it has one.
     rolling_snapshot: bytes | None = None
     # For some lengths that the sequence passes in its next step, these slots get its state there.
     checkpoints: dict[int, int] = field(default_factory=dict)
 
 
 class StateSlots:
-    """The slots are the pages of a pool, and a snapshot's key is the hash of the block that it follows."""
+    """The slots are the pages of a pool, and a snapshot's key has the hash of the block that it follows."""
 
-    def __init__(self, slots: int, keeps_snapshots: bool) -> None:
-        self.pool = PagePool(slots, MAX_SNAPSHOTS if keeps_snapshots else 0)
+    def __init__(self, slots: int, keeps_snapshots: bool, on_evict: Callable[[int], None]) -> None:
+        self.pool = PagePool(slots, MAX_SNAPSHOTS if keeps_snapshots else 0, on_evict)
 
-    def last_snapshot(self, hashes: Sequence[bytes], end: int) -> int:
-        """Finds the longest prefix, up to `end` blocks, that has a snapshot."""
-        # Going on from a snapshot takes two slots: the snapshot's, and one to write to.
-        if self.pool.free < 2:
-            return 0
-        return next((block for block in range(end, 0, -1) if hashes[block - 1] in self.pool), 0)
+    @property
+    def can_resume(self) -> bool:
+        """Going on from a snapshot takes two slots: the snapshot's, and one to write to."""
+        return self.pool.free >= 2
 
-    def start(self, hashes: Sequence[bytes], blocks: int) -> SequenceState:
-        """Starts a sequence after a prefix that `last_snapshot` gave. It has no slot to write to until `reserve`."""
-        source = _NO_STATE
-        if blocks:
-            [source] = self.pool.share([hashes[blocks - 1]])
-        return SequenceState(source, _NO_STATE)
+    def start(self, snapshot: int | None) -> SequenceState:
+        """Starts a sequence from a slot that it has a reference to, if any. It has none to write to until `reserve`."""
+        return SequenceState(_NO_STATE if snapshot is None else snapshot, _NO_STATE)
 
     def reserve(self, state: SequenceState) -> None:
         if state.slot == _NO_STATE:
@@ -100,11 +96,11 @@ class StateSlots:
 
     def _register(self, state: SequenceState, slot: int, block_hash: bytes, rolling: bool) -> bool:
         """Lets others find a slot, unless the block has a snapshot already."""
-        if block_hash in self.pool:
+        if (STATE, block_hash) in self.pool:
             return False
         if rolling:
             if state.rolling_snapshot:
-                self.pool.evict(state.rolling_snapshot)
+                self.pool.evict((STATE, state.rolling_snapshot))
             state.rolling_snapshot = block_hash
-        self.pool.register(slot, block_hash)
+        self.pool.register(slot, (STATE, block_hash))
         return True

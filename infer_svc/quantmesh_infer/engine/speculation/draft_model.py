@@ -23,7 +23,7 @@ class DraftModel:
     def __init__(self, runner: ModelRunner, context: int) -> None:
         self._runner = runner
         pages = min(runner.pages, pages_needed(runner.windows, context))
-        self._cache = CacheManager(pages, runner.windows, pages, runner.state_slots)
+        self._cache = CacheManager(pages, runner.windows, pages, runner.state_slots, runner.prefixes)
         self._sequences: dict[Request, SequenceCache] = {}
 
     def prepare(self, request: Request) -> bool:
@@ -33,12 +33,17 @@ class DraftModel:
         if request not in self._sequences:
             if not cache.can_start:
                 return False
-            self._sequences[request] = cache.match(request.block_hashes, (length - 1) // PAGE, length)
+            self._sequences[request] = cache.match(request.block_hashes, (length - 1) // PAGE, length, use_store=True)
             cache.reserve_state(self._sequences[request])
         sequence = self._sequences[request]
         is_too_long = length + MAX_DRAFT_TOKENS > self._runner.max_model_len
         if is_too_long or cache.pages_to_reach(sequence, length) > cache.pool.free:
             self.forget(request)
+            return False
+        if sequence.unread and not cache.restore(sequence):
+            self.forget(request)
+            return False
+        if sequence.unread:
             return False
         if length - sequence.length > _MAX_LAG:
             stop = min(sequence.length + self._runner.step_tokens, cache.max_stop(sequence, length - 1))
@@ -65,6 +70,7 @@ class DraftModel:
     def forget(self, request: Request) -> None:
         if request in self._sequences:
             self._cache.free(self._sequences.pop(request))
+            self._runner.send_saves()
 
     def _advance(self, request: Request, stop: int, draws: Sequence[Draw] = ()) -> Sequence[Row]:
         """Computes and commits the request's known tokens up to `stop`."""
