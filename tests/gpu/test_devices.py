@@ -12,7 +12,7 @@ from quantmesh import LLM, QuantmeshError, SamplingParams, local
 from quantmesh_infer.engine.backends import devices, gpu_probe, gpu_records, visible_gpus
 from quantmesh_kernels.gpu import self_check
 from quantmesh_kernels.gpu.device import open_device
-from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.options import ModelOptions, StoreOptions
 from tests.support.gpu import fake_card, quick_check, stand_in_gpus
 
 FLOAT16 = ModelOptions(model="m", dtype="float16")
@@ -159,7 +159,7 @@ def test_auto_takes_the_cpu_and_cuda_stops_when_the_gpu_computes_wrongly(small, 
 
 def test_auto_takes_a_gpu_that_passes(small, tmp_path):
     os.environ.update(quick_check(tmp_path), QUANTMESH_TEST_AUTO_GPU="1")
-    model = local.load(ModelOptions(model=small, dtype="float32"), None)
+    model = local.load(ModelOptions(model=small, dtype="float32"), StoreOptions(store=os.environ["QUANTMESH_STORE"]))
     with model.held:
         assert "Triton" in model.engine.kernels
 

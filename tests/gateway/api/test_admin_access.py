@@ -19,7 +19,7 @@ from quantmesh_protos.options import MeshOptions, ModelOptions
 from quantmesh_protos.runtime import channels, guards, keys
 from quantmesh_protos.runtime.local_users import socket_users
 from quantmesh_protos.v1 import admin_pb2 as pb
-from quantmesh_protos.v1 import admin_pb2_grpc
+from quantmesh_protos.v1 import admin_pb2_grpc, controller_pb2, controller_pb2_grpc
 
 NOBODY = 65534
 ANY_FILE = ""
@@ -46,6 +46,9 @@ class Controller:
     async def Status(self, request, context):
         return pb.StatusResponse(models=[{"name": "m", "options": "{}"}])
 
+    async def WatchRoutes(self, request, context):
+        yield controller_pb2.Routes()
+
     def __getattr__(self, name):
         return self.Undeploy
 
@@ -53,7 +56,10 @@ class Controller:
 @contextlib.asynccontextmanager
 async def gateway_and_controller(options):
     controller = Controller(options.get("model_root", ""))
-    services = {pb.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, controller)}
+    services = {
+        pb.DESCRIPTOR: functools.partial(admin_pb2_grpc.add_AdminServicer_to_server, controller),
+        controller_pb2.DESCRIPTOR: functools.partial(controller_pb2_grpc.add_ControllerServicer_to_server, controller),
+    }
     async with (
         guards.serve_to_mesh(services, "127.0.0.1", 0, keys.mesh_secret()) as controller_address,
         serve_gateway(MeshOptions(port=0, grpc_port=0, **options)) as gateway,

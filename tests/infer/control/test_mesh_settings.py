@@ -13,6 +13,8 @@ VALUES = {
     "grpc_port": 9001,
     "store": "/store",
     "store_max_bytes": 5,
+    "prefix_cache_dir": "/prefixes",
+    "prefix_cache_max_bytes": 6,
     "ray_address": "auto",
     "api_key": "a",
     "admin_key": "b",

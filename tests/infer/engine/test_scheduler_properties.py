@@ -4,6 +4,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from quantmesh_infer.engine.cache.blocks import STATE
 from quantmesh_infer.engine.cache.layout import pages_needed
 from quantmesh_infer.engine.cache.page_pool import PagePool
 from quantmesh_infer.engine.cache.state_slots import StateSlots
@@ -122,7 +123,7 @@ def test_the_check_notices_a_prefix_cache_that_confuses_its_blocks(monkeypatch):
 def test_the_check_notices_a_snapshot_that_its_sequence_overwrites(monkeypatch):
     def snapshot_without_moving_on(slots, state, block_hash, rolling):
         if not rolling and state.source not in slots.pool._key_by_page:
-            slots.pool.register(state.source, block_hash)
+            slots.pool.register(state.source, (STATE, block_hash))
 
     monkeypatch.setattr(StateSlots, "snapshot", snapshot_without_moving_on)
     with pytest.raises(AssertionError, match="has read a wrong state"):

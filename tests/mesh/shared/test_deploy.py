@@ -140,7 +140,9 @@ def test_the_store_is_listed_and_pruned_of_what_is_not_in_use(server, texts, tmp
 
     assert disturbed(server.url, LONG, lambda: command_line.output("store", "prune")) == texts["m"]
     assert {entry["in_use"] for entry in entries()} == {True}
-    assert len(os.listdir(os.environ["QUANTMESH_STORE"])) == len(entries())
+    assert set(os.listdir(os.environ["QUANTMESH_STORE"])) - {"quantmesh-prefixes"} == {
+        entry["key"] for entry in entries()
+    }
 
 
 def test_workers_run_as_their_user_would_run_them(server, tmp_path):
