@@ -80,7 +80,7 @@ def _text_or_ids(prompt: Any) -> str | list[int]:
     if isinstance(prompt, Mapping):
         for name in ("multi_modal_data", "prompt_embeds"):
             if prompt.get(name) is not None:
-                raise invalid(name, "it is not supported; give text or token ids")
+                raise invalid(name, "it is not supported; give text or token ids, and give images to chat")
         prompt = prompt.get("prompt_token_ids", prompt.get("prompt", prompt))
     return prompt if isinstance(prompt, str) else token_ids(prompt)
 

@@ -2,20 +2,23 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
 
 from quantmesh.inputs import PromptRequest
+from quantmesh_gateway.text.content import Content, Part, TextPart
 from quantmesh_gateway.text.conversation import (
     GRPC_CHAT_FIELDS,
     Conversation,
     Json,
+    Message,
     ToolUse,
     plain_messages,
     plain_tools,
     tool_use,
+    with_read_contents,
 )
 from quantmesh_protos import errors
 from quantmesh_protos.v1 import inference_pb2 as pb
@@ -78,7 +81,7 @@ def _chat_request(chat: Conversation) -> pb.ChatRequest:
     allowed = tool_use(chat, functions)
     request = pb.ChatRequest(
         chat_template_kwargs=_optional_json(chat.chat_template_kwargs),
-        messages=[_chat_message(message) for message in plain_messages(chat.messages)],
+        messages=chat_messages(chat.messages),
         tools=[_tool(function) for function in functions.values()],
         **{name: getattr(chat, name) for name in GRPC_CHAT_FIELDS},
     )
@@ -97,10 +100,25 @@ def _set_tool_choice(request: pb.ChatRequest, choice: Any, allowed: ToolUse) -> 
         request.tool_name = choice["function"]["name"]
 
 
-def _chat_message(message: Json) -> pb.ChatMessage:
+def chat_messages(messages: Sequence[Message]) -> list[pb.ChatMessage]:
+    read = with_read_contents(messages)
+    return [_chat_message(plain, given["content"]) for plain, given in zip(plain_messages(read), read, strict=True)]
+
+
+def _part(part: Part) -> pb.ContentPart:
+    if isinstance(part, TextPart):
+        return pb.ContentPart(text=part.text)
+    detail = "low" if part.is_low_detail else None
+    if isinstance(part.source, bytes):
+        return pb.ContentPart(image=part.source, detail=detail)
+    return pb.ContentPart(image_url=part.source, detail=detail)
+
+
+def _chat_message(message: Json, content: Content) -> pb.ChatMessage:
     return pb.ChatMessage(
         role=message["role"],
-        content=message["content"],
+        content="" if content.has_images else message["content"],
+        parts=map(_part, content.parts) if content.has_images else (),
         name=message.get("name"),
         tool_call_id=message.get("tool_call_id"),
         reasoning_content=message.get("reasoning_content") or message.get("reasoning") or message.get("thinking"),

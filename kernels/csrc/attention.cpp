@@ -97,9 +97,11 @@ class Program::Attention {
     const Extent& extent = batch().extents[run.segment];
     return extent.first_position + token - extent.first_token;
   }
-  int segment_end(const Run& run) const {
-    const Extent& extent = batch().extents[run.segment];
-    return extent.first_position + extent.length;
+  // Gives the last position that each of a run's tokens sees.
+  const int* last_seen(const Run& run) const {
+    if (scoring_.two_way)
+      return batch().last_of_segment.data() + run.token;
+    return (scoring_.sees_spans ? batch().last_of_span : batch().positions).data() + run.token;
   }
   bool is_tree(const Run& run) const {
     return batch().extents[run.segment].trunk < batch().extents[run.segment].length;
@@ -110,7 +112,8 @@ class Program::Attention {
     return cache_.window ? std::max(0, lowest + 1 - cache_.window) / kAttentionSpan : 0;
   }
   int last_span(const Run& run) const {
-    return ((scoring_.two_way ? segment_end(run) : stored_at(run, run.token) + run.tokens) - 1) / kAttentionSpan;
+    const int* lasts = last_seen(run);
+    return *std::max_element(lasts, lasts + run.tokens) / kAttentionSpan;
   }
 
   void run_by_span(const std::vector<Run>& runs, int spans) const {
@@ -195,7 +198,7 @@ class Program::Attention {
                        .cap = scoring_.cap,
                        .begin = std::max(span * kAttentionSpan, head.first_position),
                        .end = end,
-                       .last_position = scoring_.two_way ? segment_end(run) - 1 : -1,
+                       .last_seen = last_seen(run),
                        .branches = has_branches ? branches : nullptr,
                        .fork = fork};
     program_.kernels_.attend(head, some, program_.scratch(thread), partials);

@@ -29,6 +29,10 @@ Batch::Batch(NamedArrays arrays, const BatchLimits& limits) : arrays_(std::move(
   }
   read_segments();
   read_totals();
+  read_spans();
+  read_rope_offsets();
+  if (arrays_.ints.contains("image_rows"))
+    read_image_rows(limits.overlay_widths);
   read_selected();
   if (arrays_.ints.contains("adapters"))
     read_adapters();
@@ -93,6 +97,48 @@ void Batch::read_totals() {
   for (int segment = 0; segment < segments; segment++) {
     const int total = are_given ? ints("totals")[segment] : starts_[segment] + lengths_[segment];
     totals.insert(totals.end(), lengths_[segment], total);
+  }
+}
+
+void Batch::read_spans() {
+  for (const Extent& extent : extents)
+    last_of_segment.insert(last_of_segment.end(), extent.length, extent.first_position + extent.length - 1);
+  last_of_span = positions;
+  if (!arrays_.ints.contains("span_ends"))
+    return;
+  const auto ends = ints("span_ends");
+  require(ends.size() == tokens.size(), "each token has the end of one span, or 0");
+  for (const Extent& extent : extents)
+    for (int token = extent.first_token; token < extent.first_token + extent.length; token++) {
+      if (!ends[token])
+        continue;
+      require(extent.trunk == extent.length, "a tree has no two-way span");
+      require(ends[token] > positions[token] && ends[token] - 1 <= last_of_segment[token],
+              "a two-way span ends outside its segment");
+      last_of_span[token] = ends[token] - 1;
+    }
+}
+
+void Batch::read_rope_offsets() {
+  rope_positions = positions;
+  if (!arrays_.ints.contains("rope_offsets"))
+    return;
+  const auto offsets = ints("rope_offsets");
+  require(offsets.size() == tokens.size(), "each token has one offset for RoPE");
+  for (size_t token = 0; token < tokens.size(); token++) {
+    require(offsets[token] >= -positions[token] && offsets[token] <= kMaxExtent, "a position is out of range");
+    rope_positions[token] += offsets[token];
+  }
+}
+
+void Batch::read_image_rows(const std::map<std::string, int>& widths) {
+  image_rows = ints("image_rows");
+  require(image_rows.size() == tokens.size() && !widths.empty(), "each token has one image row, in a model that sees");
+  const size_t count = size_t(std::max(-1, *std::ranges::max_element(image_rows))) + 1;
+  for (const auto& [name, width] : widths) {
+    const auto found = arrays_.floats.find(name);
+    if (found == arrays_.floats.end() || found->second.size() != count * width)
+      throw std::invalid_argument("the overlay " + name + " is missing, or has the wrong size");
   }
 }
 

@@ -18,6 +18,7 @@ struct NamedArrays {
 struct BatchLimits {
   int tokens, pages, vocabulary;
   std::map<std::string, int> input_widths;
+  std::map<std::string, int> overlay_widths;
   std::map<int, int> windows;  // For each cache group, the most positions that a token sees.
   int state_slots = 0;         // Zero if the program has no recurrent state.
 };
@@ -62,10 +63,14 @@ class Batch {
   const float* input(const std::string& name) const { return arrays_.floats.at(name).data(); }
 
   std::span<const int32_t> tokens, selected;
-  std::vector<int> positions;        // Each token's position.
-  std::vector<int> totals;           // The length of each token's sequence.
-  std::vector<int> adapters;         // Each token's adapter, or 0. It is empty if the batch names none.
-  std::span<const int32_t> parents;  // The token that each one follows. It is empty if there is no tree.
+  std::vector<int> positions;           // Each token's position.
+  std::vector<int> rope_positions;      // Those with their offsets.
+  std::vector<int> last_of_span;        // The last position of each token's two-way span, or its own.
+  std::vector<int> last_of_segment;     // The last position of each token's segment.
+  std::span<const int32_t> image_rows;  // Each token's row in the overlays, or -1. It may be empty.
+  std::vector<int> totals;              // The length of each token's sequence.
+  std::vector<int> adapters;            // Each token's adapter, or 0. It is empty if the batch names none.
+  std::span<const int32_t> parents;     // The token that each one follows. It is empty if there is no tree.
   int segments;
   std::vector<Extent> extents;
   std::vector<Run> runs;
@@ -79,6 +84,9 @@ class Batch {
   void read_segments();
   int read_tree(const Extent& extent);
   void read_totals();
+  void read_spans();
+  void read_rope_offsets();
+  void read_image_rows(const std::map<std::string, int>& widths);
   void read_selected();
   void read_adapters();
   void read_tables(int group, int window, int page_limit);

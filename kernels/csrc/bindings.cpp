@@ -219,7 +219,7 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::kGelu);
 
   using Vector = std::vector<float>;
-  nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Vector, bool>());
+  nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Vector, bool, bool>());
   nb::class_<Routing>(module, "Routing")
       .def(nb::init<int, bool, float, bool, Vector, int, int, Vector>(), "active"_a, "renormalize"_a, "epsilon"_a,
            "sigmoid"_a, "bias"_a, "groups"_a, "active_groups"_a, "scales"_a);
@@ -286,6 +286,7 @@ NB_MODULE(_native, module) {
                                 int heads) { return self.linear_by_head(x, self.hold(std::move(part)), heads); })
       .def("concat", &Self::concat)
       .def("input", &Self::input)
+      .def("overlay", &Self::overlay)
       .def("select", &Self::select)
       .def("permute", &Self::permute)
       .def("rotate", &Self::rotate)
@@ -293,6 +294,7 @@ NB_MODULE(_native, module) {
       .def("norm", &Self::norm)
       .def("add", &Self::add)
       .def("scale", &Self::scale)
+      .def("clamp", &Self::clamp)
       .def("scale_by_position", &Self::scale_by_position)
       .def("choose_by_length", &Self::choose_by_length)
       .def("rope_table", &Self::rope_table)

@@ -64,7 +64,7 @@ struct Queries {
   int window;            // Zero means no sliding window.
   float scale, cap;      // A cap of zero means no soft cap.
   int begin, end;        // The span's positions. `begin` is the start of a page.
-  int last_position;     // In two-way attention, the sequence's last position. Otherwise -1.
+  const int* last_seen;  // [token]: the last position that each sees. In causal attention, that is its own.
   // In a tree, each token has pages of its own from the position `fork` on, which is the start of a page. Otherwise
   // null.
   const PagedHead* branches;

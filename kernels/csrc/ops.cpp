@@ -50,6 +50,21 @@ Program::Id Program::input(const std::string& name, int width) {
   return record([this, &out, name] { std::copy_n(batch_->input(name), size_t(rows(out)) * out.width, out.row(0)); });
 }
 
+Program::Id Program::overlay(Id id, const std::string& name, bool adds) {
+  const Value& x = read(id);
+  const Value& out = create(x.width, x.rows);
+  require(batch_limits_.overlay_widths.emplace(name, x.width).second, "an overlay is read twice");
+  return record_rowwise(out, [this, &x, &out, name, adds](int row) {
+    const int token = x.rows == &selected_ ? batch_->selected[row] : row;
+    const int image_row = batch_->image_rows.empty() ? -1 : batch_->image_rows[token];
+    const float* given = image_row < 0 ? nullptr : batch_->input(name) + size_t(image_row) * x.width;
+    if (given && adds)
+      kernels_.add(x.row(row), given, x.width, out.row(row));
+    else
+      std::copy_n(given ? given : x.row(row), x.width, out.row(row));
+  });
+}
+
 Program::Id Program::select(Id id) {
   const Value& x = read(id);
   require(x.rows == &every_, "rows are selected from those of every token");
@@ -234,6 +249,15 @@ Program::Id Program::scale(Id id, float factor, float cap) {
       out, [this, &x, &out, factor, cap](int row) { kernels_.scale(x.row(row), factor, cap, x.width, out.row(row)); });
 }
 
+Program::Id Program::clamp(Id id, float least, float most) {
+  const Value& x = read(id);
+  const Value& out = create(x.width, x.rows);
+  return record_rowwise(out, [&x, &out, least, most](int row) {
+    std::transform(x.row(row), x.row(row) + x.width, out.row(row),
+                   [=](float value) { return std::min(std::max(value, least), most); });
+  });
+}
+
 Program::Id Program::gate(Id id, Id gates_id, Activation activation) {
   const Value& x = read(id);
   const Value& gates = read(gates_id);
@@ -273,7 +297,7 @@ Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude)
   const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), &every_);
   return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude](int row) {
     for (size_t i = 0; i < frequencies.size(); i++) {
-      const float angle = float(batch_->positions[row]) * frequencies[i];
+      const float angle = float(batch_->rope_positions[row]) * frequencies[i];
       out.row(row)[i] = std::cos(angle) * magnitude;
       out.row(row)[frequencies.size() + i] = std::sin(angle) * magnitude;
     }

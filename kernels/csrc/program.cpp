@@ -22,7 +22,10 @@ Memory::Memory(size_t bytes) : bytes_(bytes) {
 Memory::~Memory() { munmap(data_, bytes_); }
 
 Program::Program(const Kernels& kernels, Pool& pool, Limits limits)
-    : kernels_(kernels), limits_(limits), batch_limits_{limits.tokens, limits.pages, kMaxExtent, {}, {}}, pool_(pool) {
+    : kernels_(kernels),
+      limits_(limits),
+      batch_limits_{limits.tokens, limits.pages, kMaxExtent, {}, {}, {}},
+      pool_(pool) {
   require(limits.tokens >= 1 && limits.tokens <= kMaxExtent, "the number of tokens in a step is out of range");
   require(limits.pages >= 1 && limits.pages <= kMaxExtent / kPage, "the number of pages is out of range");
   require(limits.state_slots >= 1 && limits.state_slots <= 1 << 16, "the number of state slots is out of range");

@@ -86,7 +86,7 @@ using Expert = std::vector<StagedProjection>;
 struct Scoring {
   float scale, cap;
   std::vector<float> sinks;
-  bool two_way;
+  bool two_way, sees_spans;
 };
 
 struct Routing {
@@ -116,6 +116,7 @@ class Program {
   // The ops; quantmesh_kernels/ops.py says what each computes. Matrices must outlive the program.
   Id embed(const Matrix& table, int first, int vocabulary);
   Id input(const std::string& name, int width);
+  Id overlay(Id x, const std::string& name, bool adds);
   Id select(Id x);
   Id permute(Id x, std::vector<int32_t> columns);
   Id concat(Id a, Id b);
@@ -131,6 +132,7 @@ class Program {
   Id norm(Id x, std::vector<float> weight, std::vector<float> bias, float epsilon, bool centre, int groups);
   Id add(Id a, Id b);
   Id scale(Id x, float factor, float cap);
+  Id clamp(Id x, float least, float most);
   Id scale_by_position(Id x, float growth, int period);
   Id choose_by_length(Id if_short, Id if_long, int limit);
   Id rope_table(std::vector<float> frequencies, float magnitude);

@@ -13,8 +13,11 @@
     state_slots       [segment]   the slot for its state after the step, which may be the same
     checkpoints       [token]     a further slot for the state after it, or -1; it is left out if none has one
     adapters          [segment]   the number of its adapter, or 0; it is left out if none has one
+    image_rows        [token]     its row in the arrays of `Ops.overlay`, or -1; it is left out if none has one
+    rope_offsets      [token]     what RoPE adds to its position; it is left out if all are zero
+    span_ends         [token]     the position after its two-way span, or 0; it is left out if none is in one
 
-Those are int32. A description may read further arrays, of float32, through `Ops.input`.
+Those are int32. A description may read further arrays, of float32, through `Ops.input` and `Ops.overlay`.
 
 In a tree, a token's position is the one after its parent's, and it sees only its ancestors. The *trunk* is the tokens
 from the segment's start that each follow the one before. Only their keys and values are of use after the step.
@@ -107,6 +110,10 @@ def token_positions(batch: Batch) -> Array:
     first_rows = np.cumsum(lengths) - lengths
     positions: Array = np.arange(len(batch["tokens"])) + np.repeat(batch["positions"] - first_rows, lengths)
     return positions.astype(np.int32)
+
+
+def rope_positions(batch: Batch) -> Array:
+    return token_positions(batch) + batch["rope_offsets"] if "rope_offsets" in batch else token_positions(batch)
 
 
 def token_totals(batch: Batch) -> Array:

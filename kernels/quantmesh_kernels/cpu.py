@@ -180,7 +180,8 @@ def _bind(weight: PackedWeight) -> _native.Matrix:
 
 
 def _scoring(attention: Attention) -> _native.Scoring:
-    return _native.Scoring(attention.scale, attention.cap, _listed(attention.sinks), attention.two_way)
+    reach = attention.two_way, attention.sees_spans
+    return _native.Scoring(attention.scale, attention.cap, _listed(attention.sinks), *reach)
 
 
 class _InputForm(NamedTuple):
@@ -213,6 +214,9 @@ class _Recorder:
     def input(self, name: str, width: int) -> int:
         return self._program.input(name, width)
 
+    def overlay(self, x: int, name: str, adds: bool = False) -> int:
+        return self._program.overlay(x, name, adds)
+
     def select(self, x: int) -> int:
         return self._program.select(x)
 
@@ -240,6 +244,9 @@ class _Recorder:
 
     def scale(self, x: int, factor: float, cap: float = 0.0) -> int:
         return self._program.scale(x, factor, cap)
+
+    def clamp(self, x: int, least: float, most: float) -> int:
+        return self._program.clamp(x, least, most)
 
     def scale_by_position(self, x: int, growth: float, period: int) -> int:
         return self._program.scale_by_position(x, growth, period)

@@ -113,6 +113,7 @@ class Attention:
     # A sink is one more score for each query head, which counts only in the softmax's sum.
     sinks: Floats | None = None
     two_way: bool = False  # Whether a token also sees the later ones of its segment.
+    sees_spans: bool = False  # Whether it also sees the later ones of its span, as an image's tokens may.
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,6 +152,9 @@ class Ops(Protocol[V]):
     def input(self, name: str, width: int) -> V:
         """The batch's array of that name."""
 
+    def overlay(self, x: V, name: str, adds: bool = False) -> V:
+        """`x`, in which each image token has its row of the batch's array of that name, or if it `adds` the sum."""
+
     def select(self, x: V) -> V:
         """Only the rows of the batch's selected tokens."""
 
@@ -176,6 +180,8 @@ class Ops(Protocol[V]):
     def scale(self, x: V, factor: float, cap: float = 0.0) -> V:
         """`x * factor`, then `cap * tanh(x / cap)` unless `cap` is zero."""
 
+    def clamp(self, x: V, least: float, most: float) -> V: ...
+
     def scale_by_position(self, x: V, growth: float, period: int) -> V:
         """`x * (1 + growth * ln(1 + position // period))`."""
 
@@ -183,7 +189,7 @@ class Ops(Protocol[V]):
         """Each token's row of `short`, or its row of `long` if its sequence has more than `limit` tokens."""
 
     def rope_table(self, frequencies: Floats, magnitude: float) -> V:
-        """The cosines, then the sines, of each token's position times the frequencies."""
+        """The cosines, then the sines, of each token's position times the frequencies. `rope_offsets` counts."""
 
     def rope(self, x: V, table: V, head_size: int) -> V:
         """Rotates the pairs (i, i + n) of each head, where n is the number of frequencies."""

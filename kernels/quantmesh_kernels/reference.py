@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quantmesh_kernels.batch import Batch, token_checkpoints, token_positions, token_totals
+from quantmesh_kernels.batch import Batch, rope_positions, token_checkpoints, token_positions, token_totals
 from quantmesh_kernels.ops import (
     PAGE,
     SWIGLU_LIMIT,
@@ -72,11 +72,14 @@ def activate(x: Tensor, activation: Activation, factor: Tensor | None = None) ->
     return y if factor is None else y * factor
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, window: int) -> Tensor:
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, window: int, ahead: Tensor | int = 0
+) -> Tensor:
     """Computes grouped-query attention for queries that are the last positions of their sequence.
 
     `queries` and the result are [..., query, KV head, query head of its group, head size]. `keys` and `values` are
-    [..., position, KV head, head size]. A `window` of 0 means that a query sees all earlier positions.
+    [..., position, KV head, head size]. A `window` of 0 means that a query sees all earlier positions. `ahead`
+    is [query, 1], and counts the later positions that each sees.
     """
     query_count, kv_heads, group_size, _ = queries.shape[-4:]
     scores = torch.einsum("...qhgd,...khd->...hgqk", queries, keys)
@@ -86,7 +89,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, 
     distance = positions[-query_count:, None] - positions
     masked = distance >= (window or len(positions))
     if not attention.two_way:
-        masked |= distance < 0
+        masked |= distance < -ahead
     scores = scores.masked_fill(masked, -torch.inf)
 
     # A sink is one more score in the softmax, and has no value. A score of minus infinity stands for no sink.
@@ -125,6 +128,15 @@ class Eager:
     def input(self, name: str, width: int) -> Tensor:
         return torch.tensor(self.batch[name]).reshape(-1, width)
 
+    def overlay(self, x: Tensor, name: str, adds: bool = False) -> Tensor:
+        if "image_rows" not in self.batch:
+            return x
+        rows = torch.tensor(self.batch["image_rows"])[:, None]
+        if len(x) != len(rows):
+            rows = self.select(rows)
+        given = self.input(name, x.shape[1])[rows[:, 0]]
+        return torch.where(rows >= 0, x + given if adds else given, x)
+
     def select(self, x: Tensor) -> Tensor:
         return x[self.batch["selected"].tolist()]
 
@@ -156,6 +168,9 @@ class Eager:
     def scale(self, x: Tensor, factor: float, cap: float = 0.0) -> Tensor:
         return _soft_cap(x * factor, cap)
 
+    def clamp(self, x: Tensor, least: float, most: float) -> Tensor:
+        return x.clamp(least, most)
+
     def scale_by_position(self, x: Tensor, growth: float, period: int) -> Tensor:
         periods = torch.from_numpy(token_positions(self.batch) // period)
         return x * (1 + growth * periods.float().log1p())[:, None]
@@ -164,7 +179,7 @@ class Eager:
         return torch.where(torch.from_numpy(token_totals(self.batch))[:, None] > limit, long, short)
 
     def rope_table(self, frequencies: Floats, magnitude: float) -> Tensor:
-        positions = torch.from_numpy(token_positions(self.batch))
+        positions = torch.from_numpy(rope_positions(self.batch))
         angles = torch.outer(positions.float(), torch.tensor(frequencies))
         return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
 
@@ -288,11 +303,15 @@ class Eager:
 
     def _attend_to_cache(self, queries: Tensor, cache: KvCache, attention: Attention) -> Tensor:
         slab = self._slabs[self._config.place(cache).slab]
-        by_segment = queries.unflatten(1, (cache.heads, -1, cache.head_size)).split(self.batch["lengths"].tolist())
+        lengths = self.batch["lengths"].tolist()
+        by_segment = queries.unflatten(1, (cache.heads, -1, cache.head_size)).split(lengths)
+        ahead = torch.zeros(len(queries), 1)
+        if attention.sees_spans and "span_ends" in self.batch:
+            ahead[:, 0] = torch.tensor(self.batch["span_ends"] - 1 - token_positions(self.batch)).clamp(min=0)
         results = []
-        for slots, segment_queries in zip(self._slots(cache), by_segment, strict=True):
+        for slots, some_queries, some_ahead in zip(self._slots(cache), by_segment, ahead.split(lengths), strict=True):
             keys, values = slab[slots].float().unbind(1)
-            results.append(attend(segment_queries, keys, values, attention, cache.window).flatten(1))
+            results.append(attend(some_queries, keys, values, attention, cache.window, some_ahead).flatten(1))
         return torch.cat(results)
 
     def _scan(

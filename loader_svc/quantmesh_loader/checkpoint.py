@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,6 +111,23 @@ class Tensor:
         return self.read(np.arange(self.shape[0])).dequantize()[:, 0]
 
 
+class StoredTower(Protocol):
+    """The tensors of a vision tower, which are handed out once each."""
+
+    @property
+    def origin(self) -> str: ...
+
+    @property
+    def unused(self) -> Collection[str]:
+        """The names of those that have not been taken."""
+
+    def take_matrix(self, module: str, shape: tuple[int, ...]) -> Tensor:
+        """Takes a module's weight, in whatever format it has."""
+
+    def take_floats(self, name: str) -> NDArray[np.float32]:
+        """Takes a tensor, and reads all of it."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model of any file format, with tensors that are read on demand."""
@@ -132,6 +149,9 @@ class Checkpoint:
     stores_prediction_head: bool = False
     # These matrices' columns are rotated in blocks of these sizes, if quantization at load rounds them.
     rotations: Mapping[str, int] = field(default_factory=dict)
+    is_quantized_at_load: bool = False
+    # A folder may also hold a vision tower, which is bound only for an entry that wants it.
+    tower: StoredTower | None = None
 
     @functools.cached_property
     def tensor_specs(self) -> list[TensorSpec]:

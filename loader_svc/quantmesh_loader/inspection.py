@@ -13,12 +13,14 @@ from quantmesh_loader.load_options import resolve
 from quantmesh_loader.progress import Report
 from quantmesh_loader.quant.budget import memory_bytes
 from quantmesh_loader.readers import reading, text
+from quantmesh_loader.readers.tower import NOT_LOADED, TowerWeights, find_tower
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import find_model
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 
 _VECTORS_ROLE = "norms and biases"
+_TOWER_ROLE = "vision tower"
 
 
 @dataclass
@@ -45,9 +47,16 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
     """Describes a model as plain JSON data. Also returns its spec, and its text if it has a usable tokenizer."""
     options = resolve(given)
     with tempfile.TemporaryDirectory() as scratch:
-        source = find_model(options.source, report, None if options.weights.is_auto else Path(scratch))
+        source = find_model(
+            options.source, report, None if options.weights.is_auto else Path(scratch), images=options.images
+        )
         checkpoint = reading.read_model(source, options, report)
-        groups, notices = _group_tensors(checkpoint, given.activations == "int8")
+        tower, problem = find_tower(checkpoint, source, options.images)
+        groups, notices = _group_tensors(checkpoint, tower, given.activations == "int8")
+        if tower:
+            checkpoint.spec.vision.CopyFrom(tower.spec)
+        if problem:
+            notices.append(f"{NOT_LOADED}: {problem}")
         checkpoint_text = text.read_text(source.path, source.trust_remote_code)
         served_text = None
         if options.text.tokenizer is None and checkpoint_text.tokenizer_problem:
@@ -95,15 +104,23 @@ def _reproducing_kwargs(settings: Settings) -> dict[str, Any]:
     return kwargs
 
 
-def _group_tensors(checkpoint: Checkpoint, int8_activations: bool) -> tuple[list[_TensorGroup], list[str]]:
+def _group_tensors(
+    checkpoint: Checkpoint, tower: TowerWeights | None, int8_activations: bool
+) -> tuple[list[_TensorGroup], list[str]]:
     """Sums up the tensors by role and format. Also returns notices on how their activations are computed."""
     groups: dict[tuple[str, str], _TensorGroup] = {}
     costs: dict[tuple[str, tuple[int, ...]], tuple[str, int]] = {}
     notices = []
     roles = {spec.name: spec.role.replace("expert_", "experts.") for spec in checkpoint.tensor_specs}
-    for name, tensor in checkpoint.tensors.items():
-        is_matrix = name in checkpoint.matrices
-        role = roles[name] if is_matrix else _VECTORS_ROLE
+    by_role = [
+        (roles[name] if name in checkpoint.matrices else _VECTORS_ROLE, tensor)
+        for name, tensor in checkpoint.tensors.items()
+    ]
+    if tower:
+        by_role += [(_TOWER_ROLE, tensor) for tensor in tower.matrices.values()]
+        by_role += [(_VECTORS_ROLE, tensor) for tensor in tower.others.values()]
+    for role, tensor in by_role:
+        is_matrix = role != _VECTORS_ROLE
         if (tensor.format, tensor.shape) not in costs:
             costs[tensor.format, tensor.shape] = _kernel_and_size(tensor, is_matrix, int8_activations)
         kernel, size = costs[tensor.format, tensor.shape]

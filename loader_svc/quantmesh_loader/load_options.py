@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quantmesh_protos.errors import invalid
-from quantmesh_protos.options import ModelOptions, SourceOptions, TextOptions, WeightOptions
+from quantmesh_protos.options import ImageOptions, ModelOptions, SourceOptions, TextOptions, WeightOptions
 from quantmesh_protos.runtime import memory
 from quantmesh_protos.speculation import SpeculativeConfig
 
@@ -34,6 +34,7 @@ class LoadOptions:
     text: TextOptions
     target: Target
     speculation: SpeculativeConfig
+    images: ImageOptions
 
 
 def resolve(options: ModelOptions) -> LoadOptions:
@@ -46,7 +47,10 @@ def resolve(options: ModelOptions) -> LoadOptions:
         reads_rotated=options.engine == "native" and options.device != "cuda",
     )
     weights = _without_useless_rotation(_with_budget(options), options.activations)
-    return LoadOptions(options.only(SourceOptions), weights, options.only(TextOptions), target, options.speculation)
+    images = options.only(ImageOptions)
+    return LoadOptions(
+        options.only(SourceOptions), weights, options.only(TextOptions), target, options.speculation, images
+    )
 
 
 def options_of_draft(options: ModelOptions) -> ModelOptions:
@@ -58,6 +62,7 @@ def options_of_draft(options: ModelOptions) -> ModelOptions:
         quantization=speculation.quantization,
         device=options.device,
         speculative_config={"method": "none"},
+        limit_mm_per_prompt={"image": 0},
     )
 
 

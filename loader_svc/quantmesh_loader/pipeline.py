@@ -66,6 +66,10 @@ class _Inputs:
 
     def key(self, statistics: str = "") -> str:
         files = [self.identity, self.source.trust_remote_code, *self.extra_parts, statistics, *self.head_parts]
+        images = self.options.images
+        if images.mmproj or (self.source.has_processor and not images.max_images):
+            # A named projector must be usable, and a limit of zero leaves a folder's tower out.
+            files.append(bool(images.max_images))
         parts = [LAYOUT_VERSION, files, self.options.weights.model_dump(), asdict(self.options.target)]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:KEY_LENGTH]
 
@@ -218,6 +222,7 @@ def _plan(inputs: _Inputs, report: Report, statistics: str, check_text: bool) ->
     # These are imported here, so that finding a stored entry does not pay for the readers' libraries.
     from quantmesh_loader.entries import vllm_entry
     from quantmesh_loader.entries.head import plan_with_head
+    from quantmesh_loader.entries.tower import plan_with_tower
     from quantmesh_loader.readers import reading
 
     source = inputs.source
@@ -230,11 +235,13 @@ def _plan(inputs: _Inputs, report: Report, statistics: str, check_text: bool) ->
         read_text = functools.partial(text.apply_overrides, checkpoint_text, without_template, ignore_progress)
         plan = vllm_entry.plan(source, options.weights, options.target, read_model, read_text)
     else:
-        plan = plan_with_head(read_model(), source, inputs.head, options, report)
+        checkpoint = read_model()
+        plan = plan_with_head(checkpoint, source, inputs.head, options, report)
+        plan = plan_with_tower(plan, checkpoint, source, options)
     if check_text:
         # A bad tokenizer or template should fail now, rather than after the conversion.
         text.apply_overrides(checkpoint_text, options.text, report)
-    plan.manifest.text.CopyFrom(checkpoint_text)
+    plan.manifest.text.MergeFrom(checkpoint_text)
     return plan
 
 

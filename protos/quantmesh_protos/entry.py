@@ -22,10 +22,12 @@ from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 # Raise this with any change to the manifest's meaning, to a packed layout, or to how a checkpoint is read.
-LAYOUT_VERSION = 14
+LAYOUT_VERSION = 15
 MANIFEST_FILE = "manifest.pb"
 # In a shard, this goes before the names of an assistant's tensors.
 ASSISTANT_PREFIX = "assistant."
+# This goes before those of a vision tower.
+VISION_PREFIX = "vision."
 ALIGNMENT = 64
 
 _CHECKSUM_BYTES = 4

@@ -21,6 +21,16 @@ POOLED = 2048
 POOLED_CHARACTERS = 1 << 18
 CHARACTERS_PER_TOKEN = 32
 
+# An image may have this many pixels, and this many on a side.
+IMAGE_PIXELS = 64_000_000
+IMAGE_SIDE = 65_535
+# Unless --limit-mm-per-prompt says otherwise, a request may have this many images.
+IMAGES = 999
+# These bound the downloads of all of a request's images together, and the redirects of each.
+FETCH_BYTES = 32 << 20
+FETCH_SECONDS = 10
+FETCH_REDIRECTS = 5
+
 # The routes that only tokenize or detokenize take this many tokens.
 TOKENIZED = 1 << 20
 # The chat page formats a reply up to this size, and shows a longer one as plain text.

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationInfo
 
+from quantmesh_protos import limits
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.kwargs import parse_kwargs
 from quantmesh_protos.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -104,7 +105,60 @@ class TextOptions(_RemoteCodeOption):
     )
 
 
-class ModelOptions(TextOptions, WeightOptions, SourceOptions):
+def _parse_words(value: Any) -> Any:
+    """Reads a list that is written as JSON, or with commas or spaces between its items."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
+
+
+def _parse_domains(value: Any) -> Any:
+    """Reads a list of which each item may name several, as a repeated flag gives it."""
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return [word for item in value for word in _parse_words(item)]
+    return _parse_words(value)
+
+
+def _parse_media_limits(given: Any) -> dict[str, Any] | None:
+    """Reads vLLM's forms. Only images are served, so the limits on video and audio are always kept."""
+    counts = parse_kwargs("limit_mm_per_prompt", given)
+    for kind, count in (counts or {}).items():
+        if kind not in ("image", "video", "audio") or type(count) is not int or not 0 <= count < 2**31:
+            raise ValueError("give a count for each kind of media, as in image=4")
+    return counts
+
+
+def _check_domain(domain: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*", domain):
+        raise ValueError("give whole host names, with no scheme, port or wildcard")
+    return domain.lower()
+
+
+class ImageOptions(Checked):
+    """Whether a model takes images, and which."""
+
+    mmproj: _NonEmpty | None = Field(
+        default=None, description="The projector with which a GGUF model sees. Default: the one beside its file."
+    )
+    limit_mm_per_prompt: Annotated[dict[str, int] | None, BeforeValidator(_parse_media_limits)] = Field(
+        default=None, description="The most images in a request, as image=N. With 0, the vision tower is not loaded."
+    )
+    image_max_tokens: int | None = Field(
+        default=None, ge=1, le=1 << 16, description="The most tokens for one image. Default: the model's own bound."
+    )
+    allowed_media_domains: Annotated[
+        tuple[Annotated[str, AfterValidator(_check_domain)], ...] | None, BeforeValidator(_parse_domains)
+    ] = Field(
+        default=None,
+        description="The hosts that images may be fetched from, with commas between them. Default: only data: URLs.",
+    )
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", limits.IMAGES)
+
+
+class ModelOptions(ImageOptions, TextOptions, WeightOptions, SourceOptions):
     """The options of each stage of a load, and those that say how the model runs."""
 
     served_model_name: str | None = Field(
@@ -163,6 +217,8 @@ class ModelOptions(TextOptions, WeightOptions, SourceOptions):
             raise invalid("engine_kwargs", f"give {key} as an option of its own")
         if self.speculation.is_demanded and self.engine == "vllm":
             raise invalid("speculative_config", "this is the native engine's; give vLLM's in --engine-kwargs")
+        if self.mmproj and (self.engine == "vllm" or not self.max_images):
+            raise invalid("mmproj", "with --engine vllm or a limit of 0 images it would not be used; leave it out")
 
     @property
     def workers(self) -> int:
@@ -255,12 +311,6 @@ class DeployOptions(ModelOptions):
         return self.only(ModelOptions)
 
 
-def _parse_origins(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    return json.loads(value) if value.lstrip().startswith("[") else value.replace(",", " ").split()
-
-
 def _check_folder(path: str) -> str:
     if os.path.exists(path) and not os.path.isdir(path):
         raise ValueError("give a folder")
@@ -333,7 +383,7 @@ class MeshOptions(StoreOptions):
     ssl_keyfile: _AbsolutePath | None = Field(
         default=None, description="Its private key. Default: in the certificate's file."
     )
-    allowed_origins: Annotated[tuple[str, ...] | None, BeforeValidator(_parse_origins)] = Field(
+    allowed_origins: Annotated[tuple[str, ...] | None, BeforeValidator(_parse_words)] = Field(
         default=None, description="The origins of web pages that may call the API, with commas between them, or *."
     )
     max_queue_length: int = Field(

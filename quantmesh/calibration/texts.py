@@ -75,6 +75,7 @@ def from_model(
         quantization="int8",
         quant_kwargs={"requantize": True},
         speculative_config={"method": "none"},
+        limit_mm_per_prompt={"image": 0},
         kv_cache_dtype="int8",
         max_model_len=length,
         enable_prefix_caching=False,

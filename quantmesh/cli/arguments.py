@@ -1,6 +1,7 @@
 """Rewrites a command line that was written for vLLM or llama-server, before it is parsed."""
 
 import json
+import os
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from quantmesh.cli.foreign_flags import ABSENT, FLAGS, HUB_FILE, HUB_REPOSITORY,
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*")
 _ADAPTERS_FLAG = "--lora-modules"
+_DOMAINS_FLAG = "--allowed-media-domains"
 # These synonyms set the MODEL argument, which has no flag.
 _MODEL_OPTIONS = ("model", HUB_REPOSITORY, HUB_FILE)
 
@@ -43,6 +45,10 @@ def respell(arguments: Sequence[str]) -> list[str]:
         looks_like_adapter = not argument.startswith("-") and (equals or "{" in argument)
         if follows_adapter and looks_like_adapter:
             result.append(_ADAPTERS_FLAG)
+        # A model's file or Hub id is no host's name.
+        looks_like_host = re.fullmatch(r"\w[\w.:-]*", argument) and not os.path.exists(argument)
+        if result[-2:-1] == [_DOMAINS_FLAG] and looks_like_host:
+            result.append(_DOMAINS_FLAG)
         result.append(argument)
     return result
 

@@ -1,9 +1,11 @@
 """`quantmesh chat`: a conversation with a running mesh."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from quantmesh.cli import terminal
-from quantmesh.rpc_requests import explaining, has_tokens
+from quantmesh.rpc_requests import chat_messages, explaining, has_tokens
 from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.runtime import channels, keys
 from quantmesh_protos.v1 import inference_pb2 as pb
@@ -17,7 +19,9 @@ def chat(
     model: str,
     sampling: pb.SamplingParams,
     system_prompt: str | None,
+    image_files: Sequence[Path] = (),
 ) -> None:
+    images = [terminal.read_image(file) for file in image_files]
     with channels.open_channel(address, ca_file) as channel:
         stub = InferenceStub(channel)
         metadata = keys.bearing(key)
@@ -25,18 +29,16 @@ def chat(
             served = stub.ListModels(pb.ListModelsRequest(), metadata=metadata)
         model = _choose_model(model, served)
 
-        def reply_to(messages: Sequence[dict[str, str]]) -> terminal.Reply:
+        def reply_to(messages: Sequence[dict[str, Any]]) -> terminal.Reply:
             with explaining(address):
-                request = pb.ChatRequest(model=model, sampling=sampling)
-                for message in messages:
-                    request.messages.add(**message)
+                request = pb.ChatRequest(model=model, sampling=sampling, messages=chat_messages(messages))
                 call = stub.Chat(request, metadata=metadata)
                 try:
                     yield from filter(has_tokens, call)
                 finally:
                     call.cancel()
 
-        terminal.converse(model, reply_to, system_prompt)
+        terminal.converse(model, reply_to, system_prompt, images)
 
 
 def _choose_model(wanted: str, served: pb.ListModelsResponse) -> str:

@@ -4,6 +4,7 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
@@ -16,12 +17,15 @@ C = TypeVar("C", bound=Checked)
 _Command = Callable[..., None]
 
 # The flags of these options may be given several times.
-_REPEATED = ("lora_modules",)
+_REPEATED = ("lora_modules", "allowed_media_domains")
 _ALIASES = {"quantization": ("vllm_quantization",)}
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=ModelOptions.model_fields["model"].description)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SystemPromptFlag = Annotated[str | None, typer.Option(help="A system message.")]
+ImageFlag = Annotated[
+    list[Path] | None, typer.Option("--image", help="A picture for the first message. It may be repeated.")
+]
 TemperatureFlag = Annotated[float | None, typer.Option(min=0, help="Default: the model's.")]
 MaxTokensFlag = Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="For each reply.")]
 

@@ -66,7 +66,6 @@ _SELF_TUNED = Notice("the engine settles this itself")
 _VLLM_TUNING = Notice("the engine settles this itself; with --engine vllm, give it in --engine-kwargs")
 _DRAFTS = Notice("speculation is on, chooses its drafts' lengths, and never changes the text")
 _DETECTED = Notice("a model's task is detected from its files")
-_TEXT_ONLY = Notice("only text is served")
 _LOGGING = Notice("the log goes to standard error, with one line for each request")
 _ADAPTERS = Notice("adapters of any rank and number need only --lora-modules")
 _FROM_FILES = Refusal("this is read from the model's files; change it in a copy of its config.json or GGUF metadata")
@@ -103,9 +102,15 @@ FLAGS: dict[str, Outcome | dict[str, Outcome]] = {
     "--pooling --pooler-config --override-pooler-config --embd-normalize --convert": Refusal(
         "pooling follows the model's sentence-transformers files, or its GGUF metadata"
     ),
-    "--no-mmproj --no-mmproj-offload --language-model-only": _TEXT_ONLY,
-    "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-*": {ANY: _TEXT_ONLY},
-    "-mm -mmu --mmproj* --allowed-local-media-path": Refusal("only text is served; leave it out"),
+    # Images
+    "--no-mmproj --no-mmproj-auto --language-model-only": Synonym("limit_mm_per_prompt", "image=0"),
+    "-mm": {ANY: Synonym("mmproj")},
+    "--mmproj-auto --mmproj-offload": None,
+    "--no-mmproj-offload": Notice("the vision tower runs where its model does"),
+    "--mm-encoder-tp-mode --mm-processor-cache-*": {ANY: _SELF_TUNED},
+    "--mm-processor-kwargs --image-min-tokens": Refusal("an image's size follows the model; see --image-max-tokens"),
+    "-mmu --mmproj-url": Refusal("download the file, and give it in --mmproj"),
+    "--allowed-local-media-path --media-path": Refusal("a request never reads a local file; send a data: URL"),
     # Adapters
     "--enable-lora": _ADAPTERS,
     "--max-loras --max-lora-rank --max-cpu-loras": {ANY: _ADAPTERS},

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from quantmesh.cli.flags import (
+    ImageFlag,
     JsonFlag,
     MaxTokensFlag,
     ModelArgument,
@@ -236,6 +237,7 @@ def gateway(context: typer.Context, address: _Address = None, ssl_ca_certs: _CaF
 def chat(
     model: Annotated[str, typer.Option("--model", "--model-name", help="Default: the first that is served.")] = "",
     system_prompt: SystemPromptFlag = None,
+    image: ImageFlag = None,
     temperature: TemperatureFlag = None,
     max_tokens: MaxTokensFlag = None,
     address: Annotated[str, typer.Option(metavar="HOST:GRPC_PORT", help="A gateway of the mesh.")] = DEFAULT_ADDRESS,
@@ -246,7 +248,7 @@ def chat(
     from quantmesh_protos.v1.inference_pb2 import SamplingParams
 
     sampling = SamplingParams(temperature=temperature, max_tokens=max_tokens)
-    chat.chat(address, ssl_ca_certs, values["api_key"], model, sampling, system_prompt)
+    chat.chat(address, ssl_ca_certs, values["api_key"], model, sampling, system_prompt, image or ())
 
 
 @with_flags(MeshOptions, only=(*StoreOptions.model_fields, "ray_address", "model_root"))

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from quantmesh.cli.flags import (
+    ImageFlag,
     JsonFlag,
     MaxTokensFlag,
     ModelArgument,
@@ -44,6 +45,7 @@ def run(
         str | None, typer.Argument(metavar="[PROMPT]", help="Answer only this, followed by any text that is piped in.")
     ] = None,
     system_prompt: SystemPromptFlag = None,
+    image: ImageFlag = None,
     temperature: TemperatureFlag = None,
     max_tokens: MaxTokensFlag = None,
     **values: Any,
@@ -53,7 +55,7 @@ def run(
     sampling = {name: value for name, value in given.items() if value is not None}
     from quantmesh.cli import run
 
-    run.run(options, pick(StoreOptions, values), sampling, system_prompt, prompt)
+    run.run(options, pick(StoreOptions, values), sampling, system_prompt, prompt, image or ())
 
 
 @with_flags(DeployOptions, MeshOptions, only=(*ModelOptions.model_fields, "replicas", "store", "api_key"))

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from quantmesh import local
@@ -18,6 +19,7 @@ def run(
     sampling: Mapping[str, Any],
     system_prompt: str | None,
     prompt: str | None,
+    image_files: Sequence[Path] = (),
 ) -> None:
     """Chats, or answers only `prompt`, followed by any text that is piped in.
 
@@ -25,6 +27,7 @@ def run(
     """
     if prompt is not None and not sys.stdin.isatty() and (piped := sys.stdin.read()):
         prompt = f"{prompt}\n\n{piped}"
+    images = [terminal.read_image(file) for file in image_files]
     model = local.load(options, store, will_chat=True)
     # These are imported only now, so that the loader's process starts sooner.
     from quantmesh.driver import Driver
@@ -35,7 +38,7 @@ def run(
         model.text.require("generate")
         driver = Driver(model.engine, model.text)
 
-        def reply_to(messages: Sequence[dict[str, str]]) -> terminal.Reply:
+        def reply_to(messages: Sequence[dict[str, Any]]) -> terminal.Reply:
             request = GenerationRequest([Conversation(messages)], sampling)
             generations = plan(model.text, request)
             with _interrupt_deferred() as interrupted, contextlib.closing(driver.run([generations])) as running:
@@ -44,7 +47,7 @@ def run(
                     if interrupted.is_set():
                         return
 
-        terminal.converse(options.name, reply_to, system_prompt, prompt)
+        terminal.converse(options.name, reply_to, system_prompt, images, prompt)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ def with_whole_paths(options: DeployOptions, locate: Locate = in_working_folder)
     def located(values: Mapping[str, Any], *keys: str) -> dict[str, str]:
         return {key: locate(values[key]) for key in keys if isinstance(values.get(key), str)}
 
-    changes: dict[str, Any] = located(dict(options), "model", "tokenizer", "chat_template")
+    changes: dict[str, Any] = located(dict(options), "model", "tokenizer", "chat_template", "mmproj")
     if options.speculative_config:
         changes["speculative_config"] = options.speculative_config | located(options.speculative_config, "model")
     if options.quant_kwargs and options.calibration != "self":

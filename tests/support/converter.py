@@ -67,7 +67,9 @@ def _convert_in_child(folder, path, outtype, merged, flags):
         getattr(model, "impl", model)._set_vocab_gpt2()
 
     config = json.loads(Path(folder, "config.json").read_text())
-    model_class = conversion.get_model_class(config["architectures"][0])
+    model_class = conversion.get_model_class(
+        (config.get("text_config", {}).get("architectures") or config["architectures"])[0]
+    )
     inner_classes = [value for value in vars(model_class).values() if isinstance(value, type)]
     # It knows a tokenizer by its family or by a hash, and the tests' one is a small byte-level BPE in every family.
     replacements = [
@@ -77,7 +79,7 @@ def _convert_in_child(folder, path, outtype, merged, flags):
     ]
     if not merged:
         replacements.append((model_class, "_SHARED_INPUT_MERGES", ()))
-    if model_class.supports_mtp_export:
+    if model_class.supports_mtp_export and "--mmproj" not in flags:
         # The converter keeps these two flags in the class, where they would last into the next conversion.
         replacements += [(model_class, "no_mtp", False), (model_class, "mtp_only", False)]
         flags += [] if _has_head(folder) else ["--no-mtp"]

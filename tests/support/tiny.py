@@ -104,8 +104,11 @@ def make_config(model_type="llama", **settings):
 
 def make(model_type="llama", seed=0, **settings):
     """Makes a model with sharp attention and random norms and biases. A fresh one would hide faults in RoPE."""
+    return randomize(make_config(model_type, **settings), model_type, seed)
+
+
+def randomize(config, model_type, seed=0):
     torch.manual_seed(seed)
-    config = make_config(model_type, **settings)
     model = _auto_class(config).from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # With a fast decay, a state would forget its faults.

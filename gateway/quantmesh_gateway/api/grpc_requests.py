@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from quantmesh_gateway.text.content import Content, Part, TextPart, image_part
 from quantmesh_gateway.text.conversation import GRPC_CHAT_FIELDS, Conversation, Json
 from quantmesh_gateway.text.generation import GenerationRequest
 from quantmesh_gateway.text.pooling import PoolingRequest
@@ -50,7 +51,11 @@ def read_rerank(request: pb.RerankRequest) -> PoolingRequest:
 def read_conversation(request: pb.ChatRequest) -> Conversation:
     fields = given_fields(request)
     messages = fields.get("messages", [])
-    for message in messages:
+    for index, message in enumerate(messages):
+        if parts := message.pop("parts", None):
+            if message.get("content"):
+                raise invalid(f"messages[{index}].parts", "give either these or content")
+            message["content"] = Content.of(_read_part(part, f"messages[{index}].parts") for part in parts)
         calls = message.get("tool_calls", ())
         message["tool_calls"] = [{"id": call.get("id"), "function": call} for call in calls]
     functions = fields.get("tools", ())
@@ -64,6 +69,11 @@ def read_conversation(request: pb.ChatRequest) -> Conversation:
         chat_template_kwargs=fields.get("chat_template_kwargs"),
         **{name: fields.get(name) for name in GRPC_CHAT_FIELDS},
     )
+
+
+def _read_part(part: Json, field: str) -> Part:
+    source = part.get("image", part.get("image_url"))
+    return TextPart(part.get("text", "")) if source is None else image_part(source, part.get("detail"), field)
 
 
 def _read_prompt(message: pb.Prompt | pb.GenerateRequest) -> str | list[int]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from quantmesh_gateway.routing.connection import ReplicaConnection
 from quantmesh_protos.block_hashes import extend_block_hashes
 from quantmesh_protos.v1.inference_pb2 import TokenIds
+from quantmesh_protos.v1.vision_pb2 import Image
 from quantmesh_protos.v1.worker_pb2 import Group
 
 # Prompts are compared in blocks of this many tokens.
@@ -29,9 +30,12 @@ class RoutedPrompt:
     block_hashes: Sequence[bytes]
 
     @classmethod
-    def create(cls, token_ids: Sequence[int], cache_salt: str, adapter: str) -> "RoutedPrompt":
-        group = Group(prompts=[TokenIds(ids=token_ids)], cache_salt=cache_salt, adapter=adapter)
-        return cls(group, extend_block_hashes([], token_ids, _BLOCK_TOKENS, (cache_salt + adapter).encode()))
+    def create(
+        cls, token_ids: Sequence[int], cache_salt: str, adapter: str, images: Sequence[Image] = ()
+    ) -> "RoutedPrompt":
+        keys = [Image(digest=image.digest, positions=image.positions[:1]) for image in images]
+        group = Group(prompts=[TokenIds(ids=token_ids)], cache_salt=cache_salt, adapter=adapter, images=keys)
+        return cls(group, extend_block_hashes([], token_ids, _BLOCK_TOKENS, (cache_salt + adapter).encode(), keys))
 
     @property
     def tokens(self) -> int:

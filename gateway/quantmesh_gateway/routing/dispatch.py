@@ -229,9 +229,11 @@ def _prepare(
     """Plans a request's outputs, and hashes each prompt, by the prompt's index."""
     request = dataclasses.replace(request, key_digest=key_digest)
     generations = plan(model.text, request)
-    token_ids = {generation.prompt_index: generation.prompt.token_ids for generation in generations}
-    salt = request.worker_salt
-    return generations, {index: RoutedPrompt.create(ids, salt, model.adapter_id) for index, ids in token_ids.items()}
+    prompts = {generation.prompt_index: generation.prompt for generation in generations}
+    return generations, {
+        index: RoutedPrompt.create(prompt.token_ids, request.worker_salt, model.adapter_id, prompt.images)
+        for index, prompt in prompts.items()
+    }
 
 
 def _check_servable(model: Model) -> None:

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantmesh_gateway.text.content import PartSyntax, flatten, read_content
-from quantmesh_protos import limits
+from PIL import Image
+
+from quantmesh_gateway.text.content import ImagePart, PartSyntax, flatten, read_content, read_image_url
+from quantmesh_protos import image_files, limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.request_json import parse_written_object
 
@@ -15,17 +17,29 @@ Json = dict[str, Any]
 
 # gRPC's `ChatRequest` has these fields of `Conversation` under the same names and with the same types.
 GRPC_CHAT_FIELDS = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message", "reasoning_effort")
-_CHAT_PARTS = PartSyntax({"text": "text", "refusal": "refusal"})
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _CALL_KEYS = ("tool_calls", "function_call")
 # Other servers honour these keys of a message. Each is refused with its advice.
 _REFUSED_KEYS = {
-    "audio": "only text is",
-    "images": "only text is",
+    "audio": "only text and images are",
+    "images": "give parts of the type image_url in its content",
     "prefix": "use continue_final_message",
     "partial": "use continue_final_message",
 }
+
+
+def _read_pillow_image(given: Mapping[str, Any], field_name: str) -> ImagePart:
+    image = given.get("image_pil")
+    if not isinstance(image, Image.Image):
+        raise invalid(field_name, "image_pil needs an image of Pillow's")
+    return ImagePart(image_files.to_png(image))
+
+
+_CHAT_PARTS = PartSyntax(
+    {"text": "text", "refusal": "refusal"},
+    image_readers={"image_url": read_image_url, "input_image": read_image_url, "image_pil": _read_pillow_image},
+)
 
 
 @dataclass(frozen=True)
@@ -57,28 +71,38 @@ class ToolUse:
     barred: Sequence[str] = ()
 
 
+def with_read_contents(messages: Sequence[Message]) -> list[Json]:
+    """Gives copies of the messages, each with a role and a `Content`."""
+    if not messages or isinstance(messages, str | Mapping):
+        raise invalid("messages", "give a list of at least one message")
+    read = []
+    for index, message in enumerate(messages):
+        role = message.get("role") if isinstance(message, Mapping) else None
+        if not isinstance(role, str) or not role:
+            raise InvalidArgumentError(f"messages[{index}] has no role")
+        given = message.get("content") or message.get("refusal")
+        read.append({**message, "content": read_content(given, _CHAT_PARTS, f"messages[{index}].content")})
+    return read
+
+
 def plain_messages(messages: Sequence[Message]) -> list[Json]:
     """Checks the messages, and puts them in one form.
 
-    Each has a role and a string as its content, and the arguments of its tool calls are a mapping.
+    Each has a role and its text as its content, and the arguments of its tool calls are a mapping. Images are left out,
+    so a prompt's must have become text before.
     """
-    if not messages or isinstance(messages, str | Mapping):
-        raise invalid("messages", "give a list of at least one message")
-    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(with_read_contents(messages))]
 
 
-def _plain_message(message: Any, field_name: str) -> Json:
-    role = message.get("role") if isinstance(message, Mapping) else None
-    if not isinstance(role, str) or not role:
-        raise InvalidArgumentError(f"{field_name} has no role")
+def _plain_message(message: Json, field_name: str) -> Json:
+    role = message["role"]
     for key, advice in _REFUSED_KEYS.items():
         if message.get(key):
             raise invalid(f"{field_name}.{key}", f"it is not supported; {advice}")
 
     plain = {key: value for key, value in message.items() if value is not None and key not in _CALL_KEYS}
     plain["role"] = _ROLE_ALIASES.get(role, role)
-    content = read_content(message.get("content") or message.get("refusal"), _CHAT_PARTS, f"{field_name}.content")
-    plain["content"] = flatten(content)
+    plain["content"] = flatten(message["content"])
 
     calls = message.get("tool_calls")
     # Before OpenAI had tools, a message had one `function_call`.

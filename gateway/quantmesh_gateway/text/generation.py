@@ -77,6 +77,7 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
     for given in request.inputs:
         prompt = encoder.prompt(given, request.add_special_tokens, model.max_model_len, skip_thought=budget == 0)
         sampling.check_prompt(prompt.token_ids, model.vocab_size, model.max_model_len)
+        encoder.checked_images.check(prompt.images, request.worker_salt)
         prompts.append(prompt)
 
     shape = prompts[0].reply
@@ -167,6 +168,7 @@ class PreparedRequest:
             max_model_len=max_model_len,
             cache_salt=cache_salt,
             adapter=adapter,
+            images=prompts[0].images,
         )
 
     def new_parser(self, prompt: Prompt) -> ReplyParser | None:

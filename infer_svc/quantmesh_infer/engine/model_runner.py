@@ -7,6 +7,8 @@ from quantmesh_infer.engine.adapters import Adapters
 from quantmesh_infer.engine.backends.cpu import CpuBackend
 from quantmesh_infer.engine.backends.gpu_memory import CONTEXT_BYTES
 from quantmesh_infer.engine.backends.interface import Backend, StepResults
+from quantmesh_infer.engine.cache import sizing
+from quantmesh_infer.engine.cache.layout import pages_for
 from quantmesh_infer.engine.cache.planning import plan_cache
 from quantmesh_infer.engine.prefixes.identity import computation_digest
 from quantmesh_infer.engine.prefixes.store import PrefixStore, StoredModel
@@ -16,7 +18,7 @@ from quantmesh_infer.model.shard import Shard, map_shard
 from quantmesh_kernels.batch import Batch
 from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.draws import Draw
-from quantmesh_kernels.ops import AdaptableStep, Floats, Step, UnsupportedOpError
+from quantmesh_kernels.ops import AdaptableStep, Description, Floats, Step, StepConfig, UnsupportedOpError
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import NotFoundError, QuantmeshError, invalid
 from quantmesh_protos.options import ModelOptions, StoreOptions
@@ -54,13 +56,17 @@ class ModelRunner:
             raise
         self._adapters = Adapters(cast(AdaptableStep, self._steps[0]), self._ranks.rank)
         self._cache_bytes = plan.rank_bytes
+        # The option for the KV cache's type is there to save memory, of which a tower's cache takes little.
+        self._tower_dtype = sizing.cache_dtype(
+            entry.manifest.dtype, options.model_copy(update={"kv_cache_dtype": "auto"})
+        )
 
         self.vocab_size = entry.manifest.spec.vocab_size
         self.max_model_len = plan.size.max_model_len
         self.pages = plan.size.pages
         self.state_slots = plan.size.state_slots
         self.windows = plan.windows
-        self.step_tokens = plan.step_config.max_tokens
+        self.step_tokens = plan.step_config.max_tokens - sizing.span_tokens(entry.manifest.spec)
         self.claim = plan.claim
         self.is_async = self._backend.is_async
         self.runs_trees = self._backend.runs_trees
@@ -115,6 +121,12 @@ class ModelRunner:
 
     def adapter_version(self, number: int) -> str:
         return self._adapters.version(number)
+
+    def compile_tower(self, descriptions: Sequence[tuple[Description, int]]) -> list[Step]:
+        """Compiles the vision tower's descriptions for so many rows each, on this rank alone."""
+        return self._backend.compile_tower(
+            [(describe, StepConfig(rows, pages_for(rows), self._tower_dtype)) for describe, rows in descriptions]
+        )
 
     def run(self, batch: Batch) -> Mapping[str, Floats]:
         """Runs a batch on every rank, and gives its outputs without sampling."""

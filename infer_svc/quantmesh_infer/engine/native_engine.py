@@ -18,8 +18,11 @@ import numpy as np
 from quantmesh_infer.engine.cache.layout import pages_needed
 from quantmesh_infer.engine.cache.manager import CacheManager
 from quantmesh_infer.engine.cache.sizing import MIN_PREFILL_TOKENS
+from quantmesh_infer.engine.images.batches import with_images
+from quantmesh_infer.engine.images.encoder import ImageEncoder
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.prompt_images import PromptImages
 from quantmesh_infer.engine.request import Chunk, Request
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
@@ -30,7 +33,7 @@ from quantmesh_infer.model.decoder import rope_switches
 from quantmesh_kernels.batch import make_batch
 from quantmesh_kernels.ops import PAGE, Floats
 from quantmesh_protos import sampling
-from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError
 from quantmesh_protos.failures import failed, is_last
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime import memory
@@ -69,8 +72,13 @@ class NativeEngine:
         self.cache = CacheManager(runner.pages, runner.windows, retained_pages, runner.state_slots, runner.prefixes)
         # The cache had touched this many pages when the machine's memory was last measured.
         self._checked_pages = 0
-        switches = rope_switches(runner.shard.manifest.spec)
-        self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens, switches)
+        self._spec = runner.shard.manifest.spec
+        switches = rope_switches(self._spec)
+        has_spans = bool(self._spec.vision.two_way)
+        self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens, switches, has_spans)
+        self.image_encoder = ImageEncoder(runner)
+        # The tower took this long for the step that was planned last.
+        self._encoding_seconds = 0.0
         self.scheduler.prefill_budget = MIN_PREFILL_TOKENS
         self._sampler = StepSampler(self.vocab_size, runner.threads)
         self._speculator = None
@@ -147,6 +155,8 @@ class NativeEngine:
         scores_prompt = group.params.prompt_logprobs is not None and not submit.resumed_token_ids
         adapter = self._adapter_number(group.adapter)
         salt = self._salt(group)
+        images = group.prompts[submit.prompt].placed_images
+        self._check_images(images, len(tokens))
         request = Request(
             request_id,
             tokens,
@@ -157,6 +167,7 @@ class NativeEngine:
             block_hashes=list(group.prompts[submit.prompt].block_hashes(salt)) if self.cache.reuses_prefixes else [],
             salt=salt,
             adapter=adapter,
+            images=images,
         )
         self._requests[request_id] = request
         self._sampler.processors[request] = processor
@@ -188,18 +199,22 @@ class NativeEngine:
             current = self._launched_ahead._replace(start_time=entry_time)
         else:
             planned = self._schedule(announce)
+            if not planned:
+                return []
             current = self._launch(self._speculator.add_drafts(planned) if self._speculator else planned)
         wait = self._runner.collect(lambda: self._sampler.draws(current.chunks))
         # A request may have ended since the step was launched ahead.
         chunks = [chunk for chunk in current.chunks if self._is_live(chunk.request)]
         runs_ahead = self._may_run_ahead(chunks)
         self._launched_ahead = self._launch_ahead(current.chunks, announce) if runs_ahead else None
+        if self._pending_failures:
+            chunks = [chunk for chunk in chunks if self._is_live(chunk.request)]
 
         wait_time = time.perf_counter()
         rows, outputs = wait()
         end_time = time.perf_counter()
         step_seconds = end_time - current.start_time
-        self._fit_prefill_budget(current.token_count, step_seconds)
+        self._fit_prefill_budget(current.token_count, step_seconds + self._encoding_seconds)
 
         rows_by_chunk = self._sampler.rows_by_chunk(current.chunks, rows)
         sampled = self._sampler.sample(chunks, rows_by_chunk, use_threads=self._runner.threads > 1)
@@ -224,7 +239,8 @@ class NativeEngine:
         self._checked_pages = self.touched_pages
 
     def count_cached(self, group: RequestGroup) -> int:
-        return self.scheduler.count_cached(group.prompts[0].tokens, self._salt(group))
+        prompt = group.prompts[0]
+        return self.scheduler.count_cached(prompt.tokens, self._salt(group), prompt.images)
 
     def finish_saving(self) -> None:
         # Another thread may be in the middle of a step when the program ends, and only one may talk to the ranks.
@@ -239,8 +255,7 @@ class NativeEngine:
         self._adapter_numbers = kept
         for request in list(self._requests.values()):
             if request.adapter and request.adapter not in numbers.values():
-                self.abort(request.id)
-                self._pending_failures.append(Result(request.id, failed(NotFoundError(_ADAPTER_UNLOADED))))
+                self._fail(request, NotFoundError(_ADAPTER_UNLOADED))
         self._runner.set_adapters({number: paths[adapter] for adapter, number in numbers.items()})
         self._adapter_numbers = numbers
         self._adapter_versions = {adapter: self._runner.adapter_version(number) for adapter, number in numbers.items()}
@@ -277,6 +292,20 @@ class NativeEngine:
         # UTF-8 never has the byte 0xff, so no cache_salt can pass for an adapter.
         return group.salt + b"\xff" + self._adapter_versions.get(group.adapter, group.adapter).encode()
 
+    def _check_images(self, images: PromptImages, length: int) -> None:
+        if images.tiles and not self._spec.HasField("vision"):
+            raise InvalidArgumentError("this model takes no images")
+        if images.tiles and self._spec.vision.two_way:
+            # A sliding window keeps all of a step's pages until it is committed.
+            longest = max(len(tile.span) for tile in images.tiles)
+            windows = [window and window + longest for window in self._runner.windows]
+            if pages_needed(windows, length) > self._runner.pages:
+                raise InvalidArgumentError("the KV cache has no room for so long a prompt with images; shorten it")
+
+    def _fail(self, request: Request, error: QuantmeshError) -> None:
+        self.abort(request.id)
+        self._pending_failures.append(Result(request.id, failed(error)))
+
     def _is_live(self, request: Request) -> bool:
         return request in self._sampler.processors
 
@@ -295,10 +324,31 @@ class NativeEngine:
             announce(request.id, False)
         if current and current is not previous:
             announce(current.id, True)
+        began = time.perf_counter()
+        chunks = [chunk for chunk in chunks if not chunk.request.images.tiles or self._encode_tiles(chunk)]
+        self._encoding_seconds = time.perf_counter() - began
         return chunks
+
+    def _encode_tiles(self, chunk: Chunk) -> bool:
+        """Gives a request the tower's results that its chunk needs. If that fails, the request does."""
+        request = chunk.request
+        assert isinstance(request.group, RequestGroup)
+        try:
+            request.features = {
+                tile: request.features.get(tile)
+                or self.image_encoder.features(request.images, tile, request.group.salt)
+                for tile in request.images.tiles_between(chunk.start, chunk.stop)
+            }
+        except MemoryError:
+            self._fail(request, QuantmeshError("there is no memory for so large an image; see --image-max-tokens"))
+        except QuantmeshError as error:
+            self._fail(request, error)
+        return self._is_live(request)
 
     def _launch(self, chunks: list[Chunk]) -> _LaunchedStep:
         batch = self.scheduler.batch(chunks)
+        if any(chunk.request.images.tiles for chunk in chunks):
+            batch = with_images(batch, chunks, self._spec)
         start_time = time.perf_counter()
         self._runner.launch(batch)
         if self._runner.is_async:

@@ -1,12 +1,13 @@
 """A request as the native engine holds it, and its part of one step."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quantmesh_infer.engine.draft import Draft
-from quantmesh_kernels.ops import PAGE
+from quantmesh_infer.engine.prompt_images import PlacedTile, PromptImages
+from quantmesh_kernels.ops import PAGE, Floats
 
 
 @dataclass(eq=False)
@@ -29,6 +30,9 @@ class Request:
     salt: bytes = b""
     # The number of its adapter, or 0 for none.
     adapter: int = 0
+    images: PromptImages = field(default_factory=PromptImages)
+    # The vision tower's results for the tiles that its latest chunk reaches into.
+    features: Mapping[PlacedTile, Mapping[str, Floats]] = field(default_factory=dict)
     # How many tokens the prefix cache had when the request first ran. It is None until then.
     cached_tokens: int | None = None
     # How many of LongRoPE's switches the request had passed when its cache and its hashes were begun.

@@ -1,28 +1,36 @@
 """What the outputs of one API request have in common. It is held once and worked out once, however many they are."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantmesh_infer.engine.prompt_images import PromptImages
 from quantmesh_kernels.ops import PAGE, Floats
 from quantmesh_protos import sampling
 from quantmesh_protos.block_hashes import extend_block_hashes
 from quantmesh_protos.sampling import SamplingParams
+from quantmesh_protos.v1.vision_pb2 import Image
 from quantmesh_protos.v1.worker_pb2 import Group, Submit
 
 
 class Prompt:
     """One prompt of a request. Its lists are shared, so whoever extends one copies it first."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], images: Sequence[Image]) -> None:
         self.tokens = tokens
+        self.images = images
         self._hashes_by_salt: dict[bytes, list[bytes]] = {}
 
     def block_hashes(self, salt: bytes) -> list[bytes]:
         if salt not in self._hashes_by_salt:
-            self._hashes_by_salt[salt] = extend_block_hashes([], self.tokens, PAGE, salt)
+            self._hashes_by_salt[salt] = extend_block_hashes([], self.tokens, PAGE, salt, self.images)
         return self._hashes_by_salt[salt]
+
+    @functools.cached_property
+    def placed_images(self) -> PromptImages:
+        return PromptImages(self.images)
 
     @functools.cached_property
     def distinct_tokens(self) -> NDArray[np.intp]:
@@ -36,7 +44,7 @@ class RequestGroup:
         self.vocab_size = vocab_size
         self.adapter = message.adapter
         self.salt = message.cache_salt.encode()
-        self.prompts = [Prompt(list(prompt.ids)) for prompt in message.prompts]
+        self.prompts = [Prompt(list(prompt.ids), list(message.images)) for prompt in message.prompts]
         # For a cross-encoder, these say where each prompt's second text starts.
         self.second_starts = list(message.second_starts)
         self.end_token_ids = [token for token in message.end_token_ids if token < vocab_size]

@@ -10,6 +10,9 @@ is full, the last request in priority is preempted: it gives up its pages, and i
 A request whose prefix is in the store is admitted first, and then read in parts between the others' steps. One is read
 at a time, so that the next with the same prefix finds it in the cache.
 
+In some models an image's tokens see each other both ways. No chunk then ends inside an image, even if the step gets
+longer than its budget, by at most one image.
+
 LongRoPE rotates all of a sequence's keys differently once the sequence is longer than a switch. A request that passes
 one is therefore computed again, and its blocks get other hashes.
 """
@@ -24,6 +27,7 @@ from quantmesh_infer.engine.request import Chunk, Request
 from quantmesh_kernels.batch import Batch, make_batch
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.block_hashes import extend_block_hashes
+from quantmesh_protos.v1.vision_pb2 import Image
 
 # Each prompt token that is scored takes a row of logits, so a step scores at most this many.
 _MAX_SCORED_TOKENS = 128
@@ -37,7 +41,12 @@ class Scheduler:
     """Shares each step among the requests. The cache must have room for any one of them, so the first can go on."""
 
     def __init__(
-        self, cache: CacheManager, max_running: int, token_budget: int, rope_switches: Sequence[int] = ()
+        self,
+        cache: CacheManager,
+        max_running: int,
+        token_budget: int,
+        rope_switches: Sequence[int] = (),
+        keeps_images_whole: bool = False,
     ) -> None:
         self.cache = cache
         self.running: dict[Request, SequenceCache] = {}
@@ -51,6 +60,7 @@ class Scheduler:
         self._max_num_seqs = max_running
         self._token_budget = token_budget
         self._rope_switches = rope_switches
+        self._keeps_images_whole = keeps_images_whole
         # This is an ordered set of the running and the waiting requests, with the oldest first.
         self._arrivals: dict[Request, None] = {}
         self._cached_priorities: dict[Request, int] | None = None
@@ -115,10 +125,10 @@ class Scheduler:
             self._hash_blocks(request, request.tokens)
         self.cache.commit(self.running[request], computed, request.block_hashes)
 
-    def count_cached(self, tokens: Sequence[int], salt: bytes) -> int:
+    def count_cached(self, tokens: Sequence[int], salt: bytes, images: Sequence[Image] = ()) -> int:
         """Estimates how many of a prompt's tokens are in the cache or the store. Any thread may call it."""
         switches_passed = bisect.bisect_left(self._rope_switches, len(tokens))
-        hashes = extend_block_hashes([], tokens, PAGE, _salt_after(switches_passed, salt))
+        hashes = extend_block_hashes([], tokens, PAGE, _salt_after(switches_passed, salt), images)
         return self.cache.estimate_match(hashes, len(hashes), use_store=True)
 
     def max_draft_length(self, request: Request) -> int:
@@ -138,7 +148,8 @@ class Scheduler:
 
     def _hash_blocks(self, request: Request, tokens: Sequence[int]) -> None:
         if self.cache.reuses_prefixes:
-            extend_block_hashes(request.block_hashes, tokens, PAGE, _salt_after(request.switches_passed, request.salt))
+            salt = _salt_after(request.switches_passed, request.salt)
+            extend_block_hashes(request.block_hashes, tokens, PAGE, salt, request.images.images)
 
     # The order of priority.
 
@@ -226,11 +237,13 @@ class Scheduler:
             scored_by_others = sum(
                 len(other.unscored_before(end)) for other, end in self._stops.items() if other is not request
             )
-            scoring_budget = _MAX_SCORED_TOKENS - scored_by_others
+            scoring_budget = max(0, _MAX_SCORED_TOKENS - scored_by_others)
             if len(request.unscored) > scoring_budget:
                 stop = min(stop, request.unscored[scoring_budget])
         if stop < len(request.tokens):
             stop = self.cache.align_stop(start, stop)
+        if self._keeps_images_whole and stop > start and (span := request.images.span_around(stop)):
+            stop = span.start if span.start > start else span.stop
         if stop <= start or not self._reserve(request, stop):
             return 0
         self._stops[request] = stop

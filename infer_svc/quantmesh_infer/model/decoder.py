@@ -10,6 +10,7 @@ from quantmesh_infer.model.blocks import attention, recurrent
 from quantmesh_infer.model.blocks.feed_forward import feed_forward, join_layer_inputs, layer_input_update
 from quantmesh_infer.model.blocks.scope import Mixer, Scope
 from quantmesh_infer.model.shard import Shard
+from quantmesh_infer.model.tower import IMAGE_ROPE, features_name
 from quantmesh_kernels.ops import KvCache, Ops, StateCache, V
 from quantmesh_protos.entry import has_head
 from quantmesh_protos.v1.model_pb2 import ModelSpec
@@ -80,9 +81,11 @@ class Decoder:
         the prompt.
         """
         spec = self.spec
-        scope = self._scope(ops)
-        x, layer_inputs = self._embed(scope)
+        scope = replace(self._scope(ops), two_way=spec.vision.two_way)
+        x, layer_inputs = self._embed(scope, with_images=spec.HasField("vision"))
         scope = self._with_rope_tables(scope)
+        if spec.vision.rope_axes:
+            scope = replace(scope, rope_tables={0: ops.overlay(scope.rope_tables[0], IMAGE_ROPE)})
         layers = spec.layers[: len(spec.layers) - self.has_prediction_head]
         # Once the last cache or state is written, the tokens that are not selected have nothing left to do. So later
         # layers that only share a cache, as Gemma 4's do, cost a prompt next to nothing.
@@ -95,6 +98,8 @@ class Decoder:
                 scope = replace(scope, rope_tables={key: ops.select(table) for key, table in scope.rope_tables.items()})
                 layer_inputs = None if layer_inputs is None else ops.select(layer_inputs)
             x = self._end_layer(layer_scope, x, layer_inputs)
+            if index + 1 < len(spec.vision.projectors):
+                x = ops.overlay(x, features_name(index + 1), adds=True)
         hidden = scope.norm(x, "final_norm", spec.final_norm)
         if spec.HasField("pooling"):
             return {"hidden": hidden}
@@ -171,7 +176,7 @@ class Decoder:
         tables = {index: self._rope_table(scope.ops, rope) for index, rope in enumerate(self.spec.ropes)}
         return replace(scope, rope_tables=tables)
 
-    def _embed(self, scope: Scope[V], with_layer_inputs: bool = True) -> tuple[V, V | None]:
+    def _embed(self, scope: Scope[V], with_layer_inputs: bool = True, with_images: bool = False) -> tuple[V, V | None]:
         """Gives the first residual, and the per-layer inputs if the model has any."""
         spec = self.spec
         x = self._look_up(scope, "embedding")
@@ -179,6 +184,8 @@ class Decoder:
             x = scope.norm(x, "embedding_norm", spec.embedding_norm, spec.hidden_size)
         if spec.embedding_scale != 1:
             x = scope.ops.scale(x, spec.embedding_scale)
+        if with_images:
+            x = scope.ops.overlay(x, features_name(0))
         if not with_layer_inputs or not spec.HasField("layer_inputs"):
             return x, None
         return x, join_layer_inputs(scope, x, self._look_up(scope, "layer_embedding"), spec)

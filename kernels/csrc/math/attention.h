@@ -235,7 +235,7 @@ void attend_some(const PagedHead& head, const Queries& given, int from, float* s
     tokens[m] = (from + m) / given.heads;
     const int position = given.positions[tokens[m]] - given.begin;
     first_seen[m] = given.window ? larger(0, position + 1 - given.window) : 0;
-    last_seen[m] = least(larger(position, given.last_position - given.begin), given.end - given.begin - 1);
+    last_seen[m] = least(given.last_seen[tokens[m]], given.end - 1) - given.begin;
     if (first_seen[m] <= last_seen[m]) {
       begin = least(begin, first_seen[m] / kPage * kPage);
       end = larger(end, last_seen[m] + 1);

@@ -34,6 +34,7 @@ class HeadShape(NamedTuple):
     window: int
     cap: float
     two_way: bool
+    sees_spans: bool = False
 
 
 class Tiling(NamedTuple):
@@ -89,9 +90,8 @@ def attend(
     _, _, kv_heads, _, size = slab.shape
     group = queries.source.shape[1] // (kv_heads * size)
     key_pairs = new_keys.pairs if new_keys else 0
-    shape = HeadShape(
-        size, kv_heads, group, queries.pairs, key_pairs, cache.window, float(attention.cap), attention.two_way
-    )
+    reach = attention.two_way, attention.sees_spans
+    shape = HeadShape(size, kv_heads, group, queries.pairs, key_pairs, cache.window, float(attention.cap), *reach)
     run_table = inputs.arrays[f"runs.{cache.group}"]
     runs = len(run_table) // RUN_FIELDS
     pages = inputs.arrays["pages"]

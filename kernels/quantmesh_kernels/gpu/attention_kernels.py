@@ -25,7 +25,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are kept in powers of two, 
 
 @triton.jit
 def _load_run(runs: tl.tensor, index: tl.tensor) -> tl.tuple:
-    """Gives a run's first row, its tokens, its first position, its segment's end, and where its page table begins."""
+    """Gives a run's first row, its tokens, its first position, the end of its segment or span, and its page table."""
     run = runs + 5 * index
     return tl.load(run), tl.load(run + 1), tl.load(run + 2), tl.load(run + 3), tl.load(run + 4)
 
@@ -84,13 +84,15 @@ def _find_work(runs: tl.tensor, unit: tl.tensor, splits: tl.tensor, S: tl.conste
     BLOCKS: tl.constexpr = (T.run_tokens * S.group + T.queries - 1) // T.queries
     block = unit // (SLICES * S.kv_heads)
     run = _load_run(runs, block // BLOCKS)
-    _, count, position, segment_end, _ = run
+    _, count, position, two_way_end, _ = run
     first_slot = block % BLOCKS * T.queries
     slot_end = tl.minimum(count * S.group, first_slot + T.queries)
     begin = position * 0
     if S.window:
         begin = tl.maximum(0, position + first_slot // S.group + 1 - S.window) // T.keys * T.keys
-    end = segment_end if S.two_way else position + tl.cdiv(slot_end, S.group)
+    end = two_way_end if S.two_way else position + tl.cdiv(slot_end, S.group)
+    if S.sees_spans:
+        end = tl.maximum(end, two_way_end)
     share = tl.maximum(tl.cdiv(end - begin, T.keys * splits) * T.keys, T.least_share)
     return run, unit // SLICES % S.kv_heads, unit % SLICES * T.columns, first_slot, slot_end, begin, end, share
 
@@ -123,7 +125,7 @@ def paged_attention(
     unit = tl.num_programs(0) - 1 - tl.program_id(0)  # A prompt's last tokens have the most to do, so they start first.
     splits = tl.num_programs(1)
     run, kv_head, first_column, first_slot, slot_end, begin, end, share = _find_work(runs, unit, splits, S, T)
-    row, _, position, _, table_start = run
+    row, _, position, two_way_end, table_start = run
     table = pages + table_start
     first_position = position + first_slot // S.group
     is_split = end - begin > share
@@ -175,6 +177,12 @@ def paged_attention(
 
         if S.two_way:
             scores = tl.where((seen < end)[None, :], scores, _HIDDEN)
+        elif S.sees_spans:
+            distances = (position + tokens)[:, None] - seen[None, :]
+            is_visible = (distances >= 0) | (seen < two_way_end)[None, :]
+            if S.window:
+                is_visible &= distances < S.window
+            scores = tl.where(is_visible, scores, _HIDDEN)
         elif S.window:
             distances = (position + tokens)[:, None] - seen[None, :]
             scores = tl.where((distances >= 0) & (distances < S.window), scores, _HIDDEN)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from quantmesh_kernels.batch import Batch, token_checkpoints, token_positions, token_totals
+from quantmesh_kernels.batch import Batch, rope_positions, token_checkpoints, token_positions, token_totals
 from quantmesh_kernels.ops import PAGE, KvCache, StateCache
 from quantmesh_kernels.weight import Array
 
@@ -30,10 +30,13 @@ class Inputs(NamedTuple):
     """A batch on the device. Its arrays are int32, and those of `Ops.input` hold the bits of floats.
 
     tokens, positions   [token]
+    rope_positions      [token]        only if they differ from the positions
+    image_rows          [token]        one more than its row in the overlays, or 0; only if any token has one
     totals              [token]        the length of its sequence; only if the program reads that
     selected            [row]
     runs.G              [run, 5]       its first row, its tokens, its first position and its segment's end within its
-                                       page table in cache group G, and where that table begins
+                                       page table in cache group G, and where that table begins; a program that sees
+                                       spans gets the end of the run's span, or 0, in place of the segment's
     states              [segment, 4]   its first row, its length, and its state's source and slot
     checkpoints         [token]        a further slot for the state after it, or -1; only with `states`
     adapters            [run, 3]       its first row, its tokens, and its adapter's slot; only if any has an adapter
@@ -70,7 +73,9 @@ class Needs:
 
     cache_groups: list[int] = field(default_factory=list)
     inputs: dict[str, int] = field(default_factory=dict)  # With their widths.
+    overlays: list[str] = field(default_factory=list)
     totals: bool = False
+    spans: bool = False
     caches: list[KvCache] = field(default_factory=list)
     states: list[StateCache] = field(default_factory=list)
 
@@ -85,20 +90,31 @@ def encode(batch: Batch, needs: Needs, spare_slot: int, adapter_slots: Mapping[i
     arrays |= {name: batch[name].view(np.int32).reshape(count, -1) for name in needs.inputs}
     if needs.totals:
         arrays["totals"] = token_totals(batch)
+    if "rope_offsets" in batch:
+        arrays["rope_positions"] = rope_positions(batch)
+    if "image_rows" in batch:
+        arrays["image_rows"] = batch["image_rows"] + 1
+        arrays |= {name: batch[name].view(np.int32).reshape(arrays["image_rows"].max(), -1) for name in needs.overlays}
 
     run_tokens = _RUN_LENGTHS[bisect.bisect_left(_RUN_LENGTHS[:-1], lengths.max())]
     segments, offsets, run_lengths = _cut(lengths, run_tokens)
+    ends = np.zeros(len(segments), np.int32) if needs.spans else (batch["positions"] + lengths)[segments]
+    if needs.spans and "span_ends" in batch:
+        # A short run would be taken for a whole segment.
+        run_tokens = _RUN_LENGTHS[-1]
+        segments, offsets, run_lengths = _cut_at_spans(lengths, batch["span_ends"], run_tokens)
+        ends = batch["span_ends"][first_rows[segments] + offsets]
     tables: list[Array] = [np.empty(0, np.int32)]
     for group in needs.cache_groups:
         page_counts = batch[f"page_counts.{group}"]
         table_starts = sum(map(len, tables)) + np.cumsum(page_counts) - page_counts
         tables.append(batch[f"pages.{group}"])
-        starts = batch["positions"] - PAGE * batch[f"skipped_pages.{group}"]
+        skipped = PAGE * batch[f"skipped_pages.{group}"][segments]
         columns = [
             first_rows[segments] + offsets,
             run_lengths,
-            starts[segments] + offsets,
-            (starts + lengths)[segments],
+            batch["positions"][segments] + offsets - skipped,
+            np.maximum(0, ends - skipped),
             table_starts[segments],
         ]
         arrays[f"runs.{group}"] = np.stack(columns, 1)
@@ -134,6 +150,16 @@ def _cut(lengths: Array, most: int) -> tuple[Array, Array, Array]:
     segments = np.repeat(np.arange(len(lengths)), counts)
     offsets = (np.arange(len(segments)) - (np.cumsum(counts) - counts)[segments]) * most
     return segments, offsets, np.minimum(most, lengths[segments] - offsets)
+
+
+def _cut_at_spans(lengths: Array, span_ends: Array, most: int) -> tuple[Array, Array, Array]:
+    """Does what `_cut` does, but no run lies partly in a span."""
+    first_rows = np.cumsum(lengths) - lengths
+    starts = np.union1d(first_rows, np.flatnonzero(np.diff(span_ends)) + 1)
+    pieces, offsets, run_lengths = _cut(np.diff(starts, append=len(span_ends)), most)
+    rows = starts[pieces] + offsets
+    segments = np.searchsorted(first_rows, rows, side="right") - 1
+    return segments, rows - first_rows[segments], run_lengths
 
 
 def _adapter_runs(lengths: Array, slots: Array) -> Array:

@@ -82,6 +82,18 @@ class _Recorder:
         self.needs.inputs[name] = width
         return self._record(lambda context: context.inputs.arrays[name].view(torch.float32).view(-1, width), width)
 
+    def overlay(self, x: Value, name: str, adds: bool = False) -> Value:
+        def run(context: Context, values: Tensor) -> Tensor:
+            arrays = context.inputs.arrays
+            if "image_rows" not in arrays:
+                return values
+            rows = arrays["image_rows"].index_select(0, arrays["selected"]) if x.is_selected else arrays["image_rows"]
+            given = arrays[name].view(torch.float32).view(-1, x.width).index_select(0, (rows - 1).clamp(min=0))
+            return torch.where(rows[:, None] > 0, values + given if adds else given, values)
+
+        self.needs.overlays.append(name)
+        return self._record(run, x.width, x)
+
     def select(self, x: Value) -> Value:
         def run(context: Context, x: Tensor) -> Tensor:
             return x if context.inputs.selects_all else x.index_select(0, context.inputs.arrays["selected"])
@@ -165,6 +177,9 @@ class _Recorder:
 
         return self._record(run, x.width, x)
 
+    def clamp(self, x: Value, least: float, most: float) -> Value:
+        return self._record(lambda _, x: x.clamp(least, most), x.width, x)
+
     def scale_by_position(self, x: Value, growth: float, period: int) -> Value:
         def run(context: Context, x: Tensor) -> Tensor:
             periods = context.inputs.arrays["positions"] // period
@@ -183,7 +198,8 @@ class _Recorder:
         held = self._device.upload(frequencies)
 
         def run(context: Context) -> Tensor:
-            return heads.rope_table(context.device, context.inputs.arrays["positions"], held, magnitude)
+            arrays = context.inputs.arrays
+            return heads.rope_table(context.device, arrays.get("rope_positions", arrays["positions"]), held, magnitude)
 
         return self._record(run, 2 * len(frequencies))
 
@@ -335,6 +351,7 @@ class _Recorder:
     def _attender(self, cache: KvCache, attention: Attention) -> Callable[..., Tensor]:
         sinks = self._upload_any(attention.sinks)
         group = self._config.place(cache).group
+        self.needs.spans |= attention.sees_spans
 
         def run(context: Context, *all_heads: heads.Heads) -> Tensor:
             paged = PagedCache(context.caches.slab(cache), group, cache.window)
@@ -362,7 +379,7 @@ class _Recorder:
         attention: Attention,
         variant: Hashable,
     ) -> Value:
-        scoring = (attention.cap, attention.sinks is None, attention.two_way)
+        scoring = (attention.cap, attention.sinks is None, attention.two_way, attention.sees_spans)
         kind = (variant, queries.width, cache.heads, cache.head_size, cache.window, scoring)
         result = Value(queries.width, queries.is_selected)
         self.ops.append(Op(run, inputs, [result], kind=kind, name=f"attention with heads of {cache.head_size}"))

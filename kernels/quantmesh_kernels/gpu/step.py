@@ -71,6 +71,8 @@ class GpuStep:
             tokens = len(batch["tokens"])
             rows = len(batch["selected"])
             fits_graph = tokens <= GRAPH_TOKENS and rows <= GRAPH_ROWS and len(words) <= _GRAPH_WORDS
+            # Steps with images are few and of many shapes, so a graph would not pay.
+            fits_graph &= "image_rows" not in batch
             sent = self._device.send(words, self._words[: len(words)] if fits_graph else None)
 
             def play() -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import numpy as np
 from quantmesh_kernels.adapters import pack_adapter
 from quantmesh_kernels.packing import PackedWeight
 from quantmesh_kernels.weight import Array
-from quantmesh_loader.adapters.reading import LowRank, read_adapter
+from quantmesh_loader.adapters.reading import LowRank, changes_tower, read_adapter
 from quantmesh_loader.adapters.text import read_adapter_text
 from quantmesh_loader.checkpoint import StoredArray, Tensor
 from quantmesh_loader.entries import shard
@@ -32,7 +32,7 @@ from quantmesh_protos.entry import LAYOUT_VERSION, Entry
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 from quantmesh_protos.options import ModelOptions, TextOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadedAdapter
-from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
+from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec, TextSpec
 
 
 def check_target(options: ModelOptions) -> None:
@@ -53,6 +53,9 @@ def ensure_adapter(
     if wanted.version not in ("", version):
         raise QuantmeshError(f"the adapter {source.name} has changed since it was loaded; restore it, or load it again")
     text = read_adapter_text(source, base.manifest.text, text_options or TextOptions(), report)
+    if base.manifest.spec.HasField("vision") and changes_tower(source):
+        text = text or TextSpec()
+        text.images.problem = "this adapter changes the vision tower, which is not supported; merge it into its model"
     key = hashlib.sha256(json.dumps([base.path.name, version]).encode()).hexdigest()[:KEY_LENGTH]
     entry = store.open(key)
     if entry is None:

@@ -10,8 +10,9 @@ import numpy as np
 from quantmesh_kernels.ops import Floats
 from quantmesh_loader.readers.gguf.tensors import list_tensors
 from quantmesh_loader.readers.hf.files import list_arrays
-from quantmesh_loader.readers.hf.model import TEXT_PREFIXES, VISION
+from quantmesh_loader.readers.hf.model import TEXT_PREFIXES
 from quantmesh_loader.readers.hf.modules import Module
+from quantmesh_loader.readers.hf.tower import AUDIO, VISION
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.gguf_header import read_header
 from quantmesh_loader.sources.source import ADAPTER_CONFIG, Source
@@ -37,6 +38,7 @@ _SUPPORTED_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "mic
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _FEATURE_NAMES = {"use_dora": "DoRA", "alora_invocation_tokens": "activated LoRA", "modules_to_save": "whole modules"}
 _TEXT_PREFIX = re.compile(f"^({'|'.join(map(re.escape, TEXT_PREFIXES))})")
+_PEFT_PREFIX = "base_model.model."
 _PEFT_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _GGUF_TENSOR = re.compile(r"(.+)\.weight\.lora_([ab])")
 
@@ -62,13 +64,23 @@ def read_adapter(source: Source, family: Family) -> dict[str, LowRank]:
     return deltas
 
 
+def changes_tower(source: Source) -> bool:
+    """Tells whether an adapter has trained a vision tower. One that was trained on text alone has only zeros in B."""
+    arrays = {} if source.is_gguf else list_arrays(source.weights)
+    in_tower = (name for name in arrays if VISION.match(name.removeprefix(_PEFT_PREFIX)))
+    return any(
+        ".lora_A." not in name and not _TRAINING_STATE.search(name) and arrays[name].map().any() for name in in_tower
+    )
+
+
 def _read_peft(source: Source) -> dict[str, LowRank]:
     config = Settings.from_json(source.path / ADAPTER_CONFIG)
     _check_config(config)
     arrays = list_arrays(source.weights)
     tensors = {}
     for name, array in list(arrays.items()):
-        if VISION.match(name.removeprefix("base_model.model.")) or _TRAINING_STATE.search(name):
+        module = name.removeprefix(_PEFT_PREFIX)
+        if VISION.match(module) or AUDIO.match(module) or _TRAINING_STATE.search(name):
             continue
         if len(array.shape) != 2 or 0 in array.shape:
             raise _unsupported_error(source, name)

@@ -91,7 +91,7 @@ def _reason_to_pass_through(source: Source, options: WeightOptions) -> str | Non
         reason = f"quantmesh does not convert the quantization method {unknown_methods[0]!r:.60} for it"
     elif family is None:
         reason = f"quantmesh does not know the architecture {model_type!r:.60}"
-    elif not family.converts_for_vllm:
+    elif not family.converts_for_vllm or model_type in family.wrappers:
         reason = f"only the native engine takes {model_type!r} models from the loader"
     else:
         return None

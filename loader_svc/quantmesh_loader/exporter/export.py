@@ -32,4 +32,5 @@ def export(given: ModelOptions, target: Path, report: Report) -> tuple[str, ...]
     checkpoint_text = text.read_text(source.path, source.trust_remote_code)
     exported_text = text.apply_overrides(checkpoint_text, options.text, report)
     write = write_gguf if as_gguf else write_folder
-    return (*checkpoint.notices, *write(checkpoint, exported_text, target, report))
+    left_out = ["The vision tower is not exported: the result takes text only"] if checkpoint.tower else []
+    return (*checkpoint.notices, *left_out, *write(checkpoint, exported_text, target, report))

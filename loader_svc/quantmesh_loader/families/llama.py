@@ -17,5 +17,6 @@ FAMILY = Family(
     describe,
     Gguf("llama", interleaved_rope=True),
     has_bias_flags=True,
+    wrappers=("idefics3", "smolvlm"),
     converts_for_vllm=True,
 )

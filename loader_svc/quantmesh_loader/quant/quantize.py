@@ -100,7 +100,12 @@ def quantize(
     for name, scheme in integer_schemes.items():
         tensors[name] = _as_integers(tensors[name], scheme, statistics.get(name), rotations.get(name, 0))
     return replace(
-        checkpoint, tensors=tensors, quantization=settings, notices=tuple(notices), calibration=calibrator.digest
+        checkpoint,
+        tensors=tensors,
+        quantization=settings,
+        notices=tuple(notices),
+        calibration=calibrator.digest,
+        is_quantized_at_load=True,
     )
 
 
@@ -132,6 +137,11 @@ def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
         if name in checkpoint.matrices and tensor.sample().is_dense
     }
     return replace(checkpoint, tensors={**checkpoint.tensors, **tensors}, dtype=dtype)
+
+
+def as_int8(tensor: Tensor) -> Tensor:
+    """Rounds a matrix that no recipe covers to 8 bits, in small groups."""
+    return _as_integers(tensor, Scheme(8, min(_HEAD_GROUP_SIZE, tensor.shape[1])))
 
 
 def _read_bits(method: str, settings: Settings, float_bits: Sequence[int]) -> int:

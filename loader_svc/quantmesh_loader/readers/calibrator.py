@@ -1,5 +1,6 @@
 """Finds the statistics that a load asks for: in an importance matrix, in the cache, or by having them gathered."""
 
+from dataclasses import replace
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -24,7 +25,8 @@ class CachingCalibrator:
     def __init__(self, source: Source, options: TextOptions, report: Report, pinned: str) -> None:
         self.report = report
         self.digest = ""
-        self._source = source
+        # Only text is run, so the statistics are the same with any projector.
+        self._source = replace(source, projector=None)
         self._options = options
         self._pinned = pinned
 

@@ -7,9 +7,10 @@ from quantmesh_loader.load_options import LoadOptions
 from quantmesh_loader.progress import Report
 from quantmesh_loader.sources import source
 from quantmesh_protos.documents import read_text_file
-from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
-from quantmesh_protos.options import TextOptions
+from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, invalid
+from quantmesh_protos.options import ImageOptions, TextOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
+from quantmesh_protos.v1.vision_pb2 import ImageRules, Tiling, VisionSpec
 
 
 def read_text(path: Path, trust_remote_code: bool = False) -> TextSpec:
@@ -62,7 +63,35 @@ def for_serving(stored: TextSpec, options: LoadOptions, spec: ModelSpec, report:
     text.tool_call_parser = options.text.tool_call_parser
     if spec.HasField("pooling"):
         text.pooling.CopyFrom(spec.pooling)
+    if spec.HasField("vision"):
+        text.images.CopyFrom(_image_rules(spec.vision, options.images))
+    elif not options.images.max_images:
+        text.images.problem = "--limit-mm-per-prompt allows none"
+    elif options.target.engine == "vllm":
+        text.images.problem = "they need the native engine"
+    elif stored.images.problem:
+        text.images.problem = stored.images.problem
     return text
+
+
+def _image_rules(vision: VisionSpec, options: ImageOptions) -> ImageRules:
+    max_tokens = options.image_max_tokens or 0
+    rules = ImageRules(
+        tiling=vision.tiling,
+        max_images=options.max_images,
+        max_tokens=max_tokens,
+        allowed_domains=options.allowed_media_domains,
+    )
+    tiling = rules.tiling
+    if tiling.kind == Tiling.GEMMA4 and max_tokens > vision.max_span:
+        raise invalid("image_max_tokens", f"this model takes at most {vision.max_span} tokens for an image")
+    if tiling.kind in (Tiling.QWEN, Tiling.GEMMA4) and max_tokens:
+        # These models were trained on many sizes, so the option may also raise the bound.
+        tiling.max_pixels = max_tokens * tiling.token_side**2
+    least = (tiling.tile_side // tiling.token_side) ** 2 if tiling.kind in (Tiling.IDEFICS3, Tiling.GEMMA3) else 1
+    if 0 < max_tokens < least:
+        raise invalid("image_max_tokens", f"this model needs at least {least} tokens for an image")
+    return rules
 
 
 def _read_template(given: str) -> str:

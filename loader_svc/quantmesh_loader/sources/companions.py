@@ -1,7 +1,7 @@
 """Tells a model from the files that are published beside it, and that cannot answer on their own."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from quantmesh_loader.settings import Settings
@@ -20,6 +20,8 @@ _DRAFT_ARCHITECTURE = re.compile(r"eagle\d|^eagle$|dflash|dspark|draftmodel|spec
 _ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant", "gemma4-assistant")
 # These words of a file's name say nothing about which model it belongs to.
 _LABELS = frozenset(("mtp", "ud"))
+_PROJECTOR_LABELS = frozenset(("mmproj", "model"))
+_PROJECTOR_TYPES = ("q8", "f16", "bf16", "f32")
 _GGUF_TYPES = {"adapter": ADAPTER, "mmproj": _PROJECTOR, "clip-vision": _PROJECTOR, "imatrix": _MATRIX}
 
 
@@ -90,6 +92,26 @@ def prediction_head_of(model_file: str, files: Iterable[str]) -> str | None:
             if head_name == name and file != model_file:
                 types[file] = head_type
     return min(types, key=lambda file: (types[file] != weight_type, types[file] != ["q8", "0"]), default=None)
+
+
+def projector_of(model_file: str, files: Sequence[str]) -> str | None:
+    """Picks the mmproj file with which a GGUF model sees, by its name.
+
+    It has the model's name, or no name at all if all the models beside it are the same one. Another model's projector
+    may well fit, and would give wrong answers. Q8_0 is the fastest type, and is preferred.
+    """
+    name, _ = _name_and_type(model_file)
+    listed = [file for file in sorted(files) if file.endswith(".gguf") and not is_hidden(file)]
+    is_only_model = all(_name_and_type(file)[0] == name for file in listed if not kind_by_name(file))
+    ranks = {}
+    for file in listed:
+        if kind_by_name(file) == _PROJECTOR:
+            words, weight_type = _name_and_type(file)
+            own_name = [word for word in words if word not in _PROJECTOR_LABELS]
+            is_named = own_name == [word for word in name if word not in _PROJECTOR_LABELS]
+            if is_named or (is_only_model and not own_name):
+                ranks[file] = (not is_named, [weight_type[:1] != [kind] for kind in _PROJECTOR_TYPES])
+    return min(ranks, key=lambda file: ranks[file], default=None)
 
 
 def _words(file: str) -> list[str]:

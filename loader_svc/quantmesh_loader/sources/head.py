@@ -33,7 +33,8 @@ def find_model_and_head(options: LoadOptions, report: Report) -> tuple[Source, W
     """Finds a model's files, and says which head its entry should have, if any."""
     config = options.speculation
     takes_head = options.target.engine == "native" and config.method in ("auto", "mtp")
-    source = find_model(options.source, report, with_head=takes_head and not config.model)
+    images = options.images if options.target.engine == "native" else None
+    source = find_model(options.source, report, with_head=takes_head and not config.model, images=images)
     is_mtp = config.method == "mtp"
     if config.model:
         named = _find_named_head(config.model, is_mtp, report)
@@ -41,7 +42,9 @@ def find_model_and_head(options: LoadOptions, report: Report) -> tuple[Source, W
     if not takes_head:
         return source, None
     file = source.head_file
-    companion = replace(source, path=file, weights=(file,), name=file.name, head_file=None) if file else None
+    companion = (
+        replace(source, path=file, weights=(file,), name=file.name, head_file=None, projector=None) if file else None
+    )
     return source, WantedHead(companion, is_mtp, is_mtp, None)
 
 

@@ -79,6 +79,12 @@ def prediction_head_beside(model: Path) -> Path | None:
     return model.parent / file if file and os.path.isfile(model.parent / file) else None
 
 
+def projector_beside(model: Path) -> Path | None:
+    """Finds the mmproj file of a GGUF model, in the model's folder."""
+    file = companions.projector_of(model.name, os.listdir(model.parent))
+    return model.parent / file if file and os.path.isfile(model.parent / file) else None
+
+
 def _search(root: Path, parent: Path, depth: int) -> Iterator[tuple[str, Path]]:
     """Yields the name and path of each model in the subfolders of `parent`, down to that depth."""
     for folder in sorted(parent.iterdir()):

@@ -27,7 +27,7 @@ def check_within(options: ModelOptions, root: str) -> None:
         )
     if options.revision and (options.revision.startswith("/") or ".." in options.revision):
         raise PermissionDeniedError("revision: give a branch, a tag or a commit, and not a path")
-    names = options.model_dump(include={"model", "tokenizer", "chat_template"})
+    names = options.model_dump(include={"model", "tokenizer", "chat_template", "mmproj"})
     names |= {"speculative_config": options.speculation.model, "calibration": options.calibration}
     for option, name in names.items():
         if isinstance(name, str) and (option, name) != ("calibration", "self"):
@@ -64,7 +64,7 @@ def _files_read_with(path: Path) -> Iterator[Path]:
         yield from (file for file in path.iterdir() if not file.is_dir())
         yield from small_files_in(path, code=True)
         for file in path.glob("*.gguf"):
-            yield from _head_of(file)
+            yield from _companions_of(file)
         for inner in local_models.models_below(path).values():
             # The outermost folder comes first, so that a refusal names a link and nothing that lies behind it.
             yield from (path / folder for folder in reversed(inner.relative_to(path).parents))
@@ -74,9 +74,11 @@ def _files_read_with(path: Path) -> Iterator[Path]:
         yield from small_files_in(path.parent, code=True)
     elif os.path.exists(path):
         yield from map(path.parent.joinpath, selection.parts_of(str(path), path.name, os.listdir(path.parent)))
-        yield from _head_of(path)
+        yield from _companions_of(path)
 
 
-def _head_of(model: Path) -> list[Path]:
-    head = local_models.prediction_head_beside(model)
-    return [head.parent, head] if head else []
+def _companions_of(model: Path) -> Iterator[Path]:
+    if head := local_models.prediction_head_beside(model):
+        yield from (head.parent, head)
+    if projector := local_models.projector_beside(model):
+        yield projector

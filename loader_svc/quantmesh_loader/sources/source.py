@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from quantmesh_loader.progress import Report
 from quantmesh_loader.sources import companions, local_models, selection
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError
-from quantmesh_protos.options import SourceOptions
+from quantmesh_protos.options import ImageOptions, SourceOptions
 
 if TYPE_CHECKING:
     from quantmesh_loader.sources.hub import Repository
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")
 MODELOPT_FILE = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+
+# These say how images are prepared. The first is the image processor's, and the second may nest that.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 # sentence-transformers writes these two.
 MODULES_FILE = "modules.json"
@@ -39,6 +42,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     *TEMPLATE_FILES,
     "chat_template.json",
+    *PROCESSOR_FILES,
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
@@ -67,10 +71,17 @@ class Source:
     trust_remote_code: bool = False
     # This companion of a GGUF file holds its prediction head. It is no part of the model's identity or version.
     head_file: Path | None = None
+    # This mmproj file holds a GGUF model's vision tower.
+    projector: Path | None = None
 
     @property
     def is_gguf(self) -> bool:
         return not self.path.is_dir()
+
+    @property
+    def has_processor(self) -> bool:
+        """Whether it is a folder that may hold a vision tower which can be used."""
+        return any(file.name in PROCESSOR_FILES for file in self.side_files(code=False))
 
     def side_files(self, code: bool) -> list[Path]:
         """Lists the files beside the weights that a reader may open, with or without the checkpoint's Python code."""
@@ -79,7 +90,7 @@ class Source:
     def identity(self) -> list[tuple[str, str, int, int, int, int]]:
         """Describes the files in a way that changes whenever any that a reader may open does."""
         described = []
-        for file in (*self.weights, *self.side_files(code=True)):
+        for file in (*self.weights, *self.side_files(code=True), *filter(None, [self.projector])):
             stat = file.stat()
             resolved = str(file.resolve())
             described.append((file.name, resolved, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
@@ -97,9 +108,16 @@ def small_files_in(folder: Path, code: bool) -> list[Path]:
     return [folder / name for name in small_files(names, code)]
 
 
-def find_model(options: SourceOptions, report: Report, scratch: Path | None = None, with_head: bool = False) -> Source:
-    """Finds a model's files, and downloads them if need be. `with_head` also looks for a `head_file`.
+def find_model(
+    options: SourceOptions,
+    report: Report,
+    scratch: Path | None = None,
+    with_head: bool = False,
+    images: ImageOptions | None = None,
+) -> Source:
+    """Finds a model's files, and downloads them if need be.
 
+    `with_head` also looks for a `head_file`, and `images` for a `projector`.
     With a `scratch` folder, only the headers of a Hub model's weights are downloaded, into that.
     """
     name = options.model
@@ -107,7 +125,7 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
     if path is not None and path.is_dir():
         path = local_models.find_one_model(name, path)
     if path is None:
-        return _download_model(options, report, scratch, with_head)
+        return _download_model(options, report, scratch, with_head, images)
 
     if path.is_dir():
         files = selection.choose(name, local_models.without_companions(path), None, options.load_format, path.joinpath)
@@ -119,23 +137,46 @@ def find_model(options: SourceOptions, report: Report, scratch: Path | None = No
     else:
         raise InvalidArgumentError(f"load_format: {options.load_format} needs a folder, and {name} is a file")
     if with_head and source.is_gguf:
-        return replace(source, head_file=local_models.prediction_head_beside(source.path))
+        source = replace(source, head_file=local_models.prediction_head_beside(source.path))
+    if images and images.mmproj:
+        return _with_named_projector(source, images.mmproj)
+    if images and images.max_images and source.is_gguf:
+        return replace(source, projector=local_models.projector_beside(source.path))
     return source
 
 
-def _download_model(options: SourceOptions, report: Report, scratch: Path | None, with_head: bool) -> Source:
+def _download_model(
+    options: SourceOptions, report: Report, scratch: Path | None, with_head: bool, images: ImageOptions | None
+) -> Source:
     repository, tag = open_repository(options.model, options.revision, report)
     files = repository.choose(options.model, tag, options.load_format)
     is_gguf = files[0].endswith(".gguf")
     side_files = [] if is_gguf else small_files(repository.files, options.trust_remote_code)
     head = companions.prediction_head_of(files[0], repository.files) if with_head and is_gguf else None
-    weights = [*files, head] if head else files
+    projector = None
+    if images and images.max_images and is_gguf and not local_path(images.mmproj or "", None):
+        projector = images.mmproj or companions.projector_of(files[0], repository.files)
+        if projector and projector not in repository.files:
+            raise NotFoundError(f"mmproj: {projector} is neither a local file nor one of {options.model}")
+    weights = [*files, *filter(None, [head, projector])]
     if scratch:
         folder = repository.download_headers(side_files, weights, scratch)
     else:
         folder = repository.download([*side_files, *weights])
     source = _make_source(options, folder, files, scratch)
-    return replace(source, commit=repository.commit, head_file=folder / head if head else None)
+    source = replace(source, commit=repository.commit, head_file=folder / head if head else None)
+    if projector:
+        return replace(source, projector=folder / projector)
+    return _with_named_projector(source, images.mmproj) if images and images.mmproj else source
+
+
+def _with_named_projector(source: Source, name: str) -> Source:
+    if not source.is_gguf:
+        raise InvalidArgumentError(f"mmproj: only a GGUF model takes one, and {source.name} is a folder; leave it out")
+    path = local_path(name, None)
+    if path is None or not path.is_file():
+        raise NotFoundError(f"mmproj: {name} is no file")
+    return replace(source, projector=path)
 
 
 def _make_source(options: SourceOptions, folder: Path, files: list[str], scratch: Path | None) -> Source:

@@ -30,6 +30,8 @@ def digesting(source: Source, extra: object, report: Report) -> Iterator[Callabl
     The checkpoint's Python files count if they may be run. `extra` is any JSON value that should count too.
     """
     named_files = [("weights", file) for file in source.weights]
+    if source.projector:
+        named_files.append(("projector", source.projector))
     for file in source.side_files(source.trust_remote_code):
         named_files.append((file.relative_to(source.path).as_posix(), file))
     pending: list[tuple[str, int, list[Future[int]]]] = []

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from quantmesh_protos.v1 import inference_pb2 as _inference_pb2
+from quantmesh_protos.v1 import vision_pb2 as _vision_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -704,6 +705,7 @@ class ModelSpec(_message.Message):
     HEAD_READS_PROMPT_FIELD_NUMBER: _builtins.int
     ASSISTANT_FIELD_NUMBER: _builtins.int
     BACKBONE_SIZE_FIELD_NUMBER: _builtins.int
+    VISION_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     """This is the family's model type. No worker branches on it."""
     vocab_size: _builtins.int
@@ -745,6 +747,10 @@ class ModelSpec(_message.Message):
         "assistant.". It keeps no cache: the `cache_of` of each of its layers is a layer of this model.
         """
 
+    @_builtins.property
+    def vision(self) -> _vision_pb2.VisionSpec:
+        """Only a model that takes images has this."""
+
     def __init__(
         self,
         *,
@@ -766,10 +772,11 @@ class ModelSpec(_message.Message):
         head_reads_prompt: _builtins.bool = ...,
         assistant: Global___ModelSpec | None = ...,
         backbone_size: _builtins.int = ...,
+        vision: _vision_pb2.VisionSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "assistant", b"assistant", "embedding_norm", b"embedding_norm", "encoder", b"encoder", "final_norm", b"final_norm", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale", "pooling", b"pooling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "assistant", b"assistant", "embedding_norm", b"embedding_norm", "encoder", b"encoder", "final_norm", b"final_norm", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale", "pooling", b"pooling", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "assistant", b"assistant", "backbone_size", b"backbone_size", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "encoder", b"encoder", "final_norm", b"final_norm", "head_reads_prompt", b"head_reads_prompt", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "pooling", b"pooling", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "assistant", b"assistant", "backbone_size", b"backbone_size", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "encoder", b"encoder", "final_norm", b"final_norm", "head_reads_prompt", b"head_reads_prompt", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "pooling", b"pooling", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vision", b"vision", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logit_scale: _TypeAlias = _typing.Literal["logit_scale"]  # noqa: Y015
     _WhichOneofArgType__logit_scale: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale"]  # noqa: Y015
@@ -815,6 +822,7 @@ class TextSpec(_message.Message):
     REASONING_PARSER_FIELD_NUMBER: _builtins.int
     TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     tokenizer_json: _builtins.str
     """This is a serialized `tokenizers.Tokenizer`. Its post-processor adds BOS where the checkpoint asks for that."""
     tokenizer_problem: _builtins.str
@@ -849,6 +857,8 @@ class TextSpec(_message.Message):
     def pooling(self) -> Global___ModelSpec.Pooling:
         """A model that does not generate text has its pooling here."""
 
+    @_builtins.property
+    def images(self) -> _vision_pb2.ImageRules: ...
     def __init__(
         self,
         *,
@@ -864,10 +874,11 @@ class TextSpec(_message.Message):
         reasoning_parser: _builtins.str = ...,
         tool_call_parser: _builtins.str = ...,
         pooling: Global___ModelSpec.Pooling | None = ...,
+        images: _vision_pb2.ImageRules | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "sampling_defaults", b"sampling_defaults"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "pooling", b"pooling", "sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "parse_special_tokens", b"parse_special_tokens", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_call_parser", b"tool_call_parser", "tool_template", b"tool_template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "images", b"images", "parse_special_tokens", b"parse_special_tokens", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_call_parser", b"tool_call_parser", "tool_template", b"tool_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

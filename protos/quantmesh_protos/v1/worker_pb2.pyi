@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from quantmesh_protos.v1 import inference_pb2 as _inference_pb2
+from quantmesh_protos.v1 import vision_pb2 as _vision_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -34,6 +35,7 @@ class Group(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     SECOND_STARTS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The id is unique within the stream."""
     grammar: _builtins.str
@@ -60,6 +62,10 @@ class Group(_message.Message):
         prompt's length.
         """
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_vision_pb2.Image]:
+        """A group with images has one prompt. They are in its order, and `CountCached` needs no files."""
+
     def __init__(
         self,
         *,
@@ -72,10 +78,11 @@ class Group(_message.Message):
         cache_salt: _builtins.str = ...,
         adapter: _builtins.str = ...,
         second_starts: _abc.Iterable[_builtins.int] | None = ...,
+        images: _abc.Iterable[_vision_pb2.Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "max_model_len", b"max_model_len", "prompts", b"prompts", "sampling", b"sampling", "second_starts", b"second_starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "images", b"images", "max_model_len", b"max_model_len", "prompts", b"prompts", "sampling", b"sampling", "second_starts", b"second_starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

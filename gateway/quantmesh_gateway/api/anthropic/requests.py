@@ -142,5 +142,6 @@ def _merge_turns(messages: list[Turn]) -> list[MergedTurn]:
             continue
         if not turns or turns[-1].role != message.role:
             turns.append(MergedTurn(message.role, []))
+        turns[-1].earlier_blocks = len(turns[-1].blocks)
         turns[-1].blocks.extend(as_blocks(message.content, "messages"))
     return turns

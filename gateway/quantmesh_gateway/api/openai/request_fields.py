@@ -98,7 +98,9 @@ REFUSED = {
     "xtc_probability": Refusal(_CUT_OFF, (0,)),
     # These are Ollama's.
     "context": Refusal("send the whole conversation or prompt", ([],)),
-    "images": Refusal("only text is read", ([],)),
+    "images": Refusal("give parts of the type image_url in a chat's messages", ([],)),
+    "media_io_kwargs": Refusal(_LEAVE_OUT, ({},)),
+    "mm_processor_kwargs": Refusal("use an image's detail, or the model's --image-max-tokens", ({},)),
     "shift": Refusal("the context never shifts", (False,)),
     "template": Refusal("start the server with --chat-template", ("",)),
     "truncate": Refusal("shorten the prompt; /tokenize counts its tokens", (False,)),
@@ -215,7 +217,7 @@ INERT = {
     """.split(),
     "they only tune something that is refused": """
         adaptive_decay dry_allowed_length dry_base dry_penalty_last_n dry_sequence_breakers dynatemp_exponent
-        grammar_triggers media_io_kwargs mirostat_eta mirostat_tau mm_payload mm_processor_kwargs
+        grammar_triggers mirostat_eta mirostat_tau mm_payload
         return_mm_kwargs routed_experts_prompt_start truncation_side xtc_threshold
         background_options max_tool_calls
     """.split(),

@@ -1,5 +1,6 @@
 // The chat view: it sends messages, and follows the replies.
 
+import { attachAgain, hasAttachments, takeAttachments } from "./attachments.js";
 import { Conversation } from "./conversation.js";
 import { byId, timeOfDay } from "./dom.js";
 import { scrollToEnd, TurnView } from "./log.js";
@@ -159,6 +160,7 @@ function runAction(action, turn) {
   if (action === "include") chat.includeAgain();
   if (action === "edit") {
     chat.remove(turn);
+    attachAgain(turn.pictures);
     setDraft([turn.question, messageBox.value].filter(Boolean).join("\n\n"));
     messageBox.focus();
   }
@@ -178,8 +180,8 @@ export function showChat() {
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   focusComposer();
-  if (activeRequest || !messageBox.value.trim()) return;
-  const turn = chat.add(messageBox.value);
+  if (activeRequest || !(messageBox.value.trim() || hasAttachments())) return;
+  const turn = chat.add(messageBox.value, takeAttachments());
   setDraft("");
   generateReply(turn);
 });

@@ -2,6 +2,7 @@
 //
 // A turn has these fields:
 //   question   What the user wrote.
+//   pictures   The data: URLs of the pictures that go with it.
 //   reply      Null until the first token, and then { model, content, reasoning, tokens, rate }.
 //   status     "writing", "done", "stopped", "length" (the reply met the limit), "full" (the chat does not fit
 //              the context), or "failed".
@@ -9,6 +10,12 @@
 //   leftOut    True if the turn is no longer sent, to make room in the context.
 
 import { tabStorage } from "./storage.js";
+
+function userMessage({ question, pictures }) {
+  if (!pictures?.length) return { role: "user", content: question };
+  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: [...parts, { type: "text", text: question }] };
+}
 
 export class Conversation {
   turns = [];
@@ -28,8 +35,8 @@ export class Conversation {
     return tabStorage.set("chat", JSON.stringify(this)) || !this.turns.length;
   }
 
-  add(question) {
-    const turn = { question, reply: null, status: "writing", problem: "", leftOut: false };
+  add(question, pictures) {
+    const turn = { question, pictures, reply: null, status: "writing", problem: "", leftOut: false };
     this.turns.push(turn);
     return turn;
   }
@@ -60,12 +67,12 @@ export class Conversation {
   }
 
   messagesFor(turn, systemPrompt) {
-    const earlier = this.contextOf(turn).flatMap(({ question, reply }) => [
-      { role: "user", content: question },
-      { role: "assistant", content: reply.content, reasoning_content: reply.reasoning },
+    const earlier = this.contextOf(turn).flatMap((other) => [
+      userMessage(other),
+      { role: "assistant", content: other.reply.content, reasoning_content: other.reply.reasoning },
     ]);
     const system = systemPrompt ? [{ role: "system", content: systemPrompt }] : [];
-    return [...system, ...earlier, { role: "user", content: turn.question }];
+    return [...system, ...earlier, userMessage(turn)];
   }
 
   /** Leaves out the older half of a turn's context, so that there is room for several more. Returns those turns. */

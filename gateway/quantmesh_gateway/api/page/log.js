@@ -1,5 +1,6 @@
 // Shows the chat's turns.
 
+import { picture } from "./attachments.js";
 import { byId, element, patch, show } from "./dom.js";
 import { fetchJson } from "./server.js";
 
@@ -60,7 +61,7 @@ export class TurnView {
 
   constructor(turn, runAction) {
     this.#turn = turn;
-    const question = element("article", { class: "user" }, turn.question);
+    const question = element("article", { class: "user" }, ...(turn.pictures ?? []).map(picture), turn.question);
     const footer = element("footer", {}, this.#statistics, this.#actions);
     const reply = element("article", { class: "assistant" }, this.#thoughtDetails, this.#answer, this.#note, footer);
     this.element = element("div", { class: "turn" }, question, reply, this.#boundary);

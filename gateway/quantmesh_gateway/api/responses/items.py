@@ -6,11 +6,14 @@ message.
 
 from quantmesh_gateway.api.openai import custom_tools
 from quantmesh_gateway.api.responses.tools import full_name
-from quantmesh_gateway.text.content import PartSyntax, flatten, read_content
+from quantmesh_gateway.text.content import PartSyntax, flatten, read_content, read_image_url
 from quantmesh_gateway.text.conversation import Json
 from quantmesh_protos.errors import invalid
 
-_MESSAGE_PARTS = PartSyntax({"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"})
+_MESSAGE_PARTS = PartSyntax(
+    {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"},
+    image_readers={"input_image": read_image_url},
+)
 _THOUGHT_PARTS = PartSyntax({"reasoning_text": "text", "summary_text": "text", "text": "text"})
 
 

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from quantmesh_gateway.text.conversation import Conversation, Json, ToolUse, plain_messages, plain_tools, tool_use
-from quantmesh_gateway.text.prompts import history
+from quantmesh_gateway.text.images.chat_images import ChatImages
+from quantmesh_gateway.text.images.layouts import LAYOUTS
+from quantmesh_gateway.text.prompts import content_forms, history
 from quantmesh_gateway.text.prompts.probe import probe
 from quantmesh_gateway.text.prompts.special_tokens import ControlTokens, mark_values, restore_marks, unmark
 from quantmesh_gateway.text.prompts.traits import Render, TemplateTraits
@@ -35,6 +37,7 @@ class _ProbedTemplate(NamedTuple):
     traits: TemplateTraits
     compiler: PatternCompiler
     fitter: history.HistoryFitter
+    forms: content_forms.ContentForms
 
 
 class _RequestValues(NamedTuple):
@@ -43,6 +46,7 @@ class _RequestValues(NamedTuple):
     messages: list[Json]
     functions: Mapping[str, Json]
     variables: Mapping[str, Any]
+    images: ChatImages | None
 
 
 class ChatTemplate:
@@ -59,6 +63,7 @@ class ChatTemplate:
         self._opaque_tokens = opaque_tokens
         self._sandbox = sandbox
         self._added_tokens = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        self._image_layout = LAYOUTS[spec.images.tiling.kind] if spec.images.HasField("tiling") else None
         self._probed_by_source: dict[str, _ProbedTemplate] = {}
 
     @property
@@ -72,6 +77,8 @@ class ChatTemplate:
         call_tags = tokens_in(self.traits.call_format, self._added_tokens)
         thought_tags = tokens_in(reasoning, self._added_tokens)
         texts = [self._spec.chat_template, self._spec.tool_template, *history.ADDED_TAGS, *call_tags, *thought_tags]
+        if self._image_layout:
+            texts += [self._image_layout.as_written, *self._image_layout.paddings]
         # The tags of channels would let an earlier reply forge a turn, so they do not go back as tokens.
         has_channels = reasoning and reasoning.answer_opening
         return ControlTokens(self._tokenizer, "".join(texts), set() if has_channels else call_tags | thought_tags)
@@ -93,11 +100,13 @@ class ChatTemplate:
             return [f"Requests with tools will be refused: {_UNKNOWN_CALLS}"]
         return []
 
-    def render(self, chat: Conversation, skip_thought: bool = False) -> tuple[str, ReplyShape]:
+    def render(
+        self, chat: Conversation, skip_thought: bool = False, images: ChatImages | None = None
+    ) -> tuple[str, ReplyShape]:
         """Gives the prompt's text, and the shape of the reply.
 
         The text has marks where the request spells a control token; see `special_tokens.py`. With `skip_thought`, a
-        thought that the template opens is closed at once.
+        thought that the template opens is closed at once. The messages may have the markers of `images`.
         """
         messages = plain_messages(chat.messages)
         functions = plain_tools(chat.tools)
@@ -113,7 +122,7 @@ class ChatTemplate:
         variables = history.effort_variables(chat.reasoning_effort, traits) | dict(chat.chat_template_kwargs or {})
         # Where the prompt itself must teach the model to call, it lists only what may be called.
         shown_functions = tools.functions if traits.tools_place == "unknown" else functions
-        text = self._render_marked(template, chat, _RequestValues(messages, shown_functions, variables))
+        text = self._render_marked(template, chat, _RequestValues(messages, shown_functions, variables, images))
 
         reasoning = traits.reasoning_format
         start = _reply_start(text, reasoning, messages[-1] if chat.continue_final_message else None)
@@ -146,14 +155,20 @@ class ChatTemplate:
             self._probed_by_source[source] = probed
         return self._probed_by_source[source]
 
-    def _probe(self, source: str, render: Render) -> _ProbedTemplate:
+    def _probe(self, source: str, render_as_given: Render) -> _ProbedTemplate:
+        placeholder = self._image_layout.placeholder if self._image_layout else None
+        forms = content_forms.probe_forms(render_as_given, placeholder)
+
+        def render(messages: list[Json], variables: Json) -> str:
+            return render_as_given(forms.fit(messages), variables)
+
         tool_call_parser = self._spec.tool_call_parser or "auto"
         reasoning_parser = self._spec.reasoning_parser or "auto"
         traits = probe(render, source, self._added_tokens, tool_call_parser, reasoning_parser)
         opaque = self._opaque_tokens
         tags = tokens_in(traits.call_format, opaque) | tokens_in(traits.reasoning_format, opaque)
         compiler = PatternCompiler({tag: opaque[tag] for tag in sorted(tags)})
-        return _ProbedTemplate(source, traits, compiler, history.HistoryFitter(render, source, traits))
+        return _ProbedTemplate(source, traits, compiler, history.HistoryFitter(render, source, traits), forms)
 
     def _render_probe(self, source: str, messages: list[Json], variables: Json) -> str:
         try:
@@ -184,6 +199,7 @@ class ChatTemplate:
                 [self.controls.mark_message(message, mark) for message in values.messages],
                 {name: mark_values(function, mark) for name, function in values.functions.items()},
                 {name: mark_values(value, mark) for name, value in values.variables.items()},
+                values.images,
             )
         except RecursionError:
             raise InvalidArgumentError("the conversation is nested too deep, or contains itself") from None
@@ -193,7 +209,10 @@ class ChatTemplate:
         variables = {"add_generation_prompt": add_generation_prompt, **values.variables}
 
         def run(messages: list[Json], tools: list[Json]) -> str:
-            return self._run(template.source, {**variables, "messages": messages, "tools": tools or None})
+            if values.images:
+                messages = values.images.for_template(messages, template.forms.takes_images)
+            fitted = template.forms.fit(messages)
+            return self._run(template.source, {**variables, "messages": fitted, "tools": tools or None})
 
         try:
             text, fitted_messages = template.fitter.render(values.messages, values.functions, run)

@@ -3,11 +3,14 @@
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tokenizers import Tokenizer
 
 from quantmesh_gateway.text.conversation import Conversation, plain_messages
+from quantmesh_gateway.text.images.chat_images import ChatImages
+from quantmesh_gateway.text.images.checked import CheckedImages
+from quantmesh_gateway.text.images.layouts import LAYOUTS
 from quantmesh_gateway.text.prompts import infill
 from quantmesh_gateway.text.prompts.chat_template import ChatTemplate
 from quantmesh_gateway.text.prompts.infill import Infill
@@ -17,6 +20,7 @@ from quantmesh_gateway.text.sandbox import Sandbox
 from quantmesh_protos import limits, sampling
 from quantmesh_protos.errors import InvalidArgumentError, too_long
 from quantmesh_protos.v1.model_pb2 import TextSpec
+from quantmesh_protos.v1.vision_pb2 import Image
 
 Input = str | Sequence[int] | Conversation | Infill
 
@@ -39,7 +43,7 @@ class Prompt:
     """A tokenized prompt.
 
     Attributes:
-        text: This is None if the prompt came as ids.
+        text: This is None if the prompt came as ids. It has one placeholder for each image.
         end_token_ids: These end its outputs, besides the model's own end tokens.
     """
 
@@ -47,6 +51,7 @@ class Prompt:
     text: str | None = None
     reply: ReplyShape = field(default_factory=ReplyShape)
     end_token_ids: Sequence[int] = ()
+    images: Sequence[Image] = ()
 
 
 class PromptEncoder:
@@ -65,6 +70,7 @@ class PromptEncoder:
         self.end_token_ids = tuple(spec.end_token_ids)
         self.defaults = sampling.given_fields(spec.sampling_defaults)
         self.sandbox = sandbox or Sandbox()
+        self.checked_images = CheckedImages()
         added = self.tokenizer.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
         self.special_token_pattern = trie_pattern(self.special_tokens.values())
@@ -141,11 +147,32 @@ class PromptEncoder:
         return Prompt(given)
 
     def _chat_prompt(self, chat: Conversation, max_model_len: int | None, skip_thought: bool) -> Prompt:
+        images = ChatImages(self.spec.images, chat.messages)
+        chat = replace(chat, messages=images.messages)
         self._refuse_huge_history(chat, max_model_len)
-        marked, reply = self.chat_template.render(chat, skip_thought)
-        text = marked if self.spec.parse_special_tokens else unmark(marked)
-        ids = self._encode_marked(text, marked, self.chat_template.controls, max_model_len)
-        return Prompt(ids if ids[:1] == self.bos else self.bos + ids, text, reply)
+        marked, reply = self.chat_template.render(chat, skip_thought, images)
+
+        def unmarked(text: str) -> str:
+            return text if self.spec.parse_special_tokens else unmark(text)
+
+        def encode(text: str) -> list[int]:
+            ids = self._encode_marked(unmarked(text), text, self.chat_template.controls, max_model_len)
+            return ids if ids[:1] == self.bos else self.bos + ids
+
+        if not images:
+            return Prompt(encode(marked), unmarked(marked), reply)
+        padding, padding_id = self._image_padding()
+        ids = encode(images.expand(marked, padding))
+        if (length := len(ids) + images.added_tokens) > (max_model_len or limits.TOKENIZED):
+            raise too_long(str(length), max_model_len or limits.TOKENIZED)
+        return Prompt(images.lengthen_runs(ids, padding_id), unmarked(marked), reply, images=images.images)
+
+    def _image_padding(self) -> tuple[str, int]:
+        paddings = LAYOUTS[self.spec.images.tiling.kind].paddings
+        for padding in paddings:
+            if (token_id := self.tokenizer.token_to_id(padding)) is not None:
+                return padding, token_id
+        raise InvalidArgumentError(f"this model's tokenizer lacks {paddings[0]}, which images need; see --tokenizer")
 
     def _infill_prompt(self, gap: Infill, add_special_tokens: bool, max_model_len: int | None) -> Prompt:
         marked = gap.render(self._infill_tokens, self._infill_controls.mark_spellings)

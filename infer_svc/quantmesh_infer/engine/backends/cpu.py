@@ -56,6 +56,9 @@ class CpuBackend:
         ]
         return [first, *later]
 
+    def compile_tower(self, descriptions: Sequence[tuple[Description, StepConfig]]) -> list[Step]:
+        return [self.compile([describe], config)[0] for describe, config in descriptions]
+
     def launch(self, step: Step, batch: Batch) -> None:
         # Logits are large, so those of the last step are dropped before the next ones are made.
         self._outputs = {}

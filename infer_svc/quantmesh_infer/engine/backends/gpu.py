@@ -1,8 +1,9 @@
 """The `Backend` of a GPU: its memory, and the Triton kernels. Importing it imports torch."""
 
+import functools
 import gc
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
@@ -27,7 +28,7 @@ from quantmesh_kernels.gpu import model_check
 from quantmesh_kernels.gpu.program import Caches, Program
 from quantmesh_kernels.gpu.recorder import Uploaded, record
 from quantmesh_kernels.gpu.step import GpuStep
-from quantmesh_kernels.ops import CacheMemory, Description, Step, StepConfig
+from quantmesh_kernels.ops import CacheMemory, Description, Floats, Step, StepConfig
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
@@ -69,11 +70,18 @@ def _card_name(device: gpu_device.Device) -> str:
     return torch.cuda.get_device_name(device.place) if device.is_real else "Triton's interpreter"
 
 
-def _check_record(device: gpu_device.Device, manifest: Manifest, rank: int, kv_dtype: str, program: int) -> Path:
+def _check_record(device: gpu_device.Device, manifest: Manifest, rank: int, kv_dtype: str, program: int | str) -> Path:
     """Names the record of a program's check. Models of the same blocks, shapes and formats share one."""
     digest = hashlib.sha256(manifest.spec.SerializeToString(deterministic=True))
     digest.update(manifest.shards[rank].SerializeToString(deterministic=True))
     return gpu_records.card_record(_card_name(device), manifest.dtype, kv_dtype, program, digest.hexdigest())
+
+
+def _run_tower_step(step: GpuStep, batch: Batch) -> Mapping[str, Floats]:
+    try:
+        return step(batch)
+    except torch.OutOfMemoryError:
+        raise MemoryError from None
 
 
 class GpuBackend:
@@ -92,6 +100,7 @@ class GpuBackend:
         self._device = open_card(self._rank, shard.manifest.dtype)
         self._uploaded: Uploaded = {}
         self._steps: list[GpuStep] = []
+        self._tower_steps: list[GpuStep] = []
         self._process_group = None
         self.kernels = f"{_card_name(self._device)}, Triton" if self._device.is_real else "Triton's interpreter"
         self.arithmetic: Sequence[str] = [self.kernels, *gpu_records.software()]
@@ -117,7 +126,7 @@ class GpuBackend:
         try:
             program = record(describe, config, self._device, self._uploaded)
             if self.checks_kernels:
-                self._check_kernels(describe, program, config)
+                self._check_kernels(describe, program, config, len(self._steps))
             # The caches need the room that the uploads and the check have taken.
             torch.cuda.empty_cache()
             self._steps.append(GpuStep(program, config, self._device, self._process_group, caches))
@@ -127,6 +136,21 @@ class GpuBackend:
         except (triton.TritonError, model_check.WrongResultError) as error:
             raise QuantmeshError(f"this model's kernels fail on the GPU; give --device cpu. {error}") from error
         return self._steps[-1]
+
+    def compile_tower(self, descriptions: Sequence[tuple[Description, StepConfig]]) -> list[Step]:
+        while self._tower_steps:
+            self._tower_steps.pop().close()
+        try:
+            for index, (describe, config) in enumerate(descriptions):
+                program = record(describe, config, self._device, self._uploaded)
+                if self.checks_kernels:
+                    self._check_kernels(describe, program, config, f"tower {index}")
+                self._tower_steps.append(GpuStep(program, config, self._device))
+        except torch.OutOfMemoryError:
+            raise MemoryError from None
+        except (triton.TritonError, model_check.WrongResultError) as error:
+            raise QuantmeshError(f"this model's vision tower fails on the GPU; give --device cpu. {error}") from error
+        return [functools.partial(_run_tower_step, step) for step in self._tower_steps]
 
     def launch(self, step: Step, batch: Batch) -> None:
         cast(GpuStep, step).launch(batch)
@@ -149,8 +173,9 @@ class GpuBackend:
         """Does nothing: the cache is allocated whole, within the model's own share."""
 
     def close(self) -> None:
-        while self._steps:
-            self._steps.pop().close()
+        for steps in (self._steps, self._tower_steps):
+            while steps:
+                steps.pop().close()
         self._uploaded.clear()
         self._process_group = None
         if self._device.is_real:
@@ -166,9 +191,9 @@ class GpuBackend:
         free, total = torch.cuda.mem_get_info(self._device.place)
         return free, total
 
-    def _check_kernels(self, describe: Description, program: Program, config: StepConfig) -> None:
+    def _check_kernels(self, describe: Description, program: Program, config: StepConfig, name: int | str) -> None:
         """Checks a program's fast kernels. An op whose kernel fails, now or at an earlier start, gets a plain one."""
-        path = _check_record(self._device, self._manifest, self._rank, config.kv_dtype, len(self._steps))
+        path = _check_record(self._device, self._manifest, self._rank, config.kv_dtype, name)
         known = gpu_records.read(path) or {"tokens": 0, "failures": {}}
         failures: dict[str, str] = known["failures"]
         if known["tokens"] < config.max_tokens:

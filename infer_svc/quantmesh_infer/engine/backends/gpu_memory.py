@@ -22,6 +22,8 @@ _LOGIT_ROWS = 640
 # Sorting a request's logits takes this many copies of them.
 _SAMPLER_COPIES = 8
 _MAX_EXPANDED_BYTES = 512 << 20
+# Room is set aside for a tile of this many patches. A larger one needs some of what the model's share leaves free.
+_TOWER_PATCHES = 8192
 _REMEASURE_SECONDS = 0.5
 
 
@@ -72,7 +74,8 @@ def plan_budget(manifest: Manifest, rank: int, options: ModelOptions, share: int
 def _buffer_bytes(spec: ModelSpec, options: ModelOptions, tokens: int) -> int:
     """Estimates what steps of so many tokens need beside the weights and the KV cache."""
     widest = max(_feed_forward_width(spec, layer) for layer in spec.layers)
-    activations = (tokens + _GRAPH_TOKENS) * widest * _BYTES_PER_ACTIVATION
+    activations = (tokens + sizing.span_tokens(spec) + _GRAPH_TOKENS) * widest * _BYTES_PER_ACTIVATION
+    activations += _TOWER_PATCHES * (spec.vision.blocks.mlp_size + spec.vision.hidden_size) * _BYTES_PER_ACTIVATION
     logit_rows = 0 if spec.HasField("pooling") else _LOGIT_ROWS + _SAMPLER_COPIES * options.max_num_seqs
     # A long step expands one product's weights to 16 bits at a time. Gate and up together are the largest.
     expanded = min(_MAX_EXPANDED_BYTES, 4 * widest * spec.hidden_size) if tokens > _GRAPH_TOKENS else 0

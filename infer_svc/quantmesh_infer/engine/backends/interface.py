@@ -38,6 +38,12 @@ class Backend(Protocol):
         It raises `UnsupportedOpError` for an op that it cannot run.
         """
 
+    def compile_tower(self, descriptions: Sequence[tuple[Description, StepConfig]]) -> list[Step]:
+        """Records descriptions that this rank runs by itself, in place of those of the last call.
+
+        It and its steps raise `MemoryError` if the device has no room.
+        """
+
     def share_cores(self, ranks: int) -> None:
         """Takes its part of the machine's cores from the next step on, given how many ranks compute on them."""
 

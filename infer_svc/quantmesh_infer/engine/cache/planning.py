@@ -80,6 +80,7 @@ def plan_cache(
     if spec.HasField("encoder"):
         # An encoder's attention sees both ways, so a step must hold a whole sequence.
         step_tokens = max(step_tokens, max_model_len)
+    step_tokens += sizing.span_tokens(spec)
     config = StepConfig(step_tokens, pages, dtype, placements=layout.placements, state_slots=max(1, state_slots))
 
     rank_bytes = pages * rank_page_bytes + state_slots * rank_slot_bytes

@@ -60,6 +60,11 @@ def step_tokens(options: ModelOptions) -> int:
     return max(min_step_tokens(options), _GPU_STEP_TOKENS if options.device == "cuda" else 0)
 
 
+def span_tokens(spec: ModelSpec) -> int:
+    """Counts the tokens by which a step may exceed its budget, so as to hold an image whole."""
+    return spec.vision.max_span if spec.vision.two_way else 0
+
+
 def cache_dtype(model_dtype: str, options: ModelOptions) -> str:
     """Resolves `auto`. Where a CPU multiplies int16 faster than floats, that replaces either type of 16-bit float."""
     if options.kv_cache_dtype != "auto":

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from quantmesh_infer.engine.cache.sizing import MAX_PAGES, step_tokens
+from quantmesh_infer.engine.cache.sizing import MAX_PAGES, span_tokens, step_tokens
 from quantmesh_kernels.communicator import Communicator, Transfer, communicator_bytes
 from quantmesh_kernels.weight import Array
 from quantmesh_protos.options import ModelOptions
@@ -69,7 +69,7 @@ def join(address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: 
 
 def _exchange_capacity(spec: ModelSpec, options: ModelOptions) -> int:
     """Counts the values that one rank may send in one exchange, which is of activations or of a batch."""
-    activations = step_tokens(options) * max(_exchanged_widths(spec))
+    activations = (step_tokens(options) + span_tokens(spec)) * max(_exchanged_widths(spec))
     # Page tables are nearly all of a large batch.
     page_tables = MAX_PAGES * (1 + min(options.max_num_seqs, 64))
     return activations + page_tables
@@ -78,6 +78,8 @@ def _exchange_capacity(spec: ModelSpec, options: ModelOptions) -> int:
 def _exchanged_widths(spec: ModelSpec) -> Iterator[int]:
     """Yields the number of values for each token in every kind of exchange that the model may make."""
     yield from (spec.hidden_size, spec.vocab_size, len(spec.layers) * spec.layer_inputs.size)
+    # A batch has each projector's result for an image's token, and then less than as much again.
+    yield (len(spec.vision.projectors) + 1) * spec.hidden_size
     for layer in spec.layers:
         yield layer.attention.heads * layer.attention.head_size
         yield layer.latent_attention.heads * layer.latent_attention.value_size

@@ -6,6 +6,7 @@ from quantmesh_infer.model.blocks.scope import Mixer, Scope
 from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.ops import Attention, KvCache, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
+from quantmesh_protos.v1.vision_pb2 import VisionSpec
 
 
 def _declare(model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.Attention) -> list[KvCache]:
@@ -37,7 +38,10 @@ def _attend(scope: Scope[V], x: V, spec: ModelSpec.Attention) -> V:
     if spec.query_growth:
         queries = ops.scale_by_position(queries, spec.query_growth, spec.query_growth_period)
     cache = ops.kv_cache(_cache(spec.cache_of if shares_cache else scope.layer, scope.shard, spec))
-    scoring = Attention(spec.scale, spec.soft_cap, scope.floats("sinks") if spec.sinks else None)
+    sees_spans = scope.two_way == VisionSpec.ALL_LAYERS or (
+        scope.two_way == VisionSpec.SLIDING_LAYERS and spec.window > 0
+    )
+    scoring = Attention(spec.scale, spec.soft_cap, scope.floats("sinks") if spec.sinks else None, sees_spans=sees_spans)
     if shares_cache:
         heads = ops.attend_selected(queries, cache, scoring)
     else:

@@ -10,6 +10,7 @@ from quantmesh_infer.model.shard import Shard
 from quantmesh_kernels.ops import Floats, KvCache, Linear, Norm, Ops, StateCache, V
 from quantmesh_protos.entry import ASSISTANT_PREFIX
 from quantmesh_protos.v1.model_pb2 import ModelSpec
+from quantmesh_protos.v1.vision_pb2 import VisionSpec
 
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
@@ -28,6 +29,8 @@ class Scope(Generic[V]):
     prefix: str = ""
     # Whether the tensors are those of the model's assistant.
     is_assistant: bool = False
+    # This says in which layers an image's tokens see each other both ways.
+    two_way: VisionSpec.TwoWay.ValueType = VisionSpec.NOWHERE
 
     def in_layer(self, layer: int) -> Self:
         root = ASSISTANT_PREFIX if self.is_assistant else ""

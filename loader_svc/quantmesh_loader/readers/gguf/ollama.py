@@ -30,4 +30,4 @@ def translate(metadata: Settings, form: Gguf, stored: dict[str, Tensor]) -> tupl
         stored[f"{name}.bias"] = stored.pop(name)
     for name in towers:
         del stored[name]
-    return ("The vision tower is not loaded: this model takes text only",) if towers else ()
+    return ("The vision tower in Ollama's file is not read; images need an mmproj file",) if towers else ()

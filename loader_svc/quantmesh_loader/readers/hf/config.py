@@ -26,7 +26,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> tuple[Family, Settings
             f"--engine vllm may run it{hint}"
         )
     if name in family.wrappers:
-        # The checkpoint is multimodal, and only its text model is used.
+        # The checkpoint is multimodal. Its vision tower is read apart from its text model.
         config = _text_config(config)
         family = all_families().get(config.get("model_type", str, ""), family)
     return family, family.adapt_config(config)

@@ -12,6 +12,7 @@ from quantmesh_loader.readers.hf import methods, pooling
 from quantmesh_loader.readers.hf.config import quantization_files, read_config
 from quantmesh_loader.readers.hf.files import list_arrays
 from quantmesh_loader.readers.hf.modules import Module
+from quantmesh_loader.readers.hf.tower import AUDIO, VISION, FolderTensors
 from quantmesh_loader.readers.prediction_head import add_prediction_head, stores_prediction_head
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
@@ -22,10 +23,9 @@ from quantmesh_loader.spec.tensors import tensor_specs
 
 # RoPE's frequencies follow from the config. The KV cache and attention are not quantized, so their scales are not used.
 _NOT_WEIGHTS = re.compile(r".*(rotary_emb\.inv_freq|(self_attn|mixer)\.(\w+\.)?([qkv]|kv)_(scale|zero_point))")
-VISION = re.compile(r"(model\.)?(vision_\w+|audio_tower|embed_(vision|audio)|multi_modal_projector|visual)\.")
 # Stacked experts are no modules, so the names of their parts are joined on with an underscore.
 _STACK_PART = re.compile(r"(?:(?<=\.experts\.gate_up_proj)|(?<=\.experts\.down_proj))_(?=[a-z_]+$)")
-TEXT_PREFIXES = ("language_model.model.", "model.language_model.")
+TEXT_PREFIXES = ("language_model.model.", "model.language_model.", "model.text_model.")
 
 
 @dataclass(frozen=True)
@@ -85,14 +85,11 @@ def read_checkpoint(
     spec = family.make_spec(config)
     unused = family.used(config, folder.arrays)
     names = family.names
-    notices = []
     modules = modules_of(unused)
     text_prefix = next((prefix for prefix in TEXT_PREFIXES if f"{prefix}embed_tokens" in modules), None)
     if text_prefix:
         names = _names_in_wrapper(names, text_prefix)
-        if any(map(VISION.match, unused)):
-            unused = {name: array for name, array in unused.items() if not VISION.match(name)}
-            notices.append("The vision tower is not loaded: this model takes text only")
+        unused = {name: array for name, array in unused.items() if not VISION.match(name) and not AUDIO.match(name)}
     # A stored head is used, even if the config says that it is tied.
     spec.tied_embedding &= modules_of(unused).isdisjoint(names["head"])
     if folder.pools:
@@ -119,13 +116,14 @@ def read_checkpoint(
         norms = (wanted.name for wanted in tensor_specs(spec) if wanted.kind == "norm")
         tensors |= {name: tensors[name].plus(family.norm_offset) for name in norms}
     dtype = _default_dtype(config, tensors, is_quantized=bool(method))
+    tower = FolderTensors.among(folder.origin, folder.arrays, read)
     checkpoint = Checkpoint(
-        family, config, spec, dtype, tensors, Settings("", {}), tuple(notices), stores_prediction_head=has_head
+        family, config, spec, dtype, tensors, Settings("", {}), stores_prediction_head=has_head, tower=tower
     )
     if recipe is None:
         return checkpoint
     recipe.check_patterns(checkpoint.example_module)
-    return replace(checkpoint, quantization=recipe.settings, notices=(*notices, *recipe.notices))
+    return replace(checkpoint, quantization=recipe.settings, notices=tuple(recipe.notices))
 
 
 def _names_in_wrapper(names: Names, prefix: str) -> Names:
