@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from benchmarks import behaviour, kernels, page, prefix_cache, prose, serving, speculation, steps, team
+from benchmarks import behaviour, images, kernels, page, prefix_cache, prose, serving, speculation, steps, team
 
 PARTS = {
     "files": serving.files,
@@ -13,6 +13,7 @@ PARTS = {
     "restore": prefix_cache.restore,
     "prefix-cost": prefix_cache.cost,
     "agents": prefix_cache.agents,
+    "images": images.first_token,
     "steps": steps.curve,
     "speculation": speculation.compare,
     "cores": steps.many_cores,

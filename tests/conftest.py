@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import secrets
@@ -60,6 +61,14 @@ def llama(tmp_path_factory):
 def long_model(tmp_path_factory):
     """The folder of a tiny Llama that can stream for as long as a test needs."""
     return tiny.save(tmp_path_factory.mktemp("long"), max_position_embeddings=100_000)
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives the folder of a tiny model that sees, by its name in `SEEING`."""
+    from tests.support import vision
+
+    return functools.cache(lambda name: vision.save(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

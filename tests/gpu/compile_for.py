@@ -25,17 +25,25 @@ from unittest import mock
 import numpy as np
 import torch
 import triton
+from PIL import Image as pillow
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
+from quantmesh_gateway.text.images.tiling import cut
 from quantmesh_infer.engine.backends import gpu
+from quantmesh_infer.engine.images.batches import with_images
+from quantmesh_infer.engine.images.encoder import ImageEncoder
 from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.prompt_images import PromptImages
 from quantmesh_infer.engine.ranks import rendezvous
+from quantmesh_infer.engine.request import Chunk
 from quantmesh_kernels.batch import PageTable, Segment, make_batch
 from quantmesh_kernels.draws import Draw
 from quantmesh_kernels.gpu import device, model_check, self_check
+from quantmesh_protos import image_files
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.v1.vision_pb2 import Image
 from tests.gpu import sass
 
 
@@ -103,6 +111,21 @@ def run_step(runner, count, adapter):
         runner.collect(lambda: [Draw(factor=1.0)])
 
 
+def run_image(runner):
+    """Encodes a blank image, and runs a step on its tokens."""
+    spec = runner.shard.manifest.spec
+    tiles = cut(spec.vision.tiling, (200, 200), 0).in_order[:1]
+    count = tiles[0].rows * tiles[0].columns
+    file = image_files.to_png(pillow.new("RGB", (200, 200)))
+    images = PromptImages([Image(file=file, tiles=tiles, positions=range(count))])
+    features = {tile: ImageEncoder(runner).features(images, tile, b"") for tile in images.tiles}
+    chunk = Chunk(SimpleNamespace(images=images, features=features), 0, count, [])
+    tables = [PageTable([0] * count)] * len(runner.windows)
+    segment = Segment(0, count, tables, (-1, 0) if runner.state_slots else None)
+    runner.launch(with_images(make_batch([0] * count, [segment], [count - 1]), [chunk], spec))
+    runner.collect(lambda: [Draw(factor=1.0)])
+
+
 def run_model(path, options, steps, adapter):
     """Starts every rank, and runs a step of each of these lengths."""
     held = contextlib.ExitStack()
@@ -121,6 +144,8 @@ def run_model(path, options, steps, adapter):
                         run_step(runner, count, int(bool(adapter)))
                     else:
                         runner.follow_once()
+                if entry.manifest.spec.HasField("vision"):
+                    run_image(runner)
             except BaseException:
                 if comm:
                     comm.abort()

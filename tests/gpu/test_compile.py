@@ -86,6 +86,13 @@ def test_the_default_model_compiles(tmp_path):
     assert named(kernels, "multiply_few")
 
 
+@slow
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma4_e2b", "gemma3", "mistral3"])
+def test_a_vision_tower_and_a_step_with_its_image_compile(seeing, name):
+    kernels = compile_runs([run(seeing(name), [DECODE], dtype="bfloat16")], targets=["sm_80", "sm_90"])
+    assert len(constants(named(kernels, "paged_attention"), "S")) > 1
+
+
 def test_the_search_for_hazards_finds_a_wgmma_that_outlasts_its_step():
     listing = """
         /*0010*/ HFMA2.BF16_V2 R25, R4, R5, R6 ;

@@ -25,6 +25,14 @@ def entry(model, store=None, **options):
     return ensure(model, store, **options)[0]
 
 
+def served_text(model, **options):
+    """The `TextSpec` that a gateway gets."""
+    store = Store(os.environ["QUANTMESH_STORE"])
+    held, loaded = pipeline.load(ModelOptions(model=model, **options), store, lambda *_: None)
+    with held:
+        return loaded.text
+
+
 def is_held(entry_path):
     """Says whether any process has the entry open, which keeps it from being evicted."""
     with Path(entry_path, MANIFEST_FILE).open() as file:

@@ -79,8 +79,7 @@ def local_mesh(folder: Any, api_keys: list[str], **options: Any) -> Iterator[Loc
     """Serves a model as `m`, through one gateway for each API key."""
     # The table of predictions would learn a reply from earlier tests, and then finish it in too few steps to stall.
     engine = loading.engine(folder, threads=1, speculative_config="method=ngram", **options)
-    with loading.entry(folder, threads=1, **options) as entry:
-        text = entry.manifest.text
+    text = loading.served_text(folder, threads=1, **options)
     mesh = LocalMesh(engine)
     step = engine.step
 

@@ -3,14 +3,14 @@
 import base64
 import io
 import json
-import os
 import re
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from PIL import Image
+from huggingface_hub import hf_hub_download
+from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
@@ -20,14 +20,10 @@ from quantmesh_gateway.text.generation import GenerationRequest, plan
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_gateway.text.prompts.encoder import PromptEncoder
 from quantmesh_gateway.text.sandbox import Sandbox
-from quantmesh_infer.engine.factory import open_engine
-from quantmesh_loader import pipeline
-from quantmesh_loader.entries.store import Store
-from quantmesh_protos.options import ModelOptions
-from tests.support import converter, processors, tiny
+from tests.support import converter, loading, processors, tiny
 from tests.support.vision_families import SEEING
 
-VOCABULARY = 448
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SANDBOX = Sandbox()
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
@@ -71,6 +67,23 @@ CHAT = [
 ]
 
 
+def download_smolvlm():
+    """Downloads SmolVLM-256M-Instruct from the Hub, and gives its folder."""
+    for name in ("preprocessor_config", "processor_config", "chat_template", "added_tokens"):
+        hf_hub_download(SMOLVLM, f"{name}.json")
+    return tiny.download(SMOLVLM)
+
+
+def sign(text, size=(1024, 768), colour="red"):
+    """Draws a picture that a real model can describe: a disc, with a text below it."""
+    image = Image.new("RGB", size, "white")
+    width, height = size
+    drawing = ImageDraw.Draw(image)
+    drawing.circle((width / 2, height / 3), height / 4, colour)
+    drawing.text((width / 2, height * 0.8), text, "black", anchor="mm", font_size=height // 7)
+    return image
+
+
 def make_tokenizer(family):
     backend = Tokenizer.from_str(tiny.tokenizer_json())
     backend.add_special_tokens(list(family.tokens.values()))
@@ -88,7 +101,9 @@ def make_tokenizer(family):
 
 def make_config(family, **text):
     tokenizer = make_tokenizer(family)
-    settings = {"vocab_size": VOCABULARY, "max_position_embeddings": 2048} | family.text | text
+    settings = {"vocab_size": len(tokenizer), "max_position_embeddings": 2048} | family.text | text
+    if "vocab_size_per_layer_input" in settings:
+        settings["vocab_size_per_layer_input"] = len(tokenizer)
     text_config = tiny.make_config(**settings).get_text_config()
     ids = {f"{name}_id": getattr(tokenizer, f"{name}_id") for name in family.tokens if name.endswith("_token")}
     return transformers.AutoConfig.for_model(
@@ -101,9 +116,9 @@ def make_config(family, **text):
     )
 
 
-def save(folder, name, **text):
+def save(folder, name, family=None, **text):
     """Saves a model with its tokenizer and its image processor's settings. `text` changes its decoder."""
-    family = SEEING[name]
+    family = family or SEEING[name]
     config = make_config(family, **text)
     model = tiny.randomize(config, family.text["model_type"])
     for key, parameter in model.named_parameters():
@@ -156,35 +171,38 @@ def read_chat(processor, messages):
     return processor(text=[text], images=[images], return_tensors="pt")
 
 
-def expected(folder, name, messages, reply=(), model=None):
+def expected(folder, name, messages, reply=(), model=None, family=None):
     """Gives transformers' tokens for a chat, and its log-probabilities after each of them and of the reply's."""
-    family = SEEING[name]
+    family = family or SEEING[name]
     model = model or tiny.load(folder)
     inputs = read_chat(processors.processor(family, make_tokenizer(family), family.tiny, model.config), messages)
     prompt = inputs["input_ids"][0].tolist()
     for key, added in {"input_ids": reply, "attention_mask": 1, "mm_token_type_ids": 0, "token_type_ids": 0}.items():
         if key in inputs:
             inputs[key] = torch.cat([inputs[key], torch.tensor(added).long().expand(1, len(reply))], dim=1)
+    if family.wrapper == "gemma4_unified":
+        # Left to itself, this model's `forward` lets all layers see both ways. Its masks for `generate`, its
+        # documentation and llama.cpp agree that only the sliding layers do.
+        embeddings = torch.empty(*inputs["input_ids"].shape, 0)
+        inputs["attention_mask"] = model.create_masks_for_generate(
+            model.config, embeddings, None, None, None, mm_token_type_ids=inputs["mm_token_type_ids"]
+        )
     with torch.no_grad():
         return prompt, model(**inputs).logits[0].float().log_softmax(-1).numpy()
-
-
-def load_text(model, **options):
-    entry, loaded = pipeline.load(
-        ModelOptions(model=model, **options), Store(os.environ["QUANTMESH_STORE"]), lambda *_: None
-    )
-    return entry, loaded.text
 
 
 class Opened:
     """A model in the test's own process, with the text code and the driver that `LLM` has."""
 
-    def __init__(self, model, **options):
-        entry, text = load_text(model, **options)
-        with entry:
-            self.engine = open_engine(entry, ModelOptions(model=model, **options))
+    def __init__(self, model, engine=None, **options):
+        self.engine = engine or loading.engine(model, **options)
+        text = loading.served_text(model, **options)
         self.text = ModelText(PromptEncoder(text, SANDBOX), self.engine.vocab_size, self.engine.max_model_len)
         self.driver = Driver(self.engine, self.text)
+
+    @property
+    def encoded_tiles(self):
+        return self.engine.image_encoder.encoded_tiles
 
     def plan(self, messages, cache_salt="", **params):
         params = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 20} | params
@@ -197,7 +215,7 @@ class Opened:
         for generation, piece in self.driver.run(planned):
             if joined.setdefault(generation, piece) is not piece:
                 joined[generation].MergeFrom(piece)
-        return [joined[generation] for [generation] in planned]
+        return [joined[generation] for generations in planned for generation in generations]
 
     def chat(self, messages, **params):
         return self.chat_all([messages], **params)[0]

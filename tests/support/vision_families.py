@@ -60,7 +60,7 @@ _QWEN = Seeing(
 )
 _GEMMA4 = Seeing(
     "gemma4",
-    _text("gemma4_text", "gemma4_e2b", vocab_size_per_layer_input=448),
+    _text("gemma4_text", "gemma4_e2b"),
     {
         **SIGLIP,
         "num_key_value_heads": 2,

@@ -110,13 +110,13 @@ def image_part(source: bytes | str, detail: Any, field: str) -> ImagePart:
 def read_image_url(given: Mapping[str, Any], field: str) -> ImagePart:
     """Reads OpenAI's part. In a chat its `image_url` is an object, and in the Responses dialect the URL itself."""
     image = given.get("image_url")
-    url, detail = (
-        (image.get("url"), image.get("detail")) if isinstance(image, Mapping) else (image, given.get("detail"))
-    )
+    if not isinstance(image, Mapping):
+        image = {"url": image, "detail": given.get("detail")}
+    url = image.get("url")
     if not isinstance(url, str):
         advice = "; files are not stored here" if given.get("file_id") else ""
         raise invalid(field, f"an image needs a URL in its image_url{advice}")
-    return image_part(url, detail, field)
+    return image_part(url, image.get("detail"), field)
 
 
 def flatten(content: Content, write_image: Callable[[ImagePart], str] = lambda _: "") -> str:

@@ -38,7 +38,7 @@ def cut_tiles(spec: VisionSpec, image: Image) -> list[Pixels]:
 def to_patches(spec: VisionSpec, pixels: Pixels) -> Floats:
     """Gives a row of normalized values for each patch."""
     side = spec.patch_side
-    rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
+    rows, columns = (length // side for length in pixels.shape[:2])
     by_patch = pixels.reshape(rows, side, columns, 3 * side).swapaxes(1, 2).reshape(rows * columns, -1)
     scales, offsets = (
         np.tile(np.array(values, np.float32), side**2) for values in (spec.pixel_scales, spec.pixel_offsets)

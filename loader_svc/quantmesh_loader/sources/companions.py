@@ -107,9 +107,9 @@ def projector_of(model_file: str, files: Sequence[str]) -> str | None:
     for file in listed:
         if kind_by_name(file) == _PROJECTOR:
             words, weight_type = _name_and_type(file)
-            own_name = [word for word in words if word not in _PROJECTOR_LABELS]
-            is_named = own_name == [word for word in name if word not in _PROJECTOR_LABELS]
-            if is_named or (is_only_model and not own_name):
+            for_model = [word for word in words if word not in _PROJECTOR_LABELS]
+            is_named = for_model == [word for word in name if word not in _PROJECTOR_LABELS]
+            if is_named or (is_only_model and not for_model):
                 ranks[file] = (not is_named, [weight_type[:1] != [kind] for kind in _PROJECTOR_TYPES])
     return min(ranks, key=lambda file: ranks[file], default=None)
 

@@ -93,8 +93,8 @@ class ChatImages:
             downloaded = files.download(map(str, filter(files.is_remote, sources)), self._rules.allowed_domains)
         expanded = [first_text]
         for number, text in zip(self._order, later_texts, strict=True):
-            part, field = self._found[number].part, self._found[number].field
-            with _blaming(field):
+            part = self._found[number].part
+            with _blaming(self._found[number].field):
                 source = part.source
                 if isinstance(source, str):
                     source = downloaded[source] if source in downloaded else files.decode_data_url(source)
