@@ -21,7 +21,7 @@ TEMPLATES = converter.SOURCE / "models/templates"
 END = tiny.SPECIALS.index("</s>")
 USER = [{"role": "user", "content": "Hi"}]
 # Real vocabularies have these tags as single tokens. Those with bars are special, and most others are plain.
-_SPECIAL = re.compile(r"<[|\uff5c][^<>\s{}]+>|<\w+\|>|\[/?[A-Z_]{4,}\]|\uff5cDSML\uff5c|\]<\]minimax\[>\[")
+_SPECIAL = re.compile(r"<[|\uff5c][^<>\s{}]+>|<\w+\|>|\[/?[A-Z_]{3,}\]|\uff5cDSML\uff5c|\]<\]minimax\[>\[")
 _ADDED = re.compile(r"</?(?:\w+[:|])?(?:think|tool_calls?|tool_response|arg_key|arg_value)(?::\w+)?>")
 # The tests share one sandbox, since a child takes a while to start.
 SANDBOX = Sandbox()
