@@ -190,6 +190,9 @@ void mix_values(const Stretch& stretch, const Query* queries, bool resumes) {
         const Stored<T>* next[R];
         QM_UNROLL for (int r = 0; r < R; r++) next[r] = later + offsets[r];
         accumulate_columns<true>(sums, values, weights, count, next);
+      } else if (count == lanes_for<T>(kPage)) {
+        // A whole page has a constant count, so its short loop is unrolled.
+        accumulate_columns(sums, values, weights, lanes_for<T>(kPage));
       } else {
         accumulate_columns(sums, values, weights, count);
       }
