@@ -117,9 +117,9 @@ def test_the_random_lines_notice_a_synonym_that_takes_every_value_for_a_number(m
 
 
 def test_all_refusals_come_at_once_and_the_help_stays_our_own():
-    done = command_line.run("-m", "a", "--top-k", "20", "--mmproj", "b", "--jinja")
+    done = command_line.run("-m", "a", "--top-k", "20", "--mmproj-url", "b", "--jinja")
     assert done.returncode == 2
-    assert [line.split(":")[1] for line in done.stderr.splitlines()] == [" --top-k", " --mmproj"]
+    assert [line.split(":")[1] for line in done.stderr.splitlines()] == [" --top-k", " --mmproj-url"]
     shown = command_line.output("serve", "-h")
     assert ("--replicas" in shown, "--jinja" in shown, "--alias" in shown) == (True, False, False)
     assert re.fullmatch(r"quantmesh \d+\.\d+\.\d+\n", command_line.output("--version"))

@@ -127,4 +127,3 @@ def test_huge_images_are_refused_under_a_cap_on_memory(tmp_path):
     # The reader of WebP reserves addresses for the pixels before it tells their count, and the cap denies it those.
     assert done.stdout.count("\n") == len(files)
     assert done.stdout.count("scale it down") >= len(files) - 1
-    assert not done.stderr

@@ -88,7 +88,7 @@ def test_no_effort_gives_no_reasoning_item(client):
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"truncation": "auto"}, "truncation"),
         ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         ({"extra_body": {"n": 2}}, "n: "),

@@ -38,7 +38,7 @@ def test_parts_are_joined_by_line_breaks(dialect):
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize(
-    ("part", "message"), [({"type": "image"}, "type 'image' is not supported"), ({"type": "text"}, "has no text")]
+    ("part", "message"), [({"type": "video"}, "type 'video' is not supported"), ({"type": "text"}, "has no text")]
 )
 def test_a_part_that_is_not_text_is_refused(dialect, part, message):
     with pytest.raises(QuantmeshError, match=message):

@@ -41,7 +41,7 @@ REFUSED_INSIDE = {
     "messages.audio": {"messages": [{"role": "assistant", "audio": {"id": "a"}}]},
     **{
         f"messages.content.{kind}": {"messages": [{"role": "user", "content": [{"type": kind}]}]}
-        for kind in ("image_url", "input_audio", "file")
+        for kind in ("video_url", "input_audio", "file")
     },
 }
 
