@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from benchmarks import behaviour, images, kernels, page, prefix_cache, prose, serving, speculation, steps, team
+from benchmarks import behaviour, images, kernels, nodes, page, prefix_cache, prose, serving, speculation, steps, team
 
 PARTS = {
     "files": serving.files,
@@ -25,13 +25,15 @@ PARTS = {
     "team": team.measure,
     "kernels": kernels.datasheet,
 }
+# These need root, so they run only when they are named.
+PARTS_AS_ROOT = {"pipeline": nodes.pipeline, "capacity": nodes.capacity, "paged": nodes.paged}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", type=Path, help="measure this .gguf file alone, and only print the result")
     usual = [part for part in PARTS if part != "vllm" or serving.vllm_is_fast()]
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=usual)
+    parser.add_argument("--parts", nargs="+", choices=PARTS | PARTS_AS_ROOT, default=usual)
     parser.add_argument("--types", nargs="+", help="measure these GGUF types alone, and only print the result")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
@@ -43,7 +45,7 @@ def main() -> None:
         print(serving.types(dataclasses.replace(plan, types=arguments.types)))
     else:
         for part in arguments.parts:
-            print(text := PARTS[part](plan), flush=True)
+            print(text := (PARTS | PARTS_AS_ROOT)[part](plan), flush=True)
             page.fill(part, text)
 
 

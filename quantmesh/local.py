@@ -22,7 +22,7 @@ from quantmesh_loader.job import LoadJob
 from quantmesh_protos.adapter_text import with_adapter_text
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions, StoreOptions
-from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded
+from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadRequest
 
 if TYPE_CHECKING:
     from quantmesh_gateway.text.model_text import ModelText
@@ -113,7 +113,8 @@ def _load_adapter(
 
     # The adapter must be made for the very entry that the base model was loaded from.
     settled = {"revision": base.revision or None, "quant_kwargs": json.loads(base.quant_kwargs)}
-    with LoadJob(options.model_copy(update=settled), store, None, base.version, [AdapterSource(path=path)]) as job:
+    request = LoadRequest(version=base.version, adapters=[AdapterSource(path=path)])
+    with LoadJob(options.model_copy(update=settled), store, request=request) as job:
         *_, last = job.events()
         [adapter] = last.loaded.adapters
         held.enter_context(Entry(Path(adapter.path)))

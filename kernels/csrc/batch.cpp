@@ -133,7 +133,7 @@ void Batch::read_rope_offsets() {
 
 void Batch::read_image_rows(const std::map<std::string, int>& widths) {
   image_rows = ints("image_rows");
-  require(image_rows.size() == tokens.size() && !widths.empty(), "each token has one image row, in a model that sees");
+  require(image_rows.size() == tokens.size(), "each token has one image row");
   const size_t count = size_t(std::max(-1, *std::ranges::max_element(image_rows))) + 1;
   for (const auto& [name, width] : widths) {
     const auto found = arrays_.floats.find(name);

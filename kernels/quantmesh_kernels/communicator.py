@@ -1,4 +1,4 @@
-"""The memory through which the ranks of one replica exchange values. `csrc/communicator.h` has its layout."""
+"""The memory through which the ranks of one stage exchange values. `csrc/communicator.h` has its layout."""
 
 import json
 import mmap
@@ -18,6 +18,23 @@ Transfer = Callable[[Array], None]
 def communicator_bytes(ranks: int, capacity: int) -> int:
     """Sizes the memory for exchanges of up to `capacity` floats from each rank. Only what is used gets touched."""
     return 4 * (_HEADER_FLOATS + 2 * ranks * capacity)
+
+
+def pack_arrays(arrays: Mapping[str, Array]) -> Array:
+    """Joins named flat arrays, each with a type of four bytes, into one of int32."""
+    index = json.dumps([[name, array.dtype.str, len(array)] for name, array in arrays.items()]).encode()
+    index_words = np.frombuffer(index + b" " * (-len(index) % 4), np.int32)
+    parts = [np.array([len(index_words)], np.int32), index_words, *(array.view(np.int32) for array in arrays.values())]
+    return np.concatenate(parts)
+
+
+def unpack_arrays(words: Array) -> dict[str, Array]:
+    start = 1 + int(words[0])
+    arrays = {}
+    for name, dtype, length in json.loads(words[1:start].tobytes()):
+        arrays[name] = words[start : start + length].view(dtype)
+        start += length
+    return arrays
 
 
 class Communicator:
@@ -44,21 +61,14 @@ class Communicator:
 
     def send_arrays(self, arrays: Mapping[str, Array]) -> None:
         """Sends named flat arrays, each with a type of four bytes, from rank 0 to all the others."""
-        index = json.dumps([[name, array.dtype.str, len(array)] for name, array in arrays.items()]).encode()
-        index += b" " * (-len(index) % 4)
-        words = np.concatenate([np.frombuffer(index, np.int32), *(array.view(np.int32) for array in arrays.values())])
-        self.all_gather(np.array([len(index) // 4, len(words)], np.int32))
+        words = pack_arrays(arrays)
+        self.all_gather(np.array([len(words)], np.int32))
         self.all_gather(words)
 
     def receive_arrays(self) -> dict[str, Array]:
         """Waits for rank 0's next `send_arrays`."""
-        start, total = self.all_gather(np.zeros(2, np.int32))[0].tolist()
-        words = self.all_gather(np.zeros(total, np.int32))[0]
-        arrays = {}
-        for name, dtype, length in json.loads(words[:start].tobytes()):
-            arrays[name] = words[start : start + length].view(dtype)
-            start += length
-        return arrays
+        [total] = self.all_gather(np.zeros(1, np.int32))[0].tolist()
+        return unpack_arrays(self.all_gather(np.zeros(total, np.int32))[0])
 
     def abort(self) -> None:
         """Makes the waits of all ranks that share the memory raise `RuntimeError`."""

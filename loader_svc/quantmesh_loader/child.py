@@ -97,7 +97,7 @@ def _for_each_adapter(request: LoadRequest, work: Callable[[AdapterSource], Load
 def _find_files(request: LoadRequest, options: ModelOptions, store: Store, report: Report) -> Loaded:
     """Answers the goals FIND and FIND_VERSIONS."""
     reads_weights = request.goal == LoadRequest.FIND_VERSIONS
-    versions = {"model": file_versions.model_version(options, store, report, reads_weights)}
+    versions = {"model": file_versions.model_version(options, store, report, reads_weights, request.version)}
     versions |= file_versions.other_versions(options, store, report, reads_weights)
     adapters = _for_each_adapter(
         request, lambda adapter: file_versions.adapter_version(adapter.path, report, reads_weights)
@@ -118,7 +118,7 @@ def _load(
 
     compiles_kernels = options.device == "cuda" and options.engine == "native"
     announce = events.announce if compiles_kernels else None
-    entry, loaded = pipeline.load(options, store, events.report, request.version, announce)
+    entry, loaded = pipeline.load(options, store, events.report, request.version, announce, request.part)
     held.enter_context(entry)
     # A prediction head or an assistant that the options name is in the model's own entry.
     if options.speculation.model and not has_head(entry.manifest.spec):
@@ -143,7 +143,7 @@ def _load(
 def _answer_and_hold(request: LoadRequest, store_folder: str, max_bytes: int, events: _EventSender) -> None:
     options = ModelOptions(**json.loads(request.options))
     with _explain_os_errors(options.model), contextlib.ExitStack() as held:
-        store = Store(store_folder, max_bytes)
+        store = Store(store_folder, max_bytes, request.can_make_room)
         if request.goal == LoadRequest.LOAD:
             loaded = _load(request, options, store, events, held)
         else:

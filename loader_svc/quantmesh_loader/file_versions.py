@@ -17,14 +17,17 @@ from quantmesh_protos.v1.loader_pb2 import Loaded, LoadedAdapter
 from quantmesh_protos.v1.model_pb2 import TextSpec
 
 
-def model_version(options: ModelOptions, store: Store, report: Report, reads_weights: bool) -> str:
-    """Gives the version of a model's own files. Unless it `reads_weights`, local ones are only looked for."""
+def model_version(options: ModelOptions, store: Store, report: Report, reads_weights: bool, earlier: str = "") -> str:
+    """Gives the version of a model's own files, of the kind of an `earlier` one.
+
+    Unless it `reads_weights`, local files are only looked for.
+    """
     if local_path(options.model, options.revision) is None:
         repository, tag = open_repository(options.model, options.revision, report)
         repository.choose(options.model, tag, options.load_format)
         return repository.commit
     find_model(options, report)
-    return pipeline.version_of_files(options, store, report) if reads_weights else ""
+    return pipeline.version_of_files(options, store, report, earlier) if reads_weights else ""
 
 
 def loaded_version(loaded: Loaded) -> str:

@@ -9,7 +9,11 @@ from typing import Any
 from quantmesh_kernels import cpu
 from quantmesh_kernels.packing import pack
 from quantmesh_loader.checkpoint import Checkpoint, Tensor
-from quantmesh_loader.load_options import resolve
+from quantmesh_loader.entries import native_entry
+from quantmesh_loader.entries.overflow import MEMORY_SHARE
+from quantmesh_loader.entries.stages import LayerSizes
+from quantmesh_loader.entries.tower import tower_contents
+from quantmesh_loader.load_options import Target, resolve
 from quantmesh_loader.progress import Report
 from quantmesh_loader.quant.budget import memory_bytes
 from quantmesh_loader.readers import reading, text
@@ -17,6 +21,7 @@ from quantmesh_loader.readers.tower import NOT_LOADED, TowerWeights, find_tower
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import find_model
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import memory
 from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 
 _VECTORS_ROLE = "norms and biases"
@@ -43,8 +48,13 @@ class _TensorGroup:
         }
 
 
-def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelSpec, TextSpec | None]:
-    """Describes a model as plain JSON data. Also returns its spec, and its text if it has a usable tokenizer."""
+def inspect(
+    given: ModelOptions, report: Report, node_bytes: int | None = None
+) -> tuple[dict[str, Any], ModelSpec, TextSpec | None]:
+    """Describes a model as plain JSON data. Also returns its spec, and its text if it has a usable tokenizer.
+
+    The nodes that it would need are counted for `node_bytes` of memory each, or else for this machine's.
+    """
     options = resolve(given)
     with tempfile.TemporaryDirectory() as scratch:
         source = find_model(
@@ -57,6 +67,8 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
             checkpoint.spec.vision.CopyFrom(tower.spec)
         if problem:
             notices.append(f"{NOT_LOADED}: {problem}")
+        node_bytes = node_bytes or memory.measure().total
+        nodes = _count_nodes(checkpoint, tower, node_bytes)
         checkpoint_text = text.read_text(source.path, source.trust_remote_code)
         served_text = None
         if options.text.tokenizer is None and checkpoint_text.tokenizer_problem:
@@ -84,6 +96,8 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
         "groups": [group.describe() for group in groups],
         "file_bytes": round(sum(group.file_bytes for group in groups)),
         "memory_bytes": sum(group.memory_bytes for group in groups),
+        "node_memory_bytes": node_bytes,
+        "nodes": nodes,
         "config": {
             key: {"value": value, "origin": hide_scratch(settings.origin_of(key))}
             for key, value in settings.values.items()
@@ -93,6 +107,20 @@ def inspect(given: ModelOptions, report: Report) -> tuple[dict[str, Any], ModelS
         "notices": [hide_scratch(notice) for notice in (*checkpoint.notices, *notices)],
     }
     return description, spec, served_text
+
+
+def _count_nodes(checkpoint: Checkpoint, tower: TowerWeights | None, node_bytes: int) -> int | None:
+    """Gives the fewest stages of which each fits such a node's memory, or None if no number of them does."""
+    [contents] = native_entry.plan(checkpoint, Target("native", "cpu", 1, None)).ranks
+    if tower:
+        contents = {**contents, **tower_contents(tower, "cpu")}
+    sizes = LayerSizes.measure(checkpoint.spec, contents)
+    room = MEMORY_SHARE * node_bytes
+    fewest = math.ceil(sum(sizes.by_layers.values()) / room)
+    most = 1 if checkpoint.spec.HasField("pooling") else len(sizes.possible_cuts) + 1
+    if sizes.largest_stage(most) > room:
+        return None
+    return next(stages for stages in range(fewest, most + 1) if sizes.largest_stage(stages) <= room)
 
 
 def _reproducing_kwargs(settings: Settings) -> dict[str, Any]:

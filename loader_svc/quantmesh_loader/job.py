@@ -5,7 +5,7 @@ If `lookup.py` finds the entry in the store, that is all. Otherwise the load run
 
 import json
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Self
 
 from quantmesh_loader import lookup
@@ -15,7 +15,7 @@ from quantmesh_protos.entry import Entry
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime import memory
 from quantmesh_protos.runtime.child_process import ChildDiedError, ChildProcess, Output
-from quantmesh_protos.v1.loader_pb2 import AdapterSource, Loaded, LoadEvent, LoadRequest
+from quantmesh_protos.v1.loader_pb2 import Loaded, LoadEvent, LoadRequest
 
 # The first byte of each message from the child. A `LoadEvent` follows, or an error's gRPC code and text as JSON.
 EVENT_TAG = b"e"
@@ -34,19 +34,16 @@ _QUOTED_LINES = 8
 class LoadJob:
     """One load. Closing it cancels the load, or lets go of the loaded entry.
 
-    `version`, `adapters` and `goal` are the fields of `LoadRequest`.
+    `request` has all fields of a `LoadRequest` but its options.
     """
 
     def __init__(
-        self,
-        options: ModelOptions,
-        store: str | None,
-        max_bytes: int | None = None,
-        version: str = "",
-        adapters: Sequence[AdapterSource] = (),
-        goal: LoadRequest.Goal.ValueType = LoadRequest.LOAD,
+        self, options: ModelOptions, store: str | None, max_bytes: int | None = None, request: LoadRequest | None = None
     ) -> None:
-        request = LoadRequest(options=options.model_dump_json(), version=version, adapters=adapters, goal=goal)
+        given = request or LoadRequest()
+        request = LoadRequest()
+        request.CopyFrom(given)
+        request.options = options.model_dump_json()
         self._load: _StoredLoad | _ChildLoad
         if stored := lookup.find_stored(request, store):
             self._load = _StoredLoad(*stored)

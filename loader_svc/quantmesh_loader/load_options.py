@@ -7,6 +7,7 @@ from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import ImageOptions, ModelOptions, SourceOptions, TextOptions, WeightOptions
 from quantmesh_protos.runtime import memory
 from quantmesh_protos.speculation import SpeculativeConfig
+from quantmesh_protos.v1.loader_pb2 import Part
 
 BUDGET_KEYS = ("bits_per_weight", "max_bytes")
 
@@ -20,11 +21,16 @@ class Target:
 
     engine: Literal["native", "vllm"]
     device: Literal["cpu", "cuda"]
+    # Each layer is split among this many ranks.
     ranks: int
     # This is the method that vLLM is told to use, if the user names one.
     vllm_quantization: str | None
     # Whether matrices may be stored with rotated columns, which only the native kernels for a CPU read.
     reads_rotated: bool = False
+    # There is one for each stage of the pipeline. The layers are divided in proportion to them.
+    stage_shares: tuple[int, ...] = (1,)
+    # The node stores only these ranks. With none, it stores all.
+    stored_ranks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,14 +43,17 @@ class LoadOptions:
     images: ImageOptions
 
 
-def resolve(options: ModelOptions) -> LoadOptions:
+def resolve(options: ModelOptions, part: Part | None = None) -> LoadOptions:
     """Splits the options. Whoever places a model settles its device first, so "auto" here is the CPU."""
+    part = part or Part()
     target = Target(
         engine=options.engine,
         device="cuda" if options.device == "cuda" else "cpu",
         ranks=options.tensor_parallel_size,
         vllm_quantization=(options.engine_kwargs or {}).get("quantization"),
         reads_rotated=options.engine == "native" and options.device != "cuda",
+        stage_shares=tuple(part.stage_shares) or (1,) * options.pipeline_parallel_size,
+        stored_ranks=tuple(part.ranks),
     )
     weights = _without_useless_rotation(_with_budget(options), options.activations)
     images = options.only(ImageOptions)

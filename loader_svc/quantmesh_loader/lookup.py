@@ -54,9 +54,9 @@ def _look_up(request: LoadRequest, store_folder: str | None) -> _Hit | None:
         return None
     store = Store(store_folder)
     if request.version:
-        return pipeline.load_if_stored(options, store, request.version)
+        return pipeline.load_if_stored(options, store, request.version, request.part)
     versions = file_versions.other_versions(options, store, ignore_progress, reads_weights=True)
-    if hit := pipeline.load_if_stored(options, store, version=""):
+    if hit := pipeline.load_if_stored(options, store, "", request.part):
         _, loaded = hit
         loaded.file_versions.update({"model": file_versions.loaded_version(loaded), **versions})
     return hit

@@ -1,8 +1,8 @@
 """Takes a model from its name to its entry in the store.
 
 1. `sources/` finds the files, and downloads them if need be. Their identity, the weight options and the target (engine,
-   device and ranks) make the entry's key. If the store has that entry, the load ends here, before any format's reader
-   is imported.
+   device, stages and ranks) make the entry's key. If the store has that entry, the load ends here, before any format's
+   reader is imported.
 2. `readers/` reads the headers into a `Checkpoint`, whose dense weights `quant/` rounds if the user asked for that.
 3. `entries/` plans the entry, packs the weights into it, and publishes it.
 
@@ -23,18 +23,19 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
+from quantmesh_loader.entries.overflow import describe_overflow
 from quantmesh_loader.entries.store import KEY_LENGTH, Store
 from quantmesh_loader.load_options import LoadOptions, resolve
 from quantmesh_loader.progress import Report, ignore_progress
 from quantmesh_loader.readers import text
 from quantmesh_loader.sources.head import WantedHead, find_model_and_head
 from quantmesh_loader.sources.source import Source, local_path
-from quantmesh_loader.sources.version import digesting
-from quantmesh_protos.entry import LAYOUT_VERSION, Entry, has_head
+from quantmesh_loader.sources.version import SAMPLED, digesting
+from quantmesh_protos.entry import LAYOUT_VERSION, Entry, has_head, stored_shards
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, QuantmeshError, UnavailableError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.speculation import SpeculativeConfig
-from quantmesh_protos.v1.loader_pb2 import Loaded
+from quantmesh_protos.v1.loader_pb2 import Loaded, Part
 from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ class _Inputs:
     extra_parts: list[str | None]
     head: WantedHead | None
     head_parts: list[object]
+    # Whether its version covers only a sample of the weights.
+    samples: bool
 
     @property
     def may_lack_head(self) -> bool:
@@ -66,6 +69,7 @@ class _Inputs:
 
     def key(self, statistics: str = "") -> str:
         files = [self.identity, self.source.trust_remote_code, *self.extra_parts, statistics, *self.head_parts]
+        files.append(self.samples)
         images = self.options.images
         if images.mmproj or (self.source.has_processor and not images.max_images):
             # A named projector must be usable, and a limit of zero leaves a folder's tower out.
@@ -75,12 +79,17 @@ class _Inputs:
 
 
 def load(
-    given: ModelOptions, store: Store, report: Report, version: str = "", announce: Announce | None = None
+    given: ModelOptions,
+    store: Store,
+    report: Report,
+    version: str = "",
+    announce: Announce | None = None,
+    part: Part | None = None,
 ) -> tuple[Entry, Loaded]:
     """Returns the model's entry, and the reply to the caller. With a `version`, any other checkpoint is refused."""
-    options = resolve(given)
+    options = resolve(given, part)
     try:
-        inputs = _find_inputs(options, report)
+        inputs = _find_inputs(options, report, version)
     except (NotFoundError, InvalidArgumentError, FileNotFoundError) as error:
         if version:
             raise _changed_error(options.source.model, str(error)) from None
@@ -89,9 +98,9 @@ def load(
     return entry, _make_reply(entry, inputs, report, version, reused)
 
 
-def load_if_stored(given: ModelOptions, store: Store, version: str) -> tuple[Entry, Loaded] | None:
+def load_if_stored(given: ModelOptions, store: Store, version: str, part: Part) -> tuple[Entry, Loaded] | None:
     """Does what `load` does if the store has the entry, and returns None instead of building one."""
-    inputs = _find_inputs(resolve(given), ignore_progress)
+    inputs = _find_inputs(resolve(given, part), ignore_progress, version)
     _, entry = _open_stored(inputs, store, version)
     if entry is None:
         return None
@@ -103,18 +112,21 @@ def ensure_entry(given: ModelOptions, store: Store, report: Report) -> tuple[Ent
     return _open_or_build(_find_inputs(resolve(given), report), store, report, version="")
 
 
-def version_of_files(given: ModelOptions, store: Store, report: Report) -> str:
-    """Returns the part of a version that the model's files decide, as they are now. Nothing is converted."""
+def version_of_files(given: ModelOptions, store: Store, report: Report, earlier: str = "") -> str:
+    """Returns the part of a version that the model's files decide, as they are now. Nothing is converted.
+
+    It covers as much of the files as the `earlier` version does.
+    """
     options = resolve(given)
     if options.speculation.model and not local_path(options.speculation.model, None):
         # Finding out whether that is a head would download it.
         options = replace(options, speculation=SpeculativeConfig(method="none"))
-    inputs = _find_inputs(options, report)
+    inputs = _find_inputs(options, report, earlier)
     _, entry = _open_stored(inputs, store, version="")
     if entry:
         with entry:
             return split_version(entry.manifest.version)[0]
-    with digesting(inputs.source, inputs.extra_parts, report) as files_digest:
+    with digesting(inputs.source, inputs.extra_parts, report, inputs.samples) as files_digest:
         return files_digest()
 
 
@@ -124,7 +136,7 @@ def split_version(version: str) -> tuple[str, str]:
     return files, statistics
 
 
-def _find_inputs(options: LoadOptions, report: Report) -> _Inputs:
+def _find_inputs(options: LoadOptions, report: Report, version: str = "") -> _Inputs:
     source, head = find_model_and_head(options, report)
     extra_parts: list[str | None] = []
     if options.weights.calibration:
@@ -135,7 +147,9 @@ def _find_inputs(options: LoadOptions, report: Report) -> _Inputs:
         from quantmesh_loader.entries import vllm_entry
 
         extra_parts += vllm_entry.key_parts(options.text, options.target, report)
-    return _Inputs(options, source, source.identity(), extra_parts, head, head.key_parts() if head else [])
+    # All of a deployment's versions must be of one kind, so its first load decides.
+    samples = version.startswith(SAMPLED) if version else bool(options.target.stored_ranks)
+    return _Inputs(options, source, source.identity(), extra_parts, head, head.key_parts() if head else [], samples)
 
 
 def _open_stored(inputs: _Inputs, store: Store, version: str) -> tuple[str, Entry | None]:
@@ -169,7 +183,7 @@ def _open_or_build(
     if entry:
         return entry, True
     wanted_files_digest, statistics = split_version(version)
-    with digesting(inputs.source, inputs.extra_parts, report) as files_digest:
+    with digesting(inputs.source, inputs.extra_parts, report, inputs.samples) as files_digest:
         if version:
             _check_version(files_digest(), wanted_files_digest, inputs.source)
         plan = _plan(inputs, report, statistics, check_text=not version)
@@ -179,11 +193,15 @@ def _open_or_build(
                 return entry, True
         if version:
             _check_version(files_digest() + plan.manifest.version, version, inputs.source)
+        manifest = _lay_out(inputs, plan)
         with store.building(key, report):
             # Another load may have built the entry while this one waited for the lock.
             if entry := store.open(key):
                 return entry, True
-            return _publish(inputs, plan, key, store, report, files_digest, announce), False
+            if announce:
+                announce(_without_text(manifest))
+            write = _shard_writer(inputs, plan, manifest, report, files_digest)
+            return store.publish(key, manifest, plan.files, write, report), False
 
 
 def _make_reply(entry: Entry, inputs: _Inputs, report: Report, version: str, reused: bool) -> Loaded:
@@ -191,13 +209,15 @@ def _make_reply(entry: Entry, inputs: _Inputs, report: Report, version: str, reu
     with contextlib.ExitStack() as on_failure:
         manifest = on_failure.enter_context(entry).manifest
         _check_version(manifest.version, version, inputs.source)
+        stored = stored_shards(manifest).values()
         loaded = Loaded(
             path=str(entry.path),
             reused=reused,
             text=None if version else text.for_serving(manifest.text, inputs.options, manifest.spec, report),
-            weights=WeightSummary(bytes=sum(shard.size for shard in manifest.shards), layers=manifest.layers),
-            notices=manifest.notices,
+            weights=WeightSummary(bytes=manifest.total_bytes, layers=manifest.layers),
+            notices=[*manifest.notices, *filter(None, [describe_overflow(entry)])],
             version=manifest.version,
+            checksums=[shard.checksum for shard in stored if inputs.samples],
             revision=inputs.source.commit,
             passed_through=manifest.passed_through,
             quant_kwargs=json.dumps(inputs.options.weights.quant_kwargs),
@@ -222,6 +242,7 @@ def _plan(inputs: _Inputs, report: Report, statistics: str, check_text: bool) ->
     # These are imported here, so that finding a stored entry does not pay for the readers' libraries.
     from quantmesh_loader.entries import vllm_entry
     from quantmesh_loader.entries.head import plan_with_head
+    from quantmesh_loader.entries.stages import plan_with_stages
     from quantmesh_loader.entries.tower import plan_with_tower
     from quantmesh_loader.readers import reading
 
@@ -238,6 +259,7 @@ def _plan(inputs: _Inputs, report: Report, statistics: str, check_text: bool) ->
         checkpoint = read_model()
         plan = plan_with_head(checkpoint, source, inputs.head, options, report)
         plan = plan_with_tower(plan, checkpoint, source, options)
+        plan = plan_with_stages(plan, options.target.stage_shares)
     if check_text:
         # A bad tokenizer or template should fail now, rather than after the conversion.
         text.apply_overrides(checkpoint_text, options.text, report)
@@ -245,33 +267,37 @@ def _plan(inputs: _Inputs, report: Report, statistics: str, check_text: bool) ->
     return plan
 
 
-def _publish(
-    inputs: _Inputs,
-    plan: "Plan",
-    key: str,
-    store: Store,
-    report: Report,
-    files_digest: Callable[[], str],
-    announce: Announce | None,
-) -> Entry:
-    """Converts the weights into a new entry."""
+def _lay_out(inputs: _Inputs, plan: "Plan") -> Manifest:
+    """Gives the entry's manifest, which lacks only its version."""
+    from quantmesh_loader.entries import shard
+
+    manifest = Manifest(layout_version=LAYOUT_VERSION, source=inputs.source.name)
+    manifest.MergeFrom(plan.manifest)
+    shard.plan_shards(manifest, plan.ranks, inputs.options.target.stored_ranks)
+    manifest.total_bytes = manifest.total_bytes or sum(planned.size for planned in manifest.shards)
+    return manifest
+
+
+def _without_text(manifest: Manifest) -> Manifest:
+    return Manifest(spec=manifest.spec, dtype=manifest.dtype, shards=manifest.shards, layer_cuts=manifest.layer_cuts)
+
+
+def _shard_writer(
+    inputs: _Inputs, plan: "Plan", manifest: Manifest, report: Report, files_digest: Callable[[], str]
+) -> Callable[[int, int], None]:
+    """Gives the function that converts one rank's weights into a file."""
     from quantmesh_loader.entries import shard
 
     source = inputs.source
-    manifest = Manifest(layout_version=LAYOUT_VERSION, source=source.name)
-    manifest.MergeFrom(plan.manifest)
-    manifest.shards.extend(shard.plan_shards(plan.ranks))
-    if announce:
-        announce(Manifest(spec=manifest.spec, dtype=manifest.dtype, shards=manifest.shards))
-    sizes = [planned.size for planned in manifest.shards]
+    sizes = [planned.size if planned.file else 0 for planned in manifest.shards]
 
     def write_rank(descriptor: int, rank: int) -> None:
         def report_bytes(done: int) -> None:
             report("convert", sum(sizes[:rank]) + done, sum(sizes))
 
-        shard.write_shard(descriptor, manifest.shards[rank], plan.ranks[rank], report_bytes)
+        shard.write_shard(descriptor, manifest.shards[rank], plan.ranks[rank], report_bytes, inputs.samples)
         manifest.version = files_digest() + plan.manifest.version
         if source.identity() != inputs.identity:
             raise UnavailableError(f"{source.path} changed while it was being read; try again")
 
-    return store.publish(key, manifest, plan.files, write_rank)
+    return write_rank

@@ -32,9 +32,7 @@ class _LoaderService(loader_pb2_grpc.LoaderServicer):
             await self._check_permitted(request, options)
             # With a thread for each job, other loads cannot delay the heartbeats, and `close` waits behind `poll`.
             thread = ThreadPoolExecutor(1)
-            starting = thread.submit(
-                LoadJob, options, self._store, self._max_bytes, request.version, request.adapters, request.goal
-            )
+            starting = thread.submit(LoadJob, options, self._store, self._max_bytes, request)
             try:
                 job = await asyncio.wrap_future(starting)
                 event = loader_pb2.LoadEvent()

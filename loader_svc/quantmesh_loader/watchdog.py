@@ -1,9 +1,11 @@
 """Tells a load's process that hangs from one that is only slow.
 
 A load hangs if it is stopped for 10 s, idle for 60 s, or without progress for 10 minutes. A wait that the Hub asks for
-is reported as progress, and so is a wait behind another load that is working.
+is reported as progress, and so is a wait behind another load that is working. Reading from a disk and writing to one
+count as progress too, so a slow disk ends no load.
 """
 
+import contextlib
 import time
 
 import psutil
@@ -27,6 +29,7 @@ class Watchdog:
         self._process = psutil.Process(pid)
         self._last_check = time.monotonic()
         self._cpu_seconds = 0.0
+        self._disk_bytes = 0
         self._seconds_without_progress = 0.0
         self._seconds_idle = 0.0
 
@@ -46,6 +49,12 @@ class Watchdog:
             times = self._process.cpu_times()
         except psutil.NoSuchProcess:
             return None
+        # Some kernels do not count I/O.
+        with contextlib.suppress(AttributeError, psutil.Error):
+            counters = self._process.io_counters()
+            if counters.read_bytes + counters.write_bytes > self._disk_bytes:
+                self._disk_bytes = counters.read_bytes + counters.write_bytes
+                self.note_progress()
         cpu_seconds = times.user + times.system
         if cpu_seconds > self._cpu_seconds or status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
             self._cpu_seconds = cpu_seconds

@@ -1,7 +1,7 @@
 """An entry of the shard store, as its readers see it.
 
     STORE/KEY/manifest.pb    the index, and then its CRC-32; readers hold a shared flock on it
-    STORE/KEY/rank-N.bin     the arrays of one rank, each aligned to ALIGNMENT bytes
+    STORE/KEY/rank-N.bin     the arrays of one of this node's ranks, each aligned to ALIGNMENT bytes
 
 An entry for vLLM also has the config and tokenizer files of a model's folder.
 
@@ -22,7 +22,7 @@ from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 # Raise this with any change to the manifest's meaning, to a packed layout, or to how a checkpoint is read.
-LAYOUT_VERSION = 15
+LAYOUT_VERSION = 16
 MANIFEST_FILE = "manifest.pb"
 # In a shard, this goes before the names of an assistant's tensors.
 ASSISTANT_PREFIX = "assistant."
@@ -74,8 +74,8 @@ class Entry:
         manifest = unseal(self._file.read())
         if manifest.layout_version != LAYOUT_VERSION:
             raise ValueError(f"it has layout version {manifest.layout_version}, not {LAYOUT_VERSION}")
-        sizes_match = all((self.path / shard.file).stat().st_size == shard.size for shard in manifest.shards)
-        if not manifest.shards or not sizes_match:
+        stored = stored_shards(manifest).values()
+        if not stored or any((self.path / shard.file).stat().st_size != shard.size for shard in stored):
             raise ValueError("it is incomplete")
         return manifest
 
@@ -92,6 +92,25 @@ class Entry:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def stored_shards(manifest: Manifest) -> dict[int, Manifest.Shard]:
+    """Gives the shards that an entry has files for, by rank."""
+    return {rank: shard for rank, shard in enumerate(manifest.shards) if shard.file}
+
+
+def stage_ranks(manifest: Manifest, rank: int) -> range:
+    """Gives the ranks among which a rank's layers are split, itself included."""
+    size = max(1, len(manifest.shards) // (len(manifest.layer_cuts) + 1))
+    return range(rank - rank % size, rank - rank % size + size)
+
+
+def stage_layers(manifest: Manifest, rank: int) -> range:
+    """Gives the layers that a rank runs."""
+    bounds = [0, *manifest.layer_cuts, len(manifest.spec.layers)]
+    stage = rank // len(stage_ranks(manifest, rank))
+    index = (stage - 1) % (len(bounds) - 1)
+    return range(bounds[index], bounds[index + 1])
 
 
 def has_head(spec: ModelSpec) -> bool:

@@ -194,7 +194,10 @@ class ModelOptions(ImageOptions, TextOptions, WeightOptions, SourceOptions):
     engine_kwargs: Annotated[
         dict[str, Any] | None, BeforeValidator(lambda given: parse_kwargs("engine_kwargs", given))
     ] = Field(default=None, description="More arguments for vLLM's engine, in the forms that --quant-kwargs takes.")
-    tensor_parallel_size: int = Field(default=1, ge=1, le=256, description="The ranks that one replica is split among.")
+    tensor_parallel_size: int = Field(default=1, ge=1, le=256, description="The ranks that each layer is split among.")
+    pipeline_parallel_size: int = Field(
+        default=1, ge=1, le=256, description="The stages that the layers are divided among. Each has its own ranks."
+    )
     threads: int | None = Field(
         default=None, ge=1, le=1024, description="Compute threads of each rank. Default: its share of the node's cores."
     )
@@ -217,13 +220,20 @@ class ModelOptions(ImageOptions, TextOptions, WeightOptions, SourceOptions):
             raise invalid("engine_kwargs", f"give {key} as an option of its own")
         if self.speculation.is_demanded and self.engine == "vllm":
             raise invalid("speculative_config", "this is the native engine's; give vLLM's in --engine-kwargs")
+        if self.pipeline_parallel_size > 1 and self.engine == "vllm":
+            raise invalid("pipeline_parallel_size", "stages need the native engine; leave out --engine vllm")
         if self.mmproj and (self.engine == "vllm" or not self.max_images):
             raise invalid("mmproj", "with --engine vllm or a limit of 0 images it would not be used; leave it out")
 
     @property
+    def world_size(self) -> int:
+        """The ranks of a replica. They are numbered stage by stage."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def workers(self) -> int:
         """The processes that quantmesh starts for a replica. vLLM starts its further ranks itself."""
-        return 1 if self.engine == "vllm" else self.tensor_parallel_size
+        return 1 if self.engine == "vllm" else self.world_size
 
     @property
     def speculation(self) -> SpeculativeConfig:

@@ -69,7 +69,9 @@ _DETECTED = Notice("a model's task is detected from its files")
 _LOGGING = Notice("the log goes to standard error, with one line for each request")
 _ADAPTERS = Notice("adapters of any rank and number need only --lora-modules")
 _FROM_FILES = Refusal("this is read from the model's files; change it in a copy of its config.json or GGUF metadata")
-_CLUSTER = Refusal("for several machines, start Ray on each, and give --ray-address and --replicas")
+_CLUSTER = Refusal(
+    "for several machines, start Ray on each, and give --ray-address with --replicas or --pipeline-parallel-size"
+)
 _EIGHT_BITS = Refusal("the KV cache is float16, bfloat16, float32 or int8; give --kv-cache-dtype int8")
 
 # A key lists a flag's names, with spaces between them. Names and values may have wildcards, and the first match counts.
@@ -159,9 +161,10 @@ FLAGS: dict[str, Outcome | dict[str, Outcome]] = {
     ),
     "-tp": {ANY: Synonym("tensor_parallel_size")},
     "-dp --data-parallel-size": {ANY: Synonym("replicas")},
-    "-pp --pipeline-parallel-size": {"1": None, ANY: Refusal("split the model with --tensor-parallel-size")},
+    "-pp": {ANY: Synonym("pipeline_parallel_size")},
     "-sm --split-mode -ts --tensor-split -mg --main-gpu": Refusal(
-        "split the model with --tensor-parallel-size, and choose the cards with CUDA_VISIBLE_DEVICES"
+        "split the model with --tensor-parallel-size or --pipeline-parallel-size, "
+        "and choose the cards with CUDA_VISIBLE_DEVICES"
     ),
     "--data-parallel-* --headless --nnodes --node-rank --master-addr --rpc": _CLUSTER,
     # Speculation

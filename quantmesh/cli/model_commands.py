@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import ByteSize, Field, TypeAdapter
 
 from quantmesh.cli.flags import (
     ImageFlag,
@@ -96,12 +97,17 @@ def pull(model: ModelArgument, **values: Any) -> None:
 
 
 @with_flags(
-    ModelOptions, only=(*_READING_OPTIONS, *_RUNNING_OPTIONS, "chat_template", "reasoning_parser", "tool_call_parser")
+    ModelOptions,
+    MeshOptions,
+    only=(*_READING_OPTIONS, *_RUNNING_OPTIONS, "chat_template", "reasoning_parser", "tool_call_parser", "store"),
 )
 def inspect(
     model: ModelArgument,
     as_json: JsonFlag = False,
     save_plan: Annotated[Path | None, typer.Option(help="Write auto's plan to a new file, for --quant-kwargs.")] = None,
+    node_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Count the nodes needed with this memory each, such as 64GiB.")
+    ] = None,
     **values: Any,
 ) -> None:
     options = pick(ModelOptions, values, model=model)
@@ -110,11 +116,21 @@ def inspect(
     from quantmesh import inspection
     from quantmesh.cli import reports
 
-    found = inspection.inspect(options, save_plan.expanduser() if save_plan else None)
+    plan_file = save_plan.expanduser() if save_plan else None
+    found = inspection.inspect(options, plan_file, values["store"], _read_size(node_memory))
     if as_json:
         print(json.dumps(found, indent=2))
     else:
         reports.print_inspection(found)
+
+
+def _read_size(text: str | None) -> int | None:
+    if text is None:
+        return None
+    try:
+        return int(TypeAdapter(Annotated[ByteSize, Field(gt=0)]).validate_python(text))
+    except ValueError:
+        raise InvalidArgumentError(f"--node-memory takes a size such as 64GiB, not {text!r:.40}") from None
 
 
 @with_flags(ModelOptions, MeshOptions, only=(*_READING_OPTIONS, *_RUNNING_OPTIONS, "threads", "device", "store"))

@@ -26,6 +26,13 @@ def print_evaluation(results: Mapping[str, float]) -> None:
         print(_MEASURES[name].format(value))
 
 
+_RESIDENCES = {
+    "memory": "lie in shared memory",
+    "cached_disk": "lie on a disk, and be cached in memory",
+    "paged_disk": "lie on a disk, and be read from it as steps need them, which is slow",
+}
+
+
 def print_inspection(found: Mapping[str, Any]) -> None:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     _print_architecture(console, found)
@@ -73,6 +80,13 @@ def _print_memory(console: Console, found: Mapping[str, Any]) -> None:
         f"Memory for weights: {_size(found['memory_bytes'])}, "
         f"{found['memory_bytes'] / found['file_bytes']:.2f} times their size in the file"
     )
+    console.print(f"On this machine, the weights would {_RESIDENCES[found['residence']]}")
+    node = f"Nodes of {_size(found['node_memory_bytes'])}"
+    if found["nodes"] is None:
+        console.print(f"{node} are too small to hold a stage of it in memory")
+    else:
+        flag = f", with --pipeline-parallel-size {found['nodes']}" if found["nodes"] > 1 else ""
+        console.print(f"{node} needed to hold it in memory: {found['nodes']}{flag}")
     console.print(
         f"KV cache: {_size(found['kv_bytes_per_token'])} for each token, "
         f"{_size(found['kv_bytes_per_context'])} for one full context"

@@ -16,7 +16,7 @@ _FLAGS = ("store", "prefix_cache_dir")
 @with_flags(MeshOptions, only=_FLAGS)
 def list_store(as_json: JsonFlag = False, **values: Any) -> None:
     store, folders = _open(values)
-    entries = store.describe()
+    entries = [row for part in store.parts for row in part.describe()]
     prefixes = [row for folder in folders for row in folder.describe()]
     for row in (*entries, *prefixes):
         row["last_used"] = time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(row["last_used"]))
@@ -29,7 +29,7 @@ def list_store(as_json: JsonFlag = False, **values: Any) -> None:
 @with_flags(MeshOptions, only=_FLAGS)
 def prune(**values: Any) -> None:
     store, folders = _open(values)
-    sizes = store.prune()
+    sizes = [size for part in store.parts for size in part.prune()]
     print(f"Removed {len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {sum(sizes) / 1e6:,.1f} MB")
     if prefix_bytes := sum(folder.evict() for folder in folders):
         print(f"Removed the prefix cache, {prefix_bytes / 1e6:,.1f} MB")

@@ -85,7 +85,7 @@ class LoaderActor(_ServiceActor[str]):
         # If the store cannot be used, the next load says why.
         with contextlib.suppress(OSError, QuantmeshError):
             store = Store(self._store)
-            entry_bytes = store.used_bytes()
+            entry_bytes = sum(part.used_bytes() for part in store.parts)
             prefix_bytes = sum(folder.used_bytes() for folder in find_folders(store.path, self._prefix_cache_dir))
         return StoreUsage(process.current(), entry_bytes, prefix_bytes)
 

@@ -36,6 +36,7 @@ from quantmesh_infer.engine.images.encoder import ImageEncoder
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.prompt_images import PromptImages
 from quantmesh_infer.engine.ranks import rendezvous
+from quantmesh_infer.engine.ranks.group import RankGroup
 from quantmesh_infer.engine.request import Chunk
 from quantmesh_kernels.batch import PageTable, Segment, make_batch
 from quantmesh_kernels.draws import Draw
@@ -136,7 +137,7 @@ def run_model(path, options, steps, adapter):
         with Entry(Path(path)) as entry:
             comm = rendezvous.join(address, rank, entry.manifest.spec, options) if ranks > 1 else None
             try:
-                runner = ModelRunner(entry, options, comm)
+                runner = ModelRunner(entry, options, RankGroup(comm))
                 if adapter:
                     runner.set_adapters({1: [adapter]})
                 for count in steps:

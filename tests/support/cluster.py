@@ -52,8 +52,11 @@ class Cluster:
         }
         del self._environment["QUANTMESH_PREFIX_CACHE_MAX_BYTES"]
 
+    def network(self, node):
+        return f"/proc/{self._holders[node].pid}/ns/net"
+
     def inside(self, node, *command):
-        return ["nsenter", f"--net=/proc/{self._holders[node].pid}/ns/net", *map(str, command)]
+        return ["nsenter", f"--net={self.network(node)}", *map(str, command)]
 
     def run(self, *command, node=0):
         return subprocess.run(self.inside(node, *command), env=self._environment, capture_output=True, text=True)
@@ -61,8 +64,14 @@ class Cluster:
     def launch(self, *command):
         return subprocess.Popen(self.inside(0, *command), env=self._environment, stdout=subprocess.PIPE, text=True)
 
-    def start(self, node, cpus, *more, **variables):
-        """Starts Ray on a node. Node 0 is the head."""
+    def limit_link(self, rate):
+        """Holds both directions of the link to a rate, such as "1gbit"."""
+        for node in range(len(ADDRESSES)):
+            command = f"tc qdisc replace dev wire root tbf rate {rate} burst 128kb latency 50ms"
+            subprocess.run(self.inside(node, *command.split()), check=True)
+
+    def start(self, node, cpus, *more, wrapper=(), **variables):
+        """Starts Ray on a node, under a `wrapper` command if there is one. Node 0 is the head."""
         if node == 0:
             role = ["--head", "--dashboard-host=127.0.0.1", f"--temp-dir={self.folder}/ray"]
         else:
@@ -71,6 +80,7 @@ class Cluster:
         command = self.inside(
             node, "ray", "start", "--block", "--disable-usage-stats", '--resources={"TPU":0}', *role, *options, *more
         )
+        command = [*wrapper, *command]
         environment = self._environment | {
             "QUANTMESH_STORE": str(self.store(node)),
             "XDG_CACHE_HOME": str(self.folder / f"cache-{node}"),

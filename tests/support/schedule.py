@@ -7,6 +7,7 @@ from xdist.scheduler import LoadFileScheduling
 _GROUPS = [
     ("tests/mesh/shared/",),
     ("tests/mesh/test_cluster.py",),
+    ("tests/mesh/test_pipeline.py",),
     ("tests/front/served/", "tests/front/test_real_models.py"),
     ("tests/gpu/test_kernels.py",),
     ("tests/mesh/test_recovery.py",),

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from quantmesh_infer.control.deployment import Adapter, Deployment
 from quantmesh_infer.control.loading import EntryLoader, ignore
+from quantmesh_infer.control.parts import NodePart
 from quantmesh_infer.control.registry import ModelRegistry
 from quantmesh_infer.control.replicas.manager import ReplicaManager
 from quantmesh_protos.errors import NotFoundError, QuantmeshError
@@ -116,10 +117,10 @@ class AdapterManager:
         self._publish()
 
     async def _add_to_replicas(self, deployment: Deployment, adapter: Adapter) -> None:
-        node_id = deployment.any_node() or self._controller_node
+        part = deployment.any_part() or NodePart(self._controller_node)
         async with contextlib.AsyncExitStack() as leases:
             # One node loads it first, so that a bad adapter never reaches a replica.
-            await self._entry_loader.load(deployment, [adapter], node_id, ignore, leases)
+            await self._entry_loader.load(deployment, [adapter], part, ignore, leases)
             deployment.adapters.append(adapter)
             try:
                 await self._replicas.update_adapters(deployment)

@@ -77,8 +77,8 @@ class Autoscaler:
     async def _free_memory(self, node_id: str) -> None:
         if not await self._put_one_to_sleep(self._awake_on(node_id), "memory is short"):
             for deployment in self._least_recently_used_first():
-                if deployment.is_asleep and node_id in deployment.entries:
-                    await self._loaders.evict_from_memory(node_id, deployment.entries.pop(node_id))
+                if deployment.is_asleep and (keys := deployment.stored_keys(node_id)):
+                    await self._loaders.evict_from_memory(node_id, deployment.entries.pop(keys[0]))
                     break
         await asyncio.sleep(_MEMORY_SETTLE_SECONDS)
 

@@ -23,8 +23,11 @@ async def compare(
     if unchanged:
         # The settled options lead to the store entry, which knows the version without reading the checkpoint.
         options = unchanged.model_options().model_copy(update={"revision": wanted.revision})
-        request = LoadRequest(model_root=unchanged.model_root, goal=LoadRequest.FIND_VERSIONS)
-        node_id = unchanged.any_node() or controller_node
+        request = LoadRequest(
+            model_root=unchanged.model_root, version=unchanged.version, goal=LoadRequest.FIND_VERSIONS
+        )
+        part = unchanged.any_part()
+        node_id = part.node_id if part else controller_node
     else:
         options = wanted.for_model()
         request = LoadRequest(model_root=model_root, goal=LoadRequest.FIND)

@@ -100,7 +100,9 @@ def _route(deployment: Deployment) -> Route:
         chat_adapters=[name for name, adapter in adapters.items() if "chat_template" in adapter.text],
         adapter_problems={name: adapter.problem for name, adapter in adapters.items() if adapter.problem},
         may_sleep=deployment.options.may_sleep,
-        starting=any(replica.state == "starting" and not replica.problem for replica in replicas),
+        starting=any(
+            replica.starts_slowly or (replica.state == "starting" and not replica.problem) for replica in replicas
+        ),
         problem=replicas[0].problem if needs_user else "",
     )
 

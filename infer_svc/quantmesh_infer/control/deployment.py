@@ -13,6 +13,7 @@ from typing import Any, Self
 from google.protobuf.json_format import MessageToDict
 
 from quantmesh_infer.control.capabilities import capabilities
+from quantmesh_infer.control.parts import NodePart, node_of
 from quantmesh_infer.control.replica import Replica
 from quantmesh_infer.control.scaling_policy import History
 from quantmesh_infer.worker.process import WorkerSlot
@@ -38,7 +39,7 @@ class Adapter:
     is_served: bool = False
     version: str = ""
     revision: str = ""
-    # These are the folders of its entries, by node.
+    # These are the folders of its entries, by the key of their `NodePart`.
     entries: dict[str, str] = field(default_factory=dict)
     # This is its `LoadedAdapter.text`, if it brings a template or tokens of its own.
     text: dict[str, Any] = field(default_factory=dict)
@@ -72,10 +73,13 @@ class Deployment:
     text: bytes = b""
     text_id: str = ""
     capabilities: list[str] = field(default_factory=list)
+    # If the version covers only a sample of the weights, this has the checksums of each part's content.
+    checksums: dict[str, list[int]] = field(default_factory=dict)
     # This is a `WeightSummary`, as JSON.
     weights: dict[str, Any] = field(default_factory=dict)
 
-    # These are the folders of its entries, by node. With them, a restart needs neither a loader nor the checkpoint.
+    # These are the folders of its entries, by the key of their `NodePart`. With them, a restart needs neither a loader
+    # nor the checkpoint.
     entries: dict[str, str] = field(default_factory=dict)
     draft_entries: dict[str, str] = field(default_factory=dict)
     adapters: list[Adapter] = field(default_factory=list)
@@ -149,27 +153,30 @@ class Deployment:
         settled = {"revision": self.revision, "quant_kwargs": self.quant_kwargs}
         return self.options.for_model().model_copy(update={name: value for name, value in settled.items() if value})
 
-    def any_node(self) -> str | None:
-        """Returns a node that one of its replicas is on."""
-        return next((node_id for replica in self.replicas for node_id in replica.nodes()), None)
+    def any_part(self) -> NodePart | None:
+        """Returns a part of one of its running replicas."""
+        return next((replica.parts()[0] for replica in self.replicas if replica.started), None)
 
     def entries_on(self, node_id: str) -> list[str]:
         """Lists the folders of its entries in a node's store, with those of the adapters that requests can name."""
-        paths = [self.entries.get(node_id), self.draft_entries.get(node_id)]
-        paths += [adapter.entries.get(node_id) for adapter in self.served_adapters.values()]
-        return [path for path in paths if path]
+        holders = [self.entries, self.draft_entries, *(adapter.entries for adapter in self.served_adapters.values())]
+        return [path for entries in holders for key, path in entries.items() if path and node_of(key) == node_id]
 
-    def is_loaded_on(self, node_id: str) -> bool:
-        return node_id in self.entries and all(node_id in adapter.entries for adapter in self.usable_adapters)
+    def stored_keys(self, node_id: str) -> list[str]:
+        """Lists the keys of the parts that a node has."""
+        return [key for key in self.entries if node_of(key) == node_id]
 
-    def forget_entries(self, node_ids: Iterable[str]) -> None:
-        """Makes the next start on those nodes ask the loader again."""
-        for node_id in node_ids:
-            self.entries.pop(node_id, None)
+    def is_loaded(self, part: NodePart) -> bool:
+        return part.key in self.entries and all(part.key in adapter.entries for adapter in self.usable_adapters)
+
+    def forget_entries(self, parts: Iterable[NodePart]) -> None:
+        """Makes the next start of those parts ask the loader again."""
+        for part in parts:
+            self.entries.pop(part.key, None)
             for adapter in self.adapters:
-                adapter.entries.pop(node_id, None)
+                adapter.entries.pop(part.key, None)
 
-    def load_request(self, adapters: Sequence[Adapter]) -> LoadRequest:
+    def load_request(self, part: NodePart, adapters: Sequence[Adapter]) -> LoadRequest:
         sources = [
             AdapterSource(
                 path=adapter.path,
@@ -182,24 +189,27 @@ class Deployment:
             for adapter in adapters
         ]
         options = self.model_options().model_dump_json()
-        return LoadRequest(options=options, model_root=self.model_root, version=self.version, adapters=sources)
+        return LoadRequest(
+            options=options, model_root=self.model_root, version=self.version, adapters=sources, part=part.to_message()
+        )
 
-    def accept_load(self, node_id: str, loaded: Loaded, adapters: Sequence[Adapter]) -> None:
-        """Records the answer to `load_request(adapters)`. It refuses files that differ from those of the first load."""
+    def accept_load(self, part: NodePart, loaded: Loaded, adapters: Sequence[Adapter]) -> None:
+        """Records the answer to `load_request`. It refuses files that differ from those of the first load."""
         if not self.version:
             self._settle(loaded)
-        elif loaded.version != self.version:
+        checksums = list(loaded.checksums)
+        if loaded.version != self.version or checksums != self.checksums.setdefault(part.content, checksums):
             raise QuantmeshError(
                 f"{self.options.model} is not the same on every node, or changed while it was being deployed; "
                 "give every node the same files, and deploy it again"
             )
-        self.entries[node_id] = loaded.path
-        self.draft_entries[node_id] = loaded.draft_path
+        self.entries[part.key] = loaded.path
+        self.draft_entries[part.key] = loaded.draft_path
         for adapter, loaded_adapter in zip(adapters, loaded.adapters, strict=True):
             if loaded_adapter.problem:
                 self._fail_adapter(adapter, loaded_adapter.problem)
             else:
-                _accept_adapter(adapter, node_id, loaded_adapter)
+                _accept_adapter(adapter, part, loaded_adapter)
 
     def _settle(self, loaded: Loaded) -> None:
         self.version = loaded.version
@@ -224,10 +234,10 @@ class Deployment:
         adapter.problem = problem
 
 
-def _accept_adapter(adapter: Adapter, node_id: str, loaded: LoadedAdapter) -> None:
+def _accept_adapter(adapter: Adapter, part: NodePart, loaded: LoadedAdapter) -> None:
     if adapter.version not in ("", loaded.version):
         raise QuantmeshError(f"{adapter.path} is not the same on every node; give every node the same files")
     adapter.version = loaded.version
     adapter.revision = loaded.revision
-    adapter.entries[node_id] = loaded.path
+    adapter.entries[part.key] = loaded.path
     adapter.text = MessageToDict(loaded.text, preserving_proto_field_name=True)

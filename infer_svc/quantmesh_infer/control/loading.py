@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from quantmesh_infer.control.deployment import Adapter, Deployment
+from quantmesh_infer.control.parts import NodePart
 from quantmesh_infer.control.ray.loaders import Loaders
 from quantmesh_infer.control.replica import Replica
 from quantmesh_protos.errors import QuantmeshError, StoreFullError
@@ -32,7 +33,7 @@ class EntryLoader:
         self,
         deployment: Deployment,
         adapters: Sequence[Adapter],
-        node_id: str,
+        part: NodePart,
         report: Report,
         leases: contextlib.AsyncExitStack,
         on_planned: Callable[[Manifest], None] = ignore,
@@ -54,20 +55,20 @@ class EntryLoader:
         calibrates = deployment.options.is_auto or deployment.options.calibration
         async with deployment.calibration_lock if calibrates else contextlib.nullcontext():
             if deployment.statistics_digest:
-                await self.loaders.copy_statistics(node_id, deployment.statistics_digest)
-            loaded = await self._load_making_room(deployment, adapters, node_id, on_progress, leases)
+                await self.loaders.copy_statistics(part.node_id, deployment.statistics_digest)
+            loaded = await self._load_making_room(deployment, adapters, part, on_progress, leases)
             # Another replica may have loaded the model there first, and given these notices.
-            if node_id not in deployment.entries:
+            if part.key not in deployment.entries:
                 stored = f"{'Reusing' if loaded.reused else 'Stored'} the shards in {loaded.path}"
                 for notice in (*loaded.notices, stored):
                     report(DeployEvent(notice=notice))
-            deployment.accept_load(node_id, loaded, adapters)
+            deployment.accept_load(part, loaded, adapters)
 
     async def load_for_replica(
         self,
         deployment: Deployment,
         replica: Replica,
-        node_id: str,
+        part: NodePart,
         report: Report,
         leases: contextlib.AsyncExitStack,
         on_planned: Callable[[Manifest], None] = ignore,
@@ -79,24 +80,30 @@ class EntryLoader:
                 replica.load_progress = f"{event.stage} {event.done_bytes / max(1, event.total_bytes):.0%}"
             report(event)
 
-        await self.load(deployment, deployment.usable_adapters, node_id, show_and_report, leases, on_planned)
+        await self.load(deployment, deployment.usable_adapters, part, show_and_report, leases, on_planned)
         replica.load_progress = ""
 
     async def _load_making_room(
         self,
         deployment: Deployment,
         adapters: Sequence[Adapter],
-        node_id: str,
+        part: NodePart,
         on_progress: Callable[[Progress], None],
         leases: contextlib.AsyncExitStack,
     ) -> Loaded:
+        """A full store first gets room from caches and idle models. Only then may the entry go to a disk."""
         has_released = False
+        can_make_room = True
         while True:
+            request = deployment.load_request(part, adapters)
+            request.can_make_room = can_make_room
             try:
-                return await self.loaders.load(node_id, deployment.load_request(adapters), on_progress, leases)
+                return await self.loaders.load(part.node_id, request, on_progress, leases)
             except StoreFullError as error:
-                if not has_released:
-                    await self.release_idle_pages(node_id)
-                    has_released = True
-                elif not await self.free_an_entry(node_id, deployment):
+                if not can_make_room:
                     raise QuantmeshError(str(error)) from None
+                if has_released:
+                    can_make_room = await self.free_an_entry(part.node_id, deployment)
+                else:
+                    await self.release_idle_pages(part.node_id)
+                    has_released = True

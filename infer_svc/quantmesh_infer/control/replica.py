@@ -5,6 +5,7 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
+from quantmesh_infer.control.parts import NodePart, parts_by_rank
 from quantmesh_infer.control.ray.placement import Placement
 from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.worker.messages import RankInfo
@@ -27,6 +28,8 @@ class Replica:
     started: RankInfo | None = None
     # If it uses GPUs, it last started in these slots.
     gpu_slots: list[WorkerSlot] = field(default_factory=list)
+    # In a pipeline, its layers are divided among the stages in proportion to these.
+    stage_shares: list[int] = field(default_factory=list)
 
     # Its KV cache asks this of each node's memory. A cache on a GPU makes no claims.
     claims: dict[str, Claim] = field(default_factory=dict)
@@ -42,6 +45,8 @@ class Replica:
     problem: str = ""
     needs_user: bool = False
     load_progress: str = ""
+    # This is true while a start takes long. One that made no progress would have been ended.
+    starts_slowly: bool = False
 
     @classmethod
     def create(cls, deployment_id: str, uses_gpu: bool, has_caller: bool) -> Self:
@@ -62,6 +67,7 @@ class Replica:
             workers=record["workers"],
             processes=[ProcessInfo(**process) for process in record["places"]],
             started=started,
+            stage_shares=record["stage_shares"],
             claims={node_id: Claim(**claim) for node_id, claim in record["claims"].items()},
             restarts=record["restarts"],
             last_restart_cause=record["last_restart_cause"],
@@ -76,6 +82,7 @@ class Replica:
             "workers": self.workers,
             "places": [asdict(process) for process in self.processes],
             "started": asdict(self.started) if self.started else None,
+            "stage_shares": self.stage_shares,
             "claims": {node_id: asdict(claim) for node_id, claim in self.claims.items()},
             "restarts": self.restarts,
             "last_restart_cause": self.last_restart_cause,
@@ -91,6 +98,10 @@ class Replica:
         if self.processes or self.placement is None:
             return [process.node_id for process in self.processes]
         return self.placement.nodes()
+
+    def parts(self) -> list[NodePart]:
+        """Returns the part that holds each rank."""
+        return parts_by_rank(self.rank_nodes(), self.stage_shares)
 
     def nodes(self) -> set[str]:
         return set(self.rank_nodes())

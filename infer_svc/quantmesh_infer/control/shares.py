@@ -82,7 +82,9 @@ def count_spares(deployments: Collection[Deployment], controller_node: str) -> d
     workers_to_wake = sorted(
         deployment.options.workers
         for deployment in deployments
-        if deployment.options.device == "cpu" and deployment.options.may_sleep and controller_node in deployment.entries
+        if deployment.options.device == "cpu"
+        and deployment.options.may_sleep
+        and deployment.stored_keys(controller_node)
     )
     counts = collections.Counter({WorkerSlot(controller_node): sum(workers_to_wake[-_SIMULTANEOUS_WAKES:])})
     # The union of two counters keeps the larger count of each slot.

@@ -10,9 +10,9 @@ from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.native_engine import NativeEngine
 from quantmesh_infer.engine.pooling_engine import PoolingEngine
 from quantmesh_infer.engine.ranks import processes
+from quantmesh_infer.engine.ranks.group import RankGroup
 from quantmesh_infer.engine.vllm_engine import VllmEngine
 from quantmesh_infer.model.decoder import declare_states
-from quantmesh_kernels.communicator import Communicator
 from quantmesh_kernels.ops import PAGE
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import invalid
@@ -31,16 +31,18 @@ def start_engine(
     store_options: StoreOptions | None = None,
 ) -> Engine:
     """Starts every rank without Ray, and gives rank 0. The others are child processes, which end when `held` closes."""
-    comm = None
-    if options.workers > 1:
-        comm = processes.start_followers(follower.__name__, entry, options, store_options, held)
-    return open_engine(entry, options, comm, draft=draft, store_options=store_options)
+    if options.workers == 1:
+        return open_engine(entry, options, draft=draft, store_options=store_options)
+    ranks = processes.start_followers(follower.__name__, entry, options, store_options, held)
+    engine = open_engine(entry, options, ranks, draft=draft, store_options=store_options)
+    engine.share_cores(options.workers)
+    return engine
 
 
 def open_engine(
     entry: Entry,
     options: ModelOptions,
-    comm: Communicator | None = None,
+    ranks: RankGroup | None = None,
     shares_memory: bool = False,
     draft: Entry | None = None,
     store_options: StoreOptions | None = None,
@@ -51,17 +53,17 @@ def open_engine(
     if entry.manifest.spec.HasField("pooling"):
         if options.speculation.is_demanded:
             raise invalid("speculative_config", "this model generates no text; leave the option out")
-        return PoolingEngine(ModelRunner(entry, options, comm, shares_memory))
+        return PoolingEngine(ModelRunner(entry, options, ranks, shares_memory))
     open_runner = functools.partial(ModelRunner, store_options=store_options if options.enable_prefix_caching else None)
     if draft and options.device == "cuda":
         # The draft model opens first, since the model's KV cache takes all that is left of their share of the GPU.
         draft_runner = open_runner(draft, _gpu_draft_options(draft, options), is_draft=True)
         try:
-            return NativeEngine(open_runner(entry, options, comm, beside=draft_runner), options, draft_runner)
+            return NativeEngine(open_runner(entry, options, ranks, beside=draft_runner), options, draft_runner)
         except BaseException:
             draft_runner.close()
             raise
-    runner = open_runner(entry, options, comm, shares_memory)
+    runner = open_runner(entry, options, ranks, shares_memory)
     if not draft:
         return NativeEngine(runner, options)
     draft_options = ModelOptions(model=options.model, max_num_seqs=1, device="cpu")

@@ -8,6 +8,8 @@ from quantmesh_protos.errors import QuantmeshError
 
 if __name__ == "__main__":
     # These errors mean that some rank has stopped, which rank 0 reports.
-    with contextlib.suppress(RuntimeError, QuantmeshError):
-        entry, options, store_options, comm = processes.join_parent()
-        ModelRunner(entry, options, comm, store_options=store_options).follow()
+    with contextlib.suppress(RuntimeError, QuantmeshError), contextlib.ExitStack() as held:
+        entry, options, store_options, ranks = processes.join_parent(held)
+        runner = ModelRunner(entry, options, ranks, store_options=store_options)
+        runner.share_cores(options.workers)
+        runner.follow()

@@ -12,7 +12,8 @@ from quantmesh_infer.engine.cache.layout import pages_for
 from quantmesh_infer.engine.cache.planning import plan_cache
 from quantmesh_infer.engine.prefixes.identity import computation_digest
 from quantmesh_infer.engine.prefixes.store import PrefixStore, StoredModel
-from quantmesh_infer.engine.ranks.broadcast import RankGroup, RunBatch, SetAdapters, TrimCache
+from quantmesh_infer.engine.ranks.commands import RunBatch, SetAdapters, TrimCache
+from quantmesh_infer.engine.ranks.group import RankGroup
 from quantmesh_infer.model.descriptions import describe_model
 from quantmesh_infer.model.shard import Shard, map_shard
 from quantmesh_kernels.batch import Batch
@@ -25,7 +26,7 @@ from quantmesh_protos.options import ModelOptions, StoreOptions
 
 
 class ModelRunner:
-    """A `Rank`. With a communicator it is one of several: the engine calls rank 0, and the others `follow`.
+    """A `Rank`. With `ranks` it is one of several: the engine calls rank 0, and the others `follow`.
 
     `plan_cache` explains `shares_memory`. A model and its draft model run `beside` each other: they take turns on the
     same threads, or share what one model may have of a GPU. Without `store_options`, no prefix outlives it.
@@ -35,14 +36,16 @@ class ModelRunner:
         self,
         entry: Entry,
         options: ModelOptions,
-        comm: Communicator | None = None,
+        ranks: RankGroup | None = None,
         shares_memory: bool = False,
         beside: "ModelRunner | None" = None,
         store_options: StoreOptions | None = None,
         is_draft: bool = False,
     ) -> None:
         self.prefixes: PrefixStore | None = None
-        self._ranks = RankGroup(comm)
+        self._ranks = ranks or RankGroup()
+        self._launched: RunBatch | None = None
+        comm = self._ranks.comm
         self.shard = map_shard(entry, self._ranks.rank, huge_pages=options.device != "cuda")
         self._backend = _open_backend(self.shard, options, comm, beside)
         try:
@@ -69,6 +72,7 @@ class ModelRunner:
         self.step_tokens = plan.step_config.max_tokens - sizing.span_tokens(entry.manifest.spec)
         self.claim = plan.claim
         self.is_async = self._backend.is_async
+        self.stages = self._ranks.stages
         self.runs_trees = self._backend.runs_trees
         self.notices = list(self._backend.notices)
         if plan.size.notice:
@@ -131,22 +135,43 @@ class ModelRunner:
     def run(self, batch: Batch) -> Mapping[str, Floats]:
         """Runs a batch on every rank, and gives its outputs without sampling."""
         self.send_saves()
-        with self._ranks.abort_on_failure():
-            self._ranks.broadcast(RunBatch(batch))
-            return self._steps[0](batch)
+        return self._ranks.run(RunBatch(batch), lambda command: self._steps[0](command.batch))
 
     def launch(self, batch: Batch, use_prediction_head: bool = False) -> None:
         """Starts a batch on every rank. `collect` must come before the next launch."""
         self.send_saves()
-        with self._ranks.abort_on_failure():
-            self._ranks.broadcast(RunBatch(batch, use_prediction_head))
-            self._backend.launch(self._step(use_prediction_head), batch)
+        step = self._step(use_prediction_head)
+        command = RunBatch(batch, use_prediction_head)
+        if self.stages == 1 or use_prediction_head:
+            self._ranks.run_in_stage(command, lambda _: self._backend.launch(step, batch))
+        else:
+            self._launched = command
 
     def collect(
         self, draws: Callable[[], Sequence[Draw]], use_prediction_head: bool = False
     ) -> Callable[[], StepResults]:
         """Gives a function that waits for the last launch. A GPU samples from its logits itself, with these draws."""
-        return self._backend.collect(self._step(use_prediction_head), draws)
+        step = self._step(use_prediction_head)
+        if self._launched is None:
+            return self._backend.collect(step, draws)
+
+        def run_last_stage(command: RunBatch) -> Callable[[], StepResults]:
+            self._backend.launch(step, command.batch)
+            return self._backend.collect(step, draws)
+
+        # A batch enters a pipeline only now, since its draws must be at hand whenever it comes back.
+        turn = self._ranks.submit(self._launched, run_last_stage)
+        self._launched = None
+        return lambda: self._ranks.finish(turn)()
+
+    @property
+    def arrival_time(self) -> float:
+        """When this rank's stage began with the latest batch that has passed a pipeline."""
+        return self._ranks.arrival_time
+
+    def drain(self) -> None:
+        """Waits until no batch is in the pipeline."""
+        self._ranks.drain()
 
     def run_with_draws(self, batch: Batch, draws: Sequence[Draw], use_prediction_head: bool = False) -> StepResults:
         """Runs a batch and waits for it. A GPU samples from its logits itself, with these draws."""
@@ -157,26 +182,21 @@ class ModelRunner:
     def trim_cache(self, first_page: int, first_slot: int) -> None:
         """Has every rank give back its caches' memory from that page and that state slot on."""
         self.send_saves()
-        command = TrimCache(first_page, first_slot)
-        with self._ranks.abort_on_failure():
-            self._ranks.broadcast(command)
-        self._trim_local_cache(command)
+        self._ranks.submit(TrimCache(first_page, first_slot), self._trim_local_cache)
 
     def set_adapters(self, paths: Mapping[int, Sequence[str]]) -> None:
         """Has every rank hold exactly these adapters. `paths` maps each one's number to its entry on every rank."""
-        command = SetAdapters(paths)
-        with self._ranks.abort_on_failure():
-            self._ranks.broadcast(command)
-            is_missing, is_out_of_memory = self._set_local_adapters(command)
+        is_missing, is_out_of_memory = self._ranks.run(SetAdapters(paths), self._set_local_adapters)
         if is_missing:
             raise NotFoundError("an adapter's entry has left the store")
         if is_out_of_memory:
             raise QuantmeshError("the GPU has no room for the adapter; lower the model's --gpu-memory-utilization")
 
     def follow(self) -> None:
-        """Repeats rank 0's commands, until the communicator fails."""
-        while True:
-            self.follow_once()
+        """Repeats rank 0's commands, until a rank fails."""
+        with self._ranks.abort_on_failure():
+            while True:
+                self.follow_once()
 
     def follow_once(self) -> None:
         command = self._ranks.receive()
@@ -184,6 +204,9 @@ class ModelRunner:
             self._trim_local_cache(command)
         elif isinstance(command, SetAdapters):
             self._set_local_adapters(command)
+        elif isinstance(command, RunBatch) and self._ranks.passes_batches_on:
+            outputs = {name: rows.ravel() for name, rows in self._steps[0](command.batch).items()}
+            self._ranks.pass_on(RunBatch({**command.batch, **outputs}))
         elif isinstance(command, RunBatch):
             self._backend.launch(self._step(command.use_prediction_head), command.batch)
         else:

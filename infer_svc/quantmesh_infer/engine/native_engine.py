@@ -6,15 +6,20 @@ tokens are then rolled back.
 A GPU runs a step while the host goes on. Unless drafts are wanted, the next step is then scheduled and launched before
 this one's tokens have been read, and the device fills them in. Only the sampling of a step waits for the tokens before
 it, since penalties and grammars depend on them.
+
+A pipeline has as many steps on their way as it has stages. A chunk that leaves more of its prompt to do is committed as
+it is launched, so that the next one can follow it.
 """
 
-import itertools
+import collections
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from quantmesh_infer.engine.adapter_numbers import UNLOADED, AdapterNumbers
+from quantmesh_infer.engine.backends.interface import StepResults
 from quantmesh_infer.engine.cache.layout import pages_needed
 from quantmesh_infer.engine.cache.manager import CacheManager
 from quantmesh_infer.engine.cache.sizing import MIN_PREFILL_TOKENS
@@ -22,7 +27,6 @@ from quantmesh_infer.engine.images.batches import with_images
 from quantmesh_infer.engine.images.encoder import ImageEncoder
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.model_runner import ModelRunner
-from quantmesh_infer.engine.prompt_images import PromptImages
 from quantmesh_infer.engine.request import Chunk, Request
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.engine.sampling.logits_processor import LogitsProcessor
@@ -48,13 +52,16 @@ _MAX_PREFILL_SECONDS = 0.25
 _MAX_LOGIT_ROWS = 512
 # Each time that the cache on a CPU has grown by this share, it looks whether memory has become short.
 _GROWTH_BETWEEN_CHECKS = 0.02
-_ADAPTER_UNLOADED = "the request's adapter was unloaded"
 
 
 class _LaunchedStep(NamedTuple):
     chunks: list[Chunk]
     token_count: int
     start_time: float
+    # This waits for its results. Outside a pipeline, it is made only when the step is the next to end.
+    wait: Callable[[], StepResults] | None = None
+    # The scheduler has already been told of these requests' chunks.
+    committed: Collection[Request] = ()
 
 
 class NativeEngine:
@@ -75,7 +82,9 @@ class NativeEngine:
         self._spec = runner.shard.manifest.spec
         switches = rope_switches(self._spec)
         has_spans = bool(self._spec.vision.two_way)
-        self.scheduler = Scheduler(self.cache, options.max_num_seqs, runner.step_tokens, switches, has_spans)
+        self.scheduler = Scheduler(
+            self.cache, options.max_num_seqs, runner.step_tokens, switches, has_spans, runner.stages
+        )
         self.image_encoder = ImageEncoder(runner)
         # The tower took this long for the step that was planned last.
         self._encoding_seconds = 0.0
@@ -91,11 +100,9 @@ class NativeEngine:
         self._unannounced: set[Request] = set()
         # These requests have failed between two steps, and the next step reports them.
         self._pending_failures: list[Result] = []
-        # This is the step that the device runs between two calls of `step`, if there is one.
-        self._launched_ahead: _LaunchedStep | None = None
-        self._adapter_numbers: dict[str, int] = {}
-        self._adapter_versions: dict[str, str] = {}
-        self._unused_adapter_numbers = itertools.count(1)
+        # These steps run between two calls of `step`. The oldest comes first.
+        self._launched: collections.deque[_LaunchedStep] = collections.deque()
+        self._adapters = AdapterNumbers(runner)
 
     @property
     def capabilities(self) -> Capabilities:
@@ -153,10 +160,10 @@ class NativeEngine:
         tokens, max_length = group.check_output(submit, self.max_model_len)
         processor = LogitsProcessor(group, submit, matcher)
         scores_prompt = group.params.prompt_logprobs is not None and not submit.resumed_token_ids
-        adapter = self._adapter_number(group.adapter)
-        salt = self._salt(group)
+        adapter = self._adapters.find(group.adapter)
+        salt = self._adapters.salt(group)
         images = group.prompts[submit.prompt].placed_images
-        self._check_images(images, len(tokens))
+        self.image_encoder.check(images, len(tokens))
         request = Request(
             request_id,
             tokens,
@@ -187,7 +194,8 @@ class NativeEngine:
         self._check_memory()
         self._runner.send_saves()
         if not self._requests:
-            self._launched_ahead = None
+            self._launched.clear()
+            self._runner.drain()
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
         if self._pending_failures:
@@ -195,18 +203,21 @@ class NativeEngine:
             self._pending_failures = []
             return failures
         entry_time = time.perf_counter()
-        if self._launched_ahead:
-            current = self._launched_ahead._replace(start_time=entry_time)
-        else:
-            planned = self._schedule(announce)
-            if not planned:
-                return []
-            current = self._launch(self._speculator.add_drafts(planned) if self._speculator else planned)
-        wait = self._runner.collect(lambda: self._sampler.draws(current.chunks))
+        if self._runner.stages > 1:
+            self._fill_pipeline(announce)
+        elif self._launched:
+            self._launched[0] = self._launched[0]._replace(start_time=entry_time)
+        elif planned := self._schedule(announce):
+            self._launched.append(self._launch(self._speculator.add_drafts(planned) if self._speculator else planned))
+        if not self._launched:
+            return []
+        current = self._launched.popleft()
+        wait = current.wait or self._collect(current.chunks)
         # A request may have ended since the step was launched ahead.
         chunks = [chunk for chunk in current.chunks if self._is_live(chunk.request)]
-        runs_ahead = self._may_run_ahead(chunks)
-        self._launched_ahead = self._launch_ahead(current.chunks, announce) if runs_ahead else None
+        if self._may_run_ahead(chunks):
+            current = current._replace(committed={chunk.request for chunk in chunks})
+            self._launch_ahead(current.chunks, announce)
         if self._pending_failures:
             chunks = [chunk for chunk in chunks if self._is_live(chunk.request)]
 
@@ -214,6 +225,9 @@ class NativeEngine:
         rows, outputs = wait()
         end_time = time.perf_counter()
         step_seconds = end_time - current.start_time
+        if self._runner.stages > 1:
+            # Most of that time went to other steps, so this stage's time stands for each stage's.
+            step_seconds = self._runner.stages * (end_time - self._runner.arrival_time)
         self._fit_prefill_budget(current.token_count, step_seconds + self._encoding_seconds)
 
         rows_by_chunk = self._sampler.rows_by_chunk(current.chunks, rows)
@@ -221,10 +235,10 @@ class NativeEngine:
         if self._speculator and chunks:
             self._speculator.observe_outputs(current.chunks, outputs)
             self._speculator.observe(chunks, rows_by_chunk, step_seconds)
-        results = self._commit(chunks, sampled, is_committed=runs_ahead)
+        results = self._commit(chunks, sampled, current.committed)
         self._runner.send_saves()
         has_no_prefill = current.token_count < MIN_PREFILL_TOKENS + len(chunks)
-        if self._speculator and self._runner.is_async and has_no_prefill:
+        if self._speculator and self._runner.is_async and self._runner.stages == 1 and has_no_prefill:
             self._speculator.note_host_time(wait_time - entry_time + time.perf_counter() - end_time)
         return results
 
@@ -240,7 +254,7 @@ class NativeEngine:
 
     def count_cached(self, group: RequestGroup) -> int:
         prompt = group.prompts[0]
-        return self.scheduler.count_cached(prompt.tokens, self._salt(group), prompt.images)
+        return self.scheduler.count_cached(prompt.tokens, self._adapters.salt(group), prompt.images)
 
     def finish_saving(self) -> None:
         # Another thread may be in the middle of a step when the program ends, and only one may talk to the ranks.
@@ -249,16 +263,12 @@ class NativeEngine:
                 runner.prefixes.finish_saving(on_all_ranks=not self.busy)
 
     def set_adapters(self, paths: Mapping[str, Sequence[str]]) -> None:
-        kept = {adapter: number for adapter, number in self._adapter_numbers.items() if adapter in paths}
-        numbers = {adapter: kept.get(adapter) or next(self._unused_adapter_numbers) for adapter in paths}
-        # The new adapters become usable only once every rank has loaded them.
-        self._adapter_numbers = kept
-        for request in list(self._requests.values()):
-            if request.adapter and request.adapter not in numbers.values():
-                self._fail(request, NotFoundError(_ADAPTER_UNLOADED))
-        self._runner.set_adapters({number: paths[adapter] for adapter, number in numbers.items()})
-        self._adapter_numbers = numbers
-        self._adapter_versions = {adapter: self._runner.adapter_version(number) for adapter, number in numbers.items()}
+        def end_others(kept_numbers: Collection[int]) -> None:
+            for request in list(self._requests.values()):
+                if request.adapter not in kept_numbers:
+                    self._fail(request, NotFoundError(UNLOADED))
+
+        self._adapters.replace(paths, end_others)
 
     def logits(self, tokens: Sequence[int], adapter: str = "") -> Floats:
         """Gives a row of logits for every position. It borrows the cache, so no request may be running."""
@@ -266,7 +276,7 @@ class NativeEngine:
         if not 1 <= len(tokens) <= self.max_model_len:
             raise InvalidArgumentError(f"logits takes 1 to {self.max_model_len} tokens, not {len(tokens)}")
         sampling.check_token_ids(tokens, self.vocab_size)
-        adapter_number = self._adapter_number(adapter)
+        adapter_number = self._adapters.find(adapter)
         logits = np.empty((len(tokens), self.vocab_size), np.float32)
         sequence = self.cache.match([], 0, len(tokens))
         try:
@@ -279,28 +289,6 @@ class NativeEngine:
         finally:
             self.cache.free(sequence)
         return logits
-
-    def _adapter_number(self, adapter: str) -> int:
-        if adapter and adapter not in self._adapter_numbers:
-            raise NotFoundError(_ADAPTER_UNLOADED)
-        return self._adapter_numbers.get(adapter, 0)
-
-    def _salt(self, group: RequestGroup) -> bytes:
-        """Adds the adapter to a request's salt. It counts by its content, since its id holds only in one process."""
-        if not group.adapter:
-            return group.salt
-        # UTF-8 never has the byte 0xff, so no cache_salt can pass for an adapter.
-        return group.salt + b"\xff" + self._adapter_versions.get(group.adapter, group.adapter).encode()
-
-    def _check_images(self, images: PromptImages, length: int) -> None:
-        if images.tiles and not self._spec.HasField("vision"):
-            raise InvalidArgumentError("this model takes no images")
-        if images.tiles and self._spec.vision.two_way:
-            # A sliding window keeps all of a step's pages until it is committed.
-            longest = max(len(tile.span) for tile in images.tiles)
-            windows = [window and window + longest for window in self._runner.windows]
-            if pages_needed(windows, length) > self._runner.pages:
-                raise InvalidArgumentError("the KV cache has no room for so long a prompt with images; shorten it")
 
     def _fail(self, request: Request, error: QuantmeshError) -> None:
         self.abort(request.id)
@@ -356,17 +344,41 @@ class NativeEngine:
             start_time = time.perf_counter()
         return _LaunchedStep(chunks, len(batch["tokens"]), start_time)
 
+    def _collect(self, chunks: list[Chunk]) -> Callable[[], StepResults]:
+        return self._runner.collect(lambda: self._sampler.draws(chunks))
+
+    def _fill_pipeline(self, announce: Announce) -> None:
+        """Launches steps until every stage has one, or no request is ready for another."""
+        # A request that may crash a worker must be the only one in the pipeline.
+        depth = 1 if any(request.quarantined for request in self._requests.values()) else self._runner.stages
+        while len(self._launched) < depth and (chunks := self._schedule(announce)):
+            # The speculator follows only one step of each request at a time.
+            earlier = {request for step in self._launched for request in step.committed}
+            if self._speculator and earlier.isdisjoint(chunk.request for chunk in chunks):
+                chunks = self._speculator.add_drafts(chunks)
+            launched = self._launch(chunks)._replace(wait=self._collect(chunks))
+            # A head that reads the prompt adds to a chunk's pages before they are committed.
+            may_commit = not (self._speculator and self._speculator.head_follows_steps)
+            committed = set()
+            for request, _, stop, _, _ in chunks:
+                if may_commit and stop < len(request.tokens):
+                    self.scheduler.commit(request, stop)
+                    committed.add(request)
+                else:
+                    self.scheduler.in_flight.add(request)
+            self._launched.append(launched._replace(committed=committed))
+
     def _may_run_ahead(self, chunks: list[Chunk]) -> bool:
         """Tells whether the next step may be launched before the tokens of these chunks are known."""
         # After a draft, the next positions depend on how much of it is accepted.
-        if not self._runner.is_async or any(chunk.draft.tokens for chunk in chunks):
+        if not self._runner.is_async or self._runner.stages > 1 or any(chunk.draft.tokens for chunk in chunks):
             return False
         # A request that may crash the worker must be the only one on the device.
         if any(request.quarantined for request in self._requests.values()):
             return False
         return not (self._speculator and self._speculator.wants_to_draft(chunks))
 
-    def _launch_ahead(self, running: list[Chunk], announce: Announce) -> _LaunchedStep | None:
+    def _launch_ahead(self, running: list[Chunk], announce: Announce) -> None:
         """Commits a step that is still running, and launches the next.
 
         While that is planned, a token that is still being sampled is a negative placeholder, which names its row.
@@ -387,8 +399,8 @@ class NativeEngine:
                 request.append(-row_count)
                 with_placeholder.append(request)
         try:
-            chunks = self._schedule(announce)
-            return self._launch(chunks) if chunks else None
+            if chunks := self._schedule(announce):
+                self._launched.append(self._launch(chunks))
         finally:
             for request in with_placeholder:
                 request.tokens.pop()
@@ -399,11 +411,13 @@ class NativeEngine:
             fitting = int(token_count * _MAX_PREFILL_SECONDS / seconds) // PAGE * PAGE
             self.scheduler.prefill_budget = max(MIN_PREFILL_TOKENS, fitting)
 
-    def _commit(self, chunks: Sequence[Chunk], sampled: Sequence[Sequence[Output]], is_committed: bool) -> list[Result]:
-        """Ends a step, and the requests that it has finished. If it `is_committed`, the scheduler knows already."""
+    def _commit(
+        self, chunks: Sequence[Chunk], sampled: Sequence[Sequence[Output]], committed: Collection[Request]
+    ) -> list[Result]:
+        """Ends a step, and the requests that it has finished. The scheduler knows already of those `committed`."""
         results = []
         for chunk, outputs in zip(chunks, sampled, strict=True):
-            if not is_committed:
+            if chunk.request not in committed:
                 accepted = chunk.draft.accepted([output.token_id for output in outputs])
                 # The keys and values of accepted guesses off the trunk are in the wrong places, so those run again.
                 computed = sum(guess < chunk.draft.trunk_length for guess in accepted)

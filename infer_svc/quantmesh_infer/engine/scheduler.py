@@ -13,11 +13,16 @@ at a time, so that the next with the same prefix finds it in the cache.
 In some models an image's tokens see each other both ways. No chunk then ends inside an image, even if the step gets
 longer than its budget, by at most one image.
 
+In a pipeline, a step is planned while earlier ones are still running. Each gets its share of the decoding requests, and
+a short chunk of the prompts. A request that waits for a running step's token is left out, and nobody is preempted until
+all of those steps have ended.
+
 LongRoPE rotates all of a sequence's keys differently once the sequence is longer than a switch. A request that passes
 one is therefore computed again, and its blocks get other hashes.
 """
 
 import bisect
+import math
 import sys
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -31,6 +36,8 @@ from quantmesh_protos.v1.vision_pb2 import Image
 
 # Each prompt token that is scored takes a row of logits, so a step scores at most this many.
 _MAX_SCORED_TOKENS = 128
+# A pipeline's later stages idle until a prompt's first chunk reaches them, so its chunks are this many times shorter.
+_PIPELINE_CHUNKS_PER_STEP = 4
 
 
 def _salt_after(switches_passed: int, salt: bytes) -> bytes:
@@ -47,9 +54,12 @@ class Scheduler:
         token_budget: int,
         rope_switches: Sequence[int] = (),
         keeps_images_whole: bool = False,
+        stages: int = 1,
     ) -> None:
         self.cache = cache
         self.running: dict[Request, SequenceCache] = {}
+        # These have a chunk in the pipeline that is not committed yet.
+        self.in_flight: set[Request] = set()
         # This is the quarantined request that had the last step to itself, if one did.
         self.quarantined: Request | None = None
         self.preemptions = 0
@@ -61,6 +71,9 @@ class Scheduler:
         self._token_budget = token_budget
         self._rope_switches = rope_switches
         self._keeps_images_whole = keeps_images_whole
+        self._stages = stages
+        # A request needs what others have, and waits for the pipeline to empty.
+        self._awaits_preemption = False
         # This is an ordered set of the running and the waiting requests, with the oldest first.
         self._arrivals: dict[Request, None] = {}
         self._cached_priorities: dict[Request, int] | None = None
@@ -82,11 +95,14 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         self._release(request)
         self._arrivals.pop(request, None)
+        self.in_flight.discard(request)
         self._cached_priorities = None
 
     def schedule(self) -> list[Chunk]:
-        """Plans the next step, and reserves its pages."""
+        """Plans the next step, and reserves its pages. It may be empty while requests are in flight."""
         self._stops = {}
+        if self._awaits_preemption and self.in_flight:
+            return []
         if self._rope_switches:
             self._restart_after_rope_switch()
         last_was_shared = self.quarantined is None
@@ -100,6 +116,9 @@ class Scheduler:
             self._plan_shared()
             if not self._stops:
                 self._plan_quarantined()
+            if self.in_flight:
+                break
+        self._awaits_preemption &= bool(self.in_flight)
         return [self._chunk(request, stop) for request, stop in self._stops.items()]
 
     def batch(self, chunks: Sequence[Chunk]) -> Batch:
@@ -118,6 +137,7 @@ class Scheduler:
 
     def commit(self, request: Request, computed: int) -> None:
         """Counts a request's first `computed` tokens as done, once they are sampled from. Any later ones run again."""
+        self.in_flight.discard(request)
         if request.unscored:
             scored = len(request.unscored_before(computed))
             request.unscored = request.unscored[scored:]
@@ -191,8 +211,11 @@ class Scheduler:
         Half of the prompts' budget goes in order of priority, so that a long prompt always moves on. The other half
         goes to the shortest first, so that a short prompt does not wait behind long ones.
         """
+        share = len(self.running) if self._awaits_preemption else math.ceil(len(self.running) / self._stages)
         for request in sorted(self.running, key=self._priorities.__getitem__):
-            if not self._is_decoding(request):
+            if len(self._stops) == share:
+                break
+            if not self._is_decoding(request) or request in self.in_flight:
                 continue
             last_page_has_room = self.running[request].length % PAGE != 0
             if last_page_has_room:
@@ -204,7 +227,8 @@ class Scheduler:
         prompts = [
             request
             for request in self._priorities
-            if not request.quarantined and request not in self._stops and self._can_have_slot(request)
+            if not (request.quarantined or request in self.in_flight or self._is_decoding(request))
+            and self._can_have_slot(request)
         ]
         budget = self._prompt_budget()
         budget -= self._plan_prompts(prompts, budget - budget // 2)
@@ -258,9 +282,10 @@ class Scheduler:
     def _prompt_budget(self) -> int:
         """Counts the tokens of this step that prompts may have."""
         decoding = sum(map(self._is_decoding, self.running))
+        budget = self._token_budget if self._stages == 1 else self._token_budget // _PIPELINE_CHUNKS_PER_STEP
         if not decoding:
-            return self._token_budget
-        return min(self.prefill_budget, self._token_budget - decoding)
+            return budget
+        return min(budget, self.prefill_budget, self._token_budget - decoding)
 
     def _planned_stop(self, request: Request) -> int:
         """Says how far a running request gets in the step, as it is planned so far."""
@@ -295,6 +320,8 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         """Starts a request if all of its tokens would fit in the free pages and those that it may preempt."""
         if not self._can_have_slot(request) or not self.cache.can_start:
+            return False
+        if len(self.running) >= self._max_running and self._must_wait_to_preempt():
             return False
         sequence = self.cache.match(request.block_hashes, request.reusable_blocks, len(request.tokens))
         missing_pages = self.cache.pages_to_reach(sequence, len(request.tokens)) - self.cache.pool.free
@@ -332,9 +359,11 @@ class Scheduler:
         return not sequence.unread
 
     def _reserve(self, request: Request, stop: int) -> bool:
-        """Gets a request's pages, and preempts others when they run out. Gives False if it is preempted itself."""
+        """Gets a request's pages, and preempts others when they run out. Gives False if it cannot have them now."""
         sequence = self.running[request]
         while self.cache.pages_to_reserve(sequence, stop) > self.cache.pool.free:
+            if self._must_wait_to_preempt():
+                return False
             if preemptible := self._running_after(request):
                 self._preempt(self._last_in_priority(preemptible))
             elif self._is_first(request):
@@ -345,6 +374,10 @@ class Scheduler:
                 return False
         self.cache.reserve(sequence, stop)
         return True
+
+    def _must_wait_to_preempt(self) -> bool:
+        self._awaits_preemption |= bool(self.in_flight)
+        return bool(self.in_flight)
 
     def _preempt(self, request: Request) -> None:
         self._release(request)

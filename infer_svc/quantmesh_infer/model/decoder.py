@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
+
+# One stage of a pipeline passes these on to the next.
+_RESIDUAL = "residual"
+_LAYER_INPUTS = "layer_inputs"
 
 # The keys are the mixers' field names in `ModelSpec.Layer`.
 _MIXERS = {
@@ -51,7 +55,7 @@ def _declare(spec: ModelSpec, shard: Shard | None) -> Iterator[KvCache | StateCa
     # All of an encoder's layers take turns in the first one's cache.
     layers = spec.layers[:1] if spec.HasField("encoder") else spec.layers
     for index, layer in enumerate(layers):
-        if found := _mixer_of(layer):
+        if (shard is None or index in shard.layers) and (found := _mixer_of(layer)):
             mixer, mixer_spec = found
             yield from mixer.declare(spec, index, shard, mixer_spec)
 
@@ -78,11 +82,12 @@ class Decoder:
         """Gives the logits of the selected tokens, or if the model pools their hidden states.
 
         For a prediction head or an assistant, it also gives their hidden states, or every token's for a head that reads
-        the prompt.
+        the prompt. An earlier stage of a pipeline gives the inputs that later ones read instead.
         """
         spec = self.spec
         scope = replace(self._scope(ops), two_way=spec.vision.two_way)
-        x, layer_inputs = self._embed(scope, with_images=spec.HasField("vision"))
+        stage = self.shard.layers
+        x, layer_inputs = self._stage_inputs(scope)
         scope = self._with_rope_tables(scope)
         if spec.vision.rope_axes:
             scope = replace(scope, rope_tables={0: ops.overlay(scope.rope_tables[0], IMAGE_ROPE)})
@@ -91,7 +96,7 @@ class Decoder:
         # layers that only share a cache, as Gemma 4's do, cost a prompt next to nothing.
         writers = [cache.layer for cache in _declare(spec, None) if cache.layer < len(layers)]
         last_writer = None if spec.head_reads_prompt else max(writers)
-        for index, layer in enumerate(layers):
+        for index, layer in enumerate(layers[stage.start : stage.stop], stage.start):
             layer_scope = scope.in_layer(index)
             x = _run_layer(layer_scope, x, layer, selects=index == last_writer)
             if index == last_writer:
@@ -100,6 +105,10 @@ class Decoder:
             x = self._end_layer(layer_scope, x, layer_inputs)
             if index + 1 < len(spec.vision.projectors):
                 x = ops.overlay(x, features_name(index + 1), adds=True)
+        if stage.stop < len(layers):
+            # The per-layer inputs stay in the batch, once the first stage has added them.
+            has_new_inputs = layer_inputs is not None and stage.start == 0
+            return {_RESIDUAL: x, _LAYER_INPUTS: cast(V, layer_inputs)} if has_new_inputs else {_RESIDUAL: x}
         hidden = scope.norm(x, "final_norm", spec.final_norm)
         if spec.HasField("pooling"):
             return {"hidden": hidden}
@@ -146,7 +155,7 @@ class Decoder:
         [hidden] = scope.linear(final, "post_projection")
         return {"logits": assistant._logits(scope, final), "hidden": hidden}
 
-    # Calibration runs the same model in the next three stages. Every token goes through each of them.
+    # Calibration runs the same model in the next three parts. Every token goes through each of them.
 
     def first_stage(self, ops: Ops[V]) -> tuple[V, V | None]:
         """Gives the first residual, and the per-layer inputs if the model has any."""
@@ -163,6 +172,16 @@ class Decoder:
 
     def _scope(self, ops: Ops[V]) -> Scope[V]:
         return Scope(ops, self.shard, self.comm)
+
+    def _stage_inputs(self, scope: Scope[V]) -> tuple[V, V | None]:
+        """Gives the residual before the stage's first layer, and the per-layer inputs if the model has any."""
+        spec = self.spec
+        if self.shard.layers.start == 0:
+            return self._embed(scope, with_images=spec.HasField("vision"))
+        x = scope.ops.input(_RESIDUAL, spec.hidden_size)
+        if not spec.HasField("layer_inputs"):
+            return x, None
+        return x, scope.ops.input(_LAYER_INPUTS, len(spec.layers) * spec.layer_inputs.size)
 
     def _end_layer(self, scope: Scope[V], x: V, layer_inputs: V | None) -> V:
         """Adds the layer's part of the per-layer inputs, and scales its output, in models that do either."""

@@ -2,6 +2,8 @@
 
 Python's `mmap` cannot choose an address, and a huge page needs an aligned one. Linux grants `MADV_COLLAPSE` from 6.1
 on, unless `shmem_enabled` is `deny`.
+
+A file on a disk is only mapped. Steps read its pages as they need them, so it may be larger than the memory.
 """
 
 import ctypes
@@ -10,6 +12,8 @@ import os
 import sys
 import weakref
 from pathlib import Path
+
+from quantmesh_protos.runtime import memory
 
 _HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
@@ -34,7 +38,7 @@ def map_file(path: Path, size: int, huge_pages: bool = True) -> memoryview:
     weakref.finalize(data, _libc.munmap, reserved, size + _HUGE_PAGE).atexit = False
     with path.open("rb") as file:
         _map(start, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, file.fileno())
-    if sys.platform == "linux":
+    if sys.platform == "linux" and memory.is_tmpfs(path):
         # Both calls are hints, and a refusal costs only speed.
         if huge_pages:
             _libc.madvise(start, size - size % _HUGE_PAGE, _MADV_COLLAPSE)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,10 +10,8 @@ from quantmesh_infer.model.huge_pages import map_file
 from quantmesh_kernels.ops import Floats
 from quantmesh_kernels.packing import PackedWeight
 from quantmesh_kernels.weight import Array
+from quantmesh_protos.entry import Entry, stage_layers, stage_ranks
 from quantmesh_protos.v1.model_pb2 import Manifest
-
-if TYPE_CHECKING:
-    from quantmesh_protos.entry import Entry
 
 
 @dataclass(frozen=True)
@@ -24,13 +21,20 @@ class Shard:
     matrices: Mapping[str, PackedWeight]
     vectors: Mapping[str, Floats]
     manifest: Manifest
+    rank: int = 0
+
+    @property
+    def layers(self) -> range:
+        """The layers of its stage. Without a pipeline, these are all of them."""
+        return stage_layers(self.manifest, self.rank)
 
     def rows_by_rank(self, matrix: str) -> list[int]:
-        """Counts the rows that each rank has of a matrix."""
-        return [PackedWeight(shard.tensors[matrix].layout, {}).shape[0] for shard in self.manifest.shards]
+        """Counts the rows that each rank of its stage has of a matrix."""
+        shards = (self.manifest.shards[rank] for rank in stage_ranks(self.manifest, self.rank))
+        return [PackedWeight(shard.tensors[matrix].layout, {}).shape[0] for shard in shards]
 
 
-def map_shard(entry: "Entry", rank: int = 0, huge_pages: bool = True) -> Shard:
+def map_shard(entry: Entry, rank: int = 0, huge_pages: bool = True) -> Shard:
     """Maps a rank's file. Huge pages cost a copy, which pays only if the kernels read the weights where they lie."""
     index = entry.manifest.shards[rank]
     data = map_file(entry.path / index.file, index.size, huge_pages)
@@ -55,4 +59,4 @@ def _make_shard(manifest: Manifest, rank: int, make_array: Callable[[Manifest.Ar
             matrices[name] = PackedWeight(tensor.layout, arrays)
         else:
             vectors[name] = arrays["values"]
-    return Shard(matrices, vectors, manifest)
+    return Shard(matrices, vectors, manifest, rank)

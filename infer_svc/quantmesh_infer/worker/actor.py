@@ -16,16 +16,18 @@ from quantmesh_infer.engine.interface import Rank
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.pooling_engine import PoolingEngine
 from quantmesh_infer.engine.ranks import rendezvous
+from quantmesh_infer.engine.ranks.group import RankGroup
+from quantmesh_infer.engine.ranks.ring import Ring
 from quantmesh_infer.worker import process
 from quantmesh_infer.worker.messages import Heartbeat, RankConfig, RankInfo
 from quantmesh_infer.worker.process import ProcessInfo, WorkerSlot
 from quantmesh_infer.worker.service import Worker, serve_worker
-from quantmesh_kernels.communicator import Communicator
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.runtime import memory, retry
 from quantmesh_protos.runtime.prefix_files import WritableFolder
+from quantmesh_protos.runtime.store_folders import prefix_store
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 logger = logging.getLogger(__name__)
@@ -54,6 +56,9 @@ class WorkerActor:
         self._rendezvous = contextlib.ExitStack()
         # Only rank 0 has a service.
         self._service: Worker | None = None
+        # Only the first rank of a pipeline's stage has a ring.
+        self._ring: Ring | None = None
+        self._paged_in_bytes = 0
 
     async def describe_process(self) -> ProcessInfo:
         return process.current()
@@ -75,6 +80,21 @@ class WorkerActor:
     async def open_rendezvous(self, across_nodes: bool) -> str:
         host = process.current().host if across_nodes else None
         return await asyncio.to_thread(rendezvous.open_rendezvous, host, self._rendezvous)
+
+    async def open_ring(self, across_nodes: bool) -> str:
+        host = process.current().host if across_nodes else None
+        self._ring = await asyncio.to_thread(rendezvous.open_ring, host, self._rendezvous)
+        return self._ring.address
+
+    async def measure_device(self, options: ModelOptions) -> int:
+        """Gives the bytes of its GPU's memory, or of its node's."""
+        return await asyncio.to_thread(devices.memory_bytes, options)
+
+    async def has_paged_in(self) -> bool:
+        """Tells whether it has mapped or read more of any file since the last call."""
+        before = self._paged_in_bytes
+        self._paged_in_bytes = memory.paged_in_bytes()
+        return self._paged_in_bytes > before
 
     async def start(self, config: RankConfig) -> tuple[RankInfo, Claim | None] | QuantmeshError:
         """Starts the rank. It also returns what its KV cache asks of the node's memory, if the cache lies there."""
@@ -108,15 +128,15 @@ class WorkerActor:
         self._running = asyncio.ensure_future(asyncio.to_thread(runner.follow))
 
     def _open_rank(
-        self, factory: Callable[[Entry, ModelOptions, Communicator | None, bool], R], config: RankConfig, host: str
+        self, factory: Callable[[Entry, ModelOptions, RankGroup, bool], R], config: RankConfig, host: str
     ) -> R:
         self._entry = self._open_entry(config.entry_path)
-        self._prefix_folder = WritableFolder(self._entry.path.parent, config.store_options)
-        communicator = None
-        if config.rendezvous_address:
-            spec = self._entry.manifest.spec
-            communicator = rendezvous.join(config.rendezvous_address, config.rank, spec, config.options, host)
-        rank = factory(self._entry, config.options, communicator, True)
+        self._prefix_folder = WritableFolder(prefix_store(self._entry.path), config.store_options)
+        if self._ring:
+            self._ring.connect(config.next_stage_address)
+        spec = self._entry.manifest.spec
+        ranks = rendezvous.join_replica(config.rendezvous_address, self._ring, config.rank, spec, config.options, host)
+        rank = factory(self._entry, config.options, ranks, True)
         rank.share_cores(config.cpu_ranks)
         return rank
 
@@ -163,7 +183,7 @@ class WorkerActor:
             logger.error("The engine has stopped", exc_info=self._running.exception())
             self._running.result()
         node_memory = await self._give_way_and_measure()
-        progressed = self._rank.take_progress()
+        progressed = self._rank.take_progress() | await self.has_paged_in()
         if not self._service:
             return Heartbeat(process.current(), node_memory, progressed)
         progressed |= self._service.take_progress()

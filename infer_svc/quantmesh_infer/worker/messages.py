@@ -17,8 +17,10 @@ class RankConfig:
     entry_path: str
     # This is empty without a draft model.
     draft_entry_path: str
-    # The ranks meet at this address. It is empty if there is only one.
+    # The ranks of its stage meet at this address. It is empty if there is only one.
     rendezvous_address: str
+    # The first rank of a pipeline's stage sends to this address. For any other it is empty.
+    next_stage_address: str = field(repr=False)
     # This many ranks, of all models, share the node's cores.
     cpu_ranks: int
     secret: str = field(repr=False)
@@ -45,7 +47,7 @@ class Heartbeat:
     process: ProcessInfo
     # What the prefix cache holds counts as available, since it gives way.
     node_memory: Memory
-    # This is true if any kernel task, step or command has finished since the last heartbeat.
+    # This is true if any kernel task, step or command has finished, or a disk was read, since the last heartbeat.
     progressed: bool
     # Only rank 0 knows the last two.
     busy: bool = False

@@ -28,7 +28,7 @@ from quantmesh_loader.spec.names import PREDICTION_LAYER
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Units
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_loader.spec.tensors import tensor_specs
-from quantmesh_protos.entry import LAYOUT_VERSION, Entry
+from quantmesh_protos.entry import LAYOUT_VERSION, Entry, stage_ranks, stored_shards
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
 from quantmesh_protos.options import ModelOptions, TextOptions
 from quantmesh_protos.v1.loader_pb2 import AdapterSource, LoadedAdapter
@@ -75,16 +75,20 @@ def _build(source: Source, version: str, base: Entry, key: str, store: Store, re
         separate_pairs(model, ups)
         deltas = {name: replace(delta, up=ups[name].read_floats()) for name, delta in deltas.items()}
     _apply_folded_permutations(deltas, base)
-    ranks = [_rank_contents(deltas, base.manifest, rank) for rank in range(len(base.manifest.shards))]
+    stored_ranks = stored_shards(base.manifest)
+    ranks = [
+        _rank_contents(deltas, base.manifest, rank) if rank in stored_ranks else {}
+        for rank in range(len(base.manifest.shards))
+    ]
     manifest = Manifest(
         layout_version=LAYOUT_VERSION, source=source.name, version=version, quantization='{"quant_method": "adapter"}'
     )
-    manifest.shards.extend(shard.plan_shards(ranks))
+    shard.plan_shards(manifest, ranks, stored_ranks)
 
     def write_rank(descriptor: int, rank: int) -> None:
         shard.write_shard(descriptor, manifest.shards[rank], ranks[rank], lambda _: heartbeat(report))
 
-    return store.publish(key, manifest, {}, write_rank)
+    return store.publish(key, manifest, {}, write_rank, report)
 
 
 def _bind(origin: str, model: ModelSpec, naming: Family | Gguf, modules: Mapping[str, LowRank]) -> dict[str, LowRank]:
@@ -155,12 +159,13 @@ def _is_in_prediction_head(module: str, naming: Family | Gguf) -> bool:
 
 def _apply_folded_permutations(deltas: dict[str, LowRank], base: Entry) -> None:
     """Reorders an adapter wherever sharding reordered the base."""
-    first_shard = base.manifest.shards[0]
+    holders = {name: held for held in stored_shards(base.manifest).values() for name in held.tensors}
     for spec in tensor_specs(base.manifest.spec):
-        if not isinstance(spec.split, ByColumns) or spec.name + ORDER_SUFFIX not in first_shard.tensors:
+        holder = holders.get(spec.name + ORDER_SUFFIX)
+        if not isinstance(spec.split, ByColumns) or holder is None:
             continue
-        stored = first_shard.tensors[spec.name + ORDER_SUFFIX].arrays["values"]
-        order = np.fromfile(base.path / first_shard.file, np.float32, stored.shape[0], offset=stored.offset).astype(int)
+        stored = holder.tensors[spec.name + ORDER_SUFFIX].arrays["values"]
+        order = np.fromfile(base.path / holder.file, np.float32, stored.shape[0], offset=stored.offset).astype(int)
         if delta := deltas.get(spec.name):
             deltas[spec.name] = replace(delta, down=delta.down[:, order])
         for name in deltas.keys() & map(spec.sibling, spec.split.sources):
@@ -170,9 +175,9 @@ def _apply_folded_permutations(deltas: dict[str, LowRank], base: Entry) -> None:
 def _rank_contents(deltas: Mapping[str, LowRank], base: Manifest, rank: int) -> shard.Contents:
     """Cuts out and packs one rank's part of each delta."""
     arrays: dict[str, Array] = {}
-    ranks = len(base.shards)
+    ranks = stage_ranks(base, rank)
     for spec in tensor_specs(base.spec):
-        if spec.name not in deltas:
+        if spec.name not in deltas or spec.name not in base.shards[rank].tensors:
             continue
         down = deltas[spec.name].down
         up = deltas[spec.name].up
@@ -182,10 +187,10 @@ def _rank_contents(deltas: Mapping[str, LowRank], base: Manifest, rank: int) -> 
             # The base's matrix is in act-order, and was split by rows instead.
             split = ByRows(Units(spec.shape[0]))
         if isinstance(split, ByRows):
-            start, stop = split.axis.ranges(ranks)[rank]
+            start, stop = split.axis.ranges(len(ranks))[ranks.index(rank)]
             up = up[start:stop]
         elif isinstance(split, ByColumns):
-            start, stop = split.axis.ranges(ranks)[rank]
+            start, stop = split.axis.ranges(len(ranks))[ranks.index(rank)]
             down = down[:, start:stop]
         arrays |= pack_adapter(spec.name, down, up)
     return {name: StoredArray(values.dtype, values.shape, opened=values) for name, values in arrays.items()}

@@ -6,7 +6,8 @@ So a load needs little memory beyond its output. The kernels' package defines th
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -18,10 +19,12 @@ from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Rows, StoredArray, Tensor
 from quantmesh_loader.entries import numa
 from quantmesh_loader.load_options import Target
-from quantmesh_protos.entry import ALIGNMENT
+from quantmesh_protos.entry import ALIGNMENT, stage_ranks
 from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 
 _MAX_THREADS = 8
+# A disk gets the data in pieces of this size, so that no wait for it is long without any progress to report.
+_SYNC_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,12 @@ def _summarize_layers(checkpoint: Checkpoint) -> list[WeightSummary.Layer]:
     ]
 
 
-def plan_shards(ranks: Sequence[Contents]) -> list[Manifest.Shard]:
-    return [_plan_shard(f"rank-{rank}.bin", contents) for rank, contents in enumerate(ranks)]
+def plan_shards(manifest: Manifest, ranks: Sequence[Contents], stored_ranks: Collection[int] = ()) -> None:
+    """Gives a manifest its shards. If only some ranks are stored, the stages of the others are not read at all."""
+    manifest.shards.extend(Manifest.Shard() for _ in ranks)
+    stored_ranks = stored_ranks or range(len(ranks))
+    for rank in {other for stored in stored_ranks for other in stage_ranks(manifest, stored)}:
+        manifest.shards[rank].CopyFrom(_plan_shard(f"rank-{rank}.bin" if rank in stored_ranks else "", ranks[rank]))
 
 
 def _plan_shard(file: str, contents: Contents) -> Manifest.Shard:
@@ -108,12 +115,28 @@ def _plan_shard(file: str, contents: Contents) -> Manifest.Shard:
     return shard
 
 
-def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, report: Callable[[int], None]) -> None:
+def write_shard(
+    descriptor: int,
+    shard: Manifest.Shard,
+    contents: Contents,
+    report: Callable[[int], None],
+    has_checksum: bool = False,
+) -> None:
     """Fills a shard's file on several threads, and reports the number of bytes that are written."""
+    checksums: dict[int, int] = {}
+
+    def write(array: Array, offset: int) -> int:
+        data = array.reshape(-1).view(np.uint8).data
+        if has_checksum:
+            checksums[offset] = zlib.crc32(data)
+        done = 0
+        while done < len(data):
+            done += os.pwrite(descriptor, data[done:], offset + done)
+        return done
 
     def write_whole(name: str, item: Tensor | StoredArray) -> int:
         values = item.read_floats() if isinstance(item, Tensor) else item.map()
-        return _write_all(descriptor, values, shard.tensors[name].arrays["values"].offset)
+        return write(values, shard.tensors[name].arrays["values"].offset)
 
     def write_band(name: str, item: Matrix, rows: Rows) -> int:
         planned = shard.tensors[name].arrays
@@ -125,7 +148,7 @@ def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, repo
             # An array that is not divided by rows is the same in every band, and is written once.
             if first_row == 0 or key not in WHOLE_ARRAYS:
                 panel_bytes = _byte_size(planned[key]) // panels
-                written += _write_all(descriptor, array, planned[key].offset + panel_bytes * (first_row // PANEL))
+                written += write(array, planned[key].offset + panel_bytes * (first_row // PANEL))
         return written
 
     pool = ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0))), initializer=numa.spread_pages)
@@ -137,21 +160,19 @@ def write_shard(descriptor: int, shard: Manifest.Shard, contents: Contents, repo
             else:
                 writes.append(pool.submit(write_whole, name, item))
         done = 0
-        for write in writes:
-            done += write.result()
+        synced = 0
+        for pending in writes:
+            done += pending.result()
             report(done)
+            if done > synced + _SYNC_BYTES:
+                os.fdatasync(descriptor)
+                synced = done
         report(shard.size)
     finally:
         pool.shutdown(cancel_futures=True)
+    if has_checksum:
+        shard.checksum = zlib.crc32(json.dumps(sorted(checksums.items())).encode())
 
 
 def _byte_size(array: Manifest.Array) -> int:
     return int(math.prod(array.shape)) * np.dtype(array.dtype).itemsize
-
-
-def _write_all(descriptor: int, array: Array, offset: int) -> int:
-    data = array.reshape(-1).view(np.uint8).data
-    done = 0
-    while done < len(data):
-        done += os.pwrite(descriptor, data[done:], offset + done)
-    return done

@@ -15,7 +15,7 @@ from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Split, Units
 from quantmesh_loader.spec.tensor_spec import TensorSpec
 from quantmesh_protos.errors import invalid
 
-# If a matrix's permutation was folded into its sources, rank 0 keeps it under the matrix's name and this suffix.
+# If a matrix's permutation was folded into its sources, each rank keeps it under the matrix's name and this suffix.
 # Adapters need it.
 ORDER_SUFFIX = ".order"
 
@@ -35,7 +35,8 @@ def split(checkpoint: Checkpoint, ranks: int) -> Sequence[Mapping[str, Tensor]]:
         bias = tensors.get(spec.bias_name)
         weight_split = _usable_split(spec, weight)
         if order := tensors.get(spec.name + ORDER_SUFFIX):
-            shards[0][spec.name + ORDER_SUFFIX] = order
+            for shard in shards:
+                shard[spec.name + ORDER_SUFFIX] = order
         for shard, part in zip(shards, _parts(weight, weight_split, ranks), strict=True):
             shard[spec.name] = part
         if bias and isinstance(weight_split, ByColumns):

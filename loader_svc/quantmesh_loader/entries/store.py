@@ -5,6 +5,9 @@ version is rebuilt. A file's identity in a key is its path, inode, size and time
 gets a new entry. When space runs out, the prefix cache gives way. Then unused entries are evicted, the least recently
 used first and pinned ones last.
 
+Unless the user has named or bounded it, the store has an overflow: a second store, on a disk, for entries that find no
+room in the first.
+
 An entry is built in KEY.partial, under that folder's own lock, and published by rename. So a partial folder that nobody
 has locked was left by a crash. The store's lock is held only to reserve room, publish and evict, so loads of different
 entries run side by side. Whatever else lies in the store's folder is never touched.
@@ -16,18 +19,18 @@ import fcntl
 import functools
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from quantmesh_loader.entries import folders, room
+from quantmesh_loader.entries import folders, overflow, room
 from quantmesh_loader.progress import Report, following_writes, ignore_progress
-from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal
+from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal, stored_shards
 from quantmesh_protos.errors import NotFoundError, QuantmeshError
 from quantmesh_protos.pins import is_pinned
 from quantmesh_protos.runtime import memory
 from quantmesh_protos.runtime.prefix_files import PrefixFolder, find_folders
+from quantmesh_protos.runtime.store_folders import default_store, overflow_store
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 KEY_LENGTH = folders.KEY_LENGTH
@@ -37,23 +40,37 @@ _SPARE_BYTES = 1 << 16
 
 
 class Store:
-    def __init__(self, path: str | None, max_bytes: int | None = None) -> None:
+    """If its user `can_make_room`, the overflow takes only an entry for which that would not help."""
+
+    def __init__(self, path: str | None, max_bytes: int | None = None, can_make_room: bool = False) -> None:
         self._max_bytes = max_bytes
-        shared_memory = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
-        self.path = Path(os.path.expanduser(path)).absolute() if path else shared_memory / f"quantmesh-{os.getuid()}"
+        self._can_make_room = can_make_room
+        self._has_overflow = not path
+        self.path = Path(os.path.expanduser(path)).absolute() if path else default_store()
         with self._explain_errors():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path and self.path.lstat().st_uid != os.getuid():
             raise QuantmeshError(f"the store {self.path} belongs to another user; choose one with --store")
 
+    @property
+    def parts(self) -> list["Store"]:
+        """Itself, and its overflow if that has ever been used."""
+        is_used = self._has_overflow and os.path.isdir(overflow_store())
+        return [self, Store(str(overflow_store()))] if is_used else [self]
+
     def open(self, key: str) -> Entry | None:
         """Opens an entry and counts that as a use. Returns None if it is missing or damaged."""
-        try:
-            entry = Entry(self.path / key)
-        except NotFoundError:
-            return None
-        entry.note_use()
-        return entry
+        for part in self.parts:
+            with contextlib.suppress(NotFoundError):
+                entry = Entry(part.path / key)
+                entry.note_use()
+                return entry
+        return None
+
+    def residence(self, size: int) -> overflow.Residence:
+        """Tells where an entry of that size would lie, if no other model were in the way."""
+        is_in_memory = self.is_in_memory and not self._must_overflow(size)
+        return overflow.Residence.MEMORY if is_in_memory else overflow.residence_on_disk(size)
 
     @functools.cached_property
     def is_in_memory(self) -> bool:
@@ -89,17 +106,45 @@ class Store:
                             folders.remove(partial)
 
     def publish(
-        self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
+        self,
+        key: str,
+        manifest: Manifest,
+        files: Mapping[str, str],
+        write: Callable[[int, int], None],
+        report: Report = ignore_progress,
     ) -> Entry:
         """Reserves room, has `write` fill each rank's file, and opens the entry. Call it inside `building`.
 
         `write` is given a file descriptor and a rank. The manifest is saved last, so `write` may add a little to it.
         """
+        if not self._must_overflow(sum(shard.size for shard in stored_shards(manifest).values())):
+            try:
+                return self._publish_here(key, manifest, files, write)
+            except room.NoRoomError:
+                if self._can_make_room or not self._may_overflow:
+                    raise
+        on_disk = Store(str(overflow_store()))
+        with on_disk.building(key, report):
+            return on_disk._publish_here(key, manifest, files, write)
+
+    @property
+    def _may_overflow(self) -> bool:
+        return self._has_overflow and not self._max_bytes
+
+    def _must_overflow(self, size: int) -> bool:
+        return self._may_overflow and not overflow.could_fit(self.path, size, self._used_with_prefixes())
+
+    def _used_with_prefixes(self) -> int:
+        return self.used_bytes() + PrefixFolder(self.path).used_bytes()
+
+    def _publish_here(
+        self, key: str, manifest: Manifest, files: Mapping[str, str], write: Callable[[int, int], None]
+    ) -> Entry:
         final = self.path / key
         partial = self.path / f"{key}.partial"
         small_files = {name: text.encode() for name, text in files.items()}
         sizes = {name: len(content) for name, content in small_files.items()}
-        sizes |= {shard.file: shard.size for shard in manifest.shards}
+        sizes |= {shard.file: shard.size for shard in stored_shards(manifest).values()}
         sizes[MANIFEST_FILE] = manifest.ByteSize() + _SPARE_BYTES
         needed = sum(sizes.values())
         with self._explain_errors(needed):
@@ -113,7 +158,7 @@ class Store:
                 self._reserve(partial, sizes)
             for name, content in small_files.items():
                 _fill_reserved(partial / name, content)
-            for rank, shard in enumerate(manifest.shards):
+            for rank, shard in stored_shards(manifest).items():
                 with (partial / shard.file).open("r+b") as file:
                     write(file.fileno(), rank)
                     # This is free on tmpfs. On a disk, a power cut must not publish zeros.
@@ -198,7 +243,7 @@ class Store:
                 if not is_taken:
                     fcntl.flock(descriptor, fcntl.LOCK_EX)
                     return descriptor
-            with following_writes(partial, "*", report):
+            with following_writes(partial, "*", report), following_writes(overflow_store() / partial.name, "*", report):
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             held.close()
 
@@ -209,8 +254,7 @@ class Store:
         self._evict_until_it_fits(functools.partial(folders.make, partial))
 
     def _tightest_limit(self, max_bytes: int | None) -> room.Limit:
-        used_bytes = self.used_bytes() + PrefixFolder(self.path).used_bytes()
-        return room.tightest_limit(self.path, self.is_in_memory, max_bytes, used_bytes)
+        return room.tightest_limit(self.path, self.is_in_memory, max_bytes, self._used_with_prefixes())
 
     def _competing_prefix_folders(self) -> list[PrefixFolder]:
         """Lists the folders of the prefix cache that take the same memory or disk as the store."""
@@ -287,6 +331,7 @@ def _describe_entry(folder: Path) -> dict[str, Any]:
         in_use = is_pinned(folder) or not folders.lock_if_unused(folder, locks)
     row = {
         "key": folder.name,
+        "folder": str(folder.parent),
         "bytes": folders.size(folder),
         "in_use": in_use,
         "last_used": folder.stat().st_mtime,
@@ -294,7 +339,7 @@ def _describe_entry(folder: Path) -> dict[str, Any]:
     }
     with contextlib.suppress(NotFoundError), Entry(folder) as entry:
         row["model"] = entry.manifest.source
-        row["ranks"] = len(entry.manifest.shards)
+        row["ranks"] = len(stored_shards(entry.manifest))
         row["quantization"] = json.loads(entry.manifest.quantization)["quant_method"]
     return row
 

@@ -2,12 +2,13 @@
 
 import functools
 from dataclasses import replace
+from typing import Literal
 
 from quantmesh_kernels.packing import pack
 from quantmesh_loader.checkpoint import Checkpoint
 from quantmesh_loader.entries.shard import Contents, Matrix, Plan
 from quantmesh_loader.load_options import LoadOptions
-from quantmesh_loader.readers.tower import NOT_LOADED, find_tower
+from quantmesh_loader.readers.tower import NOT_LOADED, TowerWeights, find_tower
 from quantmesh_loader.sources.source import Source
 from quantmesh_protos.entry import VISION_PREFIX
 
@@ -20,7 +21,11 @@ def plan_with_tower(plan: Plan, checkpoint: Checkpoint, source: Source, options:
     if tower is None:
         return plan
     plan.manifest.spec.vision.CopyFrom(tower.spec)
-    packer = functools.partial(pack, device=options.target.device)
-    tensors: Contents = {**tower.others, **{name: Matrix(tensor, packer) for name, tensor in tower.matrices.items()}}
-    first_rank = {**plan.ranks[0], **{VISION_PREFIX + name: tensor for name, tensor in tensors.items()}}
+    first_rank = {**plan.ranks[0], **tower_contents(tower, options.target.device)}
     return replace(plan, ranks=[first_rank, *plan.ranks[1:]])
+
+
+def tower_contents(tower: TowerWeights, device: Literal["cpu", "cuda"]) -> Contents:
+    packer = functools.partial(pack, device=device)
+    tensors: Contents = {**tower.others, **{name: Matrix(tensor, packer) for name, tensor in tower.matrices.items()}}
+    return {VISION_PREFIX + name: tensor for name, tensor in tensors.items()}

@@ -102,6 +102,8 @@ def _check_pooling(checkpoint: Checkpoint, load: LoadOptions) -> None:
         raise invalid("quantization", "auto and calibration need a model that generates text; use int8")
     if load.target.engine == "vllm":
         raise invalid("engine", "embedding models and cross-encoders need the native engine")
+    if len(load.target.stage_shares) > 1:
+        raise invalid("pipeline_parallel_size", "only a model that generates text has stages; use --replicas")
     if load.target.ranks > 1 and checkpoint.spec.HasField("encoder"):
         raise invalid("tensor_parallel_size", "an encoder has one rank; use --replicas")
 

@@ -1,5 +1,6 @@
 """How much memory this process's machine has left, within the limits of its control groups."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,15 @@ def is_tmpfs(path: Path) -> bool:
     # The deepest mount point counts. Of several mounts at one point, the last hides the others.
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return innermost is not None and innermost.fstype == "tmpfs"
+
+
+def paged_in_bytes() -> int:
+    """Gives a number that changes while this process reads from a disk, or maps pages that are new to it."""
+    process = psutil.Process()
+    with contextlib.suppress(AttributeError, psutil.Error):
+        # Some kernels do not count I/O.
+        return int(process.io_counters().read_bytes + process.memory_info().shared)
+    return int(process.memory_info().shared)
 
 
 def oom_kills() -> int:

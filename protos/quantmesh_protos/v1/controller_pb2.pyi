@@ -126,7 +126,7 @@ class Route(_message.Message):
     may_sleep: _builtins.bool
     """If the model has no replica, demand gives it one."""
     starting: _builtins.bool
-    """A replica is on its way up for the first time, which may take a conversion."""
+    """A replica is on its way up for the first time, or its restart is slow and making progress."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These are the HOST:PORT of each ready replica's `Worker` service. There are none while no replica can answer."""

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from quantmesh_protos.v1 import model_pb2 as quantmesh__protos_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n quantmesh_protos/v1/loader.proto\x12\x0cquantmesh.v1\x1a\x1fquantmesh_protos/v1/model.proto\"\xcf\x01\n\x0bLoadRequest\x12\x0f\n\x07options\x18\x01 \x01(\t\x12\x12\n\nmodel_root\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12-\n\x08\x61\x64\x61pters\x18\x04 \x03(\x0b\x32\x1b.quantmesh.v1.AdapterSource\x12,\n\x04goal\x18\n \x01(\x0e\x32\x1e.quantmesh.v1.LoadRequest.Goal\"-\n\x04Goal\x12\x08\n\x04LOAD\x10\x00\x12\x08\n\x04\x46IND\x10\x01\x12\x11\n\rFIND_VERSIONS\x10\x02\"f\n\rAdapterSource\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x12\n\nmodel_root\x18\x04 \x01(\t\x12\x10\n\x08may_fail\x18\n \x01(\x08\"w\n\rLoadedAdapter\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12$\n\x04text\x18\x05 \x01(\x0b\x32\x16.quantmesh.v1.TextSpec\"k\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\x12\'\n\x07planned\x18\x04 \x01(\x0b\x32\x16.quantmesh.v1.Manifest\"\x93\x03\n\x06Loaded\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06reused\x18\x02 \x01(\x08\x12$\n\x04text\x18\x03 \x01(\x0b\x32\x16.quantmesh.v1.TextSpec\x12\x0f\n\x07notices\x18\x04 \x03(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x10\n\x08revision\x18\x06 \x01(\t\x12\x16\n\x0epassed_through\x18\x07 \x01(\x08\x12,\n\x07weights\x18\x08 \x01(\x0b\x32\x1b.quantmesh.v1.WeightSummary\x12\x12\n\ndraft_path\x18\t \x01(\t\x12\x14\n\x0cquant_kwargs\x18\n \x01(\t\x12-\n\x08\x61\x64\x61pters\x18\x0b \x03(\x0b\x32\x1b.quantmesh.v1.LoadedAdapter\x12=\n\rfile_versions\x18\x0c \x03(\x0b\x32&.quantmesh.v1.Loaded.FileVersionsEntry\x1a\x33\n\x11\x46ileVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\tLoadEvent\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.quantmesh.v1.ProgressH\x00\x12&\n\x06loaded\x18\x02 \x01(\x0b\x32\x14.quantmesh.v1.LoadedH\x00\x42\x07\n\x05\x65vent2F\n\x06Loader\x12<\n\x04Load\x12\x19.quantmesh.v1.LoadRequest\x1a\x17.quantmesh.v1.LoadEvent0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n quantmesh_protos/v1/loader.proto\x12\x0cquantmesh.v1\x1a\x1fquantmesh_protos/v1/model.proto\"\x88\x02\n\x0bLoadRequest\x12\x0f\n\x07options\x18\x01 \x01(\t\x12\x12\n\nmodel_root\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12-\n\x08\x61\x64\x61pters\x18\x04 \x03(\x0b\x32\x1b.quantmesh.v1.AdapterSource\x12 \n\x04part\x18\x05 \x01(\x0b\x32\x12.quantmesh.v1.Part\x12\x15\n\rcan_make_room\x18\x06 \x01(\x08\x12,\n\x04goal\x18\n \x01(\x0e\x32\x1e.quantmesh.v1.LoadRequest.Goal\"-\n\x04Goal\x12\x08\n\x04LOAD\x10\x00\x12\x08\n\x04\x46IND\x10\x01\x12\x11\n\rFIND_VERSIONS\x10\x02\"+\n\x04Part\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x14\n\x0cstage_shares\x18\x02 \x03(\r\"f\n\rAdapterSource\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x12\n\nmodel_root\x18\x04 \x01(\t\x12\x10\n\x08may_fail\x18\n \x01(\x08\"w\n\rLoadedAdapter\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12$\n\x04text\x18\x05 \x01(\x0b\x32\x16.quantmesh.v1.TextSpec\"k\n\x08Progress\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x12\n\ndone_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\x12\'\n\x07planned\x18\x04 \x01(\x0b\x32\x16.quantmesh.v1.Manifest\"\xa6\x03\n\x06Loaded\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06reused\x18\x02 \x01(\x08\x12$\n\x04text\x18\x03 \x01(\x0b\x32\x16.quantmesh.v1.TextSpec\x12\x0f\n\x07notices\x18\x04 \x03(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x10\n\x08revision\x18\x06 \x01(\t\x12\x16\n\x0epassed_through\x18\x07 \x01(\x08\x12,\n\x07weights\x18\x08 \x01(\x0b\x32\x1b.quantmesh.v1.WeightSummary\x12\x12\n\ndraft_path\x18\t \x01(\t\x12\x14\n\x0cquant_kwargs\x18\n \x01(\t\x12-\n\x08\x61\x64\x61pters\x18\x0b \x03(\x0b\x32\x1b.quantmesh.v1.LoadedAdapter\x12=\n\rfile_versions\x18\x0c \x03(\x0b\x32&.quantmesh.v1.Loaded.FileVersionsEntry\x12\x11\n\tchecksums\x18\r \x03(\r\x1a\x33\n\x11\x46ileVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"h\n\tLoadEvent\x12*\n\x08progress\x18\x01 \x01(\x0b\x32\x16.quantmesh.v1.ProgressH\x00\x12&\n\x06loaded\x18\x02 \x01(\x0b\x32\x14.quantmesh.v1.LoadedH\x00\x42\x07\n\x05\x65vent2F\n\x06Loader\x12<\n\x04Load\x12\x19.quantmesh.v1.LoadRequest\x1a\x17.quantmesh.v1.LoadEvent0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,21 +35,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOADED_FILEVERSIONSENTRY']._loaded_options = None
   _globals['_LOADED_FILEVERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_LOADREQUEST']._serialized_start=84
-  _globals['_LOADREQUEST']._serialized_end=291
-  _globals['_LOADREQUEST_GOAL']._serialized_start=246
-  _globals['_LOADREQUEST_GOAL']._serialized_end=291
-  _globals['_ADAPTERSOURCE']._serialized_start=293
-  _globals['_ADAPTERSOURCE']._serialized_end=395
-  _globals['_LOADEDADAPTER']._serialized_start=397
-  _globals['_LOADEDADAPTER']._serialized_end=516
-  _globals['_PROGRESS']._serialized_start=518
-  _globals['_PROGRESS']._serialized_end=625
-  _globals['_LOADED']._serialized_start=628
-  _globals['_LOADED']._serialized_end=1031
-  _globals['_LOADED_FILEVERSIONSENTRY']._serialized_start=980
-  _globals['_LOADED_FILEVERSIONSENTRY']._serialized_end=1031
-  _globals['_LOADEVENT']._serialized_start=1033
-  _globals['_LOADEVENT']._serialized_end=1137
-  _globals['_LOADER']._serialized_start=1139
-  _globals['_LOADER']._serialized_end=1209
+  _globals['_LOADREQUEST']._serialized_end=348
+  _globals['_LOADREQUEST_GOAL']._serialized_start=303
+  _globals['_LOADREQUEST_GOAL']._serialized_end=348
+  _globals['_PART']._serialized_start=350
+  _globals['_PART']._serialized_end=393
+  _globals['_ADAPTERSOURCE']._serialized_start=395
+  _globals['_ADAPTERSOURCE']._serialized_end=497
+  _globals['_LOADEDADAPTER']._serialized_start=499
+  _globals['_LOADEDADAPTER']._serialized_end=618
+  _globals['_PROGRESS']._serialized_start=620
+  _globals['_PROGRESS']._serialized_end=727
+  _globals['_LOADED']._serialized_start=730
+  _globals['_LOADED']._serialized_end=1152
+  _globals['_LOADED_FILEVERSIONSENTRY']._serialized_start=1101
+  _globals['_LOADED_FILEVERSIONSENTRY']._serialized_end=1152
+  _globals['_LOADEVENT']._serialized_start=1154
+  _globals['_LOADEVENT']._serialized_end=1258
+  _globals['_LOADER']._serialized_start=1260
+  _globals['_LOADER']._serialized_end=1330
 # @@protoc_insertion_point(module_scope)

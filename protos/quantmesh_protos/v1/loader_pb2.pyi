@@ -34,19 +34,25 @@ class LoadRequest(_message.Message):
         FIND: LoadRequest._Goal.ValueType  # 1
         """This only looks for the files, and fails as a load would if one is missing. No weights are downloaded."""
         FIND_VERSIONS: LoadRequest._Goal.ValueType  # 2
-        """This does what FIND does, and gives `Loaded.file_versions`, and each adapter's `revision` or else its `version`."""
+        """This does what FIND does, and gives `Loaded.file_versions`, and each adapter's `revision` or else its `version`.
+        The model's version is of the same kind as the request's.
+        """
 
     class Goal(_Goal, metaclass=_GoalEnumTypeWrapper): ...
     LOAD: LoadRequest.Goal.ValueType  # 0
     FIND: LoadRequest.Goal.ValueType  # 1
     """This only looks for the files, and fails as a load would if one is missing. No weights are downloaded."""
     FIND_VERSIONS: LoadRequest.Goal.ValueType  # 2
-    """This does what FIND does, and gives `Loaded.file_versions`, and each adapter's `revision` or else its `version`."""
+    """This does what FIND does, and gives `Loaded.file_versions`, and each adapter's `revision` or else its `version`.
+    The model's version is of the same kind as the request's.
+    """
 
     OPTIONS_FIELD_NUMBER: _builtins.int
     MODEL_ROOT_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    CAN_MAKE_ROOM_FIELD_NUMBER: _builtins.int
     GOAL_FIELD_NUMBER: _builtins.int
     options: _builtins.str
     """These are the `ModelOptions`, as JSON."""
@@ -56,9 +62,13 @@ class LoadRequest(_message.Message):
     """This is an earlier `Loaded.version`. Unless it is empty, a checkpoint that differs or is gone is a
     FAILED_PRECONDITION.
     """
+    can_make_room: _builtins.bool
+    """With this, a full store is an error even if a disk could take the entry, so that the caller can make room."""
     goal: Global___LoadRequest.Goal.ValueType
     @_builtins.property
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterSource]: ...
+    @_builtins.property
+    def part(self) -> Global___Part: ...
     def __init__(
         self,
         *,
@@ -66,15 +76,45 @@ class LoadRequest(_message.Message):
         model_root: _builtins.str = ...,
         version: _builtins.str = ...,
         adapters: _abc.Iterable[Global___AdapterSource] | None = ...,
+        part: Global___Part | None = ...,
+        can_make_room: _builtins.bool = ...,
         goal: Global___LoadRequest.Goal.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "goal", b"goal", "model_root", b"model_root", "options", b"options", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "can_make_room", b"can_make_room", "goal", b"goal", "model_root", b"model_root", "options", b"options", "part", b"part", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LoadRequest: _TypeAlias = LoadRequest  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    """This says what a node is to store of a replica. If it is empty, that is every rank, and the stages are equal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: _builtins.int
+    STAGE_SHARES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def stage_shares(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The layers are divided among the stages of a pipeline in proportion to these."""
+
+    def __init__(
+        self,
+        *,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
+        stage_shares: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ranks", b"ranks", "stage_shares", b"stage_shares"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
 class AdapterSource(_message.Message):
@@ -221,6 +261,7 @@ class Loaded(_message.Message):
     QUANT_KWARGS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     FILE_VERSIONS_FIELD_NUMBER: _builtins.int
+    CHECKSUMS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """This is the entry's folder."""
     reused: _builtins.bool
@@ -261,6 +302,10 @@ class Loaded(_message.Message):
         had a version.
         """
 
+    @_builtins.property
+    def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These are the checksums of the stored shards, if `version` covers only a sample of the weights."""
+
     def __init__(
         self,
         *,
@@ -276,10 +321,11 @@ class Loaded(_message.Message):
         quant_kwargs: _builtins.str = ...,
         adapters: _abc.Iterable[Global___LoadedAdapter] | None = ...,
         file_versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        checksums: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "draft_path", b"draft_path", "file_versions", b"file_versions", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "quant_kwargs", b"quant_kwargs", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "checksums", b"checksums", "draft_path", b"draft_path", "file_versions", b"file_versions", "notices", b"notices", "passed_through", b"passed_through", "path", b"path", "quant_kwargs", b"quant_kwargs", "reused", b"reused", "revision", b"revision", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1057,9 +1057,14 @@ class Manifest(_message.Message):
         FILE_FIELD_NUMBER: _builtins.int
         SIZE_FIELD_NUMBER: _builtins.int
         TENSORS_FIELD_NUMBER: _builtins.int
+        CHECKSUM_FIELD_NUMBER: _builtins.int
         file: _builtins.str
-        """The path is relative to the entry's folder."""
+        """The path is relative to the entry's folder. It is empty if the rank runs on another node. Such a shard lists its
+        tensors only if a rank of the same stage is stored here.
+        """
         size: _builtins.int
+        checksum: _builtins.int
+        """This is a checksum of the arrays, if the manifest's version comes from a sample of the checkpoint."""
         @_builtins.property
         def tensors(self) -> _containers.MessageMap[_builtins.str, Global___Manifest.Tensor]: ...
         def __init__(
@@ -1068,10 +1073,11 @@ class Manifest(_message.Message):
             file: _builtins.str = ...,
             size: _builtins.int = ...,
             tensors: _abc.Mapping[_builtins.str, Global___Manifest.Tensor] | None = ...,
+            checksum: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "size", b"size", "tensors", b"tensors"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "file", b"file", "size", b"size", "tensors", b"tensors"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1088,6 +1094,8 @@ class Manifest(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     INTERLEAVED_ROPE_FIELD_NUMBER: _builtins.int
     OMITS_PREDICTION_HEAD_FIELD_NUMBER: _builtins.int
+    LAYER_CUTS_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     layout_version: _builtins.int
     source: _builtins.str
     """This is the model as the user named it."""
@@ -1099,6 +1107,7 @@ class Manifest(_message.Message):
     """An entry for vLLM with this flag holds no weights, and vLLM reads the checkpoint itself."""
     version: _builtins.str
     """This is a digest of the checkpoint's weights, config, tokenizer and templates, which is the same on every machine.
+    If it begins with "~", it covers only a sample of the weights, because the node stores only some of the ranks.
     An entry for vLLM holds the tokenizer of the `tokenizer` option, so there that counts too.
     If calibration gathered statistics, "+" and their digest follow.
     """
@@ -1106,6 +1115,8 @@ class Manifest(_message.Message):
     """The model's safetensors, and so PEFT's adapters for it, have RoPE's pairs in rows (2i, 2i + 1)."""
     omits_prediction_head: _builtins.bool
     """The checkpoint has a prediction head, and this entry is without it."""
+    total_bytes: _builtins.int
+    """The weights of all ranks take about this much, on all nodes together."""
     @_builtins.property
     def spec(self) -> Global___ModelSpec: ...
     @_builtins.property
@@ -1114,7 +1125,7 @@ class Manifest(_message.Message):
 
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Manifest.Shard]:
-        """There is one for each rank."""
+        """There is one for each rank, stage by stage."""
 
     @_builtins.property
     def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1122,6 +1133,12 @@ class Manifest(_message.Message):
 
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WeightSummary.Layer]: ...
+    @_builtins.property
+    def layer_cuts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In a pipeline, the layers are cut before each of these. Stage 1 has those before the first cut, stage 2 the next,
+        and so on. Stage 0 has those after the last cut, since it samples from the logits.
+        """
+
     def __init__(
         self,
         *,
@@ -1138,10 +1155,12 @@ class Manifest(_message.Message):
         layers: _abc.Iterable[Global___WeightSummary.Layer] | None = ...,
         interleaved_rope: _builtins.bool = ...,
         omits_prediction_head: _builtins.bool = ...,
+        layer_cuts: _abc.Iterable[_builtins.int] | None = ...,
+        total_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "interleaved_rope", b"interleaved_rope", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "omits_prediction_head", b"omits_prediction_head", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "interleaved_rope", b"interleaved_rope", "layer_cuts", b"layer_cuts", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "omits_prediction_head", b"omits_prediction_head", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "total_bytes", b"total_bytes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

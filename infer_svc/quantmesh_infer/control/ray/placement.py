@@ -2,6 +2,9 @@
 
 A model's share of a GPU is one of those resources. Ray cannot move a running actor into a group, so workers run
 beside their group and not in it. That lets a warm spare become a worker of any model.
+
+A pipeline on CPUs is there to use the memory of several nodes, so each of its stages is one bundle, and those are
+spread. Otherwise each worker has a bundle, and they are packed.
 """
 
 import contextlib
@@ -37,9 +40,9 @@ def gpus_per_worker(options: ModelOptions) -> float:
     """Returns the GPUs, or the share of one, that a worker reserves."""
     if options.device != "cuda":
         return 0
-    if options.tensor_parallel_size > options.workers:
+    if options.world_size > options.workers:
         # vLLM's further ranks are this worker's children.
-        return options.tensor_parallel_size
+        return options.world_size
     least = _EXCLUSIVE_GPU_SHARE if options.workers > 1 else 10**-_SHARE_DIGITS
     return max(least, round(options.gpu_memory_utilization, _SHARE_DIGITS))
 
@@ -63,10 +66,13 @@ class Placement:
     def __init__(self, replica_name: str, options: ModelOptions, reserves_cpus: bool) -> None:
         self._opens_card = options.device == "cuda" and options.engine == "native"
         cpus_per_rank = (options.threads or 1) if reserves_cpus else _NOMINAL_CPUS
-        bundle = {"CPU": cpus_per_rank * (options.tensor_parallel_size // options.workers)}
+        spreads = options.pipeline_parallel_size > 1 and options.device != "cuda"
+        bundles = options.pipeline_parallel_size if spreads else options.workers
+        self._workers_per_bundle = options.workers // bundles
+        bundle = {"CPU": cpus_per_rank * (options.world_size // bundles)}
         if gpus := gpus_per_worker(options):
             bundle["GPU"] = gpus
-        self._group = _ensure_group(_GROUP_PREFIX + replica_name, [bundle] * options.workers)
+        self._group = _ensure_group(_GROUP_PREFIX + replica_name, [bundle] * bundles, "SPREAD" if spreads else "PACK")
 
     @property
     def gpus_per_worker(self) -> float:
@@ -78,9 +84,8 @@ class Placement:
         return self._describe()["stats"]["scheduling_state"] in ("NO_RESOURCES", "INFEASIBLE")
 
     def nodes(self) -> list[str]:
-        """Returns the node of each bundle that is placed."""
-        node_by_bundle = self._describe()["bundles_to_node_id"]
-        return [node_id for _, node_id in sorted(node_by_bundle.items()) if node_id]
+        """Returns the node of each worker that is placed."""
+        return [node_id for _, node_id in self._worker_bundles()]
 
     async def wait(self, timeout: float) -> bool:
         """Waits for up to `timeout` seconds, and tells whether the group has its resources."""
@@ -98,13 +103,14 @@ class Placement:
 
     async def slots(self) -> list[WorkerSlot]:
         """Returns each rank's slot. Call it once the group is placed."""
-        nodes = self.nodes()
-        if len(nodes) < self._group.bundle_count:
+        bundles = self._worker_bundles()
+        nodes = [node_id for _, node_id in bundles]
+        if len(nodes) < self._group.bundle_count * self._workers_per_bundle:
             raise RankLostError(0, "was lost with its node")
         if not self.gpus_per_worker:
             return [WorkerSlot(node_id) for node_id in nodes]
 
-        calls = [self._find_gpus(rank, node_id) for rank, node_id in enumerate(nodes)]
+        calls = [self._find_gpus(bundle, node_id) for bundle, node_id in bundles]
         gpus_by_rank = await await_ranks(START_SECONDS, calls)
         gpus_by_node: dict[str, list[str]] = {node_id: [] for node_id in nodes}
         for node_id, gpus in zip(nodes, gpus_by_rank, strict=True):
@@ -114,27 +120,34 @@ class Placement:
             for node_id, gpus in zip(nodes, gpus_by_rank, strict=True)
         ]
 
+    def _worker_bundles(self) -> list[tuple[int, str]]:
+        """Gives each placed worker's bundle and node. A node's ranks are neighbours, so that they can form stages."""
+        placed = [pair for pair in sorted(self._describe()["bundles_to_node_id"].items()) if pair[1]]
+        nodes = [node_id for _, node_id in placed]
+        placed.sort(key=lambda pair: nodes.index(pair[1]))
+        return [pair for pair in placed for _ in range(self._workers_per_bundle)]
+
     def _describe(self) -> dict[str, Any]:
         table: dict[str, Any] = ray.util.placement_group_table(self._group)
         return table
 
-    async def _find_gpus(self, rank: int, node_id: str) -> list[str]:
+    async def _find_gpus(self, bundle: int, node_id: str) -> list[str]:
         """Returns the ids of a bundle's GPUs, or none if its node has only one.
 
         Ray tells the ids only to a process inside the bundle, and that process takes time to start.
         """
         if any(node["NodeID"] == node_id and node["Resources"].get("GPU") == 1 for node in ray.nodes()):
             return []
-        in_bundle = PlacementGroupSchedulingStrategy(self._group, rank)
+        in_bundle = PlacementGroupSchedulingStrategy(self._group, bundle)
         task = _gpu_ids_task().options(num_cpus=0, num_gpus=self.gpus_per_worker, scheduling_strategy=in_bundle)
         return sorted(map(str, await task.remote()))
 
 
-def _ensure_group(name: str, bundles: list[dict[str, float]]) -> Any:
+def _ensure_group(name: str, bundles: list[dict[str, float]], strategy: str) -> Any:
     try:
         return ray.util.get_placement_group(name)
     except ValueError:
-        return ray.util.placement_group(bundles, strategy="PACK", name=name, lifetime="detached")
+        return ray.util.placement_group(bundles, strategy=strategy, name=name, lifetime="detached")
 
 
 @functools.cache

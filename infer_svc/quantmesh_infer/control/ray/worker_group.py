@@ -1,6 +1,7 @@
 """The controller's handle on the worker actors of one replica."""
 
 import asyncio
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from quantmesh_infer.worker.messages import Heartbeat, RankConfig, RankInfo
 from quantmesh_infer.worker.process import ProcessInfo, WorkerSlot
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import tasks
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 # The controller checks each worker at this interval.
@@ -54,12 +56,22 @@ class WorkerGroup:
         calls = [self._actors[rank].compile_ahead.remote(serialized, options, rank) for rank in ranks]
         await await_ranks(timeout, calls)
 
-    async def open_rendezvous(self, across_nodes: bool, timeout: int) -> str:
-        address: str = await await_rank(0, timeout, self._actors[0].open_rendezvous.remote(across_nodes))
+    async def measure_devices(self, options: ModelOptions) -> list[int]:
+        return await await_ranks(START_SECONDS, [actor.measure_device.remote(options) for actor in self._actors])
+
+    async def open_rendezvous(self, rank: int, across_nodes: bool, timeout: int) -> str:
+        address: str = await await_rank(rank, timeout, self._actors[rank].open_rendezvous.remote(across_nodes))
+        return address
+
+    async def open_ring(self, rank: int, across_nodes: bool, timeout: int) -> str:
+        address: str = await await_rank(rank, timeout, self._actors[rank].open_ring.remote(across_nodes))
         return address
 
     async def start(self, configs: Sequence[RankConfig], timeout: int) -> list[tuple[RankInfo, Claim | None]]:
-        """Starts all ranks. One rank's error is raised at once, because the others would wait for that rank."""
+        """Starts all ranks, for as long as any of them reads weights at least once within each `timeout`.
+
+        One rank's error is raised at once, because the others would wait for that rank.
+        """
 
         async def start_rank(config: RankConfig) -> Any:
             result = await self._actors[config.rank].start.remote(config)
@@ -67,7 +79,17 @@ class WorkerGroup:
                 raise result
             return result
 
-        return await await_ranks(timeout, [start_rank(config) for config in configs])
+        async def watch_progress() -> None:
+            stalled_seconds = 0
+            while stalled_seconds < timeout:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                have_read = await await_ranks(timeout, [actor.has_paged_in.remote() for actor in self._actors])
+                stalled_seconds = 0 if any(have_read) else stalled_seconds + HEARTBEAT_SECONDS
+            raise RankLostError(0, f"made no progress in its start for {timeout} s")
+
+        starting = asyncio.ensure_future(await_ranks(sys.maxsize, [start_rank(config) for config in configs]))
+        await tasks.first_of(starting, watch_progress())
+        return starting.result()
 
     async def set_shares(self, cpu_ranks: Sequence[int], pages: int) -> str:
         """Tells each rank how many share its cores, and limits the KV cache. Returns rank 0's `kernels`."""

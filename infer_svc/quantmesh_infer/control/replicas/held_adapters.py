@@ -5,6 +5,7 @@ import contextlib
 
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loading import EntryLoader, Report
+from quantmesh_infer.control.parts import NodePart
 from quantmesh_infer.control.ray.worker_group import WorkerGroup
 from quantmesh_infer.control.replica import Replica
 from quantmesh_protos.errors import NotFoundError
@@ -36,17 +37,17 @@ class HeldAdapters:
         """Gives the present workers the deployment's adapters. It stops if they are replaced by others meanwhile."""
         deployment = self._deployment
         workers = self._replica.workers
-        rank_nodes = self._replica.rank_nodes()
+        parts = self._replica.parts()
 
         def are_workers_current() -> bool:
             return workers is self._replica.workers
 
         async with self._lock, contextlib.AsyncExitStack() as leases:
             while are_workers_current() and self.are_outdated:
-                await self._load_entries(set(rank_nodes), leases)
+                await self._load_entries(set(parts), leases)
                 try:
                     paths = {
-                        adapter.id: [adapter.entries[node_id] for node_id in rank_nodes]
+                        adapter.id: [adapter.entries[part.key] for part in parts]
                         for adapter in deployment.usable_adapters
                     }
                 except KeyError:
@@ -56,13 +57,13 @@ class HeldAdapters:
                 try:
                     await WorkerGroup(workers).set_adapters(paths, _SET_ADAPTERS_SECONDS)
                 except NotFoundError:
-                    deployment.forget_entries(rank_nodes)
+                    deployment.forget_entries(parts)
                     continue
                 if are_workers_current():
                     self._held_ids = set(paths)
 
-    async def _load_entries(self, nodes: set[str], leases: contextlib.AsyncExitStack) -> None:
+    async def _load_entries(self, parts: set[NodePart], leases: contextlib.AsyncExitStack) -> None:
         deployment = self._deployment
-        for node_id in nodes:
-            while not deployment.is_loaded_on(node_id):
-                await self._entry_loader.load_for_replica(deployment, self._replica, node_id, self._report, leases)
+        for part in parts:
+            while not deployment.is_loaded(part):
+                await self._entry_loader.load_for_replica(deployment, self._replica, part, self._report, leases)

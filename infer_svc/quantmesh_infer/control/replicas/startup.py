@@ -2,16 +2,17 @@
 
 The slow parts overlap. The loaders convert the checkpoint while the workers' processes start, and on a GPU the workers
 compile their kernels as soon as the loader has planned the entry. A node that already has the entry needs no loader.
+Only a pipeline's loaders wait for the workers, whose memory decides how the layers are divided.
 """
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loading import Report
+from quantmesh_infer.control.parts import NodePart, share_stages
 from quantmesh_infer.control.ray import cluster, records
 from quantmesh_infer.control.ray.watchdog import FROZEN_SECONDS, START_SECONDS
 from quantmesh_infer.control.ray.worker_group import WorkerGroup
@@ -29,9 +30,11 @@ from quantmesh_protos.runtime.tasks import all_of
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
 from quantmesh_protos.v1.model_pb2 import Manifest
 
-# The ranks have this long to map their entry and meet each other.
+# A start is ended after this long without progress.
 _RENDEZVOUS_SECONDS = 300
 _COMPILE_SECONDS = 3600
+# After this time, the gateways learn that requests should go on waiting for the start.
+_SLOW_START_SECONDS = 30
 
 # Each item is a node's id, and the manifest of the entry that is being written there. None ends the queue.
 _PlannedEntries = asyncio.Queue[tuple[str, Manifest] | None]
@@ -80,7 +83,16 @@ class ReplicaStarter:
             workers_answered.set()
             await workers.ping_forever(_RENDEZVOUS_SECONDS if self._deployment.compiles else START_SECONDS)
 
-        await tasks.first_of(self._load_and_start(workers, slots, workers_answered), watch_workers())
+        def note_slow_start() -> None:
+            replica.starts_slowly = True
+            self._context.publish()
+
+        timer = asyncio.get_running_loop().call_later(_SLOW_START_SECONDS, note_slow_start)
+        try:
+            await tasks.first_of(self._load_and_start(workers, slots, workers_answered), watch_workers())
+        finally:
+            timer.cancel()
+            replica.starts_slowly = False
 
     def _first_answer_seconds(self, are_warm: bool) -> int:
         if are_warm:
@@ -91,20 +103,31 @@ class ReplicaStarter:
         self, workers: WorkerGroup, slots: list[WorkerSlot], workers_answered: asyncio.Event
     ) -> None:
         replica = self._replica
-        nodes = replica.nodes()
         planned = _PlannedEntries()
+        workers_ready = asyncio.Event()
 
         async def prepare_workers() -> None:
             await workers_answered.wait()
             if replica.uses_gpu:
-                await self._prepare_gpus(workers, slots, planned)
+                await self._check_gpus(workers, slots)
+            workers_ready.set()
+            if replica.uses_gpu:
+                await self._compile_ahead(workers, slots, planned)
+
+        async def load_entries() -> None:
+            if (stages := self._deployment.options.pipeline_parallel_size) > 1:
+                await workers_ready.wait()
+                sizes = await workers.measure_devices(self._deployment.model_options())
+                replica.stage_shares = share_stages(replica.rank_nodes(), sizes, stages, replica.uses_gpu)
+            await all_of(*(self._load_entry(part, leases, planned) for part in set(replica.parts())))
+            planned.put_nowait(None)
 
         async with contextlib.AsyncExitStack() as leases:
-            await all_of(self._load_entries(nodes, leases, planned), prepare_workers())
+            await all_of(load_entries(), prepare_workers())
             try:
                 results = await self._start_ranks(workers)
             except NotFoundError:
-                self._deployment.forget_entries(nodes)
+                self._deployment.forget_entries(replica.parts())
                 raise StartAgainError("its entry has left the store") from None
 
         started, _ = results[0]
@@ -120,26 +143,26 @@ class ReplicaStarter:
         for notice in started.notices:
             self._report(DeployEvent(notice=notice))
 
-    async def _load_entries(self, nodes: set[str], leases: contextlib.AsyncExitStack, planned: _PlannedEntries) -> None:
-        def announce_plan(node_id: str, manifest: Manifest) -> None:
-            planned.put_nowait((node_id, manifest))
+    async def _load_entry(self, part: NodePart, leases: contextlib.AsyncExitStack, planned: _PlannedEntries) -> None:
+        def announce_plan(manifest: Manifest) -> None:
+            planned.put_nowait((part.node_id, manifest))
 
         deployment = self._deployment
-        for node_id in nodes:
-            if deployment.passed_through or not deployment.is_loaded_on(node_id):
-                on_planned = functools.partial(announce_plan, node_id)
-                await self._context.entry_loader.load_for_replica(
-                    deployment, self._replica, node_id, self._report, leases, on_planned
-                )
-        planned.put_nowait(None)
+        if deployment.passed_through or not deployment.is_loaded(part):
+            await self._context.entry_loader.load_for_replica(
+                deployment, self._replica, part, self._report, leases, announce_plan
+            )
 
-    async def _prepare_gpus(self, workers: WorkerGroup, slots: list[WorkerSlot], planned: _PlannedEntries) -> None:
-        """Shows the workers their GPUs, checks any that the model has not run on, and has the kernels compiled."""
-        options = self._deployment.model_options()
+    async def _check_gpus(self, workers: WorkerGroup, slots: list[WorkerSlot]) -> None:
+        """Shows the workers their GPUs, and checks any that the model has not run on."""
         await workers.assign_slots(slots, open_cards=False)
         has_run_there = slots == self._deployment.last_gpu_slots
+        options = self._deployment.model_options()
         if not has_run_there and (problem := await workers.check_gpus(options, _COMPILE_SECONDS)):
             raise UnusableGpuError(problem)
+
+    async def _compile_ahead(self, workers: WorkerGroup, slots: list[WorkerSlot], planned: _PlannedEntries) -> None:
+        options = self._deployment.model_options()
         while plan := await planned.get():
             node_id, manifest = plan
             ranks = [rank for rank, slot in enumerate(slots) if slot.node_id == node_id]
@@ -148,31 +171,51 @@ class ReplicaStarter:
     async def _start_ranks(self, workers: WorkerGroup) -> list[tuple[RankInfo, Claim | None]]:
         """Starts the engine on each rank. Raises `NotFoundError` if an entry was evicted or deleted."""
         deployment = self._deployment
-        nodes = self._replica.nodes()
+        parts = self._replica.parts()
         options = deployment.model_options()
         # Another task may forget an entry while the rendezvous opens, so this works on a copy.
         entries = dict(deployment.entries)
-        if nodes - entries.keys():
+        if any(part.key not in entries for part in parts):
             raise NotFoundError
         timeout = _COMPILE_SECONDS if deployment.compiles else _RENDEZVOUS_SECONDS
-        rendezvous_address = ""
-        if len(self._replica.workers) > 1:
-            rendezvous_address = await workers.open_rendezvous(across_nodes=len(nodes) > 1, timeout=timeout)
+        rendezvous_addresses, next_stage_addresses = await self._open_links(workers, timeout)
         secret = records.secret()
         configs = [
             RankConfig(
                 rank=rank,
                 options=options,
                 store_options=self._context.store_options,
-                entry_path=entries[node_id],
-                draft_entry_path=deployment.draft_entries[node_id],
-                rendezvous_address=rendezvous_address,
-                cpu_ranks=self._context.count_cpu_ranks(node_id, deployment),
+                entry_path=entries[part.key],
+                draft_entry_path=deployment.draft_entries[part.key],
+                rendezvous_address=rendezvous_addresses.get(rank, ""),
+                next_stage_address=next_stage_addresses.get(rank, ""),
+                cpu_ranks=self._context.count_cpu_ranks(part.node_id, deployment),
                 secret=secret,
             )
-            for rank, node_id in enumerate(self._replica.rank_nodes())
+            for rank, part in enumerate(parts)
         ]
         return await workers.start(configs, timeout)
+
+    async def _open_links(self, workers: WorkerGroup, timeout: int) -> tuple[dict[int, str], dict[int, str]]:
+        """Gives the address of each rank's rendezvous, and that of the stage which it sends to, where it needs them."""
+        nodes = self._replica.rank_nodes()
+        stage_size = len(nodes) // self._deployment.options.pipeline_parallel_size
+        first_ranks = range(0, len(nodes), stage_size)
+        rendezvous_addresses: dict[int, str] = {}
+        next_stage_addresses = {}
+        for first in first_ranks:
+            stage = range(first, first + stage_size)
+            if stage_size > 1:
+                across_nodes = len({nodes[rank] for rank in stage}) > 1
+                rendezvous_addresses |= dict.fromkeys(
+                    stage, await workers.open_rendezvous(first, across_nodes, timeout)
+                )
+            if len(first_ranks) > 1:
+                previous = (first - stage_size) % len(nodes)
+                next_stage_addresses[previous] = await workers.open_ring(
+                    first, nodes[previous] != nodes[first], timeout
+                )
+        return rendezvous_addresses, next_stage_addresses
 
 
 def _claims_by_node(processes: Sequence[ProcessInfo], claims: Sequence[Claim | None]) -> dict[str, Claim]:

@@ -19,6 +19,7 @@ from quantmesh_infer.engine.backends import gpu_probe, visible_gpus
 from quantmesh_kernels.ops import UnsupportedOpError
 from quantmesh_protos.errors import QuantmeshError, invalid
 from quantmesh_protos.options import ModelOptions
+from quantmesh_protos.runtime import memory
 from quantmesh_protos.v1.model_pb2 import Manifest
 
 _INTEGER_CACHES = ("int16", "int8")
@@ -78,7 +79,7 @@ def count_gpus() -> int:
 
 def gpu_problem(options: ModelOptions) -> str:
     """Says why the model cannot run on this process's GPUs, or gives "". If it can, this rank's card is left open."""
-    indexes = visible_gpus.assigned_gpus() or range(options.tensor_parallel_size)
+    indexes = visible_gpus.assigned_gpus() or range(options.world_size)
     if options.engine == "vllm":
         # vLLM brings kernels of its own, which also run on older cards, so ours need no check.
         return gpu_probe.check(indexes, []).problem
@@ -97,6 +98,15 @@ def open_card() -> str:
     return ""
 
 
+def memory_bytes(options: ModelOptions) -> int:
+    """Gives the size of the memory that this process's rank keeps its weights in."""
+    if options.device != "cuda" or _is_interpreted():
+        return memory.measure().total
+    import torch
+
+    return int(torch.cuda.get_device_properties(visible_gpus.gpu_index(0)).total_memory)
+
+
 def compile_ahead(manifest: Manifest, options: ModelOptions, rank: int) -> None:
     """Compiles a rank's kernels while its weights are converted. Whatever fails here fails again when it starts."""
     from quantmesh_infer.engine.backends import gpu
@@ -107,7 +117,7 @@ def compile_ahead(manifest: Manifest, options: ModelOptions, rank: int) -> None:
 
 def _automatic_device(options: ModelOptions, gpus: int) -> tuple[str, str]:
     """Resolves `--device auto`. Gives the device, and a notice if there are GPUs that the model cannot use."""
-    ranks = options.tensor_parallel_size
+    ranks = options.world_size
     if not gpus:
         return "cpu", ""
     if options.kv_cache_dtype in _INTEGER_CACHES:
@@ -132,8 +142,9 @@ def _require_gpus(options: ModelOptions, gpus: int, may_grow: bool) -> None:
         raise invalid(
             "device", "no GPU was found; install its driver and a CUDA or ROCm build of torch, or give --device cpu"
         )
-    if gpus < options.tensor_parallel_size:
-        raise invalid("tensor_parallel_size", f"each rank needs a GPU of its own, and there are {gpus}")
+    if gpus < options.world_size:
+        option = "pipeline_parallel_size" if gpus >= options.tensor_parallel_size else "tensor_parallel_size"
+        raise invalid(option, f"each rank needs a GPU of its own, and there are {gpus}")
 
 
 def _is_interpreted() -> bool:

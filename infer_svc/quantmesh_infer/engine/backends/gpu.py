@@ -29,6 +29,7 @@ from quantmesh_kernels.gpu.program import Caches, Program
 from quantmesh_kernels.gpu.recorder import Uploaded, record
 from quantmesh_kernels.gpu.step import GpuStep
 from quantmesh_kernels.ops import CacheMemory, Description, Floats, Step, StepConfig
+from quantmesh_protos.entry import stage_ranks
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
@@ -60,7 +61,8 @@ def compile_ahead(manifest: Manifest, options: ModelOptions, rank: int) -> None:
     placements = plan_layout(declare_caches(spec), length, dtype).placements
     config = StepConfig(sizing.step_tokens(options), 1, dtype, placements=placements)
     # With no process group nothing is exchanged, so the description needs only to know its rank.
-    comm = cast(Communicator, SimpleNamespace(rank=rank)) if len(manifest.shards) > 1 else None
+    stage = stage_ranks(manifest, rank)
+    comm = cast(Communicator, SimpleNamespace(rank=stage.index(rank))) if len(stage) > 1 else None
     for index, describe in enumerate(describe_model(blank_shard(manifest, rank), comm)):
         if gpu_records.read(_check_record(device, manifest, rank, dtype, index)) is None:
             model_check.compile_kernels(describe, config, device)
@@ -95,7 +97,7 @@ class GpuBackend:
 
     def __init__(self, shard: Shard, options: ModelOptions, comm: Communicator | None, draft_bytes: int = 0) -> None:
         self._manifest = shard.manifest
-        self._rank = comm.rank if comm else 0
+        self._rank = shard.rank
         self._comm = comm
         self._device = open_card(self._rank, shard.manifest.dtype)
         self._uploaded: Uploaded = {}

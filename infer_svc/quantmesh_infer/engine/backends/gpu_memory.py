@@ -56,7 +56,7 @@ def plan_budget(manifest: Manifest, rank: int, options: ModelOptions, share: int
     if fixed > allowed:
         needs = f"the model needs {fixed:,} bytes of the GPU before any KV cache"
         if fixed > share:
-            way_out = "raise --gpu-memory-utilization or --tensor-parallel-size, or give --device cpu"
+            way_out = "raise --gpu-memory-utilization or --tensor-parallel-size, add stages, or give --device cpu"
             raise QuantmeshError(f"{needs}, and may use {max(0, share):,}; {way_out}")
         raise QuantmeshError(f"{needs}, and other programs have left {free:,}; end one of them, or give --device cpu")
 

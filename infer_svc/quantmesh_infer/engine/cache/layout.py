@@ -5,21 +5,24 @@ as many layers, so any page fits any group: a page is one page of every slab, an
 
     Gemma 3, 12 layers     slab 0   slab 1
     group 0, full             5       11
-    group 1, window           0        1
+    group 1, window           0        6
     ...
-    group 5, window           9       10
+    group 5, window           4       10
+
+Neighbouring layers share slabs, so a stage of a pipeline needs only its part of them.
 
 Separate pools would fix the division between long and short sequences in advance, which on a GPU could never change.
 """
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from quantmesh_kernels.ops import PAGE, KvCache, Placement
 
-# The unused places in a kind's last group may be at most this fraction of its layers.
+# The unused places in a kind's groups may be at most this fraction of its layers.
 _MAX_PADDING = 1 / 8
 
 
@@ -75,10 +78,11 @@ def _group_by_window(caches: Sequence[KvCache]) -> CacheLayout:
     slabs: dict[tuple[int, int, int], int] = {}
     placements = {}
     for (window, heads, head_size), layers in sorted(layers_by_kind.items()):
-        for start in range(0, len(layers), group_size):
+        groups = math.ceil(len(layers) / group_size)
+        for start in range(groups):
             group = len(windows)
             windows.append(window)
-            for index, layer in enumerate(layers[start : start + group_size]):
+            for index, layer in enumerate(layers[start::groups]):
                 # Only caches of one shape can share a slab.
                 slab = slabs.setdefault((heads, head_size, index), len(slabs))
                 placements[layer] = Placement(group, slab)
@@ -86,7 +90,7 @@ def _group_by_window(caches: Sequence[KvCache]) -> CacheLayout:
 
 
 def _group_size(layer_counts: Sequence[int]) -> int:
-    """Picks the largest size that leaves few places empty in each kind's last group. Every group costs a page table."""
+    """Picks the largest size that leaves few places empty in each kind's groups. Every group costs a page table."""
 
     def pads_little(size: int) -> bool:
         return all(-count % size <= count * _MAX_PADDING for count in layer_counts)

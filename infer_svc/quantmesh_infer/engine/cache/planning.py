@@ -60,14 +60,18 @@ def plan_cache(
     slot_bytes = sizing.slot_bytes(declare_states(spec))
     rank_slot_bytes = sizing.slot_bytes(declare_states(spec, shard))
 
+    # The whole cache may be this many times what the rank has room for. A stage may have no pages, or no states.
+    parts = [(page_bytes, rank_page_bytes), (slot_bytes, rank_slot_bytes)]
+    growth = min((whole / part for whole, part in parts if part), default=len(spec.layers))
+
     if device.is_dedicated:
-        default_bytes = device.cache_bytes * page_bytes // rank_page_bytes
+        default_bytes = int(device.cache_bytes * growth)
         if spec.HasField("pooling"):
             # A pooling model keeps nothing, so one context and one step of short inputs are enough.
             useful_pages = pages_needed(layout.windows, context + PAGE * options.max_num_seqs + device.step_tokens)
             default_bytes = min(default_bytes, useful_pages * page_bytes + options.max_num_seqs * slot_bytes)
     elif shares_memory:
-        default_bytes = memory.measure().total // 2
+        default_bytes = int(memory.measure().total // 2 * (growth if shard.manifest.layer_cuts else 1))
     else:
         default_bytes = device.cache_bytes
     size = sizing.size_cache(options, context, layout.windows, page_bytes, slot_bytes, default_bytes)
@@ -87,5 +91,5 @@ def plan_cache(
     claim = None
     if shares_memory and not device.is_dedicated:
         # The state slots shrink with the pages, so each page is charged its part of them.
-        claim = sizing.claim_memory(options, size, layout.windows, rank_bytes // pages)
+        claim = sizing.claim_memory(options, size, layout.windows, max(1, rank_bytes // pages))
     return CachePlan(size, layout.windows, config, rank_bytes, claim)

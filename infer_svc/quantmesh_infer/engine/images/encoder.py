@@ -8,12 +8,14 @@ import math
 from collections import OrderedDict
 from collections.abc import Mapping
 
+from quantmesh_infer.engine.cache.layout import pages_needed
 from quantmesh_infer.engine.model_runner import ModelRunner
 from quantmesh_infer.engine.prompt_images import PlacedTile, PromptImages
 from quantmesh_infer.model import patches
 from quantmesh_infer.model.tower import PATCHES, Tower
 from quantmesh_kernels.batch import PageTable, Segment, make_batch
 from quantmesh_kernels.ops import PAGE, Floats, Step
+from quantmesh_protos.errors import InvalidArgumentError
 
 # A tile's result has an array for each projector, with a row for each token.
 Features = Mapping[str, Floats]
@@ -32,6 +34,17 @@ class ImageEncoder:
         # The least recently used tile comes first.
         self._kept: OrderedDict[tuple[bytes, bytes, int], Features] = OrderedDict()
         self._kept_bytes = 0
+
+    def check(self, images: PromptImages, length: int) -> None:
+        """Refuses a prompt of that length if the model could never run its images."""
+        if images.tiles and not self._spec.HasField("tiling"):
+            raise InvalidArgumentError("this model takes no images")
+        if images.tiles and self._spec.two_way:
+            # A sliding window keeps all of a step's pages until it is committed.
+            longest = max(len(tile.span) for tile in images.tiles)
+            windows = [window and window + longest for window in self._runner.windows]
+            if pages_needed(windows, length) > self._runner.pages:
+                raise InvalidArgumentError("the KV cache has no room for so long a prompt with images; shorten it")
 
     def features(self, prompt: PromptImages, tile: PlacedTile, salt: bytes) -> Features:
         """Gives a tile's result. Requests share one only if they have the same salt, as they do a prefix."""

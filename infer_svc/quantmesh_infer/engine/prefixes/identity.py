@@ -18,7 +18,7 @@ from quantmesh_kernels import _native
 from quantmesh_protos.options import ModelOptions, WeightOptions
 from quantmesh_protos.v1.model_pb2 import Manifest
 
-# Of a manifest, these only speak to people. Its `version` is the digest of the checkpoint's content.
+# Of a manifest, these only speak to people. Its `version` and checksums stand for the checkpoint's content.
 _IRRELEVANT_FIELDS = ("source", "text", "notices")
 
 

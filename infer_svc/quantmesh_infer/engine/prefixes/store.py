@@ -13,12 +13,14 @@ from quantmesh_infer.engine.backends.interface import Backend
 from quantmesh_infer.engine.cache.blocks import STATE, Block, Key
 from quantmesh_infer.engine.prefixes.rank_blocks import RankBlocks
 from quantmesh_infer.engine.prefixes.writer import BlockWriter
-from quantmesh_infer.engine.ranks.broadcast import FinishSaving, RankGroup, RestoreBlocks, SaveBlocks, StoreCommand
+from quantmesh_infer.engine.ranks.commands import FinishSaving, RestoreBlocks, SaveBlocks, StoreCommand
+from quantmesh_infer.engine.ranks.group import RankGroup
 from quantmesh_kernels.ops import Step
 from quantmesh_protos.entry import Entry
 from quantmesh_protos.errors import InternalError
 from quantmesh_protos.options import StoreOptions
 from quantmesh_protos.runtime.prefix_files import WritableFolder
+from quantmesh_protos.runtime.store_folders import prefix_store
 
 # Each rank reads about this much before the running requests get their next step.
 _RESTORE_BYTES = 128 << 20
@@ -42,7 +44,7 @@ class PrefixStore:
         self._readers = min(_MAX_READERS, machine.usable_cores())
         # Each rank's values depend on the arithmetic of all the others.
         model_key = hashlib.blake2b(ranks.gather_digests(model.digest), digest_size=16).hexdigest()
-        folder = WritableFolder(model.entry.path.parent, model.options)
+        folder = WritableFolder(prefix_store(model.entry.path), model.options)
         label = model.entry.manifest.source
         self._blocks = RankBlocks(folder, model_key, label, ranks.rank, *backend.cache_memory(steps))
         self._writer = BlockWriter(self._blocks)
@@ -76,12 +78,12 @@ class PrefixStore:
             blocks = [block for block in self._changes.values() if block]
             cancelled = [place for place, block in self._changes.items() if not block]
             self._changes = {}
-            self._run_everywhere(SaveBlocks(blocks, cancelled))
+            self._ranks.submit(SaveBlocks(blocks, cancelled), self.run)
 
     def restore(self, blocks: Sequence[Block]) -> list[bool]:
         self.send_changes()
-        blocks = blocks[: max(1, _RESTORE_BYTES // self._blocks.pages.item_bytes)]
-        failures = self._run_everywhere(RestoreBlocks(blocks))
+        blocks = blocks[: max(1, _RESTORE_BYTES // max(1, self._blocks.pages.item_bytes))]
+        failures = self._ranks.run(RestoreBlocks(blocks), self.run)
         self._unreadable.update(block.key for block, has_failed in zip(blocks, failures, strict=True) if has_failed)
         self._has_progressed = True
         return [not has_failed for has_failed in failures]
@@ -92,7 +94,7 @@ class PrefixStore:
             # A rank may have stopped.
             with contextlib.suppress(InternalError):
                 self.send_changes()
-                self._run_everywhere(FinishSaving())
+                self._ranks.run(FinishSaving(), self.run)
         self._writer.finish()
 
     def take_progress(self) -> bool:
@@ -118,8 +120,3 @@ class PrefixStore:
         # A step that was launched ahead may still be using the pages of a request that has ended.
         self._backend.fence()()
         return self._ranks.any([not is_read for is_read in self._blocks.restore(command.blocks, self._readers)])
-
-    def _run_everywhere(self, command: StoreCommand) -> list[bool]:
-        with self._ranks.abort_on_failure():
-            self._ranks.broadcast(command)
-            return self.run(command)

@@ -1,4 +1,4 @@
-"""Brings the ranks of one replica together, and gives each its communicator.
+"""Brings the ranks of one stage together, and gives each its communicator.
 
 On one machine they share memory that has no name, so a crash leaves nothing behind. Across machines, the same exchanges
 go through `torch.distributed`. That checks nobody, so rank 0 draws a token, which only its replica's ranks are told.
@@ -13,15 +13,19 @@ import secrets
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from quantmesh_infer.engine.cache.sizing import MAX_PAGES, span_tokens, step_tokens
+from quantmesh_infer.engine.ranks.group import RankGroup
 from quantmesh_kernels.communicator import Communicator, Transfer, communicator_bytes
 from quantmesh_kernels.weight import Array
 from quantmesh_protos.options import ModelOptions
 from quantmesh_protos.v1.model_pb2 import ModelSpec
+
+if TYPE_CHECKING:
+    from quantmesh_infer.engine.ranks.ring import Ring
 
 _PROOF_TIME = datetime.timedelta(minutes=2)
 # An idle rank waits in an exchange, and the controller ends one that is stuck.
@@ -50,8 +54,25 @@ def open_rendezvous(host: str | None, held: contextlib.ExitStack) -> str:
     return f"{token}@{rank_store.serve(host, token, held)}"
 
 
+def open_ring(host: str | None, held: contextlib.ExitStack) -> "Ring":
+    """On a stage's first rank, listens for the stage before it until `held` closes. Without a host, that is local."""
+    # Only a pipeline pays for importing gRPC.
+    from quantmesh_infer.engine.ranks.ring import Ring
+
+    return held.enter_context(contextlib.closing(Ring(host or "127.0.0.1")))
+
+
+def join_replica(
+    address: str, ring: "Ring | None", rank: int, spec: ModelSpec, options: ModelOptions, host: str = ""
+) -> RankGroup:
+    """Joins as one of a replica's ranks. `address` is its stage's rendezvous, and is empty if it is alone there."""
+    stage, rank_in_stage = divmod(rank, options.tensor_parallel_size)
+    comm = join(address, rank_in_stage, spec, options, host) if address else None
+    return RankGroup(comm, ring, stage, options.pipeline_parallel_size)
+
+
 def join(address: str, rank: int, spec: ModelSpec, options: ModelOptions, host: str = "") -> Communicator:
-    """Joins as one rank, whose machine has the address `host`."""
+    """Joins as one rank of a stage, whose machine has the address `host`."""
     ranks = options.tensor_parallel_size
     size = communicator_bytes(ranks, _exchange_capacity(spec, options))
     is_local = address.startswith("/")
@@ -77,9 +98,9 @@ def _exchange_capacity(spec: ModelSpec, options: ModelOptions) -> int:
 
 def _exchanged_widths(spec: ModelSpec) -> Iterator[int]:
     """Yields the number of values for each token in every kind of exchange that the model may make."""
-    yield from (spec.hidden_size, spec.vocab_size, len(spec.layers) * spec.layer_inputs.size)
-    # A batch has each projector's result for an image's token, and then less than as much again.
-    yield (len(spec.vision.projectors) + 1) * spec.hidden_size
+    yield spec.vocab_size
+    # A batch may have each projector's result, the residual and the per-layer inputs, and then less than one residual.
+    yield (len(spec.vision.projectors) + 2) * spec.hidden_size + len(spec.layers) * spec.layer_inputs.size
     for layer in spec.layers:
         yield layer.attention.heads * layer.attention.head_size
         yield layer.latent_attention.heads * layer.latent_attention.value_size

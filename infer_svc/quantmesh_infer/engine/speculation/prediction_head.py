@@ -119,7 +119,7 @@ class PredictionHead:
         first_row = 0
         for request, start, stop, _, draft in chunks:
             next_tokens = request.tokens[start + 1 : stop + len(draft.tokens) + 1]
-            if count := len(next_tokens):
+            if request in self._running and (count := len(next_tokens)):
                 rows = hidden[first_row : first_row + count]
                 context = self._contexts[request] = _Context(self._running[request], first=0, end=start + count)
                 context.backlog.append(rows[-1].copy())

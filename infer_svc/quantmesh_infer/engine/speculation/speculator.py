@@ -63,14 +63,14 @@ class Speculator:
         self._table = TableDrafter(scheduler.cache.reuses_prefixes) if config.method == "auto" else None
         self._head = _open_head(runner, scheduler)
         # A head that reads the prompt runs after every step, and so before the next one can be launched.
-        self._head_follows_steps = self._head is not None and self._head.reads_prompt
+        self.head_follows_steps = self._head is not None and self._head.reads_prompt
         predictor: Predictor | None = DraftModel(draft_runner, runner.max_model_len) if draft_runner else self._head
         self._sampled = SampledDrafter(predictor, runner.vocab_size) if predictor else None
         # A recurrent state and such a head each follow one path.
-        follows_one_path = scheduler.cache.states or self._head_follows_steps or self._has_fixed_length
+        follows_one_path = scheduler.cache.states or self.head_follows_steps or self._has_fixed_length
         self._may_branch = runner.runs_trees and not follows_one_path
 
-        # These describe the current step: all the guesses after each path, and the best ones of the cheaper model.
+        # These describe the running steps: all the guesses after each path, and the best ones of the cheaper model.
         self._guesses: dict[tuple[Request, Path], list[Guess]] = {}
         self._sampled_tokens: dict[tuple[Request, Path], int] = {}
         self._uses_table = False
@@ -94,7 +94,7 @@ class Speculator:
         It judges by the drafts that this one could have had. They must pay for the wait before them and after them.
         """
         stall_seconds = 2 * self._stall_seconds
-        if self._head_follows_steps or any(self._plan(chunks, stall_seconds, None)):
+        if self.head_follows_steps or any(self._plan(chunks, stall_seconds, None)):
             return True
         if not self._sampled or not self._may_draft(chunks):
             return False
@@ -121,8 +121,7 @@ class Speculator:
             self.accepted_tokens += len(sampled) - 1
             if self._table and self._uses_table:
                 self._table.learn(chunk, chunk_rows)
-        self._guesses = {}
-        self._sampled_tokens = {}
+        self._drop_guesses({chunk.request for chunk in chunks})
 
     def note_host_time(self, seconds: float) -> None:
         """Learns how long the host has worked on a GPU's step. One slow step, such as a capture, counts little."""
@@ -134,8 +133,14 @@ class Speculator:
         self._stall_seconds += _STALL_LEARNING_RATE * (capped - self._stall_seconds)
 
     def forget(self, request: Request) -> None:
+        self._drop_guesses({request})
         for drafter in filter(None, [*self._drafters, self._sampled]):
             drafter.forget(request)
+
+    def _drop_guesses(self, requests: set[Request]) -> None:
+        """In a pipeline, the guesses of other requests still wait for their steps."""
+        self._guesses = {key: guesses for key, guesses in self._guesses.items() if key[0] not in requests}
+        self._sampled_tokens = {key: token for key, token in self._sampled_tokens.items() if key[0] not in requests}
 
     def _may_draft(self, chunks: list[Chunk]) -> bool:
         """A step that computes a prompt gets no drafts."""

@@ -1,0 +1,44 @@
+"""Decides which entries go to the default store's part on a disk, and tells the user."""
+
+import enum
+import shutil
+from pathlib import Path
+
+from quantmesh_protos.entry import Entry, stored_shards
+from quantmesh_protos.runtime import memory
+from quantmesh_protos.runtime.store_folders import overflow_store
+
+# Weights may take this share of the memory. The rest is for the mesh's processes and the KV cache.
+MEMORY_SHARE = 0.8
+
+
+class Residence(enum.StrEnum):
+    """Where a model's shards lie while it runs."""
+
+    MEMORY = "memory"
+    # They lie on a disk, and the system keeps all of them in its cache.
+    CACHED_DISK = "cached_disk"
+    # They lie on a disk, and some are read again as steps need them.
+    PAGED_DISK = "paged_disk"
+
+
+def could_fit(store: Path, size: int, freeable: int) -> bool:
+    """Tells whether an entry would fit a store in memory, once that had given up `freeable` bytes."""
+    if size > shutil.disk_usage(store).free + freeable:
+        return False
+    return not memory.is_tmpfs(store) or size <= MEMORY_SHARE * (memory.measure().available + freeable)
+
+
+def residence_on_disk(size: int) -> Residence:
+    return Residence.CACHED_DISK if size <= MEMORY_SHARE * memory.measure().total else Residence.PAGED_DISK
+
+
+def describe_overflow(entry: Entry) -> str:
+    """Gives a notice if the entry has found no room in memory, and otherwise ""."""
+    if entry.path.parent != overflow_store():
+        return ""
+    size = sum(shard.size for shard in stored_shards(entry.manifest).values())
+    notice = f"The shards' {size:,} bytes do not fit the store in memory, so they are in {entry.path.parent}"
+    if residence_on_disk(size) is Residence.CACHED_DISK:
+        return notice
+    return f"{notice}. The memory cannot hold them either, so steps read from that disk, which is slow"
