@@ -85,25 +85,38 @@ def _deploy(cluster: Any, model: Path, name: str, stages: int) -> Server:
 
 
 @contextlib.contextmanager
-def _llama_rpc(cluster: Any, model: Path, remote_layers: int) -> Iterator[Server]:
-    """Runs llama-server on the first node, with its RPC back end on the second."""
-    remote = [*_on_core(1), *peer.tool("ggml-rpc-server"), "-t", "1", "-H", ADDRESSES[1], "-p", str(_RPC_PORT)]
-    options = f"--offline -t 1 -tb 1 -np {turns.CLIENTS} -kvu -c 4608 --cache-ram 0 -ngl {remote_layers} -fit off"
-    command = [*_on_core(0), *peer.tool("llama-server"), "-m", str(model), *options.split()]
-    with subprocess.Popen(cluster.inside(1, *remote), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+def _rpc_server(cluster: Any, node: int, port: int) -> Iterator[str]:
+    command = [*_on_core(node), *peer.tool("ggml-rpc-server"), "-t", "1", "-H", ADDRESSES[node], "-p", str(port)]
+    with subprocess.Popen(
+        cluster.inside(node, *command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         try:
-            wait_until(lambda: str(_RPC_PORT) in cluster.run("ss", "-ltn", node=1).stdout)
-            with servers.running("llama.cpp", [*command, "--rpc", f"{ADDRESSES[1]}:{_RPC_PORT}"]) as server:
-                yield server
+            wait_until(lambda: f":{port}" in cluster.run("ss", "-ltn", node=node).stdout)
+            yield f"{ADDRESSES[node]}:{port}"
         finally:
             process.terminate()
 
 
+@contextlib.contextmanager
+def _llama_rpc(cluster: Any, model: Path) -> Iterator[list[Server]]:
+    """Runs llama-server in two ways. It keeps half of the layers, or leaves all to two RPC servers, which overlap."""
+    options = f"--offline -t 1 -tb 1 -np {turns.CLIENTS} -kvu -c 6144 --cache-ram 0 -fit off"
+    command = [*_on_core(0), *peer.tool("llama-server"), "-m", str(model), *options.split()]
+    with (
+        _rpc_server(cluster, 1, _RPC_PORT) as remote,
+        _rpc_server(cluster, 0, _RPC_PORT + 1) as first,
+        _rpc_server(cluster, 1, _RPC_PORT + 2) as second,
+        servers.running("llama.cpp, half", [*command, "--rpc", remote, "-ngl", "13"]) as half,
+        servers.running(
+            "llama.cpp, all", [*command, "--rpc", f"{first},{second}", "-ngl", "99", "-ub", "128"]
+        ) as whole,
+    ):
+        yield [half, whole]
+
+
 def _rates(case: turns.Case, rivals: Sequence[Server], rounds: int) -> list[list[float]]:
-    """Gives each server's rate in each round. They take turns, after a short run that warms each one up."""
+    """Gives each server's rate in each round. They take turns."""
     rates: dict[Server, list[float]] = {server: [] for server in rivals}
-    for server in rivals:
-        case(server, random.Random(), 16)
     for turn in range(rounds):
         seed = random.random()
         for server in rivals[:: -1 if turn % 2 else 1]:
@@ -121,10 +134,14 @@ def pipeline(plan: Plan) -> str:
     }
     rows = []
     medians = []
-    with _cluster() as (cluster, _), _llama_rpc(cluster, model, remote_layers=13) as rival:
+    with _cluster() as (cluster, _), _llama_rpc(cluster, model) as peers:
         two = _deploy(cluster, model, "two", stages=2)
         one = _deploy(cluster, model, "one", stages=1)
         for name, case in cases.items():
+            # Short trials warm each server up, and choose the peer's better setting.
+            trials = {server: case(server, random.Random(), 4) for server in (two, one, *peers)}
+            print(name, {server.name: round(rate, 1) for server, rate in trials.items()}, flush=True)
+            rival = max(peers, key=trials.__getitem__)
             by_two, by_one, by_rival = _rates(case, [two, one, rival], plan.rounds)
             rows.append((name, turns.outcome_of(by_two, by_one), turns.outcome_of(by_two, by_rival)))
             medians.append((statistics.median(by_one), statistics.median(by_two)))
@@ -192,6 +209,7 @@ def paged(plan: Plan) -> str:
             forget_cached(model)
             limit = held.enter_context(limited_memory(size * 2 // 3))
             rivals.append(held.enter_context(servers.running(name, [*limit, *command])))
+        _rates(decode, rivals, rounds=1)
         outcome = turns.outcome_of(*_rates(decode, rivals, plan.rounds))
     row = (f"{size / 1e9:.1f} GB", f"{size * 2 / 3e9:.1f} GB", outcome)
     return page.table(("Half of Qwen3-30B-A3B's layers, Q4_K", "Memory limit", "Decode over llama-server"), [row])

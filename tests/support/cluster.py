@@ -50,7 +50,7 @@ class Cluster:
             "RAY_health_check_initial_delay_ms": "1000",
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         }
-        del self._environment["QUANTMESH_PREFIX_CACHE_MAX_BYTES"]
+        self._environment.pop("QUANTMESH_PREFIX_CACHE_MAX_BYTES", None)
 
     def network(self, node):
         return f"/proc/{self._holders[node].pid}/ns/net"
