@@ -23,6 +23,8 @@ from tests.support.control_groups import forget_cached, limited_memory
 from tests.support.server import wait_until
 
 _NODE_BYTES = 4500_000_000
+# To compare two stages with one node, the nodes hold both deployments and their caches.
+_COMPARING_NODE_BYTES = 9000_000_000
 _PROMPT_TOKENS = 4096
 _CHUNK_TOKENS = 128
 _RPC_PORT = 50052
@@ -55,10 +57,10 @@ def _on_core(node: int) -> list[str]:
 
 
 @contextlib.contextmanager
-def _cluster() -> Iterator[tuple[Any, list[Path]]]:
+def _cluster(node_bytes: int) -> Iterator[tuple[Any, list[Path]]]:
     """Gives the cluster and its nodes' stores. Meanwhile this thread, and what it starts, is in the head's network."""
     with contextlib.ExitStack() as held:
-        limits = [held.enter_context(limited_memory(_NODE_BYTES)) for _ in ADDRESSES]
+        limits = [held.enter_context(limited_memory(node_bytes)) for _ in ADDRESSES]
         stores = [Path(held.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))) for _ in ADDRESSES]
         cluster = held.enter_context(two_nodes())
         cluster.limit_link("1gbit")
@@ -134,7 +136,7 @@ def pipeline(plan: Plan) -> str:
     }
     rows = []
     medians = []
-    with _cluster() as (cluster, _), _llama_rpc(cluster, model) as peers:
+    with _cluster(_COMPARING_NODE_BYTES) as (cluster, _), _llama_rpc(cluster, model) as peers:
         two = _deploy(cluster, model, "two", stages=2)
         one = _deploy(cluster, model, "one", stages=1)
         for name, case in cases.items():
@@ -177,7 +179,7 @@ def _estimates(decode: tuple[float, float], clients: tuple[float, float], prompt
 
 
 def capacity(_: Plan) -> str:
-    with tempfile.TemporaryDirectory(dir=peer.CACHE) as folder, _cluster() as (cluster, stores):
+    with tempfile.TemporaryDirectory(dir=peer.CACHE) as folder, _cluster(_NODE_BYTES) as (cluster, stores):
         model = random_llama.write(Path(folder, "8b.gguf"), random_llama.LLAMA_8B)
         size = model.stat().st_size
         forget_cached(model)
