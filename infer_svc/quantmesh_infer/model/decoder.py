@@ -211,8 +211,7 @@ class Decoder:
 
     def _look_up(self, scope: Scope[V], table: str) -> V:
         """Embeds the tokens. Each rank has some of the table's rows and gives zeros for the rest, so they add up."""
-        rank = self.comm.rank if self.comm else 0
-        first_row = sum(self.shard.rows_by_rank(table)[:rank])
+        first_row = sum(self.shard.rows_by_rank(table)[: self.comm.rank]) if self.comm else 0
         return scope.all_reduce(scope.ops.embed(self.shard.matrices[table], first_row, self.spec.vocab_size))
 
     def _rope_table(self, ops: Ops[V], rope: ModelSpec.Rope) -> V:
