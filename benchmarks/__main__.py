@@ -4,7 +4,20 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from benchmarks import behaviour, images, kernels, nodes, page, prefix_cache, prose, serving, speculation, steps, team
+from benchmarks import (
+    batch,
+    behaviour,
+    images,
+    kernels,
+    nodes,
+    page,
+    prefix_cache,
+    prose,
+    serving,
+    speculation,
+    steps,
+    team,
+)
 
 PARTS = {
     "files": serving.files,
@@ -13,6 +26,7 @@ PARTS = {
     "restore": prefix_cache.restore,
     "prefix-cost": prefix_cache.cost,
     "agents": prefix_cache.agents,
+    "batch": batch.compare,
     "images": images.first_token,
     "steps": steps.curve,
     "speculation": speculation.compare,

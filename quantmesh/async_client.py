@@ -10,8 +10,17 @@ from typing import Any, Self, Unpack
 import grpc
 
 from quantmesh import inputs
-from quantmesh.outputs import CompletionOutput, RequestOutput, collect, delta
-from quantmesh.rpc_requests import WINDOW, explaining, has_tokens, make_request, start
+from quantmesh.outputs import (
+    CompletionOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+    collect,
+    collect_embeddings,
+    collect_scores,
+    delta,
+)
+from quantmesh.rpc_requests import WINDOW, embed_requests, explaining, has_tokens, make_request, score_requests, start
 from quantmesh_gateway.text.conversation import Message
 from quantmesh_protos.options import DEFAULT_ADDRESS
 from quantmesh_protos.runtime import channels, keys
@@ -40,8 +49,9 @@ class AsyncClient:
         *,
         model: str | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
     ) -> list[RequestOutput]:
-        return await self._call(inputs.generate_requests(prompts, sampling_params, cache_salt), model)
+        return await self._call(inputs.generate_requests(prompts, sampling_params, cache_salt, priority), model)
 
     async def chat(
         self,
@@ -50,9 +60,10 @@ class AsyncClient:
         *,
         model: str | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
-        return await self._call(inputs.chat_requests(messages, sampling_params, cache_salt, options), model)
+        return await self._call(inputs.chat_requests(messages, sampling_params, cache_salt, options, priority), model)
 
     def generate_stream(
         self,
@@ -61,8 +72,9 @@ class AsyncClient:
         *,
         model: str | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
     ) -> AsyncGenerator[CompletionOutput, None]:
-        requests = inputs.generate_requests(prompt, sampling_params, cache_salt)
+        requests = inputs.generate_requests(prompt, sampling_params, cache_salt, priority)
         return self._stream(inputs.for_stream(requests), model)
 
     def chat_stream(
@@ -72,10 +84,48 @@ class AsyncClient:
         *,
         model: str | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> AsyncGenerator[CompletionOutput, None]:
-        requests = inputs.chat_requests(messages, sampling_params, cache_salt, options)
+        requests = inputs.chat_requests(messages, sampling_params, cache_salt, options, priority)
         return self._stream(inputs.for_stream(requests), model)
+
+    async def embed(
+        self,
+        prompts: inputs.Prompts,
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        with explaining(self._address):
+            requests = embed_requests(
+                prompts,
+                model=model,
+                dimensions=dimensions,
+                truncate_prompt_tokens=truncate_prompt_tokens,
+                priority=priority,
+            )
+            return collect_embeddings(
+                [await self._stub.Embed(request, metadata=self._metadata) for request in requests]
+            )
+
+    async def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        model: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int | None = None,
+    ) -> list[ScoringRequestOutput]:
+        with explaining(self._address):
+            requests = score_requests(
+                queries, documents, model=model, truncate_prompt_tokens=truncate_prompt_tokens, priority=priority
+            )
+            return collect_scores([await self._stub.Rerank(request, metadata=self._metadata) for request in requests])
 
     async def close(self) -> None:
         await self._channel.close()
@@ -89,6 +139,10 @@ class AsyncClient:
     @functools.cached_property
     def _channel(self) -> grpc.aio.Channel:
         return channels.open_async_channel(self._address, self._ca_file)
+
+    @functools.cached_property
+    def _stub(self) -> Any:
+        return InferenceStub(self._channel)
 
     async def _call(self, requests: Sequence[inputs.PromptRequest], model: str | None) -> list[RequestOutput]:
         """Keeps a window of requests open at once, so that the mesh batches them."""
@@ -116,7 +170,7 @@ class AsyncClient:
     @contextlib.contextmanager
     def _started(self, request: inputs.PromptRequest, model: str | None) -> Iterator[Any]:
         with explaining(self._address):
-            call = start(InferenceStub(self._channel), make_request(request, model), self._metadata)
+            call = start(self._stub, make_request(request, model), self._metadata)
             try:
                 yield call
             finally:

@@ -5,8 +5,17 @@ from collections.abc import Generator, Sequence
 from typing import Any, Self, Unpack
 
 from quantmesh import inputs
-from quantmesh.outputs import CompletionOutput, RequestOutput, collect, delta
-from quantmesh.rpc_requests import WINDOW, explaining, has_tokens, make_request, start
+from quantmesh.outputs import (
+    CompletionOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+    collect,
+    collect_embeddings,
+    collect_scores,
+    delta,
+)
+from quantmesh.rpc_requests import WINDOW, embed_requests, explaining, has_tokens, make_request, score_requests, start
 from quantmesh_gateway.text.conversation import Message
 from quantmesh_protos.options import DEFAULT_ADDRESS
 from quantmesh_protos.runtime import channels, keys
@@ -15,7 +24,7 @@ from quantmesh_protos.v1.inference_pb2_grpc import InferenceStub
 
 
 class Client:
-    """Generates and chats as `LLM` does, on a running mesh.
+    """Generates, chats, embeds and scores as `LLM` does, on a running mesh.
 
     `model` may be left out when the mesh serves only one. The client uses TLS if the address begins with https://, or
     if `ssl_ca_certs` names a file of certificates to trust.
@@ -40,8 +49,9 @@ class Client:
         *,
         model: str | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
     ) -> list[RequestOutput]:
-        return self._call(inputs.generate_requests(prompts, sampling_params, cache_salt), model)
+        return self._call(inputs.generate_requests(prompts, sampling_params, cache_salt, priority), model)
 
     def chat(
         self,
@@ -50,9 +60,10 @@ class Client:
         *,
         model: str | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
-        return self._call(inputs.chat_requests(messages, sampling_params, cache_salt, options), model)
+        return self._call(inputs.chat_requests(messages, sampling_params, cache_salt, options, priority), model)
 
     def generate_stream(
         self,
@@ -61,8 +72,9 @@ class Client:
         *,
         model: str | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
     ) -> Generator[CompletionOutput, None, None]:
-        requests = inputs.generate_requests(prompt, sampling_params, cache_salt)
+        requests = inputs.generate_requests(prompt, sampling_params, cache_salt, priority)
         return self._stream(inputs.for_stream(requests), model)
 
     def chat_stream(
@@ -72,10 +84,46 @@ class Client:
         *,
         model: str | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> Generator[CompletionOutput, None, None]:
-        requests = inputs.chat_requests(messages, sampling_params, cache_salt, options)
+        requests = inputs.chat_requests(messages, sampling_params, cache_salt, options, priority)
         return self._stream(inputs.for_stream(requests), model)
+
+    def embed(
+        self,
+        prompts: inputs.Prompts,
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        with explaining(self._address):
+            requests = embed_requests(
+                prompts,
+                model=model,
+                dimensions=dimensions,
+                truncate_prompt_tokens=truncate_prompt_tokens,
+                priority=priority,
+            )
+            return collect_embeddings([self._stub.Embed(request, metadata=self._metadata) for request in requests])
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        model: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int | None = None,
+    ) -> list[ScoringRequestOutput]:
+        with explaining(self._address):
+            requests = score_requests(
+                queries, documents, model=model, truncate_prompt_tokens=truncate_prompt_tokens, priority=priority
+            )
+            return collect_scores([self._stub.Rerank(request, metadata=self._metadata) for request in requests])
 
     def close(self) -> None:
         self._channel.close()

@@ -16,6 +16,7 @@ from quantmesh_protos.validation import suggest
 PromptInput = str | Sequence[int] | Mapping[str, Any]
 Prompts = PromptInput | Sequence[PromptInput]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+Priority = int | Sequence[int] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -34,11 +35,12 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 @dataclass(frozen=True)
 class PromptRequest:
-    """One prompt or conversation of a call, with its sampling fields and its cache salt."""
+    """One prompt or conversation of a call, with its sampling fields, its cache salt and its priority."""
 
     input: str | list[int] | Conversation
     sampling: dict[str, Any]
     cache_salt: str
+    priority: int = 0
 
     @property
     def scores_prompt(self) -> bool:
@@ -95,25 +97,39 @@ def list_pairs(queries: Any, documents: Any) -> tuple[list[str], list[str]]:
     return repeated, documents
 
 
-def generate_requests(prompts: Any, params: Params, cache_salt: str | None) -> list[PromptRequest]:
+def generate_requests(
+    prompts: Any, params: Params, cache_salt: str | None, priority: Priority = None
+) -> list[PromptRequest]:
     """Makes a request for each prompt."""
     given = _as_list(prompts)
+    settings = zip(_sampling_fields(params, len(given)), priorities(priority, len(given)), strict=True)
     return [
-        PromptRequest(_text_or_ids(prompt), fields, _cache_salt(cache_salt, prompt))
-        for prompt, fields in zip(given, _sampling_fields(params, len(given)), strict=True)
+        PromptRequest(_text_or_ids(prompt), fields, _cache_salt(cache_salt, prompt), level)
+        for prompt, (fields, level) in zip(given, settings, strict=True)
     ]
 
 
-def chat_requests(messages: Any, params: Params, cache_salt: str | None, options: ChatOptions) -> list[PromptRequest]:
+def chat_requests(
+    messages: Any, params: Params, cache_salt: str | None, options: ChatOptions, priority: Priority = None
+) -> list[PromptRequest]:
     """Makes a request for each conversation."""
     for name in options.keys() - ChatOptions.__optional_keys__:
         raise InvalidArgumentError(f"chat has no option {name!r}; {suggest(name, ChatOptions.__optional_keys__)}")
     is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    conversations = messages if is_batch else [messages]
+    given = messages if is_batch else [messages]
+    settings = zip(_sampling_fields(params, len(given)), priorities(priority, len(given)), strict=True)
     return [
-        PromptRequest(Conversation(conversation, **options), fields, _cache_salt(cache_salt))
-        for conversation, fields in zip(conversations, _sampling_fields(params, len(conversations)), strict=True)
+        PromptRequest(Conversation(conversation, **options), fields, _cache_salt(cache_salt), level)
+        for conversation, (fields, level) in zip(given, settings, strict=True)
     ]
+
+
+def priorities(priority: Priority, count: int) -> list[int]:
+    """Gives the priority of each of `count` requests."""
+    levels = list(priority) if isinstance(priority, Sequence) else [priority or 0] * count
+    if len(levels) != count or not all(isinstance(level, int) and -(2**63) <= level < 2**63 for level in levels):
+        raise invalid("priority", f"give a whole number, or one for each of {count} prompts")
+    return levels
 
 
 def for_stream(requests: Sequence[PromptRequest]) -> PromptRequest:

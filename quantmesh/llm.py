@@ -76,9 +76,10 @@ class LLM:
         *,
         lora_request: inputs.Adapters = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
     ) -> list[RequestOutput]:
         """Continue one prompt or many, each as text or token ids. The results are in the same order."""
-        return self._run(inputs.generate_requests(prompts, sampling_params, cache_salt), lora_request)
+        return self._run(inputs.generate_requests(prompts, sampling_params, cache_salt, priority), lora_request)
 
     def chat(
         self,
@@ -87,11 +88,12 @@ class LLM:
         *,
         lora_request: inputs.Adapters = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation or many."""
         self._before_chat()
-        return self._run(inputs.chat_requests(messages, sampling_params, cache_salt, options), lora_request)
+        return self._run(inputs.chat_requests(messages, sampling_params, cache_salt, options, priority), lora_request)
 
     def generate_stream(
         self,
@@ -100,9 +102,10 @@ class LLM:
         *,
         lora_request: inputs.LoRARequest | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
     ) -> Generator[CompletionOutput, None, None]:
         """Continue one prompt, and yield what is new as it comes. Leaving the stream aborts the request."""
-        return self._stream(inputs.generate_requests(prompt, sampling_params, cache_salt), lora_request)
+        return self._stream(inputs.generate_requests(prompt, sampling_params, cache_salt, priority), lora_request)
 
     def chat_stream(
         self,
@@ -111,11 +114,14 @@ class LLM:
         *,
         lora_request: inputs.LoRARequest | None = None,
         cache_salt: str | None = None,
+        priority: inputs.Priority = None,
         **options: Unpack[inputs.ChatOptions],
     ) -> Generator[CompletionOutput, None, None]:
         """Answer one conversation, as `generate_stream` continues a prompt."""
         self._before_chat()
-        return self._stream(inputs.chat_requests(messages, sampling_params, cache_salt, options), lora_request)
+        return self._stream(
+            inputs.chat_requests(messages, sampling_params, cache_salt, options, priority), lora_request
+        )
 
     def embed(
         self, prompts: inputs.Prompts, *, dimensions: int | None = None, truncate_prompt_tokens: int | None = None
@@ -233,4 +239,7 @@ def _store_options(**given: Any) -> StoreOptions:
 
 
 def _plan(text: ModelText, request: inputs.PromptRequest) -> list[Generation]:
-    return plan(text, GenerationRequest([request.input], request.sampling, cache_salt=request.cache_salt))
+    asked = GenerationRequest(
+        [request.input], request.sampling, cache_salt=request.cache_salt, priority=request.priority
+    )
+    return plan(text, asked)

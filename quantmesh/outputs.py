@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from quantmesh_gateway.text.output.joiner import Joiner
-from quantmesh_protos.v1.inference_pb2 import Completion, TokenLogprobs, ToolCall
+from quantmesh_protos.v1.inference_pb2 import Completion, EmbedResponse, RerankResponse, TokenLogprobs, ToolCall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +80,28 @@ def collect(pieces: Iterable[Completion], scores_prompt: bool) -> RequestOutput:
         prompt_logprobs=[None, *map(_by_id, first.prompt_logprobs)] if scores_prompt else None,
         num_cached_tokens=first.usage.cached_tokens,
     )
+
+
+def collect_embeddings(responses: Iterable[EmbedResponse]) -> list[EmbeddingRequestOutput]:
+    return [
+        EmbeddingRequestOutput(
+            prompt_token_ids=list(prompt.ids), outputs=EmbeddingOutput(embedding=list(vector.values))
+        )
+        for response in responses
+        for prompt, vector in zip(response.prompts, response.embeddings, strict=True)
+    ]
+
+
+def collect_scores(responses: Iterable[RerankResponse]) -> list[ScoringRequestOutput]:
+    """Gives the scores in the order of the documents, and not with the best first as a response has them."""
+    return [
+        ScoringRequestOutput(
+            prompt_token_ids=list(response.prompts[result.index].ids),
+            outputs=ScoringOutput(score=result.relevance_score),
+        )
+        for response in responses
+        for result in sorted(response.results, key=lambda result: result.index)
+    ]
 
 
 def delta(piece: Completion) -> CompletionOutput:

@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from quantmesh import inputs
 from quantmesh.inputs import PromptRequest
 from quantmesh_gateway.text.content import Content, Part, TextPart
 from quantmesh_gateway.text.conversation import (
@@ -29,6 +30,8 @@ Request = pb.GenerateRequest | pb.ChatRequest
 WINDOW = 256
 # An unset `max_tokens` would take the model's default, so no limit is sent as the largest one.
 _NO_LIMIT = 2**31 - 1
+# A call for vectors or scores has at most this many inputs.
+_POOLED_IN_A_CALL = 256
 
 
 def make_request(asked: PromptRequest, model: str | None) -> Request:
@@ -42,9 +45,32 @@ def make_request(asked: PromptRequest, model: str | None) -> Request:
         request = pb.GenerateRequest(tokens=pb.TokenIds(ids=given))
     request.model = model or ""
     request.cache_salt = asked.cache_salt
+    request.priority = asked.priority
     request.sampling.CopyFrom(pb.SamplingParams(**asked.sampling))
     request.sampling.max_tokens = asked.sampling["max_tokens"] or _NO_LIMIT
     return request
+
+
+def embed_requests(prompts: inputs.Prompts, **fields: Any) -> list[pb.EmbedRequest]:
+    """Makes the calls that embed these prompts. `fields` are the other fields of each."""
+    given = [
+        pb.Prompt(text=prompt) if isinstance(prompt, str) else pb.Prompt(tokens=pb.TokenIds(ids=prompt))
+        for prompt in inputs.list_prompts(prompts)
+    ]
+    return [pb.EmbedRequest(inputs=given[part], return_token_ids=True, **fields) for part in _parts(len(given))]
+
+
+def score_requests(queries: Any, documents: Any, **fields: Any) -> list[pb.RerankRequest]:
+    """Makes the calls that score these pairs. `fields` are the other fields of each."""
+    queries, documents = inputs.list_pairs(queries, documents)
+    return [
+        pb.RerankRequest(queries=queries[part], documents=documents[part], return_token_ids=True, **fields)
+        for part in _parts(len(documents))
+    ]
+
+
+def _parts(count: int) -> list[slice]:
+    return [slice(first, first + _POOLED_IN_A_CALL) for first in range(0, count, _POOLED_IN_A_CALL)]
 
 
 def start(stub: Any, request: Request, metadata: Any) -> Any:

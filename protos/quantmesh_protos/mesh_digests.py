@@ -3,7 +3,9 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from typing import Any
 
+from quantmesh_protos.api_keys import labels_by_digest
 from quantmesh_protos.options import MeshOptions
 
 
@@ -13,4 +15,9 @@ def digest_options(mesh: MeshOptions, names: Iterable[str]) -> dict[str, str]:
     values["store"] = mesh.store_path
     values["allowed_origins"] = sorted(mesh.allowed_origins or ())
     values["ray_address"] = bool(mesh.ray_address)  # One cluster has many addresses.
-    return {name: hashlib.sha256(json.dumps([name, values[name]]).encode()).hexdigest() for name in names}
+    values["api_key"] = labels_by_digest(mesh.api_key)
+    return {name: digest_value(name, values[name]) for name in names}
+
+
+def digest_value(name: str, value: Any) -> str:
+    return hashlib.sha256(json.dumps([name, value], sort_keys=True).encode()).hexdigest()

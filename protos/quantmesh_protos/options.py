@@ -5,9 +5,10 @@ import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from quantmesh_protos import limits
+from quantmesh_protos.api_keys import check_key, parse_keys
 from quantmesh_protos.errors import invalid
 from quantmesh_protos.kwargs import parse_kwargs
 from quantmesh_protos.parser_names import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -19,6 +20,14 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 MAX_REPLICAS = 1024
 # These options of a deployment can change while it runs.
 SCALING_OPTIONS = ("replicas", "min_replicas", "max_replicas", "idle_timeout", "placement_timeout")
+# These options hold settings, and as text each may name a file of them.
+SETTINGS_OPTIONS = (
+    "quant_kwargs",
+    "engine_kwargs",
+    "speculative_config",
+    "override_generation_config",
+    "default_chat_template_kwargs",
+)
 # The loader or the controller needs these arguments of vLLM too, so they may not be hidden in `engine_kwargs`.
 _NOT_ENGINE_KWARGS = frozenset(
     ("model", "revision", "tokenizer", "dtype", "load_format", "tensor_parallel_size", "trust_remote_code")
@@ -84,8 +93,25 @@ class WeightOptions(Checked):
         return (self.quant_kwargs or {}).get("calibration")
 
 
+def _parse_generation_config(given: Any) -> dict[str, Any] | None:
+    config = parse_kwargs("override_generation_config", given)
+    if config:
+        # The command line starts sooner without the messages that this imports.
+        from quantmesh_protos.sampling import read_overrides
+
+        read_overrides(config)
+    return config
+
+
+def _parse_template_kwargs(given: Any) -> dict[str, Any] | None:
+    variables = parse_kwargs("default_chat_template_kwargs", given)
+    if variables and variables.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise ValueError("give variables other than messages, tools and add_generation_prompt")
+    return variables
+
+
 class TextOptions(_RemoteCodeOption):
-    """What replaces a model's own tokenizer and template, and how its replies are read."""
+    """What replaces a model's own tokenizer, template and defaults, and how its replies are read."""
 
     tokenizer: _TextOrPath | None = Field(
         default=None,
@@ -102,6 +128,16 @@ class TextOptions(_RemoteCodeOption):
     )
     tool_call_parser: Annotated[str, _one_of(TOOL_CALL_PARSERS)] = Field(
         default="auto", description="The format of tool calls: auto, none or a format's name."
+    )
+    override_generation_config: Annotated[dict[str, Any] | None, BeforeValidator(_parse_generation_config)] = Field(
+        default=None,
+        description="Defaults of sampling, with the keys of generation_config.json, in the forms of --quant-kwargs.",
+    )
+    default_chat_template_kwargs: Annotated[dict[str, Any] | None, BeforeValidator(_parse_template_kwargs)] = Field(
+        default=None, description="Variables for the chat template, such as enable_thinking. A request's own win."
+    )
+    default_system_prompt: str | None = Field(
+        default=None, description="The system message of a chat that does not begin with one."
     )
 
 
@@ -158,11 +194,25 @@ class ImageOptions(Checked):
         return (self.limit_mm_per_prompt or {}).get("image", limits.IMAGES)
 
 
+def _parse_names(value: Any) -> Any:
+    """Reads one name or several, which may also be written as JSON. One alone stays a string."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        [value] = value
+    if isinstance(value, str) and value.startswith('["'):
+        value = json.loads(value)
+    if value is None:
+        return None
+    names = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+        raise ValueError("give a name, or a list of different names")
+    return names if len(names) > 1 else next(iter(names), None)
+
+
 class ModelOptions(ImageOptions, TextOptions, WeightOptions, SourceOptions):
     """The options of each stage of a load, and those that say how the model runs."""
 
-    served_model_name: str | None = Field(
-        default=None, min_length=1, description="The name that requests use. Default: MODEL as typed."
+    served_model_name: Annotated[str | list[str] | None, BeforeValidator(_parse_names)] = Field(
+        default=None, description="The name that requests use, or several. Default: MODEL as typed."
     )
     activations: Literal["int8", "float"] = Field(
         default="int8", description="What quantized weights are multiplied by. float is more exact, and slower."
@@ -240,8 +290,18 @@ class ModelOptions(ImageOptions, TextOptions, WeightOptions, SourceOptions):
         return SpeculativeConfig(**self.speculative_config or {})
 
     @property
+    def names(self) -> list[str]:
+        given = self.served_model_name or self.model
+        return [given] if isinstance(given, str) else given
+
+    @property
     def name(self) -> str:
-        return self.served_model_name or self.model
+        """Its first name, which replies, metrics and the log use."""
+        return self.names[0]
+
+    @property
+    def aliases(self) -> list[str]:
+        return self.names[1:]
 
 
 def _parse_adapters(value: Any) -> Any:
@@ -335,19 +395,6 @@ def _absolute(path: str) -> str:
 _AbsolutePath = Annotated[_NonEmpty, AfterValidator(_absolute)]
 
 
-def _check_key(value: Any, field: ValidationInfo) -> str:
-    """Accepts a key that an HTTP header can carry. The error leaves the value out, since it is a secret."""
-    name = field.field_name or "key"
-    if not isinstance(value, str):
-        raise invalid(name, "give one key, as text; in YAML, put quotes around it")
-    if not re.fullmatch(r"[!-~]+", value.strip()):
-        raise invalid(name, "it should be printable ASCII characters, with no spaces")
-    return value.strip()
-
-
-_Key = Annotated[str, BeforeValidator(_check_key)]
-
-
 class StoreOptions(Checked):
     """Where a node keeps the weights and the prompts that outlive its workers, and how much of them."""
 
@@ -380,8 +427,12 @@ class MeshOptions(StoreOptions):
     port: int = Field(default=8000, ge=0, le=65535, description="The port of the OpenAI API. 0 picks a free one.")
     grpc_port: int = Field(default=50051, ge=0, le=65535, description="The port of the gRPC API. 0 picks a free one.")
     ray_address: str | None = Field(default=None, description="A running Ray cluster to use: HOST:PORT, or auto.")
-    api_key: _Key | None = Field(default=None, repr=False, description="The key that REST and gRPC requests must bear.")
-    admin_key: _Key | None = Field(
+    api_key: Annotated[dict[str, str] | None, BeforeValidator(parse_keys)] = Field(
+        default=None,
+        repr=False,
+        description='The key that REST and gRPC requests must bear, or several, or {"LABEL": "KEY", ...}.',
+    )
+    admin_key: Annotated[str, BeforeValidator(lambda key: check_key(key, "admin_key"))] | None = Field(
         default=None, repr=False, description="The key that Admin calls must bear, except the owner's own commands."
     )
     model_root: Annotated[_AbsolutePath, AfterValidator(_check_folder)] | None = Field(

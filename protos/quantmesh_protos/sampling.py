@@ -16,7 +16,7 @@ from quantmesh_protos import limits
 from quantmesh_protos.errors import InvalidArgumentError, invalid, too_long
 from quantmesh_protos.request_json import check_depth
 from quantmesh_protos.v1 import inference_pb2
-from quantmesh_protos.validation import Checked
+from quantmesh_protos.validation import Checked, suggest
 
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
 # For each field to which a model may give a default, this has its key in generation_config.json.
@@ -27,6 +27,15 @@ _GENERATION_CONFIG_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
     "max_tokens": "max_new_tokens",
+}
+# A user may give defaults to these fields too.
+OVERRIDE_KEYS = {
+    **_GENERATION_CONFIG_KEYS,
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "seed": "seed",
+    "stop": "stop_strings",
+    "stop_token_ids": "eos_token_id",
 }
 
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -136,6 +145,26 @@ def read_defaults(config: Mapping[str, Any]) -> inference_pb2.SamplingParams:
                 checked = SamplingParams(**{name: config[key]})
                 defaults[name] = getattr(checked, name)
     return inference_pb2.SamplingParams(**defaults)
+
+
+def read_overrides(config: Mapping[str, Any]) -> inference_pb2.SamplingParams:
+    """Reads `override_generation_config`. These are the user's own, so a key that is unknown or wrong is an error."""
+    option = "override_generation_config"
+    known = [*OVERRIDE_KEYS.values(), "do_sample"]
+    for key in config.keys() - known:
+        raise invalid(option, f"{key!r:.60} is not supported; {suggest(key, known)}")
+    fields = {name: config[key] for name, key in OVERRIDE_KEYS.items() if config.get(key) is not None}
+    if not isinstance(config.get("do_sample"), bool | None):
+        raise invalid(option, "do_sample is true or false")
+    if config.get("do_sample") is False:
+        fields["temperature"] = 0
+    if isinstance(fields.get("stop_token_ids"), int):
+        fields["stop_token_ids"] = [fields["stop_token_ids"]]
+    try:
+        checked = SamplingParams(**fields)
+    except InvalidArgumentError as error:
+        raise invalid(option, str(error)) from None
+    return inference_pb2.SamplingParams(**checked.model_dump(include=set(fields)))
 
 
 def write_defaults(defaults: inference_pb2.SamplingParams) -> dict[str, Any]:

@@ -19,8 +19,8 @@ from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import DeployOptions, MeshOptions
 
 _ADDRESS = re.compile(r"\s*OpenAI API:\s+(\S+)")
-# Lines that begin with these are of no use to someone who only measures the server.
-_HIDDEN_LINES = ("request=", "Try it:", "  curl ", "  Chat page:", "  gRPC:")
+# These lines are of no use to someone who only measures the server.
+_HIDDEN_LINE = re.compile(r"\S+ request=|Try it:|  curl |  Chat page:|  gRPC:")
 
 
 @contextlib.contextmanager
@@ -71,6 +71,6 @@ def _relay(output: IO[str]) -> str | None:
     for line in output:
         if match := _ADDRESS.match(line):
             return match[1]
-        if not line.startswith(_HIDDEN_LINES):
+        if not _HIDDEN_LINE.match(line):
             print(line, end="", file=sys.stderr, flush=True)
     return None

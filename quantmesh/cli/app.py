@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from quantmesh.cli.arguments import Rewritten, respell, translate
+from quantmesh.cli.arguments import Rewritten, repeat_flags, respell, translate
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.runtime.variables import drop_service_links
 
@@ -21,6 +21,7 @@ _COMMANDS = {
     "serve": ("mesh_commands:serve", "Run a whole mesh on this machine."),
     "run": ("model_commands:run", "Chat with a model in the terminal, in this process alone."),
     "bench": ("model_commands:bench", "Measure decode, prefill and many clients, for a model or any OpenAI server."),
+    "run-batch": ("batch_command:run_batch", "Answer a file in OpenAI's batch format. It goes on where it stopped."),
     "chat": ("mesh_commands:chat", "Talk to a served model in the terminal, and see its tokens per second."),
     "deploy": ("mesh_commands:deploy", "Add or replace a model. On a Ray cluster, start any missing services."),
     "apply": ("mesh_commands:apply", "Bring a running mesh to what a mesh file says, changing only what differs."),
@@ -29,18 +30,23 @@ _COMMANDS = {
     "load-adapter": ("mesh_commands:load_adapter", "Add a LoRA adapter to a running model, or replace one."),
     "unload-adapter": ("mesh_commands:unload_adapter", "Remove an adapter, once its requests have finished."),
     "status": ("mesh_commands:status", "Show each model's replicas and their ranks."),
+    "stop": ("mesh_commands:stop", "End the mesh on a Ray cluster, once its requests have finished."),
     "pull": ("model_commands:pull", "Download and convert a model now, so that serve finds it in the store."),
+    "list": ("download_commands:list_downloads", "Show the models that have been downloaded from the Hub."),
+    "rm": ("download_commands:remove", "Delete a downloaded model, and nothing else."),
     "inspect": ("model_commands:inspect", "Show a model's formats, kernels, memory and settings, from its headers."),
     "eval": ("model_commands:evaluate", "Measure perplexity, and with --against also KL and top-1 agreement."),
     "export": ("model_commands:export", "Write the same weights as a folder or a GGUF file, without loss."),
     "gateway": ("mesh_commands:gateway", "Run one more gateway for a mesh."),
     "controller": ("mesh_commands:controller", "Start a controller first, to settle what a cluster's loaders may do."),
     "loader": ("mesh_commands:loader", "Run a loader alone, to fill this machine's store. A mesh starts its own."),
-    "ls": ("store_commands:list_store", "Show the entries and the prefix cache, the most recently used first."),
-    "list": ("store_commands:list_store", "The same as ls."),
-    "prune": ("store_commands:prune", "Remove every entry that nothing is using, and the prefix cache."),
+    "store ls": ("store_commands:list_store", "Show the entries and the prefix cache, the most recently used first."),
+    "store list": ("store_commands:list_store", "The same as ls."),
+    "store prune": ("store_commands:prune", "Remove every entry that nothing is using, and the prefix cache."),
 }
-_TAKE_FOREIGN_FLAGS = ("serve", "run", "bench", "deploy", "pull")
+_TAKE_FOREIGN_FLAGS = ("serve", "run", "bench", "deploy", "pull", "run-batch", "gateway")
+# These take several values after one flag. Each has beside it whether it needs a MODEL argument.
+_TAKE_SEVERAL_VALUES = {"serve": True, "deploy": True, "run-batch": False, "gateway": False}
 _HELP = ["-h", "--help"]
 _USAGE_ERROR_STATUS = 2
 # A command has usually finished its imports after this time.
@@ -78,8 +84,8 @@ def make_app(named: Collection[str] = _COMMANDS) -> typer.Typer:
     store = typer.Typer(help="List or clear this machine's shard store.", no_args_is_help=True)
     for name, (location, summary) in _COMMANDS.items():
         function = pkgutil.resolve_name(f"quantmesh.cli.{location}") if name in named else lambda: None
-        group = store if location.startswith("store") else app
-        group.command(name, help=summary, short_help=summary)(function)
+        group = store if name.startswith("store ") else app
+        group.command(name.removeprefix("store "), help=summary, short_help=summary)(function)
     app.add_typer(store, name="store")
     return app
 
@@ -91,11 +97,13 @@ def prepare(given: Sequence[str]) -> tuple[Any, Rewritten]:
     if arguments and arguments[0].startswith("-") and arguments[0] not in (*_HELP, "--version"):
         # A command line of llama-server has no subcommand.
         arguments.insert(0, "serve")
-    root: Any = typer.main.get_command(make_app(arguments))
+    root: Any = typer.main.get_command(make_app([*arguments[:1], " ".join(arguments[:2])]))
     if not arguments or arguments[0] not in _TAKE_FOREIGN_FLAGS:
         return root, Rewritten(arguments)
     subcommand, *rest = arguments
     rewritten = translate(rest, _flags_of(root.commands[subcommand]))
+    if subcommand in _TAKE_SEVERAL_VALUES:
+        rewritten.arguments = repeat_flags(rewritten.arguments, needs_model=_TAKE_SEVERAL_VALUES[subcommand])
     rewritten.arguments.insert(0, subcommand)
     return root, rewritten
 

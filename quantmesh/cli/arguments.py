@@ -5,7 +5,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from quantmesh.cli.foreign_flags import ABSENT, FLAGS, HUB_FILE, HUB_REPOSITORY,
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*")
 _ADAPTERS_FLAG = "--lora-modules"
 _DOMAINS_FLAG = "--allowed-media-domains"
+_FLAGS_WITH_SEVERAL_VALUES = ("--served-model-name", "--api-key")
 # These synonyms set the MODEL argument, which has no flag.
 _MODEL_OPTIONS = ("model", HUB_REPOSITORY, HUB_FILE)
 
@@ -56,6 +57,30 @@ def respell(arguments: Sequence[str]) -> list[str]:
 def translate(arguments: Sequence[str], native_flags: Mapping[str, bool]) -> Rewritten:
     """Applies the table of foreign flags. `native_flags` maps the command's flags to whether they take a value."""
     return _Translation(native_flags).run(deque(arguments))
+
+
+def repeat_flags(arguments: Sequence[str], needs_model: bool) -> list[str]:
+    """Accepts vLLM's several values after one flag. The arguments are translated ones, so a flag holds its first value.
+
+    MODEL may also follow such a flag. If it is given nowhere else, it is the last word that may be a path or a Hub id.
+    """
+    flags_by_place = {}
+    flag = ""
+    for place, word in enumerate(arguments):
+        if word.startswith("-"):
+            flag = word.partition("=")[0]
+        elif flag in _FLAGS_WITH_SEVERAL_VALUES:
+            flags_by_place[place] = flag
+        else:
+            needs_model = False
+        if flag == "--config":
+            needs_model = False
+    if needs_model and flags_by_place:
+        paths = [place for place in flags_by_place if "/" in arguments[place] or os.path.exists(arguments[place])]
+        del flags_by_place[max(paths or flags_by_place)]
+    return [
+        f"{flags_by_place[place]}={word}" if place in flags_by_place else word for place, word in enumerate(arguments)
+    ]
 
 
 def _matching_key(table: Mapping[str, object], word: str) -> str | None:
@@ -112,7 +137,9 @@ class _Translation:
                 return
             name = _flag_of(outcome.option)
             value = _value_of(outcome, value)
-        self._result.arguments.append(name if value is None else f"{name}={value}")
+        # After a short flag, the parser would take an equals sign for a part of the value.
+        separator = "=" if name.startswith("--") else ""
+        self._result.arguments.append(name if value is None else f"{name}{separator}{value}")
         self._native_values[name] = value or ""
 
     def _take_foreign(self, name: str, value: str | None, rest: deque[str]) -> None:
@@ -151,9 +178,11 @@ class _Translation:
                 self._apply_synonym(outcome, typed, value)
 
     def _apply_synonym(self, synonym: Synonym, typed: str, value: str) -> None:
+        if synonym.default_in and _flag_of(synonym.option) not in self._native_flags:
+            synonym = replace(synonym, option=synonym.default_in)
         flag = _flag_of(synonym.option)
         if synonym.option not in _MODEL_OPTIONS and flag not in self._native_flags:
-            self._refuse(typed, synonym.otherwise or f"it stands for {flag}, which this command does not take")
+            self._refuse(typed, f"it stands for {flag}, which this command does not take")
             return
         self._set(synonym.option, _value_of(synonym, value), typed)
         for option, fixed_value in synonym.also.items():

@@ -1,6 +1,7 @@
 """Derives a command's flags from option classes, so that an option is declared once."""
 
 import inspect
+import os
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -30,8 +31,13 @@ TemperatureFlag = Annotated[float | None, typer.Option(min=0, help="Default: the
 MaxTokensFlag = Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="For each reply.")]
 
 
-def with_flags(*classes: type[Checked], only: tuple[str, ...] | None = None) -> Callable[[_Command], _Command]:
-    """Replaces a command's `**values` by a parameter for each option that has a default."""
+def with_flags(
+    *classes: type[Checked], only: tuple[str, ...] | None = None, repeated: tuple[str, ...] = ()
+) -> Callable[[_Command], _Command]:
+    """Replaces a command's `**values` by a parameter for each option that has a default.
+
+    In this command, the flags of the `repeated` options may be given several times too.
+    """
 
     def decorate(command: _Command) -> _Command:
         declared = inspect.signature(command).parameters.values()
@@ -39,7 +45,7 @@ def with_flags(*classes: type[Checked], only: tuple[str, ...] | None = None) -> 
         for options in classes:
             for name, field in options.model_fields.items():
                 if not field.is_required() and (only is None or name in only):
-                    parameters.append(_parameter(name, field, is_mesh_option=options is MeshOptions))
+                    parameters.append(_parameter(name, field, options is MeshOptions, name in (*_REPEATED, *repeated)))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -56,10 +62,14 @@ def given_flags(context: typer.Context, values: Mapping[str, Any], variables: bo
     """Picks the values that came from the command line, and with `variables` also those from the environment."""
     wanted = ("COMMANDLINE", "ENVIRONMENT") if variables else ("COMMANDLINE",)
     sources = {name: context.get_parameter_source(name) for name in values}
-    return {name: values[name] for name, source in sources.items() if source and source.name in wanted}
+    given = {name: values[name] for name, source in sources.items() if source and source.name in wanted}
+    # Typer splits a repeated flag's variable at spaces, which would make each word of a passphrase a key.
+    if "api_key" in given and getattr(sources["api_key"], "name", "") == "ENVIRONMENT":
+        given["api_key"] = os.environ["QUANTMESH_API_KEY"]
+    return given
 
 
-def _parameter(name: str, field: FieldInfo, is_mesh_option: bool) -> inspect.Parameter:
+def _parameter(name: str, field: FieldInfo, is_mesh_option: bool, is_repeated: bool) -> inspect.Parameter:
     flags = [f"--{spelling.replace('_', '-')}" for spelling in (name, *_ALIASES.get(name, ()))]
     if field.annotation is bool:
         flags = [f"{flag}/--no-{flag.removeprefix('--')}" for flag in flags]
@@ -70,7 +80,7 @@ def _parameter(name: str, field: FieldInfo, is_mesh_option: bool) -> inspect.Par
         envvar=f"QUANTMESH_{name.upper()}" if is_mesh_option else None,
         rich_help_panel="Mesh options" if is_mesh_option else "Model options",
     )
-    annotation = list[str] if name in _REPEATED else _flag_type(field)
+    annotation = list[str] if is_repeated else _flag_type(field)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

@@ -3,6 +3,7 @@
 Only a flag that cannot change an answer may have a notice. Any other is a synonym, or is refused.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,8 +20,8 @@ class Synonym:
     # The flag sets these other options too.
     also: Mapping[str, str] = field(default_factory=dict)
     notice: str = ""
-    # A command that lacks the option refuses the flag with this advice.
-    otherwise: str = ""
+    # In a command that lacks the option, the flag sets this one, which is a model's default for the same thing.
+    default_in: str = ""
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ def _cache_type(dtype: str) -> Synonym:
     return Synonym("kv_cache_dtype", dtype, notice=f"keys and values are both stored as {dtype}")
 
 
-_IN_REQUEST = "send it in each request; the defaults of sampling are the model's own"
+_DEFAULTS = "override_generation_config"
+_IN_REQUEST = "send it in each request, or give a default in --override-generation-config"
 _ALWAYS = Notice("that is always on")
 _SELF_TUNED = Notice("the engine settles this itself")
 _VLLM_TUNING = Notice("the engine settles this itself; with --engine vllm, give it in --engine-kwargs")
@@ -82,7 +84,10 @@ FLAGS: dict[str, Outcome | dict[str, Outcome]] = {
     "-m --model --models-dir": {ANY: Synonym("model")},
     "-hf -hfr --hf-repo": {ANY: Synonym(HUB_REPOSITORY)},
     "-hff --hf-file": {ANY: Synonym(HUB_FILE)},
-    "-a --alias": {"*,*": Refusal("a model has one name"), ANY: Synonym("served_model_name")},
+    "-a --alias": {
+        "*,*": Synonym("served_model_name", lambda names: json.dumps(names.split(","))),
+        ANY: Synonym("served_model_name"),
+    },
     "-q": {ANY: Synonym("quantization")},
     "--dtype": {"half": Synonym("dtype", "float16"), "float": Synonym("dtype", "float32")},
     "-mu --model-url -dr --docker-repo --*-default": Refusal("give a file, a folder or a Hugging Face Hub id as MODEL"),
@@ -191,17 +196,19 @@ FLAGS: dict[str, Outcome | dict[str, Outcome]] = {
     "--reasoning-budget": {"-1": None, ANY: Refusal("send thinking_token_budget in each request")},
     "-rea --reasoning": {"auto": None, ANY: Refusal("send reasoning_effort in each request")},
     "--reasoning-effort": Refusal("send reasoning_effort in each request"),
-    "--chat-template-kwargs --default-chat-template-kwargs": Refusal("send chat_template_kwargs in each request"),
+    "--chat-template-kwargs": {ANY: Synonym("default_chat_template_kwargs")},
     "--tool-parser-plugin --reasoning-parser-plugin": Refusal("the formats are found from the chat template"),
     # Sampling
-    "--temp --temperature": {ANY: Synonym("temperature", otherwise=_IN_REQUEST)},
-    "-n --predict --n-predict": {"-1": None, ANY: Synonym("max_tokens", otherwise="send max_tokens in each request")},
-    "-sys": {ANY: Synonym("system_prompt", otherwise="send a system message in each request")},
+    "--temp --temperature": {ANY: Synonym("temperature", default_in=f"{_DEFAULTS}.temperature")},
+    "-n --predict --n-predict": {"-1": None, ANY: Synonym("max_tokens", default_in=f"{_DEFAULTS}.max_new_tokens")},
+    "-sys --system-prompt": {ANY: Synonym("system_prompt", default_in="default_system_prompt")},
+    "--top-k": {ANY: Synonym(f"{_DEFAULTS}.top_k")},
+    "--top-p": {ANY: Synonym(f"{_DEFAULTS}.top_p")},
+    "--min-p": {ANY: Synonym(f"{_DEFAULTS}.min_p")},
     "-s --seed": {"-1": None, ANY: Refusal(_IN_REQUEST)},
     "--generation-config": {"auto": None, ANY: Refusal(_IN_REQUEST)},
-    "--top-k --top-p --min-p --*-penalty -l --logit-bias --ignore-eos --override-generation-config": Refusal(
-        _IN_REQUEST
-    ),
+    "--*-penalty": Refusal(_IN_REQUEST),
+    "-l --logit-bias --ignore-eos": Refusal("send it in each request"),
     "--grammar* -j -jf --json-schema*": Refusal("send grammar or response_format in each request"),
     "--samplers --mirostat* --dry-* --xtc-* --dynatemp-* --typical* --top-n*sigma --repeat-last-n": Refusal(
         "llama.cpp's own samplers are not here; a request takes temperature, top_k, top_p, min_p and the penalties"
@@ -211,10 +218,12 @@ FLAGS: dict[str, Outcome | dict[str, Outcome]] = {
     "--ssl-cert-file": {ANY: Synonym("ssl_certfile")},
     "--ssl-ca-certs --ssl-cert-reqs": Refusal("clients are known by --api-key, and not by certificates"),
     "--cors-origins": {ANY: Synonym("allowed_origins")},
-    "--api-key-file": Refusal("there is one key; set QUANTMESH_API_KEY"),
+    "--api-key-file": Refusal("list the keys under api_key in a mesh file, or set QUANTMESH_API_KEY"),
     "--api-prefix --root-path --path --middleware --uds": Refusal("put a reverse proxy in front"),
     "--metrics --enable-prompt-tokens-details --ui --webui": _ALWAYS,
     "--no-ui --no-webui": Notice("the page is always there, and --api-key guards its data"),
+    "--scheduling-policy": {ANY: Notice("a request's priority always counts")},
+    "--enable-tokenizer-info-endpoint": _ALWAYS,
     "--slots --no-slots --props": Notice("quantmesh status and /metrics show what runs"),
     "-to --timeout": {ANY: Notice("a reply may take any time")},
     "-v --verbose --log-disable --log-timestamps --*able-log-requests --disable-log-stats": _LOGGING,

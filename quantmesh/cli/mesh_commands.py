@@ -21,7 +21,6 @@ from quantmesh.cli.flags import (
 )
 from quantmesh.mesh.guard_checks import mesh_options
 from quantmesh_protos.errors import InvalidArgumentError, UnauthenticatedError, UnavailableError
-from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import (
     DEFAULT_ADDRESS,
     MAX_REPLICAS,
@@ -52,6 +51,7 @@ _CaFile = Annotated[
 ]
 # A command needs these mesh options in order to reach a running mesh.
 _CONNECTION_OPTIONS = ("ray_address", "admin_key")
+_SEVERAL = ("served_model_name", "api_key")
 _TIMEOUT_HELP = "Seconds. Default: as the model was deployed."
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="The model's served name.")]
 _AdapterName = Annotated[str, typer.Argument(metavar="NAME", help="What requests call the adapter.")]
@@ -60,7 +60,7 @@ _Trust = Annotated[
 ]
 
 
-@with_flags(DeployOptions, MeshOptions)
+@with_flags(DeployOptions, MeshOptions, repeated=_SEVERAL)
 def serve(
     context: typer.Context,
     model: Annotated[
@@ -72,12 +72,15 @@ def serve(
     if (model is None) == (config is None):
         context.fail("Give either MODEL or --config.")
     written = None
+    folder = None
     if config is None:
+        from quantmesh.mesh.folder_watch import WatchedFolder
         from quantmesh.mesh.model_folder import models_in
 
         options = pick(DeployOptions, values, model=model)
         mesh = mesh_options(given_flags(context, values))
-        models = models_in(options) or [options]
+        folder = WatchedFolder.open(options)
+        models = folder.models if folder else models_in(options) or [options]
     else:
         from quantmesh.mesh.mesh_file import open_mesh_file
 
@@ -92,10 +95,10 @@ def serve(
 
     if len(models) == 1:
         check_name(models[0].model)  # A typo should not wait for Ray to start.
-    uvloop.run(serve.serve(models, mesh, written))
+    uvloop.run(serve.serve(models, mesh, written, folder, config))
 
 
-@with_flags(DeployOptions, MeshOptions)
+@with_flags(DeployOptions, MeshOptions, repeated=_SEVERAL)
 def deploy(
     context: typer.Context, model: ModelArgument, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any
 ) -> None:
@@ -127,21 +130,22 @@ def apply(
     **values: Any,
 ) -> None:
     from quantmesh.mesh import discovery, on_cluster
+    from quantmesh.mesh.apply import WrittenOptions
     from quantmesh.mesh.apply import apply as apply_to
     from quantmesh.mesh.mesh_file import open_mesh_file
 
     flags = given_flags(context, values)
     models, mesh, written = open_mesh_file(file, flags, is_applied=True)
-    digests = digest_options(written, written.model_fields_set)
+    in_file = WrittenOptions.of(written, written.model_fields_set)
     if cluster := discovery.cluster_address(address, mesh.ray_address):
         # This command may start the services, with its own flags and variables in place of the file's options.
-        digests = {name: digest for name, digest in digests.items() if getattr(mesh, name) == getattr(written, name)}
-        return asyncio.run(on_cluster.apply(cluster, models, mesh, digests, prune, dry_run))
+        names = [name for name in written.model_fields_set if getattr(mesh, name) == getattr(written, name)]
+        return asyncio.run(on_cluster.apply(cluster, models, mesh, WrittenOptions.of(written, names), prune, dry_run))
 
     def apply_with(admin_key: str | None) -> None:
         connection = {"admin_key": admin_key, "ray_address": mesh.ray_address}
         gateway = address or f"127.0.0.1:{mesh.grpc_port}"
-        _call(gateway, ssl_ca_certs, connection, lambda running: apply_to(running, models, digests, prune, dry_run))
+        _call(gateway, ssl_ca_certs, connection, lambda running: apply_to(running, models, in_file, prune, dry_run))
 
     try:
         apply_with(mesh.admin_key)
@@ -151,7 +155,7 @@ def apply(
         # The file's key may be a new one. The mesh's owner gets in without any, and hears that it needs a restart.
         apply_with(None)
     except UnavailableError as error:
-        if address or "grpc_port" not in digests:
+        if address or "grpc_port" not in in_file.digests:
             raise
         raise UnavailableError(f"{error}. If the file's grpc_port is new, only a restart changes it") from None
 
@@ -209,20 +213,47 @@ def unload_adapter(name: _AdapterName, address: _Address = None, ssl_ca_certs: _
 
 
 @with_flags(MeshOptions, only=_CONNECTION_OPTIONS)
-def status(address: _Address = None, ssl_ca_certs: _CaFile = None, as_json: JsonFlag = False, **values: Any) -> None:
+def status(
+    address: _Address = None,
+    ssl_ca_certs: _CaFile = None,
+    as_json: JsonFlag = False,
+    as_mesh_file: Annotated[
+        bool, typer.Option("--mesh-file", help="Print a mesh file that starts what is running now.")
+    ] = False,
+    **values: Any,
+) -> None:
     from google.protobuf.json_format import MessageToDict
 
     from quantmesh.cli import reports
 
     response = _call(address, ssl_ca_certs, values, lambda running: running.status())
     found = MessageToDict(response, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-    if as_json:
+    if as_mesh_file:
+        from quantmesh.mesh.mesh_file_writer import write_mesh_file
+
+        print(write_mesh_file(response, as_json), end="")
+    elif as_json:
         print(json.dumps(found, indent=2))
     else:
         reports.print_status(found)
 
 
-@with_flags(MeshOptions, only=tuple(MeshOptions.model_fields.keys() - {*StoreOptions.model_fields, "model_root"}))
+@with_flags(MeshOptions, only=("ray_address",))
+def stop(**values: Any) -> None:
+    from quantmesh.mesh import discovery, on_cluster
+
+    cluster = discovery.cluster_address(None, values["ray_address"])
+    if not cluster:
+        raise InvalidArgumentError("stop is for a Ray job, or needs --ray-address; to end serve, send it SIGTERM")
+    asyncio.run(on_cluster.stop(cluster))
+    print("The mesh has stopped")
+
+
+@with_flags(
+    MeshOptions,
+    only=tuple(MeshOptions.model_fields.keys() - {*StoreOptions.model_fields, "model_root"}),
+    repeated=_SEVERAL,
+)
 def gateway(context: typer.Context, address: _Address = None, ssl_ca_certs: _CaFile = None, **values: Any) -> None:
     import uvloop
 

@@ -164,6 +164,11 @@ def print_store(entries: Sequence[Mapping[str, Any]], prefixes: Sequence[Mapping
         _print_rows(("PREFIX CACHE", "SIZE", "LAST USED", "FOLDER", "MODEL"), prefix_rows, "")
 
 
+def print_downloads(downloads: Sequence[Mapping[str, Any]]) -> None:
+    rows = [(download["name"], _size(download["bytes"]), download["modified"]) for download in downloads]
+    _print_rows(("MODEL", "SIZE", "DOWNLOADED"), rows, "No model has been downloaded")
+
+
 def _print_rows(titles: Sequence[str], rows: Sequence[Sequence[Any]], if_empty: str) -> None:
     """Prints a table with one line for each row, however narrow the terminal, so that it can be searched."""
     if not rows:

@@ -3,13 +3,17 @@
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from quantmesh.mesh import admin, foreground
+from quantmesh.mesh.folder_watch import WatchedFolder
 from quantmesh.mesh.foreground import RunningMesh, ServiceStack
 from quantmesh.mesh.gateways import GatewayAddresses, print_addresses
+from quantmesh.mesh.restart_notes import RestartNotes
 from quantmesh_protos.options import DeployOptions, MeshOptions
 from quantmesh_protos.runtime import tasks
+from quantmesh_protos.runtime.log_times import log_with_times
 
 if TYPE_CHECKING:
     from quantmesh_gateway.api.server import Gateway
@@ -17,11 +21,28 @@ if TYPE_CHECKING:
 _DRAIN_SECONDS = 60
 
 
-async def serve(models: Sequence[DeployOptions], mesh: MeshOptions, written: MeshOptions | None = None) -> None:
-    """Runs a whole mesh. `written` has the options of the mesh file, if there is one."""
+async def serve(
+    models: Sequence[DeployOptions],
+    mesh: MeshOptions,
+    written: MeshOptions | None = None,
+    folder: WatchedFolder | None = None,
+    mesh_file: Path | None = None,
+) -> None:
+    """Runs a whole mesh. Its models may come from a `folder`, or from a `mesh_file` whose options are `written`."""
+
+    def wanted() -> Sequence[DeployOptions]:
+        return folder.models if folder else models
 
     async def start(stack: ServiceStack) -> "Gateway":
-        running = await foreground.start_mesh(stack, models, mesh, written or MeshOptions())
+        running = await foreground.start_mesh(stack, wanted, mesh, written or MeshOptions())
+        if folder:
+            await folder.report_problems(running.admin)
+            stack.run_in_background("watches the folder", lambda: folder.watch(running.admin))
+        # A cluster outlives this command, and keeps what others have deployed.
+        if not mesh.ray_address:
+            notes = RestartNotes(running.admin, running.gateway.router, wanted, mesh_file)
+            stack.run_in_background("looks for unsaved models", notes.watch)
+            stack.callback(notes.log_all)
         _print_models(running)
         example_name = running.model_names[0]
         example_model = await running.gateway.router.open(example_name)
@@ -52,7 +73,8 @@ def _print_models(running: RunningMesh) -> None:
     for model in running.status.models:
         if model.name in running.model_names:
             context = running.gateway.router.find(model.name).route.max_model_len
-            print(f"Serving {model.name}, with a context of {context:,} tokens")
+            names = " or ".join(running.gateway.router.find(model.name).names)
+            print(f"Serving {names}, with a context of {context:,} tokens")
             for replica in model.replicas:
                 pids = ", ".join(str(rank.pid) for rank in replica.ranks)
                 print(f"  Replica:     pid {pids}, {replica.kernels}")
@@ -64,6 +86,7 @@ async def _run_until_signalled(start: Callable[[ServiceStack], Awaitable["Gatewa
     `start` returns its gateway, if it opens one. A first SIGTERM lets that gateway's open requests finish. Any other
     signal stops at once.
     """
+    log_with_times()
     signals = _catch_signals()
     open_gateway: Gateway | None = None
 

@@ -18,6 +18,7 @@ from quantmesh_infer.control.ray import records, watchdog
 from quantmesh_infer.control.ray.loaders import Loaders, StoreUsage
 from quantmesh_infer.worker import process
 from quantmesh_infer.worker.process import CrashReport, ProcessInfo
+from quantmesh_protos import limits
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.options import MeshOptions, StoreOptions
 from quantmesh_protos.runtime import channels, guards, retry, tasks
@@ -155,7 +156,6 @@ class GatewayActor(_ServiceActor[GatewayAddresses]):
         super().__init__(self._start(controller_address))
 
     async def _start(self, controller_address: str) -> GatewayAddresses:
-        logging.basicConfig(format="%(asctime)s %(message)s")
         self._gateway = await open_gateway(self._resources, self._mesh)
         mesh_settings.record_gateway(self._mesh)
         self._gateway.router.follow(controller_address, records.secret())
@@ -175,6 +175,10 @@ class GatewayActor(_ServiceActor[GatewayAddresses]):
             ports[name] = bound_port if getattr(given, name) else 0
         running = self._mesh.model_copy(update=ports)
         return mesh_settings.conflicting(given, running, mesh_settings.GATEWAY_OPTIONS)
+
+    async def drain(self) -> None:
+        if not isinstance(await self.address(), QuantmeshError):
+            await tasks.first_of(self._gateway.dispatcher.drain(), timeout=limits.STALL_SECONDS)
 
     async def until_answering(self, name: str) -> None:
         await self._gateway.router.until_answering(name)

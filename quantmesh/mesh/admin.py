@@ -1,6 +1,7 @@
 """A client of `Admin`, at a gateway or at the controller of a Ray cluster."""
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -16,6 +17,8 @@ from quantmesh_protos.runtime import channels, keys
 from quantmesh_protos.runtime.local_users import is_loopback, socket_users
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,14 @@ class MeshAdmin:
         self._stub = admin_pb2_grpc.AdminStub(channel)
         self._metadata = metadata
 
-    async def deploy(self, options: DeployOptions, drop_adapters: Sequence[str] = (), take_names: bool = False) -> None:
-        """Shows the load's progress, and then prints its notices."""
+    async def deploy(
+        self,
+        options: DeployOptions,
+        drop_adapters: Sequence[str] = (),
+        take_names: bool = False,
+        is_watched: bool = True,
+    ) -> None:
+        """Shows the load's progress, and then prints its notices. If nobody watches, only those go to the log."""
         # Commands that deploy nothing start sooner without this import.
         from quantmesh.progress import LoadProgress
 
@@ -49,7 +58,7 @@ class MeshAdmin:
                 async for event in call:
                     if event.notice:
                         notices.append(event.notice)
-                    else:
+                    elif is_watched:
                         show(event.stage, event.done_bytes, event.total_bytes)
         except grpc.RpcError as error:
             raise errors.from_rpc(error) from None
@@ -57,7 +66,10 @@ class MeshAdmin:
             call.cancel()
         # Each replica may give the same notices.
         for notice in dict.fromkeys(notices):
-            print(notice, file=sys.stderr)
+            if is_watched:
+                print(notice, file=sys.stderr)
+            else:
+                logger.warning("%s: %s", options.name, notice)
 
     async def scale(self, name: str, changes: Mapping[str, Any]) -> None:
         """Changes scaling options. One whose value is None is not given."""
@@ -74,9 +86,15 @@ class MeshAdmin:
         await _await_call(self._stub.UnloadAdapter(pb.UnloadAdapterRequest(name=name), metadata=self._metadata))
 
     async def compare(
-        self, models: Sequence[DeployOptions], mesh_options: Mapping[str, str], dry_run: bool
+        self,
+        models: Sequence[DeployOptions],
+        mesh_options: Mapping[str, str],
+        api_keys: Mapping[str, str],
+        dry_run: bool,
     ) -> pb.CompareResponse:
-        request = pb.CompareRequest(models=map(_as_json, models), mesh_options=mesh_options, dry_run=dry_run)
+        request = pb.CompareRequest(
+            models=map(_as_json, models), mesh_options=mesh_options, api_keys=api_keys, dry_run=dry_run
+        )
         response: pb.CompareResponse = await _await_call(self._stub.Compare(request, metadata=self._metadata))
         return response
 

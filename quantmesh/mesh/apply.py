@@ -7,12 +7,14 @@ names. So a checkpoint that has been replaced under its old path counts as a cha
 import json
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from quantmesh.mesh.admin import MeshAdmin
 from quantmesh.mesh.model_paths import with_whole_paths
+from quantmesh_protos.api_keys import labels_by_digest
 from quantmesh_protos.errors import InvalidArgumentError, QuantmeshError
-from quantmesh_protos.options import SCALING_OPTIONS, DeployOptions
+from quantmesh_protos.mesh_digests import digest_options
+from quantmesh_protos.options import SCALING_OPTIONS, DeployOptions, MeshOptions
 from quantmesh_protos.v1.admin_pb2 import ModelComparison, StatusResponse
 
 
@@ -27,24 +29,41 @@ class Change:
     is_removal: bool = False
 
 
+@dataclass(frozen=True)
+class WrittenOptions:
+    """The mesh options that a file sets, in the forms of `CompareRequest`, which hold no key."""
+
+    digests: Mapping[str, str]
+    api_keys: Mapping[str, str]
+
+    @classmethod
+    def of(cls, written: MeshOptions, names: Collection[str]) -> Self:
+        return cls(digest_options(written, names), labels_by_digest(written.api_key) if "api_key" in names else {})
+
+
 async def apply(
     mesh: MeshAdmin | None,
     models: Sequence[DeployOptions],
-    mesh_options: Mapping[str, str],
+    written: WrittenOptions,
     prune: bool,
     dry_run: bool,
 ) -> None:
     """Prints each change, and makes it. One that fails does not hold up the other models.
 
-    `mesh_options` are the digests of those that the file sets. Without a mesh, it plans for an empty one.
+    Without a mesh, it plans for an empty one.
     """
+    key_changes = []
     if mesh:
-        compared = await mesh.compare(models, mesh_options, dry_run)
+        compared = await mesh.compare(models, written.digests, written.api_keys, dry_run)
         if compared.needs_restart:
             raise QuantmeshError(
                 f"the mesh runs with another {', '.join(compared.needs_restart)} than the file has, and only a restart "
                 "changes that; nothing was applied"
             )
+        key_changes = [f"revoke the API key {label}" for label in compared.revoked_keys]
+        key_changes += [f"add the API key {label}" for label in compared.added_keys]
+        for summary in key_changes:
+            print(summary, flush=True)
         changes = plan(await mesh.status(), models, compared.models, prune)
     else:
         changes = plan(StatusResponse(), models, [_look_for_files(model) for model in models], prune)
@@ -55,7 +74,7 @@ async def apply(
         for failure in (await mesh.status()).failures:
             if not failure.base:
                 await mesh.undeploy(failure.name)
-    if not any(change.make for change in changes):
+    if not key_changes and not any(change.make for change in changes):
         print("Nothing to change")
 
 
@@ -160,10 +179,14 @@ def _differences(running: Mapping[str, Any], model: DeployOptions) -> dict[str, 
     }
 
 
+def is_same_model(running: Mapping[str, Any], model: DeployOptions) -> bool:
+    """Tells whether a model runs with these options, apart from its scaling and its adapters."""
+    return _differences(running, model).keys() <= set(SCALING_OPTIONS)
+
+
 def _reasons_to_replace(running: Mapping[str, Any], model: DeployOptions, comparison: ModelComparison) -> list[str]:
-    differences = _differences(running, model)
-    if differences.keys() - set(SCALING_OPTIONS):
-        return list(differences.values())
+    if not is_same_model(running, model):
+        return list(_differences(running, model).values())
     return [f"the files of its {option} have changed" for option in sorted(comparison.changed_files)]
 
 

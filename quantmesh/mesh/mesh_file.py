@@ -13,7 +13,7 @@ from quantmesh.mesh.model_paths import with_whole_paths
 from quantmesh.mesh.placeholders import expand
 from quantmesh_protos.documents import read_document
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import DeployOptions, MeshOptions
+from quantmesh_protos.options import SETTINGS_OPTIONS, DeployOptions, MeshOptions
 from quantmesh_protos.validation import suggest
 
 logger = logging.getLogger(__name__)
@@ -21,8 +21,6 @@ logger = logging.getLogger(__name__)
 # Stored files may have this option of release 0.2. What it asked for now always holds.
 _RETIRED_OPTION = "admin_key_on_loopback"
 _MESH_PATHS = ("store", "prefix_cache_dir", "model_root", "ssl_certfile", "ssl_keyfile")
-# Each of these may name a file that holds its settings.
-_SETTINGS_OPTIONS = ("quant_kwargs", "engine_kwargs", "speculative_config")
 
 
 @dataclass(frozen=True)
@@ -83,8 +81,8 @@ def open_mesh_file(path: Path, flags: Mapping[str, Any], is_applied: bool = Fals
     for number, given in enumerate(listed, start=1):
         with _naming_place(f"{path}: model {number}"):
             model = _read_model(given, folder)
-            if model.name in models:
-                raise InvalidArgumentError(f"the name {model.name!r} is taken; give it a served_model_name")
+            for name in {name for other in models.values() for name in other.names}.intersection(model.names):
+                raise InvalidArgumentError(f"the name {name!r} is taken; give it a served_model_name")
             models[model.name] = model
     return MeshFile(list(models.values()), mesh, written)
 
@@ -114,7 +112,7 @@ def _read_model(given: Any, folder: _Folder) -> DeployOptions:
     """Reads an item of `models`, which is a model's options or only its name."""
     options = _options({"model": given} if isinstance(given, str) else given)
     values = {key: expand(key, value) for key, value in options.items()}
-    for key in _SETTINGS_OPTIONS:
+    for key in SETTINGS_OPTIONS:
         if isinstance(values.get(key), str):
             values[key] = folder.locate(values[key].strip())
     return with_whole_paths(DeployOptions(**values), folder.locate)

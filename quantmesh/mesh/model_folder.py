@@ -1,6 +1,7 @@
 """Turns a folder of models into the deployments that `serve` starts."""
 
 from pathlib import Path
+from typing import Any
 
 from quantmesh_loader.sources.local_models import find_models
 from quantmesh_protos.errors import invalid
@@ -20,12 +21,10 @@ def models_in(given: DeployOptions) -> list[DeployOptions]:
         raise invalid("lora_modules", f"{given.model} is a folder of models; add each adapter with load-adapter")
     if len(found) == 1 and all(path.is_file() and path.parent == folder for path in found.values()):
         return []
-    models = []
-    for name, path in found.items():
-        changes = {
-            "model": str(path),
-            "served_model_name": given.served_model_name or name,
-            "min_replicas": given.min_replicas or 0,
-        }
-        models.append(given.model_copy(update=changes))
-    return models
+    return [options_for(given, given.served_model_name or name, path) for name, path in found.items()]
+
+
+def options_for(given: DeployOptions, names: str | list[str], path: Path, **changes: Any) -> DeployOptions:
+    """Gives the options of one of a folder's models."""
+    changes |= {"model": str(path), "served_model_name": names, "min_replicas": given.min_replicas or 0}
+    return DeployOptions(**given.model_dump() | changes)

@@ -31,4 +31,4 @@ def with_whole_paths(options: DeployOptions, locate: Locate = in_working_folder)
         changes["quant_kwargs"] = options.quant_kwargs | located(options.quant_kwargs, "calibration")
     if options.lora_modules:
         changes["lora_modules"] = options.lora_modules | located(options.lora_modules, *options.lora_modules)
-    return options.model_copy(update=changes | {"served_model_name": options.name})
+    return options.model_copy(update=changes | {"served_model_name": options.served_model_name or options.model})

@@ -19,6 +19,8 @@ _FOREIGN_SPELLINGS = re.compile(
     """,
     re.VERBOSE,
 )
+# These options hold text for a model, in which a word such as <end> is no placeholder.
+_TEXT_OPTIONS = ("default_system_prompt", "default_chat_template_kwargs", "override_generation_config")
 
 
 def expand(option: str, value: Any) -> Any:
@@ -27,11 +29,20 @@ def expand(option: str, value: Any) -> Any:
         return [expand(option, item) for item in value]
     if isinstance(value, dict):
         return {expand(option, key): _expand_setting(option, item) for key, item in value.items()}
-    if not isinstance(value, str) or (option == "chat_template" and _is_jinja(value)):
+    if _is_left_alone(option, value):
         return value
-    if found := _FOREIGN_SPELLINGS.search(value):
+    if option not in _TEXT_OPTIONS and (found := _FOREIGN_SPELLINGS.search(value)):
         raise invalid(option, f"{found[0]} is not expanded; write {_respell(found[found.lastindex or 0])}")
     return _REFERENCE.sub(lambda reference: _look_up(option, reference), value)
+
+
+def escape(option: str, value: Any) -> Any:
+    """Writes a value so that `expand` gives it back."""
+    if isinstance(value, list):
+        return [escape(option, item) for item in value]
+    if isinstance(value, dict):
+        return {escape(option, key): escape(option, item) for key, item in value.items()}
+    return value if _is_left_alone(option, value) else value.replace("${", "$${")
 
 
 def refuse_unexpanded(option: str, value: str) -> None:
@@ -49,8 +60,9 @@ def _expand_setting(option: str, value: Any) -> Any:
     return expanded
 
 
-def _is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text
+def _is_left_alone(option: str, value: Any) -> bool:
+    """Tells whether a value is no text, or is an inline chat template."""
+    return not isinstance(value, str) or (option == "chat_template" and ("{{" in value or "{%" in value))
 
 
 def _look_up(option: str, reference: re.Match[str]) -> str:

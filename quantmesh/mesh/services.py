@@ -12,8 +12,9 @@ from typing import Any
 from quantmesh.mesh.actors import CONTROLLER, GATEWAY, ControllerActor, GatewayActor
 from quantmesh.mesh.admin import Endpoint
 from quantmesh.mesh.gateways import GatewayAddresses
-from quantmesh_infer.control import mesh_settings
+from quantmesh_infer.control import api_key_changes, mesh_settings
 from quantmesh_infer.control.ray import cluster, records
+from quantmesh_protos.api_keys import labels_by_digest
 from quantmesh_protos.errors import QuantmeshError, UnavailableError
 from quantmesh_protos.options import MeshOptions
 
@@ -60,15 +61,27 @@ async def find_controller() -> Endpoint:
     return await _controller_endpoint(actor)
 
 
-async def ensure_gateway(mesh: MeshOptions, controller: Endpoint) -> ClusterGateway:
-    """Finds or starts the gateway. It fails if a running one has other options than those that are given."""
+async def ensure_gateway(mesh: MeshOptions, controller: Endpoint, replaces_keys: bool = False) -> ClusterGateway:
+    """Finds or starts the gateway. It fails if a running one has other options than those that are given.
+
+    With `replaces_keys`, the API keys may differ, since the caller is about to put them in force.
+    """
+    if cluster.find_actor(GATEWAY) is None:
+        api_key_changes.start_with(labels_by_digest(mesh.api_key))
     actor = cluster.ensure_actor(GatewayActor, GATEWAY, cluster.head_node_id(), mesh, controller.address, restarts=True)
     addresses = await actor.address.remote()
     if isinstance(addresses, QuantmeshError):
         cluster.kill_actors([GATEWAY])
         raise addresses
-    _refuse_conflicts(GATEWAY, await actor.conflicting_options.remote(mesh))
+    conflicts = await actor.conflicting_options.remote(mesh)
+    _refuse_conflicts(GATEWAY, [name for name in conflicts if name != "api_key" or not replaces_keys])
     return ClusterGateway(actor, addresses)
+
+
+async def drain_gateway() -> None:
+    """Waits until the cluster's gateway, if it has one, has sent its last replies."""
+    if actor := cluster.find_actor(GATEWAY):
+        await actor.drain.remote()
 
 
 async def _controller_endpoint(actor: Any) -> Endpoint:
@@ -80,5 +93,5 @@ def _refuse_conflicts(service: str, option_names: Sequence[str]) -> None:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in option_names)
         raise QuantmeshError(
             f"this cluster's {service} was started without this {flags}, and that cannot change; "
-            "leave it out, or restart the cluster"
+            "leave it out, or first run quantmesh stop"
         )

@@ -117,7 +117,10 @@ def test_every_route_has_the_limits_and_the_errors_of_its_dialect(server, trust)
                 is_anthropic = path.startswith("/v1/messages")
                 assert (reply.json().get("type") == "error") == is_anthropic, path
                 fields = {"type", "message"} if is_anthropic else {"type", "message", "param", "code"}
-                assert fields <= reply.json()["error"].keys()
+                if path.startswith("/api/"):
+                    assert isinstance(reply.json()["error"], str), path
+                else:
+                    assert fields <= reply.json()["error"].keys(), path
 
 
 def test_the_key_guards_grpc_alike(server, files, channel):

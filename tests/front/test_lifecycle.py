@@ -97,7 +97,8 @@ def test_a_start_of_ray_that_fails_is_tried_again(long_model):
 def fails(*arguments):
     """Runs `serve` in a process of its own, and gives the one line with which it fails."""
     result = subprocess.run(command("serve", *FREE_PORTS, *arguments), capture_output=True, text=True)
-    [line] = [line for line in result.stderr.splitlines() if not line.startswith("Converting")]
+    # The log's lines begin with their time.
+    [line] = [line for line in result.stderr.splitlines() if not line.startswith(("Converting", "20"))]
     assert result.returncode == 1
     return line
 

@@ -56,11 +56,18 @@ def start(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("variable", ["QUANTMESH_API_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"])
 def test_a_key_in_any_servers_variable_guards_the_mesh_and_an_empty_one_stops_it(start, variable):
-    assert start(**{variable: "sk-1"}).api_key == "sk-1"
+    assert start(**{variable: "sk-1"}).api_key == {"key-1": "sk-1"}
     with pytest.raises(QuantmeshError, match=f"{variable} is set, and empty"):
         start(**{variable: ""})
     with pytest.raises(QuantmeshError, match="is a placeholder"):
         start(**{variable: "$(TEAM_KEY)"})
+
+
+def test_only_llama_servers_variable_lists_keys_with_commas_and_none_does_with_spaces(start):
+    assert list(start(LLAMA_API_KEY="a,b").api_key.values()) == ["a", "b"]
+    assert list(start(QUANTMESH_API_KEY="a,b").api_key.values()) == ["a,b"]
+    with pytest.raises(QuantmeshError, match="no spaces"):
+        start(QUANTMESH_API_KEY="correct horse")
 
 
 def test_a_placeholder_is_no_secret_for_a_mesh(start):
@@ -76,11 +83,11 @@ def test_the_links_to_kubernetes_services_are_no_ports(start):
 
 def test_the_meshs_own_key_wins_over_another_servers(read, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "foreign")
-    assert read("api_key: written").mesh.api_key == "written"
+    assert read("api_key: written").mesh.api_key == {"key-1": "written"}
     monkeypatch.setenv("QUANTMESH_API_KEY", "variable\n")
-    assert read("api_key: written").mesh.api_key == "variable"
+    assert read("api_key: written").mesh.api_key == {"key-1": "variable"}
     overridden = read("api_key: written", {"api_key": "flag"})
-    assert (overridden.mesh.api_key, overridden.written.api_key) == ("flag", "written")
+    assert (overridden.mesh.api_key, overridden.written.api_key) == ({"key-1": "flag"}, {"key-1": "written"})
 
 
 def test_llama_servers_certificate_is_taken(monkeypatch):
@@ -93,7 +100,6 @@ def test_llama_servers_certificate_is_taken(monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"LLAMA_API_KEY": "a,b"}, "lists several keys"),
         ({"LLAMA_API_KEY": "a", "VLLM_API_KEY": "b"}, "VLLM_API_KEY and LLAMA_API_KEY differ"),
         ({"LLAMA_ARG_API_KEY_FILE": "keys.txt"}, "LLAMA_ARG_API_KEY_FILE is not read"),
     ],
@@ -117,7 +123,7 @@ def test_an_empty_guard_is_an_error_wherever_it_is_given(read, monkeypatch, guar
         mesh_options({})
 
 
-@pytest.mark.parametrize("key", ["two words", "clé", "12345", "[a, b]"])
+@pytest.mark.parametrize("key", ["two words", "clé", "12345", "[a, b c]"])
 def test_the_error_about_a_malformed_key_does_not_show_it(read, key):
     with pytest.raises(QuantmeshError, match="api_key: ") as caught:
         read(f"api_key: {key}")
@@ -143,7 +149,7 @@ def test_variables_are_expanded_in_every_value(read, monkeypatch):
             chat_template: "Pay ${{ price }} to ${ORG}"
         """
     )
-    assert (mesh.api_key, mesh.admin_key) == ("#$a:{b}", "pa$$word${KEY}")
+    assert (mesh.api_key, mesh.admin_key) == ({"key-1": "#$a:{b}"}, "pa$$word${KEY}")
     assert (mesh.port, mesh.allowed_origins) == (8123, ("https://owner.example",))
     assert (plain.name, rounded.model, rounded.lora_modules) == ("owner/plain", "owner/rounded", {"sql": "owner/sql"})
     assert rounded.quant_kwargs == {"num_bits": 6, "ignore": ["re:.*gate$"]}

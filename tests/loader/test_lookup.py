@@ -30,7 +30,7 @@ def patient_lookup(monkeypatch):
 def run_job(options, store, **request_fields):
     """Returns the reply, and whether the job had a child."""
     children_before = set(psutil.Process().children())
-    with LoadJob(options, str(store), **request_fields) as job:
+    with LoadJob(options, str(store), request=LoadRequest(**request_fields)) as job:
         *_, last = job.events()
         assert loading.is_held(last.loaded.path)
         had_child = bool(set(psutil.Process().children()) - children_before)

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support.cluster import HEAD, has_namespaces, two_nodes
+from tests.support.server import wait_until
 
 pytestmark = pytest.mark.skipif(not has_namespaces(), reason="making network namespaces needs root and iproute2")
 
@@ -30,10 +31,27 @@ def test_a_changed_mesh_option_is_named_whoever_runs_the_gateway(llama):
             try:
                 assert any("curl" in line for line in serve.stdout)
                 assert cluster.run("quantmesh", "apply", file).stdout == "Nothing to change\n"
-                assert "another api_key than" in refusal(write(api_key="a"))
+                assert "another max_queue_length than" in refusal(write(max_queue_length=5))
+                assert "send that SIGTERM" in cluster.run("quantmesh", "stop", "--ray-address", HEAD).stderr
             finally:
                 serve.send_signal(signal.SIGINT)
 
         assert f"deploy {llama}" in cluster.run("quantmesh", "apply", write(api_key="a")).stdout
-        assert "another api_key than" in refusal(write(api_key="b"), "--dry-run")
         assert "another api_key than" in refusal(write())
+
+        def status_for(key):
+            code = (
+                f"import httpx; print(httpx.get('http://127.0.0.1:8000/v1/models', headers={{'x-api-key': '{key}'}}))"
+            )
+            return cluster.run("python", "-c", code).stdout.split("[")[-1][:3]
+
+        assert "add the API key new" in cluster.run("quantmesh", "apply", write(api_key={"new": "b"})).stdout
+        assert [status_for("a"), status_for("b")] == ["401", "200"]
+
+        assert cluster.submit("stop").returncode == 0
+        wait_until(lambda: not cluster.actors(0))
+        assert "no mesh runs" in cluster.run("quantmesh", "status", "--ray-address", HEAD).stderr
+        # The next mesh knows nothing of this one's options, keys and models.
+        assert cluster.submit("deploy", llama, "--served-model-name", "next", "--max-queue-length", 5).returncode == 0
+        assert [model["name"] for model in cluster.models()] == ["next"]
+        assert status_for("any") == "200"

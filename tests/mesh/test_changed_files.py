@@ -103,8 +103,8 @@ def test_the_others_are_served_when_a_model_fails_and_its_cause_is_shown(server)
 
 
 def test_apply_names_the_mesh_options_that_need_a_restart_and_changes_nothing(server, folder):
-    file = write(folder, model("other"), api_key="secret", max_queue_length=None)
-    assert "another api_key, max_queue_length than" in server.cli_error("apply", file)
+    file = write(folder, model("other"), admin_key="secret", max_queue_length=None)
+    assert "another admin_key, max_queue_length than" in server.cli_error("apply", file)
     assert server.listed() == {"m": None}
 
 

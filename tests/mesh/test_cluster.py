@@ -87,7 +87,7 @@ def test_admin_needs_its_own_key_from_another_machine(cluster):
 def test_an_option_that_the_running_gateway_lacks_is_not_dropped_in_silence(cluster, llama):
     given = ["--api-key", "k", "--port", 8001, "--grpc-port", 50051, "--max-queue-length", 9]
     result = cluster.run("quantmesh", "deploy", llama, "--ray-address", HEAD, *given)
-    assert "started without this --port, --api-key, --max-queue-length, and" in result.stderr
+    assert "started without this --port, --max-queue-length, --api-key, and" in result.stderr
 
 
 def test_a_running_controller_cannot_be_made_to_trust_remote_code(cluster):

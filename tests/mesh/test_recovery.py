@@ -101,7 +101,8 @@ def test_a_crashed_rank_rebuilds_the_group_and_its_last_words_reach_the_log(serv
     victim = ranks(server)[1]
     assert_the_group_is_rebuilt_and_the_stream_goes_on(server, whole, victim, signal.SIGSEGV)
     cause = f"rank 1 (pid {victim.pid}) crashed: Segmentation fault"
-    wait_until(lambda: f"A replica of 'm' is restarting: {cause}. Its last words:\n  | Fatal" in server.output)
+    line = re.escape(f"A replica of 'm' is restarting: {cause}. Its last words:")
+    wait_until(lambda: re.search(line + r"\n\S+   \| Fatal", server.output))
     assert cause in server.cli("status")
 
 

@@ -9,6 +9,7 @@ _GROUPS = [
     ("tests/mesh/test_cluster.py",),
     ("tests/mesh/test_pipeline.py",),
     ("tests/front/served/", "tests/front/test_real_models.py"),
+    ("tests/mesh/team/",),
     ("tests/gpu/test_kernels.py",),
     ("tests/mesh/test_recovery.py",),
     ("tests/mesh/test_prefix_cache.py",),

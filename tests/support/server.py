@@ -73,7 +73,7 @@ class Server:
     @property
     def messages(self):
         """The lines of its output that are not about a request."""
-        return [line for line in self.output.splitlines() if not line.startswith("request=")]
+        return [line for line in self.output.splitlines() if " request=" not in line]
 
     def wait(self):
         wait_until(lambda: "curl" in self.output or self.process.poll() is not None)

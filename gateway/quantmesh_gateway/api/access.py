@@ -1,7 +1,6 @@
 """Who may call the public ports, and the TLS on them."""
 
 import enum
-import hashlib
 import hmac
 import ipaddress
 import os
@@ -64,27 +63,15 @@ def read_tls(options: MeshOptions) -> Tls | None:
     return Tls(context, grpc.ssl_server_credentials([key_and_chain]))
 
 
-def api_refusal(key: str | None, authorization: str | bytes | None) -> UnauthenticatedError | None:
-    if key and not keys.matches(authorization, key):
-        return UnauthenticatedError("the API key is missing or wrong; send it as Authorization: Bearer KEY")
-    return None
-
-
-def key_digest(options: MeshOptions, *authorizations: str | bytes | None) -> str:
-    """Gives a digest of the API key that admitted a call, by which callers are kept apart. Without a key it is ""."""
-    key = options.api_key
-    if not key or not any(keys.matches(authorization, key) for authorization in authorizations):
-        return ""
-    return hashlib.sha256(f"quantmesh API key {key}".encode()).hexdigest()
-
-
-def site_refusal(options: MeshOptions, host: str | None, origin: str | None) -> PermissionDeniedError | None:
+def site_refusal(
+    options: MeshOptions, has_api_key: bool, host: str | None, origin: str | None
+) -> PermissionDeniedError | None:
     """Keeps other sites' pages from a keyless server on loopback, which a browser on this machine can reach.
 
     A page names its site in Origin, or in Host if its name was made to resolve to this machine.
     """
     allowed = options.allowed_origins or ()
-    if options.api_key or not is_loopback(options.host) or "*" in allowed:
+    if has_api_key or not is_loopback(options.host) or "*" in allowed:
         return None
     way_out = "list its site in --allowed-origins, or guard the server with --api-key"
     # An editor's or a desktop program's origin has a scheme of its own, which no web page can have.
@@ -116,7 +103,9 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def identify_admin(options: MeshOptions, port: int, secret: str, peer: str, metadata: Mapping[str, Any]) -> Caller:
+def identify_admin(
+    options: MeshOptions, has_api_key: bool, port: int, secret: str, peer: str, metadata: Mapping[str, Any]
+) -> Caller:
     """Says who makes an Admin call, and refuses one that has no right.
 
     `port` is the gateway's gRPC port, and `peer` is "ipv4:HOST:PORT" or "ipv6:[HOST]:PORT".
@@ -134,7 +123,7 @@ def identify_admin(options: MeshOptions, port: int, secret: str, peer: str, meta
     if not gives_admin_key:
         if options.admin_key:
             raise UnauthenticatedError(_WRONG_ADMIN_KEY)
-        if options.api_key or not is_local:
+        if has_api_key or not is_local:
             raise PermissionDeniedError(OWNER_ONLY)
     if is_local and socket_users(peer_port, port) == {os.geteuid()}:
         return Caller.OWNER

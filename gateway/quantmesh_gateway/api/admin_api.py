@@ -75,6 +75,8 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
     async def Compare(self, request: pb.CompareRequest, context: _Context) -> pb.CompareResponse:
         async with self._controller(context) as (controller, metadata):
             response: pb.CompareResponse = await controller.Compare(request, metadata=metadata)
+            # A revoked key must be refused by the time that `apply` says so.
+            await self._router.catch_up()
             return response
 
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.StatusResponse:
@@ -82,6 +84,7 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
             response: pb.StatusResponse = await controller.Status(request, metadata=metadata)
             if _VISITOR in metadata:
                 # A model's options may hold a token, in its engine_kwargs.
+                response.ClearField("mesh_options")
                 for model in response.models:
                     model.ClearField("options")
             return response
@@ -90,7 +93,10 @@ class AdminProxy(admin_pb2_grpc.AdminServicer):
         """Refuses a caller that has no right. Gives the metadata with which the call goes on to the controller."""
         given = dict(context.invocation_metadata() or ())
         secret = self._router.secret
-        caller = await asyncio.to_thread(access.identify_admin, self._options, self.port, secret, context.peer(), given)
+        has_api_key = self._router.api_keys.are_required
+        caller = await asyncio.to_thread(
+            access.identify_admin, self._options, has_api_key, self.port, secret, context.peer(), given
+        )
         if caller is access.Caller.VISITOR and not takes_visitors:
             raise errors.PermissionDeniedError(access.OWNER_ONLY)
         return (*keys.bearing(secret), keys.FORWARDED, *_METADATA_BY_CALLER[caller])

@@ -1,14 +1,19 @@
-"""The bodies and replies of /v1/embeddings, which is OpenAI's, and of /v1/rerank, which is Jina's and Cohere's."""
+"""The bodies and replies of OpenAI's /v1/embeddings, of Jina's and Cohere's /v1/rerank, and of vLLM's /v1/score."""
 
+import abc
 import base64
+import time
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field, StrictBool, StrictInt
 
 from quantmesh_gateway.api.openai.bodies import Body
+from quantmesh_gateway.api.openai.field_types import Priority
 from quantmesh_gateway.api.openai.request_fields import Refusal
 from quantmesh_gateway.routing.access_log import RequestRecord
 from quantmesh_gateway.text.conversation import Json
+from quantmesh_gateway.text.model_text import Task
 from quantmesh_gateway.text.pooling import PoolingRequest, Vectors, best_first
 from quantmesh_protos.errors import invalid
 
@@ -45,15 +50,28 @@ _Truncation = Annotated[
 ]
 
 
-class EmbeddingRequest(Body):
+class PoolingBody(Body):
+    """The body of a route that gives vectors or scores."""
+
     refused = _REFUSED
 
+    priority: Priority = None
+
+    @abc.abstractmethod
+    def pooling_request(self, task: Task) -> PoolingRequest:
+        """Makes the request for a model that has that task."""
+
+    @abc.abstractmethod
+    def reply(self, vectors: Vectors, record: RequestRecord) -> Json: ...
+
+
+class EmbeddingRequest(PoolingBody):
     input: str | list[Any] = Field(description="A text, token ids, or a list of either.")
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: StrictInt | None = None
     truncate_prompt_tokens: _Truncation = None
 
-    def pooling_request(self) -> PoolingRequest:
+    def pooling_request(self, task: Task) -> PoolingRequest:
         inputs: list[Any] = [self.input] if _is_text_or_ids(self.input) else list(self.input)
         if not all(map(_is_text_or_ids, inputs)):
             raise invalid("input", "give a string, token ids, or a list of either")
@@ -72,16 +90,14 @@ class EmbeddingRequest(Body):
         return vector.tolist()
 
 
-class RerankRequest(Body):
-    refused = _REFUSED
-
+class RerankRequest(PoolingBody):
     query: str
     documents: list[Any] = Field(description="Texts, or objects that each have a text.")
     top_n: Annotated[StrictInt, Field(ge=0)] | None = None
     return_documents: StrictBool | None = None
     truncate_prompt_tokens: _Truncation = None
 
-    def pooling_request(self) -> PoolingRequest:
+    def pooling_request(self, task: Task) -> PoolingRequest:
         texts = self._texts()
         return PoolingRequest(texts, [self.query] * len(texts), None, self.truncate_prompt_tokens, "documents")
 
@@ -97,6 +113,45 @@ class RerankRequest(Body):
 
     def _texts(self) -> list[str]:
         return [_document_text(document) for document in self.documents]
+
+
+class ScoreRequest(PoolingBody):
+    queries: str | list[str] | None = Field(default=None, description="One query, or one for each document.")
+    documents: str | list[str] | None = None
+    # vLLM has had these names for the same two fields.
+    text_1: str | list[str] | None = None
+    text_2: str | list[str] | None = None
+    data_1: str | list[str] | None = None
+    data_2: str | list[str] | None = None
+    items: str | list[str] | None = None
+    truncate_prompt_tokens: _Truncation = None
+
+    def pooling_request(self, task: Task) -> PoolingRequest:
+        queries, documents = self._texts()
+        truncation = self.truncate_prompt_tokens
+        if task == "embed":
+            return PoolingRequest([*queries, *documents], None, None, truncation, "documents", normalize=True)
+        return PoolingRequest(documents, queries * (len(documents) // len(queries)), None, truncation, "documents")
+
+    def reply(self, vectors: Vectors, record: RequestRecord) -> Json:
+        _, documents = self._texts()
+        if query_count := len(vectors) - len(documents):
+            # An embedding model gave a vector for each text, and a pair's score is their cosine.
+            scores = np.sum(vectors[:query_count] * vectors[query_count:], axis=1)
+        else:
+            scores = vectors[:, 0]
+        data = [{"index": index, "object": "score", "score": score} for index, score in enumerate(scores.tolist())]
+        head = {"id": f"score-{record.id}", "object": "list", "created": int(time.time())}
+        return {**head, "data": data, **_model_and_usage(record)}
+
+    def _texts(self) -> tuple[list[str], list[str]]:
+        queries = self._value_of_synonyms("queries", "text_1", "data_1")
+        documents = self._value_of_synonyms("documents", "text_2", "data_2", "items")
+        queries = [queries] if isinstance(queries, str) else queries
+        documents = [documents] if isinstance(documents, str) else documents
+        if not queries or not documents or len(queries) not in (1, len(documents)):
+            raise invalid("queries", "give documents, and either one query or one for each of them")
+        return queries, documents
 
 
 def _document_text(document: Any) -> str:

@@ -19,8 +19,8 @@ from quantmesh_gateway.text.output.joiner import Joiner
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.v1.inference_pb2 import Completion
 
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # By default, nginx holds events back until they fill a buffer.
 ]
@@ -66,7 +66,7 @@ class GenerationResponse(Response):
     """A response that generates while it is being sent.
 
     `make_writer` takes the body, the request's id and the model. `referenced_bytes` is the size of anything stored
-    to which the body refers.
+    to which the body refers. `stream_type` is the media type of the writer's events.
     """
 
     def __init__(
@@ -76,12 +76,14 @@ class GenerationResponse(Response):
         body_bytes: int,
         make_writer: Callable[[BodyT, str, Model], ReplyWriter],
         referenced_bytes: int = 0,
+        stream_type: str = _EVENT_STREAM,
     ) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._request_body: GenerationBody = body
         self._request_bytes = body_bytes + referenced_bytes
         self._referenced_bytes = referenced_bytes
+        self._stream_type = stream_type
         self._make_writer: Callable[[str, Model], ReplyWriter] = functools.partial(make_writer, body)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -90,7 +92,7 @@ class GenerationResponse(Response):
         writer = self._make_writer(record.id, model)
         generating = self._generate(model, record)
         if self._request_body.stream:
-            await _EventStream(self._dispatcher, writer, record, send).run(generating)
+            await _EventStream(self._dispatcher, writer, record, send, self._stream_type).run(generating)
             return
         # The request stays open until its reply is sent, so that a gateway that drains waits for that.
         async with generating as running:
@@ -115,17 +117,20 @@ class GenerationResponse(Response):
 
 
 class _EventStream:
-    """Sends a reply as server-sent events.
+    """Sends a reply as a stream of its dialect's events.
 
     The stream opens as soon as the request has been checked, so that a bad one still gets its status. If the check
     itself takes as long as a stream may be silent, the stream opens then, and a refusal comes as an event.
     """
 
-    def __init__(self, dispatcher: Dispatcher, writer: ReplyWriter, record: RequestRecord, send: Send) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, writer: ReplyWriter, record: RequestRecord, send: Send, media_type: str
+    ) -> None:
         self._dispatcher = dispatcher
         self._writer = writer
         self._record = record
         self._send = send
+        self._headers = [(b"content-type", media_type.encode()), *_STREAM_HEADERS]
         self._is_open = False
         self._has_sent_headers = False
         self._keep_alive = KeepAlive(self._send_events, self._filler)
@@ -169,5 +174,5 @@ class _EventStream:
     async def _send_events(self, events: str, more: bool = True) -> None:
         if not self._has_sent_headers:
             self._has_sent_headers = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await self._send({"type": "http.response.start", "status": 200, "headers": self._headers})
         await self._send({"type": "http.response.body", "body": events.encode(), "more_body": more})

@@ -2,21 +2,19 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
 
-from quantmesh_gateway.api import access, grpc_requests
+from quantmesh_gateway.api import grpc_requests
 from quantmesh_gateway.api.keep_alive import KeepAlive
 from quantmesh_gateway.routing import access_log
-from quantmesh_gateway.routing.dispatch import Dispatcher
+from quantmesh_gateway.routing.dispatch import Dispatcher, Pooled
 from quantmesh_gateway.text.generation import GenerationRequest
-from quantmesh_gateway.text.pooling import PoolingRequest, Vectors, best_first
+from quantmesh_gateway.text.pooling import PoolingRequest, best_first
 from quantmesh_protos import limits
 from quantmesh_protos.errors import OverloadedError, QuantmeshError
-from quantmesh_protos.options import MeshOptions
 from quantmesh_protos.runtime import channels, guards
 from quantmesh_protos.v1 import inference_pb2 as pb
 from quantmesh_protos.v1 import inference_pb2_grpc
@@ -31,10 +29,9 @@ class Inference(inference_pb2_grpc.InferenceServicer):
     The streams are written, not yielded: gRPC would leave a cancelled generator for the garbage collector.
     """
 
-    def __init__(self, dispatcher: Dispatcher, options: MeshOptions) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._router = dispatcher.router
-        self._options = options
 
     async def Generate(self, request: pb.GenerateRequest, context: _Context) -> None:  # type: ignore[override]
         await self._stream("Generate", request, grpc_requests.read_generate, context)
@@ -63,38 +60,41 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         async with _recorded(self._dispatcher, "ListModels", context):
             models = [
                 pb.ModelInfo(
-                    name=model.name,
+                    name=name,
                     max_model_len=model.route.max_model_len,
                     parent=model.adapter and model.route.name,
                     capabilities=model.capabilities,
                 )
                 for model in self._router.offered
+                for name in model.names
             ]
             return pb.ListModelsResponse(models=models)
 
     async def Embed(self, request: pb.EmbedRequest, context: _Context) -> pb.EmbedResponse:
         async with _recorded(self._dispatcher, "Embed", context) as record:
-            vectors = await self._pool(request, grpc_requests.read_embed, record)
+            vectors, prompts = await self._pool(request, grpc_requests.read_embed, record)
 
             def reply() -> pb.EmbedResponse:
                 embeddings = [pb.Embedding(values=vector) for vector in vectors.tolist()]
-                return pb.EmbedResponse(embeddings=embeddings, usage=pb.Usage(prompt_tokens=record.prompt_tokens))
+                usage = pb.Usage(prompt_tokens=record.prompt_tokens)
+                return pb.EmbedResponse(embeddings=embeddings, usage=usage, prompts=_token_ids(request, prompts))
 
             return await self._dispatcher.offload(vectors.nbytes, reply)
 
     async def Rerank(self, request: pb.RerankRequest, context: _Context) -> pb.RerankResponse:
         async with _recorded(self._dispatcher, "Rerank", context) as record:
-            scores = await self._pool(request, grpc_requests.read_rerank, record)
+            scores, prompts = await self._pool(request, grpc_requests.read_rerank, record)
             ranked = best_first(scores, request.top_n)
             results = [pb.RankedDocument(index=index, relevance_score=score) for index, score in ranked]
-            return pb.RerankResponse(results=results, usage=pb.Usage(prompt_tokens=record.prompt_tokens))
+            usage = pb.Usage(prompt_tokens=record.prompt_tokens)
+            return pb.RerankResponse(results=results, usage=usage, prompts=_token_ids(request, prompts))
 
     async def _pool(
         self,
         request: pb.EmbedRequest | pb.RerankRequest,
         read: Callable[[Any], PoolingRequest],
         record: access_log.RequestRecord,
-    ) -> Vectors:
+    ) -> Pooled:
         model = await self._router.open(request.model, wake=True)
         size = request.ByteSize()
         with self._dispatcher.holding(size):
@@ -128,16 +128,18 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         # The headers open the stream. HTTP/2's pings would not keep it alive, since proxies do not pass them on.
         keep_alive = KeepAlive(send, lambda index: pb.Completion(index=index))
         async with _recorded(self._dispatcher, method, context) as record:
-            authorizations = [value for name, value in context.invocation_metadata() or () if name == "authorization"]
-            record.key_digest = access.key_digest(self._options, *authorizations)
             await keep_alive.during(relay(record))
+
+
+def _token_ids(request: pb.EmbedRequest | pb.RerankRequest, prompts: list[list[int]]) -> list[pb.TokenIds]:
+    return [pb.TokenIds(ids=ids) for ids in prompts] if request.return_token_ids else []
 
 
 class InferenceGuard(guards.Guard):
     """Checks the API key of gRPC calls. `Admin` checks its callers itself, since that depends on where they are."""
 
-    def __init__(self, dispatcher: Dispatcher, key: str | None) -> None:
-        super().__init__(functools.partial(_refusal, key))
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        super().__init__(self._refusal)
         self._dispatcher = dispatcher
 
     async def refuse(self, context: _Context, method: str, error: QuantmeshError) -> None:
@@ -145,16 +147,18 @@ class InferenceGuard(guards.Guard):
         async with _recorded(self._dispatcher, name if name in _SERVICE.methods_by_name else "other", context):
             raise error
 
-
-def _refusal(key: str | None, method: str, authorization: str | bytes | None) -> QuantmeshError | None:
-    return None if method.startswith("/quantmesh.v1.Admin/") else access.api_refusal(key, authorization)
+    def _refusal(self, method: str, authorization: str | bytes | None) -> QuantmeshError | None:
+        if method.startswith("/quantmesh.v1.Admin/"):
+            return None
+        return self._dispatcher.router.api_keys.refusal(authorization)
 
 
 @contextlib.asynccontextmanager
 async def _recorded(dispatcher: Dispatcher, method: str, context: _Context) -> AsyncIterator[access_log.RequestRecord]:
     """Gives a call its id and its line of log, and turns any error into its status."""
-    client_id = dict(context.invocation_metadata() or ()).get(access_log.ID_HEADER)
-    record = access_log.RequestRecord(access_log.request_id(client_id), method)
+    metadata = dict(context.invocation_metadata() or ())
+    record = access_log.RequestRecord(access_log.request_id(metadata.get(access_log.ID_HEADER)), method)
+    dispatcher.router.api_keys.identify(record, metadata.get("authorization"))
     id_metadata = ((access_log.ID_HEADER, record.id),)
     async with channels.report_errors(context):
         try:

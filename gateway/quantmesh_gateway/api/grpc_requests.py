@@ -27,25 +27,32 @@ def read_generate(request: pb.GenerateRequest) -> GenerationRequest:
     prompts = [_read_prompt(prompt) for prompt in request.prompts[: limits.OUTPUTS + 1]] or [_read_prompt(request)]
     inputs: Sequence[Input] = before_suffix(prompts, request.suffix) if request.HasField("suffix") else prompts
     sampling = given_fields(request.sampling)
-    return GenerationRequest(inputs, sampling, adds_special_tokens(request), cache_salt=request.cache_salt)
+    return GenerationRequest(
+        inputs, sampling, adds_special_tokens(request), cache_salt=request.cache_salt, priority=request.priority
+    )
 
 
 def read_chat(request: pb.ChatRequest) -> GenerationRequest:
     sampling = given_fields(request.sampling)
-    return GenerationRequest([read_conversation(request)], sampling, cache_salt=request.cache_salt)
+    return GenerationRequest(
+        [read_conversation(request)], sampling, cache_salt=request.cache_salt, priority=request.priority
+    )
 
 
 def read_embed(request: pb.EmbedRequest) -> PoolingRequest:
     inputs = [_read_prompt(prompt) for prompt in request.inputs[: limits.POOLED + 1]]
     dimensions = _optional_int(request, "dimensions")
     truncation = _optional_int(request, "truncate_prompt_tokens")
-    return PoolingRequest(inputs, None, dimensions, truncation, "inputs")
+    return PoolingRequest(inputs, None, dimensions, truncation, "inputs", priority=request.priority)
 
 
 def read_rerank(request: pb.RerankRequest) -> PoolingRequest:
     documents = request.documents[: limits.POOLED + 1]
     truncation = _optional_int(request, "truncate_prompt_tokens")
-    return PoolingRequest(documents, [request.query] * len(documents), None, truncation, "documents")
+    if request.queries and (request.query or len(request.queries) != len(request.documents)):
+        raise invalid("queries", "give either one for each document, or one query")
+    queries = request.queries or [request.query] * len(documents)
+    return PoolingRequest(documents, queries, None, truncation, "documents", priority=request.priority)
 
 
 def read_conversation(request: pb.ChatRequest) -> Conversation:

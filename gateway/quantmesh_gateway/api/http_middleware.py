@@ -34,8 +34,15 @@ def speaks_anthropic(scope: Scope) -> bool:
     return scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
 
 
+def speaks_ollama(scope: Scope) -> bool:
+    return bool(scope["path"].startswith("/api/"))
+
+
 def error_response(scope: Scope, error: QuantmeshError, headers: Mapping[str, str] | None = None) -> Response:
-    body = anthropic.error_body(error) if speaks_anthropic(scope) else openai.error_body(error)
+    if speaks_ollama(scope):
+        body: Any = {"error": str(error)}
+    else:
+        body = anthropic.error_body(error) if speaks_anthropic(scope) else openai.error_body(error)
     return json_response(body, error.http_status, headers or _ERROR_HEADERS.get(error.http_status))
 
 
@@ -90,6 +97,7 @@ class RequestMiddleware:
         self._paths = paths
         self._paths_without_key = paths_without_key
         self._dispatcher = dispatcher
+        self._api_keys = dispatcher.router.api_keys
         self._options = options
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,6 +108,7 @@ class RequestMiddleware:
         # The route becomes a label of the metrics, so a caller must not be able to make up new ones.
         route = path if path in self._paths else "other"
         record = access_log.RequestRecord(access_log.request_id(headers.get(access_log.ID_HEADER)), route)
+        record.path = "" if path == route else path
         try:
             with contextlib.suppress(ConnectionError):
                 await self._respond(scope, headers, record, receive, _Sender(scope, send, record))
@@ -113,7 +122,7 @@ class RequestMiddleware:
         with contextlib.ExitStack() as held_bytes:
             try:
                 self._check_access(scope["path"], headers)
-                record.key_digest = access.key_digest(self._options, *_authorizations(headers))
+                self._api_keys.identify(record, *_authorizations(headers))
                 body = await self._read_body(headers, receive, held_bytes)
                 app_scope = {**scope, "record": record, "body": body}
                 await tasks.first_of(self._app(app_scope, receive, send), _until_disconnected(receive))
@@ -125,14 +134,13 @@ class RequestMiddleware:
                     await error_response(scope, client_error)(scope, receive, send)
 
     def _check_access(self, path: str, headers: Headers) -> None:
-        if site_refusal := access.site_refusal(self._options, headers.get("host"), headers.get("origin")):
+        has_api_key = self._api_keys.are_required
+        if site_refusal := access.site_refusal(self._options, has_api_key, headers.get("host"), headers.get("origin")):
             raise site_refusal
         if path in self._paths_without_key:
             return
         # The right key in either header admits the caller.
-        as_openai, as_anthropic = _authorizations(headers)
-        key_refusal = access.api_refusal(self._options.api_key, as_openai)
-        if key_refusal and access.api_refusal(self._options.api_key, as_anthropic):
+        if key_refusal := self._api_keys.refusal(*_authorizations(headers)):
             raise key_refusal
 
     async def _read_body(self, headers: Headers, receive: Receive, held_bytes: contextlib.ExitStack) -> bytes:

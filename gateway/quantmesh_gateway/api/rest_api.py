@@ -10,13 +10,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from quantmesh_gateway.api import rest_routes
 from quantmesh_gateway.api.anthropic.requests import CountRequest, MessagesRequest
-from quantmesh_gateway.api.embeddings import EmbeddingRequest, RerankRequest
+from quantmesh_gateway.api.embeddings import EmbeddingRequest, RerankRequest, ScoreRequest
 from quantmesh_gateway.api.http_middleware import RequestMiddleware, error_response
 from quantmesh_gateway.api.infill import InfillRequest
+from quantmesh_gateway.api.ollama.routes import OLLAMA_BODIES, add_ollama_routes
 from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from quantmesh_gateway.api.page.files import PAGE_FILES
 from quantmesh_gateway.api.page.routes import add_page
+from quantmesh_gateway.api.request_bodies import SCHEMA_REFERENCE
 from quantmesh_gateway.api.responses.requests import ResponsesRequest
+from quantmesh_gateway.api.server_info import add_info_routes
 from quantmesh_gateway.routing import access_log
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.text.conversation import Json
@@ -32,8 +35,10 @@ BODIES = (
     InfillRequest,
     EmbeddingRequest,
     RerankRequest,
+    ScoreRequest,
     TokenizeRequest,
     DetokenizeRequest,
+    *OLLAMA_BODIES,
 )
 _PATHS_WITHOUT_KEY = ("/health", "/docs", "/openapi.json", *PAGE_FILES)
 _ERROR_RESPONSES: dict[int | str, Json] = {
@@ -45,6 +50,8 @@ _ERROR_RESPONSES: dict[int | str, Json] = {
 def create_app(dispatcher: Dispatcher, options: MeshOptions) -> ASGIApp:
     app = FastAPI(title="quantmesh", version="1", redoc_url=None, responses=_ERROR_RESPONSES)
     rest_routes.add_routes(app, dispatcher)
+    add_ollama_routes(app, dispatcher)
+    add_info_routes(app, dispatcher)
     add_page(app, dispatcher)
     app.exception_handler(HTTPException)(_answer_routing_error)
     _complete_description(app.openapi(), has_key=bool(options.api_key))
@@ -83,7 +90,7 @@ def _without_plain_text_errors(app: FastAPI) -> ASGIApp:
 def _complete_description(description: Json, has_key: bool) -> None:
     """Adds what FastAPI cannot know, since the routes read their bodies and the middleware checks the key."""
     bodies: list[Any] = [(body, "validation") for body in BODIES]
-    _, schemas = models_json_schema(bodies, ref_template=rest_routes.SCHEMA_REFERENCE)
+    _, schemas = models_json_schema(bodies, ref_template=SCHEMA_REFERENCE)
     description["components"] = {"schemas": schemas["$defs"]}
     if has_key:
         description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

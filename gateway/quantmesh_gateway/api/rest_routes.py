@@ -1,23 +1,21 @@
 """The REST routes. A handler's name and docstring appear in /openapi.json."""
 
-import json
 import time
 from datetime import UTC, datetime
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from quantmesh_gateway.api.anthropic.replies import MessagesReply
 from quantmesh_gateway.api.anthropic.requests import CountRequest, MessagesRequest
-from quantmesh_gateway.api.embeddings import EmbeddingRequest, RerankRequest
+from quantmesh_gateway.api.embeddings import EmbeddingRequest, RerankRequest, ScoreRequest
 from quantmesh_gateway.api.generation_response import GenerationResponse
 from quantmesh_gateway.api.http_middleware import json_response, speaks_anthropic
 from quantmesh_gateway.api.infill import InfillReply, InfillRequest
-from quantmesh_gateway.api.openai.bodies import Body
 from quantmesh_gateway.api.openai.chat_replies import ChatReply
 from quantmesh_gateway.api.openai.completion_replies import CompletionReply
 from quantmesh_gateway.api.openai.requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from quantmesh_gateway.api.request_bodies import answer_pooling, describe_body, read_body
 from quantmesh_gateway.api.responses.replies import ResponsesReply
 from quantmesh_gateway.api.responses.requests import ResponsesRequest
 from quantmesh_gateway.api.responses.resolved_request import WHY_NOT_STORED, ResolvedRequest
@@ -25,11 +23,7 @@ from quantmesh_gateway.api.responses.store import ResponseStore
 from quantmesh_gateway.routing.dispatch import Dispatcher
 from quantmesh_gateway.routing.router import Model
 from quantmesh_gateway.text.conversation import Json
-from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, UnavailableError, invalid
-
-BodyT = TypeVar("BodyT", bound=Body)
-
-SCHEMA_REFERENCE = "#/components/schemas/{model}"
+from quantmesh_protos.errors import NotFoundError, UnavailableError, invalid
 
 
 def add_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
@@ -43,46 +37,27 @@ def add_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
     _add_monitoring_routes(app, dispatcher)
 
 
-async def _read_body(dispatcher: Dispatcher, body_class: type[BodyT], request: Request) -> tuple[BodyT, int]:
-    """Gives a request's body, and its size in bytes.
-
-    Bodies are parsed here, not by FastAPI, so that a large one does not hold up the event loop.
-    """
-    data = request.scope["body"]
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    # A form on another site's page can be posted here, but not with this media type.
-    if not media_type.startswith("application/") or not media_type.endswith("json"):
-        raise InvalidArgumentError("the body should be a JSON object, sent as application/json")
-    body = await dispatcher.offload(len(data), body_class.read, data)
-    return body, len(data)
-
-
-def _describe_body(body_class: type[Body]) -> Json:
-    schema = {"$ref": SCHEMA_REFERENCE.format(model=body_class.__name__)}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
 def _add_openai_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
-    @app.post("/v1/chat/completions", openapi_extra=_describe_body(ChatRequest))
+    @app.post("/v1/chat/completions", openapi_extra=describe_body(ChatRequest))
     async def chat(request: Request) -> Response:
         """Answer a conversation."""
-        body, size = await _read_body(dispatcher, ChatRequest, request)
+        body, size = await read_body(dispatcher, ChatRequest, request)
         return GenerationResponse(dispatcher, body, size, ChatReply)
 
-    @app.post("/v1/completions", openapi_extra=_describe_body(CompletionRequest))
+    @app.post("/v1/completions", openapi_extra=describe_body(CompletionRequest))
     async def complete(request: Request) -> Response:
         """Continue one prompt or several."""
-        body, size = await _read_body(dispatcher, CompletionRequest, request)
+        body, size = await read_body(dispatcher, CompletionRequest, request)
         return GenerationResponse(dispatcher, body, size, CompletionReply)
 
 
 def _add_responses_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
     store = ResponseStore()
 
-    @app.post("/v1/responses", openapi_extra=_describe_body(ResponsesRequest))
+    @app.post("/v1/responses", openapi_extra=describe_body(ResponsesRequest))
     async def respond(request: Request) -> Response:
         """Answer a conversation, in OpenAI's Responses dialect."""
-        body, size = await _read_body(dispatcher, ResponsesRequest, request)
+        body, size = await read_body(dispatcher, ResponsesRequest, request)
         resolved = await dispatcher.offload(size, ResolvedRequest, body, store, request.scope["record"].key_digest)
         return GenerationResponse(dispatcher, resolved, size, ResponsesReply, resolved.referenced_bytes)
 
@@ -111,65 +86,64 @@ def _response_not_found(response_id: str) -> NotFoundError:
 
 
 def _add_anthropic_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
-    @app.post("/v1/messages", openapi_extra=_describe_body(MessagesRequest))
+    @app.post("/v1/messages", openapi_extra=describe_body(MessagesRequest))
     async def message(request: Request) -> Response:
         """Answer a conversation, in Anthropic's dialect."""
-        body, size = await _read_body(dispatcher, MessagesRequest, request)
+        body, size = await read_body(dispatcher, MessagesRequest, request)
         return GenerationResponse(dispatcher, body, size, MessagesReply)
 
-    @app.post("/v1/messages/count_tokens", openapi_extra=_describe_body(CountRequest))
+    @app.post("/v1/messages/count_tokens", openapi_extra=describe_body(CountRequest))
     async def count_tokens(request: Request) -> Response:
         """The tokens that the model would read for those messages."""
-        body, size = await _read_body(dispatcher, CountRequest, request)
+        body, size = await read_body(dispatcher, CountRequest, request)
         model = await dispatcher.router.open(body.model)
         prompt = await dispatcher.offload(size, lambda: model.text.encoder.prompt(body.conversation()))
         return json_response({"input_tokens": len(prompt.token_ids)})
 
 
 def _add_infill_route(app: FastAPI, dispatcher: Dispatcher) -> None:
-    @app.post("/infill", openapi_extra=_describe_body(InfillRequest))
+    @app.post("/infill", openapi_extra=describe_body(InfillRequest))
     async def infill(request: Request) -> Response:
         """Fill the gap between a prefix and a suffix, as llama-server does."""
-        body, size = await _read_body(dispatcher, InfillRequest, request)
+        body, size = await read_body(dispatcher, InfillRequest, request)
         return GenerationResponse(dispatcher, body, size, InfillReply)
 
 
 def _add_pooling_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
-    async def pool(body: EmbeddingRequest | RerankRequest, size: int, request: Request) -> Response:
-        record = request.scope["record"]
-        model = await dispatcher.router.open(body.model, wake=True)
-        pooling_request = await dispatcher.offload(size, body.pooling_request)
-        vectors = await dispatcher.pool(model, pooling_request, size, record)
-        reply = await dispatcher.offload(vectors.nbytes, lambda: json.dumps(body.reply(vectors, record)))
-        return Response(reply, media_type="application/json")
-
-    @app.post("/v1/embeddings", openapi_extra=_describe_body(EmbeddingRequest))
+    @app.post("/v1/embeddings", openapi_extra=describe_body(EmbeddingRequest))
     async def embed(request: Request) -> Response:
         """A vector for each input."""
-        body, size = await _read_body(dispatcher, EmbeddingRequest, request)
-        return await pool(body, size, request)
+        body, size = await read_body(dispatcher, EmbeddingRequest, request)
+        return await answer_pooling(dispatcher, body, size, request)
 
-    @app.post("/rerank", openapi_extra=_describe_body(RerankRequest))
-    @app.post("/v2/rerank", openapi_extra=_describe_body(RerankRequest))
-    @app.post("/v1/rerank", openapi_extra=_describe_body(RerankRequest))
+    @app.post("/rerank", openapi_extra=describe_body(RerankRequest))
+    @app.post("/v2/rerank", openapi_extra=describe_body(RerankRequest))
+    @app.post("/v1/rerank", openapi_extra=describe_body(RerankRequest))
     async def rerank(request: Request) -> Response:
         """Order documents by how well they answer a query."""
-        body, size = await _read_body(dispatcher, RerankRequest, request)
-        return await pool(body, size, request)
+        body, size = await read_body(dispatcher, RerankRequest, request)
+        return await answer_pooling(dispatcher, body, size, request)
+
+    @app.post("/score", openapi_extra=describe_body(ScoreRequest))
+    @app.post("/v1/score", openapi_extra=describe_body(ScoreRequest))
+    async def score(request: Request) -> Response:
+        """A score for each pair of a query and a document, as vLLM gives it."""
+        body, size = await read_body(dispatcher, ScoreRequest, request)
+        return await answer_pooling(dispatcher, body, size, request)
 
 
 def _add_tokenizer_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
-    @app.post("/tokenize", openapi_extra=_describe_body(TokenizeRequest))
+    @app.post("/tokenize", openapi_extra=describe_body(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
         """The token ids that the model would read."""
-        body, size = await _read_body(dispatcher, TokenizeRequest, request)
+        body, size = await read_body(dispatcher, TokenizeRequest, request)
         model = await dispatcher.router.open(body.model)
         return await dispatcher.offload(size, _tokenize, model, body)
 
-    @app.post("/detokenize", openapi_extra=_describe_body(DetokenizeRequest))
+    @app.post("/detokenize", openapi_extra=describe_body(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
         """The text of token ids, with the special tokens."""
-        body, size = await _read_body(dispatcher, DetokenizeRequest, request)
+        body, size = await read_body(dispatcher, DetokenizeRequest, request)
         model = await dispatcher.router.open(body.model)
         text = await dispatcher.offload(size, model.text.detokenize, body.tokens)
         return json_response({"prompt": text})
@@ -193,25 +167,27 @@ def _add_model_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
     # Both dialects give a model a time of creation. The gateway's start stands for it.
     created = int(time.time())
 
-    def describe(model: Model, request: Request) -> Json:
+    def describe(model: Model, name: str, request: Request) -> Json:
         if speaks_anthropic(request.scope):
-            return _anthropic_model(model, created)
-        return _openai_model(model, created)
+            return _anthropic_model(model, name, created)
+        return _openai_model(model, name, created)
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
         envelope = {"has_more": False} if speaks_anthropic(request.scope) else {"object": "list"}
-        return json_response({**envelope, "data": [describe(model, request) for model in dispatcher.router.offered]})
+        models = [describe(model, name, request) for model in dispatcher.router.offered for name in model.names]
+        return json_response({**envelope, "data": models})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> Response:
-        return json_response(describe(dispatcher.router.find(name), request))
+        model = dispatcher.router.find(name)
+        return json_response(describe(model, name or model.name, request))
 
 
-def _openai_model(model: Model, created: int) -> Json:
+def _openai_model(model: Model, name: str, created: int) -> Json:
     parent = {"parent": model.route.name} if model.adapter else {}
     return {
-        "id": model.name,
+        "id": name,
         "object": "model",
         "created": created,
         "owned_by": "quantmesh",
@@ -221,11 +197,11 @@ def _openai_model(model: Model, created: int) -> Json:
     }
 
 
-def _anthropic_model(model: Model, created: int) -> Json:
+def _anthropic_model(model: Model, name: str, created: int) -> Json:
     return {
-        "id": model.name,
+        "id": name,
         "type": "model",
-        "display_name": model.name,
+        "display_name": name,
         "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "max_input_tokens": model.route.max_model_len,
     }

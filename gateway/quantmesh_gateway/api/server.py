@@ -45,7 +45,7 @@ class Gateway:
 @contextlib.asynccontextmanager
 async def serve_gateway(options: MeshOptions) -> AsyncIterator[Gateway]:
     """Opens both public ports. It serves no model until its router is told to follow a controller."""
-    router = Router()
+    router = Router(options.api_key)
     dispatcher = Dispatcher(router, options.max_queue_length)
     tls = access.read_tls(options)
     async with contextlib.AsyncExitStack() as stack:
@@ -65,7 +65,7 @@ async def _serve_grpc(dispatcher: Dispatcher, options: MeshOptions, tls: access.
     """Serves `Inference`, `Admin` and gRPC's health checks, and gives their address."""
     # gRPC would not say why it cannot bind a port, so the port is tried first.
     _listen(options.host, options.grpc_port, "--grpc-port").close()
-    inference = Inference(dispatcher, options)
+    inference = Inference(dispatcher)
     admin = AdminProxy(dispatcher.router, options)
     services = {
         inference_pb2.DESCRIPTOR: functools.partial(inference_pb2_grpc.add_InferenceServicer_to_server, inference),
@@ -76,7 +76,7 @@ async def _serve_grpc(dispatcher: Dispatcher, options: MeshOptions, tls: access.
         services,
         options.host,
         options.grpc_port,
-        InferenceGuard(dispatcher, options.api_key),
+        InferenceGuard(dispatcher),
         tls=tls.grpc if tls else None,
         message_bytes=limits.BODY_BYTES,
         checks=checks,

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from quantmesh_gateway.routing import affinity
 from quantmesh_gateway.routing.access_log import RequestRecord
@@ -54,6 +54,13 @@ class RunningRequest:
 
     def __anext__(self) -> Awaitable[Completion]:
         return anext(self.pieces)
+
+
+class Pooled(NamedTuple):
+    """A vector or a score for each input, and each input's token ids."""
+
+    vectors: Vectors
+    prompts: list[list[int]]
 
 
 class Dispatcher:
@@ -103,15 +110,21 @@ class Dispatcher:
             async with contextlib.aclosing(merged) as pieces:
                 yield RunningRequest(pieces, len(generations[0].prompt.token_ids))
 
-    async def pool(self, model: Model, request: PoolingRequest, size: int, record: RequestRecord) -> Vectors:
+    async def pool(self, model: Model, request: PoolingRequest, size: int, record: RequestRecord) -> Pooled:
         """Gives a request's vectors or scores. It counts as one output."""
         with self._admitted(model, 1, record):
-            pooling = await self.offload(size, Pooling, model.text, request)
+            pooling = await self.offload(size, Pooling, model.text, request, record.key_digest)
             slots = asyncio.Semaphore(_POOLING_GROUPS_PER_REPLICA * max(1, model.route.wanted))
             group_tasks = [asyncio.create_task(self._pool_group(model, group, slots)) for group in pooling.groups]
             await tasks.all_of(*group_tasks)
             self.metrics.count_prompt(record, pooling.prompt_tokens)
-            return await self.offload(size, pooling.finish, [task.result() for task in group_tasks])
+            vectors = await self.offload(size, pooling.finish, [task.result() for task in group_tasks])
+            return Pooled(vectors, pooling.prompts)
+
+    async def wake(self, model: Model, record: RequestRecord) -> None:
+        """Returns once a model has a replica that is ready."""
+        with self._admitted(model, 1, record):
+            await self._wait_for_replicas(model)
 
     async def drain(self) -> None:
         """Refuses new requests, and returns when the open ones have finished."""
@@ -176,7 +189,10 @@ class Dispatcher:
                     async for output in outputs:
                         if output.running:
                             history.note_running(output.quarantined)
+                            record.note_running()
                             continue
+                        for cause in output.preemptions:
+                            record.note_preemption(cause)
                         history.note_token()
                         meter.count_token(output.cached_tokens)
                         piece = await self._advance(generation, output)

@@ -37,6 +37,13 @@ class Metrics:
         self.cached_tokens = counter("prefix_cache_hits", "Prompt tokens that came from the prefix cache.")
         self.output_tokens = counter("generation_tokens", "Tokens that were generated.")
         self._requests = counter("requests", "Requests that have ended, by HTTP status.", "route", "status")
+
+        def key_counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"key_{name}", description, ["key", *labels], "quantmesh", registry=registry)
+
+        self._key_requests = key_counter("requests", "Requests that have ended, by API key.", "status")
+        self._key_prompt_tokens = key_counter("prompt_tokens", "Their prompts' tokens.")
+        self._key_output_tokens = key_counter("generation_tokens", "Their outputs' tokens.")
         self._by_model = (
             self.first_token,
             self.between_tokens,
@@ -58,6 +65,10 @@ class Metrics:
     def finish(self, record: RequestRecord) -> None:
         self._requests.labels(record.model, record.route, record.status).inc()
         self._models_with_series.add(record.model)
+        if record.key_label:
+            self._key_requests.labels(record.key_label, record.status).inc()
+            self._key_prompt_tokens.labels(record.key_label).inc(record.prompt_tokens)
+            self._key_output_tokens.labels(record.key_label).inc(record.output_tokens)
         record.write()
 
     def keep_only(self, names: Iterable[str]) -> None:
@@ -108,6 +119,9 @@ class OutputMeter:
             metrics.first_token.labels(record.model).observe(now - record.began)
             metrics.count_prompt(record, self._prompt_tokens)
             metrics.cached_tokens.labels(record.model).inc(cached_tokens)
+            record.cached_tokens += cached_tokens
+            if record.first_token_seconds is None:
+                record.first_token_seconds = now - record.began
         self._last_token_time = now
         self._output_tokens.inc()
         record.output_tokens += 1

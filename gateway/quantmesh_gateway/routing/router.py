@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import grpc
 
+from quantmesh_gateway.routing.accepted_keys import AcceptedKeys
 from quantmesh_gateway.routing.connection import ReplicaConnection
 from quantmesh_gateway.routing.demand import Demand
 from quantmesh_gateway.routing.encoders import Encoders
@@ -43,8 +44,13 @@ class Model:
 
     @property
     def name(self) -> str:
-        """The name that requests use."""
+        """The name that replies, metrics and the log use."""
         return self.adapter or self.route.name
+
+    @property
+    def names(self) -> list[str]:
+        """The names that requests may use."""
+        return [self.adapter] if self.adapter else [self.route.name, *self.route.aliases]
 
     @property
     def adapter_id(self) -> str:
@@ -84,7 +90,8 @@ class Model:
 class Router:
     """Knows which models are served, and by which replicas."""
 
-    def __init__(self) -> None:
+    def __init__(self, api_keys: Mapping[str, str] | None = None) -> None:
+        self.api_keys = AcceptedKeys(api_keys)
         self.secret = ""
         self.controller: grpc.aio.Channel | None = None
         self.stopping = False
@@ -92,6 +99,7 @@ class Router:
         self._expected: set[str] = set()
         # A model is None here while it loads.
         self._models: dict[str, Model | None] = {}
+        self._names_by_alias: dict[str, str] = {}
         # By a model's name, these say why its tokenizer cannot be used, and why its deploy failed.
         self._unusable: dict[str, str] = {}
         self._failures: dict[str, str] = {}
@@ -126,6 +134,11 @@ class Router:
             for name in ("", *sorted(model.route.adapters.keys() - model.route.adapter_problems.keys()))
         ]
 
+    def knows(self, name: str) -> bool:
+        """Tells whether a model or an adapter has this name, even one that is loading or has failed."""
+        is_adapter = any(name in model.route.adapters for model in self.models)
+        return is_adapter or name in self._models or name in self._names_by_alias or name in self._failures
+
     def find(self, name: str | None) -> Model:
         """Finds a model or an adapter by name. The name may be left out when there is one model."""
         # An adapter keeps its name for as long as a model that is to take that name still loads.
@@ -134,6 +147,7 @@ class Router:
             adapted = self._with_adapter(base, name)
             self.check_adapter(adapted)
             return adapted
+        name = self._names_by_alias.get(name or "", name)
         if name in self._failures and name not in self._models:
             raise UnavailableError(f"the model {name!r:.200} could not be loaded: {self._failures[name]}")
         if not self._models:
@@ -141,7 +155,7 @@ class Router:
         if not name and len(self._models) == 1:
             [name] = self._models
         if name not in self._models:
-            known = dict.fromkeys([*self._models, *(model.name for model in self.offered)])
+            known = dict.fromkeys([*self._models, *(known for model in self.offered for known in model.names)])
             raise NotFoundError(f"the model {name!r:.200} does not exist; this server has: {', '.join(known)}")
         self._check_usable(name)
         model = self._models[name]
@@ -199,6 +213,8 @@ class Router:
 
     async def until_answering(self, name: str, replicas: int = 1) -> None:
         """Waits until this gateway has streams to that many of a model's replicas, or to all that are wanted."""
+
+        name = self._names_by_alias.get(name, name)
 
         def answers() -> bool:
             self._check_usable(name)
@@ -266,17 +282,19 @@ class Router:
         call = self._controller_stub().WatchRoutes(WatchRoutesRequest(), wait_for_ready=True, metadata=metadata)
         try:
             async for table in call:
+                self.api_keys.update(table.added_keys, table.revoked_keys)
                 self._relay_log(table)
                 await self._apply_routes(table)
         finally:
             call.cancel()
 
     def _relay_log(self, table: Routes) -> None:
-        """Copies the controller's new warnings, which come with the routes, to this gateway's log."""
+        """Copies the controller's new lines, which come with the routes, to this gateway's log."""
         for line in table.log:
             if line.time > self._last_relayed_log_time:
                 self._last_relayed_log_time = line.time
-                logger.warning("%s", line.text)
+                fields = {"name": logger.name, "levelno": logging.WARNING, "created": line.time, "msg": line.text}
+                logger.handle(logging.makeLogRecord(fields))
 
     async def _report_demand(self) -> None:
         call = self._controller_stub().ReportDemand(wait_for_ready=True, metadata=keys.bearing(self.secret))
@@ -332,6 +350,9 @@ class Router:
 
     def _update_models(self, table: Routes) -> None:
         self._models = dict.fromkeys(route.name for route in table.routes)
+        # A model that is still loading comes first, so that one which is served keeps an alias until it is taken.
+        routes = sorted(table.routes, key=lambda route: bool(route.text_id))
+        self._names_by_alias = {alias: route.name for route in routes for alias in route.aliases}
         self._failures = dict(table.failures)
         self._unusable = {}
         for route in table.routes:

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from quantmesh_gateway.text.conversation import Conversation
@@ -43,6 +43,8 @@ class GenerationRequest:
         cache_salt: Only requests with the same salt share cached prefixes.
         split_reasoning: Whether reasoning is taken out of the content. None leaves that to --reasoning-parser.
         key_digest: The digest of the caller's API key, if there is one. No two keys share cached prefixes.
+        priority: A lower one is served sooner.
+        dialect_defaults: Sampling fields that count where neither the request nor the model has a value.
     """
 
     inputs: Sequence[Input]
@@ -52,6 +54,8 @@ class GenerationRequest:
     cache_salt: str = ""
     split_reasoning: bool | None = None
     key_digest: str = ""
+    priority: int = 0
+    dialect_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def worker_salt(self) -> str:
@@ -104,13 +108,15 @@ def plan(model: ModelText, request: GenerationRequest) -> list["Generation"]:
         adapter=model.adapter,
         splits_reasoning=splits_reasoning,
         thinking_budget=budget,
+        priority=request.priority,
+        caller=request.key_digest,
     )
     return [Generation(prepared, index) for index in range(len(prompts) * params.n)]
 
 
 def _sampling_params(model: ModelText, request: GenerationRequest) -> SamplingParams:
     """Checks the request's parameters, after adding the model's defaults and its suppressed tokens."""
-    params = sampling.from_fields({**model.encoder.defaults, **request.sampling})
+    params = sampling.from_fields({**request.dialect_defaults, **model.encoder.defaults, **request.sampling})
     sampling.check_params(params, model.vocab_size)
     suppressed = [token_id for token_id in model.encoder.spec.suppressed_token_ids if token_id < model.vocab_size]
     if suppressed:
@@ -150,6 +156,8 @@ class PreparedRequest:
         adapter: str = "",
         splits_reasoning: bool = False,
         thinking_budget: int | None = None,
+        priority: int = 0,
+        caller: str = "",
     ) -> None:
         self.encoder = encoder
         self.prompts = prompts
@@ -169,6 +177,8 @@ class PreparedRequest:
             cache_salt=cache_salt,
             adapter=adapter,
             images=prompts[0].images,
+            priority=priority,
+            caller=caller,
         )
 
     def new_parser(self, prompt: Prompt) -> ReplyParser | None:

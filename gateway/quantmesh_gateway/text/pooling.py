@@ -36,6 +36,8 @@ class PoolingRequest:
         queries: A request for scores has one for each input.
         name: The caller's name for the inputs, which errors use.
         ids_may_be_openais: Some clients send the ids of OpenAI's tokenizer, without being asked to.
+        priority: A lower one is served sooner.
+        normalize: Whether vectors get the length 1. None leaves that to the model.
     """
 
     inputs: Sequence[str | Sequence[int]]
@@ -44,6 +46,8 @@ class PoolingRequest:
     truncate_prompt_tokens: int | None = None
     name: str = "input"
     ids_may_be_openais: bool = False
+    priority: int = 0
+    normalize: bool | None = None
 
 
 class _TextStart(NamedTuple):
@@ -60,7 +64,7 @@ class _TextStart(NamedTuple):
 class Pooling:
     """A request's groups for the workers. Everything that is wrong with it fails when this is made."""
 
-    def __init__(self, model: ModelText, request: PoolingRequest) -> None:
+    def __init__(self, model: ModelText, request: PoolingRequest, caller: str = "") -> None:
         model.require("embed" if request.queries is None else "score")
         self._model = model
         self._request = request
@@ -77,7 +81,7 @@ class Pooling:
             self._check_length(ids)
             self.prompts.append(ids)
             if len(ids) > room:
-                self.groups.append(Group(id=secrets.randbits(63)))
+                self.groups.append(Group(id=secrets.randbits(63), priority=request.priority, caller=caller))
                 room = _GROUP_TOKENS
             room -= len(ids)
             self.groups[-1].prompts.append(TokenIds(ids=ids))
@@ -93,7 +97,7 @@ class Pooling:
         if not np.isfinite(pooled).all():
             raise InternalError("the model gave values that are not finite; try --kv-cache-dtype float32")
         vectors = pooled[:, : self._request.dimensions or self._spec.dimensions]
-        if self._spec.normalize:
+        if self._spec.normalize if self._request.normalize is None else self._request.normalize:
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
         return np.exp(-np.logaddexp(0, -vectors)) if self._spec.sigmoid else vectors
 

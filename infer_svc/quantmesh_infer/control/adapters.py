@@ -79,12 +79,14 @@ class AdapterManager:
         await asyncio.shield(removal)
 
     def take_names(self, taker: Deployment, names: Collection[str]) -> None:
-        """Takes names away from failed deploys and from other models' adapters. The caller publishes the change."""
+        """Takes names away from failed deploys and from other models' aliases and adapters. The caller publishes."""
         for name in names:
             self._models.failures.forget(name)
             for deployment in self._models.serving.values():
                 if deployment is not taker and name in deployment.served_adapters:
                     self._stop_serving(deployment, deployment.served_adapters[name])
+                if deployment is not taker and name in deployment.options.aliases:
+                    deployment.drop_alias(name)
 
     def retry_failed(self, requested_ids: Collection[str]) -> None:
         """Loads a failed adapter again when a request asks for it, in case its files are back."""
@@ -107,7 +109,7 @@ class AdapterManager:
         await asyncio.sleep(_RETRY_SECONDS)
 
     async def _load(self, deployment: Deployment, adapter: Adapter, take_name: bool = False) -> None:
-        self._models.check_names(deployment.options.name, [adapter.name], take_name)
+        self._models.check_names(deployment.options.name, [*deployment.options.aliases, adapter.name], take_name)
         await self._add_to_replicas(deployment, adapter)
         replaced = deployment.served_adapters.get(adapter.name)
         adapter.is_served = True

@@ -1,20 +1,24 @@
 """The `Admin` gRPC service, at the controller. Gateways pass their callers' requests on to it."""
 
 import asyncio
+import json
+import logging
 from typing import Any
 
 import grpc
 
-from quantmesh_infer.control import comparison, mesh_settings, status
+from quantmesh_infer.control import api_key_changes, comparison, mesh_settings, status
 from quantmesh_infer.control.controller import Controller
 from quantmesh_infer.control.deployment import Adapter
 from quantmesh_infer.worker import process
 from quantmesh_protos.documents import parse_json
 from quantmesh_protos.errors import InvalidArgumentError
-from quantmesh_protos.options import MAX_REPLICAS, SCALING_OPTIONS, DeployOptions
+from quantmesh_protos.options import MAX_REPLICAS, SCALING_OPTIONS, SETTINGS_OPTIONS, DeployOptions
 from quantmesh_protos.runtime import channels, keys
 from quantmesh_protos.v1 import admin_pb2 as pb
 from quantmesh_protos.v1 import admin_pb2_grpc
+
+logger = logging.getLogger(__name__)
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -59,12 +63,12 @@ class AdminService(admin_pb2_grpc.AdminServicer):
                 raise InvalidArgumentError(f"give at least one of {', '.join(SCALING_OPTIONS)}")
             if not 0 <= request.replicas <= MAX_REPLICAS:
                 raise InvalidArgumentError(f"replicas should be a number from 0 to {MAX_REPLICAS}")
-            await self._controller.scale(request.name, changes)
+            await self._controller.scale(self._controller.models.first_name(request.name), changes)
             return pb.ScaleResponse()
 
     async def Undeploy(self, request: pb.UndeployRequest, context: _Context) -> pb.UndeployResponse:
         async with channels.report_errors(context):
-            await self._controller.undeploy(request.name, request.cause)
+            await self._controller.undeploy(self._controller.models.first_name(request.name), request.cause)
             return pb.UndeployResponse()
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: _Context) -> pb.LoadAdapterResponse:
@@ -72,7 +76,8 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             if not request.name or not request.path:
                 raise InvalidArgumentError("an adapter needs a name and a path")
             adapter = Adapter(request.name, request.path, self._model_root_for(context))
-            await self._controller.adapters.load(request.model, adapter, request.take_name)
+            base = self._controller.models.first_name(request.model)
+            await self._controller.adapters.load(base, adapter, request.take_name)
             return pb.LoadAdapterResponse(id=adapter.id)
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: _Context) -> pb.UnloadAdapterResponse:
@@ -92,6 +97,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             controller=status.describe_process(process.current()),
             controller_address=self.address,
             gateways=self._controller.gateway_count,
+            mesh_options=json.dumps(mesh_settings.describe()),
             loaders=[status.describe_process(usage.loader) for usage in store_usage],
             prefix_cache_bytes={usage.loader.host: usage.prefix_bytes for usage in store_usage},
         )
@@ -110,15 +116,31 @@ class AdminService(admin_pb2_grpc.AdminServicer):
             models = [_read_options(options) for options in request.models]
             if needs_restart := mesh_settings.needing_restart(request.mesh_options):
                 return pb.CompareResponse(needs_restart=needs_restart)
+            response = pb.CompareResponse()
+            if mesh_settings.replaces_api_keys(request.mesh_options):
+                response = self._replace_api_keys(dict(request.api_keys), request.dry_run)
             if not request.dry_run:
                 mesh_settings.record_mesh_file(request.mesh_options)
-            return pb.CompareResponse(models=await asyncio.gather(*map(compare, models)))
+            response.models.extend(await asyncio.gather(*map(compare, models)))
+            return response
+
+    def _replace_api_keys(self, wanted: dict[str, str], dry_run: bool) -> pb.CompareResponse:
+        if not wanted:
+            raise InvalidArgumentError("api_keys should have at least one key, since mesh_options has api_key")
+        current = api_key_changes.read().current
+        added = sorted(wanted[digest] for digest in wanted.keys() - current.keys())
+        revoked = sorted(current[digest] for digest in current.keys() - wanted.keys())
+        if not dry_run:
+            api_key_changes.replace_by(wanted)
+            logger.info("The API keys have changed: added %s, revoked %s", added, revoked)
+            self._controller.wake_gateways()
+        return pb.CompareResponse(added_keys=added, revoked_keys=revoked)
 
 
 def _read_options(text: str) -> DeployOptions:
     if not isinstance(values := parse_json("options", text), dict):
         raise InvalidArgumentError("options should be a JSON object")
-    for name in ("quant_kwargs", "engine_kwargs", "speculative_config"):
+    for name in (*SETTINGS_OPTIONS, "limit_mm_per_prompt"):
         # A string here could name a file, and only the caller may read that.
         if isinstance(values.get(name), str):
             raise InvalidArgumentError(f"{name} should be a JSON object in this request")

@@ -125,4 +125,15 @@ class Autoscaler:
                 bounds, deployment.history, current, self.demand[name], time.monotonic()
             )
             if wanted != current:
+                logger.info("%r %s", name, _describe_change(current, wanted, self.demand[name], options.idle_timeout))
                 self._resize(deployment, wanted)
+
+
+def _describe_change(current: int, wanted: int, demand: int, idle_timeout: float) -> str:
+    if not wanted:
+        return f"goes to sleep, since it has had no request for {idle_timeout:g} s"
+    if not current:
+        return "wakes, since a request has come"
+    if wanted > current:
+        return f"grows to {wanted} replicas, since {demand} outputs are running or waiting"
+    return f"shrinks to {wanted}, since that would have been enough for {idle_timeout:g} s"

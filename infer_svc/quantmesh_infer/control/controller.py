@@ -5,6 +5,7 @@ controller reads that state, and takes over the running workers.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -29,6 +30,8 @@ from quantmesh_protos.options import DeployOptions, StoreOptions
 from quantmesh_protos.pins import Pins
 from quantmesh_protos.runtime.memory import Memory
 from quantmesh_protos.v1.admin_pb2 import DeployEvent
+
+logger = logging.getLogger(__name__)
 
 _MODELS_KEY = "models"
 _CACHE_ROOM_KEY = "rooms"
@@ -80,6 +83,8 @@ class Controller:
         async def start(options: DeployOptions) -> None:
             new = Deployment(options, asked=requested.model_dump(), model_root=model_root)
             new.adapters = initial_adapters(new, self.models.serving.get(name), drop_adapters)
+            self.models.check_names(name, new.further_names, take_names)
+            logger.info("%r is loading from %r, since it was deployed", name, options.model)
             await self._roll_out(new, report)
 
         try:
@@ -88,7 +93,6 @@ class Controller:
             for notice in notices:
                 report(DeployEvent(notice=notice))
             async with self.models.lock(name):
-                self.models.check_names(name, requested.lora_modules or {}, take_names)
                 self.models.failures.forget(name)
                 try:
                     await start(options)
@@ -97,6 +101,7 @@ class Controller:
                     report(DeployEvent(notice=notice))
                     await start(cpu_options)
         except QuantmeshError as error:
+            logger.warning("%r could not be loaded: %s", name, error)
             if not self.models.is_in_use(name):
                 self.models.failures.add(name, requested.model, str(error))
                 self.wake_gateways()
@@ -115,7 +120,7 @@ class Controller:
             new.is_serving = True
             old = self.models.serving.get(name)
             self.models.serving[name] = new
-            self.adapters.take_names(new, [name, *new.served_adapters])
+            self.adapters.take_names(new, [name, *new.further_names])
             if old:
                 self._retire(old)
         finally:
@@ -150,6 +155,7 @@ class Controller:
             except BaseException:
                 deployment.options = old_options
                 raise
+            logger.info("%r is scaled to %d, by a command", name, count)
             deployment.asked |= changes
             deployment.history = History(time.monotonic())
             draining = self.replicas.resize(deployment, count)
@@ -158,12 +164,17 @@ class Controller:
     async def undeploy(self, name: str, cause: str = "") -> None:
         """Removes a model, or forgets its failure. With a `cause`, the model counts as failed from now on."""
         async with self.models.lock(name):
+            if cause and not self.models.is_in_use(name):
+                self.models.failures.add(name, name, cause)
+                self.wake_gateways()
+                return
             if self.models.failures.forget(name):
                 self.wake_gateways()
                 return
             deployment = self.models.find(name)
             if cause:
                 self.models.failures.add(name, deployment.options.model, cause)
+            logger.info("%r is undeployed", name)
             del self.models.serving[name]
             draining = self._retire(deployment)
         await draining

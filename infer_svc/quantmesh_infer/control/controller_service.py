@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import ParseDict
 
-from quantmesh_infer.control import status, text_store
+from quantmesh_infer.control import api_key_changes, status, text_store
 from quantmesh_infer.control.controller import Controller
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_protos.v1 import controller_pb2_grpc
@@ -35,17 +35,24 @@ class ControllerService(controller_pb2_grpc.ControllerServicer):
         self._log = _RecentLog(controller.wake_gateways)
         for package in ("quantmesh_infer", "quantmesh_protos"):
             logging.getLogger(package).addHandler(self._log)
+        logging.getLogger("quantmesh_infer.control").setLevel(logging.INFO)
 
     async def WatchRoutes(self, request: WatchRoutesRequest, context: _Context) -> AsyncIterator[Routes]:
         models = self._controller.models
         while True:
             # The event is taken first, so that a change during the `yield` is not missed.
             changed = self._controller.changed
-            routes = {name: Route(name=name) for name in models.pending}
+            routes = {name: Route(name=name, aliases=new.options.aliases) for name, new in models.pending.items()}
             routes |= {name: _route(deployment) for name, deployment in models.serving.items()}
             failures = {failure.name: failure.cause for failure in models.failures.describe()}
+            keys = api_key_changes.read()
             yield Routes(
-                routes=routes.values(), log=self._log.lines, failures=failures, revision=self._controller.revision
+                routes=routes.values(),
+                log=self._log.lines,
+                failures=failures,
+                revision=self._controller.revision,
+                added_keys=keys.added,
+                revoked_keys=keys.revoked,
             )
             await changed.wait()
 
@@ -89,6 +96,11 @@ def _route(deployment: Deployment) -> Route:
     needs_user = bool(replicas) and all(replica.needs_user for replica in replicas)
     return Route(
         name=deployment.options.name,
+        aliases=deployment.options.aliases,
+        max_num_seqs=deployment.options.max_num_seqs,
+        deployment=deployment.id,
+        version=deployment.version,
+        uses_gpu=deployment.uses_gpu,
         text_id=deployment.text_id,
         capabilities=deployment.capabilities,
         vocab_size=deployment.vocab_size,
@@ -108,10 +120,10 @@ def _route(deployment: Deployment) -> Route:
 
 
 class _RecentLog(logging.Handler):
-    """Keeps the controller's latest warnings for the gateways, whose logs are the ones that an operator reads."""
+    """Keeps the controller's latest lines for the gateways, whose logs are the ones that an operator reads."""
 
     def __init__(self, on_new_line: Callable[[], None]) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__(logging.INFO)
         self.lines: collections.deque[LogLine] = collections.deque(maxlen=_KEPT_LOG_LINES)
         self._on_new_line = on_new_line
 

@@ -144,6 +144,17 @@ class Deployment:
         return {adapter.name: adapter for adapter in self.adapters if adapter.is_served}
 
     @property
+    def further_names(self) -> list[str]:
+        """Its aliases, and the names of its adapters."""
+        return [*self.options.aliases, *self.served_adapters]
+
+    def drop_alias(self, alias: str) -> None:
+        names = [name for name in self.options.names if name != alias]
+        change = {"served_model_name": names if len(names) > 1 else names[0]}
+        self.options = self.options.model_copy(update=change)
+        self.asked |= change
+
+    @property
     def usable_adapters(self) -> list[Adapter]:
         """The adapters that its workers should hold."""
         return [adapter for adapter in self.adapters if not adapter.problem]

@@ -30,21 +30,26 @@ class ModelRegistry:
             raise NotFoundError(f"the model {model!r:.200} is not deployed; these are: {deployed}")
         return self.serving[model]
 
+    def first_name(self, name: str) -> str:
+        """Gives the name under which a model is kept, for any of its names."""
+        return next((first for first, served in self.serving.items() if name in served.options.aliases), name)
+
     def is_in_use(self, name: str) -> bool:
-        return any(name in (deployment.options.name, *deployment.served_adapters) for deployment in self.deployments())
+        return any(name in (deployment.options.name, *deployment.further_names) for deployment in self.deployments())
 
-    def check_names(self, model: str, adapter_names: Collection[str], take_names: bool) -> None:
-        """Refuses names for a model and its adapters that are already taken.
+    def check_names(self, model: str, further_names: Collection[str], take_names: bool) -> None:
+        """Refuses names for a model, its aliases and its adapters that are already taken.
 
-        With `take_names`, the adapters of other served models give way. Those of a deploy under way never do.
+        With `take_names`, the aliases and adapters of other served models give way. Those of a deploy under way never
+        do.
         """
         taken = set()
         for deployment in self.deployments():
             if deployment.options.name != model:
                 taken.add(deployment.options.name)
                 if not take_names or deployment in self.pending.values():
-                    taken.update(deployment.served_adapters)
-        for name in (model, *adapter_names):
+                    taken.update(deployment.further_names)
+        for name in (model, *further_names):
             if name in taken:
                 raise InvalidArgumentError(f"the name {name!r:.200} is taken by a model or by another model's adapter")
             taken.add(name)

@@ -171,6 +171,8 @@ class NativeEngine:
             unscored=range(len(tokens) - 1 if scores_prompt else 0),
             quarantined=submit.quarantined,
             group=group,
+            priority=group.priority,
+            caller=group.caller,
             block_hashes=list(group.prompts[submit.prompt].block_hashes(salt)) if self.cache.reuses_prefixes else [],
             salt=salt,
             adapter=adapter,
@@ -422,6 +424,9 @@ class NativeEngine:
                 # The keys and values of accepted guesses off the trunk are in the wrong places, so those run again.
                 computed = sum(guess < chunk.draft.trunk_length for guess in accepted)
                 self.scheduler.commit(chunk.request, chunk.stop + computed)
+            if outputs and chunk.request.preemptions:
+                outputs[0].preemptions.extend(chunk.request.preemptions)
+                chunk.request.preemptions.clear()
             results += [Result(chunk.request.id, output) for output in outputs]
             if outputs and is_last(outputs[-1]):
                 self.abort(chunk.request.id)

@@ -3,7 +3,7 @@
 It serves encoders and decoders that pool alike, on any back end. The gateway normalizes the vectors.
 """
 
-import collections
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +15,7 @@ from quantmesh_infer.engine.cache.manager import CacheManager, SequenceCache
 from quantmesh_infer.engine.cache.sizing import Claim
 from quantmesh_infer.engine.interface import Announce, Capabilities, Result
 from quantmesh_infer.engine.model_runner import ModelRunner
+from quantmesh_infer.engine.queue_order import QueueOrder
 from quantmesh_infer.engine.request_group import RequestGroup
 from quantmesh_infer.model.encoder import POSITION_EMBEDDINGS
 from quantmesh_kernels.batch import Batch, make_batch, token_positions
@@ -39,8 +40,12 @@ class _Sequence:
     # The hidden states at these positions are averaged.
     pooled_positions: range
     is_last_of_request: bool
+    priority: int
+    caller: str
     cache: SequenceCache | None = None
     hidden_states: list[Floats] = field(default_factory=list)
+    # No two have the same group, so that one caller's inputs run in the order in which they came.
+    group: Hashable = field(default_factory=object)
 
 
 class _Chunk(NamedTuple):
@@ -58,7 +63,7 @@ class _Chunk(NamedTuple):
 
 
 class PoolingEngine:
-    """An `Engine` whose request is all of a group's prompts. They run in the order in which they came."""
+    """An `Engine` whose request is all of a group's prompts."""
 
     capabilities = Capabilities()
     # Its cache never holds more than one context and one step, so it asks nothing of the node.
@@ -72,7 +77,9 @@ class PoolingEngine:
         self._runner = runner
         self._spec = runner.shard.manifest.spec
         self._cache = CacheManager(runner.pages, runner.windows, 0, runner.state_slots)
-        self._queue: collections.deque[_Sequence] = collections.deque()
+        self._queue = QueueOrder[_Sequence]()
+        # The last step cut this sequence. No other holds pages between steps, so it goes on first.
+        self._unfinished: _Sequence | None = None
         # Each unfinished request has the vectors of its finished sequences here.
         self._vectors: dict[Hashable, list[Floats]] = {}
 
@@ -114,28 +121,35 @@ class PoolingEngine:
         for prompt, second_start in zip(group.prompts, group.second_starts or lengths, strict=True):
             pooled_positions = self._pooled_positions(len(prompt.tokens))
             is_last = prompt is group.prompts[-1]
-            self._queue.append(_Sequence(request_id, prompt.tokens, second_start, pooled_positions, is_last))
+            self._queue.add(
+                _Sequence(
+                    request_id, prompt.tokens, second_start, pooled_positions, is_last, group.priority, group.caller
+                )
+            )
 
     def abort(self, request_id: Hashable) -> None:
         if self._vectors.pop(request_id, None) is None:
             return
-        # Between steps, only the first sequence can hold pages.
-        first = self._queue[0]
-        if first.request_id == request_id and first.cache:
-            self._cache.free(first.cache)
-        self._queue = collections.deque(sequence for sequence in self._queue if sequence.request_id != request_id)
+        for sequence in [sequence for sequence in self._queue if sequence.request_id == request_id]:
+            self._queue.remove(sequence)
+            if sequence.cache:
+                self._cache.free(sequence.cache)
+                self._unfinished = None
 
     def step(self, announce: Announce = lambda *_: None) -> list[Result]:
         chunks = self._schedule()
         hidden = self._runner.run(self._batch(chunks))["hidden"]
         results = []
+        self._unfinished = None
         for chunk in chunks:
             rows = len(chunk.pooled_positions)
             chunk.sequence.hidden_states.append(hidden[:rows])
             hidden = hidden[rows:]
             self._cache.commit(chunk.cache, chunk.stop)
             if chunk.stop == len(chunk.sequence.tokens):
-                results += self._finish(self._queue.popleft(), chunk.cache)
+                results += self._finish(chunk.sequence, chunk.cache)
+            else:
+                self._unfinished = chunk.sequence
         return results
 
     def _pooled_positions(self, length: int) -> range:
@@ -149,7 +163,8 @@ class PoolingEngine:
         """Takes whole sequences while they fit. Only the first may be cut, and an encoder's never has to be."""
         chunks: list[_Chunk] = []
         budget = self._runner.step_tokens
-        for sequence in self._queue:
+        waiting = (sequence for sequence in self._queue if sequence is not self._unfinished)
+        for sequence in itertools.chain(filter(None, [self._unfinished]), waiting):
             length = len(sequence.tokens)
             has_pages = pages_for(length) * len(self._runner.windows) <= self._cache.pool.free
             if chunks and not (length <= budget and has_pages and self._cache.can_start):
@@ -189,6 +204,7 @@ class PoolingEngine:
 
     def _finish(self, sequence: _Sequence, cache: SequenceCache) -> list[Result]:
         """Pools a sequence that has been computed. After a request's last one, it gives all of its vectors."""
+        self._queue.remove(sequence)
         self._cache.free(cache)
         self._vectors[sequence.request_id].append(np.concatenate(sequence.hidden_states).mean(axis=0))
         if not sequence.is_last_of_request:

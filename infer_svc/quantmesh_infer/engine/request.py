@@ -25,6 +25,11 @@ class Request:
     quarantined: bool = False
     # The outputs of one API request have the same group.
     group: Hashable = field(default_factory=object)
+    # A lower priority is served sooner, and callers of one priority get equal shares.
+    priority: int = 0
+    caller: str = ""
+    # This has the cause of each preemption since its last token.
+    preemptions: list[str] = field(default_factory=list)
     # The prefix cache's key for each full block of `tokens`, and the salt of those hashes.
     block_hashes: list[bytes] = field(default_factory=list)
     salt: bytes = b""
@@ -35,6 +40,8 @@ class Request:
     features: Mapping[PlacedTile, Mapping[str, Floats]] = field(default_factory=dict)
     # How many tokens the prefix cache had when the request first ran. It is None until then.
     cached_tokens: int | None = None
+    # The cache itself had this many of its tokens when the rest began to be read from the store.
+    length_before_restore: int = 0
     # How many of LongRoPE's switches the request had passed when its cache and its hashes were begun.
     switches_passed: int = 0
     # No other request of this process has had the same number.

@@ -43,6 +43,8 @@ class RequestGroup:
     def __init__(self, message: Group, vocab_size: int) -> None:
         self.vocab_size = vocab_size
         self.adapter = message.adapter
+        self.priority = message.priority
+        self.caller = message.caller
         self.salt = message.cache_salt.encode()
         self.prompts = [Prompt(list(prompt.ids), list(message.images)) for prompt in message.prompts]
         # For a cross-encoder, these say where each prompt's second text starts.

@@ -3,9 +3,10 @@
 There are no phases. A request has tokens that it knows and tokens that are computed, and a step closes the gap as far
 as its budget goes. `schedule` only plans and reserves: nothing counts as computed until `commit`.
 
-The outputs of one API request are a group. Every group's first output has priority over any group's second, and so on;
-among equals, the older one has. So a group takes slots and pages only as far as other groups leave them. When the cache
-is full, the last request in priority is preempted: it gives up its pages, and is computed again later.
+`queue_order.py` puts the requests in order, by their priority, their caller and their group. When the slots or the
+cache are full, the last running request in that order is preempted: it gives up its pages, and is computed again later.
+
+A prompt does not start while another is computing a prefix that they share. It finds that in the cache a step later.
 
 A request whose prefix is in the store is admitted first, and then read in parts between the others' steps. One is read
 at a time, so that the next with the same prefix finds it in the cache.
@@ -22,12 +23,13 @@ one is therefore computed again, and its blocks get other hashes.
 """
 
 import bisect
+import itertools
 import math
 import sys
-from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 
 from quantmesh_infer.engine.cache.manager import CacheManager, SequenceCache
+from quantmesh_infer.engine.queue_order import QueueOrder
 from quantmesh_infer.engine.request import Chunk, Request
 from quantmesh_kernels.batch import Batch, make_batch
 from quantmesh_kernels.ops import PAGE
@@ -38,6 +40,9 @@ from quantmesh_protos.v1.vision_pb2 import Image
 _MAX_SCORED_TOKENS = 128
 # A pipeline's later stages idle until a prompt's first chunk reaches them, so its chunks are this many times shorter.
 _PIPELINE_CHUNKS_PER_STEP = 4
+# Waiting a step for another prompt pays if that saves this many blocks.
+_BLOCKS_WORTH_WAITING_FOR = 4
+_CACHE_FULL = "the KV cache was full"
 
 
 def _salt_after(switches_passed: int, salt: bytes) -> bytes:
@@ -74,33 +79,28 @@ class Scheduler:
         self._stages = stages
         # A request needs what others have, and waits for the pipeline to empty.
         self._awaits_preemption = False
-        # This is an ordered set of the running and the waiting requests, with the oldest first.
-        self._arrivals: dict[Request, None] = {}
-        self._cached_priorities: dict[Request, int] | None = None
-        self._running_by_group: Counter[Hashable] = Counter()
-        # The cache itself had this many tokens of the request that is being read from the store.
-        self._length_before_restore = 0
+        self._order = QueueOrder[Request]()
+        self._cached_last_running: Request | None = None
         # For the step that is being planned, this says how far each of its requests gets.
         self._stops: dict[Request, int] = {}
 
     @property
     def waiting(self) -> int:
-        return len(self._arrivals) - len(self.running)
+        return len(self._order) - len(self.running)
 
     def add(self, request: Request) -> None:
         self._hash_blocks(request, request.tokens)
-        self._arrivals[request] = None
-        self._cached_priorities = None
+        self._order.add(request)
 
     def remove(self, request: Request) -> None:
         self._release(request)
-        self._arrivals.pop(request, None)
+        self._order.remove(request)
         self.in_flight.discard(request)
-        self._cached_priorities = None
 
     def schedule(self) -> list[Chunk]:
         """Plans the next step, and reserves its pages. It may be empty while requests are in flight."""
         self._stops = {}
+        self._cached_last_running = None
         if self._awaits_preemption and self.in_flight:
             return []
         if self._rope_switches:
@@ -112,7 +112,7 @@ class Scheduler:
             self._plan_quarantined()
         # A round that plans nothing has read a part of a prefix, or has preempted every running request. Then the first
         # in priority runs in the next.
-        while self._arrivals and not self._stops:
+        while self._order and not self._stops:
             self._plan_shared()
             if not self._stops:
                 self._plan_quarantined()
@@ -157,7 +157,7 @@ class Scheduler:
         return min(request.max_length - 1, next_switch) - len(request.tokens)
 
     def _restart_after_rope_switch(self) -> None:
-        for request in self._arrivals:
+        for request in self._order:
             passed = bisect.bisect_left(self._rope_switches, len(request.tokens))
             if passed > request.switches_passed:
                 self._release(request)
@@ -173,46 +173,36 @@ class Scheduler:
 
     # The order of priority.
 
-    @property
-    def _priorities(self) -> dict[Request, int]:
-        """Every request with its place in the order, and in that order. Place 0 is served first."""
-        if self._cached_priorities is None:
-            group_sizes: Counter[Hashable] = Counter()
-            index_in_group = {}
-            for request in self._arrivals:
-                index_in_group[request] = group_sizes[request.group]
-                group_sizes[request.group] += 1
-            ordered = sorted(self._arrivals, key=lambda request: index_in_group[request])
-            self._cached_priorities = {request: place for place, request in enumerate(ordered)}
-        return self._cached_priorities
-
     def _is_first(self, request: Request) -> bool:
-        return self._priorities[request] == 0
+        return self._order.place(request) == 0
 
-    def _last_in_priority(self, requests: Iterable[Request]) -> Request:
-        return max(requests, key=lambda request: self._priorities[request])
+    @property
+    def _last_running(self) -> Request:
+        if self._cached_last_running is None:
+            self._cached_last_running = max(self.running, key=self._order.place)
+        return self._cached_last_running
 
     def _running_after(self, request: Request) -> list[Request]:
         """Lists the running requests that come after this one in priority, which it may preempt."""
-        return [other for other in self.running if self._priorities[other] > self._priorities[request]]
+        return [other for other in self.running if self._order.place(other) > self._order.place(request)]
 
     # Dividing a step's tokens.
 
     def _plan_quarantined(self) -> None:
         """Gives the whole step to the first quarantined request that can run."""
-        for request in self._priorities:
-            if request.quarantined and self._plan_tokens(request, max(1, self._prompt_budget())):
+        for request in self._order:
+            if request.quarantined and self._plan_tokens(request, max(1, self._prompt_budget(request.priority))):
                 self.quarantined = request
                 return
 
     def _plan_shared(self) -> None:
-        """Gives each decoding request its token, and the rest of the step to prompts.
+        """Gives each decoding request its token, and the rest of the step to the most urgent prompts.
 
         Half of the prompts' budget goes in order of priority, so that a long prompt always moves on. The other half
         goes to the shortest first, so that a short prompt does not wait behind long ones.
         """
         share = len(self.running) if self._awaits_preemption else math.ceil(len(self.running) / self._stages)
-        for request in sorted(self.running, key=self._priorities.__getitem__):
+        for request in sorted(self.running, key=self._order.place):
             if len(self._stops) == share:
                 break
             if not self._is_decoding(request) or request in self.in_flight:
@@ -222,17 +212,23 @@ class Scheduler:
                 self._stops[request] = len(request.tokens)
             else:
                 self._plan_tokens(request, 1)
-        if len(self._stops) == len(self._arrivals):
+        if len(self._stops) == len(self._order):
             return
         prompts = [
             request
-            for request in self._priorities
+            for request in self._order
             if not (request.quarantined or request in self.in_flight or self._is_decoding(request))
             and self._can_have_slot(request)
         ]
-        budget = self._prompt_budget()
-        budget -= self._plan_prompts(prompts, budget - budget // 2)
-        self._plan_prompts(sorted(prompts, key=self._unplanned_tokens), budget)
+        may_admit = True
+        for priority, level in itertools.groupby(prompts, key=lambda request: request.priority):
+            equals = [request for request in level if may_admit or request in self.running]
+            budget = self._prompt_budget(priority)
+            planned = self._plan_prompts(equals, budget - budget // 2)
+            planned += self._plan_prompts(sorted(equals, key=self._unplanned_tokens), budget - planned)
+            if planned:
+                return
+            may_admit = False
 
     def _plan_prompts(self, prompts: list[Request], budget: int) -> int:
         """Hands out tokens in this order, and says how many. After one fails to start, only running ones get any."""
@@ -241,11 +237,21 @@ class Scheduler:
         for request in prompts:
             if remaining <= 0:
                 break
-            if request in self.running or (is_admitting and self._can_have_slot(request)):
+            may_start = is_admitting and self._can_have_slot(request)
+            if request in self.running or (may_start and not self._shares_prefix_in_progress(request)):
                 remaining -= self._plan_tokens(request, remaining)
                 if request not in self.running:
                     is_admitting = False
         return budget - remaining
+
+    def _shares_prefix_in_progress(self, request: Request) -> bool:
+        """Tells whether this step is already computing blocks that a waiting request needs too."""
+        for other in self._stops:
+            index = self.running[other].length // PAGE + _BLOCKS_WORTH_WAITING_FOR - 1
+            both_have_it = index < min(len(other.block_hashes), len(request.block_hashes), request.reusable_blocks)
+            if both_have_it and other.block_hashes[index] == request.block_hashes[index]:
+                return True
+        return False
 
     def _plan_tokens(self, request: Request, count: int) -> int:
         """Plans up to `count` more of a request's tokens, and says how many."""
@@ -279,13 +285,13 @@ class Scheduler:
             return False
         return 0 < self.running[request].length == len(request.tokens) - 1
 
-    def _prompt_budget(self) -> int:
-        """Counts the tokens of this step that prompts may have."""
-        decoding = sum(map(self._is_decoding, self.running))
+    def _prompt_budget(self, priority: int) -> int:
+        """Counts the tokens of this step that prompts may have. They do not hold back for less urgent streams."""
+        decoding = [request for request in self.running if self._is_decoding(request)]
         budget = self._token_budget if self._stages == 1 else self._token_budget // _PIPELINE_CHUNKS_PER_STEP
-        if not decoding:
-            return budget
-        return min(budget, self.prefill_budget, self._token_budget - decoding)
+        if any(request.priority <= priority for request in decoding):
+            budget = min(budget, self.prefill_budget)
+        return min(budget, self._token_budget - len(decoding))
 
     def _planned_stop(self, request: Request) -> int:
         """Says how far a running request gets in the step, as it is planned so far."""
@@ -309,13 +315,10 @@ class Scheduler:
         return min(self._max_num_seqs, self.cache.max_sequences or self._max_num_seqs)
 
     def _can_have_slot(self, request: Request) -> bool:
-        """Looks for a free slot, or one from a group that would still have as many as this request's group."""
+        """Looks for a free slot, or one that the last running request must give up."""
         if request in self.running or len(self.running) < self._max_running:
             return True
-        every_group_has_one = len(self._running_by_group) == len(self.running)
-        if every_group_has_one:
-            return False
-        return max(self._running_by_group.values()) >= self._running_by_group[request.group] + 2
+        return bool(self._order.reason_to_displace(request, self._last_running))
 
     def _admit(self, request: Request) -> bool:
         """Starts a request if all of its tokens would fit in the free pages and those that it may preempt."""
@@ -331,21 +334,21 @@ class Scheduler:
                 self.cache.free(sequence)
                 return False
         stored_tokens = self.cache.stored_match(request.block_hashes, request.reusable_blocks)
-        if stored_tokens > sequence.length and any(other.unread for other in self.running.values()):
+        restoring = [other for other, cache in self.running.items() if cache.unread]
+        if stored_tokens > sequence.length and any(other.priority <= request.priority for other in restoring):
             self.cache.free(sequence)
             return False
         if len(self.running) >= self._max_running:
-            [(largest_group, _)] = self._running_by_group.most_common(1)
-            self._preempt(self._last_in_priority(other for other in self.running if other.group == largest_group))
+            self._preempt(self._last_running, self._order.reason_to_displace(request, self._last_running))
         if stored_tokens > sequence.length:
-            self._length_before_restore = sequence.length
+            request.length_before_restore = sequence.length
             self.cache.free(sequence)
             sequence = self.cache.match(
                 request.block_hashes, request.reusable_blocks, len(request.tokens), use_store=True
             )
         self.cache.reserve_state(sequence)
         self.running[request] = sequence
-        self._running_by_group[request.group] += 1
+        self._cached_last_running = None
         return True
 
     def _restore(self, request: Request) -> bool:
@@ -355,7 +358,7 @@ class Scheduler:
             self._release(request)
             return False
         if not sequence.unread:
-            self.restored_tokens += max(0, sequence.length - self._length_before_restore)
+            self.restored_tokens += max(0, sequence.length - request.length_before_restore)
         return not sequence.unread
 
     def _reserve(self, request: Request, stop: int) -> bool:
@@ -364,13 +367,13 @@ class Scheduler:
         while self.cache.pages_to_reserve(sequence, stop) > self.cache.pool.free:
             if self._must_wait_to_preempt():
                 return False
-            if preemptible := self._running_after(request):
-                self._preempt(self._last_in_priority(preemptible))
+            if self._last_running is not request:
+                self._preempt(self._last_running, _CACHE_FULL)
             elif self._is_first(request):
                 # It runs alone, and was admitted before the pool's limit fell. So it may go past that limit.
                 break
             else:
-                self._preempt(request)
+                self._preempt(request, _CACHE_FULL)
                 return False
         self.cache.reserve(sequence, stop)
         return True
@@ -379,7 +382,8 @@ class Scheduler:
         self._awaits_preemption |= bool(self.in_flight)
         return bool(self.in_flight)
 
-    def _preempt(self, request: Request) -> None:
+    def _preempt(self, request: Request, cause: str) -> None:
+        request.preemptions.append(cause)
         self._release(request)
         self._stops.pop(request, None)
         self.preemptions += 1
@@ -387,5 +391,4 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         if request in self.running:
             self.cache.free(self.running.pop(request))
-            # Subtracting a Counter also drops a group whose count falls to zero.
-            self._running_by_group -= Counter([request.group])
+            self._cached_last_running = None

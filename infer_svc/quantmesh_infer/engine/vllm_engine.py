@@ -98,7 +98,7 @@ class VllmEngine:
             prompt["cache_salt"] = group.salt.hex()
         try:
             params = _sampling_params(group, submit, max_length - len(tokens))
-            internal_id = self._engine.add_request(name, prompt, params)
+            internal_id = self._engine.add_request(name, prompt, params, priority=group.priority)
         except Exception as error:
             # vLLM's errors for a bad request have no common class.
             raise InvalidArgumentError(f"vLLM refuses the request: {error!s:.300}") from None

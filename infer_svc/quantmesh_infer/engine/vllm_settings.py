@@ -39,6 +39,7 @@ def engine_arguments(entry: Entry, options: ModelOptions) -> dict[str, Any]:
         "structured_outputs_config": {"backend": "guidance"},
         # The gateway has already applied the model's own generation config.
         "generation_config": "vllm",
+        "scheduling_policy": "priority",
         "max_logprobs": limits.LOGPROBS,
         "disable_log_stats": True,
     }

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantmesh_protos.runtime import memory
+from quantmesh_protos.runtime.log_times import log_with_times
 from quantmesh_protos.runtime.variables import drop_service_links
 
 # An embedded Ray gives its processes a private home folder. This variable tells them the user's real one.
@@ -73,6 +74,7 @@ class CrashReport:
 
 def prepare() -> None:
     """Sets up an actor's process. Call it first."""
+    log_with_times()
     # Compile caches live in the user's home folder, and users' paths may begin with ~.
     if home := os.environ.get(HOME_VARIABLE):
         os.environ["HOME"] = home

@@ -19,6 +19,7 @@ from quantmesh_kernels.weight import Array, QuantWeight
 from quantmesh_loader.checkpoint import Checkpoint, Rows, StoredArray, Tensor
 from quantmesh_loader.entries import numa
 from quantmesh_loader.load_options import Target
+from quantmesh_loader.spec.tensors import tensor_specs
 from quantmesh_protos.entry import ALIGNMENT, stage_ranks
 from quantmesh_protos.v1.model_pb2 import Manifest, WeightSummary
 
@@ -65,6 +66,7 @@ def start_manifest(checkpoint: Checkpoint, target: Target, *more_notices: str) -
         quantization=json.dumps(checkpoint.quantization.values),
         notices=[*notices, *more_notices],
         layers=_summarize_layers(checkpoint),
+        parameters=sum(math.prod(spec.shape) for spec in tensor_specs(checkpoint.spec)),
         interleaved_rope=checkpoint.family.interleaved_rope(checkpoint.config),
         # The pipeline puts the digest of the files before this.
         version=f"+{checkpoint.calibration}" if checkpoint.calibration else "",

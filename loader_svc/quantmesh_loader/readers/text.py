@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template, with the user's overrides."""
 
+import json
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from quantmesh_loader.sources import source
 from quantmesh_protos.documents import read_text_file
 from quantmesh_protos.errors import InvalidArgumentError, NotFoundError, invalid
 from quantmesh_protos.options import ImageOptions, TextOptions
+from quantmesh_protos.sampling import read_overrides
 from quantmesh_protos.v1.model_pb2 import ModelSpec, TextSpec
 from quantmesh_protos.v1.vision_pb2 import ImageRules, Tiling, VisionSpec
 
@@ -61,6 +63,7 @@ def for_serving(stored: TextSpec, options: LoadOptions, spec: ModelSpec, report:
     text = apply_overrides(stored, options.text, report)
     text.reasoning_parser = options.text.reasoning_parser or "auto"
     text.tool_call_parser = options.text.tool_call_parser
+    _set_defaults(text, options.text, spec)
     if spec.HasField("pooling"):
         text.pooling.CopyFrom(spec.pooling)
     if spec.HasField("vision"):
@@ -72,6 +75,21 @@ def for_serving(stored: TextSpec, options: LoadOptions, spec: ModelSpec, report:
     elif stored.images.problem:
         text.images.problem = stored.images.problem
     return text
+
+
+def _set_defaults(text: TextSpec, options: TextOptions, spec: ModelSpec) -> None:
+    for name in ("override_generation_config", "default_chat_template_kwargs", "default_system_prompt"):
+        if spec.HasField("pooling") and getattr(options, name):
+            raise invalid(name, "this model generates no text; leave it out")
+    overrides = read_overrides(options.override_generation_config or {})
+    if max(overrides.stop_token_ids, default=0) >= spec.vocab_size > 0:
+        raise invalid("override_generation_config", f"eos_token_id should be below {spec.vocab_size}")
+    text.end_token_ids[:] = dict.fromkeys([*text.end_token_ids, *overrides.stop_token_ids])
+    overrides.ClearField("stop_token_ids")
+    text.sampling_defaults.MergeFrom(overrides)
+    if options.default_chat_template_kwargs:
+        text.default_chat_template_kwargs = json.dumps(options.default_chat_template_kwargs)
+    text.default_system_prompt = options.default_system_prompt or ""
 
 
 def _image_rules(vision: VisionSpec, options: ImageOptions) -> ImageRules:

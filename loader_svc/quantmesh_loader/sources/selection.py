@@ -114,7 +114,7 @@ def _is_gguf(file: str) -> bool:
     return file.endswith(".gguf") and not companions.is_hidden(file)
 
 
-def _stems_matching(tag: str, stems: Collection[str]) -> list[str]:
+def stems_matching(tag: str, stems: Collection[str]) -> list[str]:
     """A whole name wins over an ending, and an ending over a part of a name. Q4_K is no part of Q4_K_M."""
     wanted = re.escape(tag.removesuffix(".gguf"))
     for pattern in (rf"(^|/){wanted}$", rf"[/.-]{wanted}$", rf"(^|[/._-]){wanted}($|[/.-])"):
@@ -128,7 +128,7 @@ def _choose_gguf(model: str, files: Sequence[str], tag: str | None) -> str:
     if not stems:
         others = (f"{file} is {companions.kind_by_name(file)}" for file in files if _is_gguf(file))
         raise NotFoundError(f"{model} has no model among its .gguf files: {', '.join(others):.500}")
-    found = _stems_matching(tag, stems) if tag else list(stems)
+    found = stems_matching(tag, stems) if tag else list(stems)
     if tag == "latest" and not found:
         # llama.cpp and Ollama read this tag in the same way.
         has_usual_type = any("Q4_K_M" in stem.upper() for stem in stems)

@@ -30,11 +30,16 @@ def bearing(key: str | None) -> Metadata:
     return (("authorization", f"Bearer {key}"),) if key else ()
 
 
-def matches(authorization: str | bytes | None, key: str) -> bool:
-    """Tells, in constant time, whether an Authorization header presents the key."""
+def bearer_token(authorization: str | bytes | None) -> bytes:
+    """Gives the key that an Authorization header presents. It is empty if there is none."""
     given = authorization.encode() if isinstance(authorization, str) else authorization or b""
     scheme, _, token = given.partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key.encode())
+    return token.strip() if scheme.lower() == b"bearer" else b""
+
+
+def matches(authorization: str | bytes | None, key: str) -> bool:
+    """Tells, in constant time, whether an Authorization header presents the key."""
+    return bool(key) and hmac.compare_digest(bearer_token(authorization), key.encode())
 
 
 def owner_token(secret: str, port: int) -> str:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fquantmesh_protos/v1/admin.proto\x12\x0cquantmesh.v1\"K\n\rDeployRequest\x12\x0f\n\x07options\x18\x01 \x01(\t\x12\x15\n\rdrop_adapters\x18\x02 \x03(\t\x12\x12\n\ntake_names\x18\x03 \x01(\x08\"U\n\x0b\x44\x65ployEvent\x12\x0e\n\x06notice\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x12\n\ndone_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\"\xfa\x01\n\x0cScaleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08replicas\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x1e\n\x11placement_timeout\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0cmin_replicas\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x19\n\x0cmax_replicas\x18\x05 \x01(\x05H\x03\x88\x01\x01\x12\x19\n\x0cidle_timeout\x18\x06 \x01(\x01H\x04\x88\x01\x01\x42\x0b\n\t_replicasB\x14\n\x12_placement_timeoutB\x0f\n\r_min_replicasB\x0f\n\r_max_replicasB\x0f\n\r_idle_timeout\"\x0f\n\rScaleResponse\".\n\x0fUndeployRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"\x12\n\x10UndeployResponse\"R\n\x12LoadAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x11\n\ttake_name\x18\x04 \x01(\x08\"!\n\x13LoadAdapterResponse\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\xaa\x01\n\x0e\x43ompareRequest\x12\x0e\n\x06models\x18\x01 \x03(\t\x12\x43\n\x0cmesh_options\x18\x02 \x03(\x0b\x32-.quantmesh.v1.CompareRequest.MeshOptionsEntry\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x1a\x32\n\x10MeshOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd9\x01\n\x0fModelComparison\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x15\n\rchanged_files\x18\x02 \x03(\t\x12\x18\n\x10\x63hanged_adapters\x18\x03 \x03(\t\x12L\n\x10\x61\x64\x61pter_problems\x18\x04 \x03(\x0b\x32\x32.quantmesh.v1.ModelComparison.AdapterProblemsEntry\x1a\x36\n\x14\x41\x64\x61pterProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"W\n\x0f\x43ompareResponse\x12-\n\x06models\x18\x01 \x03(\x0b\x32\x1d.quantmesh.v1.ModelComparison\x12\x15\n\rneeds_restart\x18\x02 \x03(\t\"\x0f\n\rStatusRequest\"$\n\x07Process\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x0c\n\x04node\x18\x02 \x01(\t\"\xa6\x01\n\rReplicaStatus\x12\r\n\x05state\x18\x01 \x01(\t\x12$\n\x05ranks\x18\x02 \x03(\x0b\x32\x15.quantmesh.v1.Process\x12\x10\n\x08restarts\x18\x03 \x01(\x05\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x1a\n\x12last_restart_cause\x18\x06 \x01(\t\x12\x10\n\x08progress\x18\x07 \x01(\t\"\xf7\x01\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12-\n\x08replicas\x18\x03 \x03(\x0b\x32\x1b.quantmesh.v1.ReplicaStatus\x12\x0e\n\x06\x61sleep\x18\x04 \x01(\x08\x12\x0f\n\x07options\x18\x05 \x01(\t\x12\x39\n\x08\x61\x64\x61pters\x18\x06 \x03(\x0b\x32\'.quantmesh.v1.ModelStatus.AdaptersEntry\x12\x0f\n\x07problem\x18\x07 \x01(\t\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x0bLoadFailure\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\t\"\xf2\x02\n\x0eStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.quantmesh.v1.ModelStatus\x12)\n\ncontroller\x18\x02 \x01(\x0b\x32\x15.quantmesh.v1.Process\x12\x1a\n\x12\x63ontroller_address\x18\x03 \x01(\t\x12&\n\x07loaders\x18\x04 \x03(\x0b\x32\x15.quantmesh.v1.Process\x12+\n\x08\x66\x61ilures\x18\x05 \x03(\x0b\x32\x19.quantmesh.v1.LoadFailure\x12\x10\n\x08gateways\x18\x06 \x01(\r\x12N\n\x12prefix_cache_bytes\x18\x07 \x03(\x0b\x32\x32.quantmesh.v1.StatusResponse.PrefixCacheBytesEntry\x1a\x37\n\x15PrefixCacheBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\x93\x04\n\x05\x41\x64min\x12\x42\n\x06\x44\x65ploy\x12\x1b.quantmesh.v1.DeployRequest\x1a\x19.quantmesh.v1.DeployEvent0\x01\x12@\n\x05Scale\x12\x1a.quantmesh.v1.ScaleRequest\x1a\x1b.quantmesh.v1.ScaleResponse\x12I\n\x08Undeploy\x12\x1d.quantmesh.v1.UndeployRequest\x1a\x1e.quantmesh.v1.UndeployResponse\x12\x43\n\x06Status\x12\x1b.quantmesh.v1.StatusRequest\x1a\x1c.quantmesh.v1.StatusResponse\x12R\n\x0bLoadAdapter\x12 .quantmesh.v1.LoadAdapterRequest\x1a!.quantmesh.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".quantmesh.v1.UnloadAdapterRequest\x1a#.quantmesh.v1.UnloadAdapterResponse\x12\x46\n\x07\x43ompare\x12\x1c.quantmesh.v1.CompareRequest\x1a\x1d.quantmesh.v1.CompareResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fquantmesh_protos/v1/admin.proto\x12\x0cquantmesh.v1\"K\n\rDeployRequest\x12\x0f\n\x07options\x18\x01 \x01(\t\x12\x15\n\rdrop_adapters\x18\x02 \x03(\t\x12\x12\n\ntake_names\x18\x03 \x01(\x08\"U\n\x0b\x44\x65ployEvent\x12\x0e\n\x06notice\x18\x01 \x01(\t\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x12\n\ndone_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\"\xfa\x01\n\x0cScaleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08replicas\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x1e\n\x11placement_timeout\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x0cmin_replicas\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x19\n\x0cmax_replicas\x18\x05 \x01(\x05H\x03\x88\x01\x01\x12\x19\n\x0cidle_timeout\x18\x06 \x01(\x01H\x04\x88\x01\x01\x42\x0b\n\t_replicasB\x14\n\x12_placement_timeoutB\x0f\n\r_min_replicasB\x0f\n\r_max_replicasB\x0f\n\r_idle_timeout\"\x0f\n\rScaleResponse\".\n\x0fUndeployRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"\x12\n\x10UndeployResponse\"R\n\x12LoadAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x11\n\ttake_name\x18\x04 \x01(\x08\"!\n\x13LoadAdapterResponse\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\x97\x02\n\x0e\x43ompareRequest\x12\x0e\n\x06models\x18\x01 \x03(\t\x12\x43\n\x0cmesh_options\x18\x02 \x03(\x0b\x32-.quantmesh.v1.CompareRequest.MeshOptionsEntry\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\x12;\n\x08\x61pi_keys\x18\x04 \x03(\x0b\x32).quantmesh.v1.CompareRequest.ApiKeysEntry\x1a\x32\n\x10MeshOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0c\x41piKeysEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd9\x01\n\x0fModelComparison\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x15\n\rchanged_files\x18\x02 \x03(\t\x12\x18\n\x10\x63hanged_adapters\x18\x03 \x03(\t\x12L\n\x10\x61\x64\x61pter_problems\x18\x04 \x03(\x0b\x32\x32.quantmesh.v1.ModelComparison.AdapterProblemsEntry\x1a\x36\n\x14\x41\x64\x61pterProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x81\x01\n\x0f\x43ompareResponse\x12-\n\x06models\x18\x01 \x03(\x0b\x32\x1d.quantmesh.v1.ModelComparison\x12\x15\n\rneeds_restart\x18\x02 \x03(\t\x12\x12\n\nadded_keys\x18\x03 \x03(\t\x12\x14\n\x0crevoked_keys\x18\x04 \x03(\t\"\x0f\n\rStatusRequest\"$\n\x07Process\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x0c\n\x04node\x18\x02 \x01(\t\"\xa6\x01\n\rReplicaStatus\x12\r\n\x05state\x18\x01 \x01(\t\x12$\n\x05ranks\x18\x02 \x03(\x0b\x32\x15.quantmesh.v1.Process\x12\x10\n\x08restarts\x18\x03 \x01(\x05\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x0f\n\x07kernels\x18\x05 \x01(\t\x12\x1a\n\x12last_restart_cause\x18\x06 \x01(\t\x12\x10\n\x08progress\x18\x07 \x01(\t\"\xf7\x01\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12-\n\x08replicas\x18\x03 \x03(\x0b\x32\x1b.quantmesh.v1.ReplicaStatus\x12\x0e\n\x06\x61sleep\x18\x04 \x01(\x08\x12\x0f\n\x07options\x18\x05 \x01(\t\x12\x39\n\x08\x61\x64\x61pters\x18\x06 \x03(\x0b\x32\'.quantmesh.v1.ModelStatus.AdaptersEntry\x12\x0f\n\x07problem\x18\x07 \x01(\t\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"G\n\x0bLoadFailure\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05\x63\x61use\x18\x03 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\t\"\x88\x03\n\x0eStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.quantmesh.v1.ModelStatus\x12)\n\ncontroller\x18\x02 \x01(\x0b\x32\x15.quantmesh.v1.Process\x12\x1a\n\x12\x63ontroller_address\x18\x03 \x01(\t\x12&\n\x07loaders\x18\x04 \x03(\x0b\x32\x15.quantmesh.v1.Process\x12+\n\x08\x66\x61ilures\x18\x05 \x03(\x0b\x32\x19.quantmesh.v1.LoadFailure\x12\x10\n\x08gateways\x18\x06 \x01(\r\x12N\n\x12prefix_cache_bytes\x18\x07 \x03(\x0b\x32\x32.quantmesh.v1.StatusResponse.PrefixCacheBytesEntry\x12\x14\n\x0cmesh_options\x18\x08 \x01(\t\x1a\x37\n\x15PrefixCacheBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32\x93\x04\n\x05\x41\x64min\x12\x42\n\x06\x44\x65ploy\x12\x1b.quantmesh.v1.DeployRequest\x1a\x19.quantmesh.v1.DeployEvent0\x01\x12@\n\x05Scale\x12\x1a.quantmesh.v1.ScaleRequest\x1a\x1b.quantmesh.v1.ScaleResponse\x12I\n\x08Undeploy\x12\x1d.quantmesh.v1.UndeployRequest\x1a\x1e.quantmesh.v1.UndeployResponse\x12\x43\n\x06Status\x12\x1b.quantmesh.v1.StatusRequest\x1a\x1c.quantmesh.v1.StatusResponse\x12R\n\x0bLoadAdapter\x12 .quantmesh.v1.LoadAdapterRequest\x1a!.quantmesh.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".quantmesh.v1.UnloadAdapterRequest\x1a#.quantmesh.v1.UnloadAdapterResponse\x12\x46\n\x07\x43ompare\x12\x1c.quantmesh.v1.CompareRequest\x1a\x1d.quantmesh.v1.CompareResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMPAREREQUEST_MESHOPTIONSENTRY']._loaded_options = None
   _globals['_COMPAREREQUEST_MESHOPTIONSENTRY']._serialized_options = b'8\001'
+  _globals['_COMPAREREQUEST_APIKEYSENTRY']._loaded_options = None
+  _globals['_COMPAREREQUEST_APIKEYSENTRY']._serialized_options = b'8\001'
   _globals['_MODELCOMPARISON_ADAPTERPROBLEMSENTRY']._loaded_options = None
   _globals['_MODELCOMPARISON_ADAPTERPROBLEMSENTRY']._serialized_options = b'8\001'
   _globals['_MODELSTATUS_ADAPTERSENTRY']._loaded_options = None
@@ -60,31 +62,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UNLOADADAPTERRESPONSE']._serialized_start=708
   _globals['_UNLOADADAPTERRESPONSE']._serialized_end=731
   _globals['_COMPAREREQUEST']._serialized_start=734
-  _globals['_COMPAREREQUEST']._serialized_end=904
-  _globals['_COMPAREREQUEST_MESHOPTIONSENTRY']._serialized_start=854
-  _globals['_COMPAREREQUEST_MESHOPTIONSENTRY']._serialized_end=904
-  _globals['_MODELCOMPARISON']._serialized_start=907
-  _globals['_MODELCOMPARISON']._serialized_end=1124
-  _globals['_MODELCOMPARISON_ADAPTERPROBLEMSENTRY']._serialized_start=1070
-  _globals['_MODELCOMPARISON_ADAPTERPROBLEMSENTRY']._serialized_end=1124
-  _globals['_COMPARERESPONSE']._serialized_start=1126
-  _globals['_COMPARERESPONSE']._serialized_end=1213
-  _globals['_STATUSREQUEST']._serialized_start=1215
-  _globals['_STATUSREQUEST']._serialized_end=1230
-  _globals['_PROCESS']._serialized_start=1232
-  _globals['_PROCESS']._serialized_end=1268
-  _globals['_REPLICASTATUS']._serialized_start=1271
-  _globals['_REPLICASTATUS']._serialized_end=1437
-  _globals['_MODELSTATUS']._serialized_start=1440
-  _globals['_MODELSTATUS']._serialized_end=1687
-  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_start=1640
-  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_end=1687
-  _globals['_LOADFAILURE']._serialized_start=1689
-  _globals['_LOADFAILURE']._serialized_end=1760
-  _globals['_STATUSRESPONSE']._serialized_start=1763
-  _globals['_STATUSRESPONSE']._serialized_end=2133
-  _globals['_STATUSRESPONSE_PREFIXCACHEBYTESENTRY']._serialized_start=2078
-  _globals['_STATUSRESPONSE_PREFIXCACHEBYTESENTRY']._serialized_end=2133
-  _globals['_ADMIN']._serialized_start=2136
-  _globals['_ADMIN']._serialized_end=2667
+  _globals['_COMPAREREQUEST']._serialized_end=1013
+  _globals['_COMPAREREQUEST_MESHOPTIONSENTRY']._serialized_start=915
+  _globals['_COMPAREREQUEST_MESHOPTIONSENTRY']._serialized_end=965
+  _globals['_COMPAREREQUEST_APIKEYSENTRY']._serialized_start=967
+  _globals['_COMPAREREQUEST_APIKEYSENTRY']._serialized_end=1013
+  _globals['_MODELCOMPARISON']._serialized_start=1016
+  _globals['_MODELCOMPARISON']._serialized_end=1233
+  _globals['_MODELCOMPARISON_ADAPTERPROBLEMSENTRY']._serialized_start=1179
+  _globals['_MODELCOMPARISON_ADAPTERPROBLEMSENTRY']._serialized_end=1233
+  _globals['_COMPARERESPONSE']._serialized_start=1236
+  _globals['_COMPARERESPONSE']._serialized_end=1365
+  _globals['_STATUSREQUEST']._serialized_start=1367
+  _globals['_STATUSREQUEST']._serialized_end=1382
+  _globals['_PROCESS']._serialized_start=1384
+  _globals['_PROCESS']._serialized_end=1420
+  _globals['_REPLICASTATUS']._serialized_start=1423
+  _globals['_REPLICASTATUS']._serialized_end=1589
+  _globals['_MODELSTATUS']._serialized_start=1592
+  _globals['_MODELSTATUS']._serialized_end=1839
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_start=1792
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_end=1839
+  _globals['_LOADFAILURE']._serialized_start=1841
+  _globals['_LOADFAILURE']._serialized_end=1912
+  _globals['_STATUSRESPONSE']._serialized_start=1915
+  _globals['_STATUSRESPONSE']._serialized_end=2307
+  _globals['_STATUSRESPONSE_PREFIXCACHEBYTESENTRY']._serialized_start=2252
+  _globals['_STATUSRESPONSE_PREFIXCACHEBYTESENTRY']._serialized_end=2307
+  _globals['_ADMIN']._serialized_start=2310
+  _globals['_ADMIN']._serialized_end=2841
 # @@protoc_insertion_point(module_scope)

@@ -167,7 +167,7 @@ class UndeployRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """This names a model, or one of `StatusResponse.failures` that is no adapter."""
+    """This names a model, or one of `StatusResponse.failures` that is no adapter. With a cause, it may be any name."""
     cause: _builtins.str
     """Unless it is empty, the model is listed among the failures from now on, with this cause."""
     def __init__(
@@ -309,9 +309,30 @@ class CompareRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ApiKeysEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODELS_FIELD_NUMBER: _builtins.int
     MESH_OPTIONS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    API_KEYS_FIELD_NUMBER: _builtins.int
     dry_run: _builtins.bool
     """A dry run changes nothing. Otherwise the mesh remembers the mesh options, if it has them all, to notice when one is
     taken out.
@@ -324,16 +345,21 @@ class CompareRequest(_message.Message):
     def mesh_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """These are the mesh options that the file sets. Each value is a digest, as `quantmesh apply` makes it."""
 
+    @_builtins.property
+    def api_keys(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """This has the label of each of the file's API keys, under the key's digest."""
+
     def __init__(
         self,
         *,
         models: _abc.Iterable[_builtins.str] | None = ...,
         mesh_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         dry_run: _builtins.bool = ...,
+        api_keys: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "mesh_options", b"mesh_options", "models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_keys", b"api_keys", "dry_run", b"dry_run", "mesh_options", b"mesh_options", "models", b"models"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -405,6 +431,8 @@ class CompareResponse(_message.Message):
 
     MODELS_FIELD_NUMBER: _builtins.int
     NEEDS_RESTART_FIELD_NUMBER: _builtins.int
+    ADDED_KEYS_FIELD_NUMBER: _builtins.int
+    REVOKED_KEYS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelComparison]:
         """They are in the order of the request. There are none if any mesh option needs a restart."""
@@ -413,15 +441,23 @@ class CompareResponse(_message.Message):
     def needs_restart(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These mesh options differ from those that the mesh was started with."""
 
+    @_builtins.property
+    def added_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These are the labels of the API keys that the file adds, and of those that it revokes."""
+
+    @_builtins.property
+    def revoked_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         models: _abc.Iterable[Global___ModelComparison] | None = ...,
         needs_restart: _abc.Iterable[_builtins.str] | None = ...,
+        added_keys: _abc.Iterable[_builtins.str] | None = ...,
+        revoked_keys: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "needs_restart", b"needs_restart"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_keys", b"added_keys", "models", b"models", "needs_restart", b"needs_restart", "revoked_keys", b"revoked_keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -639,10 +675,13 @@ class StatusResponse(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     GATEWAYS_FIELD_NUMBER: _builtins.int
     PREFIX_CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    MESH_OPTIONS_FIELD_NUMBER: _builtins.int
     controller_address: _builtins.str
     """Further gateways follow the routes at this HOST:PORT."""
     gateways: _builtins.int
     """This many gateways follow the routes."""
+    mesh_options: _builtins.str
+    """This is a JSON object of the mesh options that are not the defaults. A key's label stands in place of the key."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]: ...
     @_builtins.property
@@ -667,10 +706,11 @@ class StatusResponse(_message.Message):
         failures: _abc.Iterable[Global___LoadFailure] | None = ...,
         gateways: _builtins.int = ...,
         prefix_cache_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        mesh_options: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "controller_address", b"controller_address", "failures", b"failures", "gateways", b"gateways", "loaders", b"loaders", "models", b"models", "prefix_cache_bytes", b"prefix_cache_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "controller_address", b"controller_address", "failures", b"failures", "gateways", b"gateways", "loaders", b"loaders", "mesh_options", b"mesh_options", "models", b"models", "prefix_cache_bytes", b"prefix_cache_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -117,7 +117,8 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Compare(self, request, context):
-        """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model.
+        """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model, but puts the file's API keys
+        in force.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -48,7 +48,9 @@ class AdminStub:
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterResponse]
     """Ends once the adapter's requests have finished."""
     Compare: _grpc.UnaryUnaryMultiCallable[_admin_pb2.CompareRequest, _admin_pb2.CompareResponse]
-    """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model."""
+    """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model, but puts the file's API keys
+    in force.
+    """
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -67,7 +69,9 @@ class AdminAsyncStub(AdminStub):
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.UnloadAdapterRequest, _admin_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
     """Ends once the adapter's requests have finished."""
     Compare: _aio.UnaryUnaryMultiCallable[_admin_pb2.CompareRequest, _admin_pb2.CompareResponse]  # type: ignore[assignment]
-    """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model."""
+    """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model, but puts the file's API keys
+    in force.
+    """
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -125,6 +129,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.CompareRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.CompareResponse, _abc.Awaitable[_admin_pb2.CompareResponse]]:
-        """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model."""
+        """Compares a mesh file with what is served, for `quantmesh apply`. It changes no model, but puts the file's API keys
+        in force.
+        """
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -113,6 +113,11 @@ class Route(_message.Message):
     ADAPTER_PROBLEMS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    USES_GPU_FIELD_NUMBER: _builtins.int
+    DEPLOYMENT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """This is the model's served name."""
     text_id: _builtins.str
@@ -127,6 +132,13 @@ class Route(_message.Message):
     """If the model has no replica, demand gives it one."""
     starting: _builtins.bool
     """A replica is on its way up for the first time, or its restart is slow and making progress."""
+    max_num_seqs: _builtins.int
+    """A replica runs this many outputs at once."""
+    version: _builtins.str
+    """This is a digest of the checkpoint's content."""
+    uses_gpu: _builtins.bool
+    deployment: _builtins.str
+    """This changes whenever the model is deployed again."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These are the HOST:PORT of each ready replica's `Worker` service. There are none while no replica can answer."""
@@ -153,6 +165,10 @@ class Route(_message.Message):
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """These are as in `ModelInfo`. A gateway does not have the text of a model that sleeps, so it cannot tell by itself."""
 
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Requests may also give any of these as the model's name."""
+
     def __init__(
         self,
         *,
@@ -170,10 +186,15 @@ class Route(_message.Message):
         adapter_problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         capabilities: _abc.Iterable[_builtins.str] | None = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        max_num_seqs: _builtins.int = ...,
+        version: _builtins.str = ...,
+        uses_gpu: _builtins.bool = ...,
+        deployment: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "adapter_texts", b"adapter_texts", "adapters", b"adapters", "capabilities", b"capabilities", "chat_adapters", b"chat_adapters", "max_model_len", b"max_model_len", "may_sleep", b"may_sleep", "name", b"name", "problem", b"problem", "replicas", b"replicas", "starting", b"starting", "text_id", b"text_id", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_problems", b"adapter_problems", "adapter_texts", b"adapter_texts", "adapters", b"adapters", "aliases", b"aliases", "capabilities", b"capabilities", "chat_adapters", b"chat_adapters", "deployment", b"deployment", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "may_sleep", b"may_sleep", "name", b"name", "problem", b"problem", "replicas", b"replicas", "starting", b"starting", "text_id", b"text_id", "uses_gpu", b"uses_gpu", "version", b"version", "vocab_size", b"vocab_size", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -285,22 +306,52 @@ class Routes(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AddedKeysEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ROUTES_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
+    ADDED_KEYS_FIELD_NUMBER: _builtins.int
+    REVOKED_KEYS_FIELD_NUMBER: _builtins.int
     revision: _builtins.int
     """This counts the changes since the controller started."""
     @_builtins.property
     def routes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Route]: ...
     @_builtins.property
     def log(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogLine]:
-        """These are the controller's latest warnings, with the oldest first."""
+        """These are the latest lines of the controller's log, with the oldest first."""
 
     @_builtins.property
     def failures(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For each model whose deploy failed, this has the reason under its served name."""
 
+    @_builtins.property
+    def added_keys(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """These say how `apply` has changed the API keys. The first has each label under the digest of its key, and the
+        second has digests.
+        """
+
+    @_builtins.property
+    def revoked_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -308,10 +359,12 @@ class Routes(_message.Message):
         log: _abc.Iterable[Global___LogLine] | None = ...,
         failures: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         revision: _builtins.int = ...,
+        added_keys: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        revoked_keys: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "log", b"log", "revision", b"revision", "routes", b"routes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_keys", b"added_keys", "failures", b"failures", "log", b"log", "revision", b"revision", "revoked_keys", b"revoked_keys", "routes", b"routes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -823,6 +823,8 @@ class TextSpec(_message.Message):
     TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
     POOLING_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    DEFAULT_CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    DEFAULT_SYSTEM_PROMPT_FIELD_NUMBER: _builtins.int
     tokenizer_json: _builtins.str
     """This is a serialized `tokenizers.Tokenizer`. Its post-processor adds BOS where the checkpoint asks for that."""
     tokenizer_problem: _builtins.str
@@ -837,6 +839,9 @@ class TextSpec(_message.Message):
     """This is the model option of that name. An empty one stands for "auto"."""
     tool_call_parser: _builtins.str
     """This is the model option of that name. An empty one stands for "auto"."""
+    default_chat_template_kwargs: _builtins.str
+    """These two are the model options of their names. The first is a JSON object, or is empty."""
+    default_system_prompt: _builtins.str
     @_builtins.property
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """This has the text of each token that a template may name, such as "bos_token" and "eos_token"."""
@@ -875,10 +880,12 @@ class TextSpec(_message.Message):
         tool_call_parser: _builtins.str = ...,
         pooling: Global___ModelSpec.Pooling | None = ...,
         images: _vision_pb2.ImageRules | None = ...,
+        default_chat_template_kwargs: _builtins.str = ...,
+        default_system_prompt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "pooling", b"pooling", "sampling_defaults", b"sampling_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "end_token_ids", b"end_token_ids", "images", b"images", "parse_special_tokens", b"parse_special_tokens", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_call_parser", b"tool_call_parser", "tool_template", b"tool_template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "default_chat_template_kwargs", b"default_chat_template_kwargs", "default_system_prompt", b"default_system_prompt", "end_token_ids", b"end_token_ids", "images", b"images", "parse_special_tokens", b"parse_special_tokens", "pooling", b"pooling", "reasoning_parser", b"reasoning_parser", "sampling_defaults", b"sampling_defaults", "special_tokens", b"special_tokens", "suppressed_token_ids", b"suppressed_token_ids", "tokenizer_json", b"tokenizer_json", "tokenizer_problem", b"tokenizer_problem", "tool_call_parser", b"tool_call_parser", "tool_template", b"tool_template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -936,8 +943,14 @@ class WeightSummary(_message.Message):
 
     BYTES_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    IS_FROM_GGUF_FIELD_NUMBER: _builtins.int
     bytes: _builtins.int
     """This is the size of all ranks together."""
+    architecture: _builtins.str
+    parameters: _builtins.int
+    is_from_gguf: _builtins.bool
     @_builtins.property
     def layers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WeightSummary.Layer]: ...
     def __init__(
@@ -945,10 +958,13 @@ class WeightSummary(_message.Message):
         *,
         bytes: _builtins.int = ...,
         layers: _abc.Iterable[Global___WeightSummary.Layer] | None = ...,
+        architecture: _builtins.str = ...,
+        parameters: _builtins.int = ...,
+        is_from_gguf: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "layers", b"layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "bytes", b"bytes", "is_from_gguf", b"is_from_gguf", "layers", b"layers", "parameters", b"parameters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1096,6 +1112,7 @@ class Manifest(_message.Message):
     OMITS_PREDICTION_HEAD_FIELD_NUMBER: _builtins.int
     LAYER_CUTS_FIELD_NUMBER: _builtins.int
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
     layout_version: _builtins.int
     source: _builtins.str
     """This is the model as the user named it."""
@@ -1117,6 +1134,7 @@ class Manifest(_message.Message):
     """The checkpoint has a prediction head, and this entry is without it."""
     total_bytes: _builtins.int
     """The weights of all ranks take about this much, on all nodes together."""
+    parameters: _builtins.int
     @_builtins.property
     def spec(self) -> Global___ModelSpec: ...
     @_builtins.property
@@ -1157,10 +1175,11 @@ class Manifest(_message.Message):
         omits_prediction_head: _builtins.bool = ...,
         layer_cuts: _abc.Iterable[_builtins.int] | None = ...,
         total_bytes: _builtins.int = ...,
+        parameters: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "interleaved_rope", b"interleaved_rope", "layer_cuts", b"layer_cuts", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "omits_prediction_head", b"omits_prediction_head", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "total_bytes", b"total_bytes", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "interleaved_rope", b"interleaved_rope", "layer_cuts", b"layer_cuts", "layers", b"layers", "layout_version", b"layout_version", "notices", b"notices", "omits_prediction_head", b"omits_prediction_head", "parameters", b"parameters", "passed_through", b"passed_through", "quantization", b"quantization", "shards", b"shards", "source", b"source", "spec", b"spec", "text", b"text", "total_bytes", b"total_bytes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from quantmesh_protos.v1 import inference_pb2 as quantmesh__protos_dot_v1_dot_in
 from quantmesh_protos.v1 import vision_pb2 as quantmesh__protos_dot_v1_dot_vision__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n quantmesh_protos/v1/worker.proto\x12\x0cquantmesh.v1\x1a#quantmesh_protos/v1/inference.proto\x1a quantmesh_protos/v1/vision.proto\"\x8c\x02\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x07prompts\x18\x02 \x03(\x0b\x32\x16.quantmesh.v1.TokenIds\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.quantmesh.v1.SamplingParams\x12\x15\n\rend_token_ids\x18\x04 \x03(\r\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x08 \x01(\t\x12\x15\n\rsecond_starts\x18\t \x03(\r\x12#\n\x06images\x18\n \x03(\x0b\x32\x13.quantmesh.v1.Image\"q\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\x04\x12\x0e\n\x06prompt\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x19\n\x11resumed_token_ids\x18\x05 \x03(\x05\x12\x13\n\x0bquarantined\x18\x06 \x01(\x08\"I\n\nVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rend_token_ids\x18\x02 \x03(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\"\xb5\x01\n\x07\x43ommand\x12&\n\x06submit\x18\x01 \x01(\x0b\x32\x14.quantmesh.v1.SubmitH\x00\x12\x0f\n\x05\x61\x62ort\x18\x02 \x01(\x04H\x00\x12.\n\nvocabulary\x18\x03 \x01(\x0b\x32\x18.quantmesh.v1.VocabularyH\x00\x12$\n\x05group\x18\x04 \x01(\x0b\x32\x13.quantmesh.v1.GroupH\x00\x12\x10\n\x06\x66orget\x18\x05 \x01(\x04H\x00\x42\t\n\x07\x63ommand\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x98\x02\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08token_id\x18\x02 \x01(\r\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12&\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x15.quantmesh.v1.Failure\x12\x0f\n\x07running\x18\t \x01(\x08\x12\x13\n\x0bquarantined\x18\x05 \x01(\x08\x12-\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1b.quantmesh.v1.TokenLogprobs\x12\x34\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x1b.quantmesh.v1.TokenLogprobs\x12\x15\n\rcached_tokens\x18\x08 \x01(\r\x12\x0f\n\x07vectors\x18\n \x01(\x0c\"0\n\x07Outputs\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.quantmesh.v1.Output\"\x1d\n\x0b\x43\x61\x63hedCount\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"\x10\n\x0eGetLoadRequest\"\xae\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x12\n\nused_pages\x18\x03 \x01(\r\x12\x13\n\x0btotal_pages\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x06 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x07 \x01(\x04\x12\x17\n\x0frestored_tokens\x18\x08 \x01(\x04\x32\xbd\x01\n\x06Worker\x12\x37\n\x03Run\x12\x15.quantmesh.v1.Command\x1a\x15.quantmesh.v1.Outputs(\x01\x30\x01\x12;\n\x07GetLoad\x12\x1c.quantmesh.v1.GetLoadRequest\x1a\x12.quantmesh.v1.Load\x12=\n\x0b\x43ountCached\x12\x13.quantmesh.v1.Group\x1a\x19.quantmesh.v1.CachedCountb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n quantmesh_protos/v1/worker.proto\x12\x0cquantmesh.v1\x1a#quantmesh_protos/v1/inference.proto\x1a quantmesh_protos/v1/vision.proto\"\xae\x02\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x07prompts\x18\x02 \x03(\x0b\x32\x16.quantmesh.v1.TokenIds\x12.\n\x08sampling\x18\x03 \x01(\x0b\x32\x1c.quantmesh.v1.SamplingParams\x12\x15\n\rend_token_ids\x18\x04 \x03(\r\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x08 \x01(\t\x12\x15\n\rsecond_starts\x18\t \x03(\r\x12#\n\x06images\x18\n \x03(\x0b\x32\x13.quantmesh.v1.Image\x12\x10\n\x08priority\x18\x0b \x01(\x03\x12\x0e\n\x06\x63\x61ller\x18\x0c \x01(\t\"q\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05group\x18\x02 \x01(\x04\x12\x0e\n\x06prompt\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x19\n\x11resumed_token_ids\x18\x05 \x03(\x05\x12\x13\n\x0bquarantined\x18\x06 \x01(\x08\"I\n\nVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rend_token_ids\x18\x02 \x03(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\"\xb5\x01\n\x07\x43ommand\x12&\n\x06submit\x18\x01 \x01(\x0b\x32\x14.quantmesh.v1.SubmitH\x00\x12\x0f\n\x05\x61\x62ort\x18\x02 \x01(\x04H\x00\x12.\n\nvocabulary\x18\x03 \x01(\x0b\x32\x18.quantmesh.v1.VocabularyH\x00\x12$\n\x05group\x18\x04 \x01(\x0b\x32\x13.quantmesh.v1.GroupH\x00\x12\x10\n\x06\x66orget\x18\x05 \x01(\x04H\x00\x42\t\n\x07\x63ommand\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xad\x02\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08token_id\x18\x02 \x01(\r\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12&\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x15.quantmesh.v1.Failure\x12\x0f\n\x07running\x18\t \x01(\x08\x12\x13\n\x0bquarantined\x18\x05 \x01(\x08\x12-\n\x08logprobs\x18\x06 \x01(\x0b\x32\x1b.quantmesh.v1.TokenLogprobs\x12\x34\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x1b.quantmesh.v1.TokenLogprobs\x12\x15\n\rcached_tokens\x18\x08 \x01(\r\x12\x0f\n\x07vectors\x18\n \x01(\x0c\x12\x13\n\x0bpreemptions\x18\x0b \x03(\t\"0\n\x07Outputs\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.quantmesh.v1.Output\"\x1d\n\x0b\x43\x61\x63hedCount\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"\x10\n\x0eGetLoadRequest\"\xae\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x12\n\nused_pages\x18\x03 \x01(\r\x12\x13\n\x0btotal_pages\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x06 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x07 \x01(\x04\x12\x17\n\x0frestored_tokens\x18\x08 \x01(\x04\x32\xbd\x01\n\x06Worker\x12\x37\n\x03Run\x12\x15.quantmesh.v1.Command\x1a\x15.quantmesh.v1.Outputs(\x01\x30\x01\x12;\n\x07GetLoad\x12\x1c.quantmesh.v1.GetLoadRequest\x1a\x12.quantmesh.v1.Load\x12=\n\x0b\x43ountCached\x12\x13.quantmesh.v1.Group\x1a\x19.quantmesh.v1.CachedCountb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,25 +34,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'quantmesh_protos.v1.worker_
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GROUP']._serialized_start=122
-  _globals['_GROUP']._serialized_end=390
-  _globals['_SUBMIT']._serialized_start=392
-  _globals['_SUBMIT']._serialized_end=505
-  _globals['_VOCABULARY']._serialized_start=507
-  _globals['_VOCABULARY']._serialized_end=580
-  _globals['_COMMAND']._serialized_start=583
-  _globals['_COMMAND']._serialized_end=764
-  _globals['_FAILURE']._serialized_start=766
-  _globals['_FAILURE']._serialized_end=806
-  _globals['_OUTPUT']._serialized_start=809
-  _globals['_OUTPUT']._serialized_end=1089
-  _globals['_OUTPUTS']._serialized_start=1091
-  _globals['_OUTPUTS']._serialized_end=1139
-  _globals['_CACHEDCOUNT']._serialized_start=1141
-  _globals['_CACHEDCOUNT']._serialized_end=1170
-  _globals['_GETLOADREQUEST']._serialized_start=1172
-  _globals['_GETLOADREQUEST']._serialized_end=1188
-  _globals['_LOAD']._serialized_start=1191
-  _globals['_LOAD']._serialized_end=1365
-  _globals['_WORKER']._serialized_start=1368
-  _globals['_WORKER']._serialized_end=1557
+  _globals['_GROUP']._serialized_end=424
+  _globals['_SUBMIT']._serialized_start=426
+  _globals['_SUBMIT']._serialized_end=539
+  _globals['_VOCABULARY']._serialized_start=541
+  _globals['_VOCABULARY']._serialized_end=614
+  _globals['_COMMAND']._serialized_start=617
+  _globals['_COMMAND']._serialized_end=798
+  _globals['_FAILURE']._serialized_start=800
+  _globals['_FAILURE']._serialized_end=840
+  _globals['_OUTPUT']._serialized_start=843
+  _globals['_OUTPUT']._serialized_end=1144
+  _globals['_OUTPUTS']._serialized_start=1146
+  _globals['_OUTPUTS']._serialized_end=1194
+  _globals['_CACHEDCOUNT']._serialized_start=1196
+  _globals['_CACHEDCOUNT']._serialized_end=1225
+  _globals['_GETLOADREQUEST']._serialized_start=1227
+  _globals['_GETLOADREQUEST']._serialized_end=1243
+  _globals['_LOAD']._serialized_start=1246
+  _globals['_LOAD']._serialized_end=1420
+  _globals['_WORKER']._serialized_start=1423
+  _globals['_WORKER']._serialized_end=1612
 # @@protoc_insertion_point(module_scope)

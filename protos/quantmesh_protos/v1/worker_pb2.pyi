@@ -36,6 +36,8 @@ class Group(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     SECOND_STARTS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The id is unique within the stream."""
     grammar: _builtins.str
@@ -46,6 +48,10 @@ class Group(_message.Message):
     """Only requests with the same salt share cached prefixes."""
     adapter: _builtins.str
     """This is the id of an adapter that the worker has, or is empty."""
+    priority: _builtins.int
+    """A lower priority is served sooner."""
+    caller: _builtins.str
+    """This stands for the API key. Callers of one priority get equal shares of a replica."""
     @_builtins.property
     def prompts(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]: ...
     @_builtins.property
@@ -79,10 +85,12 @@ class Group(_message.Message):
         adapter: _builtins.str = ...,
         second_starts: _abc.Iterable[_builtins.int] | None = ...,
         images: _abc.Iterable[_vision_pb2.Image] | None = ...,
+        priority: _builtins.int = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "images", b"images", "max_model_len", b"max_model_len", "prompts", b"prompts", "sampling", b"sampling", "second_starts", b"second_starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "caller", b"caller", "end_token_ids", b"end_token_ids", "grammar", b"grammar", "id", b"id", "images", b"images", "max_model_len", b"max_model_len", "priority", b"priority", "prompts", b"prompts", "sampling", b"sampling", "second_starts", b"second_starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -235,6 +243,7 @@ class Output(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     VECTORS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     token_id: _builtins.int
     finish_reason: _builtins.str
@@ -258,6 +267,10 @@ class Output(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
         """These two come with the first token."""
 
+    @_builtins.property
+    def preemptions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """This has the cause of each preemption that the request has had since its last token."""
+
     def __init__(
         self,
         *,
@@ -271,10 +284,11 @@ class Output(_message.Message):
         prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
         cached_tokens: _builtins.int = ...,
         vectors: _builtins.bytes = ...,
+        preemptions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "quarantined", b"quarantined", "running", b"running", "token_id", b"token_id", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "preemptions", b"preemptions", "prompt_logprobs", b"prompt_logprobs", "quarantined", b"quarantined", "running", b"running", "token_id", b"token_id", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

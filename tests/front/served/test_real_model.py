@@ -1,6 +1,7 @@
 """A real GGUF model through the whole mesh, with the official OpenAI client and gRPC."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -326,12 +327,14 @@ def test_every_port_and_connection_is_on_loopback(mesh):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_nothing_but_requests_is_logged_and_no_text_of_theirs(mesh, client, worker_load):
+def test_nothing_but_requests_and_events_is_logged_and_no_text_of_theirs(mesh, client, worker_load):
     """The log also holds the requests of all the tests that have used the mesh so far."""
     client.chat.completions.create(model="smol", messages=QUESTION, temperature=0, max_tokens=10)
     wait_until(lambda: worker_load() == IDLE)
     with send_raw(mesh, ENDLESS):
         wait_until(lambda: worker_load() != IDLE)
     wait_until(lambda: "status=499 model=smol" in mesh.output)
-    assert mesh.messages[-1].startswith("  curl")
+    banner_end = next(index for index, line in enumerate(mesh.messages) if line.startswith("  curl"))
+    events = re.compile(r"\S+ ('\w+' is |A replica of |A restart would forget )")
+    assert [line for line in mesh.messages[banner_end + 1 :] if not events.match(line)] == []
     assert not any(word in mesh.output for word in ("France", "Paris", "Once upon"))

@@ -12,8 +12,10 @@ from anyio.from_thread import start_blocking_portal
 
 from quantmesh import QuantmeshError
 from quantmesh.mesh import admin
-from quantmesh_gateway.api.access import identify_admin, key_digest
+from quantmesh_gateway.api.access import identify_admin
 from quantmesh_gateway.api.server import serve_gateway
+from quantmesh_gateway.routing.accepted_keys import AcceptedKeys
+from quantmesh_gateway.routing.access_log import RequestRecord
 from quantmesh_loader.sources.model_root import check_path, check_within
 from quantmesh_protos.options import MeshOptions, ModelOptions
 from quantmesh_protos.runtime import channels, guards, keys
@@ -207,9 +209,9 @@ def test_a_socket_that_was_closed_is_not_taken_for_roots():
 
 def test_from_another_machine_only_the_admin_key_counts():
     token = {keys.OWNER_HEADER: keys.owner_token("secret", 50051), "authorization": "Bearer "}
-    assert identify_admin(MeshOptions(), 50051, "secret", "ipv6:%5B::ffff:127.0.0.1%5D:5", token).name == "OWNER"
+    assert identify_admin(MeshOptions(), False, 50051, "secret", "ipv6:%5B::ffff:127.0.0.1%5D:5", token).name == "OWNER"
     with pytest.raises(QuantmeshError, match="unless the gateway has an --admin-key"):
-        identify_admin(MeshOptions(), 50051, "secret", "ipv4:192.0.2.1:5", token)
+        identify_admin(MeshOptions(), False, 50051, "secret", "ipv4:192.0.2.1:5", token)
 
 
 def test_without_a_root_every_option_that_names_a_file_is_refused_whether_or_not_it_exists(tmp_path):
@@ -234,8 +236,11 @@ def test_a_bounded_caller_has_no_other_way_to_a_file(tmp_path, options):
 
 
 def test_callers_are_told_apart_by_the_key_that_admitted_them():
-    first, second = (key_digest(MeshOptions(api_key=key), None, f"Bearer {key}") for key in ("first", "second"))
-    assert first
-    assert second
-    assert first != second
-    assert key_digest(MeshOptions(), "Bearer first") == ""
+    def digest(accepted, key):
+        record = RequestRecord("id", "route")
+        AcceptedKeys(accepted).identify(record, f"Bearer {key}")
+        return record.key_digest
+
+    accepted = {"ann": "first", "bob": "second"}
+    assert len({digest(accepted, "first"), digest(accepted, "second"), ""}) == 3
+    assert digest(None, "first") == ""

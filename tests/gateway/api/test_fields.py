@@ -19,7 +19,8 @@ IGNORED = {name for names in INERT.values() for name in names}
 # What `conversation.py` and the nested models read, by the path of the object.
 READ = {
     "messages": "role content name refusal tool_calls tool_call_id function_call",
-    "messages.content": "type text refusal",
+    "messages.content": "type text refusal image_url",
+    "messages.content.image_url": "url detail",
     "messages.function_call": "name arguments",
     "messages.tool_calls": "id type function custom",
     "messages.tool_calls.custom": "name input",

@@ -53,7 +53,7 @@ def model_with(frame="<s> $A </s>", end_id=1, **spec):
 
 
 def embedded(model, given, **fields):
-    return Pooling(model, EmbeddingRequest(model="m", input=given, **fields).pooling_request()).prompts
+    return Pooling(model, EmbeddingRequest(model="m", input=given, **fields).pooling_request("embed")).prompts
 
 
 @pytest.mark.parametrize("frame", ["$A", "<s> $A", "$A </s>", "<s> $A </s>"])
@@ -79,7 +79,7 @@ def test_a_pair_is_cut_as_its_tokenizer_would_cut_it(sizes, limit):
     reference = tokenizer_with("<s> $A </s>")
     reference.enable_truncation(limit)
     request = RerankRequest(model="m", query=query, documents=[document] * 2, truncate_prompt_tokens=limit)
-    pooling = Pooling(model_with(pooling={"dimensions": 1, "scores": True}), request.pooling_request())
+    pooling = Pooling(model_with(pooling={"dimensions": 1, "scores": True}), request.pooling_request("score"))
     expected = reference.encode(query, document)
     assert pooling.prompts == [expected.ids] * 2
     assert pooling.groups[0].second_starts[0] == expected.type_ids.index(1)
@@ -88,7 +88,7 @@ def test_a_pair_is_cut_as_its_tokenizer_would_cut_it(sizes, limit):
 def test_cutting_a_pair_costs_in_proportion_to_what_is_kept():
     model = model_with(pooling={"dimensions": 1, "scores": True})
     request = RerankRequest(model="m", query=HUGE[:60_000], documents=[HUGE[:60_000], HUGE], truncate_prompt_tokens=512)
-    assert list(map(len, Pooling(model, request.pooling_request()).prompts)) == [512, 512]
+    assert list(map(len, Pooling(model, request.pooling_request("score")).prompts)) == [512, 512]
     assert model.encoder.tokenizer.leftover_pieces < 10
     assert model.encoder.tokenizer.characters < 200_000
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from quantmesh_infer.control import mesh_settings
+from quantmesh_infer.control import api_key_changes, mesh_settings
 from quantmesh_infer.control.ray import records
+from quantmesh_protos.api_keys import labels_by_digest
 from quantmesh_protos.mesh_digests import digest_options
 from quantmesh_protos.options import MeshOptions
 
@@ -38,6 +39,7 @@ def start(in_file, flags=None):
     mesh = MeshOptions(**in_file | (flags or {}))
     mesh_settings.record_controller(mesh, is_on_cluster=bool(mesh.ray_address))
     mesh_settings.record_gateway(mesh)
+    api_key_changes.start_with(labels_by_digest(mesh.api_key))
     mesh_settings.record_mesh_file(digest_options(MeshOptions(**in_file), in_file))
 
 
@@ -45,8 +47,14 @@ def needing_restart(in_file):
     return mesh_settings.needing_restart(digest_options(MeshOptions(**in_file), in_file))
 
 
-@pytest.mark.parametrize("name", MeshOptions.model_fields)
-def test_every_option_needs_a_restart_when_it_is_added_or_taken_out(name):
+def test_api_keys_are_replaced_without_a_restart_but_not_taken_away():
+    start({"api_key": "a"})
+    assert needing_restart({"api_key": "b"}) == []
+    assert needing_restart({}) == ["api_key"]
+
+
+@pytest.mark.parametrize("name", [name for name in MeshOptions.model_fields if name != "api_key"])
+def test_every_other_option_needs_a_restart_when_it_is_added_or_taken_out(name):
     start({})
     assert needing_restart({name: VALUES[name]}) == [name]
     start({name: VALUES[name]})
@@ -57,7 +65,7 @@ def test_every_option_needs_a_restart_when_it_is_added_or_taken_out(name):
 def test_an_option_that_a_flag_overrides_counts_only_once_the_file_changes_it():
     start({"port": 1}, {"port": 2, "api_key": "a"})
     assert [needing_restart(in_file) for in_file in ({"port": 1}, {"port": 2}, {}, {"api_key": "a"})] == [[]] * 4
-    assert needing_restart({"port": 3, "api_key": "b"}) == ["api_key", "port"]
+    assert needing_restart({"port": 3, "api_key": "b"}) == ["port"]
 
 
 def test_another_spelling_or_a_default_needs_no_restart():
@@ -78,6 +86,7 @@ def test_a_certificate_that_is_replaced_under_its_path_needs_a_restart(tmp_path)
 def test_a_given_option_conflicts_with_a_service_that_runs_without_it(name):
     given = MeshOptions(**{name: VALUES[name]})
     assert mesh_settings.conflicting(given, running=MeshOptions(), names=list(VALUES)) == [name]
+    start({name: VALUES[name]})
     assert mesh_settings.conflicting(given, running=given, names=list(VALUES)) == []
 
 

@@ -105,6 +105,7 @@ def test_a_head_changes_no_output_even_with_preemption(request, assistant, free_
         while engine.busy:
             for request_id, output in engine.step():
                 output.ClearField("cached_tokens")
+                output.ClearField("preemptions")
                 by_request[request_id].append(output)
         finish(engine)
         replies.append(by_request)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
 
-from quantmesh_gateway.api.openai.field_types import FAIL_FAST, SamplingFields
+from quantmesh_gateway.api.openai.field_types import FAIL_FAST, Priority, SamplingFields
 from quantmesh_gateway.api.openai.request_fields import (
     REFUSED,
     REFUSED_IN_GENERATION,
@@ -117,6 +117,7 @@ class SamplingBody(SamplingFields, Body):  # type: ignore[misc]
     max_completion_tokens: int | None = Field(default=None, description="In place of max_tokens.")
     response_format: ResponseFormat | None = None
     cache_salt: str | None = Field(default=None, description="Only requests with the same one share cached prefixes.")
+    priority: Priority = None
     grammar: str | None = Field(default=None, description="In GBNF or in Lark.")
     # These are the names of llama-server, and the older ones of vLLM.
     n_predict: int | None = Field(default=None, ge=-1, description="As max_tokens; -1 is no limit.")
@@ -163,8 +164,15 @@ class SamplingBody(SamplingFields, Body):  # type: ignore[misc]
         fields |= overrides
         fields["structured_outputs"] = constraint
         sampling = {name: value for name, value in fields.items() if value is not None}
-        cache_salt = self.cache_salt or ""
-        return GenerationRequest(inputs, sampling, add_special_tokens, constraint_field, cache_salt, split_reasoning)
+        return GenerationRequest(
+            inputs,
+            sampling,
+            add_special_tokens,
+            structure_name=constraint_field,
+            cache_salt=self.cache_salt or "",
+            split_reasoning=split_reasoning,
+            priority=self.priority or 0,
+        )
 
     def _check_combinations(self) -> None:
         if self.best_of not in (None, self.n or 1):

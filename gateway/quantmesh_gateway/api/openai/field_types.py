@@ -16,6 +16,7 @@ from quantmesh_protos.sampling import SamplingParams
 # With this, a list of a million wrong items makes one error, and not a million.
 FAIL_FAST = Field(fail_fast=True)
 TokenIdList = Annotated[list[StrictInt], FAIL_FAST]
+Priority = Annotated[StrictInt | None, Field(ge=-(2**63), lt=2**63, description="A lower one is served sooner.")]
 ObjectList = Annotated[list[Json], FAIL_FAST]
 
 # For each type of a sampling field, this has the type that it takes in JSON. Scalars keep theirs.

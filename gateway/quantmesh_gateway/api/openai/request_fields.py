@@ -204,7 +204,7 @@ INERT = {
         response_format.json_schema.name response_format.json_schema.description
     """.split(),
     "scheduling, caching and speed": """
-        backend_sampling cache_prompt guided_decoding_backend id_slot keep_alive n_cache_reuse prediction priority
+        backend_sampling cache_prompt guided_decoding_backend id_slot keep_alive n_cache_reuse prediction
         prompt_cache_key prompt_cache_options prompt_cache_retention service_tier
         cache_control inference_geo server_timeout_minutes speed storage_routing
         messages.content.prompt_cache_breakpoint

@@ -25,7 +25,8 @@ def add_page(app: FastAPI, dispatcher: Dispatcher) -> None:
         return Response(found.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES[found.suffix])
 
     for path in PAGE_FILES:
-        app.add_api_route(path, serve_file, include_in_schema=False)
+        # Ollama's command line sends a HEAD to see whether a server runs.
+        app.add_api_route(path, serve_file, methods=["GET", "HEAD"], include_in_schema=False)
 
     @app.post("/page/markdown", include_in_schema=False)
     async def render(request: Request) -> Response:

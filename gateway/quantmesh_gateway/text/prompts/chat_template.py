@@ -64,6 +64,7 @@ class ChatTemplate:
         self._sandbox = sandbox
         self._added_tokens = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         self._image_layout = LAYOUTS[spec.images.tiling.kind] if spec.images.HasField("tiling") else None
+        self._default_variables: Json = json.loads(spec.default_chat_template_kwargs or "{}")
         self._probed_by_source: dict[str, _ProbedTemplate] = {}
 
     @property
@@ -119,7 +120,8 @@ class ChatTemplate:
         if tools.required and not traits.call_format:
             raise invalid("tool_choice", "no call can be forced, since --tool-call-parser is none; use auto")
 
-        variables = history.effort_variables(chat.reasoning_effort, traits) | dict(chat.chat_template_kwargs or {})
+        variables = self._default_variables | history.effort_variables(chat.reasoning_effort, traits)
+        variables |= chat.chat_template_kwargs or {}
         # Where the prompt itself must teach the model to call, it lists only what may be called.
         shown_functions = tools.functions if traits.tools_place == "unknown" else functions
         text = self._render_marked(template, chat, _RequestValues(messages, shown_functions, variables, images))

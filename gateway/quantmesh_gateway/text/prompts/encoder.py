@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tokenizers import Tokenizer
 
-from quantmesh_gateway.text.conversation import Conversation, plain_messages
+from quantmesh_gateway.text.conversation import Conversation, Message, plain_messages
 from quantmesh_gateway.text.images.chat_images import ChatImages
 from quantmesh_gateway.text.images.checked import CheckedImages
 from quantmesh_gateway.text.images.layouts import LAYOUTS
@@ -148,7 +148,7 @@ class PromptEncoder:
 
     def _chat_prompt(self, chat: Conversation, max_model_len: int | None, skip_thought: bool) -> Prompt:
         images = ChatImages(self.spec.images, chat.messages)
-        chat = replace(chat, messages=images.messages)
+        chat = replace(chat, messages=self._with_default_system_prompt(images.messages))
         self._refuse_huge_history(chat, max_model_len)
         marked, reply = self.chat_template.render(chat, skip_thought, images)
 
@@ -167,12 +167,21 @@ class PromptEncoder:
             raise too_long(str(length), max_model_len or limits.TOKENIZED)
         return Prompt(images.lengthen_runs(ids, padding_id), unmarked(marked), reply, images=images.images)
 
+    def _with_default_system_prompt(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if not self.spec.default_system_prompt or messages[0]["role"] in ("system", "developer"):
+            return messages
+        return [{"role": "system", "content": self.spec.default_system_prompt}, *messages]
+
     def _image_padding(self) -> tuple[str, int]:
         paddings = LAYOUTS[self.spec.images.tiling.kind].paddings
         for padding in paddings:
             if (token_id := self.tokenizer.token_to_id(padding)) is not None:
                 return padding, token_id
         raise InvalidArgumentError(f"this model's tokenizer lacks {paddings[0]}, which images need; see --tokenizer")
+
+    @property
+    def can_infill(self) -> bool:
+        return infill.has_tokens(self._infill_tokens)
 
     def _infill_prompt(self, gap: Infill, add_special_tokens: bool, max_model_len: int | None) -> Prompt:
         marked = gap.render(self._infill_tokens, self._infill_controls.mark_spellings)

@@ -70,6 +70,11 @@ class Infill:
         return "".join(parts)
 
 
+def has_tokens(tokens: Collection[str]) -> bool:
+    """Tells whether a vocabulary's added tokens are enough to write a gap."""
+    return any(all(token in tokens for token in row if token) for row in (*_PREFIX_FIRST, *_SUFFIX_FIRST))
+
+
 def before_suffix(prompts: Sequence[object], suffix: str) -> list[Infill]:
     """Makes a gap between each prompt and the suffix of a completion request."""
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]

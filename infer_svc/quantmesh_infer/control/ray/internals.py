@@ -55,8 +55,8 @@ def kv_get(namespace: str, key: str) -> bytes | None:
     return value
 
 
-def kv_delete(namespace: str, key: str) -> None:
-    _kv()._internal_kv_del(key, namespace=namespace)
+def kv_delete(namespace: str, key: str, is_prefix: bool = False) -> None:
+    _kv()._internal_kv_del(key, del_by_prefix=is_prefix, namespace=namespace)
 
 
 def _kv() -> ModuleType:

@@ -22,6 +22,10 @@ def delete(key: str) -> None:
     internals.kv_delete(NAMESPACE, key)
 
 
+def delete_all() -> None:
+    internals.kv_delete(NAMESPACE, "", is_prefix=True)
+
+
 def put_json(key: str, value: Any) -> None:
     put(key, json.dumps(value).encode())
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import time
 
 from quantmesh_infer.control.deployment import Deployment
 from quantmesh_infer.control.loading import Report
@@ -18,6 +20,8 @@ from quantmesh_infer.control.replicas.startup import ReplicaStarter, StartAgainE
 from quantmesh_protos.errors import QuantmeshError
 from quantmesh_protos.runtime import retry, tasks
 
+logger = logging.getLogger(__name__)
+
 _DRAIN_SECONDS = 600
 
 # A caller that waits for the first start gets an error after this many failed attempts.
@@ -30,6 +34,7 @@ _RESTART_DELAY = retry.Backoff(first=0.1, longest=10)
 class ReplicaSupervisor:
     def __init__(self, context: ControllerContext, deployment: Deployment, replica: Replica, report: Report) -> None:
         self._context = context
+        self._name = deployment.options.name
         self._replica = replica
         self._reservation = Reservation(context, deployment, replica, report)
         self._adapters = HeldAdapters(context.entry_loader, deployment, replica, report)
@@ -66,7 +71,9 @@ class ReplicaSupervisor:
         while True:
             try:
                 if not replica.started:
+                    began = time.monotonic()
                     await self._starter.start()
+                    logger.info("A replica of %r is ready after %.1f s", self._name, time.monotonic() - began)
                     failed_starts = 0
                     self._mark_ready()
                 await self._health.watch(WorkerGroup(replica.workers))

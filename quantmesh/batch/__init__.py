@@ -1,0 +1,1 @@
+"""`quantmesh run-batch`: a client of the REST API that answers a file of requests, each exactly once."""
