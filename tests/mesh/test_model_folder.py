@@ -32,7 +32,7 @@ def test_a_folder_of_models_takes_turns_in_a_store_that_holds_two(llama, tmp_pat
         texts = [text(server.url, model=name) for name in NAMES]
         assert len(set(texts)) == 3
         assert [text(server.url, model=name) for name in NAMES] == texts
-        assert len(list(store.iterdir())) == 2
+        assert len(list(store.glob("*/manifest.pb"))) == 2
         assert server.health() == 200
 
 

@@ -20,9 +20,9 @@ def request(custom_id, url="/v1/completions", **body):
 def write_completions(path, count, tokens=4):
     with path.open("w") as file:
         for number in range(count):
-            print(
-                request(f"r{number}", model="m", prompt=f"The {number}", max_tokens=tokens, ignore_eos=True), file=file
-            )
+            # The prompts have few different words, since the tokenizer caches 10,000 of them in each of its threads.
+            prompt = f"The {number // 300} {number % 300}"
+            print(request(f"r{number}", model="m", prompt=prompt, max_tokens=tokens, ignore_eos=True), file=file)
     return path
 
 
