@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
 
-from huggingface_hub import CachedFileInfo, CachedRepoInfo, HFCacheInfo, errors, scan_cache_dir
+from huggingface_hub import CachedFileInfo, CachedRepoInfo, HFCacheInfo, constants, errors, scan_cache_dir
 
 from quantmesh_loader.sources import selection
 from quantmesh_loader.sources.source import HUB_ID
@@ -56,7 +56,7 @@ def remove_download(name: str) -> tuple[str, int]:
 
 def _scan() -> HFCacheInfo | None:
     try:
-        return scan_cache_dir()
+        return scan_cache_dir(constants.HF_HUB_CACHE)
     except errors.CacheNotFound:
         return None
 
