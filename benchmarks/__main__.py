@@ -49,6 +49,7 @@ def main() -> None:
     usual = [part for part in PARTS if part != "vllm" or serving.vllm_is_fast()]
     parser.add_argument("--parts", nargs="+", choices=PARTS | PARTS_AS_ROOT, default=usual)
     parser.add_argument("--types", nargs="+", help="measure these GGUF types alone, and only print the result")
+    parser.add_argument("--families", nargs="+", help="do the same for these GGUF architectures")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
@@ -57,6 +58,8 @@ def main() -> None:
         print(serving.one_file(arguments.model, plan))
     elif arguments.types:
         print(serving.types(dataclasses.replace(plan, types=arguments.types)))
+    elif arguments.families:
+        print(serving.by_family(dataclasses.replace(plan, families=arguments.families)))
     else:
         for part in arguments.parts:
             print(text := (PARTS | PARTS_AS_ROOT)[part](plan), flush=True)

@@ -13,11 +13,15 @@ from gguf.constants import GGMLQuantizationType
 from safetensors.torch import load_file, save_file
 
 from benchmarks import peer
+from quantmesh_loader.readers.gguf.blocks import BLOCK_TYPES
 from tests.support import gguf_export, weights
 
 _VOCABULARY = 49152
 _HEAD = 64
 _DISTINCT_ROWS = 64
+# The gguf package's writer needs only the id and the sizes of a type that it does not know.
+NEWER_TYPES: dict[str, Any] = {"Q1_0": 41, "Q2_0": 42, "F8_E4M3": 43}
+gguf.GGML_QUANT_SIZES.update({kind: BLOCK_TYPES[kind][1:3] for kind in NEWER_TYPES.values()})
 
 
 def random_dense(path: Path, kind: str) -> Path:
@@ -35,7 +39,7 @@ def random_experts(path: Path) -> Path:
 def _random(
     path: Path, name: str, layers: int, hidden: int, mlp: Mapping[str, tuple[int, ...]], sizes: Mapping[str, int]
 ) -> Path:
-    kind = GGMLQuantizationType[name]
+    kind = NEWER_TYPES[name] if name in NEWER_TYPES else GGMLQuantizationType[name]
     rng = np.random.default_rng(0)
     donor = peer.smol_folder("135M")
     made: dict[tuple[int, ...], Any] = {}
@@ -49,6 +53,8 @@ def _random(
                 rows = gguf.quantize(rng.normal(0, 0.1, (_DISTINCT_ROWS, shape[-1])).astype(np.float32), kind).view(
                     np.uint8
                 )
+            elif name in NEWER_TYPES:
+                rows = weights.random_newer_blocks(BLOCK_TYPES[kind], _DISTINCT_ROWS, shape[-1])
             else:
                 rows = weights.random_blocks(kind, _DISTINCT_ROWS, shape[-1])
             made[shape] = np.tile(rows, (*shape[:-2], shape[-2] // _DISTINCT_ROWS, 1))

@@ -24,6 +24,7 @@ class Plan:
     threads: int
     rounds: int
     types: Sequence[str] = ()
+    families: Sequence[str] = ()
 
 
 def _cases(length: int = 32) -> list[Case]:
@@ -84,10 +85,12 @@ def others(plan: Plan) -> str:
 def by_family(plan: Plan) -> str:
     rows = []
     for name, shape in families.SHAPES.items():
+        if plan.families and shape.architecture not in plan.families:
+            continue
         with tempfile.TemporaryDirectory() as folder:
             file = families.write(shape, Path(folder) / f"{shape.architecture}.gguf")
-            rows.append((name, f"{file.stat().st_size / 1e9:.1f} GB", *measure(file, plan, _cases()[:2], 1)))
-    return page.table(("Shape", "File", *COLUMNS[:2]), rows)
+            rows.append((name, f"{file.stat().st_size / 1e9:.1f} GB", *measure(file, plan, _cases(16))))
+    return page.table(("Shape", "File", *COLUMNS), rows)
 
 
 def types(plan: Plan) -> str:
@@ -96,7 +99,7 @@ def types(plan: Plan) -> str:
         tempfile.TemporaryDirectory() as folder,
         servers.quantmesh(peer.model_file("135M", "Q8_0"), plan.threads) as product,
     ):
-        for kind in plan.types or READERS:
+        for kind in plan.types or [*READERS, *models.NEWER_TYPES]:
             print(kind, flush=True)
             file = models.random_dense(Path(folder) / "model.gguf", kind)
             product.replace_model(file, plan.threads)

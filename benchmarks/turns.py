@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.servers import Server
 
 CLIENTS = 16
-_WORDS = range(300, 30000)  # These are ordinary tokens in any vocabulary.
+_WORDS = range(300, 8000)  # These are ordinary tokens in any vocabulary.
 
 # A rate in tokens per second, from prompts that the generator makes. It does a part of its work, given a divisor.
 Case = Callable[[Server, random.Random, int], float]

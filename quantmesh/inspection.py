@@ -41,7 +41,7 @@ def inspect(options: ModelOptions, plan_file: Path | None, store: str | None, no
         "kv_bytes_per_token": sizing.token_bytes(spec, dtype),
         "kv_bytes_per_context": sizing.context_bytes(spec, dtype, context),
         "state_bytes_per_sequence": sizing.slot_bytes(declare_states(spec)),
-        "residence": Store(store).residence(found["memory_bytes"]),
+        "residence": Store(store).residence(found["memory_bytes"], spec),
         "chat": None,
     }
     if text and text.chat_template:

@@ -23,7 +23,7 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
   adapters.cpp attention.cpp batch.cpp bindings.cpp boundary.cpp collectives.cpp communicator.cpp dispatch.cpp
-  grouped.cpp kv_cache.cpp ops.cpp pool.cpp program.cpp recurrent.cpp routing.cpp)
+  entries.cpp grouped.cpp kv_cache.cpp ngrams.cpp ops.cpp pool.cpp program.cpp recurrent.cpp routing.cpp row_ops.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 if(TARGET nanobind-static) # as one file, it parses its headers once

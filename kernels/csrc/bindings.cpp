@@ -216,13 +216,23 @@ NB_MODULE(_native, module) {
       .value("sigmoid", Activation::kSigmoid)
       .value("relu_squared", Activation::kReluSquared)
       .value("clamped_swiglu", Activation::kClampedSwiglu)
-      .value("gelu", Activation::kGelu);
+      .value("gelu", Activation::kGelu)
+      .value("limited_swiglu", Activation::kLimitedSwiglu)
+      .value("capped_swiglu", Activation::kCappedSwiglu)
+      .value("signed_root", Activation::kSignedRoot)
+      .value("root_softplus", Activation::kRootSoftplus);
 
   using Vector = std::vector<float>;
   nb::class_<Scoring>(module, "Scoring").def(nb::init<float, float, Vector, bool, bool>());
   nb::class_<Routing>(module, "Routing")
-      .def(nb::init<int, bool, float, bool, Vector, int, int, Vector>(), "active"_a, "renormalize"_a, "epsilon"_a,
-           "sigmoid"_a, "bias"_a, "groups"_a, "active_groups"_a, "scales"_a);
+      .def(nb::init<int, bool, float, bool, Vector, int, int, Vector, bool, Vector>(), "active"_a, "renormalize"_a,
+           "epsilon"_a, "sigmoid"_a, "bias"_a, "groups"_a, "active_groups"_a, "scales"_a, "is_scored"_a = false,
+           "by_token"_a = Vector());
+  using MaybeId = std::optional<int>;
+  nb::class_<AttentionExtras>(module, "AttentionExtras")
+      .def(nb::init<MaybeId, int, MaybeId, MaybeId, Vector, MaybeId>(), "chosen"_a = nb::none(), "period"_a = 0,
+           "entries"_a = nb::none(), "features"_a = nb::none(), "distance_table"_a = Vector(), "sinks"_a = nb::none());
+  nb::class_<NgramHash>(module, "NgramHash").def(nb::init<std::vector<uint64_t>, std::vector<uint64_t>, int>());
 
   nb::class_<HeldMatrix>(module, "Matrix")
       .def(nb::init<int, int, int, TypedBytes, Levels, int, std::vector<float>, int>())
@@ -310,6 +320,26 @@ NB_MODULE(_native, module) {
       .def("moe",
            [](Self& self, int x, int chosen, int weights, Self::Experts experts, Activation activation) {
              return self.moe(x, chosen, weights, self.hold(std::move(experts)), activation);
+           })
+      .def("constant", &Self::constant)
+      .def("activate", &Self::activate)
+      .def("dot_heads", &Self::dot_heads)
+      .def("weighted_sum", &Self::weighted_sum, "parts"_a, "weights"_a, "width"_a, "onto"_a.none())
+      .def("softmax", &Self::softmax)
+      .def("sinkhorn", &Self::sinkhorn)
+      .def("clip_length", &Self::clip_length)
+      .def("scale_by_log_position", &Self::scale_by_log_position)
+      .def("rope_at_end", &Self::rope_at_end)
+      .def("entry_cache", &Self::entry_cache)
+      .def("store_entries", &Self::store_entries)
+      .def("choose_entries", &Self::choose_entries)
+      .def("pool_groups", &Self::pool_groups)
+      .def("embed_ngrams",
+           [](Self& self, std::vector<std::pair<int64_t, nb::object>> given, NgramHash hash, int state) {
+             std::vector<std::pair<int64_t, const Matrix*>> parts;
+             for (auto& [first_row, table] : given)
+               parts.emplace_back(first_row, &self.hold(table));
+             return self.embed_ngrams(std::move(parts), std::move(hash), state);
            })
       .def("all_reduce", &Self::all_reduce, nb::keep_alive<1, 3>())
       .def("all_gather", &Self::all_gather, nb::keep_alive<1, 4>())

@@ -29,7 +29,19 @@ struct alignas(kLine) QuantizedChunk {
   int32_t start16[kChunk / 16];
 };
 
-enum class Activation { kNone, kSilu, kGeluTanh, kSigmoid, kReluSquared, kClampedSwiglu, kGelu };
+enum class Activation {
+  kNone,
+  kSilu,
+  kGeluTanh,
+  kSigmoid,
+  kReluSquared,
+  kClampedSwiglu,
+  kGelu,
+  kLimitedSwiglu,
+  kCappedSwiglu,
+  kSignedRoot,
+  kRootSoftplus
+};
 
 // The input of a product: `quantized` selects the integer family, `floats` the float family.
 struct Input {
@@ -55,6 +67,15 @@ struct PagedHead {
   int first_position;  // The position at which the first of the pages begins.
 };
 
+// A score gains the product of its query's features and the table's column for its distance.
+struct DistanceBias {
+  int rank = 0;           // Zero means no bias.
+  const float* features;  // [token, stride], at the first of the heads, each of which has `rank`
+  size_t stride;
+  const float* table;  // [rank, extent]. Its last column is for a query's own position, and the others go back in time.
+  int extent;
+};
+
 // Some tokens of one sequence, and the query heads that share one KV head.
 struct Queries {
   const float* in;  // [token, stride], at the first of the heads
@@ -69,6 +90,7 @@ struct Queries {
   // null.
   const PagedHead* branches;
   int fork;
+  DistanceBias bias;
 };
 
 // A query's scores in a span, and its sums in whole vectors with room for a summary.
@@ -79,6 +101,22 @@ constexpr size_t query_scratch_floats(int head_size) {
 // One query's attention over some spans is its weighted sum of values, its largest score, and the sum of its weights.
 // All zeros stand for no position at all.
 constexpr size_t partial_floats(int head_size) { return head_size + 2; }
+
+constexpr int kEntrySpan = 128;  // Attention takes this many pooled entries at a time.
+
+// One token's query heads, and some rows of floats that serve them as both keys and values.
+struct EntryQueries {
+  const float* in;  // [head, head_size]
+  int heads;
+  int head_size;  // It is a whole number of panels.
+  float scale;
+  const float* const* entries;
+  int count;  // It is at most kEntrySpan.
+};
+
+constexpr size_t entry_scratch_floats(int heads, int head_size) {
+  return size_t(kEntrySpan) * (head_size + kPanel) + heads * (kEntrySpan + kPanel + partial_floats(head_size));
+}
 
 // Some tokens of one sequence, for one value head of a recurrent layer.
 struct Scan {
@@ -138,6 +176,8 @@ struct Kernels {
   // `bias` may be null. Without `centre` it is RMS norm, with it layer norm.
   void (*norm)(const float* x, const float* weight, const float* bias, float epsilon, bool centre, int n, float* out);
   void (*add)(const float* a, const float* b, int n, float* out);
+  void (*add_scaled)(const float* x, float factor, int n, float* into);
+  float (*dot)(const float* a, const float* b, int n);
   // out = activation(x) * factor; `factor` may be null
   void (*activate)(const float* x, Activation activation, const float* factor, int n, float* out);
   // out = cap * tanh(x * factor / cap), or x * factor when `cap` is 0
@@ -149,6 +189,8 @@ struct Kernels {
   void (*copy_kv)(const HeadCache& from, int from_page, int from_slot, const HeadCache& to, int to_page, int to_slot);
   // Merges one span into `partials`, which is [token, head]. `scratch` has room for kMaxQueries queries.
   void (*attend)(const PagedHead& head, const Queries& queries, float* scratch, float* partials);
+  // Merges the entries into `partials`, which is [head].
+  void (*attend_entries)(const EntryQueries& queries, float* scratch, float* partials);
   void (*merge)(const float* partial, int head_size, float* into);
   // `sink` may be null
   void (*finish)(const float* partial, int head_size, const float* sink, float* out);

@@ -261,14 +261,17 @@ Program::Id Program::clamp(Id id, float least, float most) {
 Program::Id Program::gate(Id id, Id gates_id, Activation activation) {
   const Value& x = read(id);
   const Value& gates = read(gates_id);
-  require(gates.rows == x.rows && (gates.width == x.width || gates.width == 1), "the gates do not fit their input");
+  require(gates.rows == x.rows && x.width % gates.width == 0, "the gates do not fit their input");
   const Value& out = create(x.width, x.rows);
   return record_rowwise(out, [this, &x, &gates, &out, activation](int row) {
     if (gates.width == x.width)
       return kernels_.activate(gates.row(row), activation, x.row(row), x.width, out.row(row));
-    float factor;
-    kernels_.activate(gates.row(row), activation, nullptr, 1, &factor);
-    kernels_.scale(x.row(row), factor, 0, x.width, out.row(row));
+    const int head_size = x.width / gates.width;
+    for (int head = 0; head < gates.width; head++) {
+      float factor;
+      kernels_.activate(gates.row(row) + head, activation, nullptr, 1, &factor);
+      kernels_.scale(x.row(row) + head * head_size, factor, 0, head_size, out.row(row) + head * head_size);
+    }
   });
 }
 
@@ -293,11 +296,12 @@ Program::Id Program::choose_by_length(Id short_id, Id long_id, int limit) {
   });
 }
 
-Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude) {
+Program::Id Program::rope_table(std::vector<float> frequencies, float magnitude, int period) {
+  require(period >= 1, "a period is out of range");
   const Value& out = create(int(std::min<size_t>(2 * frequencies.size(), kMaxExtent + 1)), &every_);
-  return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude](int row) {
+  return record_rowwise(out, [this, &out, frequencies = std::move(frequencies), magnitude, period](int row) {
     for (size_t i = 0; i < frequencies.size(); i++) {
-      const float angle = float(batch_->rope_positions[row]) * frequencies[i];
+      const float angle = float(batch_->rope_positions[row] / period * period) * frequencies[i];
       out.row(row)[i] = std::cos(angle) * magnitude;
       out.row(row)[frequencies.size() + i] = std::sin(angle) * magnitude;
     }

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <set>
 
 #include "batch.h"
@@ -97,6 +98,27 @@ struct Routing {
   std::vector<float> bias;
   int groups, active_groups;
   std::vector<float> scales;
+  bool is_scored;               // Whether the input already has the scores, in place of logits.
+  std::vector<float> by_token;  // [token id, active]. If it is not empty, it has each token's experts.
+};
+
+// What the kinds of attention in quantmesh_kernels/extended_ops.py have beyond the usual one. An int names a value.
+struct AttentionExtras {
+  // Without `entries`, a token sees its chosen groups of `period` positions, and the unfinished group.
+  std::optional<int> chosen;
+  int period = 0;
+  // With this handle, a token also sees the entries of that cache: its chosen ones, or else all.
+  std::optional<int> entries;
+  std::optional<int> features;
+  std::vector<float> distance_table;  // It is laid out as in `DistanceBias`.
+  std::optional<int> sinks;
+};
+
+// This is `NgramHash` of quantmesh_kernels/extended_ops.py.
+struct NgramHash {
+  std::vector<uint64_t> multipliers;
+  std::vector<uint64_t> table_sizes;
+  int end_token;
 };
 
 // Copies the columns of a row in another order. A column of -1 is zero.
@@ -135,11 +157,12 @@ class Program {
   Id clamp(Id x, float least, float most);
   Id scale_by_position(Id x, float growth, int period);
   Id choose_by_length(Id if_short, Id if_long, int limit);
-  Id rope_table(std::vector<float> frequencies, float magnitude);
+  // A token takes the first position of its group of `period`.
+  Id rope_table(std::vector<float> frequencies, float magnitude, int period);
   Id rope(Id x, Id table, int head_size);
   // Gives a handle for `attention`.
   int kv_cache(int heads, int head_size, int window, int group, int slab);
-  Id attention(Id queries, Id keys, Id values, int cache, Scoring scoring);
+  Id attention(Id queries, Id keys, Id values, int cache, Scoring scoring, AttentionExtras extras);
   Id attend_selected(Id queries, int cache, Scoring scoring);
   // Gives a handle for the two ops after it.
   int state_cache(int rows, int columns);
@@ -152,6 +175,24 @@ class Program {
   // Gives each token's experts, as floats, and their weights.
   std::pair<Id, Id> route(Id logits, Routing routing);
   Id moe(Id x, Id chosen, Id weights, std::vector<Expert> experts, Activation activation);
+
+  // quantmesh_kernels/extended_ops.py says what these compute.
+  Id constant(Id like, std::vector<float> values);
+  Id activate(Id x, Activation activation);
+  Id dot_heads(Id a, Id b, int head_size);
+  Id weighted_sum(Id parts, Id weights, int width, std::optional<Id> onto);
+  Id softmax(Id x, int size);
+  Id sinkhorn(Id x, int size, int rounds, float epsilon);
+  Id clip_length(Id x, int head_size, float limit);
+  Id scale_by_log_position(Id x, float growth, int start);
+  Id rope_at_end(Id x, Id table, int head_size, bool undoes);
+  // Gives a handle for the two ops after it, and for `attention`.
+  int entry_cache(int period, int size, int group, int slab);
+  void store_entries(Id x, int cache);
+  Id choose_entries(Id queries, Id weights, int cache, int count);
+  Id pool_groups(Id values, Id gates, std::vector<float> bias, int period, int state);
+  // Each part of the table comes with its first row. The parts are in order.
+  Id embed_ngrams(std::vector<std::pair<int64_t, const Matrix*>> parts, NgramHash hash, int state);
 
   // The communicator must outlive the program.
   Id all_reduce(Id x, Communicator& comm);
@@ -215,6 +256,20 @@ class Program {
     int group, window;
   };
 
+  // A row of floats for each group of `period` positions, which lies in the page of the group's last position.
+  struct EntryCache {
+    int period, size, group;
+    float* pages;
+
+    int page_entries() const { return ceil_div(kPage, period); }
+    // Counts the groups that are whole at a position.
+    int visible(int position) const { return (position + 1) / period; }
+    float* entry(const PageTable& table, int index) const {
+      const int last = (index + 1) * period - 1;
+      return pages + (size_t(table.pages[last / kPage]) * page_entries() + last % kPage / period) * size;
+    }
+  };
+
   struct StateCache {
     int rows, columns;
     float* slots;
@@ -228,6 +283,9 @@ class Program {
   void stage(const StagedProjection& part, const float* row, float* rows, int place, int count, int thread) const;
   void quantize_row(const float* row, int columns, Rotation rotation, QuantizedChunk* out, size_t chunk_stride) const;
   StateCache state_of(int handle) const;
+  EntryCache entries_of(int handle) const;
+  // Calls advance(row, state) for each token in order, with its sequence's state, and keeps the checkpoints.
+  void advance_states(const StateCache& cache, const std::function<void(int, float*)>& advance) const;
   const Value& read(Id id, bool may_be_quantized = false);
   const Value& create(int width, const Rows* rows, bool quantized = false);
   Id record(std::function<void()> op);
@@ -287,6 +345,8 @@ class Program {
   std::vector<float> partials_;  // The partial results of an attention that is split by span.
   std::map<int, Slab> slabs_;
   std::vector<KvCache> caches_;
+  std::map<int, EntryCache> entry_slabs_;
+  std::vector<EntryCache> entry_caches_;
   std::vector<StateCache> states_;
   CacheMemory pages_{limits_.pages};
   CacheMemory state_slots_{limits_.state_slots};

@@ -40,6 +40,18 @@ float* Program::StateCache::begin(const StateSegment& segment, size_t offset, si
   return state;
 }
 
+void Program::advance_states(const StateCache& cache, const std::function<void(int, float*)>& advance) const {
+  pool_.run(batch_->segments, [&](int index, int) {
+    const StateSegment& segment = batch_->states[index];
+    float* state = cache.begin(segment, 0, cache.slot_floats());
+    for (int row = segment.row; row < segment.row + segment.length; row++) {
+      advance(row, state);
+      if (const int slot = batch_->checkpoints[row]; slot >= 0)
+        std::copy_n(state, cache.slot_floats(), cache.slots + slot * cache.slot_floats());
+    }
+  });
+}
+
 Program::Id Program::causal_conv(Id id, std::vector<float> weights, std::vector<float> bias, Activation activation,
                                  int handle) {
   const StateCache state = state_of(handle);

@@ -33,14 +33,19 @@ void keep_best_groups(const Routing& routing, float* merits, int count, float* t
 }
 
 // Writes one token's experts, the best first, and their weights. `scratch` has room for three floats for each expert.
-void route_row(const Routing& routing, const float* logits, int count, float* scratch, float* chosen, float* weights) {
+void route_row(const Routing& routing, int token, const float* logits, int count, float* scratch, float* chosen,
+               float* weights) {
   float* scores = scratch;
   float* merits = scratch + count;
   const float top = *std::max_element(logits, logits + count);
   float all = 0;
   float kept = 0;
   for (int i = 0; i < count; i++) {
-    all += scores[i] = routing.sigmoid ? 1 / (1 + std::exp(-logits[i])) : std::exp(logits[i] - top);
+    if (routing.is_scored)
+      scores[i] = logits[i];
+    else
+      scores[i] = routing.sigmoid ? 1 / (1 + std::exp(-logits[i])) : std::exp(logits[i] - top);
+    all += scores[i];
     merits[i] = routing.bias.empty() && routing.groups == 1 ? logits[i] : scores[i];
     if (!routing.bias.empty())
       merits[i] += routing.bias[i];
@@ -49,9 +54,12 @@ void route_row(const Routing& routing, const float* logits, int count, float* sc
   if (has_order && routing.groups > 1)
     keep_best_groups(routing, merits, count, scratch + 2 * count);
   for (int slot = 0, expert = -1; slot < routing.active; slot++) {
-    expert = has_order ? next_best(merits, count, expert) : slot;
+    if (routing.by_token.empty())
+      expert = has_order ? next_best(merits, count, expert) : slot;
+    else
+      expert = int(routing.by_token[size_t(token) * routing.active + slot]);
     chosen[slot] = float(expert);
-    kept += weights[slot] = routing.sigmoid && has_order ? scores[expert] : scores[expert] / all;
+    kept += weights[slot] = (routing.sigmoid || routing.is_scored) && has_order ? scores[expert] : scores[expert] / all;
   }
   for (int slot = 0; slot < routing.active; slot++) {
     if (routing.renormalize)
@@ -72,7 +80,12 @@ std::pair<Program::Id, Program::Id> Program::route(Id id, Routing routing) {
   require(routing.active_groups >= 1 && routing.active_groups <= groups && routing.active >= 1 &&
               routing.active <= count / groups * routing.active_groups,
           "the number of active experts is out of range");
-  require(routing.sigmoid || (groups == 1 && routing.bias.empty()), "only sigmoid scores have groups or a bias");
+  require(routing.sigmoid || routing.is_scored || (groups == 1 && routing.bias.empty()),
+          "only sigmoid scores have groups or a bias");
+  require(std::ranges::all_of(routing.by_token, [count](float expert) { return expert >= 0 && expert < float(count); }),
+          "a token's expert is out of range");
+  if (const size_t tokens = routing.by_token.size() / routing.active; !routing.by_token.empty())
+    batch_limits_.vocabulary = int(std::min<size_t>(batch_limits_.vocabulary, tokens));
   for (const auto* by_expert : {&routing.bias, &routing.scales})
     require(by_expert->empty() || by_expert->size() == size_t(count),
             "a routing's bias or scales do not fit the experts");
@@ -83,7 +96,8 @@ std::pair<Program::Id, Program::Id> Program::route(Id id, Routing routing) {
   const Value& weights = create(routing.active, logits.rows);
   const Id last = record([=, this, &logits, &chosen, &weights, routing = std::move(routing)] {
     for_rows(rows(logits), std::min(count, 4096) * std::min(routing.active, 4096), [&](int row, int thread) {
-      route_row(routing, logits.row(row), count, scratch(thread), chosen.row(row), weights.row(row));
+      const int token = batch_->tokens[logits.rows == &selected_ ? batch_->selected[row] : row];
+      route_row(routing, token, logits.row(row), count, scratch(thread), chosen.row(row), weights.row(row));
     });
   });
   return {last - 1, last};

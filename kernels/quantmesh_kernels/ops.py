@@ -1,8 +1,9 @@
 """The ops that a model is described in, and what a back end makes of a description."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +19,28 @@ PAGE = 16  # The positions in one page of the KV cache.
 
 Floats = NDArray[np.float32]
 # "clamped_swiglu" of x, with a factor y, is x' * sigmoid(1.702 * x') * (clamp(y, -7, 7) + 1), where x' is min(x, 7).
-Activation = Literal["identity", "silu", "gelu", "gelu_tanh", "sigmoid", "relu_squared", "clamped_swiglu"]
+# Only a back end with `ExtendedOps` has the last four:
+# - "limited_swiglu" is silu(min(x, 10)) * clamp(y, -10, 10).
+# - "capped_swiglu" is 4 tanh(x / 4) * sigmoid(x) * 25 tanh(y / 25).
+# - "signed_root" is sign(x) * sqrt(max(|x|, 1e-6)), and "root_softplus" is sqrt(softplus(x)).
+Activation = Literal[
+    "identity",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "sigmoid",
+    "relu_squared",
+    "clamped_swiglu",
+    "limited_swiglu",
+    "capped_swiglu",
+    "signed_root",
+    "root_softplus",
+]
 SWIGLU_SLOPE = 1.702
 SWIGLU_LIMIT = 7.0
+LIMITED_SWIGLU_LIMIT = 10.0
+SWIGLU_GATE_CAP = 4.0
+SWIGLU_UP_CAP = 25.0
 V = TypeVar("V")
 
 
@@ -61,10 +81,44 @@ class KvCache:
     head_size: int
     window: int = 0  # The positions that a token sees, itself included. Zero means all.
 
+    @property
+    def key(self) -> Hashable:
+        return self.layer
+
+    @property
+    def shape(self) -> tuple[str, int, int]:
+        """Only caches of one shape can share memory."""
+        return "kv", self.heads, self.head_size
+
     def page_bytes(self, dtype: str) -> int:
         """Gives the size of one page of it. A head of integers has a float32 scale."""
         head = {"int8": 1, "float32": 4}.get(dtype, 2) * self.head_size + (4 if dtype.startswith("int") else 0)
         return 2 * PAGE * self.heads * head
+
+
+@dataclass(frozen=True)
+class EntryCache:
+    """Declares a row of float32 that a layer keeps for each group of `period` neighbouring positions."""
+
+    layer: int
+    name: str
+    period: int
+    size: int
+    window: ClassVar[int] = 0
+
+    @property
+    def key(self) -> Hashable:
+        return self.layer, self.name
+
+    @property
+    def shape(self) -> tuple[str, int, int]:
+        return "entries", self.period, self.size
+
+    def page_bytes(self, dtype: str) -> int:
+        return 4 * math.ceil(PAGE / self.period) * self.size
+
+
+PagedCache = KvCache | EntryCache
 
 
 @dataclass(frozen=True)
@@ -227,7 +281,7 @@ class Ops(Protocol[V]):
         """
 
     def gate(self, x: V, gates: V, activation: Activation) -> V:
-        """`x * activation(gates)`. The gates are as wide as `x`, or one for each token."""
+        """`x * activation(gates)`. Each gate serves an equal share of the columns, such as one or a head."""
 
     def route(self, logits: V, routing: Routing) -> Routes[V]: ...
 
@@ -250,12 +304,12 @@ class StepConfig:
     kv_dtype: str = "float16"
     int8_activations: bool = True
     threads: int = 1
-    placements: Mapping[int, Placement] = field(default_factory=dict)  # The keys are layers.
+    placements: Mapping[Hashable, Placement] = field(default_factory=dict)  # The keys are those of the caches.
     state_slots: int = 1
 
-    def place(self, cache: KvCache) -> Placement:
-        """Without `placements`, there is one group, and each cache has a slab of its own."""
-        return self.placements[cache.layer] if self.placements else Placement(0, cache.layer)
+    def place(self, cache: PagedCache) -> Placement:
+        """Without `placements`, there is one group, and each layer has a slab of its own."""
+        return self.placements[cache.key] if self.placements else Placement(0, cache.layer)
 
 
 # Describes a model, and names its outputs. Each has a row for each token, or for each selected one.

@@ -72,6 +72,10 @@ def activate(x: Tensor, activation: Activation, factor: Tensor | None = None) ->
     return y if factor is None else y * factor
 
 
+def gate(x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+    return activate(gates[:, :, None], activation, x.unflatten(1, (gates.shape[1], -1))).flatten(1)
+
+
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, window: int, ahead: Tensor | int = 0
 ) -> Tensor:
@@ -260,7 +264,7 @@ class Eager:
         return self._scan(queries, keys, values, times, None, rule, state) + skipped
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
-        return activate(gates, activation, x)
+        return gate(x, gates, activation)
 
     def route(self, logits: Tensor, routing: Routing) -> Routes[Tensor]:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)

@@ -94,11 +94,14 @@ class Tensor:
     def plus(self, addend: float) -> Self:
         return self.map(lambda weight: QuantWeight(weight.dequantize() + addend))
 
-    def bands(self) -> list[Rows]:
+    def band_ranges(self) -> list[range]:
         """Cuts a matrix's rows into whole panels that are few enough for a read's temporaries to stay in cache."""
         rows, columns = self.shape
         band_rows = max(1, _BAND_WEIGHTS // columns // PANEL) * PANEL
-        return [np.arange(start, min(start + band_rows, rows)) for start in range(0, rows, band_rows)]
+        return [range(start, min(start + band_rows, rows)) for start in range(0, rows, band_rows)]
+
+    def bands(self) -> list[Rows]:
+        return [np.arange(band.start, band.stop) for band in self.band_ranges()]
 
     def sample(self) -> QuantWeight:
         """Reads the first row, which shows the layout of all rows."""

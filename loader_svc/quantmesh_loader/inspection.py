@@ -77,6 +77,8 @@ def inspect(
             served_text = text.for_serving(checkpoint_text, options, checkpoint.spec, report)
     spec = checkpoint.spec
     settings = checkpoint.quantization
+    kinds = [(layer, str(layer.WhichOneof("mixer"))) for layer in spec.layers]
+    attentions = [getattr(layer, kind) for layer, kind in kinds if kind.endswith("attention")]
 
     def hide_scratch(line: str) -> str:
         return line.replace(scratch, source.name)
@@ -86,8 +88,8 @@ def inspect(
         "architecture": spec.architecture,
         "layers": len(spec.layers),
         "hidden_size": spec.hidden_size,
-        "heads": max(layer.attention.heads or layer.latent_attention.heads for layer in spec.layers),
-        "kv_heads": max(layer.attention.kv_heads for layer in spec.layers) or 1,
+        "heads": max(attention.heads for attention in attentions),
+        "kv_heads": max(getattr(attention, "kv_heads", 1) for attention in attentions),
         "experts": max(layer.experts.count for layer in spec.layers),
         "vocab_size": spec.vocab_size,
         "context": spec.max_positions,

@@ -22,7 +22,7 @@ from quantmesh_protos.errors import NotFoundError
 from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 # Raise this with any change to the manifest's meaning, to a packed layout, or to how a checkpoint is read.
-LAYOUT_VERSION = 16
+LAYOUT_VERSION = 17
 MANIFEST_FILE = "manifest.pb"
 # In a shard, this goes before the names of an assistant's tensors.
 ASSISTANT_PREFIX = "assistant."
@@ -97,6 +97,15 @@ class Entry:
 def stored_shards(manifest: Manifest) -> dict[int, Manifest.Shard]:
     """Gives the shards that an entry has files for, by rank."""
     return {rank: shard for rank, shard in enumerate(manifest.shards) if shard.file}
+
+
+def runs_only_on_cpu(spec: ModelSpec) -> bool:
+    """Tells whether a model needs ops that only the CPU back end has. Every such family has a residual of its own."""
+    return spec.WhichOneof("residual") is not None
+
+
+def has_ngram_table(spec: ModelSpec) -> bool:
+    return any(layer.HasField("ngrams") for layer in spec.layers)
 
 
 def stage_ranks(manifest: Manifest, rank: int) -> range:

@@ -29,6 +29,7 @@ def print_evaluation(results: Mapping[str, float]) -> None:
 _RESIDENCES = {
     "memory": "lie in shared memory",
     "cached_disk": "lie on a disk, and be cached in memory",
+    "table_on_disk": "lie on a disk, from which only the needed rows of the table of n-grams are read",
     "paged_disk": "lie on a disk, and be read from it as steps need them, which is slow",
 }
 

@@ -35,7 +35,7 @@ from quantmesh_protos.options import ModelOptions
 from tests.support import converter, gguf_export, llama_cpp, loading, tiny
 from tests.support.cases import slow_except
 from tests.support.compare import EXACT, MATCH, kl, relative_error
-from tests.support.families import MODELS
+from tests.support.families import MODELS, PORTABLE_MODELS
 
 # A short context shortens calibration's sequences.
 SHORT = {"max_position_embeddings": 96}
@@ -129,7 +129,7 @@ def test_importance_matrices_of_both_layouts_protect_the_columns_that_they_name(
             stored("old.dat")
 
 
-@pytest.mark.parametrize("name", slow_except(MODELS, "qwen3_5", "gemma4_e2b", "mixtral"))
+@pytest.mark.parametrize("name", slow_except(PORTABLE_MODELS, "qwen3_5", "gemma4_e2b", "mixtral"))
 def test_every_familys_stages_give_transformers_logits_and_statistics(name, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     folder = tiny.save(tmp_path / "model", **MODELS[name])
@@ -280,7 +280,7 @@ def test_an_export_loads_with_the_same_bits(model, tmp_path, method, kwargs):
             loading.entry(tmp_path / "out")
 
 
-@pytest.mark.parametrize("name", slow_except(MODELS, "qwen3_5_moe", "gpt_oss"))
+@pytest.mark.parametrize("name", slow_except(PORTABLE_MODELS, "qwen3_5_moe", "gpt_oss"))
 def test_every_family_is_exported_in_the_own_format(name, tmp_path):
     folder = tiny.save(tmp_path / "model", **MODELS[name])
     options = {"quantization": "int4", "quant_kwargs": {"nonuniform": True}}

@@ -138,7 +138,7 @@ def test_the_main_loops_stay_as_short_as_a_kernel_written_for_one_format(tmp_pat
 
 
 @slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name, entry in FAMILIES.items() if entry.published])
 def test_each_family_compiles_in_each_type_and_on_two_ranks(tmp_path, family):
     model = checkpoints.dense(tmp_path, family)
     kernels = compile_runs(

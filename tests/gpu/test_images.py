@@ -14,9 +14,11 @@ SMALLER = {
     "gemma4": {"max_soft_tokens": 70},
     "idefics3": {"size": {"longest_edge": 64}},
 }
+# Qwen4's blocks are refused on a GPU.
+ON_GPU = [name for name in SEEING if name != "qwen4_exp"]
 
 
-@pytest.mark.parametrize("name", slow_except(SEEING, "qwen3_vl", "gemma4_12b"))
+@pytest.mark.parametrize("name", slow_except(ON_GPU, "qwen3_vl", "gemma4_12b"))
 def test_a_chat_with_pictures_matches_transformers(name, tmp_path):
     family = SEEING[name]
     family = family._replace(tiny=family.tiny | SMALLER.get(family.wrapper, {}))

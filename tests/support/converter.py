@@ -36,6 +36,11 @@ def run_script(name, *arguments):
     _ask_child("run_script", [name, *map(str, arguments)])
 
 
+def dequantize(source, target, kind):
+    """Dequantizes the bytes in one .npy file into another, with llama.cpp's own release of the gguf package."""
+    _ask_child("dequantize", [str(source), str(target), kind])
+
+
 def _ask_child(task, arguments):
     child = _child()
     print(json.dumps([task, arguments]), file=child.stdin, flush=True)
@@ -77,6 +82,9 @@ def _convert_in_child(folder, path, outtype, merged, flags):
         (transformers.AutoTokenizer, "from_pretrained", transformers.PreTrainedTokenizerFast.from_pretrained),
         *((owner, "set_vocab", set_vocab) for owner in (model_class, *inner_classes)),
     ]
+    if config["model_type"] in ("qwen4_exp", "deepseek_v4"):
+        # These converters need config.json as it is published, which they read if transformers does not know the type.
+        replacements.append((conversion.base, "AutoConfig", None))
     if not merged:
         replacements.append((model_class, "_SHARED_INPUT_MERGES", ()))
     if model_class.supports_mtp_export and "--mmproj" not in flags:
@@ -95,12 +103,19 @@ def _run_script_in_child(name, *arguments):
     runpy.run_path(str(SOURCE / name), run_name="__main__")
 
 
+def _dequantize_in_child(source, target, kind):
+    import gguf
+    import numpy as np
+
+    np.save(target, gguf.dequantize(np.load(source), gguf.GGMLQuantizationType[kind]))
+
+
 def _serve():
     """Does the task on each line of input, and answers with its traceback, or with an empty string."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     logging.disable(logging.WARNING)
-    tasks = {"convert": _convert_in_child, "run_script": _run_script_in_child}
+    tasks = {"convert": _convert_in_child, "run_script": _run_script_in_child, "dequantize": _dequantize_in_child}
     for line in sys.stdin:
         task, arguments = json.loads(line)
         try:

@@ -18,8 +18,9 @@ def heads(count, kv_heads, size):
 
 
 class Entry(NamedTuple):
-    # These are the heads and windows of a real model, which the GPU kernels are compiled for.
-    published: dict
+    # These are the heads and windows of a real model, which the GPU kernels are compiled for. Only CPUs run a family
+    # without them.
+    published: dict | None
     # These are the settings of tiny models, by name, in which every feature matters within 70 tokens.
     tiny: dict
     # This is the model type of the multimodal checkpoints in which the family is published.
@@ -81,6 +82,52 @@ MULTIPLIERS = {
     "embedding_multiplier": 12.0,
     "residual_multiplier": 0.3,
     "logits_scaling": 4.0,
+}
+# With many heads, no two groups tie at a score of zero, between which transformers would choose at random.
+INDEXED = {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 24}
+QWEN4 = DELTA | PARTIAL_M_ROPE | INDEXED | {"indexer_compress_ratio": 4, "hc_count": 3, "hc_lowrank": 64}
+NGRAMS = {"ple_layer_ids": [3], "ple_embed_dim": 128, "heads_per_ngram": 2, "ngram_vocab_size_base": 200}
+NGRAMS |= {"split_ngram_parts": 3}
+DEEPSEEK_V4 = {
+    **heads(8, 1, 64),
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "heavily_compressed_attention", "compressed_sparse_attention"],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32},
+    "mlp_layer_types": ["hash_moe", "moe", "hash_moe"],
+    "sliding_window": 16,
+    "intermediate_size": 96,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "q_lora_rank": 96,
+    "o_groups": 4,
+    "o_lora_rank": 64,
+    "index_n_heads": 24,
+    "index_head_dim": 32,
+    "index_topk": 6,
+    "partial_rotary_factor": 0.25,
+    "rope_parameters": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32},
+}
+INKLING = {
+    **heads(8, 2, 32),
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 2,
+    "swa_head_dim": 64,
+    "vocab_size": 336,
+    "unpadded_vocab_size": 323,
+    "num_hidden_layers": 7,
+    "layer_types": ["hybrid_sliding", "hybrid"] * 3 + ["hybrid_sliding"],
+    "n_layers_per_attn_res_block": 2,
+    "loop_config": {"core_start": 2, "core_end": 6, "num_passes": 3, "gate_rank": 32, "is_varloop": False},
+    "sliding_window_size": 16,
+    "rel_extent": 24,
+    "log_scaling_n_floor": 20,
+    "qk_l2_clip_threshold": 6.0,
+    "rel_l2_clip_threshold": 4.0,
+    "final_logit_softcapping": 3.0,
+    "intermediate_size": 64,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "route_scale": 1.5,
 }
 FAMILIES = {
     "llama": Entry(
@@ -221,6 +268,23 @@ FAMILIES = {
         CONV_PUBLISHED | {"num_dense_layers": 1, "num_experts": 8, "moe_intermediate_size": 1024},
         {"lfm2_moe": CONV | {"num_dense_layers": 1, "num_experts": 6, "moe_intermediate_size": 96}},
     ),
+    "lfm3": Entry(
+        CONV_PUBLISHED | heads(16, 4, 128),
+        {
+            "lfm3": CONV
+            | {"layer_types": ["conv", "full_attention", "sliding_attention"], "head_dim": 64, "sliding_window": 16}
+        },
+    ),
+    "qwen4_text": Entry(None, {"qwen4": QWEN4}, wrapper="qwen4", converts=False),
+    "qwen4_moe_text": Entry(
+        None, {"qwen4_moe": QWEN4 | SHARED_EXPERT | {"norm_topk_prob": False}}, wrapper="qwen4_moe", converts=False
+    ),
+    "qwen4_exp_text": Entry(
+        None, {"qwen4_exp": QWEN4 | SHARED_EXPERT | NGRAMS | {"output_gate_type": "sigmoid"}}, wrapper="qwen4_exp"
+    ),
+    # Its converter takes only the published layout, which has a test of its own.
+    "deepseek_v4": Entry(None, {"deepseek_v4": DEEPSEEK_V4}, converts=False),
+    "inkling2_loop_text": Entry(None, {"inkling2_loop": INKLING}),
     "muse_glimmer_text": Entry(
         heads(16, 1, 128) | {"num_hidden_layers": 2},
         {
@@ -266,5 +330,7 @@ MODELS = {
     for model_type, entry in FAMILIES.items()
     for name, settings in entry.tiny.items()
 }
+# These have only blocks that every back end runs, and so can be calibrated too.
+PORTABLE_MODELS = [name for name, settings in MODELS.items() if FAMILIES[settings["model_type"]].published]
 # This names one tiny model of each family.
 FIRST_MODELS = [next(iter(entry.tiny)) for entry in FAMILIES.values()]

@@ -18,6 +18,7 @@ _PROCESSORS = {
     "idefics3": "idefics3.Idefics3Processor",
     "qwen3_vl": "qwen3_vl.Qwen3VLProcessor",
     "qwen3_5": "qwen3_vl.Qwen3VLProcessor",
+    "qwen4_exp": "qwen3_vl.Qwen3VLProcessor",
     "gemma3": "gemma3.Gemma3Processor",
     "gemma4": "gemma4.Gemma4Processor",
     "gemma4_unified": "gemma4_unified.Gemma4UnifiedProcessor",

@@ -113,6 +113,10 @@ def randomize(config, model_type, seed=0):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # With a fast decay, a state would forget its faults.
             parameter.data.normal_(-2.5, 1)
+        elif name.endswith((".scale", ".query", "position_bias", "position_bias.proj")) and model_type.startswith(
+            ("deepseek_v4", "inkling")
+        ):
+            parameter.data.normal_(name.endswith("scale"), 0.2 if name.endswith("scale") else 1)
         elif parameter.ndim == 1:
             centred = name.endswith("bias") or model_type.startswith(("gemma2", "gemma3"))
             parameter.data.normal_(0 if centred else 1, 0.2)
@@ -121,11 +125,14 @@ def randomize(config, model_type, seed=0):
         else:
             sharp = any(part in name for part in ("q_proj", "k_proj", "qkv_proj"))
             parameter.data.normal_(0, (1.5 if sharp else 1) * parameter.shape[-1] ** -0.5)
-            if model_type == "gpt_oss" and name.endswith("gate_up_proj"):  # This makes some values reach the clamp.
+            # This makes some values reach the clamp.
+            if model_type in ("gpt_oss", "deepseek_v4") and name.endswith("gate_up_proj"):
                 parameter.data *= 5
     for name, buffer in model.named_buffers():
         if name.endswith(("_bias", "layer_scalar")):
             buffer.normal_(name.endswith("layer_scalar"), 0.2)
+        if name.endswith("tid2eid"):
+            buffer.copy_(torch.rand(len(buffer), config.n_routed_experts).argsort()[:, : buffer.shape[1]])
     return model
 
 
@@ -137,7 +144,15 @@ def save(folder, model=None, dtype=torch.float32, **settings):
         # llama.cpp's converter needs the published names of the layers' types.
         kinds = ["attention" if kind == "full_attention" else "mamba" for kind in settings["layer_types"]]
         edit_json(folder / "config.json", layer_types=kinds)
+    if settings.get("model_type") == "qwen4_exp_text":
+        publish_qwen4_layer_types(folder)
     return folder
+
+
+def publish_qwen4_layer_types(folder):
+    """llama.cpp's converter knows a layer with an indexer only by the name that published checkpoints give it."""
+    config = Path(folder, "config.json")
+    config.write_text(config.read_text().replace("indexed_attention", "full_attention"))
 
 
 def save_tokenizer(folder):

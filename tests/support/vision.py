@@ -134,6 +134,8 @@ def save(folder, name, family=None, **text):
         elif key.endswith("std_scale"):
             buffer.normal_(1, 0.2)
     model.save_pretrained(folder)
+    if name == "qwen4_exp":
+        tiny.publish_qwen4_layer_types(folder)
     if name in ("gemma3", "lfm2_vl"):
         # The published checkpoints have SigLIP one level deeper, and llama.cpp's converter takes only that.
         tensors = load_file(Path(folder, "model.safetensors"))

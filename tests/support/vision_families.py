@@ -106,6 +106,11 @@ SEEING = {
         text=_text("qwen3_5_text", "qwen3_5"),
         vision={key: value for key, value in _QWEN.vision.items() if not key.startswith("deepstack")},
     ),
+    "qwen4_exp": _QWEN._replace(
+        wrapper="qwen4_exp",
+        text=_text("qwen4_exp_text", "qwen4_exp"),
+        vision={key: value for key, value in _QWEN.vision.items() if not key.startswith("deepstack")},
+    ),
     "gemma4_e2b": _GEMMA4,
     "gemma4_a4b": _GEMMA4._replace(
         text=_text("gemma4_text", "gemma4_a4b", use_bidirectional_attention="vision"),

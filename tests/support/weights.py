@@ -31,6 +31,17 @@ def random_blocks(kind, rows, columns, seed=0, top=0.3):
     return np.concatenate(kept)[:wanted].reshape(rows, -1)
 
 
+def random_newer_blocks(block_type, rows, columns, seed=0):
+    """The same for Q1_0, Q2_0 and F8_E4M3, which the gguf package cannot dequantize."""
+    rng = np.random.default_rng(seed)
+    blocks = rng.integers(0, 256, (rows, columns // block_type.block_size, block_type.block_bytes), np.uint8)
+    if block_type.name == "F8_E4M3":
+        blocks &= 0xA7
+    else:
+        blocks[..., :2] = rng.normal(0, 0.05, (*blocks.shape[:2], 1)).astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
 def random_level(rng, shape, size, dtype, low=0.5, high=1.5):
     return Grouped(rng.uniform(low, high, (shape[0], -(-shape[1] // size))).astype(dtype), size)
 

@@ -1,17 +1,20 @@
 """The one decoder: it joins the blocks that a `ModelSpec` names for each layer."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
-from quantmesh_infer.model.blocks import attention, recurrent
-from quantmesh_infer.model.blocks.feed_forward import feed_forward, join_layer_inputs, layer_input_update
-from quantmesh_infer.model.blocks.scope import Mixer, Scope
+from quantmesh_infer.model.blocks.feed_forward import join_layer_inputs, layer_input_update
+from quantmesh_infer.model.blocks.scope import Scope
+from quantmesh_infer.model.layer import declare_layer, run_layer
+from quantmesh_infer.model.residuals import residual_kind
+from quantmesh_infer.model.residuals.plain import Residual
 from quantmesh_infer.model.shard import Shard
 from quantmesh_infer.model.tower import IMAGE_ROPE, features_name
-from quantmesh_kernels.ops import KvCache, Ops, StateCache, V
+from quantmesh_kernels.ops import Ops, PagedCache, StateCache, V
 from quantmesh_protos.entry import has_head
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
@@ -22,19 +25,19 @@ if TYPE_CHECKING:
 _RESIDUAL = "residual"
 _LAYER_INPUTS = "layer_inputs"
 
-# The keys are the mixers' field names in `ModelSpec.Layer`.
-_MIXERS = {
-    "attention": attention.ATTENTION,
-    "latent_attention": attention.LATENT_ATTENTION,
-    "delta_net": recurrent.DELTA_NET,
-    "mamba": recurrent.MAMBA,
-    "short_conv": recurrent.SHORT_CONV,
-}
+
+class _LayerRun(NamedTuple):
+    """A layer runs once in a step, or if it is in a loop once for each pass."""
+
+    layer: int
+    loop_pass: int
+    # Its caches are kept under this number.
+    cache_number: int
 
 
-def declare_caches(spec: ModelSpec, shard: Shard | None = None) -> list[KvCache]:
-    """Lists the KV caches that the decoder asks for, on a shard's rank or in all. Every size follows from these."""
-    return [cache for cache in _declare(spec, shard) if isinstance(cache, KvCache)]
+def declare_caches(spec: ModelSpec, shard: Shard | None = None) -> list[PagedCache]:
+    """Lists the paged caches that the decoder asks for, on a shard's rank or in all. Every size follows from these."""
+    return [cache for cache in _declare(spec, shard) if not isinstance(cache, StateCache)]
 
 
 def declare_states(spec: ModelSpec, shard: Shard | None = None) -> list[StateCache]:
@@ -51,19 +54,20 @@ def _has_long_factors(rope: ModelSpec.Rope) -> bool:
     return bool(rope.long_frequencies) and rope.long_frequencies != rope.frequencies
 
 
-def _declare(spec: ModelSpec, shard: Shard | None) -> Iterator[KvCache | StateCache]:
+def _layer_runs(spec: ModelSpec, layers: range) -> Iterator[_LayerRun]:
+    loop = spec.block_residual
+    for layer in layers:
+        yield _LayerRun(layer, 0, layer)
+        if layer + 1 == loop.loop_end:
+            for loop_pass, looped in itertools.product(range(1, loop.passes), range(loop.loop_start, loop.loop_end)):
+                yield _LayerRun(looped, loop_pass, loop_pass * len(spec.layers) + looped)
+
+
+def _declare(spec: ModelSpec, shard: Shard | None) -> Iterator[PagedCache | StateCache]:
+    layers = shard.layers if shard else range(len(spec.layers))
     # All of an encoder's layers take turns in the first one's cache.
-    layers = spec.layers[:1] if spec.HasField("encoder") else spec.layers
-    for index, layer in enumerate(layers):
-        if (shard is None or index in shard.layers) and (found := _mixer_of(layer)):
-            mixer, mixer_spec = found
-            yield from mixer.declare(spec, index, shard, mixer_spec)
-
-
-def _mixer_of(layer: ModelSpec.Layer) -> tuple[Mixer, Any] | None:
-    """Gives a layer's mixer and its message of the spec, unless the layer has only a feed-forward part."""
-    kind = layer.WhichOneof("mixer")
-    return (_MIXERS[kind], getattr(layer, kind)) if kind else None
+    for run in _layer_runs(spec, layers[:1] if spec.HasField("encoder") else layers):
+        yield from (replace(cache, layer=run.cache_number) for cache in declare_layer(spec, run.layer, shard))
 
 
 @dataclass(frozen=True)
@@ -91,25 +95,31 @@ class Decoder:
         scope = self._with_rope_tables(scope)
         if spec.vision.rope_axes:
             scope = replace(scope, rope_tables={0: ops.overlay(scope.rope_tables[0], IMAGE_ROPE)})
-        layers = spec.layers[: len(spec.layers) - self.has_prediction_head]
+        layer_count = len(spec.layers) - self.has_prediction_head
+        residual = residual_kind(spec)(scope, spec, x, stage.start)
         # Once the last cache or state is written, the tokens that are not selected have nothing left to do. So later
         # layers that only share a cache, as Gemma 4's do, cost a prompt next to nothing.
-        writers = [cache.layer for cache in _declare(spec, None) if cache.layer < len(layers)]
-        last_writer = None if spec.head_reads_prompt else max(writers)
-        for index, layer in enumerate(layers[stage.start : stage.stop], stage.start):
-            layer_scope = scope.in_layer(index)
-            x = _run_layer(layer_scope, x, layer, selects=index == last_writer)
-            if index == last_writer:
+        writers = [run for run in _layer_runs(spec, range(layer_count)) if any(declare_layer(spec, run.layer, None))]
+        last_writer = None if spec.head_reads_prompt else writers[-1]
+        for run in _layer_runs(spec, range(stage.start, min(stage.stop, layer_count))):
+            layer = spec.layers[run.layer]
+            layer_scope = scope.in_layer(run.layer, run.cache_number)
+            residual.enter_layer(layer_scope, run.layer, run.loop_pass)
+            run_layer(layer_scope, residual, layer, selects=run == last_writer)
+            if run == last_writer:
                 scope = replace(scope, rope_tables={key: ops.select(table) for key, table in scope.rope_tables.items()})
                 layer_inputs = None if layer_inputs is None else ops.select(layer_inputs)
-            x = self._end_layer(layer_scope, x, layer_inputs)
-            if index + 1 < len(spec.vision.projectors):
-                x = ops.overlay(x, features_name(index + 1), adds=True)
-        if stage.stop < len(layers):
+            residual.x = self._end_layer(layer_scope, layer, residual.x, layer_inputs)
+            if run.layer + 1 < len(spec.vision.projectors):
+                residual.x = ops.overlay(residual.x, features_name(run.layer + 1), adds=True)
+        if stage.stop < layer_count:
+            x = residual.pack(ops)
             # The per-layer inputs stay in the batch, once the first stage has added them.
             has_new_inputs = layer_inputs is not None and stage.start == 0
             return {_RESIDUAL: x, _LAYER_INPUTS: cast(V, layer_inputs)} if has_new_inputs else {_RESIDUAL: x}
-        hidden = scope.norm(x, "final_norm", spec.final_norm)
+        hidden = residual.read(scope, "final")
+        if spec.HasField("final_norm"):
+            hidden = scope.norm(hidden, "final_norm", spec.final_norm)
         if spec.HasField("pooling"):
             return {"hidden": hidden}
         logits = self._logits(scope, ops.select(hidden) if spec.head_reads_prompt else hidden)
@@ -128,7 +138,7 @@ class Decoder:
         model_hidden = ops.input("hidden", self.spec.hidden_size)
         model_hidden = head_scope.norm(model_hidden, "prediction_hidden_norm", layer.prediction)
         [x] = head_scope.linear(ops.concat(embedded, model_hidden), "prediction_input")
-        x = _run_layer(head_scope, x, layer, selects=True)
+        x = self._run_plain_layer(head_scope, x, layer, None, selects=True)
         hidden = head_scope.norm(x, "prediction_norm", layer.prediction)
         return {"logits": self._logits(scope, hidden), "hidden": hidden}
 
@@ -149,8 +159,7 @@ class Decoder:
         scope = replace(self._scope(ops).in_assistant(), rope_tables=tables)
         [x] = scope.linear(joined, "pre_projection")
         for index, layer in enumerate(spec.layers):
-            layer_scope = scope.in_layer(index)
-            x = assistant._end_layer(layer_scope, _run_layer(layer_scope, x, layer, selects=False), None)
+            x = assistant._run_plain_layer(scope.in_layer(index), x, layer, None)
         final = scope.norm(x, "final_norm", spec.final_norm)
         [hidden] = scope.linear(final, "post_projection")
         return {"logits": assistant._logits(scope, final), "hidden": hidden}
@@ -163,8 +172,7 @@ class Decoder:
 
     def layer_stage(self, ops: Ops[V], index: int, x: V, layer_inputs: V | None) -> V:
         scope = self._with_rope_tables(self._scope(ops)).in_layer(index)
-        x = _run_layer(scope, x, self.spec.layers[index], selects=False)
-        return self._end_layer(scope, x, layer_inputs)
+        return self._run_plain_layer(scope, x, self.spec.layers[index], layer_inputs)
 
     def last_stage(self, ops: Ops[V], x: V) -> V:
         scope = self._scope(ops)
@@ -178,16 +186,24 @@ class Decoder:
         spec = self.spec
         if self.shard.layers.start == 0:
             return self._embed(scope, with_images=spec.HasField("vision"))
-        x = scope.ops.input(_RESIDUAL, spec.hidden_size)
+        x = scope.ops.input(_RESIDUAL, residual_kind(spec).packed_width(spec, self.shard.layers.start))
         if not spec.HasField("layer_inputs"):
             return x, None
         return x, scope.ops.input(_LAYER_INPUTS, len(spec.layers) * spec.layer_inputs.size)
 
-    def _end_layer(self, scope: Scope[V], x: V, layer_inputs: V | None) -> V:
+    def _run_plain_layer(
+        self, scope: Scope[V], x: V, layer: ModelSpec.Layer, layer_inputs: V | None, selects: bool = False
+    ) -> V:
+        """Runs one layer of a model that has the usual residual."""
+        residual = Residual(scope, self.spec, x, scope.layer)
+        run_layer(scope, residual, layer, selects)
+        return self._end_layer(scope, layer, residual.x, layer_inputs)
+
+    def _end_layer(self, scope: Scope[V], layer: ModelSpec.Layer, x: V, layer_inputs: V | None) -> V:
         """Adds the layer's part of the per-layer inputs, and scales its output, in models that do either."""
         if layer_inputs is not None:
             x = scope.ops.add(x, layer_input_update(scope, x, layer_inputs, self.spec.layer_inputs))
-        if self.spec.layers[scope.layer].scales_output:
+        if layer.scales_output:
             x = scope.ops.scale(x, float(scope.floats("output_scale")[0]))
         return x
 
@@ -229,37 +245,3 @@ class Decoder:
         if spec.logit_cap or spec.HasField("logit_scale"):
             logits = scope.ops.scale(logits, spec.logit_scale if spec.HasField("logit_scale") else 1, spec.logit_cap)
         return logits
-
-
-def _run_layer(scope: Scope[V], x: V, layer: ModelSpec.Layer, selects: bool) -> V:
-    """Runs a layer's mixer and its feed-forward part. If it `selects`, only the selected tokens go on after the mixer.
-
-    In a layer without an `mlp_norm`, the two parts are parallel: both read the output of the mixer's norm.
-    """
-    ops = scope.ops
-    has_feed_forward = layer.HasField("mlp") or layer.HasField("experts")
-    if found := _mixer_of(layer):
-        mixer, mixer_spec = found
-        normed = scope.norm(x, "mixer_norm", layer.mixer_norm)
-        heads = mixer.mix(scope, normed, mixer_spec)
-        if selects:
-            x = ops.select(x)
-            heads = ops.select(heads)
-            if has_feed_forward and not layer.HasField("mlp_norm"):
-                normed = ops.select(normed)
-        x = _add_update(scope, x, mixer.project(scope, heads, mixer_spec), layer, "post_mixer_norm")
-    if not has_feed_forward:
-        return x
-    if layer.HasField("mlp_norm"):
-        normed = scope.norm(x, "mlp_norm", layer.mlp_norm)
-    return _add_update(scope, x, feed_forward(scope, x, normed, layer), layer, "post_mlp_norm")
-
-
-def _add_update(
-    scope: Scope[V], residual: V, update: V, layer: ModelSpec.Layer, norm: Literal["post_mixer_norm", "post_mlp_norm"]
-) -> V:
-    if layer.HasField(norm):
-        update = scope.norm(update, norm, getattr(layer, norm))
-    if layer.HasField("update_scale"):
-        update = scope.ops.scale(update, layer.update_scale)
-    return scope.ops.add(residual, update)

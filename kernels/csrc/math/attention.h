@@ -81,6 +81,19 @@ void score_keys(const Stretch& stretch, const Query* queries) {
   }
 }
 
+// Adds the bias to scores[first, last], for a query at `position`.
+void add_distance_bias(const DistanceBias& bias, const float* features, int position, int first, int last,
+                       float* scores) {
+  const int begin = larger(first, position + 1 - bias.extent);
+  const float* table = bias.table + bias.extent - 1 - (position - begin);
+  for_each_vector(larger(0, least(last, position) + 1 - begin), [&](auto at) QM_LAMBDA {
+    F sum = {};
+    for (int i = 0; i < bias.rank; i++)
+      sum = fma(at.load(table + size_t(i) * bias.extent), splat(features[i]), sum);
+    at.store(scores + begin, at.load(scores + begin) + sum);
+  });
+}
+
 // Caps scores[begin, end), hides those outside [first, last], and gives the largest.
 float mask_scores(float* scores, int begin, int end, int first, int last, float cap) {
   for (int at = begin; cap && at < end; at += kLanes)
@@ -281,6 +294,11 @@ void attend_some(const PagedHead& head, const Queries& given, int from, float* s
       score_keys<T, 1>(branch, queries + m);
       if constexpr (std::is_integral_v<T>)
         gather_value_scales(branch, value_scales);
+    }
+    if (const DistanceBias& bias = given.bias; bias.rank) {
+      const float* features = bias.features + tokens[m] * bias.stride + (from + m) % given.heads * bias.rank;
+      const int position = given.positions[tokens[m]] - given.begin;
+      add_distance_bias(bias, features, position, first_seen[m], last_seen[m], queries[m].scores);
     }
     const int stop = branch.begin < branch.end ? branch.end : shared.end;
     const float largest = mask_scores(queries[m].scores, begin, stop, first_seen[m], last_seen[m], given.cap);

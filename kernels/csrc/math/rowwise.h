@@ -27,6 +27,25 @@ void add(const float* a, const float* b, int n, float* out) {
   for_each_vector(n, [&](auto at) QM_LAMBDA { at.store(out, at.load(a) + at.load(b)); });
 }
 
+void add_scaled(const float* x, float factor, int n, float* into) {
+  for_each_vector(n, [&](auto at) QM_LAMBDA { at.store(into, fma(at.load(x), splat(factor), at.load(into))); });
+}
+
+float dot_floats(const float* a, const float* b, int n) {
+  F sum = {};
+  for_each_vector(n, [&](auto at) QM_LAMBDA { sum = fma(at.load(a), at.load(b), sum); });
+  return fold(sum, plus);
+}
+
+// These two activations take a few values for each token, so they need no vectors.
+float signed_root(float x) {
+  return x == 0 ? 0 : __builtin_copysignf(__builtin_sqrtf(larger(1e-6f, __builtin_fabsf(x))), x);
+}
+float root_softplus(float x) { return __builtin_sqrtf(x > 20 ? x : __builtin_log1pf(__builtin_expf(x))); }
+
+// A NaN passes each comparison.
+QM_INLINE F within(F x, float limit) { return x > limit ? splat(limit) : x < -limit ? splat(-limit) : x; }
+
 // The normal distribution function, within 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
 QM_INLINE F normal_distribution(F x) {
   const F t = 1.0f / fma(x < 0.0f ? -x : x, splat(0.3275911f * 0.70710678f), splat(1.0f));
@@ -38,6 +57,12 @@ QM_INLINE F normal_distribution(F x) {
 }
 
 void activate(const float* x, Activation activation, const float* factor, int n, float* out) {
+  if (activation == Activation::kSignedRoot || activation == Activation::kRootSoftplus) {
+    const auto function = activation == Activation::kSignedRoot ? signed_root : root_softplus;
+    for (int i = 0; i < n; i++)
+      out[i] = function(x[i]) * (factor ? factor[i] : 1);
+    return;
+  }
   for_each_vector(n, [&](auto at) QM_LAMBDA {
     F y = at.load(x);
     if (activation == Activation::kSilu)
@@ -57,7 +82,17 @@ void activate(const float* x, Activation activation, const float* factor, int n,
       y = y > limit ? limit : y;
       y /= exp(-1.702f * y) + 1.0f;
       if (factor)
-        other = (other > limit ? limit : other < -limit ? -limit : other) + 1.0f;
+        other = within(other, 7.0f) + 1.0f;
+    }
+    if (activation == Activation::kLimitedSwiglu) {
+      y = y > 10.0f ? splat(10.0f) : y;
+      y /= exp(-y) + 1.0f;
+      other = within(other, 10.0f);
+    }
+    if (activation == Activation::kCappedSwiglu) {
+      y = soft_cap(y, 4.0f) / (exp(-y) + 1.0f);
+      if (factor)
+        other = soft_cap(other, 25.0f);
     }
     at.store(out, y * other);
   });

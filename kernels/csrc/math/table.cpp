@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, which QM_ISA and QM_ISA_HEADER name.
 #include "math/attention.h"
+#include "math/entry_attention.h"
 #include "math/float_product.h"
 #include "math/integer_product.h"
 #include "math/low_rank.h"
@@ -46,12 +47,15 @@ extern constexpr Kernels QM_TABLE(QM_ISA) = {
     .round = round_panel,
     .norm = norm,
     .add = add,
+    .add_scaled = add_scaled,
+    .dot = dot_floats,
     .activate = activate,
     .scale = scale,
     .rope = rope,
     .store_kv = store_kv,
     .copy_kv = copy_kv,
     .attend = attend,
+    .attend_entries = attend_entries,
     .merge = merge,
     .finish = finish,
     .convolve = convolve,

@@ -36,7 +36,7 @@ from quantmesh_kernels.ops import (
     UnsupportedOpError,
 )
 from quantmesh_kernels.packing import PackedWeight
-from quantmesh_kernels.reference import activate
+from quantmesh_kernels.reference import activate, gate
 
 if TYPE_CHECKING:
     from quantmesh_kernels.communicator import Communicator
@@ -295,7 +295,7 @@ class _Recorder:
         return self._record(run, values.width, times, queries, keys, values)
 
     def gate(self, x: Value, gates: Value, activation: Activation) -> Value:
-        return self._record(lambda _, x, gates: activate(gates.float(), activation, x.float()), x.width, x, gates)
+        return self._record(lambda _, x, gates: gate(x.float(), gates.float(), activation), x.width, x, gates)
 
     def route(self, logits: Value, routing: Routing) -> Routes[Value]:
         router = Router(self._device, routing)

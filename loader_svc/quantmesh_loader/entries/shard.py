@@ -16,7 +16,7 @@ import numpy as np
 from quantmesh_kernels.packing import WHOLE_ARRAYS, PackedWeight, stack_shapes
 from quantmesh_kernels.panels import PANEL
 from quantmesh_kernels.weight import Array, QuantWeight
-from quantmesh_loader.checkpoint import Checkpoint, Rows, StoredArray, Tensor
+from quantmesh_loader.checkpoint import Checkpoint, StoredArray, Tensor
 from quantmesh_loader.entries import numa
 from quantmesh_loader.load_options import Target
 from quantmesh_loader.spec.tensors import tensor_specs
@@ -140,11 +140,11 @@ def write_shard(
         values = item.read_floats() if isinstance(item, Tensor) else item.map()
         return write(values, shard.tensors[name].arrays["values"].offset)
 
-    def write_band(name: str, item: Matrix, rows: Rows) -> int:
+    def write_band(name: str, item: Matrix, rows: range) -> int:
         planned = shard.tensors[name].arrays
-        first_row = int(rows[0])
+        first_row = rows.start
         panels = math.ceil(item.tensor.shape[0] / PANEL)
-        packed = item.pack(item.tensor.read(rows))
+        packed = item.pack(item.tensor.read(np.arange(rows.start, rows.stop)))
         written = 0
         for key, array in packed.arrays.items():
             # An array that is not divided by rows is the same in every band, and is written once.
@@ -158,7 +158,7 @@ def write_shard(
         writes = []
         for name, item in contents.items():
             if isinstance(item, Matrix):
-                writes += [pool.submit(write_band, name, item, rows) for rows in item.tensor.bands()]
+                writes += [pool.submit(write_band, name, item, rows) for rows in item.tensor.band_ranges()]
             else:
                 writes.append(pool.submit(write_whole, name, item))
         done = 0

@@ -106,7 +106,7 @@ def _layers_that_need(spec: ModelSpec, name: str) -> frozenset[int]:
 
 
 def _possible_cuts(spec: ModelSpec) -> list[int]:
-    """A layer that reads another's cache stays in that one's stage, and so does an assistant.
+    """A layer that reads another's cache stays in that one's stage, and so does an assistant. A loop stays whole.
 
     The last stage also needs the last layer that writes a cache, after which only the selected tokens go on.
     """
@@ -117,4 +117,5 @@ def _possible_cuts(spec: ModelSpec) -> list[int]:
         if layer.WhichOneof("mixer") and not layer.HasField("prediction")
     ]
     last_cut = min([mixers[-1], *(layer.attention.cache_of for layer in readers)])
-    return list(range(1, last_cut + 1))
+    loop = spec.block_residual
+    return [cut for cut in range(1, last_cut + 1) if not loop.loop_start < cut < loop.loop_end]

@@ -25,13 +25,13 @@ from typing import Any
 
 from quantmesh_loader.entries import folders, overflow, room
 from quantmesh_loader.progress import Report, following_writes, ignore_progress
-from quantmesh_protos.entry import MANIFEST_FILE, Entry, seal, stored_shards
+from quantmesh_protos.entry import MANIFEST_FILE, Entry, has_ngram_table, seal, stored_shards
 from quantmesh_protos.errors import NotFoundError, QuantmeshError
 from quantmesh_protos.pins import is_pinned
 from quantmesh_protos.runtime import memory
 from quantmesh_protos.runtime.prefix_files import PrefixFolder, find_folders
 from quantmesh_protos.runtime.store_folders import default_store, overflow_store
-from quantmesh_protos.v1.model_pb2 import Manifest
+from quantmesh_protos.v1.model_pb2 import Manifest, ModelSpec
 
 KEY_LENGTH = folders.KEY_LENGTH
 
@@ -67,10 +67,10 @@ class Store:
                 return entry
         return None
 
-    def residence(self, size: int) -> overflow.Residence:
+    def residence(self, size: int, spec: ModelSpec) -> overflow.Residence:
         """Tells where an entry of that size would lie, if no other model were in the way."""
-        is_in_memory = self.is_in_memory and not self._must_overflow(size)
-        return overflow.Residence.MEMORY if is_in_memory else overflow.residence_on_disk(size)
+        is_in_memory = self.is_in_memory and not self._must_overflow(size, spec)
+        return overflow.Residence.MEMORY if is_in_memory else overflow.residence_on_disk(size, spec)
 
     @functools.cached_property
     def is_in_memory(self) -> bool:
@@ -117,7 +117,7 @@ class Store:
 
         `write` is given a file descriptor and a rank. The manifest is saved last, so `write` may add a little to it.
         """
-        if not self._must_overflow(sum(shard.size for shard in stored_shards(manifest).values())):
+        if not self._must_overflow(sum(shard.size for shard in stored_shards(manifest).values()), manifest.spec):
             try:
                 return self._publish_here(key, manifest, files, write)
             except room.NoRoomError:
@@ -131,8 +131,11 @@ class Store:
     def _may_overflow(self) -> bool:
         return self._has_overflow and not self._max_bytes
 
-    def _must_overflow(self, size: int) -> bool:
-        return self._may_overflow and not overflow.could_fit(self.path, size, self._used_with_prefixes())
+    def _must_overflow(self, size: int, spec: ModelSpec) -> bool:
+        if not self._may_overflow:
+            return False
+        # A table of n-grams is most of its model, and a token needs only a few of its rows.
+        return has_ngram_table(spec) or not overflow.could_fit(self.path, size, self._used_with_prefixes())
 
     def _used_with_prefixes(self) -> int:
         return self.used_bytes() + PrefixFolder(self.path).used_bytes()

@@ -105,7 +105,7 @@ FP8 = OtherKeys(
         *_FP8_DESCRIPTION,
         *("modules_to_convert", "data_type", "group_size", "packing_format", "symmetric", *_AUTO_ROUND),
     ),
-    {"fmt": ("e4m3",), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8",), "num_bits": (8,)},
+    {"fmt": ("e4m3",), "scale_fmt": ("float", "ue8m0"), "expert_dtype": ("fp8", "fp4"), "num_bits": (8,)},
 )
 MXFP4 = OtherKeys(("dequantize",))
 MLX = OtherKeys(("num_bits", "group_size"), {"mode": ("affine",), "rope_traditional": (False,)})

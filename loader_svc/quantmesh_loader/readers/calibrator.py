@@ -13,6 +13,8 @@ from quantmesh_loader.readers import text
 from quantmesh_loader.readers.importance_matrix import is_importance_matrix, read_importance_matrix
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.sources.version import digesting
+from quantmesh_protos.entry import runs_only_on_cpu
+from quantmesh_protos.errors import invalid
 from quantmesh_protos.options import TextOptions
 
 # Raise this with any change to what calibration gathers, so that cached statistics are not reused.
@@ -44,6 +46,11 @@ class CachingCalibrator:
         return self.sensitivity(checkpoint, calibration)[0]
 
     def sensitivity(self, checkpoint: Checkpoint, calibration: str) -> tuple[Statistics, Path]:
+        if runs_only_on_cpu(checkpoint.spec):
+            raise invalid(
+                "quantization",
+                f"auto and calibration cannot run a {checkpoint.spec.architecture} model; use plain int8 or int4",
+            )
         file = calibration_file(calibration)
         if file and is_importance_matrix(file):
             # An importance matrix says nothing of the rows, so the model's own text is used. The file is still read

@@ -16,6 +16,7 @@ from quantmesh_loader.readers.hf import model as hf_model
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.sources.source import Source
 from quantmesh_loader.spec.family import Family
+from quantmesh_protos.entry import runs_only_on_cpu
 from quantmesh_protos.errors import InvalidArgumentError, invalid
 from quantmesh_protos.options import WeightOptions
 
@@ -69,6 +70,12 @@ def read_model(
         checkpoint = own_format.read_checkpoint(source, prediction_head)
     if checkpoint.spec.HasField("pooling"):
         _check_pooling(checkpoint, load)
+    if runs_only_on_cpu(checkpoint.spec) and (load.target.device, load.target.engine) == ("cuda", "native"):
+        raise invalid(
+            "device",
+            f"the GPU back end has neither the residual nor the attention of {checkpoint.spec.architecture} models; "
+            "use --device cpu, or --engine vllm",
+        )
 
     if load_method:
         # The config of a dense checkpoint may hold options for the method.

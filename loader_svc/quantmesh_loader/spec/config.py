@@ -22,7 +22,7 @@ _IS_SLIDING = {"full_attention": False, "sliding_attention": True}
 
 def model(config: Settings, layers: Sequence[ModelSpec.Layer], **fields: Any) -> ModelSpec:
     """Puts the layers between an embedding and a head. Unless `ropes` is given, the config's RoPE is the only one."""
-    if not any(layer.WhichOneof("mixer") in ("attention", "latent_attention") for layer in layers):
+    if not any(str(layer.WhichOneof("mixer")).endswith("attention") for layer in layers):
         raise config.error("a model with no attention layer is not supported")
     rope = rope_settings(config)
     if "ropes" not in fields:

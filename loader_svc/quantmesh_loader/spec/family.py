@@ -12,7 +12,7 @@ from quantmesh_loader.spec.tensor_spec import Shape, TensorSpec
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 if TYPE_CHECKING:
-    from quantmesh_loader.checkpoint import Tensor
+    from quantmesh_loader.checkpoint import StoredArray, Tensor
 
 T = TypeVar("T")
 # A fused module may hold its rows group by group (q0 g0 q1 g1), and not role by role (q0 q1 g0 g1). Each key is such a
@@ -53,6 +53,7 @@ class Gguf:
         interleaved_rope: The rows of queries and keys are ordered so that RoPE rotates the pairs (2i, 2i + 1).
         older_modules: Older converters wrote some modules as safetensors hold them. Each key is the last part of such
             a module's name, and its value overrides `interleaving`, `adjust` or `stored_shape`.
+        adapt_tensors: Rewrites a file's tensors by name, before anything else looks at them.
     """
 
     architecture: str
@@ -68,6 +69,7 @@ class Gguf:
     adjust: Adjust = _unchanged_tensor
     stored_shape: StoredShape = _unchanged_shape
     older_modules: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    adapt_tensors: Callable[[Settings, dict[str, "Tensor"]], dict[str, "Tensor"]] = lambda _, tensors: tensors
 
     def for_module(self, module: str) -> "Gguf":
         """Gives the form in which one module is stored."""
@@ -93,6 +95,7 @@ class Family:
         overflows_float16: Its activations can exceed float16's range, so `dtype="auto"` gives bfloat16 instead.
         wrappers: The model types of multimodal checkpoints that have this family as their `text_config`.
         adapt_config: Rewrites a config.json whose keys are unusual.
+        adapt_arrays: Rewrites the arrays of a checkpoint whose names or types are unusual, given its config.
         exported_as: The family to export as, if transformers has no class that generates text for this one.
         transposed_experts: Whether its stacked experts were published as `[expert, in, out]`.
         interleaved_rope: Tells from the config whether RoPE rotates the pairs (2i, 2i + 1) of the stored rows.
@@ -116,6 +119,7 @@ class Family:
     overflows_float16: bool = False
     wrappers: tuple[str, ...] = ()
     adapt_config: Callable[[Settings], Settings] = lambda config: config
+    adapt_arrays: Callable[[Settings, dict[str, "StoredArray"]], dict[str, "StoredArray"]] = lambda _, arrays: arrays
     exported_as: "Family | None" = None
     transposed_experts: Transposed = "never"
     interleaving: Interleaving = field(default_factory=dict)

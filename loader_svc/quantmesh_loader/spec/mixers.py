@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Heads, Units
-from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec, norm_spec, plain_spec
+from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec, copied_matrix, norm_spec, plain_spec, plain_table
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 
@@ -31,7 +31,7 @@ def _attention(model: ModelSpec, attention: ModelSpec.Attention) -> Iterator[Ten
     rotary = (size, 2 * len(model.ropes[attention.rope].frequencies)) if model.ropes else None
     yield _by_rows("query", queries, hidden, rotary=rotary)
     if attention.output_gate:
-        yield _by_rows("query_gate", queries, hidden)
+        yield _by_rows("query_gate", replace(queries, head_size=1) if attention.gates_whole_heads else queries, hidden)
     if has_keys:
         yield _by_rows("key", keys, hidden, rotary=rotary)
     if has_keys and not attention.values_are_keys:
@@ -41,6 +41,64 @@ def _attention(model: ModelSpec, attention: ModelSpec.Attention) -> Iterator[Ten
             yield replace(norm_spec(role, size), rotary=rotary)
     if attention.sinks:
         yield plain_spec("sinks", attention.heads, ByRows(replace(queries, head_size=1)))
+    if attention.HasField("indexer"):
+        indexer = attention.indexer
+        # A rounding in an indexer would change which positions are seen.
+        yield copied_matrix("index_query", indexer.heads * indexer.head_size, hidden, Rounding.ONLY_BY_RULE)
+        yield copied_matrix("index_key", indexer.head_size, hidden, Rounding.ONLY_BY_RULE)
+        yield from (norm_spec(f"index_{role}_norm", indexer.head_size) for role in ("query", "key"))
+    yield _output("output", model, queries)
+
+
+def _pooled_attention(model: ModelSpec, attention: ModelSpec.PooledAttention) -> Iterator[TensorSpec]:
+    hidden = model.hidden_size
+    groups = attention.output_groups
+    group_heads = attention.heads // groups
+    has_indexer = attention.HasField("indexer")
+
+    def by_group(size: int) -> Heads:
+        return Heads(groups, groups, size, of_queries=True)
+
+    def pool(name: str, size: int) -> Iterator[TensorSpec]:
+        width = 2 * size if has_indexer else size
+        yield from (copied_matrix(f"{name}_{role}", width, hidden) for role in ("value", "gate"))
+        yield plain_table(f"{name}_bias", attention.period, width)
+        yield norm_spec(f"{name}_norm", size)
+
+    yield copied_matrix("query_latent", attention.query_rank, hidden)
+    yield norm_spec("query_latent_norm", attention.query_rank)
+    yield _by_rows("query", by_group(group_heads * attention.head_size), attention.query_rank)
+    yield copied_matrix("key", attention.head_size, hidden)
+    yield norm_spec("key_norm", attention.head_size)
+    yield plain_spec("sinks", attention.heads, ByRows(by_group(group_heads)))
+    if attention.period:
+        yield from pool("pool", attention.head_size)
+    if has_indexer:
+        indexer = attention.indexer
+        yield from pool("index_pool", indexer.head_size)
+        yield copied_matrix("index_query", indexer.heads * indexer.head_size, attention.query_rank)
+        yield copied_matrix("index_weights", indexer.heads, hidden, Rounding.ONLY_BY_RULE)
+    reduced = by_group(attention.output_rank)
+    yield replace(_by_rows("group_output", reduced, group_heads * attention.head_size), kind="by_head")
+    yield _output("output", model, reduced)
+
+
+def _relative_attention(model: ModelSpec, attention: ModelSpec.RelativeAttention) -> Iterator[TensorSpec]:
+    hidden = model.hidden_size
+    queries = Heads(attention.heads, attention.kv_heads, attention.head_size, of_queries=True)
+    keys = replace(queries, of_queries=False)
+    for role, axis in {"query": queries, "features": replace(queries, head_size=attention.features)}.items():
+        yield _by_rows(role, axis, hidden)
+        yield plain_spec(f"{role}_scale", axis.size, ByRows(axis))
+    yield _by_rows("query_gate", queries, hidden)
+    yield _by_rows("sink", replace(queries, head_size=1), hidden, rounding=Rounding.ONLY_BY_RULE)
+    yield plain_table("distance_table", attention.features, attention.extent)
+    for role in ("key", "value"):
+        yield _by_rows(role, keys, hidden)
+        yield _filter(f"{role}_filter", keys, attention.taps)
+        if attention.has_token_taps:
+            taps = replace(keys, head_size=attention.taps)
+            yield _by_rows(f"{role}_taps", taps, hidden, rounding=Rounding.ONLY_BY_RULE)
     yield _output("output", model, queries)
 
 
@@ -109,6 +167,8 @@ def _short_conv(model: ModelSpec, conv: ModelSpec.ShortConv) -> Iterator[TensorS
 MIXERS: Mapping[str, Callable[[ModelSpec, Any], Iterator[TensorSpec]]] = {
     "attention": _attention,
     "latent_attention": _latent_attention,
+    "pooled_attention": _pooled_attention,
+    "relative_attention": _relative_attention,
     "delta_net": _delta_net,
     "mamba": _mamba,
     "short_conv": _short_conv,

@@ -35,13 +35,16 @@ class TensorSpec:
     rotary: tuple[int, int] | None = None
     layer: int | None = None
     expert: int | None = None
+    # A table that is too large to be one tensor has numbered parts.
+    part: int | None = None
     # This is true if its layer is the multi-token prediction (MTP) head.
     predicts: bool = False
 
     @property
     def name(self) -> str:
         """Its name in a shard."""
-        return self.sibling(self.role.removeprefix("expert_"))
+        name = self.sibling(self.role.removeprefix("expert_"))
+        return name if self.part is None else f"{name}.{self.part}"
 
     @property
     def is_matrix(self) -> bool:
@@ -64,11 +67,19 @@ class TensorSpec:
         if self.predicts and PREDICTION_LAYER in names:
             [prefix] = names[PREDICTION_LAYER]
             templates = tuple(re.sub(r".*\{layer\}\.", prefix, template) for template in templates)
-        return tuple(template.format(layer=self.layer, expert=self.expert) for template in templates)
+        return tuple(template.format(layer=self.layer, expert=self.expert, part=self.part) for template in templates)
 
 
 def norm_spec(role: str, width: int) -> TensorSpec:
     return TensorSpec(role, "norm", (width,), Copied(), Rounding.NEVER)
+
+
+def copied_matrix(role: str, rows: int, columns: int, rounding: Rounding = Rounding.USUAL) -> TensorSpec:
+    return TensorSpec(role, "linear", (rows, columns), Copied(), rounding)
+
+
+def plain_table(role: str, rows: int, columns: int) -> TensorSpec:
+    return TensorSpec(role, "plain", (rows, columns), Copied(), Rounding.NEVER)
 
 
 def plain_spec(role: str, width: int, split: Split | None = None) -> TensorSpec:

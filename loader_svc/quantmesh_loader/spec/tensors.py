@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Final
 
 from quantmesh_loader.spec.mixers import MIXERS
+from quantmesh_loader.spec.residuals import ngram_specs, residual_specs
 from quantmesh_loader.spec.splits import ByColumns, ByRows, Copied, Units
-from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec, norm_spec, plain_spec
+from quantmesh_loader.spec.tensor_spec import Rounding, TensorSpec, norm_spec, plain_spec, plain_table
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 # These are the fields of `ModelSpec.Layer` for the norms that a layer may have besides its mixer's.
@@ -29,6 +30,8 @@ def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
     if model.HasField("encoder"):
         yield from _encoder(model)
         return
+    if model.HasField("embedding_norm") and not model.embedding_norm.weightless:
+        yield norm_spec("embedding_norm", model.hidden_size)
     if model.HasField("layer_inputs"):
         width = len(model.layers) * model.layer_inputs.size
         yield TensorSpec("layer_embedding", "embedding", (model.vocab_size, width), head.split)
@@ -38,8 +41,11 @@ def tensor_specs(model: ModelSpec) -> Iterator[TensorSpec]:
         yield TensorSpec("pre_projection", "linear", (model.hidden_size, 2 * model.backbone_size), Copied())
         yield TensorSpec("post_projection", "linear", (model.backbone_size, model.hidden_size), Copied())
     for index, layer in enumerate(model.layers):
-        yield from (replace(spec, layer=index, predicts=layer.HasField("prediction")) for spec in _layer(model, layer))
-    yield norm_spec("final_norm", model.hidden_size)
+        for spec in (*residual_specs(model, index), *_layer(model, layer)):
+            yield replace(spec, layer=index, predicts=layer.HasField("prediction"))
+    yield from residual_specs(model, None)
+    if model.HasField("final_norm"):
+        yield norm_spec("final_norm", model.hidden_size)
     if not model.tied_embedding:
         yield head
 
@@ -68,8 +74,16 @@ def _encoder(model: ModelSpec) -> Iterator[TensorSpec]:
 
 def _layer(model: ModelSpec, layer: ModelSpec.Layer) -> Iterator[TensorSpec]:
     hidden = model.hidden_size
+    if layer.HasField("ngrams"):
+        yield from ngram_specs(model, layer.ngrams)
+    if layer.HasField("key_value_input_norm"):
+        yield from (norm_spec(f"{part}_input_norm", hidden) for part in ("key", "value"))
+    if layer.update_taps:
+        for part in ("mixer", "mlp"):
+            yield TensorSpec(f"{part}_filter", "filter", (hidden, layer.update_taps), Copied(), Rounding.NEVER)
     if mixer := layer.WhichOneof("mixer"):
-        yield norm_spec("mixer_norm", hidden)
+        if layer.HasField("mixer_norm"):
+            yield norm_spec("mixer_norm", hidden)
         yield from MIXERS[mixer](model, getattr(layer, mixer))
     for role in _OPTIONAL_NORMS:
         if layer.HasField(role):
@@ -78,6 +92,8 @@ def _layer(model: ModelSpec, layer: ModelSpec.Layer) -> Iterator[TensorSpec]:
         yield from _mlp(hidden, layer.mlp)
     if layer.HasField("experts"):
         yield from _experts(hidden, layer.experts)
+    if layer.experts.by_token:
+        yield plain_table("token_experts", model.vocab_size, layer.experts.active)
     if model.HasField("layer_inputs"):
         yield TensorSpec("input_gate", "linear", (model.layer_inputs.size, hidden), Copied())
         yield TensorSpec("input_projection", "linear", (hidden, model.layer_inputs.size), Copied())

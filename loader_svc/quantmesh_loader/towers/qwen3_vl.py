@@ -24,7 +24,7 @@ def describe(config: TowerConfig) -> VisionSpec:
         {"num_hidden_layers": vision.count("depth", 27), "num_attention_heads": vision.count("num_heads", 16)}
     )
     processor = config.processor.over(parts.CLIP_COLOURS)
-    is_qwen3_5 = config.decoder.architecture.startswith("qwen3_5")
+    is_after_qwen3_vl = config.decoder.architecture.startswith(("qwen3_5", "qwen4"))
     width = vision.count("hidden_size")
     patch_side = vision.count("patch_size")
     merge = vision.count("spatial_merge_size", 2)
@@ -40,7 +40,7 @@ def describe(config: TowerConfig) -> VisionSpec:
         return [first, parts.linear(f"{name}_down{suffix}", config.decoder.hidden_size)]
 
     projectors = [VisionSpec.Projector(steps=merger("merger"))]
-    deep_blocks = [] if is_qwen3_5 else vision.get("deepstack_visual_indexes", list, [8, 16, 24])
+    deep_blocks = [] if is_after_qwen3_vl else vision.get("deepstack_visual_indexes", list, [8, 16, 24])
     if deep_blocks != [block for block in range(blocks.count) if block in deep_blocks]:
         raise vision.error(f"deepstack_visual_indexes should be rising numbers below {blocks.count}")
     for index, block in enumerate(deep_blocks):
@@ -66,9 +66,17 @@ def describe(config: TowerConfig) -> VisionSpec:
         final_steps=[parts.layer_norm("final_norm", _EPSILON)],
         merge=merge,
         projectors=projectors,
-        rope_axes=_rope_axes(config, [11, 11, 10] if is_qwen3_5 else [24, 20, 20]),
+        rope_axes=_rope_axes(config, [11, 11, 10] if is_after_qwen3_vl else [24, 20, 20]),
+        stand_in_token=_hashed_image_token(config),
         **parts.pixels(processor, Resampling.BICUBIC),
     )
+
+
+def _hashed_image_token(config: TowerConfig) -> int:
+    """A decoder with n-grams hashes this token at an image's positions. To the others, no token matters there."""
+    if not any(layer.HasField("ngrams") for layer in config.decoder.layers):
+        return 0
+    return config.wrapper.count("image_token_id", 248056, least=0, most=config.decoder.vocab_size - 1)
 
 
 def _rope_axes(config: TowerConfig, default_sections: list[int]) -> list[int]:
@@ -87,7 +95,10 @@ def read_gguf(file: GgufProjector) -> Mapping[str, Mapping[str, object]]:
     merge = file.keys.count("vision.spatial_merge_size", 2)
     most = _GGUF_MAX_TOKENS * (merge * file.keys.count("vision.patch_size")) ** 2
     is_deep = np.ravel(file.keys.values.get("vision.is_deepstack_layers", []))
+    # Where a file with n-grams names no token for images, llama.cpp hashes the end token.
+    image_token = file.model_keys.values.get("ple.image_token_id") or file.model_keys.values.get("ple.eos_token_id")
     return {
+        "wrapper": {"image_token_id": image_token},
         "vision": {
             "spatial_merge_size": merge,
             "num_position_embeddings": file.shape("v.position_embd.weight")[0],
@@ -125,7 +136,7 @@ _GGUF_NAMES = (
     | under("v.deepstack.{layer}.", deep_norm="norm", deep_up="fc1", deep_down="fc2")
 )
 TOWER = Tower(
-    ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp"),
     "qwen3vl_merger",
     describe,
     read_gguf,

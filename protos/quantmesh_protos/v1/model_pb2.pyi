@@ -70,6 +70,40 @@ class ModelSpec(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Indexer(_message.Message):
+        """This chooses the groups of neighbouring positions that a token attends to. Each group has one key of `head_size`.
+
+        In `Attention`, that key is the mean of "index_key" over the group. It and the heads of "index_query" pass
+        "index_key_norm" and "index_query_norm". `PooledAttention` says how it makes its own.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        HEADS_FIELD_NUMBER: _builtins.int
+        HEAD_SIZE_FIELD_NUMBER: _builtins.int
+        PERIOD_FIELD_NUMBER: _builtins.int
+        COUNT_FIELD_NUMBER: _builtins.int
+        heads: _builtins.int
+        head_size: _builtins.int
+        period: _builtins.int
+        """A group has this many positions."""
+        count: _builtins.int
+        """A token attends to this many whole groups."""
+        def __init__(
+            self,
+            *,
+            heads: _builtins.int = ...,
+            head_size: _builtins.int = ...,
+            period: _builtins.int = ...,
+            count: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "head_size", b"head_size", "heads", b"heads", "period", b"period"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Attention(_message.Message):
         """Its tensors are "query", "key", "value" and "output", and with `qk_norm` also "query_norm" and "key_norm"."""
 
@@ -90,6 +124,8 @@ class ModelSpec(_message.Message):
         VALUE_NORM_FIELD_NUMBER: _builtins.int
         VALUES_ARE_KEYS_FIELD_NUMBER: _builtins.int
         CACHE_OF_FIELD_NUMBER: _builtins.int
+        GATES_WHOLE_HEADS_FIELD_NUMBER: _builtins.int
+        INDEXER_FIELD_NUMBER: _builtins.int
         heads: _builtins.int
         kv_heads: _builtins.int
         head_size: _builtins.int
@@ -114,6 +150,8 @@ class ModelSpec(_message.Message):
         """The layer has only queries, and reads the cache of this earlier layer. No later layer may keep a cache or a
         state.
         """
+        gates_whole_heads: _builtins.bool
+        """With this, "query_gate" has one row for each head."""
         @_builtins.property
         def qk_norm(self) -> Global___ModelSpec.Norm:
             """This applies to each query and key head, before RoPE."""
@@ -121,6 +159,10 @@ class ModelSpec(_message.Message):
         @_builtins.property
         def value_norm(self) -> Global___ModelSpec.Norm:
             """This applies to each value head, and is weightless."""
+
+        @_builtins.property
+        def indexer(self) -> Global___ModelSpec.Indexer:
+            """With it, a token sees only the chosen groups and the unfinished one."""
 
         def __init__(
             self,
@@ -140,10 +182,12 @@ class ModelSpec(_message.Message):
             value_norm: Global___ModelSpec.Norm | None = ...,
             values_are_keys: _builtins.bool = ...,
             cache_of: _builtins.int | None = ...,
+            gates_whole_heads: _builtins.bool = ...,
+            indexer: Global___ModelSpec.Indexer | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_of", b"_cache_of", "_rope", b"_rope", "cache_of", b"cache_of", "qk_norm", b"qk_norm", "rope", b"rope", "value_norm", b"value_norm"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_of", b"_cache_of", "_rope", b"_rope", "cache_of", b"cache_of", "indexer", b"indexer", "qk_norm", b"qk_norm", "rope", b"rope", "value_norm", b"value_norm"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_of", b"_cache_of", "_rope", b"_rope", "cache_of", b"cache_of", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "output_gate", b"output_gate", "qk_norm", b"qk_norm", "query_growth", b"query_growth", "query_growth_period", b"query_growth_period", "rope", b"rope", "scale", b"scale", "sinks", b"sinks", "soft_cap", b"soft_cap", "value_norm", b"value_norm", "values_are_keys", b"values_are_keys", "window", b"window"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_of", b"_cache_of", "_rope", b"_rope", "cache_of", b"cache_of", "gates_whole_heads", b"gates_whole_heads", "head_size", b"head_size", "heads", b"heads", "indexer", b"indexer", "kv_heads", b"kv_heads", "output_gate", b"output_gate", "qk_norm", b"qk_norm", "query_growth", b"query_growth", "query_growth_period", b"query_growth_period", "rope", b"rope", "scale", b"scale", "sinks", b"sinks", "soft_cap", b"soft_cap", "value_norm", b"value_norm", "values_are_keys", b"values_are_keys", "window", b"window"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__cache_of: _TypeAlias = _typing.Literal["cache_of"]  # noqa: Y015
         _WhichOneofArgType__cache_of: _TypeAlias = _typing.Literal["_cache_of", b"_cache_of"]  # noqa: Y015
@@ -153,6 +197,130 @@ class ModelSpec(_message.Message):
         def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_of) -> _WhichOneofReturnType__cache_of | None: ...
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__rope) -> _WhichOneofReturnType__rope | None: ...
+
+    @_typing.final
+    class PooledAttention(_message.Message):
+        """This is DeepSeek V4's attention. One head serves as key and value, in a window and in pooled entries of the past.
+
+        The queries are "query" of "query_latent" and "query_latent_norm", and the head is "key" and "key_norm". RoPE turns
+        neighbouring pairs at their ends, and is undone on the results. Those pass "group_output", each group by itself,
+        and then "output". There are "sinks".
+
+        An entry is "pool_norm" of "pool_value" over a group, weighted by the softmax of "pool_gate" plus "pool_bias". An
+        indexer has the same four under "index_pool_", "index_query" of the query latent, and its heads' "index_weights".
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        HEADS_FIELD_NUMBER: _builtins.int
+        HEAD_SIZE_FIELD_NUMBER: _builtins.int
+        QUERY_RANK_FIELD_NUMBER: _builtins.int
+        WINDOW_FIELD_NUMBER: _builtins.int
+        ROPE_FIELD_NUMBER: _builtins.int
+        OUTPUT_GROUPS_FIELD_NUMBER: _builtins.int
+        OUTPUT_RANK_FIELD_NUMBER: _builtins.int
+        NORM_FIELD_NUMBER: _builtins.int
+        PERIOD_FIELD_NUMBER: _builtins.int
+        INDEXER_FIELD_NUMBER: _builtins.int
+        heads: _builtins.int
+        head_size: _builtins.int
+        query_rank: _builtins.int
+        window: _builtins.int
+        rope: _builtins.int
+        output_groups: _builtins.int
+        output_rank: _builtins.int
+        period: _builtins.int
+        """An entry stands for this many positions. With zero there are no entries."""
+        @_builtins.property
+        def norm(self) -> Global___ModelSpec.Norm: ...
+        @_builtins.property
+        def indexer(self) -> Global___ModelSpec.Indexer:
+            """With it, a token sees only the chosen entries, and each entry also pools the group before its own."""
+
+        def __init__(
+            self,
+            *,
+            heads: _builtins.int = ...,
+            head_size: _builtins.int = ...,
+            query_rank: _builtins.int = ...,
+            window: _builtins.int = ...,
+            rope: _builtins.int = ...,
+            output_groups: _builtins.int = ...,
+            output_rank: _builtins.int = ...,
+            norm: Global___ModelSpec.Norm | None = ...,
+            period: _builtins.int = ...,
+            indexer: Global___ModelSpec.Indexer | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["indexer", b"indexer", "norm", b"norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads", "indexer", b"indexer", "norm", b"norm", "output_groups", b"output_groups", "output_rank", b"output_rank", "period", b"period", "query_rank", b"query_rank", "rope", b"rope", "window", b"window"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class RelativeAttention(_message.Message):
+        """This is Inkling's attention, which has a bias by distance in place of RoPE.
+
+        Its matrices are "query", "key", "value", "query_gate", "sink", "features" and "output". Queries and features are
+        multiplied by "query_scale" and "features_scale", and are then clipped in length, as keys are. A score's bias is
+        the product of its head's features and "distance_table", which is [feature, distance]. Keys and values first pass
+        "key_filter" and "value_filter", as `Layer.update_taps` describes.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        HEADS_FIELD_NUMBER: _builtins.int
+        KV_HEADS_FIELD_NUMBER: _builtins.int
+        HEAD_SIZE_FIELD_NUMBER: _builtins.int
+        WINDOW_FIELD_NUMBER: _builtins.int
+        FEATURES_FIELD_NUMBER: _builtins.int
+        EXTENT_FIELD_NUMBER: _builtins.int
+        HEAD_LIMIT_FIELD_NUMBER: _builtins.int
+        FEATURES_LIMIT_FIELD_NUMBER: _builtins.int
+        GROWTH_FIELD_NUMBER: _builtins.int
+        GROWTH_START_FIELD_NUMBER: _builtins.int
+        TAPS_FIELD_NUMBER: _builtins.int
+        HAS_TOKEN_TAPS_FIELD_NUMBER: _builtins.int
+        VALUE_NORM_FIELD_NUMBER: _builtins.int
+        heads: _builtins.int
+        kv_heads: _builtins.int
+        head_size: _builtins.int
+        window: _builtins.int
+        features: _builtins.int
+        extent: _builtins.int
+        """The table has this many distances."""
+        head_limit: _builtins.float
+        features_limit: _builtins.float
+        growth: _builtins.float
+        """Queries and features at position p are multiplied by 1 + growth * ln(max(1, (p + 1) / growth_start))."""
+        growth_start: _builtins.int
+        taps: _builtins.int
+        has_token_taps: _builtins.bool
+        """With this, a token adds "key_taps" and "value_taps" to the filters. Those are [head, tap], the latest tap first."""
+        @_builtins.property
+        def value_norm(self) -> Global___ModelSpec.Norm: ...
+        def __init__(
+            self,
+            *,
+            heads: _builtins.int = ...,
+            kv_heads: _builtins.int = ...,
+            head_size: _builtins.int = ...,
+            window: _builtins.int = ...,
+            features: _builtins.int = ...,
+            extent: _builtins.int = ...,
+            head_limit: _builtins.float = ...,
+            features_limit: _builtins.float = ...,
+            growth: _builtins.float = ...,
+            growth_start: _builtins.int = ...,
+            taps: _builtins.int = ...,
+            has_token_taps: _builtins.bool = ...,
+            value_norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value_norm", b"value_norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["extent", b"extent", "features", b"features", "features_limit", b"features_limit", "growth", b"growth", "growth_start", b"growth_start", "has_token_taps", b"has_token_taps", "head_limit", b"head_limit", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "taps", b"taps", "value_norm", b"value_norm", "window", b"window"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class LatentAttention(_message.Message):
@@ -220,12 +388,15 @@ class ModelSpec(_message.Message):
         VALUE_SIZE_FIELD_NUMBER: _builtins.int
         TAPS_FIELD_NUMBER: _builtins.int
         NORM_FIELD_NUMBER: _builtins.int
+        SIGMOID_GATE_FIELD_NUMBER: _builtins.int
         key_heads: _builtins.int
         value_heads: _builtins.int
         key_size: _builtins.int
         value_size: _builtins.int
         taps: _builtins.int
         """The causal convolution has this many taps."""
+        sigmoid_gate: _builtins.bool
+        """The gate is a sigmoid, and not SiLU."""
         @_builtins.property
         def norm(self) -> Global___ModelSpec.Norm:
             """This applies to each value head, before the gate."""
@@ -239,10 +410,11 @@ class ModelSpec(_message.Message):
             value_size: _builtins.int = ...,
             taps: _builtins.int = ...,
             norm: Global___ModelSpec.Norm | None = ...,
+            sigmoid_gate: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key_heads", b"key_heads", "key_size", b"key_size", "norm", b"norm", "taps", b"taps", "value_heads", b"value_heads", "value_size", b"value_size"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key_heads", b"key_heads", "key_size", b"key_size", "norm", b"norm", "sigmoid_gate", b"sigmoid_gate", "taps", b"taps", "value_heads", b"value_heads", "value_size", b"value_size"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,6 +499,9 @@ class ModelSpec(_message.Message):
             CLAMPED_SWIGLU: ModelSpec.Mlp._Activation.ValueType  # 3
             """This is the activation of gpt-oss."""
             GELU: ModelSpec.Mlp._Activation.ValueType  # 4
+            LIMITED_SWIGLU: ModelSpec.Mlp._Activation.ValueType  # 5
+            """These are the activations of DeepSeek V4 and of Inkling."""
+            CAPPED_SWIGLU: ModelSpec.Mlp._Activation.ValueType  # 6
 
         class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper): ...
         SILU: ModelSpec.Mlp.Activation.ValueType  # 0
@@ -335,6 +510,9 @@ class ModelSpec(_message.Message):
         CLAMPED_SWIGLU: ModelSpec.Mlp.Activation.ValueType  # 3
         """This is the activation of gpt-oss."""
         GELU: ModelSpec.Mlp.Activation.ValueType  # 4
+        LIMITED_SWIGLU: ModelSpec.Mlp.Activation.ValueType  # 5
+        """These are the activations of DeepSeek V4 and of Inkling."""
+        CAPPED_SWIGLU: ModelSpec.Mlp.Activation.ValueType  # 6
 
         SIZE_FIELD_NUMBER: _builtins.int
         ACTIVATION_FIELD_NUMBER: _builtins.int
@@ -377,6 +555,8 @@ class ModelSpec(_message.Message):
         SCALE_FIELD_NUMBER: _builtins.int
         SCALED_BY_EXPERT_FIELD_NUMBER: _builtins.int
         LATENT_SIZE_FIELD_NUMBER: _builtins.int
+        ROOT_SOFTPLUS_FIELD_NUMBER: _builtins.int
+        BY_TOKEN_FIELD_NUMBER: _builtins.int
         count: _builtins.int
         active: _builtins.int
         renormalize: _builtins.bool
@@ -396,6 +576,10 @@ class ModelSpec(_message.Message):
         """With this, each expert's weight is also multiplied by its entry of "route_scales"."""
         latent_size: _builtins.int
         """The experts work in this width, between "experts_input" and "experts_output". With zero they work in the model's."""
+        root_softplus: _builtins.bool
+        """The scores are the square roots of the softplus of the router's logits."""
+        by_token: _builtins.bool
+        """With such scores, "token_experts" may fix the experts of each token id."""
         @_builtins.property
         def mlp(self) -> Global___ModelSpec.Mlp:
             """Each expert has this shape."""
@@ -415,14 +599,168 @@ class ModelSpec(_message.Message):
             scale: _builtins.float | None = ...,
             scaled_by_expert: _builtins.bool = ...,
             latent_size: _builtins.int = ...,
+            root_softplus: _builtins.bool = ...,
+            by_token: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "mlp", b"mlp", "scale", b"scale"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "active", b"active", "active_groups", b"active_groups", "biased_choice", b"biased_choice", "count", b"count", "epsilon", b"epsilon", "groups", b"groups", "latent_size", b"latent_size", "mlp", b"mlp", "renormalize", b"renormalize", "scale", b"scale", "scaled_by_expert", b"scaled_by_expert", "sigmoid", b"sigmoid"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "active", b"active", "active_groups", b"active_groups", "biased_choice", b"biased_choice", "by_token", b"by_token", "count", b"count", "epsilon", b"epsilon", "groups", b"groups", "latent_size", b"latent_size", "mlp", b"mlp", "renormalize", b"renormalize", "root_softplus", b"root_softplus", "scale", b"scale", "scaled_by_expert", b"scaled_by_expert", "sigmoid", b"sigmoid"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
         _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
         def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+
+    @_typing.final
+    class Ngrams(_message.Message):
+        """These are embeddings of hashed n-grams, which join `GatedStreams` before a layer.
+
+        The heads' rows of "ngram_table.P" pass "ngram_key" and "ngram_value". A stream takes the value times a gate, which
+        comes from "ngram_key_norm" of its key and its own "ngram_query_norm". It also takes "ngram_filter" of
+        "ngram_filter_norm" of that. The taps of the filter are as far apart as the longest n-gram is long.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        MULTIPLIERS_FIELD_NUMBER: _builtins.int
+        TABLE_SIZES_FIELD_NUMBER: _builtins.int
+        END_TOKEN_FIELD_NUMBER: _builtins.int
+        HEAD_SIZE_FIELD_NUMBER: _builtins.int
+        PART_ROWS_FIELD_NUMBER: _builtins.int
+        TAPS_FIELD_NUMBER: _builtins.int
+        end_token: _builtins.int
+        head_size: _builtins.int
+        taps: _builtins.int
+        @_builtins.property
+        def multipliers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """There is one for each token of the longest n-gram."""
+
+        @_builtins.property
+        def table_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Each head has this many rows of the table, after those of the heads before it."""
+
+        @_builtins.property
+        def part_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """The table is cut into parts of these sizes."""
+
+        def __init__(
+            self,
+            *,
+            multipliers: _abc.Iterable[_builtins.int] | None = ...,
+            table_sizes: _abc.Iterable[_builtins.int] | None = ...,
+            end_token: _builtins.int = ...,
+            head_size: _builtins.int = ...,
+            part_rows: _abc.Iterable[_builtins.int] | None = ...,
+            taps: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token", b"end_token", "head_size", b"head_size", "multipliers", b"multipliers", "part_rows", b"part_rows", "table_sizes", b"table_sizes", "taps", b"taps"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class GatedStreams(_message.Message):
+        """This is Qwen4's residual, which has several streams and takes the place of the layers' norms and the final one.
+
+        For P of "mixer", "mlp" and "final", a part reads the mean of the streams after "P_streams_norm", each gated by
+        "P_streams_up" of "P_streams_down". A stream takes the part's update times a gate from "P_streams_inject".
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        COUNT_FIELD_NUMBER: _builtins.int
+        RANK_FIELD_NUMBER: _builtins.int
+        NORM_FIELD_NUMBER: _builtins.int
+        count: _builtins.int
+        rank: _builtins.int
+        @_builtins.property
+        def norm(self) -> Global___ModelSpec.Norm: ...
+        def __init__(
+            self,
+            *,
+            count: _builtins.int = ...,
+            rank: _builtins.int = ...,
+            norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "norm", b"norm", "rank", b"rank"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class MixedStreams(_message.Message):
+        """This is DeepSeek V4's residual, whose streams are mixed by a doubly stochastic matrix at each update (mHC).
+
+        For P as above, "P_streams" of the normalized streams, "P_streams_scale" and "P_streams_bias" give the streams'
+        weights in the part's input, their shares of its update, and that matrix. The final part has only the first.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        COUNT_FIELD_NUMBER: _builtins.int
+        SINKHORN_ROUNDS_FIELD_NUMBER: _builtins.int
+        EPSILON_FIELD_NUMBER: _builtins.int
+        NORM_FIELD_NUMBER: _builtins.int
+        count: _builtins.int
+        sinkhorn_rounds: _builtins.int
+        epsilon: _builtins.float
+        @_builtins.property
+        def norm(self) -> Global___ModelSpec.Norm: ...
+        def __init__(
+            self,
+            *,
+            count: _builtins.int = ...,
+            sinkhorn_rounds: _builtins.int = ...,
+            epsilon: _builtins.float = ...,
+            norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "epsilon", b"epsilon", "norm", b"norm", "sinkhorn_rounds", b"sinkhorn_rounds"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class BlockResidual(_message.Message):
+        """This is Inkling's residual. Each block of layers sums its updates by itself, and a part's input is attention over
+        the sums so far. Its query is "P_source", for P of "mixer", "key", "value", "mlp" and "final".
+
+        The layers of the loop run several times, each with caches of its own. In a later pass, a part also gets a message:
+        attention with "P_message_source" over the loop's sums in the pass before. The two are joined by gates,
+        "P_message_forget" and "P_message_gain" of "P_message_down".
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        BLOCK_LAYERS_FIELD_NUMBER: _builtins.int
+        LOOP_START_FIELD_NUMBER: _builtins.int
+        LOOP_END_FIELD_NUMBER: _builtins.int
+        PASSES_FIELD_NUMBER: _builtins.int
+        GATE_RANK_FIELD_NUMBER: _builtins.int
+        GATE_NORM_FIELD_NUMBER: _builtins.int
+        block_layers: _builtins.int
+        loop_start: _builtins.int
+        loop_end: _builtins.int
+        passes: _builtins.int
+        gate_rank: _builtins.int
+        @_builtins.property
+        def gate_norm(self) -> Global___ModelSpec.Norm: ...
+        def __init__(
+            self,
+            *,
+            block_layers: _builtins.int = ...,
+            loop_start: _builtins.int = ...,
+            loop_end: _builtins.int = ...,
+            passes: _builtins.int = ...,
+            gate_rank: _builtins.int = ...,
+            gate_norm: Global___ModelSpec.Norm | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["gate_norm", b"gate_norm"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_layers", b"block_layers", "gate_norm", b"gate_norm", "gate_rank", b"gate_rank", "loop_end", b"loop_end", "loop_start", b"loop_start", "passes", b"passes"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Layer(_message.Message):
@@ -433,6 +771,8 @@ class ModelSpec(_message.Message):
         LATENT_ATTENTION_FIELD_NUMBER: _builtins.int
         MAMBA_FIELD_NUMBER: _builtins.int
         SHORT_CONV_FIELD_NUMBER: _builtins.int
+        POOLED_ATTENTION_FIELD_NUMBER: _builtins.int
+        RELATIVE_ATTENTION_FIELD_NUMBER: _builtins.int
         MLP_FIELD_NUMBER: _builtins.int
         EXPERTS_FIELD_NUMBER: _builtins.int
         MIXER_NORM_FIELD_NUMBER: _builtins.int
@@ -446,10 +786,15 @@ class ModelSpec(_message.Message):
         POST_EXPERTS_NORM_FIELD_NUMBER: _builtins.int
         SCALES_OUTPUT_FIELD_NUMBER: _builtins.int
         PREDICTION_FIELD_NUMBER: _builtins.int
+        NGRAMS_FIELD_NUMBER: _builtins.int
+        UPDATE_TAPS_FIELD_NUMBER: _builtins.int
+        KEY_VALUE_INPUT_NORM_FIELD_NUMBER: _builtins.int
         update_scale: _builtins.float
         """This multiplies each part's output as it joins the residual."""
         scales_output: _builtins.bool
         """The one value of "output_scale" multiplies the whole residual, last."""
+        update_taps: _builtins.int
+        """With this, each part's output x becomes (x + convolution(x)) / sqrt(taps + 1), by "mixer_filter" or "mlp_filter"."""
         @_builtins.property
         def attention(self) -> Global___ModelSpec.Attention: ...
         @_builtins.property
@@ -460,6 +805,10 @@ class ModelSpec(_message.Message):
         def mamba(self) -> Global___ModelSpec.Mamba: ...
         @_builtins.property
         def short_conv(self) -> Global___ModelSpec.ShortConv: ...
+        @_builtins.property
+        def pooled_attention(self) -> Global___ModelSpec.PooledAttention: ...
+        @_builtins.property
+        def relative_attention(self) -> Global___ModelSpec.RelativeAttention: ...
         @_builtins.property
         def mlp(self) -> Global___ModelSpec.Mlp:
             """The feed-forward part is the sum of those that are set."""
@@ -498,6 +847,12 @@ class ModelSpec(_message.Message):
             head.
             """
 
+        @_builtins.property
+        def ngrams(self) -> Global___ModelSpec.Ngrams: ...
+        @_builtins.property
+        def key_value_input_norm(self) -> Global___ModelSpec.Norm:
+            """With it, keys and values read the residual by themselves, through "key_input_norm" and "value_input_norm"."""
+
         def __init__(
             self,
             *,
@@ -506,6 +861,8 @@ class ModelSpec(_message.Message):
             latent_attention: Global___ModelSpec.LatentAttention | None = ...,
             mamba: Global___ModelSpec.Mamba | None = ...,
             short_conv: Global___ModelSpec.ShortConv | None = ...,
+            pooled_attention: Global___ModelSpec.PooledAttention | None = ...,
+            relative_attention: Global___ModelSpec.RelativeAttention | None = ...,
             mlp: Global___ModelSpec.Mlp | None = ...,
             experts: Global___ModelSpec.Experts | None = ...,
             mixer_norm: Global___ModelSpec.Norm | None = ...,
@@ -519,14 +876,17 @@ class ModelSpec(_message.Message):
             post_experts_norm: Global___ModelSpec.Norm | None = ...,
             scales_output: _builtins.bool = ...,
             prediction: Global___ModelSpec.Norm | None = ...,
+            ngrams: Global___ModelSpec.Ngrams | None = ...,
+            update_taps: _builtins.int = ...,
+            key_value_input_norm: Global___ModelSpec.Norm | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "prediction", b"prediction", "router_norm", b"router_norm", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "key_value_input_norm", b"key_value_input_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "ngrams", b"ngrams", "pooled_attention", b"pooled_attention", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "prediction", b"prediction", "relative_attention", b"relative_attention", "router_norm", b"router_norm", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "prediction", b"prediction", "router_norm", b"router_norm", "scales_output", b"scales_output", "short_conv", b"short_conv", "update_scale", b"update_scale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale", "attention", b"attention", "delta_net", b"delta_net", "experts", b"experts", "experts_norm", b"experts_norm", "key_value_input_norm", b"key_value_input_norm", "latent_attention", b"latent_attention", "mamba", b"mamba", "mixer", b"mixer", "mixer_norm", b"mixer_norm", "mlp", b"mlp", "mlp_norm", b"mlp_norm", "ngrams", b"ngrams", "pooled_attention", b"pooled_attention", "post_dense_norm", b"post_dense_norm", "post_experts_norm", b"post_experts_norm", "post_mixer_norm", b"post_mixer_norm", "post_mlp_norm", b"post_mlp_norm", "prediction", b"prediction", "relative_attention", b"relative_attention", "router_norm", b"router_norm", "scales_output", b"scales_output", "short_conv", b"short_conv", "update_scale", b"update_scale", "update_taps", b"update_taps"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__update_scale: _TypeAlias = _typing.Literal["update_scale"]  # noqa: Y015
         _WhichOneofArgType__update_scale: _TypeAlias = _typing.Literal["_update_scale", b"_update_scale"]  # noqa: Y015
-        _WhichOneofReturnType_mixer: _TypeAlias = _typing.Literal["attention", "delta_net", "latent_attention", "mamba", "short_conv"]  # noqa: Y015
+        _WhichOneofReturnType_mixer: _TypeAlias = _typing.Literal["attention", "delta_net", "latent_attention", "mamba", "short_conv", "pooled_attention", "relative_attention"]  # noqa: Y015
         _WhichOneofArgType_mixer: _TypeAlias = _typing.Literal["mixer", b"mixer"]  # noqa: Y015
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__update_scale) -> _WhichOneofReturnType__update_scale | None: ...
@@ -706,6 +1066,9 @@ class ModelSpec(_message.Message):
     ASSISTANT_FIELD_NUMBER: _builtins.int
     BACKBONE_SIZE_FIELD_NUMBER: _builtins.int
     VISION_FIELD_NUMBER: _builtins.int
+    GATED_STREAMS_FIELD_NUMBER: _builtins.int
+    MIXED_STREAMS_FIELD_NUMBER: _builtins.int
+    BLOCK_RESIDUAL_FIELD_NUMBER: _builtins.int
     architecture: _builtins.str
     """This is the family's model type. No worker branches on it."""
     vocab_size: _builtins.int
@@ -732,9 +1095,7 @@ class ModelSpec(_message.Message):
     @_builtins.property
     def final_norm(self) -> Global___ModelSpec.Norm: ...
     @_builtins.property
-    def embedding_norm(self) -> Global___ModelSpec.Norm:
-        """This norm is weightless, except in an encoder."""
-
+    def embedding_norm(self) -> Global___ModelSpec.Norm: ...
     @_builtins.property
     def layer_inputs(self) -> Global___ModelSpec.LayerInputs: ...
     @_builtins.property
@@ -751,6 +1112,12 @@ class ModelSpec(_message.Message):
     def vision(self) -> _vision_pb2.VisionSpec:
         """Only a model that takes images has this."""
 
+    @_builtins.property
+    def gated_streams(self) -> Global___ModelSpec.GatedStreams: ...
+    @_builtins.property
+    def mixed_streams(self) -> Global___ModelSpec.MixedStreams: ...
+    @_builtins.property
+    def block_residual(self) -> Global___ModelSpec.BlockResidual: ...
     def __init__(
         self,
         *,
@@ -773,14 +1140,22 @@ class ModelSpec(_message.Message):
         assistant: Global___ModelSpec | None = ...,
         backbone_size: _builtins.int = ...,
         vision: _vision_pb2.VisionSpec | None = ...,
+        gated_streams: Global___ModelSpec.GatedStreams | None = ...,
+        mixed_streams: Global___ModelSpec.MixedStreams | None = ...,
+        block_residual: Global___ModelSpec.BlockResidual | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "assistant", b"assistant", "embedding_norm", b"embedding_norm", "encoder", b"encoder", "final_norm", b"final_norm", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale", "pooling", b"pooling", "vision", b"vision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "assistant", b"assistant", "block_residual", b"block_residual", "embedding_norm", b"embedding_norm", "encoder", b"encoder", "final_norm", b"final_norm", "gated_streams", b"gated_streams", "layer_inputs", b"layer_inputs", "logit_scale", b"logit_scale", "mixed_streams", b"mixed_streams", "pooling", b"pooling", "residual", b"residual", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "assistant", b"assistant", "backbone_size", b"backbone_size", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "encoder", b"encoder", "final_norm", b"final_norm", "head_reads_prompt", b"head_reads_prompt", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "pooling", b"pooling", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vision", b"vision", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale", "architecture", b"architecture", "assistant", b"assistant", "backbone_size", b"backbone_size", "block_residual", b"block_residual", "embedding_norm", b"embedding_norm", "embedding_scale", b"embedding_scale", "encoder", b"encoder", "final_norm", b"final_norm", "gated_streams", b"gated_streams", "head_reads_prompt", b"head_reads_prompt", "hidden_size", b"hidden_size", "layer_inputs", b"layer_inputs", "layers", b"layers", "logit_cap", b"logit_cap", "logit_scale", b"logit_scale", "max_positions", b"max_positions", "mixed_streams", b"mixed_streams", "pooling", b"pooling", "residual", b"residual", "ropes", b"ropes", "tied_embedding", b"tied_embedding", "vision", b"vision", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logit_scale: _TypeAlias = _typing.Literal["logit_scale"]  # noqa: Y015
     _WhichOneofArgType__logit_scale: _TypeAlias = _typing.Literal["_logit_scale", b"_logit_scale"]  # noqa: Y015
+    _WhichOneofReturnType_residual: _TypeAlias = _typing.Literal["gated_streams", "mixed_streams", "block_residual"]  # noqa: Y015
+    _WhichOneofArgType_residual: _TypeAlias = _typing.Literal["residual", b"residual"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logit_scale) -> _WhichOneofReturnType__logit_scale | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_residual) -> _WhichOneofReturnType_residual | None: ...
 
 Global___ModelSpec: _TypeAlias = ModelSpec  # noqa: Y015
 

@@ -517,7 +517,7 @@ class VisionSpec(_message.Message):
     max_span: _builtins.int
     """Such an image has at most this many tokens, which one step must hold."""
     stand_in_token: _builtins.int
-    """The decoder looks this token up at an image's positions, which matters to its per-layer inputs."""
+    """The decoder looks this token up at an image's positions, which matters to its per-layer inputs and its n-grams."""
     @_builtins.property
     def tiling(self) -> Global___Tiling: ...
     @_builtins.property

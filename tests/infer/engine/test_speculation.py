@@ -128,7 +128,7 @@ def test_a_draft_models_trees_change_nothing(llama, branch_hits):
     assert set(branch_hits) == {False, True}
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "lfm3", "qwen4_exp", "deepseek_v4", "inkling2_loop"])
 def test_a_draft_model_changes_nothing_and_shares_the_noise(tmp_path, name):
     model = tiny.save(tmp_path, **MODELS[name])
     config = {"method": "draft_model", "model": str(model), "quantization": "int8", "num_speculative_tokens": 4}

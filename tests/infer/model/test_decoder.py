@@ -92,6 +92,18 @@ def test_experts_give_the_same_bits_in_any_batch(tmp_path, isa):
         assert row.tobytes() == alone[index][position].tobytes()
 
 
+@pytest.mark.parametrize("name", ["qwen4_exp", "deepseek_v4", "inkling2_loop"])
+def test_the_cpus_further_blocks_are_right_and_give_the_same_bits_in_any_batch(tmp_path, name):
+    folder = tiny.save(tmp_path, **MODELS[name])
+    expected = tiny.logits(folder)
+    for isa in INSTRUCTION_SETS:
+        assert relative_error(run_separately(compile_model(folder, on(isa), kv_dtype="float32"))[0], expected) < MATCH
+        alone = run_separately(compile_model(folder, on(isa), kv_dtype="int16"))
+        step = compile_model(folder, on(isa), threads=3, kv_dtype="int16")
+        for (index, position), row in run_mixed(step, SEQUENCES, 0).items():
+            assert row.tobytes() == alone[index][position].tobytes(), isa
+
+
 @pytest.mark.parametrize("name", ["mixtral", "gemma2", "phi2", *BLOCKS])
 def test_each_back_end_matches_transformers_in_other_architectures(tmp_path, name):
     folder = tiny.save(tmp_path, **MODELS[name])

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from quantmesh_kernels.packing import pack, unpack
-from quantmesh_loader.readers.gguf.blocks import READERS
-from tests.support.weights import INSTRUCTION_SETS, random_blocks, read_rows
+from quantmesh_loader.readers.gguf.blocks import BLOCK_TYPES, READERS
+from tests.support import converter
+from tests.support.compare import relative_error
+from tests.support.weights import INSTRUCTION_SETS, multiply, random_blocks, random_newer_blocks, read_rows
 
 
 @functools.cache
@@ -35,6 +37,23 @@ def test_a_packed_weight_is_about_as_small_as_in_the_file(name):
     else:
         limit = 4.6
     assert 8 * pack(weight).nbytes / weight.codes.size <= limit
+
+
+@pytest.mark.parametrize("type_id", [41, 42, 43], ids=["Q1_0", "Q2_0", "F8_E4M3"])
+def test_the_newest_types_keep_their_values_and_their_size(tmp_path, type_id):
+    block_type = BLOCK_TYPES[type_id]
+    data = random_newer_blocks(block_type, 128, 2048)
+    if block_type.name == "F8_E4M3":
+        data[0, :254] = [code for code in range(256) if code & 0x7F != 0x7F]
+    np.save(tmp_path / "blocks.npy", data)
+    converter.dequantize(tmp_path / "blocks.npy", tmp_path / "values.npy", block_type.name)
+    expected = np.load(tmp_path / "values.npy")
+    weight = block_type.read(data.reshape(128, -1, block_type.block_bytes))
+    assert pack(weight).nbytes < 1.02 * data.nbytes
+    x = np.random.default_rng(0).normal(size=(5, 2048)).astype(np.float32)
+    for isa in INSTRUCTION_SETS:
+        np.testing.assert_array_equal(read_rows(weight, isa), expected, err_msg=isa)
+        assert relative_error(multiply(weight, x, isa), x @ expected.T) < 0.01
 
 
 def test_every_type_that_gguf_dequantizes_is_read():

@@ -17,10 +17,10 @@ Separate pools would fix the division between long and short sequences in advanc
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from quantmesh_kernels.ops import PAGE, KvCache, Placement
+from quantmesh_kernels.ops import PAGE, PagedCache, Placement
 
 # The unused places in a kind's groups may be at most this fraction of its layers.
 _MAX_PADDING = 1 / 8
@@ -30,12 +30,12 @@ _MAX_PADDING = 1 / 8
 class CacheLayout:
     # The sliding window of each group. The full-attention groups come first, and have the window 0.
     windows: tuple[int, ...]
-    # The group and the slab of each layer.
-    placements: Mapping[int, Placement]
+    # The group and the slab of each cache, by its key.
+    placements: Mapping[Hashable, Placement]
 
-    def page_bytes(self, caches: Sequence[KvCache], dtype: str) -> int:
+    def page_bytes(self, caches: Sequence[PagedCache], dtype: str) -> int:
         """Gives the size of one page, for the whole model's caches or for one rank's."""
-        slabs = {self.placements[cache.layer].slab: cache.page_bytes(dtype) for cache in caches}
+        slabs = {self.placements[cache.key].slab: cache.page_bytes(dtype) for cache in caches}
         return sum(slabs.values())
 
 
@@ -59,9 +59,9 @@ def longest_sequence(windows: Sequence[int], pages: int, max_length: int) -> int
     return bisect.bisect_right(range(max_length + 1), pages, key=lambda tokens: pages_needed(windows, tokens)) - 1
 
 
-def plan_layout(caches: Sequence[KvCache], context: int, dtype: str) -> CacheLayout:
+def plan_layout(caches: Sequence[PagedCache], context: int, dtype: str) -> CacheLayout:
     """Groups the caches by window, unless one full group holds a whole context in no more memory."""
-    single = CacheLayout((0,), {cache.layer: Placement(0, slab) for slab, cache in enumerate(caches)})
+    single = CacheLayout((0,), {cache.key: Placement(0, slab) for slab, cache in enumerate(caches)})
 
     def context_bytes(layout: CacheLayout) -> int:
         return pages_needed(layout.windows, context) * layout.page_bytes(caches, dtype)
@@ -69,22 +69,22 @@ def plan_layout(caches: Sequence[KvCache], context: int, dtype: str) -> CacheLay
     return min(single, _group_by_window(caches), key=context_bytes)
 
 
-def _group_by_window(caches: Sequence[KvCache]) -> CacheLayout:
-    layers_by_kind: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+def _group_by_window(caches: Sequence[PagedCache]) -> CacheLayout:
+    layers_by_kind: dict[tuple[int, tuple[str, int, int]], list[Hashable]] = defaultdict(list)
     for cache in caches:
-        layers_by_kind[cache.window, cache.heads, cache.head_size].append(cache.layer)
+        layers_by_kind[cache.window, cache.shape].append(cache.key)
     group_size = _group_size([len(layers) for layers in layers_by_kind.values()])
     windows: list[int] = []
-    slabs: dict[tuple[int, int, int], int] = {}
+    slabs: dict[Hashable, int] = {}
     placements = {}
-    for (window, heads, head_size), layers in sorted(layers_by_kind.items()):
+    for (window, shape), layers in sorted(layers_by_kind.items(), key=lambda item: item[0]):
         groups = math.ceil(len(layers) / group_size)
         for start in range(groups):
             group = len(windows)
             windows.append(window)
             for index, layer in enumerate(layers[start::groups]):
                 # Only caches of one shape can share a slab.
-                slab = slabs.setdefault((heads, head_size, index), len(slabs))
+                slab = slabs.setdefault((shape, index), len(slabs))
                 placements[layer] = Placement(group, slab)
     return CacheLayout(tuple(windows), placements)
 

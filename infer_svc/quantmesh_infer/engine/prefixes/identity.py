@@ -36,7 +36,7 @@ def computation_digest(
         options.only(WeightOptions).model_dump(),
         options.activations,
         config.kv_dtype,
-        sorted(config.placements.items()),
+        sorted(config.placements.items(), key=str),
         list(plan.windows),
         is_draft,
     ]

@@ -19,6 +19,7 @@ import numpy as np
 
 from quantmesh_infer.engine.cache.sizing import MAX_PAGES, span_tokens, step_tokens
 from quantmesh_infer.engine.ranks.group import RankGroup
+from quantmesh_infer.model.residuals import residual_kind
 from quantmesh_kernels.communicator import Communicator, Transfer, communicator_bytes
 from quantmesh_kernels.weight import Array
 from quantmesh_protos.options import ModelOptions
@@ -100,13 +101,17 @@ def _exchanged_widths(spec: ModelSpec) -> Iterator[int]:
     """Yields the number of values for each token in every kind of exchange that the model may make."""
     yield spec.vocab_size
     # A batch may have each projector's result, the residual and the per-layer inputs, and then less than one residual.
-    yield (len(spec.vision.projectors) + 2) * spec.hidden_size + len(spec.layers) * spec.layer_inputs.size
+    residual = residual_kind(spec).packed_width(spec, len(spec.layers))
+    yield (len(spec.vision.projectors) + 1) * spec.hidden_size + residual + len(spec.layers) * spec.layer_inputs.size
     for layer in spec.layers:
         yield layer.attention.heads * layer.attention.head_size
         yield layer.latent_attention.heads * layer.latent_attention.value_size
         yield layer.delta_net.value_heads * layer.delta_net.value_size
         yield layer.mamba.heads * layer.mamba.head_size
         yield layer.experts.latent_size
+        yield layer.pooled_attention.output_groups * layer.pooled_attention.output_rank
+        yield layer.relative_attention.heads * layer.relative_attention.head_size
+        yield len(layer.ngrams.table_sizes) * layer.ngrams.head_size
 
 
 def join_devices(comm: Communicator, nccl: bool) -> Any:

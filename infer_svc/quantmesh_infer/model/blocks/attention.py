@@ -2,15 +2,21 @@
 
 import numpy as np
 
+from quantmesh_infer.model.blocks import indexer
 from quantmesh_infer.model.blocks.scope import Mixer, Scope
 from quantmesh_infer.model.shard import Shard
-from quantmesh_kernels.ops import Attention, KvCache, V
+from quantmesh_kernels.ops import Attention, KvCache, PagedCache, StateCache, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 from quantmesh_protos.v1.vision_pb2 import VisionSpec
 
 
-def _declare(model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.Attention) -> list[KvCache]:
-    return [] if spec.HasField("cache_of") else [_cache(layer, shard, spec)]
+def _declare(
+    model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.Attention
+) -> list[PagedCache | StateCache]:
+    if spec.HasField("cache_of"):
+        return []
+    index_caches = indexer.declare(model, layer, spec) if spec.HasField("indexer") else []
+    return [_cache(layer, shard, spec), *index_caches]
 
 
 def _cache(layer: int, shard: Shard | None, spec: ModelSpec.Attention) -> KvCache:
@@ -48,7 +54,14 @@ def _attend(scope: Scope[V], x: V, spec: ModelSpec.Attention) -> V:
         values = projected["key" if spec.values_are_keys else "value"]
         if spec.HasField("value_norm"):
             values = scope.norm(values, "value_norm", spec.value_norm, spec.head_size)
-        heads = ops.attention(queries, norm_and_rotate("key"), values, cache, scoring)
+        keys = norm_and_rotate("key")
+        if spec.HasField("indexer"):
+            chosen = indexer.choose_groups(scope, x, spec)
+            heads = scope.extended.attention_to_groups(
+                queries, keys, values, cache, scoring, chosen, spec.indexer.period
+            )
+        else:
+            heads = ops.attention(queries, keys, values, cache, scoring)
     return ops.gate(heads, projected["query_gate"], "sigmoid") if spec.output_gate else heads
 
 

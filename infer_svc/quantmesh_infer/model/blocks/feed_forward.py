@@ -15,6 +15,8 @@ _ACTIVATIONS: dict[int, Activation] = {
     ModelSpec.Mlp.GELU_TANH: "gelu_tanh",
     ModelSpec.Mlp.RELU_SQUARED: "relu_squared",
     ModelSpec.Mlp.CLAMPED_SWIGLU: "clamped_swiglu",
+    ModelSpec.Mlp.LIMITED_SWIGLU: "limited_swiglu",
+    ModelSpec.Mlp.CAPPED_SWIGLU: "capped_swiglu",
 }
 
 
@@ -74,7 +76,12 @@ def _experts(scope: Scope[V], residual: V, x: V, layer: ModelSpec.Layer) -> V:
     spec = layer.experts
     router_input = scope.norm(residual, "router_norm", layer.router_norm) if layer.HasField("router_norm") else x
     [router_logits] = scope.linear(router_input, "router")
-    routes = scope.ops.route(router_logits, _routing(scope, spec))
+    if spec.root_softplus:
+        scores = scope.extended.activate(router_logits, "root_softplus")
+        by_token = scope.floats("token_experts") if spec.by_token else None
+        routes = scope.extended.route_scores(scores, _routing(scope, spec), by_token)
+    else:
+        routes = scope.ops.route(router_logits, _routing(scope, spec))
     if layer.HasField("experts_norm"):
         x = scope.norm(residual, "experts_norm", layer.experts_norm)
     if spec.latent_size:

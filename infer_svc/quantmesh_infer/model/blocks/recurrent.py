@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from quantmesh_infer.model.blocks.convolution import conv_state, convolve
 from quantmesh_infer.model.blocks.scope import Mixer, Scope
 from quantmesh_infer.model.shard import Shard
-from quantmesh_kernels.ops import Activation, Convolution, Norm, Recurrence, StateCache, V
+from quantmesh_kernels.ops import Norm, Recurrence, StateCache, V
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 
 # This is added to a head's sum of squares when the head is scaled to a length.
@@ -13,25 +14,13 @@ _L2_EPSILON = 1e-6
 _SCAN_INPUTS = ("query", "key", "value")
 
 
-def _conv_state(layer: int, role: str, taps: int, width: int) -> StateCache:
-    """Declares the earlier inputs that a causal convolution still needs."""
-    return StateCache(layer, role, taps - 1, width)
-
-
 def _scan_state(layer: int, heads: int, key_size: int, value_size: int) -> StateCache:
     """Declares a scan's matrix of keys by values for each head."""
     return StateCache(layer, "scan", heads * key_size, value_size)
 
 
-def _convolve(scope: Scope[V], x: V, role: str, activation: Activation) -> V:
-    filters = scope.floats(role)
-    width, taps = filters.shape
-    state = scope.ops.state_cache(_conv_state(scope.layer, role, taps, width))
-    return scope.ops.causal_conv(x, Convolution(filters, scope.bias(role), activation), state)
-
-
 def _convolve_scan_inputs(scope: Scope[V], kind: str, inputs: list[V]) -> list[V]:
-    return [_convolve(scope, x, f"{kind}_{role}_filter", "silu") for x, role in zip(inputs, _SCAN_INPUTS, strict=True)]
+    return [convolve(scope, x, f"{kind}_{role}_filter", "silu") for x, role in zip(inputs, _SCAN_INPUTS, strict=True)]
 
 
 def _declare_scan(
@@ -47,7 +36,7 @@ def _declare_scan(
         key_width = key_heads * key_size
         value_width = value_heads * value_size
     widths = zip(_SCAN_INPUTS, (key_width, key_width, value_width), strict=True)
-    conv_states = [_conv_state(layer, f"{kind}_{role}_filter", taps, width) for role, width in widths]
+    conv_states = [conv_state(layer, f"{kind}_{role}_filter", taps, width) for role, width in widths]
     return [*conv_states, _scan_state(layer, value_width // value_size, key_size, value_size)]
 
 
@@ -68,7 +57,7 @@ def _delta_net(scope: Scope[V], x: V, spec: ModelSpec.DeltaNet) -> V:
     rule = Recurrence(scope.floats("delta_decay"), scope.floats("delta_time_bias"), spec.key_size)
     state = ops.state_cache(_scan_state(scope.layer, len(rule.decay), spec.key_size, spec.value_size))
     heads = ops.delta_rule(queries, keys, values, alpha, beta, rule, state)
-    return ops.gate(scope.norm(heads, "delta_norm", spec.norm), gates, "silu")
+    return ops.gate(scope.norm(heads, "delta_norm", spec.norm), gates, "sigmoid" if spec.sigmoid_gate else "silu")
 
 
 def _l2_norm(head_size: int, length: float) -> Norm:
@@ -99,13 +88,13 @@ def _project_mamba(scope: Scope[V], heads: V, spec: ModelSpec.Mamba) -> V:
 
 def _declare_conv(model: ModelSpec, layer: int, shard: Shard | None, spec: ModelSpec.ShortConv) -> list[StateCache]:
     width = len(shard.vectors[f"layers.{layer}.conv_filter"]) if shard else model.hidden_size
-    return [_conv_state(layer, "conv_filter", spec.taps, width)]
+    return [conv_state(layer, "conv_filter", spec.taps, width)]
 
 
 def _short_conv(scope: Scope[V], x: V, spec: ModelSpec.ShortConv) -> V:
     input_gates, output_gates, values = scope.linear(x, "conv_input_gate", "conv_output_gate", "conv_value")
     gated = scope.ops.gate(values, input_gates, "identity")
-    mixed = _convolve(scope, gated, "conv_filter", "identity")
+    mixed = convolve(scope, gated, "conv_filter", "identity")
     return scope.ops.gate(mixed, output_gates, "identity")
 
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 import numpy as np
 
 from quantmesh_infer.model.shard import Shard
-from quantmesh_kernels.ops import Floats, KvCache, Linear, Norm, Ops, StateCache, V
+from quantmesh_kernels.extended_ops import ExtendedOps
+from quantmesh_kernels.ops import Floats, Linear, Norm, Ops, PagedCache, StateCache, UnsupportedOpError, V
 from quantmesh_protos.entry import ASSISTANT_PREFIX
 from quantmesh_protos.v1.model_pb2 import ModelSpec
 from quantmesh_protos.v1.vision_pb2 import VisionSpec
@@ -25,16 +26,25 @@ class Scope(Generic[V]):
     comm: "Communicator | None"
     # There is a table for each of the spec's ropes, with a row for each token that the layer works on.
     rope_tables: Mapping[int, V] = field(default_factory=dict)
+    # The caches are kept under this number. In a later pass of a loop, it is beyond the model's layers.
     layer: int = 0
     prefix: str = ""
     # Whether the tensors are those of the model's assistant.
     is_assistant: bool = False
     # This says in which layers an image's tokens see each other both ways.
     two_way: VisionSpec.TwoWay.ValueType = VisionSpec.NOWHERE
+    # For a mixer whose keys and values have inputs of their own, this gives that of "key" or of "value".
+    read_input: Callable[[str], V] | None = None
 
-    def in_layer(self, layer: int) -> Self:
+    @property
+    def extended(self) -> ExtendedOps[V]:
+        if not isinstance(self.ops, ExtendedOps):
+            raise UnsupportedOpError(f"only the CPU back end has the blocks of {self.shard.manifest.spec.architecture}")
+        return self.ops
+
+    def in_layer(self, layer: int, cache_number: int | None = None) -> Self:
         root = ASSISTANT_PREFIX if self.is_assistant else ""
-        return replace(self, layer=layer, prefix=f"{root}layers.{layer}.")
+        return replace(self, layer=layer if cache_number is None else cache_number, prefix=f"{root}layers.{layer}.")
 
     def in_assistant(self) -> Self:
         return replace(self, prefix=ASSISTANT_PREFIX, is_assistant=True)
@@ -60,6 +70,10 @@ class Scope(Generic[V]):
         weight = np.ones(width, np.float32) if spec.weightless else self.floats(name)
         is_layer_norm = spec.kind == ModelSpec.Norm.LAYER
         return self.ops.norm(x, Norm(weight, self.bias(name), spec.epsilon, is_layer_norm, groups))
+
+    def times(self, x: V, factors: Floats) -> V:
+        """Multiplies each column by its factor."""
+        return self.ops.gate(x, self.extended.constant(x, factors), "identity")
 
     def all_reduce(self, x: V) -> V:
         return self.ops.all_reduce(x, self.comm) if self.comm else x
@@ -89,7 +103,7 @@ class Mixer:
     """One kind of block that mixes tokens, such as attention. Each function ends with its message of `ModelSpec`."""
 
     # Declares what a layer keeps between steps: on a shard's rank, or without a shard in all.
-    declare: Callable[[ModelSpec, int, Shard | None, Any], Sequence[KvCache | StateCache]]
+    declare: Callable[[ModelSpec, int, Shard | None, Any], Sequence[PagedCache | StateCache]]
     # Takes the normalized residual, and gives this rank's heads.
     mix: Callable[[Scope[Any], Any, Any], Any]
     # Takes this rank's heads, and gives the update of the residual.

@@ -4,15 +4,17 @@ A function takes bytes `[row, block, byte]`. Its docstring gives the block's fie
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import IQ4_NL
 
-from quantmesh_kernels.weight import BFLOAT16, E4M3, E8M0, Array, Grouped, QuantWeight
-from quantmesh_loader.readers.bit_fields import DOUBLED_FP4
+from quantmesh_kernels.weight import BFLOAT16, E4M3, E8M0, Array, Grouped, QuantWeight, minifloat_table
+from quantmesh_loader.readers.bit_fields import DOUBLED_FP4, has_nan, unpack_stream
 from quantmesh_loader.readers.gguf import grids
 from quantmesh_loader.readers.gguf.fields import flat, float16_field, unpack_fields, unpack_planes, view_as
+from quantmesh_protos.errors import InvalidArgumentError
 
 _IQ4_TABLE = np.array(IQ4_NL.kvalues, np.float32)
 
@@ -164,6 +166,48 @@ def _nvfp4(blocks: Array) -> QuantWeight:
     return _fp4(unpack_planes(blocks[..., 4:], 4, 8), Grouped((scales * (scales != 0x7F)).view(E4M3), 16))
 
 
+def _stream_codes(blocks: Array, bits: int) -> Array:
+    """scale 2 | codes, which fill each byte from its low bits"""
+    data = flat(blocks[..., 2:])
+    return unpack_stream(data, bits, 8 * data.shape[1] // bits)
+
+
+def _q1_0(blocks: Array) -> QuantWeight:
+    """scale 2 | signs 16"""
+    codes = _stream_codes(blocks, 1)
+    rows, columns = codes.shape
+    # A sign is 2 * (code - 0.5).
+    two = Grouped(np.full((rows, 1), 2, np.float16), columns)
+    half = Grouped(np.full((rows, 1), 0.5, np.float16), columns)
+    return QuantWeight(codes, 1, (float16_field(blocks, 0, 128), two), zero=half)
+
+
+def _q2_0(blocks: Array) -> QuantWeight:
+    """scale 2 | codes 16"""
+    return QuantWeight(_stream_codes(blocks, 2), 2, (float16_field(blocks, 0, 64),), zero=1)
+
+
+def _f8_e4m3(blocks: Array) -> QuantWeight:
+    """value 1; a tensor of its own may hold a scale for the whole matrix"""
+    codes = flat(blocks)
+    if has_nan(codes.view(E4M3)):
+        raise InvalidArgumentError("a tensor of type F8_E4M3 holds a NaN; the file is damaged")
+    scale = Grouped(np.ones((len(codes), 1), np.float32), codes.shape[1])
+    return QuantWeight(codes, 8, (scale,), table=minifloat_table(4, 3))
+
+
+def _i32(blocks: Array) -> QuantWeight:
+    """value 4; such a tensor is a table of indexes, which floats hold exactly"""
+    return QuantWeight(flat(blocks).view(np.int32).astype(np.float32))
+
+
+class BlockType(NamedTuple):
+    name: str
+    block_size: int
+    block_bytes: int
+    read: Callable[[Array], QuantWeight]
+
+
 READERS: dict[str, Callable[[Array], QuantWeight]] = {
     "F32": _dense(np.float32),
     "F16": _dense(np.float16),
@@ -191,4 +235,16 @@ READERS: dict[str, Callable[[Array], QuantWeight]] = {
     "TQ2_0": _tq2_0,
     "MXFP4": _mxfp4,
     "NVFP4": _nvfp4,
+}
+# The keys are the ids in a file. The gguf package does not know the sizes of all these types, so some are given here.
+BLOCK_TYPES = {
+    **{
+        kind.value: BlockType(kind.name, *GGML_QUANT_SIZES[kind], READERS[kind.name])
+        for kind in GGMLQuantizationType
+        if kind.name in READERS
+    },
+    26: BlockType("I32", 1, 4, _i32),
+    41: BlockType("Q1_0", 128, 18, _q1_0),
+    42: BlockType("Q2_0", 64, 18, _q2_0),
+    43: BlockType("F8_E4M3", 1, 1, _f8_e4m3),
 }

@@ -38,7 +38,7 @@ def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Se
     model_keys = metadata.under(form.architecture)
     hidden = model_keys.count("embedding_length")
     layers = gguf_keys.layer_count(model_keys)
-    heads = model_keys.count("attention.head_count")
+    heads = max(1, *gguf_keys.by_layer(model_keys, "attention.head_count"))
     prediction_prefixes = tuple(f"blk.{layer}." for layer in range(layers, model_keys.count("block_count")))
     for name in [name for name in stored if name.startswith(prediction_prefixes)]:
         del stored[name]
@@ -57,7 +57,7 @@ def make_config(form: Gguf, metadata: Settings, stored: dict[str, Tensor]) -> Se
         "max_position_embeddings": model_keys.count("context_length"),
         epsilon: model_keys.number(stored_epsilon),
         "tie_word_embeddings": "output.weight" not in stored,
-        "partial_rotary_factor": model_keys.count("rope.dimension_count", head_size) / head_size,
+        "partial_rotary_factor": model_keys.count("rope.dimension_count", head_size, least=0) / head_size,
         "rope_theta": model_keys.number("rope.freq_base", 10000),
     }
     if types := stored.get("token_types.weight"):

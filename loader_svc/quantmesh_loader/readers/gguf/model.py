@@ -33,7 +33,7 @@ def read_checkpoint(source: Source, prediction_head: bool = False) -> Checkpoint
     family, form = find_gguf_family(metadata)
     _refuse_transformed_weights(metadata)
 
-    unused = list_tensors(headers, source.headers_only)
+    unused = form.adapt_tensors(metadata.under(form.architecture), list_tensors(headers, source.headers_only))
     notices = ollama.translate(metadata, form, unused)
     # The next steps leave out the prediction head's tensors, so the full list is kept for that.
     stored = dict(unused)
@@ -93,8 +93,8 @@ def _bind_tensors(
         check_shape(origin, tensor.name, tensor.shape, shape)
         if len(shape) == 1:
             return _as_vector(tensor)
-        if tensor.format == "NVFP4":
-            # The input scale is for 4-bit activations, which are not used.
+        if tensor.format in ("NVFP4", "F8_E4M3"):
+            # The input scale is for activations of the same type, which are not used.
             unused.pop(f"{module}.input_scale", None)
             if f"{module}.scale" not in vectors and (factors := unused.pop(f"{module}.scale", None)):
                 check_shape(origin, factors.name, factors.shape, tensor.shape[:-2] or (1,))

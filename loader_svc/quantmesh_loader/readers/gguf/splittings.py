@@ -58,11 +58,12 @@ SPLITTINGS = {
     "glm4": Splitting((_LLAMA3,), whole_words=True),
     "lfm2": Splitting((_LLAMA3,), whole_words=True, adds_bos=True),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], Splitting((_QWEN2,))),
+    "inkling2": Splitting((_GPT4O,), whole_words=True),
     "qwen35": Splitting((_QWEN35,)),
     **dict.fromkeys(["gpt-4o", "llama4"], Splitting((_GPT4O,))),
     **dict.fromkeys(["tekken", "pixtral"], Splitting((_TEKKEN,), whole_words=True, adds_bos=True)),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, r"\p{N}")),
     "deepseek-llm": Splitting(_DEEPSEEK_LLM),
-    "deepseek-v3": Splitting(_DEEPSEEK_V3),
+    **dict.fromkeys(["deepseek-v3", "joyai-llm"], Splitting(_DEEPSEEK_V3)),
 }

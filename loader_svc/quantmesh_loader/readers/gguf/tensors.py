@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.constants import GGMLQuantizationType
 
 from quantmesh_kernels.weight import QuantWeight
 from quantmesh_loader.checkpoint import Rows, StoredArray, Tensor, bits_per_weight
-from quantmesh_loader.readers.gguf.blocks import READERS
+from quantmesh_loader.readers.gguf.blocks import BLOCK_TYPES
 from quantmesh_loader.sources.gguf_header import Header, TensorEntry
 
 _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
@@ -38,12 +38,13 @@ def _refuse_truncation(header: Header, tensor: str, end: int, file_size: int) ->
 
 def _locate(header: Header, entry: TensorEntry) -> StoredArray:
     """Gives a tensor's bytes in the file, as `[row, block, byte]`."""
-    kind = _TYPE_NAMES.get(entry.type_id, f"id {entry.type_id}")
-    if kind not in READERS:
+    if entry.type_id not in BLOCK_TYPES:
+        kind = _TYPE_NAMES.get(entry.type_id, f"id {entry.type_id}")
+        known = ", ".join(block_type.name for block_type in BLOCK_TYPES.values())
         raise header.metadata.error(
-            f"the tensor {entry.name} has type {kind}, which is not supported; these are: {', '.join(READERS)}"
+            f"the tensor {entry.name} has type {kind}, which is not supported; these are: {known}"
         )
-    block_size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(entry.type_id)]
+    kind, block_size, block_bytes, _ = BLOCK_TYPES[entry.type_id]
     *outer, columns = entry.shape if len(entry.shape) > 1 else (*entry.shape, 1)
     if columns % block_size or not all(entry.shape):
         raise header.metadata.error(f"the tensor {entry.name} cannot be {kind} with shape {list(entry.shape)}")
@@ -52,9 +53,9 @@ def _locate(header: Header, entry: TensorEntry) -> StoredArray:
 
 
 def _tensor(entry: TensorEntry, stored: StoredArray) -> Tensor:
-    kind = _TYPE_NAMES[entry.type_id]
+    block_type = BLOCK_TYPES[entry.type_id]
 
     def read(rows: Rows) -> QuantWeight:
-        return READERS[kind](stored.map()[rows])
+        return block_type.read(stored.map()[rows])
 
-    return Tensor(entry.name, entry.shape, kind, read, bits_per_weight([stored], entry.shape))
+    return Tensor(entry.name, entry.shape, block_type.name, read, bits_per_weight([stored], entry.shape))

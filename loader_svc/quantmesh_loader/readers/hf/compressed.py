@@ -18,6 +18,7 @@ from quantmesh_loader.quant.recipe import USER, Recipe
 from quantmesh_loader.readers.hf.compressed_weights import READABLE, read_weight
 from quantmesh_loader.readers.hf.fp8_stacks import is_fp8_stack, read_stack
 from quantmesh_loader.readers.hf.modules import Module, Reader
+from quantmesh_loader.readers.hf.mxfp4 import read_blocks
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.tensor_spec import Shape
 
@@ -29,6 +30,7 @@ _OPTIONS = dict.fromkeys(
 _ACTIVATION_PARTS = [
     f"{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point", "global_scale")
 ]
+_ONE_FP8_SCALE = QuantizationArgs.model_validate({"type": "float", "strategy": "tensor"})
 # The library's matcher looks at a module's class, so these stand in for real modules.
 _LINEAR = torch.nn.Linear(1, 1, device="meta")
 _EMBEDDING = torch.nn.Embedding(1, 1, device="meta")
@@ -82,6 +84,8 @@ def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[R
     arguments = _validated(QuantizationArgs, fields, recipe.settings, "weight_block_size")
 
     def read(module: Module, shape: Shape) -> Tensor:
+        if "blocks" in module:
+            return read_blocks(module, shape)
         stored = module.peek("weight")
         ignored = recipe.ignores([module.name])
         is_stack = is_fp8_stack(module)
@@ -96,7 +100,10 @@ def open_fp8(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[R
         if "weight_scale_inv" in module:
             # Despite its name, this scale multiplies the codes.
             module.unused[f"{module.name}.weight_scale"] = module.unused.pop(f"{module.name}.weight_scale_inv")
-        tensor = read_weight(module, shape, arguments, asked_by)
+        # A table has one scale, even in a checkpoint whose projections have blocks.
+        scale = module.peek("weight_scale")
+        is_table = "embedding" in module.name and scale is not None and scale.shape in ((), (1,))
+        tensor = read_weight(module, shape, _ONE_FP8_SCALE if is_table else arguments, asked_by)
         return replace(tensor, activations="float8")
 
     return recipe, read

@@ -7,7 +7,7 @@ from quantmesh_kernels.weight import E4M3
 from quantmesh_loader.checkpoint import StoredArray
 from quantmesh_loader.quant import quantize
 from quantmesh_loader.quant.recipe import Recipe
-from quantmesh_loader.readers.hf import auto_round, bitsandbytes, gptq, mlx, modelopt, mxfp4
+from quantmesh_loader.readers.hf import auto_round, bitsandbytes, gptq, mlx, modelopt, mxfp4, scaled_experts
 from quantmesh_loader.readers.hf.modules import Reader
 from quantmesh_loader.settings import Settings
 
@@ -29,6 +29,7 @@ _OPENERS = {
     "mlx": mlx.open_mlx,
     "modelopt": modelopt.open_modelopt,
     "mxfp4": mxfp4.open_mxfp4,
+    scaled_experts.METHOD: scaled_experts.open_scaled_experts,
 }
 
 
@@ -57,6 +58,8 @@ def detect(files: Sequence[Settings], arrays: Mapping[str, StoredArray]) -> str 
         return "compressed-tensors"
     # Without a config, the shapes tell: AWQ packs along the outputs, and GPTQ along the inputs.
     for tensor, packed in arrays.items():
+        if tensor.endswith(scaled_experts.MARKER):
+            return scaled_experts.METHOD
         if tensor.endswith(".qweight"):
             scales = arrays.get(tensor.removesuffix("qweight") + "scales")
             return "awq" if scales and scales.shape[-1:] != packed.shape[-1:] else "gptq"

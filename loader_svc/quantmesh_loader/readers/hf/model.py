@@ -59,6 +59,7 @@ def open_folder(source: Source, assistant: Family | None = None) -> Folder:
         arrays = {pooling.usual_name(family, name): array for name, array in arrays.items()}
     if source.headers_only:
         arrays = {name: array.blank() for name, array in arrays.items()}
+    arrays = family.adapt_arrays(config.over(family.defaults), arrays)
     return Folder(str(source.path), family, config, quantization_files(source.path), arrays, pools)
 
 

@@ -1,4 +1,4 @@
-"""gpt-oss's experts. With E experts of N outputs and K inputs:
+"""The MXFP4 experts of gpt-oss and DeepSeek V4. With E experts of N outputs and K inputs:
 
 blocks   [E, N, K / 32, 16] bytes, with neighbouring FP4 codes in each, the first in the low half
 scales   [E, N, K / 32] exponents
@@ -18,15 +18,15 @@ from quantmesh_loader.readers.hf.modules import Module, Reader, fixed_reader
 from quantmesh_loader.settings import Settings
 from quantmesh_loader.spec.tensor_spec import Shape
 
-_BYTES = (np.dtype(np.uint8), E8M0)
+_BYTES = (np.dtype(np.uint8), np.dtype(np.int8), E8M0)
 
 
 def open_mxfp4(files: Sequence[Settings], overrides: Mapping[str, Any]) -> tuple[Recipe, Reader]:
     recipe = Recipe("mxfp4", {}, files, overrides, config_keys.MXFP4)
-    return recipe, fixed_reader(recipe, "blocks", _decode)
+    return recipe, fixed_reader(recipe, "blocks", read_blocks)
 
 
-def _decode(module: Module, shape: Shape) -> Tensor:
+def read_blocks(module: Module, shape: Shape) -> Tensor:
     outputs, inputs = shape
     blocks, scales = (module.take_rows(part, _BYTES, outputs) for part in ("blocks", "scales"))
     if (2 * blocks.shape[1], 32 * scales.shape[1]) != (inputs, inputs):
