@@ -4,11 +4,11 @@ What the outputs of a request share is sent once, as their group, and the worker
 """
 
 import asyncio
-import contextlib
 import functools
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from typing import TypeVar
 
 import grpc
 
@@ -21,9 +21,24 @@ from quantmesh_protos.v1.worker_pb2 import Command, GetLoadRequest, Group, Load,
 _RETRY_SECONDS = 0.2
 _REMEMBERED_BLOCKS = 4096
 
+T = TypeVar("T")
+
 
 class ReplicaLostError(Exception):
     """The stream to a replica broke while it had the request."""
+
+
+async def _answer_if_any(call: Awaitable[T]) -> T | None:
+    try:
+        return await call
+    except grpc.RpcError:
+        return None
+    except asyncio.CancelledError:
+        # gRPC cancels a call when its channel closes, as a retired replica's does. That must not end the caller.
+        caller = asyncio.current_task()
+        if caller and caller.cancelling():
+            raise
+        return None
 
 
 class _StreamState:
@@ -129,20 +144,18 @@ class ReplicaConnection:
                 self.retire()
 
     async def ask_load(self, seconds: float) -> Load | None:
-        if self._worker and self.ready:
-            with contextlib.suppress(grpc.RpcError):
-                return await self._worker.GetLoad(
-                    GetLoadRequest(), timeout=seconds, metadata=keys.bearing(self._secret)
-                )
-        return None
+        if not self._worker or not self.ready:
+            return None
+        call = self._worker.GetLoad(GetLoadRequest(), timeout=seconds, metadata=keys.bearing(self._secret))
+        return await _answer_if_any(call)
 
     async def ask_cached(self, group: Group, seconds: float) -> int:
         """Asks how many tokens of a prompt the replica or its node has. With no answer in time, there are none."""
-        if self._worker and self.ready:
-            with contextlib.suppress(grpc.RpcError):
-                count = await self._worker.CountCached(group, timeout=seconds, metadata=keys.bearing(self._secret))
-                return count.tokens
-        return 0
+        if not self._worker or not self.ready:
+            return 0
+        call = self._worker.CountCached(group, timeout=seconds, metadata=keys.bearing(self._secret))
+        count = await _answer_if_any(call)
+        return count.tokens if count else 0
 
     async def _stay_connected(self) -> None:
         async with channels.open_mesh_channel(self._address, self._secret) as channel:
