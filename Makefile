@@ -43,7 +43,7 @@ QUICKLY = '-DQUANTMESH_KERNEL_FLAGS=-O1;-DQM_UNROLL=' -DQUANTMESH_SETS=best
 sanitized = QUANTMESH_EMULATE_AVX512= QUANTMESH_TEST_EXTENSION=.cache/$(1)/build OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=lib$(2).so) $$($(CXX) -print-file-name=libstdc++.so)"
 
-.PHONY: serve test test-interop test-clients test-page test-writers test-vllm test-arm test-sanitizers test-install test-pins test-gpu-compile fuzz lint format protos bench bench-formats bench-mesh bench-soak bench-gpu install
+.PHONY: serve test test-interop test-clients test-page test-writers test-vllm test-arm test-sanitizers test-install test-pins test-gpu-compile fuzz lint format protos bench bench-formats bench-mesh bench-faults bench-soak bench-gpu install
 
 serve: $(SERVABLE)
 	@exec $(BIN)/quantmesh serve $(if $(MODEL),"$(MODEL)",HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8) $(ARGS)
@@ -124,6 +124,9 @@ bench-formats: $(VENV)/built $(VENV)/dev
 
 bench-mesh: $(VENV)/built $(VENV)/dev
 	$(BIN)/python -m benchmarks.mesh $(ARGS)
+
+bench-faults: $(VENV)/built $(VENV)/dev
+	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 bench-soak: $(VENV)/built $(VENV)/dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

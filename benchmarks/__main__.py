@@ -8,6 +8,7 @@ from benchmarks import (
     batch,
     behaviour,
     images,
+    interfaces,
     kernels,
     nodes,
     page,
@@ -36,6 +37,7 @@ PARTS = {
     "types": serving.types,
     "vllm": serving.vllm,
     "behaviour": behaviour.behaviour,
+    "interfaces": interfaces.compare,
     "team": team.measure,
     "kernels": kernels.datasheet,
 }

@@ -11,7 +11,7 @@ _CONTEXT = 2048
 _SIZES = ((1024, 1024), (1024, 576))
 
 
-def _smolvlm(kind: str) -> tuple[Path, Path]:
+def smolvlm_files(kind: str) -> tuple[Path, Path]:
     """Gives the model and the projector that llama.cpp's converter writes."""
     from tests.support import converter, vision
 
@@ -21,7 +21,7 @@ def _smolvlm(kind: str) -> tuple[Path, Path]:
     projector = model.with_name(f"mmproj-{model.name}")
     for path, flags in ((model, []), (projector, ["--mmproj"])):
         if not path.exists():
-            arguments = [vision.download_smolvlm(), "--outtype", kind.lower(), "--outfile", path, *flags]
+            arguments = [vision.downloadsmolvlm_files(), "--outtype", kind.lower(), "--outfile", path, *flags]
             converter.run_script("convert_hf_to_gguf.py", *arguments)
     return model, projector
 
@@ -39,7 +39,7 @@ def _first_token(server: Server, size: tuple[int, int], seed: int) -> tuple[floa
 def first_token(plan: Plan) -> str:
     rows = []
     for kind in ("Q8_0", "F16"):
-        model, projector = _smolvlm(kind)
+        model, projector = smolvlm_files(kind)
         with_projector = ["--mmproj", str(projector)]
         with (
             servers.quantmesh(model, plan.threads) as product,

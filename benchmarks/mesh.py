@@ -1,13 +1,8 @@
 """What the split between loading and serving buys: start time, recovery time, the cost of replicas and of ranks."""
 
 import argparse
-import collections
 import contextlib
 import itertools
-import os
-import random
-import shutil
-import signal
 import statistics
 import subprocess
 import sys
@@ -17,29 +12,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import grpc
-import psutil
-
 from benchmarks import peer, servers
-from tests.support import adapters
-from tests.support.server import command, launch, wait_until
-from tests.support.traffic import stream, text, traffic
+from tests.support.server import command, launch
+from tests.support.traffic import stream, text
 
 _SETTLE_SECONDS = 6  # The spare workers start within this time.
-_FREEZE_SECONDS = 40  # The last frozen process is replaced within this time.
-_FAULTS_IN_A_ROW = 4
-# With their weights.
-_FAULTS = {
-    "kill worker": 8,
-    "kill loader": 3,
-    "kill controller": 3,
-    "freeze worker": 2,
-    "freeze loader": 1,
-    "freeze controller": 1,
-    "delete entry": 1,
-    "change adapter": 3,
-    "wake sleeper": 3,
-}
 
 
 @contextlib.contextmanager
@@ -98,113 +75,6 @@ def decode_rate(server: Any, model: str) -> float:
     return 32 / (time.perf_counter() - start)
 
 
-def _fault(server: Any, store: str, kind: str, chance: random.Random) -> bool:
-    """False if there was nothing of that kind to hit."""
-    action, _, target = kind.partition(" ")
-    try:
-        status = server.status()
-    except grpc.RpcError as error:
-        # This means that a frozen controller was never replaced.
-        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise
-        return False
-    workers = [rank for model in status["models"] for replica in model["replicas"] for rank in replica["ranks"]]
-    victims = {"loader": status["loaders"], "controller": [status["controller"]]}.get(target, workers)
-    entries = [entry for entry in Path(store).iterdir() if not entry.suffix]
-    if not victims or (action == "delete" and not entries):
-        return False
-    victim = psutil.Process(chance.choice(victims)["pid"])
-    if victim.status() == psutil.STATUS_STOPPED:
-        return False
-    # A worker is killed too, so that the deleted entry is needed.
-    if action == "delete":
-        shutil.rmtree(chance.choice(entries), ignore_errors=True)
-    victim.send_signal(signal.SIGSTOP if action == "freeze" else signal.SIGKILL)
-    return True
-
-
-class _Sleeper:
-    """A second name for the model, which sleeps whenever it is idle, and has an adapter now and then."""
-
-    def __init__(self, server: Any, model: Path, adapter: Path) -> None:
-        self._server = server
-        self._adapter = adapter
-        options = ["--min-replicas", 0, "--idle-timeout", 1, "--threads", 1, f"--lora-modules=tuned={adapter}"]
-        server.admin("deploy", model, "--served-model-name", "sleeper", *options)
-        self._expected = {name: text(server.url, 16, name) for name in ("sleeper", "tuned")}
-        self._name = "tuned"
-
-    def disturb(self, kind: str) -> bool:
-        """False if the mesh refused the change, as it may while its controller is away."""
-        if kind == "wake sleeper":
-            if text(self._server.url, 16, self._name) != self._expected[self._name]:
-                sys.exit(f"{self._name} woke with another text")
-            return True
-        name = self._name
-        self._name = "sleeper"
-        with contextlib.suppress(subprocess.CalledProcessError):
-            if name == "tuned":
-                self._server.admin("unload-adapter", name)
-            else:
-                self._server.admin("load-adapter", "sleeper", "tuned", self._adapter)
-                self._name = "tuned"
-            return True
-        return False
-
-
-def chaos(model: Path, faults: int) -> str:
-    """Faults come up to two seconds apart. After a few with no answer between them, the next waits for one."""
-    chance = random.Random(0)
-    counts = collections.Counter[str]()
-    with (
-        tempfile.TemporaryDirectory(dir="/dev/shm") as store,
-        tempfile.TemporaryDirectory() as adapter,
-        started(model, store, "--replicas", 2, "--threads", 1) as (server, _),
-    ):
-        expected = [text(server.url, 16, seed=seed) for seed in range(3)]
-        sleeper = _Sleeper(server, model, adapters.save(peer.smol_folder("1.7B"), Path(adapter)))
-        time.sleep(_SETTLE_SECONDS)
-        actors = _actors(server)
-        start = time.perf_counter()
-        with traffic(server.url, len(expected), 16) as texts:
-            answered = [0]  # The count of answered requests at each fault.
-            while counts.total() < faults:
-                time.sleep(chance.uniform(0, 2))
-                if len(answered) > _FAULTS_IN_A_ROW:
-                    wait_until(lambda: sum(map(len, texts)) > answered[-_FAULTS_IN_A_ROW])
-                [kind] = chance.choices(list(_FAULTS), list(_FAULTS.values()))
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    if (
-                        sleeper.disturb(kind)
-                        if kind.endswith(("sleeper", "adapter"))
-                        else _fault(server, store, kind, chance)
-                    ):
-                        counts[kind] += 1
-                        answered.append(sum(map(len, texts)))
-        seconds = time.perf_counter() - start
-        time.sleep(_FREEZE_SECONDS)
-        wait_until(lambda: [replica["state"] for replica in server.replicas()] == ["ready"] * 2)
-        time.sleep(2 * _SETTLE_SECONDS)
-        changed = sum(text != wanted for replies, wanted in zip(texts, expected, strict=True) for text in replies)
-        frozen = sum(process.status() == psutil.STATUS_STOPPED for process in server.descendants())
-        report = (
-            f"{faults} faults in {seconds:.0f} s: {dict(sorted(counts.items()))}; {sum(map(len, texts))} requests "
-            f"answered, none failed, {changed} changed; {_actors(server) - actors} more actors, {frozen} still frozen, "
-            f"{len(os.listdir(store))} in the store"
-        )
-        if changed or frozen:
-            sys.exit(report)
-        return report
-
-
-def _actors(server: Any) -> int:
-    return sum(
-        "Actor" in " ".join(process.cmdline())
-        for process in server.descendants()
-        if process.status() != psutil.STATUS_ZOMBIE
-    )
-
-
 def _spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
@@ -241,13 +111,7 @@ def compare(model: Path, rounds: range) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--faults", "--kills", type=int, default=200)
-    arguments = parser.parse_args()
-    model = peer.model_file("1.7B", "Q4_K_M")
-    if arguments.rounds:
-        compare(model, range(arguments.rounds))
-    if arguments.faults:
-        print(chaos(model, arguments.faults))
+    compare(peer.model_file("1.7B", "Q4_K_M"), range(parser.parse_args().rounds))
 
 
 if __name__ == "__main__":
