@@ -159,7 +159,7 @@ def test_a_stream_survives_the_loss_of_the_controller_and_a_rank_at_once(server,
 
 
 @pytest.mark.slow
-def test_a_request_fails_only_after_two_crashes_in_quarantine_and_others_survive(server):
+def test_a_request_fails_only_after_crashes_in_quarantine_and_others_survive(server):
     """Whenever the long prompt has begun to fill a worker's pages, that worker is killed."""
     kills = 0
     innocent = stream(server.url, 2 * LONG)
@@ -173,7 +173,7 @@ def test_a_request_fails_only_after_two_crashes_in_quarantine_and_others_survive
                 leader.kill()
                 kills += 1
                 wait_until(lambda leader=leader: leader not in ranks(server))
-        with pytest.raises(openai.InternalServerError, match="crashed its worker twice"):
+        with pytest.raises(openai.InternalServerError, match="times while it ran alone"):
             deadly.result()
     # A kill during one of the other stream's steps does not count against the request.
     assert kills >= 3

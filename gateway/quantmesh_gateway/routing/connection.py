@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import grpc
 
+from quantmesh_gateway.routing.crash_history import RecentLosses
 from quantmesh_gateway.text.model_text import ModelText
 from quantmesh_protos.failures import check_output, is_last
 from quantmesh_protos.runtime import channels, keys, retry, tasks
@@ -79,12 +80,13 @@ class _StreamState:
 class ReplicaConnection:
     """Keeps one stream open to a replica. `changed` is called whenever `ready` changes."""
 
-    def __init__(self, address: str, secret: str, changed: Callable[[], None]) -> None:
+    def __init__(self, address: str, secret: str, changed: Callable[[], None], losses: RecentLosses) -> None:
         self.ready = False
         self.node, _ = channels.split_address(address)
         self._address = address
         self._secret = secret
         self._changed = changed
+        self._losses = losses
         self._worker: worker_pb2_grpc.WorkerAsyncStub | None = None
         self._retired = False
         self._request_ids = itertools.count()
@@ -176,6 +178,10 @@ class ReplicaConnection:
                 for output in step.outputs:
                     if outputs := self._requests.get(output.id):
                         outputs.put_nowait(output)
+        except grpc.RpcError:
+            if self.ready:
+                self._losses.note()
+            raise
         finally:
             self.ready = False
             self._changed()

@@ -3,27 +3,58 @@
 An output that was running on a lost replica, and got no token from it, may have killed it. It is then quarantined: it
 runs in steps of its own, so that it cannot take others down. Only crashes in such steps count against it, and a token
 clears it.
+
+A gateway cannot see why a worker died. While workers also die without the output, a crash in its step says little, so
+it gets more tries.
 """
 
-# An output fails when this many workers have crashed in steps of its own.
+import time
+from collections import deque
+
+# An output fails when this many workers have crashed in steps of its own. Each recent loss of a replica that did not
+# have the output allows one more, up to the second number.
 _FATAL_CRASHES = 2
+_MOST_FATAL_CRASHES = 8
+_RECENT_SECONDS = 60
 # A worker can crash before it reports which outputs it was running. After this many crashes without a token, an output
 # is quarantined all the same.
 _CRASHES_BEFORE_QUARANTINE = 3
 
 
-class CrashHistory:
-    """Follows one output through its attempts. Everything is counted since its last token."""
+class RecentLosses:
+    """Counts the replicas that a gateway has lost lately."""
 
     def __init__(self) -> None:
+        self._times: deque[float] = deque()
+
+    def note(self) -> None:
+        self._times.append(time.monotonic())
+        self._forget_old()
+
+    def count(self) -> int:
+        self._forget_old()
+        return len(self._times)
+
+    def _forget_old(self) -> None:
+        while self._times and self._times[0] < time.monotonic() - _RECENT_SECONDS:
+            self._times.popleft()
+
+
+class CrashHistory:
+    """Follows one output through its attempts. What speaks against it is counted since its last token."""
+
+    def __init__(self, losses: RecentLosses) -> None:
+        self.crashes_in_quarantine = 0
+        self._losses = losses
+        self._crashes = 0
         self._was_running = False
         self._has_step_to_itself = False
         self._attempts_without_token = 0
-        self._crashes_in_quarantine = 0
 
     @property
     def may_retry(self) -> bool:
-        return self._crashes_in_quarantine < _FATAL_CRASHES
+        unrelated_losses = max(0, self._losses.count() - self._crashes)
+        return self.crashes_in_quarantine < min(_FATAL_CRASHES + unrelated_losses, _MOST_FATAL_CRASHES)
 
     def begin_attempt(self) -> bool:
         """Notes that the output is submitted, and tells whether it must be quarantined."""
@@ -40,9 +71,10 @@ class CrashHistory:
         self._was_running = False
         self._has_step_to_itself = False
         self._attempts_without_token = 0
-        self._crashes_in_quarantine = 0
+        self.crashes_in_quarantine = 0
 
     def note_crash(self) -> None:
+        self._crashes += 1
         if self._has_step_to_itself:
-            self._crashes_in_quarantine += 1
+            self.crashes_in_quarantine += 1
         self._has_step_to_itself = False

@@ -180,7 +180,7 @@ class Dispatcher:
     ) -> Pieces:
         """Runs one output, on another replica whenever one is lost."""
         meter = self.metrics.meter(record, len(generation.prompt.token_ids))
-        history = CrashHistory()
+        history = CrashHistory(self.router.losses)
         while history.may_retry:
             replica = await self._choose_replica(model, prompt)
             submit = generation.to_submit(quarantined=history.begin_attempt())
@@ -203,7 +203,8 @@ class Dispatcher:
                             break
             except ReplicaLostError:
                 history.note_crash()
-        raise InternalError("this request crashed its worker twice while it ran alone, so it is not tried again")
+        crashes = history.crashes_in_quarantine
+        raise InternalError(f"this request's worker crashed {crashes} times while it ran alone, so it is given up")
 
     async def _advance(self, generation: Generation, output: Output) -> Completion:
         # A whole prompt's log-probabilities take too long to decode on the event loop.

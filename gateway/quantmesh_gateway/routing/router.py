@@ -12,6 +12,7 @@ import grpc
 
 from quantmesh_gateway.routing.accepted_keys import AcceptedKeys
 from quantmesh_gateway.routing.connection import ReplicaConnection
+from quantmesh_gateway.routing.crash_history import RecentLosses
 from quantmesh_gateway.routing.demand import Demand
 from quantmesh_gateway.routing.encoders import Encoders
 from quantmesh_gateway.text.model_text import ModelText
@@ -96,6 +97,7 @@ class Router:
         self.controller: grpc.aio.Channel | None = None
         self.stopping = False
         self.demand = Demand()
+        self.losses = RecentLosses()
         self._expected: set[str] = set()
         # A model is None here while it loads.
         self._models: dict[str, Model | None] = {}
@@ -322,7 +324,7 @@ class Router:
         addresses = {address for route in table.routes for address in route.replicas}
         # New streams connect while the encoders are built. Old ones serve until the new models are in place.
         for address in addresses - self._replicas_by_address.keys():
-            self._replicas_by_address[address] = ReplicaConnection(address, self.secret, self._changed)
+            self._replicas_by_address[address] = ReplicaConnection(address, self.secret, self._changed, self.losses)
         await self._update_encoders(table)
         self._retire_replicas(self._replicas_by_address.keys() - addresses)
         self._update_models(table)

@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from quantmesh_gateway.routing.connection import ReplicaConnection
+from quantmesh_gateway.routing.crash_history import RecentLosses
 from quantmesh_protos.runtime import channels
 from quantmesh_protos.v1 import worker_pb2, worker_pb2_grpc
 
@@ -26,12 +27,12 @@ class SilentWorker(worker_pb2_grpc.WorkerServicer):
 
 
 @contextlib.asynccontextmanager
-async def open_questions():
+async def open_questions(losses=None):
     worker = SilentWorker()
     services = {worker_pb2.DESCRIPTOR: lambda server: worker_pb2_grpc.add_WorkerServicer_to_server(worker, server)}
     async with channels.serve(services, "127.0.0.1", 0, None) as address:
         changed = asyncio.Event()
-        replica = ReplicaConnection(address, "secret", changed.set)
+        replica = ReplicaConnection(address, "secret", changed.set, losses or RecentLosses())
         await changed.wait()
         questions = [replica.ask_load(600), replica.ask_cached(worker_pb2.Group(), 600)]
         asking = [asyncio.create_task(question) for question in questions]
@@ -57,3 +58,19 @@ def test_whoever_asks_can_still_be_cancelled():
 
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(cancel())
+
+
+@pytest.mark.parametrize("is_retired", [False, True])
+def test_a_replica_counts_as_lost_only_if_its_stream_breaks(is_retired):
+    losses = RecentLosses()
+
+    async def end():
+        async with open_questions(losses) as (replica, _):
+            if is_retired:
+                replica.retire()
+                await asyncio.wait([replica.task])
+        while replica.ready:
+            await asyncio.sleep(0.01)
+
+    asyncio.run(end())
+    assert losses.count() == (not is_retired)
