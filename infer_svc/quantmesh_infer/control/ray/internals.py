@@ -31,6 +31,7 @@ VITAL_PROCESSES = ("gcs_server", "raylet")
 
 # Ray's parts wait 30 seconds for each other by default, which is too little on a busy machine.
 _STARTUP_TIMEOUT_SECONDS = 120
+_REMEMBERED_DEATHS = 200
 
 # The autoscaler, the dashboard and the log forwarder take seconds to start, and `ray.init` has no switch for them.
 _UNUSED_STARTERS = ("start_monitor", "start_api_server", "start_log_monitor")
@@ -64,7 +65,7 @@ def _kv() -> ModuleType:
 
 
 def embedded_settings(prestarted_workers: int, preloaded_modules: list[str]) -> dict[str, str]:
-    """Returns the undocumented variables that keep an embedded Ray on loopback, and make it start quickly."""
+    """Returns the undocumented variables that keep an embedded Ray on loopback, quick to start and small."""
     return {
         # This makes 127.0.0.1 the node's address, on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -73,6 +74,10 @@ def embedded_settings(prestarted_workers: int, preloaded_modules: list[str]) -> 
         # Under `uv run`, Ray would copy the working folder for its workers.
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_enable_metrics_collection": "0",
+        # For a dashboard that does not run here, Ray would keep a record of 100,000 calls and of as many dead actors.
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_maximum_gcs_destroyed_actor_cached_count": str(_REMEMBERED_DEATHS),
+        "RAY_maximum_gcs_dead_worker_cached_count": str(_REMEMBERED_DEATHS),
         NO_SIGNAL_HANDLER_VARIABLE: "1",
         "RAY_preload_python_modules": ",".join(preloaded_modules),
         "RAY_worker_maximum_startup_concurrency": str(prestarted_workers),
