@@ -116,7 +116,10 @@ def _read_template(given: str) -> str:
     """Reads the `chat_template` option, which is a file's path or the template itself."""
     path = os.path.expanduser(given)
     if os.path.isfile(path):
-        return read_text_file(Path(path))
+        template = read_text_file(Path(path))
+        if not template.strip():
+            raise invalid("chat_template", f"{given} is empty")
+        return template
     if "{" not in given:
         raise NotFoundError(f"chat_template: {given!r:.200} is neither a file nor a Jinja template")
     return given

@@ -118,6 +118,12 @@ def test_text_files_read_the_same_however_they_were_saved(llama, folder, tmp_pat
     assert text.apply_overrides(text.read_text(llama), options, print).chat_template == template
 
 
+def test_an_empty_template_file_is_refused_as_such(llama, tmp_path):
+    (file := tmp_path / "template.jinja").write_text("\n")
+    with pytest.raises(QuantmeshError, match=r"template\.jinja is empty"):
+        text.apply_overrides(text.read_text(llama), ModelOptions(model=llama, chat_template=file), print)
+
+
 @pytest.mark.parametrize("encoding", ["cp1252"])
 def test_a_template_in_another_encoding_is_refused(folder, encoding):
     (folder / "chat_template.jinja").write_text("Café {{ messages }}", encoding)
