@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 # This is the route and the body of an example request, for each kind of model.
 _EXAMPLES: dict["Task", tuple[str, dict[str, object]]] = {
-    "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
+    # At the default temperature, a small model's first reply may be nonsense.
+    "generate": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64, "temperature": 0},
+    ),
     "embed": ("embeddings", {"input": "Hello!"}),
     "score": ("rerank", {"query": "What is a llama?", "documents": ["Paris is in France.", "Llamas are camelids."]}),
 }
