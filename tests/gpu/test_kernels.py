@@ -11,11 +11,12 @@ from quantmesh_kernels.gpu.device import Features, open_device
 from quantmesh_kernels.ops import Attention, KvCache, Linear, Mlp, Norm, Routing, StepConfig, UnsupportedOpError
 from quantmesh_kernels.packing import pack, unpack
 from quantmesh_kernels.weight import QuantWeight
+from quantmesh_loader.readers.gguf.blocks import BLOCK_TYPES
 from tests.support.compare import relative_error
 from tests.support.gpu import TOLERANCE, on_gpu
 from tests.support.layouts import LAYOUTS, SHAPE
 from tests.support.steps import attend, batch_of, compile_value
-from tests.support.weights import random_level, random_weight, run_rows
+from tests.support.weights import random_level, random_newer_blocks, random_weight, run_rows
 
 RAGGED = random_weight(4, group=24, zero=random_level(np.random.default_rng(0), SHAPE, 24, np.uint8, 0, 16))
 WEIGHTS = LAYOUTS | {"ragged groups": RAGGED.slice_columns(5, 299)}
@@ -69,6 +70,16 @@ def test_products_equal_numpy(name, dtype, tokens, plain):
     layer = linear(weight)
     actual = multiply(layer, x, dtype, plain=plain)
     assert relative_error(actual, exact_product(x, weight, layer.bias)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("type_id", [41, 42, 43], ids=["Q1_0", "Q2_0", "F8_E4M3"])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_the_newest_gguf_types_equal_numpy(type_id, tokens):
+    block_type = BLOCK_TYPES[type_id]
+    weight = block_type.read(random_newer_blocks(block_type, 64, 256).reshape(64, -1, block_type.block_bytes))
+    x = normal(tokens, 256)
+    actual = multiply(linear(weight, bias=False), x, "bfloat16")
+    assert relative_error(actual, exact_product(x, weight, 0)) < TOLERANCE["bfloat16"]
 
 
 @pytest.mark.parametrize("tokens", [1, pytest.param(2, marks=slow), 4, 17, 70, pytest.param(130, marks=slow)])

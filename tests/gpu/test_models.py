@@ -32,6 +32,7 @@ def test_logits_match_transformers(tmp_path, name):
         ("gemma4_a4b", {"layer_types": ["full_attention"], "num_experts": 3, "global_head_dim": 288}),
         ("gpt_oss", {"num_local_experts": 3, "sliding_window": 4}),
         ("lfm2", {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}),
+        ("lfm3", {"num_hidden_layers": 3, "sliding_window": 4}),
         ("deepseek_v3", {"num_key_value_heads": 2}),
         ("nemotron3", {"hybrid_override_pattern": "M*E", "mamba_num_heads": 4, "mamba_head_dim": 12}),
     ],
