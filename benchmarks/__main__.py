@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import shutil
 from pathlib import Path
 
 from benchmarks import (
@@ -11,6 +12,7 @@ from benchmarks import (
     interfaces,
     kernels,
     nodes,
+    ollama,
     page,
     prefix_cache,
     prose,
@@ -35,6 +37,7 @@ PARTS = {
     "others": serving.others,
     "families": serving.by_family,
     "types": serving.types,
+    "ollama": ollama.compare,
     "vllm": serving.vllm,
     "behaviour": behaviour.behaviour,
     "interfaces": interfaces.compare,
@@ -48,7 +51,8 @@ PARTS_AS_ROOT = {"pipeline": nodes.pipeline, "capacity": nodes.capacity, "paged"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", type=Path, help="measure this .gguf file alone, and only print the result")
-    usual = [part for part in PARTS if part != "vllm" or serving.vllm_is_fast()]
+    can_run = {"vllm": serving.vllm_is_fast(), "ollama": bool(shutil.which("ollama"))}
+    usual = [part for part in PARTS if can_run.get(part, True)]
     parser.add_argument("--parts", nargs="+", choices=PARTS | PARTS_AS_ROOT, default=usual)
     parser.add_argument("--types", nargs="+", help="measure these GGUF types alone, and only print the result")
     parser.add_argument("--families", nargs="+", help="do the same for these GGUF architectures")

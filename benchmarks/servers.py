@@ -124,7 +124,7 @@ def _model_options(threads: int) -> list[str]:
 def quantmesh(model: Path, threads: int, *more: str, store: str = "") -> Iterator[Server]:
     """Serves with a store of its own, unless it is given one that should outlive it."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as own_store:
-        grpc_port = _free_port()
+        grpc_port = free_port()
         store_options = ["--store", store] if store else ["--store", own_store, "--store-max-bytes", str(3 << 30)]
         options = ["--grpc-port", str(grpc_port), *store_options, *more]
         with running("quantmesh", [*QUANTMESH, "serve", str(model), *_model_options(threads), *options]) as server:
@@ -155,14 +155,14 @@ def vllm(model: Path, threads: int) -> contextlib.AbstractContextManager[Server]
     return running("vLLM", ["env", *(f"{name}={value}" for name, value in variables.items()), *command])
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as free:
         return int(free.getsockname()[1])
 
 
 @contextlib.contextmanager
 def running(name: str, command: list[str]) -> Iterator[Server]:
-    port = _free_port()
+    port = free_port()
     command += ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         server = Server(name, port, process.pid)
