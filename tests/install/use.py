@@ -37,11 +37,13 @@ with LLM(MODEL) as llm:
     texts = [llm.generate("The", GREEDY)[0].outputs[0].text]
 
 with started(["quantmesh", "serve", MODEL, "--served-model-name", "m"], "curl") as server:
-    texts += ask_both_ways()
-    for path, sign in (("", "page/chat.js"), ("page/chat.js", "chat/completions"), ("page/style.css", "{")):
-        with urllib.request.urlopen(f"http://127.0.0.1:8000/{path}") as reply:
-            assert sign in reply.read().decode()
-    server.terminate()
+    try:
+        texts += ask_both_ways()
+        for path, sign in (("", "page/app.js"), ("page/server.js", "chat/completions"), ("page/style.css", "{")):
+            with urllib.request.urlopen(f"http://127.0.0.1:8000/{path}") as reply:
+                assert sign in reply.read().decode()
+    finally:
+        server.terminate()
 
 # This file and these variables keep Ray from contacting outside hosts.
 Path("~/ray_bootstrap_config.yaml").expanduser().write_text("{}")
