@@ -94,7 +94,9 @@ def compare(model: Path, rounds: range) -> None:
             print(f"{name}, seconds to the first token: {_spread(list(values))}", flush=True)
 
         # With fewer threads asked for, the second model would take one of them.
-        with started(model, store, "--threads", 2) as (server, _):
+        # Speculation would learn the one text that is asked for again and again.
+        plain = ["--speculative-config", "method=none"]
+        with started(model, store, "--threads", 2, *plain) as (server, _):
             print(f"Recovery, seconds to the next token: {_spread([recovery(server) for _ in rounds])}", flush=True)
 
             one_replica = memory(server)
@@ -102,7 +104,8 @@ def compare(model: Path, rounds: range) -> None:
             print(f"A second replica and its spare add {(memory(server) - one_replica) / 1e6:.0f} MB", flush=True)
             server.admin("scale", "m", "--replicas", 1)
 
-            server.admin("deploy", model, "--served-model-name", "split", "--tensor-parallel-size", 2, "--threads", 1)
+            two_ranks = ["--tensor-parallel-size", 2, "--threads", 1]
+            server.admin("deploy", model, "--served-model-name", "split", *two_ranks, *plain)
             time.sleep(_SETTLE_SECONDS)
             ratios = [decode_rate(server, "split") / decode_rate(server, "m") for _ in range(3 * len(rounds))]
             print(f"Two ranks of one thread against one rank of two: {_spread(ratios)}", flush=True)
