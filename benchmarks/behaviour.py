@@ -1,4 +1,4 @@
-"""What the engine's design promises: little overhead, a useful prefix cache, no frozen streams, and proportion."""
+"""What the engine's design promises: a useful prefix cache, no frozen streams, and proportion."""
 
 import itertools
 import random
@@ -11,16 +11,8 @@ from benchmarks import page, peer, servers, turns
 from benchmarks.servers import Server
 from benchmarks.serving import Plan
 from benchmarks.turns import prompt, spread
-from quantmesh import LLM, SamplingParams
 
 _TOKENS = 128
-
-
-def _overhead(llm: LLM, server: Server, chance: random.Random) -> float:
-    start = time.perf_counter()
-    llm.generate([prompt(chance, 4)], SamplingParams(temperature=0, max_tokens=_TOKENS, ignore_eos=True))
-    direct = time.perf_counter() - start
-    return server.complete(prompt(chance, 4), _TOKENS)[-1] / direct
 
 
 def _second_turn(server: Server, chance: random.Random) -> float:
@@ -60,13 +52,8 @@ def behaviour(plan: Plan) -> str:
     model = peer.model_file("135M", "Q8_0")
     chance = random.Random()
     rounds = range(plan.rounds)
-    with (
-        servers.quantmesh(model, plan.threads) as server,
-        LLM(model, threads=plan.threads, speculative_config="method=none") as llm,
-    ):
-        overheads = [_overhead(llm, server, chance) for _ in range(5 * plan.rounds)]
+    with servers.quantmesh(model, plan.threads) as server:
         rows = [
-            ("Time through HTTP, over that of `LLM.generate`", str(spread(overheads))),
             (
                 "How much sooner a second turn starts, after 2,000 tokens",
                 str(spread([_second_turn(server, chance) for _ in rounds])),
