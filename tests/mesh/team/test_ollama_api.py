@@ -32,6 +32,12 @@ def test_the_models_are_listed_and_shown(client, mesh):
     assert tuple(map(int, version.split("."))) >= (0, 6, 4)
 
 
+@pytest.mark.parametrize("names", [{"model": "embed", "name": ""}, {"model": "", "name": "embed"}])
+def test_show_takes_the_empty_fields_that_ollamas_command_sends(mesh, names):
+    body = names | {"system": "", "template": "", "verbose": False, "options": None}
+    assert mesh.post("/api/show", json=body, headers=bearing("ann")).json()["capabilities"] == ["embedding"]
+
+
 def test_a_chat_thinks_and_answers_whole_and_streamed(client):
     whole = client.chat("scripted", weather.HELLO, options={"num_ctx": 4096}, keep_alive="5m")
     assert (whole.message.thinking, whole.message.content) == (weather.THOUGHT, weather.ANSWER)

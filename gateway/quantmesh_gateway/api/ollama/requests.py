@@ -176,4 +176,7 @@ class OllamaShow(Body):
     name: str | None = Field(default=None, description="As model.")
 
     def model_post_init(self, _: Any) -> None:
+        # Ollama's own command sends both, and leaves one empty.
+        self.model = self.model or None
+        self.name = self.name or None
         self.model = self._value_of_synonyms("model", "name")
