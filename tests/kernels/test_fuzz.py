@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantmesh_kernels import cpu
+from quantmesh_kernels import cpu, cpu_recorder
 from quantmesh_kernels.ops import Linear, StepConfig
 from quantmesh_kernels.packing import pack
 from tests.support.fuzz import damaged, examples
@@ -56,14 +56,14 @@ def test_a_damaged_batch_is_refused_or_honoured(data, kv_dtype):
 
 
 def test_the_layout_test_catches_a_kernel_that_ignores_the_rows(monkeypatch):
-    stored_layout = cpu.stored_layout
+    stored_layout = cpu_recorder.stored_layout
     usual_rows = min(weight.shape[0] for weight in PACKED.values())
 
     def with_usual_rows(text, device):
         layout = stored_layout(text, device)
         return layout | {"shape": [usual_rows, *layout["shape"][1:]]}
 
-    monkeypatch.setattr(cpu, "stored_layout", with_usual_rows)
+    monkeypatch.setattr(cpu_recorder, "stored_layout", with_usual_rows)
     with pytest.raises(AssertionError):
         test_a_damaged_layout_is_refused_or_honoured()
 

@@ -50,7 +50,7 @@ def write(method, dense, folder, **config):
         ("gptq", {"data_type": "mx_fp"}, "data_type='mx_fp' is not supported"),
         ("awq", {"is_marlin_format": True}, "'marlin' is not supported"),
         ("fp8", {"weight_scale_semantics": "inverse"}, "weight_scale_semantics is not supported"),
-        ("fp8", {"expert_dtype": "fp4"}, "expert_dtype='fp4' is not supported"),
+        ("fp8", {"expert_dtype": "int4"}, "expert_dtype='int4' is not supported"),
     ],
 )
 def test_a_key_that_changes_the_arithmetic_is_refused_by_name(llama, folder, method, config, message):

@@ -38,9 +38,11 @@ def _refuse_truncation(header: Header, tensor: str, end: int, file_size: int) ->
 
 def _locate(header: Header, entry: TensorEntry) -> StoredArray:
     """Gives a tensor's bytes in the file, as `[row, block, byte]`."""
-    if entry.type_id not in BLOCK_TYPES:
+    # Plain integers are no weights. They serve only a table that gives each token's experts.
+    is_misplaced = _TYPE_NAMES.get(entry.type_id) == "I32" and "tid2eid" not in entry.name
+    if entry.type_id not in BLOCK_TYPES or is_misplaced:
         kind = _TYPE_NAMES.get(entry.type_id, f"id {entry.type_id}")
-        known = ", ".join(block_type.name for block_type in BLOCK_TYPES.values())
+        known = ", ".join(block_type.name for block_type in BLOCK_TYPES.values() if block_type.name != "I32")
         raise header.metadata.error(
             f"the tensor {entry.name} has type {kind}, which is not supported; these are: {known}"
         )
