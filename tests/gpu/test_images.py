@@ -24,6 +24,9 @@ def test_a_chat_with_pictures_matches_transformers(name, tmp_path):
     family = family._replace(tiny=family.tiny | SMALLER.get(family.wrapper, {}))
     folder = vision.save(tmp_path, name, family)
     chat = [said(picture(40, 30), "and", picture(50, 70, seed=1))]
-    completion = Opened(folder, device="cuda", dtype="float32").chat(chat, max_tokens=3)
+    # transformers would take an image's token in the reply for a part of an image.
+    image_token = vision.make_tokenizer(family).image_token_id
+    opened = Opened(folder, device="cuda", dtype="float32")
+    completion = opened.chat(chat, max_tokens=3, logit_bias={image_token: -100})
     _, expected = vision.expected(folder, name, chat, completion.token_ids[:], family=family)
     assert worst_error(completion, expected) < MATCH

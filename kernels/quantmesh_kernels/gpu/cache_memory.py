@@ -32,10 +32,15 @@ class GpuCacheMemory:
         self.batch_items = max(1, _BATCH_BYTES // max(1, self.item_bytes))
 
     def read(self, index: int, item: NDArray[np.uint8]) -> None:
+        # A stage has no region if none of its layers keeps this kind of cache.
+        if not self._regions:
+            return
         with self._copying():
             torch.from_numpy(item).copy_(torch.cat([region[index] for region in self._regions]))
 
     def write(self, indexes: Sequence[int], items: NDArray[np.uint8]) -> None:
+        if not self._regions:
+            return
         with self._copying():
             rows = torch.tensor(indexes, device=self._device.place)
             parts = torch.from_numpy(items).to(self._device.place).split(self._widths, dim=1)
