@@ -126,7 +126,7 @@ def describe(config: Settings) -> ModelSpec:
         count=config.count("hc_mult", most=64),
         sinkhorn_rounds=config.count("hc_sinkhorn_iters", most=1000),
         epsilon=config.number("hc_eps"),
-        norm=ModelSpec.Norm(epsilon=read.rms_norm(config).epsilon, weightless=True),
+        norm=read.weightless_norm(config),
     )
     context = config.count("max_position_embeddings")
     return read.model(config, layers, ropes=_ropes(config), mixed_streams=streams, max_positions=context)

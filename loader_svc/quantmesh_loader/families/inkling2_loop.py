@@ -182,10 +182,6 @@ def describe(config: Settings) -> ModelSpec:
     )
 
 
-def _weightless_norm(config: Settings) -> ModelSpec.Norm:
-    return ModelSpec.Norm(epsilon=read.rms_norm(config).epsilon, weightless=True)
-
-
 def _attention(config: Settings, slides: bool, taps: int) -> ModelSpec.RelativeAttention:
     keys = ("num_attention_heads", "num_key_value_heads", "head_dim")
     sizes = read.attention(config.updated({key: config.count(f"swa_{key}") for key in keys}) if slides else config)
@@ -203,7 +199,7 @@ def _attention(config: Settings, slides: bool, taps: int) -> ModelSpec.RelativeA
         growth_start=config.count("log_scaling_n_floor"),
         taps=taps,
         has_token_taps=not slides,
-        value_norm=_weightless_norm(config),
+        value_norm=read.weightless_norm(config),
     )
 
 
@@ -220,7 +216,7 @@ def _residual(config: Settings) -> ModelSpec.BlockResidual:
         loop_end=end,
         passes=loop.count("num_passes", config.count("loop_num_passes", 3), most=64),
         gate_rank=loop.count("gate_rank", config.count("loop_gate_rank", 64)),
-        gate_norm=_weightless_norm(config),
+        gate_norm=read.weightless_norm(config),
     )
 
 

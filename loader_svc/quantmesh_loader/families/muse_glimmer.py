@@ -32,7 +32,7 @@ def describe(config: Settings) -> ModelSpec:
     uses_rope = config.get("layer_rope_theta", list, slides_by_default)
     if len(uses_rope) != count:
         raise config.error(f"layer_rope_theta should have an entry for each of {count} layers")
-    weightless = ModelSpec.Norm(epsilon=read.rms_norm(config).epsilon, weightless=True)
+    weightless = read.weightless_norm(config)
     post_norm = ModelSpec.Norm(epsilon=config.number("post_norm_eps", 1e-8))
     fields: dict[str, Any] = {"qk_norm": read.rms_norm(config), "output_gate": True}
     if "qk_scale_factor" in config:

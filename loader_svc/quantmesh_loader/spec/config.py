@@ -51,6 +51,10 @@ def rms_norm(config: Settings) -> ModelSpec.Norm:
     return ModelSpec.Norm(kind=ModelSpec.Norm.RMS, epsilon=config.number("rms_norm_eps", 1e-6))
 
 
+def weightless_norm(config: Settings) -> ModelSpec.Norm:
+    return ModelSpec.Norm(epsilon=rms_norm(config).epsilon, weightless=True)
+
+
 def head_size(config: Settings) -> int:
     return config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"), most=4096)
 

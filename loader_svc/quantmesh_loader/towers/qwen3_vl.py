@@ -9,6 +9,7 @@ from quantmesh_loader.spec.config import require
 from quantmesh_loader.spec.names import under
 from quantmesh_loader.spec.tower import GGUF_TOWER_NAMES, Form, GgufProjector, Tower, TowerConfig
 from quantmesh_loader.towers import _parts as parts
+from quantmesh_protos.entry import has_ngram_table
 from quantmesh_protos.v1.vision_pb2 import Tiling, VisionSpec
 
 _DEFAULTS = {"hidden_size": 1152, "intermediate_size": 4304, "patch_size": 16}
@@ -74,7 +75,7 @@ def describe(config: TowerConfig) -> VisionSpec:
 
 def _hashed_image_token(config: TowerConfig) -> int:
     """A decoder with n-grams hashes this token at an image's positions. To the others, no token matters there."""
-    if not any(layer.HasField("ngrams") for layer in config.decoder.layers):
+    if not has_ngram_table(config.decoder):
         return 0
     return config.wrapper.count("image_token_id", 248056, least=0, most=config.decoder.vocab_size - 1)
 

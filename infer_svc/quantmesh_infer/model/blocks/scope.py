@@ -33,7 +33,7 @@ class Scope(Generic[V]):
     is_assistant: bool = False
     # This says in which layers an image's tokens see each other both ways.
     two_way: VisionSpec.TwoWay.ValueType = VisionSpec.NOWHERE
-    # For a mixer whose keys and values have inputs of their own, this gives that of "key" or of "value".
+    # Some mixers read the residual again for their keys and values. This takes "key" or "value", and gives that input.
     read_input: Callable[[str], V] | None = None
 
     @property
